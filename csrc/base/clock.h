@@ -1,0 +1,33 @@
+#pragma once
+
+#include <chrono>
+#include <string>
+
+namespace multiworld {
+
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+using Duration = Clock::duration;
+
+inline constexpr Time kNever = Time::max();
+inline constexpr Duration kForever = Duration::max();
+
+// `start + span`, which saturates at kNever.
+constexpr Time later(Time start, Duration span) {
+  return span >= kNever - start ? kNever : start + span;
+}
+
+inline Time deadlineIn(Duration span) {
+  return span == kForever ? kNever : later(Clock::now(), span);
+}
+
+// Saturates at kForever.
+Duration fromSeconds(double seconds);
+
+// The time left as poll(2) wants it: rounded up, never negative, and -1 for kNever.
+int millisecondsUntil(Time deadline);
+
+// "2.5 s"
+std::string describe(Duration span);
+
+}  // namespace multiworld

@@ -1,0 +1,76 @@
+#pragma once
+
+// Three kinds of error, kept apart:
+//   - A bad argument throws std::invalid_argument or TypeError at the call and harms nothing.
+//   - What breaks a world is a Failure: a value that travels to every member.
+//   - A broken invariant is a bug in this library, and trips MULTIWORLD_ASSERT.
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace multiworld {
+
+// The numbers are part of the wire protocol.
+enum class Cause : uint8_t { kExited, kSilent, kLeft, kTimeout, kAborted, kMismatch, kNccl, kCount };
+
+std::string_view nameOf(Cause cause);
+
+struct Failure {
+  Cause cause{};
+  std::vector<int> ranks;  // Who is to blame: the first cause, not those who failed after it.
+  std::string detail;      // A clause that names them, such as "rank 2 exited".
+
+  bool operator==(const Failure&) const = default;
+};
+
+// A Failure, with the epoch that it ended.
+class BrokenWorld : public std::runtime_error {
+ public:
+  BrokenWorld(std::string world, uint64_t epoch, Failure failure);
+
+  std::string world;
+  uint64_t epoch;
+  Failure failure;
+};
+
+// Carries a Failure from the code that found it to the engine, which revokes the epoch.
+struct Fault : std::runtime_error {
+  explicit Fault(Failure found) : std::runtime_error(found.detail), failure(std::move(found)) {}
+
+  Failure failure;
+};
+
+// Throws the Fault for a peer whose data does not follow the protocol.
+[[noreturn]] void throwCorrupt(int peer, std::string_view what);
+
+// Throws the Fault for two ranks whose calls do not go together.
+[[noreturn]] void throwMismatch(int rank, std::string call, int otherRank, std::string otherCall);
+
+// The world did not form.
+struct JoinError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// An argument of the wrong type, such as a dtype that cannot be reduced as asked.
+struct TypeError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
+// Bytes from a peer or a store that do not follow the protocol.
+struct ProtocolError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Throws std::system_error for errno. `action` completes "cannot ...".
+[[noreturn]] void throwErrno(std::string_view action);
+
+// Throws std::logic_error: even a bug must not end the user's process.
+[[noreturn]] void assertionFailed(const char* condition, const char* file, int line);
+
+#define MULTIWORLD_ASSERT(condition) \
+  ((condition) ? void() : ::multiworld::assertionFailed(#condition, __FILE__, __LINE__))
+
+}  // namespace multiworld

@@ -1,0 +1,61 @@
+#include "base/text.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+namespace multiworld {
+namespace {
+
+// The length of the printable UTF-8 character that `text` starts with, or 0.
+size_t characterLength(std::string_view text) {
+  const auto lead = static_cast<uint8_t>(text[0]);
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
+
+  const auto length = static_cast<size_t>(std::countl_one(lead));
+  if (length < 2 || length > 4 || length > text.size()) return 0;
+  uint32_t point = lead & (0x7fU >> length);
+  for (const char next : text.substr(1, length - 1)) {
+    if ((next & 0xc0) != 0x80) return 0;
+    point = point << 6 | (next & 0x3f);
+  }
+  constexpr uint32_t kLowest[] = {0, 0, 0xa0, 0x800, 0x10000};  // Bars C1 controls and overlongs.
+  const bool surrogate = point >= 0xd800 && point < 0xe000;
+  return point >= kLowest[length] && point <= 0x10ffff && !surrogate ? length : 0;
+}
+
+}  // namespace
+
+std::string printable(std::string_view text, size_t limit) {
+  constexpr std::string_view kDigits = "0123456789abcdef";
+  std::string shown;
+  while (!text.empty() && shown.size() < limit) {
+    const size_t length = characterLength(text);
+    if (length > 0) {
+      shown += text.substr(0, length);
+    } else {
+      const auto byte = static_cast<uint8_t>(text[0]);
+      shown += {'\\', 'x', kDigits[byte >> 4], kDigits[byte & 15]};
+    }
+    text.remove_prefix(std::max<size_t>(length, 1));
+  }
+  return text.empty() ? shown : shown + "...";
+}
+
+std::string quote(std::string_view text) {
+  return "'" + printable(text) + "'";
+}
+
+std::string describeRanks(std::span<const int> ranks) {
+  constexpr size_t kMostShown = 16;
+  if (ranks.empty()) return "no rank";
+  const size_t shown = std::min(ranks.size(), kMostShown);
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (size_t i = 0; i < shown; ++i) {
+    if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";
+    text += std::to_string(ranks[i]);
+  }
+  return shown == ranks.size() ? text : concat(text, " and ", ranks.size() - shown, " more");
+}
+
+}  // namespace multiworld

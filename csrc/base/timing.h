@@ -1,0 +1,75 @@
+#pragma once
+
+// Every fixed wait in the core, with its reason.
+
+#include <chrono>
+
+#include "base/clock.h"
+
+namespace multiworld {
+
+using std::chrono_literals::operator""us;
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
+
+// A blocked caller looks for Ctrl-C this often: quick to a person, and rare enough to cost nothing.
+inline constexpr Duration kInterruptPeriod = 50ms;
+
+// Heartbeats per heartbeat_timeout. A freeze is then found within 1 + 1/kBeatsPerTimeout timeouts.
+inline constexpr int kBeatsPerTimeout = 10;
+
+// How long members have to answer the roll call that finds who is late for a collective.
+inline constexpr Duration kRollCallPatience = 250ms;
+
+// Departures and answers to a roll call are gathered this long before they are passed on, so that a
+// large world that ends all at once sends few messages.
+inline constexpr Duration kGossipDelay = 1ms;
+
+// How much longer than heartbeat_timeout a data link may take to open.
+inline constexpr Duration kLinkPatience = 30s;
+
+// A connection that has not proved itself by then is a stranger's. A slow member dials again.
+inline constexpr Duration kStrangerPatience = 10s;
+
+// A listener rests this long when accept fails, since it would fail again at once.
+inline constexpr Duration kAcceptPause = 100ms;
+
+// A closed TCP link is asked every period whether it has delivered what it holds, up to its
+// patience. The exit of the process waits a shorter time, and leaves the rest to the kernel.
+inline constexpr Duration kLingerPeriod = 10ms;
+inline constexpr Duration kLingerPatience = 600s;
+inline constexpr Duration kExitPatience = 2s;
+
+// A joining member asks the store again after a tenth of the time it has waited, within these.
+inline constexpr Duration kShortestStorePause = 200us;
+inline constexpr Duration kLongestStorePause = 200ms;
+
+// Rank 0 tells waiting members who is missing at most this often, to keep a join linear.
+inline constexpr Duration kRosterPeriod = 20ms;
+
+// How long leaving waits for the store to forget the world, and for pending work that has stopped
+// moving. Both are courtesies: leaving needs nobody's help.
+inline constexpr Duration kFarewellPatience = 250ms;
+
+// How long leaving waits in all for pending work that keeps moving.
+inline constexpr Duration kFlushPatience = 10s;
+
+// A waiter spins, then yields its core, then sleeps. Sleeping and waking cost some tens of
+// microseconds, so it is worth avoiding for about as long as a peer takes to fill a ring.
+inline constexpr Duration kSpinTime = 5us;
+inline constexpr Duration kYieldTime = 200us;
+
+// The progress thread serves one world this long before it turns to the next.
+inline constexpr Duration kProgressTurn = 250us;
+
+// Most operations are waited for at once, so the progress thread is not woken for each. While
+// callers are active it looks for unattended work every tick; after some quiet ticks it sleeps.
+inline constexpr Duration kProgressTick = 1ms;
+inline constexpr int kQuietTicks = 20;
+
+// A callback that has run this long no longer holds up those of other worlds, and a thread that
+// was started for that reason ends after this much idleness.
+inline constexpr Duration kCallbackPatience = 10ms;
+inline constexpr Duration kSpareThreadLife = 1s;
+
+}  // namespace multiworld

@@ -1,0 +1,19 @@
+// Every rank sends its block straight to every other. That is no more bytes than a ring moves, in
+// one step instead of size - 1, and no rank waits for another to pass data on.
+
+#include "collectives/algorithms.h"
+
+namespace multiworld::collectives {
+
+Schedule allGather(Team team, ConstBytes input, Blocks outputs) {
+  std::vector<Send> sends;
+  std::vector<Receive> receives;
+  for (int distance = 1; distance < team.size; ++distance) {
+    const int source = team.after(-distance);
+    sends.push_back({team.after(distance), input});
+    receives.push_back({source, outputs[source].data(), outputs[source].size()});
+  }
+  co_yield {sends, receives, input, outputs[team.rank].data()};
+}
+
+}  // namespace multiworld::collectives

@@ -1,0 +1,34 @@
+#include <algorithm>
+
+#include "collectives/algorithms.h"
+
+namespace multiworld::collectives {
+
+Schedule barrier(Team team) {
+  return doubling(team, {}, {});
+}
+
+// In a small world, empty messages fill the first step out to all pairs, which adds no latency. In
+// a large one that would take too many links, so a barrier comes first.
+Schedule opened(Team team, Schedule schedule) {
+  constexpr int kLargestDenseTeam = 4;
+  if (team.size > kLargestDenseTeam) {
+    Schedule opening = barrier(team);
+    while (const Step* step = opening.next()) co_yield *step;
+  } else {
+    Step first = *schedule.next();
+    std::vector<Send> sends(first.sends.begin(), first.sends.end());
+    std::vector<Receive> receives(first.receives.begin(), first.receives.end());
+    for (int distance = 1; distance < team.size; ++distance) {
+      const int peer = team.after(distance);
+      if (std::ranges::count(sends, peer, &Send::peer) == 0) sends.push_back({peer});
+      if (std::ranges::count(receives, peer, &Receive::peer) == 0) receives.push_back({peer});
+    }
+    first.sends = sends;
+    first.receives = receives;
+    co_yield first;
+  }
+  while (const Step* step = schedule.next()) co_yield *step;
+}
+
+}  // namespace multiworld::collectives

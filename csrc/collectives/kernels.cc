@@ -1,0 +1,21 @@
+#include "collectives/kernels.h"
+
+#include "collectives/kernels_generic.h"
+
+namespace multiworld::collectives {
+
+Kernels portableKernels(DType dtype, Reduction reduction) {
+  return select(dtype, reduction);
+}
+
+Kernels kernelsFor(DType dtype, Reduction reduction) {
+#if defined(__x86_64__)
+  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return avx2Kernels(dtype, reduction);
+  }
+#endif
+  return portableKernels(dtype, reduction);
+}
+
+}  // namespace multiworld::collectives

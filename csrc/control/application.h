@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "control/dial.h"
+#include "control/founding.h"
+#include "control/seat.h"
+
+namespace multiworld::control {
+
+// One attempt to join the rank 0 that a record names (founding.h). Guarded by the loop's lock.
+class Application {
+ public:
+  enum class Stage : uint8_t {
+    kDialing,
+    kWaiting,  // Rank 0 is alive and has the application.
+    kFormed,   // Rank 0 is alive, in a world of this name that has already formed.
+    kDead,     // The record is a leftover, as far as anyone can tell.
+  };
+
+  // Keeps `founding` up to date, and calls `onChange` when that settles or the stage changes.
+  Application(Seat& seat, const Card& founder, Founding& founding, std::function<void()> onChange);
+  Application(Application&&) = delete;
+
+  Stage stage() const { return stage_; }
+
+  // Why the stage is not kWaiting, as a clause; empty if there is nothing to add.
+  const std::string& obstacle() const { return obstacle_; }
+
+ private:
+  void onDialed(Dial::Result result);
+  void onFrame(std::string_view frame);
+  void enter(Stage stage, std::string obstacle);
+
+  Seat& seat_;
+  const std::string founder_;  // For messages.
+  Founding& founding_;
+  const std::function<void()> onChange_;
+  Stage stage_ = Stage::kDialing;
+  std::string obstacle_;
+  std::unique_ptr<Dial> dial_;
+  Subscription patience_;
+  Connection connection_;
+};
+
+}  // namespace multiworld::control

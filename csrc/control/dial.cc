@@ -1,0 +1,76 @@
+#include "control/dial.h"
+
+#include <cerrno>
+#include <system_error>
+
+#include "base/text.h"
+#include "io/socket.h"
+
+namespace multiworld::control {
+
+Dial::Dial(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key, Done done,
+           Fd pass)
+    : loop_(loop),
+      address_(address),
+      hello_(std::move(hello)),
+      key_(key),
+      pass_(std::move(pass)),
+      done_(std::move(done)) {
+  connect();
+}
+
+void Dial::connect() {
+  --attemptsLeft_;
+  transcript_.reset();
+  connection_ = {};
+
+  Fd socket = address_ ? connectTo(*address_) : Fd();
+  int error = address_ ? errno : EADDRNOTAVAIL;
+  if (socket && address_ && address_->family() == AF_UNIX && !peerIsSameUser(socket)) {
+    socket.reset();
+    error = EACCES;
+  }
+  if (!socket) {
+    failing_ = loop_.after({}, [this, error] { onEnd(error); });
+    return;
+  }
+  connection_ = Connection(loop_, std::move(socket),
+                           {[this](std::string_view frame) { onFrame(frame); },
+                            [this](int error) { onEnd(error); }, kHandshakeFrameLimit});
+  sentHello_ = encodeHello(hello_);
+  connection_.send(sentHello_);
+}
+
+void Dial::onFrame(std::string_view frame) {
+  if (transcript_) {
+    const Verdict verdict = transcript_->readVerdict(frame);
+    finish({verdict, {}, verdict == Verdict::kAccepted ? std::move(connection_) : Connection()});
+  } else if (const uint16_t version = versionOf(frame); version != kProtocolVersion) {
+    finish({Verdict::kIncompatible,
+            concat("it speaks protocol ", version, " and this release ", kProtocolVersion)});
+  } else {
+    connection_.send(transcript_.emplace(key_, sentHello_, frame).proof(), pass_.get());
+  }
+}
+
+void Dial::onEnd(int error) {
+  // An acceptor hangs up on a handshake that takes too long, as ours does if we were paused. One
+  // that has exited refuses the next attempt at once.
+  const bool hungUp = error == 0 || error == ECONNRESET || error == EPIPE;
+  if (hungUp && attemptsLeft_ > 0) {
+    try {
+      return connect();
+    } catch (const std::system_error& failure) {
+      error = failure.code().value();
+    }
+  }
+  finish({Verdict::kUnreachable,
+          error == 0 ? "Connection closed" : std::generic_category().message(error)});
+}
+
+void Dial::finish(Result result) {
+  connection_ = {};
+  std::exchange(done_, nullptr)(std::move(result));
+}
+
+}  // namespace multiworld::control

@@ -1,0 +1,102 @@
+#include "control/gathering.h"
+
+#include "base/timing.h"
+
+namespace multiworld::control {
+
+Gathering::Gathering(Seat& seat, Founding& founding, std::function<void()> onSettled)
+    : seat_(seat),
+      founding_(founding),
+      onSettled_(std::move(onSettled)),
+      present_{{0, seat.card()}},
+      seen_(founding.size) {
+  arrivals_ = seat_.takeJoiners([this](Arrival arrival) { onArrival(std::move(arrival)); });
+}
+
+void Gathering::takeRoster() {
+  founding_.roster = {};
+  for (int rank = 0; rank < founding_.size; ++rank) {
+    if (present_.contains(rank)) continue;
+    (seen_[rank] ? founding_.roster.cameAndWent : founding_.roster.neverCame).push_back(rank);
+  }
+}
+
+void Gathering::onArrival(Arrival arrival) {
+  if (founding_.settled()) return std::move(arrival).refuse(Verdict::kFormed);
+  const uint64_t id = nextId_++;
+  Connection& connection = applicants_[id].connection = std::move(arrival).accept();
+  connection.setHandlers({[this, id](std::string_view frame) { onApplication(id, frame); },
+                          [this, id](int) { onEnd(id); }, kHandshakeFrameLimit});
+}
+
+void Gathering::onApplication(uint64_t id, std::string_view frame) {
+  if (founding_.settled()) return;
+  Applicant& applicant = applicants_.at(id);
+  Reader in(frame);
+  FoundingFrame type{};
+  int rank = 0;
+  int size = 0;
+  in.into(type, rank, size);
+  if (type != FoundingFrame::kApply || applicant.rank >= 0 || rank < 0 || rank >= size) {
+    throw ProtocolError("a bad application");
+  }
+  Card card = Card::read(in);
+
+  if (size != founding_.size) {
+    return reject(concat("its members disagree on its size: rank 0 says ", founding_.size,
+                         " and rank ", rank, " says ", size));
+  }
+  if (const auto holder = present_.find(rank); holder != present_.end()) {
+    return reject(concat("rank ", rank, " is claimed twice, from ",
+                         joinHostPort(holder->second.ip, holder->second.port), " and from ",
+                         joinHostPort(card.ip, card.port)));
+  }
+  applicant.rank = rank;
+  seen_[rank] = true;
+  present_.emplace(rank, std::move(card));
+  onChange();
+}
+
+void Gathering::onEnd(uint64_t id) {
+  present_.erase(applicants_.at(id).rank);
+  applicants_.erase(id);
+  if (!founding_.settled()) onChange();
+}
+
+void Gathering::onChange() {
+  if (std::cmp_less(present_.size(), founding_.size)) {
+    if (telling_) return;
+    telling_ = seat_.plane().loop.after(kRosterPeriod, [this] {
+      telling_ = {};
+      takeRoster();
+      const Roster& roster = founding_.roster;
+      sendToAll(encode(FoundingFrame::kRoster, roster.neverCame, roster.cameAndWent));
+    });
+    return;
+  }
+  telling_ = {};
+  View view;
+  for (const auto& [rank, card] : present_) view.members.push_back(card);
+  Writer welcome;
+  view.write(welcome.put(FoundingFrame::kWelcome));
+  sendToAll(welcome.take());
+  founding_.view = std::move(view);
+  onSettled_();
+}
+
+// Everyone is told, not only the latecomer: nobody can know whose arguments are the wrong ones.
+void Gathering::reject(std::string why) {
+  telling_ = {};
+  const std::string frame = encode(FoundingFrame::kReject, why);
+  for (auto& [id, applicant] : applicants_) applicant.connection.send(frame);
+  founding_.refusal = std::move(why);
+  onSettled_();
+}
+
+void Gathering::sendToAll(const std::string& frame) {
+  for (auto& [id, applicant] : applicants_) {
+    if (applicant.rank >= 0) applicant.connection.send(frame);
+  }
+}
+
+}  // namespace multiworld::control

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "control/founding.h"
+#include "control/seat.h"
+
+namespace multiworld::control {
+
+// Rank 0's side of founding a world (founding.h). Guarded by the loop's lock.
+class Gathering {
+ public:
+  // Keeps `founding` up to date, and calls `onSettled` when it has a view or a refusal.
+  Gathering(Seat& seat, Founding& founding, std::function<void()> onSettled);
+  Gathering(Gathering&&) = delete;
+
+  // Brings the roster in `founding` up to date.
+  void takeRoster();
+
+ private:
+  struct Applicant {
+    Connection connection;
+    int rank = -1;  // Until it has applied.
+  };
+
+  void onArrival(Arrival arrival);
+  void onApplication(uint64_t id, std::string_view frame);
+  void onEnd(uint64_t id);
+  void onChange();
+  void reject(std::string why);
+  void sendToAll(const std::string& frame);
+
+  Seat& seat_;
+  Founding& founding_;
+  const std::function<void()> onSettled_;
+  std::map<uint64_t, Applicant> applicants_;
+  uint64_t nextId_ = 0;
+  std::map<int, Card> present_;  // By rank.
+  std::vector<bool> seen_;
+  Subscription arrivals_;
+  Subscription telling_;
+};
+
+}  // namespace multiworld::control

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string_view>
+#include <tuple>
+
+#include "control/handshake.h"
+#include "io/event_loop.h"
+
+namespace multiworld::control {
+
+// How a watched member was lost.
+enum class Loss : uint8_t {
+  kClosed,       // Its process closed the line without a goodbye.
+  kUnreachable,  // No line to its process could be opened.
+  kSilent,       // Its process sent nothing for the timeout.
+  kGone,         // Its process is there, and says that the member is not.
+};
+
+// The watching end of all of this process's lines (line.h). Guarded by the loop's lock.
+class Lookout {
+ public:
+  // The loop calls the handlers. They may start and end watches.
+  struct Watch {
+    Hello hello;  // Who watches whom, in which world and epoch.
+    Duration timeout;
+    std::function<void(std::string_view news)> onNews;
+    std::function<void(Loss loss, const std::string& why)> onLoss;  // Ends the watch.
+  };
+
+  explicit Lookout(EventLoop& loop) : loop_(loop) {}
+
+  // Throws std::system_error if a new line is needed and no socket can be had.
+  Subscription watch(const Card& target, const Key& key, Watch watch);
+
+ private:
+  class Line;
+  using Route = std::tuple<uint64_t, std::string, uint16_t, Key>;  // Process, IP, port and key.
+
+  EventLoop& loop_;
+  std::map<Route, std::weak_ptr<Line>> lines_;  // Those in working order. Watches own them.
+  uint64_t nextWatch_ = 0;
+};
+
+}  // namespace multiworld::control

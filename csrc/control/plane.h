@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/crypto.h"
+#include "base/text.h"
+#include "control/beacon.h"
+#include "control/lingerer.h"
+#include "control/lookout.h"
+#include "control/porter.h"
+#include "io/event_loop.h"
+#include "io/machine.h"
+
+namespace multiworld::control {
+
+// The control thread, and what it keeps for all the worlds of a process. It never copies a tensor,
+// takes the GIL, or calls CUDA or a store, so nothing can delay a heartbeat. It is never destroyed.
+struct Plane {
+  const uint64_t process = randomId();
+  const uint64_t host = hostId();
+
+  // Its lock guards the rest.
+  EventLoop& loop = *new EventLoop("mw-control");
+  Porter porter{loop};
+  Lookout lookout{loop};
+  Beacon beacon{loop};
+  Lingerer lingerer{loop};
+};
+
+// Where a process accepts shared-memory links.
+inline Address localAddressOf(uint64_t process) {
+  return Address::abstract(concat("multiworld/", std::hex, process));
+}
+
+}  // namespace multiworld::control

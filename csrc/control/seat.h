@@ -1,0 +1,76 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "control/plane.h"
+
+namespace multiworld::control {
+
+struct SeatOptions {
+  std::string world;
+  std::string secret;
+  std::string ip;  // The one address to listen on and to advertise.
+  bool sharesMemory = true;
+  Duration heartbeatTimeout{};
+  std::string note;
+};
+
+// One member's place in its process, from before it joins until it has left: its identity, its
+// listeners, and the routing of those who dial it.
+//
+// The constructor and destructor take the loop's lock. The accessors need none; the rest needs it.
+class Seat {
+ public:
+  using Handler = std::function<void(Arrival)>;
+
+  // Throws std::system_error if it cannot listen.
+  Seat(Plane& plane, const SeatOptions& options);
+  Seat(Seat&&) = delete;
+  ~Seat();
+
+  Plane& plane() const { return plane_; }
+  const Card& card() const { return card_; }
+  const std::string& world() const { return world_; }
+  const Key& key() const { return key_; }
+  Duration heartbeatTimeout() const { return heartbeatTimeout_; }
+
+  Hello hello(Purpose purpose, MemberId to, uint64_t epoch) const {
+    return {purpose, world_, epoch, card_.id, to};
+  }
+
+  // Without a handler, would-be founders are told that the world has formed.
+  Subscription takeJoiners(Handler handler);
+
+  // Links that came before their epoch started here are handed over at once.
+  Subscription takeLinks(uint64_t epoch, Handler handler);
+
+ private:
+  // What the seat holds in the plane. It is made and destroyed under the lock.
+  struct Presence {
+    std::vector<std::shared_ptr<Porter::Door>> doors;
+    Subscription withPorter;
+    Subscription withBeacon;
+    std::multimap<uint64_t, Arrival> earlyLinks;  // By epoch.
+  };
+
+  void route(Arrival arrival);
+
+  Plane& plane_;
+  const std::string world_;
+  const Key key_;
+  const Duration heartbeatTimeout_;
+  Card card_;
+  Presence presence_;
+  Handler onJoiner_;
+  std::map<uint64_t, Handler> onLink_;  // By epoch.
+  uint64_t nextEpoch_ = 0;
+};
+
+// Says, once per process, that links use TCP where they could have used shared memory.
+void warnOfNoSharedMemory(const std::string& why);
+
+}  // namespace multiworld::control

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "base/thread.h"
+#include "control/fate.h"
+#include "control/linker.h"
+#include "control/seat.h"
+#include "membership/ledger.h"
+
+namespace multiworld::control {
+
+// One member's part in one epoch, on the control plane: it watches its neighbours, passes on news,
+// opens data links, and decides the epoch's Fate. Engines report to it and read the Fate.
+//
+// Any thread may call any method; those that need the loop's lock take it. None waits for a peer,
+// except awaitNeighbours.
+class Session {
+ public:
+  // Called under the loop's lock, so they must not block or call the session.
+  struct Handlers {
+    std::function<void(LinkEnd)> onLink;
+    std::function<void()> onFate;  // The epoch was revoked, or a member left.
+  };
+
+  Session(std::shared_ptr<Seat> seat, View view);
+  Session(Session&&) = delete;
+  ~Session() { leave(); }
+
+  const View& view() const { return view_; }
+  int rank() const { return rank_; }
+  const Fate& fate() const { return fate_; }
+
+  void start(Handlers handlers);
+
+  // Returns once this member and its neighbours watch each other, so that no later death or goodbye
+  // can go unheard. Throws JoinError.
+  void awaitNeighbours(Time deadline, const Interrupt& interrupt);
+
+  // Breaks the epoch for every member, unless it is over already.
+  void revoke(Failure failure);
+
+  // Says goodbye and lets go of the seat. No handler runs afterwards. `unflushed` are TCP links
+  // whose data must still reach the peers.
+  void leave(std::vector<Fd> unflushed = {});
+
+  void openLink(int peer, Lane lane);
+
+  // An operation needs `peer`, whose link has ended. That alone blames nobody: the peer may have
+  // left, or closed the link because someone else failed. The control plane normally knows why.
+  void reportLostLink(int peer);
+
+  // Counts a collective that this member has called, and returns its number, from 1.
+  uint64_t numberCollective() { return called_.fetch_add(1, std::memory_order_relaxed) + 1; }
+  uint64_t collectivesCalled() const { return called_.load(std::memory_order_relaxed); }
+
+  // Collective `number` has timed out. Revokes the epoch after a roll call, which finds who is late;
+  // if nobody is, `awaited` are blamed. `what` is a clause such as "barrier #4 timed out after 2 s".
+  void reportOverdue(uint64_t number, std::vector<int> awaited, std::string what);
+
+ private:
+  // What the session holds in the plane. It is made and destroyed under the lock.
+  struct Presence {
+    Subscription published;
+    std::map<int, Subscription> watches;
+    std::map<int, Subscription> suspicions;
+    Subscription telling;
+    Subscription rollCall;
+    std::unique_ptr<Linker> linker;
+  };
+
+  bool active() const { return seat_ && !fate_.ended(); }
+  std::string greet(MemberId watcher);
+  void watchNeighbours();
+  void onLoss(int peer, Loss loss, const std::string& why);
+  void suspect(int peer, const std::string& why);
+  void fail(Cause cause, int culprit, const std::string& predicate);
+  void learn(const News& news);
+  void wakeJoiner();
+  void tell();
+
+  Plane& plane_;
+  const std::string world_;
+  const View view_;
+  const int rank_;
+  Fate fate_;
+  std::atomic<uint64_t> called_ = 0;
+
+  // Guarded by the loop's lock.
+  std::shared_ptr<Seat> seat_;  // Null once this member has left.
+  Handlers handlers_;
+  Ledger ledger_;
+  Presence presence_;
+  std::set<int> unheard_;     // First neighbours that have not confirmed our watch.
+  std::set<int> unwatching_;  // First neighbours that do not watch us yet.
+  std::set<int> standIns_;    // Later neighbours that have not confirmed our watch.
+  std::set<int> lost_;        // Members known to have died, frozen or left.
+  bool joinerHasNews_ = false;
+  std::condition_variable changed_;
+};
+
+}  // namespace multiworld::control

@@ -1,0 +1,174 @@
+#include "host/executor.h"
+
+#include <algorithm>
+#include <cstring>
+#include <set>
+
+#include "base/text.h"
+
+namespace multiworld::host {
+namespace {
+
+// How much of a local copy, or of one receive's folding, is done before other work gets a turn.
+constexpr size_t kBurst = 128 * kKiB;
+
+// Folds up to `most` incoming bytes, straight out of the link, after `done` earlier ones.
+size_t fold(Link& link, const collectives::Receive& receive, size_t done, size_t most) {
+  const collectives::Fold& how = receive.fold;
+  const size_t first = done / how.incomingSize;
+  const size_t end = first + std::min(most, kBurst) / how.incomingSize;
+  size_t at = first;
+  while (at < end) {
+    const ConstBytes incoming = link.peek(how.incomingSize);
+    if (incoming.empty()) break;
+    const size_t count = std::min(incoming.size() / how.incomingSize, end - at);
+    const std::byte* const operand = how.operand + at * how.operandSize;
+    how.combine(receive.into + at * how.resultSize, how.incomingFirst ? incoming.data() : operand,
+                how.incomingFirst ? operand : incoming.data(), count, how.divisor);
+    link.consume(count * how.incomingSize);
+    at += count;
+  }
+  return (at - first) * how.incomingSize;
+}
+
+}  // namespace
+
+std::string Collective::describe() const {
+  return concat(signature.describe(), " as collective ", number);
+}
+
+bool Executor::advance() {
+  if (queue_.empty()) return false;
+  bool moved = step_ == nullptr;
+  if (moved) beginStep();
+  if (step_ == nullptr) return true;
+
+  for (size_t i = 0; i < sends_.size(); ++i) moved |= send(sends_[i], step_->sends[i].data);
+  for (size_t i = 0; i < receives_.size(); ++i) moved |= receive(i);
+  moved |= copy();
+  if (copied_ == step_->copyFrom.size() && std::ranges::all_of(sends_, &Transfer::done) &&
+      std::ranges::all_of(receives_, &Transfer::done)) {
+    beginStep();
+    return true;
+  }
+  return moved;
+}
+
+// Takes the front collective's next step, or finishes it and leaves step_ null.
+void Executor::beginStep() {
+  Collective& collective = *queue_.front();
+  sends_.clear();
+  receives_.clear();
+  step_ = collective.schedule.next();
+  if (step_ == nullptr) {
+    collective.schedule = {};  // Its scratch memory need not last as long as the user's handle.
+    collective.finish();
+    queue_.pop_front();
+    return;
+  }
+  for (const auto& [peer, data] : step_->sends) {
+    sends_.push_back({peer, data.size(), {collective.signature, collective.number, data.size()}});
+  }
+  for (const auto& receive : step_->receives) receives_.push_back({receive.peer, receive.bytes});
+  copied_ = step_->copyFrom.data() == step_->copyTo ? step_->copyFrom.size() : 0;
+}
+
+bool Executor::isReady(Transfer& transfer) {
+  if (transfer.link == nullptr) transfer.link = links_.find(transfer.peer, Lane::kCollectives);
+  return transfer.link != nullptr && !transfer.done();
+}
+
+bool Executor::send(Transfer& transfer, ConstBytes data) {
+  return isReady(transfer) &&
+         writeFramed(*transfer.link, bytesOf(transfer.header), data, transfer.moved);
+}
+
+bool Executor::receive(size_t index) {
+  Transfer& transfer = receives_[index];
+  if (!isReady(transfer)) return false;
+  const size_t before = transfer.moved;
+  if (transfer.moved < sizeof(Header)) {
+    transfer.moved += transfer.link->read(bytesOf(transfer.header).subspan(transfer.moved));
+    if (transfer.moved < sizeof(Header)) return transfer.moved > before;
+    check(transfer);
+  }
+  const collectives::Receive& receive = step_->receives[index];
+  const size_t done = transfer.bodyMoved();
+  if (const size_t most = receivable(index) - done; most > 0) {
+    transfer.moved += receive.fold.combine != nullptr
+                          ? fold(*transfer.link, receive, done, most)
+                          : transfer.link->read({receive.into + done, most});
+  }
+  return transfer.moved > before;
+}
+
+// How far a receive may go now, by the two rules of a Step.
+size_t Executor::receivable(size_t index) const {
+  const collectives::Receive& receive = step_->receives[index];
+  if (receive.fold.combine != nullptr && index > 0) return receives_[index - 1].bodyMoved();
+  if (sends_.size() == 1 && step_->sends[0].data.data() == receive.into && !sends_[0].done()) {
+    return std::min(receive.bytes, sends_[0].bodyMoved());
+  }
+  return receive.bytes;
+}
+
+void Executor::check(const Transfer& transfer) const {
+  const Collective& own = *queue_.front();
+  const Header& theirs = transfer.header;
+  if (theirs.number != own.number) throwCorrupt(transfer.peer, "a collective is out of order");
+  if (theirs.signature != own.signature) {
+    throwMismatch(rank_, own.describe(), transfer.peer,
+                  concat(theirs.signature.describe(), " as collective ", theirs.number));
+  }
+  if (theirs.bytes != transfer.bytes) {
+    const size_t element = sizeOf(own.call.dtype);
+    throwMismatch(
+        rank_,
+        concat(own.describe(), " to get ", transfer.bytes / element, " elements from rank ",
+               transfer.peer),
+        transfer.peer,
+        concat(own.describe(), " to send ", theirs.bytes / element, " elements to rank ", rank_));
+  }
+}
+
+bool Executor::copy() {
+  const size_t count = std::min(step_->copyFrom.size() - copied_, kBurst);
+  if (count == 0) return false;
+  std::memcpy(step_->copyTo + copied_, step_->copyFrom.data() + copied_, count);
+  copied_ += count;
+  return true;
+}
+
+void Executor::expect() {
+  for (const Transfer& send : sends_) {
+    if (send.link != nullptr && !send.done()) send.link->expect(false, true);
+  }
+  for (const Transfer& receive : receives_) {
+    if (receive.link != nullptr && !receive.done()) receive.link->expect(true, false);
+  }
+}
+
+std::vector<int> Executor::awaited() const {
+  std::set<int> peers;
+  for (const auto* transfers : {&sends_, &receives_}) {
+    for (const Transfer& transfer : *transfers) {
+      if (!transfer.done()) peers.insert(transfer.peer);
+    }
+  }
+  return {peers.begin(), peers.end()};
+}
+
+std::vector<int> Executor::stranded() const {
+  std::vector<int> peers;
+  for (const Transfer& send : sends_) {
+    if (send.link != nullptr && send.link->writeEnded() && !send.done()) peers.push_back(send.peer);
+  }
+  for (const Transfer& receive : receives_) {
+    if (receive.link != nullptr && receive.link->readEnded() && !receive.done()) {
+      peers.push_back(receive.peer);
+    }
+  }
+  return peers;
+}
+
+}  // namespace multiworld::host

@@ -1,0 +1,93 @@
+#include "host/progress.h"
+
+#include <algorithm>
+
+#include "base/thread.h"
+#include "base/timing.h"
+
+namespace multiworld::host {
+
+Progress::Progress() {
+  startThread("mw-progress", [this] { run(); });
+}
+
+Progress::Id Progress::enrol(std::weak_ptr<Client> client) {
+  const std::lock_guard lock(mutex_);
+  clients_[nextId_].client = std::move(client);
+  return nextId_++;
+}
+
+void Progress::withdraw(Id id) {
+  const std::lock_guard lock(mutex_);
+  setAlarm(id, kNever);
+  clients_.erase(id);
+}
+
+void Progress::serveNow(Id id) {
+  const std::lock_guard lock(mutex_);
+  ready_.insert(id);
+  if (std::exchange(asleep_, false)) poller_.wake();
+}
+
+void Progress::serveSoon(Id id) {
+  const std::lock_guard lock(mutex_);
+  soon_.push_back(id);
+  if (nextTick_ != kNever) return;
+  nextTick_ = deadlineIn(kProgressTick);
+  if (std::exchange(asleep_, false)) poller_.wake();
+}
+
+void Progress::setAlarm(Id id, Time alarm) {
+  const auto entry = clients_.find(id);
+  if (entry == clients_.end()) return;
+  alarms_.erase({std::exchange(entry->second.alarm, alarm), id});
+  if (alarm != kNever) alarms_.emplace(alarm, id);
+}
+
+std::vector<Progress::Id> Progress::awaitTurns() {
+  std::unique_lock lock(mutex_);
+  const Time until = std::min(nextTick_, alarms_.empty() ? kNever : alarms_.begin()->first);
+  const int patience = ready_.empty() ? millisecondsUntil(until) : 0;
+  asleep_ = patience != 0;
+  lock.unlock();
+  Poller::Events buffer;
+  const auto events = poller_.wait(buffer, patience);
+  lock.lock();
+  asleep_ = false;
+
+  for (const epoll_event event : events) ready_.insert(Id{event.data.u64});
+  const Time now = Clock::now();
+  if (now >= nextTick_) {
+    quietTicks_ = soon_.empty() ? quietTicks_ + 1 : 0;
+    nextTick_ = quietTicks_ < kQuietTicks ? now + kProgressTick : kNever;
+    ready_.insert(soon_.begin(), soon_.end());
+    soon_.clear();
+  }
+  while (!alarms_.empty() && alarms_.begin()->first <= now) {
+    const Id id = alarms_.begin()->second;
+    ready_.insert(id);
+    setAlarm(id, kNever);
+  }
+  const std::set<Id> turns = std::exchange(ready_, {});
+  return {turns.begin(), turns.end()};
+}
+
+void Progress::run() {
+  for (;;) {
+    for (const Id id : awaitTurns()) {
+      std::unique_lock lock(mutex_);
+      const auto entry = clients_.find(id);
+      std::shared_ptr<Client> client =
+          entry == clients_.end() ? nullptr : entry->second.client.lock();
+      if (!client) continue;
+      lock.unlock();
+      Time alarm = kNever;
+      runLogged([&] { alarm = client->serve(); });
+      client.reset();  // It may be the last owner, and a client withdraws as it dies.
+      lock.lock();
+      setAlarm(id, alarm);
+    }
+  }
+}
+
+}  // namespace multiworld::host

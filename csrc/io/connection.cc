@@ -1,0 +1,129 @@
+#include "io/connection.h"
+
+#include <array>
+#include <cerrno>
+
+#include "base/error.h"
+#include "base/wire.h"
+#include "io/socket.h"
+
+namespace multiworld {
+namespace {
+
+constexpr size_t kPrefixSize = sizeof(uint32_t);
+
+// One busy peer must not keep the loop from the others.
+constexpr int kReadsPerTurn = 64;
+
+}  // namespace
+
+struct Connection::State : std::enable_shared_from_this<State> {
+  State(EventLoop& loop, Fd socket) : loop(loop), socket(std::move(socket)) {}
+
+  void watch() {
+    watching = {};
+    watchingWrites = !outbound.empty();
+    watching = loop.watch(socket.get(), watchingWrites ? EPOLLIN | EPOLLOUT : EPOLLIN,
+                          [self = shared_from_this()] {
+                            self->flush(-1);
+                            self->read();
+                          });
+  }
+
+  void flush(int pass) {
+    if (!outbound.empty()) {
+      const std::array parts{std::as_bytes(std::span(outbound))};
+      const Moved sent = sendSome(socket, parts, pass);
+      // Reading reports the end, once it has passed on the peer's last words.
+      if (!sent && writeError == 0) writeError = errno;
+      outbound.erase(0, sent.value_or(outbound.size()));
+    }
+    if (watching && watchingWrites == outbound.empty()) watch();
+  }
+
+  void read() {
+    for (int turn = 0; turn < kReadsPerTurn && watching; ++turn) {
+      const Bytes room = std::as_writable_bytes(std::span(inbound)).subspan(filled);
+      const Moved got = receiveSome(socket, room, &passed);
+      if (!got) return end(writeError != 0 ? writeError : errno);
+      if (*got == 0) return;
+      filled += *got;
+      if (filled < inbound.size()) continue;
+      try {
+        inbound.size() == kPrefixSize ? expectBody() : deliver();
+      } catch (const ProtocolError&) {
+        return end(EPROTO);
+      }
+    }
+  }
+
+  void expectBody() {
+    const size_t size = Reader(inbound).get<uint32_t>();
+    if (size == 0 || size > handlers->frameLimit) throw ProtocolError("a frame has a bad length");
+    inbound.resize(kPrefixSize + size);
+  }
+
+  void deliver() {
+    const std::string frame = std::exchange(inbound, std::string(kPrefixSize, '\0'));
+    filled = 0;
+    std::shared_ptr(handlers)->onFrame(std::string_view(frame).substr(kPrefixSize));
+  }
+
+  void end(int error) {
+    if (!watching) return;
+    watching = {};
+    std::shared_ptr(handlers)->onEnd(error);
+  }
+
+  EventLoop& loop;
+  Fd socket;
+  Fd passed;
+  std::shared_ptr<const Handlers> handlers;  // Copied for a call, which may replace them.
+  Subscription watching;                     // Empty once the connection is over.
+  bool watchingWrites = false;
+  int writeError = 0;
+  std::string outbound;
+  std::string inbound = std::string(kPrefixSize, '\0');  // Sized for what is known of the frame.
+  size_t filled = 0;
+};
+
+Connection::Connection(EventLoop& loop, Fd socket, Handlers handlers)
+    : state_(std::make_shared<State>(loop, std::move(socket))) {
+  setHandlers(std::move(handlers));
+  state_->watch();
+}
+
+Connection& Connection::operator=(Connection&& other) noexcept {
+  if (this != &other) {
+    release();
+    state_ = std::move(other.state_);
+  }
+  return *this;
+}
+
+void Connection::setHandlers(Handlers handlers) {
+  state_->handlers = std::make_shared<const Handlers>(std::move(handlers));
+}
+
+void Connection::send(std::string_view frame, int pass) {
+  const bool queued = backedUp();
+  state_->outbound += encode(frame);
+  if (!queued) state_->flush(pass);
+}
+
+bool Connection::backedUp() const {
+  return !state_->outbound.empty();
+}
+
+Fd Connection::takePassed() {
+  return std::move(state_->passed);
+}
+
+Fd Connection::release() {
+  if (!state_) return {};
+  const auto state = std::move(state_);
+  state->watching = {};
+  return std::move(state->socket);
+}
+
+}  // namespace multiworld

@@ -1,0 +1,62 @@
+#include "io/event_loop.h"
+
+#include "base/thread.h"
+
+namespace multiworld {
+
+EventLoop::EventLoop(const char* threadName) {
+  startThread(threadName, [this] { run(); });
+}
+
+Subscription EventLoop::watch(int fd, uint32_t events, std::function<void()> handler) {
+  const uint64_t id = nextId_++;
+  poller_.watch(fd, events, id);
+  watchers_[id] = std::make_shared<std::function<void()>>(std::move(handler));
+  return Subscription([this, fd, id] {
+    poller_.forget(fd);
+    watchers_.extract(id);  // Unlike erase, this destroys the handler once the map is whole again.
+  });
+}
+
+Subscription EventLoop::at(Time when, std::function<void()> handler) {
+  const std::pair key(when, nextId_++);
+  timers_.emplace(key, std::move(handler));
+  if (when < sleepingUntil_) poller_.wake();
+  return Subscription([this, key] { timers_.extract(key); });
+}
+
+void EventLoop::run() {
+  Poller::Events buffer;
+  Lock held = lock();
+  for (;;) {
+    const Time until = timers_.empty() ? kNever : timers_.begin()->first.first;
+    sleepingUntil_ = until;
+    held.unlock();
+    const auto events = poller_.wait(buffer, millisecondsUntil(until));
+    held.lock();
+    sleepingUntil_ = {};
+    dispatch(events);
+
+    const Time now = Clock::now();
+    if (timers_.empty() || timers_.begin()->first.first > now) continue;
+    // The process may have been stopped since the wait above, so look again, after reading the
+    // clock. The rounds are bounded, or a flood could keep timers from ever running.
+    for (size_t rounds = watchers_.size() / buffer.size() + 1; rounds > 0; --rounds) {
+      dispatch(poller_.wait(buffer, 0));
+    }
+    while (!timers_.empty() && timers_.begin()->first.first <= now) {
+      runLogged(timers_.extract(timers_.begin()).mapped());
+    }
+  }
+}
+
+void EventLoop::dispatch(std::span<const epoll_event> events) {
+  for (const epoll_event event : events) {
+    const auto found = watchers_.find(uint64_t{event.data.u64});
+    if (found == watchers_.end()) continue;
+    const auto handler = found->second;
+    runLogged(*handler);
+  }
+}
+
+}  // namespace multiworld

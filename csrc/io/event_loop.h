@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+#include "base/clock.h"
+#include "io/poller.h"
+
+namespace multiworld {
+
+// Ends a registration when it is destroyed or overwritten.
+class [[nodiscard]] Subscription {
+ public:
+  Subscription() = default;
+  explicit Subscription(std::function<void()> end) : end_(std::move(end)) {}
+  Subscription(Subscription&& other) noexcept : end_(std::exchange(other.end_, nullptr)) {}
+  Subscription& operator=(Subscription&& other) noexcept {
+    const Subscription old(std::exchange(end_, std::exchange(other.end_, nullptr)));
+    return *this;
+  }
+  ~Subscription() {
+    if (end_) end_();
+  }
+
+  explicit operator bool() const { return static_cast<bool>(end_); }
+
+ private:
+  std::function<void()> end_;
+};
+
+// A thread that serves sockets and timers, and the one lock that guards all they touch.
+//
+// Handlers run under the lock and must not block. Other threads take the lock and then use the same
+// objects directly, so what they send is in the kernel by the time they return. Every method but
+// lock() needs the lock, as does ending a Subscription. A handler may end its own.
+//
+// The thread runs until the process ends, so a loop is never destroyed.
+class EventLoop {
+ public:
+  using Lock = std::unique_lock<std::mutex>;
+
+  explicit EventLoop(const char* threadName);
+  ~EventLoop() = delete;
+
+  Lock lock() { return Lock(mutex_); }
+
+  // Level-triggered. End the subscription before closing `fd`.
+  Subscription watch(int fd, uint32_t events, std::function<void()> handler);
+
+  // Runs `handler` once. Sockets are read first, so a timer never overtakes waiting input.
+  Subscription at(Time when, std::function<void()> handler);
+  Subscription after(Duration delay, std::function<void()> handler) {
+    return at(deadlineIn(delay), std::move(handler));
+  }
+
+ private:
+  void run();
+  void dispatch(std::span<const epoll_event> events);
+
+  const Poller poller_;
+  std::mutex mutex_;
+  uint64_t nextId_ = 0;
+  Time sleepingUntil_{};  // In the past while the thread is awake.
+  std::unordered_map<uint64_t, std::shared_ptr<std::function<void()>>> watchers_;
+  std::map<std::pair<Time, uint64_t>, std::function<void()>> timers_;
+};
+
+}  // namespace multiworld

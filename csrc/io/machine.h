@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+namespace multiworld {
+
+// The same for all processes under one running kernel, and different elsewhere.
+uint64_t hostId();
+
+// The cores that this process may run on.
+int usableCores();
+
+// Tells the core that this is a spin loop.
+inline void relaxCore() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace multiworld

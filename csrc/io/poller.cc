@@ -1,0 +1,49 @@
+#include "io/poller.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "base/error.h"
+
+namespace multiworld {
+namespace {
+
+constexpr uint64_t kBellToken = ~uint64_t{0};
+
+}  // namespace
+
+Poller::Poller()
+    : epoll_(Fd::open("create an epoll set", [] { return epoll_create1(EPOLL_CLOEXEC); })),
+      bell_(Fd::open("create an eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {
+  // Every write is an edge, so the counter never needs reading.
+  watch(bell_.get(), EPOLLIN | EPOLLET, kBellToken);
+}
+
+void Poller::watch(int fd, uint32_t events, uint64_t token) const {
+  epoll_event event{events, {.u64 = token}};
+  if (epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, fd, &event) == 0) return;
+  if (errno != ENOENT || epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
+    throwErrno("watch a descriptor");
+  }
+}
+
+void Poller::forget(int fd) const {
+  epoll_ctl(epoll_.get(), EPOLL_CTL_DEL, fd, nullptr);
+}
+
+void Poller::wake() const {
+  eventfd_write(bell_.get(), 1);
+}
+
+std::span<epoll_event> Poller::wait(Events& buffer, int milliseconds) const {
+  const int count =
+      epoll_wait(epoll_.get(), buffer.data(), static_cast<int>(buffer.size()), milliseconds);
+  if (count < 0 && errno != EINTR) throwErrno("wait for events");
+  auto* const end = std::remove_if(buffer.data(), buffer.data() + std::max(count, 0),
+                                   [](epoll_event event) { return event.data.u64 == kBellToken; });
+  return {buffer.data(), end};
+}
+
+}  // namespace multiworld

@@ -1,0 +1,141 @@
+#include "io/socket.h"
+
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstring>
+
+#include "base/error.h"
+
+namespace multiworld {
+namespace {
+
+constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+void enable(const Fd& socket, int level, int option) {
+  const int on = 1;
+  setsockopt(socket.get(), level, option, &on, sizeof on);
+}
+
+Fd newSocket(const Address& address) {
+  Fd fd = Fd::open("open a socket",
+                   [&] { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); });
+  if (address.family() != AF_UNIX) {
+    enable(fd, IPPROTO_TCP, TCP_NODELAY);  // Accepted sockets inherit it.
+    // On dialers too, or the port that one leaves in TIME_WAIT could not host a store.
+    enable(fd, SOL_SOCKET, SO_REUSEADDR);
+  }
+  return fd;
+}
+
+Moved outcome(ssize_t result) {
+  if (result >= 0) return static_cast<size_t>(result);
+  return errno == EAGAIN || errno == EINTR ? Moved(0) : std::nullopt;
+}
+
+// The ancillary data for one descriptor.
+struct alignas(cmsghdr) Rights {
+  void attachTo(msghdr& message) {
+    message.msg_control = space.data();
+    message.msg_controllen = CMSG_LEN(sizeof(int));  // No padding for a second one to fit in.
+  }
+
+  std::array<std::byte, CMSG_SPACE(sizeof(int))> space{};
+};
+
+ssize_t receiveWithRights(const Fd& socket, Bytes into, Fd& passed) {
+  iovec part{into.data(), into.size()};
+  msghdr message{};
+  message.msg_iov = &part;
+  message.msg_iovlen = 1;
+  Rights rights;
+  rights.attachTo(message);
+
+  ssize_t result = 0;
+  Fd arrived = Fd::tryOpen([&] {
+    result = recvmsg(socket.get(), &message, MSG_CMSG_CLOEXEC);
+    const cmsghdr* header = result > 0 ? CMSG_FIRSTHDR(&message) : nullptr;
+    int fd = -1;
+    if (header != nullptr && header->cmsg_type == SCM_RIGHTS &&
+        header->cmsg_len == CMSG_LEN(sizeof fd)) {
+      std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
+    }
+    return fd;
+  });
+  if (arrived) passed = std::move(arrived);
+  return result;
+}
+
+}  // namespace
+
+Fd listenOn(const Address& address) {
+  Fd fd = newSocket(address);
+  if (address.family() == AF_INET6) enable(fd, IPPROTO_IPV6, IPV6_V6ONLY);
+  if (bind(fd.get(), address.raw(), address.length()) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
+    throwErrno(address.family() == AF_UNIX
+                   ? "listen on a Unix socket"
+                   : "listen on " + joinHostPort(address.ip(), address.port()));
+  }
+  return fd;
+}
+
+Fd acceptFrom(const Fd& listener) {
+  return Fd::tryOpen([&] { return accept4(listener.get(), nullptr, nullptr, kSocketFlags); });
+}
+
+Fd connectTo(const Address& address) {
+  Fd fd = newSocket(address);
+  if (connect(fd.get(), address.raw(), address.length()) != 0 && errno != EINPROGRESS) fd.reset();
+  return fd;
+}
+
+bool peerIsSameUser(const Fd& socket) {
+  ucred peer{};
+  socklen_t length = sizeof peer;
+  return getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 &&
+         peer.uid == geteuid();
+}
+
+Moved sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass) {
+  std::array<iovec, 4> vectors{};
+  MULTIWORLD_ASSERT(parts.size() <= vectors.size());
+  for (size_t i = 0; i < parts.size(); ++i) {
+    vectors[i] = {const_cast<std::byte*>(parts[i].data()), parts[i].size()};
+  }
+  msghdr message{};
+  message.msg_iov = vectors.data();
+  message.msg_iovlen = parts.size();
+
+  Rights rights;
+  if (pass >= 0) {
+    rights.attachTo(message);
+    auto* header = reinterpret_cast<cmsghdr*>(rights.space.data());
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(sizeof pass);
+    std::memcpy(CMSG_DATA(header), &pass, sizeof pass);
+  }
+  return outcome(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
+}
+
+Moved receiveSome(const Fd& socket, Bytes into, Fd* passed) {
+  const ssize_t result = passed != nullptr ? receiveWithRights(socket, into, *passed)
+                                           : recv(socket.get(), into.data(), into.size(), 0);
+  if (result == 0 && !into.empty()) {
+    errno = 0;
+    return std::nullopt;
+  }
+  return outcome(result);
+}
+
+bool allDelivered(const Fd& socket) {
+  int unacknowledged = 0;
+  return ioctl(socket.get(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+}
+
+}  // namespace multiworld

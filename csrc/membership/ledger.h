@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+
+namespace multiworld {
+
+// Who has called collective `number`. A member whose collective times out starts one, because the
+// peer it was waiting for may only have been waiting for someone else.
+struct RollCall {
+  uint64_t number = 0;
+  std::vector<uint8_t> present;  // One bit per rank.
+
+  bool operator==(const RollCall&) const = default;
+};
+
+// Facts about an epoch, as they pass from member to member.
+struct News {
+  std::optional<Failure> failure{};
+  std::vector<int> departed{};
+  std::optional<RollCall> rollCall{};
+
+  bool empty() const { return !failure && departed.empty() && !rollCall; }
+
+  std::string encode() const;
+  static News decode(std::string_view bytes, int size);
+  bool operator==(const News&) const = default;
+};
+
+// What one member knows of its epoch. Facts only accumulate and each is passed on once, so a flood
+// ends by itself, needs no agreement, and reaches everyone over any connected overlay.
+class Ledger {
+ public:
+  Ledger(int rank, int size) : rank_(rank), departed_(size) {}
+
+  // Records `news`, from a peer or from this member, and returns the part that was new. The first
+  // failure is kept for good. `called` is how many collectives this member has called.
+  News learn(const News& news, uint64_t called);
+
+  // What this member has learned since the last call, to pass on.
+  News takeUntold();
+
+  // All of it, for a new watcher.
+  News everything() const;
+
+  // The news that starts a roll call.
+  News rollCallFor(uint64_t number) const;
+
+  // Those who have not answered the roll call.
+  std::vector<int> absent() const;
+
+  const std::vector<bool>& departed() const { return departed_; }
+
+ private:
+  bool answer(const RollCall& call, uint64_t called);
+
+  int rank_;
+  std::optional<Failure> failure_;
+  std::vector<bool> departed_;
+  std::optional<RollCall> rollCall_;
+  News untold_;
+};
+
+}  // namespace multiworld

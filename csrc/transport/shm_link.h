@@ -1,0 +1,36 @@
+#pragma once
+
+#include <array>
+
+#include "io/shared_memory.h"
+#include "transport/link.h"
+#include "transport/ring.h"
+
+namespace multiworld::transport {
+
+// A link through two rings in shared memory. Its Unix socket carries only wake-ups and EOF, so
+// while both ends are awake a message costs no system call.
+class ShmLink final : public Link {
+ public:
+  // `memory` is a page for the ring headers and then the two rings. `first` differs at the two ends.
+  ShmLink(int peer, Fd socket, SharedMemory memory, bool first);
+
+  std::string_view kind() const override { return "shm"; }
+  size_t write(ConstBytes head, ConstBytes body) override;
+  size_t read(Bytes into) override;
+  ConstBytes peek(size_t element) override;
+  void consume(size_t count) override;
+  void expect(bool readable, bool writable) override;
+  void onEvents(uint32_t events) override;
+
+ private:
+  size_t copyIn(ConstBytes bytes);
+  void publish(RingSide& side);
+
+  const SharedMemory memory_;
+  RingSide out_;
+  RingSide in_;
+  std::array<std::byte, kLargestElement> straddler_{};  // An element that wraps round the ring.
+};
+
+}  // namespace multiworld::transport

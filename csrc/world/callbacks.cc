@@ -1,0 +1,93 @@
+#include "world/callbacks.h"
+
+#include <system_error>
+#include <utility>
+
+#include "base/thread.h"
+#include "base/timing.h"
+
+namespace multiworld {
+namespace {
+
+thread_local bool onPoolThread = false;
+
+}  // namespace
+
+bool Callbacks::isCurrentThread() {
+  return onPoolThread;
+}
+
+void Callbacks::post(Strand strand, Task task) {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return abandoned_.push_back(std::move(task));
+  const auto [entry, wasIdle] = strands_.try_emplace(strand);
+  entry->second.push_back(std::move(task));
+  if (!wasIdle) return;
+  runnable_.push_back(strand);
+  if (threads_ == running_) addThread();
+  posted_.notify_one();
+}
+
+void Callbacks::stop(Time deadline) {
+  std::unique_lock lock(mutex_);
+  drained_.wait_until(lock, deadline, [this] { return strands_.empty(); });
+  stopped_ = true;
+}
+
+void Callbacks::addThread() {
+  if (threads_ == kMostThreads) return;
+  try {
+    startThread("mw-callbacks", [this] { work(); });
+    ++threads_;
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the next post tries again.
+  }
+}
+
+// False if this thread is no longer needed.
+bool Callbacks::awaitTurn(std::unique_lock<std::mutex>& lock) {
+  for (;;) {
+    if (!runnable_.empty() && !stopped_) {
+      if (running_ == 0 || Clock::now() >= lastStart_ + kCallbackPatience) return true;
+      posted_.wait_until(lock, lastStart_ + kCallbackPatience);
+    } else if (threads_ <= kUsualThreads) {
+      posted_.wait(lock);
+    } else if (posted_.wait_for(lock, kSpareThreadLife) == std::cv_status::timeout &&
+               runnable_.empty() && threads_ > kUsualThreads) {
+      return false;
+    }
+  }
+}
+
+void Callbacks::work() {
+  onPoolThread = true;
+  std::unique_lock lock(mutex_);
+  while (awaitTurn(lock)) {
+    const Strand strand = runnable_.front();
+    runnable_.pop_front();
+    std::deque<Task>& tasks = strands_.at(strand);
+    Task task = std::exchange(tasks.front(), nullptr);
+    tasks.pop_front();
+    lastStart_ = Clock::now();
+    ++running_;
+    if (!runnable_.empty()) {
+      if (threads_ == running_) addThread();
+      posted_.notify_one();
+    }
+
+    lock.unlock();
+    runLogged(task);
+    task = nullptr;
+    lock.lock();
+
+    --running_;
+    lastStart_ = {};  // Whatever else is running has been overtaken already, so go straight on.
+    if (!tasks.empty()) {
+      runnable_.push_back(strand);
+    } else if (strands_.erase(strand); strands_.empty()) {
+      drained_.notify_all();
+    }
+  }
+  --threads_;
+}
+
+}  // namespace multiworld

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <unordered_map>
+
+#include "base/clock.h"
+
+namespace multiworld {
+
+// Runs what may block or call user code: completions of futures, on_broken callbacks, log lines,
+// and the release of tensors. Its threads are the only ones of ours that take the GIL. It is never
+// destroyed.
+//
+// Tasks of one strand run one at a time and in order. Normally one thread runs all strands while a
+// second stands by; when a task takes long, that one takes over, so that a blocked callback in one
+// world holds up no other.
+class Callbacks {
+ public:
+  using Strand = const void*;
+  using Task = std::function<void()>;
+
+  Callbacks() = default;
+  ~Callbacks() = delete;
+
+  // Never blocks, and is safe under any lock. Tasks are run, and destroyed, on the pool's threads.
+  void post(Strand strand, Task task);
+
+  // Waits, until `deadline`, for what was posted. Later tasks are neither run nor destroyed: the
+  // interpreter that they need is going away.
+  void stop(Time deadline);
+
+  static bool isCurrentThread();
+
+ private:
+  static constexpr int kUsualThreads = 2;
+  static constexpr int kMostThreads = 64;
+
+  void work();
+  bool awaitTurn(std::unique_lock<std::mutex>& lock);
+  void addThread();
+
+  std::mutex mutex_;                                     // Guards the rest.
+  std::unordered_map<Strand, std::deque<Task>> strands_;  // Those with a task queued or running.
+  std::deque<Strand> runnable_;
+  std::deque<Task> abandoned_;
+  int threads_ = 0;
+  int running_ = 0;
+  Time lastStart_;
+  bool stopped_ = false;
+  std::condition_variable posted_;
+  std::condition_variable drained_;
+};
+
+}  // namespace multiworld

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "control/session.h"
+#include "host/engine.h"
+#include "world/runtime.h"
+
+namespace multiworld {
+
+// One membership of a world, with the engines that serve it. It is revoked at most once, and work
+// that holds on to it can never reach another epoch. Any thread may use it.
+class Epoch {
+ public:
+  // `onRevoked` is called once, under the control loop's lock, and must not block.
+  using OnRevoked = std::function<void(const control::Fate::Error&)>;
+
+  Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, OnRevoked onRevoked);
+  Epoch(Epoch&&) = delete;
+  ~Epoch() { host_->leave(); }
+
+  const View& view() const { return session_->view(); }
+  int rank() const { return session_->rank(); }
+  int size() const { return view().size(); }
+  const control::Fate& fate() const { return session_->fate(); }
+
+  Runtime& runtime() const { return runtime_; }
+  control::Session& session() const { return *session_; }
+  host::Engine& host() const { return *host_; }
+
+  // Flushes, says goodbye and frees everything. The member decided to leave at `since`.
+  void leave(Time since) const;
+
+ private:
+  Runtime& runtime_;
+  const std::shared_ptr<control::Session> session_;
+  const std::shared_ptr<host::Engine> host_;
+};
+
+}  // namespace multiworld

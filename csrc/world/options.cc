@@ -1,0 +1,24 @@
+#include "world/options.h"
+
+#include <stdexcept>
+
+#include "base/text.h"
+#include "membership/view.h"
+
+namespace multiworld {
+
+void Options::validate() const {
+  const auto require = [](bool condition, const auto&... complaint) {
+    if (!condition) throw std::invalid_argument(concat(complaint...));
+  };
+  require(!name.empty() && name.size() <= kLongestName, "a world's name must be 1 to ",
+          kLongestName, " bytes long, not ", name.size());
+  require(size >= 1 && size <= kMaxMembers, "size must be 1 to ", kMaxMembers, ", not ", size);
+  require(rank >= 0 && rank < size, "rank must be 0 to ", size - 1, ", not ", rank);
+  require(note.size() <= kLongestNote, "a note must not exceed ", kLongestNote, " bytes");
+  require(timeout > Duration::zero() && joinTimeout > Duration::zero() &&
+              heartbeatTimeout > Duration::zero(),
+          "timeouts must be positive");
+}
+
+}  // namespace multiworld

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "control/plane.h"
+#include "host/progress.h"
+#include "world/callbacks.h"
+
+namespace multiworld {
+
+class World;
+
+// What all the worlds of a process share: three kinds of thread, and the list of live worlds.
+//
+// It starts with the first world and is never destroyed. A forked child starts its own, and leaves
+// its parent's untouched.
+class Runtime {
+ public:
+  static Runtime& get();
+
+  // Null if this process has made no world.
+  static Runtime* existing();
+
+  // True in a forked child, for the runtime of its parent.
+  bool isInherited() const { return generation_ != forkGeneration(); }
+
+  // A world lives until it is destroyed, whoever else still refers to it.
+  void add(std::shared_ptr<World> world);
+  void remove(const std::shared_ptr<World>& world);
+
+  // Leaves every world in good order, without touching a store. This runs by itself when the
+  // process exits with status 0; any other end is a death to the peers.
+  void leaveAll();
+
+  control::Plane& plane = *new control::Plane;
+  host::Progress& progress = *new host::Progress;
+  Callbacks& callbacks = *new Callbacks;
+
+ private:
+  Runtime() = default;
+
+  const uint32_t generation_ = forkGeneration();
+  std::mutex mutex_;  // Guards worlds_.
+  std::set<std::shared_ptr<World>> worlds_;
+};
+
+}  // namespace multiworld
