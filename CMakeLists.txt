@@ -20,7 +20,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/third_party)
 
-add_compile_options(-Wall -Wextra $<$<BOOL:${MULTIWORLD_WERROR}>:-Werror>)
+# GCC reports overflows that are not there in loads from arrays of atomics.
+add_compile_options(-Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>
+                    $<$<BOOL:${MULTIWORLD_WERROR}>:-Werror>)
 if(MULTIWORLD_SANITIZE)
   add_compile_options(-g -fsanitize=${MULTIWORLD_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${MULTIWORLD_SANITIZE})
@@ -29,7 +31,7 @@ endif()
 # The core. It knows nothing of torch or Python. Each layer includes only those before it.
 find_package(Threads REQUIRED)
 add_library(multiworld_core STATIC)
-foreach(layer base io membership control transport collectives host world)
+foreach(layer base io membership control transport collectives host nccl world)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${layer}/*.cc)
   target_sources(multiworld_core PRIVATE ${sources})
 endforeach()

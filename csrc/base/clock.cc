@@ -16,7 +16,8 @@ Duration fromSeconds(double seconds) {
 
 int millisecondsUntil(Time deadline) {
   if (deadline == kNever) return -1;
-  const int64_t left = std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
+  const int64_t left =
+      std::chrono::ceil<std::chrono::milliseconds>(deadline - Clock::now()).count();
   return static_cast<int>(std::clamp<int64_t>(left, 0, std::numeric_limits<int>::max()));
 }
 

@@ -21,8 +21,11 @@ inline Time deadlineIn(Duration span) {
   return span == kForever ? kNever : later(Clock::now(), span);
 }
 
-// Saturates at kForever.
+// Both saturate at kForever.
 Duration fromSeconds(double seconds);
+inline Duration fromMilliseconds(std::chrono::milliseconds span) {
+  return fromSeconds(std::chrono::duration<double>(span).count());
+}
 
 // The time left as poll(2) wants it: rounded up, never negative, and -1 for kNever.
 int millisecondsUntil(Time deadline);

@@ -11,25 +11,11 @@ struct Traits {
 };
 
 constexpr std::array<Traits, static_cast<size_t>(DType::kCount)> kTraits = {{
-    {"bool", 1},
-    {"int8", 1},
-    {"int16", 2},
-    {"int32", 4},
-    {"int64", 8},
-    {"uint8", 1},
-    {"uint16", 2},
-    {"uint32", 4},
-    {"uint64", 8},
-    {"float16", 2},
-    {"bfloat16", 2},
-    {"float32", 4},
-    {"float64", 8},
-    {"complex64", 8},
-    {"complex128", 16},
-    {"float8_e4m3fn", 1},
-    {"float8_e5m2", 1},
-    {"float8_e4m3fnuz", 1},
-    {"float8_e5m2fnuz", 1},
+    {"bool", 1},          {"int8", 1},        {"int16", 2},           {"int32", 4},
+    {"int64", 8},         {"uint8", 1},       {"uint16", 2},          {"uint32", 4},
+    {"uint64", 8},        {"float16", 2},     {"bfloat16", 2},        {"float32", 4},
+    {"float64", 8},       {"complex32", 4},   {"complex64", 8},       {"complex128", 16},
+    {"float8_e4m3fn", 1}, {"float8_e5m2", 1}, {"float8_e4m3fnuz", 1}, {"float8_e5m2fnuz", 1},
     {"opaque bytes", 1},
 }};
 

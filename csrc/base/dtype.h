@@ -21,6 +21,7 @@ enum class DType : uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
+  kComplex32,
   kComplex64,
   kComplex128,
   kFloat8E4M3,

@@ -33,10 +33,9 @@ void throwMismatch(int rank, std::string call, int otherRank, std::string otherC
     std::swap(rank, otherRank);
     std::swap(call, otherCall);
   }
-  throw Fault({Cause::kMismatch,
-               rank == otherRank ? std::vector{rank} : std::vector{rank, otherRank},
-               concat("rank ", rank, " called ", call, " but rank ", otherRank, " called ",
-                      otherCall)});
+  throw Fault(
+      {Cause::kMismatch, rank == otherRank ? std::vector{rank} : std::vector{rank, otherRank},
+       concat("rank ", rank, " called ", call, " but rank ", otherRank, " called ", otherCall)});
 }
 
 void throwErrno(std::string_view action) {

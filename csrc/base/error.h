@@ -14,7 +14,16 @@
 namespace multiworld {
 
 // The numbers are part of the wire protocol.
-enum class Cause : uint8_t { kExited, kSilent, kLeft, kTimeout, kAborted, kMismatch, kNccl, kCount };
+enum class Cause : uint8_t {
+  kExited,
+  kSilent,
+  kLeft,
+  kTimeout,
+  kAborted,
+  kMismatch,
+  kNccl,
+  kCount
+};
 
 std::string_view nameOf(Cause cause);
 

@@ -44,6 +44,14 @@ inline constexpr Duration kExitPatience = 2s;
 inline constexpr Duration kShortestStorePause = 200us;
 inline constexpr Duration kLongestStorePause = 200ms;
 
+// A TCPStore answers from a thread of its own. Whatever accepts a connection and then says nothing
+// for this long is some other program, or frozen.
+inline constexpr Duration kStorePatience = 3s;
+
+// Another rank 0 may be just starting or stopping a store on the port, so it is called busy only
+// once it has been unusable for this long.
+inline constexpr Duration kBusyPortPatience = 1s;
+
 // Rank 0 tells waiting members who is missing at most this often, to keep a join linear.
 inline constexpr Duration kRosterPeriod = 20ms;
 

@@ -34,7 +34,8 @@ std::vector<Bytes> split(Bytes data, int parts) {
   constexpr size_t kLine = 64;
   const size_t share = (data.size() + parts * kLine - 1) / (parts * kLine) * kLine;
   std::vector<Bytes> blocks(parts);
-  for (size_t part = 0; part < blocks.size(); ++part) blocks[part] = slice(data, part * share, share);
+  for (size_t part = 0; part < blocks.size(); ++part)
+    blocks[part] = slice(data, part * share, share);
   return blocks;
 }
 

@@ -1,7 +1,6 @@
 // Small data goes by doubling, in log2(size) steps. Large data is reduce-scattered and then
 // all-gathered, which moves the fewest bytes. For two ranks one exchange is best on both counts.
 
-
 #include "collectives/algorithms.h"
 
 namespace multiworld::collectives {

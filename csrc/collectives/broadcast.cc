@@ -1,5 +1,5 @@
-// Small data spreads down a tree. Large data is dealt out in blocks, which the receivers then trade,
-// so that the root sends each byte once.
+// Small data spreads down a tree. Large data is dealt out in blocks, which the receivers then
+// trade, so that the root sends each byte once.
 
 #include "collectives/algorithms.h"
 

@@ -7,8 +7,8 @@
 
 namespace multiworld::collectives {
 
-// out[i] = (a[i] op b[i]) / divisor, for `count` elements. `out` may be `a` or `b`; nothing needs to
-// be aligned. Every NaN comes out as the same bits.
+// out[i] = (a[i] op b[i]) / divisor, for `count` elements. `out` may be `a` or `b`; nothing needs
+// to be aligned. Every NaN comes out as the same bits.
 using Combine = void (*)(std::byte* out, const std::byte* a, const std::byte* b, size_t count,
                          int divisor);
 using Convert = void (*)(std::byte* out, const std::byte* in, size_t count);

@@ -38,9 +38,8 @@ void Application::onDialed(Dial::Result result) {
           concat(founder_, " runs an incompatible release of multiworld: ", result.why);
       return onChange_();
     case Verdict::kUnreachable:
-      return enter(Stage::kDead,
-                   concat(founder_, " cannot be reached (", result.why,
-                          "); if it is running, set MULTIWORLD_SOCKET_IFNAME there"));
+      return enter(Stage::kDead, concat(founder_, " cannot be reached (", result.why,
+                                        "); if it is running, set MULTIWORLD_SOCKET_IFNAME there"));
     default: return enter(Stage::kDead, {});
   }
 

@@ -60,6 +60,7 @@ struct Clerk::Desk {
     const bool erase = withdraw && wrote;
     lock.unlock();
     if (erase) tryToErase(*store, world, card);
+    store->rest();
     store.reset();
     lock.lock();
     finished = true;

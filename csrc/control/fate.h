@@ -29,8 +29,10 @@ class Fate {
 
   std::vector<int> departed() const {
     std::vector<int> ranks;
-    for (size_t rank = 0; rank < departed_.size(); ++rank) {
-      if (departed_[rank]) ranks.push_back(static_cast<int>(rank));
+    int rank = 0;
+    for (const auto& hasLeft : departed_) {
+      if (hasLeft) ranks.push_back(rank);
+      ++rank;
     }
     return ranks;
   }

@@ -21,7 +21,8 @@
 namespace multiworld::control {
 
 // Raise it with any change to what members send each other, on any connection. The first six bytes
-// of Hello and Challenge keep their meaning for ever, so that any two releases can tell they differ.
+// of Hello and Challenge keep their meaning for ever, so that any two releases can tell they
+// differ.
 inline constexpr uint16_t kProtocolVersion = 1;
 
 inline constexpr size_t kHandshakeFrameLimit = 1024;

@@ -42,9 +42,8 @@ void Linker::open(int peer, Lane lane) {
 
   slot.stage = Stage::kDialing;
   // The heartbeats find a frozen peer sooner. This is for a path that drops only new connections.
-  slot.deadline = seat_.plane().loop.at(
-      later(deadlineIn(kLinkPatience), seat_.heartbeatTimeout()),
-      [this, id] { giveUp(id, "No answer"); });
+  slot.deadline = seat_.plane().loop.at(later(deadlineIn(kLinkPatience), seat_.heartbeatTimeout()),
+                                        [this, id] { giveUp(id, "No answer"); });
   const Card& own = seat_.card();
   const Card& other = view_.members[peer];
   dial(id, own.sharesMemory && other.sharesMemory && own.host == other.host);
@@ -135,7 +134,8 @@ void Linker::giveUp(Id id, const std::string& why) {
 }
 
 void Linker::settle(LinkEnd end) {
-  slots_.at({end.peer, end.lane}) = {end.dialed ? Stage::kDialed : Stage::kSettled, false, {}, {}, {}};
+  slots_.at({end.peer, end.lane}) = {
+      end.dialed ? Stage::kDialed : Stage::kSettled, false, {}, {}, {}};
   handlers_.onLink(std::move(end));
 }
 

@@ -26,7 +26,7 @@ std::optional<Card> decodeRecord(std::string_view bytes) {
 
 void eraseRecord(Store& store, const std::string& world, const Card& founder) {
   const std::string key = recordKey(world);
-  if (store.read(key) == encodeRecord(founder)) store.erase(key);
+  if (store.isReachable() && store.read(key) == encodeRecord(founder)) store.erase(key);
 }
 
 }  // namespace multiworld::control

@@ -23,7 +23,8 @@ Rendezvous::~Rendezvous() {
 View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interrupt& interrupt) {
   auto lock = seat_.plane().loop.lock();
   if (founding_.rank == 0) gathering_.emplace(seat_, founding_, [this] { changed_.notify_all(); });
-  clerk_.emplace(seat_, std::move(store), [this](Clerk::Report report) { onReport(std::move(report)); });
+  clerk_.emplace(seat_, std::move(store),
+                 [this](Clerk::Report report) { onReport(std::move(report)); });
 
   for (;;) {
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
@@ -90,7 +91,8 @@ std::string Rendezvous::whyNot() {
     list.insert(list.begin(), 0);
   }
   std::string why = "the join timed out";
-  if (!roster.neverCame.empty()) why += concat("; ", describeRanks(roster.neverCame), " never came");
+  if (!roster.neverCame.empty())
+    why += concat("; ", describeRanks(roster.neverCame), " never came");
   if (!roster.cameAndWent.empty()) {
     why += concat("; ", describeRanks(roster.cameAndWent), " came and went");
   }

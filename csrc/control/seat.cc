@@ -14,12 +14,13 @@ Seat::Seat(Plane& plane, const SeatOptions& options)
       heartbeatTimeout_(options.heartbeatTimeout),
       card_{randomId(), plane.process, plane.host, options.ip, 0, false, options.note} {
   const auto address = Address::parse(options.ip, 0);
-  if (!address) throw std::invalid_argument(quote(options.ip) + " is not an IP address");
+  if (!address && !isAlone())
+    throw std::invalid_argument(quote(options.ip) + " is not an IP address");
 
   const auto lock = plane_.loop.lock();
   Presence presence;
-  card_.port = presence.doors.emplace_back(plane_.porter.door(*address))->port();
-  if (options.sharesMemory) {
+  if (address) card_.port = presence.doors.emplace_back(plane_.porter.door(*address))->port();
+  if (address && options.sharesMemory) {
     try {
       presence.doors.push_back(plane_.porter.door(localAddressOf(plane_.process)));
       card_.sharesMemory = true;

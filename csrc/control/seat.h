@@ -12,11 +12,11 @@ namespace multiworld::control {
 
 struct SeatOptions {
   std::string world;
-  std::string secret;
-  std::string ip;  // The one address to listen on and to advertise.
+  std::string secret{};
+  std::string ip{};  // The one address to listen on and to advertise. Without one, it is alone.
   bool sharesMemory = true;
   Duration heartbeatTimeout{};
-  std::string note;
+  std::string note{};
 };
 
 // One member's place in its process, from before it joins until it has left: its identity, its
@@ -37,6 +37,8 @@ class Seat {
   const std::string& world() const { return world_; }
   const Key& key() const { return key_; }
   Duration heartbeatTimeout() const { return heartbeatTimeout_; }
+
+  bool isAlone() const { return card_.ip.empty(); }
 
   Hello hello(Purpose purpose, MemberId to, uint64_t epoch) const {
     return {purpose, world_, epoch, card_.id, to};

@@ -29,10 +29,9 @@ void Session::start(Handlers handlers) {
                                               [this](MemberId watcher) { return greet(watcher); });
   presence_.linker = std::make_unique<Linker>(
       *seat_, view_, rank_,
-      Linker::Handlers{
-          handlers_.onLink,
-          [this](const std::string& why) { fail(Cause::kAborted, rank_, why); },
-          [this](int peer, const std::string& why) { suspect(peer, why); }});
+      Linker::Handlers{handlers_.onLink,
+                       [this](const std::string& why) { fail(Cause::kAborted, rank_, why); },
+                       [this](int peer, const std::string& why) { suspect(peer, why); }});
   watchNeighbours();
 }
 
@@ -92,16 +91,15 @@ void Session::reportOverdue(uint64_t number, std::vector<int> awaited, std::stri
   const auto lock = plane_.loop.lock();
   if (!active() || presence_.rollCall) return;
   learn(ledger_.rollCallFor(number));
-  presence_.rollCall = plane_.loop.after(
-      kRollCallPatience, [this, awaited = std::move(awaited), what = std::move(what)] {
-        const std::vector<int> late = ledger_.absent();
-        learn({late.empty()
-                   ? Failure{Cause::kTimeout, awaited,
-                             concat(what, " on rank ", rank_, ", waiting for ",
-                                    describeRanks(awaited))}
-                   : Failure{Cause::kTimeout, late,
-                             concat(what, ": ", describeRanks(late), " did not call it")}});
-      });
+  presence_.rollCall = plane_.loop.after(kRollCallPatience, [this, awaited = std::move(awaited),
+                                                             what = std::move(what)] {
+    const std::vector<int> late = ledger_.absent();
+    learn({late.empty()
+               ? Failure{Cause::kTimeout, awaited,
+                         concat(what, " on rank ", rank_, ", waiting for ", describeRanks(awaited))}
+               : Failure{Cause::kTimeout, late,
+                         concat(what, ": ", describeRanks(late), " did not call it")}});
+  });
 }
 
 std::string Session::greet(MemberId watcher) {
@@ -111,6 +109,7 @@ std::string Session::greet(MemberId watcher) {
 }
 
 void Session::watchNeighbours() {
+  if (seat_->isAlone()) return;
   for (const int peer : neighboursOf(rank_, ledger_.departed())) {
     if (fate_.ended() || presence_.watches.contains(peer)) continue;
     if (!unheard_.contains(peer)) standIns_.insert(peer);

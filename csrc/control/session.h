@@ -61,8 +61,9 @@ class Session {
   uint64_t numberCollective() { return called_.fetch_add(1, std::memory_order_relaxed) + 1; }
   uint64_t collectivesCalled() const { return called_.load(std::memory_order_relaxed); }
 
-  // Collective `number` has timed out. Revokes the epoch after a roll call, which finds who is late;
-  // if nobody is, `awaited` are blamed. `what` is a clause such as "barrier #4 timed out after 2 s".
+  // Collective `number` has timed out. Revokes the epoch after a roll call, which finds who is
+  // late; if nobody is, `awaited` are blamed. `what` is a clause such as "barrier #4 timed out
+  // after 2 s".
   void reportOverdue(uint64_t number, std::vector<int> awaited, std::string what);
 
  private:

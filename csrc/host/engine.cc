@@ -12,7 +12,8 @@ namespace {
 // Where members outnumber cores, a spinner holds the very core that its peer needs.
 Duration spinTimeFor(const control::Session& session) {
   const View& view = session.view();
-  const auto local = std::ranges::count(view.members, view.members[session.rank()].host, &Card::host);
+  const auto local =
+      std::ranges::count(view.members, view.members[session.rank()].host, &Card::host);
   return local <= usableCores() ? kSpinTime : Duration::zero();
 }
 
@@ -141,8 +142,8 @@ void Engine::afterChange() {
   keepServed();
 }
 
-// serve() clears servedSoon_ and then reads driven_; a driver clears driven_ and then comes here. So
-// an engine is never left to nobody.
+// serve() clears servedSoon_ and then reads driven_; a driver clears driven_ and then comes here.
+// So an engine is never left to nobody.
 void Engine::keepServed() {
   if (!driven_ && !servedSoon_ && !servedSoon_.exchange(true)) progress_.serveSoon(id_);
 }

@@ -78,10 +78,10 @@ class Engine final : public Progress::Client {
   Progress::Id id_ = 0;
   const Duration spinTime_;
 
-  std::atomic<bool> hasNews_ = false;    // The control thread has something for absorbNews().
-  std::atomic<bool> driven_ = false;     // Changed under the lock.
-  std::atomic<bool> servedSoon_ = false; // The Progress thread will come by.
-  std::atomic<int> contenders_ = 0;      // Threads that are waiting for the lock.
+  std::atomic<bool> hasNews_ = false;     // The control thread has something for absorbNews().
+  std::atomic<bool> driven_ = false;      // Changed under the lock.
+  std::atomic<bool> servedSoon_ = false;  // The Progress thread will come by.
+  std::atomic<int> contenders_ = 0;       // Threads that are waiting for the lock.
 
   std::mutex mutex_;  // Guards the rest.
   Exchange exchange_;

@@ -64,7 +64,7 @@ class Exchange {
 
   control::Session& session_;
   LinkSet links_;
-  std::unique_ptr<Running> running_;  // Null once the epoch has ended here.
+  std::unique_ptr<Running> running_;                 // Null once the epoch has ended here.
   std::vector<std::shared_ptr<Operation>> pending_;  // Finished ones are swept out now and then.
   size_t sweepAt_ = 0;
   Time nextDeadline_ = kNever;

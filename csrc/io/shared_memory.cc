@@ -32,7 +32,7 @@ Fd SharedMemory::allocate(size_t size) {
 }
 
 SharedMemory SharedMemory::map(const Fd& file, size_t size) {
-  struct stat status {};
+  struct stat status{};
   const int seals = fcntl(file.get(), F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstat(file.get(), &status) != 0 ||
       std::cmp_not_equal(status.st_size, size)) {

@@ -94,6 +94,13 @@ Fd connectTo(const Address& address) {
   return fd;
 }
 
+bool isConnected(const Fd& socket) {
+  sockaddr_storage peer{};
+  socklen_t length = sizeof peer;
+  return getpeername(socket.get(), reinterpret_cast<sockaddr*>(&peer), &length) == 0 &&
+         std::memcmp(&peer, Address::of(socket.get()).raw(), length) != 0;
+}
+
 bool peerIsSameUser(const Fd& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;

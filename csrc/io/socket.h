@@ -21,6 +21,10 @@ Fd acceptFrom(const Fd& listener);
 // on the first read or write. Throws std::system_error if no socket can be had.
 Fd connectTo(const Address& address);
 
+// Whether a connection that connectTo started is up. One to a free port of this host can meet
+// itself, which does not count.
+bool isConnected(const Fd& socket);
+
 // Whether the other end of a Unix socket belongs to this process's user.
 bool peerIsSameUser(const Fd& socket);
 

@@ -23,7 +23,9 @@ class Inbox {
   void claim(Parcel& parcel, const MessagePtr& receive);
 
   // Whether a receive is matched with a message whose bytes have yet to come.
-  bool isReceiving() const { return receive_ || !accepted_.empty() || (parcel_ && parcel_->claimant); }
+  bool isReceiving() const {
+    return receive_ || !accepted_.empty() || (parcel_ && parcel_->claimant);
+  }
 
  private:
   void onHeader();

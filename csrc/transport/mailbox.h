@@ -37,7 +37,8 @@ class Mailbox {
 
  private:
   struct Route {
-    Route(int rank, int peer, Matcher& matcher) : outbox(peer), inbox(rank, peer, matcher, outbox) {}
+    Route(int rank, int peer, Matcher& matcher)
+        : outbox(peer), inbox(rank, peer, matcher, outbox) {}
 
     Link* link = nullptr;
     Outbox outbox;

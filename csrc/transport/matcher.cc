@@ -56,8 +56,9 @@ void Matcher::keep(int source, std::shared_ptr<Parcel> parcel) {
 }
 
 bool Matcher::withdraw(const Message& receive) {
-  return std::erase_if(receives_,
-                       [&receive](const auto& entry) { return entry.second.get() == &receive; }) > 0;
+  return std::erase_if(receives_, [&receive](const auto& entry) {
+           return entry.second.get() == &receive;
+         }) > 0;
 }
 
 bool Matcher::awaits(int source) const {

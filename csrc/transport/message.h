@@ -2,10 +2,10 @@
 
 // Point-to-point messages, and their frames on a link.
 //
-// A small message is sent at once (kEager) against the sender's credit, which bounds what a receiver
-// may have to hold for receives it has not posted. Any other is only announced (kOffer) and follows
-// (kData) once a receive has matched it (kAccept). A receiver can therefore always read on, and no
-// message ever waits behind one that nobody wants yet.
+// A small message is sent at once (kEager) against the sender's credit, which bounds what a
+// receiver may have to hold for receives it has not posted. Any other is only announced (kOffer)
+// and follows (kData) once a receive has matched it (kAccept). A receiver can therefore always read
+// on, and no message ever waits behind one that nobody wants yet.
 
 #include <cstdint>
 #include <memory>

@@ -8,7 +8,8 @@
 
 namespace multiworld::transport {
 
-// The frames on their way to one peer (message.h). A send finishes when its last byte is in the link.
+// The frames on their way to one peer (message.h). A send finishes when its last byte is in the
+// link.
 class Outbox {
  public:
   explicit Outbox(int peer) : peer_(peer) {}

@@ -12,7 +12,8 @@ namespace multiworld::transport {
 // while both ends are awake a message costs no system call.
 class ShmLink final : public Link {
  public:
-  // `memory` is a page for the ring headers and then the two rings. `first` differs at the two ends.
+  // `memory` is a page for the ring headers and then the two rings. `first` differs at the two
+  // ends.
   ShmLink(int peer, Fd socket, SharedMemory memory, bool first);
 
   std::string_view kind() const override { return "shm"; }

@@ -13,6 +13,11 @@ thread_local bool onPoolThread = false;
 
 }  // namespace
 
+Callbacks::Callbacks() {
+  const std::lock_guard lock(mutex_);
+  for (int i = 0; i < kUsualThreads; ++i) addThread();
+}
+
 bool Callbacks::isCurrentThread() {
   return onPoolThread;
 }

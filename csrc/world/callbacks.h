@@ -22,7 +22,7 @@ class Callbacks {
   using Strand = const void*;
   using Task = std::function<void()>;
 
-  Callbacks() = default;
+  Callbacks();
   ~Callbacks() = delete;
 
   // Never blocks, and is safe under any lock. Tasks are run, and destroyed, on the pool's threads.
@@ -42,7 +42,7 @@ class Callbacks {
   bool awaitTurn(std::unique_lock<std::mutex>& lock);
   void addThread();
 
-  std::mutex mutex_;                                     // Guards the rest.
+  std::mutex mutex_;                                      // Guards the rest.
   std::unordered_map<Strand, std::deque<Task>> strands_;  // Those with a task queued or running.
   std::deque<Strand> runnable_;
   std::deque<Task> abandoned_;

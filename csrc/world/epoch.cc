@@ -15,6 +15,14 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, O
                    }});
 }
 
+Epoch::~Epoch() {
+  if (runtime_.isInherited()) {
+    new auto(host_);  // Leaked: destroying it needs locks that the fork may have caught held.
+  } else {
+    host_->leave();
+  }
+}
+
 void Epoch::leave(Time since) const {
   host_->flush(since);
   host_->leave();

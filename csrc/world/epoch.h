@@ -18,7 +18,7 @@ class Epoch {
 
   Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, OnRevoked onRevoked);
   Epoch(Epoch&&) = delete;
-  ~Epoch() { host_->leave(); }
+  ~Epoch();
 
   const View& view() const { return session_->view(); }
   int rank() const { return session_->rank(); }

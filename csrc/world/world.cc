@@ -26,15 +26,31 @@ std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<con
   }
 }
 
+std::shared_ptr<World> World::createAlone(const Options& options) {
+  options.validate();
+  std::shared_ptr<World> world(new World(options));
+  const auto seat = std::make_shared<control::Seat>(
+      world->runtime_.plane, control::SeatOptions{.world = options.name, .note = options.note});
+  View view{0, std::vector<Card>(options.size)};
+  for (Card& member : view.members) member.id = randomId();
+  view.members[options.rank] = seat->card();
+  world->epoch_ = world->startEpoch(seat, std::move(view));
+  world->runtime_.add(world);
+  return world;
+}
+
+std::shared_ptr<Epoch> World::startEpoch(std::shared_ptr<control::Seat> seat, View view) {
+  return std::make_shared<Epoch>(runtime_, std::move(seat), std::move(view),
+                                 [this](const control::Fate::Error& error) { announce(error); });
+}
+
 void World::join(const Options& options, const Interrupt& interrupt) {
   const Time deadline = deadlineIn(options.joinTimeout);
   const auto seat = std::make_shared<control::Seat>(
       runtime_.plane, control::SeatOptions{name_, options.secret, options.ip, options.sharedMemory,
                                            options.heartbeatTimeout, options.note});
   control::Rendezvous rendezvous(*seat, options.rank, options.size);
-  const auto epoch =
-      std::make_shared<Epoch>(runtime_, seat, rendezvous.meet(store_, deadline, interrupt),
-                              [this](const control::Fate::Error& error) { announce(error); });
+  const auto epoch = startEpoch(seat, rendezvous.meet(store_, deadline, interrupt));
   try {
     epoch->session().awaitNeighbours(deadline, interrupt);
   } catch (...) {
@@ -49,8 +65,8 @@ void World::join(const Options& options, const Interrupt& interrupt) {
 
 std::shared_ptr<Epoch> World::epoch() const {
   if (runtime_.isInherited()) {
-    throw std::runtime_error(concat("world ", quote(name_),
-                                    " belongs to the process that this one was forked from"));
+    throw std::runtime_error(
+        concat("world ", quote(name_), " belongs to the process that this one was forked from"));
   }
   const std::lock_guard lock(mutex_);
   return epoch_;
@@ -94,7 +110,7 @@ void World::destroy() {
   const auto last = epoch();
   last->leave(Clock::now());
   // The record names rank 0, who removes it. If that member cannot have, the others try.
-  if (last->rank() == 0 || last->fate().breakage() || last->fate().hasLeft(0)) {
+  if (store_ && (last->rank() == 0 || last->fate().breakage() || last->fate().hasLeft(0))) {
     runLogged([&] { control::forgetWorld(std::move(store_), name_, last->view().members[0]); });
   }
   store_.reset();

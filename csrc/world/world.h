@@ -26,6 +26,10 @@ class World : public std::enable_shared_from_this<World> {
                                        std::shared_ptr<control::Store> store,
                                        const Interrupt& interrupt = {});
 
+  // A world whose other members are imaginary: it has their ranks and a fate, but reaches nobody,
+  // and its engines must not be used.
+  static std::shared_ptr<World> createAlone(const Options& options);
+
   const std::string& name() const { return name_; }
 
   // The current epoch, and after destroy() the last.
@@ -49,6 +53,7 @@ class World : public std::enable_shared_from_this<World> {
       : runtime_(Runtime::get()), name_(options.name), timeout_(options.timeout) {}
 
   void join(const Options& options, const Interrupt& interrupt);
+  std::shared_ptr<Epoch> startEpoch(std::shared_ptr<control::Seat> seat, View view);
   void announce(const control::Fate::Error& error);
   void schedule(const OnBroken& callback);
 

@@ -1,0 +1,7 @@
+#include "python/bindings.h"
+
+namespace multiworld::python {
+
+void bindGroups(py::module_& /*module*/) {}
+
+}  // namespace multiworld::python

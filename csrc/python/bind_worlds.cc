@@ -1,0 +1,124 @@
+#include "base/timing.h"
+#include "python/bindings.h"
+#include "python/interpreter.h"
+#include "torch/stores.h"
+#include "world/world.h"
+
+namespace multiworld::python {
+namespace {
+
+// A given store, or a host and a port.
+using Meeting = std::variant<std::pair<std::string, uint16_t>, c10::intrusive_ptr<c10d::Store>>;
+
+std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
+                                   const std::string& interface) {
+  options.validate();
+  const auto* address = std::get_if<0>(&meeting);
+  MeetingPoint point = address != nullptr
+                           ? meetAt(address->first, address->second, options.rank == 0, interface)
+                           : meetAt(std::get<1>(meeting), interface);
+  options.ip = point.ip;
+  return World::create(options, std::move(point.store), checkSignals);
+}
+
+void bindOptions(py::module_& module) {
+  py::class_<Options>(module, "Options")
+      .def(py::init([](std::string name, int rank, int size, bool sharedMemory, double timeout,
+                       double joinTimeout, double heartbeatTimeout, std::string secret,
+                       std::string note) {
+             return Options{.name = std::move(name),
+                            .rank = rank,
+                            .size = size,
+                            .sharedMemory = sharedMemory,
+                            .timeout = fromSeconds(timeout),
+                            .joinTimeout = fromSeconds(joinTimeout),
+                            .heartbeatTimeout = fromSeconds(heartbeatTimeout),
+                            .secret = std::move(secret),
+                            .note = std::move(note)};
+           }),
+           py::kw_only(), py::arg("name"), py::arg("rank"), py::arg("size"),
+           py::arg("shared_memory"), py::arg("timeout"), py::arg("join_timeout"),
+           py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"));
+}
+
+void bindEpoch(py::module_& module) {
+  py::class_<Epoch, std::shared_ptr<Epoch>>(module, "Epoch")
+      .def_property_readonly("number", [](const Epoch& epoch) { return epoch.view().epoch; })
+      .def_property_readonly("rank", &Epoch::rank)
+      .def_property_readonly("size", &Epoch::size)
+      .def("members",
+           [](const Epoch& epoch) {
+             py::list members;
+             for (const Card& card : epoch.view().members) {
+               members.append(py::make_tuple(card.id, py::bytes(card.note)));
+             }
+             return members;
+           })
+      .def("departed", [](const Epoch& epoch) { return epoch.fate().departed(); })
+      .def("error",
+           [](const Epoch& epoch) {
+             const auto error = epoch.fate().breakage();
+             return error ? toPython(*error) : py::none();
+           })
+      .def("stats", [](const Epoch& epoch) {
+        std::optional<py::gil_scoped_release> released(std::in_place);
+        const host::Stats stats = epoch.host().stats();
+        released.reset();
+        return py::dict(py::arg("operations") = stats.operations,
+                        py::arg("collectives") = stats.collectives,
+                        py::arg("bytes_sent") = stats.traffic.bytesSent,
+                        py::arg("bytes_received") = stats.traffic.bytesReceived,
+                        py::arg("transports") = stats.traffic.transports);
+      });
+}
+
+void bindWorld(py::module_& module) {
+  py::class_<World, std::shared_ptr<World>>(module, "World")
+      .def_property_readonly("name", &World::name)
+      .def_property_readonly("epoch", &World::epoch)
+      .def_property_readonly("destroyed", &World::destroyed)
+      .def("on_broken",
+           [](World& world, py::object callback) {
+             world.onBroken([held = shareAcrossThreads(std::move(callback))](const auto& error) {
+               const py::gil_scoped_acquire gil;
+               try {
+                 (*held)(toPython(error));
+               } catch (py::error_already_set& thrown) {
+                 thrown.discard_as_unraisable(*held);
+               }
+             });
+           })
+      .def("abort", &World::abort, WithoutGil())
+      .def("destroy", &World::destroy, WithoutGil());
+
+  module.def("create_world", &createWorld, WithoutGil());
+  module.def("create_world_alone", &World::createAlone, WithoutGil());
+}
+
+void bindExit(py::module_& module) {
+  module.def(
+      "leave_all",
+      [] {
+        if (Runtime* runtime = Runtime::existing()) runtime->leaveAll();
+      },
+      WithoutGil());
+  module.def(
+      "stop_callbacks",
+      [] {
+        if (Runtime* runtime = Runtime::existing()) {
+          runtime->callbacks.stop(deadlineIn(kExitPatience));
+        }
+      },
+      WithoutGil());
+}
+
+}  // namespace
+
+void bindWorlds(py::module_& module) {
+  bindOptions(module);
+  bindEpoch(module);
+  bindWorld(module);
+  bindExit(module);
+}
+
+}  // namespace multiworld::python

@@ -1,0 +1,25 @@
+#pragma once
+
+// Where the threads and errors of the layers below meet Python's.
+
+#include <torch/csrc/utils/pybind.h>
+
+#include <memory>
+
+#include "base/error.h"
+
+namespace multiworld::python {
+
+// Routes exceptions, log lines and Ctrl-C between the core and the interpreter.
+void connectInterpreter();
+
+// Throws if a signal handler does. Call it without the GIL.
+void checkSignals();
+
+// A multiworld.BrokenWorldError. Needs the GIL.
+py::object toPython(const BrokenWorld& error);
+
+// A reference that any thread may drop.
+std::shared_ptr<py::object> shareAcrossThreads(py::object object);
+
+}  // namespace multiworld::python

@@ -1,0 +1,9 @@
+#include "python/bindings.h"
+#include "python/interpreter.h"
+
+PYBIND11_MODULE(_C, module) {
+  multiworld::python::connectInterpreter();
+  multiworld::python::bindWorlds(module);
+  multiworld::python::bindBackend(module);
+  multiworld::python::bindGroups(module);
+}

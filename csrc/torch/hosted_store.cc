@@ -1,0 +1,89 @@
+#include "torch/hosted_store.h"
+
+#include <pthread.h>
+
+#include <map>
+#include <mutex>
+#include <system_error>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/error.h"
+#include "base/timing.h"
+#include "io/socket.h"
+
+namespace multiworld {
+
+class HostedStore::Server {
+ public:
+  // Left to itself, a TCPStore would listen on every address.
+  explicit Server(const Address& address) : listener_(listenOn(address)) {
+    c10d::TCPStoreOptions options;
+    options.port = address.port();
+    options.isServer = true;
+    options.waitWorkers = false;
+    options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(kStorePatience);
+    options.masterListenFd = listener_.get();
+    try {
+      store_ = c10::make_intrusive<c10d::TCPStore>(address.ip(), options);
+    } catch (...) {
+      listener_.release();
+      throw;
+    }
+  }
+
+  // The store closes the socket. We hold on to it only to keep it from forked children.
+  ~Server() { listener_.release(); }
+
+  // The server of this process on `address`; with `start`, a new one if there is none.
+  static std::shared_ptr<Server> on(const Address& address, bool start) {
+    struct Table {
+      std::mutex mutex;
+      std::map<std::string, std::weak_ptr<Server>> servers;
+    };
+    static Table* table = [] {
+      pthread_atfork(nullptr, nullptr, [] { table = new Table; });
+      return new Table;
+    }();
+    const std::lock_guard lock(table->mutex);
+    std::erase_if(table->servers, [](const auto& entry) { return entry.second.expired(); });
+    auto& known = table->servers[joinHostPort(address.ip(), address.port())];
+    std::shared_ptr<Server> server = known.lock();
+    if (!server && start) known = server = std::make_shared<Server>(address);
+    return server;
+  }
+
+ private:
+  Fd listener_;
+  c10::intrusive_ptr<c10d::TCPStore> store_;
+};
+
+std::string HostedStore::read(const std::string& key) {
+  try {
+    std::string value = TcpStoreClient::read(key);
+    absentSince_.reset();
+    if (!server_) takeServer(false);
+    return value;
+  } catch (const Absent&) {
+    takeServer(true);
+    return TcpStoreClient::read(key);
+  }
+}
+
+// An address of another host is not ours to serve: its store may yet come.
+void HostedStore::takeServer(bool start) {
+  for (const Address& candidate : Address::resolve(host(), port())) {
+    try {
+      server_ = Server::on(candidate, start);
+      if (server_) return;
+    } catch (const std::system_error& error) {
+      if (error.code() == std::errc::address_not_available) continue;
+      if (!absentSince_) absentSince_ = Clock::now();
+      const bool mayClear = error.code() == std::errc::address_in_use &&
+                            Clock::now() < *absentSince_ + kBusyPortPatience;
+      if (mayClear) throw;
+      throw JoinError(error.what());
+    }
+  }
+}
+
+}  // namespace multiworld

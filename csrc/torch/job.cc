@@ -1,0 +1,53 @@
+#include "torch/job.h"
+
+#include "torch/errors.h"
+
+namespace multiworld {
+
+host::Engine& Job::host() const {
+  if (epoch_->runtime().isInherited()) {
+    throw std::runtime_error("this Work belongs to the process that this one was forked from");
+  }
+  return epoch_->host();
+}
+
+bool Job::cancel() const {
+  auto* const message = dynamic_cast<transport::Message*>(operation_.get());
+  return message != nullptr && host().cancel(*message);
+}
+
+std::exception_ptr Job::conclude() {
+  if (!operation_->error()) {
+    if (needsUnpacking()) std::call_once(unpacked_, [this] { staging_.unpack(); });
+    return nullptr;
+  }
+  try {
+    std::rethrow_exception(operation_->error());
+  } catch (const BrokenWorld& broken) {
+    return std::make_exception_ptr(BrokenWorldError(broken));
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+void Job::follow(std::function<void()> then) {
+  followed_ = true;
+  // A world's callbacks keep their order. But a callback may wait for work that it has started
+  // itself, as PowerSGD's do, so what follows such work must not queue behind that callback.
+  const Callbacks::Strand strand =
+      Callbacks::isCurrentThread() ? static_cast<void*>(this) : static_cast<void*>(&host());
+  Callbacks::Task task = [self = shared_from_this(), then = std::move(then)] {
+    self->conclude();
+    if (then) then();
+  };
+  operation_->whenDone(
+      [&callbacks = epoch_->runtime().callbacks, strand, task = std::move(task)]() mutable {
+        callbacks.post(strand, std::exchange(task, nullptr));
+      });
+}
+
+void Job::abandon() {
+  if (!operation_->done() && !followed_ && !epoch_->runtime().isInherited()) follow();
+}
+
+}  // namespace multiworld

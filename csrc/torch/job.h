@@ -1,0 +1,52 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+
+#include "torch/staging.h"
+#include "world/epoch.h"
+
+namespace multiworld {
+
+// One operation of the host engine, with the tensors that it uses. Any thread may use it.
+//
+// Releasing a tensor may need the GIL, and unpacking one takes time, so neither is ever left to the
+// thread that finishes the operation: they fall to the user's thread or the callback pool.
+class Job : public std::enable_shared_from_this<Job> {
+ public:
+  Job(std::shared_ptr<Epoch> epoch, std::shared_ptr<Operation> operation, Staging staging)
+      : epoch_(std::move(epoch)), operation_(std::move(operation)), staging_(std::move(staging)) {}
+
+  const Epoch& epoch() const { return *epoch_; }
+  const Operation& operation() const { return *operation_; }
+  bool needsUnpacking() const { return staging_.needsUnpacking(); }
+
+  // Both return whether the operation is done.
+  bool poll() const { return host().poll(*operation_); }
+  bool wait(Time until) const { return host().wait(*operation_, until); }
+
+  // Withdraws a receive that no message has matched yet. False for anything else.
+  bool cancel() const;
+
+  // Once the operation is done: completes the outputs, and returns the error, if any.
+  std::exception_ptr conclude();
+
+  // Keeps this job alive until it is done, then concludes it and calls `then` on the callback pool.
+  void follow(std::function<void()> then = {});
+
+  // For whoever drops the job: it still runs to its end.
+  void abandon();
+
+ private:
+  host::Engine& host() const;
+
+  const std::shared_ptr<Epoch> epoch_;
+  const std::shared_ptr<Operation> operation_;
+  const Staging staging_;
+  std::once_flag unpacked_;
+  std::atomic<bool> followed_ = false;
+};
+
+}  // namespace multiworld

@@ -1,0 +1,269 @@
+#include "torch/process_group.h"
+
+#include "base/text.h"
+
+namespace multiworld {
+namespace {
+
+using c10d::OpType;
+using Group = ProcessGroupMultiWorld;
+using WorkPtr = Group::WorkPtr;
+
+// c10d passes lists from the days of several GPUs per process.
+template <typename T>
+T& only(std::vector<T>& list) {
+  if (list.size() == 1) return list[0];
+  throw std::invalid_argument(concat("expected one tensor or list of tensors, not ", list.size()));
+}
+
+void requireSameLength(size_t outputs, size_t inputs) {
+  if (outputs == inputs) return;
+  throw std::invalid_argument(concat("there are ", inputs, " inputs but ", outputs, " outputs"));
+}
+
+void requireHost(c10::ArrayRef<at::Tensor> tensors) {
+  for (const at::Tensor& tensor : tensors) {
+    if (tensor.is_cpu()) continue;
+    throw std::invalid_argument(concat("this world cannot move tensors on ", tensor.device()));
+  }
+}
+
+Group::Tensors flattened(const Group::TensorLists& lists) {
+  Group::Tensors all;
+  for (const auto& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+}  // namespace
+
+Group::ProcessGroupMultiWorld(std::shared_ptr<World> world)
+    : c10d::Backend(world->epoch()->rank(), world->epoch()->size()), world_(std::move(world)) {
+  init();
+}
+
+WorkPtr Group::run(OpType type, const char* title, const auto& opts,
+                   c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count,
+                   const auto& build) {
+  requireHost(inputs);
+  requireHost(outputs);
+  const std::shared_ptr<Epoch> epoch = world_->epoch();
+  const RequestBuilder builder({epoch->rank(), epoch->size()});
+  c10::SmallVector<Request, 1> requests;
+  for (size_t i = 0; i < count; ++i) requests.push_back(build(builder, i));
+
+  const Duration timeout =
+      opts.timeout.count() > 0 ? fromMilliseconds(opts.timeout) : world_->timeout();
+  HostWork::Jobs jobs;
+  for (auto& [call, staging] : requests) {
+    jobs.push_back(std::make_shared<Job>(epoch, epoch->host().run(std::move(call), timeout),
+                                         std::move(staging)));
+  }
+  return issued(c10::make_intrusive<HostWork>(epoch->rank(), type, title, inputs, std::move(jobs),
+                                              std::move(outputs)));
+}
+
+WorkPtr Group::post(OpType type, const char* title, Tensors& tensors, std::optional<int> peer,
+                    int tag) {
+  requireHost(tensors);
+  const std::shared_ptr<Epoch> epoch = world_->epoch();
+  const bool outgoing = type == OpType::SEND;
+  const at::Tensor& tensor = only(tensors);
+  Staging staging;
+  auto message = std::make_shared<transport::Message>(
+      outgoing,
+      peer ? checkedRank(*peer, epoch->size(), outgoing ? "destination" : "source")
+           : transport::kAnySource,
+      tag, dtypeOf(tensor), outgoing ? staging.input(tensor) : staging.output(tensor));
+  epoch->host().post(message, world_->timeout());
+  return issued(c10::make_intrusive<HostWork>(
+      epoch->rank(), type, title, tensors,
+      HostWork::Jobs{std::make_shared<Job>(epoch, std::move(message), std::move(staging))},
+      tensors));
+}
+
+WorkPtr Group::issued(c10::intrusive_ptr<HostWork> work) {
+  const std::lock_guard lock(batchMutex_);
+  if (batch_) {
+    batch_->jobs.append(work->jobs());
+    batch_->outputs.insert(batch_->outputs.end(), work->outputs().begin(), work->outputs().end());
+  }
+  return work;
+}
+
+void Group::startCoalescing() {
+  std::optional<Batch> unfinished;  // Its tensors are released outside the lock.
+  const std::lock_guard lock(batchMutex_);
+  unfinished = std::exchange(batch_, Batch{});
+}
+
+WorkPtr Group::endCoalescing() {
+  std::unique_lock lock(batchMutex_);
+  Batch batch = std::exchange(batch_, std::nullopt).value_or(Batch{});
+  lock.unlock();
+  return c10::make_intrusive<HostWork>(world_->epoch()->rank(), OpType::COALESCED, nullptr,
+                                       Tensors(), std::move(batch.jobs), std::move(batch.outputs));
+}
+
+WorkPtr Group::send(Tensors& tensors, int destination, int tag) {
+  return post(OpType::SEND, "multiworld:send", tensors, destination, tag);
+}
+
+WorkPtr Group::recv(Tensors& tensors, int source, int tag) {
+  return post(OpType::RECV, "multiworld:recv", tensors, source, tag);
+}
+
+WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
+  return post(OpType::RECVANYSOURCE, "multiworld:recvAnySource", tensors, std::nullopt, tag);
+}
+
+WorkPtr Group::barrier(const c10d::BarrierOptions& opts) {
+  return run(OpType::BARRIER, "multiworld:barrier", opts, {}, {}, 1,
+             [](auto& /*build*/, size_t) { return RequestBuilder::barrier(); });
+}
+
+void Group::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*waitAllRanks*/) {
+  barrier(opts)->wait();
+}
+
+WorkPtr Group::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
+  return run(OpType::BROADCAST, "multiworld:broadcast", opts, tensors, tensors, 1,
+             [&](auto& build, size_t) { return build.broadcast(only(tensors), opts.rootRank); });
+}
+
+WorkPtr Group::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  if (only(tensors).is_sparse()) return allreduce_sparse(tensors, opts);
+  return run(OpType::ALLREDUCE, "multiworld:all_reduce", opts, tensors, tensors, 1,
+             [&](auto& build, size_t) { return build.allReduce(only(tensors), opts.reduceOp); });
+}
+
+WorkPtr Group::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) {
+  return run(OpType::ALLREDUCE_COALESCED, "multiworld:all_reduce", opts, tensors, tensors,
+             tensors.size(),
+             [&](auto& build, size_t i) { return build.allReduce(tensors[i], opts.reduceOp); });
+}
+
+WorkPtr Group::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
+  return run(OpType::REDUCE, "multiworld:reduce", opts, tensors, tensors, 1,
+             [&](auto& build, size_t) {
+               return build.reduce(only(tensors), opts.reduceOp, opts.rootRank);
+             });
+}
+
+WorkPtr Group::gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) {
+  const Tensors all = flattened(outputs);
+  return run(OpType::GATHER, "multiworld:gather", opts, inputs, all, 1,
+             [&](auto& build, size_t) { return build.gather(all, only(inputs), opts.rootRank); });
+}
+
+WorkPtr Group::scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) {
+  const Tensors all = flattened(inputs);
+  return run(OpType::SCATTER, "multiworld:scatter", opts, all, outputs, 1,
+             [&](auto& build, size_t) { return build.scatter(only(outputs), all, opts.rootRank); });
+}
+
+WorkPtr Group::allgather(TensorLists& outputs, Tensors& inputs,
+                         const c10d::AllgatherOptions& opts) {
+  return run(OpType::ALLGATHER, "multiworld:all_gather", opts, inputs, only(outputs), 1,
+             [&](auto& build, size_t) { return build.allGather(outputs[0], only(inputs)); });
+}
+
+// Here `outputs` is by rank, and then by input.
+WorkPtr Group::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                                   const c10d::AllgatherOptions& opts) {
+  for (const Tensors& list : outputs) requireSameLength(list.size(), inputs.size());
+  return run(OpType::ALLGATHER_COALESCED, "multiworld:all_gather", opts, inputs, flattened(outputs),
+             inputs.size(), [&](auto& build, size_t i) {
+               Tensors byRank;
+               for (const Tensors& list : outputs) byRank.push_back(list[i]);
+               return build.allGather(byRank, inputs[i]);
+             });
+}
+
+WorkPtr Group::_allgather_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::AllgatherOptions& opts) {
+  return run(OpType::_ALLGATHER_BASE, "multiworld:all_gather", opts, input, {output}, 1,
+             [&](auto& build, size_t) { return build.allGatherFlat(output, input); });
+}
+
+WorkPtr Group::allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                               const c10d::AllgatherOptions& opts) {
+  requireSameLength(outputs.size(), inputs.size());
+  return run(OpType::COALESCED, "multiworld:all_gather", opts, inputs, outputs, inputs.size(),
+             [&](auto& build, size_t i) { return build.allGatherFlat(outputs[i], inputs[i]); });
+}
+
+WorkPtr Group::reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                              const c10d::ReduceScatterOptions& opts) {
+  return run(OpType::REDUCE_SCATTER, "multiworld:reduce_scatter", opts, only(inputs), outputs, 1,
+             [&](auto& build, size_t) {
+               return build.reduceScatter(only(outputs), inputs[0], opts.reduceOp);
+             });
+}
+
+WorkPtr Group::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                                    const c10d::ReduceScatterOptions& opts) {
+  return run(
+      OpType::_REDUCE_SCATTER_BASE, "multiworld:reduce_scatter", opts, input, {output}, 1,
+      [&](auto& build, size_t) { return build.reduceScatterFlat(output, input, opts.reduceOp); });
+}
+
+WorkPtr Group::reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                               const c10d::ReduceScatterOptions& opts) {
+  requireSameLength(outputs.size(), inputs.size());
+  return run(OpType::COALESCED, "multiworld:reduce_scatter", opts, inputs, outputs, inputs.size(),
+             [&](auto& build, size_t i) {
+               return build.reduceScatterFlat(outputs[i], inputs[i], opts.reduceOp);
+             });
+}
+
+WorkPtr Group::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) {
+  return run(OpType::ALLTOALL, "multiworld:all_to_all", opts, inputs, outputs, 1,
+             [&](auto& build, size_t) { return build.allToAll(outputs, inputs); });
+}
+
+WorkPtr Group::alltoall_base(at::Tensor& output, at::Tensor& input,
+                             std::vector<int64_t>& outputSplits, std::vector<int64_t>& inputSplits,
+                             const c10d::AllToAllOptions& opts) {
+  return run(OpType::ALLTOALL_BASE, "multiworld:all_to_all", opts, input, {output}, 1,
+             [&](auto& build, size_t) {
+               return build.allToAllFlat(output, input, outputSplits, inputSplits);
+             });
+}
+
+c10::intrusive_ptr<c10d::Backend::Options> Group::getBackendOptions() {
+  return c10::make_intrusive<c10d::Backend::Options>(
+      kName, std::chrono::duration_cast<std::chrono::milliseconds>(world_->timeout()));
+}
+
+uint64_t Group::getSequenceNumberForGroup() {
+  return world_->epoch()->session().collectivesCalled();
+}
+
+void Group::setTimeout(std::chrono::milliseconds timeout) {
+  if (timeout.count() <= 0) throw std::invalid_argument("a timeout must be positive");
+  world_->setTimeout(fromMilliseconds(timeout));
+}
+
+c10d::ErrorType Group::getError() {
+  const auto error = world_->epoch()->fate().breakage();
+  if (!error) return c10d::ErrorType::SUCCESS;
+  switch (error->failure.cause) {
+    case Cause::kTimeout: return c10d::ErrorType::TIMEOUT;
+    case Cause::kExited:
+    case Cause::kSilent:
+    case Cause::kLeft: return c10d::ErrorType::REMOTE_ERROR;
+    default: return c10d::ErrorType::COMM_ERROR;
+  }
+}
+
+// Torch forgets a group that it has aborted, so nothing could destroy the world later.
+void Group::abort() {
+  world_->abort("");
+  world_->destroy();
+}
+
+void Group::shutdown() {
+  world_->destroy();
+}
+
+}  // namespace multiworld

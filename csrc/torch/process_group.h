@@ -1,0 +1,109 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <vector>
+
+#include "torch/requests.h"
+#include "torch/work.h"
+#include "world/world.h"
+
+namespace multiworld {
+
+// The c10d backend of one world.
+//
+// Bad arguments throw at the call and leave the world healthy. A broken world never throws there:
+// it returns a Work that has failed, which is what DDP's hooks can recover from.
+class ProcessGroupMultiWorld final : public c10d::Backend {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  using Tensors = std::vector<at::Tensor>;
+  using TensorLists = std::vector<Tensors>;
+
+  static constexpr const char* kName = "multiworld";
+
+  explicit ProcessGroupMultiWorld(std::shared_ptr<World> world);
+
+  const std::shared_ptr<World>& world() const { return world_; }
+
+  // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
+  const std::string getBackendName() const override { return kName; }
+  c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;
+
+  WorkPtr send(Tensors& tensors, int destination, int tag) override;
+  WorkPtr recv(Tensors& tensors, int source, int tag) override;
+  WorkPtr recvAnysource(Tensors& tensors, int tag) override;
+
+  WorkPtr barrier(const c10d::BarrierOptions& opts) override;
+  WorkPtr broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) override;
+  WorkPtr allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_sparse(Tensors& tensors, const c10d::AllreduceOptions& opts) override;
+  WorkPtr allreduce_coalesced(Tensors& tensors,
+                              const c10d::AllreduceCoalescedOptions& opts) override;
+  WorkPtr reduce(Tensors& tensors, const c10d::ReduceOptions& opts) override;
+  WorkPtr gather(TensorLists& outputs, Tensors& inputs, const c10d::GatherOptions& opts) override;
+  WorkPtr scatter(Tensors& outputs, TensorLists& inputs, const c10d::ScatterOptions& opts) override;
+
+  WorkPtr allgather(TensorLists& outputs, Tensors& inputs,
+                    const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_coalesced(TensorLists& outputs, Tensors& inputs,
+                              const c10d::AllgatherOptions& opts) override;
+  WorkPtr reduce_scatter(Tensors& outputs, TensorLists& inputs,
+                         const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllOptions& opts) override;
+
+  // Torch 2.14 renames these five, and forwards the new names to the old.
+  WorkPtr _allgather_base(at::Tensor& output, at::Tensor& input,
+                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr allgather_into_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::AllgatherOptions& opts) override;
+  WorkPtr _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
+                               const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr reduce_scatter_tensor_coalesced(Tensors& outputs, Tensors& inputs,
+                                          const c10d::ReduceScatterOptions& opts) override;
+  WorkPtr alltoall_base(at::Tensor& output, at::Tensor& input, std::vector<int64_t>& outputSplits,
+                        std::vector<int64_t>& inputSplits,
+                        const c10d::AllToAllOptions& opts) override;
+
+  // Every barrier is monitored: one that times out names all the ranks that are late.
+  void monitoredBarrier(const c10d::BarrierOptions& opts, bool waitAllRanks) override;
+
+  c10::intrusive_ptr<c10d::Backend> split(
+      const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+      const c10::intrusive_ptr<c10d::Backend::Options>& opts) override;
+
+  bool supportsCoalescing() const override { return true; }
+  void startCoalescing() override;
+  WorkPtr endCoalescing() override;
+
+  // Every epoch counts from 0, so there is nothing to agree on.
+  void setSequenceNumberForGroup() override {}
+  uint64_t getSequenceNumberForGroup() override;
+
+  void setTimeout(std::chrono::milliseconds timeout) override;
+  c10d::ErrorType getError() override;
+  void abort() override;
+  void shutdown() override;
+
+ private:
+  // The work since startCoalescing().
+  struct Batch {
+    HostWork::Jobs jobs;
+    Tensors outputs;
+  };
+
+  // Runs `count` collectives, made by `build(builder, index)`, once all have proved valid.
+  WorkPtr run(c10d::OpType type, const char* title, const auto& opts,
+              c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count, const auto& build);
+  WorkPtr post(c10d::OpType type, const char* title, Tensors& tensors, std::optional<int> peer,
+               int tag);
+  WorkPtr issued(c10::intrusive_ptr<HostWork> work);
+
+  const std::shared_ptr<World> world_;
+  std::mutex batchMutex_;
+  std::optional<Batch> batch_;
+};
+
+}  // namespace multiworld

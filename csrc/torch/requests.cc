@@ -1,0 +1,225 @@
+#include "torch/requests.h"
+
+#include <ATen/ops/scalar_tensor.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace multiworld {
+namespace {
+
+using collectives::Call;
+using collectives::Kind;
+
+Reduction reductionOf(const c10d::ReduceOp& op) {
+  switch (op.op_) {
+    case c10d::ReduceOp::SUM:
+    case c10d::ReduceOp::PREMUL_SUM: return Reduction::kSum;
+    case c10d::ReduceOp::AVG: return Reduction::kAvg;
+    case c10d::ReduceOp::PRODUCT: return Reduction::kProduct;
+    case c10d::ReduceOp::MIN: return Reduction::kMin;
+    case c10d::ReduceOp::MAX: return Reduction::kMax;
+    case c10d::ReduceOp::BAND: return Reduction::kAnd;
+    case c10d::ReduceOp::BOR: return Reduction::kOr;
+    case c10d::ReduceOp::BXOR: return Reduction::kXor;
+    default: throw std::invalid_argument("this ReduceOp is not a reduction");
+  }
+}
+
+at::Tensor factorOf(const c10d::ReduceOp& op) {
+  const auto* factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
+  if (factor == nullptr) throw std::invalid_argument("ReduceOp.PREMUL_SUM needs a factor");
+  return factor->tensor_factor.defined() ? factor->tensor_factor.reshape({})
+                                         : at::scalar_tensor(factor->double_factor, at::kDouble);
+}
+
+void requireElements(const Call& call, Bytes block, size_t bytes, const char* what) {
+  if (block.size() == bytes) return;
+  const size_t element = sizeOf(call.dtype);
+  throw std::invalid_argument(concat(nameOf(call.kind), " needs ", bytes / element, " elements in ",
+                                     what, ", not ", block.size() / element));
+}
+
+std::vector<Bytes> equalBlocks(Bytes data, size_t count) {
+  std::vector<Bytes> blocks(count);
+  const size_t size = data.size() / count;
+  for (size_t i = 0; i < count; ++i) blocks[i] = data.subspan(i * size, size);
+  return blocks;
+}
+
+}  // namespace
+
+int checkedRank(int64_t rank, int size, const char* role) {
+  if (rank >= 0 && rank < size) return static_cast<int>(rank);
+  throw std::invalid_argument(
+      concat("the ", role, " must be a rank of the world, 0 to ", size - 1, ", not ", rank));
+}
+
+Request RequestBuilder::broadcast(const at::Tensor& tensor, int64_t root) const {
+  Request request{{Kind::kBroadcast, dtypeOf(tensor)}};
+  request.call.root = checkedRank(root, team_.size, "source");
+  request.call.own =
+      root == team_.rank ? request.staging.input(tensor) : request.staging.output(tensor);
+  return request;
+}
+
+Request RequestBuilder::allReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
+  Request request = reducing(Kind::kAllReduce, tensor, op);
+  request.call.own = request.staging.inPlace(tensor);
+  return request;
+}
+
+Request RequestBuilder::reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
+                               int64_t root) const {
+  Request request = reducing(Kind::kReduce, tensor, op);
+  request.call.root = checkedRank(root, team_.size, "destination");
+  request.call.own =
+      root == team_.rank ? request.staging.inPlace(tensor) : request.staging.input(tensor);
+  return request;
+}
+
+Request RequestBuilder::gather(Tensors outputs, const at::Tensor& input, int64_t root) const {
+  Request request{{Kind::kGather, dtypeOf(input)}};
+  Call& call = request.call;
+  call.root = checkedRank(root, team_.size, "destination");
+  call.own = request.staging.input(input);
+  if (root == team_.rank) call.received = stageEach(request, &Staging::output, outputs);
+  for (const Bytes block : call.received) {
+    requireElements(call, block, call.own.size(), "each output");
+  }
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::scatter(const at::Tensor& output, Tensors inputs, int64_t root) const {
+  Request request{{Kind::kScatter, dtypeOf(output)}};
+  Call& call = request.call;
+  call.root = checkedRank(root, team_.size, "source");
+  call.own = request.staging.output(output);
+  if (root == team_.rank) call.sent = stageEach(request, &Staging::input, inputs);
+  for (const Bytes block : call.sent) requireElements(call, block, call.own.size(), "each input");
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::allGather(Tensors outputs, const at::Tensor& input) const {
+  Request request{{Kind::kAllGather, dtypeOf(input)}};
+  Call& call = request.call;
+  call.own = request.staging.input(input);
+  call.received = stageEach(request, &Staging::output, outputs);
+  requireElements(call, call.received[team_.rank], call.own.size(), "this rank's output");
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::allGatherFlat(const at::Tensor& output, const at::Tensor& input) const {
+  Request request{{Kind::kAllGather, dtypeOf(input)}};
+  Call& call = request.call;
+  call.own = request.staging.input(input);
+  const Bytes all = request.staging.output(output);
+  requireElements(call, all, call.own.size() * team_.size, "its output");
+  call.received = equalBlocks(all, team_.size);
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::reduceScatter(const at::Tensor& output, Tensors inputs,
+                                      const c10d::ReduceOp& op) const {
+  Request request = reducing(Kind::kReduceScatter, output, op);
+  Call& call = request.call;
+  call.own = request.staging.output(output);
+  call.sent = stageEach(request, &Staging::input, inputs);
+  requireElements(call, call.sent[team_.rank], call.own.size(), "this rank's input");
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::reduceScatterFlat(const at::Tensor& output, const at::Tensor& input,
+                                          const c10d::ReduceOp& op) const {
+  Request request = reducing(Kind::kReduceScatter, output, op);
+  Call& call = request.call;
+  call.own = request.staging.output(output);
+  const Bytes all = request.staging.input(input);
+  requireElements(call, all, call.own.size() * team_.size, "its input");
+  call.sent = equalBlocks(all, team_.size);
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::allToAll(Tensors outputs, Tensors inputs) const {
+  Request request{{Kind::kAllToAll}};
+  Call& call = request.call;
+  call.sent = stageEach(request, &Staging::input, inputs);
+  call.received = stageEach(request, &Staging::output, outputs);
+  call.dtype = dtypeOf(inputs[0]);
+  requireElements(call, call.received[team_.rank], call.sent[team_.rank].size(),
+                  "this rank's own output");
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::allToAllFlat(const at::Tensor& output, const at::Tensor& input,
+                                     c10::IntArrayRef outputSplits,
+                                     c10::IntArrayRef inputSplits) const {
+  Request request{{Kind::kAllToAll, dtypeOf(input)}};
+  Call& call = request.call;
+  call.sent = cut(request.staging.input(input), input, inputSplits);
+  call.received = cut(request.staging.output(output), output, outputSplits);
+  requireElements(call, call.received[team_.rank], call.sent[team_.rank].size(),
+                  "this rank's own output");
+  return finished(std::move(request));
+}
+
+Request RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
+                                 const c10d::ReduceOp& op) const {
+  Request request{{kind, dtypeOf(tensor), reductionOf(op)}};
+  Call& call = request.call;
+  // These are reduced in a wider copy, so that the one rounding is torch's own.
+  const bool complex32 = call.dtype == DType::kComplex32;
+  if (complex32 || (call.dtype >= DType::kFloat8E4M3 && call.dtype <= DType::kFloat8E5M2Fnuz)) {
+    call.original = std::exchange(call.dtype, complex32 ? DType::kComplex64 : DType::kFloat32);
+    request.staging.convertTo(complex32 ? at::kComplexFloat : at::kFloat);
+  }
+  const bool scales = op.op_ == c10d::ReduceOp::PREMUL_SUM;
+  if (collectives::kernelsFor(call.dtype, scales ? Reduction::kAvg : call.reduction).size == 0) {
+    throw TypeError(concat("ReduceOp.", scales ? "PREMUL_SUM" : nameOf(call.reduction),
+                           " has no meaning for ", nameOf(dtypeOf(tensor))));
+  }
+  if (scales) request.staging.scaleBy(factorOf(op));
+  return request;
+}
+
+std::vector<Bytes> RequestBuilder::stageEach(Request& request, Stage stage, Tensors tensors) const {
+  if (std::cmp_not_equal(tensors.size(), team_.size)) {
+    throw std::invalid_argument(concat(nameOf(request.call.kind), " needs a list of ", team_.size,
+                                       " tensors, one per rank, not ", tensors.size()));
+  }
+  std::vector<Bytes> blocks;
+  blocks.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) blocks.push_back((request.staging.*stage)(tensor));
+  return blocks;
+}
+
+// Splits along the first dimension: into `rows`, or equally if that is empty.
+std::vector<Bytes> RequestBuilder::cut(Bytes data, const at::Tensor& tensor,
+                                       c10::IntArrayRef rows) const {
+  const int64_t total = tensor.dim() == 0 ? 1 : tensor.size(0);
+  if (rows.empty() && total % team_.size == 0) return equalBlocks(data, team_.size);
+  if (std::cmp_not_equal(rows.size(), team_.size) ||
+      std::ranges::any_of(rows, [total](int64_t count) { return count < 0 || count > total; }) ||
+      std::accumulate(rows.begin(), rows.end(), int64_t{0}) != total) {
+    throw std::invalid_argument(concat("all_to_all cannot split ", total, " rows among ",
+                                       team_.size, " ranks ",
+                                       rows.empty() ? "equally" : concat("as ", rows)));
+  }
+  const size_t row = total == 0 ? 0 : data.size() / total;
+  std::vector<Bytes> blocks;
+  for (const int64_t count : rows) {
+    blocks.push_back(data.first(count * row));
+    data = data.subspan(count * row);
+  }
+  return blocks;
+}
+
+Request RequestBuilder::finished(Request request) const {
+  request.staging.separate(request.call, team_.rank);
+  return request;
+}
+
+}  // namespace multiworld

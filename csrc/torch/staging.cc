@@ -1,0 +1,126 @@
+#include "torch/staging.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace multiworld {
+namespace {
+
+Bytes memoryOf(const at::Tensor& tensor) {
+  return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+bool overlap(Bytes left, Bytes right) {
+  const std::less<> before;
+  return !left.empty() && !right.empty() && before(left.data(), right.data() + right.size()) &&
+         before(right.data(), left.data() + left.size());
+}
+
+}  // namespace
+
+DType dtypeOf(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kBool: return DType::kBool;
+    case at::kChar: return DType::kInt8;
+    case at::kShort: return DType::kInt16;
+    case at::kInt: return DType::kInt32;
+    case at::kLong: return DType::kInt64;
+    case at::kByte: return DType::kUInt8;
+    case at::kUInt16: return DType::kUInt16;
+    case at::kUInt32: return DType::kUInt32;
+    case at::kUInt64: return DType::kUInt64;
+    case at::kHalf: return DType::kFloat16;
+    case at::kBFloat16: return DType::kBFloat16;
+    case at::kFloat: return DType::kFloat32;
+    case at::kDouble: return DType::kFloat64;
+    case at::kComplexHalf: return DType::kComplex32;
+    case at::kComplexFloat: return DType::kComplex64;
+    case at::kComplexDouble: return DType::kComplex128;
+    case at::kFloat8_e4m3fn: return DType::kFloat8E4M3;
+    case at::kFloat8_e5m2: return DType::kFloat8E5M2;
+    case at::kFloat8_e4m3fnuz: return DType::kFloat8E4M3Fnuz;
+    case at::kFloat8_e5m2fnuz: return DType::kFloat8E5M2Fnuz;
+    default: return DType::kOpaque;
+  }
+}
+
+void Staging::check(const at::Tensor& tensor, bool written) {
+  if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() ||
+      tensor.is_quantized()) {
+    throw TypeError("this operation needs dense tensors, not sparse, nested or quantized ones");
+  }
+  if (!first_.defined()) first_ = tensor;
+  if (tensor.scalar_type() != first_.scalar_type()) {
+    throw TypeError(concat("the tensors of one operation must have one dtype, not ",
+                           nameOf(dtypeOf(first_)), " and ", nameOf(dtypeOf(tensor))));
+  }
+  if (tensor.device() != first_.device()) {
+    throw std::invalid_argument(concat("the tensors of one operation must be on one device, not ",
+                                       first_.device(), " and ", tensor.device()));
+  }
+  if (tensor.numel() > 0 && (!tensor.has_storage() || tensor.storage().data() == nullptr)) {
+    throw std::invalid_argument("a tensor has no memory: its storage is empty or was freed");
+  }
+  if (written && tensor.numel() > 0 && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+    throw std::invalid_argument("cannot write to an expanded tensor, whose elements share memory");
+  }
+}
+
+Bytes Staging::stage(const at::Tensor& tensor, bool read, bool written) {
+  check(tensor, written);
+  const bool scaled = read && factor_.defined();
+  if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() && !converted_ && !scaled) {
+    return memoryOf(held_.emplace_back(tensor));
+  }
+  const c10::InferenceMode noAutograd;
+  const at::Tensor packed =
+      at::empty(tensor.sizes(), tensor.options().dtype(converted_.value_or(tensor.scalar_type())));
+  if (read) packed.copy_(tensor);
+  if (scaled) packed.mul_(factor_);
+  if (written) packedOutputs_.emplace_back(tensor, packed);
+  return memoryOf(held_.emplace_back(packed));
+}
+
+void Staging::separate(collectives::Call& call, int rank) {
+  const auto clashes = [rank](Bytes block, const std::vector<Bytes>& others) {
+    const auto isSame = [block](Bytes other) {
+      return other.data() == block.data() && other.size() == block.size();
+    };
+    for (size_t i = 0; i < others.size(); ++i) {
+      if (overlap(block, others[i]) && !(std::cmp_equal(i, rank) && isSame(others[i]))) return true;
+    }
+    return false;
+  };
+  if (call.sent.empty()) {
+    if (clashes(call.own, call.received)) call.own = copyOf(call.own);
+    return;
+  }
+  const bool ownClashes = clashes(call.own, call.sent);
+  for (Bytes& block : call.sent) {
+    const auto overwrites = [block](Bytes output) { return overlap(block, output); };
+    if ((ownClashes && overwrites(call.own)) || std::ranges::any_of(call.received, overwrites)) {
+      block = copyOf(block);
+    }
+  }
+}
+
+Bytes Staging::copyOf(Bytes block) {
+  const c10::InferenceMode noAutograd;
+  const at::Tensor view = at::from_blob(block.data(), {std::ssize(block)},
+                                        at::TensorOptions(at::kByte).device(first_.device()));
+  return memoryOf(held_.emplace_back(view.clone()));
+}
+
+void Staging::unpack() const {
+  const c10::InferenceMode noAutograd;
+  for (const auto& [tensor, packed] : packedOutputs_) tensor.copy_(packed);
+}
+
+}  // namespace multiworld

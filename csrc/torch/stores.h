@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "control/store.h"
+
+namespace multiworld {
+
+// A store, and the local IP address from which its other users can be reached.
+struct MeetingPoint {
+  std::shared_ptr<control::Store> store;
+  std::string ip;
+};
+
+// Both throw JoinError if there is no route to the store. `interface`, unless empty, chooses the IP
+// address instead.
+MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface);
+
+// With `mayHost`, a TCPStore is started at the address whenever nothing listens there. It is bound
+// to that address only, and stops with the last world of this process that hosts it.
+MeetingPoint meetAt(const std::string& host, uint16_t port, bool mayHost,
+                    const std::string& interface);
+
+}  // namespace multiworld

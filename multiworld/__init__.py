@@ -1,0 +1,59 @@
+"""A torch.distributed backend whose process groups, called worlds, fail alone.
+
+Every `import torch` imports this package to register the backend, so it loads its parts only when
+they are first used.
+"""
+
+import importlib as _importlib
+import typing as _typing
+
+from multiworld import _registration
+
+if _typing.TYPE_CHECKING:
+    from multiworld._create import create_world
+    from multiworld._errors import BrokenWorldError, EvictedError, JoinError, RegroupError
+    from multiworld._options import Options
+    from multiworld._registry import get_world, world_of, worlds
+    from multiworld._world import World
+
+__version__ = "0.3.0"
+
+__all__ = [
+    "BrokenWorldError",
+    "EvictedError",
+    "JoinError",
+    "Options",
+    "RegroupError",
+    "World",
+    "create_world",
+    "get_world",
+    "world_of",
+    "worlds",
+]
+
+_HOMES = {
+    "BrokenWorldError": "_errors",
+    "EvictedError": "_errors",
+    "JoinError": "_errors",
+    "Options": "_options",
+    "RegroupError": "_errors",
+    "World": "_world",
+    "create_world": "_create",
+    "get_world": "_registry",
+    "world_of": "_registry",
+    "worlds": "_registry",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'multiworld' has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"multiworld.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_registration.try_to_register()

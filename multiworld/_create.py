@@ -1,0 +1,140 @@
+"""The two ways into a new world: `create_world`, and torch's call for a group's backend."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from multiworld import _options, _ranks, _registry
+from multiworld._backend import make_backend
+from multiworld._exit import watch_for_exit
+from multiworld._extension import C
+from multiworld._groups import OwnGroup, TorchGroup
+from multiworld._options import Options, Seconds, Settings
+from multiworld._store import parse_store
+from multiworld._world import World
+
+_DEFAULT_WORLD = "default_pg"
+
+
+def create_world(
+    name: str,
+    rank: int,
+    size: int,
+    store: str | dist.Store,
+    *,
+    device: torch.device | str | int | None = None,
+    transport: str = _options.AUTO,
+    timeout: Seconds | None = None,
+    join_timeout: Seconds = _options.JOIN_TIMEOUT,
+    heartbeat_timeout: Seconds = _options.HEARTBEAT_TIMEOUT,
+    min_size: int = _options.MIN_SIZE,
+    arbiter: str = _options.AUTO,
+    secret: str | bytes | None = None,
+) -> World:
+    """Founds a world with the other processes that make this call, and returns once all have.
+
+    Only the members call it. It needs no default group and does not disturb one. Any number of
+    calls may be pending at once, on different threads.
+
+    Args:
+        name: Tells this world from the others in the store and in this process.
+        rank: This member's place, from 0.
+        size: The number of members.
+        store: Where the members meet: "host:port", "tcp://host:port", "[::1]:port",
+            "file:///path", "env://" or a `dist.Store`. If nothing listens at a TCP address, rank 0
+            hosts a `TCPStore` there.
+        device: The one CUDA device that this member uses in this world.
+        transport: "auto", or "tcp" to do without shared memory.
+        timeout: The deadline for one operation. None waits as long as the peers are alive.
+        join_timeout: How long to wait for the other members.
+        heartbeat_timeout: How long a member may be silent. At least 0.25 seconds.
+        min_size: The fewest members that the world may shrink to.
+        arbiter: What chooses the next membership: "auto", "store" or "majority".
+        secret: Only its holders may join or connect.
+
+    Raises:
+        JoinError: The world did not form.
+    """
+    options = Options(
+        device=device,
+        transport=transport,
+        timeout=timeout,
+        join_timeout=join_timeout,
+        heartbeat_timeout=heartbeat_timeout,
+        min_size=min_size,
+        arbiter=arbiter,
+        secret=secret,
+    )
+    return _found(
+        name,
+        rank,
+        size,
+        store,
+        Settings.of(options),
+        lambda backend: OwnGroup(backend, f"mw:{name}"),
+    )
+
+
+def create_backend(group: Any, options: object) -> C.ProcessGroupMultiWorld:
+    """Makes the world behind a group of `init_process_group` or `new_group`."""
+    if not isinstance(options, Options | None):
+        raise TypeError(f"pg_options must be a multiworld.Options, not {type(options).__name__}")
+    name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
+    settings = Settings.of(options or Options(), group.timeout)
+    if options is None and (parent := _registry.find(_DEFAULT_WORLD)):
+        # Or a subgroup would quietly do without the default group's secret.
+        settings = dataclasses.replace(
+            parent._settings,
+            timeout=settings.timeout,
+            join_timeout=settings.join_timeout,
+            min_size=1,
+        )
+    world = _found(
+        name,
+        group.group_rank,
+        group.group_size,
+        group.store,
+        settings,
+        lambda _: TorchGroup(group.group_id),
+    )
+    return world._backend
+
+
+def _found(
+    name: str,
+    rank: int,
+    size: int,
+    store: str | dist.Store,
+    settings: Settings,
+    group_of: Callable[[C.ProcessGroupMultiWorld], OwnGroup | TorchGroup],
+) -> World:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    name.encode()  # Raises a ValueError for a lone surrogate.
+    size = _options.integer("size", size, lowest=1)
+    _options.integer("min_size", settings.min_size, lowest=1, highest=size)
+    options = C.Options(
+        name=name,
+        rank=_options.integer("rank", rank, lowest=0, highest=size - 1),
+        size=size,
+        shared_memory=settings.transport != "tcp",
+        timeout=settings.timeout,
+        join_timeout=settings.join_timeout,
+        heartbeat_timeout=settings.heartbeat_timeout,
+        secret=settings.secret,
+        note=_ranks.introduction(),
+    )
+    watch_for_exit()
+    with _registry.reserving(name) as enter:
+        core = C.create_world(options, parse_store(store), settings.interface)
+        try:
+            backend = make_backend(core, settings)
+            world = World(backend, settings, group_of(backend))
+        except BaseException:  # Such as Ctrl-C: nobody could ever destroy this world.
+            core.destroy()
+            raise
+        enter(world)
+    return world

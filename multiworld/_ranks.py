@@ -1,0 +1,92 @@
+"""What `src=` and `dst=` mean on a world that `create_world` made.
+
+Torch reads them as global ranks and looks them up in a table per group, where it also looks up the
+default group's rank of this process to answer `dist.get_rank(group)`.
+"""
+
+import hashlib
+import socket
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+import torch.distributed as dist
+
+from multiworld import _torch_private
+from multiworld._extension import C
+
+# A member with no known global rank gets a label from here up, which no user would write by chance.
+_STRANGERS = 1 << 30
+
+
+def introduction() -> bytes:
+    """Tells the other members this process's job and its global rank there, if it has them."""
+    job = _job()
+    return b"%s %d" % (job, dist.get_rank()) if job else b""
+
+
+def _job() -> bytes | None:
+    """The same in the processes of one default group, and different elsewhere.
+
+    It comes from where the group's store is, since asking that store could block on a dead host.
+    """
+    if not dist.is_initialized():
+        return None
+    store = _torch_private.default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        local = store.host in ("localhost", "::1") or store.host.startswith("127.")
+        place = f"{socket.gethostname() if local else store.host}:{store.port}"
+    elif isinstance(store, dist.FileStore):
+        place = store.path
+    else:
+        return None
+    return hashlib.sha256(f"{place} {dist.get_world_size()}".encode()).hexdigest()[:32].encode()
+
+
+class RankTable(Mapping[int, int]):
+    """Maps global ranks to world ranks, and follows the default group as it comes and goes.
+
+    The two are the same unless the default group gives this process another rank. Then members of
+    the same job go by their global ranks, and the rest cannot be named by `src=` or `dst=` at all:
+    a number that means one peer here and another there must raise, not guess.
+    """
+
+    def __init__(self, world: C.World) -> None:
+        self._world = world
+        self._cached: tuple[object, dict[int, int]] = (None, {})
+
+    def __getitem__(self, label: int) -> int:
+        return self._current()[label]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._current())
+
+    def __len__(self) -> int:
+        return len(self._current())
+
+    def _current(self) -> dict[int, int]:
+        epoch, default = self._world.epoch, dist.group.WORLD
+        key, table = self._cached
+        if key != (epoch, default):
+            table = {label: rank for rank, label in enumerate(_labels(epoch, default))}
+            self._cached = (epoch, default), table
+        return table
+
+
+def _labels(epoch: C.Epoch, default: dist.ProcessGroup | None) -> list[int]:
+    if default is None or default.rank() == epoch.rank:
+        return list(range(epoch.size))
+    job = _job()
+    claims: list[int | None] = []
+    for _, note in epoch.members():
+        their_job, _, rank = note.partition(b" ")
+        claims.append(int(rank) if their_job == job and rank.isdigit() else None)
+    claims[epoch.rank] = default.rank()
+    counts = Counter(claims)
+    return [
+        claim
+        if claim is not None and (counts[claim] == 1 or rank == epoch.rank)
+        else _STRANGERS + rank
+        for rank, claim in enumerate(claims)
+    ]

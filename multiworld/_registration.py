@@ -1,0 +1,28 @@
+"""Makes "multiworld" a backend name that torch knows.
+
+Entry points call this during `import torch`, so it imports nothing else until a group is made.
+"""
+
+import contextlib
+from typing import Any
+
+BACKEND = "multiworld"
+
+
+def register() -> None:
+    import torch.distributed as dist
+
+    if dist.is_available() and BACKEND not in dist.Backend.backend_list:
+        dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+
+
+def try_to_register() -> None:
+    """Never raises, for that would break `import torch`. Making a world shows what is wrong."""
+    with contextlib.suppress(Exception):
+        register()
+
+
+def _create(group: Any, options: object) -> object:
+    from multiworld._create import create_backend
+
+    return create_backend(group, options)

@@ -1,0 +1,109 @@
+"""A process's membership of one world."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from multiworld._errors import BrokenWorldError
+from multiworld._extension import C
+from multiworld._groups import OwnGroup, TorchGroup
+from multiworld._options import Settings
+
+
+class World:
+    """A named group of processes with its own ranks, links and fate.
+
+    `create_world` and `world_of` give one. Any thread may use it. It lasts until `destroy()` or the
+    end of the process, whether or not a reference is kept.
+    """
+
+    def __init__(
+        self, backend: C.ProcessGroupMultiWorld, settings: Settings, group: OwnGroup | TorchGroup
+    ) -> None:
+        self._backend = backend
+        self._core = backend.world
+        self._settings = settings
+        self._group = group
+
+    @property
+    def name(self) -> str:
+        return self._core.name
+
+    @property
+    def rank(self) -> int:
+        return self._core.epoch.rank
+
+    @property
+    def size(self) -> int:
+        return self._core.epoch.size
+
+    @property
+    def epoch(self) -> int:
+        """Counts the world's memberships, from 0."""
+        return self._core.epoch.number
+
+    @property
+    def device(self) -> torch.device | None:
+        return self._settings.device
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        """Pass it as `group=` to any torch.distributed call, or to DDP or FSDP."""
+        return self._group.get()
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        """Member ids by rank. An id lasts for its member's stay in the world."""
+        return tuple(f"{member:016x}" for member, _ in self._core.epoch.members())
+
+    @property
+    def error(self) -> BrokenWorldError | None:
+        """What broke this epoch, if anything has. It is set on an idle world too."""
+        return self._core.epoch.error()
+
+    @property
+    def departed(self) -> tuple[int, ...]:
+        """The ranks that have left in good order during this epoch."""
+        return tuple(self._core.epoch.departed())
+
+    def on_broken(self, callback: Callable[[BrokenWorldError], object]) -> None:
+        """Calls `callback(error)` once per broken epoch, on a background thread.
+
+        That includes the current epoch, if it is broken already. The callback may block, and may
+        use or destroy the world.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback must be callable, not {callback!r}")
+        self._core.on_broken(callback)
+
+    def abort(self, reason: str = "") -> None:
+        """Breaks the world for every member. Never blocks."""
+        self._core.abort(str(reason).encode(errors="backslashreplace"))
+
+    def destroy(self) -> None:
+        """Leaves in good order and frees everything. Needs no peer's help, and may be repeated.
+
+        Pending sends and collectives may finish first, for as long as they keep moving.
+        """
+        self._core.destroy()
+        self._group.release()
+
+    def stats(self) -> dict[str, Any]:
+        """Counts for this epoch, and the transport to each peer that has been talked to."""
+        epoch = self._core.epoch
+        place = {"name": self.name, "rank": epoch.rank, "size": epoch.size, "epoch": epoch.number}
+        return place | epoch.stats()
+
+    def __enter__(self) -> "World":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.destroy()
+
+    def __repr__(self) -> str:
+        state = "destroyed" if self._core.destroyed else "broken" if self.error else "healthy"
+        return (
+            f"<World {self.name!r}: rank {self.rank} of {self.size}, epoch {self.epoch}, {state}>"
+        )

@@ -1,0 +1,211 @@
+"""Real processes for tests, forked from one that has already imported torch.
+
+Every wait here is a generous guard against a hang. None measures speed.
+"""
+
+import itertools
+import mmap
+import multiprocessing
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import pytest
+
+import multiworld as mw
+
+PATIENCE = 60.0
+ROOT = Path(__file__).resolve().parent.parent
+
+# Below the kernel's ephemeral range, so that no connection takes one between choice and use.
+_PORTS = itertools.islice(itertools.cycle(range(20000, 32000)), os.getpid() * 61 % 12000, None)
+
+
+def free_port():
+    for port in itertools.islice(_PORTS, 12000):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+    raise AssertionError("no free port")
+
+
+def free_address():
+    return f"127.0.0.1:{free_port()}"
+
+
+def until(condition, patience=PATIENCE):
+    """Waits for `condition()` to be true, and returns its value."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+    return value
+
+
+def blame(error):
+    return error.cause, error.ranks
+
+
+def broken_by(action, *args, **kwargs):
+    """The BrokenWorldError that `action` must raise."""
+    with pytest.raises(mw.BrokenWorldError) as caught:
+        action(*args, **kwargs)
+    return caught.value
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def freeze():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def run_script(source, *args, env=None, timeout=120):
+    """Runs Python source in a fresh interpreter."""
+    command = [sys.executable, "-c", source, *map(str, args)]
+    environment = os.environ | (env or {})
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
+
+
+def resources():
+    """What this process holds, once the disposable threads have gone."""
+
+    def threads():
+        names = []
+        for task in Path("/proc/self/task").iterdir():
+            try:
+                names.append((task / "comm").read_text().strip())
+            except OSError:
+                continue
+        return names
+
+    until(lambda: "mw-store" not in threads() and threads().count("mw-callbacks") <= 2)
+    return {
+        "descriptors": len(os.listdir("/proc/self/fd")),
+        "threads": len(threads()),
+        "rings": Path("/proc/self/maps").read_text().count("memfd:multiworld"),
+    }
+
+
+def memory(field="VmRSS"):
+    """Bytes, from /proc/self/status."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status[field].split()[0]) * 1024
+
+
+class Flags:
+    """Booleans that forked processes share. They hold no lock, so a waiter may be killed."""
+
+    def __init__(self, count=1):
+        self._bytes = mmap.mmap(-1, count)
+
+    def set(self, index=0):
+        self._bytes[index] = 1
+
+    def wait(self, *indices):
+        """For the flags given, or else for all."""
+        until(lambda: all(self._bytes[i] for i in indices or range(len(self._bytes))))
+
+    def meet(self, index):
+        self.set(index)
+        self.wait()
+
+
+class Member:
+    """A function that runs in a process of its own."""
+
+    def __init__(self, function, args):
+        self._results, sender = multiprocessing.Pipe(duplex=False)
+        context = multiprocessing.get_context("fork")
+        self.process = context.Process(target=self._main, args=(sender, function, args))
+        self.process.start()
+        sender.close()
+
+    @staticmethod
+    def _main(sender, function, args):
+        try:
+            sender.send((True, function(*args)))
+        except BaseException:
+            sender.send((False, traceback.format_exc()))
+            sys.exit(1)
+
+    def result(self, patience=PATIENCE):
+        assert self._results.poll(patience), "the process hangs"
+        try:
+            succeeded, value = self._results.recv()
+        except EOFError:
+            pytest.fail(f"the process ended with status {self.status()}", pytrace=False)
+        if not succeeded:
+            pytest.fail(f"in process {self.process.pid}:\n{value}", pytrace=False)
+        assert self.status() == 0
+        return value
+
+    def status(self):
+        until(lambda: self.process.exitcode is not None)
+        return self.process.exitcode
+
+    def signal(self, number):
+        if self.process.exitcode is None:
+            os.kill(self.process.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.status()
+
+    def wait_until_frozen(self):
+        stat = Path(f"/proc/{self.process.pid}/stat")
+        until(lambda: stat.read_text().rsplit(")", 1)[1].split()[0] == "T")
+
+
+def results(members, patience=PATIENCE):
+    """Every member's result. If some fail, all their reports are shown: any may hold the cause."""
+    values, failures = [], []
+    for member in members:
+        try:
+            values.append(member.result(2 if failures else patience))
+        except (pytest.fail.Exception, AssertionError) as failure:
+            failures.append(str(failure))
+    if failures:
+        pytest.fail("\n".join(failures), pytrace=False)
+    return values
+
+
+class Cluster:
+    """Starts processes, and ends those that a test leaves behind."""
+
+    def __init__(self):
+        self._members = []
+
+    def start(self, function, *args):
+        self._members.append(Member(function, args))
+        return self._members[-1]
+
+    def start_ranks(self, function, size):
+        """Runs `function(rank)` in `size` processes."""
+        return [self.start(function, rank) for rank in range(size)]
+
+    def start_world(self, function, size, **options):
+        """Runs `function(world)` in each member of a new world."""
+        address = free_address()
+        return self.start_ranks(
+            lambda rank: function(mw.create_world("test", rank, size, address, **options)), size
+        )
+
+    def run_ranks(self, function, size, patience=PATIENCE):
+        return results(self.start_ranks(function, size), patience)
+
+    def run_world(self, function, size, patience=PATIENCE, **options):
+        return results(self.start_world(function, size, **options), patience)
+
+    def close(self):
+        for member in self._members:
+            member.kill()

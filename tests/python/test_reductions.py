@@ -1,0 +1,161 @@
+"""Every operation, dtype and reduction: equal to torch's local result, or clearly refused."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8]
+UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+COMPLEX = [torch.complex32, torch.complex64, torch.complex128]
+DTYPES = [torch.bool, *INTEGERS, *UNSIGNED, *FLOATS, *FLOAT8, *COMPLEX]
+
+pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
+
+REFERENCES = {
+    "SUM": lambda stack: stack.sum(0),
+    "AVG": lambda stack: stack.mean(0),
+    "PRODUCT": lambda stack: stack.prod(0),
+    "MIN": lambda stack: stack.amin(0),
+    "MAX": lambda stack: stack.amax(0),
+    "BAND": lambda stack: functools.reduce(torch.bitwise_and, stack),
+    "BOR": lambda stack: functools.reduce(torch.bitwise_or, stack),
+    "BXOR": lambda stack: functools.reduce(torch.bitwise_xor, stack),
+}
+
+
+def has_meaning(name, dtype):
+    if dtype.is_complex:
+        return name in ("SUM", "AVG", "PRODUCT")
+    return not name.startswith("B") if dtype.is_floating_point else name != "AVG"
+
+
+def widened(tensor):
+    """In the type that torch itself accumulates in."""
+    dtype = tensor.dtype
+    if dtype.is_complex:
+        return tensor.to(torch.complex64) if dtype == torch.complex32 else tensor
+    if dtype.is_floating_point:
+        return tensor.float() if dtype.itemsize < 4 else tensor
+    return tensor.long()
+
+
+def sample(rank, count, dtype):
+    generator = torch.Generator().manual_seed(rank)
+    if dtype == torch.bool:
+        return torch.rand(count, generator=generator) < 0.5
+    lowest, highest = (-5, 6) if dtype.is_floating_point or dtype.is_complex else (-128, 128)
+    parts = torch.randint(
+        lowest if dtype.is_signed else 0, highest, (2, count), generator=generator
+    )
+    return (torch.complex(*parts.float()) if dtype.is_complex else parts[0]).to(dtype)
+
+
+def same(left, right):
+    # Torch divides complex numbers through a reciprocal, and we part by part.
+    if left.is_complex():
+        return torch.allclose(widened(left), widened(right), rtol=2 * torch.finfo(left.dtype).eps)
+    return torch.equal(widened(left), widened(right))
+
+
+@pytest.mark.parametrize(("size", "count"), [(2, 1003), (3, 0), (3, 201), (3, 40_011), (5, 35)])
+def test_every_reduction_of_every_dtype(cluster, size, count):
+    def main(world):
+        rank, group, checked = world.rank, world.group, 0
+        for dtype in DTYPES:
+            inputs = [sample(other, count * size, dtype) for other in range(size)]
+            stack = torch.stack([widened(each) for each in inputs])
+            for name, reference in REFERENCES.items():
+                op, tensor = getattr(ReduceOp, name), inputs[rank].clone()
+                if not has_meaning(name, dtype):
+                    with pytest.raises(TypeError, match=f"{name} has no meaning for"):
+                        group.allreduce([tensor], op)
+                    continue
+                expected = reference(stack).to(dtype)
+                group.allreduce([tensor], op).wait()
+                assert same(tensor, expected), (dtype, name)
+                group.reduce(tensor := inputs[rank].clone(), 1, op).wait()
+                assert same(tensor, expected if rank == 1 else inputs[rank]), (dtype, name)
+                part = torch.empty(count, dtype=dtype)
+                dist.reduce_scatter_tensor(part, inputs[rank], op, group=group)
+                assert same(part, expected[rank * count : (rank + 1) * count]), (dtype, name)
+                checked += 1
+        assert world.error is None
+        return checked
+
+    assert cluster.run_world(main, size) == [9 * 7 + 8 * 5 + 3 * 3] * size
+
+
+def test_every_dtype_moves_unchanged(cluster):
+    def main(world):
+        rank, group = world.rank, world.group
+        for dtype in [*DTYPES, torch.float8_e8m0fnu]:
+            raw = [sample(other, 96, torch.bool).view(torch.uint8) for other in range(3)]
+            mine, outputs = raw[rank].view(dtype), [torch.empty_like(raw[0]) for _ in range(3)]
+            views = [output.view(dtype) for output in outputs]
+
+            dist.all_gather(views, mine, group=group)
+            assert all(map(torch.equal, outputs, raw))
+            dist.gather(mine, views[::-1] if rank == 0 else None, dst=0, group=group)
+            dist.scatter(views[1], views if rank == 0 else None, src=0, group=group)
+            assert torch.equal(outputs[1], raw[2 - rank])
+            dist.all_to_all(views, [mine] * 3, group=group)
+            assert all(map(torch.equal, outputs, raw))
+            dist.broadcast(views[rank], src=2, group=group)
+            assert torch.equal(outputs[rank], raw[2])
+
+    cluster.run_world(main, 3)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4])
+def test_narrow_floats_are_rounded_once(cluster, size):
+    def main(world):
+        for count in (5, 3_000_001):
+            near_limit = torch.full((count,), 60000.0, dtype=torch.float16)
+            dist.all_reduce(near_limit, ReduceOp.AVG, group=world.group)
+            assert (near_limit == 60000).all()
+
+            # 256 + 1 is 256 in bfloat16, so rounding after each addition would lose every 1.
+            tensor = torch.full((count,), 1.0 if world.rank else 256.0, dtype=torch.bfloat16)
+            dist.all_reduce(tensor, group=world.group)
+            assert (tensor == torch.tensor(255.0 + size).bfloat16()).all()
+
+    cluster.run_world(main, size)
+
+
+@pytest.mark.parametrize("size", [2, 3, 6])
+def test_all_ranks_get_the_same_bits(cluster, transport, size):
+    def main(world):
+        outcomes = []
+        for count in (999, 70_001):
+            for name in ("SUM", "AVG", "PRODUCT", "MIN", "MAX"):
+                torch.manual_seed(world.rank)
+                tensor = torch.randn(count) * 10 ** torch.randint(-8, 8, (count,)).float()
+                tensor[::7] = -0.0 if world.rank % 2 else 0.0
+                tensor.view(torch.int32)[::11] = 0x7FC00001 + world.rank
+                tensor[1] = torch.nan if world.rank == 1 else 1.0
+                dist.all_reduce(tensor, getattr(ReduceOp, name), group=world.group)
+                assert tensor[1].isnan()
+                outcomes.append(tensor.numpy().tobytes())
+        return outcomes
+
+    first, *others = cluster.run_world(main, size, transport=transport)
+    assert all(other == first for other in others)
+
+
+def test_premultiplied_sum(cluster):
+    def main(world):
+        op = dist._make_nccl_premul_sum(0.5 * (world.rank + 1))
+        dist.all_reduce(tensor := torch.full((3,), 4.0), op, group=world.group)
+        whole = torch.full((4,), 4.0)
+        op = dist._make_nccl_premul_sum(torch.tensor([0.25]))
+        dist.reduce_scatter_tensor(part := torch.empty(2), whole, op, group=world.group)
+        with pytest.raises(TypeError, match="PREMUL_SUM has no meaning for int64"):
+            dist.all_reduce(torch.arange(3), op, group=world.group)
+        return tensor.tolist(), part.tolist(), whole.tolist()
+
+    assert cluster.run_world(main, 2) == [([6.0] * 3, [2.0] * 2, [4.0] * 4)] * 2
