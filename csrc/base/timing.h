@@ -55,6 +55,10 @@ inline constexpr Duration kBusyPortPatience = 1s;
 // Rank 0 tells waiting members who is missing at most this often, to keep a join linear.
 inline constexpr Duration kRosterPeriod = 20ms;
 
+// It also shows them this often that it is running, so that they can tell whom to blame for a join
+// that times out.
+inline constexpr Duration kFoundingBeat = 100ms;
+
 // How long leaving waits for the store to forget the world, and for pending work that has stopped
 // moving. Both are courtesies: leaving needs nobody's help.
 inline constexpr Duration kFarewellPatience = 250ms;

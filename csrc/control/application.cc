@@ -1,5 +1,7 @@
 #include "control/application.h"
 
+#include "base/timing.h"
+
 namespace multiworld::control {
 namespace {
 
@@ -52,9 +54,15 @@ void Application::onDialed(Dial::Result result) {
   enter(Stage::kWaiting, {});
 }
 
+bool Application::isAttended() const {
+  return stage_ == Stage::kWaiting && Clock::now() < heard_ + 5 * kFoundingBeat;
+}
+
 void Application::onFrame(std::string_view frame) {
   Reader in(frame);
   const auto type = in.get<FoundingFrame>();
+  heard_ = Clock::now();
+  if (type == FoundingFrame::kBeat) return;
   if (type == FoundingFrame::kRoster) {
     founding_.roster = {readRanks(in, founding_.size), readRanks(in, founding_.size)};
   } else if (type == FoundingFrame::kReject) {

@@ -26,6 +26,9 @@ class Application {
 
   Stage stage() const { return stage_; }
 
+  // Whether rank 0 has the application and has been heard from lately.
+  bool isAttended() const;
+
   // Why the stage is not kWaiting, as a clause; empty if there is nothing to add.
   const std::string& obstacle() const { return obstacle_; }
 
@@ -40,6 +43,7 @@ class Application {
   const std::function<void()> onChange_;
   Stage stage_ = Stage::kDialing;
   std::string obstacle_;
+  Time heard_;
   std::unique_ptr<Dial> dial_;
   Subscription patience_;
   Connection connection_;

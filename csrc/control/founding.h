@@ -18,6 +18,7 @@ enum class FoundingFrame : uint8_t {
   kRoster,   // From rank 0: the two lists of a Roster.
   kWelcome,  // From rank 0: the View.
   kReject,   // From rank 0: why this world cannot form.
+  kBeat,     // From rank 0.
   kCount,
 };
 

@@ -11,6 +11,13 @@ Gathering::Gathering(Seat& seat, Founding& founding, std::function<void()> onSet
       present_{{0, seat.card()}},
       seen_(founding.size) {
   arrivals_ = seat_.takeJoiners([this](Arrival arrival) { onArrival(std::move(arrival)); });
+  beat();
+}
+
+void Gathering::beat() {
+  if (founding_.settled()) return;
+  sendToAll(encode(FoundingFrame::kBeat));
+  beating_ = seat_.plane().loop.after(kFoundingBeat, [this] { beat(); });
 }
 
 void Gathering::takeRoster() {

@@ -29,6 +29,7 @@ class Gathering {
   void onApplication(uint64_t id, std::string_view frame);
   void onEnd(uint64_t id);
   void onChange();
+  void beat();
   void reject(std::string why);
   void sendToAll(const std::string& frame);
 
@@ -41,6 +42,7 @@ class Gathering {
   std::vector<bool> seen_;
   Subscription arrivals_;
   Subscription telling_;
+  Subscription beating_;
 };
 
 }  // namespace multiworld::control

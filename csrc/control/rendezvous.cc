@@ -86,7 +86,7 @@ std::string Rendezvous::whyNot() {
   Roster& roster = founding_.roster;
   if (gathering_) {
     gathering_->takeRoster();
-  } else if (!application_ || application_->stage() != Stage::kWaiting) {
+  } else if (!application_ || !application_->isAttended()) {
     std::vector<int>& list = metFounder_ ? roster.cameAndWent : roster.neverCame;
     list.insert(list.begin(), 0);
   }

@@ -14,9 +14,11 @@ std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
                                    const std::string& interface) {
   options.validate();
   const auto* address = std::get_if<0>(&meeting);
-  MeetingPoint point = address != nullptr
-                           ? meetAt(address->first, address->second, options.rank == 0, interface)
-                           : meetAt(std::get<1>(meeting), interface);
+  MeetingPoint point = explainingJoinErrors(options.name, [&] {
+    return address != nullptr
+               ? meetAt(address->first, address->second, options.rank == 0, interface)
+               : meetAt(std::get<1>(meeting), interface);
+  });
   options.ip = point.ip;
   return World::create(options, std::move(point.store), checkSignals);
 }

@@ -1,7 +1,5 @@
 #include "world/world.h"
 
-#include <system_error>
-
 #include "base/log.h"
 #include "control/rendezvous.h"
 
@@ -10,20 +8,13 @@ namespace multiworld {
 std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<control::Store> store,
                                      const Interrupt& interrupt) {
   options.validate();
-  const auto failed = [&options](const std::exception& why) {
-    return JoinError(concat("world ", quote(options.name), " did not form: ", why.what()));
-  };
-  try {
+  return explainingJoinErrors(options.name, [&] {
     std::shared_ptr<World> world(new World(options));
     world->store_ = std::move(store);
     world->join(options, interrupt);
     world->runtime_.add(world);
     return world;
-  } catch (const JoinError& error) {
-    throw failed(error);
-  } catch (const std::system_error& error) {
-    throw failed(error);
-  }
+  });
 }
 
 std::shared_ptr<World> World::createAlone(const Options& options) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "control/store.h"
@@ -70,5 +71,20 @@ class World : public std::enable_shared_from_this<World> {
   control::Fate::Error announced_;
   std::vector<OnBroken> onBroken_;
 };
+
+// Runs a part of joining `world`, and turns whatever keeps it from forming into a JoinError that
+// names it.
+auto explainingJoinErrors(const std::string& world, const auto& part) {
+  const auto failed = [&world](const std::exception& why) {
+    return JoinError(concat("world ", quote(world), " did not form: ", why.what()));
+  };
+  try {
+    return part();
+  } catch (const JoinError& error) {
+    throw failed(error);
+  } catch (const std::system_error& error) {
+    throw failed(error);
+  }
+}
 
 }  // namespace multiworld
