@@ -16,6 +16,7 @@ import traceback
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 import multiworld as mw
 
@@ -39,6 +40,11 @@ def free_port():
 
 def free_address():
     return f"127.0.0.1:{free_port()}"
+
+
+def client_of(address):
+    host, port = address.split(":")
+    return dist.TCPStore(host, int(port))
 
 
 def until(condition, patience=PATIENCE):
@@ -188,6 +194,23 @@ class Cluster:
     def start(self, function, *args):
         self._members.append(Member(function, args))
         return self._members[-1]
+
+    def start_store(self, address=None):
+        """Serves a TCPStore from a process of its own, which is then `self.store`."""
+        address, listening = address or free_address(), Flags()
+
+        def serve():
+            host, port = address.split(":")
+            listener = socket.create_server((host, int(port))).detach()
+            options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener}
+            store = dist.TCPStore(host, int(port), **options)
+            listening.set()
+            time.sleep(10 * PATIENCE)
+            return store.num_keys()
+
+        self.store = self.start(serve)
+        listening.wait()
+        return address
 
     def start_ranks(self, function, size):
         """Runs `function(rank)` in `size` processes."""

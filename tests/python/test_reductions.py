@@ -59,6 +59,8 @@ def same(left, right):
     # Torch divides complex numbers through a reciprocal, and we part by part.
     if left.is_complex():
         return torch.allclose(widened(left), widened(right), rtol=2 * torch.finfo(left.dtype).eps)
+    if left.dtype in FLOAT8:  # A product can overflow, which these types show as NaN.
+        return torch.allclose(left.float(), right.float(), rtol=0, atol=0, equal_nan=True)
     return torch.equal(widened(left), widened(right))
 
 

@@ -1,0 +1,80 @@
+#pragma once
+
+// Worlds whose members are threads of the test, and which meet in memory.
+
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/timing.h"
+#include "world/world.h"
+
+namespace multiworld::testing {
+
+inline constexpr Duration kPatience = 60s;
+
+inline bool eventually(const std::function<bool()>& condition) {
+  const Time deadline = deadlineIn(kPatience);
+  while (!condition()) {
+    if (Clock::now() > deadline) return false;
+    std::this_thread::sleep_for(1ms);
+  }
+  return true;
+}
+
+class MemoryStore : public control::Store {
+ public:
+  std::string read(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    return values_.contains(key) ? values_.at(key) : "";
+  }
+
+  void replace(const std::string& key, const std::string& expected,
+               const std::string& desired) override {
+    const std::lock_guard lock(mutex_);
+    if ((values_.contains(key) ? values_.at(key) : "") == expected) values_[key] = desired;
+  }
+
+  void erase(const std::string& key) override {
+    const std::lock_guard lock(mutex_);
+    values_.erase(key);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, std::string> values_;
+};
+
+inline void runWorld(Options options, const std::function<void(World&)>& body) {
+  const auto store = std::make_shared<MemoryStore>();
+  std::vector<std::jthread> members;
+  for (options.rank = 0; options.rank < options.size; ++options.rank) {
+    members.emplace_back([options, store, &body] {
+      const auto world = World::create(options, store);
+      body(*world);
+      world->destroy();
+    });
+  }
+}
+
+// Waits for `operation`, and returns why it failed, if it did.
+inline std::optional<Failure> outcomeOf(const Epoch& epoch, const Operation& operation) {
+  if (!epoch.host().wait(operation, deadlineIn(kPatience))) return Failure{{}, {}, "it hangs"};
+  try {
+    if (operation.error()) std::rethrow_exception(operation.error());
+    return std::nullopt;
+  } catch (const BrokenWorld& broken) {
+    return broken.failure;
+  }
+}
+
+template <typename T>
+Bytes bytesIn(std::vector<T>& values) {
+  return std::as_writable_bytes(std::span(values));
+}
+
+}  // namespace multiworld::testing

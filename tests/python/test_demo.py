@@ -1,0 +1,19 @@
+import re
+import subprocess
+import sys
+
+from harness import ROOT
+
+
+def demo(*arguments):
+    command = [sys.executable, ROOT / "examples/demo.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+
+
+def test_the_demo_survives_a_kill_and_a_freeze(tmp_path):
+    (tmp_path / "text").write_text("one\n\nzwölf\n" * 3)
+    done = demo(tmp_path / "text")
+    assert done.returncode == 0, done.stderr
+    assert "world 'A' broke in epoch 0: rank 1 exited" in done.stdout
+    assert "world 'B' broke in epoch 0: rank 1 has been silent" in done.stdout
+    assert re.search(r"\n(\d+) of \1 batches .* D: [1-9]", done.stdout)

@@ -1,0 +1,116 @@
+"""Installs the package as users do: offline, outside the checkout, beside the torch they have."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+import torch
+
+from multiworld._build.target import stamp
+
+from harness import ROOT, free_port
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+RANK = """
+import sys, torch, torch.distributed as dist
+store = "tcp://127.0.0.1:" + sys.argv[2]
+dist.init_process_group("multiworld", store, rank=int(sys.argv[1]), world_size=3)
+dist.all_reduce(tensor := torch.ones(1))
+print(tensor.item(), sys.modules["multiworld._C"].__file__)
+"""
+
+
+class Environment:
+    """A virtual environment that borrows this one's packages, all but multiworld."""
+
+    def __init__(self, folder):
+        venv.create(folder, with_pip=True)
+        self.folder, self.python = folder, folder / "bin/python"
+        self.site = next(folder.glob("lib/*/site-packages"))
+        self.variables = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
+        self.variables |= {"PIP_NO_INDEX": "1", "TORCH_EXTENSIONS_DIR": str(folder / "cache")}
+        self.variables |= {"PIP_NO_CACHE_DIR": "1", "CCACHE_BASEDIR": str(folder.parents[2])}
+
+    def borrow(self, *patterns):
+        for pattern in patterns:
+            for path in Path(sysconfig.get_path("purelib")).glob(pattern):
+                ours = "multiworld" in path.name or path.name.startswith(("pip", "__pycache__"))
+                if not ours and not (self.site / path.name).exists():
+                    (self.site / path.name).symlink_to(path)
+
+    def borrow_setuptools(self):
+        for old in [*self.site.glob("setuptools*"), *self.site.glob("_distutils_hack")]:
+            shutil.rmtree(old)
+        self.borrow("setuptools*", "_distutils_hack", "cmake*", "ninja*")
+
+    def start(self, *arguments, cwd=None):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = [self.python, *map(str, arguments)]
+        return subprocess.Popen(command, cwd=cwd or self.folder, env=self.variables, **pipes)
+
+    def run(self, *arguments, cwd=None):
+        process = self.start(*arguments, cwd=cwd)
+        output, errors = process.communicate()
+        assert process.returncode == 0, output + errors
+        return output
+
+    def run_a_job(self):
+        """The extension that three ranks loaded, and what they wrote to stderr."""
+        port = free_port()
+        ranks = [self.start("-c", RANK, rank, port) for rank in range(3)]
+        outputs, errors = zip(*(rank.communicate() for rank in ranks), strict=True)
+        assert len(set(outputs)) == 1, errors
+        assert outputs[0].startswith("3.0 "), errors
+        return Path(outputs[0].split()[1]), "".join(errors)
+
+
+@pytest.fixture
+def environment(tmp_path):
+    made = Environment(tmp_path / "venv")
+    made.borrow_setuptools()
+    return made
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "_native", "__pycache__", "*.egg-info")
+    return shutil.copytree(ROOT, tmp_path / "checkout", ignore=ignored)
+
+
+def test_a_git_url_builds_for_the_torch_that_is_there(environment, checkout):
+    git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
+        subprocess.run([*git, *command], check=True)
+    environment.borrow("*")
+    environment.run("-m", "pip", "install", f"multiworld @ git+file://{checkout}")
+    environment.run("-m", "pip", "install", "multiworld>=0.2.2")  # Satisfied, with no index.
+
+    extension, errors = environment.run_a_job()
+    fitting = stamp(Path(torch.__file__).parent)
+    assert extension.parent == environment.site / "multiworld/_native" / fitting
+    assert "building" not in errors
+
+
+def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, checkout, tmp_path):
+    build = [sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, checkout]
+    subprocess.run(build, env=environment.variables, check=True, capture_output=True)
+    sdist = tmp_path / "multiworld-0.3.0.tar.gz"
+    environment.run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
+    environment.borrow("*")
+    environment.run("-m", "pip", "install", next(tmp_path.glob("multiworld-0.3.0-*.whl")))
+
+    environment.variables["CXX"] = "no-such-compiler"
+    refused = environment.start("-c", "import multiworld; multiworld.worlds()").communicate()[1]
+    assert "install a C++20 compiler" in refused
+    del environment.variables["CXX"]
+
+    extension, errors = environment.run_a_job()
+    assert extension.is_relative_to(environment.folder / "cache")
+    assert errors.count("multiworld: building for torch") == 1
+    assert "building" not in environment.run_a_job()[1]
