@@ -25,7 +25,7 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         else:
             options.append(f"-DMULTIWORLD_EXTENSION={target['extension_path'](torch)}")
 
-        # One tree per torch and Python, so that no object file outlives the headers it was made with.
+        # One tree per torch and Python, so that no object file outlives its headers.
         flavour = target["stamp"](torch) if torch else "core"
         tree = ROOT / "build" / f"{flavour}-{sys.implementation.cache_tag}"
         native = (ROOT if self.inplace else Path(self.build_lib).resolve()) / "multiworld/_native"

@@ -56,7 +56,7 @@ def measure(rank: int, store: str, transport: str) -> None:
     torch.set_num_threads(1)
     options = mw.Options(transport=transport)
     dist.init_process_group("multiworld", store, rank=rank, world_size=2, pg_options=options)
-    groups = [dist.new_group(backend="gloo"), dist.group.WORLD]
+    groups = [dist.new_group(backend="gloo"), mw.world_of().group]
     if rank == 0:
         print(f"{'operation':<12}{'size':>8}{'Gloo, us':>12}{'multiworld, us':>16}{'ratio':>8}")
     for operation in (round_trip, all_reduce):
@@ -74,9 +74,11 @@ def main() -> None:
     parser.add_argument("--transport", choices=["auto", "tcp"], default="auto")
     transport = parser.parse_args().transport
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["MULTIWORLD_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        with multiprocessing.get_context("fork").Pool(2) as pool:
-            pool.starmap(measure, [(rank, f"file://{folder}/store", transport) for rank in (0, 1)])
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        multiprocessing.get_context("fork").Pool(2) as pool,
+    ):
+        pool.starmap(measure, [(rank, f"file://{folder}/store", transport) for rank in (0, 1)])
 
 
 if __name__ == "__main__":

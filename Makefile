@@ -1,0 +1,69 @@
+# Each target sets up what it needs in a virtual environment.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+
+BIN := $(abspath $(VENV))/bin
+CORE := build/core
+JOBS := $(shell nproc)
+CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test test-cpp test-python test-gpu lint format build clean
+
+# make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
+demo: build
+	$(if $(MODEL),$(BIN)/pip install --quiet transformers)
+	$(BIN)/python examples/demo.py $(if $(MODEL),--model '$(MODEL)') $(if $(TEXT),'$(TEXT)')
+
+test: test-cpp test-python
+
+test-cpp: $(CORE)/CMakeCache.txt
+	cmake --build $(CORE) --parallel $(JOBS)
+	$(CORE)/tests/cpp/multiworld_tests --gtest_brief=1
+
+test-python: build $(VENV)/.tools
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# For a machine with a GPU and no network: it uses that machine's Python and torch as they are.
+test-gpu:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS)
+
+lint: build $(VENV)/.tools
+	ruff check
+	ruff format --check
+	mypy
+	clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/python .ci/tidy.py
+
+format: $(VENV)/.tools
+	ruff check --fix --quiet || true
+	ruff format
+	clang-format -i $(CPP_FILES)
+
+build: $(VENV)/.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+clean:
+	rm -rf build dist multiworld/_native
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH)' numpy 'setuptools>=77'
+	cmake --version > /dev/null 2>&1 || $(BIN)/pip install --quiet cmake
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.created pyproject.toml
+	@echo 'Building multiworld. The first time takes a few minutes.'
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.created requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+$(CORE)/CMakeCache.txt: | $(VENV)/.created
+	third_party/unpack_googletest.sh build/googletest
+	cmake -S . -B $(CORE) -DMULTIWORLD_TESTS=ON -DMULTIWORLD_WERROR=ON \
+	  -DCMAKE_PREFIX_PATH=$(abspath build/googletest/usr)
