@@ -94,6 +94,13 @@ Stats Engine::stats() {
   return {exchange_.operations(), session_->collectivesCalled(), exchange_.links().traffic()};
 }
 
+std::vector<std::shared_ptr<Operation>> Engine::pending() {
+  const Lock lock = acquire();
+  std::vector<std::shared_ptr<Operation>> operations = exchange_.pending();
+  std::erase_if(operations, [](const auto& operation) { return operation->done(); });
+  return operations;
+}
+
 void Engine::onLink(control::LinkEnd end) {
   exchange_.links().deliver(std::move(end));
   onFate();

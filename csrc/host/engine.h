@@ -54,6 +54,9 @@ class Engine final : public Progress::Client {
 
   Stats stats();
 
+  // The operations that are not done yet.
+  std::vector<std::shared_ptr<Operation>> pending();
+
   // For the control thread. Neither takes the engine's lock.
   void onLink(control::LinkEnd end);
   void onFate();

@@ -54,7 +54,8 @@ bool Exchange::admit(const std::shared_ptr<Operation>& operation) {
 
 void Exchange::post(const std::shared_ptr<Collective>& collective) {
   if (!admit(collective)) return;
-  collective->number = session_.numberCollective();
+  collective->number = ++collectives_;
+  collective->roll = session_.numberCollective();
   guarded([&] { running_->executor.post(collective); });
 }
 
@@ -148,7 +149,7 @@ void Exchange::checkDeadlines(Time now) {
 void Exchange::reportOverdue(const Operation& operation) {
   const std::string timedOut = " timed out after " + describe(operation.timeout);
   if (const auto* collective = dynamic_cast<const Collective*>(&operation)) {
-    return session_.reportOverdue(collective->number, running_->executor.awaited(),
+    return session_.reportOverdue(collective->roll, running_->executor.awaited(),
                                   collective->describe() + timedOut);
   }
   const auto& message = dynamic_cast<const Message&>(operation);

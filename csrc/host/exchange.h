@@ -46,6 +46,7 @@ class Exchange {
   bool ended() const { return !running_; }
   LinkSet& links() { return links_; }
   uint64_t operations() const { return operations_; }
+  const std::vector<std::shared_ptr<Operation>>& pending() const { return pending_; }
 
  private:
   struct Running {
@@ -69,6 +70,7 @@ class Exchange {
   size_t sweepAt_ = 0;
   Time nextDeadline_ = kNever;
   uint64_t operations_ = 0;
+  uint64_t collectives_ = 0;
 };
 
 }  // namespace multiworld::host

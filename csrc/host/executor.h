@@ -24,7 +24,8 @@ struct Collective : Operation {
   const collectives::Call call;
   const collectives::Signature signature;
   collectives::Schedule schedule;
-  uint64_t number = 0;
+  uint64_t number = 0;  // Among the host's. Ranks may interleave these and NCCL's differently.
+  uint64_t roll = 0;    // Among all the epoch's, for a roll call.
 };
 
 // Runs an epoch's collectives over its kCollectives links, one at a time and in order.
