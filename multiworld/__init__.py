@@ -10,6 +10,8 @@ import typing as _typing
 from multiworld import _registration
 
 if _typing.TYPE_CHECKING:
+    from multiworld import checkpoint, testing
+    from multiworld._cpp import extension_options, get_include
     from multiworld._create import create_world
     from multiworld._errors import BrokenWorldError, EvictedError, JoinError, RegroupError
     from multiworld._options import Options
@@ -25,8 +27,12 @@ __all__ = [
     "Options",
     "RegroupError",
     "World",
+    "checkpoint",
     "create_world",
+    "extension_options",
+    "get_include",
     "get_world",
+    "testing",
     "world_of",
     "worlds",
 ]
@@ -39,6 +45,8 @@ _HOMES = {
     "RegroupError": "_errors",
     "World": "_world",
     "create_world": "_create",
+    "extension_options": "_cpp",
+    "get_include": "_cpp",
     "get_world": "_registry",
     "world_of": "_registry",
     "worlds": "_registry",
@@ -46,6 +54,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("checkpoint", "testing"):
+        return _importlib.import_module(f"multiworld.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'multiworld' has no attribute {name!r}")
     globals()[name] = getattr(_importlib.import_module(f"multiworld.{_HOMES[name]}"), name)

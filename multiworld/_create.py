@@ -7,23 +7,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from multiworld import _options, _ranks, _registry
+from multiworld import _options, _ranks, _registry, _torch_private
 from multiworld._backend import make_backend
 from multiworld._exit import watch_for_exit
 from multiworld._extension import C
-from multiworld._groups import OwnGroup, TorchGroup
+from multiworld._groups import Backend, Group, OwnGroup, TorchGroup, default_is_stand_in
 from multiworld._options import Options, Seconds, Settings
 from multiworld._store import parse_store
 from multiworld._world import World
 
 _DEFAULT_WORLD = "default_pg"
 
+GroupOf = Callable[[Backend], Group]
+
 
 def create_world(
     name: str,
     rank: int,
     size: int,
-    store: str | dist.Store,
+    store: str | dist.Store | None,
     *,
     device: torch.device | str | int | None = None,
     transport: str = _options.AUTO,
@@ -47,7 +49,8 @@ def create_world(
             "file:///path", "env://" or a `dist.Store`. If nothing listens at a TCP address, rank 0
             hosts a `TCPStore` there.
         device: The one CUDA device that this member uses in this world.
-        transport: "auto", or "tcp" to do without shared memory.
+        transport: "auto", "tcp" to do without shared memory, or "fake" to play this rank alone,
+            with no peers and no store.
         timeout: The deadline for one operation. None waits as long as the peers are alive.
         join_timeout: How long to wait for the other members.
         heartbeat_timeout: How long a member may be silent. At least 0.25 seconds.
@@ -68,20 +71,23 @@ def create_world(
         arbiter=arbiter,
         secret=secret,
     )
-    return _found(
+    settings = Settings.of(options)
+    return found(
         name,
         rank,
         size,
-        store,
-        Settings.of(options),
-        lambda backend: OwnGroup(backend, f"mw:{name}"),
+        settings,
+        _meeting_at(store, settings),
+        lambda backend: OwnGroup(backend, _registry.group_name(name), store),
     )
 
 
-def create_backend(group: Any, options: object) -> C.ProcessGroupMultiWorld:
+def create_backend(group: Any, options: object) -> Backend:
     """Makes the world behind a group of `init_process_group` or `new_group`."""
     if not isinstance(options, Options | None):
         raise TypeError(f"pg_options must be a multiworld.Options, not {type(options).__name__}")
+    if default_is_stand_in():
+        raise ValueError(_torch_private.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
     settings = Settings.of(options or Options(), group.timeout)
     if options is None and (parent := _registry.find(_DEFAULT_WORLD)):
@@ -92,25 +98,30 @@ def create_backend(group: Any, options: object) -> C.ProcessGroupMultiWorld:
             join_timeout=settings.join_timeout,
             min_size=1,
         )
-    world = _found(
+    world = found(
         name,
         group.group_rank,
         group.group_size,
-        group.store,
         settings,
-        lambda _: TorchGroup(group.group_id),
+        _meeting_at(group.store, settings),
+        lambda backend: TorchGroup(backend, group.group_id, group.store),
     )
     return world._backend
 
 
-def _found(
+def _meeting_at(store: Any, settings: Settings) -> Callable[[C.Options], C.World]:
+    return lambda options: C.create_world(options, parse_store(store), settings.interface)
+
+
+def found(
     name: str,
     rank: int,
     size: int,
-    store: str | dist.Store,
     settings: Settings,
-    group_of: Callable[[C.ProcessGroupMultiWorld], OwnGroup | TorchGroup],
+    meet: Callable[[C.Options], C.World],
+    group_of: GroupOf,
 ) -> World:
+    """Checks the arguments, has `meet` bring the members together, and registers the world."""
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     name.encode()  # Raises a ValueError for a lone surrogate.
@@ -127,11 +138,12 @@ def _found(
         secret=settings.secret,
         note=_ranks.introduction(),
     )
+    fake = settings.transport == "fake"
     watch_for_exit()
     with _registry.reserving(name) as enter:
-        core = C.create_world(options, parse_store(store), settings.interface)
+        core = C.create_world_alone(options) if fake else meet(options)
         try:
-            backend = make_backend(core, settings)
+            backend = C.FakeBackend(core) if fake else make_backend(core, settings)
             world = World(backend, settings, group_of(backend))
         except BaseException:  # Such as Ctrl-C: nobody could ever destroy this world.
             core.destroy()

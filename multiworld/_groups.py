@@ -1,42 +1,127 @@
 """The dist.ProcessGroup of a world: one that we make, or one that torch made."""
 
+import abc
+import contextlib
 import threading
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
 
-from multiworld import _torch_private
+from multiworld import _ranks, _torch_private
 from multiworld._extension import C
-from multiworld._ranks import RankTable
+
+Backend = C.ProcessGroupMultiWorld | C.FakeBackend
+Meeting = str | dist.Store | None
+
+_standing_in = threading.RLock()
+_stand_ins: list[dist.ProcessGroup] = []  # Guarded by _standing_in.
 
 
-class OwnGroup:
-    """The group of a world from `create_world`. It is independent of any default group."""
+def default_is_stand_in() -> bool:
+    return bool(_stand_ins)
 
-    def __init__(self, backend: C.ProcessGroupMultiWorld, name: str) -> None:
-        self._group = _torch_private.make_group(backend, name, backend.world.name)
-        self._ranks = RankTable(backend.world)
+
+class Group(abc.ABC):
+    """A world's group, and what the worlds that are made from its members need."""
+
+    def __init__(self, backend: Backend, store: Meeting) -> None:
+        self.core = backend.world
+        self.store = store
+        self.founding = threading.Lock()  # Held while a part forms.
+        self.parts: dict[object, tuple[int, Any]] = {}  # Worlds, with the epoch that they are of.
+        self.splits: Counter[str] = Counter()
+        self.last_split: tuple[dist.Store, Backend] | None = None
+
+    @abc.abstractmethod
+    def get(self) -> dist.ProcessGroup: ...
+
+    def labels(self) -> list[int]:
+        """What `src=` and `dst=` call the members, by rank."""
+        return _torch_private.global_ranks(self.get()) or _ranks.labels(self.core.epoch)
+
+    def release(self) -> None:
+        self.store = self.last_split = None
+        for _, part in list(self.parts.values()):
+            part.destroy()
+
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
+        if self.core.destroyed:
+            raise ValueError(f"world {self.core.name!r} has been destroyed")
+        group = self.get()
+        # Waiting could deadlock: the other thread's peers may be waiting for this thread's.
+        if not _standing_in.acquire(blocking=False):
+            raise RuntimeError("a process has one default group, and another thread has set it")
+        with contextlib.ExitStack() as stack:
+            stack.callback(_standing_in.release)
+            if dist.group.WORLD is not group:
+                stack.enter_context(_torch_private.standing_in(group))
+                _stand_ins.append(group)
+                stack.callback(_stand_ins.pop)
+            yield
+
+
+class OwnGroup(Group):
+    """The group of a world from `create_world`. It is independent of any default group.
+
+    `whole` is the world that this one is a part of, with its members' ranks there.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        name: str,
+        store: Meeting = None,
+        whole: tuple[Group, tuple[int, ...]] | None = None,
+    ) -> None:
+        super().__init__(backend, store)
+        self._group = _torch_private.make_group(backend, name, self.core.name)
+        self._whole = whole
+        self._ranks = _ranks.RankTable(self.core, self._labels)
         self._lock = threading.Lock()
         self._released = False
         self.get()
 
+    def _labels(self) -> list[int]:
+        if self._whole is None:
+            return _ranks.labels(self.core.epoch)
+        whole, ranks = self._whole
+        labels = whole.labels()
+        return [labels[rank] for rank in ranks]
+
     def get(self) -> dist.ProcessGroup:
         with self._lock:
-            # Destroying the default group empties torch's tables, so this may be needed again.
             if not self._released:
-                _torch_private.enlist(self._group, self._ranks)
+                _torch_private.enlist(self._group, self._ranks, self._dropped)
         return self._group
+
+    def _dropped(self) -> None:
+        """Torch has destroyed this group, or has emptied its tables with the default group."""
+        if self._whole is not None and self._whole[0].core.destroyed:
+            self.core.destroy()
+        if self.core.destroyed:
+            self.release()
+        else:
+            self.get()
 
     def release(self) -> None:
         with self._lock:
             if not self._released:
                 _torch_private.delist(self._group)
             self._released = True
+        super().release()
 
 
-class TorchGroup:
-    """The group that `init_process_group` or `new_group` puts around our backend."""
+class TorchGroup(Group):
+    """The group that `init_process_group`, `new_group` or a split puts around our backend.
 
-    def __init__(self, name: str) -> None:
+    Its entries in torch's tables are torch's, and go with `destroy_process_group`.
+    """
+
+    def __init__(self, backend: Backend, name: str, store: Meeting) -> None:
+        super().__init__(backend, store)
         self._name = name
         self._group: dist.ProcessGroup | None = None
 
@@ -45,5 +130,6 @@ class TorchGroup:
             self._group = _torch_private.group_named(self._name)
         return self._group
 
-    def release(self) -> None:
-        """Its entries are torch's, and go with `destroy_process_group`."""
+    def recognize(self, group: dist.ProcessGroup) -> None:
+        """The method `ProcessGroup.split_group` gives its result no name to be found by."""
+        self._group = group

@@ -12,7 +12,7 @@ import torch
 
 Seconds = float | timedelta
 
-_TRANSPORTS = ("auto", "tcp", "host")
+_TRANSPORTS = ("auto", "tcp", "host", "fake")
 _ARBITERS = ("auto", "store", "majority")
 _SHORTEST_HEARTBEAT_TIMEOUT = 0.25
 

@@ -6,8 +6,9 @@ default group's rank of this process to answer `dist.get_rank(group)`.
 
 import hashlib
 import socket
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch.distributed as dist
 
@@ -38,22 +39,18 @@ def _job() -> bytes | None:
         local = store.host in ("localhost", "::1") or store.host.startswith("127.")
         place = f"{socket.gethostname() if local else store.host}:{store.port}"
     elif isinstance(store, dist.FileStore):
-        place = store.path
+        place = store.path  # type: ignore[attr-defined, unused-ignore]
     else:
         return None
     return hashlib.sha256(f"{place} {dist.get_world_size()}".encode()).hexdigest()[:32].encode()
 
 
 class RankTable(Mapping[int, int]):
-    """Maps global ranks to world ranks, and follows the default group as it comes and goes.
+    """Maps global ranks to world ranks, and follows the default group as it comes and goes."""
 
-    The two are the same unless the default group gives this process another rank. Then members of
-    the same job go by their global ranks, and the rest cannot be named by `src=` or `dst=` at all:
-    a number that means one peer here and another there must raise, not guess.
-    """
-
-    def __init__(self, world: C.World) -> None:
+    def __init__(self, world: C.World, current_labels: Callable[[], list[int]]) -> None:
         self._world = world
+        self._current_labels = current_labels
         self._cached: tuple[object, dict[int, int]] = (None, {})
 
     def __getitem__(self, label: int) -> int:
@@ -67,14 +64,23 @@ class RankTable(Mapping[int, int]):
 
     def _current(self) -> dict[int, int]:
         epoch, default = self._world.epoch, dist.group.WORLD
+        # Weak, or a destroyed default group would keep its store's port.
+        now = epoch.number, default and (weakref.ref(default), default.rank())
         key, table = self._cached
-        if key != (epoch, default):
-            table = {label: rank for rank, label in enumerate(_labels(epoch, default))}
-            self._cached = (epoch, default), table
+        if key != now:
+            table = {label: rank for rank, label in enumerate(self._current_labels())}
+            self._cached = now, table
         return table
 
 
-def _labels(epoch: C.Epoch, default: dist.ProcessGroup | None) -> list[int]:
+def labels(epoch: C.Epoch) -> list[int]:
+    """The members' global ranks, by world rank.
+
+    The two are the same unless the default group gives this process another rank. Then members of
+    the same job go by their global ranks, and the rest cannot be named by `src=` or `dst=` at all:
+    a number that means one peer here and another there must raise, not guess.
+    """
+    default = dist.group.WORLD
     if default is None or default.rank() == epoch.rank:
         return list(range(epoch.size))
     job = _job()

@@ -6,12 +6,16 @@ Entry points call this during `import torch`, so it imports nothing else until a
 import contextlib
 from typing import Any
 
+from multiworld import _stored
+
 BACKEND = "multiworld"
 
 
 def register() -> None:
     import torch.distributed as dist
+    from torch.serialization import add_safe_globals
 
+    add_safe_globals([_stored.mesh])
     if dist.is_available() and BACKEND not in dist.Backend.backend_list:
         dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
 

@@ -1,6 +1,11 @@
-"""The worlds of this process, by name."""
+"""The worlds of this process, by name.
+
+Names are unique within a scope. There is normally one, but `testing.run_ranks` gives each of its
+threads its own, as if it were a process.
+"""
 
 import contextlib
+import contextvars
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -9,10 +14,12 @@ import torch.distributed as dist
 
 from multiworld import _torch_private
 from multiworld._extension import C
+from multiworld._groups import Backend, TorchGroup
 from multiworld._world import World
 
 _lock = threading.RLock()
-_worlds: dict[str, World | None] = {}  # None while a world is forming.
+_worlds: dict[tuple[str, str], World | None] = {}  # By scope and name. None while it is forming.
+_scope = contextvars.ContextVar("multiworld_scope", default="")
 
 
 def _start_afresh() -> None:
@@ -26,31 +33,46 @@ os.register_at_fork(after_in_child=_start_afresh)
 
 def _sweep() -> None:
     # Torch destroys a world through the backend, without telling the Python layer.
-    for name, world in list(_worlds.items()):
+    for key, world in list(_worlds.items()):
         if world is not None and world._core.destroyed:
             world.destroy()
-            del _worlds[name]
+            del _worlds[key]
+
+
+@contextlib.contextmanager
+def within(scope: str) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def group_name(name: str) -> str:
+    """What torch, whose names hold for the whole process, calls the group of world `name`."""
+    return f"mw{_scope.get()}:{name}"
 
 
 @contextlib.contextmanager
 def reserving(name: str) -> Iterator[Callable[[World], None]]:
     """Holds a name while its world forms. Gives the function that enters the world."""
+    key = _scope.get(), name
     with _lock:
         _sweep()
-        if name in _worlds:
-            state = "is already joining" if _worlds[name] is None else "has not destroyed its"
+        if key in _worlds:
+            state = "is already joining" if _worlds[key] is None else "has not destroyed its"
             raise ValueError(f"this process {state} world {name!r}")
-        _worlds[name] = None
+        _worlds[key] = None
 
     def enter(world: World) -> None:
         with _lock:
-            _worlds[name] = world
+            _worlds[key] = world
 
     try:
         yield enter
     except BaseException:
         with _lock:
-            del _worlds[name]
+            del _worlds[key]
         raise
 
 
@@ -58,11 +80,11 @@ def worlds() -> list[World]:
     """The worlds that this process belongs to, broken ones included, oldest first."""
     with _lock:
         _sweep()
-        return [world for world in _worlds.values() if world is not None]
+        return [world for (scope, _), world in _worlds.items() if world and scope == _scope.get()]
 
 
-def find(name: str) -> World | None:
-    world = _worlds.get(name)
+def find(name: str, scope: str | None = None) -> World | None:
+    world = _worlds.get((_scope.get() if scope is None else scope, name))
     return None if world is None or world._core.destroyed else world
 
 
@@ -73,6 +95,22 @@ def get_world(name: str) -> World:
     return world
 
 
+def _locate(core: C.World) -> tuple[str, World]:
+    with _lock:
+        for (scope, _), world in _worlds.items():
+            if world is not None and world._core is core and not core.destroyed:
+                return scope, world
+    raise ValueError(f"world {core.name!r} has been destroyed")
+
+
+def scope_of(world: World) -> str:
+    return _locate(world._core)[0]
+
+
+def world_around(core: C.World) -> World:
+    return _locate(core)[1]
+
+
 def world_of(group: dist.ProcessGroup | None = None) -> World:
     """The world behind a process group. None means the default group."""
     if group is None and (group := dist.group.WORLD) is None:
@@ -80,8 +118,11 @@ def world_of(group: dist.ProcessGroup | None = None) -> World:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"expected a process group that this process belongs to, not {group!r}")
     for backend in _torch_private.backends_of(group):
-        if isinstance(backend, C.ProcessGroupMultiWorld):
+        if isinstance(backend, Backend):
             if backend.world.destroyed:
                 raise ValueError(f"the group's world {backend.world.name!r} has been destroyed")
-            return get_world(backend.world.name)
+            world = world_around(backend.world)
+            if isinstance(world._group, TorchGroup):
+                world._group.recognize(group)
+            return world
     raise ValueError("the group does not use the multiworld backend")

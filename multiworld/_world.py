@@ -1,14 +1,15 @@
 """A process's membership of one world."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld._errors import BrokenWorldError
-from multiworld._extension import C
-from multiworld._groups import OwnGroup, TorchGroup
+from multiworld._groups import Backend, Group
 from multiworld._options import Settings
 
 
@@ -19,9 +20,7 @@ class World:
     end of the process, whether or not a reference is kept.
     """
 
-    def __init__(
-        self, backend: C.ProcessGroupMultiWorld, settings: Settings, group: OwnGroup | TorchGroup
-    ) -> None:
+    def __init__(self, backend: Backend, settings: Settings, group: Group) -> None:
         self._backend = backend
         self._core = backend.world
         self._settings = settings
@@ -95,6 +94,27 @@ class World:
         epoch = self._core.epoch
         place = {"name": self.name, "rank": epoch.rank, "size": epoch.size, "epoch": epoch.number}
         return place | epoch.stats()
+
+    def mesh(
+        self,
+        device_type: str,
+        mesh_shape: Sequence[int] | None = None,
+        mesh_dim_names: Sequence[str] | None = None,
+    ) -> DeviceMesh:
+        """A mesh over this world's members, in row-major order. One dimension unless given.
+
+        For a mesh of several dimensions every member must call this, since it founds their groups.
+        """
+        from multiworld._mesh import make_mesh
+
+        return make_mesh(self, device_type, mesh_shape, mesh_dim_names)
+
+    def as_default(self) -> AbstractContextManager[None]:
+        """Makes this world the default group, for the whole process, inside a `with` block.
+
+        It is for the parts of torch that consult the default group whichever group they are given.
+        """
+        return self._group.as_default()
 
     def __enter__(self) -> "World":
         return self

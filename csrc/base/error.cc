@@ -18,7 +18,10 @@ std::string_view nameOf(Cause cause) {
 
 BrokenWorld::BrokenWorld(std::string world, uint64_t epoch, Failure failure)
     : std::runtime_error(
-          concat("world ", quote(world), " broke in epoch ", epoch, ": ", failure.detail)),
+          concat("world ", quote(world), " broke in epoch ", epoch,
+                 // Programs written for Gloo look for this word.
+                 failure.cause == Cause::kTimeout ? " because a timeout expired: " : ": ",
+                 failure.detail)),
       world(std::move(world)),
       epoch(epoch),
       failure(std::move(failure)) {}

@@ -6,13 +6,16 @@
 #include <utility>
 
 #include "base/error.h"
+#include "include/multiworld/errors.h"
 
 namespace multiworld {
 
 // What a failed Work throws. Code that knows only torch sees a DistBackendError.
-struct __attribute__((visibility("default"))) BrokenWorldError : c10::DistBackendError {
-  explicit BrokenWorldError(BrokenWorld cause)
-      : c10::DistBackendError(cause.what(), {}), broken(std::move(cause)) {}
+struct __attribute__((visibility("default"))) BrokenWorldError : mw::BrokenWorldError {
+  explicit BrokenWorldError(BrokenWorld error)
+      : mw::BrokenWorldError(error.what(), error.world, error.epoch, error.failure.ranks,
+                             std::string(nameOf(error.failure.cause))),
+        broken(std::move(error)) {}
 
   BrokenWorld broken;
 };

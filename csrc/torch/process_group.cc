@@ -121,10 +121,6 @@ WorkPtr Group::barrier(const c10d::BarrierOptions& opts) {
              [](auto& /*build*/, size_t) { return RequestBuilder::barrier(); });
 }
 
-void Group::monitoredBarrier(const c10d::BarrierOptions& opts, bool /*waitAllRanks*/) {
-  barrier(opts)->wait();
-}
-
 WorkPtr Group::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
   return run(OpType::BROADCAST, "multiworld:broadcast", opts, tensors, tensors, 1,
              [&](auto& build, size_t) { return build.broadcast(only(tensors), opts.rootRank); });

@@ -1,10 +1,128 @@
+// all_reduce of sparse COO tensors. Every rank gathers all the entries and adds them in rank order,
+// so all get the same bits. How much to receive is known only after a first exchange, and the ranks
+// must issue their collectives in one order, so the call does not return until all is over.
+
+#include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
+#include <ATen/ops/_validate_sparse_coo_tensor_args.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/text.h"
+#include "torch/done_work.h"
+#include "torch/errors.h"
 #include "torch/process_group.h"
 
 namespace multiworld {
+namespace sparse {
+namespace {
+
+// What a rank tells the others before it sends its entries.
+struct Announcement {
+  int64_t entries = 0;
+  std::array<char, 248> call{};  // Must be the same on all ranks.
+
+  std::string described() const { return printable({call.begin(), std::ranges::find(call, 0)}); }
+};
+
+Announcement announce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+  const bool averages = op.op_ == c10d::ReduceOp::AVG;
+  if (op.op_ != c10d::ReduceOp::SUM && !averages) {
+    throw std::invalid_argument("sparse tensors can be reduced only with ReduceOp.SUM or AVG");
+  }
+  if (averages && !tensor.is_floating_point() && !tensor.is_complex()) {
+    throw TypeError(concat("ReduceOp.AVG has no meaning for ", nameOf(dtypeOf(tensor))));
+  }
+  const std::string call =
+      concat("all_reduce(sparse ", nameOf(dtypeOf(tensor)), tensor.sizes(), " with ",
+             tensor.sparse_dim(), " sparse dimensions, ", averages ? "AVG" : "SUM", ")");
+  Announcement own{tensor._nnz()};
+  if (call.size() > own.call.size()) throw std::invalid_argument(call + ": too many dimensions");
+  std::ranges::copy(call, own.call.begin());
+  return own;
+}
+
+// All the ranks' tensors, end to end. They have `rows[rank]` rows each, and are otherwise alike.
+at::Tensor gatherRows(c10d::Backend& backend, const at::Tensor& own,
+                      const std::vector<int64_t>& rows, const c10d::AllgatherOptions& opts) {
+  std::vector<std::vector<at::Tensor>> outputs(1);
+  std::vector<int64_t> shape = own.sizes().vec();
+  for (const int64_t count : rows) {
+    shape[0] = count;
+    outputs[0].push_back(at::empty(shape, own.options()));
+  }
+  std::vector<at::Tensor> inputs{own};
+  backend.allgather(outputs, inputs, opts)->wait();
+  return at::cat(outputs[0]);
+}
+
+// How many entries each rank has. Throws the Fault if the ranks' calls differ.
+std::vector<int64_t> countEntries(c10d::Backend& backend, int size, const Announcement& own,
+                                  const c10d::AllgatherOptions& opts) {
+  const at::Tensor row = at::zeros({1, sizeof own}, at::kByte);
+  std::memcpy(row.data_ptr(), &own, sizeof own);
+  const at::Tensor rows = gatherRows(backend, row, std::vector<int64_t>(size, 1), opts);
+  std::vector<Announcement> all(size);
+  std::memcpy(static_cast<void*>(all.data()), rows.data_ptr(), rows.nbytes());
+
+  std::vector<int64_t> counts;
+  for (int rank = 0; rank < size; ++rank) {
+    if (all[rank].call != all[0].call) {
+      throwMismatch(0, all[0].described(), rank, all[rank].described());
+    }
+    if (all[rank].entries < 0) throwCorrupt(rank, "a negative number of entries");
+    counts.push_back(all[rank].entries);
+  }
+  return counts;
+}
+
+at::Tensor sumOverRanks(c10d::Backend& backend, const at::Tensor& own,
+                        const std::vector<int64_t>& counts, const c10d::AllgatherOptions& opts) {
+  const at::Tensor indices = gatherRows(backend, own._indices().t(), counts, opts).t().contiguous();
+  const at::Tensor values = gatherRows(backend, own._values(), counts, opts);
+  // An index out of range, which torch lets a peer build, must not become a wild write here.
+  at::_validate_sparse_coo_tensor_args(indices, values, own.sizes());
+  return at::_sparse_coo_tensor_with_dims_and_tensors(own.sparse_dim(), own.dense_dim(),
+                                                      own.sizes(), indices, values, own.options())
+      .coalesce();
+}
+
+}  // namespace
+}  // namespace sparse
 
 ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
-    Tensors& /*tensors*/, const c10d::AllreduceOptions& /*opts*/) {
-  throw TypeError("all_reduce needs dense tensors");
+    Tensors& tensors, const c10d::AllreduceOptions& opts) {
+  if (tensors.size() != 1) {
+    throw std::invalid_argument(concat("expected one tensor, not ", tensors.size()));
+  }
+  if (!tensors[0].is_sparse()) return allreduce(tensors, opts);
+
+  const c10::NoGradGuard noAutograd;
+  const std::shared_ptr<Epoch> epoch = world()->epoch();
+  const at::Tensor own = tensors[0].coalesce();
+  const sparse::Announcement announcement = sparse::announce(own, opts.reduceOp);
+  c10d::AllgatherOptions gathering;
+  gathering.timeout = opts.timeout;
+
+  std::exception_ptr error;
+  try {
+    const auto counts = sparse::countEntries(*this, epoch->size(), announcement, gathering);
+    at::Tensor sum = sparse::sumOverRanks(*this, own, counts, gathering);
+    if (opts.reduceOp.op_ == c10d::ReduceOp::AVG) sum.div_(epoch->size());
+    tensors[0].copy_(sum);
+  } catch (const BrokenWorldError&) {
+    error = std::current_exception();
+  } catch (const Fault& fault) {
+    epoch->session().revoke(fault.failure);
+    error = endingOf(*epoch);
+  }
+  return c10::make_intrusive<DoneWork>(epoch->rank(), c10d::OpType::_ALLREDUCE_SPARSE,
+                                       "multiworld:sparse_all_reduce", tensors, error);
 }
 
 }  // namespace multiworld

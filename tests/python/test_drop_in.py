@@ -33,9 +33,8 @@ dist.init_process_group("multiworld", store=dist.HashStore(), rank=0, world_size
 dist.barrier()
 print(dist.get_backend())
 """)
-    assert done.stdout == "['multiworld', 'multiworld._registration']\n[]\nmultiworld\n", (
-        done.stderr
-    )
+    loaded = ["multiworld", "multiworld._registration", "multiworld._stored"]
+    assert done.stdout == f"{loaded}\n[]\nmultiworld\n", done.stderr
 
 
 def test_importing_it_first_registers_it_without_entry_points():

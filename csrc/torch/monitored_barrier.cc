@@ -1,0 +1,48 @@
+// Every barrier names the ranks that are late. This one adds the sentences of Gloo's monitored
+// barrier, which programs and torch's own tests look for in the error.
+
+#include <algorithm>
+
+#include "base/text.h"
+#include "torch/errors.h"
+#include "torch/process_group.h"
+
+namespace multiworld {
+namespace {
+
+std::string monitoredVerdict(int rank, const Failure& failure, bool namesAll) {
+  std::string verdict;
+  if (failure.cause == Cause::kTimeout) {
+    verdict += concat("Rank ", rank, " timed out in monitoredBarrier. ");
+  }
+  if (!failure.ranks.empty()) {
+    const size_t named = namesAll ? failure.ranks.size() : 1;
+    verdict += namesAll ? "Ranks " : "Rank ";
+    for (size_t i = 0; i < named; ++i) verdict += concat(i == 0 ? "" : ", ", failure.ranks[i]);
+    verdict += " failed to pass monitoredBarrier. ";
+  }
+  if (rank != 0 && std::ranges::count(failure.ranks, rank) == 0) {
+    verdict += concat("Rank ", rank,
+                      " successfully reached monitoredBarrier, but received errors while waiting "
+                      "for send/recv from rank 0 and the other members. ");
+  }
+  return concat(verdict, "The cause: ", failure.detail);
+}
+
+}  // namespace
+
+void ProcessGroupMultiWorld::monitoredBarrier(const c10d::BarrierOptions& opts, bool waitAllRanks) {
+  c10d::BarrierOptions bounded = opts;
+  // Elsewhere zero means "not set". Here it means that everyone should have arrived already.
+  if (bounded.timeout.count() == 0) bounded.timeout = std::chrono::milliseconds(1);
+  const int rank = world()->epoch()->rank();
+  try {
+    barrier(bounded)->wait();
+  } catch (const BrokenWorldError& error) {
+    Failure failure = error.broken.failure;
+    failure.detail = monitoredVerdict(rank, failure, waitAllRanks);
+    throw BrokenWorldError(BrokenWorld(error.world, error.epoch, std::move(failure)));
+  }
+}
+
+}  // namespace multiworld

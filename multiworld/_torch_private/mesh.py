@@ -1,0 +1,209 @@
+"""A DeviceMesh that takes its ranks and groups from a world instead of the default group."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch.distributed import _mesh_layout
+from torch.distributed.device_mesh import DeviceMesh
+
+from multiworld import _axes
+from multiworld._axes import Axes, Axis
+from multiworld._torch_private.callers import refuse_lone_checkpoint
+
+Names = tuple[str, ...] | None
+
+
+class Place(Protocol):
+    """One member's place in a world that is known by name."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def identity(self) -> str: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def labels(self) -> list[int]: ...
+    def group_names(self, axes: Axes) -> list[str]: ...
+    def groups(self) -> dict[str, dist.ProcessGroup]: ...
+    def found_together(self, axes: Axes) -> None: ...
+    def reduce(self, device_type: str, shapes: dict[str, Any]) -> tuple[Any, ...]: ...
+
+
+def _layout_of(axes: Axes) -> Any:
+    module: Any = _mesh_layout
+    pairs = [tuple(zip(*axis or [(1, 1)], strict=True)) for axis in axes]
+    if hasattr(module, "_FlatLayout"):
+        return module._MeshLayout([module._FlatLayout(*pair) for pair in pairs])
+    # Torch 2.11 wants plain numbers where a dimension has one stride.
+    sizes, strides = (
+        [each[0] if len(each) == 1 else each for each in side] for side in zip(*pairs, strict=True)
+    )
+    return module._MeshLayout(tuple(sizes), tuple(strides))
+
+
+def _axes_of(layout: Any) -> Axes:
+    return tuple(tuple(layout[i].sizes_and_strides) for i in range(len(layout)))
+
+
+def _refuse_override(overrides: Sequence[tuple[object, object]]) -> None:
+    if any(override != (None, None) for override in overrides):
+        raise ValueError(
+            "backend_override is not possible: a mesh's groups are made like its world"
+        )
+
+
+class WorldMesh(DeviceMesh):
+    """Holds no group: it looks its world up by name whenever torch asks for one.
+
+    Torch caches sharding decisions and compiled graphs by mesh equality, which ignores groups. So
+    the two fields that equality does read and that nothing else needs, `_flatten_rank_map` and
+    `_thread_id`, identify the world and this member's rank in it.
+    """
+
+    def __init__(
+        self,
+        place: Place,
+        device_type: str,
+        axes: Axes,
+        names: Names,
+        root: "WorldMesh | None" = None,
+    ) -> None:
+        layout = _layout_of(axes)
+        self._place, self._axes = place, _axes_of(layout)
+        first = (1 << 30) + zlib.crc32(place.identity.encode()) % (1 << 29)
+        self._flatten_rank_map = marks = tuple(range(first, first + place.size))
+        super().__init__(
+            device_type,
+            mesh_dim_names=names,
+            _init_backend=False,
+            _rank=self.get_rank(),
+            _layout=layout,
+            _rank_map=self._rank_map,
+            _root_mesh=root,
+        )
+        self._flatten_rank_map, self._thread_id = marks, place.rank
+
+    @property
+    def _rank_map(self) -> torch.Tensor:
+        """For the plain mesh that FSDP2 joins two of ours into, where only this reaches.
+
+        That mesh finds its coordinate by the global rank, and still differs from world to world.
+        """
+        marks = list(self._flatten_rank_map)
+        marks[self._place.rank] = self.get_rank()
+        return torch.tensor(marks, dtype=torch.int, device="cpu")
+
+    @_rank_map.setter
+    def _rank_map(self, value: torch.Tensor) -> None:
+        """It follows the default group, so there is nothing to keep."""
+
+    @property
+    def _pg_registry(self) -> dict[str, dist.ProcessGroup]:
+        return self._place.groups()
+
+    @_pg_registry.setter
+    def _pg_registry(self, value: dict[str, dist.ProcessGroup]) -> None:
+        """The world has the groups."""
+
+    @property
+    def _dim_group_names(self) -> list[Any]:  # type: ignore[override]
+        return self._place.group_names(self._axes)
+
+    @property
+    def mesh(self) -> torch.Tensor:
+        labels = self._place.labels()
+        ranks = _axes.ranks_along(sum(self._axes, ()), self._place.rank)
+        mine = torch.tensor([labels[rank] for rank in ranks], dtype=torch.int, device="cpu")
+        return mine.view(self.shape)
+
+    def get_rank(self) -> int:
+        return dist.get_rank() if dist.is_initialized() else self._place.rank
+
+    def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
+        if mesh_dim is None and self.ndim > 1:
+            raise RuntimeError(f"a mesh of {self.ndim} dimensions needs mesh_dim")
+        if not isinstance(mesh_dim, str):
+            axis = self._axes[mesh_dim or 0]
+        elif mesh_dim in (flattened := self._root()._flatten_mapping):
+            axis = _axes_of(flattened[mesh_dim]._layout)[0]
+        else:
+            axis = self._axes[self._get_mesh_dim_by_name(mesh_dim)]
+        return _axes.index_along(axis, self._place.rank)
+
+    def get_coordinate(self) -> tuple[int, ...] | None:
+        if self._place.size > 1 and not dist.is_initialized():
+            refuse_lone_checkpoint(self._place.name)
+        return self._coordinate_on_dim
+
+    def _root(self) -> "WorldMesh":
+        root = self._get_root_mesh()
+        assert isinstance(root, WorldMesh)
+        return root
+
+    def _derive(self, axes: Axes, names: Names) -> "WorldMesh":
+        return WorldMesh(self._place, self._device_type, axes, names, self._root())
+
+    def _create_sub_mesh(self, layout: Any, submesh_dim_names: tuple[str, ...]) -> DeviceMesh:
+        return self._derive(_axes_of(layout), submesh_dim_names)
+
+    def _create_flatten_mesh(
+        self, mesh_dim_name: str | None = None, backend_override: Any = (None, None)
+    ) -> Any:
+        _refuse_override([backend_override])
+        root, name = self._root(), mesh_dim_name or "_".join(self._mesh_dim_names or ())
+        if self._mesh_dim_names == (name,):
+            return self
+        flat = self._derive((_axes.flattened(self._axes),), (name,))
+        if name in (root._mesh_dim_names or ()) or root._flatten_mapping.get(name, flat) != flat:
+            raise ValueError(f"{root} has another dimension named {name!r}")
+        if name not in root._flatten_mapping:
+            self._place.found_together(flat._axes)
+        return root._flatten_mapping.setdefault(name, flat)
+
+    def _create_unflatten_mesh(
+        self,
+        dim: int,
+        mesh_sizes: tuple[int, ...],
+        mesh_dim_names: tuple[str, ...],
+        backend_override: Any = ((None, None),),
+    ) -> DeviceMesh:
+        _refuse_override(backend_override)
+        inner = _axes.row_major(mesh_sizes, self.size(dim))
+        axes, names = list(self._axes), list(self._mesh_dim_names or ())
+        axes[dim : dim + 1] = _axes_of(self._layout[dim].composition(_layout_of(inner)))
+        names[dim : dim + 1] = mesh_dim_names
+        self._place.found_together(tuple(axes))
+        return self._derive(tuple(axes), tuple(names))
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, world={self._place.name!r})"
+
+    def __deepcopy__(self, memo: object) -> "WorldMesh":
+        return self
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        root = self._root()
+        flattened: dict[str, Axis] = {
+            name: _axes_of(flat._layout)[0] for name, flat in root._flatten_mapping.items()
+        }
+        shapes = {
+            "shape": tuple(root.shape),
+            "names": root._mesh_dim_names,
+            "flattened": flattened,
+            "view": None if self is root else (self._axes, self._mesh_dim_names),
+        }
+        return self._place.reduce(self._device_type, shapes)
+
+    @staticmethod
+    def restored(place: Place, device_type: str, shapes: dict[str, Any]) -> "WorldMesh":
+        """The inverse of pickling. It founds no group, since the other members may not call it."""
+        axes = _axes.row_major(shapes["shape"], place.size)
+        root = WorldMesh(place, device_type, axes, shapes["names"])
+        for name, axis in shapes["flattened"].items():
+            root._flatten_mapping[name] = root._derive((axis,), (name,))
+        return root if shapes["view"] is None else root._derive(*shapes["view"])
