@@ -20,6 +20,8 @@ def watch_for_exit() -> None:
         return
     _watched_pid = os.getpid()
     atexit.register(C.stop_callbacks)
+    # This runs first. CUDA is unloaded before the worlds are left, so its work must end earlier.
+    atexit.register(C.stop_nccl)
     # A multiprocessing child ends in os._exit, and runs only these finalizers first.
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _after_target, exitpriority=-100)

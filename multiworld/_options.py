@@ -103,6 +103,12 @@ def integer(name: str, value: Any, *, lowest: int, highest: int = 65536) -> int:
     return operator.index(value)
 
 
+def wait_limit(timeout: Seconds | None) -> timedelta:
+    """As c10d's waits take it: zero stands for no limit."""
+    seconds = math.inf if timeout is None else _seconds("timeout", timeout)
+    return timedelta(seconds=seconds if seconds < 1e9 else 0)
+
+
 def _parsed(name: str, value: Any, number: type) -> Any:
     """Reads a number from the environment. An argument must be one already."""
     if not name.isupper():

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld._errors import BrokenWorldError
 from multiworld._groups import Backend, Group
-from multiworld._options import Settings
+from multiworld._options import Seconds, Settings, wait_limit
 
 
 class World:
@@ -45,7 +45,9 @@ class World:
 
     @property
     def device(self) -> torch.device | None:
-        return self._settings.device
+        """The GPU that this member uses here: the one given, or that of its first CUDA tensor."""
+        index = self._backend.device
+        return self._settings.device if index is None else torch.device("cuda", index)
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -88,6 +90,15 @@ class World:
         """
         self._core.destroy()
         self._group.release()
+
+    def synchronize(self, timeout: Seconds | None = None) -> None:
+        """Waits on the host for every operation that has been issued in this epoch.
+
+        Raises:
+            BrokenWorldError: The epoch is broken, so the outputs may be garbage.
+            TimeoutError: `timeout` passed first. The operations go on.
+        """
+        self._backend.synchronize(wait_limit(timeout))
 
     def stats(self) -> dict[str, Any]:
         """Counts for this epoch, and the transport to each peer that has been talked to."""
