@@ -1,0 +1,105 @@
+#include "nccl/api.h"
+
+#include <dlfcn.h>
+
+#include <cstdlib>
+#include <initializer_list>
+#include <stdexcept>
+
+#include "base/text.h"
+
+namespace multiworld::nccl {
+namespace {
+
+constexpr const char* kRemedy =
+    ". Use a CUDA build of torch with nvidia-nccl-cu12 or nvidia-nccl-cu13 2.28 or later, or name "
+    "a libnccl.so.2 in MULTIWORLD_NCCL_LIBRARY, or do without NCCL by transport=\"host\"";
+
+// Opens `chosen`, or else finds one of `names` among the libraries that are loaded already. Another
+// copy than torch's could be built for another CUDA.
+void* openLibrary(const std::string& chosen, std::initializer_list<const char*> names,
+                  const char* remedy) {
+  if (!chosen.empty()) {
+    if (void* library = dlopen(chosen.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message per thread.
+    throw std::runtime_error(concat("cannot load ", quote(chosen), ": ", dlerror(), remedy));
+  }
+  for (const char* name : names) {
+    if (void* library = dlopen(name, RTLD_NOW | RTLD_NOLOAD)) return library;
+  }
+  throw std::runtime_error(concat("torch has not loaded ", *names.begin(), remedy));
+}
+
+template <typename Function>
+void resolve(void* library, const char* name, Function& function, const char* remedy) {
+  function = reinterpret_cast<Function>(dlsym(library, name));
+  if (function == nullptr) throw std::runtime_error(concat("the library lacks ", name, remedy));
+}
+
+std::string pathOf(auto* function) {
+  Dl_info info{};
+  return dladdr(reinterpret_cast<void*>(function), &info) != 0 ? info.dli_fname : "";
+}
+
+#define MULTIWORLD_RESOLVE(name, ...) resolve(library, #name, api.name, remedy);
+
+Nccl loadNccl() {
+  const char* const remedy = kRemedy;
+  const char* const chosen = std::getenv("MULTIWORLD_NCCL_LIBRARY");  // NOLINT(concurrency-*)
+  void* const library = openLibrary(chosen != nullptr ? chosen : "", {"libnccl.so.2"}, remedy);
+  Nccl api;
+  MULTIWORLD_NCCL_FUNCTIONS(MULTIWORLD_RESOLVE)
+  api.path = pathOf(api.ncclGetVersion);
+  api.ncclGetVersion(&api.version);
+  if (api.version < kOldestVersion) {
+    throw std::runtime_error(
+        concat("NCCL ", describeVersion(api.version), " at ", api.path, " is too old", remedy));
+  }
+  return api;
+}
+
+Cuda loadCuda(const std::string& instead) {
+  const char* const remedy = ". CUDA tensors need a torch that is built for CUDA 12 or 13";
+  void* const library = openLibrary(instead, {"libcudart.so.13", "libcudart.so.12"}, remedy);
+  Cuda api;
+  MULTIWORLD_CUDA_FUNCTIONS(MULTIWORLD_RESOLVE)
+  api.path = pathOf(api.cudaSetDevice);
+  return api;
+}
+
+}  // namespace
+
+// Neither is destroyed, since the engine's threads may outlive main.
+const Nccl& Nccl::get() {
+  static const Nccl& api = *new Nccl(loadNccl());
+  return api;
+}
+
+const Cuda& Cuda::get(const std::string& instead) {
+  static const Cuda& api = *new Cuda(loadCuda(instead));
+  return api;
+}
+
+std::string Nccl::describe(Result result) const {
+  const char* const last = ncclGetLastError(nullptr);
+  const bool hasDetail = last != nullptr && *last != '\0';
+  return concat(ncclGetErrorString(result), hasDetail ? concat(" (", printable(last), ")") : "");
+}
+
+void Cuda::check(int status, const char* action) const {
+  if (status == 0) return;
+  cudaGetLastError();  // Or torch would blame its next kernel.
+  throw std::runtime_error(concat("cannot ", action, ": ", cudaGetErrorString(status)));
+}
+
+void Cuda::adoptThread(int device) const {
+  check(cudaSetDevice(device), "select the world's CUDA device");
+  int mode = kCudaCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode), "set CUDA's capture mode");
+}
+
+std::string describeVersion(int version) {
+  return concat(version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
+
+}  // namespace multiworld::nccl

@@ -1,0 +1,130 @@
+#pragma once
+
+// The parts of NCCL and of the CUDA runtime that the engine calls. They are declared here and
+// loaded at run time, so that one build serves every torch and needs no toolkit.
+// tests/nccl/declarations.cc compares all of this with the real headers.
+
+#include <climits>
+#include <cstddef>
+#include <string>
+
+#include "nccl/limits.h"
+
+namespace multiworld::nccl {
+
+using CommHandle = void*;
+using StreamHandle = void*;
+using EventHandle = void*;
+
+// NOLINTBEGIN(performance-enum-size): the sizes are NCCL's.
+enum class Result : int { kSuccess = 0, kInProgress = 7 };
+enum class Op : int { kSum = 0, kProduct = 1, kMax = 2, kMin = 3, kAvg = 4 };
+enum class Type : int {
+  kInt8 = 0,
+  kUInt8 = 1,
+  kInt32 = 2,
+  kUInt32 = 3,
+  kInt64 = 4,
+  kUInt64 = 5,
+  kFloat16 = 6,
+  kFloat32 = 7,
+  kFloat64 = 8,
+  kBFloat16 = 9,
+};
+// NOLINTEND(performance-enum-size)
+
+struct UniqueId {
+  char bytes[128];
+};
+
+// The layout of release 2.17. Later ones copy it over their own defaults.
+struct Config {
+  size_t size = sizeof(Config);
+  unsigned magic = 0xcafebeef;
+  unsigned version = 21700;
+  int blocking = 0;
+  int cgaClusterSize = INT_MIN;
+  int minCTAs = INT_MIN;
+  int maxCTAs = kMostChannels;
+  const char* netName = nullptr;
+};
+
+inline constexpr int kCudaNotReady = 600;
+inline constexpr unsigned kCudaStreamNonBlocking = 1;
+inline constexpr unsigned kCudaEventDisableTiming = 2;
+inline constexpr int kCudaCaptureModeRelaxed = 2;
+
+#define MULTIWORLD_NCCL_FUNCTIONS(X)                                                           \
+  X(ncclGetVersion, Result, int*)                                                              \
+  X(ncclGetErrorString, const char*, Result)                                                   \
+  X(ncclGetLastError, const char*, CommHandle)                                                 \
+  X(ncclGetUniqueId, Result, UniqueId*)                                                        \
+  X(ncclCommInitRankConfig, Result, CommHandle*, int, UniqueId, int, Config*)                  \
+  X(ncclCommGetAsyncError, Result, CommHandle, Result*)                                        \
+  X(ncclCommAbort, Result, CommHandle)                                                         \
+  X(ncclGroupStart, Result, void)                                                              \
+  X(ncclGroupEnd, Result, void)                                                                \
+  X(ncclAllReduce, Result, const void*, void*, size_t, Type, Op, CommHandle, StreamHandle)     \
+  X(ncclBroadcast, Result, const void*, void*, size_t, Type, int, CommHandle, StreamHandle)    \
+  X(ncclReduce, Result, const void*, void*, size_t, Type, Op, int, CommHandle, StreamHandle)   \
+  X(ncclAllGather, Result, const void*, void*, size_t, Type, CommHandle, StreamHandle)         \
+  X(ncclReduceScatter, Result, const void*, void*, size_t, Type, Op, CommHandle, StreamHandle) \
+  X(ncclSend, Result, const void*, size_t, Type, int, CommHandle, StreamHandle)                \
+  X(ncclRecv, Result, void*, size_t, Type, int, CommHandle, StreamHandle)
+
+#define MULTIWORLD_CUDA_FUNCTIONS(X)                               \
+  X(cudaGetErrorString, const char*, int)                          \
+  X(cudaGetLastError, int, void)                                   \
+  X(cudaGetDeviceCount, int, int*)                                 \
+  X(cudaGetDevice, int, int*)                                      \
+  X(cudaSetDevice, int, int)                                       \
+  X(cudaDeviceGetPCIBusId, int, char*, int, int)                   \
+  X(cudaThreadExchangeStreamCaptureMode, int, int*)                \
+  X(cudaStreamCreateWithFlags, int, StreamHandle*, unsigned)       \
+  X(cudaStreamDestroy, int, StreamHandle)                          \
+  X(cudaStreamSynchronize, int, StreamHandle)                      \
+  X(cudaStreamIsCapturing, int, StreamHandle, int*)                \
+  X(cudaStreamWaitEvent, int, StreamHandle, EventHandle, unsigned) \
+  X(cudaEventCreateWithFlags, int, EventHandle*, unsigned)         \
+  X(cudaEventDestroy, int, EventHandle)                            \
+  X(cudaEventRecord, int, EventHandle, StreamHandle)               \
+  X(cudaEventQuery, int, EventHandle)
+
+// NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration.
+#define MULTIWORLD_DECLARE(name, returned, ...) returned (*name)(__VA_ARGS__) = nullptr;
+
+// The loaders throw std::runtime_error that says how to mend the installation. A library that has
+// loaded stays for good.
+struct Nccl {
+  // The one that MULTIWORLD_NCCL_LIBRARY names, or else the one that torch loaded.
+  static const Nccl& get();
+
+  // Such as "unhandled system error (connection closed by remote peer)".
+  std::string describe(Result result) const;
+
+  std::string path;
+  int version = 0;
+  MULTIWORLD_NCCL_FUNCTIONS(MULTIWORLD_DECLARE)
+};
+
+struct Cuda {
+  // The one that torch loaded. Only the first call that succeeds looks at `instead`.
+  static const Cuda& get(const std::string& instead = {});
+
+  // Throws std::runtime_error unless `status` is success. `action` completes "cannot ...".
+  void check(int status, const char* action) const;
+
+  // For the engine's own threads. Without the first part CUDA would make a context on device 0,
+  // and without the second a query would spoil a graph that another thread is capturing.
+  void adoptThread(int device) const;
+
+  std::string path;
+  MULTIWORLD_CUDA_FUNCTIONS(MULTIWORLD_DECLARE)
+};
+
+#undef MULTIWORLD_DECLARE
+
+// "2.28.9" for 22809.
+std::string describeVersion(int version);
+
+}  // namespace multiworld::nccl
