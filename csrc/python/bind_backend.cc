@@ -1,9 +1,47 @@
+#include "io/address.h"
+#include "nccl/poller.h"
 #include "python/bindings.h"
 #include "torch/process_group.h"
 
 namespace multiworld::python {
+namespace {
+
+using Group = ProcessGroupMultiWorld;
+
+void releasingGil(const std::function<void()>& wait) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check() != 0) released.emplace();
+  wait();
+}
+
+void bindNccl(py::module_& module) {
+  module.def("load_nccl", [] {
+    const nccl::Nccl& library = nccl::Nccl::get();
+    return std::pair(library.path, nccl::describeVersion(library.version));
+  });
+  module.def("load_cuda", [](const std::string& instead) { return nccl::Cuda::get(instead).path; });
+  module.def("imitate_gpu", [](bool imitated) { gpu::imitated = imitated; });
+  module.def(
+      "stop_nccl",
+      [] {
+        if (nccl::Poller* poller = nccl::Poller::existing()) poller->stop();
+      },
+      WithoutGil());
+}
+
+void bindAddresses(py::module_& module) {
+  module.def("ip_of_interface", &ipOfInterface, WithoutGil());
+  module.def("ip_towards", &ipTowards, WithoutGil());
+  module.def("ip_of_this_host", &ipOfThisHost, WithoutGil());
+}
+
+}  // namespace
 
 void bindBackend(py::module_& module) {
+  withoutInterpreter = releasingGil;
+  bindNccl(module);
+  bindAddresses(module);
+
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
   py::class_<ProcessGroupMultiWorld, c10::intrusive_ptr<ProcessGroupMultiWorld>>(
       module, "ProcessGroupMultiWorld", base)
@@ -11,10 +49,30 @@ void bindBackend(py::module_& module) {
       .def_property_readonly("world", &ProcessGroupMultiWorld::world)
       .def_property_readonly("options", &ProcessGroupMultiWorld::getBackendOptions)
       .def("get_error", &ProcessGroupMultiWorld::getError)
-      .def("_set_default_timeout", &ProcessGroupMultiWorld::setTimeout);
+      .def("_set_default_timeout", &ProcessGroupMultiWorld::setTimeout)
+      .def_property_readonly("device", [](Group& group) { return group.dispatcher().device(); })
+      .def("stage_through_host", [](Group& group) { group.dispatcher().stageThroughHost(); })
+      .def(
+          "bind", [](Group& group, int device) { group.dispatcher().bind(device); }, WithoutGil())
+      .def(
+          "connect", [](Group& group, bool wait) { group.dispatcher().connect(wait); },
+          WithoutGil())
+      .def(
+          "synchronize",
+          [](Group& group, std::chrono::milliseconds timeout) {
+            group.dispatcher().synchronize(Patience(timeout));
+          },
+          WithoutGil())
+      // Torch calls this on those who stay out of a new group. Every world has a communicator of
+      // its own, so they have no part to play.
+      .def("perform_nocolor_split", [](Group& /*group*/, const py::object& /*device*/) {});
 
   module.def(
-      "cancel", [](c10d::Work& work) { return dynamic_cast<HostWork&>(work).cancel(); },
+      "cancel",
+      [](c10d::Work& work) {
+        auto* const host = dynamic_cast<HostWork*>(&work);
+        return host != nullptr && host->cancel();
+      },
       WithoutGil());
 }
 

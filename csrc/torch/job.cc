@@ -1,6 +1,6 @@
 #include "torch/job.h"
 
-#include "torch/errors.h"
+#include "torch/waiting.h"
 
 namespace multiworld {
 
@@ -17,17 +17,9 @@ bool Job::cancel() const {
 }
 
 std::exception_ptr Job::conclude() {
-  if (!operation_->error()) {
-    if (needsUnpacking()) std::call_once(unpacked_, [this] { staging_.unpack(); });
-    return nullptr;
-  }
-  try {
-    std::rethrow_exception(operation_->error());
-  } catch (const BrokenWorld& broken) {
-    return std::make_exception_ptr(BrokenWorldError(broken));
-  } catch (...) {
-    return std::current_exception();
-  }
+  if (operation_->error()) return errorOf(*operation_);
+  if (needsUnpacking()) std::call_once(unpacked_, [this] { staging_.unpack(); });
+  return nullptr;
 }
 
 void Job::follow(std::function<void()> then) {

@@ -22,6 +22,7 @@ class Job : public std::enable_shared_from_this<Job> {
   const Epoch& epoch() const { return *epoch_; }
   const Operation& operation() const { return *operation_; }
   bool needsUnpacking() const { return staging_.needsUnpacking(); }
+  std::optional<int> stagedFrom() const { return staging_.stagedFrom(); }
 
   // Both return whether the operation is done.
   bool poll() const { return host().poll(*operation_); }

@@ -21,11 +21,13 @@ void requireSameLength(size_t outputs, size_t inputs) {
   throw std::invalid_argument(concat("there are ", inputs, " inputs but ", outputs, " outputs"));
 }
 
-void requireHost(c10::ArrayRef<at::Tensor> tensors) {
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.is_cpu()) continue;
-    throw std::invalid_argument(concat("this world cannot move tensors on ", tensor.device()));
+NcclBatch batchOf(c10::SmallVectorImpl<Request>& requests) {
+  NcclBatch batch;
+  for (auto& [call, staging, flat] : requests) {
+    batch.entries.emplace_back(nccl::Collective{std::move(call), flat});
+    batch.stagings.push_back(std::move(staging));
   }
+  return batch;
 }
 
 Group::Tensors flattened(const Group::TensorLists& lists) {
@@ -43,65 +45,67 @@ Group::ProcessGroupMultiWorld(std::shared_ptr<World> world)
 
 WorkPtr Group::run(OpType type, const char* title, const auto& opts,
                    c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count,
-                   const auto& build) {
-  requireHost(inputs);
-  requireHost(outputs);
+                   const auto& build) try {
+  const Route route = dispatcher_.route(inputs, outputs);
   const std::shared_ptr<Epoch> epoch = world_->epoch();
-  const RequestBuilder builder({epoch->rank(), epoch->size()});
+  const RequestBuilder builder({epoch->rank(), epoch->size()}, route);
   c10::SmallVector<Request, 1> requests;
   for (size_t i = 0; i < count; ++i) requests.push_back(build(builder, i));
 
   const Duration timeout =
       opts.timeout.count() > 0 ? fromMilliseconds(opts.timeout) : world_->timeout();
-  HostWork::Jobs jobs;
-  for (auto& [call, staging] : requests) {
-    jobs.push_back(std::make_shared<Job>(epoch, epoch->host().run(std::move(call), timeout),
-                                         std::move(staging)));
+  if (route == Route::kNccl) {
+    return dispatcher_.issue(epoch, type, title, inputs, std::move(outputs), batchOf(requests),
+                             timeout);
   }
-  return issued(c10::make_intrusive<HostWork>(epoch->rank(), type, title, inputs, std::move(jobs),
-                                              std::move(outputs)));
+  HostWork::Jobs jobs;
+  for (Request& request : requests) {
+    jobs.push_back(std::make_shared<Job>(epoch, epoch->host().run(std::move(request.call), timeout),
+                                         std::move(request.staging)));
+  }
+  return dispatcher_.issued(c10::make_intrusive<HostWork>(epoch->rank(), type, title, inputs,
+                                                          std::move(jobs), std::move(outputs)));
+} catch (...) {
+  dispatcher_.dropBatch();
+  throw;
 }
 
 WorkPtr Group::post(OpType type, const char* title, Tensors& tensors, std::optional<int> peer,
-                    int tag) {
-  requireHost(tensors);
+                    int tag) try {
+  const Route route = dispatcher_.route(tensors, {});
   const std::shared_ptr<Epoch> epoch = world_->epoch();
   const bool outgoing = type == OpType::SEND;
   const at::Tensor& tensor = only(tensors);
-  Staging staging;
-  auto message = std::make_shared<transport::Message>(
-      outgoing,
-      peer ? checkedRank(*peer, epoch->size(), outgoing ? "destination" : "source")
-           : transport::kAnySource,
-      tag, dtypeOf(tensor), outgoing ? staging.input(tensor) : staging.output(tensor));
+  if (nccl::isReservedTag(tag)) throw std::invalid_argument(concat("tag ", tag, " is reserved"));
+  if (route == Route::kNccl && !peer) {
+    throw std::invalid_argument(
+        "NCCL cannot receive from any source: name one, or use transport=\"host\"");
+  }
+  const int rank = peer ? checkedRank(*peer, epoch->size(), outgoing ? "destination" : "source")
+                        : transport::kAnySource;
+  Staging staging(route);
+  const Bytes buffer = outgoing ? staging.input(tensor) : staging.output(tensor);
+  if (route == Route::kNccl) {
+    return dispatcher_.issue(
+        epoch, type, title, tensors, tensors,
+        {{nccl::Transfer{outgoing, rank, tag, dtypeOf(tensor), buffer}}, {std::move(staging)}},
+        world_->timeout());
+  }
+  auto message = std::make_shared<transport::Message>(outgoing, rank, tag, dtypeOf(tensor), buffer);
   epoch->host().post(message, world_->timeout());
-  return issued(c10::make_intrusive<HostWork>(
+  return dispatcher_.issued(c10::make_intrusive<HostWork>(
       epoch->rank(), type, title, tensors,
       HostWork::Jobs{std::make_shared<Job>(epoch, std::move(message), std::move(staging))},
       tensors));
+} catch (...) {
+  dispatcher_.dropBatch();
+  throw;
 }
 
-WorkPtr Group::issued(c10::intrusive_ptr<HostWork> work) {
-  const std::lock_guard lock(batchMutex_);
-  if (batch_) {
-    batch_->jobs.append(work->jobs());
-    batch_->outputs.insert(batch_->outputs.end(), work->outputs().begin(), work->outputs().end());
-  }
-  return work;
-}
-
-void Group::startCoalescing() {
-  std::optional<Batch> unfinished;  // Its tensors are released outside the lock.
-  const std::lock_guard lock(batchMutex_);
-  unfinished = std::exchange(batch_, Batch{});
-}
-
-WorkPtr Group::endCoalescing() {
-  std::unique_lock lock(batchMutex_);
-  Batch batch = std::exchange(batch_, std::nullopt).value_or(Batch{});
-  lock.unlock();
-  return c10::make_intrusive<HostWork>(world_->epoch()->rank(), OpType::COALESCED, nullptr,
-                                       Tensors(), std::move(batch.jobs), std::move(batch.outputs));
+void Group::eagerConnectSingleDevice(at::Device device) {
+  if (!device.is_cuda()) return;
+  dispatcher_.bind(device.index());
+  dispatcher_.connect(true);
 }
 
 WorkPtr Group::send(Tensors& tensors, int destination, int tag) {
@@ -116,7 +120,10 @@ WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
   return post(OpType::RECVANYSOURCE, "multiworld:recvAnySource", tensors, std::nullopt, tag);
 }
 
+// It runs on the host. As with torch's NCCL backend, no rank passes a synchronous one before every
+// rank's earlier collectives and current stream are done.
 WorkPtr Group::barrier(const c10d::BarrierOptions& opts) {
+  if (!opts.asyncOp) dispatcher_.drainGpu();
   return run(OpType::BARRIER, "multiworld:barrier", opts, {}, {}, 1,
              [](auto& /*build*/, size_t) { return RequestBuilder::barrier(); });
 }

@@ -1,13 +1,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
+#include "torch/dispatcher.h"
 #include "torch/requests.h"
-#include "torch/work.h"
 #include "world/world.h"
 
 namespace multiworld {
@@ -27,6 +26,7 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   explicit ProcessGroupMultiWorld(std::shared_ptr<World> world);
 
   const std::shared_ptr<World>& world() const { return world_; }
+  Dispatcher& dispatcher() { return dispatcher_; }
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return kName; }
@@ -74,9 +74,13 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
       const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
       const c10::intrusive_ptr<c10d::Backend::Options>& opts) override;
 
+  // Torch connects a backend for `device_id=` only if it can split.
+  bool supportsSplitting() const override { return true; }
+  void eagerConnectSingleDevice(at::Device device) override;
+
   bool supportsCoalescing() const override { return true; }
-  void startCoalescing() override;
-  WorkPtr endCoalescing() override;
+  void startCoalescing() override { dispatcher_.startBatch(); }
+  WorkPtr endCoalescing() override { return dispatcher_.endBatch(); }
 
   // Every epoch counts from 0, so there is nothing to agree on.
   void setSequenceNumberForGroup() override {}
@@ -88,22 +92,14 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   void shutdown() override;
 
  private:
-  // The work since startCoalescing().
-  struct Batch {
-    HostWork::Jobs jobs;
-    Tensors outputs;
-  };
-
   // Runs `count` collectives, made by `build(builder, index)`, once all have proved valid.
   WorkPtr run(c10d::OpType type, const char* title, const auto& opts,
               c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count, const auto& build);
   WorkPtr post(c10d::OpType type, const char* title, Tensors& tensors, std::optional<int> peer,
                int tag);
-  WorkPtr issued(c10::intrusive_ptr<HostWork> work);
 
   const std::shared_ptr<World> world_;
-  std::mutex batchMutex_;
-  std::optional<Batch> batch_;
+  Dispatcher dispatcher_{*world_};
 };
 
 }  // namespace multiworld

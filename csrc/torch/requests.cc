@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "nccl/task.h"
 
 namespace multiworld {
 namespace {
@@ -59,7 +60,7 @@ int checkedRank(int64_t rank, int size, const char* role) {
 }
 
 Request RequestBuilder::broadcast(const at::Tensor& tensor, int64_t root) const {
-  Request request{{Kind::kBroadcast, dtypeOf(tensor)}};
+  Request request = begin(Kind::kBroadcast, dtypeOf(tensor));
   request.call.root = checkedRank(root, team_.size, "source");
   request.call.own =
       root == team_.rank ? request.staging.input(tensor) : request.staging.output(tensor);
@@ -82,7 +83,7 @@ Request RequestBuilder::reduce(const at::Tensor& tensor, const c10d::ReduceOp& o
 }
 
 Request RequestBuilder::gather(Tensors outputs, const at::Tensor& input, int64_t root) const {
-  Request request{{Kind::kGather, dtypeOf(input)}};
+  Request request = begin(Kind::kGather, dtypeOf(input));
   Call& call = request.call;
   call.root = checkedRank(root, team_.size, "destination");
   call.own = request.staging.input(input);
@@ -94,7 +95,7 @@ Request RequestBuilder::gather(Tensors outputs, const at::Tensor& input, int64_t
 }
 
 Request RequestBuilder::scatter(const at::Tensor& output, Tensors inputs, int64_t root) const {
-  Request request{{Kind::kScatter, dtypeOf(output)}};
+  Request request = begin(Kind::kScatter, dtypeOf(output));
   Call& call = request.call;
   call.root = checkedRank(root, team_.size, "source");
   call.own = request.staging.output(output);
@@ -104,7 +105,7 @@ Request RequestBuilder::scatter(const at::Tensor& output, Tensors inputs, int64_
 }
 
 Request RequestBuilder::allGather(Tensors outputs, const at::Tensor& input) const {
-  Request request{{Kind::kAllGather, dtypeOf(input)}};
+  Request request = begin(Kind::kAllGather, dtypeOf(input));
   Call& call = request.call;
   call.own = request.staging.input(input);
   call.received = stageEach(request, &Staging::output, outputs);
@@ -113,12 +114,13 @@ Request RequestBuilder::allGather(Tensors outputs, const at::Tensor& input) cons
 }
 
 Request RequestBuilder::allGatherFlat(const at::Tensor& output, const at::Tensor& input) const {
-  Request request{{Kind::kAllGather, dtypeOf(input)}};
+  Request request = begin(Kind::kAllGather, dtypeOf(input));
   Call& call = request.call;
   call.own = request.staging.input(input);
   const Bytes all = request.staging.output(output);
   requireElements(call, all, call.own.size() * team_.size, "its output");
   call.received = equalBlocks(all, team_.size);
+  request.flat = true;
   return finished(std::move(request));
 }
 
@@ -139,12 +141,13 @@ Request RequestBuilder::reduceScatterFlat(const at::Tensor& output, const at::Te
   call.own = request.staging.output(output);
   const Bytes all = request.staging.input(input);
   requireElements(call, all, call.own.size() * team_.size, "its input");
-  call.sent = equalBlocks(all, team_.size);
-  return finished(std::move(request));
+  call.sent = equalBlocks(request.staging.separateWhole(all, call.own, team_.rank), team_.size);
+  request.flat = true;
+  return request;
 }
 
 Request RequestBuilder::allToAll(Tensors outputs, Tensors inputs) const {
-  Request request{{Kind::kAllToAll}};
+  Request request = begin(Kind::kAllToAll, DType::kOpaque);
   Call& call = request.call;
   call.sent = stageEach(request, &Staging::input, inputs);
   call.received = stageEach(request, &Staging::output, outputs);
@@ -157,7 +160,7 @@ Request RequestBuilder::allToAll(Tensors outputs, Tensors inputs) const {
 Request RequestBuilder::allToAllFlat(const at::Tensor& output, const at::Tensor& input,
                                      c10::IntArrayRef outputSplits,
                                      c10::IntArrayRef inputSplits) const {
-  Request request{{Kind::kAllToAll, dtypeOf(input)}};
+  Request request = begin(Kind::kAllToAll, dtypeOf(input));
   Call& call = request.call;
   call.sent = cut(request.staging.input(input), input, inputSplits);
   call.received = cut(request.staging.output(output), output, outputSplits);
@@ -168,18 +171,30 @@ Request RequestBuilder::allToAllFlat(const at::Tensor& output, const at::Tensor&
 
 Request RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
                                  const c10d::ReduceOp& op) const {
-  Request request{{kind, dtypeOf(tensor), reductionOf(op)}};
+  Request request = begin(kind, dtypeOf(tensor));
   Call& call = request.call;
+  call.reduction = reductionOf(op);
   // These are reduced in a wider copy, so that the one rounding is torch's own.
   const bool complex32 = call.dtype == DType::kComplex32;
   if (complex32 || (call.dtype >= DType::kFloat8E4M3 && call.dtype <= DType::kFloat8E5M2Fnuz)) {
     call.original = std::exchange(call.dtype, complex32 ? DType::kComplex64 : DType::kFloat32);
     request.staging.convertTo(complex32 ? at::kComplexFloat : at::kFloat);
   }
+  const bool overNccl = route_ == Route::kNccl;
+  if (overNccl && (call.dtype == DType::kInt16 || call.dtype == DType::kUInt16)) {
+    call.original = std::exchange(call.dtype, DType::kInt32);  // NCCL has no 16-bit integers.
+    request.staging.convertTo(at::kInt);
+  }
+
   const bool scales = op.op_ == c10d::ReduceOp::PREMUL_SUM;
-  if (collectives::kernelsFor(call.dtype, scales ? Reduction::kAvg : call.reduction).size == 0) {
-    throw TypeError(concat("ReduceOp.", scales ? "PREMUL_SUM" : nameOf(call.reduction),
-                           " has no meaning for ", nameOf(dtypeOf(tensor))));
+  const bool hostCan =
+      collectives::kernelsFor(call.dtype, scales ? Reduction::kAvg : call.reduction).size != 0;
+  if (overNccl && !scales ? !nccl::canReduce(call.dtype, call.reduction) : !hostCan) {
+    const std::string_view name = scales ? "PREMUL_SUM" : nameOf(call.reduction);
+    const std::string_view dtype = nameOf(dtypeOf(tensor));
+    throw TypeError(hostCan ? concat("NCCL has no ReduceOp.", name, " for ", dtype,
+                                     ": use CPU tensors, or transport=\"host\"")
+                            : concat("ReduceOp.", name, " has no meaning for ", dtype));
   }
   if (scales) request.staging.scaleBy(factorOf(op));
   return request;

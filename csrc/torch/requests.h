@@ -16,6 +16,7 @@ namespace multiworld {
 struct Request {
   collectives::Call call;
   Staging staging{};
+  bool flat = false;  // As in nccl::Collective.
 };
 
 // Throws unless `rank`, which a message calls `role`, is one of `size`.
@@ -25,7 +26,8 @@ class RequestBuilder {
  public:
   using Tensors = c10::ArrayRef<at::Tensor>;
 
-  explicit RequestBuilder(collectives::Team team) : team_(team) {}
+  explicit RequestBuilder(collectives::Team team, Route route = Route::kHost)
+      : team_(team), route_(route) {}
 
   static Request barrier() { return {{collectives::Kind::kBarrier}}; }
   Request broadcast(const at::Tensor& tensor, int64_t root) const;
@@ -49,6 +51,9 @@ class RequestBuilder {
  private:
   using Stage = Bytes (Staging::*)(const at::Tensor&);
 
+  Request begin(collectives::Kind kind, DType dtype) const {
+    return {{kind, dtype}, Staging(route_)};
+  }
   Request reducing(collectives::Kind kind, const at::Tensor& tensor,
                    const c10d::ReduceOp& op) const;
   std::vector<Bytes> stageEach(Request& request, Stage stage, Tensors tensors) const;
@@ -56,6 +61,7 @@ class RequestBuilder {
   Request finished(Request request) const;
 
   collectives::Team team_;
+  Route route_;
 };
 
 }  // namespace multiworld

@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
 
 #include <algorithm>
 
@@ -76,16 +77,30 @@ void Staging::check(const at::Tensor& tensor, bool written) {
 Bytes Staging::stage(const at::Tensor& tensor, bool read, bool written) {
   check(tensor, written);
   const bool scaled = read && factor_.defined();
-  if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() && !converted_ && !scaled) {
+  if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() && !converted_ && !scaled &&
+      route_ != Route::kStaged) {
     return memoryOf(held_.emplace_back(tensor));
   }
   const c10::InferenceMode noAutograd;
-  const at::Tensor packed =
-      at::empty(tensor.sizes(), tensor.options().dtype(converted_.value_or(tensor.scalar_type())));
+  const at::Tensor packed = bufferFor(tensor);
   if (read) packed.copy_(tensor);
-  if (scaled) packed.mul_(factor_);
+  if (scaled) packed.mul_(factor_.is_cpu() ? factor_ : factor_.to(packed.device()));
   if (written) packedOutputs_.emplace_back(tensor, packed);
   return memoryOf(held_.emplace_back(packed));
+}
+
+at::Tensor Staging::bufferFor(const at::Tensor& tensor) {
+  const at::ScalarType dtype = converted_.value_or(tensor.scalar_type());
+  if (route_ != Route::kStaged) return at::empty(tensor.sizes(), tensor.options().dtype(dtype));
+  const int device = gpu::deviceOf(tensor);
+  const gpu::DeviceScope scope(device);  // Pinning needs a context, and would take device 0's.
+  origin_ = {device, gpu::Stream::current(device).torch};
+  return gpu::emptyPinned(tensor.sizes(), dtype);
+}
+
+Bytes Staging::separateWhole(Bytes input, Bytes output, int rank) {
+  const bool inPlace = output.data() == input.data() + rank * output.size();
+  return overlap(input, output) && !inPlace ? copyOf(input) : input;
 }
 
 void Staging::separate(collectives::Call& call, int rank) {
@@ -114,13 +129,17 @@ void Staging::separate(collectives::Call& call, int rank) {
 Bytes Staging::copyOf(Bytes block) {
   const c10::InferenceMode noAutograd;
   const at::Tensor view = at::from_blob(block.data(), {std::ssize(block)},
-                                        at::TensorOptions(at::kByte).device(first_.device()));
+                                        at::TensorOptions(at::kByte).device(held_[0].device()));
   return memoryOf(held_.emplace_back(view.clone()));
 }
 
+// Copies from the host go on the stream of the call, where earlier work may still use the output.
 void Staging::unpack() const {
+  c10::OptionalStreamGuard guard;
+  if (origin_) guard.reset_stream(origin_->stream);
   const c10::InferenceMode noAutograd;
   for (const auto& [tensor, packed] : packedOutputs_) tensor.copy_(packed);
+  if (origin_) origin_->stream.synchronize();  // A strided copy ends with a kernel.
 }
 
 }  // namespace multiworld

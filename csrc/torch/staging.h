@@ -9,10 +9,18 @@
 #include "base/bytes.h"
 #include "base/dtype.h"
 #include "collectives/call.h"
+#include "torch/gpu.h"
 
 namespace multiworld {
 
 DType dtypeOf(const at::Tensor& tensor);
+
+// How the tensors of an operation travel.
+enum class Route : uint8_t {
+  kHost,    // CPU tensors, over the host engine.
+  kStaged,  // CUDA tensors, copied to pinned memory for the host engine.
+  kNccl,    // CUDA tensors, over NCCL. Copies are made on the current stream.
+};
 
 // Turns the tensors of one operation into plain buffers, in row-major order, and keeps them alive.
 //
@@ -21,6 +29,9 @@ DType dtypeOf(const at::Tensor& tensor);
 // dtype and device. The methods throw std::invalid_argument or TypeError.
 class Staging {
  public:
+  Staging() = default;
+  explicit Staging(Route route) : route_(route) {}
+
   // From now on, buffers hold the elements converted to `dtype`.
   void convertTo(at::ScalarType dtype) { converted_ = dtype; }
 
@@ -34,15 +45,31 @@ class Staging {
   // Replaces the inputs of `call` that its outputs would overwrite with copies.
   void separate(collectives::Call& call, int rank);
 
+  // The same for an input that must stay in one piece. `output` may be block `rank` of it.
+  Bytes separateWhole(Bytes input, Bytes output, int rank);
+
+  // The device of the tensors, on Route::kStaged.
+  std::optional<int> stagedFrom() const {
+    return origin_ ? std::optional(origin_->device) : std::nullopt;
+  }
+
   // Whether an output is in a copy, and what then completes a successful operation.
   bool needsUnpacking() const { return !packedOutputs_.empty(); }
   void unpack() const;
 
  private:
+  struct Origin {
+    int device;
+    c10::Stream stream;
+  };
+
   Bytes stage(const at::Tensor& tensor, bool read, bool written);
   void check(const at::Tensor& tensor, bool written);
+  at::Tensor bufferFor(const at::Tensor& tensor);
   Bytes copyOf(Bytes block);
 
+  Route route_ = Route::kHost;
+  std::optional<Origin> origin_;
   std::optional<at::ScalarType> converted_;
   at::Tensor factor_;
   at::Tensor first_;

@@ -4,9 +4,7 @@
 
 #include <algorithm>
 
-#include "base/text.h"
-#include "base/timing.h"
-#include "torch/errors.h"
+#include "torch/waiting.h"
 
 namespace multiworld {
 namespace {
@@ -19,18 +17,6 @@ std::exception_ptr firstErrorOf(const HostWork::Jobs& jobs) {
     if (!first) first = std::move(error);
   }
   return first;
-}
-
-c10d::WorkResult resultOf(const std::exception_ptr& error) {
-  try {
-    if (error) std::rethrow_exception(error);
-    return c10d::WorkResult::SUCCESS;
-  } catch (const BrokenWorldError& failed) {
-    return failed.broken.failure.cause == Cause::kTimeout ? c10d::WorkResult::TIMEOUT
-                                                          : c10d::WorkResult::COMM_ERROR;
-  } catch (...) {
-    return c10d::WorkResult::UNKNOWN;
-  }
 }
 
 }  // namespace
@@ -94,26 +80,14 @@ std::vector<at::Tensor> HostWork::result() {
 uint64_t HostWork::getSequencenumber() const {
   const auto* last =
       jobs_.empty() ? nullptr : dynamic_cast<const host::Collective*>(&jobs_.back()->operation());
-  return last != nullptr ? last->number : 0;
+  return last != nullptr ? last->roll : 0;
 }
 
 bool HostWork::wait(std::chrono::milliseconds timeout) {
-  const Duration patience = timeout.count() > 0 ? fromMilliseconds(timeout) : kForever;
-  const Time deadline = deadlineIn(patience);
+  const Patience patience(timeout);
   for (const auto& job : jobs_) {
-    while (!job->operation().done() &&
-           !job->wait(std::min(deadline, deadlineIn(kInterruptPeriod)))) {
-      if (Clock::now() >= deadline) {
-        throw WaitTimeout(concat("the wait timed out after ", describe(patience),
-                                 "; the operation is still pending"));
-      }
-      try {
-        interpreterHooks.interrupt();
-      } catch (...) {
-        cancel();
-        throw;
-      }
-    }
+    if (job->operation().done()) continue;
+    patience.await([&job](Time until) { return job->wait(until); }, [this] { cancel(); });
   }
   const std::exception_ptr error = firstErrorOf(jobs_);
   if (endProfile_) endProfile_();
@@ -153,9 +127,16 @@ void HostWork::whenDone(std::function<void(std::exception_ptr)> then) {
 c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
   std::unique_lock lock(mutex_);
   if (future_) return future_;
-  auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+  const std::optional<int> device = jobs_.empty() ? std::nullopt : jobs_[0]->stagedFrom();
+  auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(
+      c10::ListType::ofTensors(),
+      device ? gpu::futureDevices(*device) : std::vector<c10::Device>());
   lock.unlock();
-  whenDone([future, outputs = outputs_](const std::exception_ptr& error) {
+  whenDone([held = future, device, outputs = outputs_](const std::exception_ptr& error) mutable {
+    // Its callbacks inherit the current device, and its events should be freed there.
+    std::optional<gpu::DeviceScope> scope;
+    if (device) scope.emplace(*device);
+    const auto future = std::move(held);
     error ? future->setError(interpreterHooks.forFuture(error)) : future->markCompleted(outputs);
   });
   return future;

@@ -1,5 +1,7 @@
 #include "world/epoch.h"
 
+#include "base/text.h"
+
 namespace multiworld {
 
 Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, OnRevoked onRevoked)
@@ -9,6 +11,7 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, O
   session_->start({[this](control::LinkEnd end) { host_->onLink(std::move(end)); },
                    [this, onRevoked = std::move(onRevoked)]() mutable {
                      host_->onFate();
+                     tellNccl();
                      if (const auto error = fate().breakage(); error && onRevoked) {
                        std::exchange(onRevoked, nullptr)(error);
                      }
@@ -17,15 +20,47 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, O
 
 Epoch::~Epoch() {
   if (runtime_.isInherited()) {
-    new auto(host_);  // Leaked: destroying it needs locks that the fork may have caught held.
+    // Leaked: destroying them needs locks that the fork may have caught held.
+    new auto(host_);
+    new auto(nccl_);
   } else {
     host_->leave();
+    tellNccl();
   }
 }
 
+std::shared_ptr<nccl::Engine> Epoch::nccl(int device) {
+  if (auto engine = ncclIfStarted()) return engine;
+  const std::lock_guard starting(starting_);
+  if (auto engine = ncclIfStarted()) return engine;
+  try {
+    auto engine = nccl::Engine::create(session_, host_, device);
+    const std::lock_guard lock(ncclMutex_);
+    nccl_ = std::move(engine);
+  } catch (const std::runtime_error& error) {
+    session_->revoke({Cause::kNccl,
+                      {rank()},
+                      concat("NCCL did not start on rank ", rank(), ": ", error.what())});
+    throw;
+  }
+  tellNccl();  // The epoch may have ended meanwhile.
+  return ncclIfStarted();
+}
+
+std::shared_ptr<nccl::Engine> Epoch::ncclIfStarted() const {
+  const std::lock_guard lock(ncclMutex_);
+  return nccl_;
+}
+
+void Epoch::tellNccl() const {
+  if (const auto engine = ncclIfStarted()) engine->onFate();
+}
+
 void Epoch::leave(Time since) const {
+  if (const auto engine = ncclIfStarted()) engine->flush(since);
   host_->flush(since);
   host_->leave();
+  tellNccl();
 }
 
 }  // namespace multiworld

@@ -2,9 +2,11 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
 
 #include "control/session.h"
 #include "host/engine.h"
+#include "nccl/engine.h"
 #include "world/runtime.h"
 
 namespace multiworld {
@@ -29,13 +31,25 @@ class Epoch {
   control::Session& session() const { return *session_; }
   host::Engine& host() const { return *host_; }
 
+  // The NCCL engine. The first call starts it on `device`, which must be current. If NCCL cannot be
+  // used, that revokes the epoch, since the others would wait for this member, and throws
+  // std::runtime_error.
+  std::shared_ptr<nccl::Engine> nccl(int device);
+  std::shared_ptr<nccl::Engine> ncclIfStarted() const;
+
   // Flushes, says goodbye and frees everything. The member decided to leave at `since`.
   void leave(Time since) const;
 
  private:
+  void tellNccl() const;
+
   Runtime& runtime_;
   const std::shared_ptr<control::Session> session_;
   const std::shared_ptr<host::Engine> host_;
+
+  std::mutex starting_;           // Held while the NCCL engine starts, which can wait for CUDA.
+  mutable std::mutex ncclMutex_;  // Guards nccl_. The control thread takes it.
+  std::shared_ptr<nccl::Engine> nccl_;
 };
 
 }  // namespace multiworld

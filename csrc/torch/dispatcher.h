@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "torch/nccl_work.h"
+#include "torch/work.h"
+#include "world/world.h"
+
+namespace multiworld {
+
+// What one backend keeps between calls: the device that it is bound to, which outlasts epochs, and
+// the batches that threads have open. It picks each operation's engine. Any thread may use it.
+class Dispatcher {
+ public:
+  using WorkPtr = c10::intrusive_ptr<c10d::Work>;
+  using Tensors = std::vector<at::Tensor>;
+
+  explicit Dispatcher(World& world) : world_(world) {}
+
+  // CUDA tensors go through the host engine from now on.
+  void stageThroughHost() { staged_ = true; }
+  bool isStaged() const { return staged_; }
+
+  std::optional<int> device() const;
+
+  // Throws std::invalid_argument if `device` does not exist, or another is bound already.
+  void bind(int device);
+
+  // Starts to form this epoch's communicator, if a device is bound and NCCL is to be used.
+  void connect(bool wait);
+
+  // The first CUDA tensor binds its device. Throws std::invalid_argument.
+  Route route(c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs) {
+    const bool host =
+        std::ranges::all_of(inputs, gpu::isHost) && std::ranges::all_of(outputs, gpu::isHost);
+    return host ? Route::kHost : routeFromGpu(inputs, outputs);
+  }
+
+  // Notes work that the host engine has been given.
+  WorkPtr issued(c10::intrusive_ptr<HostWork> work);
+
+  // Gives work to the NCCL engine. Inside a batch it only collects it, and like torch returns null.
+  WorkPtr issue(std::shared_ptr<Epoch> epoch, c10d::OpType type, const char* title,
+                c10::ArrayRef<at::Tensor> inputs, Tensors outputs, NcclBatch batch,
+                Duration timeout);
+
+  // A batch belongs to the calling thread. One in which a call has thrown must be dropped: torch
+  // then never ends it, and it would swallow all later operations.
+  void startBatch();
+  WorkPtr endBatch();
+  void dropBatch() { takeBatch(); }
+
+  // If NCCL is in use, waits on the host for its collectives and for the current stream, or until
+  // the epoch ends.
+  void drainGpu();
+
+  // Waits on the host for all that has been issued. Throws BrokenWorldError if the epoch is broken,
+  // and WaitTimeout.
+  void synchronize(const Patience& patience);
+
+ private:
+  struct Batch {
+    HostWork::Jobs jobs;
+    NcclBatch deferred;
+    Tensors outputs;
+  };
+
+  Route routeFromGpu(c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs);
+  Batch takeBatch();
+  Batch* openBatch();
+
+  World& world_;
+  std::atomic<bool> staged_ = false;
+  std::atomic<int> device_ = -1;
+
+  std::mutex mutex_;  // Guards the rest. No tensor is released under it.
+  std::map<std::thread::id, Batch> batches_;
+
+  // Jobs whose outputs are not in place as soon as their operations are done.
+  std::vector<std::weak_ptr<Job>> unpackingOnHost_;
+  std::vector<std::weak_ptr<NcclJob>> unpackingOnGpu_;
+};
+
+}  // namespace multiworld
