@@ -1,0 +1,143 @@
+"""`multiworld doctor`: what this machine offers to a world, and whether one works on it."""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+
+import torch
+
+import multiworld
+from multiworld._extension import C
+
+_SELF_TEST_PATIENCE = 120.0
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+# Each variable, the values that do harm, and how.
+_HAZARDS = [
+    ("NCCL_COMM_BLOCKING", {"1"}, "NCCL calls block, so a world that waits cannot be aborted"),
+    ("NCCL_LAUNCH_ORDER_IMPLICIT", {"1"}, "a stuck world holds up the kernels of all the others"),
+    ("CUDA_LAUNCH_BLOCKING", {"1"}, "a launch waits for its peers, and cannot be aborted"),
+    (_CONNECTIONS, {"1", "2", "3", "4"}, "worlds queue behind a stuck one; set it to 32"),
+    ("NCCL_CUMEM_HOST_ENABLE", {"0"}, "a frozen member on this host can stall a teardown"),
+    ("PYTORCH_NO_CUDA_MEMORY_CACHING", {"1"}, "freeing any tensor waits for every world's kernels"),
+]
+
+
+def main() -> int:
+    """Prints the report. The status is 1 if something is wrong, and warnings do not count."""
+    healthy = True
+    for subject, examine in _examinations():
+        try:
+            finding = examine()
+        except (OSError, RuntimeError, ValueError) as error:
+            healthy, finding = False, f"FAILED: {error}"
+        print(f"{subject:<15}{finding}", flush=True)
+    return 0 if healthy else 1
+
+
+def _examinations() -> Iterator[tuple[str, Callable[[], str]]]:
+    yield "multiworld", lambda: multiworld.__version__
+    yield "torch", lambda: f"{torch.__version__}, Python {sys.version.split()[0]}"
+    yield "CUDA", _cuda
+    yield "NCCL", _nccl
+    yield "shared memory", _shared_memory
+    yield "address", _address
+    for text in _warnings():
+        yield "warning", functools.partial(str, text)
+    for kind in _self_tests():
+        yield "self-test", functools.partial(_self_test, kind)
+
+
+def _cuda() -> str:
+    if torch.version.cuda is None:
+        return "none: this torch is built without it, so worlds move CPU tensors only"
+    count = torch.cuda.device_count()
+    names = ", ".join(torch.cuda.get_device_name(index) for index in range(count))
+    return f"{torch.version.cuda} from {C.load_cuda('')}; GPUs: {names or 'none'}"
+
+
+def _nccl() -> str:
+    if torch.version.cuda is None and not os.environ.get("MULTIWORLD_NCCL_LIBRARY"):
+        return "none, and none is needed without CUDA"
+    path, version = C.load_nccl()
+    return f"{version} from {path}"
+
+
+def _shared_memory() -> str:
+    try:
+        os.close(os.memfd_create("multiworld-doctor"))
+        ours = "memfd works"
+    except OSError as error:
+        ours = f"memfd is refused ({error.strerror}), so members on one host use TCP"
+    if not os.path.isdir("/dev/shm"):
+        return f"{ours}; /dev/shm, which NCCL needs, is missing"
+    free = shutil.disk_usage("/dev/shm").free >> 20
+    return f"{ours}; /dev/shm, which only NCCL uses, has {free} MiB free"
+
+
+def _address() -> str:
+    if interface := os.environ.get("MULTIWORLD_SOCKET_IFNAME", "").strip():
+        ip, source = C.ip_of_interface(interface), f"MULTIWORLD_SOCKET_IFNAME={interface}"
+    elif host := os.environ.get("MASTER_ADDR"):
+        ip, source = C.ip_towards(host) or "", f"the route to MASTER_ADDR={host}"
+        if not ip:
+            raise ValueError(f"there is no route to MASTER_ADDR={host}")
+    else:
+        ip, source = C.ip_of_this_host(), "this host's name; with a TCP store, from the route to it"
+    local = ip.startswith("127.") or ip == "::1"
+    return f"{ip}, from {source}" + ("; other hosts cannot reach it" if local else "")
+
+
+def _warnings() -> Iterator[str]:
+    for variable, harmful, effect in _HAZARDS:
+        if (value := os.environ.get(variable, "").strip()) in harmful:
+            yield f"{variable}={value}: {effect}"
+    if torch.cuda.device_count() == 0:
+        return
+    if _CONNECTIONS not in os.environ:
+        yield f"{_CONNECTIONS} is not set: with 8 queues, worlds may share one; set it to 32"
+    if os.environ.get("CUDA_MODULE_LOADING") != "EAGER":
+        yield (
+            "CUDA_MODULE_LOADING is not EAGER: the first use of a kernel can wait for another"
+            " world's pending receive; warm up first, or set it"
+        )
+
+
+def _self_tests() -> list[str]:
+    gpus = torch.cuda.device_count()
+    return ["cpu"] if gpus == 0 else ["cpu", "host" if gpus == 1 else "nccl"]
+
+
+def _self_test(kind: str) -> str:
+    # The user's settings for worlds are left out, since they may name other machines.
+    kept = {"MULTIWORLD_NCCL_LIBRARY"}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name in kept or not name.startswith("MULTIWORLD_")
+    } | {"MULTIWORLD_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
+        command = [sys.executable, "-m", "multiworld._self_test", kind, f"file://{folder}/store"]
+        survivor, victim = (
+            subprocess.Popen(
+                [*command, rank], env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
+            )
+            for rank in "01"
+        )
+        with survivor, victim:
+            try:
+                report = survivor.communicate(timeout=_SELF_TEST_PATIENCE)[0]
+            except subprocess.TimeoutExpired:
+                report = ""
+                errors.write(f"no result after {_SELF_TEST_PATIENCE:.0f} s")
+            finally:
+                survivor.kill()
+                victim.kill()
+        if survivor.returncode != 0 or not report:
+            errors.seek(0)
+            raise RuntimeError(f"{kind}:\n{errors.read()[-2000:]}")
+    return report.splitlines()[-1]

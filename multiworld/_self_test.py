@@ -1,0 +1,41 @@
+"""One of the two processes of the doctor's self-test. Rank 1 dies, and rank 0 reports."""
+
+import os
+import signal
+import sys
+
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+
+
+def _main(kind: str, store: str, rank: int) -> None:
+    device = {"cpu": "cpu", "host": "cuda:0", "nccl": f"cuda:{rank}"}[kind]
+    transport = "host" if kind == "host" else "auto"
+    world = mw.create_world("doctor", rank, 2, store, transport=transport, join_timeout=60)
+    tensor = torch.full((1 << 18,), rank + 1.0, device=device)
+    dist.all_reduce(tensor, group=world.group)
+    world.synchronize()
+    if not tensor.eq(3).all():
+        sys.exit("all_reduce gave a wrong sum")
+    route = "NCCL" if kind == "nccl" else world.stats()["transports"][1 - rank]
+
+    signal_tensor = torch.zeros(1)
+    if rank == 1:
+        dist.recv(signal_tensor, group=world.group, group_src=0)
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        dist.send(signal_tensor, group=world.group, group_dst=1)
+        dist.all_reduce(tensor, group=world.group)
+        world.synchronize()
+    except mw.BrokenWorldError as error:
+        if (error.cause, error.ranks) != ("exited", (1,)):
+            raise
+        print(f"passed: {tensor.device.type} tensors summed over {route}, and a death was reported")
+    else:
+        sys.exit("an all_reduce succeeded without its peer")
+
+
+if __name__ == "__main__":
+    _main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,170 @@
+"""What the engine's design assumes of NCCL, asked of NCCL directly.
+
+The assertions are what the engine relies on. The findings are what it is ready for either way.
+"""
+
+import ctypes
+import multiprocessing
+import threading
+import time
+
+import pytest
+import torch
+
+from multiworld._extension import C
+
+from harness import Flags, die, until
+
+SUCCESS, IN_PROGRESS = 0, 7
+FLOAT32, SUM, SHRINK_ABORT = 7, 0, 1
+UNSET = -(2**31)
+
+
+class UniqueId(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 128),)
+
+
+class Config(ctypes.Structure):
+    _fields_ = (
+        ("size", ctypes.c_size_t),
+        *((name, ctypes.c_uint) for name in ("magic", "version")),
+        *((name, ctypes.c_int) for name in ("blocking", "cgaClusterSize", "minCTAs", "maxCTAs")),
+        ("netName", ctypes.c_char_p),
+    )
+
+
+class Meeting:
+    """Carries one unique id from rank 0 to the others."""
+
+    def __init__(self):
+        self.id = multiprocessing.RawValue(UniqueId)
+        self.ready = Flags()
+
+
+class Comm:
+    def __init__(self, meeting, rank, size, blocking=False):
+        self.nccl = ctypes.CDLL(C.load_nccl()[0])
+        self.stream = torch.cuda.Stream()
+        self.tensor = torch.ones(1024, device="cuda")
+        torch.cuda.synchronize()
+        if rank == 0:
+            assert self.nccl.ncclGetUniqueId(ctypes.byref(meeting.id)) == SUCCESS
+            meeting.ready.set()
+        meeting.ready.wait()
+        self.handle = ctypes.c_void_p()
+        config = Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21700, blocking, UNSET, UNSET, UNSET)
+        made = ctypes.byref(self.handle)
+        self.settle(
+            self.nccl.ncclCommInitRankConfig(made, size, meeting.id, rank, ctypes.byref(config))
+        )
+        self.all_reduce().synchronize()
+
+    def state(self):
+        state = ctypes.c_int()
+        assert self.nccl.ncclCommGetAsyncError(self.handle, ctypes.byref(state)) == SUCCESS
+        return state.value
+
+    def settle(self, result):
+        while result == IN_PROGRESS:
+            result = self.state()
+        assert result == SUCCESS
+
+    def _launch(self, function, buffers, last):
+        pointers = [ctypes.c_void_p(self.tensor.data_ptr())] * buffers
+        count, stream = ctypes.c_size_t(len(self.tensor)), ctypes.c_void_p(self.stream.cuda_stream)
+        self.settle(function(*pointers, count, FLOAT32, last, self.handle, stream))
+        return self.stream.record_event()
+
+    def all_reduce(self):
+        return self._launch(self.nccl.ncclAllReduce, 2, SUM)
+
+    def transfer(self, rank):
+        """From rank 1 to rank 0."""
+        return self._launch(self.nccl.ncclSend if rank else self.nccl.ncclRecv, 1, 1 - rank)
+
+    def abort(self):
+        self.nccl.ncclCommAbort(self.handle)
+
+    def revoke(self):
+        self.settle(self.nccl.ncclCommRevoke(self.handle, 0))
+
+
+def in_background(device, action):
+    thread = threading.Thread(target=lambda: (torch.cuda.set_device(device), action()), daemon=True)
+    thread.start()
+    return thread
+
+
+@pytest.mark.parametrize("stop", [Comm.abort, Comm.revoke])
+def test_stopping_one_communicator_while_another_receives(gpus, finding, stop):
+    meetings = [Meeting() for _ in range(3)]
+    checked, finished = Flags(), Flags()
+
+    def main(rank, device):
+        doomed, waiting, busy = (Comm(meeting, rank, 2) for meeting in meetings)
+        waiting.transfer(rank).synchronize()
+        if rank == 1:
+            busy.all_reduce().synchronize()
+            checked.wait()
+            waiting.transfer(rank).synchronize()
+            doomed.abort()
+            return finished.wait()
+
+        received, stuck = waiting.transfer(rank), doomed.all_reduce()
+        stopper = in_background(device, lambda: stop(doomed))
+        until(stuck.query, 20)
+        stopper.join(3)
+        returned = not stopper.is_alive()
+        until(busy.all_reduce().query, 20)
+        assert not received.query()
+        checked.set()
+        received.synchronize()
+        stopper.join()
+        finished.set()
+        return returned, doomed.tensor.unique().tolist()[:4]
+
+    returned, output = gpus.run_ranks(main, 2)[0]
+    finding(f"it {'returned' if returned else 'blocked'} while the other's receive was pending")
+    finding(f"the end event fired, over {output}; the sum would have been [4.0]")
+
+
+def test_shrinking_after_a_remote_error(gpus, finding):
+    meeting, launched = Meeting(), Flags()
+
+    def main(rank, device):
+        comm = Comm(meeting, rank, 2)
+        if rank == 1:
+            launched.wait()
+            die()
+        stuck = comm.all_reduce()
+        launched.set()
+        error = until(comm.state, 30)
+        assert comm.state() == error, "the error sticks"
+        child, dead = ctypes.c_void_p(), (ctypes.c_int * 1)(1)
+        shrink = comm.nccl.ncclCommShrink
+        result = shrink(comm.handle, dead, 1, ctypes.byref(child), None, SHRINK_ABORT)
+        in_background(device, comm.abort).join(20)
+        assert stuck.query()
+        return error, result
+
+    [(error, result)] = gpus.results(gpus.start_ranks(main, 2, sockets=True)[:1])
+    finding(f"after error {error}, ncclCommShrink returned {result} (0 and 7 are acceptance)")
+
+
+def test_the_cost_of_nonblocking_mode(gpus, finding):
+    meetings = [Meeting(), Meeting()]
+
+    def main(rank, device):
+        costs = []
+        for meeting, blocking in zip(meetings, (True, False), strict=True):
+            comm = Comm(meeting, rank, 2, blocking)
+            start = time.perf_counter()
+            for _ in range(100):
+                last = comm.all_reduce()
+            costs.append((time.perf_counter() - start) * 1e4)
+            last.synchronize()
+            assert comm.tensor.cpu().eq(2.0**101).all()
+        return costs
+
+    blocking, nonblocking = gpus.run_ranks(main, 2)[0]
+    finding(f"a launch took {blocking:.0f} us in blocking mode and {nonblocking:.0f} us without")
