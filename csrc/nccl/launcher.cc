@@ -36,7 +36,7 @@ void Launcher::advance(bool reap, bool insist) {
   const auto lock = insist ? std::unique_lock(mutex_) : std::unique_lock(mutex_, std::try_to_lock);
   if (!lock) return;
   try {
-    if (stillborn_ && hasQueued()) session_.revoke(*stillborn_);
+    if (hasQueued() && stillborn_) session_.revoke(*stillborn_);
     if (communicator_.isClosed() && !session_.fate().ended() && hasQueued()) {
       throw std::runtime_error("the process is ending, and has closed its NCCL communicator");
     }

@@ -142,8 +142,7 @@ void Dispatcher::drainGpu() {
   const std::shared_ptr<nccl::Engine> engine = epoch->ncclIfStarted();
   if (!engine) return;
   const gpu::DeviceScope scope(device_);
-  const nccl::StreamHandle stream =
-      gpu::Stream::current(device_).handle;  // NOLINT(misc-misplaced-const)
+  nccl::StreamHandle stream = gpu::Stream::current(device_).handle;
   nccl::refuseCapture(stream);
   const nccl::Streams::Event drained = engine->streams().mark(stream);
   std::vector<nccl::TaskPtr> tasks = engine->open();

@@ -115,7 +115,7 @@ void HostWork::whenDone(std::function<void(std::exception_ptr)> then) {
     Jobs jobs;
     std::function<void(std::exception_ptr)> then;
   };
-  const std::shared_ptr<Countdown> all(new Countdown{jobs_.size(), jobs_, std::move(then)});
+  const auto all = std::make_shared<Countdown>(jobs_.size(), jobs_, std::move(then));
   for (const auto& job : jobs_) {
     job->follow([all] {
       if (--all->left == 0) all->then(firstErrorOf(all->jobs));

@@ -1,5 +1,7 @@
 #include "world/epoch.h"
 
+#include <new>
+
 #include "base/text.h"
 
 namespace multiworld {
@@ -21,8 +23,8 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, O
 Epoch::~Epoch() {
   if (runtime_.isInherited()) {
     // Leaked: destroying them needs locks that the fork may have caught held.
-    new auto(host_);
-    new auto(nccl_);
+    new (std::nothrow) auto(host_);
+    new (std::nothrow) auto(nccl_);
   } else {
     host_->leave();
     tellNccl();
