@@ -8,7 +8,7 @@ from multiworld._options import Settings
 
 def make_backend(core: C.World, settings: Settings) -> C.ProcessGroupMultiWorld:
     backend = C.ProcessGroupMultiWorld(core)
-    if settings.transport not in ("auto", "tcp"):
+    if settings.transport == "host":
         backend.stage_through_host()
     device = settings.device
     if device is not None and device.type == "cuda":
