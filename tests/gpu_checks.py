@@ -184,6 +184,11 @@ def strided_tensors(world, device):
         same(tensor[1::2], data(world.rank, 12)[1::2])
 
 
+def sparse_tensors(world, device):
+    dist.all_reduce(tensor := data(world.rank, 9, device).to_sparse(), group=world.group)
+    same(tensor.to_dense(), total(world, 9))
+
+
 def futures(world, device):
     work = dist.all_reduce(data(world.rank, 9, device), group=world.group, async_op=True)
     same(work.get_future().then(lambda done: done.value()[0] * 2).wait(), total(world, 9) * 2)
@@ -237,6 +242,7 @@ ALL = [
     transfers,
     coalesced,
     strided_tensors,
+    sparse_tensors,
     futures,
     ddp,
 ]
