@@ -76,7 +76,8 @@ TaskPtr Engine::submit(std::vector<Entry> entries, StreamHandle stream, Duration
 
 void Engine::advance(bool insist) {
   launcher_.advance(true, insist);
-  auditor_.advance(insist);
+  // Whoever has seen the epoch end must not be told that a launched task is still pending.
+  auditor_.advance(insist || session_->fate().ended());
 }
 
 bool Engine::awaitLaunch(const Task& task, Time until) {
