@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld._errors import BrokenWorldError
+from multiworld._extension import C
 from multiworld._groups import Backend, Group
 from multiworld._options import Seconds, Settings, wait_limit
 
@@ -46,7 +47,7 @@ class World:
     @property
     def device(self) -> torch.device | None:
         """The GPU that this member uses here: the one given, or that of its first CUDA tensor."""
-        index = self._backend.device
+        index = None if isinstance(self._backend, C.FakeBackend) else self._backend.device
         return self._settings.device if index is None else torch.device("cuda", index)
 
     @property
@@ -98,7 +99,11 @@ class World:
             BrokenWorldError: The epoch is broken, so the outputs may be garbage.
             TimeoutError: `timeout` passed first. The operations go on.
         """
-        self._backend.synchronize(wait_limit(timeout))
+        limit = wait_limit(timeout)
+        if not isinstance(self._backend, C.FakeBackend):
+            self._backend.synchronize(limit)
+        elif error := self.error:
+            raise error
 
     def stats(self) -> dict[str, Any]:
         """Counts for this epoch, and the transport to each peer that has been talked to."""

@@ -57,7 +57,8 @@ at::Tensor gatherRows(c10d::Backend& backend, const at::Tensor& own,
     outputs[0].push_back(at::empty(shape, own.options()));
   }
   std::vector<at::Tensor> inputs{own};
-  backend.allgather(outputs, inputs, opts)->wait();
+  // Over NCCL, only a wait with a limit learns whether the data is good.
+  backend.allgather(outputs, inputs, opts)->wait(std::chrono::milliseconds::max());
   return at::cat(outputs[0]);
 }
 
