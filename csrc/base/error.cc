@@ -16,6 +16,10 @@ std::string_view nameOf(Cause cause) {
   return kNames.at(static_cast<size_t>(cause));
 }
 
+bool Failure::isLossOf(int rank) const {
+  return (cause == Cause::kExited || cause == Cause::kSilent) && ranks == std::vector{rank};
+}
+
 BrokenWorld::BrokenWorld(std::string world, uint64_t epoch, Failure failure)
     : std::runtime_error(
           concat("world ", quote(world), " broke in epoch ", epoch,

@@ -32,6 +32,9 @@ struct Failure {
   std::vector<int> ranks;  // Who is to blame: the first cause, not those who failed after it.
   std::string detail;      // A clause that names them, such as "rank 2 exited".
 
+  // Whether it says that `rank` has died or frozen.
+  bool isLossOf(int rank) const;
+
   bool operator==(const Failure&) const = default;
 };
 
@@ -61,6 +64,16 @@ struct Fault : std::runtime_error {
 // The world did not form.
 struct JoinError : std::runtime_error {
   using std::runtime_error::runtime_error;
+};
+
+// The next view could not be chosen.
+struct RegroupError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// The next view was chosen without this member.
+struct EvictedError : RegroupError {
+  using RegroupError::RegroupError;
 };
 
 // An argument of the wrong type, such as a dtype that cannot be reduced as asked.

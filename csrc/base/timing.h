@@ -25,6 +25,12 @@ inline constexpr Duration kRollCallPatience = 250ms;
 // large world that ends all at once sends few messages.
 inline constexpr Duration kGossipDelay = 1ms;
 
+// A convener gives answers and goodbyes this long to arrive before it acts on their absence.
+inline constexpr Duration kSettlingTime = 250ms;
+
+// A world with the majority arbiter looks this often for a store that is back and has forgotten it.
+inline constexpr Duration kDirectoryPeriod = 1s;
+
 // How much longer than heartbeat_timeout a data link may take to open.
 inline constexpr Duration kLinkPatience = 30s;
 

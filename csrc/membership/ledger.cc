@@ -22,6 +22,8 @@ std::string News::encode() const {
   if (failure) out.put(failure->cause, failure->ranks, failure->detail);
   out.put(departed, rollCall.has_value());
   if (rollCall) out.put(rollCall->number, rollCall->present);
+  out.put(abstained, static_cast<uint32_t>(lobbies.size()));
+  for (const Lobby& lobby : lobbies) out.put(lobby.rank, lobby.serial, lobby.waiting);
   return out.take();
 }
 
@@ -39,6 +41,14 @@ News News::decode(std::string_view bytes, int size) {
     in.into(call.number, call.present);
     if (call.present.size() != bitmapBytes(size)) throw ProtocolError("a roll call has a bad size");
   }
+  news.abstained = readRanks(in, size);
+  for (auto count = in.get<uint32_t>(); count > 0; --count) {
+    Lobby& lobby = news.lobbies.emplace_back();
+    in.into(lobby.rank, lobby.serial, lobby.waiting);
+    if (lobby.rank < 0 || lobby.rank >= size || lobby.waiting > kMaxMembers) {
+      throw ProtocolError("a count of newcomers is impossible");
+    }
+  }
   return news;
 }
 
@@ -49,6 +59,16 @@ News Ledger::learn(const News& news, uint64_t called) {
     departed_[rank] = true;
     fresh.departed.push_back(rank);
     untold_.departed.push_back(rank);
+  }
+  for (const int rank : news.abstained) {
+    if (!abstained_.insert(rank).second) continue;
+    fresh.abstained.push_back(rank);
+    untold_.abstained.push_back(rank);
+  }
+  for (const Lobby& lobby : news.lobbies) {
+    if (lobby.serial <= lobbies_[lobby.rank].serial) continue;
+    fresh.lobbies.push_back(lobbies_[lobby.rank] = lobby);
+    untold_.lobbies.push_back(lobby);
   }
   if (news.failure && !failure_) fresh.failure = untold_.failure = failure_ = news.failure;
   if (news.rollCall && !failure_ && answer(*news.rollCall, called)) {
@@ -72,7 +92,8 @@ News Ledger::takeUntold() {
 }
 
 News Ledger::everything() const {
-  News news{failure_, {}, rollCall_};
+  News news{failure_, {}, rollCall_, {abstained_.begin(), abstained_.end()}};
+  for (const auto& [rank, lobby] : lobbies_) news.lobbies.push_back(lobby);
   for (int rank = 0; std::cmp_less(rank, departed_.size()); ++rank) {
     if (departed_[rank]) news.departed.push_back(rank);
   }
@@ -83,10 +104,20 @@ News Ledger::rollCallFor(uint64_t number) const {
   return {.rollCall = RollCall{number, std::vector<uint8_t>(bitmapBytes(departed_.size()))}};
 }
 
+int Ledger::waiting() const {
+  uint64_t total = 0;
+  for (const auto& [rank, lobby] : lobbies_) {
+    const bool lost = failure_ && failure_->isLossOf(rank);
+    if (!lost && !departed_[rank]) total += lobby.waiting;
+  }
+  return static_cast<int>(std::min<uint64_t>(total, kMaxMembers));
+}
+
 std::vector<int> Ledger::absent() const {
   std::vector<int> ranks;
   for (int rank = 0; rollCall_ && std::cmp_less(rank, departed_.size()); ++rank) {
-    if ((rollCall_->present[rank / 8] >> rank % 8 & 1) == 0) ranks.push_back(rank);
+    const bool present = (rollCall_->present[rank / 8] >> rank % 8 & 1) != 0;
+    if (!present && !departed_[rank]) ranks.push_back(rank);
   }
   return ranks;
 }

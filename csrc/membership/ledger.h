@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,13 +21,24 @@ struct RollCall {
   bool operator==(const RollCall&) const = default;
 };
 
+// How many newcomers wait at one member. The report with the higher serial number is the later.
+struct Lobby {
+  int rank = 0;
+  uint64_t serial = 0;
+  uint32_t waiting = 0;
+
+  bool operator==(const Lobby&) const = default;
+};
+
 // Facts about an epoch, as they pass from member to member.
 struct News {
   std::optional<Failure> failure{};
   std::vector<int> departed{};
   std::optional<RollCall> rollCall{};
+  std::vector<int> abstained{};  // They left without ever voting on the next view.
+  std::vector<Lobby> lobbies{};
 
-  bool empty() const { return !failure && departed.empty() && !rollCall; }
+  bool empty() const { return *this == News{}; }
 
   std::string encode() const;
   static News decode(std::string_view bytes, int size);
@@ -51,8 +64,11 @@ class Ledger {
   // The news that starts a roll call.
   News rollCallFor(uint64_t number) const;
 
-  // Those who have not answered the roll call.
+  // Those who have neither answered the roll call nor left.
   std::vector<int> absent() const;
+
+  // The newcomers who wait at members not known to be gone.
+  int waiting() const;
 
   const std::vector<bool>& departed() const { return departed_; }
 
@@ -63,6 +79,8 @@ class Ledger {
   std::optional<Failure> failure_;
   std::vector<bool> departed_;
   std::optional<RollCall> rollCall_;
+  std::set<int> abstained_;
+  std::map<int, Lobby> lobbies_;
   News untold_;
 };
 

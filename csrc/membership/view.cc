@@ -4,6 +4,10 @@
 
 namespace multiworld {
 
+std::string_view nameOf(Arbiter arbiter) {
+  return arbiter == Arbiter::kStore ? "store" : "majority";
+}
+
 void Card::write(Writer& out) const {
   out.put(id, process, host, ip, port, sharesMemory, note);
 }
@@ -20,14 +24,14 @@ int View::rankOf(MemberId id) const {
 }
 
 void View::write(Writer& out) const {
-  out.put(epoch, size());
+  out.put(charter.generation, charter.arbiter, charter.minSize, epoch, size());
   for (const Card& member : members) member.write(out);
 }
 
 View View::read(Reader& in) {
   View view;
   int size = 0;
-  in.into(view.epoch, size);
+  in.into(view.charter.generation, view.charter.arbiter, view.charter.minSize, view.epoch, size);
   if (size < 1 || size > kMaxMembers) throw ProtocolError("a view has a bad size");
   while (view.size() < size) view.members.push_back(Card::read(in));
   return view;

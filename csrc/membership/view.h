@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/wire.h"
@@ -18,20 +20,36 @@ struct Card {
   MemberId id = 0;
   uint64_t process = 0;  // Random; also names the process's Unix socket.
   uint64_t host = 0;
-  std::string ip;
+  std::string ip{};
   uint16_t port = 0;
   bool sharesMemory = false;
-  std::string note;  // For the layers above; the core does not read it.
+  std::string note{};  // For the layers above; the core does not read it.
 
   void write(Writer& out) const;
   static Card read(Reader& in);
   bool operator==(const Card&) const = default;
 };
 
+// What picks one proposal per epoch. The numbers are part of the wire and store formats.
+enum class Arbiter : uint8_t { kStore, kMajority, kCount };
+
+std::string_view nameOf(Arbiter arbiter);
+
+// What is fixed when a world is founded. A second arbiter, even as a fallback, could pick a second
+// view.
+struct Charter {
+  uint64_t generation = 0;  // Tells this world from others of the same name.
+  Arbiter arbiter{};
+  int minSize = 1;
+
+  bool operator==(const Charter&) const = default;
+};
+
 // One epoch's membership, by rank. It never changes.
 struct View {
   uint64_t epoch = 0;
   std::vector<Card> members;
+  Charter charter{};
 
   int size() const { return static_cast<int>(members.size()); }
 
@@ -42,6 +60,8 @@ struct View {
   static View read(Reader& in);
   bool operator==(const View&) const = default;
 };
+
+using ViewPtr = std::shared_ptr<const View>;
 
 // Reads a list of ranks. Throws ProtocolError unless all lie in a world of `size`.
 std::vector<int> readRanks(Reader& in, int size);

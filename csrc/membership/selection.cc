@@ -1,0 +1,115 @@
+#include "membership/selection.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "base/text.h"
+
+namespace multiworld {
+namespace {
+
+// Two members who cannot reach each other would break every new epoch, so one of them must go. The
+// member in the most such conflicts goes first: one that is cut off accuses many, and is accused.
+void settleConflicts(const std::vector<Attendee>& attendees, std::vector<bool>& kept) {
+  const int size = static_cast<int>(kept.size());
+  std::map<int, std::set<int>> conflicts;
+  std::map<int, int> accusers;
+  for (int rank = 0; rank < size; ++rank) {
+    if (!kept[rank]) continue;
+    for (const int accused : attendees[rank].checkIn->accused) {
+      if (accused >= size || accused == rank || !kept[accused]) continue;
+      conflicts[rank].insert(accused);
+      conflicts[accused].insert(rank);
+      ++accusers[accused];
+    }
+  }
+  while (!conflicts.empty()) {
+    const auto worst = conflicts.extract(std::ranges::max_element(conflicts, {}, [&](auto& entry) {
+      return std::tuple(entry.second.size(), accusers[entry.first], entry.first);
+    }));
+    kept[worst.key()] = false;
+    for (const int other : worst.mapped()) {
+      conflicts[other].erase(worst.key());
+      if (conflicts[other].empty()) conflicts.erase(other);
+    }
+  }
+}
+
+// Survivors keep their order, and newcomers follow.
+View successor(const View& view, const std::vector<Attendee>& attendees,
+               const std::vector<bool>& kept) {
+  View next{view.epoch + 1, {}, view.charter};
+  for (int rank = 0; rank < view.size(); ++rank) {
+    if (kept[rank]) next.members.push_back(view.members[rank]);
+  }
+  for (int rank = 0; rank < view.size(); ++rank) {
+    if (!kept[rank] && attendees[rank].standing != Standing::kBusy) continue;
+    for (const Card& applicant : attendees[rank].checkIn->applicants) {
+      const bool isNew = view.rankOf(applicant.id) < 0 && next.rankOf(applicant.id) < 0;
+      if (isNew && next.size() < kMaxMembers) next.members.push_back(applicant);
+    }
+  }
+  return next;
+}
+
+}  // namespace
+
+bool isMajority(const std::vector<bool>& voters, const std::vector<bool>& electorate) {
+  int balance = 0;
+  int tieBreak = 0;
+  for (size_t rank = 0; rank < electorate.size(); ++rank) {
+    if (!electorate[rank]) continue;
+    balance += voters[rank] ? 1 : -1;
+    if (tieBreak == 0) tieBreak = balance;
+  }
+  return (balance != 0 ? balance : tieBreak) > 0;
+}
+
+Selection select(const View& view, const std::vector<Attendee>& attendees, bool overdue,
+                 bool graceOver) {
+  using enum Selection::Verdict;
+  const int size = view.size();
+  std::vector<bool> calling(size);
+  std::vector<bool> notDead(size);
+  std::vector<bool> accused(size);
+  bool broken = false;
+  for (int rank = 0; rank < size; ++rank) {
+    notDead[rank] = attendees[rank].standing != Standing::kDead;
+    calling[rank] = attendees[rank].standing == Standing::kCalling;
+    if (!calling[rank]) continue;
+    broken = broken || attendees[rank].checkIn->broken;
+    for (const int other : attendees[rank].checkIn->accused) {
+      if (other < size) accused[other] = true;
+    }
+  }
+
+  std::vector<int> expected;
+  std::vector<int> silent;
+  for (int rank = 0; rank < size; ++rank) {
+    const Standing standing = attendees[rank].standing;
+    const bool unheard = standing == Standing::kUnheard;
+    // The convener's own watch would take another whole timeout to find what others know.
+    const bool writtenOff = accused[rank] || attendees[rank].suspected;
+    if (standing == Standing::kBusy || (unheard && !writtenOff)) expected.push_back(rank);
+    if (standing == Standing::kSilent || unheard) silent.push_back(rank);
+  }
+  if (!expected.empty() && !overdue) {
+    return {kWait, describeRanks(expected) + " did not call regroup()"};
+  }
+  // It may be this side that is cut off, and then the other should be the first to propose.
+  if (!silent.empty() && !graceOver && !isMajority(calling, notDead)) {
+    return {kWaitForSilent, concat("no majority: ", describeRanks(silent), " cannot be heard")};
+  }
+
+  settleConflicts(attendees, calling);
+  View next = successor(view, attendees, calling);
+  if (next.size() < view.charter.minSize) {
+    return {kWait, concat("too few members: ", next.size(), " remain and min_size is ",
+                          view.charter.minSize)};
+  }
+  if (!broken && next.members == view.members) return {kUnchanged};
+  return {kPropose, {}, std::make_shared<const View>(std::move(next))};
+}
+
+}  // namespace multiworld
