@@ -1,13 +1,9 @@
 #include "control/application.h"
 
 #include "base/timing.h"
+#include "control/line.h"
 
 namespace multiworld::control {
-namespace {
-
-constexpr size_t kViewLimit = kMaxMembers * kHandshakeFrameLimit;
-
-}  // namespace
 
 Application::Application(Seat& seat, const Card& founder, Founding& founding,
                          std::function<void()> onChange)
@@ -33,11 +29,8 @@ void Application::onDialed(Dial::Result result) {
     case Verdict::kFormed:
       return enter(Stage::kFormed, concat(founder_, " is still in an earlier world of this name"));
     case Verdict::kWrongSecret:
-      founding_.refusal = founder_ + " has another secret";
-      return onChange_();
     case Verdict::kIncompatible:
-      founding_.refusal =
-          concat(founder_, " runs an incompatible release of multiworld: ", result.why);
+      founding_.refusal = concat(founder_, " ", Dial::objection(result));
       return onChange_();
     case Verdict::kUnreachable:
       return enter(Stage::kDead, concat(founder_, " cannot be reached (", result.why,
@@ -47,9 +40,11 @@ void Application::onDialed(Dial::Result result) {
 
   connection_ = std::move(result.connection);
   connection_.setHandlers({[this](std::string_view frame) { onFrame(frame); },
-                           [this](int) { enter(Stage::kDead, {}); }, kViewLimit});
+                           [this](int) { enter(Stage::kEnded, {}); }, kLineFrameLimit});
+  const Claim& claim = founding_.claim;
   Writer application;
-  seat_.card().write(application.put(FoundingFrame::kApply, founding_.rank, founding_.size));
+  seat_.card().write(application.put(FoundingFrame::kApply, claim.rank, claim.size,
+                                     claim.arbiter.has_value(), claim.arbiter.value_or(Arbiter{})));
   connection_.send(application.take());
   enter(Stage::kWaiting, {});
 }
@@ -64,12 +59,14 @@ void Application::onFrame(std::string_view frame) {
   heard_ = Clock::now();
   if (type == FoundingFrame::kBeat) return;
   if (type == FoundingFrame::kRoster) {
-    founding_.roster = {readRanks(in, founding_.size), readRanks(in, founding_.size)};
+    founding_.roster = {readRanks(in, kMaxMembers), readRanks(in, kMaxMembers)};
   } else if (type == FoundingFrame::kReject) {
     founding_.refusal = printable(in.get<std::string>());
   } else if (type == FoundingFrame::kWelcome) {
     View view = View::read(in);
-    if (view.size() != founding_.size || view.rankOf(seat_.card().id) != founding_.rank) {
+    const int rank = view.rankOf(seat_.card().id);
+    const Claim& claim = founding_.claim;
+    if (claim.isOpen() ? rank < 0 : view.size() != claim.size || rank != claim.rank) {
       throw ProtocolError("a view has no place for this member");
     }
     founding_.view = std::move(view);

@@ -16,6 +16,7 @@ class Application {
   enum class Stage : uint8_t {
     kDialing,
     kWaiting,  // Rank 0 is alive and has the application.
+    kEnded,    // Rank 0 hung up. Another attempt will show why.
     kFormed,   // Rank 0 is alive, in a world of this name that has already formed.
     kDead,     // The record is a leftover, as far as anyone can tell.
   };

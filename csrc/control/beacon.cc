@@ -13,7 +13,7 @@ void Beacon::adopt(Connection connection, const Key& key) {
   line.key = key;
   line.connection = std::move(connection);
   line.connection.setHandlers({[this, id](std::string_view frame) { onFrame(id, frame); },
-                               [this, id](int) { dropLine(id); }, kHandshakeFrameLimit});
+                               [this, id](int) { dropLine(id); }, kLineFrameLimit});
 }
 
 Subscription Beacon::enrol(MemberId member, const Key& key) {
@@ -27,10 +27,11 @@ Subscription Beacon::enrol(MemberId member, const Key& key) {
   });
 }
 
-Subscription Beacon::publish(Subject subject, Greeter greeter) {
-  members_.at(subject.first).nextEpoch = subject.second + 1;
+Subscription Beacon::publish(Subject subject, Greeter greeter, Mailbox mailbox) {
+  if (subject.second != kSeatItself) members_.at(subject.first).nextEpoch = subject.second + 1;
   Topic& topic = topics_[subject];
   topic.greeter = std::move(greeter);
+  topic.mailbox = std::move(mailbox);
   for (const auto& [id, watcher] : topic.watchers) sendNews(id, topic.greeter(watcher));
   return Subscription([this, subject] { close(subject); });
 }
@@ -45,7 +46,11 @@ void Beacon::onFrame(uint64_t lineId, std::string_view frame) {
   const WatchId id(lineId, in.get<uint64_t>());
   if (type == LineFrame::kWatch) return addWatch(id, in);
   if (type == LineFrame::kUnwatch) return removeWatch(id);
-  throw ProtocolError("a stray frame");
+  if (type != LineFrame::kMail) throw ProtocolError("a stray frame");
+  const auto& watches = lines_.at(lineId).watches;
+  if (const auto watch = watches.find(id.second); watch != watches.end()) {
+    if (const Mailbox& mailbox = topics_.at(watch->second).mailbox) mailbox(in.get<std::string>());
+  }
 }
 
 void Beacon::addWatch(WatchId id, Reader& in) {

@@ -22,6 +22,9 @@ class Beacon {
   // Told of each new watcher; returns all the news so far.
   using Greeter = std::function<std::string(MemberId watcher)>;
 
+  // Takes what a watcher has sent. Throws ProtocolError to end the line.
+  using Mailbox = std::function<void(std::string_view mail)>;
+
   explicit Beacon(EventLoop& loop) : loop_(loop) {}
 
   // Takes over a line whose dialer has proved that it holds `key`.
@@ -31,7 +34,7 @@ class Beacon {
   Subscription enrol(MemberId member, const Key& key);
 
   // Starts to answer for an epoch of an enrolled member.
-  Subscription publish(Subject subject, Greeter greeter);
+  Subscription publish(Subject subject, Greeter greeter, Mailbox mailbox = {});
 
   void tell(Subject subject, std::string_view news);
 
@@ -44,7 +47,8 @@ class Beacon {
   };
 
   struct Topic {
-    Greeter greeter;                       // Empty until published.
+    Greeter greeter;  // Empty until published.
+    Mailbox mailbox;
     std::map<WatchId, MemberId> watchers;  // With who they are.
   };
 

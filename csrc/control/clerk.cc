@@ -2,44 +2,50 @@
 
 #include <algorithm>
 #include <condition_variable>
-#include <future>
 
 #include "base/log.h"
 #include "base/thread.h"
 #include "base/timing.h"
-#include "control/record.h"
+#include "control/census.h"
 
 namespace multiworld::control {
-namespace {
-
-// A record that stays behind is harmless, and the store may well have gone with the world.
-void tryToErase(Store& store, const std::string& world, const Card& founder) {
-  try {
-    eraseRecord(store, world, founder);
-  } catch (const std::exception& error) {
-    logLine(LogLevel::kDebug,
-            concat("the record of world ", quote(world), " stays in its store: ", error.what()));
-  }
-}
-
-}  // namespace
 
 struct Clerk::Desk {
-  Desk(const Seat& seat, std::function<void(Report)> onReport)
+  Desk(const Seat& seat, std::function<void(const Report&)> onReport)
       : loop(seat.plane().loop),
         world(seat.world()),
-        card(seat.card()),
+        ownRecord(Record{Record::State::kForming, seat.card()}.encode()),
+        census(seat),
         onReport(std::move(onReport)) {}
 
-  Report visit(Store& store, const std::optional<std::string>& outdated) const {
+  Report visit(Store& store, const std::optional<std::string>& outdated) {
     try {
-      if (outdated) store.replace(recordKey(world), *outdated, encodeRecord(card));
-      return {store.read(recordKey(world)), {}, false};
+      std::unique_lock turn(store.turn);
+      if (outdated) store.replace(recordKey(world), *outdated, ownRecord);
+      Report report{.bytes = store.read(recordKey(world))};
+      if (!standalone) standalone = store.isStandalone();
+      report.standalone = *standalone;
+      turn.unlock();
+      report.record = Record::decode(report.bytes);
+      // Members that do not answer count as dead, or a frozen one could hold a name for ever.
+      report.alive = report.record && report.record->view &&
+                     census.take(*report.record->view) == Census::Finding::kAlive;
+      return report;
     } catch (const JoinError& error) {
-      return {std::nullopt, error.what(), true};
+      return {error.what(), true};
     } catch (const std::exception& error) {
-      return {std::nullopt, error.what(), false};
+      return {error.what(), false};
     }
+  }
+
+  void tidy(Store& store, bool erase) const {
+    const std::lock_guard turn(store.turn);
+    try {
+      if (erase && store.isReachable()) eraseRecord(store, world, ownRecord);
+    } catch (const std::exception& error) {  // A record that stays behind is harmless.
+      logLine(LogLevel::kDebug, concat("world ", quote(world), ": ", error.what()));
+    }
+    store.rest();
   }
 
   void work(std::shared_ptr<Store> store) {
@@ -50,17 +56,16 @@ struct Clerk::Desk {
       const auto outdated = std::exchange(toReplace, std::nullopt);
       wrote = wrote || outdated;
       lock.unlock();
-      Report report = visit(*store, outdated);
+      const Report report = visit(*store, outdated);
       lock.lock();
-      if (onReport) onReport(std::move(report));
+      if (onReport) onReport(report);
       const Duration pause =
           std::clamp((Clock::now() - start) / 10, kShortestStorePause, kLongestStorePause);
       changed.wait_for(lock, pause, [this] { return !onReport || toReplace; });
     }
     const bool erase = withdraw && wrote;
     lock.unlock();
-    if (erase) tryToErase(*store, world, card);
-    store->rest();
+    tidy(*store, erase);
     store.reset();
     lock.lock();
     finished = true;
@@ -69,24 +74,27 @@ struct Clerk::Desk {
 
   EventLoop& loop;
   const std::string world;
-  const Card card;
+  const std::string ownRecord;
+  const Census census;
+  std::optional<bool> standalone;  // The working thread's.
 
   // Guarded by the loop's lock.
-  std::function<void(Report)> onReport;  // Empty once stopped.
+  std::function<void(const Report&)> onReport;  // Empty once stopped.
   std::optional<std::string> toReplace;
   bool withdraw = false;
   bool finished = false;
   std::condition_variable changed;
 };
 
-Clerk::Clerk(const Seat& seat, std::shared_ptr<Store> store, std::function<void(Report)> onReport)
+Clerk::Clerk(const Seat& seat, std::shared_ptr<Store> store,
+             std::function<void(const Report&)> onReport)
     : desk_(std::make_shared<Desk>(seat, std::move(onReport))) {
   startThread("mw-store",
               [desk = desk_, store = std::move(store)]() mutable { desk->work(std::move(store)); });
 }
 
-void Clerk::replace(const std::string& record) {
-  desk_->toReplace = record;
+void Clerk::replace(const std::string& bytes) {
+  desk_->toReplace = bytes;
   desk_->changed.notify_all();
 }
 
@@ -99,17 +107,6 @@ void Clerk::stop(bool withdraw) {
 
 void Clerk::await(EventLoop::Lock& lock) {
   desk_->changed.wait_for(lock, kFarewellPatience, [this] { return desk_->finished; });
-}
-
-void forgetWorld(std::shared_ptr<Store> store, const std::string& world, const Card& founder) {
-  const auto done = std::make_shared<std::promise<void>>();
-  const std::future<void> finished = done->get_future();
-  startThread("mw-store", [=, store = std::move(store)]() mutable {
-    tryToErase(*store, world, founder);
-    store.reset();
-    done->set_value();
-  });
-  finished.wait_for(kFarewellPatience);
 }
 
 }  // namespace multiworld::control

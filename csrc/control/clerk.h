@@ -5,8 +5,8 @@
 #include <optional>
 #include <string>
 
+#include "control/record.h"
 #include "control/seat.h"
-#include "control/store.h"
 
 namespace multiworld::control {
 
@@ -16,18 +16,22 @@ namespace multiworld::control {
 class Clerk {
  public:
   struct Report {
-    std::optional<std::string> record;  // Empty if there is none; nothing if the store failed.
-    std::string trouble;
+    std::string trouble{};  // If the store failed; then only `fatal` counts.
     bool fatal = false;
+    std::string bytes{};  // Empty if there is no record.
+    std::optional<Record> record{};
+    bool alive = false;  // The record is of a formed world, and one of its members answers.
+    bool standalone = false;
   };
 
   // `onReport` is called under the loop's lock after each read.
-  Clerk(const Seat& seat, std::shared_ptr<Store> store, std::function<void(Report)> onReport);
+  Clerk(const Seat& seat, std::shared_ptr<Store> store,
+        std::function<void(const Report&)> onReport);
   Clerk(Clerk&&) = delete;
   ~Clerk() { stop(false); }
 
-  // Has this member's record written in place of `record`, if the store still holds that.
-  void replace(const std::string& record);
+  // Has this member's record written in place of `bytes`, if the store still holds those.
+  void replace(const std::string& bytes);
 
   // Ends the reports. With `withdraw`, this member's record is removed.
   void stop(bool withdraw);
@@ -39,8 +43,5 @@ class Clerk {
   struct Desk;
   std::shared_ptr<Desk> desk_;
 };
-
-// Removes a world's record on a disposable thread, and waits a moment for that.
-void forgetWorld(std::shared_ptr<Store> store, const std::string& world, const Card& founder);
 
 }  // namespace multiworld::control

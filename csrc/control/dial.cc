@@ -19,6 +19,12 @@ Dial::Dial(EventLoop& loop, std::optional<Address> address, Hello hello, const K
   connect();
 }
 
+std::string Dial::objection(const Result& result) {
+  if (result.verdict == Verdict::kWrongSecret) return "has another secret";
+  if (result.verdict != Verdict::kIncompatible) return "";
+  return "runs an incompatible release of multiworld: " + result.why;
+}
+
 void Dial::connect() {
   --attemptsLeft_;
   transcript_.reset();
@@ -44,7 +50,10 @@ void Dial::connect() {
 void Dial::onFrame(std::string_view frame) {
   if (transcript_) {
     const Verdict verdict = transcript_->readVerdict(frame);
-    finish({verdict, {}, verdict == Verdict::kAccepted ? std::move(connection_) : Connection()});
+    finish({verdict,
+            {},
+            false,
+            verdict == Verdict::kAccepted ? std::move(connection_) : Connection()});
   } else if (const uint16_t version = versionOf(frame); version != kProtocolVersion) {
     finish({Verdict::kIncompatible,
             concat("it speaks protocol ", version, " and this release ", kProtocolVersion)});
@@ -65,7 +74,8 @@ void Dial::onEnd(int error) {
     }
   }
   finish({Verdict::kUnreachable,
-          error == 0 ? "Connection closed" : std::generic_category().message(error)});
+          error == 0 ? "Connection closed" : std::generic_category().message(error),
+          hungUp || error == ECONNREFUSED});
 }
 
 void Dial::finish(Result result) {

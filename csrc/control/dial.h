@@ -17,9 +17,13 @@ class Dial {
  public:
   struct Result {
     Verdict verdict{};
-    std::string why{};        // For kUnreachable and kIncompatible.
-    Connection connection{};  // For kAccepted. Give it handlers, or release it, at once.
+    std::string why{};           // For kUnreachable and kIncompatible.
+    bool nobodyListens = false;  // For kUnreachable: its host said so.
+    Connection connection{};     // For kAccepted. Give it handlers, or release it, at once.
   };
+
+  // Why a result other than kAccepted is final, as a predicate; empty if it is not.
+  static std::string objection(const Result& result);
 
   // Called once, by the loop. It may destroy the Dial.
   using Done = std::function<void(Result)>;

@@ -25,6 +25,9 @@ class Fate {
   // The same, but null if this member left an epoch that was whole.
   Error breakage() const { return ended() && revoked_ ? error_ : nullptr; }
 
+  // About how many newcomers wait to be admitted.
+  int waiting() const { return waiting_.load(); }
+
   bool hasLeft(int rank) const { return departed_[rank].load(); }
 
   std::vector<int> departed() const {
@@ -48,6 +51,7 @@ class Fate {
   }
 
   std::vector<std::atomic<bool>> departed_;
+  std::atomic<int> waiting_ = 0;
   Error error_;  // This and revoked_ are published by ended_.
   bool revoked_ = false;
   std::atomic<bool> ended_ = false;

@@ -14,7 +14,7 @@
 namespace multiworld::control {
 
 enum class FoundingFrame : uint8_t {
-  kApply,    // To rank 0: rank, size, Card.
+  kApply,    // To rank 0: a Claim and a Card.
   kRoster,   // From rank 0: the two lists of a Roster.
   kWelcome,  // From rank 0: the View.
   kReject,   // From rank 0: why this world cannot form.
@@ -28,10 +28,24 @@ struct Roster {
   std::vector<int> cameAndWent;
 };
 
-// A member's claim, and what has come of it so far.
-struct Founding {
+inline constexpr int kAnyRank = -1;
+
+// The place that a member asks for. With kAnyRank it also joins a world that has formed, and a size
+// of 0 then means that it does not found one.
+struct Claim {
   int rank = 0;
   int size = 0;
+  std::optional<Arbiter> arbiter{};
+  int minSize = 1;
+
+  bool isOpen() const { return rank == kAnyRank; }
+  bool mayFound() const { return isOpen() ? size > 0 : rank == 0; }
+};
+
+// A claim, and what has come of it so far.
+struct Founding {
+  Claim claim;
+  Charter charter{};  // Of the world that this member would found.
   Roster roster{};
   std::optional<View> view{};
   std::optional<std::string> refusal{};

@@ -9,7 +9,7 @@ Gathering::Gathering(Seat& seat, Founding& founding, std::function<void()> onSet
       founding_(founding),
       onSettled_(std::move(onSettled)),
       present_{{0, seat.card()}},
-      seen_(founding.size) {
+      seen_(founding.claim.size) {
   arrivals_ = seat_.takeJoiners([this](Arrival arrival) { onArrival(std::move(arrival)); });
   beat();
 }
@@ -22,7 +22,7 @@ void Gathering::beat() {
 
 void Gathering::takeRoster() {
   founding_.roster = {};
-  for (int rank = 0; rank < founding_.size; ++rank) {
+  for (int rank = 0; rank < founding_.claim.size; ++rank) {
     if (present_.contains(rank)) continue;
     (seen_[rank] ? founding_.roster.cameAndWent : founding_.roster.neverCame).push_back(rank);
   }
@@ -43,15 +43,27 @@ void Gathering::onApplication(uint64_t id, std::string_view frame) {
   FoundingFrame type{};
   int rank = 0;
   int size = 0;
-  in.into(type, rank, size);
-  if (type != FoundingFrame::kApply || applicant.rank >= 0 || rank < 0 || rank >= size) {
+  bool choseArbiter = false;
+  Arbiter arbiter{};
+  in.into(type, rank, size, choseArbiter, arbiter);
+  if (type != FoundingFrame::kApply || applicant.rank >= 0 || rank < kAnyRank || rank >= size) {
     throw ProtocolError("a bad application");
   }
   Card card = Card::read(in);
 
-  if (size != founding_.size) {
-    return reject(concat("its members disagree on its size: rank 0 says ", founding_.size,
-                         " and rank ", rank, " says ", size));
+  // One who came the other way, or too late, waits until this world has formed.
+  const Claim& own = founding_.claim;
+  if (own.isOpen() != (rank == kAnyRank) || (own.isOpen() && own.size == 1)) return;
+  if (own.isOpen()) {
+    for (rank = 1; present_.contains(rank);) ++rank;
+  } else if (size != own.size) {
+    return reject(concat("its members disagree on its size: rank 0 says ", own.size, " and rank ",
+                         rank, " says ", size));
+  }
+  if (choseArbiter && arbiter != founding_.charter.arbiter) {
+    return reject(concat("its members disagree on its arbiter: rank 0 has ",
+                         quote(nameOf(founding_.charter.arbiter)), " and rank ", rank, " wants ",
+                         quote(nameOf(arbiter))));
   }
   if (const auto holder = present_.find(rank); holder != present_.end()) {
     return reject(concat("rank ", rank, " is claimed twice, from ",
@@ -71,7 +83,7 @@ void Gathering::onEnd(uint64_t id) {
 }
 
 void Gathering::onChange() {
-  if (std::cmp_less(present_.size(), founding_.size)) {
+  if (std::cmp_less(present_.size(), founding_.claim.size)) {
     if (telling_) return;
     telling_ = seat_.plane().loop.after(kRosterPeriod, [this] {
       telling_ = {};
@@ -82,7 +94,7 @@ void Gathering::onChange() {
     return;
   }
   telling_ = {};
-  View view;
+  View view{0, {}, founding_.charter};
   for (const auto& [rank, card] : present_) view.members.push_back(card);
   Writer welcome;
   view.write(welcome.put(FoundingFrame::kWelcome));

@@ -17,6 +17,7 @@ enum class LineFrame : uint8_t {
   // From the watcher:
   kWatch,    // watch id, member, epoch, watching member, heartbeat interval in nanoseconds
   kUnwatch,  // watch id
+  kMail,     // watch id, bytes for the watched member
   // From the watched:
   kBeat,
   kNews,  // watch id, News; the first holds all the member knows, and confirms the watch
@@ -24,7 +25,10 @@ enum class LineFrame : uint8_t {
   kCount,
 };
 
-// Room for news that names every rank of the largest world twice.
-inline constexpr size_t kLineFrameLimit = kMiB;
+// A watch with this epoch is of a member's seat, which outlasts its epochs.
+inline constexpr uint64_t kSeatItself = ~uint64_t{0};
+
+// Room for the view of the largest world.
+inline constexpr size_t kLineFrameLimit = 64 * kMiB;
 
 }  // namespace multiworld::control

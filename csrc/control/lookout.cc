@@ -21,12 +21,19 @@ class Lookout::Line : public std::enable_shared_from_this<Line> {
   void add(uint64_t id, Watch watch) {
     detector_.require(watch.timeout, Clock::now());
     timer_ = lookout_.loop_.after({}, [this] { check(); });
-    const Watch& added = watches_.emplace(id, std::move(watch)).first->second;
+    Watch& added = watches_.emplace(id, std::move(watch)).first->second;
     if (connection_) announce(id, added);
   }
 
   void remove(uint64_t id) {
     if (watches_.erase(id) > 0 && connection_) connection_.send(encode(LineFrame::kUnwatch, id));
+  }
+
+  void send(uint64_t id, std::string mail) {
+    const auto watch = watches_.find(id);
+    if (watch == watches_.end()) return;
+    if (!connection_) return watch->second.unsent.push_back(std::move(mail));
+    connection_.send(encode(LineFrame::kMail, id, mail));
   }
 
  private:
@@ -42,7 +49,9 @@ class Lookout::Line : public std::enable_shared_from_this<Line> {
     const auto self = shared_from_this();
     dial_.reset();
     if (result.verdict == Verdict::kAccepted) return open(std::move(result.connection));
-    if (result.verdict != Verdict::kUnknown) return end(Loss::kUnreachable, result.why);
+    if (result.verdict != Verdict::kUnknown) {
+      return end(result.nobodyListens ? Loss::kClosed : Loss::kUnreachable, result.why);
+    }
 
     lose(Loss::kGone, {}, [named](const Watch& watch) { return watch.hello.to == named; });
     if (watches_.empty()) return retire();
@@ -58,12 +67,13 @@ class Lookout::Line : public std::enable_shared_from_this<Line> {
     connection_ = std::move(connection);
     connection_.setHandlers({[this](std::string_view frame) { onFrame(frame); },
                              [this](int) { end(Loss::kClosed, {}); }, kLineFrameLimit});
-    for (const auto& [id, watch] : watches_) announce(id, watch);
+    for (auto& [id, watch] : watches_) announce(id, watch);
   }
 
-  void announce(uint64_t id, const Watch& watch) {
+  void announce(uint64_t id, Watch& watch) {
     connection_.send(encode(LineFrame::kWatch, id, watch.hello.to, watch.hello.epoch,
                             watch.hello.from, detector_.beat().count()));
+    for (std::string& mail : std::exchange(watch.unsent, {})) send(id, std::move(mail));
   }
 
   void onFrame(std::string_view frame) {
@@ -129,7 +139,7 @@ class Lookout::Line : public std::enable_shared_from_this<Line> {
   bool retired_ = false;
 };
 
-Subscription Lookout::watch(const Card& target, const Key& key, Watch watch) {
+Lookout::Handle Lookout::watch(const Card& target, const Key& key, Watch watch) {
   const Route route(target.process, target.ip, target.port, key);
   const auto found = lines_.find(route);
   const auto line = found != lines_.end() ? found->second.lock()
@@ -137,7 +147,8 @@ Subscription Lookout::watch(const Card& target, const Key& key, Watch watch) {
   lines_[route] = line;
   const uint64_t id = nextWatch_++;
   line->add(id, std::move(watch));
-  return Subscription([line, id] { line->remove(id); });
+  return {Subscription([line, id] { line->remove(id); }),
+          [line, id](std::string mail) { line->send(id, std::move(mail)); }};
 }
 
 }  // namespace multiworld::control

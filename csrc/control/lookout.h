@@ -5,6 +5,7 @@
 #include <memory>
 #include <string_view>
 #include <tuple>
+#include <vector>
 
 #include "control/handshake.h"
 #include "io/event_loop.h"
@@ -13,7 +14,7 @@ namespace multiworld::control {
 
 // How a watched member was lost.
 enum class Loss : uint8_t {
-  kClosed,       // Its process closed the line without a goodbye.
+  kClosed,       // Its process closed the line without a goodbye, or no longer listens.
   kUnreachable,  // No line to its process could be opened.
   kSilent,       // Its process sent nothing for the timeout.
   kGone,         // Its process is there, and says that the member is not.
@@ -21,6 +22,8 @@ enum class Loss : uint8_t {
 
 // The watching end of all of this process's lines (line.h). Guarded by the loop's lock.
 class Lookout {
+  class Line;
+
  public:
   // The loop calls the handlers. They may start and end watches.
   struct Watch {
@@ -28,15 +31,22 @@ class Lookout {
     Duration timeout;
     std::function<void(std::string_view news)> onNews;
     std::function<void(Loss loss, const std::string& why)> onLoss;  // Ends the watch.
+    std::vector<std::string> unsent{};  // Mail that waits for the line to open.
+  };
+
+  // Ends its watch when it is destroyed.
+  struct Handle {
+    Subscription subscription;
+    // Sends bytes to the watched member, in order. They may be lost if the watch is.
+    std::function<void(std::string mail)> send;
   };
 
   explicit Lookout(EventLoop& loop) : loop_(loop) {}
 
   // Throws std::system_error if a new line is needed and no socket can be had.
-  Subscription watch(const Card& target, const Key& key, Watch watch);
+  Handle watch(const Card& target, const Key& key, Watch watch);
 
  private:
-  class Line;
   using Route = std::tuple<uint64_t, std::string, uint16_t, Key>;  // Process, IP, port and key.
 
   EventLoop& loop_;

@@ -5,6 +5,7 @@
 #include "base/crypto.h"
 #include "base/text.h"
 #include "control/beacon.h"
+#include "control/herald.h"
 #include "control/lingerer.h"
 #include "control/lookout.h"
 #include "control/porter.h"
@@ -25,6 +26,7 @@ struct Plane {
   Lookout lookout{loop};
   Beacon beacon{loop};
   Lingerer lingerer{loop};
+  Herald herald{loop};
 };
 
 // Where a process accepts shared-memory links.

@@ -1,32 +1,46 @@
 #include "control/record.h"
 
+#include "base/crypto.h"
 #include "base/wire.h"
 
 namespace multiworld::control {
 
-std::string recordKey(const std::string& world) {
-  return "multiworld/world/" + world;
+std::string Record::encode() const {
+  Writer out;
+  out.put(kRecordFormat, state);
+  if (state == State::kFormed) {
+    view->write(out.put(waiting));
+  } else {
+    out.put(founder.id, founder.ip, founder.port);
+  }
+  return out.take();
 }
 
-std::string encodeRecord(const Card& founder) {
-  return encode(kRecordFormat, founder.id, founder.ip, founder.port);
-}
-
-std::optional<Card> decodeRecord(std::string_view bytes) {
+std::optional<Record> Record::decode(std::string_view bytes) {
   try {
     Reader in(bytes);
     if (in.get<uint16_t>() != kRecordFormat) return std::nullopt;
-    Card founder;
-    in.into(founder.id, founder.ip, founder.port);
-    return founder;
+    Record record{in.get<State>()};
+    if (record.state == State::kFormed) {
+      record.view = std::make_shared<const View>(View::read(in.into(record.waiting)));
+    } else {
+      in.into(record.founder.id, record.founder.ip, record.founder.port);
+    }
+    return record;
   } catch (const ProtocolError&) {
     return std::nullopt;
   }
 }
 
-void eraseRecord(Store& store, const std::string& world, const Card& founder) {
+std::string recordKey(const std::string& world) {
+  return std::string(kRecordPrefix) + world;
+}
+
+void eraseRecord(Store& store, const std::string& world, const std::string& bytes) {
   const std::string key = recordKey(world);
-  if (store.isReachable() && store.read(key) == encodeRecord(founder)) store.erase(key);
+  const std::string closing = Record{Record::State::kClosing, {.id = randomId()}}.encode();
+  store.replace(key, bytes, closing);
+  if (store.read(key) == closing) store.erase(key);
 }
 
 }  // namespace multiworld::control

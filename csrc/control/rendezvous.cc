@@ -4,7 +4,6 @@
 #include <system_error>
 
 #include "base/timing.h"
-#include "control/record.h"
 
 namespace multiworld::control {
 
@@ -14,22 +13,28 @@ Rendezvous::~Rendezvous() {
   auto lock = seat_.plane().loop.lock();
   application_.reset();
   gathering_.reset();
+  assembly_.apply(nullptr, {});
   if (!clerk_) return;
-  clerk_->stop(!committed_);
-  clerk_->await(lock);
+  clerk_->stop(true);
+  if (!founding_.view) clerk_->await(lock);
   clerk_.reset();
 }
 
 View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interrupt& interrupt) {
   auto lock = seat_.plane().loop.lock();
-  if (founding_.rank == 0) gathering_.emplace(seat_, founding_, [this] { changed_.notify_all(); });
-  clerk_.emplace(seat_, std::move(store),
-                 [this](Clerk::Report report) { onReport(std::move(report)); });
+  if (founding_.claim.mayFound()) {
+    gathering_.emplace(seat_, founding_, [this] { changed_.notify_all(); });
+  }
+  Clerk& clerk = clerk_.emplace(seat_, std::move(store),
+                                [this](const Clerk::Report& report) { onReport(report); });
 
   for (;;) {
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
                         [this] { return founding_.settled(); });
-    if (founding_.view) return *founding_.view;
+    if (founding_.view) {
+      clerk.stop(false);
+      return *founding_.view;
+    }
     if (founding_.refusal) throw JoinError(*founding_.refusal);
     if (Clock::now() >= deadline) throw JoinError(founding_.refusal.emplace(whyNot()));
     lock.unlock();
@@ -38,11 +43,11 @@ View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interru
   }
 }
 
-void Rendezvous::onReport(Clerk::Report report) {
+void Rendezvous::onReport(const Clerk::Report& report) {
   if (founding_.settled()) return;
   try {
-    if (report.record) {
-      follow(*report.record);
+    if (report.trouble.empty()) {
+      follow(report);
     } else if (report.fatal) {
       founding_.refusal = report.trouble;
     } else {
@@ -54,39 +59,72 @@ void Rendezvous::onReport(Clerk::Report report) {
   if (founding_.settled()) changed_.notify_all();
 }
 
-void Rendezvous::follow(const std::string& record) {
-  const std::optional<Card> founder = decodeRecord(record);
-  if (founder && founder->id == seat_.card().id) {
+void Rendezvous::follow(const Clerk::Report& report) {
+  const Claim& claim = founding_.claim;
+  const Arbiter usual = claim.isOpen() || report.standalone ? Arbiter::kStore : Arbiter::kMajority;
+  founding_.charter = {seat_.card().id, claim.arbiter.value_or(usual), claim.minSize};
+  if (std::exchange(record_, report.bytes) != report.bytes) recordSince_ = Clock::now();
+
+  const std::optional<Record>& record = report.record;
+  const bool live = record && record->view && report.alive;
+  isFounder_ = record && record->founder.id == seat_.card().id;
+  if (claim.isOpen()) applyTo(live ? record->view : nullptr);
+  if (live) {
+    obstacle_ = claim.isOpen() ? "its members did not admit this one: they must call regroup()"
+                               : "a member is still in an earlier world of this name";
+  } else if (isFounder_) {
     obstacle_.clear();
     application_.reset();
-    if (founding_.size == 1) founding_.view = View{0, {seat_.card()}};
-    return;
+    if (claim.size == 1) founding_.view = View{0, {seat_.card()}, founding_.charter};
+  } else if (record && record->state == Record::State::kForming) {
+    followFounder(record->founder);
+  } else if (!record || record->view || Clock::now() > recordSince_ + kBusyPortPatience) {
+    obstacle_ = claim.isOpen() ? "the store knows no live world of this name" : "";
+    if (!record && !record_.empty())
+      obstacle_ = "its record was written by an incompatible release";
+    takeOver();
   }
-  if (!founder) {
-    obstacle_ = record.empty() ? "" : "its record was written by an incompatible release";
-    if (founding_.rank == 0 && clerk_) clerk_->replace(record);
-    return;
-  }
+}
+
+void Rendezvous::followFounder(const Card& founder) {
   const bool underWay = application_ && (application_->stage() == Stage::kDialing ||
                                          application_->stage() == Stage::kWaiting);
-  if (underWay && record == record_) return;
-  record_ = record;
-  application_.emplace(seat_, *founder, founding_, [this] { onApplicationChange(); });
+  if (underWay && founder.id == appliedTo_) return;
+  appliedTo_ = founder.id;
+  application_.emplace(seat_, founder, founding_, [this] { onApplicationChange(); });
+}
+
+void Rendezvous::applyTo(ViewPtr view) {
+  assembly_.apply(std::move(view), [this](const ViewPtr& admitting) {
+    if (!founding_.settled()) founding_.view = *admitting;
+    changed_.notify_all();
+  });
+}
+
+void Rendezvous::takeOver() {
+  if (clerk_ && founding_.claim.mayFound()) clerk_->replace(record_);
 }
 
 void Rendezvous::onApplicationChange() {
   if (founding_.settled()) return changed_.notify_all();
-  if (!application_ || !clerk_) return;
+  if (!application_) return;
   obstacle_ = application_->obstacle();
   metFounder_ = metFounder_ || application_->stage() == Stage::kWaiting;
-  if (founding_.rank == 0 && application_->stage() == Stage::kDead) clerk_->replace(record_);
+  const auto record = Record::decode(record_);
+  if (application_->stage() == Stage::kDead && record && record->founder.id == appliedTo_)
+    takeOver();
 }
 
 std::string Rendezvous::whyNot() {
+  const Claim& claim = founding_.claim;
   Roster& roster = founding_.roster;
-  if (gathering_) {
+  if (gathering_ && (isFounder_ || !claim.isOpen())) {
     gathering_->takeRoster();
-  } else if (!application_ || !application_->isAttended()) {
+  } else if (application_ && application_->isAttended()) {
+    // The founder's last roster stands.
+  } else if (claim.isOpen()) {
+    roster = {};
+  } else {
     std::vector<int>& list = metFounder_ ? roster.cameAndWent : roster.neverCame;
     list.insert(list.begin(), 0);
   }

@@ -7,46 +7,53 @@
 
 #include "base/thread.h"
 #include "control/application.h"
+#include "control/assembly.h"
 #include "control/clerk.h"
 #include "control/gathering.h"
 
 namespace multiworld::control {
 
-// Finds the other founding members of a world, whatever order they start in and whatever earlier
-// worlds of the same name have left in the store.
+// Finds a member its first view, whatever order the members start in and whatever earlier worlds of
+// the same name have left in the store. It goes by the world's record:
 //
-// Every member applies to the rank 0 that the record names. For a rank 0 that is how it learns
-// whether the record is a leftover, which it then replaces with its own.
+//   none, or of dead members   whoever may found the world puts its own record there
+//   forming                    apply to the founder that it names
+//   formed, and alive          with an open claim, apply to the members; otherwise wait for the
+//   name
 //
 // Keep it until the epoch has started: large views are still on their way when meet() returns. The
 // methods and the destructor take the loop's lock.
 class Rendezvous {
  public:
-  Rendezvous(Seat& seat, int rank, int size) : seat_(seat), founding_{rank, size} {}
+  Rendezvous(Seat& seat, Assembly& assembly, const Claim& claim)
+      : seat_(seat), assembly_(assembly), founding_{claim} {}
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
   // Throws JoinError, with a clause that says why.
   View meet(std::shared_ptr<Store> store, Time deadline, const Interrupt& interrupt);
 
-  // The world has formed, so its record stays.
-  void commit() { committed_ = true; }
-
  private:
-  void onReport(Clerk::Report report);
-  void follow(const std::string& record);
+  void onReport(const Clerk::Report& report);
+  void follow(const Clerk::Report& report);
+  void followFounder(const Card& founder);
+  void applyTo(ViewPtr view);
+  void takeOver();
   void onApplicationChange();
   std::string whyNot();
 
   Seat& seat_;
-  bool committed_ = false;
+  Assembly& assembly_;
 
   // Guarded by the loop's lock.
   Founding founding_;
   std::optional<Clerk> clerk_;
   std::optional<Gathering> gathering_;
   std::optional<Application> application_;
-  std::string record_;  // The one that application_ is for.
+  MemberId appliedTo_ = 0;
+  std::string record_;  // As last read.
+  Time recordSince_;
+  bool isFounder_ = false;
   bool metFounder_ = false;
   std::string obstacle_ = "the store does not answer";
   std::condition_variable changed_;

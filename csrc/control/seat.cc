@@ -39,6 +39,11 @@ Seat::~Seat() {
   presence_ = {};
 }
 
+Subscription Seat::observe(Observer& observer) {
+  observer_ = &observer;
+  return Subscription([this] { observer_ = nullptr; });
+}
+
 Subscription Seat::takeJoiners(Handler handler) {
   onJoiner_ = std::move(handler);
   return Subscription([this] { onJoiner_ = nullptr; });

@@ -7,8 +7,26 @@
 #include <vector>
 
 #include "control/plane.h"
+#include "membership/ledger.h"
 
 namespace multiworld::control {
+
+class Session;
+
+// Hears what a seat's sessions find. It is called under the loop's lock, from inside a session, and
+// must not call back into one.
+class Observer {
+ public:
+  virtual ~Observer() = default;
+
+  virtual void onStart(Session& session) = 0;
+  virtual void onNews(const Session& session, const News& news) = 0;
+  virtual void onLoss(const Session& session, int peer, Loss loss) = 0;
+  virtual void onSevered(const Session& session, int peer) = 0;
+
+  // Returns whether the goodbye may say that this member never voted on the next view.
+  virtual bool onLeave(const Session& session) = 0;
+};
 
 struct SeatOptions {
   std::string world;
@@ -44,6 +62,9 @@ class Seat {
     return {purpose, world_, epoch, card_.id, to};
   }
 
+  Observer* observer() const { return observer_; }
+  Subscription observe(Observer& observer);
+
   // Without a handler, would-be founders are told that the world has formed.
   Subscription takeJoiners(Handler handler);
 
@@ -67,6 +88,7 @@ class Seat {
   const Duration heartbeatTimeout_;
   Card card_;
   Presence presence_;
+  Observer* observer_ = nullptr;
   Handler onJoiner_;
   std::map<uint64_t, Handler> onLink_;  // By epoch.
   uint64_t nextEpoch_ = 0;

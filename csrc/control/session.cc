@@ -32,6 +32,7 @@ void Session::start(Handlers handlers) {
       Linker::Handlers{handlers_.onLink,
                        [this](const std::string& why) { fail(Cause::kAborted, rank_, why); },
                        [this](int peer, const std::string& why) { suspect(peer, why); }});
+  if (Observer* observer = seat_->observer()) observer->onStart(*this);
   watchNeighbours();
 }
 
@@ -68,10 +69,14 @@ void Session::leave(std::vector<Fd> unflushed) {
   for (Fd& socket : unflushed) plane_.lingerer.close(std::move(socket));
   if (!seat_) return;
   if (presence_.published) {
-    ledger_.learn({.departed = {rank_}}, 0);
+    News goodbye{.departed = {rank_}};
+    if (seat_->observer() != nullptr && seat_->observer()->onLeave(*this))
+      goodbye.abstained = {rank_};
+    ledger_.learn(goodbye, 0);
     tell();
   }
-  fate_.end({world_, view_.epoch, {Cause::kLeft, {rank_}, "this member has left it"}}, false);
+  const char* why = superseded_ ? "this member has regrouped since" : "this member has left it";
+  fate_.end({world_, view_.epoch, {Cause::kLeft, {rank_}, why}}, false);
   presence_ = {};
   handlers_ = {};
   seat = std::move(seat_);
@@ -135,6 +140,7 @@ void Session::onLoss(int peer, Loss loss, const std::string& why) {
   const Card& card = view_.members[peer];
   lost_.insert(peer);
   wakeJoiner();
+  if (Observer* observer = seat_->observer()) observer->onLoss(*this, peer, loss);
   if (loss == Loss::kSilent) {
     fail(Cause::kSilent, peer, "has been silent for " + describe(seat_->heartbeatTimeout()));
   } else if (standIns_.contains(peer)) {
@@ -143,7 +149,7 @@ void Session::onLoss(int peer, Loss loss, const std::string& why) {
     learn({.departed = {peer}});
   } else if (loss == Loss::kGone) {
     fail(Cause::kLeft, peer, "gave up joining");
-  } else if (loss == Loss::kUnreachable) {
+  } else if (!why.empty()) {
     fail(Cause::kExited, peer,
          concat("cannot be reached at ", joinHostPort(card.ip, card.port), " (", why, ")"));
   } else {
@@ -156,6 +162,8 @@ void Session::suspect(int peer, const std::string& why) {
   // Longer than it takes to find a frozen member, who might be the one holding up the news.
   const Time verdict = later(deadlineIn(seat_->heartbeatTimeout()), seat_->heartbeatTimeout());
   presence_.suspicions[peer] = plane_.loop.at(verdict, [this, peer, why] {
+    if (fate_.ended()) return;
+    if (Observer* observer = seat_->observer()) observer->onSevered(*this, peer);
     fail(Cause::kExited, peer, concat("has no data link to rank ", rank_, " (", why, ")"));
   });
 }
@@ -187,6 +195,8 @@ void Session::learn(const News& news) {
     presence_.linker->departed(peer);
   }
   if (fresh.failure) fate_.end({world_, view_.epoch, *fresh.failure}, true);
+  fate_.waiting_ = ledger_.waiting();
+  if (Observer* observer = seat_->observer()) observer->onNews(*this, fresh);
   if (!fresh.departed.empty()) watchNeighbours();
   if (fresh.failure || !fresh.departed.empty()) {
     wakeJoiner();

@@ -51,6 +51,12 @@ class Session {
   // whose data must still reach the peers.
   void leave(std::vector<Fd> unflushed = {});
 
+  // The world has moved on to a later epoch, which is what leave() will now say to pending work.
+  void supersede() { superseded_ = true; }
+
+  // Records news that this member has made, and passes it on. It needs the loop's lock.
+  void learn(const News& news);
+
   void openLink(int peer, Lane lane);
 
   // An operation needs `peer`, whose link has ended. That alone blames nobody: the peer may have
@@ -70,7 +76,7 @@ class Session {
   // What the session holds in the plane. It is made and destroyed under the lock.
   struct Presence {
     Subscription published;
-    std::map<int, Subscription> watches;
+    std::map<int, Lookout::Handle> watches;
     std::map<int, Subscription> suspicions;
     Subscription telling;
     Subscription rollCall;
@@ -83,7 +89,6 @@ class Session {
   void onLoss(int peer, Loss loss, const std::string& why);
   void suspect(int peer, const std::string& why);
   void fail(Cause cause, int culprit, const std::string& predicate);
-  void learn(const News& news);
   void wakeJoiner();
   void tell();
 
@@ -93,6 +98,7 @@ class Session {
   const int rank_;
   Fate fate_;
   std::atomic<uint64_t> called_ = 0;
+  std::atomic<bool> superseded_ = false;
 
   // Guarded by the loop's lock.
   std::shared_ptr<Seat> seat_;  // Null once this member has left.

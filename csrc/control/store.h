@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -8,6 +9,9 @@ namespace multiworld::control {
 // Torch's stores have no read that does not wait for the key. But compare_set with a value that no
 // key holds changes nothing, and returns what the key holds, or that value if it is missing.
 inline constexpr std::string_view kNoValue = "multiworld: no value";
+
+// `multiworld store` sets this key.
+inline constexpr std::string_view kStandaloneKey = "multiworld/standalone";
 
 // The key-value store where members meet. No call waits for a key, but any may block on a frozen
 // store, so only disposable threads make them.
@@ -29,8 +33,17 @@ class Store {
   // Asked before a call that is only a courtesy, by stores whose failures are costly or noisy.
   virtual bool isReachable() { return true; }
 
+  // Whether it is known that no member of any world hosts this store.
+  virtual bool isStandalone() { return false; }
+
+  // Where the store may be started again, empty, after it was lost. Empty if that cannot happen.
+  virtual std::string revivableAt() const { return ""; }
+
   // No call is coming for a while, so whatever serves only calls can go.
   virtual void rest() {}
+
+  // Held by whoever makes calls: a join's last may overlap with its world's first.
+  std::mutex turn;
 };
 
 }  // namespace multiworld::control

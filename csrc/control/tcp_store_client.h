@@ -32,6 +32,8 @@ class TcpStoreClient : public Store {
                const std::string& desired) override;
   void erase(const std::string& key) override;
   bool isReachable() override;
+  bool isStandalone() override { return !read(std::string(kStandaloneKey)).empty(); }
+  std::string revivableAt() const override { return address(); }
   void rest() override { socket_.reset(); }
 
   const std::string& host() const { return host_; }

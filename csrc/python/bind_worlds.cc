@@ -1,6 +1,8 @@
 #include "base/timing.h"
+#include "control/record.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
+#include "torch/renumber.h"
 #include "torch/stores.h"
 #include "world/world.h"
 
@@ -23,11 +25,34 @@ std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
   return World::create(options, std::move(point.store), checkSignals);
 }
 
+std::optional<Arbiter> arbiterNamed(const std::string& name) {
+  for (const Arbiter arbiter : {Arbiter::kStore, Arbiter::kMajority}) {
+    if (name == nameOf(arbiter)) return arbiter;
+  }
+  return std::nullopt;
+}
+
+// For `multiworld status`: None if the bytes are no record that this release reads.
+py::object describeRecord(const py::bytes& bytes) {
+  const auto record = control::Record::decode(std::string(bytes));
+  if (!record) return py::none();
+  constexpr std::array kStates = {"forming", "formed", "closing"};
+  py::list members;
+  for (const Card& card : record->view ? record->view->members : std::vector{record->founder}) {
+    if (!card.ip.empty()) members.append(py::make_tuple(card.id, joinHostPort(card.ip, card.port)));
+  }
+  const ViewPtr& view = record->view;
+  return py::dict(py::arg("state") = kStates.at(static_cast<size_t>(record->state)),
+                  py::arg("epoch") = view ? py::cast(view->epoch) : py::none(),
+                  py::arg("arbiter") = view ? py::cast(nameOf(view->charter.arbiter)) : py::none(),
+                  py::arg("waiting") = record->waiting, py::arg("members") = members);
+}
+
 void bindOptions(py::module_& module) {
   py::class_<Options>(module, "Options")
       .def(py::init([](std::string name, int rank, int size, bool sharedMemory, double timeout,
                        double joinTimeout, double heartbeatTimeout, std::string secret,
-                       std::string note) {
+                       std::string note, int minSize, const std::string& arbiter) {
              return Options{.name = std::move(name),
                             .rank = rank,
                             .size = size,
@@ -35,12 +60,15 @@ void bindOptions(py::module_& module) {
                             .timeout = fromSeconds(timeout),
                             .joinTimeout = fromSeconds(joinTimeout),
                             .heartbeatTimeout = fromSeconds(heartbeatTimeout),
+                            .minSize = minSize,
+                            .arbiter = arbiterNamed(arbiter),
                             .secret = std::move(secret),
                             .note = std::move(note)};
            }),
            py::kw_only(), py::arg("name"), py::arg("rank"), py::arg("size"),
            py::arg("shared_memory"), py::arg("timeout"), py::arg("join_timeout"),
-           py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"));
+           py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"),
+           py::arg("min_size") = 1, py::arg("arbiter") = "auto");
 }
 
 void bindEpoch(py::module_& module) {
@@ -56,6 +84,7 @@ void bindEpoch(py::module_& module) {
              }
              return members;
            })
+      .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.fate().waiting(); })
       .def("departed", [](const Epoch& epoch) { return epoch.fate().departed(); })
       .def("error",
            [](const Epoch& epoch) {
@@ -90,10 +119,26 @@ void bindWorld(py::module_& module) {
                }
              });
            })
+      .def(
+          "regroup",
+          [](World& world, double patience) { world.regroup(fromSeconds(patience), checkSignals); },
+          WithoutGil())
+      .def_property_readonly(
+          "timeout",
+          [](const World& world) {
+            const Duration timeout = world.timeout();
+            return timeout == kForever
+                       ? std::nullopt
+                       : std::optional(std::chrono::duration<double>(timeout).count());
+          })
       .def("abort", &World::abort, WithoutGil())
       .def("destroy", &World::destroy, WithoutGil());
 
   module.def("create_world", &createWorld, WithoutGil());
+  module.def("describe_record", &describeRecord);
+  module.def("renumber", &renumber);
+  module.attr("RECORD_PREFIX") = control::kRecordPrefix;
+  module.attr("STANDALONE_KEY") = control::kStandaloneKey;
   module.def("create_world_alone", &World::createAlone, WithoutGil());
 }
 

@@ -28,6 +28,10 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
     PyErr_SetString(errorType("WaitTimeoutError").ptr(), error.what_without_backtrace());
   } catch (const JoinError& error) {
     PyErr_SetString(errorType("JoinError").ptr(), error.what());
+  } catch (const EvictedError& error) {
+    PyErr_SetString(errorType("EvictedError").ptr(), error.what());
+  } catch (const RegroupError& error) {
+    PyErr_SetString(errorType("RegroupError").ptr(), error.what());
   } catch (const TypeError& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
   }

@@ -58,6 +58,7 @@ class HostedStore::Server {
 };
 
 std::string HostedStore::read(const std::string& key) {
+  if (!joining_) return TcpStoreClient::read(key);
   try {
     std::string value = TcpStoreClient::read(key);
     absentSince_.reset();
@@ -74,6 +75,7 @@ void HostedStore::takeServer(bool start) {
   for (const Address& candidate : Address::resolve(host(), port())) {
     try {
       server_ = Server::on(candidate, start);
+      hosting_ = server_ != nullptr;
       if (server_) return;
     } catch (const std::system_error& error) {
       if (error.code() == std::errc::address_not_available) continue;

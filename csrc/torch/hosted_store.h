@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -14,6 +15,13 @@ class HostedStore final : public control::TcpStoreClient {
   using TcpStoreClient::TcpStoreClient;
 
   std::string read(const std::string& key) override;
+  std::string revivableAt() const override { return hosting_ ? "" : address(); }
+
+  // Only a join starts a store. Later, that would take the port from one that is being restarted.
+  void rest() override {
+    joining_ = false;
+    TcpStoreClient::rest();
+  }
 
  private:
   class Server;
@@ -22,6 +30,8 @@ class HostedStore final : public control::TcpStoreClient {
 
   std::shared_ptr<Server> server_;  // Shared by the worlds of this process that host the address.
   std::optional<Time> absentSince_;
+  bool joining_ = true;
+  std::atomic<bool> hosting_ = false;
 };
 
 }  // namespace multiworld

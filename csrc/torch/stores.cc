@@ -1,5 +1,6 @@
 #include "torch/stores.h"
 
+#include <torch/csrc/distributed/c10d/FileStore.hpp>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -16,8 +17,8 @@ namespace {
 // A store that the user or torch made. It cannot reconnect, so its failures are final.
 class GivenStore final : public control::Store {
  public:
-  GivenStore(c10::intrusive_ptr<c10d::Store> store, const c10d::TCPStore* server)
-      : store_(std::move(store)), server_(server) {}
+  GivenStore(c10::intrusive_ptr<c10d::Store> store, const c10d::TCPStore* server, bool isFile)
+      : store_(std::move(store)), server_(server), isFile_(isFile) {}
 
   std::string read(const std::string& key) override {
     const std::string none(control::kNoValue);
@@ -37,6 +38,12 @@ class GivenStore final : public control::Store {
            control::TcpStoreClient(server_->getHost(), server_->getPort()).isReachable();
   }
 
+  bool isStandalone() override {
+    return isFile_ ||
+           (server_ != nullptr &&
+            control::TcpStoreClient(server_->getHost(), server_->getPort()).isStandalone());
+  }
+
  private:
   static std::string orFail(const auto& call) {
     try {
@@ -50,6 +57,7 @@ class GivenStore final : public control::Store {
 
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10d::TCPStore* const server_;  // What store_ comes down to, if that is a TCPStore.
+  const bool isFile_;
 };
 
 std::string ipTowardsStore(const std::string& host) {
@@ -65,7 +73,8 @@ MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& in
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
   const auto* server = dynamic_cast<const c10d::TCPStore*>(base);
-  MeetingPoint point{std::make_shared<GivenStore>(std::move(store), server), "127.0.0.1"};
+  const bool isFile = dynamic_cast<const c10d::FileStore*>(base) != nullptr;
+  MeetingPoint point{std::make_shared<GivenStore>(std::move(store), server, isFile), "127.0.0.1"};
   if (!interface.empty()) {
     point.ip = ipOfInterface(interface);
   } else if (server != nullptr) {

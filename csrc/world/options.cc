@@ -13,8 +13,12 @@ void Options::validate() const {
   };
   require(!name.empty() && name.size() <= kLongestName, "a world's name must be 1 to ",
           kLongestName, " bytes long, not ", name.size());
-  require(size >= 1 && size <= kMaxMembers, "size must be 1 to ", kMaxMembers, ", not ", size);
-  require(rank >= 0 && rank < size, "rank must be 0 to ", size - 1, ", not ", rank);
+  const bool open = rank == control::kAnyRank;
+  require(minSize >= 1 && (size == 0 || minSize <= size), "min_size must be 1 to ", size, ", not ",
+          minSize);
+  require(size >= (open ? 0 : 1) && size <= kMaxMembers, "size must be 1 to ", kMaxMembers,
+          ", not ", size);
+  require(open || (rank >= 0 && rank < size), "rank must be 0 to ", size - 1, ", not ", rank);
   require(note.size() <= kLongestNote, "a note must not exceed ", kLongestNote, " bytes");
   require(timeout > Duration::zero() && joinTimeout > Duration::zero() &&
               heartbeatTimeout > Duration::zero(),

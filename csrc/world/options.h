@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "base/clock.h"
+#include "control/founding.h"
 
 namespace multiworld {
 
@@ -11,13 +13,15 @@ inline constexpr size_t kLongestNote = 256;
 
 struct Options {
   std::string name;
-  int rank = 0;
-  int size = 1;
+  int rank = 0;                  // Or control::kAnyRank, to join a live world or else found one...
+  int size = 1;                  // ...of this size, unless it is 0.
   std::string ip = "127.0.0.1";  // The one address to listen on and to advertise.
   bool sharedMemory = true;
   Duration timeout = kForever;  // For one operation.
   Duration joinTimeout = std::chrono::seconds(300);
   Duration heartbeatTimeout = std::chrono::seconds(5);
+  int minSize = 1;
+  std::optional<Arbiter> arbiter{};  // By default the store, unless a member may be hosting it.
   std::string secret{};
   std::string note{};  // Shown to the other members, in this member's Card.
 

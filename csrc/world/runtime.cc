@@ -56,7 +56,7 @@ void Runtime::leaveAll() {
   lock.unlock();
 
   const Time start = Clock::now();
-  for (const auto& world : worlds) world->epoch()->leave(start);
+  for (const auto& world : worlds) world->leave(start);
   auto loopLock = plane.loop.lock();
   plane.lingerer.await(loopLock, deadlineIn(kExitPatience));
 }

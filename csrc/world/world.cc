@@ -10,8 +10,7 @@ std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<con
   options.validate();
   return explainingJoinErrors(options.name, [&] {
     std::shared_ptr<World> world(new World(options));
-    world->store_ = std::move(store);
-    world->join(options, interrupt);
+    world->join(options, std::move(store), interrupt);
     world->runtime_.add(world);
     return world;
   });
@@ -24,34 +23,74 @@ std::shared_ptr<World> World::createAlone(const Options& options) {
       world->runtime_.plane, control::SeatOptions{.world = options.name, .note = options.note});
   View view{0, std::vector<Card>(options.size)};
   for (Card& member : view.members) member.id = randomId();
-  view.members[options.rank] = seat->card();
-  world->epoch_ = world->startEpoch(seat, std::move(view));
+  view.members.at(options.rank) = seat->card();
+  world->startEpoch(seat, std::move(view));
   world->runtime_.add(world);
   return world;
 }
 
-std::shared_ptr<Epoch> World::startEpoch(std::shared_ptr<control::Seat> seat, View view) {
-  return std::make_shared<Epoch>(runtime_, std::move(seat), std::move(view),
-                                 [this](const control::Fate::Error& error) { announce(error); });
+World::~World() {
+  if (runtime_.isInherited()) {
+    (void)assembly_.release();  // NOLINT(bugprone-unused-return-value): it is the parent's.
+  } else if (epoch_) {
+    leave({});  // After a failed join. Its handlers must not outlive the members below.
+  }
 }
 
-void World::join(const Options& options, const Interrupt& interrupt) {
+void World::join(const Options& options, std::shared_ptr<control::Store> store,
+                 const Interrupt& interrupt) {
   const Time deadline = deadlineIn(options.joinTimeout);
   const auto seat = std::make_shared<control::Seat>(
       runtime_.plane, control::SeatOptions{name_, options.secret, options.ip, options.sharedMemory,
                                            options.heartbeatTimeout, options.note});
-  control::Rendezvous rendezvous(*seat, options.rank, options.size);
-  const auto epoch = startEpoch(seat, rendezvous.meet(store_, deadline, interrupt));
+  assembly_ = std::make_unique<control::Assembly>(seat);
+  const control::Claim claim{options.rank, options.size, options.arbiter, options.minSize};
+  control::Rendezvous rendezvous(*seat, *assembly_, claim);
+  const auto view = std::make_shared<const View>(rendezvous.meet(store, deadline, interrupt));
+  assembly_->enter(view, std::move(store));
+
+  const auto failure =
+      tryEpoch(*view, claim.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
+  if (failure && !claim.isOpen()) throw JoinError(*failure);
+  if (failure) goRounds(options.joinTimeout, interrupt);
+}
+
+// The old epoch is left only now, so that the lines which the two share stay open.
+void World::startEpoch(std::shared_ptr<control::Seat> seat, View view) {
+  auto fresh =
+      std::make_shared<Epoch>(runtime_, std::move(seat), std::move(view),
+                              [this](const control::Fate::Error& error) { announce(error); });
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Epoch> old = std::exchange(epoch_, std::move(fresh));
+  lock.unlock();
+  if (!old) return;
+  old->session().supersede();
+  old->leave({});
+}
+
+// Starts an epoch and waits for its neighbours. Returns why they did not all come, if so.
+std::optional<std::string> World::tryEpoch(const View& view, std::optional<Time> deadline,
+                                           const Interrupt& interrupt) {
+  {
+    const std::lock_guard changing(changing_);
+    const auto seat = assembly_->seat();
+    if (!seat) throw RegroupError("this member has left it");
+    // Time enough for the heartbeats to find a frozen neighbour, and so to name it.
+    const Duration timeout = seat->heartbeatTimeout();
+    if (!deadline) deadline = later(deadlineIn(timeout), timeout);
+    startEpoch(seat, view);
+  }
+  const auto current = epoch();
   try {
-    epoch->session().awaitNeighbours(deadline, interrupt);
+    current->session().awaitNeighbours(*deadline, interrupt);
+    return std::nullopt;
+  } catch (const JoinError& error) {
+    return error.what();
   } catch (...) {
-    epoch->session().revoke(
-        {Cause::kLeft, {options.rank}, concat("rank ", options.rank, " gave up joining")});
+    const int rank = current->rank();
+    current->session().revoke({Cause::kLeft, {rank}, concat("rank ", rank, " gave up joining")});
     throw;
   }
-  rendezvous.commit();
-  const std::lock_guard lock(mutex_);
-  epoch_ = epoch;
 }
 
 std::shared_ptr<Epoch> World::epoch() const {
@@ -66,15 +105,16 @@ std::shared_ptr<Epoch> World::epoch() const {
 void World::onBroken(OnBroken callback) {
   epoch();  // Throws in a forked child.
   const std::lock_guard lock(mutex_);
-  if (announced_) schedule(callback);
+  if (announced_ && announced_->epoch >= epoch_->view().epoch) schedule(callback);
   if (!destroyed_) onBroken_.push_back(std::move(callback));
 }
 
 void World::announce(const control::Fate::Error& error) {
   logLine(LogLevel::kInfo, error->what());
   const std::lock_guard lock(mutex_);
-  announced_ = error;
+  const auto later = std::exchange(announced_, error);
   for (const OnBroken& callback : onBroken_) schedule(callback);
+  if (later && later->epoch > error->epoch) announced_ = later;
 }
 
 void World::schedule(const OnBroken& callback) {
@@ -91,20 +131,19 @@ void World::abort(const std::string& reason) {
        concat("rank ", rank, " aborted it", reason.empty() ? "" : ": ", printable(reason))});
 }
 
+void World::leave(Time since) {
+  const std::lock_guard changing(changing_);
+  if (assembly_) assembly_->retire();
+  epoch()->leave(since);
+}
+
 void World::destroy() {
   if (runtime_.isInherited()) return;
   const auto self = shared_from_this();
   std::vector<OnBroken> released;  // Outside the locks: they are user code.
-  const std::lock_guard leaving(leaving_);
-  if (destroyed_.exchange(true)) return;
-
-  const auto last = epoch();
-  last->leave(Clock::now());
-  // The record names rank 0, who removes it. If that member cannot have, the others try.
-  if (store_ && (last->rank() == 0 || last->fate().breakage() || last->fate().hasLeft(0))) {
-    runLogged([&] { control::forgetWorld(std::move(store_), name_, last->view().members[0]); });
-  }
-  store_.reset();
+  destroyed_ = true;
+  leave(Clock::now());
+  if (assembly_) assembly_->close();
   runtime_.remove(self);
   const std::lock_guard lock(mutex_);
   released.swap(onBroken_);

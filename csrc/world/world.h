@@ -4,10 +4,12 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <system_error>
 #include <vector>
 
+#include "control/assembly.h"
 #include "control/store.h"
 #include "world/epoch.h"
 #include "world/options.h"
@@ -15,14 +17,14 @@
 namespace multiworld {
 
 // This process's membership of a named group with its own ranks, links and fate. Any thread may use
-// it. In a forked child it belongs to the parent: destroy() and abort() do nothing, and epoch()
+// it. In a forked child it belongs to the parent: destroy() and abort() do nothing, and the rest
 // throws.
 class World : public std::enable_shared_from_this<World> {
  public:
   using OnBroken = std::function<void(const BrokenWorld&)>;
 
-  // Returns once all the members have met. Throws JoinError, std::invalid_argument, or whatever
-  // `interrupt` throws.
+  // Returns once this member is in: when the founders have met, or it has been admitted. Throws
+  // JoinError, std::invalid_argument, or whatever `interrupt` throws.
   static std::shared_ptr<World> create(const Options& options,
                                        std::shared_ptr<control::Store> store,
                                        const Interrupt& interrupt = {});
@@ -30,6 +32,8 @@ class World : public std::enable_shared_from_this<World> {
   // A world whose other members are imaginary: it has their ranks and a fate, but reaches nobody,
   // and its engines must not be used.
   static std::shared_ptr<World> createAlone(const Options& options);
+
+  ~World();
 
   const std::string& name() const { return name_; }
 
@@ -39,11 +43,26 @@ class World : public std::enable_shared_from_this<World> {
   Duration timeout() const { return timeout_; }
   void setTimeout(Duration timeout) { timeout_ = timeout; }
 
-  // Calls `callback` on a callback thread when the epoch is revoked, or soon if it has been.
+  // Calls `callback` on a callback thread whenever an epoch is revoked, and soon if the current one
+  // has been.
   void onBroken(OnBroken callback);
 
   // Breaks the world for every member. Never waits for one.
   void abort(const std::string& reason);
+
+  // Moves to the next epoch with the other members that call this within `patience`, and with the
+  // waiting newcomers. Keeps the epoch if it is whole and nothing would change. Throws
+  // RegroupError. An EvictedError destroys the world.
+  void regroup(Duration patience, const Interrupt& interrupt = {});
+
+  // For callers that choose the members themselves: each hands its handle to all the others, and
+  // all call reconfigure() with the same list, by rank, and a number not used before.
+  std::string handle() const;
+  void reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration patience,
+                   const Interrupt& interrupt = {});
+
+  // Says goodbye, and touches no store. The member decided to leave at `since`.
+  void leave(Time since);
 
   // Leaves in good order and frees everything. Needs no peer's help, and may be repeated.
   void destroy();
@@ -53,8 +72,12 @@ class World : public std::enable_shared_from_this<World> {
   explicit World(const Options& options)
       : runtime_(Runtime::get()), name_(options.name), timeout_(options.timeout) {}
 
-  void join(const Options& options, const Interrupt& interrupt);
-  std::shared_ptr<Epoch> startEpoch(std::shared_ptr<control::Seat> seat, View view);
+  void join(const Options& options, std::shared_ptr<control::Store> store,
+            const Interrupt& interrupt);
+  void startEpoch(std::shared_ptr<control::Seat> seat, View view);
+  std::optional<std::string> tryEpoch(const View& view, std::optional<Time> deadline,
+                                      const Interrupt& interrupt);
+  void goRounds(Duration patience, const Interrupt& interrupt);
   void announce(const control::Fate::Error& error);
   void schedule(const OnBroken& callback);
 
@@ -62,9 +85,10 @@ class World : public std::enable_shared_from_this<World> {
   const std::string name_;
   std::atomic<Duration> timeout_;
   std::atomic<bool> destroyed_ = false;
-
-  std::mutex leaving_;  // Guards store_, and makes a second destroy() wait for the first.
-  std::shared_ptr<control::Store> store_;
+  std::unique_ptr<control::Assembly>
+      assembly_;  // Set while joining. A world that is alone has none.
+  std::atomic<bool> regrouping_ = false;
+  std::mutex changing_;  // Held while an epoch is started or the last one left.
 
   mutable std::mutex mutex_;  // Guards the rest. Only the callback pool's lock is taken under it.
   std::shared_ptr<Epoch> epoch_;
@@ -81,6 +105,8 @@ auto explainingJoinErrors(const std::string& world, const auto& part) {
   try {
     return part();
   } catch (const JoinError& error) {
+    throw failed(error);
+  } catch (const RegroupError& error) {
     throw failed(error);
   } catch (const std::system_error& error) {
     throw failed(error);

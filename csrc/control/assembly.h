@@ -1,0 +1,76 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "control/directory.h"
+#include "control/post.h"
+#include "control/session.h"
+#include "membership/council.h"
+
+namespace multiworld::control {
+
+// Runs a seat's Council on the control thread: it gives it letters, time, the store and what the
+// sessions find. So a member votes and convenes whether or not its program is in regroup().
+//
+// The methods take the loop's lock, except where noted.
+class Assembly final : private Observer {
+ public:
+  explicit Assembly(std::shared_ptr<Seat> seat);
+  Assembly(Assembly&&) = delete;
+  ~Assembly() override;
+
+  // Null once closed.
+  std::shared_ptr<Seat> seat();
+
+  // For a newcomer's Rendezvous; these need the lock. `onAdmitted` may be empty.
+  void apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted);
+
+  // This member belongs to `view`, which it had from founding or from its user. Without a store the
+  // world keeps the one it has.
+  void enter(ViewPtr view, std::shared_ptr<Store> store = nullptr);
+
+  // Returns the view after `epoch`, or null if nothing has to change. Throws RegroupError, with a
+  // clause that says why, or what `interrupt` throws.
+  ViewPtr regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt);
+
+  // Takes no further part. It must come before the last session's goodbye, which says so.
+  void retire();
+
+  // After that goodbye: gives up the seat, and tidies the store.
+  void close();
+
+ private:
+  void onStart(Session& session) override;
+  void onNews(const Session& session, const News& news) override;
+  void onLoss(const Session& session, int peer, Loss loss) override;
+  void onSevered(const Session& session, int peer) override;
+  bool onLeave(const Session& session) override;
+
+  bool isCurrent(const Session& session) const;
+  bool keepsTheRecord() const;
+  void lose(MemberId id, Loss loss);
+  void stepSoon();
+  void step();
+  void askStore(const ViewPtr& proposal);
+  void reportToSession();
+
+  Plane& plane_;
+
+  // Guarded by the loop's lock.
+  std::shared_ptr<Seat> seat_;
+  Council council_;
+  Subscription observing_;
+  std::optional<Post> post_;  // Empty once retired.
+  std::optional<Directory> directory_;
+  Subscription heralded_;
+  Subscription timer_;
+  std::function<void(const ViewPtr&)> onAdmitted_;
+  Session* session_ = nullptr;  // The latest, until it is left.
+  Lobby lobby_;                 // What that session has been told.
+  std::condition_variable changed_;
+};
+
+}  // namespace multiworld::control

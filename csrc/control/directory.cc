@@ -1,0 +1,161 @@
+#include "control/directory.h"
+
+#include <condition_variable>
+#include <deque>
+
+#include "base/log.h"
+#include "base/thread.h"
+#include "base/timing.h"
+#include "control/census.h"
+#include "control/record.h"
+
+namespace multiworld::control {
+namespace {
+
+// A compare-and-set fails only when someone else's has just succeeded.
+constexpr int kMostAttempts = 16;
+
+bool isOf(const std::optional<Record>& record, uint64_t generation) {
+  return record && record->generation() == generation;
+}
+
+}  // namespace
+
+struct Directory::Desk : std::enable_shared_from_this<Desk> {
+  // Runs without the lock, and returns what to do under it.
+  using Job = std::function<std::function<void()>()>;
+
+  Desk(const Seat& seat, std::shared_ptr<Store> store)
+      : loop(seat.plane().loop), world(seat.world()), census(seat), store(std::move(store)) {}
+
+  void start() {
+    if (working) return;
+    startThread("mw-store", [self = shared_from_this()] { self->work(); });
+    working = true;
+  }
+
+  void work() {
+    auto lock = loop.lock();
+    while (!jobs.empty() || publishing) {
+      const Job job = std::exchange(jobs.empty() ? publishing : jobs.front(), nullptr);
+      if (!jobs.empty()) jobs.pop_front();
+      lock.unlock();
+      const std::function<void()> then = run(job);
+      lock.lock();
+      if (then && !closed) runLogged(then);
+    }
+    working = false;
+    idle.notify_all();
+  }
+
+  std::function<void()> run(const Job& job) const {
+    const std::shared_ptr<Store> held = store;  // The last job lets go of it.
+    const std::lock_guard turn(held->turn);
+    const Subscription resting([&held] { held->rest(); });
+    try {
+      return job();
+    } catch (const std::exception& error) {
+      logLine(LogLevel::kDebug, concat("world ", quote(world), ": ", error.what()));
+      return nullptr;
+    }
+  }
+
+  // Returns whether the record had been missing.
+  bool publish(const Record& wanted) const {
+    const std::string bytes = wanted.encode();
+    bool restored = false;
+    for (int attempt = 0; attempt < kMostAttempts && store->isReachable(); ++attempt) {
+      const std::string current = store->read(recordKey(world));
+      const auto record = Record::decode(current);
+      // The store arbiter must never be rebuilt from a member's memory, which may be out of date.
+      const bool restorable = current.empty() && wanted.view->charter.arbiter == Arbiter::kMajority;
+      const bool behind = isOf(record, wanted.generation()) &&
+                          (!record->view || record->view->epoch <= wanted.view->epoch);
+      if (current == bytes || !(restorable || behind)) break;
+      store->replace(recordKey(world), current, bytes);
+      restored = restorable;
+    }
+    return restored;
+  }
+
+  ViewPtr arbitrate(const ViewPtr& proposal) const {
+    if (!store->isReachable()) throw RegroupError("it cannot be reached");
+    for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
+      const std::string current = store->read(recordKey(world));
+      const auto record = Record::decode(current);
+      if (current.empty()) throw RegroupError("it has lost the world's record");
+      if (!record || !isOf(record, proposal->charter.generation)) {
+        throw RegroupError("another world has taken the name");
+      }
+      const uint64_t epoch = record->view ? record->view->epoch : 0;
+      if (epoch >= proposal->epoch) return record->view;
+      if (epoch + 1 < proposal->epoch) throw RegroupError("it has gone back to an earlier epoch");
+      store->replace(recordKey(world), current,
+                     Record{Record::State::kFormed, {}, proposal}.encode());
+    }
+    throw RegroupError("it does not take the world's record");
+  }
+
+  // Everyone gives up the seat before looking, so the last to do so finds all the others gone.
+  void tidy(uint64_t generation) const {
+    if (!store->isReachable()) return;
+    const std::string current = store->read(recordKey(world));
+    const auto record = Record::decode(current);
+    if (!record || !record->view || !isOf(record, generation)) return;
+    if (census.take(*record->view) == Census::Finding::kAllGone)
+      eraseRecord(*store, world, current);
+  }
+
+  EventLoop& loop;
+  const std::string world;
+  const Census census;
+  std::shared_ptr<Store> store;  // The working thread's.
+
+  // Guarded by the loop's lock.
+  std::deque<Job> jobs;
+  Job publishing;  // Only the latest matters.
+  bool working = false;
+  bool closed = false;
+  std::condition_variable idle;
+};
+
+Directory::Directory(const Seat& seat, std::shared_ptr<Store> store)
+    : revivableAt_(store->revivableAt()), desk_(std::make_shared<Desk>(seat, std::move(store))) {}
+
+void Directory::publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored) {
+  desk_->publishing = [desk = desk_.get(), onRestored = std::move(onRestored),
+                       record = Record{Record::State::kFormed, {}, std::move(view), waiting}] {
+    return desk->publish(record) ? onRestored : nullptr;
+  };
+  desk_->start();
+}
+
+void Directory::propose(ViewPtr proposal, std::function<void(ViewPtr, const std::string&)> done) {
+  desk_->jobs.emplace_back([desk = desk_.get(), proposal = std::move(proposal),
+                            done = std::move(done)]() -> std::function<void()> {
+    try {
+      return [done, view = desk->arbitrate(proposal)] { done(view, {}); };
+    } catch (const std::exception& error) {
+      return [done, why = std::string(error.what())] { done(nullptr, why); };
+    }
+  });
+  desk_->start();
+}
+
+void Directory::close(uint64_t generation) {
+  desk_->closed = true;
+  desk_->publishing = nullptr;
+  desk_->jobs.clear();
+  desk_->jobs.emplace_back([desk = desk_.get(), generation] {
+    const Subscription lettingGo([desk] { desk->store.reset(); });
+    desk->tidy(generation);
+    return nullptr;
+  });
+  desk_->start();
+}
+
+void Directory::await(EventLoop::Lock& lock) {
+  desk_->idle.wait_for(lock, kFarewellPatience, [this] { return !desk_->working; });
+}
+
+}  // namespace multiworld::control

@@ -1,0 +1,42 @@
+#include "control/post.h"
+
+#include <system_error>
+
+#include "base/log.h"
+#include "control/line.h"
+
+namespace multiworld::control {
+
+Post::Post(Seat& seat, Handlers handlers) : seat_(seat), handlers_(std::move(handlers)) {
+  published_ = seat_.plane().beacon.publish(
+      {seat_.card().id, kSeatItself}, [](MemberId) { return std::string(); },
+      [this](std::string_view mail) { handlers_.onLetter(Letter::decode(mail)); });
+}
+
+void Post::watch(const Card& member) {
+  const MemberId id = member.id;
+  if (watches_.contains(id)) return;
+  try {
+    watches_.emplace(id,
+                     seat_.plane().lookout.watch(
+                         member, seat_.key(),
+                         {seat_.hello(Purpose::kWatch, id, kSeatItself), seat_.heartbeatTimeout(),
+                          [this, id](std::string_view) { handlers_.onReached(id); },
+                          [this, id](Loss loss, const std::string&) {
+                            watches_.erase(id);
+                            handlers_.onLost(id, loss);
+                          }}));
+  } catch (const std::system_error& error) {
+    // That is no fault of the member's, so it is not reported as lost. Letters are sent again.
+    logLine(LogLevel::kWarning, concat("world ", quote(seat_.world()), ": ", error.what()));
+  }
+}
+
+void Post::send(const Card& member, const Letter& letter) {
+  watch(member);
+  if (const auto found = watches_.find(member.id); found != watches_.end()) {
+    found->second.send(letter.encode());
+  }
+}
+
+}  // namespace multiworld::control

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "control/seat.h"
+#include "membership/letter.h"
+
+namespace multiworld::control {
+
+// Carries a seat's letters, over the lines that heartbeats use. To write to a member is to watch
+// its seat, so the sender learns if it is lost. Guarded by the loop's lock.
+class Post {
+ public:
+  // The loop calls them.
+  struct Handlers {
+    std::function<void(Letter)> onLetter;
+    std::function<void(MemberId)> onReached;
+    std::function<void(MemberId, Loss)> onLost;
+  };
+
+  Post(Seat& seat, Handlers handlers);
+  Post(Post&&) = delete;
+
+  void watch(const Card& member);
+  void send(const Card& member, const Letter& letter);
+
+ private:
+  Seat& seat_;
+  const Handlers handlers_;
+  Subscription published_;
+  std::unordered_map<MemberId, Lookout::Handle> watches_;
+};
+
+}  // namespace multiworld::control
