@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from multiworld._cpp import extension_options, get_include
     from multiworld._create import create_world
     from multiworld._errors import BrokenWorldError, EvictedError, JoinError, RegroupError
+    from multiworld._join import join_world
     from multiworld._options import Options
     from multiworld._registry import get_world, world_of, worlds
     from multiworld._world import World
@@ -32,6 +33,7 @@ __all__ = [
     "extension_options",
     "get_include",
     "get_world",
+    "join_world",
     "testing",
     "world_of",
     "worlds",
@@ -48,6 +50,7 @@ _HOMES = {
     "extension_options": "_cpp",
     "get_include": "_cpp",
     "get_world": "_registry",
+    "join_world": "_join",
     "world_of": "_registry",
     "worlds": "_registry",
 }

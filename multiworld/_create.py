@@ -72,12 +72,14 @@ def create_world(
         secret=secret,
     )
     settings = Settings.of(options)
+    if rank is None:
+        raise TypeError("rank must be an integer, not None; join_world needs no rank")
     return found(
         name,
         rank,
         size,
         settings,
-        _meeting_at(store, settings),
+        meeting_at(store, settings),
         lambda backend: OwnGroup(backend, _registry.group_name(name), store),
     )
 
@@ -103,33 +105,38 @@ def create_backend(group: Any, options: object) -> Backend:
         group.group_rank,
         group.group_size,
         settings,
-        _meeting_at(group.store, settings),
+        meeting_at(group.store, settings),
         lambda backend: TorchGroup(backend, group.group_id, group.store),
     )
     return world._backend
 
 
-def _meeting_at(store: Any, settings: Settings) -> Callable[[C.Options], C.World]:
+def meeting_at(store: Any, settings: Settings) -> Callable[[C.Options], C.World]:
     return lambda options: C.create_world(options, parse_store(store), settings.interface)
 
 
 def found(
     name: str,
-    rank: int,
+    rank: int | None,
     size: int,
     settings: Settings,
     meet: Callable[[C.Options], C.World],
     group_of: GroupOf,
 ) -> World:
-    """Checks the arguments, has `meet` bring the members together, and registers the world."""
+    """Checks the arguments, has `meet` bring the members together, and registers the world.
+
+    With no rank, it joins a live world, or founds one of `size` unless that is 0.
+    """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     name.encode()  # Raises a ValueError for a lone surrogate.
-    size = _options.integer("size", size, lowest=1)
-    _options.integer("min_size", settings.min_size, lowest=1, highest=size)
+    if rank is not None:
+        size = _options.integer("size", size, lowest=1)
+        rank = _options.integer("rank", rank, lowest=0, highest=size - 1)
+    _options.integer("min_size", settings.min_size, lowest=1, highest=size or 1)
     options = C.Options(
         name=name,
-        rank=_options.integer("rank", rank, lowest=0, highest=size - 1),
+        rank=-1 if rank is None else rank,
         size=size,
         shared_memory=settings.transport != "tcp",
         timeout=settings.timeout,
@@ -137,6 +144,8 @@ def found(
         heartbeat_timeout=settings.heartbeat_timeout,
         secret=settings.secret,
         note=_ranks.introduction(),
+        min_size=settings.min_size,
+        arbiter=settings.arbiter,
     )
     fake = settings.transport == "fake"
     watch_for_exit()

@@ -43,6 +43,9 @@ class Group(abc.ABC):
 
     def release(self) -> None:
         self.store = self.last_split = None
+        self.end_parts()
+
+    def end_parts(self) -> None:
         for _, part in list(self.parts.values()):
             part.destroy()
 

@@ -84,9 +84,9 @@ class Settings:
         return Settings(
             device=_device(options.device),
             transport=_choice(*pick("transport"), _TRANSPORTS),
-            timeout=_seconds(*pick("timeout", group_timeout or math.inf)),
-            join_timeout=_seconds(*pick("join_timeout", group_timeout)),
-            heartbeat_timeout=_seconds(*pick("heartbeat_timeout"), _SHORTEST_HEARTBEAT_TIMEOUT),
+            timeout=seconds(*pick("timeout", group_timeout or math.inf)),
+            join_timeout=seconds(*pick("join_timeout", group_timeout)),
+            heartbeat_timeout=seconds(*pick("heartbeat_timeout"), _SHORTEST_HEARTBEAT_TIMEOUT),
             min_size=integer(*pick("min_size"), lowest=1),
             arbiter=_choice(*pick("arbiter"), _ARBITERS),
             secret=_secret(pick("secret", "")[1]),
@@ -105,8 +105,8 @@ def integer(name: str, value: Any, *, lowest: int, highest: int = 65536) -> int:
 
 def wait_limit(timeout: Seconds | None) -> timedelta:
     """As c10d's waits take it: zero stands for no limit."""
-    seconds = math.inf if timeout is None else _seconds("timeout", timeout)
-    return timedelta(seconds=seconds if seconds < 1e9 else 0)
+    limit = math.inf if timeout is None else seconds("timeout", timeout)
+    return timedelta(seconds=limit if limit < 1e9 else 0)
 
 
 def _parsed(name: str, value: Any, number: type) -> Any:
@@ -119,7 +119,7 @@ def _parsed(name: str, value: Any, number: type) -> Any:
         raise ValueError(f"{name} must be a number, not {value!r}") from None
 
 
-def _seconds(name: str, value: Any, shortest: float = 0.001) -> float:
+def seconds(name: str, value: Any, shortest: float = 0.001) -> float:
     value = _parsed(name, value, float)
     if isinstance(value, timedelta):
         value = value.total_seconds()

@@ -42,7 +42,17 @@ def _job() -> bytes | None:
         place = store.path  # type: ignore[attr-defined, unused-ignore]
     else:
         return None
-    return hashlib.sha256(f"{place} {dist.get_world_size()}".encode()).hexdigest()[:32].encode()
+    job = f"{place} {dist.get_world_size()} {_default_epoch()}"
+    return hashlib.sha256(job.encode()).hexdigest()[:32].encode()
+
+
+def _default_epoch() -> int:
+    """A default group that regroups gives out its global ranks anew."""
+    default = dist.group.WORLD
+    for backend in _torch_private.backends_of(default) if default else []:
+        if isinstance(backend, C.ProcessGroupMultiWorld):
+            return backend.world.epoch.number
+    return 0
 
 
 class RankTable(Mapping[int, int]):
@@ -65,7 +75,7 @@ class RankTable(Mapping[int, int]):
     def _current(self) -> dict[int, int]:
         epoch, default = self._world.epoch, dist.group.WORLD
         # Weak, or a destroyed default group would keep its store's port.
-        now = epoch.number, default and (weakref.ref(default), default.rank())
+        now = epoch.number, default and (weakref.ref(default), default.rank(), _default_epoch())
         key, table = self._cached
         if key != now:
             table = {label: rank for rank, label in enumerate(self._current_labels())}

@@ -22,9 +22,13 @@ def parse_store(store: str | dist.Store) -> dist.Store | tuple[str, int]:
         return parse_store(_address_from_environment())
     if store.startswith("file://"):
         return _file_store(Path(store.removeprefix("file://")))
-    match = _TCP.fullmatch(store) if store.isprintable() else None
+    return parse_address(store, f"store must be {_FORMS}")
+
+
+def parse_address(text: str, demand: str = "the address must be HOST:PORT") -> tuple[str, int]:
+    match = _TCP.fullmatch(text) if text.isprintable() else None
     if match is None:
-        raise ValueError(f"store must be {_FORMS}, not {store!r}")
+        raise ValueError(f"{demand}, not {text!r}")
     if not 0 < int(match["port"]) < 65536:
         raise ValueError(f"the store's port must be 1 to 65535, not {match['port']}")
     return match["v6"] or match["host"], int(match["port"])

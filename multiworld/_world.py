@@ -11,7 +11,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._groups import Backend, Group
-from multiworld._options import Seconds, Settings, wait_limit
+from multiworld._membership import changing
+from multiworld._options import Seconds, Settings, seconds, wait_limit
 
 
 class World:
@@ -69,6 +70,31 @@ class World:
     def departed(self) -> tuple[int, ...]:
         """The ranks that have left in good order during this epoch."""
         return tuple(self._core.epoch.departed())
+
+    @property
+    def waiting(self) -> int:
+        """How many newcomers wait to be admitted. It is a hint, and costs no round trip."""
+        return self._core.epoch.waiting
+
+    def regroup(self, timeout: Seconds | None = None) -> None:
+        """Drops the members who are gone, admits those who wait, and starts a new epoch.
+
+        Every remaining member calls it, on a broken or a healthy world. Survivors keep their order
+        and newcomers follow. This object and its `group` stay the same. If the world is healthy and
+        nobody comes or goes, so does the epoch.
+
+        Args:
+            timeout: How long to wait for members that are alive but have not called, before going
+                on without them. The default is the world's `timeout`, or else its `join_timeout`.
+
+        Raises:
+            RegroupError: Too few members, no majority, or no store. The call may be made again.
+            EvictedError: The others went on without this member. Its world is destroyed.
+        """
+        usual = self._core.timeout or self._settings.join_timeout
+        patience = usual if timeout is None else seconds("timeout", timeout)
+        with changing(self._group):
+            self._core.regroup(patience)
 
     def on_broken(self, callback: Callable[[BrokenWorldError], object]) -> None:
         """Calls `callback(error)` once per broken epoch, on a background thread.

@@ -117,6 +117,9 @@ class Flags:
     def set(self, index=0):
         self._bytes[index] = 1
 
+    def is_set(self, index=0):
+        return bool(self._bytes[index])
+
     def wait(self, *indices):
         """For the flags given, or else for all."""
         until(lambda: all(self._bytes[i] for i in indices or range(len(self._bytes))))

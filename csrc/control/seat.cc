@@ -12,7 +12,7 @@ Seat::Seat(Plane& plane, const SeatOptions& options)
       world_(options.world),
       key_(keyFor(options.secret)),
       heartbeatTimeout_(options.heartbeatTimeout),
-      card_{randomId(), plane.process, plane.host, options.ip, 0, false, options.note} {
+      card_{options.id, plane.process, plane.host, options.ip, 0, false, options.note} {
   const auto address = Address::parse(options.ip, 0);
   if (!address && !isAlone())
     throw std::invalid_argument(quote(options.ip) + " is not an IP address");

@@ -35,6 +35,7 @@ struct SeatOptions {
   bool sharesMemory = true;
   Duration heartbeatTimeout{};
   std::string note{};
+  MemberId id = randomId();
 };
 
 // One member's place in its process, from before it joins until it has left: its identity, its

@@ -1,5 +1,6 @@
 #include "base/timing.h"
 #include "control/record.h"
+#include "control/tcp_store_client.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
 #include "torch/renumber.h"
@@ -131,11 +132,24 @@ void bindWorld(py::module_& module) {
                        ? std::nullopt
                        : std::optional(std::chrono::duration<double>(timeout).count());
           })
+      .def(
+          "reconfigure",
+          [](World& world, uint64_t number, const std::vector<std::string>& handles,
+             double patience) {
+            world.reconfigure(number, handles, fromSeconds(patience), checkSignals);
+          },
+          WithoutGil())
       .def("abort", &World::abort, WithoutGil())
       .def("destroy", &World::destroy, WithoutGil());
 
   module.def("create_world", &createWorld, WithoutGil());
   module.def("describe_record", &describeRecord);
+  module.def(
+      "store_answers",
+      [](std::string host, uint16_t port) {
+        return control::TcpStoreClient(std::move(host), port).isReachable();
+      },
+      WithoutGil());
   module.def("renumber", &renumber);
   module.attr("RECORD_PREFIX") = control::kRecordPrefix;
   module.attr("STANDALONE_KEY") = control::kStandaloneKey;

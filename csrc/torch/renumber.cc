@@ -20,12 +20,8 @@ struct Numbers : Base {
 void renumber(c10d::ProcessGroup& group, int rank, int size) {
   Numbers<c10d::ProcessGroup>::set(group, rank, size);
   for (const c10::Device& device : group.getDeviceTypes()) {
-    renumberBackend(*group.getBackend(device.type()), rank, size);
+    Numbers<c10d::Backend>::set(*group.getBackend(device.type()), rank, size);
   }
-}
-
-void renumberBackend(c10d::Backend& backend, int rank, int size) {
-  Numbers<c10d::Backend>::set(backend, rank, size);
 }
 
 }  // namespace multiworld

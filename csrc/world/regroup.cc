@@ -71,9 +71,10 @@ void World::regroup(Duration patience, const Interrupt& interrupt) {
       if (destroyed_) throw RegroupError("this member has left it");
       View view = before->view();
       ++view.epoch;
-      const auto seat =
-          std::make_shared<control::Seat>(runtime_.plane, control::SeatOptions{name_});
-      view.members[before->rank()].id = seat->card().id;
+      before->leave({});
+      const auto seat = std::make_shared<control::Seat>(
+          runtime_.plane,
+          control::SeatOptions{.world = name_, .id = view.members[before->rank()].id});
       startEpoch(seat, std::move(view));
     }
   } catch (const EvictedError& error) {

@@ -1,0 +1,5 @@
+import sys
+
+from multiworld._cli import main
+
+sys.exit(main())

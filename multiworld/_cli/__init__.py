@@ -1,0 +1,38 @@
+"""The `multiworld` command."""
+
+import argparse
+import sys
+
+import multiworld
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="multiworld", description="Tools for multiworld.")
+    parser.add_argument("--version", action="version", version=multiworld.__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="check this machine, and run a two-process self-test")
+    store = commands.add_parser("store", help="serve a store that no member hosts")
+    store.add_argument("--listen", required=True, metavar="HOST:PORT", help="the only address")
+    status = commands.add_parser("status", help="list the worlds in a store")
+    status.add_argument("store", metavar="STORE", help="HOST:PORT, file:///path or env://")
+    status.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    arguments = parser.parse_args()
+
+    # Each is imported only when it is chosen: the doctor must run even if the extension cannot.
+    if arguments.command == "doctor":
+        from multiworld._doctor import main as doctor
+
+        return doctor()
+    try:
+        if arguments.command == "store":
+            from multiworld._cli.store import serve
+
+            serve(arguments.listen)
+        else:
+            from multiworld._cli.status import show
+
+            show(arguments.store, arguments.json)
+    except (ValueError, OSError, RuntimeError) as error:
+        print(f"multiworld {arguments.command}: {error}", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,95 @@
+"""`multiworld store` and `multiworld status`."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+import multiworld as mw
+from multiworld._cli import main
+
+from harness import PATIENCE, Flags, free_port, results, until
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["multiworld", *arguments])
+        return main(), *capsys.readouterr()
+
+    return run
+
+
+def test_a_standalone_store_and_its_status(cluster, command):
+    port, joined, admit = free_port(), Flags(2), Flags()
+    address, name = f"127.0.0.1:{port}", "w\x1b[2J"
+
+    def member(rank):
+        with mw.create_world(name, rank, 2, address) as world:
+            joined.set(rank)
+            admit.wait()
+            until(lambda: world.waiting)
+            world.regroup()
+            return world.members
+
+    def newcomer():
+        with mw.join_world(name, address) as world:
+            return world.members
+
+    def status(*options):
+        code, output, _ = cluster.start(command, "status", address, *options).result()
+        assert code == 0
+        return json.loads(output) if options else output
+
+    launch = [sys.executable, "-m", "multiworld", "store", "--listen", address]
+    with subprocess.Popen(
+        launch, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as store:
+        try:
+            assert store.stdout.readline() == f"Serving a store on {address}\n"
+            socket.create_server(("127.0.0.2", port)).close()
+            assert status() == "No worlds.\n"
+            members = cluster.start_ranks(member, 2)
+            joined.wait()
+            members.append(cluster.start(newcomer))
+            (world,) = until(lambda: [each for each in status("--json") if each["waiting"] == 1])
+            assert (world["name"], world["epoch"], world["arbiter"]) == (name, 0, "store")
+            header, first, second = map(str.split, status().splitlines())
+            assert (header[0], first[:6]) == (
+                "WORLD",
+                [repr(name), "formed", "0", "store", "1", "0"],
+            )
+            assert second == ["1", world["members"][1]["id"], world["members"][1]["address"]]
+            admit.set()
+            assert list(results(members)[0][:2]) == [each["id"] for each in world["members"]]
+            until(lambda: status("--json") == [])
+        finally:
+            store.send_signal(signal.SIGTERM)
+        assert (store.wait(PATIENCE), store.stderr.read()) == (0, "")
+
+
+def test_the_status_of_a_file_store(cluster, command, tmp_path):
+    def run():
+        with mw.join_world("w", f"file://{tmp_path}/store", initial_size=1) as world:
+            world.abort()
+            world.regroup()
+            return json.loads(command("status", f"file://{tmp_path}/store", "--json")[1])
+
+    assert [(world["name"], world["epoch"]) for world in cluster.start(run).result()] == [("w", 1)]
+
+
+def test_mistakes_get_one_line(cluster, command, tmp_path):
+    with socket.create_server(("127.0.0.1", free_port())) as busy:
+        for arguments, complaint in [
+            (("status", f"127.0.0.1:{free_port()}"), "no store answers at 127.0.0.1"),
+            (("status", f"file://{tmp_path}/none"), "there is no store at"),
+            (("store", "--listen", "nonsense"), "must be HOST:PORT"),
+            (("store", "--listen", f"127.0.0.1:{busy.getsockname()[1]}"), "already in use"),
+        ]:
+            code, output, errors = cluster.start(command, *arguments).result()
+            assert (code, output, errors.count("\n")) == (1, "", 1)
+            assert complaint in errors
+    assert not (tmp_path / "none").exists()
