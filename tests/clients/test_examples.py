@@ -1,0 +1,120 @@
+"""The examples for launchers and other clients, run as a user would run them."""
+
+import contextlib
+import os
+import re
+import runpy
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch._dynamo  # Optimizers import it. Once here is faster than in every forked rank.
+from torch.distributed import checkpoint as dcp
+from torch.utils import cpp_extension
+
+import multiworld as mw
+
+from harness import ROOT, free_address, free_port, results
+
+EXAMPLES = ROOT / "examples"
+
+
+def output_of(*command, **environment):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # For ninja.
+    environment = os.environ | {"PATH": path} | {k: str(v) for k, v in environment.items()}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=280)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def test_a_trainer_crashes_and_reconnects_to_the_server(cluster, tmp_path):
+    def job(log, address, *arguments):
+        port = free_port()
+
+        def rank_of_job(rank):
+            os.environ.update(
+                MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE="2"
+            )
+            sys.argv[1:] = [*arguments, "--address", address]
+            with (tmp_path / f"{log}{rank}").open("w") as file, contextlib.redirect_stdout(file):
+                runpy.run_path(str(EXAMPLES / "weight_sync.py"), run_name="__main__")
+
+        return cluster.start_ranks(rank_of_job, 2)
+
+    calm, stormy = free_address(), free_address()
+    results(job("calm", calm, "server") + job("trainer", calm, "trainer"))
+    expected = re.findall(r"version \d answers \S+", (tmp_path / "trainer0").read_text())
+    assert len({line.split()[-1] for line in expected}) == 5
+
+    servers = job("stormy", stormy, "server")
+    for version in "3", "3", "5":
+        crashing, _ = job("crash", stormy, "trainer", "--crash-in", version)
+        assert crashing.status() == -signal.SIGKILL
+    results(servers + job("last", stormy, "trainer"))
+    for rank in range(2):
+        log = (tmp_path / f"stormy{rank}").read_text()
+        assert re.findall(r"version \d answers \S+", log) == expected
+        kept = re.findall(r"(version \d) still( answers \S+) after: .*rank 2 exited", log)
+        assert ["".join(each) for each in kept] == [expected[1], expected[1], expected[3]]
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_with_fsdp2_under_torchrun(cluster, tmp_path):
+    script = EXAMPLES / "fsdp_transformers.py"
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    output = output_of(*launcher, script, "--save", tmp_path, HF_HUB_OFFLINE=1)
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+
+    def one_process():
+        os.environ["HF_HUB_OFFLINE"] = "1"
+        example = runpy.run_path(str(script))
+        model, saved = (example["make_model"](None) for _ in range(2))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+        for step, reported in enumerate(losses):
+            tokens = example["batch"](step)
+            loss = model(input_ids=tokens, labels=tokens).loss
+            assert loss.item() == pytest.approx(reported, abs=1e-4)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        dcp.load({"model": saved}, checkpoint_id=tmp_path, no_dist=True)
+        torch.testing.assert_close(saved(tokens).logits, model(tokens).logits, atol=1e-3, rtol=0)
+
+    assert len(losses) == 10
+    assert losses[-1] < losses[0]
+    cluster.start(one_process).result(patience=180)
+
+
+@pytest.mark.slow
+def test_ray_actors(tmp_path):
+    # Ray runs in a network namespace with nothing but loopback. Even with usage statistics off, it
+    # asks cloud metadata services where it is, unless it finds this file in the home folder.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
+    if subprocess.run(["env", *isolated, "sh", "true"], capture_output=True).returncode != 0:
+        pytest.skip("needs unshare, ip and the right to make a network namespace")
+    output = output_of(*isolated, "sh", sys.executable, EXAMPLES / "ray_actors.py", HOME=tmp_path)
+    lines = [line for line in output.splitlines() if line.startswith("['")]
+    assert lines == [str(["sum 6"] * 3), str(["exited: [2]"] * 2), str(["sum 6"] * 3)]
+
+
+@pytest.mark.slow
+def test_a_cpp_extension(tmp_path):
+    script = EXAMPLES / "cpp_extension" / "run.py"
+    assert output_of(sys.executable, script, TORCH_EXTENSIONS_DIR=tmp_path).splitlines()[-3:] == [
+        "mean: 15.0",
+        "caught in C++: world pair is broken (exited), by rank 1; going on with 10.0",
+        "caught in Python: world 'pair' broke in epoch 0: rank 1 exited",
+    ]
+
+
+def test_extension_options_for_setuptools():
+    extension = cpp_extension.CppExtension("x", ["x.cc"], **mw.extension_options("setuptools"))
+    assert mw.get_include() in extension.include_dirs
+    assert Path(mw.get_include(), "multiworld", "world.h").is_file()
+    with pytest.raises(ValueError, match="builder"):
+        mw.extension_options("cmake")

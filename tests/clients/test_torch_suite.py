@@ -1,0 +1,41 @@
+"""Torch's own distributed tests: all that Gloo passes, and the all_to_all tests."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+# The tests that check the backend's name, and a part of what each must fail with.
+CHECK_THE_NAME = {
+    # DDP logs the name of the group's BackendType, which is CUSTOM for every plugin.
+    "test_ddp_logging_data_cpu": "'custom' != 'multiworld'",
+}
+if torch.__version__ < "2.14":
+    # There dist.monitored_barrier refuses any backend that is not named "gloo".
+    for suffix in "gloo", "gloo_subgroup", "failure_order", "wait_all_ranks":
+        CHECK_THE_NAME[f"test_monitored_barrier_{suffix}"] = "only implemented for GLOO"
+
+
+@pytest.mark.timeout(900)
+def test_torch_suite():
+    script = Path(__file__).with_name("torch_suite.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    outcomes = json.loads(done.stdout.splitlines()[-1])
+
+    for name, reason in CHECK_THE_NAME.items():
+        assert reason in outcomes.pop(name), name
+    needs_gpu = (
+        "skipped: multi-gpu",
+        "skipped: multi-device",
+        "skipped: no_cuda",
+        "skipped: no_acc",
+    )
+    ran = {name: outcome for name, outcome in outcomes.items() if not outcome.startswith(needs_gpu)}
+    failures = [f"{name}: {outcome}" for name, outcome in ran.items() if outcome != "passed"]
+    assert not failures, "\n".join(failures)
+    assert len(ran) >= 115
+    assert sum("all_to_all" in name for name in ran) >= 9

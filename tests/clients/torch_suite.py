@@ -1,0 +1,141 @@
+"""Runs the distributed tests that torch's wheel ships, and prints each one's outcome as JSON.
+
+    python tests/clients/torch_suite.py [BACKEND [PART_OF_A_NAME]]
+
+It picks the tests that torch would run for Gloo, and those of all_to_all that it runs for MPI.
+Importing the suite changes torch's global settings, so this needs an interpreter of its own.
+"""
+
+import gc
+import importlib
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import tempfile
+import traceback
+import unittest
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch._dynamo  # Once here is faster than in every rank.
+import torch.distributed as dist
+from torch.testing._internal import common_distributed, common_utils
+
+import multiworld._create  # noqa: F401
+
+SUITE = "torch.testing._internal.distributed.distributed_test"
+SKIPS = {skip.exit_code: name for name, skip in common_distributed.TEST_SKIPS.items()}
+AT_ONCE = 4  # The suite's own barrier sleeps for most of a test's time.
+PATIENCE = 120
+
+# Their bodies do nothing useful unless the suite believes that it runs on Gloo. They use only the
+# default group, so they still test the backend that this script gives it.
+TOLD_IT_IS_GLOO = "test_accumulate_gradients_no_sync"
+
+fork = multiprocessing.get_context("fork")
+
+
+def load(gate, size):
+    """The suite's decorators read these settings at import, and mark what they would skip."""
+    os.environ.update(BACKEND=gate, WORLD_SIZE=str(size), INIT_METHOD="file://")
+    sys.modules.pop(SUITE, None)
+    return importlib.import_module(SUITE)
+
+
+def choose(pattern):
+    chosen = {}
+    for gate, size, needle in ("gloo", 3, ""), ("gloo", 4, ""), ("mpi", 3, "all_to_all"):
+        module = load(gate, size)
+        for name, test in vars(module.DistributedTest._DistTestBase).items():
+            wanted = name.startswith("test_") and needle in name and pattern in name
+            if wanted and not getattr(test, "__unittest_skip__", False):
+                chosen.setdefault(name, (module, size))
+    return chosen
+
+
+def play(backend, module, name, rank, size, folder):
+    os.environ.update(BACKEND=backend, WORLD_SIZE=str(size), TEMP_DIR=str(folder))
+    sys.modules[SUITE], module.INIT_METHOD = module, f"file://{folder}/second_store"
+    if not name.startswith(TOLD_IT_IS_GLOO):
+        module.BACKEND = backend
+    case = type("Case", (module.TestDistBackend, module.DistributedTest._DistTestBase), {})(name)
+    case.rank, case.file_name = rank, str(folder / "store")
+    try:
+        seconds = module.CUSTOM_PG_TIMEOUT.get(name, module.default_pg_timeout)
+        timeout = timedelta(seconds=seconds)
+        dist.init_process_group(backend, case.init_method, timeout, size, rank)
+        dist.barrier()
+        common_utils.set_rng_seed()
+        getattr(case, name)()
+        case._barrier(timeout=PATIENCE)
+        dist.destroy_process_group()
+    except unittest.SkipTest:
+        sys.exit(common_distributed.TEST_SKIPS["generic"].exit_code)
+    except Exception:
+        (folder / f"error-{rank}").write_text(traceback.format_exc())
+        sys.exit(1)
+
+
+def outcome_of(backend, module, name, size):
+    with tempfile.TemporaryDirectory() as path:
+        folder = Path(path)
+        for needed in "barrier", "test_dir", "init_dir":
+            (folder / needed).mkdir()
+        ranks = [
+            fork.Process(target=play, args=(backend, module, name, rank, size, folder))
+            for rank in range(size)
+        ]
+        for process in ranks:
+            process.start()
+        running = {process.sentinel: process for process in ranks}
+        while running and (ended := multiprocessing.connection.wait(running, PATIENCE)):
+            process = running.pop(ended[0])
+            process.join()
+            if process.exitcode != 0:
+                break
+        for process in ranks:
+            process.kill()
+            process.join()
+        codes = {process.exitcode for process in ranks}
+        if codes == {0}:
+            return "passed"
+        if skips := codes & SKIPS.keys():  # The first to skip may take the others down.
+            return f"skipped: {SKIPS[skips.pop()]}"
+        reports = [file.read_text() for file in sorted(folder.glob("error-*"))]
+        return "\n".join([f"failed with exit codes {codes}", *reports])
+
+
+def supervise(backend, module, name, size, pipe):
+    outcome = outcome_of(backend, module, name, size)
+    if outcome == "skipped: small_worldsize":
+        outcome = outcome_of(backend, module, name, 8)
+    pipe.send(outcome)
+
+
+def main(backend="multiworld", pattern=""):
+    os.environ.update(
+        MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", MULTIWORLD_SOCKET_IFNAME="lo"
+    )
+    torch.set_num_threads(1)
+    for feature in common_distributed.DistTestCases.backend_feature.values():
+        if "gloo" in feature:
+            feature.add(backend)
+    waiting, running, outcomes = list(choose(pattern).items()), {}, {}
+    gc.freeze()  # Or each forked rank would copy every page that a collection visits.
+    while waiting or running:
+        while waiting and len(running) < AT_ONCE:
+            name, (module, size) = waiting.pop()
+            ours, theirs = fork.Pipe(duplex=False)
+            fork.Process(target=supervise, args=(backend, module, name, size, theirs)).start()
+            theirs.close()
+            running[ours] = name
+        for pipe in multiprocessing.connection.wait(running):
+            outcomes[running.pop(pipe)] = pipe.recv()
+    print(json.dumps(outcomes, sort_keys=True))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
