@@ -106,7 +106,7 @@ def create_backend(group: Any, options: object) -> Backend:
         group.group_size,
         settings,
         meeting_at(group.store, settings),
-        lambda backend: TorchGroup(backend, group.group_id, group.store),
+        lambda backend: TorchGroup(backend, group.group_id),
     )
     return world._backend
 

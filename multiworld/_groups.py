@@ -28,7 +28,7 @@ class Group(abc.ABC):
 
     def __init__(self, backend: Backend, store: Meeting) -> None:
         self.core = backend.world
-        self.store = store
+        self._store = store
         self.founding = threading.Lock()  # Held while a part forms.
         self.parts: dict[object, tuple[int, Any]] = {}  # Worlds, with the epoch that they are of.
         self.splits: Counter[str] = Counter()
@@ -37,12 +37,17 @@ class Group(abc.ABC):
     @abc.abstractmethod
     def get(self) -> dist.ProcessGroup: ...
 
+    @property
+    def store(self) -> str | dist.Store:
+        """Where parts meet. Torch's store is not kept, since its port must go with its group."""
+        return self.get().get_group_store() if self._store is None else self._store
+
     def labels(self) -> list[int]:
         """What `src=` and `dst=` call the members, by rank."""
         return _torch_private.global_ranks(self.get()) or _ranks.labels(self.core.epoch)
 
     def release(self) -> None:
-        self.store = self.last_split = None
+        self._store = self.last_split = None
         self.end_parts()
 
     def end_parts(self) -> None:
@@ -106,8 +111,11 @@ class OwnGroup(Group):
             self.core.destroy()
         if self.core.destroyed:
             self.release()
-        else:
-            self.get()
+            return
+        with self._lock:
+            if not self._released:  # Another thread may have entered it while torch was clearing.
+                _torch_private.delist(self._group)
+        self.get()
 
     def release(self) -> None:
         with self._lock:
@@ -123,7 +131,7 @@ class TorchGroup(Group):
     Its entries in torch's tables are torch's, and go with `destroy_process_group`.
     """
 
-    def __init__(self, backend: Backend, name: str, store: Meeting) -> None:
+    def __init__(self, backend: Backend, name: str, store: Meeting = None) -> None:
         super().__init__(backend, store)
         self._name = name
         self._group: dist.ProcessGroup | None = None

@@ -33,14 +33,13 @@ def _found(
     group_of: _create.GroupOf,
     timeout: float | None = None,
 ) -> World:
-    epoch, store = parent._core.epoch, parent._group.store
+    epoch = parent._core.epoch
     settings = dataclasses.replace(
         parent._settings, min_size=1, timeout=timeout or parent._settings.timeout
     )
 
     def meet(options: C.Options) -> C.World:
-        assert store is not None
-        return C.create_part(options, parse_store(store), settings.interface, epoch)
+        return C.create_part(options, parse_store(parent._group.store), settings.interface, epoch)
 
     with _registry.within(_registry.scope_of(parent)):
         return _create.found(name, ranks.index(epoch.rank), len(ranks), settings, meet, group_of)

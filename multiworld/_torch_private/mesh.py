@@ -151,19 +151,29 @@ class WorldMesh(DeviceMesh):
     def _create_sub_mesh(self, layout: Any, submesh_dim_names: tuple[str, ...]) -> DeviceMesh:
         return self._derive(_axes_of(layout), submesh_dim_names)
 
-    def _create_flatten_mesh(
-        self, mesh_dim_name: str | None = None, backend_override: Any = (None, None)
-    ) -> Any:
-        _refuse_override([backend_override])
-        root, name = self._root(), mesh_dim_name or "_".join(self._mesh_dim_names or ())
+    def _flatten(
+        self, mesh_dim_name: str | None = None, backend_override: Any = None
+    ) -> DeviceMesh:
+        """Dynamo traces this, and lets it use only the members that a plain mesh has."""
+        if not self._mesh_dim_names:
+            raise RuntimeError("cannot flatten a mesh that has no mesh_dim_names")
+        name = mesh_dim_name or "_".join(self._mesh_dim_names)
         if self._mesh_dim_names == (name,):
             return self
+        self._create_flatten_mesh(name, (backend_override, None))
+        return self._get_root_mesh()._flatten_mapping[name]
+
+    def _create_flatten_mesh(
+        self, mesh_dim_name: str, backend_override: Any = (None, None)
+    ) -> None:
+        _refuse_override([backend_override])
+        root, name = self._root(), mesh_dim_name
         flat = self._derive((_axes.flattened(self._axes),), (name,))
         if name in (root._mesh_dim_names or ()) or root._flatten_mapping.get(name, flat) != flat:
             raise ValueError(f"{root} has another dimension named {name!r}")
         if name not in root._flatten_mapping:
             self._place.found_together(flat._axes)
-        return root._flatten_mapping.setdefault(name, flat)
+            root._flatten_mapping[name] = flat
 
     def _create_unflatten_mesh(
         self,

@@ -1,5 +1,6 @@
 """Groups, torch's tables of them, and the tools that look at them."""
 
+import socket
 import weakref
 from datetime import timedelta
 
@@ -12,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import multiworld as mw
 
 from clients.settings import SETTINGS, assert_same_weights, mlp, run_in, train, trained_alone
-from harness import blame, broken_by, free_address, until
+from harness import blame, broken_by, free_address, free_port, until
 
 
 def total(value, group):
@@ -208,3 +209,14 @@ def test_a_world_does_not_keep_the_default_group_alive(cluster):
         assert default() is None
 
     cluster.run_world(member, 1)
+
+
+def test_the_default_group_frees_its_port(cluster):
+    def member():
+        address = ("127.0.0.1", free_port())
+        dist.init_process_group("multiworld", f"tcp://127.0.0.1:{address[1]}", rank=0, world_size=1)
+        dist.destroy_process_group()
+        with socket.socket() as probe, pytest.raises(ConnectionRefusedError):
+            probe.connect(address)
+
+    cluster.start(member).result()

@@ -40,7 +40,7 @@ COPIES = [copy.deepcopy, reloaded, lambda value: pickle.loads(pickle.dumps(value
 def views_of(mesh):
     views = [mesh, mesh["a"], mesh["b"], mesh["c"], mesh["a", "c"], mesh["b", "c"]["c"]]
     views += [mesh["a", "b"]._flatten(), mesh["a", "c"]._flatten("apart"), mesh._flatten("all")]
-    return [*views, mesh["all"]._unflatten(0, (4, 2), ("x", "y"))]
+    return [*views, views[-1]._unflatten(0, (4, 2), ("x", "y"))]
 
 
 def test_slices_match_those_of_torch_on_gloo(cluster):

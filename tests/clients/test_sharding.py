@@ -71,12 +71,19 @@ def tensor_parallel(world, group):
     assert_same_weights(train(tensor_parallel_mlp(world.mesh("cpu"))), trained_alone(mlp()))
 
 
-def fsdp2_with_tensor_parallel(world, group):
+def fsdp2_with_tensor_parallel(folder, world, group):
     mesh = world.mesh("cpu", (2, 2), ("dp", "tp"))
     with needs_default(world):
         model = sharded(tensor_parallel_mlp(mesh["tp"]), mesh["dp"])
     assert model[0].weight.to_local().shape == (2, 6)
     assert_same_weights(train(model, mesh.get_local_rank("dp"), 2), trained_alone(mlp()))
+
+    torch.save(model.state_dict(), folder / str(world.rank))
+    loaded = torch.load(folder / str(world.rank))
+    assert torch.equal(loaded["2.weight"].full_tensor(), model[2].weight.full_tensor())
+    mw.checkpoint.save({"model": model}, world, checkpoint_id=folder / "joined")
+    mw.checkpoint.load({"model": (plain := mlp(seed=1))}, world, checkpoint_id=folder / "joined")
+    assert_same_weights(plain, model, atol=0, rtol=0)
 
 
 def functional_collectives(world, group):
@@ -101,7 +108,7 @@ def pipeline(world, group):
         own = layer(world.rank)
         with needs_default(world):
             stage = PipelineStage(own, world.rank, world.size, torch.device("cpu"), group=group)
-        schedule(stage, 4, loss).step(*[x][: world.rank == 0], target=y)
+            schedule(stage, 4, loss).step(*[x][: world.rank == 0], target=y)
         torch.testing.assert_close(own.weight.grad, reference[world.rank].weight.grad)
 
 
@@ -154,7 +161,6 @@ CLIENTS = [
     fsdp2,
     hsdp,
     tensor_parallel,
-    fsdp2_with_tensor_parallel,
     functional_collectives,
     pipeline,
     full_state_dicts,
@@ -163,7 +169,9 @@ CLIENTS = [
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_sharding(cluster, setting, tmp_path):
-    clients = [*CLIENTS, functools.partial(checkpoints, tmp_path)]
+    clients = CLIENTS + [
+        functools.partial(client, tmp_path) for client in (fsdp2_with_tensor_parallel, checkpoints)
+    ]
     run_in(cluster, setting, lambda *place: [client(*place) for client in clients], 4)
 
 
@@ -174,13 +182,22 @@ def compiled(backend, world, group):
     @torch.compile(backend=backend, fullgraph=True)
     def step(own, rows):
         total = functional.all_reduce(own * 2, "sum", group)
-        dist.all_reduce(total, group=rows.device_mesh.get_group())
+        dist.all_reduce(total, group=group)
         return total, (rows + 1).redistribute(placements=[Replicate()]).to_local()
 
     rows = distribute_tensor(data, mesh["tp"], [Shard(0)], src_data_rank=None)
     total, gathered = step(torch.tensor([world.rank + 1.0]), rows)
     assert total.tolist() == [12]
     assert torch.equal(gathered, data + 1)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def with_mesh(own):
+        total = DTensor.from_local(own, mesh["tp"], [Partial()]).full_tensor()
+        total = functional.all_reduce(total, "sum", mesh._flatten())
+        return functional.all_reduce(total, "sum", mesh.get_group("tp")) + mesh.get_local_rank(1)
+
+    if torch.__version__ >= "2.13":  # Before, Dynamo does not know a subclass of DeviceMesh.
+        assert with_mesh(torch.ones(1)).tolist() == [8 + world.rank]
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
