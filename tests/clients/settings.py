@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 
 import torch
 import torch._dynamo  # Optimizers import it. Once here is faster than in every forked rank.
@@ -11,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 import multiworld as mw
 
-from harness import free_address
+from harness import Cluster, free_address
 
 SETTINGS = ["default", "alone", "default_before", "default_after", "default_destroyed"]
 
@@ -52,6 +53,17 @@ def run_in(cluster, setting, client, size):
         return result
 
     return cluster.run_ranks(member, size, patience=180)
+
+
+def forked(test):
+    """For a test that runs backward: autograd may start threads, and then refuses later forks."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        with contextlib.closing(Cluster()) as cluster:
+            cluster.start(lambda: test(**arguments)).result(patience=180)
+
+    return run
 
 
 def needs_default(world):

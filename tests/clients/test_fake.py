@@ -9,16 +9,20 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import multiworld as mw
 
-from clients.settings import assert_same_weights, mlp, train
+from clients.settings import assert_same_weights, forked, mlp, train
 from harness import blame, broken_by, until
 
 Op = dist.ReduceOp
 
 
+def fake():
+    return mw.create_world("dry", 1, 3, None, transport="fake")
+
+
 @pytest.fixture
 def world():
-    with mw.create_world("dry", 1, 3, None, transport="fake") as fake:
-        yield fake
+    with fake() as made:
+        yield made
 
 
 def unset(*shape):
@@ -117,12 +121,15 @@ def test_bad_arguments_are_refused_as_by_a_real_world(world):
     assert world.error is None
 
 
-def test_ddp_among_twins_trains_like_one_process(world):
+@forked
+def test_ddp_among_twins_trains_like_one_process():
+    world = fake()
     model = DDP(mlp(), process_group=world.group, bucket_cap_mb=1e-4)
     assert_same_weights(train(model), train(mlp()))
 
 
 @pytest.mark.parametrize(("shape", "rows"), [((1024,), 2), ((128, 8), 256)])
+@forked
 def test_fsdp2_as_rank_3_of_1024(shape, rows):
     with mw.create_world("big", 3, 1024, None, transport="fake") as world:
         model = torch.nn.Sequential(torch.nn.Linear(6, 2048), torch.nn.Linear(2048, 5))
@@ -142,7 +149,9 @@ def test_distribute_tensor(world):
     assert (tensor.to_local().shape, tensor.full_tensor().shape) == ((2, 2), (6, 2))
 
 
-def test_abort_exercises_error_handling(world):
+@forked
+def test_abort_exercises_error_handling():
+    world = fake()
     errors, model = [], DDP(mlp(), process_group=world.group)
     part = mw.world_of(world.mesh("cpu", (3, 1)).get_group(1))
     world.on_broken(errors.append)

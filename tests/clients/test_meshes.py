@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 
 import multiworld as mw
 
-from clients.settings import SETTINGS, assert_same_weights, mlp, random, run_in, train
+from clients.settings import SETTINGS, assert_same_weights, forked, mlp, random, run_in, train
 from harness import Flags, blame, broken_by, die, free_address, results, run_script, until
 
 STORED = Path(__file__).with_name("stored")
@@ -193,6 +193,7 @@ def test_meshes_that_fsdp_joins_are_not_confused_either():
             assert tuple(weight.device_mesh.get_coordinate()) == (0, 1)
 
 
+@forked
 def test_threads_each_have_their_own_mesh():
     models = [mlp() for _ in range(4)]
 

@@ -79,7 +79,8 @@ def fsdp2_with_tensor_parallel(folder, world, group):
     assert_same_weights(train(model, mesh.get_local_rank("dp"), 2), trained_alone(mlp()))
 
     torch.save(model.state_dict(), folder / str(world.rank))
-    loaded = torch.load(folder / str(world.rank))
+    # Torch 2.11 leaves one of its own placements off the list of what is safe to load.
+    loaded = torch.load(folder / str(world.rank), weights_only=torch.__version__ >= "2.13")
     assert torch.equal(loaded["2.weight"].full_tensor(), model[2].weight.full_tensor())
     mw.checkpoint.save({"model": model}, world, checkpoint_id=folder / "joined")
     mw.checkpoint.load({"model": (plain := mlp(seed=1))}, world, checkpoint_id=folder / "joined")
