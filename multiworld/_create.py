@@ -111,8 +111,13 @@ def create_backend(group: Any, options: object) -> Backend:
     return world._backend
 
 
-def meeting_at(store: Any, settings: Settings) -> Callable[[C.Options], C.World]:
-    return lambda options: C.create_world(options, parse_store(store), settings.interface)
+def meeting_at(
+    store: Any, settings: Settings, interrupt: Callable[[], None] | None = None
+) -> Callable[[C.Options], C.World]:
+    """`interrupt` is called now and then during the join, and gives it up by raising."""
+    return lambda options: C.create_world(
+        options, parse_store(store), settings.interface, interrupt
+    )
 
 
 def found(

@@ -27,6 +27,7 @@ class Group(abc.ABC):
     """A world's group, and what the worlds that are made from its members need."""
 
     def __init__(self, backend: Backend, store: Meeting) -> None:
+        self.backend = backend
         self.core = backend.world
         self._store = store
         self.founding = threading.Lock()  # Held while a part forms.

@@ -30,3 +30,5 @@ def changing(group: Group) -> Iterator[None]:
             moves = {old: now[m] for old, (m, _) in enumerate(before.members()) if m in now}
             C.renumber(process_group, after.rank, after.size)
             numbering.move_ranks(process_group, moves)
+            if isinstance(group.backend, C.ProcessGroupMultiWorld):
+                group.backend.connect(False)

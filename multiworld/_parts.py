@@ -11,7 +11,6 @@ import torch.distributed as dist
 from multiworld import _create, _registry
 from multiworld._extension import C
 from multiworld._groups import Backend, OwnGroup, TorchGroup
-from multiworld._store import parse_store
 from multiworld._world import World
 
 _LONGEST_NAME = 160  # Bytes. It leaves a part's own parts room below the core's limit.
@@ -38,9 +37,11 @@ def _found(
         parent._settings, min_size=1, timeout=timeout or parent._settings.timeout
     )
 
-    def meet(options: C.Options) -> C.World:
-        return C.create_part(options, parse_store(parent._group.store), settings.interface, epoch)
+    def give_up_with_parent() -> None:
+        if error := epoch.ending():  # A dead member would never come.
+            raise error
 
+    meet = _create.meeting_at(parent._group.store, settings, give_up_with_parent)
     with _registry.within(_registry.scope_of(parent)):
         return _create.found(name, ranks.index(epoch.rank), len(ranks), settings, meet, group_of)
 

@@ -4,7 +4,6 @@
 #include "torch/errors.h"
 #include "torch/fake_backend.h"
 #include "torch/split.h"
-#include "torch/stores.h"
 
 namespace multiworld::python {
 namespace {
@@ -55,23 +54,6 @@ void translatePublic(std::exception_ptr thrown) {  // NOLINT(performance-unneces
   }
 }
 
-// As create_world, but it gives up as soon as `whole` ends: a dead member would never come.
-std::shared_ptr<World> createPart(
-    Options options,
-    const std::variant<std::pair<std::string, uint16_t>, c10::intrusive_ptr<c10d::Store>>& meeting,
-    const std::string& interface, const std::shared_ptr<Epoch>& whole) {
-  options.validate();
-  const auto* address = std::get_if<0>(&meeting);
-  MeetingPoint point = address != nullptr
-                           ? meetAt(address->first, address->second, options.rank == 0, interface)
-                           : meetAt(std::get<1>(meeting), interface);
-  options.ip = point.ip;
-  return World::create(options, std::move(point.store), [&whole] {
-    checkSignals();
-    if (const auto ending = whole->fate().ending()) throw BrokenWorldError(*ending);
-  });
-}
-
 c10::intrusive_ptr<c10d::Backend> splitInPython(const std::shared_ptr<World>& parent,
                                                 const c10::intrusive_ptr<c10d::Store>& store,
                                                 const std::vector<int>& ranks,
@@ -101,7 +83,6 @@ void bindGroups(py::module_& module) {
       .def("get_error", &FakeBackend::getError)
       .def("_set_default_timeout", &FakeBackend::setTimeout);
 
-  module.def("create_part", &createPart, WithoutGil());
   module.def("share_fate", &shareFate, WithoutGil());
   module.def("make_capsule", &makeCapsule);
   py::register_exception_translator(translatePublic);

@@ -13,8 +13,9 @@ namespace {
 // A given store, or a host and a port.
 using Meeting = std::variant<std::pair<std::string, uint16_t>, c10::intrusive_ptr<c10d::Store>>;
 
+// `interrupt` is None, or is called now and then and gives the join up by raising.
 std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
-                                   const std::string& interface) {
+                                   const std::string& interface, py::handle interrupt) {
   options.validate();
   const auto* address = std::get_if<0>(&meeting);
   MeetingPoint point = explainingJoinErrors(options.name, [&] {
@@ -23,7 +24,12 @@ std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
                : meetAt(std::get<1>(meeting), interface);
   });
   options.ip = point.ip;
-  return World::create(options, std::move(point.store), checkSignals);
+  return World::create(options, std::move(point.store), [interrupt] {
+    checkSignals();
+    if (interrupt.is_none()) return;
+    const py::gil_scoped_acquire gil;
+    interrupt();
+  });
 }
 
 std::optional<Arbiter> arbiterNamed(const std::string& name) {
@@ -47,6 +53,10 @@ py::object describeRecord(const py::bytes& bytes) {
                   py::arg("epoch") = view ? py::cast(view->epoch) : py::none(),
                   py::arg("arbiter") = view ? py::cast(nameOf(view->charter.arbiter)) : py::none(),
                   py::arg("waiting") = record->waiting, py::arg("members") = members);
+}
+
+py::object errorOrNone(const control::Fate::Error& error) {
+  return error ? toPython(*error) : py::none();
 }
 
 void bindOptions(py::module_& module) {
@@ -87,11 +97,8 @@ void bindEpoch(py::module_& module) {
            })
       .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.fate().waiting(); })
       .def("departed", [](const Epoch& epoch) { return epoch.fate().departed(); })
-      .def("error",
-           [](const Epoch& epoch) {
-             const auto error = epoch.fate().breakage();
-             return error ? toPython(*error) : py::none();
-           })
+      .def("error", [](const Epoch& epoch) { return errorOrNone(epoch.fate().breakage()); })
+      .def("ending", [](const Epoch& epoch) { return errorOrNone(epoch.fate().ending()); })
       .def("stats", [](const Epoch& epoch) {
         std::optional<py::gil_scoped_release> released(std::in_place);
         const host::Stats stats = epoch.host().stats();
@@ -142,7 +149,8 @@ void bindWorld(py::module_& module) {
       .def("abort", &World::abort, WithoutGil())
       .def("destroy", &World::destroy, WithoutGil());
 
-  module.def("create_world", &createWorld, WithoutGil());
+  module.def("create_world", &createWorld, py::arg("options"), py::arg("store"),
+             py::arg("interface"), py::arg("interrupt") = py::none(), WithoutGil());
   module.def("describe_record", &describeRecord);
   module.def(
       "store_answers",
