@@ -171,7 +171,9 @@ def test_another_release_is_named(cluster):
 
         threading.Thread(target=answer_as_protocol_999).start()
         store = dist.HashStore()
-        store.set(RECORD, struct.pack("<HQI9sH", 1, 7, 9, b"127.0.0.1", listener.getsockname()[1]))
+        store.set(
+            RECORD, struct.pack("<HBQI9sH", 1, 0, 7, 9, b"127.0.0.1", listener.getsockname()[1])
+        )
         message = join_error("w", 1, 2, store)
         assert "incompatible release of multiworld: it speaks protocol 999" in message
         store.set(RECORD, struct.pack("<H", 999))

@@ -372,12 +372,12 @@ def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, meeting):
         world = mw.create_world("w", rank, 3, **meeting)
         store = client_of(meeting["store"])
         for epoch in range(60):
-            if epoch == 10:
-                before, keys = resources(), store.num_keys()
             world.abort()
             world.regroup()
             linked[epoch].meet(rank)
             assert (world.epoch, len(roll(world))) == (epoch + 1, 3)
+            if epoch == 10:
+                before, keys = resources(), store.num_keys()
             rolled[epoch].meet(rank)
         assert store.num_keys() == keys
         # The lines to a peer are two descriptors, which may not both have been open before.
