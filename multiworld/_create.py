@@ -1,6 +1,7 @@
 """The two ways into a new world: `create_world`, and torch's call for a group's backend."""
 
 import dataclasses
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -100,14 +101,14 @@ def create_backend(group: Any, options: object) -> Backend:
             join_timeout=settings.join_timeout,
             min_size=1,
         )
-    world = found(
-        name,
-        group.group_rank,
-        group.group_size,
-        settings,
-        meeting_at(group.store, settings),
-        lambda backend: TorchGroup(backend, group.group_id),
-    )
+    rank, size, store = group.group_rank, group.group_size, group.store
+    awaits_peers = getattr(group, "enable_reconfigure", False)
+    if awaits_peers:
+        rank, size, store = 0, 1, dist.PrefixStore(uuid.uuid4().hex, store)
+    meet = meeting_at(store, settings)
+    world = found(name, rank, size, settings, meet, lambda made: TorchGroup(made, group.group_id))
+    if awaits_peers:
+        world.abort("the group has no members until it is reconfigured")
     return world._backend
 
 

@@ -14,14 +14,23 @@ from multiworld._extension import C
 _watched_pid: int | None = None
 
 
+class _LastWord:
+    """Acts after all the `atexit` handlers, which may still use worlds.
+
+    They run latest first, but their arguments are freed only once all have run.
+    """
+
+    def __del__(self) -> None:
+        C.stop_nccl()  # CUDA is unloaded before the worlds are left, so its work must end earlier.
+        C.stop_callbacks()
+
+
 def watch_for_exit() -> None:
     global _watched_pid
     if _watched_pid == os.getpid():
         return
     _watched_pid = os.getpid()
-    atexit.register(C.stop_callbacks)
-    # This runs first. CUDA is unloaded before the worlds are left, so its work must end earlier.
-    atexit.register(C.stop_nccl)
+    atexit.register(id, _LastWord())
     # A multiprocessing child ends in os._exit, and runs only these finalizers first.
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _after_target, exitpriority=-100)

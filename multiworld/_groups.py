@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from multiworld import _ranks, _torch_private
 from multiworld._extension import C
+from multiworld._torch_private import tables
 
 Backend = C.ProcessGroupMultiWorld | C.FakeBackend
 Meeting = str | dist.Store | None
@@ -129,17 +130,22 @@ class OwnGroup(Group):
 class TorchGroup(Group):
     """The group that `init_process_group`, `new_group` or a split puts around our backend.
 
-    Its entries in torch's tables are torch's, and go with `destroy_process_group`.
+    Its entries in torch's tables are torch's, and go with `destroy_process_group`. `name` is None
+    where torch has yet to choose it.
     """
 
-    def __init__(self, backend: Backend, name: str, store: Meeting = None) -> None:
+    def __init__(self, backend: Backend, name: str | None, store: Meeting = None) -> None:
         super().__init__(backend, store)
         self._name = name
         self._group: dist.ProcessGroup | None = None
 
     def get(self) -> dist.ProcessGroup:
         if self._group is None:
-            self._group = _torch_private.group_named(self._name)
+            self._group = (
+                tables.group_around(self.backend)
+                if self._name is None
+                else _torch_private.group_named(self._name)
+            )
         return self._group
 
     def recognize(self, group: dist.ProcessGroup) -> None:

@@ -37,10 +37,11 @@ Engine::~Engine() {
   progress_.withdraw(id_);
 }
 
-std::shared_ptr<Operation> Engine::run(collectives::Call call, Duration timeout) {
+std::shared_ptr<Operation> Engine::run(collectives::Call call, Duration timeout, bool held) {
   auto collective = std::make_shared<Collective>(
       std::move(call), collectives::Team{session_->rank(), session_->view().size()});
   collective->timeout = timeout;
+  collective->held = held;
   const Lock lock = acquire();
   exchange_.post(collective);
   afterChange();
@@ -51,6 +52,12 @@ void Engine::post(const transport::MessagePtr& message, Duration timeout) {
   message->timeout = timeout;
   const Lock lock = acquire();
   exchange_.post(message);
+  afterChange();
+}
+
+void Engine::release(Operation& collective) {
+  const Lock lock = acquire();
+  dynamic_cast<Collective&>(collective).held = false;
   afterChange();
 }
 

@@ -32,8 +32,11 @@ class Engine final : public Progress::Client {
 
   // These never wait. Buffers must stay valid until the operation is done. If the epoch is over, it
   // is done at once, with the error. run() throws TypeError for a meaningless reduction.
-  std::shared_ptr<Operation> run(collectives::Call call, Duration timeout);
+  std::shared_ptr<Operation> run(collectives::Call call, Duration timeout, bool held = false);
   void post(const transport::MessagePtr& message, Duration timeout);
+
+  // Lets a collective that was run as `held` start.
+  void release(Operation& collective);
 
   // Both return whether the operation is done.
   bool wait(const Operation& operation, Time until);

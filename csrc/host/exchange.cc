@@ -155,7 +155,8 @@ void Exchange::reportOverdue(const Operation& operation) {
   const auto& message = dynamic_cast<const Message&>(operation);
   std::vector<int> awaited;
   for (int peer = 0; peer < session_.view().size(); ++peer) {
-    const bool anyone = message.peer == kAnySource && peer != session_.rank();
+    const bool anyone =
+        message.peer == kAnySource && peer != session_.rank() && !session_.fate().hasLeft(peer);
     if (anyone || peer == message.peer) awaited.push_back(peer);
   }
   throw Fault({Cause::kTimeout, awaited,

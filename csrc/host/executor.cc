@@ -38,7 +38,7 @@ std::string Collective::describe() const {
 }
 
 bool Executor::advance() {
-  if (queue_.empty()) return false;
+  if (queue_.empty() || queue_.front()->held) return false;
   bool moved = step_ == nullptr;
   if (moved) beginStep();
   if (step_ == nullptr) return true;

@@ -26,6 +26,7 @@ struct Collective : Operation {
   collectives::Schedule schedule;
   uint64_t number = 0;  // Among the host's. Ranks may interleave these and NCCL's differently.
   uint64_t roll = 0;    // Among all the epoch's, for a roll call.
+  bool held = false;    // Its inputs are not ready, so it and all after it wait.
 };
 
 // Runs an epoch's collectives over its kCollectives links, one at a time and in order.

@@ -58,8 +58,9 @@ std::vector<Progress::Id> Progress::awaitTurns() {
   for (const epoll_event event : events) ready_.insert(Id{event.data.u64});
   const Time now = Clock::now();
   if (now >= nextTick_) {
-    quietTicks_ = soon_.empty() ? quietTicks_ + 1 : 0;
-    nextTick_ = quietTicks_ < kQuietTicks ? now + kProgressTick : kNever;
+    // Credit has to be earned, or a long wait would keep it ticking with its looks for Ctrl-C.
+    ticksLeft_ = soon_.empty() ? ticksLeft_ - 1 : std::min(2 * ticksLeft_ + 1, kQuietTicks);
+    nextTick_ = ticksLeft_ > 0 ? now + kProgressTick : kNever;
     ready_.insert(soon_.begin(), soon_.end());
     soon_.clear();
   }

@@ -62,7 +62,7 @@ class Progress {
   std::vector<Id> soon_;
   std::set<std::pair<Time, Id>> alarms_;
   Time nextTick_ = kNever;
-  int quietTicks_ = 0;
+  int ticksLeft_ = 0;
   bool asleep_ = false;
 };
 

@@ -120,11 +120,7 @@ void bindWorld(py::module_& module) {
            [](World& world, py::object callback) {
              world.onBroken([held = shareAcrossThreads(std::move(callback))](const auto& error) {
                const py::gil_scoped_acquire gil;
-               try {
-                 (*held)(toPython(error));
-               } catch (py::error_already_set& thrown) {
-                 thrown.discard_as_unraisable(*held);
-               }
+               callUnattended(*held, toPython(error));
              });
            })
       .def(
@@ -139,13 +135,6 @@ void bindWorld(py::module_& module) {
                        ? std::nullopt
                        : std::optional(std::chrono::duration<double>(timeout).count());
           })
-      .def(
-          "reconfigure",
-          [](World& world, uint64_t number, const std::vector<std::string>& handles,
-             double patience) {
-            world.reconfigure(number, handles, fromSeconds(patience), checkSignals);
-          },
-          WithoutGil())
       .def("abort", &World::abort, WithoutGil())
       .def("destroy", &World::destroy, WithoutGil());
 

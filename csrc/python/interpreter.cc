@@ -1,11 +1,13 @@
 #include "python/interpreter.h"
 
+#include <cxxabi.h>
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
 #include "base/log.h"
 #include "torch/errors.h"
-#include "world/runtime.h"
+#include "torch/interpreter_hooks.h"
+#include "world/world.h"
 
 namespace multiworld::python {
 namespace {
@@ -54,6 +56,19 @@ std::exception_ptr forFuture(std::exception_ptr thrown) {
   }
 }
 
+void forgetBatch(World& world) {
+  const py::gil_scoped_acquire gil;
+  py::module_::import("multiworld._hooks").attr("forget_batch")(world.shared_from_this());
+}
+
+// Has the hook `name` call `action`, which may wait for peers.
+void surround(const char* name, World& world, const auto& action) {
+  const py::gil_scoped_acquire gil;
+  const py::cpp_function callable([&action] { return action(); },
+                                  py::call_guard<py::gil_scoped_release>());
+  py::module_::import("multiworld._hooks").attr(name)(world.shared_from_this(), callable);
+}
+
 void logThroughPython(LogLevel level, const std::string& line) {
   Runtime* const runtime = Runtime::existing();
   if (runtime == nullptr) return;
@@ -72,7 +87,14 @@ void logThroughPython(LogLevel level, const std::string& line) {
 
 void connectInterpreter() {
   py::register_exception_translator(translate);
-  interpreterHooks = {checkSignals, forFuture};
+  interpreterHooks = {
+      .interrupt = checkSignals,
+      .forFuture = forFuture,
+      .forgetBatch = forgetBatch,
+      .changeMembers = [](World& world,
+                          const auto& change) { surround("change_members", world, change); },
+      .handOver = [](World& world, const auto& shrink) { surround("hand_over", world, shrink); },
+  };
   setLogSink(logThroughPython);
 }
 
@@ -85,6 +107,16 @@ void checkSignals() {
   }
   const py::gil_scoped_acquire gil;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
+void callUnattended(py::handle callback, py::handle argument) {
+  try {
+    PyObject* const result = PyObject_CallOneArg(callback.ptr(), argument.ptr());
+    result != nullptr ? Py_DECREF(result) : PyErr_WriteUnraisable(callback.ptr());
+  } catch (const abi::__forced_unwind&) {
+    // A dying interpreter ends threads that ask for the GIL. See checkSignals().
+    for (;;) pause();
+  }
 }
 
 py::object toPython(const BrokenWorld& error) {

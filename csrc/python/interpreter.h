@@ -16,6 +16,10 @@ void connectInterpreter();
 // Throws if a signal handler does. Call it without the GIL.
 void checkSignals();
 
+// Calls user code, whose exceptions have nowhere to go and which may outlast the interpreter. Needs
+// the GIL.
+void callUnattended(py::handle callback, py::handle argument);
+
 // A multiworld.BrokenWorldError. Needs the GIL.
 py::object toPython(const BrokenWorld& error);
 

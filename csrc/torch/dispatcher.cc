@@ -109,8 +109,16 @@ Dispatcher::WorkPtr Dispatcher::issue(std::shared_ptr<Epoch> epoch, c10d::OpType
   return c10::make_intrusive<NcclWork>(type, title, inputs, std::move(job), std::move(outputs));
 }
 
+void Dispatcher::dropBatch() {
+  std::unique_lock lock(mutex_);
+  if (openBatch() == nullptr) return;
+  lock.unlock();
+  takeBatch();
+  interpreterHooks.forgetBatch(world_);
+}
+
 void Dispatcher::startBatch() {
-  dropBatch();
+  takeBatch();
   const std::lock_guard lock(mutex_);
   batches_[std::this_thread::get_id()];
 }

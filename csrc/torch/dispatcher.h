@@ -54,7 +54,7 @@ class Dispatcher {
   // then never ends it, and it would swallow all later operations.
   void startBatch();
   WorkPtr endBatch();
-  void dropBatch() { takeBatch(); }
+  void dropBatch();
 
   // If NCCL is in use, waits on the host for its collectives and for the current stream, or until
   // the epoch ends.

@@ -18,8 +18,33 @@ bool Job::cancel() const {
 
 std::exception_ptr Job::conclude() {
   if (operation_->error()) return errorOf(*operation_);
-  if (needsUnpacking()) std::call_once(unpacked_, [this] { staging_.unpack(); });
+  if (needsUnpacking()) {
+    std::call_once(unpacked_, [this] { staging_.unpack(); });
+    concluded_ = true;
+  }
   return nullptr;
+}
+
+void Job::startAfter(std::vector<std::shared_ptr<Job>> earlier) {
+  const std::shared_ptr<Job> last = earlier.back();  // Collectives end in order.
+  last->postWhenDone(this, [self = shared_from_this(), earlier = std::move(earlier)] {
+    try {
+      for (const auto& job : earlier) job->conclude();
+      self->staging_.repack();
+    } catch (const std::exception& error) {
+      const int rank = self->epoch_->rank();
+      return self->epoch_->session().revoke(
+          {Cause::kAborted, {rank}, concat("rank ", rank, " failed: ", error.what())});
+    }
+    self->host().release(*self->operation_);
+  });
+}
+
+void Job::postWhenDone(Callbacks::Strand strand, Callbacks::Task task) const {
+  operation_->whenDone(
+      [&callbacks = epoch_->runtime().callbacks, strand, task = std::move(task)]() mutable {
+        callbacks.post(strand, std::exchange(task, nullptr));
+      });
 }
 
 void Job::follow(std::function<void()> then) {
@@ -28,14 +53,10 @@ void Job::follow(std::function<void()> then) {
   // itself, as PowerSGD's do, so what follows such work must not queue behind that callback.
   const Callbacks::Strand strand =
       Callbacks::isCurrentThread() ? static_cast<void*>(this) : static_cast<void*>(&host());
-  Callbacks::Task task = [self = shared_from_this(), then = std::move(then)] {
+  postWhenDone(strand, [self = shared_from_this(), then = std::move(then)] {
     self->conclude();
     if (then) then();
-  };
-  operation_->whenDone(
-      [&callbacks = epoch_->runtime().callbacks, strand, task = std::move(task)]() mutable {
-        callbacks.post(strand, std::exchange(task, nullptr));
-      });
+  });
 }
 
 void Job::abandon() {

@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "torch/staging.h"
 #include "world/epoch.h"
@@ -21,6 +22,7 @@ class Job : public std::enable_shared_from_this<Job> {
 
   const Epoch& epoch() const { return *epoch_; }
   const Operation& operation() const { return *operation_; }
+  const Staging& staging() const { return staging_; }
   bool needsUnpacking() const { return staging_.needsUnpacking(); }
   std::optional<int> stagedFrom() const { return staging_.stagedFrom(); }
 
@@ -34,6 +36,14 @@ class Job : public std::enable_shared_from_this<Job> {
   // Once the operation is done: completes the outputs, and returns the error, if any.
   std::exception_ptr conclude();
 
+  // Whether it has yet to write some of its outputs.
+  bool isWriting() const {
+    return !operation_->done() || (needsUnpacking() && !operation_->error() && !concluded_);
+  }
+
+  // For a collective that is held: starts it once `earlier` ones have written its inputs.
+  void startAfter(std::vector<std::shared_ptr<Job>> earlier);
+
   // Keeps this job alive until it is done, then concludes it and calls `then` on the callback pool.
   void follow(std::function<void()> then = {});
 
@@ -42,11 +52,13 @@ class Job : public std::enable_shared_from_this<Job> {
 
  private:
   host::Engine& host() const;
+  void postWhenDone(Callbacks::Strand strand, Callbacks::Task task) const;
 
   const std::shared_ptr<Epoch> epoch_;
   const std::shared_ptr<Operation> operation_;
   const Staging staging_;
   std::once_flag unpacked_;
+  std::atomic<bool> concluded_ = false;
   std::atomic<bool> followed_ = false;
 };
 

@@ -32,7 +32,7 @@ std::vector<at::Tensor> NcclWork::result() {
 
 bool NcclWork::wait(std::chrono::milliseconds timeout) {
   withoutInterpreter([&] {
-    timeout.count() > 0 ? job_->awaitVerdict(Patience(timeout)) : job_->awaitLaunch();
+    timeout.count() != 0 ? job_->awaitVerdict(Patience(timeout)) : job_->awaitLaunch();
     job_->orderCurrentStream();
     if (job_->epoch().fate().ended()) job_->awaitVerdict(Patience());
   });

@@ -50,6 +50,7 @@ WorkPtr Group::run(OpType type, const char* title, const auto& opts,
   const std::shared_ptr<Epoch> epoch = world_->epoch();
   const RequestBuilder builder({epoch->rank(), epoch->size()}, route);
   c10::SmallVector<Request, 1> requests;
+  sequencer_.forgetFinished();
   for (size_t i = 0; i < count; ++i) requests.push_back(build(builder, i));
 
   const Duration timeout =
@@ -60,8 +61,7 @@ WorkPtr Group::run(OpType type, const char* title, const auto& opts,
   }
   HostWork::Jobs jobs;
   for (Request& request : requests) {
-    jobs.push_back(std::make_shared<Job>(epoch, epoch->host().run(std::move(request.call), timeout),
-                                         std::move(request.staging)));
+    jobs.push_back(sequencer_.start(epoch, std::move(request), timeout));
   }
   return dispatcher_.issued(c10::make_intrusive<HostWork>(epoch->rank(), type, title, inputs,
                                                           std::move(jobs), std::move(outputs)));
@@ -261,12 +261,13 @@ c10d::ErrorType Group::getError() {
 
 // Torch forgets a group that it has aborted, so nothing could destroy the world later.
 void Group::abort() {
+  if (succeeded_) return;
   world_->abort("");
   world_->destroy();
 }
 
 void Group::shutdown() {
-  world_->destroy();
+  if (!succeeded_) world_->destroy();
 }
 
 }  // namespace multiworld

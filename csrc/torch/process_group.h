@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -7,6 +8,7 @@
 
 #include "torch/dispatcher.h"
 #include "torch/requests.h"
+#include "torch/sequencer.h"
 #include "world/world.h"
 
 namespace multiworld {
@@ -78,6 +80,24 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   bool supportsSplitting() const override { return true; }
   void eagerConnectSingleDevice(at::Device device) override;
 
+  // Torch's own ways to change the members, in which the caller names them. shrink() returns
+  // another backend for the same world, which this one then leaves alone.
+  bool supportsShrinking() const override { return true; }
+  c10::intrusive_ptr<c10d::Backend> shrink(
+      const std::vector<int64_t>& excluded, int flags,
+      const c10::intrusive_ptr<c10d::Backend::Options>& opts) override;
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+  bool supportsReconfigure() const override { return true; }
+  c10d::ReconfigureHandle get_reconfigure_handle() const override { return world_->handle(); }
+  WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override;
+#endif
+
+#ifdef C10D_BACKEND_HAS_HOOKS
+  // They are called once per broken epoch, on a callback thread.
+  void registerAbortHook(int64_t id, c10d::AbortHook hook) override;
+  void unregisterAbortHook(int64_t id) override;
+#endif
+
   bool supportsCoalescing() const override { return true; }
   void startCoalescing() override { dispatcher_.startBatch(); }
   WorkPtr endCoalescing() override { return dispatcher_.endBatch(); }
@@ -100,6 +120,11 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
 
   const std::shared_ptr<World> world_;
   Dispatcher dispatcher_{*world_};
+  Sequencer sequencer_;
+  std::atomic<bool> succeeded_ = false;  // By the backend that shrink() returned.
+
+  struct AbortHooks;
+  std::shared_ptr<AbortHooks> abortHooks_;  // Torch registers hooks from one thread, at set-up.
 };
 
 }  // namespace multiworld

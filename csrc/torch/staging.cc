@@ -1,5 +1,6 @@
 #include "torch/staging.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -16,6 +17,13 @@ namespace {
 
 Bytes memoryOf(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+Bytes extentOf(const at::Tensor& tensor) {
+  if (tensor.is_contiguous()) return memoryOf(tensor);
+  const size_t bytes =
+      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+  return {memoryOf(tensor).data(), bytes};
 }
 
 bool overlap(Bytes left, Bytes right) {
@@ -76,17 +84,28 @@ void Staging::check(const at::Tensor& tensor, bool written) {
 
 Bytes Staging::stage(const at::Tensor& tensor, bool read, bool written) {
   check(tensor, written);
+  extents_.push_back({extentOf(tensor), written});
   const bool scaled = read && factor_.defined();
   if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() && !converted_ && !scaled &&
       route_ != Route::kStaged) {
-    return memoryOf(held_.emplace_back(tensor));
+    return hold(tensor);
   }
   const c10::InferenceMode noAutograd;
-  const at::Tensor packed = bufferFor(tensor);
-  if (read) packed.copy_(tensor);
-  if (scaled) packed.mul_(factor_.is_cpu() ? factor_ : factor_.to(packed.device()));
-  if (written) packedOutputs_.emplace_back(tensor, packed);
-  return memoryOf(held_.emplace_back(packed));
+  const Copy copy{tensor.tensor_data(), bufferFor(tensor), scaled};
+  if (read) pack(packedInputs_.emplace_back(copy));
+  if (written) packedOutputs_.push_back(copy);
+  return hold(copy.packed);
+}
+
+void Staging::pack(const Copy& input) const {
+  const at::Tensor& packed = input.packed;
+  packed.copy_(input.original);
+  if (input.scaled) packed.mul_(factor_.is_cpu() ? factor_ : factor_.to(packed.device()));
+}
+
+Bytes Staging::hold(const at::Tensor& tensor) {
+  held_.push_back(tensor.storage());
+  return memoryOf(tensor);
 }
 
 at::Tensor Staging::bufferFor(const at::Tensor& tensor) {
@@ -130,7 +149,24 @@ Bytes Staging::copyOf(Bytes block) {
   const c10::InferenceMode noAutograd;
   const at::Tensor view = at::from_blob(block.data(), {std::ssize(block)},
                                         at::TensorOptions(at::kByte).device(held_[0].device()));
-  return memoryOf(held_.emplace_back(view.clone()));
+  return hold(packedInputs_.emplace_back(Copy{view, view.clone()}).packed);
+}
+
+bool Staging::mustFollow(const Staging& earlier) const {
+  if (!copiesInputs() && !earlier.needsUnpacking()) return false;
+  return std::ranges::any_of(earlier.extents_, [this](const Extent& theirs) {
+    const auto clashes = [&theirs](const Extent& own) {
+      return overlap(own.memory, theirs.memory);
+    };
+    return theirs.written && std::ranges::any_of(extents_, clashes);
+  });
+}
+
+void Staging::repack() const {
+  c10::OptionalStreamGuard guard;
+  if (origin_) guard.reset_stream(origin_->stream);
+  const c10::InferenceMode noAutograd;
+  for (const Copy& input : packedInputs_) pack(input);
 }
 
 // Copies from the host go on the stream of the call, where earlier work may still use the output.
@@ -138,7 +174,7 @@ void Staging::unpack() const {
   c10::OptionalStreamGuard guard;
   if (origin_) guard.reset_stream(origin_->stream);
   const c10::InferenceMode noAutograd;
-  for (const auto& [tensor, packed] : packedOutputs_) tensor.copy_(packed);
+  for (const Copy& output : packedOutputs_) output.original.copy_(output.packed);
   if (origin_) origin_->stream.synchronize();  // A strided copy ends with a kernel.
 }
 

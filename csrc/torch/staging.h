@@ -57,7 +57,24 @@ class Staging {
   bool needsUnpacking() const { return !packedOutputs_.empty(); }
   void unpack() const;
 
+  // Whether the order of collectives alone would not give this one what `earlier` writes, because
+  // one of the two works on a copy. repack() then reads the inputs anew.
+  bool copiesInputs() const { return !packedInputs_.empty(); }
+  bool mustFollow(const Staging& earlier) const;
+  void repack() const;
+
  private:
+  struct Copy {
+    at::Tensor original;
+    at::Tensor packed;
+    bool scaled = false;
+  };
+
+  // From a tensor's first element to its last.
+  struct Extent {
+    Bytes memory;
+    bool written;
+  };
   struct Origin {
     int device;
     c10::Stream stream;
@@ -67,14 +84,18 @@ class Staging {
   void check(const at::Tensor& tensor, bool written);
   at::Tensor bufferFor(const at::Tensor& tensor);
   Bytes copyOf(Bytes block);
+  void pack(const Copy& input) const;
+  Bytes hold(const at::Tensor& tensor);
 
   Route route_ = Route::kHost;
   std::optional<Origin> origin_;
   std::optional<at::ScalarType> converted_;
   at::Tensor factor_;
   at::Tensor first_;
-  c10::SmallVector<at::Tensor, 2> held_;
-  std::vector<std::pair<at::Tensor, at::Tensor>> packedOutputs_;  // The user's, and the copy.
+  c10::SmallVector<c10::Storage, 2> held_;  // Not tensors, which `t.data = other` points elsewhere.
+  c10::SmallVector<Extent, 2> extents_;
+  std::vector<Copy> packedInputs_;
+  std::vector<Copy> packedOutputs_;
 };
 
 }  // namespace multiworld

@@ -12,6 +12,7 @@
 #include "base/text.h"
 #include "base/timing.h"
 #include "torch/errors.h"
+#include "torch/interpreter_hooks.h"
 
 namespace multiworld {
 
@@ -22,9 +23,9 @@ inline void (*withoutInterpreter)(const std::function<void()>& wait) =
 // The limit of one wait, which may be for several things.
 class Patience {
  public:
-  // c10d's zero stands for no limit.
+  // c10d's zero stands for no limit. Less is what remains of a deadline that has passed.
   explicit Patience(std::chrono::milliseconds timeout = {})
-      : span_(timeout.count() > 0 ? fromMilliseconds(timeout) : kForever),
+      : span_(timeout.count() == 0 ? kForever : fromMilliseconds(std::max(timeout, 0ms))),
         deadline_(deadlineIn(span_)) {}
 
   // Repeats `waitUntil(time)` until it returns true. Throws WaitTimeout, or what Ctrl-C does, after

@@ -1,7 +1,9 @@
 // The members of World that move it from one epoch to the next.
 
 #include <algorithm>
+#include <cstring>
 
+#include "base/crypto.h"
 #include "base/log.h"
 #include "world/world.h"
 
@@ -118,6 +120,28 @@ void World::reconfigure(uint64_t number, const std::vector<std::string>& handles
   if (number == current->view().charter.generation) {
     throw std::invalid_argument(concat("the uuid ", number, " has been used already"));
   }
+  impose(view, patience, interrupt);
+}
+
+void World::shrink(const std::vector<int64_t>& excluded, Duration patience,
+                   const Interrupt& interrupt) {
+  const auto current = epoch();
+  const View& before = current->view();
+  View view{before.epoch + 1, {}, {0, Arbiter::kMajority}};
+  for (int rank = 0; rank < before.size(); ++rank) {
+    if (std::ranges::count(excluded, rank) == 0) view.members.push_back(before.members[rank]);
+  }
+  if (!assembly_ || view.rankOf(before.members[current->rank()].id) < 0) {
+    throw std::invalid_argument("a member cannot exclude itself");
+  }
+  // No arbiter has chosen this view, so it must not pass for one of the old generation.
+  Writer out;
+  view.write(out.put(before.charter.generation));
+  std::memcpy(&view.charter.generation, sha256(out.take()).data(), sizeof(uint64_t));
+  impose(std::make_shared<const View>(std::move(view)), patience, interrupt);
+}
+
+void World::impose(const ViewPtr& view, Duration patience, const Interrupt& interrupt) {
   const Subscription turn = exclusively(regrouping_);
   assembly_->enter(view);
   if (const auto failure = tryEpoch(*view, deadlineIn(patience), interrupt)) {

@@ -61,6 +61,10 @@ class World : public std::enable_shared_from_this<World> {
   void reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration patience,
                    const Interrupt& interrupt = {});
 
+  // The same without handles, for callers that have agreed whom to leave out.
+  void shrink(const std::vector<int64_t>& excluded, Duration patience,
+              const Interrupt& interrupt = {});
+
   // Says goodbye, and touches no store. The member decided to leave at `since`.
   void leave(Time since);
 
@@ -77,6 +81,7 @@ class World : public std::enable_shared_from_this<World> {
   void startEpoch(std::shared_ptr<control::Seat> seat, View view);
   std::optional<std::string> tryEpoch(const View& view, std::optional<Time> deadline,
                                       const Interrupt& interrupt);
+  void impose(const ViewPtr& view, Duration patience, const Interrupt& interrupt);
   void goRounds(Duration patience, const Interrupt& interrupt);
   void announce(const control::Fate::Error& error);
   void schedule(const OnBroken& callback);
@@ -85,8 +90,7 @@ class World : public std::enable_shared_from_this<World> {
   const std::string name_;
   std::atomic<Duration> timeout_;
   std::atomic<bool> destroyed_ = false;
-  std::unique_ptr<control::Assembly>
-      assembly_;  // Set while joining. A world that is alone has none.
+  std::unique_ptr<control::Assembly> assembly_;  // A world that is alone has none.
   std::atomic<bool> regrouping_ = false;
   std::mutex changing_;  // Held while an epoch is started or the last one left.
 

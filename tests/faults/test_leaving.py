@@ -180,3 +180,36 @@ def test_a_forked_child_has_no_part_in_its_parents_worlds(cluster, transport):
         return tensor.item(), world.error
 
     assert cluster.run_world(main, 2, transport=transport) == [(2, None)] * 2
+
+
+def test_worlds_work_in_every_atexit_handler():
+    done = run_script("""
+import atexit, torch, torch.distributed as dist, multiworld as mw
+
+@atexit.register
+def last():
+    future = dist.irecv(tensor := torch.zeros(1), 0, world.group).get_future()
+    dist.isend(torch.ones(1), 0, world.group)
+    future.wait()
+    print(tensor.item())
+
+world = mw.create_world("w", 0, 1, dist.HashStore())
+""")
+    assert (done.returncode, done.stdout) == (0, "1.0\n"), done.stderr
+
+
+def test_a_callback_that_never_returns_does_not_spoil_the_exit():
+    done = run_script("""
+import threading, time, torch.distributed as dist, multiworld as mw
+
+def busy(error):
+    running.set()
+    while True:
+        time.sleep(0.0001)
+
+running, world = threading.Event(), mw.create_world("w", 0, 1, dist.HashStore())
+world.on_broken(busy)
+world.abort()
+running.wait()
+""")
+    assert (done.returncode, done.stderr) == (0, "")

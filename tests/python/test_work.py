@@ -133,3 +133,58 @@ def test_tensors_live_as_long_as_their_work_and_no_longer(cluster):
         return until(lambda: alive() is None)
 
     assert cluster.run_world(main, 2) == [True, True]
+
+
+@pytest.mark.parametrize("first", ["plain", "strided"])
+@pytest.mark.parametrize("second", ["plain", "strided"])
+def test_chained_collectives_see_each_others_results(cluster, first, second):
+    def main(world):
+        base = torch.ones(64, 32)
+        views = {"plain": base, "strided": base.t()}
+        if world.rank == 1:  # No call may wait for this rank.
+            dist.recv(torch.empty(1), 0, world.group)
+        for layout in [first, second] * 3:
+            last = dist.all_reduce(views[layout], group=world.group, async_op=True)
+        if world.rank == 0:
+            dist.send(torch.empty(1), 1, world.group)
+        last.wait()
+        return base.unique().tolist()
+
+    assert cluster.run_world(main, 2) == [[64.0]] * 2
+
+
+def test_a_pending_operation_keeps_the_memory_that_it_was_given(cluster):
+    def main(world):
+        if world.rank == 1:
+            swapped.wait()
+        tensors = torch.ones(2**22), torch.ones(2**11, 2**11).t()
+        works = [dist.all_reduce(each, group=world.group, async_op=True) for each in tensors]
+        for each in tensors:
+            each.data = torch.zeros(3)
+        swapped.set()
+        for work in works:
+            work.wait()
+        return [each.tolist() for each in tensors]
+
+    swapped = Flags()
+    assert cluster.run_world(main, 2) == [[[0, 0, 0]] * 2] * 2
+
+
+def test_a_deadline_that_has_passed_does_not_wait(cluster):
+    def main(world):
+        work = dist.irecv(torch.empty(1), 0, world.group)
+        with pytest.raises(TimeoutError):
+            work.wait(timedelta(seconds=-3))
+
+    cluster.run_world(main, 1)
+
+
+def test_a_refused_batch_swallows_no_later_collective(cluster):
+    def main(world):
+        expanded = torch.zeros(1).expand(4)
+        with pytest.raises(ValueError, match="expanded"):
+            dist.batch_isend_irecv([dist.P2POp(dist.irecv, expanded, 1 - world.rank, world.group)])
+        dist.all_reduce(tensor := torch.ones(1), group=world.group)
+        return tensor.item()
+
+    assert cluster.run_world(main, 2) == [2, 2]

@@ -1,0 +1,49 @@
+#include "torch/sequencer.h"
+
+#include <algorithm>
+
+namespace multiworld {
+
+void Sequencer::forgetFinished() {
+  for (;;) {
+    std::shared_ptr<Job> oldest;  // Outlives the lock: it may be the last owner.
+    const std::lock_guard lock(mutex_);
+    if (writers_.empty()) return;
+    oldest = writers_.front().job.lock();
+    if (oldest && oldest->isWriting()) return;
+    unpackers_ -= writers_.front().unpacks ? 1 : 0;
+    writers_.pop_front();
+  }
+}
+
+std::shared_ptr<Job> Sequencer::start(const std::shared_ptr<Epoch>& epoch, Request request,
+                                      Duration timeout) {
+  Staging& staging = request.staging;
+  std::vector<std::shared_ptr<Job>> earlier;
+  std::unique_lock lock(mutex_);
+  if (staging.copiesInputs() || unpackers_ > 0) {
+    for (const Entry& writer : writers_) earlier.push_back(writer.job.lock());
+  }
+  lock.unlock();
+
+  // Those that have finished by now may not have when the inputs were packed.
+  std::erase_if(earlier,
+                [&](const auto& job) { return job && !staging.mustFollow(job->staging()); });
+  const size_t finished = std::erase_if(earlier, [&](const auto& job) {
+    return !job || !job->isWriting() || &job->epoch() != epoch.get();
+  });
+  const bool held = !earlier.empty();
+  if (!held && finished > 0) staging.repack();
+
+  auto job = std::make_shared<Job>(epoch, epoch->host().run(std::move(request.call), timeout, held),
+                                   std::move(staging));
+  if (held) job->startAfter(std::move(earlier));
+  if (job->isWriting()) {
+    lock.lock();
+    writers_.push_back({job, job->needsUnpacking()});
+    unpackers_ += job->needsUnpacking() ? 1 : 0;
+  }
+  return job;
+}
+
+}  // namespace multiworld

@@ -1,0 +1,89 @@
+// The members of ProcessGroupMultiWorld behind torch's own interfaces for fault tolerance.
+
+#include <map>
+
+#include "torch/done_work.h"
+#include "torch/process_group.h"
+
+namespace multiworld {
+namespace {
+
+using Group = ProcessGroupMultiWorld;
+
+constexpr int kShrinkAbort = 1;  // torch.distributed's SHRINK_ABORT.
+
+}  // namespace
+
+c10::intrusive_ptr<c10d::Backend> Group::shrink(
+    const std::vector<int64_t>& excluded, int flags,
+    const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
+  // The old group keeps its numbers, since torch has yet to read them.
+  c10::intrusive_ptr<Group> successor;
+  interpreterHooks.handOver(*world_, [&] {
+    if (flags == kShrinkAbort) world_->abort("it is shrinking");
+    if (opts) setTimeout(opts->timeout);
+    world_->shrink(excluded, world_->timeout(), interpreterHooks.interrupt);
+    successor = c10::make_intrusive<Group>(world_);
+    if (dispatcher_.isStaged()) successor->dispatcher_.stageThroughHost();
+    if (const auto device = dispatcher_.device()) successor->dispatcher_.bind(*device);
+    successor->dispatcher_.connect(false);
+    return successor;
+  });
+  succeeded_ = true;
+  return successor;
+}
+
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+
+Group::WorkPtr Group::reconfigure(const c10d::ReconfigureOptions& opts) {
+  std::vector<std::string> handles;
+  std::visit([&handles](const auto& given) { handles.assign(given.begin(), given.end()); },
+             opts.handles);
+  if (!std::holds_alternative<std::vector<std::string>>(opts.handles)) std::ranges::sort(handles);
+  const Duration patience = opts.timeout ? fromMilliseconds(*opts.timeout) : world_->timeout();
+  interpreterHooks.changeMembers(*world_, [&] {
+    world_->reconfigure(opts.uuid, handles, patience, interpreterHooks.interrupt);
+  });
+  return c10::make_intrusive<DoneWork>(rank_, c10d::OpType::UNKNOWN, nullptr, Tensors(), nullptr);
+}
+
+#endif
+
+#ifdef C10D_BACKEND_HAS_HOOKS
+
+// Copying or dropping a hook may need the GIL, so under the lock only pointers to them move.
+struct Group::AbortHooks {
+  using Hook = std::shared_ptr<const c10d::AbortHook>;
+
+  Hook exchange(int64_t id, Hook hook) {
+    const std::lock_guard lock(mutex);
+    auto old = byId.extract(id);
+    if (hook) byId.emplace(id, std::move(hook));
+    return old ? std::move(old.mapped()) : nullptr;
+  }
+
+  void run() {
+    std::unique_lock lock(mutex);
+    const auto hooks = byId;
+    lock.unlock();
+    for (const auto& [id, hook] : hooks) runLogged(*hook);
+  }
+
+  std::mutex mutex;
+  std::map<int64_t, Hook> byId;
+};
+
+void Group::registerAbortHook(int64_t id, c10d::AbortHook hook) {
+  const bool isFirst = !abortHooks_;
+  if (isFirst) abortHooks_ = std::make_shared<AbortHooks>();
+  abortHooks_->exchange(id, std::make_shared<const c10d::AbortHook>(std::move(hook)));
+  if (isFirst) world_->onBroken([hooks = abortHooks_](const BrokenWorld&) { hooks->run(); });
+}
+
+void Group::unregisterAbortHook(int64_t id) {
+  if (abortHooks_) abortHooks_->exchange(id, nullptr);
+}
+
+#endif
+
+}  // namespace multiworld

@@ -1,0 +1,29 @@
+"""What the extension calls when torch, and not this package, has driven a backend."""
+
+from collections.abc import Callable
+
+from multiworld import _registry
+from multiworld._extension import C
+from multiworld._groups import TorchGroup
+from multiworld._membership import changing
+from multiworld._torch_private import tables
+
+
+def forget_batch(core: C.World) -> None:
+    if not core.destroyed:
+        tables.forget_batch(_registry.world_around(core)._backend)
+
+
+def change_members(core: C.World, change: Callable[[], None]) -> None:
+    with changing(_registry.world_around(core)._group):
+        change()
+
+
+def hand_over(core: C.World, shrink: Callable[[], C.ProcessGroupMultiWorld]) -> None:
+    """For `shrink_group`, which destroys the old group and makes a new one."""
+    world = _registry.world_around(core)
+    if not isinstance(world._group, TorchGroup):
+        raise ValueError(f"torch did not make the group of {world.name!r}: use world.regroup()")
+    backend = shrink()
+    world._group.release()
+    world._backend, world._group = backend, TorchGroup(backend, None)
