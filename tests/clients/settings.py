@@ -14,7 +14,7 @@ import multiworld as mw
 
 from harness import Cluster, free_address
 
-SETTINGS = ["default", "alone", "default_before", "default_after", "default_destroyed"]
+SETTINGS = ["default", "alone", "default_before", "default_after", "default_destroyed", "strangers"]
 
 
 def join(setting, rank, size, addresses):
@@ -28,6 +28,8 @@ def join(setting, rank, size, addresses):
         return mw.world_of(), dist.group.WORLD
     if setting in ("default_before", "default_destroyed"):
         init("gloo", (rank + 1) % size)
+    if setting == "strangers":  # Each member is rank 0 of a job of its own.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     world = mw.create_world("test", rank, size, addresses[1])
     group = world.group
     if setting == "default_after":
@@ -47,7 +49,8 @@ def run_in(cluster, setting, client, size):
         result = client(world, group)
         dist.barrier(group)
         if dist.is_initialized():
-            assert dist.get_rank() == (rank if setting == "default" else (rank + 1) % size)
+            expected = {"default": rank, "strangers": 0}.get(setting, (rank + 1) % size)
+            assert dist.get_rank() == expected
             dist.barrier()
             dist.destroy_process_group()
         return result
