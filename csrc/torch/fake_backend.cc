@@ -2,40 +2,13 @@
 
 #include <c10/core/InferenceMode.h>
 
-#include "base/text.h"
+#include "torch/arguments.h"
 #include "torch/done_work.h"
 #include "torch/fake_values.h"
 #include "torch/requests.h"
 #include "torch/split.h"
 
 namespace multiworld {
-namespace fake {
-namespace {
-
-template <typename T>
-T& sole(std::vector<T>& list) {
-  if (list.size() == 1) return list[0];
-  throw std::invalid_argument(concat("expected one tensor or list of tensors, not ", list.size()));
-}
-
-void requirePairs(size_t outputs, size_t inputs) {
-  if (outputs == inputs) return;
-  throw std::invalid_argument(concat("there are ", inputs, " inputs but ", outputs, " outputs"));
-}
-
-FakeBackend::Tensors joined(const FakeBackend::TensorLists& lists) {
-  FakeBackend::Tensors all;
-  for (const auto& list : lists) all.insert(all.end(), list.begin(), list.end());
-  return all;
-}
-
-void deliverToAll(const at::Tensor& from, const FakeBackend::Tensors& outputs) {
-  const at::Tensor apart = from.clone();  // It may overlap the outputs.
-  for (const at::Tensor& output : outputs) deliver(apart, output);
-}
-
-}  // namespace
-}  // namespace fake
 
 FakeBackend::FakeBackend(std::shared_ptr<World> world, void (*beforeInventing)())
     : c10d::Backend(world->epoch()->rank(), world->epoch()->size()),
@@ -57,17 +30,19 @@ FakeBackend::WorkPtr FakeBackend::play(c10d::OpType type, const char* title, Ten
                                        endingOf(*epoch), source);
 }
 
-FakeBackend::WorkPtr FakeBackend::send(Tensors& tensors, int destination, int /*tag*/) {
+FakeBackend::WorkPtr FakeBackend::send(Tensors& tensors, int destination, int tag) {
+  arguments::requireFreeTag(tag);
   return play(c10d::OpType::SEND, "multiworld:send", tensors, [&](auto&&, int, int size) {
     checkedRank(destination, size, "destination");
-    Staging().input(fake::sole(tensors));
+    Staging().input(arguments::only(tensors));
   });
 }
 
-FakeBackend::WorkPtr FakeBackend::recv(Tensors& tensors, int source, int /*tag*/) {
+FakeBackend::WorkPtr FakeBackend::recv(Tensors& tensors, int source, int tag) {
+  arguments::requireFreeTag(tag);
   const auto fill = [&](auto&&, int, int size) {
     checkedRank(source, size, "source");
-    Staging().output(fake::sole(tensors));
+    Staging().output(arguments::only(tensors));
     beforeInventing_();
     tensors[0].zero_();
   };
@@ -95,7 +70,7 @@ FakeBackend::WorkPtr FakeBackend::endCoalescing() {
 FakeBackend::WorkPtr FakeBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
   return play(c10d::OpType::BROADCAST, "multiworld:broadcast", tensors,
               [&](auto&& check, int rank, int) {
-                check.broadcast(fake::sole(tensors), opts.rootRank);
+                check.broadcast(arguments::only(tensors), opts.rootRank);
                 if (rank == opts.rootRank) return;
                 beforeInventing_();
                 fake::clearNan(tensors[0]);
@@ -103,13 +78,13 @@ FakeBackend::WorkPtr FakeBackend::broadcast(Tensors& tensors, const c10d::Broadc
 }
 
 FakeBackend::WorkPtr FakeBackend::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  if (fake::sole(tensors).is_sparse()) return allreduce_sparse(tensors, opts);
+  if (arguments::only(tensors).is_sparse()) return allreduce_sparse(tensors, opts);
   return allreduce_coalesced(tensors, {opts});
 }
 
 FakeBackend::WorkPtr FakeBackend::allreduce_sparse(Tensors& tensors,
                                                    const c10d::AllreduceOptions& opts) {
-  if (!fake::sole(tensors).is_sparse()) return allreduce(tensors, opts);
+  if (!arguments::only(tensors).is_sparse()) return allreduce(tensors, opts);
   if (opts.reduceOp.op_ != c10d::ReduceOp::SUM && opts.reduceOp.op_ != c10d::ReduceOp::AVG) {
     throw std::invalid_argument("sparse tensors can be reduced only with ReduceOp.SUM or AVG");
   }
@@ -132,27 +107,27 @@ FakeBackend::WorkPtr FakeBackend::allreduce_coalesced(Tensors& tensors,
 FakeBackend::WorkPtr FakeBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
   return play(c10d::OpType::REDUCE, "multiworld:reduce", tensors,
               [&](auto&& check, int rank, int size) {
-                check.reduce(fake::sole(tensors), opts.reduceOp, opts.rootRank);
-                if (rank == opts.rootRank)
-                  tensors[0].copy_(fake::reduced(tensors[0], opts.reduceOp, size));
+                check.reduce(arguments::only(tensors), opts.reduceOp, opts.rootRank);
+                if (rank != opts.rootRank) return;
+                tensors[0].copy_(fake::reduced(tensors[0], opts.reduceOp, size));
               });
 }
 
 FakeBackend::WorkPtr FakeBackend::gather(TensorLists& outputs, Tensors& inputs,
                                          const c10d::GatherOptions& opts) {
-  const Tensors all = fake::joined(outputs);
+  const Tensors all = arguments::flattened(outputs);
   return play(c10d::OpType::GATHER, "multiworld:gather", all, [&](auto&& check, int rank, int) {
-    check.gather(all, fake::sole(inputs), opts.rootRank);
+    check.gather(all, arguments::only(inputs), opts.rootRank);
     if (rank == opts.rootRank) fake::deliverToAll(inputs[0], all);
   });
 }
 
 FakeBackend::WorkPtr FakeBackend::scatter(Tensors& outputs, TensorLists& inputs,
                                           const c10d::ScatterOptions& opts) {
-  const Tensors all = fake::joined(inputs);
+  const Tensors all = arguments::flattened(inputs);
   return play(c10d::OpType::SCATTER, "multiworld:scatter", outputs,
               [&](auto&& check, int rank, int) {
-                check.scatter(fake::sole(outputs), all, opts.rootRank);
+                check.scatter(arguments::only(outputs), all, opts.rootRank);
                 if (rank == opts.rootRank) return fake::deliverToAll(all[rank], outputs);
                 beforeInventing_();
                 outputs[0].zero_();
@@ -161,9 +136,9 @@ FakeBackend::WorkPtr FakeBackend::scatter(Tensors& outputs, TensorLists& inputs,
 
 FakeBackend::WorkPtr FakeBackend::allgather(TensorLists& outputs, Tensors& inputs,
                                             const c10d::AllgatherOptions& /*opts*/) {
-  return play(c10d::OpType::ALLGATHER, "multiworld:all_gather", fake::sole(outputs),
+  return play(c10d::OpType::ALLGATHER, "multiworld:all_gather", arguments::only(outputs),
               [&](auto&& check, int, int) {
-                check.allGather(outputs[0], fake::sole(inputs));
+                check.allGather(outputs[0], arguments::only(inputs));
                 fake::deliverToAll(inputs[0], outputs[0]);
               });
 }
@@ -171,9 +146,9 @@ FakeBackend::WorkPtr FakeBackend::allgather(TensorLists& outputs, Tensors& input
 // Here `outputs` is by rank, and then by input.
 FakeBackend::WorkPtr FakeBackend::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                                       const c10d::AllgatherOptions& /*opts*/) {
-  for (const Tensors& list : outputs) fake::requirePairs(list.size(), inputs.size());
-  return play(c10d::OpType::ALLGATHER_COALESCED, "multiworld:all_gather", fake::joined(outputs),
-              [&](auto&& check, int, int) {
+  for (const Tensors& list : outputs) arguments::requireSameLength(list.size(), inputs.size());
+  return play(c10d::OpType::ALLGATHER_COALESCED, "multiworld:all_gather",
+              arguments::flattened(outputs), [&](auto&& check, int, int) {
                 for (size_t i = 0; i < inputs.size(); ++i) {
                   Tensors byRank;
                   for (const Tensors& list : outputs) byRank.push_back(list[i]);
@@ -192,7 +167,7 @@ FakeBackend::WorkPtr FakeBackend::_allgather_base(at::Tensor& output, at::Tensor
 
 FakeBackend::WorkPtr FakeBackend::allgather_into_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::AllgatherOptions& /*opts*/) {
-  fake::requirePairs(outputs.size(), inputs.size());
+  arguments::requireSameLength(outputs.size(), inputs.size());
   return play(c10d::OpType::_ALLGATHER_BASE, "multiworld:all_gather", outputs,
               [&](auto&& check, int, int) {
                 for (size_t i = 0; i < inputs.size(); ++i) {
@@ -206,7 +181,8 @@ FakeBackend::WorkPtr FakeBackend::reduce_scatter(Tensors& outputs, TensorLists& 
                                                  const c10d::ReduceScatterOptions& opts) {
   return play(c10d::OpType::REDUCE_SCATTER, "multiworld:reduce_scatter", outputs,
               [&](auto&& check, int rank, int size) {
-                check.reduceScatter(fake::sole(outputs), fake::sole(inputs), opts.reduceOp);
+                check.reduceScatter(arguments::only(outputs), arguments::only(inputs),
+                                    opts.reduceOp);
                 fake::deliver(fake::reduced(inputs[0][rank], opts.reduceOp, size), outputs[0]);
               });
 }
@@ -220,7 +196,7 @@ FakeBackend::WorkPtr FakeBackend::_reduce_scatter_base(at::Tensor& output, at::T
 
 FakeBackend::WorkPtr FakeBackend::reduce_scatter_tensor_coalesced(
     Tensors& outputs, Tensors& inputs, const c10d::ReduceScatterOptions& opts) {
-  fake::requirePairs(outputs.size(), inputs.size());
+  arguments::requireSameLength(outputs.size(), inputs.size());
   return play(c10d::OpType::_REDUCE_SCATTER_BASE, "multiworld:reduce_scatter", outputs,
               [&](auto&& check, int rank, int size) {
                 for (size_t i = 0; i < inputs.size(); ++i) {

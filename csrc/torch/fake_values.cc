@@ -24,6 +24,11 @@ void deliver(const at::Tensor& from, const at::Tensor& to) {
   from.numel() == to.numel() ? to.copy_(from.reshape(to.sizes())) : to.zero_();
 }
 
+void deliverToAll(const at::Tensor& from, const std::vector<at::Tensor>& outputs) {
+  const at::Tensor apart = from.clone();
+  for (const at::Tensor& output : outputs) deliver(apart, output);
+}
+
 void repeat(const at::Tensor& from, const at::Tensor& to) {
   if (to.numel() == 0) return;
   // A copy, since `from` may be a part of `to`.

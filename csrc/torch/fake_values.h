@@ -13,6 +13,9 @@ namespace multiworld::fake {
 // `from`, and `to` gets zeros.
 void deliver(const at::Tensor& from, const at::Tensor& to);
 
+// Delivers `from`, which may overlap them, to each of `outputs`.
+void deliverToAll(const at::Tensor& from, const std::vector<at::Tensor>& outputs);
+
 // Fills `to` with copies of `from`, one after another.
 void repeat(const at::Tensor& from, const at::Tensor& to);
 

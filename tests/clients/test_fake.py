@@ -116,6 +116,8 @@ def test_bad_arguments_are_refused_as_by_a_real_world(world):
         dist.all_gather_into_tensor(unset(5), unset(2), world.group)
     with pytest.raises(ValueError, match="0 to 2, not 3"):
         dist.send(unset(1), group=world.group, group_dst=3)
+    with pytest.raises(ValueError, match="reserved"):
+        dist.recv(unset(1), group=world.group, group_src=0, tag=-(2**31))
     with pytest.raises(TypeError, match="store"):
         mw.create_world("real", 0, 1, None)
     assert world.error is None

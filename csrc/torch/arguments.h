@@ -1,0 +1,38 @@
+#pragma once
+
+// Checks of c10d's arguments that do not depend on the operation. They throw
+// std::invalid_argument.
+
+#include <ATen/core/Tensor.h>
+
+#include <stdexcept>
+#include <vector>
+
+#include "base/text.h"
+#include "nccl/letter.h"
+
+namespace multiworld::arguments {
+
+// c10d passes lists from the days of several GPUs per process.
+template <typename T>
+T& only(std::vector<T>& list) {
+  if (list.size() == 1) return list[0];
+  throw std::invalid_argument(concat("expected one tensor or list of tensors, not ", list.size()));
+}
+
+inline void requireSameLength(size_t outputs, size_t inputs) {
+  if (outputs == inputs) return;
+  throw std::invalid_argument(concat("there are ", inputs, " inputs but ", outputs, " outputs"));
+}
+
+inline void requireFreeTag(int tag) {
+  if (nccl::isReservedTag(tag)) throw std::invalid_argument(concat("tag ", tag, " is reserved"));
+}
+
+inline std::vector<at::Tensor> flattened(const std::vector<std::vector<at::Tensor>>& lists) {
+  std::vector<at::Tensor> all;
+  for (const auto& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+}  // namespace multiworld::arguments
