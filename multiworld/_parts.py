@@ -5,6 +5,8 @@ They meet in their parent's store and have its settings.
 
 import dataclasses
 import hashlib
+import math
+from collections.abc import Sequence
 
 import torch.distributed as dist
 
@@ -17,7 +19,6 @@ _LONGEST_NAME = 160  # Bytes. It leaves a part's own parts room below the core's
 
 
 def _name_below(parent: World, suffix: str) -> str:
-    """The same for all members and in every run, since stored DTensors may hold it."""
     name = f"{parent.name}/{suffix}"
     if len(name.encode()) <= _LONGEST_NAME:
         return name
@@ -25,17 +26,21 @@ def _name_below(parent: World, suffix: str) -> str:
     return f"{start}...{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
+def _listed(ranks: Sequence[int]) -> str:
+    return ",".join(map(str, ranks))
+
+
 def _found(
     parent: World,
-    name: str,
-    ranks: tuple[int, ...],
+    epoch: C.Epoch,
+    suffix: str,
+    ranks: Sequence[int],
+    timeout: float,
     group_of: _create.GroupOf,
-    timeout: float | None = None,
 ) -> World:
-    epoch = parent._core.epoch
-    settings = dataclasses.replace(
-        parent._settings, min_size=1, timeout=timeout or parent._settings.timeout
-    )
+    # Ranks mean other members in other epochs, and one of those may still hold the plain name.
+    name = _name_below(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
+    settings = dataclasses.replace(parent._settings, min_size=1, timeout=timeout)
 
     def give_up_with_parent() -> None:
         if error := epoch.ending():  # A dead member would never come.
@@ -50,33 +55,36 @@ def parts_of(parent: World) -> list[World]:
     return [part for epoch, part in list(parent._group.parts.values()) if epoch == parent.epoch]
 
 
-def part(parent: World, ranks: tuple[int, ...], purpose: str = "") -> World:
+def part(
+    parent: World, ranks: tuple[int, ...], purpose: str = "", *, patient: bool = False
+) -> World:
     """The world of these members of `parent`, which all call this. It is founded at the first call.
 
     It breaks when its parent does, and the other way round, so that no member waits in one group
     for a peer that has failed in another. It ends with its parent, or with its parent's epoch.
+    A `patient` one does without its parent's deadline for operations.
     """
-    if not purpose and len(ranks) == parent.size:
+    if not purpose and ranks == tuple(range(parent.size)):
         return parent
     family, key = parent._group, (purpose, ranks)
     if (known := family.parts.get(key)) and known[0] == parent.epoch:
         return known[1]  # type: ignore[no-any-return]
     with family.founding:
-        epoch = parent.epoch
-        for stale in [each for each, (number, _) in family.parts.items() if number != epoch]:
+        epoch = parent._core.epoch
+        for stale in [each for each, (number, _) in family.parts.items() if number != epoch.number]:
             family.parts.pop(stale)[1].destroy()
         if key not in family.parts:
-            name = _name_below(parent, purpose or ",".join(map(str, ranks)))
-            world = _found(
-                parent,
-                name,
-                ranks,
-                lambda backend: OwnGroup(
-                    backend, _registry.group_name(name), family.store, (family, ranks)
-                ),
-            )
+            suffix = purpose or _listed(ranks)
+
+            def group_of(backend: Backend) -> OwnGroup:
+                # The same in every epoch and run, since graphs and stored DTensors may hold it.
+                name = _registry.group_name(_name_below(parent, suffix))
+                return OwnGroup(backend, name, family.store, (family, ranks))
+
+            timeout = math.inf if patient else parent._settings.timeout
+            world = _found(parent, epoch, suffix, ranks, timeout, group_of)
             C.share_fate(world._core, parent._core, list(ranks))
-            family.parts[key] = epoch, world
+            family.parts[key] = epoch.number, world
             if parent._core.destroyed:
                 world.destroy()
         return family.parts[key][1]  # type: ignore[no-any-return]
@@ -87,17 +95,19 @@ def split(
 ) -> Backend:
     """The backend for `ProcessGroup.split_group`: a world of its own, which fails alone."""
     parent = _registry.world_around(core)
-    family = parent._group
+    family, epoch = parent._group, core.epoch
     # Before 2.14, torch asks once per device type, with the same store.
     if family.last_split is None or family.last_split[0] is not store:
-        family.splits[group_name] += 1
-        name = _name_below(parent, f"{group_name}#{family.splits[group_name]}")
+        # Only these members, in this epoch, are sure to have made the same splits before.
+        key = f"{_listed(ranks)}@{epoch.number}"
+        family.splits[key] += 1
         world = _found(
             parent,
-            name,
-            tuple(ranks),
+            epoch,
+            f"{_listed(ranks)}#{family.splits[key]}",
+            ranks,
+            timeout or parent._settings.timeout,
             lambda backend: TorchGroup(backend, group_name, family.store),
-            timeout,
         )
         family.last_split = store, world._backend
     return family.last_split[1]
