@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld import _axes, _parts, _registry, _stored
 from multiworld._axes import Axes
+from multiworld._groups import OwnGroup
 from multiworld._torch_private.mesh import WorldMesh
 from multiworld._world import World
 
@@ -21,6 +22,7 @@ class _Place:
         self._scope = _registry.scope_of(world)
         self.name, self.rank, self.size = world.name, world.rank, world.size
         self.identity = repr((self._scope, self.name))
+        self.independent = isinstance(world._group, OwnGroup)  # Of the default group.
 
     def _world(self) -> World:
         world = _world_for(self.name, self.size, self._scope)
@@ -30,6 +32,11 @@ class _Place:
                 f" now has rank {world.rank}: make a new one with world.mesh()"
             )
         return world
+
+    def require_current(self) -> None:
+        """Raises if the world has renumbered this member. Without a world, no shard can stray."""
+        if _registry.find(self.name, self._scope) is not None:
+            self._world()
 
     def labels(self) -> list[int]:
         return self._world()._group.labels()

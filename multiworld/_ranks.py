@@ -86,12 +86,13 @@ class RankTable(Mapping[int, int]):
 def labels(epoch: C.Epoch) -> list[int]:
     """The members' global ranks, by world rank.
 
-    The two are the same unless the default group gives this process another rank. Then members of
-    the same job go by their global ranks, and the rest cannot be named by `src=` or `dst=` at all:
-    a number that means one peer here and another there must raise, not guess.
+    The two are the same unless the default group gives this process another rank, or gives one
+    member the number that the world gives another. Then members of the same job go by their global
+    ranks, and the rest cannot be named by `src=` or `dst=` at all: a number that means one peer
+    here and another there must raise, not guess.
     """
     default = dist.group.WORLD
-    if default is None or default.rank() == epoch.rank:
+    if default is None:
         return list(range(epoch.size))
     job = _job()
     claims: list[int | None] = []
@@ -99,6 +100,10 @@ def labels(epoch: C.Epoch) -> list[int]:
         their_job, _, rank = note.partition(b" ")
         claims.append(int(rank) if their_job == job and rank.isdigit() else None)
     claims[epoch.rank] = default.rank()
+    if default.rank() == epoch.rank and all(
+        claim is None or claim == rank or claim >= epoch.size for rank, claim in enumerate(claims)
+    ):
+        return list(range(epoch.size))
     counts = Counter(claims)
     return [
         claim

@@ -45,14 +45,16 @@ class _Entry(tuple[str, dist.Store]):
     """A group's value in `pg_map`, which notices when torch drops it.
 
     Torch announces neither that it destroys a group nor that it empties its tables along with the
-    default group, and in both cases this is the first thing to go.
+    default group, and in both cases this is the first thing to go. The last is the group's name in
+    C++, which holds no Python object that could notice. So the rest is left in the locals of
+    torch's own call, and happens when that returns. If a debugger keeps the frame, `world.group`
+    does the same.
     """
 
     dropped: Callable[[], Callable[[], None]] | None = None
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if self.dropped is not None and not finalizing():
-            # Torch goes on to clear other tables, so the rest must wait until its frame is freed.
             sys._getframe(1).f_locals[f"multiworld {id(self.dropped)}"] = _Deferred(self.dropped())
 
 
@@ -106,14 +108,13 @@ def delist(group: dist.ProcessGroup) -> None:
 def standing_in(group: dist.ProcessGroup) -> Iterator[None]:
     """Makes `group` the default group for a while.
 
-    The global ranks of torch's own groups mean nothing meanwhile. Their tables are put aside, so
-    that using one raises instead of picking the wrong peer.
+    The global ranks of torch's own groups mean nothing meanwhile. Their tables are emptied, so
+    that using one raises instead of picking the wrong peer. The profiler needs them to exist.
     """
     tables: Any = _c10d._world
     previous, count = tables.default_pg, tables.group_count
     aside = {each: ranks for each, ranks in tables.pg_group_ranks.items() if type(ranks) is dict}
-    for each in aside:
-        del tables.pg_group_ranks[each]
+    tables.pg_group_ranks.update({each: {} for each in aside})
     if group in aside:
         tables.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
     tables.default_pg = group

@@ -39,3 +39,12 @@ def refuse_lone_checkpoint(world: str) -> None:
                 f" every member of world {world!r} would write as rank 0: use"
                 " multiworld.checkpoint.save or async_save"
             )
+
+
+def refuse_partial_resharding(world: str) -> None:
+    """For a mesh that is asked for its ranks: FSDP2 may be about to found other groups of them."""
+    if sys._getframe(2).f_code.co_name == "_get_post_forward_mesh_info":
+        raise ValueError(
+            "for an integer reshard_after_forward, FSDP2 makes its groups from the default group,"
+            f" whose processes need not be those of world {world!r}: use True or False"
+        )

@@ -1,6 +1,7 @@
 """A DeviceMesh that takes its ranks and groups from a world instead of the default group."""
 
-import zlib
+import functools
+import random
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld import _axes
 from multiworld._axes import Axes, Axis
-from multiworld._torch_private.callers import refuse_lone_checkpoint
+from multiworld._torch_private.callers import refuse_lone_checkpoint, refuse_partial_resharding
 
 Names = tuple[str, ...] | None
 
@@ -24,9 +25,12 @@ class Place(Protocol):
     @property
     def identity(self) -> str: ...
     @property
+    def independent(self) -> bool: ...
+    @property
     def rank(self) -> int: ...
     @property
     def size(self) -> int: ...
+    def require_current(self) -> None: ...
     def labels(self) -> list[int]: ...
     def group_names(self, axes: Axes) -> list[str]: ...
     def groups(self) -> dict[str, dist.ProcessGroup]: ...
@@ -48,6 +52,12 @@ def _layout_of(axes: Axes) -> Any:
 
 def _axes_of(layout: Any) -> Axes:
     return tuple(tuple(layout[i].sizes_and_strides) for i in range(len(layout)))
+
+
+@functools.lru_cache(maxsize=64)
+def _marks(identity: str, size: int) -> tuple[int, ...]:
+    """Stand-ins for ranks: above any real one, within an int32, and each drawn anew per world."""
+    return tuple(random.Random(identity).sample(range(1 << 30, 1 << 31), size))
 
 
 def _refuse_override(overrides: Sequence[tuple[object, object]]) -> None:
@@ -75,8 +85,7 @@ class WorldMesh(DeviceMesh):
     ) -> None:
         layout = _layout_of(axes)
         self._place, self._axes = place, _axes_of(layout)
-        first = (1 << 30) + zlib.crc32(place.identity.encode()) % (1 << 29)
-        self._flatten_rank_map = marks = tuple(range(first, first + place.size))
+        self._flatten_rank_map = marks = _marks(place.identity, place.size)
         super().__init__(
             device_type,
             mesh_dim_names=names,
@@ -86,7 +95,8 @@ class WorldMesh(DeviceMesh):
             _rank_map=self._rank_map,
             _root_mesh=root,
         )
-        self._flatten_rank_map, self._thread_id = marks, place.rank
+        self._flatten_rank_map = marks
+        self._thread_id = f"{place.identity} {place.rank}"  # type: ignore[assignment]
 
     @property
     def _rank_map(self) -> torch.Tensor:
@@ -111,11 +121,26 @@ class WorldMesh(DeviceMesh):
         """The world has the groups."""
 
     @property
+    def _coordinate_on_dim(self) -> tuple[int, ...] | None:
+        """FSDP2 keeps its group through a regroup, and would gather the shards in another order.
+
+        It asks the mesh for nothing more, but its optimizer and its checkpoints ask for this.
+        """
+        self._place.require_current()
+        return self._coordinate
+
+    @_coordinate_on_dim.setter
+    def _coordinate_on_dim(self, value: tuple[int, ...] | None) -> None:
+        self._coordinate = value
+
+    @property
     def _dim_group_names(self) -> list[Any]:  # type: ignore[override]
         return self._place.group_names(self._axes)
 
     @property
     def mesh(self) -> torch.Tensor:
+        if self._place.independent:
+            refuse_partial_resharding(self._place.name)
         labels = self._place.labels()
         ranks = _axes.ranks_along(sum(self._axes, ()), self._place.rank)
         mine = torch.tensor([labels[rank] for rank in ranks], dtype=torch.int, device="cpu")

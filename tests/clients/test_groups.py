@@ -3,6 +3,7 @@
 import socket
 import weakref
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import multiworld as mw
 
 from clients.settings import SETTINGS, assert_same_weights, mlp, run_in, train, trained_alone
-from harness import blame, broken_by, free_address, free_port, until
+from harness import blame, broken_by, free_address, free_port, results, until
 
 
 def total(value, group):
@@ -78,19 +79,67 @@ def monitored_barrier(world, group):
     assert world.stats()["collectives"] == before + 1
 
 
-def profiler(world, group):
+def profiler(folder, world, group):
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
     ) as profile:
         dist.all_reduce(torch.ones(5, 7), group=group)
     (event,) = [event for event in profile.events() if event.name == "multiworld:all_reduce"]
     assert event.input_shapes == [[5, 7]]
+    with world.as_default(), torch.profiler.profile() as profile:  # It lists torch's groups.
+        dist.barrier()
+    profile.export_chrome_trace(str(trace := folder / str(world.rank)))
+    assert "multiworld:barrier" in trace.read_text()
 
 
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_groups(cluster, setting):
-    clients = objects, global_ranks, splits, monitored_barrier, profiler
+def test_groups(cluster, setting, tmp_path):
+    clients = objects, global_ranks, splits, monitored_barrier, partial(profiler, tmp_path)
     run_in(cluster, setting, lambda *place: [client(*place) for client in clients], 3)
+
+
+def test_a_global_rank_means_one_member_even_to_one_whose_ranks_agree(cluster):
+    job, address, order = free_address(), free_address(), [0, 2, 1]
+
+    def member(rank):
+        dist.init_process_group("gloo", f"tcp://{job}", rank=rank, world_size=3)
+        group = mw.create_world("shuffled", order.index(rank), 3, address).group
+        tensor = torch.tensor(0)
+        if rank == 0:
+            for peer in 1, 2:
+                dist.send(torch.tensor(peer), dst=peer, group=group)
+        else:
+            dist.recv(tensor, src=0, group=group)
+        dist.barrier(group)
+        return tensor.item(), dist.get_process_group_ranks(group)
+
+    assert cluster.run_ranks(member, 3) == [(rank, order) for rank in range(3)]
+
+
+def test_splits_that_share_a_name_stay_apart():
+    def member(world):
+        half = world.group.split_group([world.rank % 2, world.rank % 2 + 2], group_name="half")
+        dist.barrier(world.group)
+        return total(10**world.rank, half)
+
+    assert mw.testing.run_ranks(member, 4, join_timeout=30) == [101, 1010] * 2
+
+
+def test_a_newcomer_takes_part_in_splits(cluster):
+    address = cluster.start_store()
+
+    def founder():
+        world = mw.create_world("growing", 0, 1, address, join_timeout=30)
+        world.group.split_group([0], group_name="all")
+        until(lambda: world.waiting)
+        world.regroup()
+        return total(1, world.group.split_group([0, 1], group_name="all"))
+
+    def newcomer():
+        world = mw.join_world("growing", address, join_timeout=30)
+        return total(1, world.group.split_group([0, 1], group_name="all"))
+
+    assert results([cluster.start(founder), cluster.start(newcomer)]) == [2, 2]
 
 
 def test_monitored_barrier_names_the_late_rank():
@@ -185,7 +234,7 @@ def test_as_default(cluster):
         with pytest.raises(ZeroDivisionError), world.as_default():  # noqa: PT012
             assert (dist.get_rank(), mw.world_of()) == (world.rank, world)
             assert total(world.rank + 1, None) == 3
-            with pytest.raises(ValueError, match="not registered"):
+            with pytest.raises(ValueError, match="not part of group"):
                 dist.get_rank(subgroup)
             for backend in "multiworld", "gloo":
                 with pytest.raises((ValueError, RuntimeError), match=r"world\.mesh"):

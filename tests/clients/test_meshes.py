@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -16,7 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import multiworld as mw
 
 from clients.settings import SETTINGS, assert_same_weights, forked, mlp, random, run_in, train
-from harness import Flags, blame, broken_by, die, free_address, results, run_script, until
+from harness import Flags, blame, broken_by, die, free_address, freeze, results, run_script, until
 
 STORED = Path(__file__).with_name("stored")
 
@@ -183,7 +184,9 @@ def test_equal_shapes_of_different_worlds_are_not_confused(cluster):
 
 
 def test_meshes_that_fsdp_joins_are_not_confused_either():
-    with fake("one") as one, fake("two") as two:
+    # Torch compares meshes by 32-bit ranks. These names are alike to 29 bits of a CRC.
+    with fake("f7fbc4ba") as one, fake("a0bfd9e2") as two:
+        assert one.mesh("cpu") != two.mesh("cpu")
         for world in one, two:
             mesh = world.mesh("cpu", (2, 2), ("dp", "tp"))
             with world.as_default():
@@ -224,6 +227,82 @@ def test_a_death_reaches_every_group_of_the_mesh(cluster):
         assert mw.worlds() == []
 
     results(cluster.start_world(member, 4)[:3])
+
+
+def test_meshes_after_a_regroup(cluster):
+    """Rank 0 freezes while it hosts two of the mesh's groups, and a newcomer makes up for it."""
+    address, formed, shrunk = cluster.start_store(), Flags(4), Flags()
+    options = {"heartbeat_timeout": 2, "join_timeout": 30}
+
+    def sums(world):
+        mesh = world.mesh("cpu", (2, 2))
+        own = torch.tensor(10**world.rank)
+        return mesh, [functional.all_reduce(own, "sum", (mesh, dim)).item() for dim in range(2)]
+
+    def founder(rank):
+        world = mw.create_world("square", rank, 4, address, **options)
+        old, _ = sums(world)
+        formed.meet(rank)
+        if rank == 0:
+            freeze()
+        until(lambda: world.error)
+        world.regroup()
+        with pytest.raises(ValueError, match="4 members, but it has 3"):
+            old.get_group(0)
+        dist.barrier(world.group)
+        shrunk.set()
+        while world.size < 4:
+            world.regroup()
+        with pytest.raises(ValueError, match=f"now has rank {rank - 1}"):
+            old.get_group(0)
+        return sums(world)[1], mw.worlds()[-1].name
+
+    def newcomer():
+        shrunk.wait()
+        return sums(mw.join_world("square", address, **options))[1], mw.worlds()[-1].name
+
+    assert results([*cluster.start_ranks(founder, 4)[1:], cluster.start(newcomer)]) == [
+        ([101, 11], "square/0,1@2"),
+        ([1010, 11], "square/0,1@2"),
+        ([101, 1100], "square/2,3@2"),
+        ([1010, 1100], "square/2,3@2"),
+    ]
+
+
+def test_shards_of_a_renumbered_member_are_refused(cluster, tmp_path):
+    """Rank 0 is replaced. The world has its size again, but no survivor's shard is in its place."""
+    address, shrunk = cluster.start_store(), Flags()
+
+    def founder(rank):
+        world = mw.create_world("line", rank, 3, address)
+        model = train(fully_shard(mlp(), mesh=world.mesh("cpu")), steps=[0])
+        mw.checkpoint.save({"model": model}, world, checkpoint_id=tmp_path)
+        if rank == 0:
+            return world.destroy()
+        until(lambda: world.departed)
+        world.regroup()
+        shrunk.set()
+        while world.size < 3:
+            world.regroup()
+        with pytest.raises(ValueError, match="make a new one"):
+            torch.optim.SGD(model.parameters()).step()
+        with pytest.raises(ValueError, match="make a new one"):
+            mw.checkpoint.load({"model": model}, world, checkpoint_id=tmp_path)
+        return start_afresh(world)
+
+    def newcomer():
+        shrunk.wait()
+        world = mw.join_world("line", address)
+        with pytest.raises(RuntimeError, match="make a new one"):
+            start_afresh(world)
+        start_afresh(world)
+
+    def start_afresh(world):
+        model = fully_shard(mlp(seed=1), mesh=world.mesh("cpu"))
+        mw.checkpoint.load({"model": model}, world, checkpoint_id=tmp_path)
+        assert_same_weights(model, train(mlp(), steps=[0]))
+
+    results([*cluster.start_ranks(founder, 3), cluster.start(newcomer)])
 
 
 def test_a_mesh_stops_forming_when_its_world_breaks():

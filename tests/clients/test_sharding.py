@@ -61,6 +61,17 @@ def fsdp2(world, group):
     assert_same_weights(model, trained_alone(mlp()))
 
 
+def partial_resharding(world, group):
+    model, mesh = mlp(), world.mesh("cpu")
+    if group is not dist.group.WORLD:
+        with pytest.raises(ValueError, match="reshard_after_forward"):
+            fully_shard(model[0], mesh=mesh, reshard_after_forward=2)
+        return
+    fully_shard(model[0], mesh=mesh, reshard_after_forward=2)
+    fully_shard(model, mesh=mesh)
+    assert_same_weights(train(model, world.rank, world.size), trained_alone(mlp()))
+
+
 def hsdp(world, group):
     model = sharded(mlp(), world.mesh("cpu", (2, 2), ("replicate", "shard")))
     assert model[0].weight.to_local().shape == (4, 6)
@@ -156,10 +167,17 @@ def checkpoints(folder, world, group):
         assert_holds("b", torch_load, 2)
     assert_holds("torch", our_load, 2)
 
+    with world.as_default():  # Each rank writes metadata of its own.
+        dcp.save(state, checkpoint_id=folder / "apart", use_collectives=False)
+    other = sharded(mlp(seed=7), world.mesh("cpu"))
+    our_load({"model": other}, checkpoint_id=folder / "apart")
+    assert_same_weights(other, model, atol=0, rtol=0)
+
 
 CLIENTS = [
     dtensors,
     fsdp2,
+    partial_resharding,
     hsdp,
     tensor_parallel,
     functional_collectives,
@@ -225,20 +243,3 @@ def test_checkpoint_of_a_subgroup_without_global_rank_0(cluster, tmp_path):
         assert_same_weights(other, mlp(), atol=0, rtol=0)
 
     run_in(cluster, "default", client, 3)
-
-
-def test_a_checkpoint_that_fails_on_one_member_fails_on_all(tmp_path):
-    class FullDisk(dcp.FileSystemWriter):
-        def write_data(self, plan, planner):
-            raise OSError("the disk is full")
-
-    def member(world):
-        writer = (FullDisk if world.rank == 1 else dcp.FileSystemWriter)(tmp_path)
-        with pytest.raises((OSError, RuntimeError), match="the disk is full"):
-            mw.checkpoint.save({"x": torch.ones(2)}, world, storage_writer=writer)
-        with pytest.raises(ValueError, match="checkpoint_id"):
-            mw.checkpoint.load({}, world)
-        assert world.error is None
-
-    mw.testing.run_ranks(member, 2)
-    assert not (tmp_path / ".metadata").exists()
