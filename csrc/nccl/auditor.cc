@@ -64,24 +64,25 @@ void Auditor::admitNew() {
     for (const Entry& entry : task->entries) {
       std::visit([&](const auto& each) { claim(opened, each); }, entry);
     }
-    opened.collectives = called_;
+    opened.called = called_;
     nextDeadline_ = std::min(nextDeadline_, task->deadline);
   }
 }
 
 void Auditor::claim(Case& opened, const Collective& collective) {
   ++called_;
-  opened.hasCollective = true;
   if (team_.size == 1) return;
   const collectives::Call& call = collective.call;
-  const Claim own{.signature = collectives::Signature::of(call), .flat = collective.flat ? 1 : 0};
+  const Claim own{.signature = collectives::Signature::of(call),
+                  .flat = collective.flat ? 1 : 0,
+                  .batch = opened.task->collectiveCount};
   Letter<Claim>::send(host_, team_.after(1), Topic::kCollective, own);
   expect(opened, team_.after(-1), Topic::kCollective, own);
-  if (call.kind != collectives::Kind::kAllToAll) return;
-  for (int distance = 1; distance < team_.size; ++distance) {
-    const int peer = team_.after(distance);
-    Letter<Claim>::send(host_, peer, Topic::kBlock, {own.signature, call.sent[peer].size()});
-    expect(opened, peer, Topic::kBlock, {own.signature, call.received[peer].size()});
+  for (const Transfer& block : transfersOf(call)) {
+    if (block.peer == team_.rank) continue;
+    const Claim about{own.signature, block.buffer.size()};
+    block.outgoing ? Letter<Claim>::send(host_, block.peer, Topic::kSend, about)
+                   : expect(opened, block.peer, Topic::kSend, about);
   }
 }
 
@@ -114,9 +115,10 @@ bool Auditor::compare(Case& pending) {
 std::string Auditor::describe(Topic topic, const Claim& claim, int other, bool own) {
   const collectives::Signature& signature = claim.signature;
   if (topic == Topic::kCollective) {
-    return concat(signature.describe(), claim.flat != 0 ? " on one flat tensor" : "");
+    return concat(signature.describe(), claim.flat != 0 ? " on one flat tensor" : "",
+                  claim.batch > 1 ? concat(" in a batch of ", claim.batch) : "");
   }
-  if (topic == Topic::kBlock) {
+  if (!claim.isTransfer()) {
     return concat(signature.describe(), own ? " to get " : " to send ",
                   claim.bytes / sizeOf(signature.dtype), " elements ", own ? "from" : "to",
                   " rank ", other);
@@ -142,9 +144,9 @@ uint64_t Auditor::examine() {
     const bool compared = compare(pending);
     if (!pending.task->ran) break;
     vouch(pending);
-    if (!pending.hasCollective) continue;
+    if (pending.task->collectiveCount == 0) continue;
     allSound = allSound && compared;
-    if (allSound) sound_ = std::max(sound_, pending.collectives);
+    if (allSound) sound_ = std::max(sound_, pending.called);
   }
   return sound_;
 }
@@ -168,7 +170,7 @@ void Auditor::decide(uint64_t confirmed) {
   for (Case& pending : cases_) {
     if (!pending.vouched) break;
     if (pending.task->done() || !pending.comparisons.empty()) continue;
-    if (pending.hasCollective && pending.collectives > confirmed) continue;
+    if (pending.task->collectiveCount > 0 && pending.called > confirmed) continue;
     if (!std::ranges::all_of(pending.receipts, hasArrived)) continue;
     --undecided_;
     pending.task->finish();

@@ -14,7 +14,8 @@ namespace multiworld::nccl {
 //
 // NCCL compares nothing: calls that differ hang, or mix up data. So ranks send each other claims of
 // what they called. A collective's goes to the next rank, since any difference shows between some
-// two neighbours. A transfer's, and the size of each block of an all_to_all, go to the other end.
+// two neighbours. A transfer's goes to the other end. So does that of each block of a gather,
+// scatter or all_to_all, and in the same queue: to NCCL these are transfers too, matched by order.
 //
 // A kernel's end proves little either: a peer that aborts can feed it garbage sooner than the news
 // of that abort arrives. So a task succeeds only when the others have said that theirs ran too. The
@@ -41,7 +42,9 @@ class Auditor {
     uint64_t bytes = 0;
     int32_t tag = 0;
     int32_t flat = 0;
+    uint64_t batch = 0;  // The collectives in one group, from all of which NCCL picks its schedule.
 
+    bool isTransfer() const { return signature.kind == collectives::Kind{}; }
     bool operator==(const Claim&) const = default;
   };
 
@@ -53,8 +56,7 @@ class Auditor {
 
   struct Case {
     TaskPtr task;
-    uint64_t collectives = 0;  // How many this rank has called, up to the end of this task.
-    bool hasCollective = false;
+    uint64_t called = 0;   // This rank's collectives, up to the end of this task.
     bool vouched = false;  // Our receipts are out.
     std::vector<Comparison> comparisons{};
     std::vector<Letter<uint64_t>::Ptr> receipts{};

@@ -42,7 +42,7 @@ void Communicator::note(Result result) {
   state_ = State::kFailed;
 }
 
-void Communicator::abort() {
+void Communicator::abort(const std::function<void()>& selectDevice) {
   const Time limit = deadlineIn(kLandingPatience);
   std::unique_lock lock(mutex_);
   while (hasLaunched_ && state_ == State::kBusy && Clock::now() < limit) {
@@ -53,7 +53,13 @@ void Communicator::abort() {
   state_ = State::kClosed;
   CommHandle handle = std::exchange(handle_, nullptr);
   lock.unlock();
-  if (handle != nullptr) nccl_.ncclCommAbort(handle);
+  if (handle == nullptr) return selectDevice();
+
+  // Inside a group NCCL only raises its flag, and leaves all that needs CUDA to the group's end.
+  nccl_.ncclGroupStart();
+  nccl_.ncclCommAbort(handle);
+  selectDevice();
+  nccl_.ncclGroupEnd();
 }
 
 }  // namespace multiworld::nccl

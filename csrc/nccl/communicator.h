@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <mutex>
 #include <string>
 
@@ -37,7 +38,11 @@ class Communicator {
 
   // Ends this communicator's kernels, over garbage, and frees it. Other calls see kClosed at once,
   // but this one can block for as long as any other kernel runs on the device.
-  void abort();
+  //
+  // The calling thread needs no device yet. `selectDevice` is called once the kernels have been
+  // told to end, because any CUDA call may wait for a thread that waits for them. It must not
+  // throw.
+  void abort(const std::function<void()>& selectDevice);
 
  private:
   void note(Result result);

@@ -59,8 +59,11 @@ TaskPtr Engine::submit(std::vector<Entry> entries, StreamHandle stream, Duration
   task->ready = streams_->mark(stream);
   {
     const std::lock_guard lock(submitting_);
+    task->position = submitted_++;
     for (const Entry& entry : task->entries) {
-      if (std::holds_alternative<Collective>(entry)) task->number = session_->numberCollective();
+      if (!std::holds_alternative<Collective>(entry)) continue;
+      task->number = session_->numberCollective();
+      ++task->collectiveCount;
     }
     auditor_.add(task);
     launcher_.add(task);
@@ -95,6 +98,16 @@ bool Engine::wait(const Operation& operation, Time until) {
 bool Engine::poll(const Operation& operation) {
   if (!operation.done()) advance();
   return operation.done();
+}
+
+void Engine::fence(StreamHandle stream) {
+  if (!session_->fate().ended()) return;
+  pollUntil(kNever, [this] {  // For a launch to land, which the abort sees to.
+    advance();
+    return auditor_.isIdle();
+  });
+  // An error is not to hide the world's own, and after one CUDA runs nothing more.
+  runLogged([&] { streams_->makeWait(stream, streams_->mark(streams_->main())); });
 }
 
 // The poller does the work, since this thread's device may be another.
@@ -155,8 +168,8 @@ void Engine::tearDown() {
 // The one way down, for a goodbye too. Verdicts prove that peers have all they were sent, so NCCL's
 // orderly ending would add only a wait for them.
 void Engine::tearDownHere() {
-  runLogged([this] { Cuda::get().adoptThread(streams_->device()); });
-  communicator_.abort();
+  communicator_.abort(
+      [this] { runLogged([this] { Cuda::get().adoptThread(streams_->device()); }); });
   streams_->close();
   launcher_.releaseAll();
   auditor_.advance(true);

@@ -39,6 +39,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   std::vector<TaskPtr> open() { return auditor_.open(); }
 
+  // If the epoch has ended, puts `stream` behind its dying kernels, which may still write to their
+  // buffers. It does not wait for the teardown.
+  void fence(StreamHandle stream);
+
   // Gives open tasks the chance to finish. The patience counts from `since`.
   void flush(Time since);
 
@@ -70,7 +74,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Launcher launcher_;
   Auditor auditor_;
   Operation connected_;
-  std::mutex submitting_;  // Gives the launcher and the auditor the same order.
+  std::mutex submitting_;   // Gives the launcher and the auditor the same order.
+  uint64_t submitted_ = 0;  // Guarded by submitting_.
   std::atomic<bool> tearingDown_ = false;
   std::optional<Time> warnAt_;  // The poller's.
 };

@@ -15,7 +15,6 @@ enum class Topic : int {  // NOLINT(performance-enum-size): a tag.
   kIntroduction = INT_MIN,
   kUniqueId,
   kCollective,
-  kBlock,
   kSend,
   kReceive,
   kSendRan,

@@ -49,16 +49,21 @@ Streams::Event Streams::mark(StreamHandle stream) {
   return event;
 }
 
-void Streams::makeWait(StreamHandle stream, const Event& event) {
+bool Streams::makeWait(StreamHandle stream, const Event& event) {
   const std::shared_lock open(open_);
-  if (closed_ || !event) return;
-  cuda_.check(cuda_.cudaStreamWaitEvent(stream, event.get(), 0), "order a CUDA stream");
+  if (closed_) return false;
+  if (event) cuda_.check(cuda_.cudaStreamWaitEvent(stream, event.get(), 0), "order a CUDA stream");
+  return true;
 }
 
 bool Streams::hasPassed(const Event& event) {
   const std::shared_lock open(open_);
   if (closed_ || !event) return true;
+  // In a user thread's own mode, a query fails while any thread captures a graph, and spoils that.
+  int mode = kCudaCaptureModeRelaxed;
+  cuda_.cudaThreadExchangeStreamCaptureMode(&mode);
   const int status = cuda_.cudaEventQuery(event.get());
+  cuda_.cudaThreadExchangeStreamCaptureMode(&mode);
   if (status == kCudaNotReady) {
     cuda_.cudaGetLastError();
     return false;
@@ -67,9 +72,14 @@ bool Streams::hasPassed(const Event& event) {
   return true;
 }
 
-std::shared_ptr<void> Streams::relay() const {
-  const std::lock_guard lock(mutex_);
-  return relay_;
+std::shared_ptr<void> Streams::relay(uint64_t position) {
+  std::unique_lock lock(mutex_);
+  if (!relay_ || (relay_.use_count() == 1 && position >= relayed_)) {
+    relayed_ = position;
+    return relay_;
+  }
+  lock.unlock();
+  return {createStream(), cuda_.cudaStreamDestroy};  // Its work outlasts its destruction.
 }
 
 // Errors are ignored: after one, CUDA runs nothing more on this device.

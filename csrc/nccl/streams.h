@@ -27,12 +27,14 @@ class Streams : public std::enable_shared_from_this<Streams> {
   StreamHandle main() const { return main_; }
 
   Event mark(StreamHandle stream);
-  void makeWait(StreamHandle stream, const Event& event);
+
+  // Returns false, and does nothing, after close().
+  bool makeWait(StreamHandle stream, const Event& event);
   bool hasPassed(const Event& event);
 
-  // A second stream, for waiting on one task without waiting on those behind it. It is valid for as
-  // long as the result is held, and null after close().
-  std::shared_ptr<void> relay() const;
+  // A second stream, for waiting on the task at `position` without waiting on those behind it. It
+  // is the caller's alone for as long as the result is held, and null after close().
+  std::shared_ptr<void> relay(uint64_t position);
 
   // Waits for the main stream to drain, and frees everything. All events count as passed
   // afterwards.
@@ -49,8 +51,9 @@ class Streams : public std::enable_shared_from_this<Streams> {
   std::shared_mutex open_;  // Shared while a handle is in use. Guards closed_.
   bool closed_ = false;
 
-  mutable std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;  // Guards the rest.
   std::shared_ptr<void> relay_;
+  uint64_t relayed_ = 0;  // The latest position that relay_ waits for.
   std::vector<EventHandle> events_;
   std::vector<EventHandle> spare_;
 };

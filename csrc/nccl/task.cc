@@ -84,14 +84,9 @@ class Group {
       case Kind::kReduce: return reduce(call.own, call.own, how, call.root);
       case Kind::kAllGather: return allGather(call, collective.flat);
       case Kind::kReduceScatter: return reduceScatter(call, how, collective.flat);
-      case Kind::kGather: send(call.own, call.root); break;
-      case Kind::kScatter: receive(call.own, call.root); break;
       default: break;
     }
-    for (int peer = 0; peer < team_.size; ++peer) {
-      if (!call.sent.empty()) send(call.sent[peer], peer);
-      if (!call.received.empty()) receive(call.received[peer], peer);
-    }
+    for (const Transfer& block : transfersOf(call)) (*this)(block);
   }
 
  private:
@@ -170,6 +165,23 @@ std::string Task::describe() const {
 std::string describeTransfer(bool outgoing, int peer, int tag, DType dtype, size_t bytes) {
   return concat(outgoing ? "send(" : "recv(", nameOf(dtype), "[", bytes / sizeOf(dtype), "], ",
                 outgoing ? "dst=" : "src=", peer, ", tag=", tag, ")");
+}
+
+std::vector<Transfer> transfersOf(const Call& call) {
+  std::vector<Transfer> transfers;
+  const auto add = [&](bool outgoing, int peer, Bytes block) {
+    transfers.push_back({outgoing, peer, 0, call.dtype, block});
+  };
+  if (call.kind == Kind::kGather || call.kind == Kind::kScatter) {
+    add(call.kind == Kind::kGather, call.root, call.own);
+  } else if (call.kind != Kind::kAllToAll) {
+    return transfers;
+  }
+  for (int peer = 0; peer < std::ssize(call.sent); ++peer) add(true, peer, call.sent[peer]);
+  for (int peer = 0; peer < std::ssize(call.received); ++peer) {
+    add(false, peer, call.received[peer]);
+  }
+  return transfers;
 }
 
 bool canReduce(DType dtype, Reduction reduction) {

@@ -42,6 +42,8 @@ struct Task : Operation {
   std::string describe() const;
 
   const std::vector<Entry> entries;
+  uint64_t position = 0;  // In the engine's stream.
+  uint64_t collectiveCount = 0;
   uint64_t number = 0;  // The session's, for the last collective among the entries; else 0.
 
   Streams::Event ready;  // The inputs are there.
@@ -55,6 +57,9 @@ struct Task : Operation {
 };
 
 using TaskPtr = std::shared_ptr<Task>;
+
+// What a gather, scatter or all_to_all is made of. Empty for the collectives that NCCL has itself.
+std::vector<Transfer> transfersOf(const collectives::Call& call);
 
 // Whether NCCL can reduce `dtype` so, as it is.
 bool canReduce(DType dtype, Reduction reduction);

@@ -1,6 +1,7 @@
 #include "torch/gpu.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/Event.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "base/error.h"
@@ -77,6 +78,13 @@ Stream Stream::adopt(int device, nccl::StreamHandle handle) {
                            reinterpret_cast<c10::StreamId>(handle));
   MULTIWORLD_ASSERT(stream.native_handle() == handle);
   return {stream, handle};
+}
+
+void Stream::waitFor(const Stream& other) const {
+  if (torch == other.torch) return;
+  c10::Event event(c10::kCUDA);
+  event.record(other.torch);
+  event.block(torch);
 }
 
 }  // namespace multiworld::gpu

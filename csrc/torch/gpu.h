@@ -51,6 +51,9 @@ struct Stream {
   static Stream current(int device);
   static Stream adopt(int device, nccl::StreamHandle handle);
 
+  // Puts this stream behind all that is now on `other`. Their device must be current.
+  void waitFor(const Stream& other) const;
+
   c10::Stream torch;
   nccl::StreamHandle handle = nullptr;
 };

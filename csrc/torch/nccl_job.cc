@@ -22,6 +22,19 @@ nccl::Engine& NcclJob::engine() const {
   return *engine_;
 }
 
+bool NcclJob::mustPrecede(const NcclBatch& later) {
+  const auto isCollective = [](const nccl::Entry& entry) {
+    return std::holds_alternative<nccl::Collective>(entry);
+  };
+  if (task_->collectiveCount == 0 || std::ranges::none_of(later.entries, isCollective))
+    return false;
+  const std::lock_guard lock(mutex_);
+  return std::ranges::any_of(stagings_, [&later](const Staging& own) {
+    return std::ranges::any_of(later.stagings,
+                               [&own](const Staging& other) { return other.mustFollow(own); });
+  });
+}
+
 bool NcclJob::poll() {
   if (task_->done() && (!needsUnpacking_ || task_->error())) return true;
   nccl::Engine& engine = this->engine();
@@ -63,7 +76,8 @@ void NcclJob::order(const gpu::Stream& stream) {
   nccl::refuseCapture(stream.handle);
   if (needsUnpacking_ && !error()) {
     unpack();
-    engine_->streams().makeWait(stream.handle, unpacked_);
+    // The engine's events end with it, but the copies are on a stream of the user's.
+    if (!engine_->streams().makeWait(stream.handle, unpacked_)) stream.waitFor(origin_);
   } else if (!task_->released.done()) {
     engine_->streams().makeWait(stream.handle, task_->end);
   }
@@ -84,7 +98,7 @@ void NcclJob::orderCurrentStream() {
 // later operations, which could be waiting for whoever waits for this future.
 void NcclJob::complete(c10::ivalue::Future& future, const std::vector<at::Tensor>& outputs) {
   const gpu::DeviceScope scope(device());
-  const std::shared_ptr<void> relay = engine_->streams().relay();
+  const std::shared_ptr<void> relay = engine_->streams().relay(task_->position);
   const gpu::Stream stream =
       relay ? gpu::Stream::adopt(device(), relay.get()) : gpu::Stream::current(device());
   order(stream);

@@ -37,6 +37,10 @@ class NcclJob : public std::enable_shared_from_this<NcclJob> {
   int device() const { return engine_->streams().device(); }
   bool needsUnpacking() const { return needsUnpacking_; }
 
+  // Whether both have collectives, and a copy in either would put `later` before this one's
+  // outputs.
+  bool mustPrecede(const NcclBatch& later);
+
   // Whether there is a verdict, and after a success the outputs are in place.
   bool poll();
   void awaitVerdict(const Patience& patience);

@@ -1,6 +1,7 @@
 """Devices, libraries and arguments that must be refused before NCCL sees them."""
 
 import os
+import threading
 
 import pytest
 import torch
@@ -56,6 +57,20 @@ def test_graph_capture_is_refused(gpus):
             with pytest.raises(ValueError, match="CUDA graph"):
                 action()
         gpu["capturing"] = 0
+        works(world)
+
+    gpus.run_world(main, 2)
+
+
+def test_polling_spoils_neither_a_capture_nor_the_world(gpus):
+    def main(world, gpu):
+        works(world)
+        gpu["hold_kernels"] = 1
+        work = dist.all_reduce(torch.ones(1), group=world.group, async_op=True)
+        until(lambda: gpu["kernels"] == 1)
+        gpu["capturing"] = 1
+        assert not any(work.is_completed() for _ in range(100))
+        gpu["capturing"] = gpu["hold_kernels"] = 0
         works(world)
 
     gpus.run_world(main, 2)
@@ -192,6 +207,16 @@ def test_a_forked_child_leaves_its_parents_communicator_alone(gpus):
             finally:
                 os._exit(status)
         assert os.waitpid(child, 0)[1] == 0
+        works(world)
+
+    gpus.run_world(main, 2)
+
+
+def test_an_eager_connection_holds_up_no_other_thread(gpus):
+    def main(world, gpu):
+        gpu["hold_init"] = 1
+        threading.Timer(0.2, gpu.__setitem__, ("hold_init", 0)).start()
+        world._backend.eager_connect_single_device(torch.device("cuda", gpu.device))
         works(world)
 
     gpus.run_world(main, 2)

@@ -242,7 +242,17 @@ def _gather(world):
     return dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1), world.group, True)
 
 
+def _batch(world):
+    tensors = [torch.ones(4), torch.ones(4)]
+    if world.rank == 0:
+        return world.group.allreduce_coalesced(tensors)
+    first = reduce_async(world, tensors[0])
+    reduce_async(world, tensors[1])
+    return first
+
+
 MISMATCHES = {
+    "in a batch of 2": _batch,
     "float32[5]": lambda w: reduce_async(w, torch.ones(4 + w.rank)),
     "int32[4]": lambda w: reduce_async(w, torch.ones(4, dtype=torch.int32 if w.rank else None)),
     "root=1": lambda w: dist.broadcast(torch.ones(4), w.rank, w.group, True),
@@ -261,6 +271,30 @@ def test_calls_that_differ_break_the_world(gpus, words):
         warm(world)
         assert verdict(MISMATCHES[words](world)) == ("mismatch", (0, 1))
         assert words in str(world.error)
+
+    gpus.run_world(main, 2)
+
+
+MADE_OF_TRANSFERS = {
+    "all_to_all": lambda w, own, each: dist.all_to_all(each, [own, own], w.group, True),
+    "gather": lambda w, own, each: dist.gather(own, None if w.rank else each, 0, w.group, True),
+    "scatter": lambda w, own, each: dist.scatter(own, each if w.rank else None, 1, w.group, True),
+}
+
+
+@pytest.mark.parametrize("name", MADE_OF_TRANSFERS)
+@pytest.mark.parametrize("early", [0, 1], ids=["receive first", "send first"])
+def test_a_transfer_that_crosses_a_collective_does_not_swap_data_with_it(gpus, name, early):
+    def main(world, gpu):
+        warm(world)
+        calls = [
+            lambda: MADE_OF_TRANSFERS[name](world, torch.ones(4), list(torch.ones(2, 4))),
+            lambda: _transfer(world, torch.zeros(4)),
+        ]
+        first, _ = [call() for call in (calls[::-1] if world.rank == early else calls)]
+        if world.rank == 0:
+            assert verdict(first) == ("mismatch", (0, 1))
+        assert f"{name}(float32" in str(until(lambda: world.error))
 
     gpus.run_world(main, 2)
 

@@ -13,6 +13,7 @@ namespace {
 constexpr int kInvalidDevice = 101;
 constexpr int kNotReady = 600;
 constexpr int kIllegalAddress = 700;
+constexpr int kNotWhileCapturing = 900;
 
 // Nothing is freed, so that a use after destruction is a complaint and not a crash.
 std::mutex& tables = *new std::mutex;
@@ -21,6 +22,7 @@ std::string& complaints = *new std::string;
 
 thread_local int currentDevice = 0;
 thread_local int lastError = 0;
+thread_local int captureMode = 0;  // Global, in which any thread's capture forbids a query.
 
 struct Event {
   using Flag = std::shared_ptr<std::atomic<bool>>;
@@ -143,6 +145,7 @@ int cudaGetDevice(int* device) {
 }
 
 int cudaSetDevice(int device) {
+  passContextLock();
   if (device < 0 || device >= kDevices) return lastError = kInvalidDevice;
   currentDevice = device;
   return 0;
@@ -154,8 +157,7 @@ int cudaDeviceGetPCIBusId(char* text, int length, int device) {
 }
 
 int cudaThreadExchangeStreamCaptureMode(int* mode) {
-  thread_local int current = 0;
-  std::swap(current, *mode);
+  std::swap(captureMode, *mode);
   return 0;
 }
 
@@ -237,6 +239,7 @@ int cudaEventQuery(Event* event) {
   passContextLock();
   useDevice();
   if (lastError == kNotReady) complain("cudaErrorNotReady was left for torch to find");
+  if (knob("capturing") != 0 && captureMode == 0) return lastError = kNotWhileCapturing;
   if (knob("cuda_failed") != 0) return lastError = kIllegalAddress;
   if (*event->latest()) return 0;
   return lastError = kNotReady;

@@ -146,6 +146,7 @@ void runKernel(const std::vector<Call>& calls, Fabric& fabric, int rank, int siz
     }
   }
   drain(flows, aborted);
+  while (aborted && knob("die_slowly") != 0) nap();
 
   for (size_t i = 0; i < calls.size(); ++i) {
     const Call& call = calls[i];

@@ -61,6 +61,7 @@ struct Group {
   Comm* comm = nullptr;
   Stream* stream = nullptr;
   std::vector<Call> calls;
+  Comm* aborted = nullptr;
 };
 
 thread_local Group group;
@@ -122,6 +123,15 @@ void launchLate(const Group& launched) {
   comm.state = kSuccess;
 }
 
+// Like cudaFreeHost, it waits for every kernel on the device.
+int reclaim(Comm& comm) {
+  useDevice();
+  while (knob("kernels") > 0) nap();
+  munmap(comm.fabric, sizeof(Fabric));
+  --knob("communicators");
+  return kSuccess;
+}
+
 }  // namespace
 
 extern "C" {
@@ -180,16 +190,14 @@ int ncclCommGetAsyncError(Comm* comm, int* result) {
   return kSuccess;
 }
 
-// Like cudaFreeHost, it waits for every kernel on the device.
+// In a group, the flag rises at once and the rest is left to the group's end.
 int ncclCommAbort(Comm* comm) {
   const Visit visit(*comm);
-  useDevice();
   comm->aborted = true;
   ++knob("aborts_begun");
   if (comm->job.joinable()) comm->job.join();
-  while (knob("kernels") > 0) nap();
-  munmap(comm->fabric, sizeof(Fabric));
-  --knob("communicators");
+  if (!group.open) return reclaim(*comm);
+  group.aborted = comm;
   return kSuccess;
 }
 
@@ -200,6 +208,7 @@ int ncclGroupStart() {
 
 int ncclGroupEnd() {
   const Group launched = std::exchange(group, {});
+  if (launched.aborted != nullptr) return reclaim(*launched.aborted);
   if (launched.calls.empty()) return kSuccess;
   Comm& comm = *launched.comm;
   const Visit visit(comm);
