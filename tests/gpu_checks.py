@@ -184,6 +184,16 @@ def strided_tensors(world, device):
         same(tensor[1::2], data(world.rank, 12)[1::2])
 
 
+def chains(world, device):
+    """Collectives on one tensor keep their order with no wait between, through copies too."""
+    doubling = dist._make_nccl_premul_sum(2.0)
+    tensor = data(world.rank, 9, device)
+    for op in (Op.SUM, doubling, doubling, Op.SUM):
+        dist.all_reduce(tensor, op, world.group, async_op=True)
+    world.synchronize()
+    same(tensor, total(world, 9) * 4 * world.size**3)
+
+
 def sparse_tensors(world, device):
     dist.all_reduce(tensor := data(world.rank, 9, device).to_sparse(), group=world.group)
     same(tensor.to_dense(), total(world, 9))
@@ -242,6 +252,7 @@ ALL = [
     transfers,
     coalesced,
     strided_tensors,
+    chains,
     sparse_tensors,
     futures,
     ddp,

@@ -44,10 +44,37 @@ void Dispatcher::connect(bool wait) {
   const std::shared_ptr<Epoch> epoch = world_.epoch();
   if (staged_ || device_ < 0) return;
   const gpu::DeviceScope scope(device_);
-  const std::shared_ptr<nccl::Engine> engine = epoch->nccl(device_);
+  const std::shared_ptr<nccl::Engine> engine = engineOf(*epoch);
   if (!wait) return;
   Patience().await([&](Time until) { return engine->wait(engine->connected(), until); });
   throwIfBroken(*epoch);
+}
+
+// Nothing that follows on the current stream may meet a dying kernel of the epoch before.
+std::shared_ptr<nccl::Engine> Dispatcher::engineOf(Epoch& epoch) {
+  std::shared_ptr<nccl::Engine> engine = epoch.nccl(device_);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<nccl::Engine> last = std::exchange(lastEngine_, engine).lock();
+  lock.unlock();
+  if (last && last != engine) last->fence(gpu::Stream::current(device_).handle);
+  return engine;
+}
+
+// The world's stream keeps collectives in order, but not the copies that some of them go through.
+void Dispatcher::followEarlier(const NcclBatch& batch) {
+  const bool copies = std::ranges::any_of(batch.stagings, &Staging::copiesInputs);
+  std::unique_lock lock(mutex_);
+  const auto earlier = copies ? collectivesOnGpu_ : unpackingOnGpu_;
+  lock.unlock();
+  bool stale = false;
+  for (const auto& each : earlier) {
+    const auto job = each.lock();
+    if (!job || !job->mustPrecede(batch)) continue;
+    withoutInterpreter([&job] { job->awaitLaunch(); });
+    job->orderCurrentStream();
+    stale = true;
+  }
+  if (stale) std::ranges::for_each(batch.stagings, &Staging::repack);
 }
 
 Route Dispatcher::routeFromGpu(c10::ArrayRef<at::Tensor> inputs,
@@ -98,14 +125,14 @@ Dispatcher::WorkPtr Dispatcher::issue(std::shared_ptr<Epoch> epoch, c10d::OpType
   lock.unlock();
 
   const gpu::DeviceScope scope(device_);
-  auto engine = epoch->nccl(device_);
+  auto engine = engineOf(*epoch);
+  followEarlier(batch);
   auto job =
       std::make_shared<NcclJob>(std::move(epoch), std::move(engine), std::move(batch), timeout);
-  if (job->needsUnpacking()) {
-    lock.lock();
-    remember(unpackingOnGpu_, job);
-    lock.unlock();
-  }
+  lock.lock();
+  if (job->needsUnpacking()) remember(unpackingOnGpu_, job);
+  if (job->task().collectiveCount > 0) remember(collectivesOnGpu_, job);
+  lock.unlock();
   return c10::make_intrusive<NcclWork>(type, title, inputs, std::move(job), std::move(outputs));
 }
 
@@ -159,19 +186,33 @@ void Dispatcher::drainGpu() {
                   [&](const auto& task) { return task->number == 0 || engine->poll(*task); });
     return epoch->fate().ended() || (tasks.empty() && engine->streams().hasPassed(drained));
   };
-  withoutInterpreter(
-      [&] { Patience().await([&](Time until) { return nccl::pollUntil(until, isOver); }); });
+  withoutInterpreter([&] {
+    Patience().await([&](Time until) { return nccl::pollUntil(until, isOver); });
+    engine->fence(stream);
+  });
 }
 
 void Dispatcher::synchronize(const Patience& patience) {
   const std::shared_ptr<Epoch> epoch = world_.epoch();
+  try {
+    awaitIssued(*epoch, patience);
+  } catch (const BrokenWorldError&) {
+    if (const auto engine = epoch->ncclIfStarted()) {
+      const gpu::DeviceScope scope(device_);
+      engine->fence(gpu::Stream::current(device_).handle);
+    }
+    throw;
+  }
+}
+
+void Dispatcher::awaitIssued(const Epoch& epoch, const Patience& patience) {
   std::unique_lock lock(mutex_);
   const auto onHost = unpackingOnHost_;
   const auto onGpu = unpackingOnGpu_;
   lock.unlock();
 
-  const std::vector<std::shared_ptr<Operation>> operations = epoch->host().pending();
-  if (const std::shared_ptr<nccl::Engine> engine = epoch->ncclIfStarted()) {
+  const std::vector<std::shared_ptr<Operation>> operations = epoch.host().pending();
+  if (const std::shared_ptr<nccl::Engine> engine = epoch.ncclIfStarted()) {
     const gpu::DeviceScope scope(device_);
     for (const nccl::TaskPtr& task : engine->open()) {
       patience.await([&](Time until) { return engine->wait(*task, until); });
@@ -179,10 +220,9 @@ void Dispatcher::synchronize(const Patience& patience) {
     }
   }
   for (const auto& operation : operations) {
-    patience.await([&](Time until) { return epoch->host().wait(*operation, until); });
+    patience.await([&](Time until) { return epoch.host().wait(*operation, until); });
     // A cancelled receive has not failed.
-    if (operation->error() && epoch->fate().ended())
-      throw BrokenWorldError(*epoch->fate().ending());
+    if (operation->error() && epoch.fate().ended()) throw BrokenWorldError(*epoch.fate().ending());
   }
   for (const auto& each : onHost) {
     if (const auto job = each.lock(); job && job->operation().done()) job->conclude();
@@ -190,7 +230,7 @@ void Dispatcher::synchronize(const Patience& patience) {
   for (const auto& each : onGpu) {
     if (const auto job = each.lock()) job->awaitVerdict(patience);
   }
-  throwIfBroken(*epoch);
+  throwIfBroken(epoch);
 }
 
 }  // namespace multiworld

@@ -72,6 +72,9 @@ class Dispatcher {
   };
 
   Route routeFromGpu(c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs);
+  std::shared_ptr<nccl::Engine> engineOf(Epoch& epoch);
+  void followEarlier(const NcclBatch& batch);
+  void awaitIssued(const Epoch& epoch, const Patience& patience);
   Batch takeBatch();
   Batch* openBatch();
 
@@ -81,6 +84,8 @@ class Dispatcher {
 
   std::mutex mutex_;  // Guards the rest. No tensor is released under it.
   std::map<std::thread::id, Batch> batches_;
+  std::weak_ptr<nccl::Engine> lastEngine_;  // The poller holds it until its teardown is over.
+  std::vector<std::weak_ptr<NcclJob>> collectivesOnGpu_;
 
   // Jobs whose outputs are not in place as soon as their operations are done.
   std::vector<std::weak_ptr<Job>> unpackingOnHost_;

@@ -64,6 +64,8 @@ void World::startEpoch(std::shared_ptr<control::Seat> seat, View view) {
   const std::shared_ptr<Epoch> old = std::exchange(epoch_, std::move(fresh));
   lock.unlock();
   if (!old) return;
+  // The host runs ahead of a GPU, so even a synchronous call may not have run yet.
+  if (const auto engine = old->ncclIfStarted()) engine->flush(Clock::now());
   old->session().supersede();
   old->leave({});
 }
