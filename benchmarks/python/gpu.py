@@ -1,6 +1,9 @@
-"""Collectives on CUDA tensors, beside torch's NCCL backend in the same run. One rank per GPU.
+"""Collectives on CUDA tensors, beside torch's NCCL backend in the same run.
 
 python benchmarks/python/gpu.py [--ranks N]
+
+With more ranks than GPUs, all share the first over NCCL's sockets. Then only small tensors are
+tried, and only the host's time means anything.
 """
 
 import argparse
@@ -17,6 +20,7 @@ import torch.distributed as dist
 
 SIZES = {"4 KiB": 2**12, "1 MiB": 2**20, "16 MiB": 2**24, "256 MiB": 2**28}
 ROUNDS = 9
+LARGEST_SHARED = 2**20
 CALLS = 24  # Fewer than a world keeps in flight, so that the host's time is its own.
 
 Collective = Callable[[torch.Tensor, torch.Tensor, dist.ProcessGroup, bool], object]
@@ -56,15 +60,21 @@ def one_round(
 def measure(rank: int, ranks: int, store: str) -> None:
     import multiworld  # noqa: F401  (Registers the backend in a checkout that is not installed.)
 
-    torch.cuda.set_device(rank)
+    shared = ranks > torch.cuda.device_count()
+    if shared:
+        os.environ.update(NCCL_HOSTID=f"benchmark-{rank}", NCCL_NET="Socket", NCCL_MAX_CTAS="2")
+    torch.cuda.set_device(0 if shared else rank)
     dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     groups = [dist.new_group(backend=backend) for backend in ("nccl", "multiworld")]
     if rank == 0:
-        print(f"{ranks} x {torch.cuda.get_device_name()}, torch {torch.__version__}")
+        layout = f"{ranks} ranks on one" if shared else f"{ranks} x"
+        print(f"{layout} {torch.cuda.get_device_name()}, torch {torch.__version__}")
         print(f"{'microseconds per call':<31}{'total':>30}{'host':>30}")
         print(f"{'':<31}" + f"{'nccl':>10}{'multiworld':>12}{'ratio':>8}" * 2)
     for name, collective in COLLECTIVES.items():
         for label, size in SIZES.items():
+            if shared and size > LARGEST_SHARED:
+                break
             whole = torch.zeros(size // 4 // ranks * ranks, device="cuda")
             for async_op in (False, True):
                 # They take turns, so that a noisy moment hits them alike. The first round connects.
@@ -85,10 +95,12 @@ def measure(rank: int, ranks: int, store: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=torch.cuda.device_count())
+    parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
     ranks = parser.parse_args().ranks
-    if not 1 <= ranks <= torch.cuda.device_count():
-        sys.exit(f"this needs a GPU for each rank, and torch sees {torch.cuda.device_count()}")
+    if ranks < 1:
+        parser.error("--ranks must be at least 1")
+    if torch.cuda.device_count() == 0:
+        sys.exit("this needs a GPU, and torch sees none")
     for backend in ("GLOO", "NCCL", "MULTIWORLD"):
         os.environ[f"{backend}_SOCKET_IFNAME"] = "lo"
     context = multiprocessing.get_context("spawn")

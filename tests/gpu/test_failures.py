@@ -66,6 +66,46 @@ def test_an_end_in_mid_collective(gpus, end, cause):
     assert gpus.results(members[:2]) == [{(cause, (2,))}] * 2
 
 
+def test_regrouping_after_a_death_and_for_a_newcomer(gpus, cluster):
+    address = cluster.start_store()
+    launched, shrunk = Flags(2), Flags(2)
+
+    def sums(world, tensor, meanwhile=lambda: None):
+        expected = total(world, COUNT)
+        tensor.copy_(data(world.rank, COUNT))
+        torch.cuda._sleep(1_000_000_000)  # The host runs ahead, by about half a second.
+        dist.all_reduce(tensor, group=world.group)
+        meanwhile()
+        world.synchronize()
+        same(tensor, expected)
+
+    def main(index, device):
+        tensor = torch.zeros(COUNT, device=device)
+        if index == 3:
+            shrunk.wait()
+            world = mw.join_world("w", address, device=device)
+        else:
+            warm(world := mw.create_world("w", index, 3, address), tensor)
+            if index == 2:
+                launched.wait()
+                die()
+            until(reduce_async(world, tensor).get_future().done)
+            launched.set(index)
+            broken_by(world.synchronize)
+            world.regroup()
+            sums(world, tensor)
+            sums(world, tensor, world.regroup)
+            assert (world.epoch, world.size) == (1, 2)
+            shrunk.set(index)
+            until(lambda: world.waiting)
+            sums(world, tensor, world.regroup)
+        sums(world, tensor)
+        return world.epoch, world.rank, world.size
+
+    first, second, _, newcomer = gpus.start_ranks(main, 4)
+    assert gpus.results([first, second, newcomer]) == [(2, rank, 3) for rank in range(3)]
+
+
 def test_a_mismatch_does_not_hang(gpus):
     def main(world, device):
         warm(world, tensor := data(world.rank, COUNT, device))

@@ -152,7 +152,7 @@ def test_shrinking_after_a_remote_error(gpus, finding):
 
 
 def test_the_cost_of_nonblocking_mode(gpus, finding):
-    meetings = [Meeting(), Meeting()]
+    meetings, finished = [Meeting(), Meeting()], Flags(2)
 
     def main(rank, device):
         costs = []
@@ -164,6 +164,7 @@ def test_the_cost_of_nonblocking_mode(gpus, finding):
             costs.append((time.perf_counter() - start) * 1e4)
             last.synchronize()
             assert comm.tensor.cpu().eq(2.0**101).all()
+        finished.meet(rank)  # A kernel can end before NCCL's proxy has sent its last data.
         return costs
 
     blocking, nonblocking = gpus.run_ranks(main, 2)[0]
