@@ -4,6 +4,8 @@
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
+#include <array>
+
 #include "base/log.h"
 #include "torch/errors.h"
 #include "torch/interpreter_hooks.h"
@@ -39,6 +41,26 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
   }
 }
 
+// The class to put in a python_error. Autograd restores one twice. From Python 3.12 each time makes
+// the instance at once, which is a SystemError while the first is pending. So this subclass drops
+// what is pending, and makes an instance of its base.
+py::object restorableType() {
+  py::object base = errorType("BrokenWorldError");
+  if constexpr (PY_VERSION_HEX < 0x030C0000) return base;
+  const newfunc make = [](PyTypeObject* type, PyObject* arguments, PyObject* keywords) {
+    PyErr_Clear();
+    return PyObject_Call(reinterpret_cast<PyObject*>(type->tp_base), arguments, keywords);
+  };
+  static PyObject* subclass = nullptr;  // Guarded by the GIL.
+  if (subclass == nullptr) {
+    std::array<PyType_Slot, 2> slots{{{Py_tp_new, reinterpret_cast<void*>(make)}, {}}};
+    PyType_Spec spec{"multiworld._C.BrokenWorldError", 0, 0, Py_TPFLAGS_DEFAULT, slots.data()};
+    subclass = PyType_FromSpecWithBases(&spec, base.ptr());
+    if (subclass == nullptr) throw py::error_already_set();
+  }
+  return py::reinterpret_borrow<py::object>(subclass);
+}
+
 // Autograd turns every C++ exception but torch's python_error into a plain RuntimeError. This one
 // holds arguments, not an instance, whose traceback would keep the user's frames alive for ever.
 std::exception_ptr forFuture(std::exception_ptr thrown) {
@@ -47,7 +69,7 @@ std::exception_ptr forFuture(std::exception_ptr thrown) {
   } catch (const BrokenWorldError& error) {
     const py::gil_scoped_acquire gil;
     python_error wrapped;
-    wrapped.type = errorType("BrokenWorldError").release().ptr();
+    wrapped.type = restorableType().release().ptr();
     wrapped.value = argumentsOf(error.broken).release().ptr();
     wrapped.message = error.broken.what();
     return std::make_exception_ptr(wrapped);
