@@ -11,6 +11,10 @@ from multiworld import _registration
 
 if _typing.TYPE_CHECKING:
     from multiworld import checkpoint, testing
+    from multiworld._aio.channel import Channel
+    from multiworld._aio.join import create_world_async
+    from multiworld._aio.wait import wait
+    from multiworld._connect import connect_store
     from multiworld._cpp import extension_options, get_include
     from multiworld._create import create_world
     from multiworld._errors import BrokenWorldError, EvictedError, JoinError, RegroupError
@@ -23,34 +27,42 @@ __version__ = "0.3.0"
 
 __all__ = [
     "BrokenWorldError",
+    "Channel",
     "EvictedError",
     "JoinError",
     "Options",
     "RegroupError",
     "World",
     "checkpoint",
+    "connect_store",
     "create_world",
+    "create_world_async",
     "extension_options",
     "get_include",
     "get_world",
     "join_world",
     "testing",
+    "wait",
     "world_of",
     "worlds",
 ]
 
 _HOMES = {
     "BrokenWorldError": "_errors",
+    "Channel": "_aio.channel",
     "EvictedError": "_errors",
     "JoinError": "_errors",
     "Options": "_options",
     "RegroupError": "_errors",
     "World": "_world",
+    "connect_store": "_connect",
     "create_world": "_create",
+    "create_world_async": "_aio.join",
     "extension_options": "_cpp",
     "get_include": "_cpp",
     "get_world": "_registry",
     "join_world": "_join",
+    "wait": "_aio.wait",
     "world_of": "_registry",
     "worlds": "_registry",
 }

@@ -6,4 +6,5 @@ PYBIND11_MODULE(_C, module) {
   multiworld::python::bindWorlds(module);
   multiworld::python::bindBackend(module);
   multiworld::python::bindGroups(module);
+  multiworld::python::bindAsyncio(module);
 }

@@ -1,0 +1,1 @@
+"""Worlds on an asyncio event loop."""

@@ -1,0 +1,170 @@
+"""How a payload crosses a channel.
+
+First goes a head of a fixed size, over the host engine, so that a receiver can always ask for it
+and waits on no GPU. It holds the payload's description, or the start of it if a tail follows. Then
+each tensor goes as a message of its own, straight from the sender's memory to the receiver's.
+"""
+
+import asyncio
+import dataclasses
+import struct
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from multiworld._aio import bell, payload
+from multiworld._aio.lane import Lane, Tag
+from multiworld._aio.turns import Turns
+from multiworld._errors import BrokenWorldError
+from multiworld._extension import C
+from multiworld._world import World
+
+FORMAT = 1
+
+# The format; whether CUDA tensors come over NCCL; the length of the description.
+HEAD = struct.Struct("<H?I")
+HEAD_BYTES = 512
+_ROOM = HEAD_BYTES - HEAD.size
+
+
+@dataclasses.dataclass(slots=True)
+class Parts:
+    """Messages that are under way. They go on if the wait for them is cancelled."""
+
+    on_host: list[dist.Work]
+    over_nccl: asyncio.Task[None] | None = None
+
+    async def finish(self) -> None:
+        await bell.finish(*self.on_host)
+        if self.over_nccl is not None:
+            await asyncio.shield(self.over_nccl)
+
+
+@dataclasses.dataclass(slots=True)
+class _Arrival:
+    """A payload on its way in. Each field is set once, so a cancelled receive can be resumed."""
+
+    head: bytearray
+    head_work: dist.Work
+    description: bytearray | None = None
+    tail: Parts | None = None
+    tensors: Parts | None = None
+    payload: Any = None
+
+
+class End:
+    """One member's side of the channel to one peer, during one epoch."""
+
+    def __init__(self, world: World, peer: int) -> None:
+        self.receiving = asyncio.Lock()
+        self._lane = Lane(world, peer)
+        self._turns = Turns(self._lane, leads=world.rank < peer)
+        self._uses_nccl = world._settings.transport != "host"
+        self._arrival: _Arrival | None = None
+
+    def send(self, world: World, description: bytes, tensors: list[torch.Tensor]) -> Parts:
+        """Starts all of a payload before anything else can run, so payloads never interleave."""
+        _bind(world, tensors)
+        head = bytearray(HEAD.pack(FORMAT, self._uses_nccl, len(description)))
+        head += description[:_ROOM].ljust(_ROOM, b"\0")
+        tail = bytearray(memoryview(description)[_ROOM:])
+        works = [self._lane.send_bytes(Tag.HEAD, head)]
+        try:
+            if tail:
+                works.append(self._lane.send_bytes(Tag.TAIL, tail))
+            parts = self._move(True, tensors, self._uses_nccl)
+        except BaseException as error:
+            world.abort(f"it could send only part of a payload: {error!r}")
+            raise
+        parts.on_host += works
+        return parts
+
+    async def receive(self, world: World, max_bytes: int) -> Any:
+        """Needs `receiving`."""
+        if self._arrival is None:
+            head = bytearray(HEAD_BYTES)
+            self._arrival = _Arrival(head, self._lane.recv_bytes(Tag.HEAD, head))
+        arrival = self._arrival
+        await bell.finish(arrival.head_work)
+        try:
+            if arrival.description is None:
+                self._start_tail(arrival, max_bytes)
+            if arrival.tail is not None:
+                await arrival.tail.finish()
+            if arrival.tensors is None:
+                arrival.tensors = self._start_tensors(arrival, world, max_bytes)
+        except BrokenWorldError:
+            raise
+        except (ValueError, RuntimeError, MemoryError) as error:
+            self._refuse(world, error)
+        await arrival.tensors.finish()
+        self._arrival = None
+        return arrival.payload
+
+    def pause(self) -> None:
+        """After a cancelled `receive`. A receive left pending would need the peer to stay."""
+        if self._arrival is not None and C.cancel(self._arrival.head_work):
+            self._arrival = None
+
+    def _start_tail(self, arrival: _Arrival, max_bytes: int) -> None:
+        version, _, length = HEAD.unpack_from(arrival.head)
+        if version != FORMAT:
+            raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
+        payload.require("bytes outside tensors", length, payload.MAX_DESCRIPTION)
+        payload.require("bytes", length, max_bytes)
+        start = arrival.head[HEAD.size : HEAD.size + length]
+        arrival.description = start.ljust(length) if length > _ROOM else start
+        if length > _ROOM:
+            room = memoryview(arrival.description)[_ROOM:]
+            arrival.tail = Parts([self._lane.recv_bytes(Tag.TAIL, room)])
+
+    def _start_tensors(self, arrival: _Arrival, world: World, max_bytes: int) -> Parts:
+        assert arrival.description is not None
+        _, over_nccl, _ = HEAD.unpack_from(arrival.head)
+
+        def allocate(outline: payload.Outline) -> torch.Tensor:
+            device = self._place_for_cuda(world, over_nccl) if outline.on_gpu else "cpu"
+            return torch.empty(outline.shape, dtype=outline.dtype, device=device)
+
+        description = memoryview(arrival.description)
+        arrival.payload, tensors = payload.rebuild(description, max_bytes, allocate)
+        return self._move(False, tensors, over_nccl)
+
+    def _place_for_cuda(self, world: World, over_nccl: bool) -> torch.device | str:
+        gpu = gpu_of(world) if over_nccl == self._uses_nccl else None
+        if gpu is None and over_nccl:
+            raise ValueError(
+                "its CUDA tensors come over NCCL, which this member cannot use. Send CPU tensors,"
+                ' or give both members transport="host"'
+            )
+        return gpu or "cpu"
+
+    def _move(self, outgoing: bool, tensors: list[torch.Tensor], over_nccl: bool) -> Parts:
+        on_host: list[torch.Tensor] = []
+        on_gpu: list[torch.Tensor] = []
+        for tensor in tensors:
+            if tensor.numel() > 0:
+                (on_gpu if over_nccl and payload.is_on_gpu(tensor) else on_host).append(tensor)
+        works = self._lane.move(outgoing, on_host)
+        return Parts(works, self._turns.start(outgoing, on_gpu) if on_gpu else None)
+
+    def _refuse(self, world: World, error: Exception) -> NoReturn:
+        """The rest of the payload cannot be skipped, and its sender must not wait for ever."""
+        self._arrival = None
+        world.abort(f"it refused a payload from rank {self._lane.peer}: {error}")
+        raise (world.error or error) from error
+
+
+def gpu_of(world: World) -> torch.device | None:
+    """Where this member keeps CUDA tensors, if it can."""
+    if (device := world.device) is not None and device.type == "cuda":
+        return device
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else None
+
+
+def _bind(world: World, tensors: list[torch.Tensor]) -> None:
+    """Raises the ValueError for a wrong device now, while nothing has been sent."""
+    for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}:
+        assert isinstance(world._backend, C.ProcessGroupMultiWorld)
+        world._backend.bind(index)

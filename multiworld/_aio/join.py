@@ -1,0 +1,97 @@
+"""`await mw.create_world_async(...)`."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from multiworld import _create, _registry
+from multiworld._aio.cancelling import outlast
+from multiworld._errors import JoinError
+from multiworld._groups import OwnGroup
+from multiworld._options import Options, Settings
+from multiworld._world import World
+
+_T = TypeVar("_T")
+
+_unlisted = itertools.count()
+
+
+async def create_world_async(
+    name: str,
+    rank: int,
+    size: int,
+    store: str | dist.Store | None,
+    *,
+    listed: bool = True,
+    **options: Any,
+) -> World:
+    """`create_world`, with the same arguments, for an event loop.
+
+    Any number of calls may be pending. By the time a cancelled one raises, its name and any port
+    that it opened are free.
+
+    Args:
+        listed: With False, `worlds()` and `get_world` do not show the world, and its name need not
+            be unique in this process. It is for the worlds that a library keeps to itself.
+    """
+    if rank is None:
+        raise TypeError("rank must be an integer, not None")
+    settings = Settings.of(Options(**options | {"device": _named(options.get("device"))}))
+    cancelled = threading.Event()
+
+    def interrupt() -> None:
+        if cancelled.is_set():
+            raise JoinError("the join was cancelled")
+
+    def join() -> World:
+        scope = contextlib.nullcontext() if listed else _registry.within(f"~{next(_unlisted)}")
+        with scope:
+            return _create.found(
+                name,
+                rank,
+                size,
+                settings,
+                _create.meeting_at(store, settings, interrupt),
+                lambda backend: OwnGroup(backend, _registry.group_name(name), store),
+            )
+
+    joining = _on_a_thread(join)
+    try:
+        await asyncio.wait([joining])
+    except asyncio.CancelledError:
+        cancelled.set()
+        await outlast(joining)
+        if joining.exception() is None:
+            await outlast(_on_a_thread(joining.result().destroy))
+        raise
+    return joining.result()
+
+
+def _named(device: Any) -> Any:
+    """A bare "cuda" means the current device of this thread, not of the one that joins."""
+    bare = device in ("cuda", torch.device("cuda")) and torch.cuda.is_available()
+    return torch.cuda.current_device() if bare else device
+
+
+def _on_a_thread(function: Callable[[], _T]) -> asyncio.Future[_T]:
+    """Not in the loop's executor, where joins that wait for each other would fill every place."""
+    outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="mw-join", daemon=True).start()
+    return asyncio.wrap_future(outcome)

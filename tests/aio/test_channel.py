@@ -1,0 +1,252 @@
+"""`mw.Channel`, and the descriptions of its payloads."""
+
+import asyncio
+import collections
+import math
+import random
+import struct
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+from multiworld._aio import end, payload
+from multiworld._aio.lane import Lane, Tag
+
+from harness import Flags, blame, die, memory, results, until
+
+DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64, torch.uint8]
+
+
+def random_payload(chance, depth=0):
+    kind = chance.randrange(7 if depth < 4 else 4)
+    if kind == 0:
+        shape = [chance.randrange(6) for _ in range(chance.randrange(4))]
+        tensor = torch.arange(math.prod(shape)).add(chance.randrange(9)).reshape(shape)
+        tensor = tensor.to(chance.choice(DTYPES))
+        return tensor.transpose(0, -1) if chance.random() < 0.3 else tensor
+    if kind == 1:
+        return chance.choice([None, True, False, -0.5, math.inf, 2 + 3j, "", "é\0\ud800", b"\xff"])
+    if kind == 2:
+        return chance.choice([1, -1]) * 2 ** chance.choice([0, 62, 63, 64, 200]) - (depth & 1)
+    if kind == 3:
+        return chance.randbytes(chance.choice([1, 480, 500, 5000]))
+    items = [random_payload(chance, depth + 1) for _ in range(chance.randrange(4))]
+    return [items, tuple(items), dict(zip(["a", 7, (None, 1.5)], items, strict=False))][kind - 4]
+
+
+def same(left, right):
+    if type(left) is not type(right):
+        return False
+    if isinstance(left, torch.Tensor):
+        return left.dtype == right.dtype and torch.equal(left, right)
+    if isinstance(left, dict):
+        return same(list(left.items()), list(right.items()))
+    if isinstance(left, list | tuple):
+        return len(left) == len(right) and all(map(same, left, right))
+    return left == right
+
+
+def nested(levels):
+    return [nested(levels - 1)] if levels else None
+
+
+def on_channels(cluster, main, run=asyncio.run, **options):
+    return cluster.start_world(lambda w: run(main(w, mw.Channel(w, 1 - w.rank))), 2, **options)
+
+
+def test_random_payloads_cross_both_ways_at_once(cluster, run, transport):
+    def payloads(rank):
+        chance = random.Random(rank)
+        return [random_payload(chance) for _ in range(300)] + [torch.arange(2**18), nested(64)]
+
+    async def main(world, channel):
+        sends = [asyncio.create_task(channel.send(each)) for each in payloads(world.rank)]
+        receives = [asyncio.create_task(channel.recv()) for _ in sends]
+        assert same(await asyncio.gather(*receives), payloads(1 - world.rank))
+        await asyncio.gather(*sends)
+
+    results(on_channels(cluster, main, run, transport=transport))
+
+
+def test_subclasses_arrive_as_their_plain_types_beside_other_traffic(cluster):
+    weights = torch.nn.Linear(2, 2, bias=False).requires_grad_()
+    sent = [collections.OrderedDict(w=weights.weight), torch.Size([2]), np.int8(3), np.float32(1)]
+
+    async def main(world, channel):
+        plain = torch.tensor([world.rank])
+        if world.rank == 0:
+            await channel.send(sent)
+            dist.send(plain, group=world.group, group_dst=1)
+            return
+        dist.recv(plain, group=world.group, group_src=0)
+        until(lambda: world.departed)
+        assert same(await channel.recv(), [{"w": weights.weight.detach()}, (2,), 3, 1.0])
+        with pytest.raises(mw.BrokenWorldError) as caught:
+            await channel.recv()
+        assert blame(caught.value) == ("left", (0,))
+
+    results(on_channels(cluster, main))
+
+
+def test_a_large_tensor_is_not_copied(cluster):
+    size = 2**27
+
+    async def main(world, channel):
+        before = memory()
+        if world.rank == 0:
+            await channel.send({"big": torch.ones(size, dtype=torch.uint8)})
+        else:
+            assert (await channel.recv())["big"][-1] == 1
+        assert memory("VmHWM") - before < 1.25 * size
+
+    results(on_channels(cluster, main))
+
+
+def test_cancelled_calls_lose_nothing_even_through_new_channels(cluster):
+    def numbered(number):
+        return number, bytes(number % 3 * 2**20), torch.full((number % 4 * 2**17,), number)
+
+    async def main(world, channel):
+        chance, timeouts = random.Random(0), 0
+        for number in range(48):
+            while True:
+                channel = mw.Channel(world, 1 - world.rank)
+                call = channel.recv() if world.rank else channel.send(numbered(number))
+                try:
+                    got = await asyncio.wait_for(call, chance.choice([1e-5, 3e-4, 2e-3]))
+                except asyncio.TimeoutError:
+                    timeouts += 1
+                    if world.rank:
+                        continue
+                assert world.rank == 0 or same(got, numbered(number))
+                break
+        await mw.wait(dist.barrier(world.group, async_op=True))
+        return timeouts
+
+    assert min(results(on_channels(cluster, main))) > 0
+
+
+def test_a_cancelled_receive_does_not_need_the_peer_to_stay(cluster):
+    cancelled = Flags()
+
+    async def main(world):
+        if world.rank == 2:
+            return cancelled.wait()
+        if world.rank == 0:
+            with pytest.raises(asyncio.TimeoutError):
+                await asyncio.wait_for(mw.Channel(world, 2).recv(), 0.05)
+            cancelled.set()
+        until(lambda: 2 in world.departed)
+        channel = mw.Channel(world, 1 - world.rank)
+        await channel.send(world.rank)
+        return await channel.recv()
+
+    assert cluster.run_world(lambda world: asyncio.run(main(world)), 3) == [1, 0, None]
+
+
+def test_an_unfit_payload_is_refused_whole_and_harms_nothing(cluster):
+    loop = []
+    loop.append(loop)
+    unfit = [
+        ({1}, TypeError, "cannot hold a set"),
+        (np.ones(2), TypeError, "cannot hold a ndarray"),
+        (torch.eye(2).to_sparse(), TypeError, "must be dense"),
+        (torch.ones(1, device="meta"), ValueError, "not ones on meta"),
+        (nested(64), ValueError, "levels of nesting: 65"),
+        (loop, ValueError, "levels of nesting"),
+        ([None] * 2**20, ValueError, "too many values"),
+        ([torch.ones(1)] * 2**14, ValueError, "too many tensors"),
+        (torch.ones(1).expand(2**31), ValueError, "the limit is 8,589,934,592"),
+    ]
+
+    async def main(world, channel):
+        for peer, kind in [(world.rank, ValueError), (2, ValueError), ("1", TypeError)]:
+            with pytest.raises(kind, match="peer must be"):
+                mw.Channel(world, peer)
+        for value, kind, text in unfit:
+            with pytest.raises(kind, match=text):
+                await channel.send([torch.ones(1), value])
+        await channel.send("fine")
+        return await channel.recv()
+
+    assert results(on_channels(cluster, main)) == ["fine", "fine"]
+
+
+def head(version, length):
+    return bytearray(end.HEAD.pack(version, False, length).ljust(end.HEAD_BYTES, b"\0"))
+
+
+@pytest.mark.parametrize(
+    ("forged", "reason"),
+    [
+        (None, "too many bytes: 4,0"),
+        (head(2, 1), "format 2"),
+        (head(1, 2**32 - 1), "bytes outside tensors"),
+        (head(1, 5), "corrupt"),
+    ],
+)
+def test_a_payload_that_cannot_be_accepted_breaks_the_world_with_the_reason(
+    cluster, forged, reason
+):
+    async def main(world, channel):
+        if world.rank == 1:
+            channel = mw.Channel(world, 0, max_bytes=1000)
+        elif forged:
+            Lane(world, 1).send_bytes(Tag.HEAD, forged)
+        else:
+            await channel.send(torch.ones(1000))
+        with pytest.raises(mw.BrokenWorldError, match=f"refused a payload from rank 0.*{reason}"):
+            await channel.recv()
+
+    results(on_channels(cluster, main))
+
+
+def test_limits_are_checked_before_anything_is_allocated():
+    huge, _ = payload.describe([torch.ones(1), torch.ones(1).expand(2**40)], 2**63)
+    with pytest.raises(ValueError, match="too many bytes"):
+        payload.rebuild(memoryview(huge), 2**33, pytest.fail)
+
+    no_tensors, one_item = struct.pack("<I", 0), b"[" + struct.pack("<I", 1)
+    for description, reason in [
+        (struct.pack("<I", 2**32 - 1), "too many tensors"),
+        (no_tensors + b"[" + struct.pack("<I", 2**32 - 1), "too many values"),
+        (no_tensors + one_item * 10000, "levels of nesting"),
+        (no_tensors + b"b" + struct.pack("<I", 2**32 - 1), "ends too soon"),
+    ]:
+        with pytest.raises(ValueError, match=reason):
+            payload.rebuild(memoryview(description), 2**33, pytest.fail)
+
+
+def test_a_damaged_description_raises_only_value_error():
+    chance, refused = random.Random(0), 0
+    for _ in range(3000):
+        damaged = bytearray(payload.describe(random_payload(chance), 2**20)[0])
+        damaged[chance.randrange(min(len(damaged), 64))] = chance.choice(b"\0\1\xff{[(ts")
+        try:
+            payload.rebuild(memoryview(damaged), 2**20, lambda outline: torch.empty(0))
+        except ValueError:
+            refused += 1
+    assert refused > 1000
+
+
+def test_a_channel_follows_its_member_through_a_regroup(cluster):
+    ready = Flags(3)
+
+    async def main(world):
+        rank = world.rank
+        first, other = (mw.Channel(world, peer) if rank else None for peer in (0, 3 - rank))
+        ready.meet(rank)
+        if rank == 0:
+            die()
+        with pytest.raises(mw.BrokenWorldError):
+            await other.recv()
+        world.regroup()
+        with pytest.raises(mw.BrokenWorldError, match="regrouped without rank 0"):
+            await first.send(None)
+        await other.send(rank)
+        return await other.recv()
+
+    assert results(cluster.start_world(lambda world: asyncio.run(main(world)), 3)[1:]) == [2, 1]
