@@ -1,0 +1,84 @@
+"""The way into a pipeline."""
+
+import asyncio
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from multiworld.serving import _checks
+from multiworld.serving._errors import DeadlineError, ServingError
+from multiworld.serving._neighbours import Neighbours
+from multiworld.serving._pool import TRIES, Pool
+from multiworld.serving._roster import CLIENT, Member
+
+
+class Client:
+    """Calls the pipeline `name`, inside an `async with` block. Any number of tasks may share it.
+
+    Neither the store nor any replica need be there yet.
+
+    Args:
+        store: As for `serve`.
+        timeout: The deadline of a call that gives none. It may be `math.inf`.
+        tries: How many replicas of stage 0 a request may be lost with before it is given up.
+        **options: As for `create_world`, such as `heartbeat_timeout` and `secret`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        store: str | dist.Store,
+        *,
+        timeout: float | timedelta = 60.0,
+        tries: int = TRIES,
+        **options: Any,
+    ) -> None:
+        self._name = _checks.name(name)
+        self._store = store
+        self._timeout = _checks.seconds("timeout", timeout)
+        self._options = _checks.edge_options(options)
+        self._pool = Pool(0, _checks.integer("tries", tries, 1))
+        self._neighbours: Neighbours | None = None
+
+    async def __aenter__(self) -> "Client":
+        if self._neighbours is not None:
+            raise RuntimeError("this client is open already")
+        me, attend = Member.new(CLIENT, 0), self._pool.attend
+        neighbours = Neighbours(self._name, self._store, me, self._options, attend_replica=attend)
+        await neighbours.open()
+        self._neighbours = neighbours
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        neighbours, self._neighbours = self._neighbours, None
+        try:
+            if neighbours is not None:
+                await neighbours.close()
+        finally:
+            self._pool.fail_waiting(lambda: ServingError("the client was closed during the call"))
+
+    async def call(self, payload: Any, *, timeout: float | timedelta | None = None) -> Any:
+        """Passes `payload` through every stage, and returns what the last one made of it.
+
+        The call waits while the replicas are full or a stage has none. Leave the payload's tensors
+        unchanged until it ends, since they may be sent again.
+
+        Raises:
+            StageError: A stage's function raised.
+            GivenUpError: The request was lost with too many replicas.
+            DeadlineError: `timeout` passed.
+            TypeError, ValueError: A `Channel` cannot carry the payload.
+        """
+        if (neighbours := self._neighbours) is None:
+            raise RuntimeError("call a Client inside its `async with` block")
+        limit = self._timeout if timeout is None else _checks.seconds("timeout", timeout)
+        try:
+            return await asyncio.wait_for(self._pool.call(payload), limit)
+        except asyncio.TimeoutError:
+            stage = self._pool.missing
+            why = "its replicas are busy" if stage is None else f"stage {stage} has no replica"
+            if stage is not None and neighbours.trouble:
+                why += f" ({neighbours.trouble})"
+            text = f"pipeline {self._name!r} did not answer within {limit:g} s: {why}"
+            raise DeadlineError(text, stage) from None

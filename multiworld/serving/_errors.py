@@ -1,0 +1,25 @@
+"""The ways in which a call can end without a result."""
+
+
+class ServingError(RuntimeError):
+    """A call got no result.
+
+    Attributes:
+        stage: The stage that is to blame, or None if that is not known.
+    """
+
+    def __init__(self, message: str, stage: int | None = None) -> None:
+        super().__init__(message)
+        self.stage = stage
+
+
+class StageError(ServingError):
+    """A stage's function raised, or returned what is no payload. The message has its traceback."""
+
+
+class GivenUpError(ServingError):
+    """Too many replicas were lost while they had this request."""
+
+
+class DeadlineError(ServingError, TimeoutError):
+    """The call's timeout passed. `stage` is set if a stage had no replica."""

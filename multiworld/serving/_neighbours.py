@@ -1,0 +1,124 @@
+"""Keeps an edge to each member of the stages before and after this one."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import torch.distributed as dist
+
+import multiworld as mw
+from multiworld.serving._edge import Edge
+from multiworld.serving._roster import CLIENT, Member, Roster, edge_name
+
+# Uses an edge until it breaks, or is no longer wanted.
+Attendant = Callable[[Edge], Awaitable[None]]
+
+_log = logging.getLogger("multiworld.serving")
+
+
+class Neighbours:
+    """Both ends of an edge see each other in the roster, and so both ask for its world.
+
+    An edge that fails to form, or breaks, is formed anew while its other end stays listed. Set
+    `attend_caller` to None to form no more edges to the stage before.
+    """
+
+    def __init__(
+        self,
+        pipeline: str,
+        store: str | dist.Store,
+        me: Member,
+        options: dict[str, Any],
+        *,
+        attend_caller: Attendant | None = None,
+        attend_replica: Attendant | None = None,
+    ) -> None:
+        self.attend_caller = attend_caller
+        self._attend_replica = attend_replica
+        self._pipeline = pipeline
+        self._me = me
+        self._options = options
+        self._roster = Roster(pipeline, store, me, self._from_roster)
+        self._edges: dict[Member, asyncio.Task[None]] = {}
+        self._forming: set[Member] = set()
+        self._warning = ""
+        self._closed = False
+
+    @property
+    def trouble(self) -> str:
+        """What may be keeping neighbours away."""
+        return self._roster.trouble or self._warning
+
+    async def open(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        await asyncio.to_thread(self._roster.open)
+        self._roster.start()
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            for task in self._edges.values():
+                task.cancel()
+            await asyncio.gather(*self._edges.values(), return_exceptions=True)
+        finally:
+            await asyncio.to_thread(self._roster.close)
+
+    def _from_roster(self, store: dist.Store, members: list[Member]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._on_visit, store, members)
+
+    def _on_visit(self, store: dist.Store, members: list[Member]) -> None:
+        if self._closed:
+            return
+        for member in self._forming.difference(members):
+            self._edges[member].cancel()
+        for member in members:
+            if self._me.adjoins(member) and member not in self._edges:
+                self._connect(store, member)
+            elif CLIENT not in (member.stage, self._me.stage) and member.stages != self._me.stages:
+                self._warn(f"replicas with stages={member.stages} and {self._me.stages} never meet")
+
+    def _connect(self, store: dist.Store, member: Member) -> None:
+        attend = self._attend_replica if self._me.calls(member) else self.attend_caller
+        if attend is not None:
+            task = self._edges[member] = asyncio.create_task(self._keep(store, member, attend))
+            task.add_done_callback(lambda _: self._edges.pop(member))
+
+    async def _keep(self, store: dist.Store, member: Member, attend: Attendant) -> None:
+        if (world := await self._form(store, member)) is None:
+            return
+        try:
+            await attend(Edge(world))
+        except mw.BrokenWorldError as error:
+            if error.cause != "left":
+                _log.warning("pipeline %r lost %s: %s", self._pipeline, _title(member), error)
+            if error.cause == "exited":
+                self._roster.strike(member)
+        except Exception as error:
+            _log.exception("pipeline %r gives up its edge to %s", self._pipeline, _title(member))
+            world.abort(repr(error))
+        finally:
+            await asyncio.to_thread(world.destroy)  # A frozen store or peer can hold it up.
+
+    async def _form(self, store: dist.Store, member: Member) -> mw.World | None:
+        name, rank = edge_name(self._pipeline, self._me, member), int(self._me.calls(member))
+        self._forming.add(member)
+        try:
+            # Unlisted, since both ends may be in one process.
+            return await mw.create_world_async(name, rank, 2, store, listed=False, **self._options)
+        except (RuntimeError, ValueError) as error:
+            self._warn(f"no edge to {_title(member)}: {error}")
+            return None
+        finally:
+            self._forming.remove(member)
+
+    def _warn(self, warning: str) -> None:
+        if warning != self._warning:
+            self._warning = warning
+            _log.warning("pipeline %r: %s", self._pipeline, warning)
+
+
+def _title(member: Member) -> str:
+    return "a client" if member.stage == CLIENT else f"a replica of stage {member.stage}"

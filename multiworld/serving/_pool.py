@@ -1,0 +1,173 @@
+"""A caller's view of the next stage: where to send each request, and what to do when it is lost."""
+
+import asyncio
+import collections
+import dataclasses
+import itertools
+import random
+from collections.abc import Callable
+from typing import Any
+
+from multiworld.serving._edge import FAILURES, Edge, Say, Status, unexpected
+from multiworld.serving._errors import GivenUpError
+
+TRIES = 3
+
+# A request can also kill a replica before the function sees it, as by filling its memory.
+_LOSSES_PER_TRY = 4
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Request:
+    number: int
+    payload: Any
+    answer: asyncio.Future[Any]
+    replica: "_Replica | None" = None
+    losses: int = 0
+    tries: int = 0  # The losses that it may have caused.
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class _Replica:
+    edge: Edge
+    status: Status = dataclasses.field(default_factory=Status)
+    requests: dict[int, _Request] = dataclasses.field(default_factory=dict)
+    running: int | None = None
+    last_used: float = dataclasses.field(default_factory=random.random)  # Callers start apart.
+
+    def has_room(self) -> bool:
+        window, _, missing, draining = self.status
+        return len(self.requests) < window and missing is None and not draining
+
+    def load(self) -> tuple[int, float]:
+        return len(self.requests) + self.status.others, self.last_used
+
+
+class Pool:
+    """The replicas of one stage that this member has an edge to.
+
+    `on_change` is called when `missing` may have changed.
+    """
+
+    def __init__(self, stage: int, tries: int, on_change: Callable[[], None] | None = None) -> None:
+        self._stage = stage
+        self._tries = tries
+        self._on_change = on_change
+        self._replicas: list[_Replica] = []
+        self._waiting: collections.OrderedDict[int, _Request] = collections.OrderedDict()
+        self._numbers = itertools.count()
+        self._turns = itertools.count(1)
+
+    @property
+    def missing(self) -> int | None:
+        """The stage, from this one on, that stops requests because it has no replica."""
+        statuses = [each.status for each in self._replicas]
+        gaps = [status.missing for status in statuses if status.window and not status.draining]
+        return None if None in gaps else max(filter(None, gaps), default=self._stage)
+
+    async def call(self, payload: Any) -> Any:
+        """Waits for as long as it takes. Cancelling it cancels the request at every later stage."""
+        answer = asyncio.get_running_loop().create_future()
+        request = _Request(next(self._numbers), payload, answer)
+        self._waiting[request.number] = request
+        self._dispatch()
+        try:
+            return await answer
+        except asyncio.CancelledError:
+            self._waiting.pop(request.number, None)
+            if request.replica is not None:
+                request.replica.edge.post(Say.CANCEL, request.number)
+            raise
+
+    def fail_waiting(self, error: Callable[[], Exception]) -> None:
+        while self._waiting:
+            _settle(self._waiting.popitem()[1], error=error())
+
+    async def attend(self, edge: Edge) -> None:
+        replica = _Replica(edge)
+        self._replicas.append(replica)
+        cause: Exception | None = None
+        try:
+            while replica.requests or not replica.status.draining:
+                self._hear(replica, await edge.recv())
+                self._dispatch()
+        except Exception as error:
+            cause = error
+            raise
+        finally:
+            self._replicas.remove(replica)
+            for request in reversed(replica.requests.values()):
+                self._take_back(request, replica, cause)
+            self._dispatch()
+            self._changed()
+
+    def _dispatch(self) -> None:
+        while self._waiting and (free := [each for each in self._replicas if each.has_room()]):
+            replica = min(free, key=_Replica.load)
+            _, request = self._waiting.popitem(last=False)
+            request.replica, replica.last_used = replica, next(self._turns)
+            replica.requests[request.number] = request
+            replica.edge.spawn(self._send(replica, request))
+
+    async def _send(self, replica: _Replica, request: _Request) -> None:
+        try:
+            await replica.edge.send(Say.CALL, request.number, request.losses > 0, request.payload)
+        except Exception as unfit:
+            _settle(replica.requests.pop(request.number, None), error=unfit)
+            self._dispatch()
+
+    def _hear(self, replica: _Replica, message: Any) -> None:
+        match message:
+            case (Say.RESULT, int(number), payload):
+                _settle(replica.requests.pop(number, None), payload)
+            case (Say.FAILURE, int(number), str(kind), str(text), int(stage)):
+                error = FAILURES[kind](text, stage)
+                _settle(replica.requests.pop(number, None), error=error)
+            case (Say.DROPPED, int(number)):
+                replica.requests.pop(number, None)
+            case (Say.RUNNING, int() | None as number):
+                replica.running = number
+                replica.edge.post(Say.NOTED)
+            case (Say.STATUS, int(window), int(others), int() | None as missing, bool(draining)):
+                replica.status = Status(window, others, missing, draining)
+                self._changed()
+            case _:
+                raise unexpected(message)
+
+    def _take_back(self, request: _Request, replica: _Replica, cause: Exception | None) -> None:
+        """Requests that are lost together are retried together, and only one may be the killer.
+
+        So a replica says when it runs one that was lost before, and the others are not charged. It
+        does not for a first try, which keeps that cost away from ordinary traffic.
+        """
+        request.replica = None
+        if request.answer.done():
+            return
+        if cause is not None:
+            request.tries += request.losses == 0 or replica.running == request.number
+            request.losses += 1
+        if request.tries < self._tries and request.losses < _LOSSES_PER_TRY * self._tries:
+            self._waiting[request.number] = request
+            self._waiting.move_to_end(request.number, last=False)
+            return
+        text = (
+            f"the request was given up after {request.losses} tries: each time, the replica of"
+            f" stage {self._stage} that had it was lost. The last time, {cause}"
+        )
+        _settle(request, error=GivenUpError(text, self._stage))
+
+    def _changed(self) -> None:
+        if self._on_change is not None:
+            self._on_change()
+
+
+def _settle(request: _Request | None, result: Any = None, error: Exception | None = None) -> None:
+    if request is None:
+        return
+    request.replica = None
+    if request.answer.done():
+        return
+    if error is None:
+        request.answer.set_result(result)
+    else:
+        request.answer.set_exception(error)

@@ -1,0 +1,156 @@
+"""The life of a worker: from its arguments, through its two threads, to its drain."""
+
+import asyncio
+import contextlib
+import inspect
+import signal
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from multiworld.serving import _checks
+from multiworld.serving._neighbours import Neighbours
+from multiworld.serving._pool import TRIES
+from multiworld.serving._replica import Replica
+from multiworld.serving._roster import Member
+from multiworld.serving._runner import Runner
+
+_WINDOW_PER_STAGE = 8
+
+
+def serve(
+    name: str,
+    fn: Callable[[Any], Any],
+    store: str | dist.Store,
+    *,
+    stage: int = 0,
+    stages: int = 1,
+    max_pending: int | None = None,
+    tries: int = TRIES,
+    drain_timeout: float | timedelta = 30.0,
+    **options: Any,
+) -> None:
+    """Runs one replica of one stage of the pipeline `name`, until SIGTERM has drained it.
+
+    `fn` maps a payload to a payload, on this thread, one request at a time. It may run more than
+    once for a request, here or in another replica. The tensors that it returns must stay unchanged
+    afterwards, since they may be sent again.
+
+    Args:
+        store: Where the members meet, in any of the forms of `create_world`. No worker hosts it.
+        stage: This replica's stage, from 0.
+        stages: How many the pipeline has.
+        max_pending: How many unanswered requests each caller may have here or beyond. The default
+            is 8 for this stage and for each later one.
+        tries: How many replicas of the next stage a request may be lost with before it is given up.
+        drain_timeout: How long a drain may take. What is unanswered by then is retried elsewhere.
+        **options: As for `create_world`, such as `heartbeat_timeout`, `secret` and `device`.
+    """
+    if not callable(fn) or inspect.iscoroutinefunction(fn):
+        raise TypeError(f"fn must be a plain function from payload to payload, not {fn!r}")
+    if _checks.integer("stage", stage, 0) >= _checks.integer("stages", stages, 1):
+        raise ValueError(f"stage must be below stages, which is {stages}, not {stage}")
+    window = _WINDOW_PER_STAGE * (stages - stage) if max_pending is None else max_pending
+    window = _checks.integer("max_pending", window, 1)
+    patience = _checks.seconds("drain_timeout", drain_timeout)
+    options = _checks.edge_options(options)
+    # Given to an edge, a device would start NCCL there even if only CPU tensors cross it.
+    stream = _stream_on(options.pop("device", None))
+
+    runner = Runner(fn, stage)
+    replica = Replica(runner, stage, stages, window, _checks.integer("tries", tries, 1))
+    neighbours = Neighbours(
+        _checks.name(name),
+        store,
+        Member.new(stage, stages),
+        options,
+        attend_caller=replica.attend,
+        attend_replica=replica.next_stage.attend if replica.next_stage else None,
+    )
+    drain, quit_now = _Flag(), _Flag()
+
+    async def live() -> None:
+        await drain.wait()
+        neighbours.attend_caller = None
+        await asyncio.wait([asyncio.create_task(replica.drain())], timeout=patience)
+
+    async def run_edges() -> None:
+        if stream is not None:
+            torch.cuda.set_stream(stream)
+        await neighbours.open()
+        try:
+            endings = [asyncio.create_task(live()), asyncio.create_task(quit_now.wait())]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await neighbours.close()
+
+    with _on_sigterm(drain.set), _loop_beside(run_edges(), then=runner.stop):
+        try:
+            runner.work()
+        finally:
+            quit_now.set()
+
+
+@contextlib.contextmanager
+def _loop_beside(main: Coroutine[Any, Any, None], then: Callable[[], None]) -> Iterator[None]:
+    """Runs `main` on another thread. The end of the block waits for it, and raises its error."""
+    errors: list[BaseException] = []
+
+    def run() -> None:
+        try:
+            asyncio.run(main)
+        except BaseException as error:
+            errors.append(error)
+        then()
+
+    thread = threading.Thread(target=run, name="mw-serve", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+    if errors:
+        raise errors[0]
+
+
+class _Flag:
+    """Any thread, or a signal handler, sets it for one event loop, which need not exist yet."""
+
+    def __init__(self) -> None:
+        self._set = False
+        self._wake: Callable[[], object] = lambda: None
+
+    def set(self) -> None:
+        self._set = True
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._wake()
+
+    async def wait(self) -> None:
+        loop, event = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.call_soon_threadsafe(event.set)
+        if not self._set:
+            await event.wait()
+
+
+@contextlib.contextmanager
+def _on_sigterm(action: Callable[[], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
+
+
+def _stream_on(device: Any) -> torch.cuda.Stream | None:
+    """The stream that `fn` will work on. CUDA tensors are received and sent on it too."""
+    if device is None:
+        return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    on_gpu = isinstance(device, int) or torch.device(device).type == "cuda"
+    return torch.cuda.current_stream(device) if on_gpu else None

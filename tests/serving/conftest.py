@@ -1,0 +1,102 @@
+import asyncio
+import contextlib
+import itertools
+import os
+
+import pytest
+import torch
+
+from multiworld._cli import store as store_command
+from multiworld.serving import Client, serve
+
+from harness import PATIENCE, Flags, free_address
+
+
+def sign(payload):
+    """A stage that adds one to a tensor, and its process id to a list."""
+    tensor, path = payload
+    return tensor + 1, [*path, os.getpid()]
+
+
+class Pipeline:
+    sign = staticmethod(sign)
+
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.store = free_address()
+        self.stages = 1
+        self.options = {}
+
+    def start_store(self, after=None):
+        """Runs `multiworld store`, at once or when the flag `after` is set."""
+
+        def main():
+            if after:
+                after.wait()
+            store_command.serve(self.store)
+
+        return self.cluster.start(main)
+
+    def add(self, stage=0, fn=sign, *, held=False, **options):
+        """Starts a worker. One that is `held` waits for its `release()`."""
+        options = {"stage": stage, "stages": self.stages} | self.options | options
+        released = Flags()
+
+        def main():
+            released.wait()
+            serve("p", fn, self.store, **options)
+
+        worker = self.cluster.start(main)
+        worker.release = released.set
+        if not held:
+            worker.release()
+        return worker
+
+    @staticmethod
+    def signal(worker, number):
+        """Unlike `Member.signal`, this works in a process that is not the worker's parent."""
+        os.kill(worker.process.pid, number)
+
+    def run(self, main, **options):
+        """Runs `main(client)` in a process of its own, so that this one starts no threads."""
+
+        async def with_client():
+            async with self.client(**options) as client:
+                return await main(client)
+
+        return self.cluster.start(lambda: asyncio.run(with_client())).result()
+
+    def client(self, **options):
+        return Client("p", self.store, **{"timeout": PATIENCE / 2} | self.options | options)
+
+    async def path_of(self, client, number=0, **options):
+        """Makes a call through stages that `sign`, and returns who served it."""
+        sent = torch.full((number % 7 * 1000,), number)
+        tensor, path = await client.call((sent, []), **options)
+        assert torch.equal(tensor, sent + self.stages)
+        return path
+
+    @contextlib.asynccontextmanager
+    async def traffic(self, client, callers=8):
+        """Calls without pause, and all calls must succeed. Gives a way to await workers' part."""
+        numbers, seen, going = itertools.count(), set(), True
+
+        async def call():
+            while going:
+                seen.update(await self.path_of(client, next(numbers)))
+
+        async def served_by(*workers):
+            seen.clear()
+            while not seen >= {worker.process.pid for worker in workers}:
+                await asyncio.wait([calls], timeout=0.005)
+                assert not calls.done(), calls.result()
+
+        calls = asyncio.gather(*(call() for _ in range(callers)))
+        yield lambda *workers: asyncio.wait_for(served_by(*workers), PATIENCE / 2)
+        going = False
+        await calls
+
+
+@pytest.fixture
+def pipeline(cluster):
+    return Pipeline(cluster)

@@ -1,0 +1,266 @@
+"""Healthy pipelines: meeting, routing, back-pressure, errors and deadlines."""
+
+import asyncio
+import collections
+import functools
+import os
+import pickle
+import threading
+import time
+
+import pytest
+import torch
+
+import multiworld as mw
+from multiworld.serving import Client, DeadlineError, ServingError, StageError, serve
+
+from harness import Flags, client_of, free_address
+
+
+async def all_of(pipeline, client, *workers):
+    async with pipeline.traffic(client) as served_by:
+        await served_by(*workers)
+
+
+@pytest.mark.parametrize("store", ["file", "last"])
+def test_members_start_in_any_order(pipeline, tmp_path, store):
+    pipeline.stages = 3
+    if store == "file":
+        pipeline.store = f"file://{tmp_path}/store"
+    workers = [pipeline.add(stage, held=stage != 2) for stage in (2, 0, 1)]
+    calling = Flags()
+    if store == "last":
+        pipeline.start_store(after=calling)
+
+    async def main(client):
+        call = asyncio.create_task(pipeline.path_of(client))
+        calling.set()
+        for worker in workers[1:]:
+            assert not (await asyncio.wait([call], timeout=0.1))[0]
+            worker.release()
+        return await call
+
+    assert pipeline.run(main) == [workers[index].process.pid for index in (1, 2, 0)]
+
+
+def test_a_pipeline_in_one_process_with_the_callers_thread_settings(pipeline):
+    store = torch.distributed.HashStore()
+    pipeline.store = store
+
+    def worker(stage):
+        with torch.no_grad():
+            serve("p", lambda seen: [*seen, torch.is_grad_enabled()], store, stage=stage, stages=2)
+
+    async def main(client):
+        for stage in range(2):
+            threading.Thread(target=worker, args=(stage,), daemon=True).start()
+        return await client.call([]), mw.worlds()
+
+    assert pipeline.run(main) == ([False, False], [])
+
+
+def test_an_error_goes_to_its_caller_and_breaks_nothing(pipeline):
+    pipeline.stages = 3
+    pipeline.start_store()
+
+    def moody(stage, payload):
+        if payload == ("raise", stage):
+            raise KeyError("no such word \udc80")
+        return {object()} if payload == ("unfit", stage) else payload
+
+    for stage in range(3):
+        pipeline.add(stage, functools.partial(moody, stage))
+
+    async def main(client):
+        payloads = [(kind, stage) for kind in ("raise", "unfit", "fine") for stage in range(3)]
+        calls = map(client.call, [*payloads, {1}, None])
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        for stage in range(3):
+            raised, unfit, fine = outcomes[stage:9:3]
+            assert type(raised) is type(unfit) is StageError
+            assert raised.stage == unfit.stage == pickle.loads(pickle.dumps(raised)).stage == stage
+            assert str(raised).startswith(f"stage {stage} raised KeyError: 'no such word")
+            assert "in moody" in str(raised)
+            assert "cannot hold a set" in str(unfit)
+            assert fine == ("fine", stage)
+        assert isinstance(outcomes[9], TypeError)
+        assert outcomes[10] is None
+
+    pipeline.run(main)
+
+
+@pytest.mark.parametrize("absent", [0, 1, 2])
+def test_calls_wait_for_a_stage_and_the_deadline_names_it(pipeline, absent):
+    pipeline.stages = 3
+    pipeline.start_store()
+    workers = [pipeline.add(stage, held=stage == absent) for stage in range(3)]
+
+    async def main(client):
+        patient = asyncio.create_task(pipeline.path_of(client))
+        while True:  # The earlier stages may be still starting.
+            with pytest.raises(DeadlineError, match=r"within 0.1 s: stage \d has no") as caught:
+                await client.call(None, timeout=0.1)
+            assert isinstance(caught.value, TimeoutError)
+            assert caught.value.stage <= absent
+            if caught.value.stage == absent:
+                break
+        workers[absent].release()
+        return await patient
+
+    assert pipeline.run(main) == [worker.process.pid for worker in workers]
+
+
+def test_requests_avoid_a_replica_that_is_busy_even_with_another_clients_work(pipeline):
+    pipeline.start_store()
+    stuck, let_go = Flags(), Flags()
+
+    def stage(payload):
+        if payload == os.getpid():
+            stuck.set()
+            let_go.wait()
+        return os.getpid() if isinstance(payload, int) else pipeline.sign(payload)
+
+    busy, free = workers = [pipeline.add(0, stage) for _ in range(2)]
+
+    async def main(client):
+        async with pipeline.client() as other:
+            await all_of(pipeline, client, *workers)
+            await all_of(pipeline, other, *workers)
+            await asyncio.sleep(0.1)
+            hogs = [asyncio.create_task(other.call(busy.process.pid)) for _ in range(2)]
+            while not stuck.is_set():
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.2)  # For the news of it.
+            served = [await each.call(0) for each in [client] * 10 + [other] * 10]
+            let_go.set()
+            await asyncio.gather(*hogs)
+            return set(served)
+
+    assert pipeline.run(main) == {free.process.pid}
+
+
+def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline):
+    pipeline.start_store()
+    let_go = Flags()
+
+    def slow(payload):
+        let_go.wait()
+        return "slow"
+
+    pipeline.add(0, lambda payload: payload and slow(payload), max_pending=3)
+    newcomer = pipeline.add(0, lambda payload: "new", held=True)
+
+    async def main(client):
+        await client.call(None)
+        calls = [asyncio.create_task(client.call(True)) for _ in range(50)]
+        await asyncio.sleep(0.05)
+        newcomer.release()
+        await asyncio.gather(*calls[3:])
+        let_go.set()
+        return collections.Counter(await asyncio.gather(*calls))
+
+    assert pipeline.run(main) == {"slow": 3, "new": 47}
+
+
+def test_a_call_that_is_given_up_by_its_caller_is_not_run_and_frees_its_place(pipeline):
+    pipeline.stages = 2
+    pipeline.start_store()
+    let_go, ran = Flags(), []
+
+    def last(payload):
+        if payload == "block":
+            let_go.wait()
+        ran.append(payload)
+        return list(ran)
+
+    pipeline.add(0, lambda payload: payload, max_pending=5)
+    pipeline.add(1, last, max_pending=4)
+
+    async def main(client):
+        await client.call("first")
+        blocked = asyncio.create_task(client.call("block"))
+        for _ in range(3):
+            late = [client.call("late", timeout=0.05) for _ in range(6)]
+            for error in await asyncio.gather(*late, return_exceptions=True):
+                assert isinstance(error, DeadlineError)
+                assert str(error).endswith("its replicas are busy")
+        await asyncio.sleep(0.3)  # For the cancellations to arrive.
+        let_go.set()
+        await blocked
+        return await client.call("last")
+
+    assert pipeline.run(main) == ["first", "block", "last"]
+
+
+def test_closing_a_client_ends_its_calls(pipeline):
+    pipeline.start_store()
+    pipeline.add(0, time.sleep, max_pending=1)
+
+    async def main(_):
+        async with pipeline.client() as client:
+            await client.call(0)
+            calls = [asyncio.create_task(client.call(1)) for _ in range(2)]
+            await asyncio.sleep(0.05)
+        for call in calls:
+            with pytest.raises(ServingError, match="closed during the call"):
+                await call
+        with pytest.raises(RuntimeError, match="inside its `async with`"):
+            await client.call(0)
+
+    pipeline.run(main)
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "reason"),
+    [("no store", "no store answers"), ("secret", "secret"), ("format", "not in format 1")],
+)
+def test_the_deadline_says_what_keeps_replicas_away(pipeline, obstacle, reason):
+    if obstacle != "no store":
+        pipeline.start_store()
+    if obstacle == "secret":
+        pipeline.add(secret="another")
+
+    async def main(_):
+        if obstacle == "format":
+            client_of(pipeline.store).set("multiworld/serving/p", '{"format": 2}')
+        async with pipeline.client() as client:
+            for _ in range(200):
+                with pytest.raises(DeadlineError) as caught:
+                    await client.call(None, timeout=0.1)
+                if reason in str(caught.value):
+                    return True
+        return str(caught.value)
+
+    assert pipeline.run(main) is True
+
+
+def test_bad_arguments_are_named(cluster):
+    async def coroutine(payload):
+        return payload
+
+    async def enter(client):
+        async with client:
+            pytest.fail("it opened")
+
+    def main():
+        nowhere = free_address()
+        for arguments, kind, text in [
+            ({"fn": None}, TypeError, "fn must be"),
+            ({"fn": coroutine}, TypeError, "plain function"),
+            ({"stage": 1}, ValueError, "below stages"),
+            ({"stage": "0"}, TypeError, "stage must be an integer"),
+            ({"max_pending": 0}, ValueError, "max_pending"),
+            ({"name": "n" * 201}, ValueError, "200 bytes"),
+            ({"store": "nowhere"}, ValueError, "store must be"),
+            ({"heartbeat_timeout": 0}, ValueError, "heartbeat_timeout"),
+            ({"timeout": 1}, TypeError, "set by its Client"),
+            ({"colour": 1}, TypeError, "colour"),
+        ]:
+            with pytest.raises(kind, match=text):
+                serve(**{"name": "p", "fn": abs, "store": nowhere} | arguments)
+        with pytest.raises(ValueError, match="timeout must be positive"):
+            Client("p", nowhere, timeout=0)
+        with pytest.raises(TypeError, match="store must be"):
+            asyncio.run(enter(Client("p", 5)))
+
+    cluster.start(main).result()
