@@ -14,6 +14,16 @@ void releasingGil(const std::function<void()>& wait) {
   wait();
 }
 
+// Before 2.14, torch's split_group deep-copies a backend's options, which its own base class
+// cannot.
+struct CopyableOptions : c10d::Backend::Options {
+  explicit CopyableOptions(const Options& options) : Options(options) {}
+};
+
+auto copyOf(const c10d::Backend::Options& options) {
+  return c10::make_intrusive<CopyableOptions>(options);
+}
+
 void bindNccl(py::module_& module) {
   module.def("load_nccl", [] {
     const nccl::Nccl& library = nccl::Nccl::get();
@@ -43,11 +53,16 @@ void bindBackend(py::module_& module) {
   bindAddresses(module);
 
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
+  py::class_<CopyableOptions, c10::intrusive_ptr<CopyableOptions>>(module, "BackendOptions",
+                                                                   base.attr("Options"))
+      .def("__deepcopy__",
+           [](const CopyableOptions& options, py::handle /*memo*/) { return copyOf(options); });
   py::class_<ProcessGroupMultiWorld, c10::intrusive_ptr<ProcessGroupMultiWorld>>(
       module, "ProcessGroupMultiWorld", base)
       .def(py::init<std::shared_ptr<World>>())
       .def_property_readonly("world", &ProcessGroupMultiWorld::world)
-      .def_property_readonly("options", &ProcessGroupMultiWorld::getBackendOptions)
+      .def_property_readonly("options",
+                             [](Group& group) { return copyOf(*group.getBackendOptions()); })
       .def("get_error", &ProcessGroupMultiWorld::getError)
       .def("_set_default_timeout", &ProcessGroupMultiWorld::setTimeout)
       .def_property_readonly("device", [](Group& group) { return group.dispatcher().device(); })

@@ -1,5 +1,6 @@
 """Devices, libraries and arguments that must be refused before NCCL sees them."""
 
+import copy
 import os
 import threading
 
@@ -174,6 +175,25 @@ def test_an_eager_connection_and_the_groups_after_it(gpus):
         works(mw.world_of())
 
     gpus.run_ranks(main, 3)
+
+
+def test_a_split_of_a_group_with_a_device(gpus):
+    """With device_id=, this is how a DeviceMesh of several dimensions makes its groups."""
+    address = free_address()
+
+    def main(rank, gpu):
+        dist.init_process_group("multiworld", f"tcp://{address}", rank=rank, world_size=4)
+        whole, device = dist.group.WORLD, torch.device("cuda", gpu.device)
+        (backend := whole._get_backend(device)).eager_connect_single_device(device)
+        for ranks in ([rank & 2, rank | 1], [rank & 1, rank | 2]):
+            # What dist.split_group does, which from 2.13 on needs a real accelerator.
+            options = copy.deepcopy(backend.options)
+            part = whole.split_group(ranks, opts=options, group_name=str(ranks))
+            works(mw.world_of(part))
+        dist.barrier(mw.create_world("end", rank, 4, address).group)
+        assert gpu["communicators_made"] == 3
+
+    gpus.run_ranks(main, 4)
 
 
 def test_a_member_that_never_connects_may_leave(gpus):
