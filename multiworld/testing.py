@@ -8,6 +8,7 @@ from collections.abc import Callable as _Callable
 import torch.distributed as _dist
 
 from multiworld import _create, _errors, _options, _registry
+from multiworld._torch_private import threads as _threads
 from multiworld._world import World as _World
 
 __all__ = ["run_ranks"]
@@ -34,6 +35,7 @@ def run_ranks(
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}")
     size = _options.integer("size", size, lowest=1)
+    _threads.prepare_for_dtensors()
     store, run = _dist.HashStore(), next(_runs)
     scopes = [f"[{run}.{rank}]" for rank in range(size)]
     results: dict[int, _T] = {}

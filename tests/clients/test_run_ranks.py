@@ -2,16 +2,19 @@
 
 import os
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from torch.distributed.tensor import DTensor
 
 import multiworld as mw
 
-from harness import Flags, broken_by, resources
+from clients.settings import forked
+from harness import Flags, broken_by, resources, until
 
 
 def test_results_come_by_rank_and_objects_travel():
@@ -53,6 +56,17 @@ def test_a_rank_that_returns_has_left():
         return None if world.rank else broken_by(dist.barrier, world.group).cause
 
     assert mw.testing.run_ranks(member, 2) == ["left", None]
+
+
+@forked
+def test_backward_works_after_the_ranks_have_used_dtensors():
+    def member(world):
+        return (DTensor.from_local(torch.ones(1), world.mesh("cpu")) * 2).to_local().item()
+
+    assert mw.testing.run_ranks(member, 2) == [2, 2]
+    until(lambda: not any(each.name.startswith("rank") for each in threading.enumerate()))
+    (weight := torch.ones(1, requires_grad=True)).backward()
+    assert weight.grad == 1
 
 
 def test_bad_arguments():

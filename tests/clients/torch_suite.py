@@ -57,6 +57,7 @@ def choose(pattern):
 
 
 def play(backend, module, name, rank, size, folder):
+    torch.set_num_threads(1)  # Or autograd's threads race to renew torch's pool after the fork.
     os.environ.update(BACKEND=backend, WORLD_SIZE=str(size), TEMP_DIR=str(folder))
     sys.modules[SUITE], module.INIT_METHOD = module, f"file://{folder}/second_store"
     if not name.startswith(TOLD_IT_IS_GLOO):
