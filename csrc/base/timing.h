@@ -50,9 +50,12 @@ inline constexpr Duration kExitPatience = 2s;
 inline constexpr Duration kShortestStorePause = 200us;
 inline constexpr Duration kLongestStorePause = 200ms;
 
-// A TCPStore answers from a thread of its own. Whatever accepts a connection and then says nothing
-// for this long is some other program, or frozen.
-inline constexpr Duration kStorePatience = 3s;
+// Whatever accepts a connection and then says nothing for this long is no TCPStore, or is frozen.
+// A TCPStore stops to look up each new client's name, and resolvers try twice, for 5 s each.
+inline constexpr Duration kStorePatience = 12s;
+
+// A store that has answered this recently is taken to be there still.
+inline constexpr Duration kStoreTrust = 100ms;
 
 // Another rank 0 may be just starting or stopping a store on the port, so it is called busy only
 // once it has been unusable for this long.

@@ -4,7 +4,6 @@
 
 #include <array>
 
-#include "base/crypto.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "base/wire.h"
@@ -19,6 +18,10 @@ constexpr uint8_t kCompareSet = 2;
 constexpr uint8_t kDeleteKey = 8;
 constexpr uint8_t kPing = 13;
 constexpr uint32_t kValidationMagic = 0x3C85F7CE;
+
+// Any four bytes come back from a ping. These also end a line and an HTTP request, so that most
+// other servers give themselves away at once.
+constexpr std::string_view kNonce = "\r\n\r\n";
 
 constexpr size_t kLongestValue = 8 * kMiB;
 
@@ -70,9 +73,8 @@ void TcpStoreClient::connect() {
     socket_.reset();
   }
   if (!socket_) throwAbsent();
-  const auto nonce = static_cast<uint32_t>(randomId());
-  send(encode(kValidate, kValidationMagic, kPing, nonce));
-  if (receive(sizeof nonce) != encode(nonce)) throwForeign();
+  send(encode(kValidate, kValidationMagic, kPing).append(kNonce));
+  if (receive(kNonce.size()) != kNonce) throwForeign();
 }
 
 std::string TcpStoreClient::compareSet(const std::string& key, std::string_view expected,
@@ -86,7 +88,7 @@ std::string TcpStoreClient::compareSet(const std::string& key, std::string_view 
 
 void TcpStoreClient::send(std::string_view request) {
   while (!request.empty()) {
-    if (!await(POLLOUT, deadlineIn(kStorePatience))) throwForeign();
+    if (!await(POLLOUT, deadlineIn(kStorePatience))) throwSilent();
     const Moved sent = sendSome(socket_, std::array{std::as_bytes(std::span(request))});
     if (!sent) throwAbsent();
     request.remove_prefix(*sent);
@@ -96,7 +98,7 @@ void TcpStoreClient::send(std::string_view request) {
 std::string TcpStoreClient::receive(size_t count) {
   std::string reply(count, '\0');
   for (Bytes unread = std::as_writable_bytes(std::span(reply)); !unread.empty();) {
-    if (!await(POLLIN, deadlineIn(kStorePatience))) throwForeign();
+    if (!await(POLLIN, deadlineIn(kStorePatience))) throwSilent();
     const Moved got = receiveSome(socket_, unread);
     if (!got) throwAbsent();
     unread = unread.subspan(*got);
@@ -116,8 +118,14 @@ void TcpStoreClient::throwAbsent() {
 
 void TcpStoreClient::throwForeign() {
   socket_.reset();
-  throw JoinError(concat("the port at ", address(),
-                         " is in use by a program that is not a TCPStore, or is frozen"));
+  throw JoinError(
+      concat("the port at ", address(), " is in use by a program that is not a TCPStore"));
+}
+
+void TcpStoreClient::throwSilent() {
+  socket_.reset();
+  throw Silent(concat("the port at ", address(),
+                      " is in use by a program that is not a TCPStore, or is frozen"));
 }
 
 }  // namespace multiworld::control

@@ -25,6 +25,11 @@ class TcpStoreClient : public Store {
     using std::runtime_error::runtime_error;
   };
 
+  // What listens there says nothing: it is slow, frozen, or some other program.
+  struct Silent : std::runtime_error {
+    using std::runtime_error::runtime_error;
+  };
+
   TcpStoreClient(std::string host, uint16_t port) : host_(std::move(host)), port_(port) {}
 
   std::string read(const std::string& key) override;
@@ -49,6 +54,7 @@ class TcpStoreClient : public Store {
   bool await(int16_t events, Time deadline) const;
   [[noreturn]] void throwAbsent();
   [[noreturn]] void throwForeign();
+  [[noreturn]] void throwSilent();
 
   const std::string host_;
   const uint16_t port_;

@@ -38,8 +38,7 @@ SharedMemory SharedMemory::map(const Fd& file, size_t size) {
       std::cmp_not_equal(status.st_size, size)) {
     throw ProtocolError("the shared memory did not arrive, or is not sealed at the agreed size");
   }
-  void* start =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file.get(), 0);
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (start == MAP_FAILED) throwErrno("map shared memory");
   madvise(start, size, MADV_DONTFORK);
   SharedMemory memory;

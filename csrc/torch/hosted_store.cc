@@ -67,6 +67,9 @@ std::string HostedStore::read(const std::string& key) {
   } catch (const Absent&) {
     takeServer(true);
     return TcpStoreClient::read(key);
+  } catch (const Silent& silent) {
+    if (server_) throw;
+    throw JoinError(silent.what());  // The others wait on, but this member would have hosted it.
   }
 }
 

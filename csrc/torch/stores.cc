@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "base/timing.h"
 #include "control/tcp_store_client.h"
 #include "io/address.h"
 #include "torch/hosted_store.h"
@@ -17,14 +18,10 @@ namespace {
 // A store that the user or torch made. It cannot reconnect, so its failures are final.
 class GivenStore final : public control::Store {
  public:
-  GivenStore(c10::intrusive_ptr<c10d::Store> store, const c10d::TCPStore* server, bool isFile)
+  GivenStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* server, bool isFile)
       : store_(std::move(store)), server_(server), isFile_(isFile) {}
 
-  std::string read(const std::string& key) override {
-    const std::string none(control::kNoValue);
-    std::string value = orFail([&] { return store_->compareSet(key, none, none); });
-    return value == none ? std::string() : value;
-  }
+  std::string read(const std::string& key) override { return readFrom(*store_, key); }
 
   void replace(const std::string& key, const std::string& expected,
                const std::string& desired) override {
@@ -34,20 +31,27 @@ class GivenStore final : public control::Store {
   void erase(const std::string& key) override { store_->deleteKey(key); }
 
   bool isReachable() override {
-    return server_ == nullptr ||
+    return server_ == nullptr || Clock::now() < answered_ + kStoreTrust ||
            control::TcpStoreClient(server_->getHost(), server_->getPort()).isReachable();
   }
 
   bool isStandalone() override {
-    return isFile_ ||
-           (server_ != nullptr &&
-            control::TcpStoreClient(server_->getHost(), server_->getPort()).isStandalone());
+    return isFile_ || (server_ != nullptr &&
+                       !readFrom(*server_, std::string(control::kStandaloneKey)).empty());
   }
 
  private:
-  static std::string orFail(const auto& call) {
+  std::string readFrom(c10d::Store& store, const std::string& key) {
+    const std::string none(control::kNoValue);
+    std::string value = orFail([&] { return store.compareSet(key, none, none); });
+    return value == none ? std::string() : value;
+  }
+
+  std::string orFail(const auto& call) {
     try {
-      return call();
+      std::string answer = call();
+      answered_ = Clock::now();
+      return answer;
     } catch (const c10::Error& error) {
       throw JoinError(concat("its store failed: ", error.what_without_backtrace()));
     } catch (const std::exception& error) {
@@ -56,8 +60,9 @@ class GivenStore final : public control::Store {
   }
 
   const c10::intrusive_ptr<c10d::Store> store_;
-  const c10d::TCPStore* const server_;  // What store_ comes down to, if that is a TCPStore.
+  c10d::TCPStore* const server_;  // What store_ comes down to, if that is a TCPStore.
   const bool isFile_;
+  Time answered_;
 };
 
 std::string ipTowardsStore(const std::string& host) {
@@ -68,11 +73,11 @@ std::string ipTowardsStore(const std::string& host) {
 }  // namespace
 
 MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface) {
-  const c10d::Store* base = store.get();
+  c10d::Store* base = store.get();
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
-  const auto* server = dynamic_cast<const c10d::TCPStore*>(base);
+  auto* server = dynamic_cast<c10d::TCPStore*>(base);
   const bool isFile = dynamic_cast<const c10d::FileStore*>(base) != nullptr;
   MeetingPoint point{std::make_shared<GivenStore>(std::move(store), server, isFile), "127.0.0.1"};
   if (!interface.empty()) {

@@ -1,5 +1,6 @@
 """Joins that cannot succeed, and what they leave behind."""
 
+import http.server
 import os
 import re
 import resource
@@ -184,7 +185,10 @@ def test_another_release_is_named(cluster):
     assert cluster.start(main).result()
 
 
-@pytest.mark.parametrize("program", ["talks", "is silent", "hangs up", "only binds"])
+@pytest.mark.parametrize(
+    "program",
+    ["talks", pytest.param("is silent", marks=pytest.mark.slow), "hangs up", "only binds"],
+)
 def test_a_busy_port_is_named(cluster, program):
     port = free_port()
 
@@ -208,6 +212,24 @@ def test_a_busy_port_is_named(cluster, program):
     message = cluster.start(main).result()
     assert f"127.0.0.1:{port}" in message
     assert "in use" in message
+
+
+def test_a_web_server_on_the_port_is_not_mistaken_for_a_slow_store(cluster):
+    def main():
+        server = http.server.HTTPServer(("127.0.0.1", 0), http.server.BaseHTTPRequestHandler)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return join_error("w", 0, 2, f"127.0.0.1:{server.server_port}")
+
+    assert cluster.start(main).result().endswith("is not a TCPStore")
+
+
+def test_a_store_that_stalls_for_a_resolvers_timeout_fails_no_join(cluster):
+    address = cluster.start_store()
+    cluster.store.signal(signal.SIGSTOP)
+    members = cluster.start_ranks(lambda rank: works(mw.create_world("w", rank, 2, address)), 2)
+    time.sleep(5)
+    cluster.store.signal(signal.SIGCONT)
+    assert all(results(members))
 
 
 def test_a_name_is_taken_while_its_world_lives(cluster, tmp_path):
