@@ -40,7 +40,9 @@ def _found(
 ) -> World:
     # Ranks mean other members in other epochs, and one of those may still hold the plain name.
     name = _name_below(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
-    settings = dataclasses.replace(parent._settings, min_size=1, timeout=timeout)
+    settings = dataclasses.replace(
+        parent._settings, min_size=1, timeout=timeout, device=parent.device
+    )
 
     def give_up_with_parent() -> None:
         if error := epoch.ending():  # A dead member would never come.

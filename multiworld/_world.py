@@ -1,5 +1,7 @@
 """A process's membership of one world."""
 
+import math
+import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -119,17 +121,18 @@ class World:
         self._group.release()
 
     def synchronize(self, timeout: Seconds | None = None) -> None:
-        """Waits on the host for every operation that has been issued in this epoch.
+        """Waits on the host for every operation that this epoch, and its meshes, have issued.
 
         Raises:
             BrokenWorldError: The epoch is broken, so the outputs may be garbage.
             TimeoutError: `timeout` passed first. The operations go on.
         """
-        limit = wait_limit(timeout)
-        if not isinstance(self._backend, C.FakeBackend):
-            self._backend.synchronize(limit)
-        elif error := self.error:
-            raise error
+        deadline = time.monotonic() + (math.inf if timeout is None else seconds("timeout", timeout))
+        for world in [part for _, part in list(self._group.parts.values())] + [self]:
+            if not isinstance(world._backend, C.FakeBackend):
+                world._backend.synchronize(wait_limit(max(deadline - time.monotonic(), 1e-3)))
+            elif error := world.error:
+                raise error
 
     def stats(self) -> dict[str, Any]:
         """Counts for this epoch, and the transport to each peer that has been talked to."""

@@ -50,6 +50,10 @@ inline constexpr Duration kExitPatience = 2s;
 inline constexpr Duration kShortestStorePause = 200us;
 inline constexpr Duration kLongestStorePause = 200ms;
 
+// Once the record names a founder, the join goes on without the store, which is asked only in case
+// another has taken over.
+inline constexpr Duration kFormingStorePause = 10ms;
+
 // Whatever accepts a connection and then says nothing for this long is no TCPStore, or is frozen.
 // A TCPStore stops to look up each new client's name, and resolvers try twice, for 5 s each.
 inline constexpr Duration kStorePatience = 12s;

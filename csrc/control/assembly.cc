@@ -40,7 +40,7 @@ void Assembly::apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitte
 }
 
 void Assembly::enter(ViewPtr view, std::shared_ptr<Store> store) {
-  auto lock = plane_.loop.lock();
+  const auto lock = plane_.loop.lock();
   if (!post_) return;
   council_.seat(view);
   stepSoon();
@@ -54,10 +54,12 @@ void Assembly::enter(ViewPtr view, std::shared_ptr<Store> store) {
     });
   }
   // Until the record names them all, the death of the founder would look like that of the world.
-  if (view->charter.generation == seat_->card().id) {
-    directory.publish(std::move(view), 0);
-    directory.await(lock);
-  }
+  if (view->charter.generation == seat_->card().id) directory.publish(std::move(view), 0);
+}
+
+void Assembly::awaitRecord() {
+  auto lock = plane_.loop.lock();
+  if (directory_) directory_->await(lock);
 }
 
 ViewPtr Assembly::regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt) {

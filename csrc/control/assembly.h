@@ -32,6 +32,9 @@ class Assembly final : private Observer {
   // world keeps the one it has.
   void enter(ViewPtr view, std::shared_ptr<Store> store = nullptr);
 
+  // Gives the store a moment to take the view that this member has founded.
+  void awaitRecord();
+
   // Returns the view after `epoch`, or null if nothing has to change. Throws RegroupError, with a
   // clause that says why, or what `interrupt` throws.
   ViewPtr regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt);

@@ -23,8 +23,8 @@ struct Clerk::Desk {
       std::unique_lock turn(store.turn);
       if (outdated) store.replace(recordKey(world), *outdated, ownRecord);
       Report report{.bytes = store.read(recordKey(world))};
-      if (!standalone) standalone = store.isStandalone();
-      report.standalone = *standalone;
+      if (outdated && !standalone) standalone = store.isStandalone();
+      report.standalone = standalone.value_or(false);
       turn.unlock();
       report.record = Record::decode(report.bytes);
       // Members that do not answer count as dead, or a frozen one could hold a name for ever.
@@ -59,8 +59,10 @@ struct Clerk::Desk {
       const Report report = visit(*store, outdated);
       lock.lock();
       if (onReport) onReport(report);
+      const bool forming = report.record && report.record->state == Record::State::kForming;
       const Duration pause =
-          std::clamp((Clock::now() - start) / 10, kShortestStorePause, kLongestStorePause);
+          std::clamp((Clock::now() - start) / 10,
+                     forming ? kFormingStorePause : kShortestStorePause, kLongestStorePause);
       changed.wait_for(lock, pause, [this] { return !onReport || toReplace; });
     }
     const bool erase = withdraw && wrote;

@@ -20,8 +20,8 @@ class Clerk {
     bool fatal = false;
     std::string bytes{};  // Empty if there is no record.
     std::optional<Record> record{};
-    bool alive = false;  // The record is of a formed world, and one of its members answers.
-    bool standalone = false;
+    bool alive = false;       // The record is of a formed world, and one of its members answers.
+    bool standalone = false;  // Known once this member has tried to become the founder.
   };
 
   // `onReport` is called under the loop's lock after each read.

@@ -22,6 +22,11 @@ uint64_t hostId() {
   return id;
 }
 
+bool overcommitsNever() {
+  int policy = 0;
+  return !(std::ifstream("/proc/sys/vm/overcommit_memory") >> policy) || policy == 2;
+}
+
 int usableCores() {
   cpu_set_t cores;
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);

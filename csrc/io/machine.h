@@ -10,6 +10,9 @@ uint64_t hostId();
 // The cores that this process may run on.
 int usableCores();
 
+// Also true if that cannot be told.
+bool overcommitsNever();
+
 // Tells the core that this is a spin loop.
 inline void relaxCore() {
 #if defined(__x86_64__)

@@ -3,10 +3,12 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
 
 #include "base/error.h"
+#include "io/machine.h"
 
 namespace multiworld {
 
@@ -22,7 +24,11 @@ SharedMemory::~SharedMemory() {
 Fd SharedMemory::allocate(size_t size) {
   Fd file = Fd::open("create shared memory",
                      [] { return memfd_create("multiworld", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
-  while (fallocate(file.get(), 0, 0, static_cast<off_t>(size)) != 0) {
+  // Pages normally come when they are first touched, like any others. Where the kernel refuses to
+  // overcommit, one that it cannot give would be a SIGBUS, so there they are taken now.
+  static const bool strict = overcommitsNever();
+  const auto length = static_cast<off_t>(size);
+  while ((strict ? fallocate(file.get(), 0, 0, length) : ftruncate(file.get(), length)) != 0) {
     if (errno != EINTR) throwErrno("reserve shared memory");
   }
   if (fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL) != 0) {

@@ -8,8 +8,8 @@
 
 namespace multiworld {
 
-// A mapping of memory that has no name, so that a crash leaves nothing behind, and whose pages are
-// reserved and sealed, so that touching it never raises SIGBUS. Forked children do not get it.
+// A mapping of memory that has no name, so that a crash leaves nothing behind, and whose size is
+// sealed, so that touching it never raises SIGBUS. Forked children do not get it.
 class SharedMemory {
  public:
   SharedMemory() = default;

@@ -51,6 +51,7 @@ void World::join(const Options& options, std::shared_ptr<control::Store> store,
 
   const auto failure =
       tryEpoch(*view, claim.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
+  assembly_->awaitRecord();
   if (failure && !claim.isOpen()) throw JoinError(*failure);
   if (failure) goRounds(options.joinTimeout, interrupt);
 }
