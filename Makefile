@@ -23,6 +23,7 @@ test-cpp: $(CORE)/CMakeCache.txt
 	$(CORE)/tests/cpp/multiworld_tests --gtest_brief=1
 
 test-python: build $(VENV)/.tools
+	PYTHON=$(BIN)/python third_party/install_nccl.sh
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # For a machine with a GPU and no network: it uses that machine's Python and torch as they are.

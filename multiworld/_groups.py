@@ -32,7 +32,8 @@ class Group(abc.ABC):
         self.core = backend.world
         self._store = store
         self.founding = threading.Lock()  # Held while a part forms.
-        self.parts: dict[object, tuple[int, Any]] = {}  # Worlds, with the epoch that they are of.
+        # Worlds, with the epoch that they are of, by purpose and ranks.
+        self.parts: dict[tuple[str, tuple[int, ...]], tuple[int, Any]] = {}
         self.splits: Counter[str] = Counter()
         self.last_split: tuple[dist.Store, Backend] | None = None
 
@@ -51,6 +52,10 @@ class Group(abc.ABC):
     def release(self) -> None:
         self._store = self.last_split = None
         self.end_parts()
+
+    def mesh_parts(self) -> list[Any]:
+        """Not those with a purpose of their own, such as a checkpoint in the background."""
+        return [part for (purpose, _), (_, part) in list(self.parts.items()) if not purpose]
 
     def end_parts(self) -> None:
         for _, part in list(self.parts.values()):

@@ -35,7 +35,7 @@ def _sweep() -> None:
     # Torch destroys a world through the backend, without telling the Python layer.
     for key, world in list(_worlds.items()):
         if world is not None and world._core.destroyed:
-            world.destroy()
+            world._group.release()
             del _worlds[key]
 
 

@@ -128,7 +128,7 @@ class World:
             TimeoutError: `timeout` passed first. The operations go on.
         """
         deadline = time.monotonic() + (math.inf if timeout is None else seconds("timeout", timeout))
-        for world in [part for _, part in list(self._group.parts.values())] + [self]:
+        for world in (*self._group.mesh_parts(), self):
             if not isinstance(world._backend, C.FakeBackend):
                 world._backend.synchronize(wait_limit(max(deadline - time.monotonic(), 1e-3)))
             elif error := world.error:

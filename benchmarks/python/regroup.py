@@ -112,7 +112,7 @@ def main() -> None:
     for title, member, sizes, variants in [
         ("from the revoke for rank 0's death", survive, (4, 32), ("store", "majority")),
         ("from regroup() for a newcomer", admit, (4,), ("store", "majority")),
-        ("from new_group()", create, (4,), ("multiworld", "gloo")),
+        ("from new_group()", create, (4, 16), ("multiworld", "gloo")),
     ]:
         for size in sizes:
             rounds = [[trial(member, size, each) * 1e3 for each in variants] for _ in range(trials)]

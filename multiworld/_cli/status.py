@@ -11,6 +11,13 @@ from multiworld._extension import C
 from multiworld._store import parse_store
 
 _NOTHING = "multiworld: no value"
+_UNREADABLE: dict[str, Any] = {
+    "state": "unreadable",
+    "epoch": None,
+    "arbiter": None,
+    "waiting": 0,
+    "members": (),
+}
 
 
 def show(address: str, as_json: bool) -> None:
@@ -38,8 +45,7 @@ def _worlds_in(store: dist.Store) -> list[dict[str, Any]]:
         # Unlike get, this does not wait for a key that has just gone.
         if not found or (value := store.compare_set(key, _NOTHING, _NOTHING)) == _NOTHING.encode():
             continue
-        unreadable = {"state": "unreadable", "epoch": None, "arbiter": None, "waiting": 0}
-        record = C.describe_record(value) or unreadable | {"members": []}
+        record = C.describe_record(value) or dict(_UNREADABLE)
         record["members"] = [
             {"rank": rank, "id": f"{member:016x}", "address": address}
             for rank, (member, address) in enumerate(record["members"])

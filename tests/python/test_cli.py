@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._cli import main
@@ -79,6 +80,22 @@ def test_the_status_of_a_file_store(cluster, command, tmp_path):
             return json.loads(command("status", f"file://{tmp_path}/store", "--json")[1])
 
     assert [(world["name"], world["epoch"]) for world in cluster.start(run).result()] == [("w", 1)]
+
+
+def test_records_of_format_1_are_read(command, tmp_path):
+    forming = "0100 00 0700000000000000 03000000 3a3a31 5000"
+    formed = (
+        "0100 01 02000000 0900000000000000 01 01000000 0500000000000000 01000000"
+        " 0b00000000000000 0100000000000000 0200000000000000 03000000 3a3a31 5100 01 00000000"
+    )
+    store = dist.FileStore(str(tmp_path / "store"), -1)
+    for name, record in ("a", forming), ("b", formed):
+        store.set(f"multiworld/world/{name}", bytes.fromhex(record))
+    rows = command("status", f"file://{tmp_path}/store")[1].splitlines()[1:]
+    assert [row.split() for row in rows] == [
+        ["a", "forming", "-", "-", "0", "0", "0000000000000007", "[::1]:80"],
+        ["b", "formed", "5", "majority", "2", "0", "000000000000000b", "[::1]:81"],
+    ]
 
 
 def test_mistakes_get_one_line(cluster, command, tmp_path):
