@@ -120,11 +120,20 @@ def in_plain_group(stages: list[Stage], count: int) -> Round:
     routes = [([4], [1, 2]), ([0], [3]), ([0], [3]), ([1, 2], [4])]
 
     def work(rank: int, stage: Stage) -> None:
-        group, tensor = mw.create_world("plain", rank, 5, crew.store).group, torch.empty(SHAPE)
+        group = mw.create_world("plain", rank, 5, crew.store).group
+        sources, destinations = map(itertools.cycle, routes[rank])
+
+        def ask() -> tuple[torch.Tensor, Any]:
+            tensor = torch.empty(SHAPE)
+            return tensor, dist.irecv(tensor, next(sources), group)
+
+        # As in the pipeline, the next request and the last result move while the stage runs.
+        coming = ask()
         with contextlib.suppress(mw.BrokenWorldError):
-            for source, destination in zip(*map(itertools.cycle, routes[rank]), strict=True):
-                dist.recv(tensor, source, group)
-                dist.send(stage(tensor), destination, group)
+            for destination in destinations:
+                (tensor, receive), coming = coming, ask()
+                receive.wait()
+                dist.isend(stage(tensor), destination, group)
 
     def drive(group: dist.ProcessGroup, count: int) -> None:
         request, answer = torch.randn(SHAPE), torch.empty(SHAPE)

@@ -45,8 +45,8 @@ class Channel:
     async def send(self, payload: Any) -> None:
         """Returns once the payload's tensors may be changed again.
 
-        For a large payload, or one with CUDA tensors, that is when the peer has received it. If the
-        call is cancelled, the payload is still sent, whole.
+        For a large payload, or one with CUDA tensors, that is when the peer has received it. A call
+        that is cancelled once it has started still sends the payload, whole.
 
         Raises:
             TypeError, ValueError: The payload is unfit or too large. Nothing was sent.

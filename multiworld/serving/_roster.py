@@ -69,7 +69,7 @@ def _decode(text: str) -> _Entries:
         record = json.loads(text)
         if record["format"] == FORMAT:
             return {Member(str(i), int(s), int(n)): float(t) for i, s, n, t in record["members"]}
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, OverflowError):
         pass
     raise ValueError(f"its roster is not in format {FORMAT}, the one that this release reads")
 

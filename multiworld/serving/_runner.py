@@ -76,7 +76,7 @@ class Runner:
             try:
                 job.result = self._function(job.payload)
             except Exception as error:
-                summary = traceback.format_exception_only(error)[0].strip()[:_LONGEST_TEXT]
+                summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_TEXT]
                 trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
                 text = f"stage {self._stage} raised {summary}\n\n{trace}"
                 job.error = StageError(text, self._stage)

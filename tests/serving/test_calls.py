@@ -5,6 +5,7 @@ import collections
 import functools
 import os
 import pickle
+import re
 import threading
 import time
 
@@ -14,7 +15,7 @@ import torch
 import multiworld as mw
 from multiworld.serving import Client, DeadlineError, ServingError, StageError, serve
 
-from harness import Flags, client_of, free_address
+from harness import ROOT, Flags, client_of, free_address
 
 
 async def all_of(pipeline, client, *workers):
@@ -264,3 +265,10 @@ def test_bad_arguments_are_named(cluster):
             asyncio.run(enter(Client("p", 5)))
 
     cluster.start(main).result()
+
+
+def test_serving_uses_only_the_public_api():
+    source = "".join(path.read_text() for path in (ROOT / "multiworld/serving").glob("*.py"))
+    assert set(re.findall(r"(?:from|import) multiworld\.(\w+)", source)) == {"serving"}
+    assert set(re.findall(r"\bmw\.(\w+)", source)) <= set(mw.__all__)
+    assert not re.findall(r"(?<!self)(?<!serving)\._[a-z]\w+", source)

@@ -245,3 +245,21 @@ def test_nothing_piles_up_in_the_store_or_in_a_worker(pipeline, monkeypatch):
         worker.signal(signal.SIGTERM)
         worker.result()
     pipeline.cluster.start(settled(0)).result()
+
+
+def test_ctrl_c_ends_a_worker_in_mid_request_and_another_answers(pipeline):
+    pipeline.start_store()
+    running = Flags()
+    stuck = pipeline.add(0, lambda payload: (running.set(), time.sleep(600)))
+    spare = pipeline.add(0, lambda payload: "spare", held=True)
+
+    async def main(client):
+        call = asyncio.create_task(client.call(None))
+        await eventually(running.is_set)
+        pipeline.signal(stuck, signal.SIGINT)
+        spare.release()
+        return await call
+
+    assert pipeline.run(main) == "spare"
+    with pytest.raises(pytest.fail.Exception, match="KeyboardInterrupt"):
+        stuck.result()
