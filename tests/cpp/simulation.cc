@@ -285,11 +285,13 @@ void Simulation::adopt(int index) {
   node.broken = revoked_.contains(node.adopted->epoch);
   if (node.broken) node.council.onRevoked({Cause::kAborted, {}, {}});
 
-  // A neighbour that never starts the epoch breaks it.
+  // A neighbour that never starts the epoch breaks it. The member is then still inside its regroup
+  // or join, which goes another round even if its program is about to hang.
   tell(index, 2 * kHeartbeat, [this, view = node.adopted](Node& waiter) {
     const auto isLate = [&](int other) { return nodes_[other]->adopted != view; };
     if (waiter.adopted == view && std::ranges::any_of(waiter.neighbours, isLate)) {
       revoke(view->epoch, {Cause::kTimeout, {}, {}});
+      if (waiter.hung && !waiter.council.isCalling()) waiter.council.call(now_ + kRegroupTimeout);
     }
   });
 }
