@@ -1,0 +1,132 @@
+"""Torch's DDP, on a world whose members change."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.futures import Future
+
+import multiworld as mw
+from multiworld._torch_private.training import PythonGroup, RenewableDDP
+from multiworld.training._attempt import Attempt, rescale
+
+# These communicate behind the comm hook's back, or choose what the world decides.
+_REFUSED = {
+    "delay_all_reduce_named_params",
+    "device_mesh",
+    "init_sync",
+    "mixed_precision",
+    "param_to_hook_all_reduce",
+    "process_group",
+    "skip_all_reduce_unused_params",
+}
+
+
+class _ReducerGroup(PythonGroup):
+    """Carries the reducer's own bookkeeping. Gradients go through the comm hook."""
+
+    def __init__(self, world: mw.World, attempt: Attempt) -> None:
+        self._world, self._attempt = world, attempt
+        super().__init__()
+
+    def rank(self) -> int:
+        return self._world.rank
+
+    def size(self) -> int:
+        return self._world.size
+
+    def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
+        """Which parameters were used, at the end of backward."""
+        with self._attempt.tolerating_failure():
+            dist.all_reduce(tensor, op, self._world.group)
+
+    def broadcast_now(self, tensor: torch.Tensor, source: int) -> None:
+        """The order of the buckets, in forward. An aborted kernel's garbage would crash it."""
+        dist.broadcast(tensor, group=self._world.group, group_src=source)
+        self._world.synchronize()
+
+
+class ElasticDDP(RenewableDDP):
+    """Every epoch gets a new reducer, on all members.
+
+    A reducer rebuilds its buckets once, with a broadcast, so a newcomer's could not work with those
+    that have run. One whose backward has failed also keeps the old number of members as its divisor.
+    """
+
+    def __init__(self, module: nn.Module, world: mw.World, attempt: Attempt, **options: Any):
+        if refused := sorted(_REFUSED.intersection(options)):
+            raise ValueError(f"replicas.ddp() cannot take {', '.join(refused)}")
+        super().__init__(module, world.group, **options)
+        self._world, self._attempt = world, attempt
+        self._users_hook: Callable[[dist.GradBucket], Future[torch.Tensor]] | None = None
+        self._renew()
+
+    def _renew(self) -> None:
+        self._epoch = self._world.epoch
+        self._pending: list[tuple[Callable[[], object], torch.Tensor, Future[torch.Tensor]]] = []
+        self._is_accumulating = False
+        ddp = weakref.proxy(self)  # The garbage collector cannot see into the reducer.
+        group = _ReducerGroup(self._world, self._attempt)
+        self.renew_reducer(group, lambda _, bucket: ddp._average(bucket))
+
+    def forward(self, *inputs: Any, **keywords: Any) -> Any:
+        if torch.is_grad_enabled():
+            self._is_accumulating |= not self.require_backward_grad_sync
+        try:
+            return super().forward(*inputs, **keywords)
+        except mw.BrokenWorldError:
+            if not self._attempt.is_open:
+                raise
+        self._renew()  # It was rebuilding its buckets, which a new one does not do at first.
+        return super().forward(*inputs, **keywords)
+
+    def register_comm_hook(self, state: object, hook: Callable[..., Future[torch.Tensor]]) -> None:
+        """As in torch. The hook gets weighted gradients, and must average them."""
+        if self._users_hook is not None:
+            raise RuntimeError("a comm hook has been registered already")
+        self._users_hook = lambda bucket: hook(state, bucket)
+
+    def _average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        """Starts the bucket's all_reduce. The last call waits for all, as DDP is about to.
+
+        That needs no callback, so no other thread has to wake and take the GIL.
+        """
+        gradients = bucket.buffer()
+        rescale(gradients, self._attempt.weight)
+        result: Future[torch.Tensor] = Future(devices=[] if gradients.is_cpu else [gradients.device])
+        self._pending.append((self._start(bucket), gradients, result))
+        if bucket.is_last():
+            pending, self._pending, self._is_accumulating = self._pending, [], False
+            for wait, gradients, future in pending:
+                with self._attempt.tolerating_failure():
+                    wait()
+                future.set_result(gradients)
+        return result
+
+    def _start(self, bucket: dist.GradBucket) -> Callable[[], object]:
+        gradients = bucket.buffer()
+        with self._attempt.tolerating_failure():
+            if self._users_hook is None:
+                work = dist.all_reduce(gradients, dist.ReduceOp.AVG, self._world.group, True)
+                return work.wait  # type: ignore[no-any-return]
+            future = self._users_hook(bucket)
+            return lambda: gradients.copy_(future.wait())
+        return lambda: None
+
+    def _begin_attempt(self) -> None:
+        if self._epoch != self._world.epoch:
+            self._renew()
+
+    def _finish_attempt(self) -> None:
+        """Torch does this before the next forward. Here it makes all replicas equal donors."""
+        self.broadcast_buffers_now()
+
+    def _forget_attempt(self) -> None:
+        """The next epoch's reducer has nothing to forget."""
+
+    def _unreduced_gradients(self) -> list[torch.Tensor]:
+        parameters = self.parameters() if self._is_accumulating else ()
+        return [each.grad for each in parameters if each.grad is not None]

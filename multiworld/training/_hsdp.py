@@ -1,0 +1,74 @@
+"""FSDP2 inside each replica, and an average of its gradient shards across them."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import multiworld as mw
+from multiworld._torch_private.training import FsdpUnit, PythonGroup
+from multiworld.training._attempt import Attempt, rescale
+
+
+class _ReplicateGroup(PythonGroup):
+    """The world, without its errors: a shard that left backward early would strand the others."""
+
+    def __init__(self, world: mw.World, attempt: Attempt, weighs: bool) -> None:
+        self._world, self._attempt, self._weighs = world, attempt, weighs
+        super().__init__()
+
+    def rank(self) -> int:
+        return self._world.rank
+
+    def size(self) -> int:
+        return self._world.size
+
+    def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
+        if self._weighs:
+            rescale(tensor, self._attempt.weight)
+        with self._attempt.tolerating_failure():
+            dist.all_reduce(tensor, op, self._world.group)
+
+
+class Hsdp:
+    def __init__(self, model: nn.Module, world: mw.World, attempt: Attempt) -> None:
+        self._units = units = FsdpUnit.all_of(model)
+        sharded = {id(parameter) for unit in units for parameter in unit.parameters}
+        if not sharded:
+            raise ValueError("replicas.hsdp() needs a model that fully_shard has been applied to")
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad and id(parameter) not in sharded:
+                raise ValueError(f"fully_shard does not cover {name}, so nothing would average it")
+        places = {(unit.shard_group.rank(), unit.shard_group.size()) for unit in units}
+        if len(places) > 1:
+            raise ValueError("all parts of the model must be sharded over the same ranks")
+        if any(unit.shard_group is world.group for unit in units):
+            raise ValueError("shard the model inside its replica, not over the elastic world")
+        if any(unit.replicate_group not in (None, world.group) for unit in units):
+            raise ValueError("only the elastic dimension may replicate the model")
+
+        self.place = places.pop()
+        meshes = {p.device_mesh for p in model.parameters() if isinstance(p, DTensor)}
+        self.inner_groups = [
+            [group for group in mesh.get_all_groups() if group is not world.group]
+            for mesh in sorted(meshes, key=lambda mesh: (mesh.ndim, str(mesh.mesh_dim_names)))
+        ]
+        across = _ReplicateGroup(world, attempt, weighs=self.place[1] == 1)
+        for unit in units:
+            unit.before_reduce_scatter(lambda gradients: rescale(gradients, attempt.weight))
+            unit.replicate_over(across)
+
+    def _begin_attempt(self) -> None:
+        """FSDP2 holds nothing that depends on the replicas."""
+
+    def _finish_attempt(self) -> None:
+        """FSDP2 leaves buffers to each process."""
+
+    def _forget_attempt(self) -> None:
+        for unit in self._units:
+            unit.forget_gradients()
+
+    def _unreduced_gradients(self) -> list[torch.Tensor]:
+        return [gradient for unit in self._units for gradient in unit.unreduced_gradients()]

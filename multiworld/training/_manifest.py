@@ -1,0 +1,131 @@
+"""Describes a state as JSON and a list of tensors, and builds one from a peer's description.
+
+A node is a JSON scalar, or an object whose one key names its kind.
+"""
+
+import copy
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+
+
+class MismatchError(ValueError):
+    """A peer's state cannot stand in for this process's."""
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    with torch.no_grad():
+        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def _sharding(tensor: DTensor) -> str:
+    return f"{tensor.placements} over {tensor.device_mesh.mesh_dim_names or 'its mesh'}"
+
+
+def form(tensor: torch.Tensor) -> dict[str, Any]:
+    """All that two tensors must share for one to be received into the other."""
+    plain = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "device": tensor.device.type}
+    if not isinstance(tensor, DTensor):
+        return plain
+    return plain | {"sharding": _sharding(tensor), "shard": list(_local(tensor).shape)}
+
+
+def describe(value: object, path: str, tensors: list[torch.Tensor]) -> Any:
+    """The node for `value`. Its tensors, or this process's shards of them, go to `tensors`."""
+    if value is None or isinstance(value, bool | str):
+        return value
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, bytes):
+        return {"bytes": value.hex()}
+    if isinstance(value, torch.dtype):
+        return {"dtype": str(value)}
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_quantized or value.is_meta:
+            raise TypeError(f"{path} must be a dense tensor with data, to be sent to a newcomer")
+        tensors.append(_local(value))
+        return {"tensor": form(value)}
+    if isinstance(value, Mapping):
+        return {
+            "dict": [
+                [describe(key, path, tensors), describe(item, f"{path}[{key!r}]", tensors)]
+                for key, item in value.items()
+            ]
+        }
+    for kind, sequence in _SEQUENCES.items():
+        if isinstance(value, sequence):
+            return {kind: [describe(each, f"{path}[{i}]", tensors) for i, each in enumerate(value)]}
+    raise TypeError(
+        f"{path} is a {type(value).__name__}, which cannot be sent to a newcomer. State is made of"
+        " tensors, numbers, strings, bytes, None, dicts, lists, tuples and sets"
+    )
+
+
+class Builder:
+    """Builds values around this process's own tensors, and makes only those that it lacks.
+
+    Afterwards `tensors` is where the data must go, in the order that `describe` gave.
+    """
+
+    def __init__(self, examples: Iterable[torch.Tensor], gpu: torch.device | None) -> None:
+        self._examples = {_sharding(each): each for each in examples if isinstance(each, DTensor)}
+        self._gpu = gpu or "cuda"
+        self.tensors: list[torch.Tensor] = []
+
+    def build(self, node: Any, own: Any, path: str) -> Any:
+        """`own` is what this process has at `path`, or None."""
+        kind, content = next(iter(node.items())) if isinstance(node, dict) else (None, node)
+        if kind == "tensor":
+            return self._tensor(content, own, path)
+        if isinstance(own, torch.Tensor) and node is not None:
+            raise MismatchError(f"{path} is a tensor here, but not there")
+        if kind == "dict":
+            return self._dict(content, own if isinstance(own, dict) else {}, path)
+        if kind in _SEQUENCES:
+            owns = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+            items = [self.build(n, owns.get(i), f"{path}[{i}]") for i, n in enumerate(content)]
+            return own._make(items) if hasattr(own, "_make") else _SEQUENCES[kind](items)
+        if kind == "bytes":
+            return bytes.fromhex(content)
+        return _DTYPES[content] if kind == "dtype" else content
+
+    def _dict(self, pairs: list[Any], own: dict[Any, Any], path: str) -> dict[Any, Any]:
+        # The copy keeps the class, and the versions that a module notes on its state_dict.
+        result = copy.copy(own)
+        result.clear()
+        for key_node, node in pairs:
+            key = self.build(key_node, None, path)
+            result[key] = self.build(node, own.get(key), f"{path}[{key!r}]")
+        return result
+
+    def _tensor(self, theirs: dict[str, Any], own: object, path: str) -> torch.Tensor:
+        tensor = own if isinstance(own, torch.Tensor) else self._allocate(theirs, path)
+        ours = form(tensor)
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                raise MismatchError(
+                    f"{path} has {key} {ours.get(key)} here, but {theirs.get(key)} there"
+                )
+        self.tensors.append(_local(tensor))
+        return tensor
+
+    def _allocate(self, theirs: dict[str, Any], path: str) -> torch.Tensor:
+        local = torch.empty(
+            theirs.get("shard", theirs["shape"]),
+            dtype=_DTYPES[theirs["dtype"]],
+            device=self._gpu if theirs["device"] == "cuda" else theirs["device"],
+        )
+        if "sharding" not in theirs:
+            return local
+        if (like := self._examples.get(theirs["sharding"])) is None:
+            raise MismatchError(f"{path} is sharded as {theirs['sharding']}, and nothing here is")
+        whole = torch.empty(theirs["shape"], device="meta")
+        return DTensor.from_local(
+            local, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+        )

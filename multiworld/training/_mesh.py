@@ -1,0 +1,153 @@
+"""The mesh whose replicate dimension is the world. Pickles name `restore`, so it must stay here."""
+
+import contextlib
+import itertools
+import math
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+import multiworld as mw
+from multiworld._torch_private.elastic_mesh import Dimension, ElasticMesh, line
+from multiworld._torch_private.training import PythonGroup
+from multiworld.training._checks import whole_number
+from multiworld.training._quorum import Quorum
+from multiworld.training._shards import Shards, world_behind
+
+_FORMAT = 1
+
+_serials = itertools.count()
+_families: "weakref.WeakValueDictionary[int, Family]" = weakref.WeakValueDictionary()
+
+
+class _FlatGroup(PythonGroup):
+    """Some ranks of every replica. It reduces inside each replica, and then across them."""
+
+    def __init__(self, world: mw.World, quorum: Quorum, inner: dist.ProcessGroup) -> None:
+        self._world, self._quorum, self._inner = world, quorum, inner
+        super().__init__()
+        self.register(f"multiworld-flat-{next(_serials)}")
+
+    def rank(self) -> int:
+        return self._quorum.rank * self._inner.size() + self._inner.rank()
+
+    def size(self) -> int:
+        return self._world.size * self._inner.size()
+
+    def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
+        """It fails on all of these ranks of a replica or on none, so that they stay in step."""
+        if op == dist.ReduceOp.PREMUL_SUM:
+            raise ValueError("a flattened elastic dimension has no PREMUL_SUM")
+        dist.all_reduce(tensor, op, self._inner)
+        failed = tensor.new_ones(1, dtype=torch.int32)
+        with contextlib.suppress(mw.BrokenWorldError):
+            dist.all_reduce(tensor, op, self._world.group)
+            self._world.synchronize()
+            failed.zero_()
+        dist.all_reduce(failed, dist.ReduceOp.MAX, self._inner)
+        if failed:
+            self._world.abort("an all_reduce failed in the world of another shard")
+            self._world.synchronize()
+
+
+class Family:
+    """A mesh and all that is sliced or flattened from it."""
+
+    def __init__(
+        self, world: mw.World, quorum: Quorum, inner: DeviceMesh, dimensions: tuple[Dimension, ...]
+    ) -> None:
+        self.world, self._quorum, self.inner = world, quorum, inner
+        self.flattened: dict[str, Dimension] = {}
+        self._flat_groups: dict[tuple[str, ...], _FlatGroup] = {}
+        self.root = ElasticMesh(self, dimensions, is_root=True)
+        self.outline = {
+            "world": world.name,
+            "device_type": inner.device_type,
+            "names": self.root.mesh_dim_names,
+            "shape": tuple(-1 if d.elastic else inner[d.name].size() for d in dimensions),
+        }
+        _families[next(_serials)] = self
+
+    def place(self) -> tuple[int, int]:
+        return self._quorum.rank, self.world.size
+
+    def group(self, dimension: Dimension) -> dist.ProcessGroup:
+        if not dimension.fixed:
+            return self.world.group
+        inner = line(self.inner, dimension.fixed).get_group()
+        if not dimension.elastic:
+            return inner
+        if dimension.fixed not in self._flat_groups:
+            self._flat_groups[dimension.fixed] = _FlatGroup(self.world, self._quorum, inner)
+        return self._flat_groups[dimension.fixed]
+
+    def reduce(self, dimensions: tuple[Dimension, ...]) -> tuple[Any, ...]:
+        return restore, (_FORMAT, self.outline, tuple(tuple(each) for each in dimensions))
+
+
+def restore(version: int, outline: dict[str, Any], view: Sequence[Sequence[Any]]) -> DeviceMesh:
+    """The stored slice of the like mesh that this process has made."""
+    if version != _FORMAT:
+        raise ValueError(
+            f"this mesh was stored in format {version!r}, but this release of multiworld reads"
+            f" format {_FORMAT}: upgrade it"
+        )
+    live = [each for each in list(_families.values()) if each.world in mw.worlds()]
+    like = [each for each in live if each.outline == outline]
+    if not like:
+        raise ValueError(f"call replicas.mesh() before loading this mesh, which is {outline}")
+    family, dimensions = like[-1], [Dimension._make(each) for each in view]
+    family.flattened |= {each.name: each for each in dimensions if each.elastic and each.fixed}
+    return family.root[tuple(each.name for each in dimensions)]
+
+
+torch.serialization.add_safe_globals([restore])
+
+
+def make_family(
+    world: mw.World,
+    quorum: Quorum,
+    shards: Shards,
+    replica: mw.World | None,
+    device_type: str,
+    shape: Sequence[int],
+    names: Sequence[str],
+    replicate_dim: int,
+) -> Family:
+    if isinstance(names, str) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"mesh_dim_names must be a sequence of strings, not {names!r}")
+    if not len(shape) == len(names) == len(set(names)):
+        raise ValueError(f"a mesh of shape {shape} needs as many different names, not {names!r}")
+    whole_number("replicate_dim", replicate_dim, -len(shape), len(shape) - 1)
+    elastic = names[replicate_dim]
+    fixed = {
+        name: whole_number(f"the size of {name!r}", size, 1)
+        for name, size in zip(names, shape, strict=True)
+        if name != elastic
+    }
+    sizes, inner_names = tuple(fixed.values()) or (1,), tuple(fixed) or (elastic,)
+
+    if math.prod(sizes) == 1:
+        alone = f"{world.name[:32]}/alone{next(_serials)}"
+        replica = mw.create_world(alone, 0, 1, dist.HashStore(), device=world.device)
+    else:
+        group = replica.group if replica else dist.group.WORLD
+        if group is None or group is world.group or group.size() != math.prod(sizes):
+            raise ValueError(
+                f"the dimensions {fixed} need a replica of {math.prod(sizes)} processes: the"
+                " default group, or the world given to Replicas as replica="
+            )
+        replica = world_behind(group)
+        shards.include([group])
+        quorum.await_shards()
+    if replica is None:
+        inner = init_device_mesh(device_type, sizes, mesh_dim_names=inner_names)
+    else:
+        inner = replica.mesh(device_type, sizes, inner_names)
+    shards.include(inner.get_all_groups())
+    dimensions = (Dimension(name, name == elastic, (name,) * (name in fixed)) for name in names)
+    return Family(world, quorum, inner, tuple(dimensions))

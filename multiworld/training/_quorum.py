@@ -1,0 +1,211 @@
+"""The exchanges by which replicas agree: a vote on every step, and a roll call after a change.
+
+A collective can succeed on some members and fail on others, so no failure here is final: whoever
+sees one breaks the epoch, and all meet again at a roll call.
+
+Each shard of a replica has its own world, with the same shard of the other replicas. After every
+exchange the shards compare results, and it counts only if it succeeded in all their worlds alike.
+To the rest of the protocol a replica is therefore one process.
+"""
+
+import contextlib
+import logging
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+from multiworld.training._roll import Report, Standing
+from multiworld.training._shards import Shards, await_work
+
+PROTOCOL = 1
+
+# So many failures in a row, with nobody coming or going, are the program's and will not stop.
+_MOST_FUTILE_EPOCHS = 20
+
+# Shards that are merely slow catch up within this many seconds. See `_attend`.
+_SHARD_PATIENCE = 0.25
+
+_log = logging.getLogger("multiworld.training")
+
+
+class _Answer(NamedTuple):
+    protocol: int
+    shard: int
+    shards: int
+    seat: int  # The rank of its first shard, which orders the replicas in every world.
+    replica: int
+    report: Report
+
+
+class Tally(NamedTuple):
+    """What a vote found."""
+
+    batch_size: int  # That of the first replica.
+    batch_sizes_agree: bool
+
+
+class Quorum:
+    def __init__(self, world: mw.World, shards: Shards) -> None:
+        self._world, self._shards = world, shards
+        self.unsettled = True  # Whether a roll call is due. The same on all shards of a replica.
+        self._admitting = False
+        self._spoken_epoch = world.epoch
+        self._called_epoch = -1
+        self._rank = 0  # This and the next are as of `_called_epoch`.
+        self._world_ranks: list[int] = []
+        self._futile: tuple[tuple[str, ...], int] = (), 0
+
+    @property
+    def rank(self) -> int:
+        """This replica's place. The worlds of its shards may each have admitted it elsewhere."""
+        return self._rank if self._called_epoch == self._world.epoch else self._world.rank
+
+    def world_rank(self, replica: int) -> int:
+        return self._world_ranks[replica]
+
+    def look_for_change(self) -> None:
+        """Saves an attempt that is sure to fail. Shards might not all see what one does."""
+        world = self._world
+        if self._shards.count == 1 and not self.unsettled:
+            if world.epoch != self._called_epoch:
+                self.unsettled = True
+            elif world.error or world.departed:
+                self.give_up("a member has left")
+
+    def give_up(self, reason: str) -> None:
+        """Brings every replica to a roll call."""
+        self.unsettled = True
+        if self._world.epoch == self._spoken_epoch:
+            self._world.abort(reason)
+
+    def together(self, action: Callable[[], object], failure: str) -> bool:
+        """Whether `action`, and all earlier communication, succeeded on every shard."""
+        failed = not self._succeeds(action) or not self._succeeds(self._world.synchronize)
+        self._shards.synchronize()
+        if self._shards.most([failed])[0]:
+            self.give_up(failure)
+            return False
+        return True
+
+    def vote(self, batch_size: int, is_last: bool) -> Tally | None:
+        """Says that this replica is ready. A tally means that all are, and None leaves it open."""
+        world, first = self._world, batch_size if self.rank == 0 else 0
+        values = [world.waiting, is_last, first, batch_size, -batch_size]
+        ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
+        counted = self._succeeds(lambda: dist.all_reduce(ballot, dist.ReduceOp.MAX, world.group))
+        waiting, *rest = ballot.tolist() if counted else values
+        failed, incomplete, last, first, most, least = self._shards.most(
+            [not counted, not waiting, *rest]
+        )
+        if failed:
+            self.give_up("a vote failed")
+            return None
+        self._admitting = not incomplete
+        # After the last step a roll call keeps all at hand, in case this vote failed elsewhere.
+        self.unsettled = bool(self._admitting or last)
+        self._futile = (), 0
+        return Tally(first, most == -least)
+
+    def call_roll(self, own: Report) -> list[Report]:
+        """Regroups until every replica has answered, and returns the answers by rank."""
+        while True:
+            if self._world.error or self._admitting:
+                self._regroup()
+            if (roll := self._try_roll(own)) is not None:
+                return roll
+            self.give_up("a roll call failed")
+
+    def adjourn(self) -> None:
+        """Whoever gets past this knows that nobody is still at the roll call, unless it fails."""
+        self._succeeds(lambda: dist.barrier(self._world.group))
+        self.unsettled = False
+
+    def await_shards(self) -> None:
+        """Returns once every shard of this replica has been admitted to its world."""
+        self._shards.most([0], self._attend)
+
+    def _succeeds(self, action: Callable[[], object]) -> bool:
+        try:
+            action()
+        except mw.BrokenWorldError as error:
+            if error.world != self._world.name:
+                raise
+            return False
+        return self._world.epoch == self._spoken_epoch
+
+    def _regroup(self) -> None:
+        world = self._world
+        if error := world.error:
+            _log.info("regrouping: %s", error)
+            members, count = self._futile
+            self._futile = world.members, count + 1 if members == world.members else 1
+            if self._futile[1] > _MOST_FUTILE_EPOCHS:
+                raise error
+        self._admitting = False
+        world.regroup()
+
+    def _attend(self, waited: float) -> None:
+        """Keeps this shard's world moving while it waits for the other shards.
+
+        A new replica answers nothing until all its shards are admitted, each by another world.
+        """
+        if waited > _SHARD_PATIENCE:
+            self._admit_latecomers(waited)
+            if self._world.error:
+                self._regroup()
+
+    def _admit_latecomers(self, waited: float) -> None:
+        if waited > _SHARD_PATIENCE and self._world.waiting:
+            self._world.abort("a shard of a new replica waits to be admitted")
+
+    def _try_roll(self, own: Report) -> list[Report] | None:
+        world, shards = self._world, self._shards
+        # Otherwise all are known to be whole, and a long wait is for one that is being healed.
+        wary = shards.count > 1 and world.epoch != self._called_epoch
+        attend = self._attend if wary else None
+        identity = [world.rank, int(world.members[world.rank], 16) >> 1]
+        seat, replica = shards.most(identity if shards.index == 0 else [0, 0], attend)
+
+        self._spoken_epoch = epoch = world.epoch
+        mine = _Answer(PROTOCOL, shards.index, shards.count, seat, replica, own)
+        answers = self._gather(mine, self._admit_latecomers if wary else None)
+        order = sorted(range(len(answers)), key=lambda rank: answers[rank][3:])
+        digest = zlib.crc32(repr([answers[rank][3:] for rank in order]).encode())
+        usable = bool(answers) and self._fit_together(mine, answers)
+        failed, most, least = shards.most([not usable, digest, -digest], attend)
+        if failed or most != -least:
+            return None
+        if world.epoch != epoch:  # To the others, this is a failure just after the roll call.
+            self._spoken_epoch = world.epoch
+            world.abort("a shard regrouped during a roll call")
+        self._called_epoch, self._world_ranks = world.epoch, order
+        self._rank = order.index(answers.index(mine))
+        return [answers[rank].report for rank in order]
+
+    def _gather(self, mine: _Answer, meanwhile: Callable[[float], None] | None) -> list[_Answer]:
+        row = torch.tensor([*mine[:-1], *mine.report], dtype=torch.int64, device="cpu")
+        rows = [torch.empty_like(row) for _ in range(self._world.size)]
+        with contextlib.suppress(mw.BrokenWorldError):
+            await_work(dist.all_gather(rows, row, self._world.group, async_op=True), meanwhile)
+            table = [each.tolist() for each in rows]
+            return [_Answer._make([*each[:5], Report._make(each[5:])]) for each in table]
+        return []
+
+    def _fit_together(self, mine: _Answer, answers: list[_Answer]) -> bool:
+        """Whether the members are the same shard of like replicas. One that is not leaves."""
+        model = max(answers, key=lambda each: each.report.standing == Standing.CURRENT)
+        if mine.protocol != model.protocol:
+            problem = f"it speaks protocol {mine.protocol}, and the others {model.protocol}"
+        elif mine[:3] != model[:3]:
+            problem = (
+                f"it is shard {mine.shard} of {mine.shards}, and the others are shard"
+                f" {model.shard} of {model.shards}. Each shard needs a world of its own"
+            )
+        else:
+            return all(each[:3] == model[:3] for each in answers)
+        self._world.destroy()
+        raise ValueError(f"this process cannot train in world {self._world.name!r}: {problem}")

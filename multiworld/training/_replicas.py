@@ -1,0 +1,251 @@
+"""The training loop's one object."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+import multiworld as mw
+from multiworld._torch_private.training import BufferSnapshot, forget_unscaling
+from multiworld.training._attempt import Attempt
+from multiworld.training._checks import whole_number
+from multiworld.training._ddp import ElasticDDP
+from multiworld.training._hsdp import Hsdp
+from multiworld.training._mesh import Family, make_family
+from multiworld.training._progress import Progress
+from multiworld.training._quorum import Quorum
+from multiworld.training._roll import Standing
+from multiworld.training._sampler import Feed
+from multiworld.training._shards import Shards
+from multiworld.training._state import State
+
+_FORMAT = 1
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_log = logging.getLogger("multiworld.training")
+
+
+class Replicas:
+    """The replicas of one training run, as one of them sees it. Use it from one thread.
+
+    Args:
+        world: Its members are the replicas. If a replica has several processes, each joins a world
+            with the same shard of the others.
+        state: What a newcomer needs: objects with `state_dict` and `load_state_dict`, tensors, and
+            plain data. The mapping is kept, not copied, and may grow until the first step.
+        replica: The processes of this replica, if they are not the default group.
+    """
+
+    def __init__(
+        self,
+        world: mw.World,
+        state: MutableMapping[str, Any] | None = None,
+        *,
+        replica: mw.World | None = None,
+    ) -> None:
+        if not isinstance(world, mw.World):
+            raise TypeError(f"world must be a multiworld.World, not {world!r}")
+        if not isinstance(state, MutableMapping | None):
+            raise TypeError(f"state must be a dict, not a {type(state).__name__}")
+        if not isinstance(replica, mw.World | None) or replica is world:
+            raise TypeError(f"replica must be another multiworld.World, not {replica!r}")
+        self._world, self._replica = world, replica
+        self._state = State({} if state is None else state)
+        self._shards = Shards(world)
+        self._quorum = Quorum(world, self._shards)
+        self._progress = Progress(world, self._shards, self._quorum, self._state)
+        self._attempt = Attempt(world)
+        self._buffers = BufferSnapshot(())
+        self._meshes: list[Family] = []
+        self._fsdp_place: tuple[int, int] | None = None
+        self._total: float = 0
+        if replica is not None:
+            self._shards.include([replica.group])
+
+    @property
+    def state(self) -> MutableMapping[str, Any]:
+        return self._state.entries
+
+    @property
+    def step(self) -> int:
+        """How many steps have been committed."""
+        return self._progress.step
+
+    @property
+    def rank(self) -> int:
+        """This replica's place among those present, the same on all its shards during a step."""
+        return self._quorum.rank
+
+    @property
+    def size(self) -> int:
+        return self._world.size
+
+    def ddp(self, model: nn.Module, **options: Any) -> DistributedDataParallel:
+        """Wraps `model` in torch's DDP, with its `options`. It needs no peer."""
+        self._require_new(model)
+        ddp = ElasticDDP(model, self._world, self._attempt, **options)
+        options.pop("device_ids", None), options.pop("output_device", None)
+        self._state.settings[f"DDP {len(self._state.models)}"] = repr(sorted(options.items()))
+        self._state.models.append(model)
+        self._attempt.averagers.append(ddp)
+        return ddp
+
+    def hsdp(self, model: _Model) -> _Model:
+        """Makes a model that `fully_shard` has been applied to average over the replicas."""
+        self._require_new(model)
+        hsdp = Hsdp(model, self._world, self._attempt)
+        if self._fsdp_place not in (None, hsdp.place):
+            raise ValueError("all models must be sharded over the same ranks")
+        self._fsdp_place = hsdp.place
+        for groups in hsdp.inner_groups:
+            self._shards.include(groups)
+        self._state.models.append(model)
+        self._attempt.averagers.append(hsdp)
+        return model
+
+    def mesh(
+        self,
+        device_type: str,
+        mesh_shape: Sequence[int],
+        mesh_dim_names: Sequence[str],
+        replicate_dim: int = 0,
+    ) -> DeviceMesh:
+        """A mesh whose `replicate_dim` is the world, whatever size `mesh_shape` gives it.
+
+        The other dimensions divide this replica, whose processes must all call it.
+        """
+        arguments = device_type, mesh_shape, mesh_dim_names, replicate_dim
+        family = make_family(self._world, self._quorum, self._shards, self._replica, *arguments)
+        self._meshes.append(family)
+        return family.root
+
+    def steps(self, total: int | None = None) -> Iterator[int]:
+        """Yields the number of the next step until `total` are committed, or for ever.
+
+        In between it regroups and heals. A step that did not commit comes again.
+
+        Raises:
+            ValueError: This replica's state does not match the others'. It has left the world.
+            RegroupError: As from `World.regroup`, or all who held the state are gone.
+        """
+        return self._steps(math.inf if total is None else whole_number("total", total, 0))
+
+    def batches(self, loader: "DataLoader[Any]", epochs: int | None = None) -> Iterator[Any]:
+        """As `steps`, but yields this process's share of each batch of a loader with a `Sampler`."""
+        feed = Feed(loader)
+        sampler = feed.sampler
+        self._state.settings["the sampler"] = repr(sampler)
+        total = None if epochs is None else whole_number("epochs", epochs, 0) * len(sampler)
+
+        def fetch(step: int) -> Any:
+            self.share(len(sampler.global_batch(step)))
+            return feed.fetch(step, *self._place())
+
+        return (fetch(step) for step in self.steps(total))
+
+    def share(self, batch_size: int) -> slice:
+        """This process's part of a global batch. It is empty if there are too few samples.
+
+        If the loss is the mean over that part, the gradient is that of the mean over the batch.
+        """
+        return self._attempt.share(whole_number("batch_size", batch_size, 0), *self._place())
+
+    def commit(self) -> bool:
+        """Whether to apply the gradients. Every replica that survives gets the same answer.
+
+        If not, the buffers are as before the attempt, and the gradients are None.
+        """
+        if not self._attempt.is_open:
+            raise RuntimeError("commit() must be called once for each step of replicas.steps()")
+        self._attempt.is_open = committed = False
+        try:
+            with self._shards.in_step():
+                if self._quorum.together(self._attempt.finish, "an attempt failed"):
+                    is_last = self.step + 1 >= self._total
+                    committed = self._progress.decide(self._attempt.batch_size, is_last)
+        finally:
+            if not committed:
+                self._drop()
+        return committed
+
+    def state_dict(self) -> dict[str, int]:
+        """What a checkpoint needs besides `state`."""
+        return {"format": _FORMAT, "step": self.step}
+
+    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+        """Sets the step to start from. The state of live replicas, if any, still goes first."""
+        if self._progress.standing != Standing.NEW:
+            raise RuntimeError("load a checkpoint before the first step")
+        if state_dict.get("format") != _FORMAT:
+            raise ValueError(
+                f"this state has format {state_dict.get('format')!r}, but this release of"
+                f" multiworld reads format {_FORMAT}"
+            )
+        self._progress.step = whole_number("step", state_dict["step"], 0)
+
+    def __repr__(self) -> str:
+        return f"<Replicas {self._world.name!r}: {self.rank} of {self.size}, step {self.step}>"
+
+    def _require_new(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        if model in self._state.models:
+            raise ValueError("this model's gradients are averaged already")
+        if self._progress.standing != Standing.NEW:
+            raise RuntimeError("call ddp() and hsdp() before the first step")
+
+    def _place(self) -> tuple[int, int]:
+        """Among all processes that take different samples."""
+        shard, shards = self._fsdp_place or (0, 1)
+        return self.rank * shards + shard, self.size * shards
+
+    def _steps(self, total: float) -> Iterator[int]:
+        if self._attempt.is_open:
+            raise RuntimeError("another loop over the steps has not committed its step")
+        self._total = total
+        self._buffers = BufferSnapshot(self._state.modules())
+        while self._await_step():
+            self._buffers.take()
+            self._attempt.begin()
+            try:
+                yield self.step
+                if self._attempt.is_open:
+                    if not self._world.error:
+                        raise RuntimeError(f"step {self.step} ended without replicas.commit()")
+                    self.commit()
+            finally:
+                if self._attempt.is_open:
+                    self._attempt.is_open = False
+                    self._quorum.give_up("a replica left its loop in the middle of a step")
+                    self._drop()
+
+    def _await_step(self) -> bool:
+        """Whether there is another step. If so, all replicas present hold the same state."""
+        while True:
+            if self.step < self._total:
+                self._quorum.look_for_change()
+            if not self._quorum.unsettled:
+                return self.step < self._total
+            try:
+                with self._shards.in_step():
+                    self._progress.settle()
+            except mw.RegroupError:
+                if self._progress.standing == Standing.CURRENT and self.step >= self._total:
+                    return False  # It needs the others no longer.
+                raise
+
+    def _drop(self) -> None:
+        _log.info("dropped an attempt at step %d", self.step)
+        self._buffers.restore()
+        self._attempt.forget()
+        for parameter in self._state.parameters():
+            parameter.grad = None
+        for value in self.state.values():
+            if isinstance(value, torch.amp.GradScaler):
+                forget_unscaling(value)

@@ -1,0 +1,104 @@
+"""Everything that a newcomer needs from the others, and what it must have in common with them."""
+
+import json
+import zlib
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+
+from multiworld.training._manifest import Builder, MismatchError, describe, form
+
+
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class State:
+    def __init__(self, entries: MutableMapping[str, Any]) -> None:
+        self.entries = entries  # The user's own object, which may grow until the first step.
+        self.models: list[nn.Module] = []  # Those whose gradients are averaged.
+        self.settings: dict[str, str] = {}  # Never sent for use, only to be compared.
+
+    def modules(self) -> list[nn.Module]:
+        return [each for each in self._all().values() if isinstance(each, nn.Module)]
+
+    def parameters(self) -> Iterator[torch.Tensor]:
+        for value in self._all().values():
+            if isinstance(value, nn.Module):
+                yield from value.parameters()
+            elif isinstance(value, torch.optim.Optimizer):
+                yield from (each for group in value.param_groups for each in group["params"])
+
+    def _all(self) -> dict[str, Any]:
+        """The entries, and any model that is missing from them and would drift apart."""
+        if not all(isinstance(name, str) for name in self.entries):
+            raise TypeError(f"the keys of state must be strings, not {list(self.entries)}")
+        listed = [each for each in self.entries.values() if isinstance(each, nn.Module)]
+        covered = {id(parameter) for module in listed for parameter in module.parameters()}
+        return dict(self.entries) | {
+            f"<model {index}>": model
+            for index, model in enumerate(self.models)
+            if not covered.issuperset(map(id, model.parameters()))
+        }
+
+    def _values(self) -> dict[str, Any]:
+        # Sorted, since `state_dict()` may run collectives inside the replica.
+        return {
+            name: value.state_dict() if _is_stateful(value) else value
+            for name, value in sorted(self._all().items())
+        }
+
+    def _outline(self, values: dict[str, Any]) -> dict[str, str]:
+        """What training does not change. Tensors are compared one by one as well."""
+        outline = dict(self.settings)
+        for name, value in self._all().items():
+            path = f"state[{name!r}]"
+            is_tuner = isinstance(value, torch.optim.Optimizer | LRScheduler)
+            outline[path] = type(value).__name__ if is_tuner else "present"
+            if isinstance(value, nn.Module):
+                for key, item in values[name].items():
+                    is_tensor = isinstance(item, torch.Tensor)
+                    outline[f"{path}[{key!r}]"] = str(form(item)) if is_tensor else "present"
+            elif isinstance(value, torch.optim.Optimizer):
+                for g, group in enumerate(value.param_groups):
+                    for p, parameter in enumerate(group["params"]):
+                        outline[f"parameter {p} in group {g} of {path}"] = str(form(parameter))
+        return outline
+
+    def pack(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
+        """A description, and the tensors themselves, not copies."""
+        values, tensors = self._values(), list[torch.Tensor]()
+        tree = describe(values, "state", tensors)
+        return {"outline": self._outline(values), "tree": tree}, tensors
+
+    def fingerprint(self) -> int:
+        return zlib.crc32(json.dumps(self.pack()[0]["outline"], sort_keys=True).encode())
+
+    def prepare(
+        self, description: dict[str, Any], gpu: torch.device | None
+    ) -> tuple[dict[str, Any], list[torch.Tensor]]:
+        """The values to `load` once the tensors have been filled. It changes nothing yet."""
+        values = self._values()
+        ours, theirs = self._outline(values), description["outline"]
+        for key in ours | theirs:
+            if ours.get(key) != theirs.get(key):
+                here, there = (each.get(key, "missing") for each in (ours, theirs))
+                raise MismatchError(f"{key} is {here} here, but {there} there")
+        builder = Builder(self.parameters(), gpu)
+        return builder.build(description["tree"], values, "state"), builder.tensors
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        for name, own in sorted(self._all().items()):
+            value = values[name]
+            if _is_stateful(own):
+                own.load_state_dict(value)
+            elif isinstance(own, dict | set) and type(own) is type(value):
+                own.clear()
+                own.update(value)
+            elif isinstance(own, list) and isinstance(value, list):
+                own[:] = value
+            elif own is not value:
+                self.entries[name] = value
