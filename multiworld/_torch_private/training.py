@@ -16,6 +16,8 @@ _BROADCAST_BYTES = 32 << 20
 class PythonGroup(dist.ProcessGroup):
     """A group that torch's C++ can call, whose few collectives are blocking Python methods."""
 
+    _name = ""
+
     def __init__(self) -> None:
         super().__init__(self.rank(), self.size())  # type: ignore[call-arg, arg-type]
 
@@ -38,9 +40,12 @@ class PythonGroup(dist.ProcessGroup):
     def getBackendName(self) -> str:
         return "multiworld"
 
+    def getGroupName(self) -> str:
+        return self._name
+
     def register(self, name: Any) -> None:
         """Lets functional collectives find it, for as long as it lives."""
-        self._set_group_name(name)
+        self._name = name
         _native._register_process_group(name, self)
 
 
@@ -56,7 +61,9 @@ class RenewableDDP(DistributedDataParallel):
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, **options: Any) -> None:
         super().__init__(module, process_group=group, init_sync=False, **options)
         if self._use_python_reducer:
-            raise ValueError("DDP's Python reducer bypasses comm hooks: choose another optimize_ddp")
+            raise ValueError(
+                "DDP's Python reducer bypasses comm hooks: choose another optimize_ddp"
+            )
 
     def renew_reducer(self, group: dist.ProcessGroup, hook: Callable[..., Any]) -> None:
         """Replaces the reducer with one that has never run and that communicates through these."""

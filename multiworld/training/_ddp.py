@@ -96,7 +96,9 @@ class ElasticDDP(RenewableDDP):
         """
         gradients = bucket.buffer()
         rescale(gradients, self._attempt.weight)
-        result: Future[torch.Tensor] = Future(devices=[] if gradients.is_cpu else [gradients.device])
+        result: Future[torch.Tensor] = Future(
+            devices=[] if gradients.is_cpu else [gradients.device]
+        )
         self._pending.append((self._start(bucket), gradients, result))
         if bucket.is_last():
             pending, self._pending, self._is_accumulating = self._pending, [], False

@@ -28,6 +28,18 @@ def _pieces(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
             yield tensor
 
 
+class _Scratch:
+    """One piece's worth of memory for each device, taken when first needed."""
+
+    def __init__(self) -> None:
+        self._memory: dict[torch.device, torch.Tensor] = {}
+
+    def like(self, piece: torch.Tensor) -> torch.Tensor:
+        if piece.device not in self._memory:
+            self._memory[piece.device] = piece.new_empty(_PIECE_BYTES, dtype=torch.uint8)
+        return self._memory[piece.device][: piece.nbytes].view(piece.dtype).view(piece.shape)
+
+
 def send(state: State, world: mw.World, peer: int) -> None:
     try:
         manifest, tensors = state.pack()
@@ -36,9 +48,10 @@ def send(state: State, world: mw.World, peer: int) -> None:
             raise TypeError(f"all but its tensors must fit in {_LONGEST_MANIFEST} bytes")
     except TypeError as error:  # It is no reason for this replica to stop.
         text, tensors = json.dumps({"error": str(error)}).encode(), []
-    length = torch.tensor([len(text)], device="cpu")
+    length, scratch = torch.tensor([len(text)], device="cpu"), _Scratch()
     for each in length, torch.frombuffer(bytearray(text), dtype=torch.uint8), *_pieces(tensors):
-        dist.send(each, group=world.group, group_dst=peer, tag=_TAG if each.is_cpu else 0)
+        packed = each if each.is_contiguous() else scratch.like(each).copy_(each)
+        dist.send(packed, group=world.group, group_dst=peer, tag=_TAG if each.is_cpu else 0)
 
 
 def receive(state: State, world: mw.World, peer: int, *, careful: bool) -> dict[str, Any]:
@@ -59,9 +72,10 @@ def receive(state: State, world: mw.World, peer: int, *, careful: bool) -> dict[
     if "error" in manifest:
         raise MismatchError(f"theirs cannot be sent: {manifest['error']}")
     values, tensors = state.prepare(manifest, world.device)
+    scratch = _Scratch()
     for piece in _pieces(tensors):
-        if careful:
-            arrived = fill(torch.empty_like(piece))
+        if careful or not piece.is_contiguous():
+            arrived = fill(scratch.like(piece))
             world.synchronize()
             piece.copy_(arrived)
         else:

@@ -1,6 +1,7 @@
 """A small training problem, its fault-free answer, and replicas that work on it."""
 
 import contextlib
+import itertools
 import mmap
 import os
 import signal
@@ -9,13 +10,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import multiworld as mw
 from multiworld.training import Replicas
 
 from clients.settings import random, whole
-from harness import Cluster, until
+from harness import Cluster, Flags, die, until
 
 BATCH = 11  # It divides among no number of replicas.
 SMALL_BUCKETS = {"bucket_cap_mb": 0.0002}
@@ -169,3 +171,40 @@ class Ending:
         self._step[0] = max(step for _, step in journal.read()) + 4
         members[0].signal(signal.SIGCONT)
         return self._step[0]
+
+
+def die_in_transfer(monkeypatch, after=10):
+    """Ends this process once it has sent or received that many messages."""
+    count = itertools.count(1)
+    for name in "send", "recv":
+
+        def counted(*args, function=getattr(dist, name), **kwargs):  # noqa: B008
+            return function(*args, **kwargs) if next(count) <= after else die()
+
+        if getattr(dist, name).__name__ == name:
+            monkeypatch.setattr(dist, name, counted)
+
+
+class Door:
+    """Keeps newcomers out until step 2, and holds that step until they wait."""
+
+    def __init__(self):
+        self._open, self._has_held = Flags(), False
+
+    def wait(self, *_):
+        self._open.wait()
+
+    def join(self, store, initial_size=None):
+        if initial_size is None:
+            self.wait()
+        return join(store, initial_size)
+
+    def admit(self, world, count=1):
+        """An `at` for `train`."""
+
+        def at(point, step):
+            if (point, step) == ("start", 2) and not self._has_held:
+                self._open.set()
+                self._has_held = until(lambda: world.waiting >= count)
+
+        return at

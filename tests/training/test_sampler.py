@@ -1,0 +1,95 @@
+"""Loaders whose every sample is committed once per epoch."""
+
+import collections
+import random
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from multiworld.training import Replicas, Sampler
+
+from clients.settings import random as noise
+from harness import die, results, until
+from training.runs import Journal, apply, assert_fault_free, ddp_replicas, join, loss_of, outcome
+
+SAMPLES = noise(0, 23, 6).double()
+
+
+def test_an_epoch_has_every_sample_once_and_an_order_of_its_own():
+    chance = random.Random(0)
+    for _ in range(50):
+        samples, size = chance.randint(12, 60), chance.randint(1, 70)
+        sampler = Sampler(range(samples), size, seed=chance.randrange(99))
+        steps = len(sampler)
+        first, second = (
+            [i for step in range(e * steps, (e + 1) * steps) for i in sampler.global_batch(step)]
+            for e in (0, 1)
+        )
+        assert sorted(first) == sorted(second) == list(range(samples))
+        assert first != second
+        assert sampler.global_batch(0) == first[:size]
+    plain = Sampler(7, 3, shuffle=False, drop_last=True)
+    assert [plain.global_batch(step) for step in range(3)] == [[0, 1, 2], [3, 4, 5], [0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}],
+    ids=["no workers", "workers", "persistent workers"],
+)
+def test_one_replica_is_killed_and_restarted(cluster, tmp_path, options):
+    store, journal, epochs = cluster.start_store(), Journal(tmp_path), 3
+    sampler = Sampler(SAMPLES, 7, seed=3)  # The last batch has fewer samples than replicas.
+
+    def main(initial_size, fatal_step=None):
+        replicas, ddp = ddp_replicas(world := join(store, initial_size))
+        dataset = TensorDataset(torch.arange(len(SAMPLES)), SAMPLES)
+        loader = DataLoader(dataset, batch_sampler=sampler, **options)
+        for numbers, x in replicas.batches(loader, epochs):
+            step = replicas.step
+            replicas.state["optimizer"].zero_grad()
+            loss = loss_of(ddp(x))
+            if step == fatal_step:
+                die()
+            if step == 4:
+                until(lambda: world.waiting or world.size == 3 or world.error)
+            loss.backward()
+            if replicas.commit():
+                apply(replicas.state)
+                journal.write(step, *numbers.tolist())
+        assert (replicas.step, replicas.size) == (epochs * len(sampler), 3)
+        return outcome(replicas.state)
+
+    victim, *members = (cluster.start(main, 3, step) for step in (2, None, None))
+    until(lambda: any(step == 2 for step, *_ in journal.read()))
+    assert victim.status() == -9
+    outcomes = results([*members, cluster.start(main, 3)])
+    assert_fault_free(outcomes, 12, batches=lambda step: SAMPLES[sampler.global_batch(step)])
+    seen = collections.Counter((step // 4, n) for step, *numbers in journal.read() for n in numbers)
+    assert seen == {(epoch, n): 1 for epoch in range(epochs) for n in range(len(SAMPLES))}
+
+
+def test_an_empty_share_keeps_the_form_of_a_batch(cluster):
+    def main(world):
+        dataset = [{"x": torch.ones(2), "name": "only", "pair": (1, 2.0)}]
+        replicas = Replicas(world)
+        for each in replicas.batches(DataLoader(dataset, batch_sampler=Sampler(dataset, 4)), 1):
+            assert replicas.commit()
+            return each["x"].shape, each["name"], [len(field) for field in each["pair"]]
+        return None
+
+    assert cluster.run_world(main, 2) == [((1, 2), ["only"], [1, 1]), ((0, 2), [], [0, 0])]
+
+
+def test_a_replica_with_another_order_is_refused(cluster):
+    def main(world):
+        replicas = Replicas(world)
+        loader = DataLoader(range(8), batch_sampler=Sampler(8, 4, seed=world.rank // 2))
+        if world.rank < 2:
+            return [len(each) for each in replicas.batches(loader, 1) if replicas.commit()]
+        with pytest.raises(ValueError, match=r"the sampler is .*seed=1.* here, but .*seed=0"):
+            next(replicas.batches(loader))
+        return None
+
+    assert cluster.run_world(main, 3)[:2] == [[2, 2]] * 2
