@@ -53,7 +53,7 @@ class ElasticDDP(RenewableDDP):
     """Every epoch gets a new reducer, on all members.
 
     A reducer rebuilds its buckets once, with a broadcast, so a newcomer's could not work with those
-    that have run. One whose backward has failed also keeps the old number of members as its divisor.
+    that have run. One whose backward has failed also keeps the old size as its divisor.
     """
 
     def __init__(self, module: nn.Module, world: mw.World, attempt: Attempt, **options: Any):

@@ -137,7 +137,7 @@ class Replicas:
         return self._steps(math.inf if total is None else whole_number("total", total, 0))
 
     def batches(self, loader: "DataLoader[Any]", epochs: int | None = None) -> Iterator[Any]:
-        """As `steps`, but yields this process's share of each batch of a loader with a `Sampler`."""
+        """As `steps`, but yields this process's shares from a loader that has a `Sampler`."""
         feed = Feed(loader)
         sampler = feed.sampler
         self._state.settings["the sampler"] = repr(sampler)

@@ -37,7 +37,7 @@ def donors(roll: Sequence[Report]) -> list[int]:
     """The replicas whose state all are to have. There are none if it is lost.
 
     Those that have trained go before any that has just started, even from a later checkpoint. Among
-    the new, one is chosen: of those at the latest step, the first with the commonest shape of state.
+    the new, one is chosen: of those at the latest step, the first with the commonest fingerprint.
     """
     best = max((each.standing, each.step) for each in roll)
     leaders = [rank for rank, each in enumerate(roll) if (each.standing, each.step) == best]

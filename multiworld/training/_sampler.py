@@ -83,7 +83,7 @@ class Sampler(data.Sampler[list[int]]):
 
 
 class Feed:
-    """Lets a loader fetch ahead, and restarts it when it has fetched for a step that did not come."""
+    """Lets a loader fetch ahead, and restarts it when it has fetched the wrong batches."""
 
     def __init__(self, loader: "data.DataLoader[Any]") -> None:
         sampler = getattr(loader, "batch_sampler", None)

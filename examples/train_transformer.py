@@ -1,0 +1,96 @@
+"""One replica of a small byte-level transformer. Start, kill and restart any number of them.
+
+multiworld store --listen 127.0.0.1:29400
+torchrun --standalone --max-restarts 100 examples/train_transformer.py 127.0.0.1:29400
+
+With --nproc-per-node above 1, the replica is sharded by FSDP2.
+"""
+
+import argparse
+import json
+import os
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, TensorDataset
+
+import multiworld as mw
+from multiworld.training import Replicas, Sampler
+
+CONTEXT, WIDTH, BATCH = 64, 64, 24
+
+
+class Transformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes, self.places = nn.Embedding(256, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, 0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, text: torch.Tensor) -> torch.Tensor:
+        hidden = self.bytes(text) + self.places.weight
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        logits: torch.Tensor = self.head(hidden)
+        return logits
+
+
+def passages(path: Path | None) -> TensorDataset:
+    """The default is Python's language reference, which comes with the interpreter."""
+    text = path.read_bytes() if path else "".join(topics.values()).encode()
+    windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, CONTEXT + 1, CONTEXT)
+    return TensorDataset(windows[:, :-1].long(), windows[:, 1:].long())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("store")
+    parser.add_argument("--replicas", type=int, default=1, help="how many start the run")
+    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--text", type=Path)
+    arguments = parser.parse_args()
+
+    torch.manual_seed(0)
+    dist.init_process_group("multiworld")  # The processes of this replica.
+    shard, is_sharded = dist.get_rank(), dist.get_world_size() > 1
+    model = Transformer()
+    if is_sharded:
+        mesh = mw.world_of().mesh("cpu")
+        for module in *model.blocks, model:
+            fully_shard(module, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    dataset = passages(arguments.text)
+    loader = DataLoader(dataset, batch_sampler=Sampler(dataset, BATCH, drop_last=True))
+    steps = arguments.epochs * len(loader)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+
+    # Last, since the others wait from a newcomer's admission until its first step.
+    world = mw.join_world(f"shard{shard}", arguments.store, initial_size=arguments.replicas)
+    replicas = Replicas(world, {"model": model, "optimizer": optimizer, "lr": scheduler})
+    parallel = replicas.hsdp(model) if is_sharded else replicas.ddp(model)
+
+    for text, following in replicas.batches(loader, arguments.epochs):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(parallel(text).flatten(0, 1), following.flatten())
+        loss.backward()
+        if replicas.commit():
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            scheduler.step()
+            place = {"pid": os.getpid(), "replicas": replicas.size, "time": time.time()}
+            progress = {"step": replicas.step, "of": steps, "samples": len(text)}
+            line = json.dumps(place | progress | {"loss": loss.item()})
+            print(f"{line}\n", end="", flush=True)  # In one write, so that lines never mix.
+
+
+if __name__ == "__main__":
+    main()
