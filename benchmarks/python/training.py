@@ -15,6 +15,7 @@ import socket
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -91,13 +92,13 @@ class Trainers:
             optimizer.step()
             yield self.batch // self.size
 
-    def ours(self, name: str = "ours", extra: int = 0) -> Steps:
+    def ours(self, name: str = "ours", fewer: int = 0) -> Steps:
         model, optimizer = self._model()
         world = mw.join_world(name, f"127.0.0.1:{self.store}", initial_size=self.size)
         replicas = Replicas(world, {"model": model, "optimizer": optimizer})
         ddp = replicas.ddp(model)
         for _ in replicas.steps():
-            mine = replicas.share(self.batch - extra)
+            mine = replicas.share(self.batch - fewer)
             optimizer.zero_grad()
             self.work(ddp, mine.stop - mine.start)
             if committed := replicas.commit():
@@ -135,8 +136,6 @@ class Trainers:
     @staticmethod
     def _torchft_transport() -> Any:
         """Its own would advertise the host's name, which a network namespace cannot reach."""
-        from datetime import timedelta
-
         from torchft.checkpointing import HTTPTransport
 
         transport = HTTPTransport(timeout=timedelta(seconds=60), num_chunks=0)

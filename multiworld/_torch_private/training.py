@@ -19,7 +19,7 @@ class PythonGroup(dist.ProcessGroup):
     _name = ""
 
     def __init__(self) -> None:
-        super().__init__(self.rank(), self.size())  # type: ignore[call-arg, arg-type]
+        super().__init__(self.rank(), self.size())  # type: ignore[call-arg]
 
     def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
         raise NotImplementedError
@@ -52,7 +52,8 @@ class PythonGroup(dist.ProcessGroup):
 def _done(tensors: list[torch.Tensor]) -> dist.Work:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    return _native._create_work_from_future(future)
+    work: dist.Work = _native._create_work_from_future(future)  # type: ignore[attr-defined]
+    return work
 
 
 class RenewableDDP(DistributedDataParallel):

@@ -170,7 +170,7 @@ class Quorum:
         identity = [world.rank, int(world.members[world.rank], 16) >> 1]
         seat, replica = shards.most(identity if shards.index == 0 else [0, 0], attend)
 
-        self._spoken_epoch = epoch = world.epoch
+        self._spoken_epoch, epoch, own_rank = world.epoch, world.epoch, world.rank
         mine = _Answer(PROTOCOL, shards.index, shards.count, seat, replica, own)
         answers = self._gather(mine, self._admit_latecomers if wary else None)
         order = sorted(range(len(answers)), key=lambda rank: answers[rank][3:])
@@ -183,7 +183,9 @@ class Quorum:
             self._spoken_epoch = world.epoch
             world.abort("a shard regrouped during a roll call")
         self._called_epoch, self._world_ranks = world.epoch, order
-        self._rank = order.index(answers.index(mine))
+        self._rank = order.index(own_rank)
+        if answers.count(mine) > 1:  # The twins of a fake world have nothing to give each other.
+            return [own._replace(standing=Standing.CURRENT)] * len(answers)
         return [answers[rank].report for rank in order]
 
     def _gather(self, mine: _Answer, meanwhile: Callable[[float], None] | None) -> list[_Answer]:

@@ -1,5 +1,7 @@
 """Mistakes get an error that names them."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,6 +12,7 @@ import multiworld as mw
 from multiworld.training import Replicas, Sampler
 
 from clients.settings import forked
+from harness import ROOT
 from training.runs import Net, ddp_replicas, train
 
 
@@ -107,3 +110,10 @@ def test_a_replica_with_another_batch_size_is_the_only_one_to_stop(cluster):
         return None
 
     assert cluster.run_world(main, 3)[:2] == [[(3, False), (4, True)], [(6, False), (8, True)]]
+
+
+def test_training_itself_uses_only_the_public_api():
+    files = list((ROOT / "multiworld" / "training").glob("*.py"))
+    assert files
+    private = r"(?:multiworld|mw|world|replica|dist|torch)\._(?!torch_private)[a-z]\w*"
+    assert [name for path in files for name in re.findall(private, path.read_text())] == []

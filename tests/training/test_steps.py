@@ -287,7 +287,7 @@ def test_a_replica_may_leave_between_steps(cluster):
 
 
 def test_a_replica_that_was_frozen_learns_that_it_is_out(cluster):
-    moved_on = Flags()
+    moved_on, told = Flags(), Flags()
 
     def main(world):
         replicas, ddp = ddp_replicas(world)
@@ -297,14 +297,14 @@ def test_a_replica_that_was_frozen_learns_that_it_is_out(cluster):
             return replicas.step
         train(replicas, ddp, 4)
         moved_on.set()
-        return until(lambda: members_done.is_set()) and outcome(replicas.state)
+        told.wait()
+        return outcome(replicas.state)
 
-    members_done = Flags()
     first, frozen, last = cluster.start_world(main, 3, heartbeat_timeout=1)
     moved_on.wait()
     frozen.signal(signal.SIGCONT)
     assert frozen.result() == 1
-    members_done.set()
+    told.set()
     assert_fault_free(results([first, last]), 4)
 
 
@@ -328,3 +328,12 @@ def test_kills_freezes_and_joins_at_random_moments(cluster, tmp_path, seed):
     journal.await_step_by(members)
     steps = ending.set(journal, members)
     assert_fault_free(results(members), steps)
+
+
+def test_one_replica_of_a_fake_world_runs_alone(cluster):
+    def main():
+        replicas, ddp = ddp_replicas(mw.create_world("dry", 3, 4, None, transport="fake"))
+        assert replicas.share(BATCH) == slice(9, 11)
+        return train(replicas, ddp, 3)
+
+    assert cluster.start(main).result() == [(step, 4, True) for step in range(3)]
