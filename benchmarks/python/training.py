@@ -201,8 +201,9 @@ def cost_of_failures(way: str, failures: int, period: float) -> None:
         while (left := deadline - time.monotonic()) > 0:
             commits.extend([source.recv()] if source.poll(left) else [])
 
-    def rate(start: float, stop: float) -> float:
-        return sum(n for _, moment, n in commits if start <= moment < stop) / (stop - start)
+    def rate(*spans: tuple[float, float]) -> float:
+        samples = sum(n for _, moment, n in commits for a, b in spans if a <= moment < b)
+        return samples / sum(b - a for a, b in spans)
 
     trainers, (source, log) = Trainers(3, 24, 128, work), FORK.Pipe(duplex=False)
     commits: list[tuple[int, float, int]] = []
@@ -211,8 +212,7 @@ def cost_of_failures(way: str, failures: int, period: float) -> None:
         members = [start(replica, index) for index in range(3)]
         while len({index for index, _, _ in commits}) < 3:
             commits.append(source.recv())
-        calm = time.monotonic() + 1
-        kills = [calm + 4 + period * n for n in range(failures)]
+        kills = [time.monotonic() + 1 + period * n for n in range(failures)]
         for n, moment in enumerate(kills):
             record_until(moment)
             members[victim := 1 + n % 2].kill()
@@ -222,16 +222,19 @@ def cost_of_failures(way: str, failures: int, period: float) -> None:
 
     gaps = list(itertools.pairwise(moment for index, moment, _ in commits if index == 0))
 
-    def longest(start: float, stop: float) -> float:
-        return max(b - a for a, b in gaps if b > start and a < stop) * 1e3
+    def longest(start: float, stop: float) -> str:
+        """Of the gaps between commits that begin in this time."""
+        return f"{max((b - a for a, b in gaps if start <= a < stop), default=0) * 1e3:.0f}"
 
-    usual = statistics.median(b - a for a, b in gaps if calm < a < kills[0]) * 1e3
-    at_kill = [f"{longest(moment, moment + 0.5):.0f}" for moment in kills]
-    at_join = [f"{longest(moment + RESTART_SECONDS, moment + period):.0f}" for moment in kills]
+    usual = statistics.median(b - a for a, b in gaps) * 1e3
+    at_kill = [longest(kill - 0.1, kill + RESTART_SECONDS) for kill in kills]
+    at_join = [longest(kill + RESTART_SECONDS, kill + period / 2) for kill in kills]
+    # Spread over the run, so that the machine's drift is in both rates.
+    fault_free = rate(*((kill + period / 2, kill + period) for kill in kills))
     print(
         f"  {way:<8} usual step {usual:.1f} ms; across a kill {', '.join(at_kill)};"
         f" longest after a restart {', '.join(at_join)};"
-        f" throughput {rate(kills[0], end) / rate(calm, kills[0]):.1%} of fault-free",
+        f" throughput {rate((kills[0], end)) / fault_free:.1%} of fault-free",
         flush=True,
     )
 

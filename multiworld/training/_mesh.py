@@ -101,7 +101,9 @@ def restore(version: int, outline: dict[str, Any], view: Sequence[Sequence[Any]]
     if not like:
         raise ValueError(f"call replicas.mesh() before loading this mesh, which is {outline}")
     family, dimensions = like[-1], [Dimension._make(each) for each in view]
-    family.flattened |= {each.name: each for each in dimensions if each.elastic and each.fixed}
+    family.flattened |= {
+        each.name: each for each in dimensions if each.name not in outline["names"]
+    }
     return family.root[tuple(each.name for each in dimensions)]
 
 

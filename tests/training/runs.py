@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import multiworld as mw
 from multiworld.training import Replicas
@@ -122,6 +124,18 @@ def ddp_replicas(world, model=None, **options):
 
 def join(store, initial_size=None, name="dp", **options):
     return mw.join_world(name, store, initial_size=initial_size, **options)
+
+
+def checkpoint(replicas):
+    state = replicas.state
+    weights, moments = get_state_dict(state["model"], state["optimizer"])
+    return {"model": weights, "optimizer": moments, "lr": state["lr"], "replicas": replicas}
+
+
+def resume(replicas, folder, **options):
+    dcp.load(saved := checkpoint(replicas), checkpoint_id=folder, **options)
+    parts = {"model_state_dict": saved["model"], "optim_state_dict": saved["optimizer"]}
+    set_state_dict(replicas.state["model"], replicas.state["optimizer"], **parts)
 
 
 class Journal:

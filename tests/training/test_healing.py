@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import multiworld as mw
 from multiworld.training import Replicas, _transfer
@@ -18,10 +17,12 @@ from harness import Flags, die, memory, results, until
 from training.runs import (
     Net,
     assert_fault_free,
+    checkpoint,
     ddp_replicas,
     die_in_transfer,
     join,
     outcome,
+    resume,
     state_of,
     train,
 )
@@ -284,11 +285,6 @@ def test_collectives_after_a_commit_that_admitted_a_newcomer_raise_and_do_not_ha
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_after_everything_dies_another_number_of_replicas_resumes(cluster, tmp_path):
-    def checkpoint(replicas):
-        model, optimizer = get_state_dict(replicas.state["model"], replicas.state["optimizer"])
-        lr = replicas.state["lr"]
-        return {"model": model, "optimizer": optimizer, "lr": lr, "replicas": replicas}
-
     def first_run(world):
         replicas, ddp = ddp_replicas(world)
 
@@ -303,13 +299,7 @@ def test_after_everything_dies_another_number_of_replicas_resumes(cluster, tmp_p
     def second_run(world):
         replicas, ddp = ddp_replicas(world, Net(seed=9))
         if world.rank == 1:  # The other has no checkpoint, so it is healed.
-            dcp.load(saved := checkpoint(replicas), checkpoint_id=tmp_path, no_dist=True)
-            set_state_dict(
-                ddp.module,
-                replicas.state["optimizer"],
-                model_state_dict=saved["model"],
-                optim_state_dict=saved["optimizer"],
-            )
+            resume(replicas, tmp_path, no_dist=True)
         assert train(replicas, ddp, 8) == [(step, 2, True) for step in range(3, 8)]
         return outcome(replicas.state)
 

@@ -28,11 +28,13 @@ from training.runs import (
     apply,
     assert_fault_free,
     batch,
+    checkpoint,
     die_in_transfer,
     fault_free,
     join,
     loss_of,
     outcome,
+    resume,
     state_of,
     strike,
     train,
@@ -114,6 +116,64 @@ def test_losing_one_rank_drops_its_whole_replica(start_replica, backend, end, ov
     ]
     assert_fault_free(results(flat(survivors)), 4)
     assert sibling.result() == 1
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+def test_all_shards_agree_when_one_world_breaks_around_the_vote(start_replica, monkeypatch, when):
+    voted = Flags(2)
+
+    def main(world, shard, index):
+        (replicas, model, _), all_reduce = sharded(world), dist.all_reduce
+
+        def lose_the_result(tensor, op, group=None, *args, **kwargs):
+            work = all_reduce(tensor, op, group, *args, **kwargs)
+            if tensor.dtype == torch.int64 and group is world.group and replicas.step == 1:
+                voted.meet(index)
+                if index == 0:
+                    world.abort()
+                    raise world.error
+            return work
+
+        def at(*here):
+            if (when, index, shard, world.epoch, *here) == ("before", 0, 1, 0, "backward", 1):
+                world.abort()
+
+        if (when, shard) == ("after", 1):
+            monkeypatch.setattr(dist, "all_reduce", lose_the_result)
+        attempts = train(replicas, model, 3, at)
+        assert [step for step, *_ in attempts].count(1) == (2 if when == "before" else 1)
+        return outcome(replicas.state)
+
+    members = flat(start_replica(lambda *place, i=i: main(*place, i), 2) for i in range(2))
+    assert_fault_free(results(members), 3)
+
+
+def test_a_replica_may_be_a_world_and_need_no_default_group(cluster):
+    store = cluster.start_store()
+
+    def main(rank):
+        replica = mw.create_world(f"replica{rank // 2}", rank % 2, 2, store)
+        replicas = Replicas(join(store, 2, f"shard{replica.rank}"), replica=replica)
+        model = fully_shard(Net(), mesh=replicas.mesh("cpu", (2, 2), NAMES[:2]))
+        replicas.state.update(state_of(replicas.hsdp(model)))
+        train(replicas, model, 3, lambda *here: (rank, *here) == (3, "backward", 1) and die())
+        return outcome(replicas.state)
+
+    assert_fault_free(results(cluster.start_ranks(main, 4)[:2]), 3)
+
+
+def test_a_mesh_of_only_the_elastic_dimension_follows_a_regroup(cluster):
+    def main(world):
+        mesh = Replicas(world).mesh("cpu", (3,), ("dp",))
+        dist.barrier(mesh.get_group())
+        if world.rank == 0:
+            return world.destroy()
+        until(lambda: world.departed)
+        world.regroup()
+        flattened = pickle.loads(pickle.dumps(mesh._flatten("all")))
+        return mesh.size(), mesh.get_local_rank(), flattened.size()
+
+    assert cluster.run_world(main, 3) == [None, (2, 0, 2), (2, 1, 2)]
 
 
 def test_a_replica_rejoins_and_its_donor_dies_in_the_transfer(start_replica, door, monkeypatch):
@@ -302,12 +362,6 @@ def test_the_mesh_follows_the_membership(start_replica, backend):
 
 @pytest.mark.parametrize("over", [("shard",), ("replicate", "shard")])
 def test_a_checkpoint_of_one_replica_resumes_on_three(start_replica, tmp_path, over):
-    def checkpoint(replicas):
-        return {key: replicas.state[key] for key in ("model", "lr")} | {
-            "optimizer": replicas.state["optimizer"].state_dict()["state"],
-            "replicas": replicas,
-        }
-
     def first_run(world, shard):
         replicas, model, _ = sharded(world, over=over)
         train(replicas, model, 2)
@@ -319,11 +373,7 @@ def test_a_checkpoint_of_one_replica_resumes_on_three(start_replica, tmp_path, o
 
     def second_run(world, shard):
         replicas, model, _ = sharded(world, Net(seed=1), over, (3, 1))
-        for parameter in model.parameters():  # The optimizer makes its state at its first step.
-            parameter.grad = torch.zeros_like(parameter)
-        replicas.state["optimizer"].step()
-        dcp.load(checkpoint(replicas), checkpoint_id=tmp_path)
-        replicas.state["optimizer"].param_groups[0]["lr"] = replicas.state["lr"].get_last_lr()[0]
+        resume(replicas, tmp_path)
         assert train(replicas, model, 4) == [(2, 3, True), (3, 3, True)]
         return outcome(replicas.state)
 
