@@ -57,11 +57,11 @@ def run(arguments: argparse.Namespace, rest: list[str]) -> tuple[list[Record], d
     planned, whole_from = list(FAILURES), 0
     reader, writer = os.pipe()
     with contextlib.ExitStack() as stack:
+        processes = []
         for command in commands:
             output = writer if command is torchrun else subprocess.DEVNULL
-            process = subprocess.Popen(command, stdout=output, env=os.environ | settings)
-            stack.enter_context(process)
-            stack.callback(process.terminate)
+            processes.append(subprocess.Popen(command, stdout=output, env=os.environ | settings))
+            stack.callback(stack.enter_context(processes[-1]).terminate)
         os.close(writer)
         for line in stack.enter_context(open(reader)):
             records.append(record := json.loads(line))
@@ -71,10 +71,13 @@ def run(arguments: argparse.Namespace, rest: list[str]) -> tuple[list[Record], d
             if planned and is_calm and record["step"] >= planned[0][0] * record["of"]:
                 failures[time.time()], whole_from = (how := planned.pop(0)[1]), record["step"]
                 fail(record["pid"], how)
-            # One that is still restarting would find no run to join, and wait to found another.
             last = [each for each in records[-999:] if each["step"] == record["of"]]
             if len(last) == record["replicas"] * arguments.shards:
                 break
+        # One that is still restarting would find no run to join, and wait to found another.
+        for process in processes[1:]:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
     return records, failures
 
 
