@@ -12,6 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 _BROADCAST_BYTES = 32 << 20
 
+# Before torch 2.15, a field of FSDP2's. Since then, another name for the unsharded `grad`.
+_UPCAST_GRADIENT = "unsharded_accumulated_grad"
+
 
 class PythonGroup(dist.ProcessGroup):
     """A group that torch's C++ can call, whose few collectives are blocking Python methods."""
@@ -182,12 +185,15 @@ class FsdpUnit:
 
     def unreduced_gradients(self) -> list[torch.Tensor]:
         """What has accumulated under `set_requires_gradient_sync(False)`."""
-        held = [(p.unsharded_accumulated_grad, p.unsharded_param.grad) for p in self._unsharded()]
+        held = [(vars(p).get(_UPCAST_GRADIENT), p.unsharded_param.grad) for p in self._unsharded()]
         return [gradient for pair in held for gradient in pair if gradient is not None]
 
     def forget_gradients(self) -> None:
         self._unit._partial_reduce_output = None
+        getattr(self._unit, "_partial_reduce_output_layout", {}).clear()  # From torch 2.15.
         for each in self._unsharded():
-            each.unsharded_accumulated_grad = each.unsharded_param.grad = None
+            each.unsharded_param.grad = None
+            if _UPCAST_GRADIENT in vars(each):
+                setattr(each, _UPCAST_GRADIENT, None)
         for each in self._unit.fsdp_params:
             each.sharded_param.grad = None
