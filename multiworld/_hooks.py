@@ -5,7 +5,7 @@ from collections.abc import Callable
 from multiworld import _registry
 from multiworld._extension import C
 from multiworld._groups import TorchGroup
-from multiworld._membership import changing
+from multiworld._membership import changing, follow
 from multiworld._torch_private import tables
 
 
@@ -24,6 +24,11 @@ def hand_over(core: C.World, shrink: Callable[[], C.ProcessGroupMultiWorld]) -> 
     world = _registry.world_around(core)
     if not isinstance(world._group, TorchGroup):
         raise ValueError(f"torch did not make the group of {world.name!r}: use world.regroup()")
-    backend = shrink()
+    before = core.epoch
+    try:
+        backend = shrink()
+    except BaseException:  # Torch then keeps the old group, though the new epoch may have started.
+        follow(world._group, before)
+        raise
     world._group.release()
     world._backend, world._group = backend, TorchGroup(backend, None)

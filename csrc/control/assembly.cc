@@ -17,6 +17,7 @@ Assembly::Assembly(std::shared_ptr<Seat> seat)
                                          stepSoon();
                                        },
                                        [this](MemberId id) {
+                                         lost_.erase(id);
                                          council_.onReached(id);
                                          stepSoon();
                                        },
@@ -87,8 +88,10 @@ ViewPtr Assembly::regroup(uint64_t epoch, Time deadline, const Interrupt& interr
   }
   if (!post_) throw RegroupError("this member has left it");
   if (council_.view()->epoch != epoch) return council_.view();
-  if (const auto& refusal = council_.refusal()) throw RegroupError(*refusal);
-  return nullptr;
+  const auto& refusal = council_.refusal();
+  if (!refusal) return nullptr;
+  if (refusal->ends_with(Directory::kNameTaken)) throw EvictedError(Directory::kNameTaken);
+  throw RegroupError(*refusal);
 }
 
 void Assembly::retire() {
@@ -124,7 +127,8 @@ bool Assembly::keepsTheRecord() const {
   if (session_ == nullptr || !isCurrent(*session_)) return false;
   const Fate& fate = session_->fate();
   for (int rank = 0; rank < session_->rank(); ++rank) {
-    if (!fate.hasLeft(rank) && !(fate.ended() && fate.ending()->failure.isLossOf(rank)))
+    const bool blamed = fate.ended() && fate.ending()->failure.isLossOf(rank);
+    if (!blamed && !fate.hasLeft(rank) && !lost_.contains(session_->view().members[rank].id))
       return false;
   }
   return true;
@@ -133,6 +137,7 @@ bool Assembly::keepsTheRecord() const {
 void Assembly::onStart(Session& session) {
   session_ = &session;
   lobby_ = {session.rank()};
+  lost_.clear();
   // Under the store arbiter, the record is where the view came from.
   const View& view = session.view();
   if (directory_ && view.epoch > 0 && view.charter.arbiter == Arbiter::kMajority &&
@@ -165,6 +170,7 @@ bool Assembly::onLeave(const Session& session) {
 
 void Assembly::lose(MemberId id, Loss loss) {
   const bool dead = loss == Loss::kClosed || loss == Loss::kGone;
+  if (council_.view() && council_.view()->rankOf(id) >= 0) lost_.insert(id);
   council_.onLost(id, dead ? Standing::kDead : Standing::kSilent);
   stepSoon();
 }
@@ -183,7 +189,7 @@ void Assembly::step() {
   for (const Card& member : actions.watches) post_->watch(member);
   for (const auto& [member, letter] : actions.letters) post_->send(member, letter);
   if (!council_.isCalling()) changed_.notify_all();
-  if (onAdmitted_ && council_.role() == Role::kMember) {
+  if (onAdmitted_ && (council_.role() == Role::kMember || council_.role() == Role::kEvicted)) {
     std::exchange(onAdmitted_, nullptr)(council_.view());
   }
   if (actions.forStore) askStore(actions.forStore);

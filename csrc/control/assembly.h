@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "control/directory.h"
 #include "control/post.h"
@@ -25,7 +26,8 @@ class Assembly final : private Observer {
   // Null once closed.
   std::shared_ptr<Seat> seat();
 
-  // For a newcomer's Rendezvous; these need the lock. `onAdmitted` may be empty.
+  // For a newcomer's Rendezvous; these need the lock. `onAdmitted` may be empty. It gets the latest
+  // view, which may already have left this member out again.
   void apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted);
 
   // This member belongs to `view`, which it had from founding or from its user. Without a store the
@@ -73,6 +75,7 @@ class Assembly final : private Observer {
   std::function<void(const ViewPtr&)> onAdmitted_;
   Session* session_ = nullptr;  // The latest, until it is left.
   Lobby lobby_;                 // What that session has been told.
+  std::set<MemberId> lost_;     // Its members that this one has failed to reach.
   std::condition_variable changed_;
 };
 

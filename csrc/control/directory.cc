@@ -67,8 +67,11 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
     for (int attempt = 0; attempt < kMostAttempts && store->isReachable(); ++attempt) {
       const std::string current = store->read(recordKey(world));
       const auto record = Record::decode(current);
+      // Whoever is founding a world of this name took this one for dead, and will apply to it.
+      const bool vacant = current.empty() || (record && record->state == Record::State::kForming &&
+                                              !isOf(record, wanted.generation()));
       // The store arbiter must never be rebuilt from a member's memory, which may be out of date.
-      const bool restorable = current.empty() && wanted.view->charter.arbiter == Arbiter::kMajority;
+      const bool restorable = vacant && wanted.view->charter.arbiter == Arbiter::kMajority;
       const bool behind = isOf(record, wanted.generation()) &&
                           (!record->view || record->view->epoch <= wanted.view->epoch);
       if (current == bytes || !(restorable || behind)) break;
@@ -85,7 +88,7 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
       const auto record = Record::decode(current);
       if (current.empty()) throw RegroupError("it has lost the world's record");
       if (!record || !isOf(record, proposal->charter.generation)) {
-        throw RegroupError("another world has taken the name");
+        throw RegroupError(kNameTaken);
       }
       const uint64_t epoch = record->view ? record->view->epoch : 0;
       if (epoch >= proposal->epoch) return record->view;
@@ -144,8 +147,9 @@ void Directory::propose(ViewPtr proposal, std::function<void(ViewPtr, const std:
 
 void Directory::close(uint64_t generation) {
   desk_->closed = true;
-  desk_->publishing = nullptr;
   desk_->jobs.clear();
+  // Or the record might name only members who are gone, while those they admitted live on.
+  if (desk_->publishing) desk_->jobs.push_back(std::exchange(desk_->publishing, nullptr));
   desk_->jobs.emplace_back([desk = desk_.get(), generation] {
     const Subscription lettingGo([desk] { desk->store.reset(); });
     desk->tidy(generation);

@@ -14,13 +14,17 @@ namespace multiworld::control {
 // are called under it.
 class Directory {
  public:
+  // The one reason for which propose() can never succeed again.
+  static constexpr const char* kNameTaken = "another world has taken the name";
+
   Directory(const Seat& seat, std::shared_ptr<Store> store);
 
   // Where its store may come back after it was lost; empty if it cannot.
   const std::string& revivableAt() const { return revivableAt_; }
 
   // Brings the record up to `view`, unless it is newer or another world's. Under the majority
-  // arbiter a missing one is written again, and then `onRestored` is called.
+  // arbiter a missing one is written again, even over that of a world which is only forming, and
+  // then `onRestored` is called.
   void publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored = {});
 
   // The store arbiter. Calls `done` with the view that follows the proposal's predecessor, or a

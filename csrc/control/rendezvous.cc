@@ -33,6 +33,9 @@ View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interru
                         [this] { return founding_.settled(); });
     if (founding_.view) {
       clerk.stop(false);
+      if (founding_.view->rankOf(seat_.card().id) < 0) {
+        throw EvictedError("its members admitted this one, and then went on without it");
+      }
       return *founding_.view;
     }
     if (founding_.refusal) throw JoinError(*founding_.refusal);

@@ -30,7 +30,7 @@ class Rendezvous {
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
-  // Throws JoinError, with a clause that says why.
+  // Throws JoinError or EvictedError, with a clause that says why.
   View meet(std::shared_ptr<Store> store, Time deadline, const Interrupt& interrupt);
 
  private:

@@ -41,6 +41,7 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
   // Even after a failure this waits for the neighbours who can still come, or they would find this
   // member gone and blame it instead of the culprit.
   for (;;) {
+    if (!seat_) throw JoinError("this member has left it");
     std::set<int> unlinked = unheard_;
     unlinked.insert(unwatching_.begin(), unwatching_.end());
     if (unlinked.empty()) return;  // A failure now belongs to the world, not to the join.
@@ -110,7 +111,7 @@ void Session::reportOverdue(uint64_t number, std::vector<int> awaited, std::stri
 std::string Session::greet(MemberId watcher) {
   unwatching_.erase(view_.rankOf(watcher));
   wakeJoiner();
-  return ledger_.everything().encode();
+  return seal(ledger_.everything());
 }
 
 void Session::watchNeighbours() {
@@ -123,17 +124,33 @@ void Session::watchNeighbours() {
       presence_.watches[peer] = plane_.lookout.watch(
           card, seat_->key(),
           {seat_->hello(Purpose::kWatch, card.id, view_.epoch), seat_->heartbeatTimeout(),
-           [this, peer](std::string_view bytes) {
-             const News news = News::decode(bytes, view_.size());
-             standIns_.erase(peer);
-             if (unheard_.erase(peer) > 0) wakeJoiner();
-             learn(news);
-           },
+           [this, peer](std::string_view bytes) { onNews(peer, bytes); },
            [this, peer](Loss loss, const std::string& why) { onLoss(peer, loss, why); }});
     } catch (const std::system_error& error) {
       fail(Cause::kAborted, rank_, error.what());
     }
   }
+}
+
+// A watch names only a member and an epoch's number, which views of two generations may share.
+std::string Session::seal(const News& news) const {
+  return encode(view_.charter.generation) + news.encode();
+}
+
+void Session::onNews(int peer, std::string_view sealed) {
+  if (Reader(sealed).get<uint64_t>() != view_.charter.generation) {
+    lost_.insert(peer);
+    wakeJoiner();
+    if (Observer* observer = seat_->observer()) observer->onSevered(*this, peer);
+    return learn(
+        {Failure{Cause::kMismatch,
+                 {std::min(rank_, peer), std::max(rank_, peer)},
+                 concat("rank ", peer, " has another list of members than rank ", rank_)}});
+  }
+  const News news = News::decode(sealed.substr(sizeof(uint64_t)), view_.size());
+  standIns_.erase(peer);
+  if (unheard_.erase(peer) > 0) wakeJoiner();
+  learn(news);
 }
 
 void Session::onLoss(int peer, Loss loss, const std::string& why) {
@@ -211,7 +228,7 @@ void Session::wakeJoiner() {
 
 void Session::tell() {
   presence_.telling = {};
-  plane_.beacon.tell({seat_->card().id, view_.epoch}, ledger_.takeUntold().encode());
+  plane_.beacon.tell({seat_->card().id, view_.epoch}, seal(ledger_.takeUntold()));
 }
 
 }  // namespace multiworld::control

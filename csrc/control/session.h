@@ -86,6 +86,8 @@ class Session {
   bool active() const { return seat_ && !fate_.ended(); }
   std::string greet(MemberId watcher);
   void watchNeighbours();
+  std::string seal(const News& news) const;
+  void onNews(int peer, std::string_view sealed);
   void onLoss(int peer, Loss loss, const std::string& why);
   void suspect(int peer, const std::string& why);
   void fail(Cause cause, int culprit, const std::string& predicate);

@@ -38,8 +38,8 @@ std::string fromHex(std::string_view text) {
 }
 
 // Nobody hosts a store on behalf of such a view, so its arbiter is the majority.
-View viewOf(uint64_t number, const std::vector<std::string>& handles) {
-  View view{0, {}, {number, Arbiter::kMajority}};
+View viewOf(const std::vector<std::string>& handles) {
+  View view{0, {}, {0, Arbiter::kMajority}};
   for (const std::string& handle : handles) {
     try {
       const std::string bytes = fromHex(handle);
@@ -112,15 +112,14 @@ std::string World::handle() const {
 
 void World::reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration patience,
                         const Interrupt& interrupt) {
-  const auto view = std::make_shared<const View>(viewOf(number, handles));
-  const auto current = epoch();
+  View view = viewOf(handles);
   if (!assembly_ || std::ranges::count(handles, handle()) == 0) {
     throw std::invalid_argument("the handles must include this member's current one");
   }
-  if (number == current->view().charter.generation) {
+  if (const std::lock_guard lock(mutex_); std::exchange(lastNumber_, number) == number) {
     throw std::invalid_argument(concat("the uuid ", number, " has been used already"));
   }
-  impose(view, patience, interrupt);
+  impose(std::move(view), number, patience, interrupt);
 }
 
 void World::shrink(const std::vector<int64_t>& excluded, Duration patience,
@@ -134,17 +133,19 @@ void World::shrink(const std::vector<int64_t>& excluded, Duration patience,
   if (!assembly_ || view.rankOf(before.members[current->rank()].id) < 0) {
     throw std::invalid_argument("a member cannot exclude itself");
   }
-  // No arbiter has chosen this view, so it must not pass for one of the old generation.
-  Writer out;
-  view.write(out.put(before.charter.generation));
-  std::memcpy(&view.charter.generation, sha256(out.take()).data(), sizeof(uint64_t));
-  impose(std::make_shared<const View>(std::move(view)), patience, interrupt);
+  impose(std::move(view), before.charter.generation, patience, interrupt);
 }
 
-void World::impose(const ViewPtr& view, Duration patience, const Interrupt& interrupt) {
+// No arbiter has chosen this view, so it gets a generation that only those share who have chosen
+// the very same.
+void World::impose(View view, uint64_t salt, Duration patience, const Interrupt& interrupt) {
+  Writer out;
+  view.write(out.put(salt));
+  std::memcpy(&view.charter.generation, sha256(out.take()).data(), sizeof(uint64_t));
+
   const Subscription turn = exclusively(regrouping_);
-  assembly_->enter(view);
-  if (const auto failure = tryEpoch(*view, deadlineIn(patience), interrupt)) {
+  assembly_->enter(std::make_shared<const View>(view));
+  if (const auto failure = tryEpoch(view, deadlineIn(patience), interrupt)) {
     throw RegroupError(concat("world ", quote(name_), " was not reconfigured: ", *failure));
   }
 }

@@ -8,11 +8,19 @@ namespace multiworld {
 std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<control::Store> store,
                                      const Interrupt& interrupt) {
   options.validate();
+  const Time deadline = deadlineIn(options.joinTimeout);
   return explainingJoinErrors(options.name, [&] {
-    std::shared_ptr<World> world(new World(options));
-    world->join(options, std::move(store), interrupt);
-    world->runtime_.add(world);
-    return world;
+    for (;;) {
+      std::shared_ptr<World> world(new World(options));
+      try {
+        world->join(options, store, deadline, interrupt);
+      } catch (const EvictedError&) {
+        if (Clock::now() >= deadline) throw;
+        continue;  // Its program has not seen the world yet, so it can come again as new.
+      }
+      world->runtime_.add(world);
+      return world;
+    }
   });
 }
 
@@ -37,9 +45,8 @@ World::~World() {
   }
 }
 
-void World::join(const Options& options, std::shared_ptr<control::Store> store,
+void World::join(const Options& options, std::shared_ptr<control::Store> store, Time deadline,
                  const Interrupt& interrupt) {
-  const Time deadline = deadlineIn(options.joinTimeout);
   const auto seat = std::make_shared<control::Seat>(
       runtime_.plane, control::SeatOptions{name_, options.secret, options.ip, options.sharedMemory,
                                            options.heartbeatTimeout, options.note});

@@ -76,12 +76,12 @@ class World : public std::enable_shared_from_this<World> {
   explicit World(const Options& options)
       : runtime_(Runtime::get()), name_(options.name), timeout_(options.timeout) {}
 
-  void join(const Options& options, std::shared_ptr<control::Store> store,
+  void join(const Options& options, std::shared_ptr<control::Store> store, Time deadline,
             const Interrupt& interrupt);
   void startEpoch(std::shared_ptr<control::Seat> seat, View view);
   std::optional<std::string> tryEpoch(const View& view, std::optional<Time> deadline,
                                       const Interrupt& interrupt);
-  void impose(const ViewPtr& view, Duration patience, const Interrupt& interrupt);
+  void impose(View view, uint64_t salt, Duration patience, const Interrupt& interrupt);
   void goRounds(Duration patience, const Interrupt& interrupt);
   void announce(const control::Fate::Error& error);
   void schedule(const OnBroken& callback);
@@ -96,6 +96,7 @@ class World : public std::enable_shared_from_this<World> {
 
   mutable std::mutex mutex_;  // Guards the rest. Only the callback pool's lock is taken under it.
   std::shared_ptr<Epoch> epoch_;
+  std::optional<uint64_t> lastNumber_;  // Of reconfigure().
   control::Fate::Error announced_;
   std::vector<OnBroken> onBroken_;
 };

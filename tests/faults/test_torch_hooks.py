@@ -66,6 +66,29 @@ def test_shrink_group_leaves_out_a_live_member_of_a_subgroup(cluster):
     assert cluster.run_ranks(main, 3) == [[0, 2], "left", [0, 2]]
 
 
+def test_members_that_shrink_to_different_lists_are_told_and_their_group_follows(cluster):
+    address, ready, failed = cluster.start_store(), Flags(4), Flags(2)
+
+    def main(rank):
+        options = mw.Options(heartbeat_timeout=1)
+        store = client_of(address)
+        dist.init_process_group(
+            "multiworld", store=store, rank=rank, world_size=4, pg_options=options
+        )
+        world = mw.world_of()
+        ready.meet(rank)
+        if rank >= 2:
+            die()
+        with pytest.raises(mw.RegroupError, match="was not reconfigured"):
+            dist.shrink_group([[2, 3], [3]][rank])
+        failed.meet(rank)
+        assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(world.size))
+        return dist.get_world_size(), world.error.cause
+
+    first, second = results(cluster.start_ranks(main, 4)[:2])
+    assert (first, second[0]) == ((2, "mismatch"), 3)
+
+
 @since_2_14
 @pytest.mark.parametrize("collection", [list, set])
 def test_reconfigure_founds_shrinks_and_grows(cluster, collection):
@@ -127,3 +150,17 @@ def test_abort_hooks_run_once_per_broken_epoch(cluster):
         return calls
 
     assert cluster.run_world(main, 1) == [["kept", "dropped", "kept", 1]]
+
+
+@since_2_14
+def test_reconfigure_does_not_link_members_that_order_the_handles_differently(cluster):
+    def main(world):
+        handles = [None, None]
+        dist.all_gather_object(handles, dist._get_reconfigure_handle(world.group), world.group)
+        shared.meet(rank := world.rank)
+        with pytest.raises(mw.RegroupError, match="another list of members"):
+            dist._reconfigure(7, handles[::-1] if rank else handles, world.group)
+        failed.meet(rank)
+
+    shared, failed = Flags(2), Flags(2)
+    cluster.run_world(main, 2)

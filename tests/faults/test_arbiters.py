@@ -1,0 +1,265 @@
+"""What each arbiter survives, and who holds a world's name."""
+
+import signal
+import time
+
+import pytest
+
+import multiworld as mw
+from multiworld._extension import C
+
+from harness import (
+    PATIENCE,
+    Flags,
+    client_of,
+    die,
+    free_address,
+    freeze,
+    results,
+    until,
+)
+from regrouping import pids, recover, roll
+
+
+def test_the_survivors_of_the_stores_host_need_no_outside_process(cluster):
+    def main(world):
+        for size in (5, 4, 3):
+            if world.rank == 0:
+                flags[size].wait(*range(1, size))
+                die()
+            flags[size].set(world.rank)
+            everyone = recover(world)
+        return world.epoch, everyone
+
+    flags = {size: Flags(size) for size in (5, 4, 3)}
+    survivors = cluster.start_world(main, 5)[3:]
+    assert results(survivors) == [(3, pids(survivors))] * 2
+
+
+@pytest.mark.parametrize("store", ["file", "standalone"])
+def test_with_an_outside_store_any_number_may_die(cluster, tmp_path, store):
+    address, ready = f"file://{tmp_path}/store", Flags(6)
+    if store == "standalone":
+        address = cluster.start_store()
+        cluster.start(lambda: client_of(address).set("multiworld/standalone", "1")).result()
+
+    def main(rank):
+        world = mw.create_world("w", rank, 6, address)
+        ready.set(rank)
+        ready.wait()
+        if rank != 4:
+            time.sleep(60)
+        killed.wait()
+        return recover(world)
+
+    killed = Flags()
+    members = cluster.start_ranks(main, 6)
+    ready.wait()
+    survivor = members.pop(4)
+    for member in members:
+        member.kill()
+    killed.set()
+    assert survivor.result() == pids([survivor])
+
+
+@pytest.mark.parametrize(
+    ("size", "dead", "regroups"), [(4, (1, 3), True), (4, (0, 3), False), (3, (1, 2), False)]
+)
+def test_the_majority_is_counted_over_the_whole_old_view(cluster, size, dead, regroups):
+    ready, killed, done = Flags(size), Flags(), Flags(size)
+
+    def main(world):
+        rank = world.rank
+        ready.set(rank)
+        killed.wait()
+        if regroups:
+            return len(recover(world))
+        with pytest.raises(mw.RegroupError, match=f"no majority of its {size} members"):
+            world.regroup()
+        done.set(rank)
+        done.wait(*(other for other in range(size) if other not in dead))
+        return world.epoch
+
+    members = cluster.start_world(main, size)
+    ready.wait()
+    for rank in dead:
+        members[rank].kill()
+    killed.set()
+    survivors = [member for rank, member in enumerate(members) if rank not in dead]
+    assert results(survivors) == [2 if regroups else 0] * len(survivors)
+
+
+def test_leavers_cost_the_others_neither_an_error_nor_their_majority(cluster):
+    ready = Flags(5)
+
+    def main(world):
+        broken = []
+        world.on_broken(broken.append)
+        ready.meet(world.rank)
+        if world.rank < 3:
+            return world.destroy()
+        until(lambda: len(world.departed) == 3)
+        world.regroup()
+        return len(roll(world)), broken
+
+    assert cluster.run_world(main, 5)[3:] == [(2, [])] * 2
+
+
+def test_a_lost_store_stops_the_store_arbiter_and_nothing_else(cluster):
+    address, flags = cluster.start_store(), Flags(3)
+
+    def main(rank):
+        world = mw.create_world("w", rank, 2, address, arbiter="store")
+        flags.meet(rank)
+        world.regroup()
+        assert len(roll(world)) == 2
+        passed.meet(rank)
+        world.abort()
+        with pytest.raises(mw.RegroupError, match="no store"):
+            world.regroup()
+        failed.meet(rank)
+        with pytest.raises(mw.RegroupError, match="lost the world's record"):
+            world.regroup()
+        done.meet(rank)
+
+    passed, failed, done = Flags(2), Flags(3), Flags(2)
+    members = cluster.start_ranks(main, 2)
+    flags.wait(0, 1)
+    cluster.store.kill()
+    flags.set(2)
+    failed.wait(0, 1)
+    cluster.start_store(address)
+    failed.set(2)
+    results(members)
+
+
+def test_a_majority_announces_itself_to_a_store_that_is_back(cluster):
+    address, ready, regrouped = free_address(), Flags(3), Flags()
+
+    def main(rank):
+        world = mw.create_world("w", rank, 3, address)
+        ready.meet(rank)
+        if rank == 0:
+            die()
+        recover(world)
+        regrouped.set()
+        until(lambda: world.waiting)
+        world.regroup()
+        return roll(world)
+
+    members = cluster.start_ranks(main, 3)
+    regrouped.wait()
+    members.pop(0).status()
+    members.append(cluster.start(lambda: roll(mw.join_world("w", address))))
+    cluster.start_store(address)
+    assert results(members) == [pids(members)] * 3
+
+
+def record_in(address):
+    """The state and size of world "w", as its store has them."""
+    record = C.describe_record(client_of(address).get("multiworld/world/w"))
+    return record["state"], len(record["members"])
+
+
+def await_record(cluster, address, state, size):
+    cluster.start(until, lambda: record_in(address) == (state, size)).result()
+
+
+def test_a_majority_takes_its_name_back_from_a_newcomer_that_found_the_store_empty(cluster):
+    address, founded = cluster.start_store(), Flags()
+
+    def join(initial_size):
+        return mw.join_world("w", address, initial_size=initial_size, arbiter="majority")
+
+    def member():
+        world = join(1)
+        founded.set()
+        until(lambda: world.waiting)
+        world.regroup()
+        return roll(world)
+
+    members = [cluster.start(member)]
+    founded.wait()
+    members[0].signal(signal.SIGSTOP)
+    cluster.store.kill()
+    cluster.start_store(address)
+    members.append(cluster.start(lambda: roll(join(3))))
+    await_record(cluster, address, "forming", 1)
+    members[0].signal(signal.SIGCONT)
+    assert results(members) == [pids(members)] * 2
+
+
+def test_a_broken_majority_announces_itself_though_its_two_lowest_ranks_are_dead(cluster):
+    address, ready, killed = free_address(), Flags(5), Flags()
+
+    def main(rank):
+        world = mw.create_world("w", rank, 5, address, min_size=4)
+        ready.set(rank)
+        killed.wait()
+        return recover(world)
+
+    members = cluster.start_ranks(main, 5)
+    ready.wait()
+    for _ in range(2):
+        members.pop(0).kill()
+    killed.set()
+    cluster.start_store(address)
+    members.append(cluster.start(lambda: roll(mw.join_world("w", address))))
+    assert results(members) == [pids(members)] * 4
+
+
+def test_a_member_that_admits_its_successor_and_leaves_hands_over_the_name(cluster):
+    address, applied, frozen, left = cluster.start_store(), Flags(), Flags(), Flags()
+
+    def member():
+        world = mw.join_world("w", address, initial_size=1, arbiter="majority")
+        until(lambda: world.waiting)
+        applied.set()
+        frozen.wait()
+        time.sleep(1.5)  # Its periodic look at the store then holds up the new record.
+        world.regroup()
+        world.destroy()
+        left.set()
+        time.sleep(PATIENCE)
+
+    def successor():
+        mw.join_world("w", client_of(address))  # It never looks at a given store by itself.
+        time.sleep(PATIENCE)
+
+    cluster.start(member)
+    cluster.start(successor)
+    applied.wait()
+    cluster.store.signal(signal.SIGSTOP)
+    frozen.set()
+    left.wait()
+    cluster.store.signal(signal.SIGCONT)
+    await_record(cluster, address, "formed", 2)
+
+
+def test_a_member_whose_name_was_taken_while_it_slept_is_evicted(cluster):
+    address, taken = cluster.start_store(), Flags()
+
+    def join():
+        return mw.join_world("w", address, initial_size=1, heartbeat_timeout=1)
+
+    def sleeper():
+        world = join()
+        freeze()
+        world.abort()
+        with pytest.raises(mw.EvictedError, match="taken the name"):
+            world.regroup()
+        return roll(join())
+
+    def usurper():
+        world = join()
+        taken.set()
+        until(lambda: world.waiting)
+        world.regroup()
+        return roll(world)
+
+    members = [cluster.start(sleeper)]
+    members[0].wait_until_frozen()
+    members.insert(0, cluster.start(usurper))
+    taken.wait()
+    members[1].signal(signal.SIGCONT)
+    assert results(members) == [pids(members)] * 2

@@ -1,0 +1,98 @@
+"""Worlds that regroup again and again."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+
+from harness import (
+    Flags,
+    client_of,
+    resources,
+    until,
+)
+from regrouping import roll
+
+
+def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, meeting):
+    def main(rank):
+        world = mw.create_world("w", rank, 3, **meeting)
+        store = client_of(meeting["store"])
+        for epoch in range(60):
+            world.abort()
+            world.regroup()
+            linked[epoch].meet(rank)
+            assert (world.epoch, len(roll(world))) == (epoch + 1, 3)
+            rolled[epoch].meet(rank)
+            if epoch == 10:  # Every link of the epoch is open, and nobody has moved on.
+                before, keys = resources(), store.num_keys()
+                counted.meet(rank)
+        assert store.num_keys() == keys
+        until(lambda: all(now <= before[kind] for kind, now in resources().items()))
+        finished.meet(rank)
+
+    linked, rolled = ([Flags(3) for _ in range(60)] for _ in range(2))
+    counted, finished = Flags(3), Flags(3)
+    cluster.run_ranks(main, 3)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_failures_during_regroups_never_give_two_views(cluster, meeting, tmp_path, seed):
+    """Members regroup without pause while conveners, others and newcomers are killed or stopped."""
+    chance = random.Random(seed)
+
+    def main():
+        with (tmp_path / str(os.getpid())).open("w", buffering=1) as log:
+            while True:
+                try:
+                    with mw.join_world("w", initial_size=5, **meeting) as world:
+                        carry_on(world, log)
+                except (mw.EvictedError, mw.JoinError):
+                    continue
+
+    def carry_on(world, log):
+        while True:
+            print(world.epoch, *world.members, file=log)
+            try:
+                tensor = torch.tensor([1, world.epoch])
+                dist.all_reduce(tensor, group=world.group)
+                assert tensor.tolist() == [world.size, world.size * world.epoch]
+                world.abort()
+            except mw.BrokenWorldError:
+                pass
+            world.regroup()
+
+    def holders(count):
+        """Waits until that many live members have logged a new epoch of that size."""
+        logs = [tmp_path / str(member.process.pid) for member in members]
+        sizes = {log: log.stat().st_size if log.exists() else 0 for log in logs}
+
+        def has_moved_on(log):
+            lines = log.read_text()[sizes[log] :].splitlines() if log.exists() else []
+            return any(len(line.split()) == count + 1 for line in lines)
+
+        until(lambda: all(map(has_moved_on, logs)))
+
+    members = [cluster.start(main) for _ in range(5)]
+    for _ in range(5):
+        holders(5)
+        victim = members.pop(chance.choice([0, 0, 1, 4]))
+        members.append(cluster.start(main))
+        time.sleep(chance.random() * 0.02)
+        if chance.random() < 0.3:
+            victim.signal(signal.SIGSTOP)
+            holders(5)
+        victim.kill()
+    holders(5)
+
+    views = {}
+    for log in tmp_path.iterdir():
+        for epoch, *view in map(str.split, log.read_text().splitlines()[:-1]):
+            assert views.setdefault(epoch, view) == view
+    assert len(views) > 10

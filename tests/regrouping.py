@@ -1,0 +1,27 @@
+"""What the tests of changing membership share."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from harness import until
+
+
+def roll(world):
+    """Everyone's process id by rank, by way of the world's group."""
+    pids = torch.empty(dist.get_world_size(world.group), dtype=torch.int64)
+    dist.all_gather_into_tensor(pids, torch.tensor([os.getpid()]), world.group)
+    assert (world.group.rank(), world.group.size()) == (world.rank, world.size)
+    assert pids[world.rank] == os.getpid()
+    return pids.tolist()
+
+
+def pids(members):
+    return [member.process.pid for member in members]
+
+
+def recover(world, **options):
+    until(lambda: world.error)
+    world.regroup(**options)
+    return roll(world)
