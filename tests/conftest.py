@@ -10,6 +10,10 @@ from harness import Cluster
 # OpenMP's threads do not survive a fork.
 torch.set_num_threads(1)
 
+# Torch renews its thread pool after a fork, at the first use and without a lock. Left to autograd's
+# threads, of which a CUDA build starts eight once DTensor has run, that can abort the process.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
 for variable in [name for name in os.environ if name.startswith("MULTIWORLD_")]:
     del os.environ[variable]
 

@@ -91,7 +91,7 @@ class Reader {
     if constexpr (std::is_same_v<T, bool>) {
       value = get<uint8_t>() != 0;
     } else {
-      std::memcpy(&value, next(sizeof value).data(), sizeof value);
+      next(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     }
     if constexpr (std::is_enum_v<T>) {
       if (value >= T::kCount) throw ProtocolError("a message holds an unknown code");
@@ -110,7 +110,7 @@ class Reader {
 
   template <size_t N>
   void extract(std::array<uint8_t, N>& block) {
-    std::memcpy(block.data(), next(N).data(), N);
+    next(N).copy(reinterpret_cast<char*>(block.data()), N);
   }
 
   std::string_view bytes_;

@@ -31,7 +31,7 @@ Kernels kernelsFor(DType dtype, Reduction reduction);
 
 // The builds that kernelsFor chooses from. They give the same bits.
 Kernels portableKernels(DType dtype, Reduction reduction);
-#if defined(__x86_64__)
+#ifdef __x86_64__
 Kernels avx2Kernels(DType dtype, Reduction reduction);
 #endif
 

@@ -64,12 +64,14 @@ class Engine final : public Progress::Client {
   void onLink(control::LinkEnd end);
   void onFate();
 
+  // For the Progress thread.
+  Time serve() override;
+
  private:
   using Lock = std::unique_lock<std::mutex>;
 
   Engine(std::shared_ptr<control::Session> session, Progress& progress);
 
-  Time serve() override;
   Lock acquire();
   void letOthersIn(Lock& lock);
   bool advance();

@@ -15,7 +15,7 @@ bool overcommitsNever();
 
 // Tells the core that this is a spin loop.
 inline void relaxCore() {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
   asm volatile("yield");

@@ -21,7 +21,7 @@ class Job : public std::enable_shared_from_this<Job> {
       : epoch_(std::move(epoch)), operation_(std::move(operation)), staging_(std::move(staging)) {}
 
   const Epoch& epoch() const { return *epoch_; }
-  const Operation& operation() const { return *operation_; }
+  Operation& operation() const { return *operation_; }
   const Staging& staging() const { return staging_; }
   bool needsUnpacking() const { return staging_.needsUnpacking(); }
   std::optional<int> stagedFrom() const { return staging_.stagedFrom(); }

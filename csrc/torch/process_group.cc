@@ -1,25 +1,16 @@
 #include "torch/process_group.h"
 
-#include "base/text.h"
+#include "torch/arguments.h"
 
 namespace multiworld {
 namespace {
 
+using arguments::flattened;
+using arguments::only;
+using arguments::requireSameLength;
 using c10d::OpType;
 using Group = ProcessGroupMultiWorld;
 using WorkPtr = Group::WorkPtr;
-
-// c10d passes lists from the days of several GPUs per process.
-template <typename T>
-T& only(std::vector<T>& list) {
-  if (list.size() == 1) return list[0];
-  throw std::invalid_argument(concat("expected one tensor or list of tensors, not ", list.size()));
-}
-
-void requireSameLength(size_t outputs, size_t inputs) {
-  if (outputs == inputs) return;
-  throw std::invalid_argument(concat("there are ", inputs, " inputs but ", outputs, " outputs"));
-}
 
 NcclBatch batchOf(c10::SmallVectorImpl<Request>& requests) {
   NcclBatch batch;
@@ -28,12 +19,6 @@ NcclBatch batchOf(c10::SmallVectorImpl<Request>& requests) {
     batch.stagings.push_back(std::move(staging));
   }
   return batch;
-}
-
-Group::Tensors flattened(const Group::TensorLists& lists) {
-  Group::Tensors all;
-  for (const auto& list : lists) all.insert(all.end(), list.begin(), list.end());
-  return all;
 }
 
 }  // namespace
@@ -76,7 +61,7 @@ WorkPtr Group::post(OpType type, const char* title, Tensors& tensors, std::optio
   const std::shared_ptr<Epoch> epoch = world_->epoch();
   const bool outgoing = type == OpType::SEND;
   const at::Tensor& tensor = only(tensors);
-  if (nccl::isReservedTag(tag)) throw std::invalid_argument(concat("tag ", tag, " is reserved"));
+  arguments::requireFreeTag(tag);
   if (route == Route::kNccl && !peer) {
     throw std::invalid_argument(
         "NCCL cannot receive from any source: name one, or use transport=\"host\"");

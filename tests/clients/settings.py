@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import os
 
 import torch
 import torch._dynamo  # Optimizers import it. Once here is faster than in every forked rank.
@@ -14,10 +13,6 @@ from torch.distributed.tensor import DTensor
 import multiworld as mw
 
 from harness import Cluster, free_address
-
-# Torch renews its thread pool after a fork, at the first use and without a lock. Left to autograd's
-# threads, of which a CUDA build starts eight once DTensor has run, that can abort the process.
-os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 SETTINGS = ["default", "alone", "default_before", "default_after", "default_destroyed", "strangers"]
 
