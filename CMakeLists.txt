@@ -5,6 +5,7 @@ set(MULTIWORLD_TORCH_DIR "" CACHE PATH "The torch package to build the extension
 set(MULTIWORLD_EXTENSION "" CACHE STRING "The extension's path below the install prefix")
 set(MULTIWORLD_SANITIZE "" CACHE STRING "Sanitizers for the core and its tests, as for -fsanitize=")
 option(MULTIWORLD_TESTS "Build the C++ tests" OFF)
+option(MULTIWORLD_BENCHMARKS "Build the C++ benchmarks, which need MPI" OFF)
 option(MULTIWORLD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -70,4 +71,7 @@ endif()
 
 if(MULTIWORLD_TESTS)
   add_subdirectory(tests/cpp)
+endif()
+if(MULTIWORLD_BENCHMARKS)
+  add_subdirectory(benchmarks/cpp)
 endif()

@@ -9,7 +9,7 @@ JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-gpu lint format build clean
+.PHONY: demo test test-cpp test-python test-gpu bench-cpp lint format build clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -30,6 +30,12 @@ test-python: build $(VENV)/.tools
 test-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS)
+
+# make bench-cpp [RANKS=2] [BENCH_ARGS="operations 4 1048576"]
+bench-cpp: $(VENV)/.tools
+	cmake -S . -B build/bench -DMULTIWORLD_BENCHMARKS=ON -DMPI_HOME=$(abspath $(VENV))
+	cmake --build build/bench --parallel $(JOBS)
+	mpiexec -n $(or $(RANKS),2) build/bench/benchmarks/cpp/multiworld_bench $(BENCH_ARGS)
 
 lint: build $(VENV)/.tools
 	ruff check

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 import multiworld
+from multiworld._bench.arguments import declare
 
 
 def main() -> int:
@@ -16,6 +17,7 @@ def main() -> int:
     status = commands.add_parser("status", help="list the worlds in a store")
     status.add_argument("store", metavar="STORE", help="HOST:PORT, file:///path or env://")
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    declare(commands.add_parser("bench", help="measure this backend beside Gloo, MPI and NCCL"))
     arguments = parser.parse_args()
 
     # Each is imported only when it is chosen: the doctor must run even if the extension cannot.
@@ -24,6 +26,10 @@ def main() -> int:
 
         return doctor()
     try:
+        if arguments.command == "bench":
+            from multiworld._bench.launch import main as bench
+
+            return bench(arguments)
         if arguments.command == "store":
             from multiworld._cli.store import serve
 

@@ -1,0 +1,1 @@
+"""`multiworld bench`: this backend beside others, in the same processes and by turns."""

@@ -1,0 +1,65 @@
+"""The buffers of one operation at one size, and what they must hold after it."""
+
+import torch
+
+_PERIOD = 7  # Values stay small, so that their sums are exact in 16 bits.
+
+
+class Case:
+    """As in nccl-tests, `size` is the bytes of the larger buffer, rounded to whole blocks."""
+
+    def __init__(self, operation: str, size: int, rank: int, ranks: int, like: torch.Tensor):
+        self.operation, self.rank, self.ranks = operation, rank, ranks
+        blocks = ranks if operation in ("all_gather", "reduce_scatter", "all_to_all") else 1
+        self._block = max(size // like.itemsize // blocks, 1)
+        self.size = self._block * blocks * like.itemsize
+        self.input = like.new_zeros(self._block * (1 if operation == "all_gather" else blocks))
+        self.output = self.input
+        if blocks > 1:
+            self.output = like.new_zeros(
+                self._block * (1 if operation == "reduce_scatter" else blocks)
+            )
+
+    @property
+    def partner(self) -> int | None:
+        """For a round trip. Its even rank sends first."""
+        return self.rank ^ 1 if self.rank ^ 1 < self.ranks else None
+
+    @property
+    def bus_bytes(self) -> float:
+        """What the busiest link carries one way, by the convention of nccl-tests."""
+        others = (self.ranks - 1) / self.ranks
+        factors = {"round_trip": 2, "broadcast": 1, "all_reduce": 2 * others}
+        return self.size * factors.get(self.operation, others)
+
+    def fill(self) -> None:
+        self.output.fill_(-1)
+        for index, block in enumerate(self.input.split(self._block)):
+            block.copy_(self._values(self.rank, index))
+
+    def clear(self) -> None:
+        """Zeros can be summed again and again."""
+        self.input.zero_()
+
+    def is_right(self) -> bool:
+        blocks = enumerate(self.output.split(self._block))
+        return all(torch.equal(block, self._expected(index)) for index, block in blocks)
+
+    def _values(self, rank: int, index: int) -> torch.Tensor:
+        period = (torch.arange(_PERIOD) + rank + 2 * index) % _PERIOD - _PERIOD // 2
+        return period.to(self.input).repeat(self._block // _PERIOD + 1)[: self._block]
+
+    def _expected(self, index: int) -> torch.Tensor:
+        if self.operation in ("all_reduce", "reduce_scatter"):
+            mine = 0 if self.operation == "all_reduce" else self.rank
+            total = self._values(0, mine)
+            for rank in range(1, self.ranks):
+                total += self._values(rank, mine)
+            return total
+        sources = {
+            "round_trip": (self.rank & ~1, 0),
+            "broadcast": (0, 0),
+            "all_gather": (index, 0),
+            "all_to_all": (index, self.rank),
+        }
+        return self._values(*sources[self.operation])

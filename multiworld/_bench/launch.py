@@ -1,0 +1,99 @@
+"""Starts the ranks, unless a launcher has, and settles who takes part."""
+
+import argparse
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from multiworld._bench.arguments import RIVALS
+from multiworld._bench.measure import run_rank
+
+_STORE = "MULTIWORLD_BENCH_STORE"  # Set for the ranks that this command starts.
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if not arguments.operations:
+        raise ValueError("--operations names none")
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("torch sees no GPU")
+    if arguments.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    under_torchrun = "WORLD_SIZE" in os.environ and _STORE not in os.environ
+    arguments.rivals = _rivals(arguments, under_torchrun)
+
+    if under_torchrun:
+        run_rank(arguments, "env://", int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    elif _STORE not in os.environ:
+        return _start_ranks(arguments)
+    elif "mpi" in arguments.rivals:
+        world = importlib.import_module("mpi4py.MPI").COMM_WORLD
+        if world.size != arguments.ranks:
+            raise ValueError(f"{_mpiexec()} is not of the MPI that mpi4py uses")
+        run_rank(arguments, os.environ[_STORE], world.rank, world.size)
+    else:
+        run_rank(arguments, os.environ[_STORE], int(os.environ["RANK"]), arguments.ranks)
+    return 0
+
+
+def _rivals(arguments: argparse.Namespace, under_torchrun: bool) -> list[str]:
+    obstacles = {name: _obstacle(name, arguments, under_torchrun) for name in RIVALS}
+    if arguments.rivals is None:
+        return [name for name in RIVALS if not obstacles[name]]
+    for name in arguments.rivals:
+        if obstacles[name]:
+            raise ValueError(f"{name} cannot take part: {obstacles[name]}")
+    return list(arguments.rivals)
+
+
+def _obstacle(rival: str, arguments: argparse.Namespace, under_torchrun: bool) -> str | None:
+    if rival == "nccl" and not (arguments.device == "cuda" and dist.is_nccl_available()):
+        return "it needs --device cuda, and a torch with NCCL"
+    if rival in ("gloo", "mpi") and arguments.device != "cpu":
+        return "it needs --device cpu"
+    if rival != "mpi":
+        return None
+    if under_torchrun or arguments.transport != "auto":
+        return "it is compared only through shared memory, on ranks that this command starts"
+    if arguments.dtype not in ("float32", "float64"):
+        return f"it has no {arguments.dtype}"
+    if not importlib.util.find_spec("mpi4py") or not _mpiexec():
+        return "pip install mpich mpi4py"
+    return None
+
+
+def _mpiexec() -> str | None:
+    return shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+
+
+def _start_ranks(arguments: argparse.Namespace) -> int:
+    command = [sys.executable, "-m", "multiworld", *sys.argv[1:]]
+    with tempfile.TemporaryDirectory() as folder:
+        shared = {"GLOO_SOCKET_IFNAME": "lo", "MULTIWORLD_SOCKET_IFNAME": "lo", **os.environ}
+        shared[_STORE] = f"file://{folder}/store"
+        if "mpi" in arguments.rivals:
+            command = [_mpiexec() or "", "-n", str(arguments.ranks), *command]
+            return _supervise([subprocess.Popen(command, env=shared)])
+        ranks = map(str, range(arguments.ranks))
+        return _supervise([subprocess.Popen(command, env=shared | {"RANK": r}) for r in ranks])
+
+
+def _supervise(processes: list[subprocess.Popen[bytes]]) -> int:
+    """When one fails the rest are ended, since other backends would wait for it."""
+    try:
+        while True:
+            statuses = [process.poll() for process in processes]
+            if any(statuses) or None not in statuses:
+                return int(any(statuses))
+            time.sleep(0.2)
+    finally:
+        for process in processes:
+            process.terminate()
+            process.wait()
