@@ -16,7 +16,7 @@ Rendezvous::~Rendezvous() {
   assembly_.apply(nullptr, {});
   if (!clerk_) return;
   clerk_->stop(true);
-  if (!founding_.view) clerk_->await(lock);
+  clerk_->await(lock);
   clerk_.reset();
 }
 
