@@ -155,14 +155,19 @@ def test_a_majority_announces_itself_to_a_store_that_is_back(cluster):
     assert results(members) == [pids(members)] * 3
 
 
-def record_in(address):
-    """The state and size of world "w", as its store has them."""
-    record = C.describe_record(client_of(address).get("multiworld/world/w"))
-    return record["state"], len(record["members"])
-
-
 def await_record(cluster, address, state, size):
-    cluster.start(until, lambda: record_in(address) == (state, size)).result()
+    """Waits until the store has world "w" in that state, and of that size."""
+
+    def is_there(store):
+        # Any compare_set on a missing key wakes this, which then gives no bytes.
+        record = C.describe_record(store.get("multiworld/world/w"))
+        return record and (record["state"], len(record["members"])) == (state, size)
+
+    def wait():
+        store = client_of(address)
+        until(lambda: is_there(store))
+
+    cluster.start(wait).result()
 
 
 def test_a_majority_takes_its_name_back_from_a_newcomer_that_found_the_store_empty(cluster):
