@@ -44,6 +44,7 @@ def member(rank: int, size: int, store: str, report: Connection) -> None:
         dist.recv(torch.empty(1), size - 1 - (rank == size - 1), doomed.group)
     except mw.BrokenWorldError:
         noticed = time.monotonic()
+    time.sleep(0.1)  # Leaving takes processor time from those who have yet to notice.
     doomed.destroy()
     busy.join()
     report.send((noticed, beats))

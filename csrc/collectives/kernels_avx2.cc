@@ -1,6 +1,6 @@
 // Compiled with -mavx2 -mf16c, and called only where the processor has them.
 
-#if defined(__x86_64__)
+#ifdef __x86_64__
 
 #include "collectives/kernels_generic.h"
 

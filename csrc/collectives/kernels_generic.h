@@ -4,7 +4,7 @@
 // Everything here has internal linkage and calls no inline library code, so the linker cannot hand
 // one build's instructions to another's caller.
 
-#if defined(__F16C__)
+#ifdef __F16C__
 #include <immintrin.h>
 #endif
 
@@ -13,7 +13,7 @@
 namespace multiworld::collectives {
 namespace {  // NOLINT(cert-dcl59-cpp,google-build-namespaces)
 
-#if defined(__AVX2__)
+#ifdef __AVX2__
 constexpr size_t kVectorBytes = 32;
 #else
 constexpr size_t kVectorBytes = 16;
@@ -45,9 +45,12 @@ struct BFloat16 {
     return __builtin_bit_cast(Floats, __builtin_convertvector(stored, Words) << 16);
   }
 
-  static Stored narrow(Value value) {
+  static Stored narrow(Value value) { return __builtin_convertvector(round(value) >> 16, Stored); }
+
+  // The result is in the high half of each word.
+  static Words round(Value value) {
     const auto bits = __builtin_bit_cast(Words, value);
-    return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, Stored);
+    return bits + 0x7fff + (bits >> 16 & 1);
   }
 };
 
@@ -159,13 +162,37 @@ template <typename Format>
   if (at < count) body(at, count - at);
 }
 
+// The same as load, `apply` and store for bfloat16, at twice the speed: a word holds two elements,
+// which a shift and a mask turn into floats without moving them between lanes.
+[[gnu::always_inline]] inline Vector<uint16_t> inPairs(Vector<uint16_t> a, Vector<uint16_t> b,
+                                                       const auto& apply) {
+  constexpr uint32_t kHigh = 0xffff0000;
+  const auto half = [&](Words left, Words right) {
+    return BFloat16::round(
+        canonical(apply(__builtin_bit_cast(Floats, left), __builtin_bit_cast(Floats, right))));
+  };
+  const auto left = __builtin_bit_cast(Words, a);
+  const auto right = __builtin_bit_cast(Words, b);
+  return __builtin_bit_cast(Vector<uint16_t>, half(left << 16, right << 16) >> 16 |
+                                                  (half(left & kHigh, right & kHigh) & kHigh));
+}
+
 template <typename Op, typename Out, typename A, typename B, size_t kParts = 1>
 [[gnu::flatten]] void combine(std::byte* out, const std::byte* a, const std::byte* b, size_t count,
                               int divisor) {
   const auto run = [=](const auto& finish) {
-    forEachVector<Out>(count * kParts, [=](size_t at, size_t lanes) {
-      store<Out>(out, at, lanes, finish(Op::apply(load<A>(a, at, lanes), load<B>(b, at, lanes))));
-    });
+    const auto apply = [=](auto left, auto right) { return finish(Op::apply(left, right)); };
+    if constexpr (__is_same(Out, BFloat16) && __is_same(A, Out) && __is_same(B, Out)) {
+      using Raw = Plain<uint16_t>;
+      forEachVector<Raw>(count, [=](size_t at, size_t lanes) {
+        store<Raw>(out, at, lanes,
+                   inPairs(load<Raw>(a, at, lanes), load<Raw>(b, at, lanes), apply));
+      });
+    } else {
+      forEachVector<Out>(count * kParts, [=](size_t at, size_t lanes) {
+        store<Out>(out, at, lanes, apply(load<A>(a, at, lanes), load<B>(b, at, lanes)));
+      });
+    }
   };
   if constexpr (kIsFloating<typename Out::Value>) {
     if (divisor > 1) return run([by = static_cast<float>(divisor)](auto sum) { return sum / by; });
