@@ -315,12 +315,12 @@ void Simulation::record(const ViewPtr& view) {
 }
 
 std::optional<std::string> Simulation::stall() const {
-  // A majority may have chosen a view that nobody alive has heard of. It is the earlier one's
-  // majority that must then bring it back.
+  // A majority, or a store whose answer was lost, may have chosen a view that nobody alive has
+  // heard of. It is for the earlier one's members to bring it back, once they have a reason to
+  // regroup.
   ViewPtr current = latest();
   const auto holdsIt = [&](const auto& node) { return node->alive && node->adopted == current; };
-  while (current->charter.arbiter == Arbiter::kMajority && current->epoch > 0 &&
-         std::ranges::none_of(nodes_, holdsIt)) {
+  while (current->epoch > 0 && std::ranges::none_of(nodes_, holdsIt)) {
     current = views_.at(current->epoch - 1);
   }
   const View& view = *current;
@@ -337,7 +337,7 @@ std::optional<std::string> Simulation::stall() const {
       electorate[rank] =
           !abstainers_.contains(view.epoch) || !abstainers_.at(view.epoch).contains(index);
       able += node.alive && !node.hung ? 1 : 0;
-      settled = settled && node.alive && node.adopted == latest();
+      settled = settled && node.alive && node.adopted == current;
     } else if (node.alive && !node.adopted) {
       ++waiting;
     }
