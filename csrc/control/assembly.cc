@@ -215,7 +215,9 @@ void Assembly::reportToSession() {
     return session_->learn(
         {Failure{Cause::kTimeout, {rank}, concat("the others regrouped without rank ", rank)}});
   }
-  if (!isCurrent(*session_) || lobby_.waiting == council_.applicants()) return;
+  // The council may be an epoch ahead, if a view was chosen after the regroup had given up. The
+  // program must hear of newcomers all the same, or it would never call again.
+  if (lobby_.waiting == council_.applicants()) return;
   lobby_ = {rank, lobby_.serial + 1, static_cast<uint32_t>(council_.applicants())};
   session_->learn({.lobbies = {lobby_}});
   if (directory_) directory_->publish(council_.view(), session_->fate().waiting());

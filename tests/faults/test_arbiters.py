@@ -268,3 +268,26 @@ def test_a_member_whose_name_was_taken_while_it_slept_is_evicted(cluster):
     taken.wait()
     members[1].signal(signal.SIGCONT)
     assert results(members) == [pids(members)] * 2
+
+
+def test_a_view_that_only_the_store_knows_keeps_no_newcomer_out(cluster):
+    """A store may take a write and lose its answer. Then the old epoch goes on."""
+    address, ready = cluster.start_store(), Flags(2)
+
+    def main(rank):
+        world = mw.create_world("w", rank, 2, address, arbiter="store")
+        if rank == 0:
+            store, key = client_of(address), "multiworld/world/w"
+            until(lambda: store.get(key)[2] == 1)  # Its state is "formed".
+            store.set(key, store.get(key)[:20] + b"\x01" + store.get(key)[21:])  # Its epoch.
+        ready.set(rank)
+        while world.size < 3:
+            until(lambda: world.rank != 0 or world.waiting)
+            roll(world)
+            world.regroup()
+        return roll(world)
+
+    members = cluster.start_ranks(main, 2)
+    ready.wait()
+    members.append(cluster.start(lambda: roll(mw.join_world("w", address))))
+    assert results(members) == [pids(members)] * 3
