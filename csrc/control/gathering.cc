@@ -76,10 +76,12 @@ void Gathering::onApplication(uint64_t id, std::string_view frame) {
   onChange();
 }
 
+// A census hangs up without applying. That must not complete a world of one, whose would-be founder
+// may not hold the name.
 void Gathering::onEnd(uint64_t id) {
-  present_.erase(applicants_.at(id).rank);
+  const bool wasPresent = present_.erase(applicants_.at(id).rank) > 0;
   applicants_.erase(id);
-  if (!founding_.settled()) onChange();
+  if (wasPresent && !founding_.settled()) onChange();
 }
 
 void Gathering::onChange() {

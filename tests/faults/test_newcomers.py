@@ -165,3 +165,26 @@ def test_a_newcomer_that_sleeps_through_its_admission_applies_again(cluster, mee
     dropped.wait()
     members[1].signal(signal.SIGCONT)
     assert results(members) == [pids(members)] * 2
+
+
+def test_a_newcomer_that_could_found_a_world_alone_never_does_beside_a_live_one(cluster):
+    """It may find itself in the record before it hears of its admission, and then dials itself."""
+    address, founded, visits = cluster.start_store(), Flags(), 200
+
+    def member():
+        world = mw.join_world("w", address, initial_size=1)
+        founded.set()
+        for _ in range(visits):
+            until(lambda: world.waiting)
+            world.regroup()
+        done.wait()
+
+    def newcomer():
+        founded.wait()
+        for _ in range(visits):
+            with mw.join_world("w", address, initial_size=1) as world:
+                assert world.rank > 0
+        done.set()
+
+    done = Flags()
+    results([cluster.start(newcomer), cluster.start(member)])
