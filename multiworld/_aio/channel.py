@@ -21,7 +21,7 @@ class Channel:
 
     A payload is a tensor, a number, a string, bytes or None, or dicts, lists and tuples of them.
     Nothing is pickled. Any number of tasks of one event loop may send and receive at once. After a
-    regroup, the channel still leads to the same member.
+    regroup, the channel still leads to the same member, but what was not yet received is lost.
 
     Args:
         peer: The other end's rank in `world`.
@@ -63,7 +63,7 @@ class Channel:
                 been received. A payload that this end cannot accept breaks the world.
         """
         end = self._current_end()
-        async with end.receiving:
+        async with end.receiving.on_this_loop():
             try:
                 return await end.receive(self._world, self._max_bytes)
             except asyncio.CancelledError:

@@ -5,7 +5,6 @@ and waits on no GPU. It holds the payload's description, or the start of it if a
 each tensor goes as a message of its own, straight from the sender's memory to the receiver's.
 """
 
-import asyncio
 import dataclasses
 import struct
 from typing import Any, NoReturn
@@ -15,7 +14,8 @@ import torch.distributed as dist
 
 from multiworld._aio import bell, payload
 from multiworld._aio.lane import Lane, Tag
-from multiworld._aio.turns import Turns
+from multiworld._aio.lock import LoopLock
+from multiworld._aio.turns import Transfer, Turns
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._world import World
@@ -33,12 +33,12 @@ class Parts:
     """Messages that are under way. They go on if the wait for them is cancelled."""
 
     on_host: list[dist.Work]
-    over_nccl: asyncio.Task[None] | None = None
+    over_nccl: Transfer | None = None
 
     async def finish(self) -> None:
         await bell.finish(*self.on_host)
         if self.over_nccl is not None:
-            await asyncio.shield(self.over_nccl)
+            await self.over_nccl.finish()
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,7 +57,7 @@ class End:
     """One member's side of the channel to one peer, during one epoch."""
 
     def __init__(self, world: World, peer: int) -> None:
-        self.receiving = asyncio.Lock()
+        self.receiving = LoopLock()
         self._lane = Lane(world, peer)
         self._turns = Turns(self._lane, leads=world.rank < peer)
         self._uses_nccl = world._settings.transport != "host"
@@ -75,7 +75,7 @@ class End:
                 works.append(self._lane.send_bytes(Tag.TAIL, tail))
             parts = self._move(True, tensors, self._uses_nccl)
         except BaseException as error:
-            world.abort(f"it could send only part of a payload: {error!r}")
+            self._lane.abort(f"it could send only part of a payload: {error!r}")
             raise
         parts.on_host += works
         return parts
@@ -97,7 +97,7 @@ class End:
         except BrokenWorldError:
             raise
         except (ValueError, RuntimeError, MemoryError) as error:
-            self._refuse(world, error)
+            self._refuse(error)
         await arrival.tensors.finish()
         self._arrival = None
         return arrival.payload
@@ -149,11 +149,11 @@ class End:
         works = self._lane.move(outgoing, on_host)
         return Parts(works, self._turns.start(outgoing, on_gpu) if on_gpu else None)
 
-    def _refuse(self, world: World, error: Exception) -> NoReturn:
+    def _refuse(self, error: Exception) -> NoReturn:
         """The rest of the payload cannot be skipped, and its sender must not wait for ever."""
         self._arrival = None
-        world.abort(f"it refused a payload from rank {self._lane.peer}: {error}")
-        raise (world.error or error) from error
+        reason = f"it refused a payload from rank {self._lane.peer}: {error}"
+        raise self._lane.abort(reason) from error
 
 
 def gpu_of(world: World) -> torch.device | None:

@@ -17,49 +17,62 @@ import torch.distributed as dist
 
 from multiworld._aio.bell import finish
 from multiworld._aio.lane import Lane, Tag
+from multiworld._aio.lock import LoopLock
+from multiworld._errors import BrokenWorldError
 
 
 @dataclasses.dataclass
-class _Transfer:
+class Transfer:
     """The CUDA tensors of one payload."""
 
-    outgoing: bool
     tensors: list[torch.Tensor]
     stream: torch.Stream | None  # Of the call, on which the tensors are made or used.
-    launched: asyncio.Future[list[dist.Work]]
+    settled: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
+    works: list[dist.Work] = dataclasses.field(default_factory=list)
+    error: BrokenWorldError | None = None  # Why it was never launched.
+
+    async def finish(self) -> None:
+        """Cancelling it does nothing to the transfer, on which the peer counts."""
+        await self.settled.wait()
+        if self.error is not None:
+            raise self.error
+        await finish(*self.works)
 
 
 class Turns:
     def __init__(self, lane: Lane, leads: bool) -> None:
         self._lane = lane
         self._leads = leads
-        self._listening = asyncio.Lock()  # First come, first served, which keeps payloads in order.
-        self._unlaunched = {way: collections.deque[_Transfer]() for way in (False, True)}
+        self._listening = LoopLock()  # First come, first served, which keeps payloads in order.
+        self._unlaunched = {way: collections.deque[Transfer]() for way in (False, True)}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, outgoing: bool, tensors: list[torch.Tensor]) -> asyncio.Task[None]:
-        """The peer counts on the task, so shield it."""
-        loop = asyncio.get_running_loop()
+    def start(self, outgoing: bool, tensors: list[torch.Tensor]) -> Transfer:
         stream = torch.accelerator.current_stream(tensors[0].device) if tensors[0].is_cuda else None
-        transfer = _Transfer(outgoing, tensors, stream, loop.create_future())
+        transfer = Transfer(tensors, stream)
         self._unlaunched[outgoing].append(transfer)
-        task = loop.create_task(self._carry(transfer))
+        task = asyncio.create_task(self._lead(outgoing) if self._leads else self._follow(outgoing))
         self._tasks.add(task)
-        task.add_done_callback(self._forget)
-        return task
+        task.add_done_callback(self._after_turn)
+        return transfer
 
-    def _forget(self, task: asyncio.Task[None]) -> None:
+    def _after_turn(self, task: asyncio.Task[None]) -> None:
+        """A turn that is missed puts the two ends out of step, so it fails every later one."""
         self._tasks.remove(task)
-        if not task.cancelled():
-            task.exception()  # Nobody may be waiting any more, and the world has the error too.
-
-    async def _carry(self, transfer: _Transfer) -> None:
-        await (self._lead(transfer.outgoing) if self._leads else self._follow(transfer.outgoing))
-        await finish(*await transfer.launched)
+        error = "its event loop ended" if task.cancelled() else task.exception()
+        if error is None:
+            return
+        if not isinstance(error, BrokenWorldError):
+            error = self._lane.abort(f"it could not launch a payload's CUDA tensors: {error}")
+        for queue in self._unlaunched.values():
+            while queue:
+                transfer = queue.popleft()
+                transfer.error = error
+                transfer.settled.set()
 
     async def _lead(self, outgoing: bool) -> None:
         if outgoing:
-            async with self._listening:
+            async with self._listening.on_this_loop():
                 await self._hear(Tag.READY)
         self._launch_next(outgoing)
         self._lane.send_bytes(Tag.GO, bytearray([outgoing]))
@@ -68,7 +81,7 @@ class Turns:
         if not outgoing:
             self._lane.send_bytes(Tag.READY, bytearray(1))
         # There is one GO for each transfer, but the next may be for another's.
-        async with self._listening:
+        async with self._listening.on_this_loop():
             leader_sends = await self._hear(Tag.GO)
             self._launch_next(not leader_sends)
 
@@ -78,7 +91,8 @@ class Turns:
         return word[0]
 
     def _launch_next(self, outgoing: bool) -> None:
-        transfer = self._unlaunched[outgoing].popleft()
+        transfer = self._unlaunched[outgoing][0]
         scope: Any = transfer.stream or contextlib.nullcontext()
         with scope:
-            transfer.launched.set_result(self._lane.move(outgoing, transfer.tensors))
+            transfer.works = self._lane.move(outgoing, transfer.tensors)
+        self._unlaunched[outgoing].popleft().settled.set()

@@ -191,15 +191,18 @@ def head(version, length):
 def test_a_payload_that_cannot_be_accepted_breaks_the_world_with_the_reason(
     cluster, forged, reason
 ):
-    async def main(world, channel):
+    async def exchange(world, channel):
         if world.rank == 1:
             channel = mw.Channel(world, 0, max_bytes=1000)
         elif forged:
             Lane(world, 1).send_bytes(Tag.HEAD, forged)
         else:
-            await channel.send(torch.ones(1000))
+            await channel.send(torch.ones(1000))  # The refusal may come before its tensor is sent.
+        await channel.recv()
+
+    async def main(world, channel):
         with pytest.raises(mw.BrokenWorldError, match=f"refused a payload from rank 0.*{reason}"):
-            await channel.recv()
+            await exchange(world, channel)
 
     results(on_channels(cluster, main))
 
@@ -250,3 +253,54 @@ def test_a_channel_follows_its_member_through_a_regroup(cluster):
         return await other.recv()
 
     assert results(cluster.start_world(lambda world: asyncio.run(main(world)), 3)[1:]) == [2, 1]
+
+
+def test_a_payload_that_a_regroup_cuts_in_half_takes_nothing_from_the_next_epoch(cluster):
+    asked, sent = Flags(), Flags(2)
+
+    async def main(world, channel):
+        if world.rank == 1:
+            receives = asyncio.gather(channel.recv(), channel.recv(), return_exceptions=True)
+            await asyncio.sleep(0)
+            asked.set()
+        else:
+            asked.wait()
+            await channel.send(torch.tensor(1))
+        dist.barrier(world.group)
+        sent.meet(world.rank)
+        world.abort()
+        world.regroup()
+        if world.rank == 0:
+            return await channel.send(torch.tensor(2))
+        assert [type(each) for each in await receives] == [mw.BrokenWorldError] * 2
+        return (await channel.recv()).item()
+
+    assert results(on_channels(cluster, main)) == [None, 2]
+
+
+def test_a_channel_serves_one_loop_after_another_but_not_two_at_once(cluster):
+    def main(world):
+        channel = mw.Channel(world, 1 - world.rank)
+
+        async def ask_twice():
+            if world.rank == 1:
+                for _ in range(2):
+                    await channel.send(await channel.recv())
+                return
+            calls = channel.recv(), channel.recv(), channel.send("a"), channel.send("b")
+            assert (await asyncio.gather(*calls))[:2] == ["a", "b"]
+
+        async def intrude():
+            receive = asyncio.create_task(channel.recv())
+            await asyncio.sleep(0)
+            with pytest.raises(RuntimeError, match="another event loop"):
+                await asyncio.to_thread(asyncio.run, channel.recv())
+            receive.cancel()
+
+        for _ in range(2):
+            asyncio.run(ask_twice())
+        if world.rank == 0:
+            asyncio.run(intrude())
+        dist.barrier(world.group)
+
+    cluster.run_world(main, 2)

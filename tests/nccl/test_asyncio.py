@@ -1,7 +1,9 @@
-"""`mw.wait` and `mw.Channel` with CUDA tensors."""
+"""`mw.wait`, `mw.Channel` and serving with CUDA tensors."""
 
 import asyncio
+import itertools
 import random
+import signal
 
 import pytest
 import torch
@@ -9,8 +11,10 @@ import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._aio import end, payload
+from multiworld.serving import Client, serve
+from multiworld.serving._neighbours import Neighbours
 
-from harness import Flags, blame, until
+from harness import PATIENCE, Flags, blame, die, until
 
 
 @pytest.fixture(autouse=True)
@@ -114,3 +118,75 @@ def test_a_member_without_nccl_refuses_cuda_tensors_and_says_why(gpus, monkeypat
             await (channel.recv() if world.rank else channel.send(torch.ones(1)))
 
     gpus.run_world(lambda *args: asyncio.run(main(*args)), 2)
+
+
+def test_a_death_ends_a_call_that_was_overtaken_by_one_in_the_other_direction(gpus):
+    overtaken = Flags()
+
+    async def main(world, gpu):
+        channel = mw.Channel(world, 1 - world.rank)
+        if world.rank == 0:
+            await channel.send(torch.ones(1))
+            overtaken.wait()
+            die()
+        sends = [asyncio.create_task(channel.send(torch.ones(1))) for _ in range(2)]
+        await channel.recv()
+        overtaken.set()
+        return [blame(error) for error in await asyncio.gather(*sends, return_exceptions=True)]
+
+    survivor = gpus.start_world(lambda *args: asyncio.run(main(*args)), 2)[1]
+    assert survivor.result() == [("exited", (0,))] * 2
+
+
+def test_a_loop_that_ends_before_its_transfer_is_launched_leaves_no_peer_waiting(gpus):
+    ended = Flags()
+
+    def main(world, gpu):
+        channel = mw.Channel(world, 1 - world.rank)
+        if world.rank == 0:
+            with pytest.raises(asyncio.TimeoutError):
+                asyncio.run(asyncio.wait_for(channel.send(torch.ones(1)), 0.01))
+            ended.set()
+        ended.wait()
+        with pytest.raises(mw.BrokenWorldError, match="its event loop ended"):
+            asyncio.run(channel.recv())
+
+    gpus.run_world(main, 2)
+
+
+def test_a_pipeline_of_gpus_loses_no_request_when_one_dies_under_traffic(gpus, tmp_path):
+    store, finished = f"file://{tmp_path}/store", Flags()
+    stages, client, doomed = [0, 1, 1], 3, 2
+
+    async def call_until_one_is_left():
+        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+
+            async def call(number):
+                sent = torch.full((number + 1,), number)
+                assert torch.equal(await pipeline.call(sent), sent + 2)
+
+            while not finished.is_set():
+                await asyncio.gather(*map(call, range(8)))
+            await asyncio.gather(*map(call, range(8)))
+
+    def main(rank, gpu):
+        if rank == client:
+            asyncio.run(call_until_one_is_left())
+            return gpu["kernels_ended"]
+        served, open_edges = itertools.count(), Neighbours.open
+
+        def stage(tensor):
+            if rank == doomed and next(served) == 5:
+                finished.set()
+                die()
+            return tensor + 1
+
+        # The imitation has no torch stream through which the loop's thread could get its device.
+        Neighbours.open = lambda self: (gpu.set_device(gpu.device), open_edges(self))[1]
+        return serve("p", stage, store, stage=stages[rank], stages=2)
+
+    members = gpus.start_ranks(main, 4)
+    assert members[client].result() > 0
+    for worker in members[:doomed]:
+        worker.signal(signal.SIGTERM)
+        worker.result()
