@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from multiworld._aio.cancelling import is_cancellation_due
 from multiworld._aio.wait import wait_in_place
 from multiworld._errors import BrokenWorldError
 from multiworld._world import World
@@ -81,6 +82,8 @@ class WorldCommunicator:
         await _done(dist.scatter(tensor, scatter_list, group=group, async_op=True, group_src=src))
 
     async def _group(self, name: str) -> dist.ProcessGroup:
+        if is_cancellation_due():
+            await asyncio.sleep(0)
         if (world := self._worlds.get(name)) is None:
             await asyncio.sleep(0)  # Or a program that retries would shut out the task that joins.
             raise BrokenWorldError(f"world {name!r} is unknown or has been removed", name)

@@ -27,7 +27,7 @@ class WorldManager:
     def __init__(self, enable_monitor: bool = True) -> None:
         self._worlds: dict[str, World] = {}
         self._joins: dict[str, asyncio.Task[None]] = {}
-        self._given_up: dict[str, asyncio.Task[None]] = {}  # Joins that still hold their name.
+        self._given_up: dict[asyncio.Task[None], str] = {}  # Joins that may still hold their name.
         self._communicator = WorldCommunicator(self._worlds)
 
     @property
@@ -67,11 +67,11 @@ class WorldManager:
         elif torch.cuda.is_available():
             options["transport"] = "host"
         store = f"[{addr}]:{port}" if ":" in addr else f"{addr}:{port}"
-        earlier = self._given_up.get(world_name)
+        earlier = [task for task, name in self._given_up.items() if name == world_name]
 
         async def join() -> None:
-            if earlier is not None:
-                await asyncio.wait([earlier])
+            if earlier:
+                await asyncio.wait(earlier)
             self._worlds[world_name] = await create_world_async(
                 _UNNAMED if world_name == "" else world_name, rank, world_size, store, **options
             )
@@ -85,16 +85,16 @@ class WorldManager:
             self.remove_world(world_name)  # It may have formed just before.
             raise
         finally:
-            for joins in (self._joins, self._given_up):
-                if joins.get(world_name) is task:
-                    del joins[world_name]
+            self._given_up.pop(task, None)
+            if self._joins.get(world_name) is task:
+                del self._joins[world_name]
 
     def remove_world(self, world_name: str) -> None:
         """Leaves a world and frees its name. Its pending calls raise `BrokenWorldException`."""
         if world_name not in self._worlds and world_name not in self._joins:
             raise ValueError(f"world {world_name!r} does not exist")
         if (join := self._joins.pop(world_name, None)) and join.cancel():
-            self._given_up[world_name] = join
+            self._given_up[join] = world_name
         if world := self._worlds.pop(world_name, None):
             world.destroy()
 

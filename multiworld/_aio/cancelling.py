@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 from typing import Any
 
+_reprieved: set[asyncio.Task[Any]] = set()  # Their cancellation is postponed, and about to strike.
+
 
 async def outlast(future: asyncio.Future[Any]) -> None:
     """Waits for `future` however often the task is cancelled. The caller was cancelled already."""
@@ -24,10 +26,17 @@ def postpone_cancellation() -> None:
     requests = counted.cancelling() if counted else 0
 
     def strike() -> None:
+        _reprieved.discard(task)
         if counted:
             if counted.cancelling() < requests:
                 return
             counted.uncancel()
         task.cancel()
 
+    _reprieved.add(task)
     task.get_loop().call_soon(strike)
+
+
+def is_cancellation_due() -> bool:
+    """If so, yield before posting a receive, or a steady stream would postpone it for ever."""
+    return bool(_reprieved) and asyncio.current_task() in _reprieved

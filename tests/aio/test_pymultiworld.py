@@ -183,3 +183,44 @@ def test_a_task_whose_calls_never_wait_does_not_starve_the_others(cluster):
         return "".join(order)
 
     assert results(start(cluster, main, 1)) == ["ababab"]
+
+
+def test_a_receiving_task_can_be_cancelled_though_its_messages_never_run_out(cluster):
+    port = free_port()
+
+    async def main(rank):
+        (_, c), received = await joined(rank, 2, port), []
+
+        async def consume():
+            while len(received) < 50:
+                await c.recv(tensor := torch.tensor(-1), 1, "w")
+                received.append(tensor.item())
+
+        for number in range(50 * rank):
+            await c.send(torch.tensor(number), 0, "w")
+        await c.all_reduce(torch.ones(1), world_name="w")
+        if rank == 0:
+            task = asyncio.create_task(consume())
+            await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task])
+            assert (task.cancelled(), received) == (True, [0])
+            await consume()
+        return received
+
+    assert results(start(cluster, main, 2))[0] == list(range(50))
+
+
+def test_a_name_is_free_at_once_however_many_joins_of_it_were_removed(cluster):
+    port = free_port()
+
+    async def main(_):
+        manager, removed = WorldManager(), []
+        for pause in (0.06, 0):
+            removed.append(asyncio.create_task(manager.initialize_world("w", 0, 2, port=port)))
+            await asyncio.sleep(pause)
+            manager.remove_world("w")
+        await manager.initialize_world("w", 0, 1, port=port)
+        return [type(each) for each in await asyncio.gather(*removed, return_exceptions=True)]
+
+    assert results(start(cluster, main, 1)) == [[mw.JoinError] * 2]
