@@ -63,7 +63,7 @@ class Neighbours:
                 task.cancel()
             await asyncio.gather(*self._edges.values(), return_exceptions=True)
         finally:
-            await asyncio.to_thread(self._roster.close)
+            await _clean_up(self._roster.close)
 
     def _from_roster(self, store: dist.Store, members: list[Member]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
@@ -100,7 +100,7 @@ class Neighbours:
             _log.exception("pipeline %r gives up its edge to %s", self._pipeline, _title(member))
             world.abort(repr(error))
         finally:
-            await asyncio.to_thread(world.destroy)  # A frozen store or peer can hold it up.
+            await _clean_up(world.destroy)
 
     async def _form(self, store: dist.Store, member: Member) -> mw.World | None:
         name, rank = edge_name(self._pipeline, self._me, member), int(self._me.calls(member))
@@ -118,6 +118,11 @@ class Neighbours:
         if warning != self._warning:
             self._warning = warning
             _log.warning("pipeline %r: %s", self._pipeline, warning)
+
+
+async def _clean_up(action: Callable[[], None]) -> None:
+    """On a thread, as a frozen store or peer can hold it up. Cancelling does not call it off."""
+    await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, action))
 
 
 def _title(member: Member) -> str:

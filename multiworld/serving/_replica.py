@@ -23,6 +23,8 @@ _CALLER_PATIENCE = 1.0
 class _Caller:
     edge: Edge
     told: Status | None = None
+    telling: asyncio.Task[None] | None = None
+    gone: bool = False
     requests: dict[int, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
     noted: threading.Event = dataclasses.field(default_factory=threading.Event)
 
@@ -35,6 +37,8 @@ class _Caller:
 
     def _report(self, running: int | None, loop: asyncio.AbstractEventLoop) -> None:
         self.noted.clear()
+        if self.gone:
+            return
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             loop.call_soon_threadsafe(self.edge.post, Say.RUNNING, running)
             self.noted.wait(_CALLER_PATIENCE)
@@ -65,6 +69,7 @@ class Replica:
             self._callers.remove(caller)
             for task in caller.requests.values():
                 task.cancel()
+            caller.gone = True
             caller.noted.set()
             self._changed.set()
 
@@ -111,7 +116,7 @@ class Replica:
 
     def _release(self, caller: _Caller, number: int, task: asyncio.Task[None]) -> None:
         del caller.requests[number]
-        if task.cancelled() and caller in self._callers:
+        if task.cancelled() and not caller.gone:
             caller.edge.post(Say.DROPPED, number)
         self._count(-1)
 
@@ -136,6 +141,12 @@ class Replica:
             self._telling.cancel()
             self._telling = None
         for caller in self._callers:
-            if (status := self._status_for(caller)) != caller.told:
-                caller.told = status
-                caller.edge.post(Say.STATUS, *status)
+            idle = caller.telling is None or caller.telling.done()
+            if idle and self._status_for(caller) != caller.told:
+                caller.telling = caller.edge.spawn(self._bring_up_to_date(caller))
+
+    async def _bring_up_to_date(self, caller: _Caller) -> None:
+        """One message at a time, so that they do not pile up for a caller whose loop is blocked."""
+        while (status := self._status_for(caller)) != caller.told:
+            caller.told = status
+            await caller.edge.send(Say.STATUS, *status)

@@ -128,7 +128,8 @@ def test_requests_avoid_a_replica_that_is_busy_even_with_another_clients_work(pi
             await all_of(pipeline, client, *workers)
             await all_of(pipeline, other, *workers)
             await asyncio.sleep(0.1)
-            hogs = [asyncio.create_task(other.call(busy.process.pid)) for _ in range(2)]
+            # Two go to each. One would tie with stale news of a single call at the free replica.
+            hogs = [asyncio.create_task(other.call(busy.process.pid)) for _ in range(4)]
             while not stuck.is_set():
                 await asyncio.sleep(0.01)
             await asyncio.sleep(0.2)  # For the news of it.

@@ -1,6 +1,7 @@
 """Pipelines whose workers, clients and store come and go."""
 
 import asyncio
+import concurrent.futures
 import itertools
 import logging
 import os
@@ -245,6 +246,28 @@ def test_nothing_piles_up_in_the_store_or_in_a_worker(pipeline, monkeypatch):
         worker.signal(signal.SIGTERM)
         worker.result()
     pipeline.cluster.start(settled(0)).result()
+
+
+def test_a_client_leaves_nothing_behind_though_its_closing_is_cancelled(pipeline):
+    pipeline.start_store()
+    pipeline.add()
+    let_go = Flags()
+
+    async def main():
+        loop = asyncio.get_running_loop()
+        loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
+        client = await pipeline.client().__aenter__()
+        await pipeline.path_of(client)
+        loop.run_in_executor(None, let_go.wait)
+        closing = asyncio.create_task(client.__aexit__())
+        while not (await asyncio.wait([closing], timeout=0.01))[0]:
+            closing.cancel()
+        let_go.set()
+        store = client_of(pipeline.store)
+        await eventually(lambda: keys_in(store) == ["multiworld/serving/p"])
+        await eventually(lambda: b",-1," not in store.get("multiworld/serving/p"))
+
+    pipeline.cluster.start(lambda: asyncio.run(main())).result()
 
 
 def test_ctrl_c_ends_a_worker_in_mid_request_and_another_answers(pipeline):
