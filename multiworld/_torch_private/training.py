@@ -1,7 +1,7 @@
 """What training needs of DDP, FSDP2, modules and process groups that has no public name."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,13 @@ _BROADCAST_BYTES = 32 << 20
 
 # Before torch 2.15, a field of FSDP2's. Since then, another name for the unsharded `grad`.
 _UPCAST_GRADIENT = "unsharded_accumulated_grad"
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    return cast(_Function, torch._disable_dynamo(function))
 
 
 class PythonGroup(dist.ProcessGroup):
@@ -30,11 +37,13 @@ class PythonGroup(dist.ProcessGroup):
     def broadcast_now(self, tensor: torch.Tensor, source: int) -> None:
         raise NotImplementedError("this group has all_reduce only")
 
+    @never_compiled
     def allreduce(self, tensors: list[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         for tensor in tensors:
             self.reduce_now(tensor, opts.reduceOp)
         return _done(tensors)
 
+    @never_compiled
     def broadcast(self, tensors: list[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         for tensor in tensors:
             self.broadcast_now(tensor, opts.rootRank)
@@ -69,7 +78,7 @@ class RenewableDDP(DistributedDataParallel):
                 "DDP's Python reducer bypasses comm hooks: choose another optimize_ddp"
             )
 
-    def renew_reducer(self, group: dist.ProcessGroup, hook: Callable[..., Any]) -> None:
+    def _renew_reducer(self, group: dist.ProcessGroup, hook: Callable[..., Any]) -> None:
         """Replaces the reducer with one that has never run and that communicates through these."""
         self._remove_autograd_hooks()
         del self.reducer, self.logger  # Or there would be two sets of buckets for a moment.
@@ -88,7 +97,7 @@ class RenewableDDP(DistributedDataParallel):
     def will_sync_module_buffers(self) -> bool:
         return False
 
-    def broadcast_buffers_now(self) -> None:
+    def _broadcast_buffers_now(self) -> None:
         wanted = getattr(self, "forward_sync_buffers", None)  # Its name since torch 2.13.
         if self.modules_buffers and (self.broadcast_buffers if wanted is None else wanted):
             self._assign_modules_buffers()
@@ -124,7 +133,29 @@ class BufferSnapshot:
             table.update(entry)
         with torch.no_grad():
             for tensor, copy in zip(self._tensors, self._copies, strict=True):
-                (tensor if tensor.shape == copy.shape else tensor.resize_as_(copy)).copy_(copy)
+                if _is_writable(tensor):
+                    (tensor if tensor.shape == copy.shape else tensor.resize_as_(copy)).copy_(copy)
+
+
+def _is_writable(buffer: torch.Tensor) -> bool:
+    """Torch refuses to change the others in place, so forward cannot have done so."""
+    strides = buffer.stride() if _is_dense(buffer) else ()
+    is_expanded = 0 in strides and 0 in buffer.squeeze().stride()
+    return not (is_expanded or buffer.is_inference())
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+
+
+def unsaved_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
+    """Those that `state_dict` leaves out, if they can be sent and received."""
+    return {
+        f"{prefix}.{name}": buffer
+        for prefix, module in root.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if name in module._non_persistent_buffers_set and _is_dense(buffer) and _is_writable(buffer)
+    }
 
 
 def _forms(tensors: list[torch.Tensor]) -> list[object]:
@@ -179,6 +210,11 @@ class FsdpUnit:
             self._unit.mesh_info.replicate_process_group = group
         else:  # What `set_all_reduce_hook` sets.
             self._unit._all_reduce_hook = lambda shard: group.reduce_now(shard, dist.ReduceOp.AVG)
+
+    @property
+    def hooks(self) -> tuple[object, object]:
+        """What `set_all_reduce_hook` and `set_custom_reduce_scatter` replace."""
+        return self._unit._all_reduce_hook, self._unit._reduce_scatter_comm
 
     def _unsharded(self) -> list[Any]:
         return [each for each in self._unit.fsdp_params if hasattr(each, "_unsharded_param")]

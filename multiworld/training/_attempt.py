@@ -16,7 +16,7 @@ def split(total: int, index: int, count: int) -> slice:
     return slice(start, start + each + (index < extra))
 
 
-def rescale(tensor: torch.Tensor, factor: float) -> None:
+def _rescale(tensor: torch.Tensor, factor: float) -> None:
     if factor == 0:
         tensor.zero_()  # The mean of no samples is NaN.
     elif factor != 1:
@@ -40,21 +40,33 @@ class Averager(Protocol):
 
 
 class Attempt:
-    """`weight` turns the plain average of all processes' gradients into the mean over the batch."""
+    """Its weight turns the plain average of all processes' gradients into the batch's mean."""
 
     def __init__(self, world: mw.World) -> None:
         self._world = world
         self.averagers: list[Averager] = []
         self.is_open = False
-        self.batch_size = 0
-        self.weight = 1.0
+        self._reset()
+
+    def _reset(self) -> None:
+        self.batch_size, self._weight = 0, 1.0
+        self._unweighed: set[int] = set()  # Sizes of the batches that await a backward.
+        self._confused: set[int] = set()  # Those that one backward took a single weight for.
 
     def begin(self) -> None:
-        self.is_open, self.batch_size, self.weight = True, 0, 1.0
+        self.is_open = True
+        self._reset()
         for each in self.averagers:
             each._begin_attempt()
 
     def finish(self) -> None:
+        # Also if they divide alike now, or the first change of members would end the run.
+        if self._confused:
+            raise ValueError(
+                f"batches of {sorted(self._confused)} samples were shared out for one backward,"
+                " which can weight only one: follow each share() with its backward, and share out"
+                " what is only evaluated under torch.no_grad()"
+            )
         for each in self.averagers:
             each._finish_attempt()
 
@@ -66,19 +78,30 @@ class Attempt:
         mine = split(total, index, count)
         if self.is_open and total:
             self.batch_size += total
-            self._reweigh((mine.stop - mine.start) * count / total)
+            held = [gradient for each in self.averagers for gradient in each._unreduced_gradients()]
+            if held:  # A backward has run, without averaging.
+                self._unweighed.clear()
+            if torch.is_grad_enabled():
+                self._unweighed.add(total)
+            elif self._unweighed:  # An evaluation, between another share and its backward.
+                return mine
+            self._reweigh((mine.stop - mine.start) * count / total, held)
         return mine
 
-    def _reweigh(self, weight: float) -> None:
+    def weigh(self, gradients: torch.Tensor) -> None:
+        """Prepares them for a plain average."""
+        if len(self._unweighed) > 1:
+            self._confused |= self._unweighed
+        self._unweighed.clear()
+        _rescale(gradients, self._weight)
+
+    def _reweigh(self, weight: float, held: list[torch.Tensor]) -> None:
         """Micro-batches may be split unlike each other, yet their sum is weighted only once."""
-        if weight == self.weight:
+        if weight == self._weight or (held and weight == 0):  # An empty share adds nothing.
             return
-        held = [gradient for each in self.averagers for gradient in each._unreduced_gradients()]
-        if held and weight == 0:
-            return  # An empty share adds nothing to them.
         for gradient in held:
-            rescale(gradient, self.weight / weight)
-        self.weight = weight
+            _rescale(gradient, self._weight / weight)
+        self._weight = weight
 
     @contextlib.contextmanager
     def tolerating_failure(self) -> Iterator[None]:

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.futures import Future
 
 import multiworld as mw
-from multiworld._torch_private.training import PythonGroup, RenewableDDP
-from multiworld.training._attempt import Attempt, rescale
+from multiworld._torch_private.training import PythonGroup, RenewableDDP, never_compiled
+from multiworld.training._attempt import Attempt
 
 # These communicate behind the comm hook's back, or choose what the world decides.
 _REFUSED = {
@@ -64,13 +66,14 @@ class ElasticDDP(RenewableDDP):
         self._users_hook: Callable[[dist.GradBucket], Future[torch.Tensor]] | None = None
         self._renew()
 
+    @never_compiled
     def _renew(self) -> None:
         self._epoch = self._world.epoch
         self._pending: list[tuple[Callable[[], object], torch.Tensor, Future[torch.Tensor]]] = []
         self._is_accumulating = False
         ddp = weakref.proxy(self)  # The garbage collector cannot see into the reducer.
         group = _ReducerGroup(self._world, self._attempt)
-        self.renew_reducer(group, lambda _, bucket: ddp._average(bucket))
+        self._renew_reducer(group, lambda _, bucket: ddp._average(bucket))
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if torch.is_grad_enabled():
@@ -85,6 +88,11 @@ class ElasticDDP(RenewableDDP):
 
     def register_comm_hook(self, state: object, hook: Callable[..., Future[torch.Tensor]]) -> None:
         """As in torch. The hook gets weighted gradients, and must average them."""
+        if isinstance(state, PowerSGDState | PostLocalSGDState):
+            raise ValueError(
+                f"a {type(state).__name__} differs between replicas and is not healed, so the run"
+                " would end at the first change of members"
+            )
         if self._users_hook is not None:
             raise RuntimeError("a comm hook has been registered already")
         self._users_hook = lambda bucket: hook(state, bucket)
@@ -95,7 +103,7 @@ class ElasticDDP(RenewableDDP):
         That needs no callback, so no other thread has to wake and take the GIL.
         """
         gradients = bucket.buffer()
-        rescale(gradients, self._attempt.weight)
+        self._attempt.weigh(gradients)
         result: Future[torch.Tensor] = Future(
             devices=[] if gradients.is_cpu else [gradients.device]
         )
@@ -124,7 +132,7 @@ class ElasticDDP(RenewableDDP):
 
     def _finish_attempt(self) -> None:
         """Torch does this before the next forward. Here it makes all replicas equal donors."""
-        self.broadcast_buffers_now()
+        self._broadcast_buffers_now()
 
     def _forget_attempt(self) -> None:
         """The next epoch's reducer has nothing to forget."""

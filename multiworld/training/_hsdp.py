@@ -1,5 +1,6 @@
 """FSDP2 inside each replica, and an average of its gradient shards across them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 import multiworld as mw
 from multiworld._torch_private.training import FsdpUnit, PythonGroup
-from multiworld.training._attempt import Attempt, rescale
+from multiworld.training._attempt import Attempt
 
 
 class _ReplicateGroup(PythonGroup):
@@ -27,9 +28,16 @@ class _ReplicateGroup(PythonGroup):
 
     def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
         if self._weighs:
-            rescale(tensor, self._attempt.weight)
+            self._attempt.weigh(tensor)
         with self._attempt.tolerating_failure():
             dist.all_reduce(tensor, op, self._world.group)
+
+
+def require_hsdp(modules: Iterable[nn.Module], world: mw.World) -> None:
+    """On the elastic mesh FSDP2 would run without it, but weight no share and bear no failure."""
+    for unit in (unit for module in modules for unit in FsdpUnit.all_of(module)):
+        if unit.replicate_group is world.group and any(p.requires_grad for p in unit.parameters):
+            raise RuntimeError("call replicas.hsdp(model) after fully_shard")
 
 
 class Hsdp:
@@ -48,6 +56,8 @@ class Hsdp:
             raise ValueError("shard the model inside its replica, not over the elastic world")
         if any(unit.replicate_group not in (None, world.group) for unit in units):
             raise ValueError("only the elastic dimension may replicate the model")
+        if any(unit.replicate_group is None and unit.hooks[0] for unit in units):
+            raise ValueError("replicas.hsdp() needs FSDP2's all-reduce hook, which is taken")
 
         self.place = places.pop()
         meshes = {p.device_mesh for p in model.parameters() if isinstance(p, DTensor)}
@@ -57,11 +67,16 @@ class Hsdp:
         ]
         across = _ReplicateGroup(world, attempt, weighs=self.place[1] == 1)
         for unit in units:
-            unit.before_reduce_scatter(lambda gradients: rescale(gradients, attempt.weight))
+            unit.before_reduce_scatter(attempt.weigh)
             unit.replicate_over(across)
+        self._hooks = [unit.hooks for unit in units]
 
     def _begin_attempt(self) -> None:
-        """FSDP2 holds nothing that depends on the replicas."""
+        if self._hooks != [unit.hooks for unit in self._units]:
+            raise RuntimeError(
+                "set_all_reduce_hook or set_custom_reduce_scatter has replaced what"
+                " replicas.hsdp() installed, so the gradients would be wrong"
+            )
 
     def _finish_attempt(self) -> None:
         """FSDP2 leaves buffers to each process."""

@@ -67,6 +67,15 @@ def describe(value: object, path: str, tensors: list[torch.Tensor]) -> Any:
     )
 
 
+def twins(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """For each, the index of the first that starts at the same place in memory."""
+    first: dict[object, int] = {}
+    return [
+        first.setdefault((each.device, each.data_ptr()), index) if each.numel() else index
+        for index, each in enumerate(tensors)
+    ]
+
+
 class Builder:
     """Builds values around this process's own tensors, and makes only those that it lacks.
 
@@ -77,6 +86,7 @@ class Builder:
         self._examples = {_sharding(each): each for each in examples if isinstance(each, DTensor)}
         self._gpu = gpu or "cuda"
         self.tensors: list[torch.Tensor] = []
+        self._paths: list[str] = []
 
     def build(self, node: Any, own: Any, path: str) -> Any:
         """`own` is what this process has at `path`, or None."""
@@ -94,6 +104,15 @@ class Builder:
         if kind == "bytes":
             return bytes.fromhex(content)
         return _DTYPES[content] if kind == "dtype" else content
+
+    def require_apart(self, theirs: list[int]) -> None:
+        """One tensor cannot take two values. `theirs` is the peer's `twins`."""
+        for index, first in enumerate(twins(self.tensors)):
+            if theirs[index] != theirs[first]:
+                raise MismatchError(
+                    f"{self._paths[index]} shares its memory with {self._paths[first]} here, but"
+                    " not there: clone one of them"
+                )
 
     def _dict(self, pairs: list[Any], own: dict[Any, Any], path: str) -> dict[Any, Any]:
         # The copy keeps the class, and the versions that a module notes on its state_dict.
@@ -113,6 +132,7 @@ class Builder:
                     f"{path} has {key} {ours.get(key)} here, but {theirs.get(key)} there"
                 )
         self.tensors.append(_local(tensor))
+        self._paths.append(path)
         return tensor
 
     def _allocate(self, theirs: dict[str, Any], path: str) -> torch.Tensor:

@@ -1,8 +1,9 @@
 """The training loop's one object."""
 
+import contextlib
 import logging
 import math
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,7 @@ from multiworld._torch_private.training import BufferSnapshot, forget_unscaling
 from multiworld.training._attempt import Attempt
 from multiworld.training._checks import whole_number
 from multiworld.training._ddp import ElasticDDP
-from multiworld.training._hsdp import Hsdp
+from multiworld.training._hsdp import Hsdp, require_hsdp
 from multiworld.training._mesh import Family, make_family
 from multiworld.training._progress import Progress
 from multiworld.training._quorum import Quorum
@@ -26,6 +27,7 @@ from multiworld.training._shards import Shards
 from multiworld.training._state import State
 
 _FORMAT = 1
+_OWN_DDP_OPTIONS = "device_ids", "output_device"
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("multiworld.training")
@@ -65,6 +67,7 @@ class Replicas:
         self._meshes: list[Family] = []
         self._fsdp_place: tuple[int, int] | None = None
         self._total: float = 0
+        self._epoch = -1  # Of the last attempt.
         if replica is not None:
             self._shards.include([replica.group])
 
@@ -90,8 +93,8 @@ class Replicas:
         """Wraps `model` in torch's DDP, with its `options`. It needs no peer."""
         self._require_new(model)
         ddp = ElasticDDP(model, self._world, self._attempt, **options)
-        options.pop("device_ids", None), options.pop("output_device", None)
-        self._state.settings[f"DDP {len(self._state.models)}"] = repr(sorted(options.items()))
+        common = sorted(each for each in options.items() if each[0] not in _OWN_DDP_OPTIONS)
+        self._state.settings[f"DDP {len(self._state.models)}"] = repr(common)
         self._state.models.append(model)
         self._attempt.averagers.append(ddp)
         return ddp
@@ -140,14 +143,22 @@ class Replicas:
         """As `steps`, but yields this process's shares from a loader that has a `Sampler`."""
         feed = Feed(loader)
         sampler = feed.sampler
-        self._state.settings["the sampler"] = repr(sampler)
+        first = self._state.settings.setdefault("the sampler", repr(sampler))
+        if first != repr(sampler):
+            raise ValueError(
+                f"this run's steps are those of {first}, so {sampler} would skip samples: for"
+                " several phases, use steps() and share()"
+            )
         total = None if epochs is None else whole_number("epochs", epochs, 0) * len(sampler)
 
-        def fetch(step: int) -> Any:
-            self.share(len(sampler.global_batch(step)))
-            return feed.fetch(step, *self._place())
+        def shares() -> Iterator[Any]:
+            # If the loader raises, the traceback would keep the attempt open.
+            with contextlib.closing(self._steps(math.inf if total is None else total)) as steps:
+                for step in steps:
+                    self.share(len(sampler.global_batch(step)))
+                    yield feed.fetch(step, *self._place())
 
-        return (fetch(step) for step in self.steps(total))
+        return shares()
 
     def share(self, batch_size: int) -> slice:
         """This process's part of a global batch. It is empty if there are too few samples.
@@ -205,15 +216,21 @@ class Replicas:
         shard, shards = self._fsdp_place or (0, 1)
         return self.rank * shards + shard, self.size * shards
 
-    def _steps(self, total: float) -> Iterator[int]:
+    def _steps(self, total: float) -> Generator[int, None, None]:
         if self._attempt.is_open:
             raise RuntimeError("another loop over the steps has not committed its step")
+        if self._fsdp_place is None:
+            require_hsdp(self._state.modules(), self._world)
         self._total = total
         self._buffers = BufferSnapshot(self._state.modules())
         while self._await_step():
+            # A newcomer has none, and optimizers treat a gradient of zero unlike a missing one.
+            if self._epoch != self._world.epoch:
+                self._epoch = self._world.epoch
+                self._forget_gradients()
             self._buffers.take()
-            self._attempt.begin()
             try:
+                self._attempt.begin()
                 yield self.step
                 if self._attempt.is_open:
                     if not self._world.error:
@@ -222,7 +239,6 @@ class Replicas:
             finally:
                 if self._attempt.is_open:
                     self._attempt.is_open = False
-                    self._quorum.give_up("a replica left its loop in the middle of a step")
                     self._drop()
 
     def _await_step(self) -> bool:
@@ -242,10 +258,15 @@ class Replicas:
 
     def _drop(self) -> None:
         _log.info("dropped an attempt at step %d", self.step)
+        if not self._quorum.unsettled:
+            self._quorum.give_up("a replica left in the middle of a step")
         self._buffers.restore()
         self._attempt.forget()
-        for parameter in self._state.parameters():
-            parameter.grad = None
+        self._forget_gradients()
         for value in self.state.values():
             if isinstance(value, torch.amp.GradScaler):
                 forget_unscaling(value)
+
+    def _forget_gradients(self) -> None:
+        for parameter in self._state.parameters():
+            parameter.grad = None

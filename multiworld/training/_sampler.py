@@ -114,8 +114,8 @@ def _emptied(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return {key: _emptied(value) for key, value in batch.items()}
     if not isinstance(batch, list | tuple):
-        return batch[:0]
-    if not all(isinstance(each, torch.Tensor | Mapping | list | tuple) for each in batch):
-        return type(batch)()  # What cannot be stacked is collated as a list of samples.
+        return batch[:0] if getattr(batch, "ndim", 0) else batch
+    if len(batch) == 1 and not isinstance(batch[0], torch.Tensor | Mapping | list | tuple):
+        return batch[:0]  # What cannot be stacked is collated as a list of samples.
     fields = [_emptied(each) for each in batch]
     return batch._make(fields) if hasattr(batch, "_make") else type(batch)(fields)

@@ -9,11 +9,24 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from multiworld.training._manifest import Builder, MismatchError, describe, form
+from multiworld._torch_private.training import unsaved_buffers
+from multiworld.training._manifest import Builder, MismatchError, describe, form, twins
 
 
 def _is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, loaded: Mapping[str, Any]) -> None:
+    """Loading casts state to its parameter's dtype, so it would no longer be the donor's."""
+    saved = loaded.get("state", {})
+    for group, theirs in zip(optimizer.param_groups, loaded.get("param_groups", ()), strict=False):
+        for parameter, index in zip(group["params"], theirs["params"], strict=False):
+            own = optimizer.state.get(parameter, {})
+            for key, value in saved.get(index, {}).items():
+                is_tensor = all(isinstance(each, torch.Tensor) for each in (value, own.get(key)))
+                if is_tensor and own[key].dtype != value.dtype:
+                    own[key] = value.to(own[key].device)
 
 
 class State:
@@ -51,6 +64,15 @@ class State:
             for name, value in sorted(self._all().items())
         }
 
+    def _buffers(self) -> dict[str, torch.Tensor]:
+        """Those in no `state_dict`. Many are caches that grow, so only a like one is filled."""
+        return {
+            f"{name}.{key} {form(buffer)}": buffer
+            for name, value in self._all().items()
+            if isinstance(value, nn.Module)
+            for key, buffer in unsaved_buffers(value).items()
+        }
+
     def _outline(self, values: dict[str, Any]) -> dict[str, str]:
         """What training does not change. Tensors are compared one by one as well."""
         outline = dict(self.settings)
@@ -72,7 +94,9 @@ class State:
         """A description, and the tensors themselves, not copies."""
         values, tensors = self._values(), list[torch.Tensor]()
         tree = describe(values, "state", tensors)
-        return {"outline": self._outline(values), "tree": tree}, tensors
+        buffers = describe(self._buffers(), "buffers", tensors)
+        outline = self._outline(values)
+        return {"outline": outline, "trees": [tree, buffers], "twins": twins(tensors)}, tensors
 
     def fingerprint(self) -> int:
         return zlib.crc32(json.dumps(self.pack()[0]["outline"], sort_keys=True).encode())
@@ -87,14 +111,19 @@ class State:
             if ours.get(key) != theirs.get(key):
                 here, there = (each.get(key, "missing") for each in (ours, theirs))
                 raise MismatchError(f"{key} is {here} here, but {there} there")
-        builder = Builder(self.parameters(), gpu)
-        return builder.build(description["tree"], values, "state"), builder.tensors
+        builder, (tree, buffers) = Builder(self.parameters(), gpu), description["trees"]
+        values = builder.build(tree, values, "state")
+        builder.build(buffers, self._buffers(), "buffers")
+        builder.require_apart(description["twins"])
+        return values, builder.tensors
 
     def load(self, values: Mapping[str, Any]) -> None:
         for name, own in sorted(self._all().items()):
             value = values[name]
             if _is_stateful(own):
                 own.load_state_dict(value)
+                if isinstance(own, torch.optim.Optimizer):
+                    _undo_casts(own, value)
             elif isinstance(own, dict | set) and type(own) is type(value):
                 own.clear()
                 own.update(value)

@@ -15,12 +15,15 @@ from multiworld.training import Replicas, _transfer
 
 from harness import Flags, die, memory, results, until
 from training.runs import (
+    BATCH,
     Net,
     assert_fault_free,
+    batch,
     checkpoint,
     ddp_replicas,
     die_in_transfer,
     join,
+    loss_of,
     outcome,
     resume,
     state_of,
@@ -92,6 +95,38 @@ def test_every_kind_of_state_arrives(cluster):
         assert all(mine[key] is kept[key] for key in kept)
         assert isinstance(mine["lr"].milestones, collections.Counter)
         return repr(mine | {key: mine[key].state_dict() for key in ("lr", "norm")})
+
+    veteran, newcomer = results([cluster.start(main, size) for size in (1, None)])
+    assert veteran == newcomer
+
+
+def test_a_newcomer_takes_the_same_steps_though_state_dicts_do_not_say_all(cluster, door):
+    """Torch casts NAdam's state on loading, and saves neither these buffers nor gradients."""
+    store = cluster.start_store()
+
+    class Odd(Net):
+        def __init__(self, seed):
+            super().__init__(seed, spare=True)
+            self.register_buffer("offset", torch.randn(6), persistent=False)
+            self.register_buffer("cache", torch.zeros(1 + seed), persistent=False)
+
+        def forward(self, x, uses_spare):
+            output = super().forward(x + self.offset)
+            return self.spare(output) if uses_spare else output
+
+    def main(initial_size):
+        world, model = door.join(store, initial_size), Odd(seed=int(not initial_size))
+        optimizer = torch.optim.NAdam(model.parameters())
+        replicas = Replicas(world, {"optimizer": optimizer})
+        ddp = replicas.ddp(model, find_unused_parameters=True, broadcast_buffers=False)
+        for step in replicas.steps(5):
+            door.admit(world)("start", step)
+            optimizer.zero_grad(set_to_none=False)
+            loss_of(ddp(batch(step)[replicas.share(BATCH)], step == 0)).backward()
+            assert replicas.commit()
+            optimizer.step()
+        products = [each["mu_product"].dtype for each in optimizer.state.values()]
+        return products, model.offset.tolist(), [each.tolist() for each in model.parameters()]
 
     veteran, newcomer = results([cluster.start(main, size) for size in (1, None)])
     assert veteran == newcomer
@@ -218,6 +253,20 @@ def test_state_that_does_not_match_is_refused_and_harms_nobody(cluster, door):
     veterans = [cluster.start(veteran) for _ in range(2)]
     results([cluster.start(newcomer, *each) for each in enumerate(COMPLAINTS)])
     assert_fault_free(results(veterans), 5)
+
+
+def test_one_tensor_is_not_given_two_values(cluster):
+    def main(world):
+        model = nn.Linear(1, 1)
+        previous = model.weight.detach() if world.rank else model.weight.detach() + 1
+        replicas = Replicas(world, {"model": model, "previous": previous})
+        if world.rank == 0:
+            return [replicas.commit() for _ in replicas.steps(1)]
+        with pytest.raises(ValueError, match=r"'previous'\] shares its memory with .*'weight'"):
+            next(replicas.steps())
+        return None
+
+    assert cluster.run_world(main, 2) == [[True], None]
 
 
 def test_the_odd_founder_out_is_the_one_refused(cluster):

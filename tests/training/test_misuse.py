@@ -6,14 +6,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
 import multiworld as mw
 from multiworld.training import Replicas, Sampler
 
 from clients.settings import forked
-from harness import ROOT
-from training.runs import Net, ddp_replicas, train
+from harness import ROOT, Flags, until
+from training.runs import Net, batch, ddp_replicas, train
 
 
 def solo():
@@ -25,6 +27,7 @@ def test_bad_arguments_leave_the_run_unharmed():
     world = solo()
     replicas, ddp = ddp_replicas(world)
     loader = DataLoader(range(4), batch_sampler=Sampler(4, 2))
+    low_rank = PowerSGDState(world.group)
     for error, complaint, call in [
         (TypeError, "must be a multiworld.World", lambda: Replicas(world.group)),
         (TypeError, "state must be a dict", lambda: Replicas(world, Net())),
@@ -38,6 +41,7 @@ def test_bad_arguments_leave_the_run_unharmed():
         (TypeError, "must be a torch.nn.Module", lambda: replicas.ddp(print)),
         (ValueError, "averaged already", lambda: replicas.ddp(ddp.module)),
         (ValueError, "cannot take process_group", lambda: replicas.ddp(Net(), process_group=None)),
+        (ValueError, "PowerSGDState differs", lambda: ddp.register_comm_hook(low_rank, print)),
         (ValueError, "fully_shard has been applied", lambda: replicas.hsdp(Net())),
         (ValueError, "has format 2", lambda: replicas.load_state_dict({"format": 2, "step": 1})),
         (TypeError, "batch_sampler must be", lambda: replicas.batches(DataLoader(range(4)))),
@@ -78,6 +82,71 @@ def test_an_exception_in_the_loop_drops_the_attempt():
     with pytest.raises(KeyError):
         fail()
     assert (replicas.step, norm.num_batches_tracked) == (0, 0)
+
+
+@forked
+def test_fsdp2_is_not_left_to_train_without_our_average():
+    replicas = Replicas(solo())
+    mesh = replicas.mesh("cpu", (1, 1), ("replicate", "shard"))
+    replicas.state["model"] = fully_shard(Net(), mesh=mesh)
+    with pytest.raises(RuntimeError, match=r"call replicas.hsdp\(model\)"):
+        next(replicas.steps())
+
+    early, late = (fully_shard(Net(), mesh=mesh["shard"]) for _ in range(2))
+    early.set_all_reduce_hook(print)
+    with pytest.raises(ValueError, match="hook, which is taken"):
+        replicas.hsdp(early)
+    replicas.hsdp(late).set_all_reduce_hook(print)
+    with pytest.raises(RuntimeError, match=r"set_all_reduce_hook .* has replaced"):
+        next(replicas.steps())
+
+
+@forked
+def test_buffers_that_cannot_be_written_outlast_a_drop():
+    model, world = nn.Module(), solo()
+    model.register_buffer("expanded", torch.ones(1).expand(3))
+    with torch.inference_mode():
+        model.register_buffer("cache", torch.ones(3), persistent=False)
+    replicas, answers = Replicas(world, {"model": model}), []
+    for _ in replicas.steps(1):
+        if not answers:
+            world.abort()
+        answers.append(replicas.commit())
+    assert answers == [False, True]
+
+
+@forked
+def test_batches_of_two_sizes_for_one_backward_are_refused():
+    replicas, ddp = ddp_replicas(solo())
+    next(steps := replicas.steps(1))
+    sum(ddp(batch(0)[replicas.share(size)]).mean() for size in (4, 6)).backward()
+    with pytest.raises(ValueError, match=r"batches of \[4, 6\] samples"):
+        replicas.commit()
+    steps.close()
+    assert train(replicas, ddp, 1) == [(0, 1, True)]
+
+
+def test_a_replica_whose_commit_raises_does_not_hold_the_others(cluster):
+    dropped = Flags()
+
+    def main(world):
+        replicas, ddp = ddp_replicas(world)
+        next(steps := replicas.steps())
+        if world.rank == 0:
+            replicas.share(1)
+        ddp(batch(0)[replicas.share(4)]).mean().backward()
+        if world.rank == 0:
+            with pytest.raises(ValueError, match="for one backward"):
+                replicas.commit()
+            until(lambda: world.error)
+            world.destroy()
+            dropped.wait()
+        else:
+            replicas.commit()
+            dropped.set()
+        steps.close()
+
+    cluster.run_world(main, 2)
 
 
 def test_a_failure_that_repeats_itself_ends_the_run(cluster):

@@ -82,6 +82,35 @@ def test_an_empty_share_keeps_the_form_of_a_batch(cluster):
     assert cluster.run_world(main, 2) == [((1, 2), ["only"], [1, 1]), ((0, 2), [], [0, 0])]
 
 
+def test_an_empty_share_keeps_what_a_collator_says_of_the_whole_batch(cluster):
+    def collate(samples):
+        return torch.tensor(samples), 7, {"mask": None, "task": "sum", "scale": torch.tensor(2)}
+
+    def main(world):
+        replicas = Replicas(world)
+        loader = DataLoader([5], batch_sampler=Sampler(1, 4), collate_fn=collate)
+        ((x, length, notes),) = (each for each in replicas.batches(loader, 1) if replicas.commit())
+        assert (length, notes) == collate([])[1:]
+        return x.tolist()
+
+    assert cluster.run_world(main, 2) == [[5], []]
+
+
+def test_a_run_has_one_sampler_and_outlasts_its_loaders_error(cluster):
+    def main(world):
+        replicas, dataset = Replicas(world), [0, 1]
+        loader = DataLoader(dataset, batch_sampler=Sampler(3, 1, shuffle=False))
+        with pytest.raises(IndexError) as caught:
+            [replicas.commit() for _ in replicas.batches(loader, 1)]
+        dataset.append(2)
+        assert [int(each) for each in replicas.batches(loader, 1) if replicas.commit()] == [2]
+        del caught  # Its traceback has held the first loop until now.
+        with pytest.raises(ValueError, match=r"steps are those of Sampler\(3, 1"):
+            replicas.batches(DataLoader(dataset, batch_sampler=Sampler(3, 2)))
+
+    cluster.run_world(main, 1)
+
+
 def test_a_replica_with_another_order_is_refused(cluster):
     def main(world):
         replicas = Replicas(world)

@@ -213,6 +213,21 @@ def test_micro_batches_of_any_size_accumulate_to_the_mean(cluster, sync_each):
     assert_fault_free(results([first, *others]), 3)
 
 
+def test_an_evaluation_inside_a_step_leaves_its_weights_alone(cluster):
+    def main(world):
+        replicas, ddp = ddp_replicas(world)
+
+        def evaluate(point, step):
+            if point != "commit":
+                with torch.no_grad():
+                    ddp(batch(step)[replicas.share(4)])
+
+        train(replicas, ddp, 2, evaluate)
+        return outcome(replicas.state)
+
+    assert_fault_free(cluster.run_world(main, 2), 2)
+
+
 def test_mixed_precision_with_a_scaler_that_unscales_before_the_vote(cluster):
     def run(world=None):
         state = state_of(Net().float()) | {"scaler": torch.amp.GradScaler("cpu", growth_interval=2)}
@@ -237,6 +252,17 @@ def test_mixed_precision_with_a_scaler_that_unscales_before_the_vote(cluster):
     first, second = results(cluster.start_world(run, 3)[:2])
     scale, bias = alone(run)
     assert first == second == (scale, pytest.approx(bias, abs=2e-3))
+
+
+@pytest.mark.slow
+def test_a_compiled_model_outlives_a_death_while_buckets_are_rebuilt(cluster):
+    def main(world):
+        rank, replicas = world.rank, Replicas(world, state_of(Net()))
+        ddp = torch.compile(replicas.ddp(replicas.state["model"]), backend="eager")
+        train(replicas, ddp, 4, lambda *here: (rank, *here) == (0, "start", 1) and die())
+        return outcome(replicas.state)
+
+    assert_fault_free(results(cluster.start_world(main, 3)[1:]), 4)
 
 
 def test_sparse_gradients_are_weighted_too(cluster):
