@@ -4,6 +4,8 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 
 BIN := $(abspath $(VENV))/bin
+# Compiling all of torch and transformers to bytecode would take longer than the rest.
+INSTALL := $(BIN)/pip install --quiet --no-compile
 CORE := build/core
 JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
@@ -13,7 +15,7 @@ export PATH := $(BIN):$(PATH)
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
-	$(if $(MODEL),$(BIN)/pip install --quiet transformers)
+	$(if $(MODEL),$(INSTALL) transformers)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model '$(MODEL)') $(if $(TEXT),'$(TEXT)')
 
 test: test-cpp test-python
@@ -57,17 +59,17 @@ clean:
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)' numpy 'setuptools>=77'
-	cmake --version > /dev/null 2>&1 || $(BIN)/pip install --quiet cmake
+	$(INSTALL) '$(TORCH)' numpy 'setuptools>=77'
+	cmake --version > /dev/null 2>&1 || $(INSTALL) cmake
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.created pyproject.toml
 	@echo 'Building multiworld. The first time takes a few minutes.'
-	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	$(INSTALL) --no-build-isolation --no-deps --editable .
 	touch $@
 
 $(VENV)/.tools: $(VENV)/.created requirements-dev.txt
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(INSTALL) --requirement requirements-dev.txt
 	touch $@
 
 $(CORE)/CMakeCache.txt: | $(VENV)/.created

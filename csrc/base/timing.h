@@ -84,6 +84,11 @@ inline constexpr Duration kFlushPatience = 10s;
 inline constexpr Duration kSpinTime = 5us;
 inline constexpr Duration kYieldTime = 200us;
 
+// A yield that takes this long has lost the core to a thread that computes. The waiter then sleeps
+// instead, for at most so long before it tries again.
+inline constexpr Duration kSlowYield = 1ms;
+inline constexpr Duration kLongestYieldHoliday = 500ms;
+
 // The progress thread serves one world this long before it turns to the next.
 inline constexpr Duration kProgressTurn = 250us;
 

@@ -193,10 +193,11 @@ void Engine::drive(Lock& lock, const auto& isDone, Time until) {
     if (moved || now - lastActive_ < spinTime_) {
       letOthersIn(lock);
       relaxCore();
-    } else if (now - lastActive_ < kYieldTime) {
+    } else if (now - lastActive_ < kYieldTime && yielder_.pays(now)) {
       lock.unlock();
       std::this_thread::yield();
       lock = acquire();
+      yielder_.onYield(now, Clock::now());
     } else {
       sleep(lock, std::min(until, exchange_.nextDeadline()));
     }

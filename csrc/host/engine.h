@@ -7,6 +7,7 @@
 
 #include "host/exchange.h"
 #include "host/progress.h"
+#include "host/yielder.h"
 
 namespace multiworld::host {
 
@@ -94,6 +95,7 @@ class Engine final : public Progress::Client {
   std::mutex mutex_;  // Guards the rest.
   Exchange exchange_;
   Time lastActive_;
+  Yielder yielder_;
   bool driverAsleep_ = false;
   int followers_ = 0;
   std::condition_variable served_;

@@ -21,7 +21,7 @@ _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatte
 def through_torch(group: dist.ProcessGroup, case: Case) -> Call:
     bind = functools.partial
     given, taken, partner = case.input, case.output, case.partner
-    return {
+    calls: dict[str, Call] = {
         "round_trip": _round_trip(
             case, bind(dist.send, given, partner, group), bind(dist.recv, given, partner, group)
         ),
@@ -30,7 +30,8 @@ def through_torch(group: dist.ProcessGroup, case: Case) -> Call:
         "all_gather": bind(_all_gather, taken, given, group),
         "reduce_scatter": bind(_reduce_scatter, taken, given, group=group),
         "all_to_all": bind(dist.all_to_all_single, taken, given, group=group),
-    }[case.operation]
+    }
+    return calls[case.operation]
 
 
 def through_mpi(case: Case) -> Call:
@@ -41,7 +42,7 @@ def through_mpi(case: Case) -> Call:
         (mpi.buffer.fromaddress(each.data_ptr(), each.nbytes), kind)
         for each in (case.input, case.output)
     )
-    return {
+    calls: dict[str, Call] = {
         "round_trip": _round_trip(
             case, bind(world.Send, given, case.partner), bind(world.Recv, given, case.partner)
         ),
@@ -50,7 +51,8 @@ def through_mpi(case: Case) -> Call:
         "all_gather": bind(world.Allgather, given, taken),
         "reduce_scatter": bind(world.Reduce_scatter_block, given, taken),
         "all_to_all": bind(world.Alltoall, given, taken),
-    }[case.operation]
+    }
+    return calls[case.operation]
 
 
 def _round_trip(case: Case, send: Call, receive: Call) -> Call:

@@ -73,7 +73,9 @@ class Report:
             for name in rows[0]["seconds"]:
                 times = [row["seconds"][name] * 1e6 for row in rows]
                 panel.loglog(sizes, times, ":" if name == "fake" else "o-", label=name)
-            panel.set_xticks(sizes, [describe_size(size) for size in sizes], fontsize=8)
+            panel.set_xticks(
+                sizes, [describe_size(size) for size in sizes], fontsize=8, rotation=45
+            )
             panel.set_title(f"{operation}, {self._setting['ranks']} ranks")
             panel.minorticks_off()
             panel.grid(alpha=0.3)
