@@ -1,6 +1,5 @@
 """The way into a pipeline."""
 
-import asyncio
 from datetime import timedelta
 from typing import Any
 
@@ -74,8 +73,8 @@ class Client:
             raise RuntimeError("call a Client inside its `async with` block")
         limit = self._timeout if timeout is None else _checks.seconds("timeout", timeout)
         try:
-            return await asyncio.wait_for(self._pool.call(payload), limit)
-        except asyncio.TimeoutError:
+            return await self._pool.call(payload, limit)
+        except TimeoutError:
             stage = self._pool.missing
             why = "its replicas are busy" if stage is None else f"stage {stage} has no replica"
             if stage is not None and neighbours.trouble:

@@ -65,19 +65,22 @@ class Pool:
         gaps = [status.missing for status in statuses if status.window and not status.draining]
         return None if None in gaps else max(filter(None, gaps), default=self._stage)
 
-    async def call(self, payload: Any) -> Any:
-        """Waits for as long as it takes. Cancelling it cancels the request at every later stage."""
-        answer = asyncio.get_running_loop().create_future()
-        request = _Request(next(self._numbers), payload, answer)
+    async def call(self, payload: Any, timeout: float | None = None) -> Any:
+        """A TimeoutError, or a cancellation, cancels the request at every later stage."""
+        loop = asyncio.get_running_loop()
+        request = _Request(next(self._numbers), payload, loop.create_future())
+        timer = None if timeout is None else loop.call_later(timeout, _expire, request)
         self._waiting[request.number] = request
         self._dispatch()
         try:
-            return await answer
-        except asyncio.CancelledError:
+            return await request.answer
+        finally:
+            if timer is not None:
+                timer.cancel()
             self._waiting.pop(request.number, None)
             if request.replica is not None:
                 request.replica.edge.post(Say.CANCEL, request.number)
-            raise
+            del request  # Or an error's traceback would close a cycle, and keep the tensors.
 
     def fail_waiting(self, error: Callable[[], Exception]) -> None:
         while self._waiting:
@@ -86,13 +89,13 @@ class Pool:
     async def attend(self, edge: Edge) -> None:
         replica = _Replica(edge)
         self._replicas.append(replica)
-        cause: Exception | None = None
+        cause: str | None = None
         try:
             while replica.requests or not replica.status.draining:
                 self._hear(replica, await edge.recv())
                 self._dispatch()
         except Exception as error:
-            cause = error
+            cause = str(error)
             raise
         finally:
             self._replicas.remove(replica)
@@ -113,7 +116,7 @@ class Pool:
         try:
             await replica.edge.send(Say.CALL, request.number, request.losses > 0, request.payload)
         except Exception as unfit:
-            _settle(replica.requests.pop(request.number, None), error=unfit)
+            _settle(replica.requests.pop(request.number, None), error=unfit.with_traceback(None))
             self._dispatch()
 
     def _hear(self, replica: _Replica, message: Any) -> None:
@@ -134,7 +137,7 @@ class Pool:
             case _:
                 raise unexpected(message)
 
-    def _take_back(self, request: _Request, replica: _Replica, cause: Exception | None) -> None:
+    def _take_back(self, request: _Request, replica: _Replica, cause: str | None) -> None:
         """Requests that are lost together are retried together, and only one may be the killer.
 
         So a replica says when it runs one that was lost before, and the others are not charged. It
@@ -159,6 +162,11 @@ class Pool:
     def _changed(self) -> None:
         if self._on_change is not None:
             self._on_change()
+
+
+def _expire(request: _Request) -> None:
+    if not request.answer.done():
+        request.answer.set_exception(TimeoutError())
 
 
 def _settle(request: _Request | None, result: Any = None, error: Exception | None = None) -> None:

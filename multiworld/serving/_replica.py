@@ -107,12 +107,12 @@ class Replica:
                 payload = await self.next_stage.call(payload)
             await caller.edge.send(Say.RESULT, number, payload)
             return
-        except ServingError as failure:
-            error = failure
+        except ServingError as error:
+            failure = type(error).__name__, str(error), error.stage
         except Exception as unfit:
             text = f"stage {self._stage} returned what cannot be sent: {unfit}"
-            error = StageError(text, self._stage)
-        await caller.edge.send(Say.FAILURE, number, type(error).__name__, str(error), error.stage)
+            failure = StageError.__name__, text, self._stage
+        await caller.edge.send(Say.FAILURE, number, *failure)
 
     def _release(self, caller: _Caller, number: int, task: asyncio.Task[None]) -> None:
         del caller.requests[number]

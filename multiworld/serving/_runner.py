@@ -28,7 +28,7 @@ class _Job:
     done: asyncio.Future[None]
     wanted: bool = True
     result: Any = None
-    error: StageError | None = None
+    failure: str | None = None
 
 
 class Runner:
@@ -49,8 +49,8 @@ class Runner:
                 job.wanted = False
                 await asyncio.shield(job.done)
                 raise
-        if job.error is not None:
-            raise job.error
+        if job.failure is not None:
+            raise StageError(job.failure, self._stage)
         return job.result
 
     def stop(self) -> None:
@@ -78,5 +78,4 @@ class Runner:
             except Exception as error:
                 summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_TEXT]
                 trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
-                text = f"stage {self._stage} raised {summary}\n\n{trace}"
-                job.error = StageError(text, self._stage)
+                job.failure = f"stage {self._stage} raised {summary}\n\n{trace}"

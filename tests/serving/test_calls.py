@@ -2,12 +2,15 @@
 
 import asyncio
 import collections
+import contextlib
 import functools
+import gc
 import os
 import pickle
 import re
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -192,6 +195,42 @@ def test_a_call_that_is_given_up_by_its_caller_is_not_run_and_frees_its_place(pi
         return await client.call("last")
 
     assert pipeline.run(main) == ["first", "block", "last"]
+
+
+@pytest.mark.parametrize("fate", ["answered", "raised", "unfit", "late"])
+def test_tensors_are_freed_without_the_garbage_collector(pipeline, fate):
+    pipeline.stages = 2
+    pipeline.start_store()
+    seen = weakref.WeakValueDictionary()
+
+    def stage(last, payload):
+        gc.disable()
+        if isinstance(payload, int):
+            return payload + len(seen)
+        seen[id(payload)] = payload
+        if last and fate == "raised":
+            raise MemoryError
+        time.sleep(0.03 * (last and fate == "late"))
+        return [payload, object()] if last and fate == "unfit" else payload
+
+    for index in range(2):
+        pipeline.add(index, functools.partial(stage, index == 1))
+
+    async def main(client):
+        gc.disable()
+        await client.call(0)
+        for _ in range(3):
+            seen[len(seen)] = sent = torch.ones(1)
+            with contextlib.suppress(ServingError):
+                await client.call(sent, timeout=0.01 if fate == "late" else None)
+        del sent
+        for _ in range(1000):
+            if (held := (await client.call(0), len(seen))) == (0, 0):
+                break
+            await asyncio.sleep(0.01)
+        return held
+
+    assert pipeline.run(main) == (0, 0)
 
 
 def test_closing_a_client_ends_its_calls(pipeline):
