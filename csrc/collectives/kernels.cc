@@ -9,7 +9,7 @@ Kernels portableKernels(DType dtype, Reduction reduction) {
 }
 
 Kernels kernelsFor(DType dtype, Reduction reduction) {
-#if defined(__x86_64__)
+#ifdef __x86_64__
   // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return avx2Kernels(dtype, reduction);

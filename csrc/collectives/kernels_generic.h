@@ -11,7 +11,7 @@
 #include "collectives/kernels.h"
 
 namespace multiworld::collectives {
-namespace {  // NOLINT(cert-dcl59-cpp,google-build-namespaces)
+namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
 #ifdef __AVX2__
 constexpr size_t kVectorBytes = 32;
@@ -128,8 +128,8 @@ struct Lanewise {
     // NOLINTBEGIN(misc-redundant-expression): a != a finds NaN, which wins as it does in torch.
     if constexpr (kReduction == kSum) return a + b;
     if constexpr (kReduction == kProduct) return a * b;
-    if constexpr (kReduction == kMin) return (a < b) | (a != a) ? a : b;
-    if constexpr (kReduction == kMax) return (a > b) | (a != a) ? a : b;
+    if constexpr (kReduction == kMin) return ((a < b) | (a != a)) ? a : b;
+    if constexpr (kReduction == kMax) return ((a > b) | (a != a)) ? a : b;
     if constexpr (kReduction == kAnd) return a & b;
     if constexpr (kReduction == kOr) return a | b;
     if constexpr (kReduction == kXor) return a ^ b;

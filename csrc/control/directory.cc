@@ -72,7 +72,7 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
                                               !isOf(record, wanted.generation()));
       // The store arbiter must never be rebuilt from a member's memory, which may be out of date.
       const bool restorable = vacant && wanted.view->charter.arbiter == Arbiter::kMajority;
-      const bool behind = isOf(record, wanted.generation()) &&
+      const bool behind = record && isOf(record, wanted.generation()) &&
                           (!record->view || record->view->epoch <= wanted.view->epoch);
       if (current == bytes || !(restorable || behind)) break;
       store->replace(recordKey(world), current, bytes);

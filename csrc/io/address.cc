@@ -13,6 +13,7 @@
 #include <cstring>
 #include <map>
 #include <memory>
+#include <utility>
 
 #include "base/error.h"
 #include "base/text.h"
@@ -30,10 +31,12 @@ std::vector<Address> lookUp(const std::string& host, uint16_t port, int flags) {
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
 
   std::vector<Address> found;
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-    found.emplace_back(entry->ai_addr, entry->ai_addrlen);
+  for (const bool isV4 : {true, false}) {
+    for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+      if ((entry->ai_family == AF_INET) == isV4)
+        found.emplace_back(entry->ai_addr, entry->ai_addrlen);
+    }
   }
-  std::ranges::stable_partition(found, [](const Address& a) { return a.family() == AF_INET; });
   return found;
 }
 
@@ -55,7 +58,7 @@ std::map<std::string, std::string> interfaces() {
   for (const int family : {AF_INET, AF_INET6}) {
     for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
       const sockaddr* address = entry->ifa_addr;
-      if (address == nullptr || address->sa_family != family) continue;
+      if (address == nullptr || std::cmp_not_equal(address->sa_family, family)) continue;
       if ((entry->ifa_flags & IFF_UP) == 0) continue;
       // A link-local address needs a scope, which means nothing on another host.
       if (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&asV6(address).sin6_addr)) continue;

@@ -126,7 +126,7 @@ void Convener::deliberate(Time now) {
   };
   if (isHopeless(now)) return refuse(kNever, noMajority());
 
-  const Time deadline = std::max(earliestDeadline(), *convened_ + kSettlingTime);
+  const Time deadline = std::max(earliestDeadline(), convened_.value_or(now) + kSettlingTime);
   // A proposal that was made at the deadline still gets the time to be decided.
   const bool proposed = awaitingStore_ || campaign_ || nextProposal_ != Time{};
   if (proposed && hasCome(later(deadline, patience_), now)) {

@@ -204,24 +204,10 @@ void Council::enter(ViewPtr view) {
 
 // Keeps the contact, and the other conveners, up to date.
 void Council::pursue(Time now) {
-  if (isCalling() && now >= later(*deadline_, kOvertime * patience_ + kSettlingTime)) {
+  if (deadline_ && now >= later(*deadline_, kOvertime * patience_ + kSettlingTime)) {
     endCall(concat("no decision came from rank ", contact_));
   }
-  bool remind = false;
-  if (isCalling() || role_ == Role::kApplicant) {
-    remind = now >= nextReminder_;
-    if (remind) {
-      if (++unanswered_ >= kMostUnanswered && contact_ != rank_) known_.suspected.insert(contact_);
-      for (const auto& [rank, how] : known_.lost) {
-        if (how == Standing::kSilent) actions_.watches.push_back(view_->members[rank]);
-      }
-    }
-    const int before = contact_;
-    chooseContact();
-    changed_ |= contact_ != before;
-    if (remind || nextReminder_ == kNever) nextReminder_ = later(now, patience_ / 2);
-  }
-
+  const bool remind = (isCalling() || role_ == Role::kApplicant) && reviewContact(now);
   const bool changed = std::exchange(changed_, false);
   if (role_ == Role::kApplicant && (changed || remind)) {
     send(view_->members[contact_], {Kind::kApply});
@@ -231,6 +217,22 @@ void Council::pursue(Time now) {
       if (changed || rank == contact_) checkInWith(rank, now);
     }
   }
+}
+
+// Returns whether a reminder is due.
+bool Council::reviewContact(Time now) {
+  const bool remind = now >= nextReminder_;
+  if (remind) {
+    if (++unanswered_ >= kMostUnanswered && contact_ != rank_) known_.suspected.insert(contact_);
+    for (const auto& [rank, how] : known_.lost) {
+      if (how == Standing::kSilent) actions_.watches.push_back(view_->members[rank]);
+    }
+  }
+  const int before = contact_;
+  chooseContact();
+  changed_ |= contact_ != before;
+  if (remind || nextReminder_ == kNever) nextReminder_ = later(now, patience_ / 2);
+  return remind;
 }
 
 void Council::chooseContact() {

@@ -90,6 +90,7 @@ class Council {
   void enter(ViewPtr view);
   void endCall(std::optional<std::string> refusal);
   void pursue(Time now);
+  bool reviewContact(Time now);
   void chooseContact();
   void checkInWith(int rank, Time now);
   void runConvener(Time now);

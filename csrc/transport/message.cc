@@ -20,6 +20,7 @@ std::string Message::describe() const {
 
 void checkFit(const Message& receive, int rank, const Frame& frame, int source) {
   if (frame.dtype == receive.dtype && frame.bytes == receive.buffer.size()) return;
+  // NOLINTNEXTLINE(readability-suspicious-call-argument): the sender is named first.
   throwMismatch(source, describeCall(true, frame.dtype, frame.bytes, rank, frame.tag), rank,
                 receive.describe());
 }
