@@ -11,7 +11,7 @@ JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-gpu bench-cpp lint format build clean
+.PHONY: demo test test-cpp test-python test-gpu bench-cpp lint format build tools clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -24,8 +24,7 @@ test-cpp: $(CORE)/CMakeCache.txt
 	cmake --build $(CORE) --parallel $(JOBS)
 	$(CORE)/tests/cpp/multiworld_tests --gtest_brief=1
 
-test-python: build $(VENV)/.tools
-	PYTHON=$(BIN)/python third_party/install_nccl.sh
+test-python: build tools
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # For a machine with a GPU and no network: it uses that machine's Python and torch as they are.
@@ -34,25 +33,27 @@ test-gpu:
 	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS)
 
 # make bench-cpp [RANKS=2] [BENCH_ARGS="operations 4 1048576"]
-bench-cpp: $(VENV)/.tools
+bench-cpp: tools
 	cmake -S . -B build/bench -DMULTIWORLD_BENCHMARKS=ON -DMPI_HOME=$(abspath $(VENV))
 	cmake --build build/bench --parallel $(JOBS)
 	mpiexec -n $(or $(RANKS),2) build/bench/benchmarks/cpp/multiworld_bench $(BENCH_ARGS)
 
-lint: build $(VENV)/.tools
+lint: build tools
 	ruff check
 	ruff format --check
 	mypy
 	clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/python .ci/tidy.py
 
-format: $(VENV)/.tools
+format: tools
 	ruff check --fix --quiet || true
 	ruff format
 	clang-format -i $(CPP_FILES)
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
+
+tools: $(VENV)/.tools
 
 clean:
 	rm -rf build dist multiworld/_native
@@ -68,8 +69,9 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml
 	$(INSTALL) --no-build-isolation --no-deps --editable .
 	touch $@
 
-$(VENV)/.tools: $(VENV)/.created requirements-dev.txt
+$(VENV)/.tools: $(VENV)/.created requirements-dev.txt $(wildcard third_party/nccl-*.txt)
 	$(INSTALL) --requirement requirements-dev.txt
+	PYTHON=$(BIN)/python third_party/install_nccl.sh
 	touch $@
 
 $(CORE)/CMakeCache.txt: | $(VENV)/.created

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -13,6 +14,9 @@ torch.set_num_threads(1)
 # Torch renews its thread pool after a fork, at the first use and without a lock. Left to autograd's
 # threads, of which a CUDA build starts eight once DTensor has run, that can abort the process.
 os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
+
+# A shell's background jobs inherit SIGINT ignored, and the tests of Ctrl-C need it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 for variable in [name for name in os.environ if name.startswith("MULTIWORLD_")]:
     del os.environ[variable]

@@ -3,6 +3,7 @@
 Every wait here is a generous guard against a hang. None measures speed.
 """
 
+import contextlib
 import itertools
 import mmap
 import multiprocessing
@@ -23,12 +24,27 @@ import multiworld as mw
 PATIENCE = 60.0
 ROOT = Path(__file__).resolve().parent.parent
 
-# Below the kernel's ephemeral range, so that no connection takes one between choice and use.
-_PORTS = itertools.islice(itertools.cycle(range(20000, 32000)), os.getpid() * 61 % 12000, None)
+_PORT_BLOCK = 1000
+
+
+def _claim_ports():
+    """Ports that no other test run uses for as long as the returned socket holds its name.
+
+    They lie below the kernel's ephemeral range, so no connection takes one between choice and use.
+    """
+    claim = socket.socket(socket.AF_UNIX)
+    for first in range(20000, 32000, _PORT_BLOCK):
+        with contextlib.suppress(OSError):
+            claim.bind(f"\0multiworld-tests-{first}")
+            return claim, itertools.cycle(range(first, first + _PORT_BLOCK))
+    raise AssertionError("too many test runs at once")
+
+
+_CLAIM, _PORTS = _claim_ports()
 
 
 def free_port():
-    for port in itertools.islice(_PORTS, 12000):
+    for port in itertools.islice(_PORTS, _PORT_BLOCK):
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
