@@ -97,7 +97,11 @@ def test_ray_actors(tmp_path):
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
     if subprocess.run(["env", *isolated, "sh", "true"], capture_output=True).returncode != 0:
         pytest.skip("needs unshare, ip and the right to make a network namespace")
-    output = output_of(*isolated, "sh", sys.executable, EXAMPLES / "ray_actors.py", HOME=tmp_path)
+    # Its workers are nice by default, and would starve beside other tests.
+    script = EXAMPLES / "ray_actors.py"
+    output = output_of(
+        *isolated, "sh", sys.executable, script, HOME=tmp_path, RAY_worker_niceness=0
+    )
     lines = [line for line in output.splitlines() if line.startswith("['")]
     assert lines == [str(["sum 6"] * 3), str(["exited: [2]"] * 2), str(["sum 6"] * 3)]
 

@@ -88,7 +88,7 @@ def test_a_git_url_builds_for_the_torch_that_is_there(environment, checkout):
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
         subprocess.run([*git, *command], check=True)
     environment.borrow("*")
-    environment.run("-m", "pip", "install", f"multiworld @ git+file://{checkout}")
+    environment.run("-m", "pip", "install", f"git+file://{checkout}")
     environment.run("-m", "pip", "install", "multiworld>=0.2.2")  # Satisfied, with no index.
 
     extension, errors = environment.run_a_job()
@@ -98,7 +98,16 @@ def test_a_git_url_builds_for_the_torch_that_is_there(environment, checkout):
 
 
 def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, checkout, tmp_path):
-    build = [sys.executable, "-m", "build", "--sdist", "--outdir", tmp_path, checkout]
+    build = [
+        sys.executable,
+        "-m",
+        "build",
+        "--sdist",
+        "--no-isolation",
+        "--outdir",
+        tmp_path,
+        checkout,
+    ]
     subprocess.run(build, env=environment.variables, check=True, capture_output=True)
     sdist = tmp_path / "multiworld-0.3.0.tar.gz"
     environment.run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
