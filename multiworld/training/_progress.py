@@ -28,7 +28,7 @@ class Progress:
             own = Report(self.standing, self.step, ready=True, fingerprint=0)
             committed = _roll.commits(own, self._quorum.call_roll(own))
         elif not (committed := tally.batch_sizes_agree):
-            self._quorum.give_up("the replicas shared out batches of different sizes")
+            self._quorum.reconvene()
             if batch_size != tally.batch_size:
                 self._world.destroy()
                 raise ValueError(

@@ -82,6 +82,10 @@ class Quorum:
         if self._world.epoch == self._spoken_epoch:
             self._world.abort(reason)
 
+    def reconvene(self) -> None:
+        """For a result that all are getting. An abort could keep it from some, who might commit."""
+        self.unsettled = self._admitting = True
+
     def together(self, action: Callable[[], object], failure: str) -> bool:
         """Whether `action`, and all earlier communication, succeeded on every shard."""
         failed = not self._succeeds(action) or not self._succeeds(self._world.synchronize)

@@ -177,10 +177,12 @@ def test_what_was_sent_arrives_after_its_sender_has_left(gpus):
 
     def main(world, gpu):
         dist.all_reduce(torch.ones(1), group=world.group)
+        world.synchronize()  # Or its kernel could be held too.
         if world.rank == 0:
             gpu["hold_kernels"] = 1
             work = dist.isend(data(0, 99_999), group=world.group, group_dst=1)
-            work.get_future()
+            # Once the send is launched this orders the stream, which in the imitation blocks.
+            threading.Thread(target=work.get_future).start()
             until(lambda: gpu["kernels"] == 1)
             threading.Timer(0.4, gpu.__setitem__, ("hold_kernels", 0)).start()
             world.destroy()
