@@ -173,7 +173,7 @@ def test_threads_share_worlds_and_one_poller(gpus):
 
 
 def test_what_was_sent_arrives_after_its_sender_has_left(gpus):
-    sent = Flags()
+    posted, sent = Flags(), Flags()
 
     def main(world, gpu):
         dist.all_reduce(torch.ones(1), group=world.group)
@@ -181,15 +181,18 @@ def test_what_was_sent_arrives_after_its_sender_has_left(gpus):
         if world.rank == 0:
             gpu["hold_kernels"] = 1
             work = dist.isend(data(0, 99_999), group=world.group, group_dst=1)
-            # Once the send is launched this orders the stream, which in the imitation blocks.
-            threading.Thread(target=work.get_future).start()
+            posted.wait()
             until(lambda: gpu["kernels"] == 1)
+            assert not work.is_completed()
             threading.Timer(0.4, gpu.__setitem__, ("hold_kernels", 0)).start()
             world.destroy()
             sent.set()
             return
         if world.rank == 1:
-            dist.recv(tensor := torch.empty(99_999), group=world.group, group_src=0)
+            work = dist.irecv(tensor := torch.empty(99_999), group=world.group, group_src=0)
+            assert not work.is_completed()
+            posted.set()
+            work.wait()
             same(tensor, data(0, 99_999))
         sent.wait()
         until(lambda: 0 in world.departed)
