@@ -90,7 +90,7 @@ struct Clerk::Desk {
 
 Clerk::Clerk(const Seat& seat, std::shared_ptr<Store> store,
              std::function<void(const Report&)> onReport)
-    : desk_(std::make_shared<Desk>(seat, std::move(onReport))) {
+    : desk_(std::make_shared<Desk>(seat, std::move(onReport))), hosted_(store->hosted) {
   startThread("mw-store",
               [desk = desk_, store = std::move(store)]() mutable { desk->work(std::move(store)); });
 }
@@ -108,7 +108,9 @@ void Clerk::stop(bool withdraw) {
 }
 
 void Clerk::await(EventLoop::Lock& lock) {
-  desk_->changed.wait_for(lock, kFarewellPatience, [this] { return desk_->finished; });
+  const auto isFinished = [this] { return desk_->finished; };
+  desk_->changed.wait_for(lock, kFarewellPatience, isFinished);
+  if (*hosted_) desk_->changed.wait_for(lock, kStorePatience, isFinished);
 }
 
 }  // namespace multiworld::control

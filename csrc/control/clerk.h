@@ -42,6 +42,7 @@ class Clerk {
  private:
   struct Desk;
   std::shared_ptr<Desk> desk_;
+  std::shared_ptr<const std::atomic<bool>> hosted_;
 };
 
 }  // namespace multiworld::control

@@ -26,7 +26,11 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
   using Job = std::function<std::function<void()>()>;
 
   Desk(const Seat& seat, std::shared_ptr<Store> store)
-      : loop(seat.plane().loop), world(seat.world()), census(seat), store(std::move(store)) {}
+      : loop(seat.plane().loop),
+        world(seat.world()),
+        census(seat),
+        hosted(store->hosted),
+        store(std::move(store)) {}
 
   void start() {
     if (working) return;
@@ -105,13 +109,17 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
     const std::string current = store->read(recordKey(world));
     const auto record = Record::decode(current);
     if (!record || !record->view || !isOf(record, generation)) return;
-    if (census.take(*record->view) == Census::Finding::kAllGone)
-      eraseRecord(*store, world, current);
+    askingPeers = true;
+    const Census::Finding finding = census.take(*record->view);
+    askingPeers = false;
+    if (finding == Census::Finding::kAllGone) eraseRecord(*store, world, current);
   }
 
   EventLoop& loop;
   const std::string world;
   const Census census;
+  const std::shared_ptr<const std::atomic<bool>> hosted;
+  mutable std::atomic<bool> askingPeers = false;
   std::shared_ptr<Store> store;  // The working thread's.
 
   // Guarded by the loop's lock.
@@ -159,7 +167,12 @@ void Directory::close(uint64_t generation) {
 }
 
 void Directory::await(EventLoop::Lock& lock) {
-  desk_->idle.wait_for(lock, kFarewellPatience, [this] { return !desk_->working; });
+  // A store of this process's own is worth waiting for, since its port goes with it. Peers never
+  // are.
+  const Time limit = deadlineIn(kStorePatience);
+  while (!desk_->idle.wait_for(lock, kFarewellPatience, [this] { return !desk_->working; })) {
+    if (!*desk_->hosted || desk_->askingPeers || Clock::now() > limit) return;
+  }
 }
 
 }  // namespace multiworld::control

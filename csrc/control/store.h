@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -44,6 +46,10 @@ class Store {
 
   // Held by whoever makes calls: a join's last may overlap with its world's first.
   std::mutex turn;
+
+  // Whether this process serves the store. Then it may be slow but is not frozen, and its port is
+  // free only once the last call has ended. The flag may be kept without keeping the store.
+  const std::shared_ptr<std::atomic<bool>> hosted = std::make_shared<std::atomic<bool>>(false);
 };
 
 }  // namespace multiworld::control

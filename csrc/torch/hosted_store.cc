@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/timing.h"
+#include "io/event_loop.h"
 #include "io/socket.h"
 
 namespace multiworld {
@@ -77,8 +78,9 @@ std::string HostedStore::read(const std::string& key) {
 void HostedStore::takeServer(bool start) {
   for (const Address& candidate : Address::resolve(host(), port())) {
     try {
+      *hosted = start;  // The port is taken before the server is up.
+      const Subscription settling([this] { *hosted = server_ != nullptr; });
       server_ = Server::on(candidate, start);
-      hosting_ = server_ != nullptr;
       if (server_) return;
     } catch (const std::system_error& error) {
       if (error.code() == std::errc::address_not_available) continue;

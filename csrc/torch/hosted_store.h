@@ -15,7 +15,7 @@ class HostedStore final : public control::TcpStoreClient {
   using TcpStoreClient::TcpStoreClient;
 
   std::string read(const std::string& key) override;
-  std::string revivableAt() const override { return hosting_ ? "" : address(); }
+  std::string revivableAt() const override { return *hosted ? "" : address(); }
 
   // Only a join starts a store. Later, that would take the port from one that is being restarted.
   void rest() override {
@@ -31,7 +31,6 @@ class HostedStore final : public control::TcpStoreClient {
   std::shared_ptr<Server> server_;  // Shared by the worlds of this process that host the address.
   std::optional<Time> absentSince_;
   bool joining_ = true;
-  std::atomic<bool> hosting_ = false;
 };
 
 }  // namespace multiworld
