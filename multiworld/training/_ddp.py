@@ -12,8 +12,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDSt
 from torch.futures import Future
 
 import multiworld as mw
-from multiworld._torch_private.training import PythonGroup, RenewableDDP, never_compiled
+from multiworld._torch_private.training import RenewableDDP, never_compiled
 from multiworld.training._attempt import Attempt
+from multiworld.training._world_group import WorldGroup
 
 # These communicate behind the comm hook's back, or choose what the world decides.
 _REFUSED = {
@@ -27,18 +28,8 @@ _REFUSED = {
 }
 
 
-class _ReducerGroup(PythonGroup):
+class _ReducerGroup(WorldGroup):
     """Carries the reducer's own bookkeeping. Gradients go through the comm hook."""
-
-    def __init__(self, world: mw.World, attempt: Attempt) -> None:
-        self._world, self._attempt = world, attempt
-        super().__init__()
-
-    def rank(self) -> int:
-        return self._world.rank
-
-    def size(self) -> int:
-        return self._world.size
 
     def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
         """Which parameters were used, at the end of backward."""

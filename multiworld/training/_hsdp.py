@@ -9,22 +9,17 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import multiworld as mw
-from multiworld._torch_private.training import FsdpUnit, PythonGroup
+from multiworld._torch_private.training import FsdpUnit
 from multiworld.training._attempt import Attempt
+from multiworld.training._world_group import WorldGroup
 
 
-class _ReplicateGroup(PythonGroup):
+class _ReplicateGroup(WorldGroup):
     """The world, without its errors: a shard that left backward early would strand the others."""
 
     def __init__(self, world: mw.World, attempt: Attempt, weighs: bool) -> None:
-        self._world, self._attempt, self._weighs = world, attempt, weighs
-        super().__init__()
-
-    def rank(self) -> int:
-        return self._world.rank
-
-    def size(self) -> int:
-        return self._world.size
+        self._weighs = weighs
+        super().__init__(world, attempt)
 
     def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
         if self._weighs:
