@@ -61,6 +61,8 @@ if(MULTIWORLD_TORCH_DIR)
     set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${layer})
   endforeach()
   set_target_properties(multiworld_extension PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  # A unit names its files by their full paths, which would end up in the binary.
+  target_compile_options(multiworld_extension PRIVATE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
   target_link_libraries(multiworld_extension PRIVATE multiworld_core Torch::Package Python::Module)
 
   get_filename_component(folder "${MULTIWORLD_EXTENSION}" DIRECTORY)

@@ -2,6 +2,7 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
+TOOLS ?= --requirement requirements-dev.txt
 
 BIN := $(abspath $(VENV))/bin
 # Compiling all of torch and transformers to bytecode would take longer than the rest.
@@ -11,7 +12,7 @@ JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-gpu bench-cpp lint format build tools clean
+.PHONY: demo test test-cpp test-python test-gpu bench-cpp lint format build venv tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -24,7 +25,7 @@ test-cpp: $(CORE)/CMakeCache.txt
 	cmake --build $(CORE) --parallel $(JOBS)
 	$(CORE)/tests/cpp/multiworld_tests --gtest_brief=1
 
-test-python: build tools
+test-python: build tools nccl-wheels
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # For a machine with a GPU and no network: it uses that machine's Python and torch as they are.
@@ -53,7 +54,12 @@ format: tools
 build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
+venv: $(VENV)/.created
+
 tools: $(VENV)/.tools
+
+nccl-wheels: $(VENV)/.created
+	PYTHON=$(BIN)/python third_party/install_nccl.sh
 
 clean:
 	rm -rf build dist multiworld/_native
@@ -69,9 +75,8 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml
 	$(INSTALL) --no-build-isolation --no-deps --editable .
 	touch $@
 
-$(VENV)/.tools: $(VENV)/.created requirements-dev.txt $(wildcard third_party/nccl-*.txt)
-	$(INSTALL) --requirement requirements-dev.txt
-	PYTHON=$(BIN)/python third_party/install_nccl.sh
+$(VENV)/.tools: $(VENV)/.created requirements-dev.txt
+	$(INSTALL) $(TOOLS)
 	touch $@
 
 $(CORE)/CMakeCache.txt: | $(VENV)/.created

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,21 +16,32 @@ ROOT = Path(__file__).resolve().parent.parent
 TREE = ROOT / "build" / f"{stamp(Path(torch.__file__).parent)}-{sys.implementation.cache_tag}"
 
 
-def passes(unit: str) -> bool:
-    options = ["--quiet", "--extra-arg=-Wno-unknown-warning-option", "-p", str(TREE)]
-    done = subprocess.run(["clang-tidy", *options, unit], capture_output=True, text=True)
-    if done.returncode != 0:
-        print(done.stdout, done.stderr, flush=True)
-    return done.returncode == 0
+def batches() -> list[list[str]]:
+    """The units that share a folder and their flags. The extension's take longest, so come first."""
+    alike = defaultdict(list)
+    for entry in json.loads((TREE / "compile_commands.json").read_text()):
+        unit, flags = entry["file"], entry["command"].partition(" -o ")[0]
+        alike[unit if "unity" in unit else Path(unit).parent, flags].append(unit)
+    return sorted(alike.values(), key=lambda units: "unity" not in units[0])
+
+
+def complaints(first: str, *others: str) -> str:
+    """Checks the units as one, since the standard headers take most of the time of each."""
+    flags = ["-Wno-unknown-warning-option", *(f"-include{unit}" for unit in others)]
+    options = ["--quiet", "-p", str(TREE), *(f"--extra-arg={flag}" for flag in flags)]
+    done = subprocess.run(["clang-tidy", *options, first], capture_output=True, text=True)
+    if done.returncode == 0:
+        return ""
+    if others:  # Their private names may merely clash.
+        return "".join(map(complaints, (first, *others)))
+    return f"{first}:\n{done.stdout}{done.stderr}"
 
 
 def main() -> None:
-    units = [entry["file"] for entry in json.loads((TREE / "compile_commands.json").read_text())]
-    units.sort(key=lambda unit: "unity" not in unit)  # The longest first.
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        failed = list(pool.map(passes, units)).count(False)
-    print(f"clang-tidy: {len(units) - failed} of {len(units)} units pass")
-    sys.exit(failed > 0)
+        found = "".join(pool.map(lambda units: complaints(*units), batches()))
+    print(found or "clang-tidy: no complaints")
+    sys.exit(bool(found))
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -23,6 +24,12 @@ for variable in [name for name in os.environ if name.startswith("MULTIWORLD_")]:
 
 # Without these, worlds that meet through a file would use the address of the host's name.
 os.environ["MULTIWORLD_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def pytest_collection_finish():
+    # Or a collection in a forked rank would visit, and so copy, every page of torch's modules.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

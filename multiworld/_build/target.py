@@ -29,7 +29,7 @@ def find_package(name: str) -> Path | None:
         command = [sys.executable, "-c", _LOCATE, name]
         origin = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
         if origin.strip():
-            return Path(origin.strip()).parent
+            return Path(origin.strip()).parent.resolve()
     return None
 
 

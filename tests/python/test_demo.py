@@ -2,7 +2,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from harness import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def demo(*arguments):

@@ -127,6 +127,7 @@ def test_world_of_says_what_is_wrong(cluster, tmp_path):
     assert cluster.start(main).result() == 1
 
 
+@pytest.mark.slow
 def test_a_ddp_script_trains_under_torchrun_as_it_does_on_gloo():
     def losses(backend):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -35,7 +35,9 @@ class Environment:
         self.site = next(folder.glob("lib/*/site-packages"))
         self.variables = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
         self.variables |= {"PIP_NO_INDEX": "1", "TORCH_EXTENSIONS_DIR": str(folder / "cache")}
-        self.variables |= {"PIP_NO_CACHE_DIR": "1", "CCACHE_BASEDIR": str(folder.parents[2])}
+        # pip builds below TMPDIR. With paths relative to that, ccache knows every unit already.
+        self.variables |= dict.fromkeys(("TMPDIR", "CCACHE_BASEDIR"), str(folder.parent))
+        self.variables["PIP_NO_CACHE_DIR"] = "1"
 
     def borrow(self, *patterns):
         for pattern in patterns:
@@ -98,16 +100,7 @@ def test_a_git_url_builds_for_the_torch_that_is_there(environment, checkout):
 
 
 def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, checkout, tmp_path):
-    build = [
-        sys.executable,
-        "-m",
-        "build",
-        "--sdist",
-        "--no-isolation",
-        "--outdir",
-        tmp_path,
-        checkout,
-    ]
+    build = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, checkout]
     subprocess.run(build, env=environment.variables, check=True, capture_output=True)
     sdist = tmp_path / "multiworld-0.3.0.tar.gz"
     environment.run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
@@ -117,8 +110,9 @@ def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, ch
     environment.variables["CXX"] = "no-such-compiler"
     refused = environment.start("-c", "import multiworld; multiworld.worlds()").communicate()[1]
     assert "install a C++20 compiler" in refused
-    del environment.variables["CXX"]
 
+    # Optimizing would take most of the test's time.
+    environment.variables["CXX"] = """sh -c 'exec c++ "$@" -O0' c++"""
     extension, errors = environment.run_a_job()
     assert extension.is_relative_to(environment.folder / "cache")
     assert errors.count("multiworld: building for torch") == 1
