@@ -17,7 +17,7 @@ TREE = ROOT / "build" / f"{stamp(Path(torch.__file__).parent)}-{sys.implementati
 
 
 def batches() -> list[list[str]]:
-    """The units that share a folder and their flags. The extension's take longest, so come first."""
+    """The units that share a folder and their flags. The slowest, the extension's, first."""
     alike = defaultdict(list)
     for entry in json.loads((TREE / "compile_commands.json").read_text()):
         unit, flags = entry["file"], entry["command"].partition(" -o ")[0]

@@ -7,7 +7,7 @@ It has several pairs if it was flattened from dimensions that are not neighbours
 import math
 from collections.abc import Sequence
 
-from multiworld._options import integer
+from multiworld._checks import integer
 
 Axis = tuple[tuple[int, int], ...]
 Axes = tuple[Axis, ...]

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any, Literal
 
+from multiworld._checks import choice
+
 
 def get_include() -> str:
     """The folder that holds `multiworld/world.h` and the other public headers."""
@@ -17,9 +19,7 @@ def extension_options(builder: Literal["load", "setuptools"] = "load") -> dict[s
             `CppExtension` and `CUDAExtension`. Torch gives the two no argument name in common.
     """
     keywords = {"load": "extra_include_paths", "setuptools": "include_dirs"}
-    if builder not in keywords:
-        raise ValueError(f'builder must be "load" or "setuptools", not {builder!r}')
-    return {keywords[builder]: [get_include()]}
+    return {keywords[choice("builder", builder, tuple(keywords))]: [get_include()]}
 
 
 def capsule(world: object) -> object:

@@ -1,25 +1,16 @@
-"""The two ways into a new world: `create_world`, and torch's call for a group's backend."""
+"""The two ways into a world of one's own: by rank, and by its name alone."""
 
 import dataclasses
-import uuid
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from multiworld import _options, _ranks, _registry, _torch_private
-from multiworld._backend import make_backend
-from multiworld._exit import watch_for_exit
-from multiworld._extension import C
-from multiworld._groups import Backend, Group, OwnGroup, TorchGroup, default_is_stand_in
-from multiworld._options import Options, Seconds, Settings
-from multiworld._store import parse_store
+from multiworld import _options
+from multiworld._checks import Seconds, integer
+from multiworld._founding import Rank, found
+from multiworld._options import Options, Settings
 from multiworld._world import World
-
-_DEFAULT_WORLD = "default_pg"
-
-GroupOf = Callable[[Backend], Group]
 
 
 def create_world(
@@ -50,8 +41,8 @@ def create_world(
             "file:///path", "env://" or a `dist.Store`. If nothing listens at a TCP address, rank 0
             hosts a `TCPStore` there.
         device: The one CUDA device that this member uses in this world.
-        transport: "auto", "tcp" to do without shared memory, or "fake" to play this rank alone,
-            with no peers and no store.
+        transport: "auto", "tcp" to do without shared memory, "host" to do without NCCL, or "fake"
+            to play this rank alone, with no peers and no store.
         timeout: The deadline for one operation. None waits as long as the peers are alive.
         join_timeout: How long to wait for the other members.
         heartbeat_timeout: How long a member may be silent. At least 0.25 seconds.
@@ -72,96 +63,32 @@ def create_world(
         arbiter=arbiter,
         secret=secret,
     )
-    settings = Settings.of(options)
-    if rank is None:
-        raise TypeError("rank must be an integer, not None; join_world needs no rank")
-    return found(
-        name,
-        rank,
-        size,
-        settings,
-        meeting_at(store, settings),
-        lambda backend: OwnGroup(backend, _registry.group_name(name), store),
-    )
+    return found(name, rank, size, store, Settings.of(options))
 
 
-def create_backend(group: Any, options: object) -> Backend:
-    """Makes the world behind a group of `init_process_group` or `new_group`."""
-    if not isinstance(options, Options | None):
-        raise TypeError(f"pg_options must be a multiworld.Options, not {type(options).__name__}")
-    if default_is_stand_in():
-        raise ValueError(_torch_private.NO_SUBGROUPS)
-    name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
-    settings = Settings.of(options or Options(), group.timeout)
-    if options is None and (parent := _registry.find(_DEFAULT_WORLD)):
-        # Or a subgroup would quietly do without the default group's secret.
-        settings = dataclasses.replace(
-            parent._settings,
-            timeout=settings.timeout,
-            join_timeout=settings.join_timeout,
-            min_size=1,
-        )
-    rank, size, store = group.group_rank, group.group_size, group.store
-    awaits_peers = getattr(group, "enable_reconfigure", False)
-    if awaits_peers:
-        rank, size, store = 0, 1, dist.PrefixStore(uuid.uuid4().hex, store)
-    meet = meeting_at(store, settings)
-    world = found(name, rank, size, settings, meet, lambda made: TorchGroup(made, group.group_id))
-    if awaits_peers:
-        world.abort("the group has no members until it is reconfigured")
-    return world._backend
-
-
-def meeting_at(
-    store: Any, settings: Settings, interrupt: Callable[[], None] | None = None
-) -> Callable[[C.Options], C.World]:
-    """`interrupt` is called now and then during the join, and gives it up by raising."""
-    return lambda options: C.create_world(
-        options, parse_store(store), settings.interface, interrupt
-    )
-
-
-def found(
-    name: str,
-    rank: int | None,
-    size: int,
-    settings: Settings,
-    meet: Callable[[C.Options], C.World],
-    group_of: GroupOf,
+def join_world(
+    name: str, store: str | dist.Store, *, initial_size: int | None = None, **options: Any
 ) -> World:
-    """Checks the arguments, has `meet` bring the members together, and registers the world.
+    """Joins the live world of this name, and returns once its members have called `regroup()`.
 
-    With no rank, it joins a live world, or founds one of `size` unless that is 0.
+    If the store knows no live world of that name, the first `initial_size` callers found one. So
+    every replica, first start or restart, can run the same line. It never hosts a store.
+
+    Args:
+        name: The world's name.
+        store: As for `create_world`.
+        initial_size: With None, it only waits for a world that others found.
+        **options: The keyword arguments of `create_world`. `min_size` and `arbiter` count only for
+            a world that this call founds.
+
+    Raises:
+        JoinError: This process was not admitted within `join_timeout`.
     """
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}")
-    name.encode()  # Raises a ValueError for a lone surrogate.
-    if rank is not None:
-        size = _options.integer("size", size, lowest=1)
-        rank = _options.integer("rank", rank, lowest=0, highest=size - 1)
-    _options.integer("min_size", settings.min_size, lowest=1, highest=size or 1)
-    options = C.Options(
-        name=name,
-        rank=-1 if rank is None else rank,
-        size=size,
-        shared_memory=settings.transport != "tcp",
-        timeout=settings.timeout,
-        join_timeout=settings.join_timeout,
-        heartbeat_timeout=settings.heartbeat_timeout,
-        secret=settings.secret,
-        note=_ranks.introduction(),
-        min_size=settings.min_size,
-        arbiter=settings.arbiter,
-    )
-    fake = settings.transport == "fake"
-    watch_for_exit()
-    with _registry.reserving(name) as enter:
-        core = C.create_world_alone(options) if fake else meet(options)
-        try:
-            backend = C.FakeBackend(core) if fake else make_backend(core, settings)
-            world = World(backend, settings, group_of(backend))
-        except BaseException:  # Such as Ctrl-C: nobody could ever destroy this world.
-            core.destroy()
-            raise
-        enter(world)
-    return world
+    settings = Settings.of_keywords(options)
+    if settings.transport == "fake":
+        raise ValueError("a fake world has nobody to join: use create_world")
+    if initial_size is None:
+        size, settings = 0, dataclasses.replace(settings, min_size=1)
+    else:
+        size = integer("initial_size", initial_size, lowest=1)
+    return found(name, Rank.ANY, size, store, settings)

@@ -42,3 +42,8 @@ class EvictedError(RegroupError):
 
 class WaitTimeoutError(TimeoutError, dist.DistBackendError):
     """`Work.wait(timeout)` ran out. The operation goes on, and the world is unharmed."""
+
+
+# What tracebacks show and pickles name must stay where it is.
+for _public in BrokenWorldError, JoinError, RegroupError, EvictedError:
+    _public.__module__ = "multiworld"

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld import _axes, _parts, _registry, _stored
 from multiworld._axes import Axes
+from multiworld._checks import choice
 from multiworld._groups import OwnGroup
 from multiworld._torch_private.mesh import WorldMesh
 from multiworld._world import World
@@ -84,11 +85,7 @@ def _checked_names(names: Sequence[str] | None, dimensions: int) -> tuple[str, .
 
 
 def _checked_device_type(device_type: str) -> str:
-    if not isinstance(device_type, str):
-        raise TypeError(f"device_type must be a string, not {device_type!r}")
-    if device_type not in ("cpu", "cuda"):
-        raise ValueError(f'device_type must be "cpu" or "cuda", not {device_type!r}')
-    return device_type
+    return choice("device_type", device_type, ("cpu", "cuda"))
 
 
 def make_mesh(
@@ -96,9 +93,8 @@ def make_mesh(
 ) -> DeviceMesh:
     place = _Place(world)
     axes = _axes.row_major((place.size,) if shape is None else shape, place.size)
-    mesh = WorldMesh(
-        place, _checked_device_type(device_type), axes, _checked_names(names, len(axes))
-    )
+    device_type = _checked_device_type(device_type)
+    mesh = WorldMesh(place, device_type, axes, _checked_names(names, len(axes)))
     # DTensor and FSDP put their shards on the current device.
     if device_type == "cuda" and world.device is not None and world.device.index is not None:
         torch.cuda.set_device(world.device)

@@ -2,43 +2,45 @@
 
 import dataclasses
 import math
-import numbers
-import operator
 import os
+from collections.abc import Callable, Mapping
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-Seconds = float | timedelta
+from multiworld._checks import Seconds, choice, integer, seconds
 
-_TRANSPORTS = ("auto", "tcp", "host", "fake")
-_ARBITERS = ("auto", "store", "majority")
+_CHOICES = {"transport": ("auto", "tcp", "host", "fake"), "arbiter": ("auto", "store", "majority")}
 _SHORTEST_HEARTBEAT_TIMEOUT = 0.25
-
-_T = TypeVar("_T")
+_DEVICES = '"cpu", "cuda", "cuda:N", an index or a torch.device'
 
 
 class _Default:
     """Marks a default value, which the environment may override; an equal argument is kept."""
 
 
-def _default(value: _T) -> _T:
-    marked: _T = type("Default", (type(value), _Default), {})(value)
-    return marked
+class _DefaultText(str, _Default): ...
 
 
-AUTO = _default("auto")
-JOIN_TIMEOUT = _default(300.0)
-HEARTBEAT_TIMEOUT = _default(5.0)
-MIN_SIZE = _default(1)
+class _DefaultFloat(float, _Default): ...
+
+
+class _DefaultInteger(int, _Default): ...
+
+
+AUTO: str = _DefaultText("auto")
+JOIN_TIMEOUT: float = _DefaultFloat(300)
+HEARTBEAT_TIMEOUT: float = _DefaultFloat(5)
+MIN_SIZE: int = _DefaultInteger(1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     """The keyword arguments of `create_world`, for `pg_options=` in `init_process_group`.
 
-    A setting that is not given comes from the environment: `MULTIWORLD_` and its name in capitals.
+    A setting that is not given, other than `device`, comes from the environment: `MULTIWORLD_` and
+    its name in capitals.
     """
 
     device: torch.device | str | int | None = None
@@ -51,7 +53,22 @@ class Options:
     secret: str | bytes | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        Settings.of(self)
+        checked = Settings.of(self)
+        for name in _CHOICES:  # So that whoever reads one need not know every spelling.
+            if _is_given(getattr(self, name)):
+                object.__setattr__(self, name, getattr(checked, name))
+
+
+Options.__module__ = "multiworld"  # What pickles name must stay where it is.
+
+NAMES = tuple(field.name for field in dataclasses.fields(Options))
+
+# Every variable that the package reads. The NCCL engine reads the last.
+VARIABLES = (
+    *(f"MULTIWORLD_{name.upper()}" for name in NAMES if name != "device"),
+    "MULTIWORLD_SOCKET_IFNAME",
+    "MULTIWORLD_NCCL_LIBRARY",
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,70 +89,42 @@ class Settings:
     def of(options: Options, group_timeout: timedelta | None = None) -> "Settings":
         """`group_timeout` is torch's own, which stands in for timeouts that are not set."""
 
-        def pick(name: str, fallback: object = None) -> tuple[str, Any]:
-            value = getattr(options, name)
-            if value is not None and not isinstance(value, _Default):
+        def pick(name: str, read: Callable[[str], Any], fallback: object = None) -> tuple[str, Any]:
+            """The setting's value, and what to call it in a complaint."""
+            value, variable = getattr(options, name), f"MULTIWORLD_{name.upper()}"
+            if _is_given(value):
                 return name, value
-            variable = f"MULTIWORLD_{name.upper()}"
-            if os.environ.get(variable, "").strip():
-                return variable, os.environ[variable]
-            return name, value if fallback is None else fallback
+            if not (text := os.environ.get(variable, "")).strip():
+                return name, value if fallback is None else fallback
+            try:
+                return variable, read(text)
+            except ValueError:
+                valid = "an integer" if read is int else "a number of seconds, or inf"
+                raise ValueError(f"{variable} must be {valid}, not {text!r}") from None
 
+        heartbeat_timeout = pick("heartbeat_timeout", float)
         return Settings(
             device=_device(options.device),
-            transport=_choice(*pick("transport"), _TRANSPORTS),
-            timeout=seconds(*pick("timeout", group_timeout or math.inf)),
-            join_timeout=seconds(*pick("join_timeout", group_timeout)),
-            heartbeat_timeout=seconds(*pick("heartbeat_timeout"), _SHORTEST_HEARTBEAT_TIMEOUT),
-            min_size=integer(*pick("min_size"), lowest=1),
-            arbiter=_choice(*pick("arbiter"), _ARBITERS),
-            secret=_secret(pick("secret", "")[1]),
+            transport=choice(*pick("transport", str), _CHOICES["transport"]),
+            timeout=seconds(*pick("timeout", float, group_timeout or math.inf)),
+            join_timeout=seconds(*pick("join_timeout", float, group_timeout)),
+            heartbeat_timeout=seconds(*heartbeat_timeout, _SHORTEST_HEARTBEAT_TIMEOUT),
+            min_size=integer(*pick("min_size", int), lowest=1),
+            arbiter=choice(*pick("arbiter", str), _CHOICES["arbiter"]),
+            secret=_secret(pick("secret", str, "")[1]),
             interface=os.environ.get("MULTIWORLD_SOCKET_IFNAME", "").strip(),
         )
 
-
-def integer(name: str, value: Any, *, lowest: int, highest: int = 65536) -> int:
-    value = _parsed(name, value, int)
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name} must be {lowest} to {highest}, not {value}")
-    return operator.index(value)
+    @staticmethod
+    def of_keywords(keywords: Mapping[str, Any]) -> "Settings":
+        for name in keywords:
+            if name not in NAMES:
+                raise TypeError(f"{name!r} is no setting; the valid ones are {', '.join(NAMES)}")
+        return Settings.of(Options(**keywords))
 
 
-def wait_limit(timeout: Seconds | None) -> timedelta:
-    """As c10d's waits take it: zero stands for no limit."""
-    limit = math.inf if timeout is None else seconds("timeout", timeout)
-    return timedelta(seconds=limit if limit < 1e9 else 0)
-
-
-def _parsed(name: str, value: Any, number: type) -> Any:
-    """Reads a number from the environment. An argument must be one already."""
-    if not name.isupper():
-        return value
-    try:
-        return number(value)
-    except ValueError:
-        raise ValueError(f"{name} must be a number, not {value!r}") from None
-
-
-def seconds(name: str, value: Any, shortest: float = 0.001) -> float:
-    value = _parsed(name, value, float)
-    if isinstance(value, timedelta):
-        value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be seconds or a timedelta, not {value!r}")
-    if not float(value) >= shortest:
-        raise ValueError(f"{name} must be at least {shortest} seconds, not {value}")
-    return float(value)
-
-
-def _choice(name: str, value: object, valid: tuple[str, ...]) -> str:
-    if not isinstance(value, str):
-        raise TypeError(f"{name} must be a string, not {value!r}")
-    if value.strip().lower() not in valid:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}")
-    return value.strip().lower()
+def _is_given(value: object) -> bool:
+    return value is not None and not isinstance(value, _Default)
 
 
 def _secret(value: object) -> bytes:
@@ -144,15 +133,19 @@ def _secret(value: object) -> bytes:
     return value.encode(errors="surrogateescape") if isinstance(value, str) else value
 
 
-def _device(value: torch.device | str | int | None) -> torch.device | None:
+def _device(value: object) -> torch.device | None:
     if value is None:
         return None
-    try:
-        device = torch.device("cuda", value) if isinstance(value, int) else torch.device(value)
-    except RuntimeError as error:
-        raise ValueError(f"device {value!r} is not a device: {error}") from None
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"device must be a CUDA device or the CPU, not {device}")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"{device} does not exist: torch sees {torch.cuda.device_count()} GPUs")
-    return device
+    complaint = f"device must be {_DEVICES}, not {value!r}"
+    if isinstance(value, bool) or not isinstance(value, torch.device | str | int):
+        raise TypeError(complaint)
+    kind, colon, index = (f"cuda:{value}" if isinstance(value, int) else str(value)).partition(":")
+    kind, index = kind.strip().lower(), index.strip()
+    if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
+        raise ValueError(complaint)
+    if kind == "cpu":
+        return torch.device(kind)
+    # Checked first, since torch.device wraps an index around at 128.
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(f"{kind}{colon}{index} does not exist: torch sees {count} GPUs")
+    return torch.device(kind, int(index)) if colon else torch.device(kind)

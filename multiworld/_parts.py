@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 
-from multiworld import _create, _registry
+from multiworld import _registry
 from multiworld._extension import C
+from multiworld._founding import GroupOf, found
 from multiworld._groups import Backend, OwnGroup, TorchGroup
 from multiworld._world import World
 
@@ -36,7 +37,7 @@ def _found(
     suffix: str,
     ranks: Sequence[int],
     timeout: float,
-    group_of: _create.GroupOf,
+    group_of: GroupOf,
 ) -> World:
     # Ranks mean other members in other epochs, and one of those may still hold the plain name.
     name = _name_below(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
@@ -48,9 +49,9 @@ def _found(
         if error := epoch.ending():  # A dead member would never come.
             raise error
 
-    meet = _create.meeting_at(parent._group.store, settings, give_up_with_parent)
+    place = ranks.index(epoch.rank), len(ranks), parent._group.store
     with _registry.within(_registry.scope_of(parent)):
-        return _create.found(name, ranks.index(epoch.rank), len(ranks), settings, meet, group_of)
+        return found(name, *place, settings, group_of=group_of, interrupt=give_up_with_parent)
 
 
 def parts_of(parent: World) -> list[World]:

@@ -26,7 +26,7 @@ def try_to_register() -> None:
         register()
 
 
-def _create(group: Any, options: object) -> object:
-    from multiworld._create import create_backend
+def _create(group: Any, options: object) -> Any:
+    from multiworld._drop_in import create_backend
 
     return create_backend(group, options)

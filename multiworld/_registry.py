@@ -6,9 +6,10 @@ threads its own, as if it were a process.
 
 import contextlib
 import contextvars
+import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch.distributed as dist
 
@@ -17,26 +18,33 @@ from multiworld._extension import C
 from multiworld._groups import Backend, TorchGroup
 from multiworld._world import World
 
+Key = tuple[str, str]  # A scope and a name.
+
+# How many worlds, on average, the making of one may examine for being destroyed.
+_SWEEP_BUDGET = 64
+
 _lock = threading.RLock()
-_worlds: dict[tuple[str, str], World | None] = {}  # By scope and name. None while it is forming.
+_worlds: dict[Key, World | None] = {}  # None while it is forming.
+_keys: dict[C.World, Key] = {}
+_creations = itertools.count()
 _scope = contextvars.ContextVar("multiworld_scope", default="")
 
 
 def _start_afresh() -> None:
     """A forked child belongs to none of its parent's worlds."""
-    global _lock, _worlds
-    _lock, _worlds = threading.RLock(), {}
+    global _lock, _worlds, _keys
+    _lock, _worlds, _keys = threading.RLock(), {}, {}
 
 
 os.register_at_fork(after_in_child=_start_afresh)
 
 
-def _sweep() -> None:
+def _sweep(keys: Iterable[Key]) -> None:
     # Torch destroys a world through the backend, without telling the Python layer.
-    for key, world in list(_worlds.items()):
-        if world is not None and world._core.destroyed:
+    for key in list(keys):
+        if (world := _worlds.get(key)) is not None and world._core.destroyed:
             world._group.release()
-            del _worlds[key]
+            del _worlds[key], _keys[world._core]
 
 
 @contextlib.contextmanager
@@ -58,7 +66,8 @@ def reserving(name: str) -> Iterator[Callable[[World], None]]:
     """Holds a name while its world forms. Gives the function that enters the world."""
     key = _scope.get(), name
     with _lock:
-        _sweep()
+        is_due = next(_creations) % (1 + len(_worlds) // _SWEEP_BUDGET) == 0
+        _sweep(_worlds if is_due else [key])
         if key in _worlds:
             state = "is already joining" if _worlds[key] is None else "has not destroyed its"
             raise ValueError(f"this process {state} world {name!r}")
@@ -66,7 +75,7 @@ def reserving(name: str) -> Iterator[Callable[[World], None]]:
 
     def enter(world: World) -> None:
         with _lock:
-            _worlds[key] = world
+            _worlds[key], _keys[world._core] = world, key
 
     try:
         yield enter
@@ -79,7 +88,7 @@ def reserving(name: str) -> Iterator[Callable[[World], None]]:
 def worlds() -> list[World]:
     """The worlds that this process belongs to, broken ones included, oldest first."""
     with _lock:
-        _sweep()
+        _sweep(_worlds)
         return [world for (scope, _), world in _worlds.items() if world and scope == _scope.get()]
 
 
@@ -97,9 +106,8 @@ def get_world(name: str) -> World:
 
 def _locate(core: C.World) -> tuple[str, World]:
     with _lock:
-        for (scope, _), world in _worlds.items():
-            if world is not None and world._core is core and not core.destroyed:
-                return scope, world
+        if (key := _keys.get(core)) and (world := _worlds[key]) and not core.destroyed:
+            return key[0], world
     raise ValueError(f"world {core.name!r} has been destroyed")
 
 

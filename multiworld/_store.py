@@ -2,31 +2,61 @@
 
 import os
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import torch.distributed as dist
 
-_TCP = re.compile(
-    r"(?:tcp://)?(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[^:/\[\]\s]+)):(?P<port>[0-9]{1,5})"
-)
+from multiworld._extension import C
+
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[^:/\[\]\s]+)):(?P<port>[0-9]{1,5})")
 _FORMS = '"host:port", "tcp://host:port", "[::1]:port", "file:///path", "env://" or a dist.Store'
 
+# Torch's server looks up the name of every client, and stands still for 5 s if DNS is silent.
+_PATIENCE = timedelta(seconds=12)
 
-def parse_store(store: str | dist.Store) -> dist.Store | tuple[str, int]:
+
+def connect_store(store: str | dist.Store) -> dist.Store:
+    """The `dist.Store` that a `store` argument stands for. It never hosts one.
+
+    Raises:
+        ConnectionError: No store answers there now.
+    """
+    place = parse_store(store)
+    if isinstance(place, dist.Store):
+        return place
+    absent = ConnectionError(f"no store answers at {str(store).strip()}")
+    # Torch's client would keep trying, and log every attempt.
+    if not C.store_answers(*place):
+        raise absent
+    try:
+        return dist.TCPStore(*place, timeout=_PATIENCE)
+    except dist.DistError as error:
+        raise absent from error
+
+
+def parse_store(store: object) -> dist.Store | tuple[str, int]:
     """A store, or the host and port of one that need not exist yet."""
     if isinstance(store, dist.Store):
         return store
     if not isinstance(store, str):
         raise TypeError(f"store must be {_FORMS}, not {store!r}")
-    if store == "env://":
-        return parse_store(_address_from_environment())
-    if store.startswith("file://"):
-        return _file_store(Path(store.removeprefix("file://")))
+    if (path := path_of(store)) is not None:
+        return _file_store(path)
+    if _split(store) == ("env", ""):
+        return _address_from_environment()
     return parse_address(store, f"store must be {_FORMS}")
 
 
+def path_of(store: str) -> Path | None:
+    """None unless it is a file store."""
+    scheme, rest = _split(store)
+    return Path(rest) if scheme == "file" else None
+
+
 def parse_address(text: str, demand: str = "the address must be HOST:PORT") -> tuple[str, int]:
-    match = _TCP.fullmatch(text) if text.isprintable() else None
+    scheme, rest = _split(text)
+    match = _ADDRESS.fullmatch(rest) if scheme == "tcp" and rest.isprintable() else None
     if match is None:
         raise ValueError(f"{demand}, not {text!r}")
     if not 0 < int(match["port"]) < 65536:
@@ -34,11 +64,21 @@ def parse_address(text: str, demand: str = "the address must be HOST:PORT") -> t
     return match["v6"] or match["host"], int(match["port"])
 
 
-def _address_from_environment() -> str:
+def join_address(host: str, port: object) -> str:
+    host = host.strip().strip("[]")
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _split(text: str) -> tuple[str, str]:
+    scheme, found, rest = text.strip().partition("://")
+    return (scheme.lower(), rest) if found else ("tcp", scheme)
+
+
+def _address_from_environment() -> tuple[str, int]:
     host, port = (os.environ.get(name, "").strip() for name in ("MASTER_ADDR", "MASTER_PORT"))
     if not host or not port:
         raise ValueError('store="env://" needs MASTER_ADDR and MASTER_PORT to be set')
-    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+    return parse_address(join_address(host, port), "MASTER_ADDR:MASTER_PORT must be HOST:PORT")
 
 
 def _file_store(path: Path) -> dist.Store:

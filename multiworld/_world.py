@@ -4,17 +4,19 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from multiworld._checks import Seconds, seconds
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._groups import Backend, Group
 from multiworld._membership import changing
-from multiworld._options import Seconds, Settings, seconds, wait_limit
+from multiworld._options import Settings
 
 
 class World:
@@ -130,7 +132,7 @@ class World:
         deadline = time.monotonic() + (math.inf if timeout is None else seconds("timeout", timeout))
         for world in (*self._group.mesh_parts(), self):
             if not isinstance(world._backend, C.FakeBackend):
-                world._backend.synchronize(wait_limit(max(deadline - time.monotonic(), 1e-3)))
+                world._backend.synchronize(_time_until(deadline))
             elif error := world.error:
                 raise error
 
@@ -172,3 +174,9 @@ class World:
         return (
             f"<World {self.name!r}: rank {self.rank} of {self.size}, epoch {self.epoch}, {state}>"
         )
+
+
+def _time_until(deadline: float) -> timedelta:
+    """As c10d's waits take it: zero stands for no limit."""
+    left = max(deadline - time.monotonic(), 1e-3)
+    return timedelta(seconds=left if left < 1e9 else 0)

@@ -5,7 +5,9 @@ import signal
 import pytest
 import torch
 
-import multiworld._create  # noqa: F401  (Loaded once here, not in every forked rank.)
+# Loaded once here, not in every forked rank.
+import multiworld._create
+import multiworld._drop_in  # noqa: F401
 
 from harness import Cluster
 

@@ -1,4 +1,3 @@
-#include "io/address.h"
 #include "nccl/poller.h"
 #include "python/bindings.h"
 #include "torch/process_group.h"
@@ -39,18 +38,11 @@ void bindNccl(py::module_& module) {
       WithoutGil());
 }
 
-void bindAddresses(py::module_& module) {
-  module.def("ip_of_interface", &ipOfInterface, WithoutGil());
-  module.def("ip_towards", &ipTowards, WithoutGil());
-  module.def("ip_of_this_host", &ipOfThisHost, WithoutGil());
-}
-
 }  // namespace
 
 void bindBackend(py::module_& module) {
   withoutInterpreter = releasingGil;
   bindNccl(module);
-  bindAddresses(module);
 
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
   py::class_<CopyableOptions, c10::intrusive_ptr<CopyableOptions>>(module, "BackendOptions",

@@ -1,6 +1,4 @@
 #include "base/timing.h"
-#include "control/record.h"
-#include "control/tcp_store_client.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
 #include "torch/renumber.h"
@@ -37,22 +35,6 @@ std::optional<Arbiter> arbiterNamed(const std::string& name) {
     if (name == nameOf(arbiter)) return arbiter;
   }
   return std::nullopt;
-}
-
-// For `multiworld status`: None if the bytes are no record that this release reads.
-py::object describeRecord(const py::bytes& bytes) {
-  const auto record = control::Record::decode(std::string(bytes));
-  if (!record) return py::none();
-  constexpr std::array kStates = {"forming", "formed", "closing"};
-  py::list members;
-  for (const Card& card : record->view ? record->view->members : std::vector{record->founder}) {
-    if (!card.ip.empty()) members.append(py::make_tuple(card.id, joinHostPort(card.ip, card.port)));
-  }
-  const ViewPtr& view = record->view;
-  return py::dict(py::arg("state") = kStates.at(static_cast<size_t>(record->state)),
-                  py::arg("epoch") = view ? py::cast(view->epoch) : py::none(),
-                  py::arg("arbiter") = view ? py::cast(nameOf(view->charter.arbiter)) : py::none(),
-                  py::arg("waiting") = record->waiting, py::arg("members") = members);
 }
 
 py::object errorOrNone(const control::Fate::Error& error) {
@@ -140,16 +122,7 @@ void bindWorld(py::module_& module) {
 
   module.def("create_world", &createWorld, py::arg("options"), py::arg("store"),
              py::arg("interface"), py::arg("interrupt") = py::none(), WithoutGil());
-  module.def("describe_record", &describeRecord);
-  module.def(
-      "store_answers",
-      [](std::string host, uint16_t port) {
-        return control::TcpStoreClient(std::move(host), port).isReachable();
-      },
-      WithoutGil());
   module.def("renumber", &renumber);
-  module.attr("RECORD_PREFIX") = control::kRecordPrefix;
-  module.attr("STANDALONE_KEY") = control::kStandaloneKey;
   module.def("create_world_alone", &World::createAlone, WithoutGil());
 }
 

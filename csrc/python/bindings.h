@@ -14,6 +14,8 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 void bindWorlds(py::module_& module);
 void bindBackend(py::module_& module);
 void bindGroups(py::module_& module);
+void bindStores(py::module_& module);
+void bindExtensions(py::module_& module);
 void bindAsyncio(py::module_& module);
 
 }  // namespace multiworld::python

@@ -18,16 +18,16 @@ py::object errorType(const char* name) {
   return py::module_::import("multiworld._errors").attr(name);
 }
 
-py::tuple argumentsOf(const BrokenWorld& error) {
-  return py::make_tuple(error.what(), error.world, error.epoch,
-                        py::tuple(py::cast(error.failure.ranks)), nameOf(error.failure.cause));
+py::tuple argumentsOf(const mw::BrokenWorldError& error) {
+  return py::make_tuple(error.what_without_backtrace(), error.world, error.epoch,
+                        py::tuple(py::cast(error.ranks)), error.cause);
 }
 
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
   try {
     if (thrown) std::rethrow_exception(thrown);
-  } catch (const BrokenWorldError& error) {
-    PyErr_SetObject(errorType("BrokenWorldError").ptr(), argumentsOf(error.broken).ptr());
+  } catch (const mw::BrokenWorldError& error) {  // Ours, or a copy that an extension throws.
+    PyErr_SetObject(errorType("BrokenWorldError").ptr(), argumentsOf(error).ptr());
   } catch (const WaitTimeout& error) {
     PyErr_SetString(errorType("WaitTimeoutError").ptr(), error.what_without_backtrace());
   } catch (const JoinError& error) {
@@ -70,7 +70,7 @@ std::exception_ptr forFuture(std::exception_ptr thrown) {
     const py::gil_scoped_acquire gil;
     python_error wrapped;
     wrapped.type = restorableType().release().ptr();
-    wrapped.value = argumentsOf(error.broken).release().ptr();
+    wrapped.value = argumentsOf(error).release().ptr();
     wrapped.message = error.broken.what();
     return std::make_exception_ptr(wrapped);
   } catch (...) {
@@ -91,17 +91,17 @@ void surround(const char* name, World& world, const auto& action) {
   py::module_::import("multiworld._hooks").attr(name)(world.shared_from_this(), callable);
 }
 
+py::handle logLineInPython;  // Never freed.
+
+// Lines come from any thread and under any lock, so a callback thread takes the GIL for them.
 void logThroughPython(LogLevel level, const std::string& line) {
+  constexpr size_t kLongestLine = 8192;
   Runtime* const runtime = Runtime::existing();
   if (runtime == nullptr) return;
   runtime->callbacks.post(runtime, [level, line] {
     const py::gil_scoped_acquire gil;
-    try {
-      const py::object logger = py::module_::import("logging").attr("getLogger")("multiworld");
-      logger.attr("log")(static_cast<int>(level), "%s", printable(line, 8192));
-    } catch (py::error_already_set& error) {
-      error.discard_as_unraisable("multiworld's logger");
-    }
+    callUnattended(logLineInPython,
+                   py::make_tuple(static_cast<int>(level), printable(line, kLongestLine)));
   });
 }
 
@@ -117,6 +117,7 @@ void connectInterpreter() {
                           const auto& change) { surround("change_members", world, change); },
       .handOver = [](World& world, const auto& shrink) { surround("hand_over", world, shrink); },
   };
+  logLineInPython = py::object(py::module_::import("multiworld._log").attr("relay")).release();
   setLogSink(logThroughPython);
 }
 
@@ -142,7 +143,7 @@ void callUnattended(py::handle callback, py::handle argument) {
 }
 
 py::object toPython(const BrokenWorld& error) {
-  return errorType("BrokenWorldError")(*argumentsOf(error));
+  return errorType("BrokenWorldError")(*argumentsOf(BrokenWorldError(error)));
 }
 
 std::shared_ptr<py::object> shareAcrossThreads(py::object object) {

@@ -6,5 +6,7 @@ PYBIND11_MODULE(_C, module) {
   multiworld::python::bindWorlds(module);
   multiworld::python::bindBackend(module);
   multiworld::python::bindGroups(module);
+  multiworld::python::bindStores(module);
+  multiworld::python::bindExtensions(module);
   multiworld::python::bindAsyncio(module);
 }

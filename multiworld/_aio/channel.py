@@ -4,9 +4,9 @@ import asyncio
 import weakref
 from typing import Any
 
-from multiworld import _options
 from multiworld._aio.end import End
 from multiworld._aio.payload import describe
+from multiworld._checks import integer
 from multiworld._errors import BrokenWorldError
 from multiworld._world import World
 
@@ -35,11 +35,11 @@ class Channel:
             raise ValueError("a fake world has nobody to exchange payloads with")
         self._world = world
         self._epoch = world.epoch
-        self._peer = _options.integer("peer", peer, lowest=0, highest=world.size - 1)
+        self._peer = integer("peer", peer, lowest=0, highest=world.size - 1)
         if self._peer == world.rank:
             raise ValueError(f"peer must be another member, and {peer} is this one's rank")
         self._member = world.members[self._peer]
-        self._max_bytes = _options.integer("max_bytes", max_bytes, lowest=1, highest=2**63)
+        self._max_bytes = integer("max_bytes", max_bytes, lowest=1, highest=2**63)
         self._end = self._shared_end()
 
     async def send(self, payload: Any) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
+import dataclasses
 import itertools
 import threading
 from collections.abc import Callable
@@ -12,11 +13,11 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from multiworld import _create, _registry
+from multiworld import _registry
 from multiworld._aio.cancelling import outlast
 from multiworld._errors import JoinError
-from multiworld._groups import OwnGroup
-from multiworld._options import Options, Settings
+from multiworld._founding import found
+from multiworld._options import Settings
 from multiworld._world import World
 
 _T = TypeVar("_T")
@@ -42,9 +43,7 @@ async def create_world_async(
         listed: With False, `worlds()` and `get_world` do not show the world, and its name need not
             be unique in this process. It is for the worlds that a library keeps to itself.
     """
-    if rank is None:
-        raise TypeError("rank must be an integer, not None")
-    settings = Settings.of(Options(**options | {"device": _named(options.get("device"))}))
+    settings = _on_this_threads_device(Settings.of_keywords(options))
     cancelled = threading.Event()
 
     def interrupt() -> None:
@@ -54,14 +53,7 @@ async def create_world_async(
     def join() -> World:
         scope = contextlib.nullcontext() if listed else _registry.within(f"~{next(_unlisted)}")
         with scope:
-            return _create.found(
-                name,
-                rank,
-                size,
-                settings,
-                _create.meeting_at(store, settings, interrupt),
-                lambda backend: OwnGroup(backend, _registry.group_name(name), store),
-            )
+            return found(name, rank, size, store, settings, interrupt=interrupt)
 
     joining = _on_a_thread(join)
     try:
@@ -75,10 +67,11 @@ async def create_world_async(
     return joining.result()
 
 
-def _named(device: Any) -> Any:
+def _on_this_threads_device(settings: Settings) -> Settings:
     """A bare "cuda" means the current device of this thread, not of the one that joins."""
-    bare = device in ("cuda", torch.device("cuda")) and torch.cuda.is_available()
-    return torch.cuda.current_device() if bare else device
+    if settings.device != torch.device("cuda"):
+        return settings
+    return dataclasses.replace(settings, device=torch.device("cuda", torch.cuda.current_device()))
 
 
 def _on_a_thread(function: Callable[[], _T]) -> asyncio.Future[_T]:

@@ -7,7 +7,7 @@ import multiworld
 from multiworld._bench.arguments import declare
 
 
-def main() -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="multiworld", description="Tools for multiworld.")
     parser.add_argument("--version", action="version", version=multiworld.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -18,11 +18,16 @@ def main() -> int:
     status.add_argument("store", metavar="STORE", help="HOST:PORT, file:///path or env://")
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")
     declare(commands.add_parser("bench", help="measure this backend beside Gloo, MPI and NCCL"))
-    arguments = parser.parse_args()
+    return parser
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    arguments = make_parser().parse_args([word.strip().lower() for word in words[:1]] + words[1:])
 
     # Each is imported only when it is chosen: the doctor must run even if the extension cannot.
     if arguments.command == "doctor":
-        from multiworld._doctor import main as doctor
+        from multiworld._cli.doctor import main as doctor
 
         return doctor()
     try:

@@ -7,11 +7,12 @@ import socket
 import torch.distributed as dist
 
 from multiworld._extension import C
-from multiworld._store import parse_address
+from multiworld._store import join_address, parse_address
 
 
 def serve(address: str) -> None:
     host, port = parse_address(address)
+    address = join_address(host, port)
     try:
         candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         # IPv4 first, as members try them.

@@ -64,7 +64,7 @@ class PythonGroup(dist.ProcessGroup):
 def _done(tensors: list[torch.Tensor]) -> dist.Work:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(tensors)
-    work: dist.Work = _native._create_work_from_future(future)  # type: ignore[attr-defined]
+    work: dist.Work = _native._create_work_from_future(future)  # type: ignore[attr-defined, unused-ignore]
     return work
 
 

@@ -120,5 +120,3 @@ def test_extension_options_for_setuptools():
     extension = cpp_extension.CppExtension("x", ["x.cc"], **mw.extension_options("setuptools"))
     assert mw.get_include() in extension.include_dirs
     assert Path(mw.get_include(), "multiworld", "world.h").is_file()
-    with pytest.raises(ValueError, match="builder"):
-        mw.extension_options("cmake")

@@ -4,16 +4,16 @@ import contextlib
 import io
 import os
 
-from multiworld import _doctor
+from multiworld._cli import doctor
 
 
 def examine(cluster, patience=None, **environment):
     def main():
         os.environ.update(environment)
         if patience is not None:
-            _doctor._SELF_TEST_PATIENCE = patience
+            doctor._SELF_TEST_PATIENCE = patience
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            return _doctor.main(), output.getvalue()
+            return doctor.main(), output.getvalue()
 
     return cluster.start(main).result(240)
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld import _registry
 
 from harness import free_address
 
@@ -48,7 +49,7 @@ def test_errors_are_torchs_kind_and_survive_pickling():
     for kind in (mw.BrokenWorldError, mw.JoinError, mw.RegroupError):
         assert issubclass(kind, dist.DistBackendError)
     error = pickle.loads(pickle.dumps(mw.BrokenWorldError("text", "w", 3, (1, 2), "silent")))
-    assert str(error) == "text"
+    assert (type(error).__module__, str(error)) == ("multiworld", "text")
     assert (error.world, error.epoch, error.ranks, error.cause) == ("w", 3, (1, 2), "silent")
 
 
@@ -79,7 +80,7 @@ def test_errors_are_torchs_kind_and_survive_pickling():
         ({"arbiter": "dice"}, ValueError, "'store', 'majority'"),
         ({"secret": 5}, TypeError, "secret must be str or bytes"),
         ({"device": "cuda:99"}, ValueError, "does not exist"),
-        ({"device": "toaster"}, ValueError, "not a device"),
+        ({"device": "toaster"}, ValueError, "device must be"),
     ],
 )
 def test_bad_arguments_to_create_world(monkeypatch, change, error, complaint):
@@ -89,11 +90,24 @@ def test_bad_arguments_to_create_world(monkeypatch, change, error, complaint):
     assert mw.worlds() == []
 
 
-def test_a_bad_setting_in_the_environment_is_named(monkeypatch):
-    monkeypatch.setenv("MULTIWORLD_HEARTBEAT_TIMEOUT", "soon")
-    with pytest.raises(ValueError, match="MULTIWORLD_HEARTBEAT_TIMEOUT must be a number"):
-        mw.create_world("w", 0, 1, dist.HashStore())
-    assert "hunter2" not in repr(mw.Options(heartbeat_timeout=5.0, secret="hunter2"))
+def test_destroyed_worlds_are_forgotten_at_a_cost_that_does_not_grow(cluster):
+    def main():
+        examined, sweep = [], _registry._sweep
+        _registry._sweep = lambda keys: examined.append(len(keys)) or sweep(keys)
+
+        def make(name):
+            return mw.create_world(name, 0, 1, None, transport="fake")
+
+        kept = [make(f"kept {number}") for number in range(1000)]
+        for number in range(1000):
+            make(f"brief {number % 500}").destroy()
+            kept[number].destroy()
+            kept[number] = make(f"kept {number}")  # Its name is free at once.
+        assert len(_registry._worlds) == len(_registry._keys) < 1100
+        assert sum(examined) < 100 * len(examined)
+        assert mw.worlds() == kept
+
+    cluster.start(main).result()
 
 
 def test_bad_arguments_to_operations_leave_the_world_healthy(cluster):

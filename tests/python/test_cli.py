@@ -110,3 +110,27 @@ def test_mistakes_get_one_line(cluster, command, tmp_path):
             assert (code, output, errors.count("\n")) == (1, "", 1)
             assert complaint in errors
     assert not (tmp_path / "none").exists()
+
+
+def test_what_anyone_wrote_to_a_store_stays_text(command, tmp_path):
+    def forming(ip):
+        return bytes.fromhex(f"0100 00 0700000000000000 {len(ip):02x}000000 {ip.hex()} 5000")
+
+    names = [b"", b"a\nb  formed", b"\x1b[2J", b"not \xff text", "\u202eright to left".encode()]
+    store = dist.FileStore(str(tmp_path / "store"), -1)
+    for name, ip in zip(names, [b"\x1b[2J", b"\xff", b"a\nb", b"::1", b"::1"], strict=True):
+        store.set(b"multiworld/world/" + name, forming(ip))
+    store.set("multiworld/world/z", "no record")
+    store.set(b"another program's \xff", "")
+
+    code, table, _ = command(" Status", f" FILE://{tmp_path}/store ")
+    assert code == 0
+    rows = table.removesuffix("\n").split("\n")[1:]
+    assert all(row.isprintable() for row in rows)
+    shown = ["''", r"'\x1b[2J'", r"'a\nb  formed'", r"'not \\xff text'", "z", r"'\u202eright to"]
+    assert [row[: len(name)] for row, name in zip(rows, shown, strict=True)] == shown
+
+    worlds = json.loads(command("status", f"file://{tmp_path}/store", "--json")[1])
+    assert worlds[2]["name"] == "a\nb  formed"
+    keys = {"name", "prefix", "state", "epoch", "arbiter", "waiting", "members"}
+    assert all(world.keys() == keys for world in worlds)

@@ -1,31 +1,90 @@
 """The rules of the source tree."""
 
+import ast
 import re
+
+import pytest
 
 from harness import ROOT
 
-LAYERS = [
-    "base",
-    "io",
-    "membership",
-    "control",
-    "transport",
-    "collectives",
-    "host",
-    "nccl",
-    "world",
-    "torch",
-    "python",
-]
+# The public headers stand alone. The layers that see torch implement them.
+CORE = ["base", "io", "membership", "control", "transport", "collectives", "host", "nccl", "world"]
+LAYERS = [*CORE, "include", "torch", "python"]
+
+OF_TORCH = re.compile(r"(torch|ATen|c10|c10d|caffe2)/")
+OF_PYTHON = re.compile(
+    r"pybind11/|Python\.h|torch/(python|extension)\.h|torch/csrc/.*(pybind|python)"
+)
+
+
+def breaches(layer, source):
+    """What a file of that layer must not include."""
+    for delimiter, path in re.findall(r'(?m)^\s*#\s*include\s*(["<])([^">]+)', source):
+        folder, is_ours = path.partition("/")[0], (ROOT / "csrc" / path).exists()
+        if ".." in path:
+            allowed = False
+        elif layer == "include":
+            allowed = not is_ours
+        elif is_ours or delimiter == '"':
+            allowed = is_ours and folder in LAYERS[: LAYERS.index(layer) + 1]
+        elif OF_PYTHON.match(path):
+            allowed = layer == "python"
+        else:
+            allowed = layer not in CORE or not OF_TORCH.match(path)
+        if not allowed:
+            yield path
 
 
 def test_a_layer_includes_only_those_before_it_and_torch_stays_at_the_edge():
-    files = [path for path in (ROOT / "csrc").glob("*/*") if path.parent.name in LAYERS]
-    assert len(files) > 100
-    for path in files:
-        allowed = LAYERS[: LAYERS.index(path.parent.name) + 1]
-        for delimiter, folder in re.findall(r'#include (["<])(\w+)/', path.read_text()):
-            if delimiter == '"':
-                assert folder in allowed or folder not in LAYERS, f"{path} includes {folder}/"
-            elif folder in ("torch", "ATen", "c10", "pybind11"):
-                assert "torch" in allowed, f"{path} includes <{folder}/...>"
+    assert {path.name for path in (ROOT / "csrc").iterdir()} == set(LAYERS)
+    for layer in LAYERS:
+        files = [path for path in (ROOT / "csrc" / layer).rglob("*") if path.is_file()]
+        assert files
+        for path in files:
+            assert list(breaches(layer, path.read_text())) == [], path
+
+
+@pytest.mark.parametrize(
+    ("layer", "line"),
+    [
+        ("base", '#include "world/world.h"'),
+        ("base", "#  include <world/world.h>"),
+        ("base", '#include "base/../world/world.h"'),
+        ("base", '#include "../world/world.h"'),
+        ("base", '#include "error.h"'),
+        ("world", '#include "include/multiworld/errors.h"'),
+        ("world", "#include <c10/util/Exception.h>"),
+        ("world", '#include "c10/util/Exception.h"'),
+        ("world", "#include <Python.h>"),
+        ("torch", "#include <torch/csrc/utils/pybind.h>"),
+        ("include", '#include "base/error.h"'),
+    ],
+)
+def test_a_planted_breach_is_found(layer, line):
+    assert len(list(breaches(layer, line))) == 1
+
+
+def test_the_build_and_the_manual_give_the_same_order():
+    assert f"foreach(layer {' '.join(CORE)})" in (ROOT / "CMakeLists.txt").read_text()
+    assert re.findall(r"(?m)^\| `(\w+)/` ", (ROOT / "docs/architecture.md").read_text()) == LAYERS
+
+
+def imports(path):
+    """The dotted names of all that a file imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_private_names_are_imported_only_where_they_belong():
+    for path in ROOT.glob("multiworld/**/*.py"):
+        part = path.relative_to(ROOT / "multiworld").parts[0]
+        for name in imports(path):
+            if name.startswith("torch.") and "._" in name:
+                assert part == "_torch_private", f"{path} imports {name}"
+            if name.startswith("multiworld._") and part in ("serving", "training"):
+                assert name.startswith("multiworld._torch_private."), f"{path} imports {name}"
+            if name.startswith(("multiworld.serving", "multiworld.training")):
+                assert name.split(".")[1] == part, f"{path} imports {name}"

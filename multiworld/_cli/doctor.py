@@ -12,6 +12,7 @@ import torch
 
 import multiworld
 from multiworld._extension import C
+from multiworld._options import VARIABLES, Options
 
 _SELF_TEST_PATIENCE = 120.0
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -46,6 +47,7 @@ def _examinations() -> Iterator[tuple[str, Callable[[], str]]]:
     yield "NCCL", _nccl
     yield "shared memory", _shared_memory
     yield "address", _address
+    yield "settings", _settings
     for text in _warnings():
         yield "warning", functools.partial(str, text)
     for kind in _self_tests():
@@ -92,7 +94,18 @@ def _address() -> str:
     return f"{ip}, from {source}" + ("; other hosts cannot reach it" if local else "")
 
 
+def _settings() -> str:
+    Options()  # Checks the environment.
+    given = {name: text for name in VARIABLES if (text := os.environ.get(name, "").strip())}
+    if "MULTIWORLD_SECRET" in given:
+        given["MULTIWORLD_SECRET"] = "(hidden)"
+    return ", ".join(f"{name}={text}" for name, text in given.items()) or "the defaults"
+
+
 def _warnings() -> Iterator[str]:
+    for name in sorted(os.environ):
+        if name.upper().startswith("MULTIWORLD_") and name not in VARIABLES:
+            yield f"{name!r} has no effect; the valid ones are {', '.join(VARIABLES)}"
     for variable, harmful, effect in _HAZARDS:
         if (value := os.environ.get(variable, "").strip()) in harmful:
             yield f"{variable}={value}: {effect}"
@@ -121,7 +134,13 @@ def _self_test(kind: str) -> str:
         if name in kept or not name.startswith("MULTIWORLD_")
     } | {"MULTIWORLD_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
-        command = [sys.executable, "-m", "multiworld._self_test", kind, f"file://{folder}/store"]
+        command = [
+            sys.executable,
+            "-m",
+            "multiworld._cli.self_test",
+            kind,
+            f"file://{folder}/store",
+        ]
         survivor, victim = (
             subprocess.Popen(
                 [*command, rank], env=environment, stdout=subprocess.PIPE, stderr=errors, text=True

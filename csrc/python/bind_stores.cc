@@ -1,0 +1,70 @@
+// What the commands and `connect_store` need to know of stores and addresses.
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include "control/record.h"
+#include "control/tcp_store_client.h"
+#include "io/address.h"
+#include "python/bindings.h"
+
+namespace multiworld::python {
+namespace {
+
+// The keys and values of all the worlds' records. Torch's own binding refuses to list a store in
+// which any key is not UTF-8.
+py::list readRecords(c10d::Store& store) {
+  const std::vector<uint8_t> nothing = {'n', 'o', ' ', 'v', 'a', 'l', 'u', 'e'};
+  std::vector<std::pair<std::string, std::string>> found;
+  {
+    const py::gil_scoped_release released;
+    for (const std::string& key : store.listKeys()) {
+      if (key.find(control::kRecordPrefix) == std::string::npos) continue;
+      // Unlike get, this does not wait for a key that has just gone.
+      const std::vector<uint8_t> value = store.compareSet(key, nothing, nothing);
+      if (value != nothing) found.emplace_back(key, std::string(value.begin(), value.end()));
+    }
+  }
+  py::list records;
+  for (const auto& [key, value] : found) {
+    records.append(py::make_tuple(py::bytes(key), py::bytes(value)));
+  }
+  return records;
+}
+
+// None if the bytes are no record that this release reads.
+py::object describeRecord(const py::bytes& bytes) {
+  const auto record = control::Record::decode(std::string(bytes));
+  if (!record) return py::none();
+  constexpr std::array kStates = {"forming", "formed", "closing"};
+  const ViewPtr& view = record->view;
+  py::list members;
+  for (const Card& card : view ? view->members : std::vector{record->founder}) {
+    if (card.ip.empty()) continue;
+    members.append(py::make_tuple(card.id, py::bytes(joinHostPort(card.ip, card.port))));
+  }
+  return py::dict(py::arg("state") = kStates.at(static_cast<size_t>(record->state)),
+                  py::arg("epoch") = view ? py::cast(view->epoch) : py::none(),
+                  py::arg("arbiter") = view ? py::cast(nameOf(view->charter.arbiter)) : py::none(),
+                  py::arg("waiting") = record->waiting, py::arg("members") = members);
+}
+
+}  // namespace
+
+void bindStores(py::module_& module) {
+  module.attr("RECORD_PREFIX") = control::kRecordPrefix;
+  module.attr("STANDALONE_KEY") = control::kStandaloneKey;
+  module.def("read_records", &readRecords);
+  module.def("describe_record", &describeRecord);
+  module.def(
+      "store_answers",
+      [](std::string host, uint16_t port) {
+        return control::TcpStoreClient(std::move(host), port).isReachable();
+      },
+      WithoutGil());
+
+  module.def("ip_of_interface", &ipOfInterface, WithoutGil());
+  module.def("ip_towards", &ipTowards, WithoutGil());
+  module.def("ip_of_this_host", &ipOfThisHost, WithoutGil());
+}
+
+}  // namespace multiworld::python

@@ -1,0 +1,34 @@
+"""Checks of arguments. Each takes the name that the user knows, and returns the plain value."""
+
+import numbers
+import operator
+from datetime import timedelta
+from typing import Any
+
+Seconds = float | timedelta
+
+
+def integer(name: str, value: Any, *, lowest: int, highest: int = 65536) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name} must be {lowest} to {highest}, not {value}")
+    return operator.index(value)
+
+
+def seconds(name: str, value: Any, shortest: float = 0.001) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be seconds or a timedelta, not {value!r}")
+    if not float(value) >= shortest:
+        raise ValueError(f"{name} must be at least {shortest} seconds, not {value}")
+    return float(value)
+
+
+def choice(name: str, value: object, valid: tuple[str, ...]) -> str:
+    """Forgives case and surrounding spaces."""
+    if isinstance(value, str) and (word := value.strip().lower()) in valid:
+        return word
+    kind = ValueError if isinstance(value, str) else TypeError
+    raise kind(f"{name} must be one of {', '.join(map(repr, valid))}, not {value!r}")

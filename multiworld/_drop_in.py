@@ -1,0 +1,42 @@
+"""The world behind a group of `init_process_group` or `new_group`."""
+
+import dataclasses
+import uuid
+from typing import Any
+
+import torch.distributed as dist
+
+from multiworld import _registry, _torch_private
+from multiworld._founding import found
+from multiworld._groups import Backend, TorchGroup, default_is_stand_in
+from multiworld._options import Options, Settings
+
+_DEFAULT_WORLD = "default_pg"
+
+
+def create_backend(group: Any, options: object) -> Backend:
+    """`group` is torch's description of the group that it is making."""
+    if not isinstance(options, Options | None):
+        raise TypeError(f"pg_options must be a multiworld.Options, not {type(options).__name__}")
+    if default_is_stand_in():
+        raise ValueError(_torch_private.NO_SUBGROUPS)
+    name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
+    settings = Settings.of(options or Options(), group.timeout)
+    if options is None and (parent := _registry.find(_DEFAULT_WORLD)):
+        # Or a subgroup would quietly do without the default group's secret.
+        settings = dataclasses.replace(
+            parent._settings,
+            timeout=settings.timeout,
+            join_timeout=settings.join_timeout,
+            min_size=1,
+        )
+    rank, size, store = group.group_rank, group.group_size, group.store
+    awaits_peers = getattr(group, "enable_reconfigure", False)
+    if awaits_peers:
+        rank, size, store = 0, 1, dist.PrefixStore(uuid.uuid4().hex, store)
+    world = found(
+        name, rank, size, store, settings, group_of=lambda made: TorchGroup(made, group.group_id)
+    )
+    if awaits_peers:
+        world.abort("the group has no members until it is reconfigured")
+    return world._backend

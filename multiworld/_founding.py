@@ -1,0 +1,95 @@
+"""What every way into a world ends in: the members meet, and the world is registered."""
+
+import enum
+from collections.abc import Callable
+
+import torch
+
+from multiworld import _ranks, _registry
+from multiworld._checks import integer
+from multiworld._exit import watch_for_exit
+from multiworld._extension import C
+from multiworld._groups import Backend, Group, Meeting, OwnGroup
+from multiworld._options import Settings
+from multiworld._store import parse_store
+from multiworld._world import World
+
+GroupOf = Callable[[Backend], Group]
+
+
+class Rank(enum.Enum):
+    ANY = -1  # Joins a live world, or else founds one of the given size, unless that is 0.
+
+
+def found(
+    name: str,
+    rank: int | Rank,
+    size: int,
+    store: Meeting,
+    settings: Settings,
+    *,
+    group_of: GroupOf | None = None,
+    interrupt: Callable[[], None] | None = None,
+) -> World:
+    """Returns once this process is a member.
+
+    Args:
+        group_of: Makes the world's group. The default is one that is independent of torch's own.
+        interrupt: Is called now and then during the join, and gives it up by raising.
+    """
+    options = _core_options(name, rank, size, settings)
+    fake = settings.transport == "fake"
+    watch_for_exit()
+    with _registry.reserving(name) as enter:
+        if fake:
+            core = C.create_world_alone(options)
+        else:
+            core = C.create_world(options, parse_store(store), settings.interface, interrupt)
+        try:
+            backend = C.FakeBackend(core) if fake else _make_backend(core, settings)
+            if group_of is None:
+                group: Group = OwnGroup(backend, _registry.group_name(name), store)
+            else:
+                group = group_of(backend)
+            world = World(backend, settings, group)
+        except BaseException:  # Such as Ctrl-C: nobody could ever destroy this world.
+            core.destroy()
+            raise
+        enter(world)
+    return world
+
+
+def _core_options(name: str, rank: int | Rank, size: int, settings: Settings) -> C.Options:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    name.encode()  # Raises a ValueError for a lone surrogate.
+    if isinstance(rank, Rank):
+        place: int = rank.value
+    else:
+        size = integer("size", size, lowest=1)
+        place = integer("rank", rank, lowest=0, highest=size - 1)
+    return C.Options(
+        name=name,
+        rank=place,
+        size=size,
+        shared_memory=settings.transport != "tcp",
+        timeout=settings.timeout,
+        join_timeout=settings.join_timeout,
+        heartbeat_timeout=settings.heartbeat_timeout,
+        secret=settings.secret,
+        note=_ranks.introduction(),
+        min_size=integer("min_size", settings.min_size, lowest=1, highest=size or 1),
+        arbiter=settings.arbiter,
+    )
+
+
+def _make_backend(core: C.World, settings: Settings) -> C.ProcessGroupMultiWorld:
+    backend = C.ProcessGroupMultiWorld(core)
+    if settings.transport == "host":
+        backend.stage_through_host()
+    device = settings.device
+    if device is not None and device.type == "cuda":
+        index: int | None = device.index
+        backend.bind(torch.cuda.current_device() if index is None else index)
+        backend.connect(False)
+    return backend

@@ -1,0 +1,79 @@
+"""The members of a real world, as threads of one process."""
+
+import itertools
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from multiworld import _registry
+from multiworld._checks import integer
+from multiworld._create import create_world
+from multiworld._errors import BrokenWorldError
+from multiworld._torch_private import threads
+from multiworld._world import World
+
+_T = TypeVar("_T")
+_runs = itertools.count()
+
+
+def run_ranks(
+    fn: Callable[[World], _T], size: int, *, name: str = "test", **options: Any
+) -> list[_T]:
+    """Runs `fn(world)` on `size` threads that form a real world, and returns the results by rank.
+
+    Each thread has its own `get_world` and `worlds`, as a process would, and its worlds are
+    destroyed when `fn` returns. If `fn` raises, that rank's worlds are aborted, so that the others
+    do not wait for it, and the first cause is raised here once all have ended.
+
+    Args:
+        fn: What each rank does.
+        size: The number of ranks.
+        name: The world's name.
+        options: Keyword arguments of `create_world`.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {fn!r}")
+    size = integer("size", size, lowest=1)
+    threads.prepare_for_dtensors()
+    store, run = dist.HashStore(), next(_runs)
+    scopes = [f"[{run}.{rank}]" for rank in range(size)]
+    results: dict[int, _T] = {}
+    failures: list[tuple[int, BaseException]] = []
+    # Ctrl-C in Thread.join() can mark a running thread as ended.
+    ended = [threading.Event() for _ in scopes]
+
+    def play(rank: int) -> None:
+        with _registry.within(scopes[rank]):
+            try:
+                results[rank] = fn(create_world(name, rank, size, store, **options))
+            except BaseException as error:
+                failures.append((rank, error))
+                _abort(scopes[rank], f"it raised {type(error).__name__}")
+            finally:
+                for world in _registry.worlds():
+                    world.destroy()
+                ended[rank].set()
+
+    try:
+        for rank in range(size):
+            threading.Thread(target=play, args=(rank,), name=f"rank {rank}", daemon=True).start()
+        for event in ended:
+            event.wait()
+    except BaseException:
+        for scope in scopes:
+            _abort(scope, "run_ranks was interrupted")
+        raise
+    if failures:
+        rank, error = min(failures, key=lambda each: isinstance(each[1], BrokenWorldError))
+        if hasattr(error, "add_note"):  # Python 3.11.
+            error.add_note(f"raised on rank {rank} of {size}")
+        raise error
+    return [results[rank] for rank in range(size)]
+
+
+def _abort(scope: str, reason: str) -> None:
+    with _registry.within(scope):
+        for world in _registry.worlds():
+            world.abort(reason)

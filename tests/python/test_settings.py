@@ -1,0 +1,155 @@
+"""Every setting forgives case and spaces, and a bad value is answered with the valid ones."""
+
+import asyncio
+import contextlib
+import io
+import math
+import os
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+from multiworld._cli import doctor
+from multiworld._options import Settings
+from multiworld._store import parse_store
+from multiworld.manager import WorldManager
+
+from harness import free_port
+
+TRANSPORTS = "'auto', 'tcp', 'host', 'fake'"
+ARBITERS = "'auto', 'store', 'majority'"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "value"),
+    [
+        ("transport", " Tcp\n", "tcp"),
+        ("arbiter", "\tMAJORITY ", "majority"),
+        ("timeout", " 2.5 ", 2.5),
+        ("timeout", " INF", math.inf),
+        ("join_timeout", " 1E1 ", 10),
+        ("heartbeat_timeout", ".25\n", 0.25),
+        ("min_size", " 3 ", 3),
+        ("secret", " Exact ", b" Exact "),
+        ("transport", "  ", "auto"),
+        ("heartbeat_timeout", "", 5),
+        ("secret", " ", b""),
+    ],
+)
+def test_variables(monkeypatch, name, text, value):
+    monkeypatch.setenv(f"MULTIWORLD_{name.upper()}", text)
+    assert getattr(Settings.of(mw.Options()), name) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "valid"),
+    [
+        ("TRANSPORT", "rdma", f"one of {TRANSPORTS}, not 'rdma'"),
+        ("ARBITER", "dice", f"one of {ARBITERS}, not 'dice'"),
+        ("TIMEOUT", "5s", "a number of seconds, or inf, not '5s'"),
+        ("JOIN_TIMEOUT", "nan", "at least 0.001 seconds"),
+        ("HEARTBEAT_TIMEOUT", "0", "at least 0.25 seconds"),
+        ("MIN_SIZE", "2.5", "an integer, not '2.5'"),
+        ("MIN_SIZE", "0", "1 to 65536, not 0"),
+    ],
+)
+def test_a_bad_variable_is_named(monkeypatch, name, text, valid):
+    monkeypatch.setenv(f"MULTIWORLD_{name}", text)
+    with pytest.raises(ValueError, match=f"^MULTIWORLD_{name} must be {valid}"):
+        mw.create_world("w", 0, 1, dist.HashStore())
+
+
+def test_an_argument_beats_a_variable_even_where_it_equals_the_default(monkeypatch):
+    monkeypatch.setenv("MULTIWORLD_HEARTBEAT_TIMEOUT", "9")
+    given, left = pickle.loads(pickle.dumps([mw.Options(heartbeat_timeout=5.0), mw.Options()]))
+    assert (Settings.of(given).heartbeat_timeout, Settings.of(left).heartbeat_timeout) == (5, 9)
+
+
+def test_options_hold_the_plain_spelling_and_hide_the_secret():
+    options = mw.Options(transport=" FAKE ", arbiter="Store", secret="hunter2")
+    assert (options.transport, options.arbiter) == ("fake", "store")
+    assert "hunter2" not in repr(options) + repr(Settings.of(options))
+
+
+def test_devices():
+    assert Settings.of(mw.Options(device=" CPU ")).device == torch.device("cpu")
+    for given in 256, " CUDA: 256 ":
+        with pytest.raises(ValueError, match=r"^cuda:256 does not exist: torch sees \d+ GPUs"):
+            mw.Options(device=given)
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:x", -1, torch.device("meta"), True, 1.0])
+def test_a_bad_device_is_answered_with_the_forms(device):
+    with pytest.raises((TypeError, ValueError), match='must be "cpu", "cuda", "cuda:N", an index'):
+        mw.Options(device=device)
+
+
+def test_stores(monkeypatch, tmp_path):
+    monkeypatch.setenv("MASTER_ADDR", " ::1 ")
+    monkeypatch.setenv("MASTER_PORT", " 81\n")
+    assert parse_store(" TCP://localhost:80\n") == parse_store(" localhost:80") == ("localhost", 80)
+    assert parse_store(" Env:// ") == parse_store("[::1]:81 ") == ("::1", 81)
+    assert isinstance(parse_store(f" FILE://{tmp_path}/Store\n"), dist.FileStore)
+    assert (tmp_path / "Store").exists()
+    monkeypatch.setenv("MASTER_PORT", "http")
+    with pytest.raises(ValueError, match="MASTER_ADDR:MASTER_PORT must be HOST:PORT"):
+        parse_store("env://")
+
+
+def test_a_misspelt_keyword_is_answered_with_the_valid_ones():
+    complaint = "'heartbeat' is no setting; the valid ones are device, transport, .*, secret"
+    with pytest.raises(TypeError, match=complaint):
+        mw.join_world("w", dist.HashStore(), heartbeat=1)
+    with pytest.raises(TypeError, match=complaint):
+        asyncio.run(mw.create_world_async("w", 0, 1, dist.HashStore(), heartbeat=1))
+
+
+def test_interfaces(cluster):
+    def main():
+        os.environ["MULTIWORLD_SOCKET_IFNAME"] = " lo\n"
+        mw.create_world("w", 0, 1, dist.HashStore()).destroy()
+        os.environ["MULTIWORLD_SOCKET_IFNAME"] = "nonesuch"
+        with pytest.raises(ValueError, match=r"'nonesuch'.* valid ones are .*lo \(127\.0\.0\.1\)"):
+            mw.create_world("w", 0, 1, dist.HashStore())
+
+    cluster.start(main).result()
+
+
+def test_the_other_arguments_that_are_words(cluster):
+    def main():
+        assert mw.extension_options(" SetupTools") == mw.extension_options("setuptools")
+        with pytest.raises(ValueError, match="one of 'load', 'setuptools', not 'cmake'"):
+            mw.extension_options("cmake")
+
+        world = mw.create_world("w", 0, 4, None, transport=" Fake ")
+        assert world.mesh(" CPU ") == world.mesh("cpu")
+        with pytest.raises(ValueError, match="one of 'cpu', 'cuda', not 'tpu'"):
+            world.mesh("tpu")
+
+        join = WorldManager().initialize_world
+        asyncio.run(join("m", 0, 1, " GLOO ", " 127.0.0.1 ", free_port()))
+        with pytest.raises(ValueError, match="one of 'gloo', 'nccl', 'multiworld', not 'mpi'"):
+            asyncio.run(join("n", 0, 1, "mpi"))
+
+    cluster.start(main).result()
+
+
+def test_the_doctor_shows_the_settings_and_finds_a_misspelt_one(cluster):
+    def examine(**variables):
+        os.environ.update(variables)
+        doctor._self_tests = list
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            return doctor.main(), output.getvalue()
+
+    given = {"MULTIWORLD_SECRET": "hunter2", "MULTIWORLD_TIMOUT": "5", "MULTIWORLD_MIN_SIZE": "2"}
+    status, output = cluster.start(lambda: examine(**given)).result()
+    assert (status, "hunter2" in output) == (0, False)
+    assert "MULTIWORLD_MIN_SIZE=2, MULTIWORLD_SECRET=(hidden)" in output
+    assert "'MULTIWORLD_TIMOUT' has no effect; the valid ones are MULTIWORLD_TRANSPORT" in output
+
+    status, output = cluster.start(lambda: examine(MULTIWORLD_ARBITER="dice")).result()
+    assert status == 1
+    assert f"FAILED: MULTIWORLD_ARBITER must be one of {ARBITERS}" in output
