@@ -1,0 +1,91 @@
+"""The manual's links, commands and names are real, and its reference is complete."""
+
+import re
+import shlex
+
+import pytest
+
+from multiworld._cli import make_parser
+
+from docs.manual import FENCED, PAGES, blocks
+from harness import ROOT
+
+every_page = pytest.mark.parametrize("page", PAGES)
+
+
+def prose(page):
+    return FENCED.sub("", PAGES[page].read_text())
+
+
+def spans(page):
+    return re.findall(r"`([^`]+)`", prose(page))
+
+
+def anchors(page):
+    titles = (re.sub(r"\]\(.*?\)", "", title) for title in re.findall(r"(?m)^#+ (.*)", prose(page)))
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@every_page
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!https://)([^)]+)\)", prose(page)):
+        file, _, anchor = link.partition("#")
+        target = PAGES[page].parent / (file or page)
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target.name), link
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\| \[.*\]\(docs/(.*?)\) \|", prose("README.md"))
+    assert {"README.md", *listed} == PAGES.keys()
+
+
+@every_page
+def test_files_and_targets_exist(page):
+    code = "\n".join(spans(page) + blocks(page, "sh"))
+    for path in re.findall(
+        r"(?<![\w/])(?:benchmarks|csrc|examples|tests|third_party|\.ci)/[\w/.-]*", code
+    ):
+        assert (ROOT / path).exists(), path
+    for target in re.findall(r"(?m)^make ([a-z-]+)", code):
+        assert re.search(f"(?m)^{target}:", (ROOT / "Makefile").read_text()), target
+
+
+@every_page
+def test_commands_parse(page):
+    for command in re.findall(r"(?m)^multiworld (.*)", "".join(blocks(page, "sh"))):
+        make_parser().parse_args(shlex.split(command, comments=True))
+
+
+def test_the_cpp_sample_is_part_of_the_example():
+    (sample,) = [code for page in PAGES for code in blocks(page, "cpp")]
+    example = (ROOT / "examples/cpp_extension/mean.cc").read_text()
+    assert all(paragraph in example for paragraph in sample.split("\n\n"))
+
+
+def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
+    table = prose("troubleshooting.md").partition("| `JoinError` says")[2].partition("\n\n")[0]
+    quotes = re.findall(r"`(.*?)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", table)))
+    source = "".join(path.read_text() for path in ROOT.glob("csrc/*/*.cc"))
+    assert len(quotes) > 5
+    assert [quote for quote in quotes if quote not in source] == []
+
+
+def test_the_reference_has_every_public_name_with_its_parameters():
+    documented = [
+        re.findall(r"[\w-]+", span) for span in spans("api.md") + spans("configuration.md")
+    ]
+
+    def in_order(wanted, words):
+        rest = iter(words)
+        return all(word in rest for word in wanted)
+
+    for line in (ROOT / "tests/python/surface.txt").read_text().splitlines():
+        if line.startswith(("$", "#")):
+            wanted = re.findall(r"[\w-]+", line.removeprefix("#include"))
+        elif line.startswith(("virtual", "inline")):
+            wanted = re.findall(r"(\w+)\(", line)
+        else:
+            name, parameters = re.match(r"(?:async )?[\w.]*\.(\w+)(.*)", line).groups()
+            wanted = [name, *re.findall(r"(?:^\(|, )\**([a-z_]+)", parameters)]
+        assert wanted[0].startswith("__") or any(in_order(wanted, w) for w in documented), line

@@ -1,0 +1,302 @@
+"""Runs every Python sample of the manual as it stands, and checks what it says it does."""
+
+import contextlib
+import itertools
+import logging
+import os
+import signal
+import sys
+
+import pytest
+import torch
+import torch._dynamo  # Optimizers import it. Once here is faster than in every forked rank.
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.utils.data import DataLoader, TensorDataset
+
+import multiworld as mw
+from multiworld._extension import C
+from multiworld.training import Replicas
+
+from docs.manual import PAGES, Sample, blocks
+from harness import Flags, die, free_port, results, until
+
+COVERED = {("concepts.md", Sample("concepts.md", "import torch\n").text)}  # Runs before each.
+
+
+def runs(page, *markers):
+    """Gives a test the samples that have these markers, as `samples`, and the first as `sample`."""
+    found = [Sample(page, marker) for marker in markers]
+    COVERED.update((page, sample.text) for sample in found)
+    return pytest.mark.parametrize("samples", [found], ids=[page], indirect=True)
+
+
+@pytest.fixture
+def samples(request):
+    port = free_port()
+    for sample in request.param:
+        sample.meet_at(port)
+    return request.param
+
+
+@pytest.fixture
+def sample(samples):
+    return samples[0]
+
+
+def test_every_sample_is_run():
+    assert {(page, code) for page in PAGES for code in blocks(page, "python")} == COVERED
+
+
+def as_if_launched(port, rank, size):
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "RANK": rank, "WORLD_SIZE": size}
+    os.environ.update({name: str(value) for name, value in place.items()})
+
+
+@runs("README.md", "workers")
+@pytest.mark.parametrize("victim", [0, 2])
+def test_the_workers_outlive_any_one(cluster, tmp_path, sample, victim):
+    logs = [tmp_path / str(rank) for rank in range(3)]
+
+    def main(rank):
+        sys.argv[1:] = [str(rank)]
+        with logs[rank].open("w", buffering=1) as log, contextlib.redirect_stdout(log):
+            sample.run()
+
+    def all_say(line):
+        return all(log.exists() and line in log.read_text() for log in logs)
+
+    assert len([line for line in sample.text.splitlines() if line]) <= 10
+    workers = cluster.start_ranks(main, 3)
+    until(lambda: all_say("3 workers\n"))
+    workers[victim].kill()
+    del logs[victim]
+    until(lambda: all_say("2 workers\n"))
+
+
+@runs("concepts.md", "new_group")
+def test_the_drop_in(cluster, sample):
+    def main(rank):
+        as_if_launched(sample.port, rank, 3)
+        world = sample.run().get("world")
+        dist.barrier()
+        return world and (world.rank, world.size)
+
+    assert cluster.run_ranks(main, 3) == [(0, 2), None, (1, 2)]
+
+
+@runs("concepts.md", "create_world")
+def test_creating_a_world(cluster, sample):
+    def main(rank):
+        return sample.run(rank=rank, size=2, tensor=torch.ones(1))["tensor"].item(), mw.worlds()
+
+    assert cluster.run_ranks(main, 2) == [(2, [])] * 2
+
+
+@runs("configuration.md", "pg_options", "logging")
+def test_options_and_logs(cluster, capfd, samples):
+    def main(rank):
+        as_if_launched(samples[0].port, rank, 2)
+        logging.root.handlers.clear()  # Pytest's would keep basicConfig from acting.
+        for sample in samples:
+            sample.run()
+        dist.barrier(pair := dist.new_group())
+        transports = mw.world_of(pair).stats()["transports"]
+        if rank == 0:
+            mw.create_world("w", 0, 1, dist.HashStore()).abort("a drill")
+            C.stop_callbacks()
+        return transports
+
+    assert cluster.run_ranks(main, 2) == [{1: "tcp"}, {0: "tcp"}]
+    assert " multiworld INFO world 'w' broke in epoch 0" in capfd.readouterr().err
+
+
+@runs("troubleshooting.md", "stats()")
+def test_the_last_operations(cluster, capfd, sample):
+    def main(world):
+        if world.rank == 1:
+            dist.recv(torch.ones(1), group=world.group, group_src=0)
+            die()
+        dist.send(torch.ones(1), group=world.group, group_dst=1)
+        sample.run(world=world, tensor=torch.ones(1))
+        return world.size
+
+    assert cluster.start_world(main, 2)[0].result() == 1
+    error, sent, failed = capfd.readouterr().out.splitlines()
+    assert ("rank 1 exited" in error, "send" in sent, "all_reduce" in failed) == (True,) * 3
+
+
+@runs("membership.md", "join_world")
+def test_the_loop_that_shrinks_and_grows(cluster, sample):
+    seen = Flags(5)
+
+    def main(_):
+        sample.run(work=lambda world: seen.set(world.size))
+
+    cluster.start_store(sample.address)
+    members = cluster.start_ranks(main, 3)
+    seen.wait(3)
+    members[0].kill()
+    seen.wait(2)
+    cluster.start_ranks(main, 2)
+    seen.wait(4)
+
+
+@runs("asyncio.md", "Channel")
+def test_asyncio(cluster, sample):
+    def main(rank):
+        names = sample.run(rank=rank, tensor=torch.ones(1), tokens=torch.arange(rank + 1))
+        return names["tensor"].item(), names["reply"]["tokens"].tolist()
+
+    assert cluster.run_ranks(main, 2) == [(2, [0, 1]), (2, [0])]
+
+
+@runs("migration.md", "WorldManager")
+def test_pymultiworld(cluster, sample):
+    def main(rank):
+        return sample.run(rank=rank, tensor=torch.ones(1))["tensor"].item()
+
+    assert cluster.run_ranks(main, 2) == [2, 2]
+
+
+@runs("serving.md", "import serve", "import Client")
+def test_a_pipeline(cluster, samples):
+    worker, client = samples
+    cluster.start_store(worker.address)
+
+    def work(stage):
+        worker.run(stage=stage, fn=lambda request: {"tokens": 10 * request["tokens"] + stage})
+
+    def call():
+        return client.run(tokens=torch.tensor(7))["answer"]["tokens"].item()
+
+    workers = cluster.start_ranks(work, 3)
+    assert cluster.start(call).result() == 7012
+    for each in workers:
+        each.signal(signal.SIGTERM)
+        each.result()
+
+
+@runs("gpu.md", "synchronize")
+def test_the_gpu_sample_with_the_cpu_for_its_device(cluster, sample):
+    def main(rank):
+        sample.text = sample.text.replace('"cuda:2"', '"cpu"')
+        names = sample.run(rank=rank, size=2, store=sample.address, tensor=torch.ones(1))
+        return names["tensor"].item()
+
+    assert cluster.run_ranks(main, 2) == [2, 2]
+
+
+@runs("testing.md", '"dry"', "a drill", "run_ranks")
+def test_the_tools_for_tests(cluster, samples):
+    def main():
+        model = nn.Linear(4, 2048)
+        world = samples[0].run(model=model, batch=torch.ones(4), fully_shard=fully_shard)["world"]
+        samples[1].run(world=world, pytest=pytest, train_step=lambda _: model(torch.ones(4)))
+        samples[2].run()
+        return model.weight.grad.to_local().shape
+
+    assert cluster.start(main).result() == (2, 4)
+
+
+@runs("torch.md", "as_default", "fully_shard", "mw.checkpoint")
+def test_torchs_clients(cluster, tmp_path, samples):
+    def main(world):
+        tools = {"distribute_tensor": distribute_tensor, "Shard": Shard, "fully_shard": fully_shard}
+        names = {"world": world, "tensor": torch.arange(4), "model": nn.Linear(4, 4), **tools}
+        for sample in samples:
+            names = sample.run(**names | {"step": 3, "folder": tmp_path})
+        saved = set(names["future"].result().state_dict_metadata)
+        return names["weights"].to_local().item(), names["model"].weight.to_local().shape, saved
+
+    keys = {"model.weight", "model.bias", "step"}
+    assert cluster.run_world(main, 4) == [(rank, (2, 4), keys) for rank in range(4)]
+
+
+def regression():
+    """What the samples of training leave to the reader. The right weights are all 1."""
+    torch.manual_seed(0)
+    model, x = nn.Linear(2, 1, bias=False), torch.randn(512, 2)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+    dataset = TensorDataset(x, x.sum(1, keepdim=True))
+    return {
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 500),
+        "loss_fn": nn.functional.mse_loss,
+        "dataset": dataset,
+        "global_batch": lambda step: dataset[step % 64 :: 64],
+    }
+
+
+def has_learnt(names):
+    return torch.allclose(names["model"].weight, torch.ones(1, 2), atol=0.01)
+
+
+@runs("training.md", "replicas.share")
+def test_training_through_a_death(cluster, sample):
+    def main(rank):
+        names = regression()
+        batch = names["global_batch"]
+        names["global_batch"] = lambda step: die() if (rank, step) == (2, 9) else batch(step)
+        names = sample.run(**names)
+        return names["replicas"].step, names["replicas"].size, has_learnt(names)
+
+    cluster.start_store(sample.address)
+    assert results(cluster.start_ranks(main, 3)[:2]) == [(1000, 2, True)] * 2
+
+
+@runs("training.md", "Sampler(")
+def test_loading_data(cluster, sample):
+    def main(world):
+        names, replicas = regression(), Replicas(world)
+        ddp = replicas.ddp(names["model"])
+        names = sample.run(**names, replicas=replicas, ddp=ddp, DataLoader=DataLoader)
+        return replicas.step, len(names["x"]), has_learnt(names)
+
+    assert cluster.run_world(main, 2) == [(20, 128, True)] * 2
+
+
+@runs("training.md", "dcp.save")
+def test_resuming_from_a_checkpoint(cluster, tmp_path, sample):
+    def run(latest):
+        os.chdir(tmp_path)
+        names, steps = regression(), []
+        state = {key: names[key] for key in ("model", "optimizer", "scheduler")}
+        replicas = Replicas(mw.create_world("dp", 0, 1, dist.HashStore()), state)
+
+        def forward_and_backward(step):
+            steps.append(step)
+            x, y = names["global_batch"](step)
+            names["optimizer"].zero_grad()
+            names["loss_fn"](names["model"](x), y).backward()
+
+        own = {"replicas": replicas, "latest": latest, "forward_and_backward": forward_and_backward}
+        sample.run(**names, **own)
+        return steps[0], names["model"].weight.tolist(), names["scheduler"].last_epoch
+
+    first, *outcome = cluster.start(run, None).result()
+    assert (first, *cluster.start(run, "step-900").result()) == (0, 900, *outcome)
+
+
+@runs("training.md", "replicas.hsdp")
+@pytest.mark.slow
+def test_hsdp(cluster, sample):
+    store, ports = cluster.start_store(), [free_port() for _ in range(3)]
+
+    def main(port, rank):
+        as_if_launched(port, rank, 4)
+        tools = {"parallelize_module": parallelize_module, "fully_shard": fully_shard}
+        model, plan = nn.Sequential(nn.Linear(4, 8)), {"0": ColwiseParallel()}
+        own = {"store": store, "device_type": "cpu", "model": model, "plan": plan}
+        names = sample.run(Replicas=Replicas, **tools, **own)
+        for _ in names["replicas"].steps(1):
+            model(torch.ones(6, 4)[names["replicas"].share(6)]).sum().backward()
+            assert names["replicas"].commit()
+        return names["mesh"].shape, model[0].weight.grad.to_local().tolist()
+
+    members = [cluster.start(main, *place) for place in itertools.product(ports, range(4))]
+    assert results(members, 180) == [((3, 2, 2), [[1.0] * 4] * 2)] * 12
