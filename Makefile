@@ -10,6 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 CORE := build/core
 JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
+MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
 .PHONY: demo test test-cpp test-python test-gpu bench-cpp lint format build venv tools nccl-wheels clean
@@ -51,8 +52,10 @@ format: tools
 	ruff format
 	clang-format -i $(CPP_FILES)
 
-build: $(VENV)/.installed
+# Compiles before pip installs, since pip would hide the progress of the first few minutes.
+build: $(VENV)/.created
 	$(BIN)/python setup.py --quiet build_ext --inplace
+	@$(MAKE) --silent $(VENV)/.installed
 
 venv: $(VENV)/.created
 
@@ -71,7 +74,6 @@ $(VENV)/.created:
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.created pyproject.toml
-	@echo 'Building multiworld. The first time takes a few minutes.'
 	$(INSTALL) --no-build-isolation --no-deps --editable .
 	touch $@
 

@@ -11,9 +11,15 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+NATIVE = "multiworld/_native"
 
 # Not imported, since importing the package would import torch.
 target = runpy.run_path(str(ROOT / "multiworld" / "_build" / "target.py"))
+
+
+def quietly(*command: str | Path) -> None:
+    """CMake's warnings and errors go to stderr, and still show."""
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
 
 class CMakeBuild(build_ext):  # type: ignore[misc]
@@ -28,16 +34,20 @@ class CMakeBuild(build_ext):  # type: ignore[misc]
         # One tree per torch and Python, so that no object file outlives its headers.
         flavour = target["stamp"](torch) if torch else "core"
         tree = ROOT / "build" / f"{flavour}-{sys.implementation.cache_tag}"
-        native = (ROOT if self.inplace else Path(self.build_lib).resolve()) / "multiworld/_native"
-        shutil.rmtree(native / "csrc" if self.inplace else native, ignore_errors=True)
-
         jobs = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
         # A copy of a checkout may carry a cache that names the original's path.
         (tree / "CMakeCache.txt").unlink(missing_ok=True)
-        options += os.environ.get("CMAKE_ARGS", "").split()
-        subprocess.run(["cmake", "-S", ROOT, "-B", tree, *options], check=True)
+        options += ["-DCMAKE_TARGET_MESSAGES=OFF", *os.environ.get("CMAKE_ARGS", "").split()]
+        quietly("cmake", "-S", ROOT, "-B", tree, *options)
         subprocess.run(["cmake", "--build", tree, "--parallel", jobs], check=True)
-        subprocess.run(["cmake", "--install", tree, "--prefix", native], check=True)
+
+        # Into the checkout in any case, since a Python that is started there imports that copy.
+        shutil.rmtree(ROOT / NATIVE / "csrc", ignore_errors=True)
+        quietly("cmake", "--install", tree, "--prefix", ROOT / NATIVE)
+        if not self.inplace:
+            packaged = Path(self.build_lib).resolve() / NATIVE
+            shutil.rmtree(packaged, ignore_errors=True)
+            quietly("cmake", "--install", tree, "--prefix", packaged)
 
     def get_outputs(self) -> list[str]:
         return []

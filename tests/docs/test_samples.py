@@ -283,7 +283,6 @@ def test_resuming_from_a_checkpoint(cluster, tmp_path, sample):
 
 
 @runs("training.md", "replicas.hsdp")
-@pytest.mark.slow
 def test_hsdp(cluster, sample):
     store, ports = cluster.start_store(), [free_port() for _ in range(3)]
 

@@ -62,10 +62,10 @@ class Environment:
         assert process.returncode == 0, output + errors
         return output
 
-    def run_a_job(self):
+    def run_a_job(self, cwd=None):
         """The extension that three ranks loaded, and what they wrote to stderr."""
         port = free_port()
-        ranks = [self.start("-c", RANK, rank, port) for rank in range(3)]
+        ranks = [self.start("-c", RANK, rank, port, cwd=cwd) for rank in range(3)]
         outputs, errors = zip(*(rank.communicate() for rank in ranks), strict=True)
         assert len(set(outputs)) == 1, errors
         assert outputs[0].startswith("3.0 "), errors
@@ -96,6 +96,14 @@ def test_a_git_url_builds_for_the_torch_that_is_there(environment, checkout):
     extension, errors = environment.run_a_job()
     fitting = stamp(Path(torch.__file__).parent)
     assert extension.parent == environment.site / "multiworld/_native" / fitting
+    assert "building" not in errors
+
+
+def test_after_installing_from_a_checkout_programs_run_inside_it_too(environment, checkout):
+    environment.borrow("*")
+    environment.run("-m", "pip", "install", ".", cwd=checkout)
+    extension, errors = environment.run_a_job(cwd=checkout)
+    assert extension.is_relative_to(checkout)
     assert "building" not in errors
 
 
