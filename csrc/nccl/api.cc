@@ -46,7 +46,9 @@ std::string pathOf(auto* function) {
 Nccl loadNccl() {
   const char* const remedy = kRemedy;
   const char* const chosen = std::getenv("MULTIWORLD_NCCL_LIBRARY");  // NOLINT(concurrency-*)
-  void* const library = openLibrary(chosen != nullptr ? chosen : "", {"libnccl.so.2"}, remedy);
+  std::string path = chosen != nullptr ? chosen : "";
+  path.erase(path.find_last_not_of(" \t\n") + 1).erase(0, path.find_first_not_of(" \t\n"));
+  void* const library = openLibrary(path, {"libnccl.so.2"}, remedy);
   Nccl api;
   MULTIWORLD_NCCL_FUNCTIONS(MULTIWORLD_RESOLVE)
   api.path = pathOf(api.ncclGetVersion);

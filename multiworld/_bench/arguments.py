@@ -1,6 +1,7 @@
 """The command's flags. This imports no torch, so that `--help` is quick."""
 
 import argparse
+import contextlib
 import math
 import re
 from collections.abc import Callable
@@ -26,9 +27,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=_some_of(RIVALS),
         help=f"some of {','.join(RIVALS)} (all that can run here); fake moves no data",
     )
-    add("--dtype", choices=["float32", "float64", "float16", "bfloat16"], default="float32")
-    add("--device", choices=["cpu", "cuda"], default="cpu")
-    add("--transport", choices=["auto", "tcp", "host"], default="auto")
+    add(
+        "--dtype",
+        type=_word,
+        choices=["float32", "float64", "float16", "bfloat16"],
+        default="float32",
+    )
+    add("--device", type=_word, choices=["cpu", "cuda"], default="cpu")
+    add("--transport", type=_word, choices=["auto", "tcp", "host"], default="auto")
     add("--seconds", type=_seconds, default=0.5, help="per row and backend (%(default)s)")
     add("--json", type=_new_file, metavar="FILE", help="write the results there")
     add("--plot", type=_new_file, metavar="FILE", help="draw them there; needs matplotlib")
@@ -39,16 +45,21 @@ def describe_size(size: int) -> str:
     return f"{size // _UNITS[unit]} {unit}{'iB' if unit else 'B'}"
 
 
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
 def _ranks(text: str) -> int:
-    if not text.isdecimal() or not 2 <= int(text) <= 256:
+    if not text.strip().isdecimal() or not 2 <= int(text) <= 256:
         raise argparse.ArgumentTypeError(f"must be 2 to 256, not {text!r}")
     return int(text)
 
 
 def _seconds(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be positive, not {text!r}")
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a positive number of seconds, not {text!r}")
 
 
 def _sizes(text: str) -> list[int]:
@@ -63,7 +74,7 @@ def _sizes(text: str) -> list[int]:
 
 def _some_of(valid: tuple[str, ...]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        words = [word.strip().lower() for word in text.split(",") if word.strip()]
+        words = [_word(word) for word in text.split(",") if word.strip()]
         for word in words:
             if word not in valid:
                 raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(valid)}")

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from multiworld._bench.arguments import RIVALS
 from multiworld._bench.measure import run_rank
 
-_STORE = "MULTIWORLD_BENCH_STORE"  # Set for the ranks that this command starts.
+_STORE = "_MULTIWORLD_BENCH_STORE"  # Set for the ranks that this command starts.
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -52,7 +52,9 @@ def _contestant(name: str) -> Contestant:
         return contestants.through_mpi
     if name == "fake":
         no_op.register()
-    return functools.partial(contestants.through_torch, dist.new_group(backend=name))
+    group = dist.new_group(backend=name)
+    assert isinstance(group, dist.ProcessGroup)
+    return functools.partial(contestants.through_torch, group)
 
 
 def _check(name: str, call: Call, case: Case) -> None:
