@@ -43,6 +43,8 @@ target_compile_options(multiworld_core PRIVATE -ffp-contract=off)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(csrc/collectives/kernels_avx2.cc
                               PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(csrc/collectives/kernels_avx512.cc
+                              PROPERTIES COMPILE_OPTIONS "-mavx512bw;-mavx512dq")
 endif()
 
 # With these a package can build the extension later, for a torch that it has not met yet.

@@ -33,6 +33,7 @@ Kernels kernelsFor(DType dtype, Reduction reduction);
 Kernels portableKernels(DType dtype, Reduction reduction);
 #ifdef __x86_64__
 Kernels avx2Kernels(DType dtype, Reduction reduction);
+Kernels avx512Kernels(DType dtype, Reduction reduction);
 #endif
 
 }  // namespace multiworld::collectives

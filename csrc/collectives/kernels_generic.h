@@ -4,7 +4,7 @@
 // Everything here has internal linkage and calls no inline library code, so the linker cannot hand
 // one build's instructions to another's caller.
 
-#ifdef __F16C__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -13,7 +13,9 @@
 namespace multiworld::collectives {
 namespace {  // NOLINT(misc-anonymous-namespace-in-header)
 
-#ifdef __AVX2__
+#ifdef __AVX512BW__
+constexpr size_t kVectorBytes = 64;
+#elif defined(__AVX2__)
 constexpr size_t kVectorBytes = 32;
 #else
 constexpr size_t kVectorBytes = 16;
@@ -59,7 +61,18 @@ struct Float16 {
   using Stored = HalfWords;
   using Value = Floats;
 
-#if defined(__F16C__) && defined(__AVX2__)
+#ifdef __AVX512BW__
+  static constexpr __mmask16 kAll = 0xffff;
+
+  static Value widen(Stored stored) {
+    return _mm512_maskz_cvtph_ps(kAll, __builtin_bit_cast(__m256i, stored));
+  }
+
+  static Stored narrow(Value value) {
+    return __builtin_bit_cast(Stored,
+                              _mm512_maskz_cvtps_ph(kAll, value, _MM_FROUND_TO_NEAREST_INT));
+  }
+#elif defined(__F16C__) && defined(__AVX2__)
   static Value widen(Stored stored) { return _mm256_cvtph_ps(__builtin_bit_cast(__m128i, stored)); }
 
   static Stored narrow(Value value) {
@@ -141,6 +154,9 @@ struct Lanewise {
 template <typename Format>
 [[gnu::always_inline]] inline auto load(const std::byte* from, size_t at, size_t lanes) {
   constexpr size_t kSize = sizeof(typename Format::Element);
+  // What a peer wrote is in another core's cache, too far for the processor's own look-ahead.
+  constexpr size_t kAhead = 1024;
+  __builtin_prefetch(from + at * kSize + kAhead);
   typename Format::Stored stored{};
   __builtin_memcpy(&stored, from + at * kSize, lanes * kSize);
   return Format::widen(stored);

@@ -14,7 +14,7 @@ using testing::bytesIn;
 
 // Random bits hold NaNs, infinities and subnormals. Ranks with different processors, and pieces cut
 // in different places, must still agree.
-TEST(Kernels, GiveTheSameBitsInEveryBuildAndAtAnyAlignment) {
+void expectPortableBits(Kernels (*build)(DType, Reduction)) {
   constexpr size_t kCount = 20011;
   std::mt19937 chance(1);
   std::vector<std::byte> a(16 * kCount + 1);
@@ -25,7 +25,7 @@ TEST(Kernels, GiveTheSameBitsInEveryBuildAndAtAnyAlignment) {
   int compared = 0;
   for (uint8_t dtype = 0; dtype < static_cast<uint8_t>(DType::kCount); ++dtype) {
     for (uint8_t reduction = 0; reduction < static_cast<uint8_t>(Reduction::kCount); ++reduction) {
-      const Kernels best = kernelsFor(DType{dtype}, Reduction{reduction});
+      const Kernels best = build(DType{dtype}, Reduction{reduction});
       const Kernels portable = portableKernels(DType{dtype}, Reduction{reduction});
       for (int form = 0; best.size > 0 && form < 4; ++form) {
         const size_t outSize = form / 2 == 1 ? best.partialSize : best.size;
@@ -45,6 +45,13 @@ TEST(Kernels, GiveTheSameBitsInEveryBuildAndAtAnyAlignment) {
     }
   }
   EXPECT_EQ(compared, 4 * (9 * 7 + 4 * 5 + 2 * 3));
+}
+
+TEST(Kernels, GiveTheSameBitsInEveryBuildAndAtAnyAlignment) {
+  expectPortableBits(kernelsFor);
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw")) expectPortableBits(avx2Kernels);
+#endif
 }
 
 TEST(Kernels, EveryNarrowFloatSurvivesTheTripThroughFloat32) {
