@@ -1,6 +1,7 @@
 #include "transport/inbox.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 
@@ -25,84 +26,107 @@ bool Inbox::read(Link& link) {
 
 void Inbox::onHeader() {
   switch (frame_.type) {
-    case FrameType::kEager:
-      if (frame_.bytes > kEagerLimit || charged_ + frame_.bytes + kMessageCharge > kCreditWindow) {
-        throwCorrupt(peer_, "it sent more than its credit");
-      }
-      charged_ += frame_.bytes + kMessageCharge;
-      return onMessage();
-    case FrameType::kOffer:
-      if (++openOffers_ > kMaxOffers) throwCorrupt(peer_, "it offered too many messages");
-      return onMessage();
+    case FrameType::kEager: return onEager();
+    case FrameType::kOffer: return onOffer();
     case FrameType::kData:
-      if (auto entry = accepted_.extract(frame_.offer)) {
-        receive_ = std::move(entry.mapped());
-        unread_ = receive_->buffer;
-        return;
-      }
+      if (auto entry = accepted_.extract(frame_.offer)) return beginBody(std::move(entry.mapped()));
       throwCorrupt(peer_, "it sent a message that was never accepted");
     case FrameType::kAccept: return outbox_.onAccept(frame_.offer);
     case FrameType::kCredit: return outbox_.onCredit(frame_.bytes);
+    case FrameType::kInvite: return outbox_.onInvite(frame_);
   }
   throwCorrupt(peer_, "a frame is of no known type");
 }
 
-void Inbox::onMessage() {
-  if (const MessagePtr receive = matcher_.match(peer_, frame_.tag)) {
-    bind(receive, frame_);
-    if (frame_.type == FrameType::kEager) {
-      receive_ = receive;
-      unread_ = receive->buffer;
-    }
+void Inbox::onEager() {
+  if (frame_.bytes > kEagerLimit || charged_ + frame_.bytes + kMessageCharge > kCreditWindow) {
+    throwCorrupt(peer_, "it sent more than its credit");
+  }
+  charged_ += frame_.bytes + kMessageCharge;
+  beginBody(findLanding(true));
+}
+
+void Inbox::onOffer() {
+  if (frame_.offer != nextOffer_++) throwCorrupt(peer_, "an offer is out of turn");
+  const std::optional<Frame> invitation = std::exchange(invitation_, std::nullopt);
+  if (invitation && invitation->invites(frame_)) {
+    accepted_.emplace(frame_.offer, findLanding(true));
     return;
   }
-  auto parcel = std::make_shared<Parcel>(Parcel{frame_});
-  if (frame_.type == FrameType::kEager) {
-    parcel->data = std::make_unique_for_overwrite<std::byte[]>(frame_.bytes);
-    unread_ = {parcel->data.get(), frame_.bytes};
-    parcel_ = parcel;
+  if (++openOffers_ > kMaxOffers) throwCorrupt(peer_, "it offered too many messages");
+  if (const MessagePtr receive = findLanding(false).receive) accept(frame_.offer, receive);
+}
+
+Inbox::Landing Inbox::findLanding(bool comesAnyway) {
+  if (MessagePtr receive = matcher_.match(peer_, frame_.tag)) {
+    bind(*receive, frame_);
+    return {.receive = std::move(receive)};
   }
-  matcher_.keep(peer_, std::move(parcel));
+  auto parcel = std::make_shared<Parcel>(Parcel{frame_});
+  if (comesAnyway) parcel->data = std::make_unique_for_overwrite<std::byte[]>(frame_.bytes);
+  matcher_.keep(peer_, parcel);
+  return {.parcel = std::move(parcel)};
+}
+
+void Inbox::beginBody(Landing landing) {
+  landing_ = std::move(landing);
+  const auto& [receive, parcel] = landing_;
+  unread_ = receive ? receive->buffer : Bytes(parcel->data.get(), parcel->frame.bytes);
 }
 
 void Inbox::onBody() {
   headerRead_ = 0;
-  if (const MessagePtr receive = std::move(receive_)) {
-    if (frame_.type == FrameType::kEager) repay(frame_.bytes);
-    receive->finish();
-  } else if (const auto parcel = std::move(parcel_)) {
-    parcel->whole = true;
-    if (parcel->claimant) unpack(*parcel, *parcel->claimant);
-  }
+  const auto [receive, parcel] = std::exchange(landing_, {});
+  if (receive) deliver(*receive, frame_);
+  if (!parcel) return;
+  parcel->whole = true;
+  if (parcel->claimant) unpack(*parcel, *parcel->claimant);
 }
 
 void Inbox::claim(Parcel& parcel, const MessagePtr& receive) {
-  bind(receive, parcel.frame);
+  bind(*receive, parcel.frame);
+  if (!parcel.data) return accept(parcel.frame.offer, receive);
   if (parcel.whole) return unpack(parcel, *receive);
   parcel.claimant = receive;
 }
 
-void Inbox::bind(const MessagePtr& receive, const Frame& frame) {
-  checkFit(*receive, rank_, frame, peer_);
-  receive->peer = peer_;
-  if (frame.type == FrameType::kOffer) {
-    if (!accepted_.emplace(frame.offer, receive).second) throwCorrupt(peer_, "an offer came twice");
-    --openOffers_;
-    outbox_.reply({.type = FrameType::kAccept, .offer = frame.offer});
-  }
+void Inbox::invite(const Message& receive) {
+  if (invitation_ || receive.buffer.size() <= kEagerLimit) return;
+  invitation_ = {.type = FrameType::kInvite,
+                 .tag = receive.tag,
+                 .offer = nextOffer_,
+                 .bytes = receive.buffer.size()};
+  outbox_.reply(*invitation_);
+}
+
+bool Inbox::isReceiving() const {
+  return landing_.isAwaited() ||
+         std::ranges::any_of(accepted_, [](const auto& entry) { return entry.second.isAwaited(); });
+}
+
+void Inbox::bind(Message& receive, const Frame& frame) {
+  checkFit(receive, rank_, frame, peer_);
+  receive.peer = peer_;
+}
+
+void Inbox::accept(uint64_t offer, const MessagePtr& receive) {
+  accepted_.emplace(offer, Landing{receive});
+  --openOffers_;
+  outbox_.reply({.type = FrameType::kAccept, .offer = offer});
 }
 
 void Inbox::unpack(const Parcel& parcel, Message& receive) {
   std::copy_n(parcel.data.get(), parcel.frame.bytes, receive.buffer.data());
-  repay(parcel.frame.bytes);
-  receive.finish();
+  deliver(receive, parcel.frame);
 }
 
-void Inbox::repay(size_t bytes) {
-  owed_ += bytes + kMessageCharge;
-  if (owed_ < kCreditWindow / 4) return;
-  outbox_.reply({.type = FrameType::kCredit, .bytes = owed_});
-  charged_ -= std::exchange(owed_, 0);
+void Inbox::deliver(Message& receive, const Frame& frame) {
+  if (frame.type == FrameType::kEager) owed_ += frame.bytes + kMessageCharge;
+  if (owed_ >= kCreditWindow / 4) {
+    outbox_.reply({.type = FrameType::kCredit, .bytes = owed_});
+    charged_ -= std::exchange(owed_, 0);
+  }
+  receive.finish();
 }
 
 }  // namespace multiworld::transport

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <unordered_map>
 
 #include "transport/link.h"
@@ -22,18 +23,31 @@ class Inbox {
   // Gives `receive` the parcel that the matcher found for it.
   void claim(Parcel& parcel, const MessagePtr& receive);
 
+  // For a receive that has found no parcel.
+  void invite(const Message& receive);
+
   // Whether a receive is matched with a message whose bytes have yet to come.
-  bool isReceiving() const {
-    return receive_ || !accepted_.empty() || (parcel_ && parcel_->claimant);
-  }
+  bool isReceiving() const;
 
  private:
+  // Where the bytes of a message go: to one of the two.
+  struct Landing {
+    MessagePtr receive{};
+    std::shared_ptr<Parcel> parcel{};
+
+    bool isAwaited() const { return receive || (parcel && parcel->claimant); }
+  };
+
   void onHeader();
-  void onMessage();
+  void onEager();
+  void onOffer();
   void onBody();
-  void bind(const MessagePtr& receive, const Frame& frame);
+  Landing findLanding(bool comesAnyway);
+  void beginBody(Landing landing);
+  void bind(Message& receive, const Frame& frame);
+  void accept(uint64_t offer, const MessagePtr& receive);
   void unpack(const Parcel& parcel, Message& receive);
-  void repay(size_t bytes);
+  void deliver(Message& receive, const Frame& frame);
 
   const int rank_;
   const int peer_;
@@ -42,11 +56,12 @@ class Inbox {
 
   Frame frame_;
   size_t headerRead_ = 0;
-  Bytes unread_;  // The rest of the body. It lies in one of the next two.
-  MessagePtr receive_;
-  std::shared_ptr<Parcel> parcel_;
+  Landing landing_;
+  Bytes unread_;  // The rest of the body, in landing_.
 
-  std::unordered_map<uint64_t, MessagePtr> accepted_;
+  std::unordered_map<uint64_t, Landing> accepted_;
+  std::optional<Frame> invitation_;  // For the next offer.
+  uint64_t nextOffer_ = 0;
   size_t openOffers_ = 0;
   size_t charged_ = 0;  // Credit that the peer has spent and not been given back.
   size_t owed_ = 0;     // The part of it whose messages are delivered.

@@ -5,7 +5,8 @@ namespace multiworld::transport {
 void Mailbox::post(const MessagePtr& message) {
   if (!message->outgoing) {
     const auto [source, parcel] = matcher_.post(message);
-    if (parcel) route(source).inbox.claim(*parcel, message);
+    if (parcel) return route(source).inbox.claim(*parcel, message);
+    if (message->peer != kAnySource) route(message->peer).inbox.invite(*message);
     return;
   }
   Route& to = route(message->peer);

@@ -6,7 +6,12 @@
 // receiver may have to hold for receives it has not posted. Any other is only announced (kOffer)
 // and follows (kData) once a receive has matched it (kAccept). A receiver can therefore always read
 // on, and no message ever waits behind one that nobody wants yet.
+//
+// Offer and acceptance would cost a large message a round trip, so a receive that is posted first
+// accepts the peer's next offer in advance (kInvite), if that turns out to be of its tag and size.
+// Should the receive be cancelled, that one message comes all the same, and is held.
 
+#include <climits>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -18,6 +23,9 @@
 namespace multiworld::transport {
 
 inline constexpr int kAnySource = -1;
+
+// Those below are for the engines' own messages.
+inline constexpr int kLowestUserTag = INT_MIN + 64;
 
 inline constexpr size_t kEagerLimit = kMiB;
 inline constexpr size_t kCreditWindow = 4 * kMiB;
@@ -44,21 +52,25 @@ struct Message : Operation {
 
 using MessagePtr = std::shared_ptr<Message>;
 
-enum class FrameType : uint8_t { kEager, kOffer, kAccept, kData, kCredit };
+enum class FrameType : uint8_t { kEager, kOffer, kAccept, kData, kCredit, kInvite };
 
 struct Frame {
   FrameType type{};
   DType dtype{};
   uint16_t unused = 0;
   int32_t tag = 0;
-  uint64_t offer = 0;  // Its number, for kOffer, kAccept and kData.
+  uint64_t offer = 0;  // Its number on this link.
   uint64_t bytes = 0;  // The size of the message, or of the credit.
+
+  bool invites(const Frame& offered) const {
+    return offer == offered.offer && tag == offered.tag && bytes == offered.bytes;
+  }
 };
 
 // A message that arrived, or was offered, before its receive.
 struct Parcel {
   Frame frame;
-  std::unique_ptr<std::byte[]> data{};
+  std::unique_ptr<std::byte[]> data{};  // Null for an offer that has yet to be accepted.
   bool whole = false;
   MessagePtr claimant{};  // A receive that matched it while its bytes were still coming.
 };

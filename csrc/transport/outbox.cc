@@ -21,15 +21,32 @@ void Outbox::start(MessagePtr message) {
   } else {
     frame.type = FrameType::kOffer;
     frame.offer = nextOffer_++;
-    offered_.emplace(frame.offer, std::move(message));
     queue_.push_back({frame, nullptr});
+    if (invitation_ && invitation_->invites(frame))
+      return queueData(frame.offer, std::move(message));
+    offered_.emplace(frame.offer, Queued{frame, std::move(message)});
   }
+}
+
+void Outbox::queueData(uint64_t offer, MessagePtr message) {
+  queue_.push_back({{.type = FrameType::kData, .offer = offer}, std::move(message)});
+}
+
+void Outbox::onInvite(const Frame& invitation) {
+  if (invitation.offer == nextOffer_) {
+    invitation_ = invitation;
+    return;
+  }
+  // It crossed the offer on the way, and so comes before any kAccept of that.
+  const auto entry = offered_.find(invitation.offer);
+  if (entry == offered_.end()) throwCorrupt(peer_, "it invited an offer out of turn");
+  if (invitation.invites(entry->second.frame)) onAccept(invitation.offer);
 }
 
 void Outbox::onAccept(uint64_t offer) {
   auto entry = offered_.extract(offer);
   if (!entry) throwCorrupt(peer_, "it accepted a message that was never offered");
-  queue_.push_back({{.type = FrameType::kData, .offer = offer}, std::move(entry.mapped())});
+  queueData(offer, std::move(entry.mapped().body));
   for (; !held_.empty() && offered_.size() < kMaxOffers; held_.pop_front()) {
     start(std::move(held_.front()));
   }

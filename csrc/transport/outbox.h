@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <unordered_map>
 
 #include "transport/link.h"
@@ -21,10 +22,11 @@ class Outbox {
 
   void send(MessagePtr message);
 
-  // For the Inbox: a frame with no body to send, and two kinds of frame that it has received.
+  // For the Inbox: a frame with no body to send, and the kinds of frame that it has received.
   void reply(const Frame& frame) { queue_.push_back({frame, nullptr}); }
   void onAccept(uint64_t offer);
   void onCredit(uint64_t bytes);
+  void onInvite(const Frame& invitation);
 
   // Returns whether anything moved.
   bool write(Link& link);
@@ -42,12 +44,14 @@ class Outbox {
   };
 
   void start(MessagePtr message);
+  void queueData(uint64_t offer, MessagePtr message);
 
   const int peer_;
   size_t credit_ = kCreditWindow;
   std::deque<Queued> queue_;
   size_t written_ = 0;  // Of the front of queue_.
-  std::unordered_map<uint64_t, MessagePtr> offered_;
+  std::unordered_map<uint64_t, Queued> offered_;
+  std::optional<Frame> invitation_;  // For an offer that is not made yet.
   uint64_t nextOffer_ = 0;
   std::deque<MessagePtr> held_;  // Only while offered_ is full.
 };
