@@ -10,7 +10,7 @@ Schedule allGather(Team team, ConstBytes input, Blocks outputs) {
   std::vector<Receive> receives;
   for (int distance = 1; distance < team.size; ++distance) {
     const int source = team.after(-distance);
-    sends.push_back({team.after(distance), input});
+    sends.push_back({team.after(distance), input, true});
     receives.push_back({source, outputs[source].data(), outputs[source].size()});
   }
   co_yield {sends, receives, input, outputs[team.rank].data()};

@@ -7,7 +7,7 @@ Schedule allToAll(Team team, Blocks inputs, Blocks outputs) {
   std::vector<Receive> receives;
   for (int distance = 1; distance < team.size; ++distance) {
     const int source = team.after(-distance);
-    sends.push_back({team.after(distance), inputs[team.after(distance)]});
+    sends.push_back({team.after(distance), inputs[team.after(distance)], true});
     receives.push_back({source, outputs[source].data(), outputs[source].size()});
   }
   co_yield {sends, receives, inputs[team.rank], outputs[team.rank].data()};

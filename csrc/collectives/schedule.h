@@ -15,6 +15,10 @@ namespace multiworld::collectives {
 struct Send {
   int peer = 0;
   ConstBytes data{};
+
+  // Its receiver only copies it, and this rank is busy receiving too. One copy by the receiver then
+  // beats two that run side by side.
+  bool lendable = false;
 };
 
 // How incoming elements are combined with local ones as they arrive.

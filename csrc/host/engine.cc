@@ -98,7 +98,8 @@ void Engine::leave() {
 
 Stats Engine::stats() {
   const Lock lock = acquire();
-  return {exchange_.operations(), session_->collectivesCalled(), exchange_.links().traffic()};
+  return {history().count(), session_->collectivesCalled(), exchange_.links().traffic(),
+          history().recent()};
 }
 
 std::vector<std::shared_ptr<Operation>> Engine::pending() {
@@ -239,9 +240,7 @@ Time Engine::serve() {
     if (now - start > kProgressTurn || contenders_ > 0) break;
   }
   exchange_.checkDeadlines(now);
-  if (exchange_.ended() || (exchange_.operations() == 0 && !exchange_.links().hasPoller())) {
-    return kNever;
-  }
+  if (exchange_.ended() || exchange_.isUnused()) return kNever;
   if (contenders_ > 0) {
     keepServed();
     return kNever;

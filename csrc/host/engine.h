@@ -15,6 +15,7 @@ struct Stats {
   uint64_t operations = 0;
   uint64_t collectives = 0;
   Traffic traffic;
+  std::vector<std::string> recent;
 };
 
 // Moves one epoch's host memory. Any thread may call any method.
@@ -57,6 +58,7 @@ class Engine final : public Progress::Client {
   void leave();
 
   Stats stats();
+  History& history() { return exchange_.history(); }
 
   // The operations that are not done yet.
   std::vector<std::shared_ptr<Operation>> pending();

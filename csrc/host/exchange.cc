@@ -48,7 +48,7 @@ bool Exchange::admit(const std::shared_ptr<Operation>& operation) {
   pending_.push_back(operation);
   operation->deadline = deadlineIn(operation->timeout);
   nextDeadline_ = std::min(nextDeadline_, operation->deadline);
-  ++operations_;
+
   return true;
 }
 
@@ -56,11 +56,13 @@ void Exchange::post(const std::shared_ptr<Collective>& collective) {
   if (!admit(collective)) return;
   collective->number = ++collectives_;
   collective->roll = session_.numberCollective();
+  history_.add(collective);
   guarded([&] { running_->executor.post(collective); });
 }
 
 void Exchange::post(const transport::MessagePtr& message) {
   if (!admit(message)) return;
+  if (message->tag >= transport::kLowestUserTag) history_.add(message);
   guarded([&] {
     const int peer = message->peer;
     if (message->outgoing && session_.fate().hasLeft(peer)) throwLeft({peer}, session_.rank());
@@ -172,15 +174,15 @@ bool Exchange::owesPeers() const {
 }
 
 void Exchange::leave() {
-  running_.reset();
   session_.leave(links_.close());
   end();
 }
 
 // The one way down, for a failure and a goodbye alike: first let go of every buffer, then say so.
+// The links go first, since a peer may be reading memory that a schedule owns.
 void Exchange::end() {
-  running_.reset();
   links_.close();
+  running_.reset();
   nextDeadline_ = kNever;
   const auto error = std::make_exception_ptr(*session_.fate().ending());
   for (const auto& operation : std::exchange(pending_, {})) {

@@ -5,6 +5,7 @@
 
 #include "control/session.h"
 #include "host/executor.h"
+#include "host/history.h"
 #include "host/link_set.h"
 #include "transport/mailbox.h"
 
@@ -45,7 +46,8 @@ class Exchange {
 
   bool ended() const { return !running_; }
   LinkSet& links() { return links_; }
-  uint64_t operations() const { return operations_; }
+  History& history() { return history_; }  // It has its own lock.
+  bool isUnused() const { return sweepAt_ == 0 && !links_.hasPoller(); }
   const std::vector<std::shared_ptr<Operation>>& pending() const { return pending_; }
 
  private:
@@ -64,12 +66,13 @@ class Exchange {
   void end();
 
   control::Session& session_;
+  History history_;
   LinkSet links_;
   std::unique_ptr<Running> running_;                 // Null once the epoch has ended here.
   std::vector<std::shared_ptr<Operation>> pending_;  // Finished ones are swept out now and then.
   size_t sweepAt_ = 0;
   Time nextDeadline_ = kNever;
-  uint64_t operations_ = 0;
+
   uint64_t collectives_ = 0;
 };
 

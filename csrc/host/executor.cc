@@ -1,10 +1,11 @@
 #include "host/executor.h"
 
 #include <algorithm>
-#include <cstring>
+
 #include <set>
 
 #include "base/text.h"
+#include "transport/copy.h"
 
 namespace multiworld::host {
 namespace {
@@ -43,7 +44,7 @@ bool Executor::advance() {
   if (moved) beginStep();
   if (step_ == nullptr) return true;
 
-  for (size_t i = 0; i < sends_.size(); ++i) moved |= send(sends_[i], step_->sends[i].data);
+  for (size_t i = 0; i < sends_.size(); ++i) moved |= send(sends_[i], step_->sends[i]);
   for (size_t i = 0; i < receives_.size(); ++i) moved |= receive(i);
   moved |= copy();
   if (copied_ == step_->copyFrom.size() && std::ranges::all_of(sends_, &Transfer::done) &&
@@ -66,8 +67,9 @@ void Executor::beginStep() {
     queue_.pop_front();
     return;
   }
-  for (const auto& [peer, data] : step_->sends) {
-    sends_.push_back({peer, data.size(), {collective.signature, collective.number, data.size()}});
+  for (const auto& send : step_->sends) {
+    const size_t bytes = send.data.size();
+    sends_.push_back({send.peer, bytes, {collective.signature, collective.number, bytes}});
   }
   for (const auto& receive : step_->receives) receives_.push_back({receive.peer, receive.bytes});
   copied_ = step_->copyFrom.data() == step_->copyTo ? step_->copyFrom.size() : 0;
@@ -78,9 +80,9 @@ bool Executor::isReady(Transfer& transfer) {
   return transfer.link != nullptr && !transfer.done();
 }
 
-bool Executor::send(Transfer& transfer, ConstBytes data) {
-  return isReady(transfer) &&
-         writeFramed(*transfer.link, bytesOf(transfer.header), data, transfer.moved);
+bool Executor::send(Transfer& transfer, const collectives::Send& send) {
+  return isReady(transfer) && writeFramed(*transfer.link, bytesOf(transfer.header), send.data,
+                                          transfer.moved, send.lendable);
 }
 
 bool Executor::receive(size_t index) {
@@ -132,10 +134,11 @@ void Executor::check(const Transfer& transfer) const {
 }
 
 bool Executor::copy() {
-  const size_t count = std::min(step_->copyFrom.size() - copied_, kBurst);
-  if (count == 0) return false;
-  std::memcpy(step_->copyTo + copied_, step_->copyFrom.data() + copied_, count);
-  copied_ += count;
+  const ConstBytes rest = step_->copyFrom.subspan(copied_);
+  if (rest.empty()) return false;
+  const ConstBytes piece = rest.first(std::min(rest.size(), kBurst));
+  transport::copyPiece(step_->copyTo + copied_, piece, rest.size());
+  copied_ += piece.size();
   return true;
 }
 

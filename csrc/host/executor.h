@@ -71,7 +71,7 @@ class Executor {
 
   void beginStep();
   bool isReady(Transfer& transfer);
-  bool send(Transfer& transfer, ConstBytes data);
+  bool send(Transfer& transfer, const collectives::Send& send);
   bool receive(size_t index);
   size_t receivable(size_t index) const;
   void check(const Transfer& transfer) const;

@@ -65,6 +65,7 @@ TaskPtr Engine::submit(std::vector<Entry> entries, StreamHandle stream, Duration
       task->number = session_->numberCollective();
       ++task->collectiveCount;
     }
+    if (!session_->fate().ended()) host_->history().add(task);
     auditor_.add(task);
     launcher_.add(task);
   }

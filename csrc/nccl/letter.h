@@ -23,9 +23,7 @@ enum class Topic : int {  // NOLINT(performance-enum-size): a tag.
   kEnd,
 };
 
-constexpr bool isReservedTag(int tag) {
-  return tag < static_cast<int>(Topic::kEnd);
-}
+static_assert(static_cast<int>(Topic::kEnd) <= transport::kLowestUserTag);
 
 // A message that owns its bytes, so that it may be dropped while it is pending.
 template <typename Body>

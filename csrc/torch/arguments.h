@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "base/text.h"
-#include "nccl/letter.h"
+#include "transport/message.h"
 
 namespace multiworld::arguments {
 
@@ -26,7 +26,8 @@ inline void requireSameLength(size_t outputs, size_t inputs) {
 }
 
 inline void requireFreeTag(int tag) {
-  if (nccl::isReservedTag(tag)) throw std::invalid_argument(concat("tag ", tag, " is reserved"));
+  if (tag < transport::kLowestUserTag)
+    throw std::invalid_argument(concat("tag ", tag, " is reserved"));
 }
 
 inline std::vector<at::Tensor> flattened(const std::vector<std::vector<at::Tensor>>& lists) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string_view>
 
@@ -23,6 +24,11 @@ class Link {
 
   // Takes as much of `head` and then `body` as it can, and returns how much that was.
   virtual size_t write(ConstBytes head, ConstBytes body) = 0;
+
+  // The same for a `body` that the peer may read where it lies. Until the link has taken all of it
+  // or is destroyed, it must stay as it is, and the only thing written must be the rest of it,
+  // here.
+  virtual size_t lend(ConstBytes head, ConstBytes body) { return write(head, body); }
 
   // Fills the start of `into`, which is not empty, and returns how much that was.
   virtual size_t read(Bytes into) = 0;
@@ -72,9 +78,12 @@ class ClosedLink final : public Link {
 
 // Writes what is left of a header and its body, of which `done` bytes are out already. Returns
 // whether anything moved.
-inline bool writeFramed(Link& link, ConstBytes head, ConstBytes body, size_t& done) {
-  const size_t count = done < head.size() ? link.write(head.subspan(done), body)
-                                          : link.write({}, body.subspan(done - head.size()));
+inline bool writeFramed(Link& link, ConstBytes head, ConstBytes body, size_t& done,
+                        bool lends = false) {
+  const size_t headDone = std::min(done, head.size());
+  head = head.subspan(headDone);
+  body = body.subspan(done - headDone);
+  const size_t count = lends ? link.lend(head, body) : link.write(head, body);
   done += count;
   return count > 0;
 }

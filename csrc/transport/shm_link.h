@@ -4,20 +4,25 @@
 
 #include "io/shared_memory.h"
 #include "transport/link.h"
+#include "transport/loan.h"
 #include "transport/ring.h"
 
 namespace multiworld::transport {
 
 // A link through two rings in shared memory. Its Unix socket carries only wake-ups and EOF, so
 // while both ends are awake a message costs no system call.
+//
+// In the stream, a loan follows all that is in the ring, and nothing follows a loan until it is
+// closed.
 class ShmLink final : public Link {
  public:
-  // `memory` is a page for the ring headers and then the two rings. `first` differs at the two
+  // `memory` is a page of counters and then the chunks of the two rings. `first` differs at the two
   // ends.
   ShmLink(int peer, Fd socket, SharedMemory memory, bool first);
 
   std::string_view kind() const override { return "shm"; }
   size_t write(ConstBytes head, ConstBytes body) override;
+  size_t lend(ConstBytes head, ConstBytes body) override;
   size_t read(Bytes into) override;
   ConstBytes peek(size_t element) override;
   void consume(size_t count) override;
@@ -25,13 +30,15 @@ class ShmLink final : public Link {
   void onEvents(uint32_t events) override;
 
  private:
-  size_t copyIn(ConstBytes bytes);
-  void publish(RingSide& side);
+  size_t borrow(Bytes into);
+  void wakeIf(bool asleep);
 
   const SharedMemory memory_;
   RingSide out_;
   RingSide in_;
-  std::array<std::byte, kLargestElement> straddler_{};  // An element that wraps round the ring.
+  Lender lender_;
+  Borrower borrower_;
+  std::array<std::byte, kLargestElement> straddler_{};  // An element that lies in two chunks.
 };
 
 }  // namespace multiworld::transport

@@ -8,6 +8,7 @@
 
 #include "io/socket.h"
 #include "support.h"
+#include "transport/copy.h"
 #include "transport/mailbox.h"
 #include "transport/shm_link.h"
 #include "transport/tcp_link.h"
@@ -50,35 +51,151 @@ class LinkTest : public ::testing::TestWithParam<std::string> {
   std::unique_ptr<Link> far;
 };
 
-TEST_P(LinkTest, CarriesAStreamHoweverItIsCut) {
-  std::mt19937 chance(1);
-  std::vector<std::byte> sent(8 * kMiB);
-  for (std::byte& byte : sent) byte = static_cast<std::byte>(chance());
-  std::vector<std::byte> received(sent.size());
-  const auto some = [&](Bytes bytes) {
-    return bytes.first(std::min<size_t>(bytes.size(), 1 + chance() % (1U << chance() % 18)));
-  };
+std::vector<std::byte> noise(size_t size, std::mt19937& chance) {
+  std::vector<std::byte> bytes(size);
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(chance());
+  return bytes;
+}
 
-  Bytes unsent = sent;
-  Bytes unread = received;
-  for (const Time deadline = deadlineIn(testing::kPatience); !unread.empty();) {
-    ASSERT_LT(Clock::now(), deadline);
-    notify(*near, POLLOUT);
-    notify(*far, POLLIN);
-    const Bytes head = some(unsent);
-    if (!head.empty())
-      unsent = unsent.subspan(near->write(head, some(unsent.subspan(head.size()))));
-    if (chance() % 2 == 0 || unread.size() < kLargestElement) {
-      unread = unread.subspan(far->read(some(unread)));
-    } else if (const ConstBytes seen = far->peek(kLargestElement); !seen.empty()) {
+// One direction of a link, written and read in random cuts and ways.
+struct Stream {
+  Stream(Link& from, Link& to, std::mt19937& chance) : from(from), to(to), chance(chance) {}
+
+  Bytes some(Bytes bytes) {
+    return bytes.first(std::min<size_t>(bytes.size(), 1 + chance() % (1U << chance() % 19)));
+  }
+
+  void write() {
+    if (done == head.size() + body.size()) {
+      head = unsent.first(std::min<size_t>(chance() % 50, unsent.size()));
+      body = some(unsent.subspan(head.size()));
+      unsent = unsent.subspan(head.size() + body.size());
+      lends = chance() % 2 == 0;
+      done = 0;
+    }
+    notify(from, POLLOUT);
+    if (done < head.size() + body.size()) writeFramed(from, head, body, done, lends);
+  }
+
+  // A peek ends all lending, so the first half is only read.
+  void read() {
+    if (unread.empty()) return;
+    notify(to, POLLIN);
+    if (chance() % 2 == 0 || unread.size() < kLargestElement || unread.size() > sent.size() / 2) {
+      unread = unread.subspan(to.read(some(unread)));
+    } else if (const ConstBytes seen = to.peek(kLargestElement); !seen.empty()) {
       ASSERT_GE(seen.size(), kLargestElement);
       const Bytes piece = some(unread.first(seen.size()));
       std::copy_n(seen.begin(), piece.size(), piece.begin());
-      far->consume(piece.size());
+      to.consume(piece.size());
       unread = unread.subspan(piece.size());
     }
   }
+
+  Link& from;
+  Link& to;
+  std::mt19937& chance;
+  std::vector<std::byte> sent = noise(4 * kMiB, chance);
+  std::vector<std::byte> received = std::vector<std::byte>(sent.size());
+  Bytes unsent = sent;
+  Bytes unread = received;
+  Bytes head{};
+  Bytes body{};
+  size_t done = 0;
+  bool lends = false;
+};
+
+// Both ways at once, so that rings trade their chunks.
+TEST_P(LinkTest, CarriesStreamsHoweverTheyAreCut) {
+  std::mt19937 chance(1);
+  Stream there(*near, *far, chance);
+  Stream back(*far, *near, chance);
+  for (const Time deadline = deadlineIn(testing::kPatience);
+       !there.unread.empty() || !back.unread.empty();) {
+    ASSERT_LT(Clock::now(), deadline);
+    Stream& stream = chance() % 2 == 0 ? there : back;
+    chance() % 2 == 0 ? stream.write() : stream.read();
+  }
+  EXPECT_TRUE(there.received == there.sent);
+  EXPECT_TRUE(back.received == back.sent);
+}
+
+// Two members' messages over the link, moved only when a test says so.
+class MailTest : public LinkTest {
+ protected:
+  MailTest() {
+    sender.attach(1, *near);
+    receiver.attach(0, *far);
+  }
+
+  static MessagePtr post(Mailbox& box, bool outgoing, int tag, Bytes buffer) {
+    auto message =
+        std::make_shared<Message>(outgoing, outgoing ? 1 : 0, tag, DType::kUInt8, buffer);
+    box.post(message);
+    return message;
+  }
+
+  void advance(Mailbox& box) {
+    notify(&box == &sender ? *near : *far, POLLIN | POLLOUT);
+    box.advance();
+  }
+
+  void finish(const MessagePtr& message) {
+    for (const Time deadline = deadlineIn(testing::kPatience); !message->done();) {
+      ASSERT_LT(Clock::now(), deadline);
+      advance(sender);
+      advance(receiver);
+    }
+  }
+
+  Mailbox sender{0};
+  Mailbox receiver{1};
+  std::mt19937 chance{1};
+  std::vector<std::byte> sent = noise(kEagerLimit + 1, chance);
+  std::vector<std::byte> received = std::vector<std::byte>(sent.size());
+};
+
+TEST_P(MailTest, AReceiveThatIsPostedFirstCostsNoRoundTrip) {
+  for (const bool crosses : {false, true}) {
+    const MessagePtr receive = post(receiver, false, 7, received);
+    const uint64_t before = near->bytesRead();
+    advance(receiver);
+    const auto hearInvitation = [&] {
+      testing::eventually([&] { return advance(sender), near->bytesRead() > before; });
+    };
+    if (!crosses) hearInvitation();
+    const MessagePtr send = post(sender, true, 7, sent);
+    finish(receive);
+    EXPECT_TRUE(send->done());
+    EXPECT_TRUE(received == sent);
+    EXPECT_EQ(far->bytesWritten(), before + sizeof(Frame)) << "it sent more than the invitation";
+  }
+}
+
+TEST_P(MailTest, AnInvitedMessageOutlastsItsCancelledReceive) {
+  for (const bool waitsUntilWhole : {false, true}) {
+    ASSERT_TRUE(receiver.cancel(*post(receiver, false, 7, received)));
+    std::ranges::fill(received, std::byte{});
+    const uint64_t before = far->bytesRead();
+    const MessagePtr send = post(sender, true, 7, sent);
+    const size_t wanted = waitsUntilWhole ? 2 * sizeof(Frame) + sent.size() : sizeof(Frame);
+    testing::eventually(
+        [&] { return advance(sender), advance(receiver), far->bytesRead() >= before + wanted; });
+    finish(post(receiver, false, 7, received));
+    EXPECT_TRUE(received == sent);
+  }
+}
+
+TEST_P(MailTest, AnInvitationIsNotForAnotherTag) {
+  std::vector<std::byte> other = noise(sent.size(), chance);
+  const MessagePtr receive = post(receiver, false, 7, received);
+  const MessagePtr unwanted = post(sender, true, 8, other);
+  post(sender, true, 7, sent);
+  finish(receive);
   EXPECT_TRUE(received == sent);
+  EXPECT_FALSE(unwanted->done());
+  finish(post(receiver, false, 8, received));
+  EXPECT_TRUE(received == other);
 }
 
 TEST_P(LinkTest, WakesASleeperAndDeliversWhatCameBeforeTheEnd) {
@@ -104,6 +221,8 @@ TEST_P(LinkTest, AFrameThatLiesIsAFaultOfItsSender) {
                         {.type = FrameType::kData, .offer = 3},
                         {.type = FrameType::kAccept, .offer = 3},
                         {.type = FrameType::kCredit, .bytes = 1},
+                        {.type = FrameType::kOffer, .offer = 3},
+                        {.type = FrameType::kInvite, .offer = 3},
                         {.type = FrameType{99}}};
   for (Frame lie : lies) {
     Mailbox mailbox(1);
@@ -121,13 +240,29 @@ TEST_P(LinkTest, AFrameThatLiesIsAFaultOfItsSender) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Every, LinkTest, ::testing::Values("shm", "tcp"));
+INSTANTIATE_TEST_SUITE_P(Every, MailTest, ::testing::Values("shm", "tcp"));
 
 TEST(Ring, AnImpossiblePositionIsAFault) {
   RingHeader header{};
-  std::array<std::byte, 64> data{};
+  std::array<std::byte, 128> pool{};
   header.writer.position = header.reader.position = 65;
-  EXPECT_THROW(RingSide::reader(header, data, 1).next(1), Fault);
-  EXPECT_THROW(RingSide::writer(header, data, 1).next(1), Fault);
+  for (const auto role : {RingSide::Role::kReader, RingSide::Role::kWriter}) {
+    EXPECT_THROW(RingSide(role, header, pool, 0, 1).next(1), Fault);
+  }
+}
+
+TEST(Copy, IsExactAtAnyAlignmentAndLength) {
+  std::mt19937 chance(1);
+  const std::vector<std::byte> source = noise(8 * kKiB, chance);
+  for (int trial = 0; trial < 500; ++trial) {
+    const auto piece = std::span(source).subspan(chance() % 64, chance() % (1U << chance() % 13));
+    const size_t at = chance() % 64;
+    std::vector<std::byte> expected(source.size());
+    std::vector<std::byte> copy(source.size());
+    std::ranges::copy(piece, &expected[at]);
+    copyPiece(&copy[at], piece, 2 * kBeyondCache);
+    ASSERT_TRUE(copy == expected) << trial;
+  }
 }
 
 }  // namespace
