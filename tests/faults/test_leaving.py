@@ -198,9 +198,18 @@ world = mw.create_world("w", 0, 1, dist.HashStore())
     assert (done.returncode, done.stdout) == (0, "1.0\n"), done.stderr
 
 
-def test_a_callback_that_never_returns_does_not_spoil_the_exit():
-    done = run_script("""
-import threading, time, torch.distributed as dist, multiworld as mw
+@pytest.mark.parametrize(
+    "start",
+    [
+        "world.on_broken(busy); world.abort()",
+        "dist.irecv(torch.zeros(1), 0, world.group).get_future().then(busy)\n"
+        "dist.isend(torch.ones(1), 0, world.group)",
+    ],
+    ids=["on_broken", "future"],
+)
+def test_a_callback_that_never_returns_does_not_spoil_the_exit(start):
+    done = run_script(f"""
+import threading, time, torch, torch.distributed as dist, multiworld as mw
 
 def busy(error):
     running.set()
@@ -208,8 +217,7 @@ def busy(error):
         time.sleep(0.0001)
 
 running, world = threading.Event(), mw.create_world("w", 0, 1, dist.HashStore())
-world.on_broken(busy)
-world.abort()
+{start}
 running.wait()
 """)
     assert (done.returncode, done.stderr) == (0, "")
