@@ -46,6 +46,7 @@ void Assembly::enter(ViewPtr view, std::shared_ptr<Store> store) {
   council_.seat(view);
   stepSoon();
   if (!store) return;
+  recorded_ = view->charter.generation;
   Directory& directory = directory_.emplace(*seat_, std::move(store));
   if (view->charter.arbiter == Arbiter::kMajority && !directory.revivableAt().empty()) {
     heralded_ = plane_.herald.enrol(directory.revivableAt(), [&](std::function<void()> onRestored) {
@@ -112,7 +113,7 @@ void Assembly::close() {
   seat.reset();
   lock.lock();
   if (!directory_) return;
-  runLogged([this] { directory_->close(council_.view()->charter.generation); });
+  runLogged([this] { directory_->close(recorded_); });
   directory_->await(lock);
 }
 
@@ -125,6 +126,7 @@ bool Assembly::isCurrent(const Session& session) const {
 // That falls to the lowest rank that is still there.
 bool Assembly::keepsTheRecord() const {
   if (session_ == nullptr || !isCurrent(*session_)) return false;
+  if (session_->view().charter.generation != recorded_) return false;
   const Fate& fate = session_->fate();
   for (int rank = 0; rank < session_->rank(); ++rank) {
     const bool blamed = fate.ended() && fate.ending()->failure.isLossOf(rank);

@@ -70,6 +70,7 @@ class Assembly final : private Observer {
   Subscription observing_;
   std::optional<Post> post_;  // Empty once retired.
   std::optional<Directory> directory_;
+  uint64_t recorded_ = 0;  // The generation that its record is of. An imposed view has another.
   Subscription heralded_;
   Subscription timer_;
   std::function<void(const ViewPtr&)> onAdmitted_;

@@ -44,6 +44,8 @@ def test_shrink_group_needs_no_majority(cluster, flags):
     done = Flags(2)
     members = cluster.start_ranks(main, 5)
     assert results([members[2], members[4]]) == [(0, []), (1, [])]
+    keys = cluster.start(lambda: client_of(address).list_keys()).result()
+    assert not [key for key in keys if "multiworld/world/" in key]
 
 
 def test_shrink_group_leaves_out_a_live_member_of_a_subgroup(cluster):
