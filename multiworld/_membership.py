@@ -1,6 +1,7 @@
 """Keeps torch's picture of a group in step with a world whose members change."""
 
 import contextlib
+import dataclasses
 import threading
 import weakref
 from collections.abc import Iterator
@@ -10,7 +11,16 @@ from multiworld._extension import C
 from multiworld._groups import Group, OwnGroup, TorchGroup, default_is_stand_in
 from multiworld._torch_private import numbering
 
-_turns: weakref.WeakKeyDictionary[Group, threading.Lock] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class _Picture:
+    """The epoch that torch's tables show. Any thread may bring them up to date, but only once."""
+
+    epoch: C.Epoch
+    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+
+
+_pictures: weakref.WeakKeyDictionary[Group, _Picture] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -25,36 +35,28 @@ def changing(group: Group) -> Iterator[None]:
         raise ValueError(f"{core.name!r} is part of a mesh: regroup the mesh's world instead")
     if isinstance(group, TorchGroup) and default_is_stand_in():
         raise RegroupError(f"world {core.name!r} cannot regroup inside an as_default() block")
-    with _turn(group):
-        before = core.epoch
-        try:
-            yield
-        finally:
-            follow(group, before)
-
-
-@contextlib.contextmanager
-def _turn(group: Group) -> Iterator[None]:
-    """Two threads that had seen the same epoch before would both move the ranks."""
-    turn = _turns.setdefault(group, threading.Lock())
-    if not turn.acquire(blocking=False):
-        raise RegroupError(f"another thread of this member is regrouping {group.core.name!r}")
+    before = _pictures.setdefault(group, _Picture(core.epoch)).epoch
     try:
         yield
     finally:
-        turn.release()
+        follow(group, before)
 
 
 def follow(group: Group, before: C.Epoch) -> None:
-    """Brings the group from that epoch to the current one."""
-    after = group.core.epoch
+    """Brings the group to the current epoch, from that one unless it has been followed further."""
     if group.core.destroyed:
         group.release()
-    elif after.number != before.number:
+        return
+    picture = _pictures.setdefault(group, _Picture(before))
+    with picture.lock:
+        before, after = picture.epoch, group.core.epoch
+        if after.number == before.number:
+            return
         group.end_parts()
         now = {member: rank for rank, (member, _) in enumerate(after.members())}
         moves = {old: now[m] for old, (m, _) in enumerate(before.members()) if m in now}
         C.renumber(group.get(), after.rank, after.size)
         numbering.move_ranks(group.get(), moves)
+        picture.epoch = after
         if isinstance(group.backend, C.ProcessGroupMultiWorld):
             group.backend.connect(False)

@@ -182,14 +182,40 @@ def test_threads_that_regroup_at_once_move_the_ranks_once(cluster, tmp_path, mon
         first = threading.Thread(target=world.regroup, daemon=True)
         first.start()
         moving.wait(PATIENCE)
-        with pytest.raises(mw.RegroupError, match="another thread"):
-            world.regroup()
-        tried.set()
+        threading.Timer(0.2, tried.set).start()
+        world.regroup()
+        moved = roll(world)
         first.join()
-        return roll(world)
+        assert roll(world) == moved
+        return moved
 
     survivors = cluster.start_ranks(main, 3)[1:]
     assert results(survivors) == [pids(survivors)] * 2
+
+
+def test_only_one_thread_of_a_member_regroups_at_a_time(cluster):
+    refused = Flags()
+
+    def main(world):
+        def regroup():
+            try:
+                world.regroup()
+            except mw.RegroupError as error:
+                refusals.append(str(error))
+                refused.set()
+
+        refusals = []
+        world.abort()
+        if world.rank == 1:
+            refused.wait()
+        threads = [threading.Thread(target=regroup) for _ in range(2 - world.rank)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        return ["another thread" in each for each in refusals], world.epoch, len(roll(world))
+
+    assert cluster.run_world(main, 2) == [([True], 1, 2), ([], 1, 2)]
 
 
 def test_a_group_whose_ranks_could_not_follow_refuses_to_regroup(cluster, tmp_path):
