@@ -112,7 +112,7 @@ class ElasticDDP(RenewableDDP):
         with self._attempt.tolerating_failure():
             if self._users_hook is None:
                 work = dist.all_reduce(gradients, dist.ReduceOp.AVG, self._world.group, True)
-                return work.wait  # type: ignore[no-any-return]
+                return work.wait  # type: ignore[no-any-return, union-attr, unused-ignore]
             future = self._users_hook(bucket)
             return lambda: gradients.copy_(future.wait())
         return lambda: None

@@ -8,8 +8,6 @@ exchange the shards compare results, and it counts only if it succeeded in all t
 To the rest of the protocol a replica is therefore one process.
 """
 
-import contextlib
-import logging
 import zlib
 from collections.abc import Callable
 from typing import NamedTuple
@@ -28,8 +26,6 @@ _MOST_FUTILE_EPOCHS = 20
 
 # Shards that are merely slow catch up within this many seconds. See `_attend`.
 _SHARD_PATIENCE = 0.25
-
-_log = logging.getLogger("multiworld.training")
 
 
 class _Answer(NamedTuple):
@@ -144,7 +140,6 @@ class Quorum:
     def _regroup(self) -> None:
         world = self._world
         if error := world.error:
-            _log.info("regrouping: %s", error)
             members, count = self._futile
             self._futile = world.members, count + 1 if members == world.members else 1
             if self._futile[1] > _MOST_FUTILE_EPOCHS:
@@ -195,11 +190,14 @@ class Quorum:
     def _gather(self, mine: _Answer, meanwhile: Callable[[float], None] | None) -> list[_Answer]:
         row = torch.tensor([*mine[:-1], *mine.report], dtype=torch.int64, device="cpu")
         rows = [torch.empty_like(row) for _ in range(self._world.size)]
-        with contextlib.suppress(mw.BrokenWorldError):
+        try:
             await_work(dist.all_gather(rows, row, self._world.group, async_op=True), meanwhile)
-            table = [each.tolist() for each in rows]
-            return [_Answer._make([*each[:5], Report._make(each[5:])]) for each in table]
-        return []
+        except mw.BrokenWorldError:
+            if not self._world.error:  # This process has left it, so no roll call can succeed.
+                raise
+            return []
+        table = [each.tolist() for each in rows]
+        return [_Answer._make([*each[:5], Report._make(each[5:])]) for each in table]
 
     def _fit_together(self, mine: _Answer, answers: list[_Answer]) -> bool:
         """Whether the members are the same shard of like replicas. One that is not leaves."""

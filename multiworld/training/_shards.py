@@ -21,6 +21,10 @@ def world_behind(group: dist.ProcessGroup | None) -> mw.World | None:
         return None
 
 
+def _device_for(group: dist.ProcessGroup) -> str:
+    return "cpu" if "cpu" in dist.get_backend_config(group) else "cuda"
+
+
 def await_work(work: dist.Work, meanwhile: Callable[[float], None] | None) -> None:
     """Calls `meanwhile(seconds waited)` now and then. Other backends break on a timed wait."""
     began = time.monotonic()
@@ -35,7 +39,7 @@ class Shards:
 
     def __init__(self, world: mw.World) -> None:
         self._world = world
-        self._spanning: list[dist.ProcessGroup] = []
+        self._spanning: list[tuple[dist.ProcessGroup, str]] = []
         self._watched: list[mw.World] = []
         self.index, self.count = 0, 1
 
@@ -43,7 +47,8 @@ class Shards:
         """Takes note of the groups along each dimension of a mesh. The largest is the replica."""
         groups = [group for group in groups if group.size() > 1]
         if (count := math.prod(group.size() for group in groups)) > self.count:
-            self._spanning, self.count, self.index = groups, count, 0
+            self._spanning = [(group, _device_for(group)) for group in groups]
+            self.count, self.index = count, 0
             for group in groups:
                 self.index = self.index * group.size() + group.rank()
         for inner in map(world_behind, groups):
@@ -55,9 +60,8 @@ class Shards:
         self, values: Sequence[int], meanwhile: Callable[[float], None] | None = None
     ) -> list[int]:
         """The greatest of each value over the replica."""
-        for group in self._spanning:
-            on_host = "cpu" in dist.get_backend_config(group)
-            tensor = torch.tensor(values, dtype=torch.int64, device="cpu" if on_host else "cuda")
+        for group, device in self._spanning:
+            tensor = torch.tensor(values, dtype=torch.int64, device=device)
             await_work(dist.all_reduce(tensor, dist.ReduceOp.MAX, group, async_op=True), meanwhile)
             values = tensor.tolist()
         return list(values)
