@@ -32,7 +32,6 @@ class Acceptor {
   }
 
   bool hasVoted() const { return promised_.round > 0; }
-  uint64_t highestRound() const { return promised_.round; }
 
  private:
   Ballot promised_;

@@ -4,6 +4,15 @@
 #include "control/rendezvous.h"
 
 namespace multiworld {
+namespace {
+
+// A goodbye is how worlds normally end, and a member needs no warning of its own abort.
+LogLevel levelOf(const Failure& failure, int rank) {
+  const bool isOwnAbort = failure.cause == Cause::kAborted && failure.ranks == std::vector{rank};
+  return isOwnAbort || failure.cause == Cause::kLeft ? LogLevel::kInfo : LogLevel::kWarning;
+}
+
+}  // namespace
 
 std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<control::Store> store,
                                      const Interrupt& interrupt) {
@@ -65,9 +74,12 @@ void World::join(const Options& options, std::shared_ptr<control::Store> store, 
 
 // The old epoch is left only now, so that the lines which the two share stay open.
 void World::startEpoch(std::shared_ptr<control::Seat> seat, View view) {
-  auto fresh =
-      std::make_shared<Epoch>(runtime_, std::move(seat), std::move(view),
-                              [this](const control::Fate::Error& error) { announce(error); });
+  const int rank = view.rankOf(seat->card().id);
+  auto fresh = std::make_shared<Epoch>(runtime_, std::move(seat), std::move(view),
+                                       [this, rank](const control::Fate::Error& error) {
+                                         logLine(levelOf(error->failure, rank), error->what());
+                                         announce(error);
+                                       });
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Epoch> old = std::exchange(epoch_, std::move(fresh));
   lock.unlock();
@@ -120,7 +132,6 @@ void World::onBroken(OnBroken callback) {
 }
 
 void World::announce(const control::Fate::Error& error) {
-  logLine(LogLevel::kInfo, error->what());
   const std::lock_guard lock(mutex_);
   const auto later = std::exchange(announced_, error);
   for (const OnBroken& callback : onBroken_) schedule(callback);

@@ -83,6 +83,11 @@ class World : public std::enable_shared_from_this<World> {
                                       const Interrupt& interrupt);
   void impose(View view, uint64_t salt, Duration patience, const Interrupt& interrupt);
   void goRounds(Duration patience, const Interrupt& interrupt);
+  void regroupAlone();
+
+  // Runs `change`, which may start epochs, and logs the outcome. A second thread is refused.
+  void changeMembers(const std::function<void()>& change);
+
   void announce(const control::Fate::Error& error);
   void schedule(const OnBroken& callback);
 

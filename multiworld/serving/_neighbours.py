@@ -93,7 +93,7 @@ class Neighbours:
             await attend(Edge(world))
         except mw.BrokenWorldError as error:
             if error.cause != "left":
-                _log.warning("pipeline %r lost %s: %s", self._pipeline, _title(member), error)
+                _log.info("pipeline %r lost %s", self._pipeline, _title(member))
             if error.cause == "exited":
                 self._roster.strike(member)
         except Exception as error:

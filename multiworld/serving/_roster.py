@@ -135,9 +135,9 @@ class Roster:
         self._store = None
 
     def _report(self, error: Exception) -> None:
-        if not self.trouble:
-            _log.warning("pipeline %r can find no new members: %s", self._pipeline, error)
-        self.trouble = str(error).partition("\n")[0]
+        is_new, self.trouble = not self.trouble, str(error).partition("\n")[0]
+        if is_new:
+            _log.warning("pipeline %r can find no new members: %r", self._pipeline, self.trouble)
         if not isinstance(error, ValueError):
             self._store = None
 
