@@ -91,8 +91,8 @@ ViewPtr Assembly::regroup(uint64_t epoch, Time deadline, const Interrupt& interr
   if (council_.view()->epoch != epoch) return council_.view();
   const auto& refusal = council_.refusal();
   if (!refusal) return nullptr;
-  if (refusal->ends_with(Directory::kNameTaken)) throw EvictedError(Directory::kNameTaken);
-  throw RegroupError(*refusal);
+  if (refusal->isFinal) throw EvictedError(refusal->why);
+  throw RegroupError(refusal->why);
 }
 
 void Assembly::retire() {
@@ -199,15 +199,15 @@ void Assembly::step() {
 }
 
 void Assembly::askStore(const ViewPtr& proposal) {
-  const auto done = [this, epoch = proposal->epoch - 1](ViewPtr view, const std::string& why) {
-    view ? council_.onStoreView(std::move(view)) : council_.onStoreFailure(epoch, why);
+  const auto done = [this, epoch = proposal->epoch - 1](ViewPtr view, const Refusal& failure) {
+    view ? council_.onStoreView(std::move(view)) : council_.onStoreFailure(epoch, failure);
     stepSoon();
   };
-  if (!directory_) return done(nullptr, "the convener is still joining");
+  if (!directory_) return done(nullptr, {"the convener is still joining"});
   try {
     directory_->propose(proposal, done);
   } catch (const std::system_error& error) {
-    done(nullptr, error.what());
+    done(nullptr, {error.what()});
   }
 }
 

@@ -7,6 +7,7 @@
 #include "base/thread.h"
 #include "base/timing.h"
 #include "control/census.h"
+#include "control/errand.h"
 
 namespace multiworld::control {
 
@@ -108,9 +109,8 @@ void Clerk::stop(bool withdraw) {
 }
 
 void Clerk::await(EventLoop::Lock& lock) {
-  const auto isFinished = [this] { return desk_->finished; };
-  desk_->changed.wait_for(lock, kFarewellPatience, isFinished);
-  if (*hosted_) desk_->changed.wait_for(lock, kStorePatience, isFinished);
+  awaitErrand(
+      lock, desk_->changed, [this] { return desk_->finished; }, [this] { return hosted_->load(); });
 }
 
 }  // namespace multiworld::control

@@ -5,8 +5,8 @@
 
 #include "base/log.h"
 #include "base/thread.h"
-#include "base/timing.h"
 #include "control/census.h"
+#include "control/errand.h"
 #include "control/record.h"
 
 namespace multiworld::control {
@@ -78,11 +78,20 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
       const bool restorable = vacant && wanted.view->charter.arbiter == Arbiter::kMajority;
       const bool behind = record && isOf(record, wanted.generation()) &&
                           (!record->view || record->view->epoch <= wanted.view->epoch);
+      if (record && record->view && !isOf(record, wanted.generation())) warnOfRival();
       if (current == bytes || !(restorable || behind)) break;
       store->replace(recordKey(world), current, bytes);
       restored = restorable;
     }
     return restored;
+  }
+
+  // Neither can tell which holds what matters, so neither ends the other.
+  void warnOfRival() const {
+    if (std::exchange(warned, true)) return;
+    logLine(LogLevel::kWarning, concat("world ", quote(world),
+                                       " runs on, but another has taken its name in the store, "
+                                       "and newcomers will join that one"));
   }
 
   ViewPtr arbitrate(const ViewPtr& proposal) const {
@@ -92,7 +101,7 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
       const auto record = Record::decode(current);
       if (current.empty()) throw RegroupError("it has lost the world's record");
       if (!record || !isOf(record, proposal->charter.generation)) {
-        throw RegroupError(kNameTaken);
+        throw EvictedError("another world has taken the name");
       }
       const uint64_t epoch = record->view ? record->view->epoch : 0;
       if (epoch >= proposal->epoch) return record->view;
@@ -120,7 +129,10 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
   const Census census;
   const std::shared_ptr<const std::atomic<bool>> hosted;
   mutable std::atomic<bool> askingPeers = false;
-  std::shared_ptr<Store> store;  // The working thread's.
+
+  // The working thread's.
+  std::shared_ptr<Store> store;
+  mutable bool warned = false;
 
   // Guarded by the loop's lock.
   std::deque<Job> jobs;
@@ -141,13 +153,15 @@ void Directory::publish(ViewPtr view, uint32_t waiting, std::function<void()> on
   desk_->start();
 }
 
-void Directory::propose(ViewPtr proposal, std::function<void(ViewPtr, const std::string&)> done) {
+void Directory::propose(ViewPtr proposal, std::function<void(ViewPtr, const Refusal&)> done) {
   desk_->jobs.emplace_back([desk = desk_.get(), proposal = std::move(proposal),
                             done = std::move(done)]() -> std::function<void()> {
     try {
       return [done, view = desk->arbitrate(proposal)] { done(view, {}); };
+    } catch (const EvictedError& error) {
+      return [done, refusal = Refusal{error.what(), true}] { done(nullptr, refusal); };
     } catch (const std::exception& error) {
-      return [done, why = std::string(error.what())] { done(nullptr, why); };
+      return [done, refusal = Refusal{error.what()}] { done(nullptr, refusal); };
     }
   });
   desk_->start();
@@ -167,12 +181,10 @@ void Directory::close(uint64_t generation) {
 }
 
 void Directory::await(EventLoop::Lock& lock) {
-  // A store of this process's own is worth waiting for, since its port goes with it. Peers never
-  // are.
-  const Time limit = deadlineIn(kStorePatience);
-  while (!desk_->idle.wait_for(lock, kFarewellPatience, [this] { return !desk_->working; })) {
-    if (!*desk_->hosted || desk_->askingPeers || Clock::now() > limit) return;
-  }
+  // Peers are never worth waiting for.
+  awaitErrand(
+      lock, desk_->idle, [this] { return !desk_->working; },
+      [this] { return *desk_->hosted && !desk_->askingPeers; });
 }
 
 }  // namespace multiworld::control

@@ -6,6 +6,7 @@
 
 #include "control/seat.h"
 #include "control/store.h"
+#include "membership/letter.h"
 
 namespace multiworld::control {
 
@@ -14,9 +15,6 @@ namespace multiworld::control {
 // are called under it.
 class Directory {
  public:
-  // The one reason for which propose() can never succeed again.
-  static constexpr const char* kNameTaken = "another world has taken the name";
-
   Directory(const Seat& seat, std::shared_ptr<Store> store);
 
   // Where its store may come back after it was lost; empty if it cannot.
@@ -29,7 +27,7 @@ class Directory {
 
   // The store arbiter. Calls `done` with the view that follows the proposal's predecessor, or a
   // later one; or with null and the reason.
-  void propose(ViewPtr proposal, std::function<void(ViewPtr, const std::string& why)> done);
+  void propose(ViewPtr proposal, std::function<void(ViewPtr, const Refusal&)> done);
 
   // This member has given up its seat. Removes the record if all the others have too, and lets go
   // of the store. No handler is called afterwards.

@@ -39,9 +39,9 @@ void Convener::onCheckIn(int rank, const CheckIn& checkIn, Time now) {
   if (checkIn.calling && checkIn.chosen) output_.letters.emplace_back(rank, Letter{Kind::kNoted});
 }
 
-void Convener::onStoreFailure(const std::string& why) {
+void Convener::onStoreFailure(const Refusal& failure) {
   awaitingStore_ = false;
-  refuse(kNever, "no store: " + why);
+  refuse(kNever, failure.isFinal ? failure.why : "no store: " + failure.why, failure.isFinal);
 }
 
 void Convener::step(Time now) {
@@ -201,8 +201,8 @@ void Convener::dismiss(Time expiredBy, const Letter& farewell) {
   }
 }
 
-void Convener::refuse(Time expiredBy, const std::string& why) {
-  dismiss(expiredBy, {.kind = Kind::kRefused, .text = why});
+void Convener::refuse(Time expiredBy, const std::string& why, bool isFinal) {
+  dismiss(expiredBy, {.kind = Kind::kRefused, .refusal = {why, isFinal}});
 }
 
 Time Convener::earliestDeadline() const {

@@ -36,7 +36,7 @@ class Convener {
 
   // Takes a kCheckIn, kPromise or kAccepted from a member of the view.
   void receive(const Letter& letter, Time now);
-  void onStoreFailure(const std::string& why);
+  void onStoreFailure(const Refusal& failure);
 
   // Acts on what has happened. Call it after every event, and at nextStep().
   void step(Time now);
@@ -64,7 +64,7 @@ class Convener {
   void propose(ViewPtr proposal, Time now);
   void countVotes();
   void dismiss(Time expiredBy, const Letter& farewell);
-  void refuse(Time expiredBy, const std::string& why);
+  void refuse(Time expiredBy, const std::string& why, bool isFinal = false);
   Time earliestDeadline() const;
   bool hasCome(Time when, Time now);
 

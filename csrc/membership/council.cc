@@ -50,10 +50,10 @@ void Council::call(Time deadline) {
 }
 
 void Council::withdraw() {
-  if (isCalling()) endCall("the call was given up");
+  if (isCalling()) endCall(Refusal{"the call was given up"});
 }
 
-void Council::endCall(std::optional<std::string> refusal) {
+void Council::endCall(std::optional<Refusal> refusal) {
   deadline_.reset();
   refusal_ = std::move(refusal);
   nextReminder_ = kNever;
@@ -87,8 +87,8 @@ void Council::sever(int rank) {
   changed_ |= known_.severed.insert(rank).second;
 }
 
-void Council::onStoreFailure(uint64_t epoch, const std::string& why) {
-  if (convener_ && view_->epoch == epoch) convener_->onStoreFailure(why);
+void Council::onStoreFailure(uint64_t epoch, const Refusal& failure) {
+  if (convener_ && view_->epoch == epoch) convener_->onStoreFailure(failure);
 }
 
 Council::Actions Council::step(Time now) {
@@ -140,7 +140,7 @@ void Council::openAsMember(const Letter& letter, Time now) {
       if (!isCalling() || letter.checkIn.call != calls_) return;
       if (letter.kind == Kind::kUnchanged) return endCall(std::nullopt);
       // A convener that this member only answered may be worse off than the one it chose.
-      if (rank == contact_) endCall(letter.text);
+      if (rank == contact_) endCall(letter.refusal);
       return;
     case Kind::kPrepare:
     case Kind::kAccept: return send(letter.from, acceptor_.answer(letter));
@@ -205,7 +205,7 @@ void Council::enter(ViewPtr view) {
 // Keeps the contact, and the other conveners, up to date.
 void Council::pursue(Time now) {
   if (deadline_ && now >= later(*deadline_, kOvertime * patience_ + kSettlingTime)) {
-    endCall(concat("no decision came from rank ", contact_));
+    endCall(Refusal{concat("no decision came from rank ", contact_)});
   }
   const bool remind = (isCalling() || role_ == Role::kApplicant) && reviewContact(now);
   const bool changed = std::exchange(changed_, false);

@@ -59,7 +59,7 @@ class Council {
   void call(Time deadline);
   void withdraw();
   bool isCalling() const { return deadline_.has_value(); }
-  const std::optional<std::string>& refusal() const { return refusal_; }
+  const std::optional<Refusal>& refusal() const { return refusal_; }
 
   void receive(Letter letter) { inbox_.push_back(std::move(letter)); }
   void onReached(MemberId id);
@@ -72,7 +72,7 @@ class Council {
 
   // The store's answer to the proposal of `epoch`.
   void onStoreView(ViewPtr view) { learn(std::move(view), true); }
-  void onStoreFailure(uint64_t epoch, const std::string& why);
+  void onStoreFailure(uint64_t epoch, const Refusal& failure);
 
   // Call it after any of the above, and at nextStep().
   Actions step(Time now);
@@ -88,7 +88,7 @@ class Council {
   void openAsMember(const Letter& letter, Time now);
   void learn(ViewPtr view, bool announce);
   void enter(ViewPtr view);
-  void endCall(std::optional<std::string> refusal);
+  void endCall(std::optional<Refusal> refusal);
   void pursue(Time now);
   bool reviewContact(Time now);
   void chooseContact();
@@ -107,7 +107,7 @@ class Council {
   // The program's call.
   uint64_t calls_ = 0;
   std::optional<Time> deadline_;
-  std::optional<std::string> refusal_;
+  std::optional<Refusal> refusal_;
 
   // For the current view.
   int rank_ = -1;

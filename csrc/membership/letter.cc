@@ -8,7 +8,7 @@ namespace multiworld {
 
 std::string Letter::encode() const {
   Writer out;
-  from.write(out.put(kind, rank, generation, epoch, text));
+  from.write(out.put(kind, rank, generation, epoch, refusal.why, refusal.isFinal));
   out.put(ballot.round, ballot.proposer, accepted.round, accepted.proposer);
   out.put(checkIn.call, checkIn.calling, checkIn.chosen, checkIn.broken, checkIn.patience.count(),
           checkIn.accused, static_cast<uint32_t>(checkIn.applicants.size()));
@@ -21,8 +21,9 @@ std::string Letter::encode() const {
 Letter Letter::decode(std::string_view bytes) {
   Reader in(bytes);
   Letter letter;
-  in.into(letter.kind, letter.rank, letter.generation, letter.epoch, letter.text);
-  letter.text = printable(letter.text);
+  in.into(letter.kind, letter.rank, letter.generation, letter.epoch, letter.refusal.why,
+          letter.refusal.isFinal);
+  letter.refusal.why = printable(letter.refusal.why);
   letter.from = Card::read(in);
   in.into(letter.ballot.round, letter.ballot.proposer, letter.accepted.round,
           letter.accepted.proposer);

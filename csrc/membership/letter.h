@@ -32,6 +32,12 @@ struct CheckIn {
   std::vector<Card> applicants{};  // The newcomers who wait at it.
 };
 
+// Why a call of regroup() ended without a decision.
+struct Refusal {
+  std::string why{};
+  bool isFinal = false;  // The world has lost its name, so no later call can succeed.
+};
+
 struct Letter {
   enum class Kind : uint8_t {
     // To a convener:
@@ -42,7 +48,7 @@ struct Letter {
     kSummon,     // Check in, whether or not you are calling.
     kNoted,      // Your check-in has come.
     kUnchanged,  // checkIn.call is over: the view stays.
-    kRefused,    // checkIn.call is over: text says why.
+    kRefused,    // checkIn.call is over: refusal says why.
     kPrepare,    // ballot
     kAccept,     // ballot, view
     // Between any two:
@@ -57,7 +63,7 @@ struct Letter {
   Ballot ballot{};
   Ballot accepted{};
   ViewPtr view{};
-  std::string text{};
+  Refusal refusal{};
 
   // The envelope.
   Card from{};

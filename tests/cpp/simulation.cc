@@ -165,7 +165,7 @@ void Simulation::send(int from, int to, Letter letter) {
   ++sender.cost.letters;
   trace(from, " sends ", to, " kind ", static_cast<int>(letter.kind), " in epoch ", letter.epoch,
         letter.checkIn.calling ? ", calling" : "", letter.checkIn.chosen ? ", chosen " : " ",
-        letter.text);
+        letter.refusal.why);
   if (letter.rank >= 0) {
     require(views_.at(letter.epoch)->members.at(letter.rank).id == sender.card.id,
             "a member acts in an epoch that it does not belong to");
@@ -251,7 +251,7 @@ void Simulation::askStore(int index, ViewPtr proposal) {
     if (follows && (storeWorks_ || below(4) == 0)) record(stored_ = proposal);
     tell(index, upTo(latency_), [answer = storeWorks_ ? stored_ : nullptr, proposal](Node& node) {
       answer ? node.council.onStoreView(answer)
-             : node.council.onStoreFailure(proposal->epoch - 1, "it is down");
+             : node.council.onStoreFailure(proposal->epoch - 1, {"it is down"});
     });
   });
 }
