@@ -34,8 +34,11 @@ void Convener::onCheckIn(int rank, const CheckIn& checkIn, Time now) {
     output_.letters.emplace_back(rank, *guest.farewell);
     return;
   }
+  // A reminder after the deadline has no patience left, and must not move the deadline up to now.
+  if (!guest.isCalling() || guest.checkIn->call != checkIn.call) {
+    guest.deadline = later(now, checkIn.patience);
+  }
   guest.checkIn = checkIn;
-  guest.deadline = later(now, checkIn.patience);
   if (checkIn.calling && checkIn.chosen) output_.letters.emplace_back(rank, Letter{Kind::kNoted});
 }
 
