@@ -11,6 +11,7 @@ namespace multiworld::control {
 Session::Session(std::shared_ptr<Seat> seat, View view)
     : plane_(seat->plane()),
       world_(seat->world()),
+      heartbeatTimeout_(seat->heartbeatTimeout()),
       view_(std::move(view)),
       rank_(view_.rankOf(seat->card().id)),
       fate_(view_.size()),
@@ -48,7 +49,9 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
 
     if (fate_.ended()) deadline = std::min(deadline, deadlineIn(kFarewellPatience));
     if (std::ranges::includes(lost_, unlinked) || Clock::now() >= deadline) {
-      fail(Cause::kTimeout, *unlinked.begin(), concat("did not connect to rank ", rank_));
+      const int peer = *unlinked.begin();
+      fate_.hasLeft(peer) ? fail(Cause::kLeft, peer, "gave up joining")
+                          : fail(Cause::kTimeout, peer, concat("did not connect to rank ", rank_));
       throw JoinError(fate_.ending()->failure.detail);
     }
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
@@ -123,7 +126,7 @@ void Session::watchNeighbours() {
     try {
       presence_.watches[peer] = plane_.lookout.watch(
           card, seat_->key(),
-          {seat_->hello(Purpose::kWatch, card.id, view_.epoch), seat_->heartbeatTimeout(),
+          {seat_->hello(Purpose::kWatch, card.id, view_.epoch), heartbeatTimeout_,
            [this, peer](std::string_view bytes) { onNews(peer, bytes); },
            [this, peer](Loss loss, const std::string& why) { onLoss(peer, loss, why); }});
     } catch (const std::system_error& error) {
@@ -159,7 +162,7 @@ void Session::onLoss(int peer, Loss loss, const std::string& why) {
   wakeJoiner();
   if (Observer* observer = seat_->observer()) observer->onLoss(*this, peer, loss);
   if (loss == Loss::kSilent) {
-    fail(Cause::kSilent, peer, "has been silent for " + describe(seat_->heartbeatTimeout()));
+    fail(Cause::kSilent, peer, "has been silent for " + describe(heartbeatTimeout_));
   } else if (standIns_.contains(peer)) {
     // It was gone before we came to watch it, and its goodbye may have been lost with the members
     // between us. Had it died, any neighbour it still had would have revoked the epoch.
@@ -177,7 +180,7 @@ void Session::onLoss(int peer, Loss loss, const std::string& why) {
 void Session::suspect(int peer, const std::string& why) {
   if (!active() || fate_.hasLeft(peer) || presence_.suspicions.contains(peer)) return;
   // Longer than it takes to find a frozen member, who might be the one holding up the news.
-  const Time verdict = later(deadlineIn(seat_->heartbeatTimeout()), seat_->heartbeatTimeout());
+  const Time verdict = later(deadlineIn(heartbeatTimeout_), heartbeatTimeout_);
   presence_.suspicions[peer] = plane_.loop.at(verdict, [this, peer, why] {
     if (fate_.ended()) return;
     if (Observer* observer = seat_->observer()) observer->onSevered(*this, peer);

@@ -37,6 +37,7 @@ class Session {
   const View& view() const { return view_; }
   int rank() const { return rank_; }
   const Fate& fate() const { return fate_; }
+  Duration heartbeatTimeout() const { return heartbeatTimeout_; }
 
   void start(Handlers handlers);
 
@@ -96,6 +97,7 @@ class Session {
 
   Plane& plane_;
   const std::string world_;
+  const Duration heartbeatTimeout_;
   const View view_;
   const int rank_;
   Fate fate_;

@@ -6,6 +6,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstring>
@@ -17,9 +18,8 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-void enable(const Fd& socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof on);
+void enable(const Fd& socket, int level, int option, int value = 1) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
 Fd newSocket(const Address& address) {
@@ -143,6 +143,17 @@ Moved receiveSome(const Fd& socket, Bytes into, Fd* passed) {
 bool allDelivered(const Fd& socket) {
   int unacknowledged = 0;
   return ioctl(socket.get(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
+}
+
+void giveUpIfSilent(const Fd& socket, Duration patience) {
+  using std::chrono::milliseconds;
+  // Probes go out once a second, and the loss of one must not be enough.
+  const auto limit =
+      std::clamp<Duration>(patience, std::chrono::seconds(4), std::chrono::hours(24));
+  enable(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit / milliseconds(1)));
+  enable(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+  enable(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  enable(socket, SOL_SOCKET, SO_KEEPALIVE);
 }
 
 }  // namespace multiworld

@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "base/bytes.h"
+#include "base/clock.h"
 #include "io/address.h"
 #include "io/fd.h"
 
@@ -38,5 +39,9 @@ Moved receiveSome(const Fd& socket, Bytes into, Fd* passed = nullptr);
 
 // Whether the peer has acknowledged everything written to a TCP socket.
 bool allDelivered(const Fd& socket);
+
+// Has the kernel probe a TCP peer, and end the connection once that has not answered for about
+// `patience`. A peer that reads nothing for so long counts as silent too.
+void giveUpIfSilent(const Fd& socket, Duration patience);
 
 }  // namespace multiworld
