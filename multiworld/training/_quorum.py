@@ -49,6 +49,7 @@ class Quorum:
         self._world, self._shards = world, shards
         self.unsettled = True  # Whether a roll call is due. The same on all shards of a replica.
         self._admitting = False
+        self._may_have_halves = True  # Whether some shard's world has regrouped since a roll call.
         self._spoken_epoch = world.epoch
         self._called_epoch = -1
         self._rank = 0  # This and the next are as of `_called_epoch`.
@@ -144,38 +145,40 @@ class Quorum:
             self._futile = world.members, count + 1 if members == world.members else 1
             if self._futile[1] > _MOST_FUTILE_EPOCHS:
                 raise error
-        self._admitting = False
+        self._admitting, self._may_have_halves = False, True
         world.regroup()
 
     def _attend(self, waited: float) -> None:
         """Keeps this shard's world moving while it waits for the other shards.
 
-        A new replica answers nothing until all its shards are admitted, each by another world.
+        They may be waiting for a replica whose shard in this world is regrouping, or is yet to be
+        admitted: a new replica answers nothing until all its shards are in.
         """
-        if waited > _SHARD_PATIENCE:
-            self._admit_latecomers(waited)
-            if self._world.error:
-                self._regroup()
+        self._admit_latecomers(waited)
+        if waited > _SHARD_PATIENCE and self._world.error:
+            self._regroup()
 
     def _admit_latecomers(self, waited: float) -> None:
-        if waited > _SHARD_PATIENCE and self._world.waiting:
+        # Otherwise all are known to be whole, and a long wait is for one that is being healed.
+        if self._may_have_halves and waited > _SHARD_PATIENCE and self._world.waiting:
             self._world.abort("a shard of a new replica waits to be admitted")
 
     def _try_roll(self, own: Report) -> list[Report] | None:
         world, shards = self._world, self._shards
-        # Otherwise all are known to be whole, and a long wait is for one that is being healed.
-        wary = shards.count > 1 and world.epoch != self._called_epoch
-        attend = self._attend if wary else None
         identity = [world.rank, int(world.members[world.rank], 16) >> 1]
-        seat, replica = shards.most(identity if shards.index == 0 else [0, 0], attend)
+        self._may_have_halves = world.epoch != self._called_epoch
+        seat, replica, regrouped = shards.most(
+            [*(identity if shards.index == 0 else [0, 0]), self._may_have_halves], self._attend
+        )
+        self._may_have_halves |= bool(regrouped)
 
         self._spoken_epoch, epoch, own_rank = world.epoch, world.epoch, world.rank
         mine = _Answer(PROTOCOL, shards.index, shards.count, seat, replica, own)
-        answers = self._gather(mine, self._admit_latecomers if wary else None)
+        answers = self._gather(mine, self._admit_latecomers if shards.count > 1 else None)
         order = sorted(range(len(answers)), key=lambda rank: answers[rank][3:])
         digest = zlib.crc32(repr([answers[rank][3:] for rank in order]).encode())
         usable = bool(answers) and self._fit_together(mine, answers)
-        failed, most, least = shards.most([not usable, digest, -digest], attend)
+        failed, most, least = shards.most([not usable, digest, -digest], self._attend)
         if failed or most != -least:
             return None
         if world.epoch != epoch:  # To the others, this is a failure just after the roll call.

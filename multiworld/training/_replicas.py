@@ -57,6 +57,8 @@ class Replicas:
             raise TypeError(f"state must be a dict, not a {type(state).__name__}")
         if not isinstance(replica, mw.World | None) or replica is world:
             raise TypeError(f"replica must be another multiworld.World, not {replica!r}")
+        for each in (world, replica or world):
+            mw.world_of(each.group)  # Raises if it has been destroyed.
         self._world, self._replica = world, replica
         self._state = State({} if state is None else state)
         self._shards = Shards(world)

@@ -23,6 +23,14 @@ def solo():
 
 
 @forked
+def test_a_destroyed_world_is_refused():
+    (world := solo()).destroy()
+    for call in (lambda: Replicas(world), lambda: Replicas(solo(), replica=world)):
+        with pytest.raises(ValueError, match="'solo' has been destroyed"):
+            call()
+
+
+@forked
 def test_bad_arguments_leave_the_run_unharmed():
     world = solo()
     replicas, ddp = ddp_replicas(world)

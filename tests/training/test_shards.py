@@ -1,0 +1,69 @@
+"""The shards of a replica keep each other's worlds moving."""
+
+import time
+
+import pytest
+import torch
+
+import multiworld as mw
+from multiworld.training import Replicas
+
+from harness import Flags
+from training.runs import join
+
+
+def replicas_of(store, rank, count):
+    replica, shard = divmod(rank, 2)
+    inner = mw.create_world(f"replica{replica}", shard, 2, store)
+    world = join(store, count, f"shard{shard}")
+    return world, Replicas(world, {"weight": torch.zeros(1)}, replica=inner)
+
+
+def test_a_break_that_one_replica_meets_before_a_roll_call_and_another_in_it(cluster):
+    store, calling = cluster.start_store(), Flags(2)
+
+    def main(rank):
+        world, replicas = replicas_of(store, rank, 2)
+        for _ in replicas.steps(1):  # A roll call follows the last step.
+            assert replicas.commit()
+            if rank < 2:
+                calling.set(rank)
+            elif rank == 2:
+                calling.wait()
+                time.sleep(0.2)
+                world.abort()
+        return replicas.step
+
+    assert cluster.run_ranks(main, 4) == [1] * 4
+
+
+def test_a_shard_that_leaves_its_world_drops_only_its_own_replica(cluster):
+    store = cluster.start_store()
+
+    def train(world, replicas, leaves):
+        for step in replicas.steps(3):
+            if leaves and step == 1:
+                world.destroy()
+            replicas.commit()
+        return replicas.step, replicas.size
+
+    def main(rank):
+        if rank < 4:
+            return train(*replicas_of(store, rank, 3), leaves=False)
+        with pytest.raises((mw.BrokenWorldError, mw.RegroupError)):
+            train(*replicas_of(store, rank, 3), leaves=rank == 5)
+        return None
+
+    assert cluster.run_ranks(main, 6) == [(3, 2)] * 4 + [None] * 2
+
+
+def test_a_replica_that_leaves_its_world_in_a_step_is_told_so(cluster):
+    def main(world):
+        replicas = Replicas(world)
+        next(steps := replicas.steps())
+        world.destroy()
+        with pytest.raises(mw.BrokenWorldError, match="this member has left it"):
+            replicas.commit()
+        steps.close()
+
+    cluster.run_world(main, 1)
