@@ -1,0 +1,57 @@
+"""Strikes worlds, a pipeline and training with random faults, and prints counts."""
+
+import argparse
+import collections
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import conftest  # noqa: F401  (It prepares this process for forking.)
+
+from chaos import driver
+
+
+def show(counts):
+    rows = list(dict.fromkeys([*driver.FAULTS, *(row for each in counts.values() for row in each)]))
+    print(" " * 32, *(f"{name:>9}" for name in [*counts, "all"]))
+    for row in rows:
+        cells = [each[row] for each in counts.values()]
+        print(f"{row:32}", *(f"{cell:9,}" for cell in [*cells, sum(cells)]))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m chaos", description=__doc__)
+    parser.add_argument("--faults", type=int, default=1000, help="how many to cause")
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("--seconds", type=float, default=80, help="how long each seed runs")
+    parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds to run")
+    parser.add_argument("--only", nargs="+", choices=driver.WORKLOADS, default=driver.WORKLOADS)
+    options = parser.parse_args()
+
+    total = driver.Outcome(collections.defaultdict(collections.Counter), [])
+    for seed in range(options.seed, options.seed + options.seeds):
+        folder = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-"))
+        outcome = driver.run(
+            folder,
+            seed,
+            faults=options.faults - total.faults,
+            seconds=options.seconds,
+            workloads=options.only,
+        )
+        for name, counts in outcome.counts.items():
+            total.counts[name].update(counts)
+        print(f"Seed {seed}: {outcome.faults} faults, {len(outcome.findings)} findings", flush=True)
+        for kind, text in outcome.findings[:20]:
+            print(f"  {kind}: {text}")
+        if outcome.findings:
+            print(f"The history and the processes' output are in {folder}")
+            break
+        shutil.rmtree(folder)
+        if total.faults >= options.faults:
+            break
+    show(total.counts)
+    return bool(outcome.findings)
+
+
+sys.exit(main())

@@ -1,0 +1,115 @@
+"""A minute of chaos, and proof that each of its checks can fail."""
+
+import contextlib
+import os
+import time
+import types
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+from multiworld.serving import _pool
+from multiworld.training._attempt import Attempt
+
+from chaos import driver, false_alarms
+from chaos.actor import Actor
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_minute_of_chaos(cluster, tmp_path):
+    outcome = cluster.start(lambda: driver.run(tmp_path, seed=0, seconds=60)).result(200)
+    assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
+    for counts in outcome.counts.values():
+        assert all(counts[row] for row in ("kill", "results checked", "breaks seen"))
+
+
+def test_a_loaded_machine_raises_no_false_alarm(cluster):
+    alarms, operations = cluster.start(lambda: false_alarms.run(seconds=7, load=1)).result()
+    assert alarms == []
+    assert operations > 0
+
+
+def after_regroup(action):
+    def plant():
+        regroup = mw.World.regroup
+        mw.World.regroup = lambda world: (regroup(world), action(world))
+
+    return plant
+
+
+def swallow_failures():
+    operation = dist.all_to_all_single
+
+    def swallowing(output, data, group):
+        mw.world_of(group).abort()
+        with contextlib.suppress(mw.BrokenWorldError):
+            operation(output, data, group=group)
+
+    dist.all_to_all_single = swallowing
+
+
+def answer_with_the_question():
+    settle = _pool._settle
+    _pool._settle = lambda request, *_, **__: settle(request, request and request.payload)
+
+
+def forget_to_weigh():
+    Attempt.weigh = lambda attempt, gradients: None
+
+
+def disagree_on_the_members():
+    note_view = Actor.note_view
+
+    def distorted(actor, world):
+        if world.rank == 1 and world.epoch > 0:
+            facts = {"name": world.name, "epoch": world.epoch, "rank": 0}
+            world = types.SimpleNamespace(members=world.members[1:], **facts)
+        note_view(actor, world)
+
+    Actor.note_view = distorted
+
+
+def break_a_neighbour(world):
+    for other in mw.worlds():
+        if other.name == "d" != world.name:
+            other.abort()
+
+
+def forget_to_tidy(world):
+    store = mw.connect_store(world._group.store)
+    store.set(f"{world.name} {world.epoch}", "")
+
+
+HOARD = []
+
+PLANTS = {
+    "garbage as success": ("worlds", swallow_failures, "wrong result"),
+    "a wrong answer": ("pipeline", answer_with_the_question, "wrong result"),
+    "a wrong gradient": ("training", forget_to_weigh, "wrong result"),
+    "a hang": ("worlds", after_regroup(lambda _: time.sleep(100)), "hang"),
+    "a crash": ("worlds", after_regroup(lambda _: os._exit(11)), "crash"),
+    "a spreading failure": (
+        "worlds",
+        after_regroup(break_a_neighbour),
+        "healthy world broke",
+    ),
+    "two views": ("worlds", disagree_on_the_members, "two views"),
+    "leaked descriptors": ("worlds", after_regroup(lambda _: os.dup(2)), "leak"),
+    "leaked memory": ("worlds", after_regroup(lambda _: HOARD.append(torch.empty(2**21))), "leak"),
+    "leaked keys": ("worlds", after_regroup(forget_to_tidy), "leak"),
+}
+
+
+@pytest.mark.parametrize("name", PLANTS)
+def test_a_planted_bug_is_found(cluster, tmp_path, name):
+    workload, plant, kind = PLANTS[name]
+
+    def run():
+        plant()
+        patience = 3 if kind == "hang" else 30
+        return driver.run(tmp_path, seed=1, faults=6, workloads=[workload], patience=patience)
+
+    assert kind in dict(cluster.start(run).result().findings)

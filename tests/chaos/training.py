@@ -1,0 +1,103 @@
+"""Three replicas, of one process or of two. The state after any step is known in closed form."""
+
+import contextlib
+import time
+
+import torch
+import torch._dynamo  # DDP needs it, and each new replica would take a second to import it.
+from torch import nn
+
+import multiworld as mw
+from multiworld.training import Replicas
+
+from chaos.actor import OPTIONS, WrongResultError, rest
+
+_REPLICAS = 3
+_BATCH = torch.arange(11, dtype=torch.float64)  # It divides among no number of replicas.
+_TALLIES = 2**17  # They make a state of 1 MiB to heal.
+
+
+class _Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+
+    def forward(self, samples):
+        return samples.mean() * self.weight.sum()
+
+
+def _check(replicas, shard, thoroughly):
+    """The gradient of step s is 5 + s + shard, and each committed step adds one to a tally."""
+    done, state = replicas.step, replicas.state
+    expected = -(5 + shard) * done - done * (done - 1) / 2
+    if any(abs(each - expected) > 1e-6 for each in state["model"].weight.tolist()):
+        raise WrongResultError(f"{state['model'].weight} after {done} steps, not {expected}")
+    if thoroughly and not torch.equal(state["tallies"], (torch.arange(_TALLIES) < done).long()):
+        raise WrongResultError(f"the tallies after {done} steps")
+
+
+def _train(actor, world, shard, replica):
+    model, tallies = _Model(), torch.zeros(_TALLIES, dtype=torch.int64)
+    with actor.obeying:  # Torch cannot be given a group that is being destroyed.
+        if not {world, replica or world} <= set(mw.worlds()):
+            return
+        replicas = Replicas(world, {"model": model, "tallies": tallies}, replica=replica)
+        ddp = replicas.ddp(model)
+    epoch = due = None
+    for step in replicas.steps():
+        if actor.over:
+            return
+        if due not in (None, step):
+            raise WrongResultError(f"step {step} came where step {due} was due")
+        began, healed = time.monotonic(), due is None
+        if world.epoch != epoch:
+            epoch = world.epoch
+            actor.note_view(world)
+        _check(replicas, shard, thoroughly=healed)
+        actor.board.busy = True
+        model.weight.grad = None
+        ddp((_BATCH + step + shard)[replicas.share(len(_BATCH))]).backward()
+        due = step
+        if replicas.commit():
+            due += 1
+            model.weight.data -= model.weight.grad
+            tallies[step] += 1
+            _check(replicas, shard, thoroughly=False)
+            actor.succeeded(0, began, whole=replicas.size == _REPLICAS, large=healed and step > 0)
+            rest(0.02, actor)
+
+
+def _stay(actor, store):
+    while not actor.over:
+        world = actor.join("dp", store, _REPLICAS)
+        with actor.staying_in(world):
+            _train(actor, world, 0, None)
+
+
+def _stay_as_shard(actor, store, place, shard):
+    """The loss of either process ends a replica, and the other starts afresh with a new partner."""
+    while not actor.over:
+        with contextlib.suppress(mw.JoinError):
+            replica = mw.create_world(f"replica{place}", shard, 2, store, **OPTIONS)
+            with actor.observe(replica):
+                world = actor.join(f"shard{shard}", store, _REPLICAS)
+                with actor.staying_in(world):
+                    _train(actor, world, shard, replica)
+
+
+def _part(function, *arguments):
+    def play(actor):
+        actor.beside(function, actor, *arguments)
+        actor.wait()
+
+    return play, 1
+
+
+def parts(store):
+    return [_part(_stay, store) for _ in range(_REPLICAS)]
+
+
+def sharded_parts(store):
+    return [
+        _part(_stay_as_shard, store, place, shard) for place in range(_REPLICAS) for shard in (0, 1)
+    ]

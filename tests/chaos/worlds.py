@@ -1,0 +1,129 @@
+"""Five processes in four overlapping worlds, which run every kind of operation on known data."""
+
+import random
+import time
+
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+
+from chaos.actor import WrongResultError, rest
+
+# By name: the places of its processes, and its settings.
+_WORLDS = {
+    "a": ((0, 1, 2), {"arbiter": "store"}),
+    "b": ((0, 2, 3, 4), {"arbiter": "majority"}),
+    "c": ((1, 3, 4), {"arbiter": "store", "transport": "tcp"}),
+    "d": ((0, 1), {"arbiter": "majority"}),
+}
+
+_SMALL = 1, 7, 300, 9000
+_LARGE = 2**18, 2**18 + 13, 3 * 2**18  # Elements of four bytes, so from 1 MiB.
+_OFFSETS = 2**16
+_DATA = torch.randint(
+    1000, (4 * max(_LARGE) + _OFFSETS,), generator=torch.Generator().manual_seed(0)
+).float()
+
+
+def _all_reduce(world, mine, theirs, scratch):
+    dist.all_reduce(mine, group=world.group)
+    return mine, sum(theirs[1:], theirs[0])
+
+
+def _broadcast(world, mine, theirs, scratch):
+    dist.broadcast(mine, group=world.group, group_src=world.size - 1)
+    return mine, theirs[-1]
+
+
+def _all_gather(world, mine, theirs, scratch):
+    dist.all_gather_into_tensor(out := scratch(len(mine) * world.size), mine, world.group)
+    return out, torch.cat(theirs)
+
+
+def _reduce_scatter(world, mine, theirs, scratch):
+    blocks = [each.chunk(world.size)[world.rank] for each in theirs]
+    dist.reduce_scatter_tensor(out := scratch(len(blocks[0])), mine, group=world.group)
+    return out, sum(blocks[1:], blocks[0])
+
+
+def _all_to_all(world, mine, theirs, scratch):
+    dist.all_to_all_single(out := scratch(len(mine)), mine, group=world.group)
+    return out, torch.cat([each.chunk(world.size)[world.rank] for each in theirs])
+
+
+def _pass_on(world, mine, theirs, scratch):
+    if world.size == 1:
+        return mine, theirs[0]
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    sent = dist.isend(mine, group=world.group, group_dst=after)
+    try:
+        dist.recv(out := scratch(len(mine)), group=world.group, group_src=before)
+    finally:
+        sent.wait()
+    return out, theirs[before]
+
+
+_OPERATIONS = _all_reduce, _broadcast, _all_gather, _reduce_scatter, _all_to_all, _pass_on
+
+
+def _operate(actor, world, number, large):
+    """The data differs by member, epoch and round, so nothing stale can pass for it."""
+    members = world.members
+    chance = random.Random(hash((members, world.epoch, number)))
+    operation, count = chance.choice(_OPERATIONS), chance.choice(_LARGE if large else _SMALL)
+    if operation in (_reduce_scatter, _all_to_all):
+        count *= len(members)
+    theirs = [_DATA.narrow(0, chance.randrange(_OFFSETS), count) for _ in members]
+    mine = theirs[world.rank].clone()
+    try:
+        actor.board.busy |= large
+        got, expected = operation(world, mine, theirs, lambda n: torch.full((n,), -1.0))
+        if got is not mine:
+            mine.fill_(-2)  # A peer that read it after its operation had ended would get this.
+        if not torch.equal(got, expected):
+            raise WrongResultError(f"{operation.__name__} of {count} elements in {world!r}")
+    finally:
+        mine.fill_(-2)
+
+
+def _work(actor, lane, world, size):
+    epoch, number = world.epoch, 0
+    while not actor.over:
+        began = time.monotonic()
+        try:
+            news = torch.tensor([world.waiting, actor.board.wanted_busy])
+            dist.all_reduce(news, dist.ReduceOp.MAX, world.group)
+            waiting, large = news.tolist()
+            if not waiting:
+                _operate(actor, world, number := number + 1, bool(large))
+                actor.succeeded(lane, began, whole=world.size == size, large=large)
+                rest(0.03, actor)
+                continue
+        except mw.BrokenWorldError:
+            if actor.over:
+                return
+        world.regroup()
+        if world.epoch != epoch:
+            epoch, number = world.epoch, 0
+            actor.note_view(world)
+
+
+def _stay(actor, lane, name, store):
+    places, settings = _WORLDS[name]
+    while not actor.over:
+        world = actor.join(name, store, len(places), **settings)
+        with actor.staying_in(world):
+            _work(actor, lane, world, len(places))
+
+
+def parts(store):
+    def part(names):
+        def play(actor):
+            for lane, name in enumerate(names):
+                actor.beside(_stay, actor, lane, name, store)
+            actor.wait()
+
+        return play, len(names)
+
+    return [part([name for name in _WORLDS if place in _WORLDS[name][0]]) for place in range(5)]
