@@ -116,6 +116,8 @@ class Network:
         self._segments = segments
         self._delay = delay
         self._loss = ctypes.c_double.from_buffer(mmap.mmap(-1, 8))
+        self._largest = ctypes.c_uint64.from_buffer(mmap.mmap(-1, 8))
+        self._largest.value = _LARGEST_FRAME
         self._blocked = mmap.mmap(-1, segments * hosts * hosts)
         self._counts = (ctypes.c_uint64 * (segments + 1)).from_buffer(mmap.mmap(-1, 4096))
         self.hosts: list[Host] = []
@@ -163,6 +165,10 @@ class Network:
         """Drops that share of all frames, at random."""
         self._loss.value = share
 
+    def limit_frames(self, size: int) -> None:
+        """Drops all that are larger, as a path with a wrong MTU does."""
+        self._largest.value = size
+
     def bytes_carried(self, segment: int = 0) -> int:
         return int(self._counts[segment])
 
@@ -192,7 +198,7 @@ class Network:
                             or self._blocked[self._path(segment, sender, receiver)]
                         ):
                             continue
-                        if chance() < self._loss.value:
+                        if chance() < self._loss.value or len(frame) > self._largest.value:
                             self._counts[self._segments] += 1
                             continue
                         self._counts[segment] += len(frame)
