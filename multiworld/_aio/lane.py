@@ -13,7 +13,7 @@ from multiworld._world import World
 class Tag(enum.IntEnum):
     """Just above those that the core reserves."""
 
-    HEAD = -(2**31) + 16
+    HEAD = -(2**31) + 64
     TAIL = enum.auto()
     TENSOR = enum.auto()
     READY = enum.auto()
