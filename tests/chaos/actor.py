@@ -38,10 +38,12 @@ class Board(ctypes.Structure):
     """The memory that an actor shares with the driver. A lane is one of its streams of work."""
 
     _fields_ = (
-        ("whole_at", ctypes.c_double * _MOST_LANES),  # When a lane last began work that succeeded
-        ("checked", ctypes.c_int64 * _MOST_LANES),  # with nobody missing, and how much it checked.
+        # When each lane last began work that succeeded with nobody missing.
+        ("whole_at", ctypes.c_double * _MOST_LANES),
+        ("checked", ctypes.c_int64 * _MOST_LANES),
         ("large", ctypes.c_int64 * _MOST_LANES),
-        ("wanted_busy", ctypes.c_bool),  # A fault is coming, and should meet data on the move.
+        ("cut_short", ctypes.c_int64 * _MOST_LANES),
+        ("busy_until", ctypes.c_double),  # A fault is coming, and should meet data on the move.
         ("busy", ctypes.c_bool),
         ("over", ctypes.c_bool),
     )
@@ -71,6 +73,10 @@ class Actor:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._orders, f"{verb:7}".encode() + bytes([choice]))
 
+    def signal(self, number):
+        if self.process.exitcode is None:
+            os.kill(self.pid, number)
+
     def is_whole_since(self, moment):
         return all(at > moment for at in self.board.whole_at[: self.lanes])
 
@@ -85,6 +91,11 @@ class Actor:
     @property
     def over(self):
         return self.board.over
+
+    @property
+    def should_hurry(self):
+        """Otherwise the work is light, to leave the CPU to the faults."""
+        return time.monotonic() < self.board.busy_until
 
     def succeeded(self, lane, began, *, whole=True, large=False):
         self.board.checked[lane] += 1
@@ -248,9 +259,3 @@ def _heap():
     mallinfo.restype = Info
     fields = mallinfo().fields
     return fields[4] + fields[7]  # Mapped by themselves, and in the arenas.
-
-
-def rest(seconds, actor):
-    """Keeps the work light, except when a fault is about to come."""
-    if not actor.board.wanted_busy:
-        time.sleep(seconds)

@@ -69,6 +69,7 @@ class Judge:
             if (first := seen.setdefault((world_of(view), view[1]), view)) != view:
                 yield "two views", f"{first} and {view}"
         self.counts["epochs compared"] = len(seen)
+        self.counts["joins"] = len(self._pids)
 
     def _explains_break(self, event):
         """Whether what it blames on a member is what was done to that member."""

@@ -53,12 +53,12 @@ def _replica(store, stage):
 def _client(store):
     async def call(actor, client, lane):
         for number in itertools.count(os.getpid() * 1000 + lane, _CALLERS):
-            began, large = time.monotonic(), number % 17 == 0 or actor.board.wanted_busy
+            began, large = time.monotonic(), number % 17 == 0 or actor.should_hurry
             sent = torch.arange(number, number + (2**17 if large else number % 50))
             if not torch.equal(await client.call(sent), sent * 4 + 1):
                 raise WrongResultError(f"the answer to request {number}")
             actor.succeeded(lane, began, large=large)
-            await asyncio.sleep(0.04)
+            await asyncio.sleep(0 if actor.should_hurry else 0.04)
 
     async def main(actor):
         async with Client("p", store, timeout=10 * PATIENCE, **_SETTINGS) as client:

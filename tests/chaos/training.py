@@ -10,7 +10,7 @@ from torch import nn
 import multiworld as mw
 from multiworld.training import Replicas
 
-from chaos.actor import OPTIONS, WrongResultError, rest
+from chaos.actor import OPTIONS, WrongResultError
 
 _REPLICAS = 3
 _BATCH = torch.arange(11, dtype=torch.float64)  # It divides among no number of replicas.
@@ -64,7 +64,7 @@ def _train(actor, world, shard, replica):
             tallies[step] += 1
             _check(replicas, shard, thoroughly=False)
             actor.succeeded(0, began, whole=replicas.size == _REPLICAS, large=healed and step > 0)
-            rest(0.02, actor)
+            time.sleep(0 if actor.should_hurry else 0.02)
 
 
 def _stay(actor, store):

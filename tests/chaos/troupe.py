@@ -5,6 +5,7 @@ burst the troupe must become whole again, so a later fault cannot end a hang and
 """
 
 import collections
+import math
 import os
 import random
 import signal
@@ -77,12 +78,14 @@ class Troupe:
 
     def _start(self, place):
         actor = self._actors[place] = Actor(*self._parts[place], self._history, self._log)
+        self.counts["processes started"] += 1
         self._history.write("start", victim=actor.pid, troupe=self.name, place=place)
 
     def _remove(self, place):
         actor = self._actors.pop(place)
         self.counts["results checked"] += sum(actor.board.checked)
-        self.counts["of 1 MiB or more"] += sum(actor.board.large)
+        self.counts["  of 1 MiB or more"] += sum(actor.board.large)
+        self.counts["large operations cut short"] += sum(actor.board.cut_short)
         self._ending.discard(place)
         self._frozen.pop(place, None)
         self._orders_out.pop(actor.pid, None)
@@ -92,17 +95,16 @@ class Troupe:
         # Every choice is drawn whether or not it is used, so the timing cannot change later ones.
         chance = self._chance
         (fault,) = chance.choices(FAULTS, _WEIGHTS.values())
-        lowest = {"freeze": _STORE, "kill": _ELDER + 1, "exit": _ELDER + 1}.get(fault, _ELDER)
-        place = chance.randrange(lowest, len(self._parts) - 1)
-        aimed, choice = chance.random() < 0.2, chance.randrange(256)
+        place = chance.choice(self._places_for(fault))
+        aimed, choice = chance.random() < 0.3, chance.randrange(256)
         frozen_for = HEARTBEAT_TIMEOUT * chance.choice([0.05, 0.2, 0.5, 1.1, 1.6, 3])
         actor = self._actors[place]
         if place in self._ending or (place in self._frozen and fault != "kill"):
             return
         if aimed and place != _STORE:
-            actor.board.busy, actor.board.wanted_busy = False, True
-            yield from self._pause(0.05, lambda: actor.board.busy)
-            actor.board.wanted_busy = False
+            actor.board.busy, actor.board.busy_until = False, math.inf
+            yield from self._pause(0.1, lambda: actor.board.busy)
+            actor.board.busy_until = time.monotonic() + 0.01
             if self._actors[place] is not actor:
                 return
         if fault in ("abort", "destroy"):
@@ -112,21 +114,28 @@ class Troupe:
         self.counts[fault] += 1
         if fault == "freeze":
             self._frozen[place] = time.monotonic() + frozen_for
-            os.kill(actor.pid, signal.SIGSTOP)
+            actor.signal(signal.SIGSTOP)
         elif fault == "kill":
             self._ending.add(place)
-            os.kill(actor.pid, signal.SIGKILL)
+            actor.signal(signal.SIGKILL)
         else:
             self._ending.add(place)
             actor.board.over = True
             actor.order("exit")
+
+    def _places_for(self, fault):
+        spared = {_ELDER} if fault in ("kill", "exit") else set()
+        # Only the pipeline promises to go on with a store that has come back empty.
+        if fault != "freeze" and (fault, self.name) != ("kill", "pipeline"):
+            spared.add(_STORE)
+        return [place for place in self._parts if place not in spared]
 
     def _tend(self):
         """Wakes those whose time has come, and replaces those who have ended."""
         for place, when in list(self._frozen.items()):
             if when <= time.monotonic():
                 del self._frozen[place]
-                os.kill(self._actors[place].pid, signal.SIGCONT)
+                self._actors[place].signal(signal.SIGCONT)
                 self._history.write("wake", victim=self._actors[place].pid)
         for place, actor in list(self._actors.items()):
             if (status := actor.process.exitcode) is None:
@@ -148,7 +157,7 @@ class Troupe:
         if not condition():
             for actor in self._actors.values():
                 os.write(self._log, f"\nProcess {actor.pid} of {self.name}:\n".encode())
-                os.kill(actor.pid, signal.SIGUSR1)  # It prints its stacks.
+                actor.signal(signal.SIGUSR1)  # It prints its stacks.
                 time.sleep(0.05)
             self._fail("hang", complaint)
             yield
@@ -174,6 +183,7 @@ class Troupe:
         for place in places:
             self._actors[place].order("finish")
         yield from self._until(lambda: not self._ending, "a process did not finish")
+        yield from self._until(self._store_answers, "the store did not come back")
         store = mw.connect_store(self._address)
         if keys := set(store.list_keys()) - {C.STANDALONE_KEY} - leased_keys(store):
             self._fail("leak", f"keys are left in the store: {sorted(keys)}")

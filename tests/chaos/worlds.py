@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from chaos.actor import WrongResultError, rest
+from chaos.actor import WrongResultError
 
 # By name: the places of its processes, and its settings.
 _WORLDS = {
@@ -67,7 +67,7 @@ def _pass_on(world, mine, theirs, scratch):
 _OPERATIONS = _all_reduce, _broadcast, _all_gather, _reduce_scatter, _all_to_all, _pass_on
 
 
-def _operate(actor, world, number, large):
+def _operate(actor, lane, world, number, large):
     """The data differs by member, epoch and round, so nothing stale can pass for it."""
     members = world.members
     chance = random.Random(hash((members, world.epoch, number)))
@@ -83,6 +83,9 @@ def _operate(actor, world, number, large):
             mine.fill_(-2)  # A peer that read it after its operation had ended would get this.
         if not torch.equal(got, expected):
             raise WrongResultError(f"{operation.__name__} of {count} elements in {world!r}")
+    except mw.BrokenWorldError:
+        actor.board.cut_short[lane] += large
+        raise
     finally:
         mine.fill_(-2)
 
@@ -92,13 +95,13 @@ def _work(actor, lane, world, size):
     while not actor.over:
         began = time.monotonic()
         try:
-            news = torch.tensor([world.waiting, actor.board.wanted_busy])
+            news = torch.tensor([world.waiting, actor.should_hurry])
             dist.all_reduce(news, dist.ReduceOp.MAX, world.group)
             waiting, large = news.tolist()
             if not waiting:
-                _operate(actor, world, number := number + 1, bool(large))
+                _operate(actor, lane, world, number := number + 1, bool(large))
                 actor.succeeded(lane, began, whole=world.size == size, large=large)
-                rest(0.03, actor)
+                time.sleep(0 if large else 0.04)
                 continue
         except mw.BrokenWorldError:
             if actor.over:
