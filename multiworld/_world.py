@@ -137,7 +137,12 @@ class World:
                 raise error
 
     def stats(self) -> dict[str, Any]:
-        """Counts for this epoch, and the transport to each peer that has been talked to."""
+        """This member's part in the current epoch, also once that is broken. It asks no peer.
+
+        The keys are `name`, `rank`, `size` and `epoch`; the counts `operations`, `collectives`,
+        `bytes_sent` and `bytes_received`; `transports`, by the rank of each peer that has been
+        talked to; and `recent_operations`, which are lines for people to read, oldest first.
+        """
         epoch = self._core.epoch
         place = {"name": self.name, "rank": epoch.rank, "size": epoch.size, "epoch": epoch.number}
         return place | epoch.stats()

@@ -89,7 +89,8 @@ void bindEpoch(py::module_& module) {
                         py::arg("collectives") = stats.collectives,
                         py::arg("bytes_sent") = stats.traffic.bytesSent,
                         py::arg("bytes_received") = stats.traffic.bytesReceived,
-                        py::arg("transports") = stats.traffic.transports);
+                        py::arg("transports") = stats.traffic.transports,
+                        py::arg("recent_operations") = stats.recent);
       });
 }
 

@@ -1,6 +1,5 @@
 #include "python/interpreter.h"
 
-#include <cxxabi.h>
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
@@ -133,13 +132,8 @@ void checkSignals() {
 }
 
 void callUnattended(py::handle callback, py::handle argument) {
-  try {
-    PyObject* const result = PyObject_CallOneArg(callback.ptr(), argument.ptr());
-    result != nullptr ? Py_DECREF(result) : PyErr_WriteUnraisable(callback.ptr());
-  } catch (const abi::__forced_unwind&) {
-    // A dying interpreter ends threads that ask for the GIL. See checkSignals().
-    for (;;) pause();
-  }
+  PyObject* const result = PyObject_CallOneArg(callback.ptr(), argument.ptr());
+  result != nullptr ? Py_DECREF(result) : PyErr_WriteUnraisable(callback.ptr());
 }
 
 py::object toPython(const BrokenWorld& error) {

@@ -16,8 +16,7 @@ void connectInterpreter();
 // Throws if a signal handler does. Call it without the GIL.
 void checkSignals();
 
-// Calls user code, whose exceptions have nowhere to go and which may outlast the interpreter. Needs
-// the GIL.
+// Calls user code, whose exceptions have nowhere to go. Needs the GIL.
 void callUnattended(py::handle callback, py::handle argument);
 
 // A multiworld.BrokenWorldError. Needs the GIL.

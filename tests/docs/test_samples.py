@@ -1,9 +1,11 @@
 """Runs every Python sample of the manual as it stands, and checks what it says it does."""
 
 import contextlib
+import io
 import itertools
 import logging
 import os
+import re
 import signal
 import sys
 
@@ -115,18 +117,15 @@ def test_options_and_logs(cluster, capfd, samples):
 
 
 @runs("troubleshooting.md", "stats()")
-def test_the_last_operations(cluster, capfd, sample):
+def test_the_last_operations(cluster, sample):
     def main(world):
-        if world.rank == 1:
-            dist.recv(torch.ones(1), group=world.group, group_src=0)
-            die()
-        dist.send(torch.ones(1), group=world.group, group_dst=1)
-        sample.run(world=world, tensor=torch.ones(1))
-        return world.size
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            sample.run(world=world, tensor=torch.ones(1 + world.rank))
+        return output.getvalue().splitlines()
 
-    assert cluster.start_world(main, 2)[0].result() == 1
-    error, sent, failed = capfd.readouterr().out.splitlines()
-    assert ("rank 1 exited" in error, "send" in sent, "all_reduce" in failed) == (True,) * 3
+    for rank, (error, last) in enumerate(cluster.run_world(main, 2)):
+        assert "but rank 1 called" in error
+        assert re.fullmatch(rf"all_reduce\(float32\[{1 + rank}\].*: failed", last)
 
 
 @runs("membership.md", "join_world")

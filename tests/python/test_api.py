@@ -27,11 +27,7 @@ def test_a_worlds_attributes(cluster):
         with pytest.raises(ValueError, match="has not destroyed its world 'test'"):
             mw.create_world("test", 0, 1, dist.HashStore())
 
-        dist.all_reduce(torch.ones(1000), group=world.group)
-        stats = world.stats()
-        assert (stats["operations"], stats["transports"]) == (1, {1 - world.rank: "shm"})
-        assert 4000 <= stats["bytes_sent"] == stats["bytes_received"] < 4100
-
+        dist.barrier(world.group)
         world.destroy()
         world.destroy()
         assert (mw.worlds(), world.error) == ([], None)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld._cli import doctor
+from multiworld._cli import doctor, make_parser
 from multiworld._options import Settings
 from multiworld._store import parse_store
 from multiworld.manager import WorldManager
@@ -135,6 +135,24 @@ def test_the_other_arguments_that_are_words(cluster):
             asyncio.run(join("n", 0, 1, "mpi"))
 
     cluster.start(main).result()
+
+
+def test_flags(capsys):
+    flags = ["--dtype", " BFloat16", "--device", "CPU ", "--transport", " TCP", "--ranks", " 3"]
+    flags += ["--rivals", "Gloo, MPI", "--operations", " All_Reduce ", "--sizes", "4 , 1 kib"]
+    parsed = vars(make_parser().parse_args(["bench", *flags]))
+    values = ["bfloat16", "cpu", "tcp", 3, ["gloo", "mpi"], ["all_reduce"], [4, 1024]]
+    assert [parsed[flag[2:]] for flag in flags[::2]] == values
+
+    for words, valid in [
+        (["bench", "--transport", "rdma"], "tcp"),
+        (["bench", "--dtype", "int4"], "bfloat16"),
+        (["bench", "--seconds", "soon"], "number of seconds"),
+        (["heal"], "doctor"),
+    ]:
+        with pytest.raises(SystemExit):
+            make_parser().parse_args(words)
+        assert valid in capsys.readouterr().err.splitlines()[-1]
 
 
 def test_the_doctor_shows_the_settings_and_finds_a_misspelt_one(cluster):

@@ -114,5 +114,13 @@ def test_no_attribute_leaks_from_an_object(cluster):
     assert cluster.run_world(main, 2) == [[], []]
 
 
+def test_the_package_reads_no_other_variable():
+    sources = [*ROOT.glob("multiworld/**/*.py"), *ROOT.glob("csrc/*/*.cc")]
+    named = {
+        name for path in sources for name in re.findall(r'"(MULTIWORLD_\w+)"', path.read_text())
+    }
+    assert named <= set(VARIABLES)
+
+
 if __name__ == "__main__":
     PINNED.write_text(surface())
