@@ -94,8 +94,8 @@ class Judge:
             case "exited":  # One that leaves before it has seen an epoch says no goodbye in it.
                 never_came = (member, event.epoch) not in self._views
                 return self._has_ended(pid, event) or (never_came and self._is_gone(member, event))
-            case "silent" | "timeout":
-                return self._was_silent(pid, event)
+            case "silent" | "timeout":  # The kernel closes a dead process's sockets last.
+                return self._was_silent(pid, event) or self._has_ended(pid, event)
             case "left":  # A replica that drains is hung up on.
                 return self._is_gone(member, event) or self._has_ended(event.pid, event)
             case "aborted":  # The order may be carried out just after a regroup.
