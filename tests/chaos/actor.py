@@ -115,7 +115,7 @@ class Actor:
         self._ended.wait()
 
     def join(self, name, store, size, **options):
-        world = mw.join_world(name, store, initial_size=size, **OPTIONS, **options)
+        world = mw.join_world(name, store, initial_size=size, **OPTIONS | options)
         return self.observe(world, (store, size))
 
     def observe(self, world, joined=None):

@@ -91,9 +91,9 @@ class Judge:
     def _did(self, member, event):
         pid = self._pids[member]
         match event.cause:
-            case "exited":  # One that leaves before it has seen an epoch says no goodbye in it.
-                never_came = (member, event.epoch) not in self._views
-                return self._has_ended(pid, event) or (never_came and self._is_gone(member, event))
+            case "exited":  # The goodbye of one that leaves as an epoch begins reaches nobody.
+                is_early = "cannot be reached" in event.text
+                return self._has_ended(pid, event) or (is_early and self._is_gone(member, event))
             case "silent" | "timeout":  # The kernel closes a dead process's sockets last.
                 return self._was_silent(pid, event) or self._has_ended(pid, event)
             case "left":  # A replica that drains is hung up on.

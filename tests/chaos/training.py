@@ -11,6 +11,7 @@ import multiworld as mw
 from multiworld.training import Replicas
 
 from chaos.actor import OPTIONS, WrongResultError
+from harness import PATIENCE
 
 _REPLICAS = 3
 _BATCH = torch.arange(11, dtype=torch.float64)  # It divides among no number of replicas.
@@ -80,9 +81,17 @@ def _stay_as_shard(actor, store, place, shard):
         with contextlib.suppress(mw.JoinError):
             replica = mw.create_world(f"replica{place}", shard, 2, store, **OPTIONS)
             with actor.observe(replica):
-                world = actor.join(f"shard{shard}", store, _REPLICAS)
-                with actor.staying_in(world):
-                    _train(actor, world, shard, replica)
+                if world := _join_while_whole(actor, f"shard{shard}", store, replica):
+                    with actor.staying_in(world):
+                        _train(actor, world, shard, replica)
+
+
+def _join_while_whole(actor, name, store, replica):
+    """Half a replica is never admitted, and no launcher is here to end it."""
+    while replica in mw.worlds() and not (replica.error or replica.departed):
+        with contextlib.suppress(mw.JoinError):
+            return actor.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * PATIENCE)
+    return None
 
 
 def _part(function, *arguments):
