@@ -24,26 +24,29 @@ def make_parser() -> argparse.ArgumentParser:
 def main() -> int:
     words = sys.argv[1:]
     arguments = make_parser().parse_args([word.strip().lower() for word in words[:1]] + words[1:])
+    try:
+        return _run(arguments)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        print(f"multiworld {arguments.command}: {error}", file=sys.stderr)
+        return 1
 
-    # Each is imported only when it is chosen: the doctor must run even if the extension cannot.
+
+def _run(arguments: argparse.Namespace) -> int:
+    """Imports a command only now, since that may have to build the extension."""
     if arguments.command == "doctor":
         from multiworld._cli.doctor import main as doctor
 
         return doctor()
-    try:
-        if arguments.command == "bench":
-            from multiworld._bench.launch import main as bench
+    if arguments.command == "bench":
+        from multiworld._bench.launch import main as bench
 
-            return bench(arguments)
-        if arguments.command == "store":
-            from multiworld._cli.store import serve
+        return bench(arguments)
+    if arguments.command == "store":
+        from multiworld._cli.store import serve
 
-            serve(arguments.listen)
-        else:
-            from multiworld._cli.status import show
+        serve(arguments.listen)
+    else:
+        from multiworld._cli.status import show
 
-            show(arguments.store, arguments.json)
-    except (ValueError, OSError, RuntimeError) as error:
-        print(f"multiworld {arguments.command}: {error}", file=sys.stderr)
-        return 1
+        show(arguments.store, arguments.json)
     return 0

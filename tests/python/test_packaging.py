@@ -116,8 +116,9 @@ def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, ch
     environment.run("-m", "pip", "install", next(tmp_path.glob("multiworld-0.3.0-*.whl")))
 
     environment.variables["CXX"] = "no-such-compiler"
-    refused = environment.start("-c", "import multiworld; multiworld.worlds()").communicate()[1]
+    refused = environment.start("-m", "multiworld", "doctor").communicate()[1]
     assert "install a C++20 compiler" in refused
+    assert "Traceback" not in refused
 
     # Optimizing would take most of the test's time.
     environment.variables["CXX"] = """sh -c 'exec c++ "$@" -O0' c++"""

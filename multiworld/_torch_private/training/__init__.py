@@ -1,0 +1,20 @@
+"""What training needs of DDP, FSDP2, modules and process groups that has no public name."""
+
+from multiworld._torch_private.training.ddp import RenewableDDP
+from multiworld._torch_private.training.fsdp import FsdpUnit
+from multiworld._torch_private.training.group import PythonGroup, never_compiled
+from multiworld._torch_private.training.rollback import (
+    BufferSnapshot,
+    forget_unscaling,
+    unsaved_buffers,
+)
+
+__all__ = [
+    "BufferSnapshot",
+    "FsdpUnit",
+    "PythonGroup",
+    "RenewableDDP",
+    "forget_unscaling",
+    "never_compiled",
+    "unsaved_buffers",
+]

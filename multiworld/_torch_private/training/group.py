@@ -1,0 +1,60 @@
+"""A process group in Python that torch's C++ and compiler accept."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d as _native
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def never_compiled(function: _Function) -> _Function:
+    """As `torch.compiler.disable`, which would import the compiler at once."""
+    return cast(_Function, torch._disable_dynamo(function))
+
+
+class PythonGroup(dist.ProcessGroup):
+    """A group that torch's C++ can call, whose few collectives are blocking Python methods."""
+
+    _name = ""
+
+    def __init__(self) -> None:
+        super().__init__(self.rank(), self.size())  # type: ignore[call-arg]
+
+    def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
+        raise NotImplementedError
+
+    def broadcast_now(self, tensor: torch.Tensor, source: int) -> None:
+        raise NotImplementedError("this group has all_reduce only")
+
+    @never_compiled
+    def allreduce(self, tensors: list[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+        for tensor in tensors:
+            self.reduce_now(tensor, opts.reduceOp)
+        return _done(tensors)
+
+    @never_compiled
+    def broadcast(self, tensors: list[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
+        for tensor in tensors:
+            self.broadcast_now(tensor, opts.rootRank)
+        return _done(tensors)
+
+    def getBackendName(self) -> str:
+        return "multiworld"
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def register(self, name: Any) -> None:
+        """Lets functional collectives find it, for as long as it lives."""
+        self._name = name
+        _native._register_process_group(name, self)
+
+
+def _done(tensors: list[torch.Tensor]) -> dist.Work:
+    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+    future.set_result(tensors)
+    work: dist.Work = _native._create_work_from_future(future)  # type: ignore[attr-defined, unused-ignore]
+    return work
