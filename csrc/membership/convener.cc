@@ -35,7 +35,7 @@ void Convener::onCheckIn(int rank, const CheckIn& checkIn, Time now) {
     return;
   }
   // A reminder after the deadline has no patience left, and must not move the deadline up to now.
-  if (!guest.isCalling() || guest.checkIn->call != checkIn.call) {
+  if (!guest.checkIn || !guest.checkIn->calling || guest.checkIn->call != checkIn.call) {
     guest.deadline = later(now, checkIn.patience);
   }
   guest.checkIn = checkIn;

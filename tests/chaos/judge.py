@@ -34,7 +34,9 @@ class Judge:
             next(each for each in self._freezes[wake.victim] if each[1] == math.inf)[1] = wake.time
 
     def findings(self):
-        yield from self._rival_views()
+        if rivals := list(self._rival_views()):
+            yield from rivals
+            return  # Ranks mean nothing then.
         for kind, row, complaint, is_explained in [
             ("break", "breaks seen", "healthy world broke", self._explains_break),
             ("evicted", "evictions", "healthy member evicted", self._explains_eviction),
