@@ -4,11 +4,35 @@
 
 #include <array>
 #include <cerrno>
-#include <system_error>
 
+#include "base/bytes.h"
 #include "base/text.h"
 
 namespace multiworld {
+namespace {
+
+std::string ulimit(char flag, int resource, rlim_t unit = 1) {
+  rlimit limit{};
+  getrlimit(resource, &limit);
+  return concat("`ulimit -", flag, "` is ",
+                limit.rlim_cur == RLIM_INFINITY ? "unlimited" : concat(limit.rlim_cur / unit));
+}
+
+// The settings that a user would raise to be rid of `error`.
+std::string limitsBehind(int error) {
+  switch (error) {
+    case EMFILE: return ulimit('n', RLIMIT_NOFILE);
+    case ENFILE: return "see `sysctl fs.file-max`";
+    case EFBIG: return ulimit('f', RLIMIT_FSIZE, kKiB);
+    case ENOMEM: return ulimit('v', RLIMIT_AS, kKiB) + "; see also `sysctl vm.max_map_count`";
+    case EAGAIN:  // No thread, or no room for its stack.
+      return concat(ulimit('u', RLIMIT_NPROC), " and ", ulimit('v', RLIMIT_AS, kKiB),
+                    "; see also the cgroup's pids.max");
+    default: return "";
+  }
+}
+
+}  // namespace
 
 std::string_view nameOf(Cause cause) {
   constexpr std::array<std::string_view, static_cast<size_t>(Cause::kCount)> kNames = {
@@ -45,13 +69,14 @@ void throwMismatch(int rank, std::string call, int otherRank, std::string otherC
        concat("rank ", rank, " called ", call, " but rank ", otherRank, " called ", otherCall)});
 }
 
+std::system_error systemError(int error, std::string_view action) {
+  const std::string limits = limitsBehind(error);
+  return {error, std::generic_category(),
+          concat("cannot ", action, limits.empty() ? "" : concat(" (", limits, ")"))};
+}
+
 void throwErrno(std::string_view action) {
-  const int error = errno;
-  std::string what = concat("cannot ", action);
-  if (rlimit limit{}; error == EMFILE && getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    what += concat(" (`ulimit -n` is ", limit.rlim_cur, ")");
-  }
-  throw std::system_error(error, std::generic_category(), what);
+  throw systemError(errno, action);
 }
 
 void assertionFailed(const char* condition, const char* file, int line) {

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <system_error>
 #include <vector>
 
 namespace multiworld {
@@ -86,7 +87,10 @@ struct ProtocolError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// Throws std::system_error for errno. `action` completes "cannot ...".
+// `action` completes "cannot ...". If a resource has run out, the message names its limit.
+std::system_error systemError(int error, std::string_view action);
+
+// Throws the systemError for errno.
 [[noreturn]] void throwErrno(std::string_view action);
 
 // Throws std::logic_error: even a bug must not end the user's process.

@@ -21,7 +21,9 @@ size_t characterLength(std::string_view text) {
   }
   constexpr uint32_t kLowest[] = {0, 0, 0xa0, 0x800, 0x10000};  // Bars C1 controls and overlongs.
   const bool surrogate = point >= 0xd800 && point < 0xe000;
-  return point >= kLowest[length] && point <= 0x10ffff && !surrogate ? length : 0;
+  // These break a line, or reverse the text that follows.
+  const bool layout = (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x2069);
+  return point >= kLowest[length] && point <= 0x10ffff && !surrogate && !layout ? length : 0;
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <thread>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
 
@@ -30,10 +31,14 @@ class SignalsBlocked {
 
 void startThread(const char* name, std::function<void()> body) {
   const SignalsBlocked blocked;
-  std::thread([name, body = std::move(body)] {
-    pthread_setname_np(pthread_self(), name);
-    runLogged(body);
-  }).detach();
+  try {
+    std::thread([name, body = std::move(body)] {
+      pthread_setname_np(pthread_self(), name);
+      runLogged(body);
+    }).detach();
+  } catch (const std::system_error& error) {
+    throw systemError(error.code().value(), "start a thread");
+  }
 }
 
 void runLogged(const std::function<void()>& task) {

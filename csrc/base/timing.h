@@ -37,6 +37,9 @@ inline constexpr Duration kLinkPatience = 30s;
 // A connection that has not proved itself by then is a stranger's. A slow member dials again.
 inline constexpr Duration kStrangerPatience = 10s;
 
+// A dialer that a crowded listener has dismissed comes back after this long.
+inline constexpr Duration kRedialPause = 5ms;
+
 // A listener rests this long when accept fails, since it would fail again at once.
 inline constexpr Duration kAcceptPause = 100ms;
 
@@ -71,6 +74,11 @@ inline constexpr Duration kRosterPeriod = 20ms;
 // It also shows them this often that it is running, so that they can tell whom to blame for a join
 // that times out.
 inline constexpr Duration kFoundingBeat = 100ms;
+
+// A join logs who is missing after this long, and whenever its wait has doubled. Members often
+// start some seconds apart, so only later notes are warnings.
+inline constexpr Duration kFirstJoinNote = 2s;
+inline constexpr Duration kWorryingJoin = 30s;
 
 // How long leaving waits for the store to forget the world, and for pending work that has stopped
 // moving. Both are courtesies: leaving needs nobody's help.

@@ -4,6 +4,7 @@
 #include <system_error>
 
 #include "base/text.h"
+#include "base/timing.h"
 #include "io/socket.h"
 
 namespace multiworld::control {
@@ -26,7 +27,6 @@ std::string Dial::objection(const Result& result) {
 }
 
 void Dial::connect() {
-  --attemptsLeft_;
   transcript_.reset();
   connection_ = {};
 
@@ -37,7 +37,7 @@ void Dial::connect() {
     error = EACCES;
   }
   if (!socket) {
-    failing_ = loop_.after({}, [this, error] { onEnd(error); });
+    pause_ = loop_.after({}, [this, error] { onEnd(error); });
     return;
   }
   connection_ = Connection(loop_, std::move(socket),
@@ -47,8 +47,19 @@ void Dial::connect() {
   connection_.send(sentHello_);
 }
 
+void Dial::reconnect() {
+  try {
+    connect();
+  } catch (const std::system_error& error) {
+    finish({Verdict::kUnreachable, error.what()});
+  }
+}
+
 void Dial::onFrame(std::string_view frame) {
-  if (transcript_) {
+  if (frame == dismissal()) {
+    connection_ = {};
+    pause_ = loop_.after(kRedialPause, [this] { reconnect(); });
+  } else if (transcript_) {
     const Verdict verdict = transcript_->readVerdict(frame);
     finish({verdict,
             {},
@@ -57,22 +68,15 @@ void Dial::onFrame(std::string_view frame) {
   } else if (const uint16_t version = versionOf(frame); version != kProtocolVersion) {
     finish({Verdict::kIncompatible,
             concat("it speaks protocol ", version, " and this release ", kProtocolVersion)});
-  } else {
-    connection_.send(transcript_.emplace(key_, sentHello_, frame).proof(), pass_.get());
+  } else if (address_) {
+    connection_.send(transcript_.emplace(key_, *address_, sentHello_, frame).proof(), pass_.get());
   }
 }
 
 void Dial::onEnd(int error) {
-  // An acceptor hangs up on a handshake that takes too long, as ours does if we were paused. One
-  // that has exited refuses the next attempt at once.
+  // A hang-up may have overtaken a dismissal. An acceptor that has exited refuses the next attempt.
   const bool hungUp = error == 0 || error == ECONNRESET || error == EPIPE;
-  if (hungUp && attemptsLeft_ > 0) {
-    try {
-      return connect();
-    } catch (const std::system_error& failure) {
-      error = failure.code().value();
-    }
-  }
+  if (hungUp && --attemptsLeft_ > 0) return reconnect();
   finish({Verdict::kUnreachable,
           error == 0 ? "Connection closed" : std::generic_category().message(error),
           hungUp || error == ECONNREFUSED});

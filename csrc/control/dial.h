@@ -36,6 +36,7 @@ class Dial {
 
  private:
   void connect();
+  void reconnect();
   void onFrame(std::string_view frame);
   void onEnd(int error);
   void finish(Result result);
@@ -50,7 +51,7 @@ class Dial {
   std::string sentHello_;
   std::optional<Transcript> transcript_;
   Connection connection_;
-  Subscription failing_;
+  Subscription pause_;
 };
 
 }  // namespace multiworld::control

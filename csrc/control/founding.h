@@ -46,7 +46,7 @@ struct Claim {
 struct Founding {
   Claim claim;
   Charter charter{};  // Of the world that this member would found.
-  Roster roster{};
+  Roster roster{};    // As the founder last told it.
   std::optional<View> view{};
   std::optional<std::string> refusal{};
 

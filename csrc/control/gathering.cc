@@ -20,12 +20,13 @@ void Gathering::beat() {
   beating_ = seat_.plane().loop.after(kFoundingBeat, [this] { beat(); });
 }
 
-void Gathering::takeRoster() {
-  founding_.roster = {};
+Roster Gathering::roster() const {
+  Roster roster;
   for (int rank = 0; rank < founding_.claim.size; ++rank) {
     if (present_.contains(rank)) continue;
-    (seen_[rank] ? founding_.roster.cameAndWent : founding_.roster.neverCame).push_back(rank);
+    (seen_[rank] ? roster.cameAndWent : roster.neverCame).push_back(rank);
   }
+  return roster;
 }
 
 void Gathering::onArrival(Arrival arrival) {
@@ -89,9 +90,8 @@ void Gathering::onChange() {
     if (telling_) return;
     telling_ = seat_.plane().loop.after(kRosterPeriod, [this] {
       telling_ = {};
-      takeRoster();
-      const Roster& roster = founding_.roster;
-      sendToAll(encode(FoundingFrame::kRoster, roster.neverCame, roster.cameAndWent));
+      const auto [neverCame, cameAndWent] = roster();
+      sendToAll(encode(FoundingFrame::kRoster, neverCame, cameAndWent));
     });
     return;
   }

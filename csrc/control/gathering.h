@@ -12,12 +12,11 @@ namespace multiworld::control {
 // Rank 0's side of founding a world (founding.h). Guarded by the loop's lock.
 class Gathering {
  public:
-  // Keeps `founding` up to date, and calls `onSettled` when it has a view or a refusal.
+  // Calls `onSettled` when it has given `founding` a view or a refusal.
   Gathering(Seat& seat, Founding& founding, std::function<void()> onSettled);
   Gathering(Gathering&&) = delete;
 
-  // Brings the roster in `founding` up to date.
-  void takeRoster();
+  Roster roster() const;
 
  private:
   struct Applicant {

@@ -12,6 +12,13 @@ uint16_t readPreamble(Reader& in) {
   return in.get<uint16_t>();
 }
 
+// An IPv6 address also holds an interface's number, which differs from host to host.
+std::string placeOf(const Address& address) {
+  if (address.family() == AF_UNIX) return std::string(address.bytes());
+  const std::string ip = address.ip();
+  return encode(ip.substr(0, ip.find('%')), address.port());
+}
+
 }  // namespace
 
 Key keyFor(std::string_view secret) {
@@ -41,8 +48,13 @@ std::string newChallenge() {
   return encode(kMagic, kProtocolVersion, randomNonce());
 }
 
-Transcript::Transcript(const Key& key, std::string_view hello, std::string_view challenge)
-    : key_(key), opening_(encode(hello, challenge)) {}
+std::string dismissal() {
+  return encode(kMagic, kProtocolVersion);
+}
+
+Transcript::Transcript(const Key& key, const Address& acceptor, std::string_view hello,
+                       std::string_view challenge)
+    : key_(key), opening_(encode(placeOf(acceptor), hello, challenge)) {}
 
 Digest Transcript::sign(std::string_view role) const {
   return hmacSha256(key_, encode(role) + opening_);

@@ -9,13 +9,18 @@
 //                                                <-  Verdict, HMAC(key, verdict + both)
 //
 // The key is derived from the secret, and neither crosses the wire. The dialer proves itself first,
-// so a stranger who merely connects learns nothing to guess the secret against.
+// so a stranger who merely connects learns nothing to guess the secret against. Both proofs also
+// cover the acceptor's address. Otherwise anyone could write an address of their own into the
+// store, relay the handshake, and own the connection from then on.
+//
+// In place of either of its frames, an acceptor with too many strangers may send a Dismissal.
 
 #include <cstdint>
 #include <string>
 #include <string_view>
 
 #include "base/crypto.h"
+#include "io/address.h"
 #include "membership/view.h"
 
 namespace multiworld::control {
@@ -61,11 +66,13 @@ uint16_t versionOf(std::string_view frame);
 std::string encodeHello(const Hello& hello);
 Hello decodeHello(std::string_view frame);
 std::string newChallenge();
+std::string dismissal();
 
 // The rest of a handshake, which both sides compute from its first two frames.
 class Transcript {
  public:
-  Transcript(const Key& key, std::string_view hello, std::string_view challenge);
+  Transcript(const Key& key, const Address& acceptor, std::string_view hello,
+             std::string_view challenge);
 
   std::string proof() const;
   bool verify(std::string_view proof) const;

@@ -41,9 +41,7 @@ void Linker::open(int peer, Lane lane) {
   if (slot.departed) return settle({peer, lane});
 
   slot.stage = Stage::kDialing;
-  // The heartbeats find a frozen peer sooner. This is for a path that drops only new connections.
-  slot.deadline = seat_.plane().loop.at(later(deadlineIn(kLinkPatience), seat_.heartbeatTimeout()),
-                                        [this, id] { giveUp(id, "No answer"); });
+  slot.deadline = seat_.plane().loop.after(seat_.heartbeatTimeout(), [this, id] { onSlow(id); });
   const Card& own = seat_.card();
   const Card& other = view_.members[peer];
   dial(id, own.sharesMemory && other.sharesMemory && own.host == other.host);
@@ -126,6 +124,15 @@ void Linker::onArrival(Arrival arrival) {
   }
   end.socket = std::move(arrival).accept().release();
   settle(std::move(end));
+}
+
+// The heartbeats find a frozen peer. This is for a process that cannot accept the peer's dial, and
+// then for a path that drops only new connections.
+void Linker::onSlow(Id id) {
+  Plane& plane = seat_.plane();
+  const std::string shortage = plane.porter.shortage();
+  if (!shortage.empty()) return handlers_.onError(shortage);
+  slots_.at(id).deadline = plane.loop.after(kLinkPatience, [this, id] { giveUp(id, "No answer"); });
 }
 
 void Linker::giveUp(Id id, const std::string& why) {

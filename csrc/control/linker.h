@@ -62,6 +62,7 @@ class Linker {
   void dial(Id id, bool shared);
   void onDialed(Id id, Dial::Result result);
   void onArrival(Arrival arrival);
+  void onSlow(Id id);
   void giveUp(Id id, const std::string& why);
   void settle(LinkEnd end);
 

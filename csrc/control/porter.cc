@@ -1,18 +1,20 @@
 #include "control/porter.h"
 
+#include <algorithm>
 #include <cerrno>
-#include <system_error>
 
 #include "base/log.h"
 #include "base/timing.h"
+#include "io/machine.h"
 #include "io/socket.h"
 
 namespace multiworld::control {
 namespace {
 
-// Past this many unfinished handshakes the oldest is dropped, so that silent connections cannot use
-// up the descriptors of the process.
-constexpr size_t kMaxStrangers = 256;
+// Unfinished handshakes are limited, so that they cannot use up the descriptors of the process.
+size_t mostStrangers() {
+  return std::clamp<size_t>(descriptorLimit() / 8, 4, 256);
+}
 
 }  // namespace
 
@@ -34,7 +36,7 @@ void Arrival::refuse(Verdict verdict) && {
 }
 
 Porter::Door::Door(Porter& porter, const Address& address)
-    : porter_(porter), local_(address.family() == AF_UNIX), socket_(listenOn(address)) {
+    : porter_(porter), socket_(listenOn(address)), address_(Address::of(socket_.get())) {
   listen();
 }
 
@@ -44,16 +46,16 @@ void Porter::Door::listen() {
 
 void Porter::Door::accept() {
   if (Fd socket = acceptFrom(socket_)) {
-    if (!local_ || peerIsSameUser(socket)) porter_.greet(std::move(socket));
+    if (address_.family() == AF_UNIX && !peerIsSameUser(socket)) return;
+    porter_.greet(std::move(socket), address_);
   } else if (const int error = errno; error != EAGAIN && error != ECONNABORTED) {
-    logLine(LogLevel::kInfo,
-            "cannot accept a connection: " + std::generic_category().message(error));
+    porter_.onShortage(error);
     waiting_ = porter_.loop_.after(kAcceptPause, [this] { listen(); });
   }
 }
 
 std::shared_ptr<Porter::Door> Porter::door(const Address& address) {
-  auto& known = doors_[{reinterpret_cast<const char*>(address.raw()), address.length()}];
+  auto& known = doors_[std::string(address.bytes())];
   std::shared_ptr<Door> door = known.lock();
   if (!door) known = door = std::make_shared<Door>(*this, address);
   return door;
@@ -64,15 +66,40 @@ Subscription Porter::enrol(MemberId id, Resident resident) {
   return Subscription([this, id] { residents_.erase(id); });
 }
 
-void Porter::greet(Fd socket) {
-  if (strangers_.size() >= kMaxStrangers) strangers_.erase(strangers_.begin());
+std::string Porter::shortage() const {
+  if (Clock::now() >= shortageEnds_) return "";
+  return systemError(shortageError_, "accept a connection").what();
+}
+
+void Porter::onShortage(int error) {
+  const bool isNew = shortage().empty();
+  shortageError_ = error;
+  shortageEnds_ = deadlineIn(10 * kAcceptPause);
+  if (isNew) logLine(LogLevel::kWarning, shortage());
+}
+
+// A member says hello at once, so the silent go first.
+void Porter::makeRoom() {
+  const auto silent = std::ranges::find_if(
+      strangers_, [](const auto& entry) { return entry.second.hello.empty(); });
+  dismiss((silent != strangers_.end() ? silent : strangers_.begin())->first);
+}
+
+// It may be a member after all, who must not take this for a death.
+void Porter::dismiss(uint64_t id) {
+  strangers_.extract(id).mapped().connection.send(dismissal());
+}
+
+void Porter::greet(Fd socket, const Address& door) {
+  if (strangers_.size() >= mostStrangers()) makeRoom();
   const uint64_t id = nextStranger_++;
   Connection connection(loop_, std::move(socket),
                         {[this, id](std::string_view frame) { onFrame(id, frame); },
                          [this, id](int) { strangers_.erase(id); }, kHandshakeFrameLimit});
   Stranger& stranger = strangers_[id];
   stranger.connection = std::move(connection);
-  stranger.deadline = loop_.after(kStrangerPatience, [this, id] { strangers_.erase(id); });
+  stranger.door = door;
+  stranger.deadline = loop_.after(kStrangerPatience, [this, id] { dismiss(id); });
 }
 
 void Porter::onFrame(uint64_t id, std::string_view frame) {
@@ -92,7 +119,7 @@ void Porter::judge(Stranger stranger, std::string_view proof) {
   if (found == residents_.end() || found->second.world != hello.world) {
     return stranger.connection.send(Transcript::refusal(Verdict::kUnknown));
   }
-  Transcript transcript(found->second.key, stranger.hello, stranger.challenge);
+  Transcript transcript(found->second.key, stranger.door, stranger.hello, stranger.challenge);
   if (!transcript.verify(proof)) {
     return stranger.connection.send(Transcript::refusal(Verdict::kWrongSecret));
   }

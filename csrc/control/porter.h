@@ -3,7 +3,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <unordered_map>
 
@@ -39,15 +38,15 @@ class Porter {
   class Door {
    public:
     Door(Porter& porter, const Address& address);
-    uint16_t port() const { return Address::of(socket_.get()).port(); }
+    uint16_t port() const { return address_.port(); }
 
    private:
     void listen();
     void accept();
 
     Porter& porter_;
-    const bool local_;
     const Fd socket_;
+    const Address address_;
     Subscription waiting_;  // For a connection, or for the end of a pause.
   };
 
@@ -64,15 +63,22 @@ class Porter {
 
   Subscription enrol(MemberId id, Resident resident);
 
+  // Why connections cannot be accepted just now, as a clause; empty if they can.
+  std::string shortage() const;
+
  private:
   struct Stranger {
     Connection connection;
+    Address door;
     Subscription deadline;
     std::string hello;
     std::string challenge;
   };
 
-  void greet(Fd socket);
+  void greet(Fd socket, const Address& door);
+  void onShortage(int error);
+  void makeRoom();
+  void dismiss(uint64_t id);
   void onFrame(uint64_t id, std::string_view frame);
   void judge(Stranger stranger, std::string_view proof);
 
@@ -81,6 +87,8 @@ class Porter {
   std::unordered_map<MemberId, Resident> residents_;
   std::map<uint64_t, Stranger> strangers_;  // Oldest first.
   uint64_t nextStranger_ = 0;
+  int shortageError_ = 0;
+  Time shortageEnds_;
 };
 
 }  // namespace multiworld::control

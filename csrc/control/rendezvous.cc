@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <system_error>
 
+#include "base/log.h"
 #include "base/timing.h"
 
 namespace multiworld::control {
@@ -28,7 +29,8 @@ View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interru
   Clerk& clerk = clerk_.emplace(seat_, std::move(store),
                                 [this](const Clerk::Report& report) { onReport(report); });
 
-  for (;;) {
+  const Time start = Clock::now();
+  for (Duration nextNote = kFirstJoinNote;;) {
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
                         [this] { return founding_.settled(); });
     if (founding_.view) {
@@ -39,7 +41,15 @@ View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interru
       return *founding_.view;
     }
     if (founding_.refusal) throw JoinError(*founding_.refusal);
-    if (Clock::now() >= deadline) throw JoinError(founding_.refusal.emplace(whyNot()));
+    if (Clock::now() >= deadline) {
+      throw JoinError(founding_.refusal.emplace("the join timed out" + hindrances("never came")));
+    }
+    if (Clock::now() >= start + nextNote) {
+      logLine(nextNote < kWorryingJoin ? LogLevel::kInfo : LogLevel::kWarning,
+              concat("world ", quote(seat_.world()), " is still joining after ", describe(nextNote),
+                     hindrances("did not come yet")));
+      nextNote *= 2;
+    }
     lock.unlock();
     if (interrupt) interrupt();
     lock.lock();
@@ -118,26 +128,27 @@ void Rendezvous::onApplicationChange() {
     takeOver();
 }
 
-std::string Rendezvous::whyNot() {
+Roster Rendezvous::missing() {
   const Claim& claim = founding_.claim;
-  Roster& roster = founding_.roster;
-  if (gathering_ && (isFounder_ || !claim.isOpen())) {
-    gathering_->takeRoster();
-  } else if (application_ && application_->isAttended()) {
-    // The founder's last roster stands.
-  } else if (claim.isOpen()) {
-    roster = {};
-  } else {
-    std::vector<int>& list = metFounder_ ? roster.cameAndWent : roster.neverCame;
-    list.insert(list.begin(), 0);
+  if (gathering_ && (isFounder_ || !claim.isOpen())) return gathering_->roster();
+  if (application_ && application_->isAttended()) return founding_.roster;
+  if (claim.isOpen()) return {};
+  Roster roster = founding_.roster;
+  std::vector<int>& list = metFounder_ ? roster.cameAndWent : roster.neverCame;
+  list.insert(list.begin(), 0);
+  return roster;
+}
+
+// Clauses that each start with "; ". `absent` is said of those who have not come.
+std::string Rendezvous::hindrances(std::string_view absent) {
+  const auto [neverCame, cameAndWent] = missing();
+  std::string text;
+  if (!neverCame.empty()) text += concat("; ", describeRanks(neverCame), " ", absent);
+  if (!cameAndWent.empty()) text += concat("; ", describeRanks(cameAndWent), " came and went");
+  for (const std::string& clause : {obstacle_, seat_.plane().porter.shortage()}) {
+    if (!clause.empty()) text += "; " + clause;
   }
-  std::string why = "the join timed out";
-  if (!roster.neverCame.empty())
-    why += concat("; ", describeRanks(roster.neverCame), " never came");
-  if (!roster.cameAndWent.empty()) {
-    why += concat("; ", describeRanks(roster.cameAndWent), " came and went");
-  }
-  return obstacle_.empty() ? why : concat(why, "; ", obstacle_);
+  return text;
 }
 
 }  // namespace multiworld::control

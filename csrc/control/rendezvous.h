@@ -18,8 +18,7 @@ namespace multiworld::control {
 //
 //   none, or of dead members   whoever may found the world puts its own record there
 //   forming                    apply to the founder that it names
-//   formed, and alive          with an open claim, apply to the members; otherwise wait for the
-//   name
+//   formed, and alive          with an open claim, apply to the members; or else wait for the name
 //
 // Keep it until the epoch has started: large views are still on their way when meet() returns. The
 // methods and the destructor take the loop's lock.
@@ -40,7 +39,8 @@ class Rendezvous {
   void applyTo(ViewPtr view);
   void takeOver();
   void onApplicationChange();
-  std::string whyNot();
+  Roster missing();
+  std::string hindrances(std::string_view absent);
 
   Seat& seat_;
   Assembly& assembly_;

@@ -4,6 +4,7 @@
 #include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <strings.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -23,6 +24,7 @@ namespace multiworld {
 namespace {
 
 std::vector<Address> lookUp(const std::string& host, uint16_t port, int flags) {
+  if (host.find('\0') != std::string::npos) return {};
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   hints.ai_flags = flags | AI_NUMERICSERV;
@@ -127,6 +129,7 @@ std::string ipOfInterface(const std::string& name) {
   if (const auto found = known.find(name); found != known.end()) return found->second;
   std::string valid;
   for (const auto& [other, ip] : known) {
+    if (strcasecmp(other.c_str(), name.c_str()) == 0) return ip;
     valid += concat(valid.empty() ? "" : ", ", other, " (", ip, ")");
   }
   throw std::invalid_argument(

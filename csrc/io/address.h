@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace multiworld {
@@ -29,6 +30,7 @@ class Address {
 
   const sockaddr* raw() const { return reinterpret_cast<const sockaddr*>(&storage_); }
   socklen_t length() const { return length_; }
+  std::string_view bytes() const { return {reinterpret_cast<const char*>(&storage_), length_}; }
   int family() const { return storage_.ss_family; }
 
   std::string ip() const;
@@ -43,7 +45,8 @@ class Address {
 // "10.0.0.1:29500" or "[::1]:29500".
 std::string joinHostPort(const std::string& host, uint16_t port);
 
-// The IP address of a network interface. Throws std::invalid_argument, listing the valid names.
+// The IP address of a network interface, whose name may be in any case. Throws
+// std::invalid_argument, listing the valid names.
 std::string ipOfInterface(const std::string& name);
 
 // The local IP address of the route to `host`, if there is one. No packet is sent to `host`.

@@ -1,5 +1,6 @@
 #include "io/connection.h"
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 
@@ -11,6 +12,7 @@ namespace multiworld {
 namespace {
 
 constexpr size_t kPrefixSize = sizeof(uint32_t);
+constexpr size_t kFirstRoom = 4 * kKiB;
 
 // One busy peer must not keep the loop from the others.
 constexpr int kReadsPerTurn = 64;
@@ -50,17 +52,18 @@ struct Connection::State : std::enable_shared_from_this<State> {
       filled += *got;
       if (filled < inbound.size()) continue;
       try {
-        inbound.size() == kPrefixSize ? expectBody() : deliver();
+        const size_t size = Reader(inbound).get<uint32_t>();
+        filled == kPrefixSize + size&& size > 0 ? deliver() : makeRoom(size);
       } catch (const ProtocolError&) {
         return end(EPROTO);
       }
     }
   }
 
-  void expectBody() {
-    const size_t size = Reader(inbound).get<uint32_t>();
+  // Room grows with what has arrived, so that a length alone cannot claim memory.
+  void makeRoom(size_t size) {
     if (size == 0 || size > handlers->frameLimit) throw ProtocolError("a frame has a bad length");
-    inbound.resize(kPrefixSize + size);
+    inbound.resize(std::min(kPrefixSize + size, std::max(kFirstRoom, 2 * filled)));
   }
 
   void deliver() {
@@ -83,7 +86,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
   bool watchingWrites = false;
   int writeError = 0;
   std::string outbound;
-  std::string inbound = std::string(kPrefixSize, '\0');  // Sized for what is known of the frame.
+  std::string inbound = std::string(kPrefixSize, '\0');  // Never reaches past this frame.
   size_t filled = 0;
 };
 

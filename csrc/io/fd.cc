@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/eventfd.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -86,6 +87,11 @@ int Fd::release() {
   const std::lock_guard lock(registry().mutex);
   registry().owned[fd_] = false;
   return std::exchange(fd_, -1);
+}
+
+void requireDescriptors(size_t count, std::string_view action) {
+  std::vector<Fd> probes(count);
+  for (Fd& probe : probes) probe = Fd::open(action, [] { return eventfd(0, EFD_CLOEXEC); });
 }
 
 uint32_t forkGeneration() {

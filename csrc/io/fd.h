@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <functional>
 #include <string_view>
@@ -36,6 +37,10 @@ class Fd {
  private:
   int fd_ = -1;
 };
+
+// Throws std::system_error unless `count` more descriptors can be opened just now. It goes before a
+// library that would hang or abort without them. `action` completes "cannot ...".
+void requireDescriptors(size_t count, std::string_view action);
 
 // Grows by one in a forked child. An object made under another value is the parent's: its threads
 // do not exist here and its locks may be held for ever, so it must be neither used nor destroyed.

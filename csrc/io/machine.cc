@@ -1,6 +1,7 @@
 #include "io/machine.h"
 
 #include <sched.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -20,6 +21,12 @@ uint64_t hostId() {
   uint64_t id = 0;
   std::memcpy(&id, sha256(name).data(), sizeof id);
   return id;
+}
+
+size_t descriptorLimit() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  return limit.rlim_cur;
 }
 
 bool overcommitsNever() {

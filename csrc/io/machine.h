@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace multiworld {
@@ -9,6 +10,9 @@ uint64_t hostId();
 
 // The cores that this process may run on.
 int usableCores();
+
+// How many descriptors this process may have open.
+size_t descriptorLimit();
 
 // Also true if that cannot be told.
 bool overcommitsNever();

@@ -28,6 +28,7 @@ TEST(Text, EscapesAllButPrintableUtf8) {
   EXPECT_EQ(printable("wörld 世界"), "wörld 世界");
   EXPECT_EQ(printable("a\n\x1b[0m\xff\xc2\x9b\xed\xa0\x80\xc3"),
             R"(a\x0a\x1b[0m\xff\xc2\x9b\xed\xa0\x80\xc3)");
+  EXPECT_EQ(printable("a\xe2\x80\xa8"), R"(a\xe2\x80\xa8)");
   EXPECT_EQ(printable("abcdef", 3), "abc...");
 }
 

@@ -48,10 +48,14 @@ TEST(Handshake, RefusesALinkOfAnEpochThatIsOver) {
             Verdict::kUnknown);
 }
 
-TEST(Handshake, NeitherProofCanBeReplayedOrForged) {
+TEST(Handshake, NeitherProofCanBeReplayedRelayedOrForged) {
   const std::string hello = encodeHello({});
-  const Transcript first(keyFor("s"), hello, newChallenge());
-  const Transcript second(keyFor("s"), hello, newChallenge());
+  const std::string challenge = newChallenge();
+  const Address door = *Address::parse("127.0.0.1", 1);
+  const Transcript first(keyFor("s"), door, hello, challenge);
+  const Transcript second(keyFor("s"), door, hello, newChallenge());
+  const Transcript relayed(keyFor("s"), *Address::parse("127.0.0.1", 2), hello, challenge);
+  EXPECT_FALSE(first.verify(relayed.proof()));
   EXPECT_TRUE(first.verify(first.proof()));
   EXPECT_FALSE(second.verify(first.proof()));
   EXPECT_EQ(second.readVerdict(first.signVerdict(Verdict::kAccepted)), Verdict::kWrongSecret);
