@@ -8,6 +8,7 @@ before any is allocated.
 
 import math
 import numbers
+import re
 import struct
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -33,6 +34,11 @@ _DTYPE_NAMES = {
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_STAND_INS = {
+    dtype: torch.uint8 if dtype.itemsize == 1 else torch.int16
+    for name, dtype in _DTYPES.items()
+    if re.fullmatch(rb"u?int[1-7]|bits.*|float4.*", name)
+}
 
 
 class Outline(NamedTuple):
@@ -62,7 +68,7 @@ def describe(payload: object, max_bytes: int) -> tuple[bytes, list[torch.Tensor]
     size = sum(map(len, parts))
     require("bytes outside tensors", size, MAX_DESCRIPTION)
     require("bytes", size + sum(tensor.nbytes for tensor in tensors), max_bytes)
-    return b"".join(parts), tensors
+    return b"".join(parts), list(map(_sendable, tensors))
 
 
 def rebuild(
@@ -80,6 +86,19 @@ def rebuild(
         raise ValueError(f"the payload's description is corrupt: {error!r}") from None
 
 
+def _require_possible(shape: tuple[int, ...]) -> None:
+    """An empty tensor passes the limit on bytes, but its strides must still fit in 64 bits."""
+    if 0 in shape and math.prod(filter(None, shape)) >= 2**63:
+        raise ValueError(f"the payload has a tensor of an impossible shape: {tuple(shape)}")
+
+
+def _sendable(tensor: torch.Tensor) -> torch.Tensor:
+    """Packs a strided tensor of a dtype that torch cannot copy, by way of one that it can."""
+    if tensor.dtype not in _STAND_INS or tensor.is_contiguous():
+        return tensor
+    return tensor.view(_STAND_INS[tensor.dtype]).contiguous().view(tensor.dtype)
+
+
 def _outline_of(tensor: torch.Tensor) -> bytes:
     name = _DTYPE_NAMES.get(tensor.dtype)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -90,6 +109,7 @@ def _outline_of(tensor: torch.Tensor) -> bytes:
         raise ValueError(f"a payload holds CPU and CUDA tensors, not ones on {tensor.device}")
     shape = tensor.shape
     require("dimensions in a tensor", len(shape), MAX_DIMENSIONS)
+    _require_possible(shape)
     start = _TENSOR.pack(is_on_gpu(tensor), len(shape), len(name))
     return start + name + struct.pack(f"<{len(shape)}Q", *shape)
 
@@ -175,6 +195,7 @@ class _Reader:
         if (name := self._take(length)) not in _DTYPES:
             raise ValueError(f"the payload has a dtype that this torch lacks: {name!r}")
         shape = struct.unpack(f"<{dimensions}Q", self._take(8 * dimensions))
+        _require_possible(shape)
         return Outline(shape, _DTYPES[name], on_gpu)
 
     def _value(self, tensors: list[torch.Tensor], depth: int) -> Any:
