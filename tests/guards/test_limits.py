@@ -1,0 +1,129 @@
+"""Past a limit, a new world is refused in words that name it, and the others go on."""
+
+import contextlib
+import os
+import resource
+import threading
+
+import pytest
+
+import multiworld as mw
+
+from guards import stranger
+from guards.stranger import sums_up
+from harness import free_address, memory, resources
+
+
+@contextlib.contextmanager
+def limited(kind, value):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+@contextlib.contextmanager
+def spare_descriptors(count):
+    with limited(resource.RLIMIT_NOFILE, 256), contextlib.ExitStack() as held:
+        hoard = []
+        with contextlib.suppress(OSError):
+            while True:
+                hoard.append(os.open(os.devnull, os.O_RDONLY))
+        for number, descriptor in enumerate(hoard):
+            os.close(descriptor) if number < count else held.callback(os.close, descriptor)
+        yield
+
+
+def complaint(name, rank, size, address, **options):
+    """Why a new world did not form or work; None if it did."""
+    try:
+        with mw.create_world(name, rank, size, address, **options) as world:
+            assert sums_up(world)
+    except (mw.JoinError, mw.BrokenWorldError) as error:
+        return str(error)
+    return None
+
+
+@pytest.mark.parametrize("starved", [0, 1], ids=["founder", "applicant"])
+def test_running_out_of_descriptors_at_any_step_spares_other_worlds(cluster, starved):
+    address = cluster.start_store()
+
+    def main(rank):
+        old, complaints = mw.create_world("old", rank, 2, address), []
+        assert sums_up(old)
+        for spare in range(9):
+            resources()
+            with spare_descriptors(spare) if rank == starved else contextlib.nullcontext():
+                # With another secret it shares no line with the old world.
+                options = {"secret": "new", "join_timeout": 0.5, "heartbeat_timeout": 3}
+                complaints.append(complaint(f"new{spare}", rank, 2, address, **options))
+                assert sums_up(old)
+        assert complaint("new", rank, 2, address) is None
+        return complaints
+
+    complaints = cluster.run_ranks(main, 2)[starved]
+    assert complaints[0] is not None
+    assert all(text is None or "`ulimit -n` is 256" in text for text in complaints), complaints
+
+
+@contextlib.contextmanager
+def no_more_threads():
+    if os.geteuid() == 0:
+        stranger.become_nobody()  # The limit does not hold for root.
+    with limited(resource.RLIMIT_NPROC, 1):
+        yield "`ulimit -u` is 1 "
+
+
+@contextlib.contextmanager
+def no_more_memory():
+    """Too little for a thread's stack, once those that the C library has kept are in use."""
+    over, limit = threading.Event(), memory("VmSize") + 2**22
+    with limited(resource.RLIMIT_AS, limit):
+        with contextlib.suppress(RuntimeError):
+            for _ in range(100):
+                threading.Thread(target=over.wait).start()
+        yield f"`ulimit -v` is {limit // 1024}"
+    over.set()
+
+
+@pytest.mark.parametrize("shortage", [no_more_threads, no_more_memory])
+@pytest.mark.parametrize("first", [True, False], ids=["first-world", "later-world"])
+def test_running_out_of_threads_or_memory_spares_other_worlds(cluster, shortage, first):
+    address = cluster.start_store()
+
+    def main(rank):
+        old = [] if first else [mw.create_world("old", rank, 2, address)]
+        assert all(map(sums_up, old))
+        if old:
+            resources()
+        with shortage() as limit:
+            assert limit in complaint("new", rank, 2, address)
+            assert all(map(sums_up, old))
+        return complaint("new", rank, 2, address)
+
+    assert cluster.run_ranks(main, 2) == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "refusal"),
+    [
+        ("", 1, "must be 1 to 255 bytes long, not 0"),
+        ("é" * 128, 1, "must be 1 to 255 bytes long, not 256"),
+        ("w" * 10**6, 1, "must be 1 to 255 bytes long, not 1000000"),
+        ("w", 65537, "size must be 1 to 65536, not 65537"),
+    ],
+    ids=["empty", "long", "huge", "members"],
+)
+def test_a_name_or_size_past_its_limit_is_refused_before_any_store_is_asked(name, size, refusal):
+    with pytest.raises(ValueError, match=refusal):
+        mw.create_world(name, 0, size, free_address(), join_timeout=float("inf"))
+
+
+def test_the_longest_name_and_the_largest_size_are_accepted(cluster):
+    address = free_address()
+    names = cluster.run_ranks(lambda rank: complaint("é" * 127 + "w", rank, 2, address), 2)
+    assert names == [None, None]
+    largest = cluster.start(lambda: complaint("w", 0, 65536, address, join_timeout=0.3)).result()
+    assert "16 and 65519 more never came" in largest
