@@ -5,6 +5,7 @@ set(MULTIWORLD_TORCH_DIR "" CACHE PATH "The torch package to build the extension
 set(MULTIWORLD_EXTENSION "" CACHE STRING "The extension's path below the install prefix")
 set(MULTIWORLD_SANITIZE "" CACHE STRING "Sanitizers for the core and its tests, as for -fsanitize=")
 option(MULTIWORLD_TESTS "Build the C++ tests" OFF)
+option(MULTIWORLD_FUZZERS "Build the fuzzers, which need Clang" OFF)
 option(MULTIWORLD_BENCHMARKS "Build the C++ benchmarks, which need MPI" OFF)
 option(MULTIWORLD_WERROR "Treat warnings as errors" OFF)
 
@@ -25,7 +26,8 @@ list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/third_party)
 add_compile_options(-Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>
                     $<$<BOOL:${MULTIWORLD_WERROR}>:-Werror>)
 if(MULTIWORLD_SANITIZE)
-  add_compile_options(-g -fsanitize=${MULTIWORLD_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_options(-g1 -fsanitize=${MULTIWORLD_SANITIZE} -fno-sanitize-recover=all)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
   add_link_options(-fsanitize=${MULTIWORLD_SANITIZE})
 endif()
 
@@ -35,7 +37,10 @@ add_library(multiworld_core STATIC)
 foreach(layer base io membership control transport collectives host nccl world)
   file(GLOB sources CONFIGURE_DEPENDS csrc/${layer}/*.cc)
   target_sources(multiworld_core PRIVATE ${sources})
+  set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
+set_target_properties(multiworld_core PROPERTIES UNITY_BUILD_MODE GROUP) # If CMAKE_UNITY_BUILD.
+set_source_files_properties(csrc/transport/tcp_link.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(multiworld_core PUBLIC csrc)
 target_link_libraries(multiworld_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # A fused multiply-add rounds differently, and ranks on different processors must agree to the bit.
@@ -75,6 +80,9 @@ endif()
 
 if(MULTIWORLD_TESTS)
   add_subdirectory(tests/cpp)
+endif()
+if(MULTIWORLD_FUZZERS)
+  add_subdirectory(tests/fuzz)
 endif()
 if(MULTIWORLD_BENCHMARKS)
   add_subdirectory(benchmarks/cpp)

@@ -13,7 +13,7 @@ CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-gpu bench-cpp lint format build venv tools nccl-wheels clean
+.PHONY: demo test test-cpp test-python test-gpu build-sanitized test-sanitized fuzz bench-cpp lint format build venv tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -28,6 +28,17 @@ test-cpp: $(CORE)/CMakeCache.txt
 
 test-python: build tools nccl-wheels
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# These three need Clang with its runtime libraries.
+build-sanitized:
+	tests/sanitize.sh build
+
+test-sanitized: build-sanitized
+	tests/sanitize.sh test
+
+# make fuzz [FUZZ_SECONDS=60] [FUZZ_TARGETS="letters rings"]
+fuzz: build-sanitized
+	tests/sanitize.sh fuzz $(or $(FUZZ_SECONDS),60) $(FUZZ_TARGETS)
 
 # For a machine with a GPU and no network: it uses that machine's Python and torch as they are.
 test-gpu:

@@ -49,8 +49,8 @@ class MemoryStore : public control::Store {
   std::map<std::string, std::string> values_;
 };
 
-inline void runWorld(Options options, const std::function<void(World&)>& body) {
-  const auto store = std::make_shared<MemoryStore>();
+inline void runWorld(Options options, const std::function<void(World&)>& body,
+                     const std::shared_ptr<MemoryStore>& store = std::make_shared<MemoryStore>()) {
   std::vector<std::jthread> members;
   for (options.rank = 0; options.rank < options.size; ++options.rank) {
     members.emplace_back([options, store, &body] {
@@ -76,5 +76,24 @@ template <typename T>
 Bytes bytesIn(std::vector<T>& values) {
   return std::as_writable_bytes(std::span(values));
 }
+
+inline std::optional<Failure> run(const Epoch& epoch, collectives::Call call) {
+  return outcomeOf(epoch, *epoch.host().run(std::move(call), kForever));
+}
+
+inline transport::MessagePtr post(const Epoch& epoch, bool outgoing, int peer, int tag,
+                                  Bytes buffer) {
+  auto message = std::make_shared<transport::Message>(outgoing, peer, tag, DType::kInt32, buffer);
+  epoch.host().post(message, kForever);
+  return message;
+}
+
+// The parameter says whether members share memory.
+class OverEitherTransport : public ::testing::TestWithParam<bool> {
+ protected:
+  static Options ofSize(int size) {
+    return {.name = "w", .size = size, .sharedMemory = GetParam(), .heartbeatTimeout = kPatience};
+  }
+};
 
 }  // namespace multiworld::testing

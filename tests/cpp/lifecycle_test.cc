@@ -1,0 +1,143 @@
+// Worlds that break, end and change while they are in use. Each buffer is freed as soon as its
+// operation is done, so a sanitizer sees whatever touches one later.
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <latch>
+
+#include "support.h"
+
+namespace multiworld::testing {
+namespace {
+
+using LifecycleTest = OverEitherTransport;
+
+// An all_reduce, beside a message round the ring. Success must mean the right values.
+std::optional<Failure> trade(const Epoch& epoch, size_t count) {
+  const int size = epoch.size();
+  std::vector<int> sums(count, 1);
+  std::vector<int> sent(count, 7);
+  std::vector<int> received(count);
+  const auto send = post(epoch, true, (epoch.rank() + 1) % size, 0, bytesIn(sent));
+  const auto receive = post(epoch, false, (epoch.rank() + size - 1) % size, 0, bytesIn(received));
+  const std::array failures = {run(epoch, {collectives::Kind::kAllReduce, DType::kInt32,
+                                           Reduction::kSum, -1, bytesIn(sums)}),
+                               outcomeOf(epoch, *receive), outcomeOf(epoch, *send)};
+  EXPECT_TRUE(failures[0] || sums == std::vector(count, size));
+  EXPECT_TRUE(failures[1] || received == sent);
+  return failures[0] ? failures[0] : failures[1] ? failures[1] : failures[2];
+}
+
+// Trades until that fails, while another thread of rank 2 waits a while and then calls `act`.
+Failure tradeUntil(World& world, int trial, const std::function<void()>& act) {
+  const auto epoch = world.epoch();
+  const std::jthread actor([&] {
+    std::this_thread::sleep_for(trial * trial * 100us);
+    if (epoch->rank() == 2) act();
+  });
+  for (;;) {
+    if (const auto failure = trade(*epoch, std::array{4, 50000, 300000}[trial % 3]))
+      return *failure;
+  }
+}
+
+TEST_P(LifecycleTest, AnAbortAtAnyMomentEndsInAnErrorAndNeverInWrongData) {
+  for (int trial = 0; trial < 24; ++trial) {
+    runWorld(ofSize(4), [trial](World& world) {
+      const auto announced = std::make_shared<std::atomic<int>>(0);
+      world.onBroken([announced](const BrokenWorld&) { ++*announced; });
+      EXPECT_EQ(tradeUntil(world, trial, [&] { world.abort(""); }),
+                (Failure{Cause::kAborted, {2}, "rank 2 aborted it"}));
+      EXPECT_TRUE(eventually([&] { return *announced == 1; }));
+    });
+  }
+}
+
+TEST_P(LifecycleTest, ADestroyAtAnyMomentFailsWhatIsPending) {
+  for (int trial = 0; trial < 18; ++trial) {
+    std::latch failed(3);
+    runWorld(ofSize(3), [&](World& world) {
+      const Failure failure = tradeUntil(world, trial, [&] { world.destroy(); });
+      EXPECT_EQ(failure.cause, Cause::kLeft) << failure.detail;
+      EXPECT_EQ(failure.ranks, std::vector{2}) << failure.detail;
+      failed.arrive_and_wait();
+    });
+  }
+}
+
+TEST_P(LifecycleTest, MembersRegroupAfterEachBreak) {
+  for (const Arbiter arbiter : {Arbiter::kStore, Arbiter::kMajority}) {
+    Options options = ofSize(3);
+    options.arbiter = arbiter;
+    runWorld(options, [](World& world) {
+      for (int trial = 0; trial < 6; ++trial) {
+        EXPECT_EQ(tradeUntil(world, trial, [&] { world.abort(""); }).cause, Cause::kAborted);
+        world.regroup(kPatience);
+      }
+      EXPECT_EQ(world.epoch()->size(), 3);
+      EXPECT_EQ(trade(*world.epoch(), 1000), std::nullopt);
+    });
+  }
+}
+
+TEST_P(LifecycleTest, NewcomersAreAdmittedAndOthersLeave) {
+  const auto store = std::make_shared<MemoryStore>();
+  std::latch traded(5);
+  const auto member = [&] {
+    Options options = ofSize(2);
+    options.rank = control::kAnyRank;
+    const auto world = World::create(options, store);
+    EXPECT_TRUE(eventually([&] {
+      if (world->epoch()->size() < 5) world->regroup(kPatience);
+      return world->epoch()->size() == 5;
+    }));
+    EXPECT_EQ(trade(*world->epoch(), 20000), std::nullopt);
+    traded.arrive_and_wait();
+    if (world->epoch()->rank() >= 2) {
+      world->regroup(kPatience);
+      EXPECT_EQ(world->epoch()->size(), 3);
+      EXPECT_EQ(trade(*world->epoch(), 20000), std::nullopt);
+    }
+    world->destroy();
+  };
+  std::vector<std::jthread> members(5);
+  for (std::jthread& thread : members) thread = std::jthread(member);
+}
+
+TEST_P(LifecycleTest, ADestroyEndsARegroupThatWaits) {
+  std::latch over(2);
+  runWorld(ofSize(2), [&](World& world) {
+    if (world.epoch()->rank() == 0) {
+      world.abort("");
+      const std::jthread destroyer([&] {
+        std::this_thread::sleep_for(5ms);
+        world.destroy();
+      });
+      EXPECT_THROW(world.regroup(kPatience), RegroupError);
+    }
+    over.arrive_and_wait();
+  });
+}
+
+TEST_P(LifecycleTest, JoinsThatAreGivenUpLeaveTheNameFree) {
+  const auto store = std::make_shared<MemoryStore>();
+  for (int trial = 0; trial < 8; ++trial) {
+    std::vector<std::jthread> members;
+    for (int rank = 0; rank < 3; ++rank) {
+      members.emplace_back([&store, trial, rank] {
+        Options options = ofSize(4);
+        options.rank = rank;
+        options.joinTimeout = 1ms + (trial + rank) % 4 * 7ms;
+        EXPECT_THROW(World::create(options, store), JoinError);
+      });
+    }
+  }
+  runWorld(
+      ofSize(4), [](World& world) { EXPECT_EQ(trade(*world.epoch(), 4), std::nullopt); }, store);
+}
+
+INSTANTIATE_TEST_SUITE_P(SharedMemory, LifecycleTest, ::testing::Bool());
+
+}  // namespace
+}  // namespace multiworld::testing

@@ -1,0 +1,177 @@
+// Data links, under the whole host engine. Nothing here knows the layout of a frame or of a ring.
+
+#include <algorithm>
+#include <list>
+
+#include "io/socket.h"
+#include "target.h"
+#include "world/world.h"
+
+namespace multiworld::fuzz {
+namespace {
+
+using control::Lane;
+
+// One of two members, whose links are given to it.
+class Member {
+ public:
+  explicit Member(int rank)
+      : rank_(rank), world_(World::createAlone({.name = "w", .rank = rank, .size = 2})) {}
+  ~Member() {
+    world_->abort("");
+    world_->destroy();
+  }
+
+  void link(Lane lane, Fd socket, SharedMemory memory = {}) {
+    const auto lock = Runtime::get().plane.loop.lock();
+    engine().onLink({1 - rank_, lane, std::move(socket), std::move(memory), rank_ == 0});
+  }
+
+  // Starts operations of each kind, on buffers of `size` bytes. Tag 3 is never received.
+  void start(size_t size) {
+    using enum collectives::Kind;
+    for (const int tag : {3, 2, 1}) message(true, 1 - rank_, tag, size);
+    message(false, 1 - rank_, 1, size);
+    message(false, transport::kAnySource, 2, size);
+    run({kAllReduce, DType::kFloat64, Reduction::kSum, -1, buffer(size)});
+    run({kBroadcast, DType::kUInt8, {}, 1, buffer(size)});
+    run({kAllToAll,
+         DType::kUInt8,
+         {},
+         -1,
+         {},
+         {buffer(size), buffer(size)},
+         {buffer(size), buffer(size)}});
+    run({kBarrier});
+  }
+
+  // Returns whether all have finished. Whatever fails must fail as a broken world.
+  bool advance() {
+    std::erase_if(pending_, [this](const auto& operation) {
+      if (!engine().poll(*operation)) return false;
+      try {
+        if (operation->error()) std::rethrow_exception(operation->error());
+      } catch (const BrokenWorld& broken) {
+        MULTIWORLD_ASSERT(broken.failure.detail.find("a bug in") == std::string::npos);
+      }
+      return true;
+    });
+    return pending_.empty();
+  }
+
+ private:
+  host::Engine& engine() { return world_->epoch()->host(); }
+  Bytes buffer(size_t size) { return buffers_.emplace_back(size); }
+  void run(collectives::Call call) { pending_.push_back(engine().run(std::move(call), kForever)); }
+
+  void message(bool outgoing, int peer, int tag, size_t size) {
+    const auto made =
+        std::make_shared<transport::Message>(outgoing, peer, tag, DType::kUInt8, buffer(size));
+    engine().post(made, kForever);
+    pending_.push_back(made);
+  }
+
+  const int rank_;
+  const std::shared_ptr<World> world_;
+  std::list<std::vector<std::byte>> buffers_;
+  std::vector<std::shared_ptr<Operation>> pending_;
+};
+
+constexpr std::array kLanes = {Lane::kCollectives, Lane::kMessages};
+constexpr size_t kSmallBuffer = 24;
+
+// Bad bytes may simply stall an operation, which is for its timeout to find.
+constexpr int kMostTurns = 16;
+
+// Gives `member` links over sockets, and returns their other ends.
+std::array<Fd, 2> tap(Member& member) {
+  std::array<Fd, 2> taps;
+  for (size_t lane = 0; lane < kLanes.size(); ++lane) {
+    auto [near, far] = socketPair();
+    member.link(kLanes[lane], std::move(near));
+    taps[lane] = std::move(far);
+  }
+  return taps;
+}
+
+std::string relay(const Fd& from, const Fd& to) {
+  std::string bytes(4096, '\0');
+  bytes.resize(receiveSome(from, std::as_writable_bytes(std::span(bytes))).value());
+  sendSome(to, std::array{std::as_bytes(std::span(bytes))});
+  return bytes;
+}
+
+// What an honest rank 1 sends on each lane.
+Inputs honestStreams() {
+  Member first(0);
+  Member second(1);
+  const std::array taps = {tap(first), tap(second)};
+  first.start(kSmallBuffer);
+  second.start(kSmallBuffer);
+  Inputs streams(kLanes.size());
+  for (bool over = false; !over;) {
+    over = first.advance() && second.advance();
+    for (size_t lane = 0; lane < kLanes.size(); ++lane) {
+      relay(taps[0][lane], taps[1][lane]);
+      streams[lane] += relay(taps[1][lane], taps[0][lane]);
+    }
+    second.advance();
+  }
+  return {joined(streams)};
+}
+
+const Target kFrames("frames", honestStreams, [](std::string_view input) {
+  auto streams = piecesOf(input);
+  streams.resize(kLanes.size());
+  Member member(0);
+  const std::array<Fd, 2> taps = tap(member);
+  member.start(kSmallBuffer);
+  for (size_t lane = 0; lane < kLanes.size(); ++lane) sendAndFinish(taps[lane], streams[lane]);
+  for (int turn = 0; turn < kMostTurns && !member.advance(); ++turn) {
+  }
+});
+
+// Two honest members, and a third party that scribbles on their shared memory. The first byte
+// chooses the size of their buffers, and each further piece is a turn and a lane, an offset, and
+// the bytes to put there.
+const Target kRings(
+    "rings",
+    [] {
+      Inputs seeds;
+      for (uint32_t offset = 0; offset < 5 * kKiB; offset += offset < kKiB ? 64 : kKiB) {
+        const auto turn = static_cast<uint8_t>(seeds.size() % 7);
+        seeds.push_back(joined({encode(turn), encode(turn, offset, uint64_t{40})}));
+      }
+      return seeds;
+    },
+    [](std::string_view input) {
+      constexpr size_t kShared = 4 * kKiB + 2 * 64 * kKiB;
+      constexpr std::array kSizes = {kSmallBuffer, kSmallBuffer, 5 * kKiB, 300 * kKiB};
+      const auto pieces = piecesOf(input);
+      std::array<SharedMemory, 2> shared;
+      Member first(0);
+      Member second(1);
+      for (size_t lane = 0; lane < kLanes.size(); ++lane) {
+        const Fd file = SharedMemory::allocate(kShared);
+        auto [near, far] = socketPair();
+        first.link(kLanes[lane], std::move(near), SharedMemory::map(file, kShared));
+        second.link(kLanes[lane], std::move(far), SharedMemory::map(file, kShared));
+        shared[lane] = SharedMemory::map(file, kShared);
+      }
+      const size_t size = kSizes[input.empty() ? 0 : input[0] & 3];
+      first.start(size);
+      for (int turn = 0; turn < kMostTurns; ++turn) {
+        for (const std::string_view piece : pieces) {
+          if (piece.size() <= 5 || (piece[0] >> 1 & 7) != turn) continue;
+          const size_t offset = Reader(piece.substr(1)).get<uint32_t>() % kShared;
+          const Bytes place = shared[piece[0] & 1].bytes().subspan(offset);
+          piece.copy(reinterpret_cast<char*>(place.data()), place.size(), 5);
+        }
+        if (turn == 0) second.start(size);
+        const bool over = first.advance();
+        if (second.advance() && over) return;
+      }
+    });
+
+}  // namespace
+}  // namespace multiworld::fuzz

@@ -1,0 +1,83 @@
+"""Fuzzes the parsers that are written in Python, all in one run since importing torch is slow.
+
+    python tests/fuzz/parsers.py CORPUS -max_total_time=60
+
+The first byte of an input chooses the parser. Each may raise ValueError and nothing else. An
+address is only parsed: it is never resolved or dialed.
+"""
+
+import contextlib
+import math
+import sys
+from pathlib import Path
+
+import atheris
+import torch
+
+from multiworld import _store as store
+from multiworld._aio import payload
+from multiworld.serving import _roster as roster
+
+MAX_BYTES = 2**16
+
+
+def read_payload(data):
+    allocated = []
+
+    def allocate(outline):
+        allocated.append(torch.empty(outline.shape, dtype=outline.dtype))
+        assert sum(tensor.nbytes for tensor in allocated) <= MAX_BYTES
+        return allocated[-1]
+
+    payload.rebuild(memoryview(data), MAX_BYTES, allocate)
+
+
+def read_roster(data):
+    entries = roster._decode(data.decode())
+    try:
+        assert roster._decode(roster._encode(entries)) == entries
+        for member, renewed in entries.items():
+            name = roster.edge_name("pipeline", member, member)
+            assert name.isprintable()
+            assert len(name.encode()) <= 255
+            assert math.isfinite(renewed)
+    except ValueError as error:
+        raise AssertionError("it accepted a roster that it cannot use") from error
+
+
+def read_address(data):
+    host, port = store.parse_address(data.decode(errors="surrogateescape"))
+    assert host.isprintable()
+    assert host.split() == [host]
+    assert 0 < port < 65536
+
+
+PAYLOADS = [
+    {"a": [1, 2.5, None, True], (1j, b"b"): 2**70},
+    (torch.ones(2, 3), torch.empty(0, 5, 7, dtype=torch.int8)),
+]
+SEEDS = {
+    read_payload: [payload.describe(each, MAX_BYTES)[0] for each in PAYLOADS],
+    read_roster: [roster._encode({roster.Member("0123456789abcdef", 0, 2): 1.5}).encode()],
+    read_address: [b"host:1", b"tcp://[::1]:29500"],
+}
+PARSERS = list(SEEDS)
+
+
+def run(data):
+    if data:
+        with contextlib.suppress(ValueError):
+            PARSERS[data[0] % len(PARSERS)](data[1:])
+
+
+if __name__ == "__main__":
+    if not (corpus := Path(sys.argv[1])).is_file():
+        corpus.mkdir(parents=True, exist_ok=True)
+        for choice, seeds in enumerate(SEEDS.values()):
+            for number, seed in enumerate(seeds):
+                (corpus / f"seed-{choice}-{number}").write_bytes(bytes([choice]) + seed)
+    reader = [each for each in vars(payload._Reader).values() if callable(each)]
+    for function in [payload.rebuild, *reader, roster._decode, store.parse_address]:
+        atheris.instrument_func(function)
+    atheris.Setup(sys.argv, run)
+    atheris.Fuzz()
