@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cerrno>
+#include <new>
 
 #include "base/bytes.h"
 #include "base/text.h"
@@ -24,7 +25,9 @@ std::string limitsBehind(int error) {
     case EMFILE: return ulimit('n', RLIMIT_NOFILE);
     case ENFILE: return "see `sysctl fs.file-max`";
     case EFBIG: return ulimit('f', RLIMIT_FSIZE, kKiB);
-    case ENOMEM: return ulimit('v', RLIMIT_AS, kKiB) + "; see also `sysctl vm.max_map_count`";
+    case ENOMEM:
+      return concat(ulimit('v', RLIMIT_AS, kKiB), " and ", ulimit('d', RLIMIT_DATA, kKiB),
+                    "; see also `sysctl vm.max_map_count`");
     case EAGAIN:  // No thread, or no room for its stack.
       return concat(ulimit('u', RLIMIT_NPROC), " and ", ulimit('v', RLIMIT_AS, kKiB),
                     "; see also the cgroup's pids.max");
@@ -73,6 +76,11 @@ std::system_error systemError(int error, std::string_view action) {
   const std::string limits = limitsBehind(error);
   return {error, std::generic_category(),
           concat("cannot ", action, limits.empty() ? "" : concat(" (", limits, ")"))};
+}
+
+std::string explain(const std::exception& error) {
+  if (dynamic_cast<const std::bad_alloc*>(&error) == nullptr) return error.what();
+  return systemError(ENOMEM, "allocate memory").what();
 }
 
 void throwErrno(std::string_view action) {

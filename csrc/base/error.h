@@ -90,6 +90,9 @@ struct ProtocolError : std::runtime_error {
 // `action` completes "cannot ...". If a resource has run out, the message names its limit.
 std::system_error systemError(int error, std::string_view action);
 
+// what(), except that for std::bad_alloc it names the limits on memory.
+std::string explain(const std::exception& error);
+
 // Throws the systemError for errno.
 [[noreturn]] void throwErrno(std::string_view action);
 

@@ -45,7 +45,7 @@ void runLogged(const std::function<void()>& task) {
   try {
     task();
   } catch (const std::exception& error) {
-    logLine(LogLevel::kWarning, concat("error in a background thread: ", error.what()));
+    logLine(LogLevel::kWarning, concat("error in a background thread: ", explain(error)));
   }
 }
 

@@ -114,11 +114,6 @@ uint16_t Address::port() const {
   return ntohs(family() == AF_INET ? asV4(raw()).sin_port : asV6(raw()).sin6_port);
 }
 
-bool Address::isLoopback() const {
-  if (family() == AF_INET) return ntohl(asV4(raw()).sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
-  return family() == AF_INET6 && IN6_IS_ADDR_LOOPBACK(&asV6(raw()).sin6_addr);
-}
-
 std::string joinHostPort(const std::string& host, uint16_t port) {
   const bool v6 = host.find(':') != std::string::npos;
   return concat(v6 ? "[" : "", printable(host), v6 ? "]:" : ":", port);

@@ -35,7 +35,6 @@ class Address {
 
   std::string ip() const;
   uint16_t port() const;
-  bool isLoopback() const;
 
  private:
   sockaddr_storage storage_{};
