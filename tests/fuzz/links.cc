@@ -30,9 +30,9 @@ class Member {
   // Starts operations of each kind, on buffers of `size` bytes. Tag 3 is never received.
   void start(size_t size) {
     using enum collectives::Kind;
-    for (const int tag : {3, 2, 1}) message(true, 1 - rank_, tag, size);
-    message(false, 1 - rank_, 1, size);
-    message(false, transport::kAnySource, 2, size);
+    for (const int tag : {3, 2, 1}) message(true, 1 - rank_, tag, buffer(size));
+    message(false, 1 - rank_, 1, buffer(size));
+    message(false, transport::kAnySource, 2, buffer(size));
     run({kAllReduce, DType::kFloat64, Reduction::kSum, -1, buffer(size)});
     run({kBroadcast, DType::kUInt8, {}, 1, buffer(size)});
     run({kAllToAll,
@@ -43,6 +43,13 @@ class Member {
          {buffer(size), buffer(size)},
          {buffer(size), buffer(size)}});
     run({kBarrier});
+  }
+
+  // A send and a receive that are too large to go unannounced.
+  void startLarge() {
+    static std::array<std::array<std::byte, 2 * transport::kEagerLimit>, 3> buffers;
+    message(false, 1 - rank_, 4, buffers[rank_]);
+    message(true, 1 - rank_, 4, buffers[2]);
   }
 
   // Returns whether all have finished. Whatever fails must fail as a broken world.
@@ -64,9 +71,9 @@ class Member {
   Bytes buffer(size_t size) { return buffers_.emplace_back(size); }
   void run(collectives::Call call) { pending_.push_back(engine().run(std::move(call), kForever)); }
 
-  void message(bool outgoing, int peer, int tag, size_t size) {
+  void message(bool outgoing, int peer, int tag, Bytes bytes) {
     const auto made =
-        std::make_shared<transport::Message>(outgoing, peer, tag, DType::kUInt8, buffer(size));
+        std::make_shared<transport::Message>(outgoing, peer, tag, DType::kUInt8, bytes);
     engine().post(made, kForever);
     pending_.push_back(made);
   }
@@ -101,23 +108,25 @@ std::string relay(const Fd& from, const Fd& to) {
   return bytes;
 }
 
-// What an honest rank 1 sends on each lane.
+// What an honest rank 1 first sends on each lane.
 Inputs honestStreams() {
   Member first(0);
   Member second(1);
   const std::array taps = {tap(first), tap(second)};
   first.start(kSmallBuffer);
   second.start(kSmallBuffer);
+  first.startLarge();
+  second.startLarge();
   Inputs streams(kLanes.size());
-  for (bool over = false; !over;) {
-    over = first.advance() && second.advance();
+  for (int turn = 0; turn < kMostTurns; ++turn) {
+    first.advance();
     for (size_t lane = 0; lane < kLanes.size(); ++lane) {
       relay(taps[0][lane], taps[1][lane]);
       streams[lane] += relay(taps[1][lane], taps[0][lane]);
     }
     second.advance();
   }
-  return {joined(streams)};
+  return {joined({streams[0], streams[1].substr(0, 512)})};
 }
 
 const Target kFrames("frames", honestStreams, [](std::string_view input) {
@@ -126,6 +135,7 @@ const Target kFrames("frames", honestStreams, [](std::string_view input) {
   Member member(0);
   const std::array<Fd, 2> taps = tap(member);
   member.start(kSmallBuffer);
+  member.startLarge();
   for (size_t lane = 0; lane < kLanes.size(); ++lane) sendAndFinish(taps[lane], streams[lane]);
   for (int turn = 0; turn < kMostTurns && !member.advance(); ++turn) {
   }
