@@ -109,7 +109,7 @@ def test_a_misspelt_keyword_is_answered_with_the_valid_ones():
 
 def test_interfaces(cluster):
     def main():
-        os.environ["MULTIWORLD_SOCKET_IFNAME"] = " lo\n"
+        os.environ["MULTIWORLD_SOCKET_IFNAME"] = " LO\n"
         mw.create_world("w", 0, 1, dist.HashStore()).destroy()
         os.environ["MULTIWORLD_SOCKET_IFNAME"] = "nonesuch"
         with pytest.raises(ValueError, match=r"'nonesuch'.* valid ones are .*lo \(127\.0\.0\.1\)"):
