@@ -8,7 +8,9 @@ itself in again. That is also why it does no harm if the hosts' clocks disagree.
 import contextlib
 import json
 import logging
+import math
 import queue
+import re
 import secrets
 import threading
 import time
@@ -31,6 +33,8 @@ _PAUSE_FOR_GIVEN_STORE = 10.0
 
 _NOTHING = "multiworld: no value"
 _WORLD_RECORDS = "multiworld/world/"
+
+_ID = re.compile(r"[0-9a-z]{1,32}")
 
 _log = logging.getLogger("multiworld.serving")
 
@@ -68,8 +72,10 @@ def _decode(text: str) -> _Entries:
     try:
         record = json.loads(text)
         if record["format"] == FORMAT:
-            return {Member(str(i), int(s), int(n)): float(t) for i, s, n, t in record["members"]}
-    except (ValueError, LookupError, TypeError, OverflowError):
+            listed = {Member(str(i), int(s), int(n)): float(t) for i, s, n, t in record["members"]}
+            # Anyone may write to a store, and an id becomes part of the names of worlds.
+            return {m: t for m, t in listed.items() if _ID.fullmatch(m.id) and math.isfinite(t)}
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         pass
     raise ValueError(f"its roster is not in format {FORMAT}, the one that this release reads")
 

@@ -56,9 +56,13 @@ PAYLOADS = [
     {"a": [1, 2.5, None, True], (1j, b"b"): 2**70},
     (torch.ones(2, 3), torch.empty(0, 5, 7, dtype=torch.int8)),
 ]
+ENTRIES = [("0123456789abcdef", 1.5), ("a" * 200, 1.5), ("\ud800\n", 1.5), ("a", math.nan)]
 SEEDS = {
     read_payload: [payload.describe(each, MAX_BYTES)[0] for each in PAYLOADS],
-    read_roster: [roster._encode({roster.Member("0123456789abcdef", 0, 2): 1.5}).encode()],
+    read_roster: [
+        *(roster._encode({roster.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
+        b"[" * 4000,
+    ],
     read_address: [b"host:1", b"tcp://[::1]:29500"],
 }
 PARSERS = list(SEEDS)
