@@ -23,8 +23,12 @@ class Member {
   }
 
   void link(Lane lane, Fd socket, SharedMemory memory = {}) {
-    const auto lock = Runtime::get().plane.loop.lock();
+    auto lock = Runtime::get().plane.loop.lock();
     engine().onLink({1 - rank_, lane, std::move(socket), std::move(memory), rank_ == 0});
+    lock.unlock();
+    // This makes the engine take the link in, or its first operation would ask for another.
+    transport::Message unposted(false, 1 - rank_, 0, DType::kUInt8, {});
+    engine().cancel(unposted);
   }
 
   // Starts operations of each kind, on buffers of `size` bytes. Tag 3 is never received.

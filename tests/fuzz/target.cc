@@ -34,8 +34,9 @@ void awaitEvent(const Fd& socket, int16_t event) {
   poll(&watched, 1, -1);
 }
 
+// A broken world is the right answer to bad input.
 void failOnWarning(LogLevel level, const std::string& line) {
-  if (level < LogLevel::kWarning) return;
+  if (level < LogLevel::kWarning || line.starts_with("world 'w' broke")) return;
   std::cerr << line << '\n';
   std::abort();
 }
