@@ -6,12 +6,22 @@
 #include <algorithm>
 #include <latch>
 
+#include "base/log.h"
 #include "support.h"
 
 namespace multiworld::testing {
 namespace {
 
-using LifecycleTest = OverEitherTransport;
+// Hundreds of worlds break here on purpose. Any other warning is a failure.
+class LifecycleTest : public OverEitherTransport {
+ protected:
+  LifecycleTest() {
+    setLogSink([](LogLevel level, const std::string& line) {
+      EXPECT_TRUE(level < LogLevel::kWarning || line.starts_with("world 'w' broke")) << line;
+    });
+  }
+  ~LifecycleTest() override { setLogSink(nullptr); }
+};
 
 // An all_reduce, beside a message round the ring. Success must mean the right values.
 std::optional<Failure> trade(const Epoch& epoch, size_t count) {
