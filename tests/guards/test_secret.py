@@ -29,7 +29,7 @@ def eviction_of(card, generation):
     """Frames that tell a member that its world has gone on without it."""
     nobody = struct.pack("<QQQIHBI", 5, 0, 0, 0, 0, 0, 0)
     view = struct.pack("<QBiQi", generation, 1, 1, 1, 1) + nobody
-    decided = struct.pack("<BiQQI", 9, 0, generation, 1, 0) + nobody + bytes(51) + b"\1" + view
+    decided = struct.pack("<BiQQIB", 9, 0, generation, 1, 0, 0) + nobody + bytes(51) + b"\1" + view
     watch = struct.pack("<BQQQQq", 0, 1, card.id, 2**64 - 1, 5, 10**9)
     return sized(watch) + sized(struct.pack("<BQ", 2, 1) + sized(decided))
 
