@@ -4,6 +4,7 @@ Every wait here is a generous guard against a hang. None measures speed.
 """
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import multiprocessing
@@ -89,6 +90,11 @@ def die():
 
 def freeze():
     os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def end_with_parent():
+    """For a process that would otherwise run, or stay frozen, for ever if its test were killed."""
+    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 def run_script(source, *args, env=None, timeout=120):

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import faulthandler
-import gc
 import logging
 import mmap
 import multiprocessing
@@ -19,7 +18,8 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._extension import C
 
-from harness import PATIENCE, resources, until
+from chaos import leaks
+from harness import PATIENCE, end_with_parent
 
 HEARTBEAT_TIMEOUT = 0.5
 
@@ -27,7 +27,6 @@ HEARTBEAT_TIMEOUT = 0.5
 OPTIONS = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "join_timeout": 10 * PATIENCE}
 
 _MOST_LANES = 4
-_HEAP_ALLOWANCE = 8 << 20
 
 
 class WrongResultError(Exception):
@@ -162,15 +161,15 @@ class Actor:
         os.dup2(log, 2)
         faulthandler.enable(2)
         faulthandler.register(signal.SIGUSR1, 2)
-        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: it ends with the driver.
+        end_with_parent()
         logging.getLogger("multiworld").addHandler(_Scribe(self.history))
         with self._reporting():
             mw.create_world("first", 0, 1, dist.HashStore()).destroy()  # The threads start.
             threading.Thread(target=self._obey, args=(orders,), daemon=True).start()
-            before, heap = resources(), _heap()
+            before = leaks.holdings()
             part(self)
             if not self._exiting:
-                self._account_for(before, heap)
+                self._account_for(before)
 
     @contextlib.contextmanager
     def _reporting(self):
@@ -213,22 +212,12 @@ class Actor:
                         self.history.write("evicted", member=_member(world), text="name lost")
                         world.destroy()
 
-    def _account_for(self, before, heap):
+    def _account_for(self, before):
         for thread in self._threads:
             thread.join()
         self._worlds = {}
-        gc.collect()
-
-        def excess():
-            more = {kind: now - before[kind] for kind, now in resources().items()}
-            more["bytes"] = _heap() - heap - _HEAP_ALLOWANCE
-            return {kind: count for kind, count in more.items() if count > 0}
-
-        with contextlib.suppress(AssertionError):
-            until(lambda: not excess(), patience=3)
-        if leaked := excess():
+        if leaked := leaks.beyond(before):
             self.history.write("finding", what="leak", text=f"it holds too much: {leaked}")
-        self.history.write("accounted", heap=_heap() - heap)
 
 
 class _Scribe(logging.Handler):
@@ -247,15 +236,3 @@ def _member(world):
 
 def _is_live(world):
     return not world._core.destroyed
-
-
-def _heap():
-    """The bytes that malloc has handed out. Resident memory would grow with every page shared."""
-
-    class Info(ctypes.Structure):
-        _fields_ = (("fields", ctypes.c_size_t * 10),)
-
-    mallinfo = ctypes.CDLL(None).mallinfo2
-    mallinfo.restype = Info
-    fields = mallinfo().fields
-    return fields[4] + fields[7]  # Mapped by themselves, and in the arenas.

@@ -2,12 +2,10 @@
 
 import argparse
 import contextlib
-import ctypes
 import itertools
 import logging
 import os
 import re
-import signal
 import sys
 import time
 
@@ -17,13 +15,13 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import PATIENCE, Cluster, Flags, free_address, results
+from harness import PATIENCE, Cluster, Flags, end_with_parent, free_address, results
 
 _MEMBERS = 4
 
 
 def _burn():
-    ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG: it ends with its parent.
+    end_with_parent()
     while True:
         pass
 

@@ -134,7 +134,7 @@ def test_a_partition_that_heals_within_a_third_of_the_timeout_breaks_nothing(mak
     assert results(members) == [None] * 2
 
 
-def test_a_pair_that_a_partition_broke_regroups_whole_once_it_has_healed(make_site):
+def test_min_size_keeps_a_member_that_was_silent_until_the_partition_healed(make_site):
     site, ready, broken, healed = make_site(2), Flags(2), Flags(2), Flags()
 
     def main(rank):
