@@ -52,7 +52,8 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
       const int peer = *unlinked.begin();
       fate_.hasLeft(peer) ? fail(Cause::kLeft, peer, "gave up joining")
                           : fail(Cause::kTimeout, peer, concat("did not connect to rank ", rank_));
-      throw JoinError(fate_.ending()->failure.detail);
+      const std::string shortage = plane_.porter.shortage();
+      throw JoinError(fate_.ending()->failure.detail + (shortage.empty() ? "" : "; " + shortage));
     }
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
                         [this] { return std::exchange(joinerHasNews_, false); });
