@@ -82,7 +82,7 @@ void Exchange::absorbNews() {
     for (const int peer : links_.takeDelivered()) {
       running_->mailbox.attach(peer, *links_.find(peer, Lane::kMessages));
     }
-    if (!session_.fate().ended()) return;
+    if (!session_.fate().ended()) return links_.probeDeparted();
     // A peer that finished its part and then died has not failed the operation, if the little that
     // remains of it is already here.
     constexpr int kLastPasses = 8;

@@ -1,5 +1,6 @@
 #include "host/link_set.h"
 
+#include "io/socket.h"
 #include "transport/loop_link.h"
 #include "transport/shm_link.h"
 #include "transport/tcp_link.h"
@@ -73,13 +74,22 @@ void LinkSet::harvest() {
   if (poller_) dispatch(poller_->wait(buffer, 0));
 }
 
+void LinkSet::probeDeparted() {
+  if (!hasTcp_) return;
+  for (const auto& [key, link] : links_) {
+    if (link && link->kind() == "tcp" && session_.fate().hasLeft(peerOf(key))) {
+      giveUpIfSilent(link->socket(), session_.heartbeatTimeout());
+    }
+  }
+}
+
 Traffic LinkSet::traffic() const {
   Traffic total = closedTraffic_;
   for (const auto& [key, link] : links_) {
     if (!link) continue;
     total.bytesSent += link->bytesWritten();
     total.bytesReceived += link->bytesRead();
-    if (link->socket()) total.transports[static_cast<int>(key / 2)] = link->kind();
+    if (link->socket()) total.transports[peerOf(key)] = link->kind();
   }
   return total;
 }

@@ -47,6 +47,10 @@ class LinkSet {
   void harvest();
   bool hasTcp() const { return hasTcp_; }
 
+  // No heartbeat covers a member that has left, so if its host vanishes, only the kernel can end
+  // the TCP links that still wait for its data.
+  void probeDeparted();
+
   Traffic traffic() const;
 
   // Closes everything, and takes no more. Returns the sockets of the TCP links.
@@ -54,6 +58,7 @@ class LinkSet {
 
  private:
   static uint64_t keyOf(int peer, Lane lane) { return 2ULL * peer + static_cast<uint64_t>(lane); }
+  static int peerOf(uint64_t key) { return static_cast<int>(key / 2); }
 
   control::Session& session_;
   std::unordered_map<uint64_t, std::unique_ptr<Link>> links_;  // Null while opening.

@@ -3,10 +3,12 @@
 import time
 
 import pytest
+import torch
+import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import PATIENCE, Flags, blame, results, until
+from harness import PATIENCE, Flags, blame, broken_by, results, until
 from networks.traffic import exchange, work_until_broken
 from regrouping import pids, roll
 
@@ -35,6 +37,24 @@ def test_a_host_that_vanishes_breaks_only_the_worlds_of_its_members(make_site):
     ready.wait()
     site.isolate(site.hosts[2])
     assert results(members) == [pids(members)] * 3
+
+
+def test_a_wait_for_the_data_of_a_member_that_left_ends_if_its_host_vanishes(make_site):
+    site, linked = make_site(2), Flags(2)
+
+    def main(rank):
+        world = mw.create_world("w", rank, 2, site.address(0), **QUICK)
+        exchange(world, 10)
+        linked.meet(rank)
+        if rank == 1:
+            site.limit_frames(500)  # The goodbye fits, and the message does not.
+            dist.send(torch.ones(1000), group=world.group, group_dst=0)
+            return world.destroy()
+        until(lambda: world.departed)
+        site.isolate(site.hosts[1])
+        return blame(broken_by(lambda: dist.recv(torch.ones(1000), group=world.group, group_src=1)))
+
+    assert results(site.start_ranks(main, [0, 1])) == [("left", (1,)), None]
 
 
 @pytest.mark.parametrize(
