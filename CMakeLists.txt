@@ -40,7 +40,6 @@ foreach(layer base io membership control transport collectives host nccl world)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
 set_target_properties(multiworld_core PROPERTIES UNITY_BUILD_MODE GROUP) # If CMAKE_UNITY_BUILD.
-set_source_files_properties(csrc/transport/tcp_link.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_include_directories(multiworld_core PUBLIC csrc)
 target_link_libraries(multiworld_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # A fused multiply-add rounds differently, and ranks on different processors must agree to the bit.

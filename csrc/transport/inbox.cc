@@ -104,7 +104,7 @@ bool Inbox::isReceiving() const {
          std::ranges::any_of(accepted_, [](const auto& entry) { return entry.second.isAwaited(); });
 }
 
-void Inbox::bind(Message& receive, const Frame& frame) {
+void Inbox::bind(Message& receive, const Frame& frame) const {
   checkFit(receive, rank_, frame, peer_);
   receive.peer = peer_;
 }

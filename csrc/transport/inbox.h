@@ -44,7 +44,7 @@ class Inbox {
   void onBody();
   Landing findLanding(bool comesAnyway);
   void beginBody(Landing landing);
-  void bind(Message& receive, const Frame& frame);
+  void bind(Message& receive, const Frame& frame) const;
   void accept(uint64_t offer, const MessagePtr& receive);
   void unpack(const Parcel& parcel, Message& receive);
   void deliver(Message& receive, const Frame& frame);

@@ -12,7 +12,9 @@ namespace multiworld::transport {
 namespace {
 
 constexpr size_t kBufferSize = 256 * kKiB;
-constexpr size_t kBurst = kMiB;
+
+// The most that one call moves. The reader then starts on the first part while it is in cache.
+constexpr size_t kMostPerCall = 256 * kKiB;
 
 // Reads from this size up go straight to their destination.
 constexpr size_t kDirectRead = 8 * kKiB;
@@ -26,7 +28,7 @@ TcpLink::TcpLink(Fd socket)
 
 size_t TcpLink::write(ConstBytes head, ConstBytes body) {
   if (!writable_ || writeEnded_) return 0;
-  const std::array parts{head, body.first(std::min(body.size(), kBurst - head.size()))};
+  const std::array parts{head, body.first(std::min(body.size(), kMostPerCall - head.size()))};
   const Moved sent = sendSome(socket_, parts);
   writeEnded_ = !sent;
   writable_ = sent > 0;
@@ -52,7 +54,7 @@ void TcpLink::stage(size_t most) {
 
 size_t TcpLink::read(Bytes into) {
   if (staged_.empty()) {
-    if (into.size() >= kDirectRead) return receive(into.first(std::min(into.size(), kBurst)));
+    if (into.size() >= kDirectRead) return receive(into.first(std::min(into.size(), kMostPerCall)));
     stage(kDirectRead);
   }
   const size_t count = std::min(into.size(), staged_.size());
