@@ -22,6 +22,7 @@ namespace multiworld::collectives {
 struct Team {
   int rank = 0;
   int size = 0;
+  bool oneHost = false;  // All share memory, so a step costs next to nothing.
 
   // The rank `distance` places on, round the ring. Peers are served in this order so that no rank
   // is everyone's first.
@@ -54,7 +55,7 @@ Schedule scheduleFor(const Call& call, Team team);
 Schedule barrier(Team team);
 Schedule doubling(Team team, Bytes data, Reducer reducer);
 Schedule allReduce(Team team, Bytes data, Reducer reducer);
-Schedule allGather(Team team, ConstBytes input, Blocks outputs);
+Schedule allGather(Team team, ConstBytes input, Blocks outputs, bool lendable = true);
 Schedule reduceScatter(Team team, Blocks inputs, Bytes output, Reducer reducer);
 Schedule allToAll(Team team, Blocks inputs, Blocks outputs);
 

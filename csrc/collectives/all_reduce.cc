@@ -16,12 +16,18 @@ Schedule widenedDoubling(Team team, Bytes data, Reducer reducer) {
   reducer.kernels.narrow(data.data(), wide.data(), count);
 }
 
+// On one host it goes in segments, so that a block is sent on while it is still in cache. Copying
+// it from there costs less than lending it.
 Schedule scatterThenGather(Team team, Bytes data, Reducer reducer) {
-  const std::vector<Bytes> blocks = split(data, team.size);
-  Schedule reducing = reduceScatter(team, blocks, blocks[team.rank], reducer);
-  while (const Step* step = reducing.next()) co_yield *step;
-  Schedule gathering = allGather(team, blocks[team.rank], blocks);
-  while (const Step* step = gathering.next()) co_yield *step;
+  constexpr size_t kCachedBlock = 128 * kKiB;
+  const size_t segment = team.oneHost ? kCachedBlock * team.size : data.size();
+  for (size_t offset = 0; offset < data.size(); offset += segment) {
+    const std::vector<Bytes> blocks = split(slice(data, offset, segment), team.size);
+    Schedule reducing = reduceScatter(team, blocks, blocks[team.rank], reducer);
+    while (const Step* step = reducing.next()) co_yield *step;
+    Schedule gathering = allGather(team, blocks[team.rank], blocks, /*lendable=*/false);
+    while (const Step* step = gathering.next()) co_yield *step;
+  }
 }
 
 }  // namespace

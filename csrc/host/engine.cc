@@ -17,11 +17,20 @@ Duration spinTimeFor(const control::Session& session) {
   return local <= usableCores() ? kSpinTime : Duration::zero();
 }
 
+// From the view alone, since every member must choose the same schedule.
+collectives::Team teamOf(const control::Session& session) {
+  const View& view = session.view();
+  return {session.rank(), view.size(), std::ranges::all_of(view.members, [&](const Card& card) {
+            return card.sharesMemory && card.host == view.members[0].host;
+          })};
+}
+
 }  // namespace
 
 Engine::Engine(std::shared_ptr<control::Session> session, Progress& progress)
     : session_(std::move(session)),
       progress_(progress),
+      team_(teamOf(*session_)),
       spinTime_(spinTimeFor(*session_)),
       exchange_(*session_) {}
 
@@ -38,8 +47,7 @@ Engine::~Engine() {
 }
 
 std::shared_ptr<Operation> Engine::run(collectives::Call call, Duration timeout, bool held) {
-  auto collective = std::make_shared<Collective>(
-      std::move(call), collectives::Team{session_->rank(), session_->view().size()});
+  auto collective = std::make_shared<Collective>(std::move(call), team_);
   collective->timeout = timeout;
   collective->held = held;
   const Lock lock = acquire();

@@ -87,6 +87,7 @@ class Engine final : public Progress::Client {
   const std::shared_ptr<control::Session> session_;
   Progress& progress_;
   Progress::Id id_ = 0;
+  const collectives::Team team_;
   const Duration spinTime_;
 
   std::atomic<bool> hasNews_ = false;     // The control thread has something for absorbNews().
