@@ -13,29 +13,33 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-WIDTH, LAYERS, ROUNDS = 1024, 24, 7
+WIDTH, LAYERS, WARM_UP, ROUNDS = 1024, 24, 2, 9
+BACKENDS = ("gloo", "multiworld")
+FORK = multiprocessing.get_context("fork")
+NEXT_TURN = FORK.Barrier(4, timeout=120)
 
 
-def replicated(model: torch.nn.Sequential, group: dist.ProcessGroup) -> torch.nn.Module:
-    return DistributedDataParallel(model, process_group=group)
-
-
-def sharded(model: torch.nn.Sequential, group: dist.ProcessGroup) -> torch.nn.Module:
-    mesh = DeviceMesh.from_group(group, "cpu")
+def sharded(model: torch.nn.Sequential) -> torch.nn.Module:
+    mesh = init_device_mesh("cpu", (2,))
     for layer in (*model, model):
         fully_shard(layer, mesh=mesh)
     return model
+
+
+KINDS: dict[str, Callable[[torch.nn.Sequential], torch.nn.Module]] = {
+    "DDP": DistributedDataParallel,
+    "FSDP2": sharded,
+}
 
 
 def stepper(model: torch.nn.Module, rows: int) -> Callable[[], float]:
     optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(rows, WIDTH)
 
     def step() -> float:
-        dist.barrier()
         start = time.perf_counter()
         optimizer.zero_grad()
         model(batch).square().mean().backward()
@@ -45,20 +49,23 @@ def stepper(model: torch.nn.Module, rows: int) -> Callable[[], float]:
     return step
 
 
-def measure(rank: int, store: str, rows: int) -> None:
+def measure(backend: str, rank: int, folder: str, kind: str, rows: int) -> float:
+    """The median milliseconds of a step. The backends take turns.
+
+    Each has processes of its own. Two models on one heap make one of them pay for all the page
+    faults, which hides a difference as large as the backends'.
+    """
     torch.set_num_threads(1)
-    dist.init_process_group("multiworld", store, rank=rank, world_size=2)
-    groups = [dist.new_group(backend=backend) for backend in ("gloo", "multiworld")]
-    for title, wrap in ("DDP", replicated), ("FSDP2", sharded):
-        steps = []
-        for group in groups:
-            model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
-            steps.append(stepper(wrap(model, group), rows))
-        rounds = [[step() for step in steps] for _ in range(2 + ROUNDS)][2:]
-        gloo, ours = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
-        if rank == 0:
-            print(f"{title:<6} Gloo {gloo:.0f} ms, multiworld {ours:.0f} ms: {gloo / ours:.2f}x")
+    dist.init_process_group(backend, f"file://{folder}/{backend}{kind}", rank=rank, world_size=2)
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+    step = stepper(KINDS[kind](model), rows)
+    times = []
+    for turn in BACKENDS * (WARM_UP + ROUNDS):
+        NEXT_TURN.wait()
+        if turn == backend:
+            times.append(step())
     dist.destroy_process_group()
+    return statistics.median(times[WARM_UP:]) * 1e3
 
 
 def main() -> None:
@@ -66,11 +73,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=32, help="the batch of one rank")
     rows = parser.parse_args().rows
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["MULTIWORLD_SOCKET_IFNAME"] = "lo"
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("fork").Pool(2) as pool,
-    ):
-        pool.starmap(measure, [(rank, f"file://{folder}/store", rows) for rank in (0, 1)])
+    for kind in KINDS:
+        with tempfile.TemporaryDirectory() as folder, FORK.Pool(4) as pool:
+            ranks = [(name, rank, folder, kind, rows) for name in BACKENDS for rank in (0, 1)]
+            times = pool.starmap(measure, ranks, chunksize=1)
+        gloo, ours = max(times[:2]), max(times[2:])
+        print(f"{kind:<6} Gloo {gloo:.0f} ms, multiworld {ours:.0f} ms: {gloo / ours:.2f}x")
 
 
 if __name__ == "__main__":
