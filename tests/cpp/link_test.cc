@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <poll.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
 
 #include <random>
 
@@ -118,6 +119,40 @@ TEST_P(LinkTest, CarriesStreamsHoweverTheyAreCut) {
   }
   EXPECT_TRUE(there.received == there.sent);
   EXPECT_TRUE(back.received == back.sent);
+}
+
+using SharedLinkTest = LinkTest;
+
+TEST_P(SharedLinkTest, ALoanThatIsRefusedHalfWayGoesOnThroughTheRing) {
+  std::mt19937 chance(1);
+  const std::vector<std::byte> sent = noise(256 * kKiB, chance);
+  std::vector<std::byte> received(sent.size());
+  void* const pages =
+      mmap(nullptr, sent.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const Bytes body(static_cast<std::byte*>(pages), sent.size());
+  std::ranges::copy(sent, body.begin());
+
+  size_t done = 0;
+  writeFramed(*near, {}, body, done, true);
+  ASSERT_EQ(done, 0U) << "it was not lent";
+  Bytes unread = received;
+  unread = unread.subspan(far->read(unread.first(1001)));
+
+  // The next read stops in the middle, and none of it may count.
+  const Bytes closed = body.subspan(body.size() / 2);
+  ASSERT_EQ(mprotect(closed.data(), closed.size(), PROT_NONE), 0);
+  near->expect(false, true);
+  EXPECT_EQ(far->read(unread), 0U);
+  EXPECT_TRUE(unread.size() == sent.size() || notify(*near, POLLIN)) << "the lender sleeps on";
+  ASSERT_EQ(mprotect(closed.data(), closed.size(), PROT_READ), 0);
+
+  for (int turn = 0; turn < 100 && !unread.empty(); ++turn) {
+    if (done < body.size()) writeFramed(*near, {}, body, done, true);
+    unread = unread.subspan(far->read(unread));
+  }
+  EXPECT_EQ(done, body.size());
+  EXPECT_TRUE(received == sent);
+  munmap(pages, sent.size());
 }
 
 // Two members' messages over the link, moved only when a test says so.
@@ -240,6 +275,7 @@ TEST_P(LinkTest, AFrameThatLiesIsAFaultOfItsSender) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Every, LinkTest, ::testing::Values("shm", "tcp"));
+INSTANTIATE_TEST_SUITE_P(Every, SharedLinkTest, ::testing::Values("shm"));
 INSTANTIATE_TEST_SUITE_P(Every, MailTest, ::testing::Values("shm", "tcp"));
 
 TEST(Ring, AnImpossiblePositionIsAFault) {

@@ -1,5 +1,7 @@
 """Every collective against a local reference."""
 
+import ctypes
+import os
 import random
 
 import pytest
@@ -9,7 +11,7 @@ from torch.distributed import ReduceOp
 
 import multiworld as mw
 
-from harness import free_address, memory
+from harness import Flags, free_address, memory
 
 
 def data(rank, count, salt=0):
@@ -89,6 +91,66 @@ def test_one_world_mixes_shared_memory_and_tcp(cluster):
         {0: "shm", 2: "tcp"},
         {0: "tcp", 1: "tcp"},
     ]
+
+
+LIBC = ctypes.CDLL(None)
+PROBED = ctypes.c_char()  # At one address in every forked process.
+
+
+def drop_ptrace_capability():
+    """Capabilities are per thread, so this must come before a world starts any."""
+    header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
+    assert LIBC.capget(header, sets) == 0
+    for index in range(3):
+        sets[index] &= ~(1 << 19)  # CAP_SYS_PTRACE
+    assert LIBC.capset(header, sets) == 0
+
+
+def forbid_reading_this_process():
+    assert LIBC.prctl(4, ctypes.c_ulong(0)) == 0  # PR_SET_DUMPABLE
+
+
+def can_read(pid):
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(PROBED), 1)
+    one, flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    return LIBC.process_vm_readv(pid, vector, one, vector, one, flags) == 1
+
+
+def check_blocks_that_may_be_lent(world, counts, salt):
+    rank, ranks, group = world.rank, range(world.size), world.group
+    for count in counts:
+        blocks = [data(other, count, salt) for other in ranks]
+        dist.all_gather(outputs := [torch.empty(count) for _ in ranks], blocks[rank], group=group)
+        assert all(map(torch.equal, outputs, blocks))
+        dist.all_to_all(outputs, [blocks[rank] + other + 1 for other in ranks], group=group)
+        assert all(map(torch.equal, outputs, (block + rank + 1 for block in blocks)))
+
+
+@pytest.mark.parametrize("at_first", ["denied", "allowed"])
+@pytest.mark.parametrize(("size", "closed"), [(2, [0, 1]), (3, [1])])
+def test_large_blocks_arrive_where_process_vm_readv_is_denied(cluster, size, closed, at_first):
+    address, probed = free_address(), Flags(size)
+    counts = [2**20, 12 * 2**10, 300_001]  # Floats: the largest loan, the smallest, and between.
+
+    def main(rank):
+        drop_ptrace_capability()
+        world = mw.create_world("w", rank, size, address)
+        dist.all_gather_object(pids := [None] * size, os.getpid(), group=world.group)
+        guarded = [pids[other] for other in closed if other != rank]
+        could_read = all(map(can_read, guarded))
+        probed.meet(rank)
+        if at_first == "allowed":
+            check_blocks_that_may_be_lent(world, counts, salt=1)
+        if rank in closed:
+            forbid_reading_this_process()
+        dist.barrier(world.group)
+        assert not any(map(can_read, guarded))
+        check_blocks_that_may_be_lent(world, counts, salt=2)
+        assert set(world.stats()["transports"].values()) == {"shm"}
+        return could_read
+
+    if not all(cluster.run_ranks(main, size)) and at_first == "allowed":
+        pytest.skip("this machine denies process_vm_readv from the start")
 
 
 @pytest.mark.parametrize("seed", range(3))
