@@ -1,6 +1,7 @@
 """Every operation, dtype and reduction: equal to torch's local result, or clearly refused."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -90,6 +91,32 @@ def test_every_reduction_of_every_dtype(cluster, size, count):
         return checked
 
     assert cluster.run_world(main, size) == [9 * 7 + 8 * 5 + 3 * 3] * size
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_all_reduce_at_the_ends_of_its_segments(cluster, size):
+    segment = 128 * 2**10 * size
+    cases = [
+        (torch.int8, "SUM"),
+        (torch.bfloat16, "AVG"),
+        (torch.float16, "MAX"),
+        (torch.float32, "SUM"),
+        (torch.float32, "AVG"),
+        (torch.complex128, "SUM"),
+    ]
+
+    def main(world):
+        for dtype, name in cases:
+            whole = segment // dtype.itemsize
+            inputs = [sample(other, 3 * whole + 2, dtype) for other in range(size)]
+            expected = REFERENCES[name](torch.stack([widened(each) for each in inputs])).to(dtype)
+            for segments, more in itertools.product((1, 2, 3), (-1, 0, 1)):
+                count, tensor = segments * whole + more, inputs[world.rank].clone()
+                dist.all_reduce(tensor[:count], getattr(ReduceOp, name), group=world.group)
+                assert same(tensor[:count], expected[:count]), (dtype, name, count)
+                assert torch.equal(tensor[count:], inputs[world.rank][count:]), (dtype, name, count)
+
+    cluster.run_world(main, size)
 
 
 def test_every_dtype_moves_unchanged(cluster):
