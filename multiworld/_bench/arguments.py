@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -69,6 +70,8 @@ def _sizes(text: str) -> list[int]:
         if match is None:
             raise argparse.ArgumentTypeError(f"{word!r} is no size such as 4, 64K or 1M")
         sizes.append(int(match[1]) * _UNITS[match[2]])
+        if sizes[-1] > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise argparse.ArgumentTypeError(f"{word!r} is more than this machine's memory")
     return sizes
 
 
@@ -85,6 +88,8 @@ def _some_of(valid: tuple[str, ...]) -> Callable[[str], list[str]]:
 
 def _new_file(text: str) -> Path:
     """Checked now, and not after minutes of measuring."""
-    if not Path(text).parent.is_dir() or Path(text).is_dir():
+    path = Path(text)
+    allowed = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
+    if not allowed or not path.parent.is_dir() or path.is_dir():
         raise argparse.ArgumentTypeError(f"cannot write a file at {text!r}")
-    return Path(text)
+    return path

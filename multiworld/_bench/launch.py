@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from multiworld._bench.arguments import RIVALS
 from multiworld._bench.measure import run_rank
+from multiworld._bench.report import WATCHED, check_plot
 
 _STORE = "_MULTIWORLD_BENCH_STORE"  # Set for the ranks that this command starts.
 
@@ -24,13 +25,13 @@ def main(arguments: argparse.Namespace) -> int:
         raise ValueError("--operations names none")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("torch sees no GPU")
-    if arguments.plot and not importlib.util.find_spec("matplotlib"):
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    if arguments.plot and _STORE not in os.environ:
+        check_plot(arguments.plot)
     under_torchrun = "WORLD_SIZE" in os.environ and _STORE not in os.environ
     arguments.rivals = _rivals(arguments, under_torchrun)
 
     if under_torchrun:
-        run_rank(arguments, "env://", int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        run_rank(arguments, "env://", *_place_from_launcher())
     elif _STORE not in os.environ:
         return _start_ranks(arguments)
     elif "mpi" in arguments.rivals:
@@ -41,6 +42,15 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         run_rank(arguments, os.environ[_STORE], int(os.environ["RANK"]), arguments.ranks)
     return 0
+
+
+def _place_from_launcher() -> tuple[int, int]:
+    rank, ranks = (os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE"))
+    if not rank.isdecimal() or not ranks.isdecimal():
+        raise ValueError(f"a launcher must set RANK and WORLD_SIZE, not {rank!r} and {ranks!r}")
+    if int(ranks) < 2:
+        raise ValueError(f"it needs 2 ranks or more, and the launcher started {ranks}")
+    return int(rank), int(ranks)
 
 
 def _rivals(arguments: argparse.Namespace, under_torchrun: bool) -> list[str]:
@@ -78,6 +88,8 @@ def _start_ranks(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         shared = {"GLOO_SOCKET_IFNAME": "lo", "MULTIWORLD_SOCKET_IFNAME": "lo", **os.environ}
         shared[_STORE] = f"file://{folder}/store"
+        if sys.stderr.isatty():
+            shared[WATCHED] = "1"
         if "mpi" in arguments.rivals:
             command = [_mpiexec() or "", "-n", str(arguments.ranks), *command]
             return _supervise([subprocess.Popen(command, env=shared)])

@@ -1,6 +1,7 @@
 """The table, the JSON file and the plot."""
 
 import argparse
+import importlib.util
 import json
 import os
 import platform
@@ -15,6 +16,17 @@ from multiworld._bench.arguments import describe_size
 from multiworld._bench.cases import Case
 
 _FORMAT = 1
+WATCHED = "_MULTIWORLD_BENCH_WATCHED"  # Set where mpiexec's pipes may hide a terminal.
+
+
+def check_plot(path: Path) -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    kinds = FigureCanvasBase.get_supported_filetypes()
+    if path.suffix[1:].lower() not in kinds:
+        raise ValueError(f"--plot needs a name that ends in one of .{', .'.join(sorted(kinds))}")
 
 
 class Report:
@@ -37,12 +49,12 @@ class Report:
         print(f"{'operation':<15}{'size':>10}{pair}" + f"{pair}{'ratio':>8}" * len(rivals))
 
     def announce(self, case: Case) -> None:
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() or WATCHED in os.environ:
             total = len(self._arguments.operations) * len(self._arguments.sizes)
             progress = (
                 f"[{len(self._rows) + 1}/{total}] {case.operation} {describe_size(case.size)}"
             )
-            print(progress, end="\r", file=sys.stderr, flush=True)
+            print(f"{progress:<40}", end="\r", file=sys.stderr, flush=True)
 
     def add(self, case: Case, times: dict[str, float]) -> None:
         row = {"operation": case.operation, "bytes": case.size, "bus_bytes": case.bus_bytes}
@@ -69,6 +81,7 @@ class Report:
         panels = figure.subplots(1, len(operations), sharey=True, squeeze=False)[0]
         for panel, operation in zip(panels, operations, strict=True):
             rows = [row for row in self._rows if row["operation"] == operation]
+            rows.sort(key=lambda row: row["bytes"])
             sizes = [row["bytes"] for row in rows]
             for name in rows[0]["seconds"]:
                 times = [row["seconds"][name] * 1e6 for row in rows]

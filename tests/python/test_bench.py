@@ -1,6 +1,7 @@
 """`multiworld bench`. These check what it reports, never how fast anything is."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import torch
 
 from multiworld._bench.arguments import OPERATIONS
 from multiworld._bench.cases import Case
+from multiworld._cli import main
 
 from harness import free_port
 
@@ -51,16 +53,28 @@ def test_an_operation_that_does_nothing_fails_the_check(operation):
 
 
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
+    ("variables", "flags", "complaint"),
     [
-        (["--sizes", "1X"], "'1X' is no size"),
-        (["--operations", "gossip"], "not one of round_trip"),
-        (["--json", "/no/such/folder/out.json"], "cannot write"),
-        (["--rivals", "mpi", "--dtype", "float16"], "it has no float16"),
+        ({}, ["--sizes", "1X"], "'1X' is no size"),
+        ({}, ["--sizes", "9999999999999G"], "more than this machine's memory"),
+        ({}, ["--operations", "gossip"], "not one of round_trip"),
+        ({}, ["--json", "/no/such/folder/out.json"], "cannot write"),
+        ({}, ["--rivals", "mpi", "--dtype", "float16"], "it has no float16"),
+        ({}, ["--plot", "out.xyz"], "ends in one of"),
+        ({"WORLD_SIZE": "1", "RANK": "0"}, [], "2 ranks or more"),
+        ({"WORLD_SIZE": "2", "RANK": ""}, [], "must set RANK and WORLD_SIZE"),
     ],
 )
-def test_mistakes_are_named_before_anything_starts(flags, complaint):
-    done = python("multiworld", "bench", *flags)
-    assert done.returncode != 0
-    assert complaint in done.stderr
-    assert not done.stdout
+def test_mistakes_are_named_before_anything_starts(cluster, capfd, variables, flags, complaint):
+    def bench():
+        os.environ.update(variables)
+        sys.argv = ["multiworld", "bench", *QUICK, *flags]
+        try:
+            return main()
+        except SystemExit as refusal:
+            return refusal.code
+
+    assert cluster.start(bench).result() in (1, 2)
+    printed = capfd.readouterr()
+    assert complaint in printed.err
+    assert not printed.out
