@@ -4,9 +4,11 @@ import enum
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
 from multiworld import _ranks, _registry
 from multiworld._checks import integer
+from multiworld._errors import JoinError
 from multiworld._exit import watch_for_exit
 from multiworld._extension import C
 from multiworld._groups import Backend, Group, Meeting, OwnGroup
@@ -44,7 +46,7 @@ def found(
         if fake:
             core = C.create_world_alone(options)
         else:
-            core = C.create_world(options, parse_store(store), settings.interface, interrupt)
+            core = C.create_world(options, _place_of(name, store), settings.interface, interrupt)
         try:
             backend = C.FakeBackend(core) if fake else _make_backend(core, settings)
             if group_of is None:
@@ -57,6 +59,13 @@ def found(
             raise
         enter(world)
     return world
+
+
+def _place_of(name: str, store: Meeting) -> dist.Store | tuple[str, int]:
+    try:
+        return parse_store(store)
+    except ConnectionError as error:
+        raise JoinError(f"world {name!r} did not form: {error}") from None
 
 
 def _core_options(name: str, rank: int | Rank, size: int, settings: Settings) -> C.Options:

@@ -1,7 +1,9 @@
 """The forms in which a user says where members meet."""
 
+import errno
 import os
 import re
+import resource
 from datetime import timedelta
 from pathlib import Path
 
@@ -28,6 +30,7 @@ def connect_store(store: str | dist.Store) -> dist.Store:
     absent = ConnectionError(f"no store answers at {str(store).strip()}")
     # Torch's client would keep trying, and log every attempt.
     if not C.store_answers(*place):
+        _require_descriptor()
         raise absent
     try:
         return dist.TCPStore(*place, timeout=_PATIENCE)
@@ -86,5 +89,16 @@ def _file_store(path: Path) -> dist.Store:
     try:
         path.open("ab").close()
     except OSError as error:
+        _require_descriptor()
         raise ValueError(f"cannot use {str(path)!r} as a store: {error.strerror}") from None
     return dist.FileStore(str(path), -1)
+
+
+def _require_descriptor() -> None:
+    """A store is not to blame if this process can open nothing at all."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        if error.errno == errno.EMFILE:
+            limit = f"`ulimit -n` is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}"
+            raise ConnectionError(f"cannot reach a store ({limit}): {error.strerror}") from None

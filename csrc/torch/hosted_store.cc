@@ -1,6 +1,8 @@
 #include "torch/hosted_store.h"
 
+#include <fcntl.h>
 #include <pthread.h>
+#include <sys/socket.h>
 
 #include <map>
 #include <mutex>
@@ -13,22 +15,39 @@
 #include "io/socket.h"
 
 namespace multiworld {
+namespace {
+
+// With fewer, libuv may abort the process, and torch's own client retries until its timeout. The
+// first server takes a dozen, and the rest are for the first members.
+constexpr size_t kServerDescriptors = 16;
+
+constexpr std::string_view kAction = "host a store";
+
+}  // namespace
 
 class HostedStore::Server {
  public:
   // Left to itself, a TCPStore would listen on every address.
   explicit Server(const Address& address) : listener_(listenOn(address)) {
+    requireDescriptors(kServerDescriptors, kAction);
+    const Fd twin =
+        Fd::open(kAction, [this] { return fcntl(listener_.get(), F_DUPFD_CLOEXEC, 0); });
     c10d::TCPStoreOptions options;
     options.port = address.port();
     options.isServer = true;
     options.waitWorkers = false;
     options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(kStorePatience);
     options.masterListenFd = listener_.get();
+    // A store that fails to start may or may not close the socket, and the port must be free again.
+    const Subscription unlessStarted([&] {
+      if (store_) return;
+      listener_.release();
+      shutdown(twin.get(), SHUT_RDWR);
+    });
     try {
       store_ = c10::make_intrusive<c10d::TCPStore>(address.ip(), options);
-    } catch (...) {
-      listener_.release();
-      throw;
+    } catch (const std::system_error& error) {  // It got no thread.
+      throw systemError(error.code().value(), kAction);
     }
   }
 

@@ -6,12 +6,13 @@ import resource
 import threading
 
 import pytest
+import torch.distributed as dist
 
 import multiworld as mw
 
 from guards import stranger
 from guards.stranger import sums_up
-from harness import free_address, memory, resources
+from harness import PATIENCE, free_address, memory, resources, results
 
 
 @contextlib.contextmanager
@@ -68,6 +69,36 @@ def test_running_out_of_descriptors_at_any_step_spares_other_worlds(cluster, sta
     assert all(text is None or "`ulimit -n` is 256" in text for text in complaints), complaints
 
 
+def test_a_rank_0_without_descriptors_for_a_store_lives_on(cluster):
+    def main(spare, address):
+        old = mw.create_world("old", 0, 1, dist.HashStore())
+        resources()
+        with spare_descriptors(spare):
+            text = complaint("new", 0, 1, address, join_timeout=0.3 if spare < 2 else PATIENCE)
+        assert sums_up(old)
+        assert complaint("new", 0, 1, address) is None
+        return text
+
+    # A process each, since the first store of a process needs the most.
+    spares = 1, 3, 6, 9, 12, 16, 24
+    *refusals, last = results([cluster.start(main, spare, free_address()) for spare in spares])
+    assert all("`ulimit -n` is 256" in text for text in refusals), refusals
+    assert last is None
+
+
+def test_a_store_is_not_blamed_for_a_lack_of_descriptors(cluster, tmp_path):
+    address, file = cluster.start_store(), f"file://{tmp_path}/store"
+
+    def main():
+        with spare_descriptors(0):
+            for store in address, file:
+                with pytest.raises(ConnectionError, match="`ulimit -n` is 256"):
+                    mw.connect_store(store)
+            return complaint("w", 0, 1, file)
+
+    assert "`ulimit -n` is 256" in cluster.start(main).result()
+
+
 @contextlib.contextmanager
 def no_more_threads():
     if os.geteuid() == 0:
@@ -77,13 +108,14 @@ def no_more_threads():
 
 
 @contextlib.contextmanager
-def no_more_memory():
-    """Too little for a thread's stack, once those that the C library has kept are in use."""
+def no_more_memory(stacks=0):
+    """Room for so many threads' stacks, once those that the C library has kept are in use."""
     over, limit = threading.Event(), memory("VmSize") + 2**22
+    with limited(resource.RLIMIT_AS, limit), contextlib.suppress(RuntimeError):
+        for _ in range(100):
+            threading.Thread(target=over.wait, daemon=True).start()
+    limit += stacks * max(resource.getrlimit(resource.RLIMIT_STACK)[0], 2**21)
     with limited(resource.RLIMIT_AS, limit):
-        with contextlib.suppress(RuntimeError):
-            for _ in range(100):
-                threading.Thread(target=over.wait).start()
         yield f"`ulimit -v` is {limit // 1024}"
     over.set()
 
@@ -104,6 +136,20 @@ def test_running_out_of_threads_or_memory_spares_other_worlds(cluster, shortage,
         return complaint("new", rank, 2, address)
 
     assert cluster.run_ranks(main, 2) == [None, None]
+
+
+def test_a_store_that_gets_no_thread_names_the_limit_and_frees_its_port(cluster):
+    def main():
+        old, address = mw.create_world("old", 0, 1, dist.HashStore()), free_address()
+        resources()
+        with no_more_memory(stacks=1) as limit:  # That one is for the join.
+            text = complaint("new", 0, 1, address)
+        assert "cannot host a store" in text
+        assert limit in text
+        assert sums_up(old)
+        return complaint("new", 0, 1, address)
+
+    assert cluster.start(main).result() is None
 
 
 @pytest.mark.parametrize(
