@@ -22,14 +22,8 @@ def create_backend(group: Any, options: object) -> Backend:
         raise ValueError(_torch_private.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
     settings = Settings.of(options or Options(), group.timeout)
-    if options is None and (parent := _registry.find(_DEFAULT_WORLD)):
-        # Or a subgroup would quietly do without the default group's secret.
-        settings = dataclasses.replace(
-            parent._settings,
-            timeout=settings.timeout,
-            join_timeout=settings.join_timeout,
-            min_size=1,
-        )
+    if parent := _registry.find(_DEFAULT_WORLD):
+        settings = _inheriting(parent._settings, settings, options)
     rank, size, store = group.group_rank, group.group_size, group.store
     awaits_peers = getattr(group, "enable_reconfigure", False)
     if awaits_peers:
@@ -40,3 +34,14 @@ def create_backend(group: Any, options: object) -> Backend:
     if awaits_peers:
         world.abort("the group has no members until it is reconfigured")
     return world._backend
+
+
+def _inheriting(parent: Settings, own: Settings, options: Options | None) -> Settings:
+    """A subgroup must never do without the default group's secret unless it is told to."""
+    if options is None:
+        return dataclasses.replace(
+            parent, timeout=own.timeout, join_timeout=own.join_timeout, min_size=1
+        )
+    if options.secret is None and parent.secret:
+        return dataclasses.replace(own, secret=parent.secret)
+    return own

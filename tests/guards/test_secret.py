@@ -100,6 +100,17 @@ def test_a_stranger_can_neither_join_nor_take_the_name(cluster, start_pair):
     pair.finish()
 
 
+def test_a_subgroup_keeps_the_default_groups_secret_unless_it_is_given_another(cluster):
+    def main():
+        store, guarded = dist.HashStore(), mw.Options(secret=SECRET)
+        dist.init_process_group("multiworld", store=store, rank=0, world_size=1, pg_options=guarded)
+        given = None, mw.Options(transport="tcp"), mw.Options(secret="own"), mw.Options(secret="")
+        groups = [dist.new_group(pg_options=options) for options in given]
+        return [mw.world_of(group)._settings.secret.decode() for group in groups]
+
+    assert cluster.start(main).result() == [SECRET, SECRET, "own", ""]
+
+
 def test_a_forged_record_cannot_put_a_relay_between_members(cluster):
     honest, forged = free_address(), cluster.start_store()
 
