@@ -29,6 +29,13 @@ def _undo_casts(optimizer: torch.optim.Optimizer, loaded: Mapping[str, Any]) -> 
                     own[key] = value.to(own[key].device)
 
 
+def _require_alike(ours: dict[str, str], theirs: dict[str, str]) -> None:
+    for key in ours | theirs:
+        if ours.get(key) != theirs.get(key):
+            here, there = (each.get(key, "missing") for each in (ours, theirs))
+            raise MismatchError(f"{key} is {here} here, but {there} there")
+
+
 class State:
     def __init__(self, entries: MutableMapping[str, Any]) -> None:
         self.entries = entries  # The user's own object, which may grow until the first step.
@@ -102,19 +109,24 @@ class State:
         return zlib.crc32(json.dumps(self.pack()[0]["outline"], sort_keys=True).encode())
 
     def prepare(
-        self, description: dict[str, Any], gpu: torch.device | None
+        self, manifest: bytes | bytearray, gpu: torch.device | None
     ) -> tuple[dict[str, Any], list[torch.Tensor]]:
         """The values to `load` once the tensors have been filled. It changes nothing yet."""
-        values = self._values()
-        ours, theirs = self._outline(values), description["outline"]
-        for key in ours | theirs:
-            if ours.get(key) != theirs.get(key):
-                here, there = (each.get(key, "missing") for each in (ours, theirs))
-                raise MismatchError(f"{key} is {here} here, but {there} there")
-        builder, (tree, buffers) = Builder(self.parameters(), gpu), description["trees"]
-        values = builder.build(tree, values, "state")
-        builder.build(buffers, self._buffers(), "buffers")
-        builder.require_apart(description["twins"])
+        values, buffers = self._values(), self._buffers()
+        ours, builder = self._outline(values), Builder(self.parameters(), gpu)
+        try:
+            description = json.loads(manifest)
+            if "error" in description:
+                raise MismatchError(f"theirs cannot be sent: {description['error']}")
+            _require_alike(ours, description["outline"])
+            value_tree, buffer_tree = description["trees"]
+            values = builder.build(value_tree, values, "state")
+            builder.build(buffer_tree, buffers, "buffers")
+            builder.require_apart(description["twins"])
+        except MismatchError:
+            raise
+        except Exception as error:  # The donor must not be left waiting, whatever is wrong.
+            raise MismatchError(f"theirs cannot be rebuilt here: {error!r}") from error
         return values, builder.tensors
 
     def load(self, values: Mapping[str, Any]) -> None:

@@ -68,10 +68,7 @@ def receive(state: State, world: mw.World, peer: int, *, careful: bool) -> dict[
     if not 0 < length <= _LONGEST_MANIFEST:
         raise MismatchError(f"a manifest cannot be {length} bytes long")
     fill(torch.frombuffer(text := bytearray(length), dtype=torch.uint8))
-    manifest = json.loads(text)
-    if "error" in manifest:
-        raise MismatchError(f"theirs cannot be sent: {manifest['error']}")
-    values, tensors = state.prepare(manifest, world.device)
+    values, tensors = state.prepare(text, world.device)
     scratch = _Scratch()
     for piece in _pieces(tensors):
         if careful or not piece.is_contiguous():

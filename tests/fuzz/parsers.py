@@ -7,6 +7,7 @@ address is only parsed: it is never resolved or dialed.
 """
 
 import contextlib
+import json
 import math
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ import torch
 from multiworld import _store as store
 from multiworld._aio import payload
 from multiworld.serving import _roster as roster
+from multiworld.training import _manifest as manifest
+from multiworld.training._state import State
 
 MAX_BYTES = 2**16
 
@@ -52,6 +55,17 @@ def read_address(data):
     assert 0 < port < 65536
 
 
+WEIGHT = torch.ones(2)
+STATE = State({"weight": WEIGHT, "more": []})
+DONOR = State({"weight": torch.zeros(2), "more": [torch.ones(3), {(1, b"b"): {torch.int8}}]})
+
+
+def read_manifest(data):
+    STATE.prepare(data, None)
+    assert STATE.entries == {"weight": WEIGHT, "more": []}
+    assert WEIGHT.tolist() == [1, 1]
+
+
 PAYLOADS = [
     {"a": [1, 2.5, None, True], (1j, b"b"): 2**70},
     (torch.ones(2, 3), torch.empty(0, 5, 7, dtype=torch.int8)),
@@ -64,6 +78,7 @@ SEEDS = {
         b"[" * 4000,
     ],
     read_address: [b"host:1", b"tcp://[::1]:29500"],
+    read_manifest: [json.dumps(DONOR.pack()[0]).encode(), b"[]", b"[" * 4000],
 }
 PARSERS = list(SEEDS)
 
@@ -80,8 +95,13 @@ if __name__ == "__main__":
         for choice, seeds in enumerate(SEEDS.values()):
             for number, seed in enumerate(seeds):
                 (corpus / f"seed-{choice}-{number}").write_bytes(bytes([choice]) + seed)
-    reader = [each for each in vars(payload._Reader).values() if callable(each)]
-    for function in [payload.rebuild, *reader, roster._decode, store.parse_address]:
+    members = [*vars(payload._Reader).values(), *vars(manifest.Builder).values()]
+    for function in [
+        payload.rebuild,
+        *filter(callable, members),
+        roster._decode,
+        store.parse_address,
+    ]:
         atheris.instrument_func(function)
     atheris.Setup(sys.argv, run)
     atheris.Fuzz()
