@@ -54,7 +54,8 @@ class Card(NamedTuple):
 
 def record_at(address, state):
     store = client_of(address)
-    return until(lambda: (record := store.get(RECORD))[2] == state and record)
+    # Any compare_set of the missing key, which is how members read it, ends a get with no bytes.
+    return until(lambda: (record := store.get(RECORD))[2:3] == bytes([state]) and record)
 
 
 def founder_at(address):

@@ -61,6 +61,20 @@ def test_stray_bytes_end_only_their_own_connection(start_pair):
     pair.finish()
 
 
+def test_stray_bytes_at_the_store_that_rank_0_hosts_harm_no_world(start_pair):
+    pair = start_pair()
+    host, port = pair.address.split(":")
+    client = struct.pack("<BI", 0, 0x3C85F7CE)
+    lies = [client + bytes([query]) + b"\xff" * 32 for query in (1, 2, 3)]
+    for stray in (b"GET / HTTP/1.1\r\n\r\n", bytes(64), *lies):
+        with connect((host, int(port))) as connection:
+            say(connection, stray)
+            connection.shutdown(socket.SHUT_WR)
+            assert stranger.next_frame(connection) is None
+    assert stranger.members_at(pair.address) == pair.cards
+    pair.finish()
+
+
 @pytest.mark.parametrize("speaks", [False, True], ids=["silent", "with-hellos"])
 def test_a_flood_keeps_no_link_from_opening(cluster, start_pair, transport, speaks):
     pair, started, over = start_pair(with_few_descriptors, transport=transport), Flags(), Flags()
