@@ -57,6 +57,8 @@ class Options:
         for name in _CHOICES:  # So that whoever reads one need not know every spelling.
             if _is_given(getattr(self, name)):
                 object.__setattr__(self, name, getattr(checked, name))
+        if isinstance(self.device, str):
+            object.__setattr__(self, "device", str(checked.device))
 
 
 Options.__module__ = "multiworld"  # What pickles name must stay where it is.

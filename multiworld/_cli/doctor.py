@@ -84,7 +84,7 @@ def _shared_memory() -> str:
 def _address() -> str:
     if interface := os.environ.get("MULTIWORLD_SOCKET_IFNAME", "").strip():
         ip, source = C.ip_of_interface(interface), f"MULTIWORLD_SOCKET_IFNAME={interface}"
-    elif host := os.environ.get("MASTER_ADDR"):
+    elif host := os.environ.get("MASTER_ADDR", "").strip():
         ip, source = C.ip_towards(host) or "", f"the route to MASTER_ADDR={host}"
         if not ip:
             raise ValueError(f"there is no route to MASTER_ADDR={host}")

@@ -40,7 +40,8 @@ def seconds(what: str, value: object) -> float | None:
 def edge_options(options: dict[str, Any]) -> dict[str, Any]:
     if "timeout" in options:
         raise TypeError("serve takes no timeout: a call's deadline is set by its Client")
-    if mw.Options(**options).transport == "fake":
+    checked = mw.Options(**options)
+    if checked.transport == "fake":
         raise ValueError("a pipeline cannot use the fake transport")
     # An edge may be idle for any time, whatever the environment says.
-    return options | {"timeout": math.inf}
+    return options | {"timeout": math.inf, "device": checked.device}

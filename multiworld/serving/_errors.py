@@ -23,3 +23,8 @@ class GivenUpError(ServingError):
 
 class DeadlineError(ServingError, TimeoutError):
     """The call's timeout passed. `stage` is set if a stage had no replica."""
+
+
+# What tracebacks show and pickles name must stay where it is.
+for _public in ServingError, StageError, GivenUpError, DeadlineError:
+    _public.__module__ = "multiworld.serving"

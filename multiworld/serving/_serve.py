@@ -59,7 +59,7 @@ def serve(
     patience = _checks.seconds("drain_timeout", drain_timeout)
     options = _checks.edge_options(options)
     # Given to an edge, a device would start NCCL there even if only CPU tensors cross it.
-    stream = _stream_on(options.pop("device", None))
+    stream = _stream_on(options.pop("device"))
 
     runner = Runner(fn, stage)
     replica = Replica(runner, stage, stages, window, _checks.integer("tries", tries, 1))

@@ -147,7 +147,7 @@ def make_family(
         shards.include([group])
         quorum.await_shards()
     if replica is None:
-        inner = init_device_mesh(device_type, sizes, mesh_dim_names=inner_names)
+        inner = init_device_mesh(device_type.strip().lower(), sizes, mesh_dim_names=inner_names)
     else:
         inner = replica.mesh(device_type, sizes, inner_names)
     shards.include(inner.get_all_groups())

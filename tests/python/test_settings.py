@@ -69,8 +69,8 @@ def test_an_argument_beats_a_variable_even_where_it_equals_the_default(monkeypat
 
 
 def test_options_hold_the_plain_spelling_and_hide_the_secret():
-    options = mw.Options(transport=" FAKE ", arbiter="Store", secret="hunter2")
-    assert (options.transport, options.arbiter) == ("fake", "store")
+    options = mw.Options(transport=" FAKE ", arbiter="Store", device=" CPU", secret="hunter2")
+    assert (options.transport, options.arbiter, options.device) == ("fake", "store", "cpu")
     assert "hunter2" not in repr(options) + repr(Settings.of(options))
 
 

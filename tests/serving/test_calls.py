@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import multiworld as mw
-from multiworld.serving import Client, DeadlineError, ServingError, StageError, serve
+from multiworld.serving import Client, DeadlineError, GivenUpError, ServingError, StageError, serve
 
 from harness import ROOT, Flags, client_of, free_address
 
@@ -293,6 +293,7 @@ def test_bad_arguments_are_named(cluster):
             ({"max_pending": 0}, ValueError, "max_pending"),
             ({"name": "n" * 201}, ValueError, "200 bytes"),
             ({"store": "nowhere"}, ValueError, "store must be"),
+            ({"store": "nowhere", "device": " CPU "}, ValueError, "store must be"),
             ({"heartbeat_timeout": 0}, ValueError, "heartbeat_timeout"),
             ({"timeout": 1}, TypeError, "set by its Client"),
             ({"colour": 1}, TypeError, "colour"),
@@ -305,6 +306,13 @@ def test_bad_arguments_are_named(cluster):
             asyncio.run(enter(Client("p", 5)))
 
     cluster.start(main).result()
+
+
+def test_a_pickled_error_keeps_its_stage_and_names_no_private_module():
+    for kind in ServingError, StageError, GivenUpError, DeadlineError:
+        copy = pickle.loads(data := pickle.dumps(kind("why", 2)))
+        assert (type(copy), str(copy), copy.stage) == (kind, "why", 2)
+        assert b"._" not in data
 
 
 def test_serving_uses_only_the_public_api():
