@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <optional>
 #include <string>
 #include <system_error>
@@ -110,7 +111,7 @@ class World : public std::enable_shared_from_this<World> {
 // names it.
 auto explainingJoinErrors(const std::string& world, const auto& part) {
   const auto failed = [&world](const std::exception& why) {
-    return JoinError(concat("world ", quote(world), " did not form: ", why.what()));
+    return JoinError(concat("world ", quote(world), " did not form: ", explain(why)));
   };
   try {
     return part();
@@ -119,6 +120,8 @@ auto explainingJoinErrors(const std::string& world, const auto& part) {
   } catch (const RegroupError& error) {
     throw failed(error);
   } catch (const std::system_error& error) {
+    throw failed(error);
+  } catch (const std::bad_alloc& error) {
     throw failed(error);
   }
 }

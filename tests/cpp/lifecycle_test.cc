@@ -147,6 +147,15 @@ TEST_P(LifecycleTest, JoinsThatAreGivenUpLeaveTheNameFree) {
       ofSize(4), [](World& world) { EXPECT_EQ(trade(*world.epoch(), 4), std::nullopt); }, store);
 }
 
+TEST_P(LifecycleTest, AJoinThatRunsOutOfMemoryNamesTheLimit) {
+  try {
+    World::create(ofSize(2), std::make_shared<MemoryStore>(), [] { throw std::bad_alloc(); });
+    FAIL();
+  } catch (const JoinError& error) {
+    EXPECT_NE(std::string(error.what()).find("`ulimit -v` is"), std::string::npos) << error.what();
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(SharedMemory, LifecycleTest, ::testing::Bool());
 
 }  // namespace
