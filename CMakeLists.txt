@@ -6,7 +6,7 @@ set(MULTIWORLD_EXTENSION "" CACHE STRING "The extension's path below the install
 set(MULTIWORLD_SANITIZE "" CACHE STRING "Sanitizers for the core and its tests, as for -fsanitize=")
 option(MULTIWORLD_TESTS "Build the C++ tests" OFF)
 option(MULTIWORLD_FUZZERS "Build the fuzzers, which need Clang" OFF)
-option(MULTIWORLD_BENCHMARKS "Build the C++ benchmarks, which need MPI" OFF)
+option(MULTIWORLD_BENCHMARKS "Build the C++ benchmarks; the one for hosts needs MPI" OFF)
 option(MULTIWORLD_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)

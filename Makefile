@@ -10,10 +10,11 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 CORE := build/core
 JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
+loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/maps").read())' | grep -om1 '/.*/$(1)\.so.*')
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-gpu build-sanitized test-sanitized fuzz bench-cpp lint format build venv tools nccl-wheels clean
+.PHONY: demo test test-cpp test-python test-gpu build-sanitized test-sanitized fuzz bench-cpp bench-nccl lint format build venv tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -48,8 +49,15 @@ test-gpu:
 # make bench-cpp [RANKS=2] [BENCH_ARGS="operations 4 1048576"]
 bench-cpp: tools
 	cmake -S . -B build/bench -DMULTIWORLD_BENCHMARKS=ON -DMPI_HOME=$(abspath $(VENV))
-	cmake --build build/bench --parallel $(JOBS)
+	cmake --build build/bench --parallel $(JOBS) --target multiworld_bench
 	mpiexec -n $(or $(RANKS),2) build/bench/benchmarks/cpp/multiworld_bench $(BENCH_ARGS)
+
+# make bench-nccl [RANKS=2] [BENCH_ARGS="4 1048576"]. Like test-gpu, it installs nothing.
+bench-nccl:
+	cmake -S . -B build/bench -DMULTIWORLD_BENCHMARKS=ON
+	cmake --build build/bench --parallel $(JOBS) --target multiworld_bench_nccl
+	build/bench/benchmarks/cpp/multiworld_bench_nccl \
+	  "$(call loaded_by_torch,libnccl)" "$(call loaded_by_torch,libcudart)" $(or $(RANKS),2) $(BENCH_ARGS)
 
 lint: build tools
 	ruff check

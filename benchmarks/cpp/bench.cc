@@ -4,6 +4,8 @@
 #include <sys/file.h>
 
 #include <algorithm>
+#include <charconv>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 
@@ -52,6 +54,19 @@ class FolderStore final : public control::Store {
 };
 
 }  // namespace
+
+size_t parseCount(const std::string& word) {
+  size_t count = 0;
+  const char* const end = word.data() + word.size();
+  if (std::from_chars(word.data(), end, count).ptr == end && count > 0) return count;
+  throw std::invalid_argument(quote(word) + " is not a positive number");
+}
+
+std::string makeFolder() {
+  std::string folder = std::filesystem::temp_directory_path() / "multiworld-XXXXXX";
+  if (mkdtemp(folder.data()) == nullptr) throw std::runtime_error("cannot make " + folder);
+  return folder;
+}
 
 std::shared_ptr<World> makeWorld(const Settings& settings, const std::string& name) {
   return World::create({.name = name, .rank = settings.rank, .size = settings.size},

@@ -1,6 +1,6 @@
 #pragma once
 
-// Microbenchmarks of the torch-free core. MPI starts the ranks, and is the rival.
+// Microbenchmarks of the torch-free core.
 
 #include <functional>
 #include <memory>
@@ -18,6 +18,12 @@ struct Settings {
   std::vector<size_t> sizes;
   bool withMpi = true;  // It spins, so it all but stops where ranks outnumber cores.
 };
+
+// Throws std::invalid_argument unless `word` is a positive number.
+size_t parseCount(const std::string& word);
+
+// A new temporary one, for Settings::folder.
+std::string makeFolder();
 
 std::shared_ptr<World> makeWorld(const Settings& settings, const std::string& name);
 

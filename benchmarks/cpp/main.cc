@@ -1,12 +1,12 @@
 // mpiexec -n 2 multiworld_bench [operations] [kernels] [lifecycle] [alone] [BYTES...]
 //
-// `alone` leaves MPI out of the race.
+// MPI starts the ranks, and is the rival. `alone` leaves MPI out of the race.
 
 #include <mpi.h>
 
 #include <algorithm>
+#include <climits>
 #include <cstdio>
-#include <cstdlib>
 #include <filesystem>
 #include <map>
 
@@ -27,7 +27,7 @@ int main(int count, char** words) try {
     } else if (word == "alone") {
       settings.withMpi = false;
     } else if (word.find_first_not_of("0123456789") == std::string::npos) {
-      settings.sizes.push_back(std::stoul(word));
+      settings.sizes.push_back(parseCount(word));
     } else {
       throw std::invalid_argument(word + " is not operations, kernels, lifecycle, alone or a size");
     }
@@ -38,12 +38,10 @@ int main(int count, char** words) try {
   MPI_Init(&count, &words);
   MPI_Comm_rank(MPI_COMM_WORLD, &settings.rank);
   MPI_Comm_size(MPI_COMM_WORLD, &settings.size);
-  settings.folder = std::filesystem::temp_directory_path() / "multiworld-XXXXXX";
-  if (settings.rank == 0 && mkdtemp(settings.folder.data()) == nullptr) {
-    throw std::runtime_error("cannot make " + settings.folder);
-  }
-  MPI_Bcast(settings.folder.data(), static_cast<int>(settings.folder.size()), MPI_CHAR, 0,
-            MPI_COMM_WORLD);
+  char folder[PATH_MAX] = {};
+  if (settings.rank == 0) makeFolder().copy(folder, sizeof folder - 1);
+  MPI_Bcast(folder, sizeof folder, MPI_CHAR, 0, MPI_COMM_WORLD);
+  settings.folder = folder;
 
   for (const std::string& suite : chosen) suites.at(suite)(settings);
 

@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cstdio>
+#include <cstdlib>
+#include <cstring>
 #include <map>
 #include <memory>
 #include <thread>
@@ -148,6 +150,22 @@ int cudaSetDevice(int device) {
   passContextLock();
   if (device < 0 || device >= kDevices) return lastError = kInvalidDevice;
   currentDevice = device;
+  return 0;
+}
+
+// These three are for benchmarks/cpp/nccl.cc. Device memory is the host's.
+int cudaMalloc(void** data, size_t bytes) {
+  *data = std::malloc(bytes);
+  return 0;
+}
+
+int cudaFree(void* data) {
+  std::free(data);
+  return 0;
+}
+
+int cudaMemcpy(void* to, const void* from, size_t bytes, int /*direction*/) {
+  std::memcpy(to, from, bytes);
   return 0;
 }
 

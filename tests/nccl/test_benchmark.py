@@ -1,0 +1,22 @@
+"""The C++ benchmark of the NCCL engine, so that it works when a GPU is at hand."""
+
+import os
+import subprocess
+
+import pytest
+
+from harness import ROOT
+
+
+@pytest.mark.slow
+def test_it_checks_and_times_both_contestants(double):
+    tree, name = ROOT / "build" / "bench", "multiworld_bench_nccl"
+    options = ["-DMULTIWORLD_BENCHMARKS=ON", *os.environ.get("CMAKE_ARGS", "").split()]
+    subprocess.run(["cmake", "-S", ROOT, "-B", tree, *options], check=True)
+    subprocess.run(["cmake", "--build", tree, "--target", name, "--parallel", "2"], check=True)
+
+    command = [tree / "benchmarks" / "cpp" / name, double, double, "2", "64"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    rows = [line.split() for line in done.stdout.splitlines()[2:]]
+    assert [(row[:2], len(row)) for row in rows] == [(["64", "1"], 5), (["64", "16"], 5)]
