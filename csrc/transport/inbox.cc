@@ -50,7 +50,8 @@ void Inbox::onOffer() {
   if (frame_.offer != nextOffer_++) throwCorrupt(peer_, "an offer is out of turn");
   const std::optional<Frame> invitation = std::exchange(invitation_, std::nullopt);
   if (invitation && invitation->invites(frame_)) {
-    accepted_.emplace(frame_.offer, findLanding(true));
+    const Landing& landing = accepted_[frame_.offer] = findLanding(true);
+    holdsInvited_ = landing.parcel != nullptr;
     return;
   }
   if (++openOffers_ > kMaxOffers) throwCorrupt(peer_, "it offered too many messages");
@@ -76,32 +77,43 @@ void Inbox::beginBody(Landing landing) {
 
 void Inbox::onBody() {
   headerRead_ = 0;
-  const auto [receive, parcel] = std::exchange(landing_, {});
-  if (receive) deliver(*receive, frame_);
-  if (!parcel) return;
-  parcel->whole = true;
-  if (parcel->claimant) unpack(*parcel, *parcel->claimant);
+  if (const MessagePtr receive = std::exchange(landing_, {}).receive) deliver(*receive, frame_);
 }
 
-void Inbox::claim(Parcel& parcel, const MessagePtr& receive) {
+// What has come of it is copied, and the rest goes straight to the receive.
+void Inbox::claim(const Parcel& parcel, const MessagePtr& receive) {
   bind(*receive, parcel.frame);
   if (!parcel.data) return accept(parcel.frame.offer, receive);
-  if (parcel.whole) return unpack(parcel, *receive);
-  parcel.claimant = receive;
+  if (parcel.frame.type == FrameType::kOffer) {
+    holdsInvited_ = false;
+    if (const auto entry = accepted_.find(parcel.frame.offer); entry != accepted_.end()) {
+      entry->second = {receive};
+      return;
+    }
+  }
+  const bool isWhole = landing_.parcel.get() != &parcel;
+  const size_t arrived = parcel.frame.bytes - (isWhole ? 0 : unread_.size());
+  std::copy_n(parcel.data.get(), arrived, receive->buffer.data());
+  if (isWhole) return deliver(*receive, parcel.frame);
+  landing_ = {receive};
+  unread_ = receive->buffer.subspan(arrived);
 }
 
 void Inbox::invite(const Message& receive) {
-  if (invitation_ || receive.buffer.size() <= kEagerLimit) return;
+  const size_t bytes = receive.buffer.size();
+  if (invitation_ || holdsInvited_ || bytes <= kEagerLimit || bytes > kLargestInvited) return;
   invitation_ = {.type = FrameType::kInvite,
+                 .dtype = receive.dtype,
                  .tag = receive.tag,
                  .offer = nextOffer_,
-                 .bytes = receive.buffer.size()};
+                 .bytes = bytes};
   outbox_.reply(*invitation_);
 }
 
 bool Inbox::isReceiving() const {
-  return landing_.isAwaited() ||
-         std::ranges::any_of(accepted_, [](const auto& entry) { return entry.second.isAwaited(); });
+  return landing_.receive || std::ranges::any_of(accepted_, [](const auto& entry) {
+           return entry.second.receive != nullptr;
+         });
 }
 
 void Inbox::bind(Message& receive, const Frame& frame) const {
@@ -113,11 +125,6 @@ void Inbox::accept(uint64_t offer, const MessagePtr& receive) {
   accepted_.emplace(offer, Landing{receive});
   --openOffers_;
   outbox_.reply({.type = FrameType::kAccept, .offer = offer});
-}
-
-void Inbox::unpack(const Parcel& parcel, Message& receive) {
-  std::copy_n(parcel.data.get(), parcel.frame.bytes, receive.buffer.data());
-  deliver(receive, parcel.frame);
 }
 
 void Inbox::deliver(Message& receive, const Frame& frame) {

@@ -21,7 +21,7 @@ class Inbox {
   bool read(Link& link);
 
   // Gives `receive` the parcel that the matcher found for it.
-  void claim(Parcel& parcel, const MessagePtr& receive);
+  void claim(const Parcel& parcel, const MessagePtr& receive);
 
   // For a receive that has found no parcel.
   void invite(const Message& receive);
@@ -34,8 +34,6 @@ class Inbox {
   struct Landing {
     MessagePtr receive{};
     std::shared_ptr<Parcel> parcel{};
-
-    bool isAwaited() const { return receive || (parcel && parcel->claimant); }
   };
 
   void onHeader();
@@ -46,7 +44,6 @@ class Inbox {
   void beginBody(Landing landing);
   void bind(Message& receive, const Frame& frame) const;
   void accept(uint64_t offer, const MessagePtr& receive);
-  void unpack(const Parcel& parcel, Message& receive);
   void deliver(Message& receive, const Frame& frame);
 
   const int rank_;
@@ -61,6 +58,7 @@ class Inbox {
 
   std::unordered_map<uint64_t, Landing> accepted_;
   std::optional<Frame> invitation_;  // For the next offer.
+  bool holdsInvited_ = false;        // A parcel was invited by a receive that has gone.
   uint64_t nextOffer_ = 0;
   size_t openOffers_ = 0;
   size_t charged_ = 0;  // Credit that the peer has spent and not been given back.

@@ -8,8 +8,9 @@
 // on, and no message ever waits behind one that nobody wants yet.
 //
 // Offer and acceptance would cost a large message a round trip, so a receive that is posted first
-// accepts the peer's next offer in advance (kInvite), if that turns out to be of its tag and size.
-// Should the receive be cancelled, that one message comes all the same, and is held.
+// accepts the peer's next offer in advance (kInvite), if that turns out to be what it expects.
+// Should the receive be cancelled, that message comes all the same and is held, and no other is
+// invited meanwhile.
 
 #include <climits>
 #include <cstdint>
@@ -29,6 +30,9 @@ inline constexpr int kLowestUserTag = INT_MIN + 64;
 
 inline constexpr size_t kEagerLimit = kMiB;
 inline constexpr size_t kCreditWindow = 4 * kMiB;
+
+// This bounds what a cancelled receive leaves held. Beside more, a round trip hardly counts.
+inline constexpr size_t kLargestInvited = 64 * kMiB;
 
 // What an eager message costs besides its bytes: about what it takes to keep one.
 inline constexpr size_t kMessageCharge = 256;
@@ -63,7 +67,8 @@ struct Frame {
   uint64_t bytes = 0;  // The size of the message, or of the credit.
 
   bool invites(const Frame& offered) const {
-    return offer == offered.offer && tag == offered.tag && bytes == offered.bytes;
+    return offer == offered.offer && tag == offered.tag && dtype == offered.dtype &&
+           bytes == offered.bytes;
   }
 };
 
@@ -71,8 +76,6 @@ struct Frame {
 struct Parcel {
   Frame frame;
   std::unique_ptr<std::byte[]> data{};  // Null for an offer that has yet to be accepted.
-  bool whole = false;
-  MessagePtr claimant{};  // A receive that matched it while its bytes were still coming.
 };
 
 // Throws the Fault for a mismatch unless `frame`, from rank `source`, fits `receive` exactly.

@@ -208,15 +208,37 @@ TEST_P(MailTest, AReceiveThatIsPostedFirstCostsNoRoundTrip) {
 }
 
 TEST_P(MailTest, AnInvitedMessageOutlastsItsCancelledReceive) {
-  for (const bool waitsUntilWhole : {false, true}) {
+  for (const size_t arrived : {size_t{0}, size_t{1}, sent.size()}) {
     ASSERT_TRUE(receiver.cancel(*post(receiver, false, 7, received)));
     std::ranges::fill(received, std::byte{});
     const uint64_t before = far->bytesRead();
     const MessagePtr send = post(sender, true, 7, sent);
-    const size_t wanted = waitsUntilWhole ? 2 * sizeof(Frame) + sent.size() : sizeof(Frame);
+    const size_t wanted = arrived > 0 ? 2 * sizeof(Frame) + arrived : sizeof(Frame);
     testing::eventually(
         [&] { return advance(sender), advance(receiver), far->bytesRead() >= before + wanted; });
     finish(post(receiver, false, 7, received));
+    EXPECT_TRUE(received == sent);
+  }
+}
+
+TEST_P(MailTest, CancelledReceivesLetOnlyOneMessageIn) {
+  ASSERT_TRUE(receiver.cancel(*post(receiver, false, 1, received)));
+  finish(post(sender, true, 1, sent));
+  ASSERT_TRUE(receiver.cancel(*post(receiver, false, 2, received)));
+  const MessagePtr second = post(sender, true, 2, sent);
+  for (int trip = 0; trip < 2; ++trip) {  // Had it been invited, it would be ahead of the last.
+    int word = 0;
+    post(sender, true, 3, bytesOf(word));
+    finish(post(receiver, false, 3, bytesOf(word)));
+    auto reply = std::make_shared<Message>(false, 1, 4, DType::kUInt8, bytesOf(word));
+    receiver.post(std::make_shared<Message>(true, 0, 4, DType::kUInt8, bytesOf(word)));
+    sender.post(reply);
+    finish(reply);
+  }
+  EXPECT_FALSE(second->done());
+  for (const int tag : {2, 1}) {
+    std::ranges::fill(received, std::byte{});
+    finish(post(receiver, false, tag, received));
     EXPECT_TRUE(received == sent);
   }
 }
