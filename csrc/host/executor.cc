@@ -1,10 +1,10 @@
 #include "host/executor.h"
 
 #include <algorithm>
-
 #include <set>
 
 #include "base/text.h"
+#include "collectives/arithmetic.h"
 #include "transport/copy.h"
 
 namespace multiworld::host {
@@ -40,6 +40,7 @@ std::string Collective::describe() const {
 
 bool Executor::advance() {
   if (queue_.empty() || queue_.front()->held) return false;
+  const collectives::StandardArithmetic standard;
   bool moved = step_ == nullptr;
   if (moved) beginStep();
   if (step_ == nullptr) return true;

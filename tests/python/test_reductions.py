@@ -176,6 +176,17 @@ def test_all_ranks_get_the_same_bits(cluster, transport, size):
     assert all(other == first for other in others)
 
 
+def test_a_rank_that_flushes_denormals_gets_the_same_bits_and_keeps_its_mode(cluster):
+    def main(world):
+        flushes = world.rank == 1 and torch.set_flush_denormal(True)
+        bits = torch.full((100,), 1000, dtype=torch.int32)
+        dist.all_reduce(tiny := bits.view(torch.float32), group=world.group)
+        assert (tiny * 1.5).view(torch.int32).unique().tolist() == [0 if flushes else 3000]
+        return bits.unique().tolist()
+
+    assert cluster.run_world(main, 2) == [[2000]] * 2
+
+
 def test_premultiplied_sum(cluster):
     def main(world):
         op = dist._make_nccl_premul_sum(0.5 * (world.rank + 1))
