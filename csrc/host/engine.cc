@@ -98,6 +98,13 @@ void Engine::flush(Time since) {
   }
 }
 
+void Engine::settle() {
+  if (!session_->fate().ended()) return;
+  const Lock lock = acquire();
+  hasNews_ = true;
+  afterChange();
+}
+
 void Engine::leave() {
   const Lock lock = acquire();
   exchange_.leave();

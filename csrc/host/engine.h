@@ -54,6 +54,9 @@ class Engine final : public Progress::Client {
   // patience counts from `since`, so that many worlds can share it.
   void flush(Time since);
 
+  // If the epoch is over, fails what is pending now instead of soon. Never waits for a peer.
+  void settle();
+
   // Says goodbye, fails what is pending and frees the links.
   void leave();
 

@@ -38,6 +38,7 @@ void Exchange::guarded(const auto& action) {
 
 bool Exchange::admit(const std::shared_ptr<Operation>& operation) {
   if (const auto ending = session_.fate().ending()) {
+    absorbNews();  // No error may come before those of earlier operations.
     operation->finish(std::make_exception_ptr(*ending));
     return false;
   }

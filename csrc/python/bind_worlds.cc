@@ -79,8 +79,8 @@ void bindEpoch(py::module_& module) {
            })
       .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.fate().waiting(); })
       .def("departed", [](const Epoch& epoch) { return epoch.fate().departed(); })
-      .def("error", [](const Epoch& epoch) { return errorOrNone(epoch.fate().breakage()); })
-      .def("ending", [](const Epoch& epoch) { return errorOrNone(epoch.fate().ending()); })
+      .def("error", [](const Epoch& epoch) { return errorOrNone(epoch.breakage()); })
+      .def("ending", [](const Epoch& epoch) { return errorOrNone(epoch.ending()); })
       .def("stats", [](const Epoch& epoch) {
         std::optional<py::gil_scoped_release> released(std::in_place);
         const host::Stats stats = epoch.host().stats();

@@ -18,7 +18,7 @@ void moveTo(std::vector<T>& all, std::vector<T>& more) {
 }
 
 void throwIfBroken(const Epoch& epoch) {
-  if (const auto error = epoch.fate().breakage()) throw BrokenWorldError(*error);
+  if (const auto error = epoch.breakage()) throw BrokenWorldError(*error);
 }
 
 }  // namespace
@@ -222,7 +222,7 @@ void Dispatcher::awaitIssued(const Epoch& epoch, const Patience& patience) {
   for (const auto& operation : operations) {
     patience.await([&](Time until) { return epoch.host().wait(*operation, until); });
     // A cancelled receive has not failed.
-    if (operation->error() && epoch.fate().ended()) throw BrokenWorldError(*epoch.fate().ending());
+    if (operation->error() && epoch.fate().ended()) throw BrokenWorldError(*epoch.ending());
   }
   for (const auto& each : onHost) {
     if (const auto job = each.lock(); job && job->operation().done()) job->conclude();

@@ -43,7 +43,7 @@ c10::intrusive_ptr<c10::ivalue::Future> DoneWork::getFutureResult() {
 }
 
 std::exception_ptr endingOf(const Epoch& epoch) {
-  const auto ending = epoch.fate().ending();
+  const auto ending = epoch.ending();
   return ending ? std::make_exception_ptr(BrokenWorldError(*ending)) : nullptr;
 }
 

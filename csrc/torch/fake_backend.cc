@@ -240,8 +240,7 @@ c10::intrusive_ptr<c10d::Backend::Options> FakeBackend::getBackendOptions() {
 }
 
 c10d::ErrorType FakeBackend::getError() {
-  return world_->epoch()->fate().breakage() ? c10d::ErrorType::COMM_ERROR
-                                            : c10d::ErrorType::SUCCESS;
+  return world_->epoch()->breakage() ? c10d::ErrorType::COMM_ERROR : c10d::ErrorType::SUCCESS;
 }
 
 void FakeBackend::abort() {

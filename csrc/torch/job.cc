@@ -33,7 +33,7 @@ void Job::startAfter(std::vector<std::shared_ptr<Job>> earlier) {
       self->staging_.repack();
     } catch (const std::exception& error) {
       const int rank = self->epoch_->rank();
-      return self->epoch_->session().revoke(
+      return self->epoch_->revoke(
           {Cause::kAborted, {rank}, concat("rank ", rank, " failed: ", error.what())});
     }
     self->host().release(*self->operation_);

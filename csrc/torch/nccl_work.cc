@@ -45,8 +45,7 @@ bool NcclWork::wait(std::chrono::milliseconds timeout) {
 
 void NcclWork::abort() {
   if (job_->poll()) return;
-  job_->epoch().session().revoke(
-      {Cause::kAborted, {rank_}, concat("rank ", rank_, " aborted an operation")});
+  job_->epoch().revoke({Cause::kAborted, {rank_}, concat("rank ", rank_, " aborted an operation")});
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFuture() {

@@ -233,7 +233,7 @@ void Group::setTimeout(std::chrono::milliseconds timeout) {
 }
 
 c10d::ErrorType Group::getError() {
-  const auto error = world_->epoch()->fate().breakage();
+  const auto error = world_->epoch()->breakage();
   if (!error) return c10d::ErrorType::SUCCESS;
   switch (error->failure.cause) {
     case Cause::kTimeout: return c10d::ErrorType::TIMEOUT;

@@ -119,7 +119,7 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
   } catch (const BrokenWorldError&) {
     error = std::current_exception();
   } catch (const Fault& fault) {
-    epoch->session().revoke(fault.failure);
+    epoch->revoke(fault.failure);
     error = endingOf(*epoch);
   }
   return c10::make_intrusive<DoneWork>(epoch->rank(), c10d::OpType::_ALLREDUCE_SPARSE,

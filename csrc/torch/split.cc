@@ -22,7 +22,7 @@ void passOnFailure(World& from, const World& to, std::map<int, int> ranks) {
       if (ranks.contains(rank)) failure.ranks.push_back(ranks.at(rank));
     }
     std::ranges::sort(failure.ranks);
-    epoch->session().revoke(std::move(failure));
+    epoch->revoke(std::move(failure));
   });
 }
 

@@ -104,7 +104,7 @@ bool HostWork::cancel() {
 void HostWork::abort() {
   cancel();
   if (isDone()) return;
-  jobs_[0]->epoch().session().revoke(
+  jobs_[0]->epoch().revoke(
       {Cause::kAborted, {rank_}, concat("rank ", rank_, " aborted an operation")});
 }
 

@@ -31,6 +31,16 @@ Epoch::~Epoch() {
   }
 }
 
+control::Fate::Error Epoch::settled(control::Fate::Error error) const {
+  if (error && !runtime_.isInherited()) host_->settle();
+  return error;
+}
+
+void Epoch::revoke(Failure failure) const {
+  session_->revoke(std::move(failure));
+  host_->settle();
+}
+
 std::shared_ptr<nccl::Engine> Epoch::nccl(int device) {
   if (auto engine = ncclIfStarted()) return engine;
   const std::lock_guard starting(starting_);
@@ -40,9 +50,9 @@ std::shared_ptr<nccl::Engine> Epoch::nccl(int device) {
     const std::lock_guard lock(ncclMutex_);
     nccl_ = std::move(engine);
   } catch (const std::runtime_error& error) {
-    session_->revoke({Cause::kNccl,
-                      {rank()},
-                      concat("NCCL did not start on rank ", rank(), ": ", error.what())});
+    revoke({Cause::kNccl,
+            {rank()},
+            concat("NCCL did not start on rank ", rank(), ": ", error.what())});
     throw;
   }
   tellNccl();  // The epoch may have ended meanwhile.

@@ -27,6 +27,13 @@ class Epoch {
   int size() const { return view().size(); }
   const control::Fate& fate() const { return session_->fate(); }
 
+  // As those of the Fate and the Session, for telling the program. It may reuse its buffers as soon
+  // as it knows, while a peer that does not know yet would take what they then hold for data. So
+  // these return only once no host operation is pending in an epoch that is over.
+  control::Fate::Error ending() const { return settled(fate().ending()); }
+  control::Fate::Error breakage() const { return settled(fate().breakage()); }
+  void revoke(Failure failure) const;
+
   Runtime& runtime() const { return runtime_; }
   control::Session& session() const { return *session_; }
   host::Engine& host() const { return *host_; }
@@ -41,6 +48,7 @@ class Epoch {
   void leave(Time since) const;
 
  private:
+  control::Fate::Error settled(control::Fate::Error error) const;
   void tellNccl() const;
 
   Runtime& runtime_;

@@ -110,7 +110,7 @@ std::optional<std::string> World::tryEpoch(const View& view, std::optional<Time>
     return error.what();
   } catch (...) {
     const int rank = current->rank();
-    current->session().revoke({Cause::kLeft, {rank}, concat("rank ", rank, " gave up joining")});
+    current->revoke({Cause::kLeft, {rank}, concat("rank ", rank, " gave up joining")});
     throw;
   }
 }
@@ -139,14 +139,17 @@ void World::announce(const control::Fate::Error& error) {
 }
 
 void World::schedule(const OnBroken& callback) {
-  runtime_.callbacks.post(this, [callback, error = announced_] { callback(*error); });
+  runtime_.callbacks.post(this, [callback, error = announced_, weak = std::weak_ptr(epoch_)] {
+    if (const auto epoch = weak.lock()) epoch->host().settle();  // See Epoch::breakage().
+    callback(*error);
+  });
 }
 
 void World::abort(const std::string& reason) {
   if (runtime_.isInherited()) return;
   const auto current = epoch();
   const int rank = current->rank();
-  current->session().revoke(
+  current->revoke(
       {Cause::kAborted,
        {rank},
        concat("rank ", rank, " aborted it", reason.empty() ? "" : ": ", printable(reason))});

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <future>
 #include <latch>
 
 #include "base/log.h"
@@ -60,6 +61,27 @@ TEST_P(LifecycleTest, AnAbortAtAnyMomentEndsInAnErrorAndNeverInWrongData) {
       EXPECT_EQ(tradeUntil(world, trial, [&] { world.abort(""); }),
                 (Failure{Cause::kAborted, {2}, "rank 2 aborted it"}));
       EXPECT_TRUE(eventually([&] { return *announced == 1; }));
+    });
+  }
+}
+
+// Or the program could reuse a buffer that a peer, which has not heard yet, is still served from.
+TEST_P(LifecycleTest, NothingIsPendingOnceTheProgramCanKnowOfABreak) {
+  for (int trial = 0; trial < 10; ++trial) {
+    std::latch posted(4);
+    runWorld(ofSize(4), [&](World& world) {
+      const auto epoch = world.epoch();
+      int word = 0;
+      const auto receive = post(*epoch, false, transport::kAnySource, 0, bytesOf(word));
+      const auto wasDone = std::make_shared<std::promise<bool>>();
+      world.onBroken([=](const BrokenWorld&) { wasDone->set_value(receive->done()); });
+      posted.arrive_and_wait();
+      if (epoch->rank() == 0) world.abort("");
+      while (!epoch->fate().ended()) std::this_thread::yield();
+      if (epoch->rank() == 1) epoch->breakage();
+      if (epoch->rank() == 2) post(*epoch, true, 0, 1, bytesOf(word));
+      EXPECT_TRUE(epoch->rank() == 3 || receive->done());
+      EXPECT_TRUE(wasDone->get_future().get());
     });
   }
 }
