@@ -35,16 +35,21 @@ def run_rank(arguments: argparse.Namespace, store: str, rank: int, ranks: int) -
             if report:
                 report.announce(case)
             calls = {name: contestant(case) for name, contestant in field.items()}
-            for name in calls:
-                if name != "fake":
-                    _check(name, calls[name], case)
-            case.clear()
-            times = _race(calls, arguments.seconds, like.is_cuda)
+            times = contest(calls, case, arguments.seconds)
             if report:
                 report.add(case, times)
     dist.destroy_process_group()
     if report:
         report.finish()
+
+
+def contest(calls: dict[str, Call], case: Case, seconds: float) -> dict[str, float]:
+    """Checks each one's result, and then times it."""
+    for name, call in calls.items():
+        if name != "fake":
+            _check(name, call, case)
+    case.clear()
+    return _race(calls, seconds, case.input.is_cuda)
 
 
 def _contestant(name: str) -> Contestant:
