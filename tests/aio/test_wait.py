@@ -152,10 +152,13 @@ WAYS = [by_wait_for, by_cancel] + [by_timeout] * (sys.version_info >= (3, 11))
 @pytest.mark.parametrize("give_up", WAYS)
 @pytest.mark.parametrize("size", [1, 2**19])
 def test_receives_that_are_cancelled_at_any_moment_lose_nothing(cluster, give_up, size):
+    gave_up = Flags()
+
     async def main(world):
         chance, abandoned = random.Random(world.rank), []
         for number in range(60):
             if world.rank == 1:
+                gave_up.wait()  # Or a receiver that starts late might find every message there.
                 time.sleep(chance.choice([0, 0.001, 0.003]))
                 isend(world, torch.full((size,), number)).wait()
                 continue
@@ -166,6 +169,7 @@ def test_receives_that_are_cancelled_at_any_moment_lose_nothing(cluster, give_up
                     break
                 except (asyncio.TimeoutError, asyncio.CancelledError):
                     abandoned = [*abandoned[-10:], tensor]
+                    gave_up.set()
             assert tensor.eq(number).all()
             assert all(each[0] == each[-1] == -1 for each in abandoned)
         dist.barrier(world.group)
