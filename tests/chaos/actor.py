@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import select
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -163,6 +164,8 @@ class Actor:
         faulthandler.register(signal.SIGUSR1, 2)
         end_with_parent()
         logging.getLogger("multiworld").addHandler(_Scribe(self.history))
+        logging.getLogger("asyncio").addHandler(_Scribe(self.history))
+        threading.excepthook = sys.unraisablehook = self._on_stray_error
         with self._reporting():
             mw.create_world("first", 0, 1, dist.HashStore()).destroy()  # The threads start.
             threading.Thread(target=self._obey, args=(orders,), daemon=True).start()
@@ -170,6 +173,11 @@ class Actor:
             part(self)
             if not self._exiting:
                 self._account_for(before)
+
+    def _on_stray_error(self, report):
+        """One that ends a thread of the library's, or a callback."""
+        text = "".join(traceback.format_exception(report.exc_value))
+        self.history.write("finding", what="crash", text=text)
 
     @contextlib.contextmanager
     def _reporting(self):
@@ -208,7 +216,7 @@ class Actor:
                 with contextlib.suppress(ConnectionError, dist.DistError):
                     store = mw.connect_store(joined[0])
                     record = C.describe_record(store.get(C.RECORD_PREFIX + world.name))
-                    if record["state"] == "forming":
+                    if record and record["state"] == "forming":
                         self.history.write("evicted", member=_member(world), text="name lost")
                         world.destroy()
 

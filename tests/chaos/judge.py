@@ -88,7 +88,7 @@ class Judge:
         is_roll_call = event.cause == "aborted" and self._troupe == "training"
         if is_roll_call and any(self._is_gone(member, event) for member in members):
             return True  # That is how replicas tell each other of a goodbye.
-        return all(self._did(members[rank], event) for rank in event.ranks)
+        return bool(event.ranks) and all(self._did(members[rank], event) for rank in event.ranks)
 
     def _did(self, member, event):
         pid = self._pids[member]
@@ -111,8 +111,10 @@ class Judge:
         if "held the state" in event.text:
             return True  # The loss of each holder is judged by itself.
         members = [view for view in self._all("view") if view.member == event.member][-1].members
+        # Those who are stranded with it, itself included, are no excuse.
+        later = {each.member for each in self._all("stranded") if each.time >= event.time}
         lost = [each for each in members if each not in self._pids or self._is_gone(each, event)]
-        return "no majority" in event.text and bool(lost)
+        return "no majority" in event.text and 2 * len(set(lost) - later) >= len(members)
 
     def _explains_drop(self, event):
         """A member leaves when it is told to, and a shard when its replica has been struck."""

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.serving import _pool
+from multiworld.serving import _pool, _roster
 from multiworld.training._attempt import Attempt
 
 from chaos import driver, false_alarms
@@ -60,6 +60,20 @@ def forget_to_weigh():
     Attempt.weigh = lambda attempt, gradients: None
 
 
+def divide_by_nothing():
+    Attempt.weigh = lambda attempt, gradients: gradients.fill_(torch.nan)
+
+
+def end_a_thread():
+    _roster.Roster._run = lambda roster: 1 / 0
+
+
+def miscount(world):
+    if world.size >= 3 and world.rank == 1 and not HOARD:
+        HOARD.append(world.name)  # Once in each process, or the troupe would also hang.
+        raise mw.RegroupError("there is no majority")
+
+
 def disagree_on_the_members():
     note_view = Actor.note_view
 
@@ -89,6 +103,9 @@ PLANTS = {
     "garbage as success": ("worlds", swallow_failures, "wrong result"),
     "a wrong answer": ("pipeline", answer_with_the_question, "wrong result"),
     "a wrong gradient": ("training", forget_to_weigh, "wrong result"),
+    "a gradient of NaN": ("training", divide_by_nothing, "wrong result"),
+    "a dead thread": ("pipeline", end_a_thread, "crash"),
+    "a needless refusal": ("worlds", after_regroup(miscount), "regroup failed"),
     "a hang": ("worlds", after_regroup(lambda _: time.sleep(100)), "hang"),
     "a crash": ("worlds", after_regroup(lambda _: os._exit(11)), "crash"),
     "a spreading failure": (

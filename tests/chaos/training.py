@@ -31,7 +31,7 @@ def _check(replicas, shard, thoroughly):
     """The gradient of step s is 5 + s + shard, and each committed step adds one to a tally."""
     done, state = replicas.step, replicas.state
     expected = -(5 + shard) * done - done * (done - 1) / 2
-    if any(abs(each - expected) > 1e-6 for each in state["model"].weight.tolist()):
+    if not all(abs(each - expected) < 1e-6 for each in state["model"].weight.tolist()):
         raise WrongResultError(f"{state['model'].weight} after {done} steps, not {expected}")
     if thoroughly and not torch.equal(state["tallies"], (torch.arange(_TALLIES) < done).long()):
         raise WrongResultError(f"the tallies after {done} steps")
