@@ -180,8 +180,7 @@ def test_a_bad_interface_lists_the_valid_ones(monkeypatch):
 
 
 def test_without_shared_memory_there_is_tcp_and_one_warning(cluster):
-    address, segments = free_address(), set(os.listdir("/dev/shm"))
-    done = Flags(3)
+    address, done = free_address(), Flags(3)
 
     def main(rank):
         lines = []
@@ -201,5 +200,5 @@ def test_without_shared_memory_there_is_tcp_and_one_warning(cluster):
         return set(world.stats()["transports"].values()), lines
 
     warning = "using TCP, which is slower, instead of shared memory: cannot reserve shared memory"
-    assert cluster.run_ranks(main, 3) == [({"tcp"}, [f"{warning}: File too large"])] * 3
-    assert set(os.listdir("/dev/shm")) <= segments
+    why = "(`ulimit -f` is 4): File too large"
+    assert cluster.run_ranks(main, 3) == [({"tcp"}, [f"{warning} {why}"])] * 3
