@@ -45,10 +45,12 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
     if (!seat_) throw JoinError("this member has left it");
     std::set<int> unlinked = unheard_;
     unlinked.insert(unwatching_.begin(), unwatching_.end());
-    if (unlinked.empty()) return;  // A failure now belongs to the world, not to the join.
+    isLinked_ = unlinked.empty();
+    if (isLinked_) return;  // A failure now belongs to the world, not to the join.
 
     if (fate_.ended()) deadline = std::min(deadline, deadlineIn(kFarewellPatience));
     if (std::ranges::includes(lost_, unlinked) || Clock::now() >= deadline) {
+      if (ledger_.failedInUse()) return;  // So does this one: a quicker member has had the world.
       const int peer = *unlinked.begin();
       fate_.hasLeft(peer) ? fail(Cause::kLeft, peer, "gave up joining")
                           : fail(Cause::kTimeout, peer, concat("did not connect to rank ", rank_));
@@ -65,7 +67,7 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
 
 void Session::revoke(Failure failure) {
   const auto lock = plane_.loop.lock();
-  if (active()) learn({std::move(failure)});
+  if (active()) learn({.failure = std::move(failure), .inUse = isLinked_});
 }
 
 void Session::leave(std::vector<Fd> unflushed) {
@@ -104,11 +106,11 @@ void Session::reportOverdue(uint64_t number, std::vector<int> awaited, std::stri
   presence_.rollCall = plane_.loop.after(kRollCallPatience, [this, awaited = std::move(awaited),
                                                              what = std::move(what)] {
     const std::vector<int> late = ledger_.absent();
-    learn({late.empty()
-               ? Failure{Cause::kTimeout, awaited,
-                         concat(what, " on rank ", rank_, ", waiting for ", describeRanks(awaited))}
-               : Failure{Cause::kTimeout, late,
-                         concat(what, ": ", describeRanks(late), " did not call it")}});
+    const std::string detail =
+        late.empty() ? concat(what, " on rank ", rank_, ", waiting for ", describeRanks(awaited))
+                     : concat(what, ": ", describeRanks(late), " did not call it");
+    learn({.failure = Failure{Cause::kTimeout, late.empty() ? awaited : late, detail},
+           .inUse = true});
   });
 }
 

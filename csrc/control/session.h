@@ -42,7 +42,7 @@ class Session {
   void start(Handlers handlers);
 
   // Returns once this member and its neighbours watch each other, so that no later death or goodbye
-  // can go unheard. Throws JoinError.
+  // can go unheard; or once the epoch has broken in the hands of another. Throws JoinError.
   void awaitNeighbours(Time deadline, const Interrupt& interrupt);
 
   // Breaks the epoch for every member, unless it is over already.
@@ -113,6 +113,7 @@ class Session {
   std::set<int> unwatching_;  // First neighbours that do not watch us yet.
   std::set<int> standIns_;    // Later neighbours that have not confirmed our watch.
   std::set<int> lost_;        // Members known to have died, frozen or left.
+  bool isLinked_ = false;     // With all first neighbours, so the program has the epoch.
   bool joinerHasNews_ = false;
   std::condition_variable changed_;
 };

@@ -19,7 +19,7 @@ size_t bitmapBytes(size_t bits) {
 std::string News::encode() const {
   Writer out;
   out.put(failure.has_value());
-  if (failure) out.put(failure->cause, failure->ranks, failure->detail);
+  if (failure) out.put(failure->cause, failure->ranks, failure->detail, inUse);
   out.put(departed, rollCall.has_value());
   if (rollCall) out.put(rollCall->number, rollCall->present);
   out.put(abstained, static_cast<uint32_t>(lobbies.size()));
@@ -34,6 +34,7 @@ News News::decode(std::string_view bytes, int size) {
   if (in.get<bool>()) {
     news.failure = Failure{in.get<Cause>(), readRanks(in, size),
                            printable(in.get<std::string>(), kLongestDetail)};
+    news.inUse = in.get<bool>();
   }
   news.departed = readRanks(in, size);
   if (in.get<bool>()) {
@@ -70,7 +71,10 @@ News Ledger::learn(const News& news, uint64_t called) {
     fresh.lobbies.push_back(lobbies_[lobby.rank] = lobby);
     untold_.lobbies.push_back(lobby);
   }
-  if (news.failure && !failure_) fresh.failure = untold_.failure = failure_ = news.failure;
+  if (news.failure && !failure_) {
+    fresh.failure = untold_.failure = failure_ = news.failure;
+    fresh.inUse = untold_.inUse = inUse_ = news.inUse;
+  }
   if (news.rollCall && !failure_ && answer(*news.rollCall, called)) {
     fresh.rollCall = untold_.rollCall = rollCall_;
   }
@@ -92,7 +96,7 @@ News Ledger::takeUntold() {
 }
 
 News Ledger::everything() const {
-  News news{failure_, {}, rollCall_, {abstained_.begin(), abstained_.end()}};
+  News news{failure_, {}, rollCall_, {abstained_.begin(), abstained_.end()}, {}, inUse_};
   for (const auto& [rank, lobby] : lobbies_) news.lobbies.push_back(lobby);
   for (int rank = 0; std::cmp_less(rank, departed_.size()); ++rank) {
     if (departed_[rank]) news.departed.push_back(rank);

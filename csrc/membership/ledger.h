@@ -37,6 +37,7 @@ struct News {
   std::optional<RollCall> rollCall{};
   std::vector<int> abstained{};  // They left without ever voting on the next view.
   std::vector<Lobby> lobbies{};
+  bool inUse = false;  // Of the failure: it came of what a program did with the epoch.
 
   bool empty() const { return *this == News{}; }
 
@@ -71,12 +72,14 @@ class Ledger {
   int waiting() const;
 
   const std::vector<bool>& departed() const { return departed_; }
+  bool failedInUse() const { return inUse_; }
 
  private:
   bool answer(const RollCall& call, uint64_t called);
 
   int rank_;
   std::optional<Failure> failure_;
+  bool inUse_ = false;
   std::vector<bool> departed_;
   std::optional<RollCall> rollCall_;
   std::set<int> abstained_;

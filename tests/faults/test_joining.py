@@ -1,6 +1,7 @@
 """Joins that cannot succeed, and what they leave behind."""
 
 import http.server
+import logging
 import os
 import re
 import resource
@@ -17,7 +18,9 @@ import torch.distributed as dist
 import multiworld as mw
 
 from harness import (
+    PATIENCE,
     Flags,
+    blame,
     client_of,
     die,
     free_address,
@@ -57,6 +60,28 @@ def test_all_name_the_rank_that_never_came_and_can_try_again(cluster, missing):
         return works(mw.create_world("w", rank, 4, address))
 
     assert cluster.run_ranks(main, 4) == [True] * 4
+
+
+def test_a_world_that_a_quick_member_breaks_has_formed_for_the_slow_too(cluster, caplog):
+    """Of six ranks, only the opposite one can link up without the frozen one."""
+    address = free_address()
+    caplog.set_level(logging.INFO, "multiworld")
+
+    def freeze_once_applied():
+        until(lambda: "; rank 5 did not come yet" in caplog.text)
+        freeze()
+
+    def main(rank):
+        if rank == 3:
+            threading.Thread(target=freeze_once_applied).start()
+        world = mw.create_world("w", rank, 6, address, heartbeat_timeout=PATIENCE)
+        if rank == 0:
+            world.abort()
+        return blame(until(lambda: world.error))
+
+    members = cluster.start_ranks(main, 5)
+    members.pop(3).wait_until_frozen()
+    assert results([*members, cluster.start(main, 5)]) == [("aborted", (0,))] * 5
 
 
 @pytest.mark.parametrize("end", [die, freeze])
