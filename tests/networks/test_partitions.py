@@ -39,6 +39,18 @@ def test_a_host_that_vanishes_breaks_only_the_worlds_of_its_members(make_site):
     assert results(members) == [pids(members)] * 3
 
 
+def test_a_path_that_drops_only_large_frames_is_found_by_the_timeout(make_site):
+    site, linked = make_site(2), Flags(2)
+
+    def main(rank):
+        world = mw.create_world("w", rank, 2, site.address(0), timeout=3, **QUICK)
+        linked.meet(rank)
+        site.limit_frames(500)
+        return broken_by(dist.all_reduce, torch.ones(1000), group=world.group).cause
+
+    assert results(site.start_ranks(main, [0, 1])) == ["timeout"] * 2
+
+
 def test_a_wait_for_the_data_of_a_member_that_left_ends_if_its_host_vanishes(make_site):
     site, linked = make_site(2), Flags(2)
 
