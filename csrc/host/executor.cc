@@ -10,14 +10,16 @@
 namespace multiworld::host {
 namespace {
 
-// How much of a local copy, or of one receive's folding, is done before other work gets a turn.
-constexpr size_t kBurst = 128 * kKiB;
+// How much of one receive's folding, and of a local copy, is done before other work gets a turn.
+// In smaller pieces memcpy is a third slower on some processors.
+constexpr size_t kFoldBurst = 128 * kKiB;
+constexpr size_t kCopyBurst = kMiB;
 
 // Folds up to `most` incoming bytes, straight out of the link, after `done` earlier ones.
 size_t fold(Link& link, const collectives::Receive& receive, size_t done, size_t most) {
   const collectives::Fold& how = receive.fold;
   const size_t first = done / how.incomingSize;
-  const size_t end = first + std::min(most, kBurst) / how.incomingSize;
+  const size_t end = first + std::min(most, kFoldBurst) / how.incomingSize;
   size_t at = first;
   while (at < end) {
     const ConstBytes incoming = link.peek(how.incomingSize);
@@ -137,7 +139,7 @@ void Executor::check(const Transfer& transfer) const {
 bool Executor::copy() {
   const ConstBytes rest = step_->copyFrom.subspan(copied_);
   if (rest.empty()) return false;
-  const ConstBytes piece = rest.first(std::min(rest.size(), kBurst));
+  const ConstBytes piece = rest.first(std::min(rest.size(), kCopyBurst));
   transport::copyPiece(step_->copyTo + copied_, piece, rest.size());
   copied_ += piece.size();
   return true;
