@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <cstdio>
 
+#include "base/log.h"
 #include "bench.h"
 
 namespace multiworld::bench {
 
 void measureLifecycle(const Settings& settings) {
   constexpr int kTrials = 21;
+  setLogSink([](LogLevel, const std::string&) {});  // Every trial ends in a warning.
   const auto judge = makeWorld(settings, "judge");
   const auto now = [] {
     return std::chrono::duration<double>(Clock::now().time_since_epoch()).count();
@@ -32,6 +34,7 @@ void measureLifecycle(const Settings& settings) {
     world->destroy();
   }
   judge->destroy();
+  setLogSink(nullptr);
 
   if (settings.rank != 0) return;
   for (auto [title, times] : {std::pair("create and all_reduce", creations),

@@ -8,13 +8,23 @@
 #include <cstring>
 
 namespace multiworld::transport {
+namespace {
 
-void copyPiece(std::byte* to, ConstBytes piece, [[maybe_unused]] size_t remaining) {
+// AMD's cores may lie on different dies, between which a line moves slower than through memory.
+bool hasDistantCaches() {
+#ifdef __x86_64__
+  return static_cast<bool>(__builtin_cpu_is("amd"));
+#else
+  return false;
+#endif
+}
+
+void copy(std::byte* to, ConstBytes piece, [[maybe_unused]] bool streams) {
   size_t done = 0;
 #ifdef __SSE2__
   constexpr size_t kLine = 64;
   constexpr size_t kAhead = 2 * kKiB;
-  if (remaining > kBeyondCache && piece.size() >= kLine) {
+  if (streams && piece.size() >= kLine) {
     done = -reinterpret_cast<uintptr_t>(to) % kLine;
     std::memcpy(to, piece.data(), done);
     for (; done + kLine <= piece.size(); done += kLine) {
@@ -33,6 +43,16 @@ void copyPiece(std::byte* to, ConstBytes piece, [[maybe_unused]] size_t remainin
   }
 #endif
   std::memcpy(to + done, piece.data() + done, piece.size() - done);
+}
+
+}  // namespace
+
+void copyPiece(std::byte* to, ConstBytes piece, size_t remaining) {
+  copy(to, piece, remaining > kBeyondCache);
+}
+
+void copyToReader(std::byte* to, ConstBytes piece, size_t remaining) {
+  copy(to, piece, remaining > kMiB && hasDistantCaches());
 }
 
 }  // namespace multiworld::transport

@@ -56,12 +56,18 @@ ShmLink::ShmLink(int peer, Fd socket, SharedMemory memory, bool first)
 // Each chunk is published as it fills, so that the two ends copy at the same time.
 size_t ShmLink::write(ConstBytes head, ConstBytes body) {
   if (writeEnded_) return 0;
+  // In an exchange a writer can be one ring ahead of its reading, but not two.
+  const bool isOneWay = written_ - writtenAtLastRead_ > 2 * kRingSlots * out_.chunkSize();
   size_t total = 0;
   while (!(head.empty() && body.empty())) {
     ConstBytes& part = head.empty() ? body : head;
     const Bytes room = out_.next(part.size());
     if (room.empty()) break;
-    std::memcpy(room.data(), part.data(), room.size());
+    if (isOneWay) {
+      copyToReader(room.data(), part.first(room.size()), part.size());
+    } else {
+      std::memcpy(room.data(), part.data(), room.size());
+    }
     out_.advance(room.size());
     part = part.subspan(room.size());
     total += room.size();
@@ -129,6 +135,7 @@ ConstBytes ShmLink::peek(size_t element) {
 }
 
 void ShmLink::consume(size_t count) {
+  writtenAtLastRead_ = written_;
   read_ += count;
   if (const size_t rest = in_.chunkSize() - in_.offset(); count >= rest) {
     in_.advance(rest);

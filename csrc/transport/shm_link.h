@@ -38,6 +38,7 @@ class ShmLink final : public Link {
   RingSide in_;
   Lender lender_;
   Borrower borrower_;
+  uint64_t writtenAtLastRead_ = 0;
   std::array<std::byte, kLargestElement> straddler_{};  // An element that lies in two chunks.
 };
 
