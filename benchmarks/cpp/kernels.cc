@@ -1,13 +1,39 @@
-// The kernels that sum, on as much as stays in cache between a ring and a tensor.
+// The kernels that sum, on as much as stays in cache between a ring and a tensor; and what the
+// 16-bit ones cost an all_reduce of the same bytes.
 
 #include "collectives/kernels.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 
 #include "bench.h"
 
 namespace multiworld::bench {
+namespace {
+
+void measureNarrowFloats(const Epoch& epoch, const std::vector<size_t>& sizes) {
+  if (epoch.rank() == 0) {
+    std::printf("%-25s%12s%12s\n", "all_reduce, float32 = 1", "float16", "bfloat16");
+  }
+  for (const size_t size : sizes) {
+    std::vector<float> zeros(std::max<size_t>(size / sizeof(float), 1));
+    const Bytes data = std::as_writable_bytes(std::span(zeros));
+    const auto summing = [&](DType dtype) {
+      return [&, dtype] {
+        const collectives::Call call{collectives::Kind::kAllReduce, dtype, Reduction::kSum, -1,
+                                     data};
+        await(epoch, *epoch.host().run(call, kForever));
+      };
+    };
+    const std::vector<double> times = race(
+        epoch, {summing(DType::kFloat32), summing(DType::kFloat16), summing(DType::kBFloat16)});
+    if (epoch.rank() != 0) continue;
+    std::printf("%25zu%12.2f%12.2f\n", data.size(), times[1] / times[0], times[2] / times[0]);
+  }
+}
+
+}  // namespace
 
 void measureKernels(const Settings& settings) {
   constexpr size_t kBytes = 128 * kKiB;
@@ -33,6 +59,7 @@ void measureKernels(const Settings& settings) {
     for (const double seconds : times) std::printf("%12.1f", kBytes / seconds / 1e9);
     std::puts("");
   }
+  measureNarrowFloats(*world->epoch(), settings.sizes);
   world->destroy();
 }
 

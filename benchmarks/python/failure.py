@@ -5,6 +5,7 @@ python benchmarks/python/failure.py
 
 import argparse
 import itertools
+import logging
 import multiprocessing
 import os
 import signal
@@ -77,6 +78,7 @@ def trial(size: int, how: signal.Signals) -> tuple[float, float, float]:
 
 
 def main() -> None:
+    logging.getLogger("multiworld").setLevel(logging.ERROR)  # Every trial breaks a world.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=15)
     trials = parser.parse_args().trials

@@ -4,6 +4,7 @@ python benchmarks/python/regroup.py
 """
 
 import argparse
+import logging
 import multiprocessing
 import os
 import socket
@@ -99,6 +100,7 @@ def trial(member: Callable[[int, int, str, str, Report], None], size: int, varia
 
 
 def main() -> None:
+    logging.getLogger("multiworld").setLevel(logging.ERROR)  # Every trial breaks a world.
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trials", type=int, default=7)
     trials = parser.parse_args().trials
