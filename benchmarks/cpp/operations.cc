@@ -1,6 +1,7 @@
 // Each operation beside MPI's, and beside a memcpy of its size. The two must give the same result.
 
 #include <mpi.h>
+#include <sys/resource.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -150,6 +151,10 @@ void measureOperations(const Settings& settings) {
       std::fflush(stdout);
     }
   }
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  const double peak = largest(*epoch, static_cast<double>(usage.ru_maxrss) / 1024);
+  if (settings.rank == 0) std::printf("a rank's peak memory, with MPI's: %.0f MiB\n", peak);
   world->destroy();
 }
 
