@@ -111,7 +111,7 @@ class World:
         self._core.on_broken(callback)
 
     def abort(self, reason: str = "") -> None:
-        """Breaks the world for every member. Never blocks."""
+        """Breaks the world for every member, and waits for none of them."""
         self._core.abort(str(reason).encode(errors="backslashreplace"))
 
     def destroy(self) -> None:

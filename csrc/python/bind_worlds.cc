@@ -64,6 +64,16 @@ void bindOptions(py::module_& module) {
            py::arg("min_size") = 1, py::arg("arbiter") = "auto");
 }
 
+// Once the epoch has ended, the question waits for the engine's lock.
+template <auto kQuestion>
+py::object askWithoutGil(const Epoch& epoch) {
+  if (!epoch.fate().ended()) return py::none();
+  std::optional<py::gil_scoped_release> released(std::in_place);
+  const control::Fate::Error error = (epoch.*kQuestion)();
+  released.reset();
+  return errorOrNone(error);
+}
+
 void bindEpoch(py::module_& module) {
   py::class_<Epoch, std::shared_ptr<Epoch>>(module, "Epoch")
       .def_property_readonly("number", [](const Epoch& epoch) { return epoch.view().epoch; })
@@ -79,8 +89,8 @@ void bindEpoch(py::module_& module) {
            })
       .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.fate().waiting(); })
       .def("departed", [](const Epoch& epoch) { return epoch.fate().departed(); })
-      .def("error", [](const Epoch& epoch) { return errorOrNone(epoch.breakage()); })
-      .def("ending", [](const Epoch& epoch) { return errorOrNone(epoch.ending()); })
+      .def("error", askWithoutGil<&Epoch::breakage>)
+      .def("ending", askWithoutGil<&Epoch::ending>)
       .def("stats", [](const Epoch& epoch) {
         std::optional<py::gil_scoped_release> released(std::in_place);
         const host::Stats stats = epoch.host().stats();

@@ -37,6 +37,7 @@ control::Fate::Error Epoch::settled(control::Fate::Error error) const {
 }
 
 void Epoch::revoke(Failure failure) const {
+  if (runtime_.isInherited()) return;
   session_->revoke(std::move(failure));
   host_->settle();
 }

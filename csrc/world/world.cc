@@ -82,6 +82,7 @@ void World::startEpoch(std::shared_ptr<control::Seat> seat, View view) {
                                        });
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Epoch> old = std::exchange(epoch_, std::move(fresh));
+  replaced_ = old;
   lock.unlock();
   if (!old) return;
   // The host runs ahead of a GPU, so even a synchronous call may not have run yet.
@@ -139,7 +140,9 @@ void World::announce(const control::Fate::Error& error) {
 }
 
 void World::schedule(const OnBroken& callback) {
-  runtime_.callbacks.post(this, [callback, error = announced_, weak = std::weak_ptr(epoch_)] {
+  const bool isCurrent = epoch_ && epoch_->view().epoch == announced_->epoch;
+  const std::weak_ptr<Epoch> weak = isCurrent ? epoch_ : replaced_;
+  runtime_.callbacks.post(this, [callback, error = announced_, weak] {
     if (const auto epoch = weak.lock()) epoch->host().settle();  // See Epoch::breakage().
     callback(*error);
   });

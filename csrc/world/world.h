@@ -102,6 +102,7 @@ class World : public std::enable_shared_from_this<World> {
 
   mutable std::mutex mutex_;  // Guards the rest. Only the callback pool's lock is taken under it.
   std::shared_ptr<Epoch> epoch_;
+  std::weak_ptr<Epoch> replaced_;       // It can still break until it has been left.
   std::optional<uint64_t> lastNumber_;  // Of reconfigure().
   control::Fate::Error announced_;
   std::vector<OnBroken> onBroken_;

@@ -32,7 +32,7 @@ class World {
   // What broke this epoch, if anything has. It is set on an idle world too.
   virtual std::optional<BrokenWorldError> error() const = 0;
 
-  // Breaks the world for every member. Never blocks.
+  // Breaks the world for every member, and waits for none of them.
   virtual void abort(const std::string& reason) = 0;
 };
 
