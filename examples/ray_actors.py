@@ -47,7 +47,8 @@ def main() -> None:
 
         workers = [actor.remote() for _ in range(SIZE)]
         form_and_sum(workers)
-        ray.kill(workers.pop())
+        victim = workers.pop()  # If its handle were dropped, Ray might end it in good order first.
+        ray.kill(victim)
         print(ray.get([worker.total.remote() for worker in workers]))
         form_and_sum([*workers, actor.remote()])
         ray.shutdown()
