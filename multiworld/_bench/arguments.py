@@ -8,7 +8,15 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-OPERATIONS = ("round_trip", "broadcast", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+OPERATIONS = (
+    "round_trip",
+    "broadcast",
+    "all_reduce",
+    "all_gather",
+    "reduce_scatter",
+    "all_to_all",
+    "new_group",  # Makes one, has it do an all_reduce, and destroys it.
+)
 RIVALS = ("gloo", "mpi", "nccl", "fake")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 

@@ -30,6 +30,7 @@ class Case:
         """What the busiest link carries one way, by the convention of nccl-tests."""
         others = (self.ranks - 1) / self.ranks
         factors = {"round_trip": 2, "broadcast": 1, "all_reduce": 2 * others}
+        factors["new_group"] = factors["all_reduce"]
         return self.size * factors.get(self.operation, others)
 
     def fill(self) -> None:
@@ -50,8 +51,8 @@ class Case:
         return period.to(self.input).repeat(self._block // _PERIOD + 1)[: self._block]
 
     def _expected(self, index: int) -> torch.Tensor:
-        if self.operation in ("all_reduce", "reduce_scatter"):
-            mine = 0 if self.operation == "all_reduce" else self.rank
+        if self.operation in ("all_reduce", "new_group", "reduce_scatter"):
+            mine = self.rank if self.operation == "reduce_scatter" else 0
             total = self._values(0, mine)
             for rank in range(1, self.ranks):
                 total += self._values(rank, mine)

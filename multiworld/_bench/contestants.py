@@ -30,8 +30,17 @@ def through_torch(group: dist.ProcessGroup, case: Case) -> Call:
         "all_gather": bind(_all_gather, taken, given, group),
         "reduce_scatter": bind(_reduce_scatter, taken, given, group=group),
         "all_to_all": bind(dist.all_to_all_single, taken, given, group=group),
+        "new_group": bind(_in_new_group, dist.get_backend(group), given),
     }
     return calls[case.operation]
+
+
+def _in_new_group(backend: str, tensor: torch.Tensor) -> None:
+    group = dist.new_group(backend=backend)
+    assert isinstance(group, dist.ProcessGroup)
+    dist.all_reduce(tensor, group=group)
+    _ = tensor[0].item()  # Waits for a GPU.
+    dist.destroy_process_group(group)
 
 
 def through_mpi(case: Case) -> Call:
@@ -42,6 +51,12 @@ def through_mpi(case: Case) -> Call:
         (mpi.buffer.fromaddress(each.data_ptr(), each.nbytes), kind)
         for each in (case.input, case.output)
     )
+
+    def in_new_group() -> None:
+        fresh = world.Dup()
+        fresh.Allreduce(mpi.IN_PLACE, given)
+        fresh.Free()
+
     calls: dict[str, Call] = {
         "round_trip": _round_trip(
             case, bind(world.Send, given, case.partner), bind(world.Recv, given, case.partner)
@@ -51,6 +66,7 @@ def through_mpi(case: Case) -> Call:
         "all_gather": bind(world.Allgather, given, taken),
         "reduce_scatter": bind(world.Reduce_scatter_block, given, taken),
         "all_to_all": bind(world.Alltoall, given, taken),
+        "new_group": in_new_group,
     }
     return calls[case.operation]
 

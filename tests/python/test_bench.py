@@ -1,5 +1,6 @@
 """`multiworld bench`. These check what it reports, never how fast anything is."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -29,7 +30,7 @@ def test_every_operation_is_checked_beside_every_rival(tmp_path):
     assert done.returncode == 0, done.stderr
     rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert [row["operation"] for row in rows[::2]] == list(OPERATIONS)
-    assert [row["bus_bytes"] / row["bytes"] for row in rows[1::2]] == [2, 1, 1, 0.5, 0.5, 0.5]
+    assert [row["bus_bytes"] / row["bytes"] for row in rows[1::2]] == [2, 1, 1, 0.5, 0.5, 0.5, 1]
     assert all(list(row["seconds"]) == ["multiworld", "gloo", "mpi", "fake"] for row in rows)
     assert len(done.stdout.splitlines()) >= 4 + len(rows)
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
@@ -66,6 +67,9 @@ def test_an_operation_that_does_nothing_fails_the_check(operation):
     ],
 )
 def test_mistakes_are_named_before_anything_starts(cluster, capfd, variables, flags, complaint):
+    if "--plot" in flags and not importlib.util.find_spec("matplotlib"):
+        complaint = "pip install matplotlib"
+
     def bench():
         os.environ.update(variables)
         sys.argv = ["multiworld", "bench", *QUICK, *flags]
