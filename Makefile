@@ -10,7 +10,7 @@ INSTALL := $(BIN)/pip install --quiet --no-compile
 CORE := build/core
 JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
-loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/maps").read())' | grep -om1 '/.*/$(1)\.so.*')
+loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/maps").read())' | grep -o '/.*/$(1)\.so.*' | sort -u)
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 

@@ -16,6 +16,7 @@
 
 #include "bench.h"
 #include "nccl/engine.h"
+#include "nccl/poller.h"
 
 namespace multiworld::bench {
 namespace {
@@ -150,12 +151,16 @@ void runRank(const Settings& settings, const std::string& cudart) {
     setenv("NCCL_HOSTID", concat("benchmark-", settings.rank).c_str(), 1);
     setenv("NCCL_NET", "Socket", 1);
     setenv("NCCL_MAX_CTAS", "2", 1);
+    for (const char* name : {"NCCL_MNNVL_ENABLE", "NCCL_NVLS_ENABLE"}) setenv(name, "0", 1);
+    if (settings.rank == 0)
+      std::puts("Ranks share a GPU, so the times are mostly its time slices.");
   }
   const int device = settings.rank % devices;
   cuda.check(cuda.cudaSetDevice(device), "select a GPU");
   const auto world = makeWorld(settings, "nccl");
   compare(*world->epoch(), device, settings.sizes);
   world->destroy();
+  nccl::Poller::get().stop();  // Or the teardown could be in CUDA while that is unloaded.
 }
 
 // Whether all ranks succeeded. NCCL alone would wait for ever for one that has not, so the others
@@ -180,7 +185,9 @@ int main(int count, char** words) try {
   using namespace multiworld::bench;
   if (count < 4) throw std::invalid_argument("expected LIBNCCL LIBCUDART RANKS [BYTES...]");
   setenv("MULTIWORLD_NCCL_LIBRARY", words[1], 1);
-  setenv("NCCL_SOCKET_IFNAME", "lo", 0);
+  setenv("NCCL_SOCKET_IFNAME", "lo", 0);  // All ranks are on this host.
+  setenv("NCCL_IB_DISABLE", "1", 0);
+  setenv("NCCL_RAS_ENABLE", "0", 0);
   Settings settings;
   settings.size = static_cast<int>(parseCount(words[3]));
   for (const char* word : std::span(words, count).subspan(4)) {

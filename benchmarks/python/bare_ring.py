@@ -30,7 +30,7 @@ def build(folder: Path) -> None:
 
 
 def compare(rank: int, folder: Path) -> None:
-    library = ctypes.CDLL(folder / "ring")
+    library = ctypes.CDLL(str(folder / "ring"))
     shared = torch.from_file(
         str(folder / "memory"), True, library.shared_bytes(), dtype=torch.uint8
     )
@@ -44,7 +44,7 @@ def compare(rank: int, folder: Path) -> None:
             case = Case(operation, size << 20, rank, 2, torch.empty(0))
             rings, data = (ctypes.c_void_p(each.data_ptr()) for each in (shared, case.input))
             count = ctypes.c_size_t(len(case.input))
-            calls = {
+            calls: dict[str, contestants.Call] = {
                 "multiworld": contestants.through_torch(group, case),
                 "mpi": contestants.through_mpi(case),
                 "ring": functools.partial(library[operation], rings, rank, data, count),

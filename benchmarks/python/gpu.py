@@ -63,6 +63,7 @@ def measure(rank: int, ranks: int, store: str) -> None:
     shared = ranks > torch.cuda.device_count()
     if shared:
         os.environ.update(NCCL_HOSTID=f"benchmark-{rank}", NCCL_NET="Socket", NCCL_MAX_CTAS="2")
+        os.environ.update(NCCL_MNNVL_ENABLE="0", NCCL_NVLS_ENABLE="0")
     torch.cuda.set_device(0 if shared else rank)
     dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     groups = [dist.new_group(backend=backend) for backend in ("nccl", "multiworld")]
