@@ -108,14 +108,8 @@ class End:
             self._arrival = None
 
     def _start_tail(self, arrival: _Arrival, max_bytes: int) -> None:
-        version, _, length = HEAD.unpack_from(arrival.head)
-        if version != FORMAT:
-            raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
-        payload.require("bytes outside tensors", length, payload.MAX_DESCRIPTION)
-        payload.require("bytes", length, max_bytes)
-        start = arrival.head[HEAD.size : HEAD.size + length]
-        arrival.description = start.ljust(length) if length > _ROOM else start
-        if length > _ROOM:
+        arrival.description = description_in(arrival.head, max_bytes)
+        if len(arrival.description) > _ROOM:
             room = memoryview(arrival.description)[_ROOM:]
             arrival.tail = Parts([self._lane.recv_bytes(Tag.TAIL, room)])
 
@@ -154,6 +148,16 @@ class End:
         self._arrival = None
         reason = f"it refused a payload from rank {self._lane.peer}: {error}"
         raise self._lane.abort(reason) from error
+
+
+def description_in(head: bytearray, max_bytes: int) -> bytearray:
+    """As much of it as `head` holds, with room for the tail."""
+    version, _, length = HEAD.unpack_from(head)
+    if version != FORMAT:
+        raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
+    payload.require("bytes outside tensors", length, payload.MAX_DESCRIPTION)
+    payload.require("bytes", length, max_bytes)
+    return head[HEAD.size : HEAD.size + length].ljust(length)
 
 
 def gpu_of(world: World) -> torch.device | None:

@@ -16,7 +16,7 @@ import atheris
 import torch
 
 from multiworld import _store as store
-from multiworld._aio import payload
+from multiworld._aio import end, payload
 from multiworld.serving import _roster as roster
 from multiworld.training import _manifest as manifest
 from multiworld.training._state import State
@@ -33,6 +33,13 @@ def read_payload(data):
         return allocated[-1]
 
     payload.rebuild(memoryview(data), MAX_BYTES, allocate)
+
+
+def read_head(data):
+    head = bytearray(data[: end.HEAD_BYTES].ljust(end.HEAD_BYTES))
+    description = end.description_in(head, MAX_BYTES)
+    assert len(description) <= MAX_BYTES
+    read_payload(description)
 
 
 def read_roster(data):
@@ -73,6 +80,7 @@ PAYLOADS = [
 ENTRIES = [("0123456789abcdef", 1.5), ("a" * 200, 1.5), ("\ud800\n", 1.5), ("a", math.nan)]
 SEEDS = {
     read_payload: [payload.describe(each, MAX_BYTES)[0] for each in PAYLOADS],
+    read_head: [end.HEAD.pack(end.FORMAT, False, length) + bytes(4) for length in (4, 600)],
     read_roster: [
         *(roster._encode({roster.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
         b"[" * 4000,
@@ -97,6 +105,7 @@ if __name__ == "__main__":
                 (corpus / f"seed-{choice}-{number}").write_bytes(bytes([choice]) + seed)
     members = [*vars(payload._Reader).values(), *vars(manifest.Builder).values()]
     for function in [
+        end.description_in,
         payload.rebuild,
         *filter(callable, members),
         roster._decode,
