@@ -13,7 +13,7 @@ namespace {
 // AMD's cores may lie on different dies, between which a line moves slower than through memory.
 bool hasDistantCaches() {
 #ifdef __x86_64__
-  return static_cast<bool>(__builtin_cpu_is("amd"));
+  return __builtin_cpu_is("amd");
 #else
   return false;
 #endif
