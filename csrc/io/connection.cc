@@ -53,7 +53,8 @@ struct Connection::State : std::enable_shared_from_this<State> {
       if (filled < inbound.size()) continue;
       try {
         const size_t size = Reader(inbound).get<uint32_t>();
-        filled == kPrefixSize + size&& size > 0 ? deliver() : makeRoom(size);
+        const bool isWhole = size > 0 && filled == kPrefixSize + size;
+        isWhole ? deliver() : makeRoom(size);
       } catch (const ProtocolError&) {
         return end(EPROTO);
       }

@@ -73,7 +73,7 @@ News Ledger::learn(const News& news, uint64_t called) {
   }
   if (news.failure && !failure_) {
     fresh.failure = untold_.failure = failure_ = news.failure;
-    fresh.inUse = untold_.inUse = inUse_ = news.inUse;
+    untold_.inUse = inUse_ = news.inUse;
   }
   if (news.rollCall && !failure_ && answer(*news.rollCall, called)) {
     fresh.rollCall = untold_.rollCall = rollCall_;
