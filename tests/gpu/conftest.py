@@ -1,7 +1,7 @@
-"""Real NCCL ranks in forked processes. This one never starts CUDA, or they could not.
+"""Ranks with CUDA tensors, on real GPUs or under tests/virtual_gpu/run.
 
-With a GPU for each rank, each has its own. Otherwise they share the first, and each poses as a host
-of its own, which makes NCCL connect them by sockets.
+The ranks are forked, so this process must never start CUDA. With a GPU for each rank, each has its
+own. Otherwise they share one, and each poses as a host of its own, so NCCL connects them by sockets.
 """
 
 import os
@@ -12,6 +12,7 @@ import torch
 
 import multiworld as mw
 
+from gpu.support import VIRTUAL, contexts, device_of
 from harness import Cluster, free_address, results
 
 # A test that hangs uses up its patience, and the whole run still ends in time.
@@ -34,8 +35,12 @@ class Gpus:
         self._cluster = cluster
         self._deadline = deadline
 
-    def start_ranks(self, function, size, sockets=False):
-        """Runs `function(rank, device)`. With `sockets`, NCCL uses them on any machine."""
+    def start_ranks(self, function, size, sockets=False, check=True):
+        """Runs `function(rank, device)`, with `device` as the current one.
+
+        With `sockets`, NCCL uses them on any machine. On the virtual GPU a rank fails if it has
+        misused CUDA or NCCL, or has a context on another device, unless `check` is false.
+        """
         shared = torch.cuda.device_count() < size
 
         def main(rank):
@@ -43,19 +48,26 @@ class Gpus:
             os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32")
             if shared or sockets:
                 os.environ.update(SHARING, NCCL_HOSTID=f"multiworld-test-{rank}")
-            torch.cuda.set_device(device := torch.device("cuda", 0 if shared else rank))
-            return function(rank, device)
+            torch.cuda.set_device(device := device_of(rank, size))
+            result = function(rank, device)
+            if VIRTUAL and check:
+                import virtual_gpu
+
+                complaints = virtual_gpu.take_complaints()
+                assert not complaints, complaints
+                assert contexts() <= {device.index}, f"{device} is in use, not {contexts()}"
+            return result
 
         return self._cluster.start_ranks(main, size)
 
-    def start_world(self, function, size, **options):
-        """Runs `function(world, device)`."""
+    def start_world(self, function, size, check=True, **options):
+        """Runs `function(world, device)`. The options are those of `create_world`."""
         address = free_address()
 
         def main(rank, device):
             return function(mw.create_world("test", rank, size, address, **options), device)
 
-        return self.start_ranks(main, size)
+        return self.start_ranks(main, size, check=check)
 
     def results(self, members, patience=PATIENCE):
         left = self._deadline - time.monotonic()
@@ -64,15 +76,22 @@ class Gpus:
     def run_ranks(self, function, size, patience=PATIENCE, **options):
         return self.results(self.start_ranks(function, size, **options), patience)
 
-    def run_world(self, function, size, **options):
-        return self.results(self.start_world(function, size, **options))
+    def run_world(self, function, size, patience=PATIENCE, **options):
+        return self.results(self.start_world(function, size, **options), patience)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("virtual") and not VIRTUAL:
+        pytest.skip("it needs the virtual GPU: see tests/virtual_gpu/run")
+    if item.get_closest_marker("hardware") and VIRTUAL:
+        pytest.skip("only real NCCL can answer this")
 
 
 @pytest.fixture(scope="session")
 def deadline():
     if torch.cuda.device_count() == 0:
         pytest.skip("torch sees no GPU")
-    return time.monotonic() + BUDGET
+    return float("inf") if VIRTUAL else time.monotonic() + BUDGET
 
 
 @pytest.fixture

@@ -1,0 +1,57 @@
+"""What the tests with CUDA tensors share. All of it works on real GPUs and on the virtual GPU."""
+
+import contextlib
+import datetime
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+VIRTUAL = "VIRTUAL_GPU" in os.environ
+LONG = datetime.timedelta(seconds=30)
+
+
+def device_of(rank, size):
+    """Where there are enough GPUs it is neither 0 nor the rank, which faulty code would assume."""
+    count = torch.cuda.device_count()
+    return torch.device("cuda", (rank + 1) % count if count >= size else count - 1)
+
+
+def contexts():
+    """The indices of the devices on which this process has a CUDA context."""
+    return {i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)}
+
+
+def nccl_threads():
+    """The names of the NCCL engine's threads in this process."""
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((task / "comm").read_text().strip())
+    return [name for name in names if name.startswith("mw-nccl")]
+
+
+def is_tearing_down():
+    return "mw-nccl-abort" in nccl_threads()
+
+
+def reduce_async(world, tensor):
+    return dist.all_reduce(tensor, group=world.group, async_op=True)
+
+
+def warm(world, device):
+    """Connects all_reduce, and ranks 0 and 1 both ways, so that later calls launch at once.
+
+    NCCL connects each algorithm at its first use, and the size of a tensor chooses the algorithm.
+    """
+    for count in (1, 1 << 20):
+        dist.all_reduce(torch.zeros(count, device=device), group=world.group)
+    tensor, peer = torch.zeros(1, device=device), 1 - world.rank
+    for source in (0, 1) if world.rank < 2 else ():
+        if world.rank == source:
+            dist.send(tensor, group=world.group, group_dst=peer)
+        else:
+            dist.recv(tensor, group=world.group, group_src=peer)
+    world.synchronize()
+    dist.barrier(world.group)
