@@ -22,7 +22,7 @@ if _typing.TYPE_CHECKING:
     from multiworld._store import connect_store
     from multiworld._world import World
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "BrokenWorldError",

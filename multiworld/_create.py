@@ -27,6 +27,8 @@ def create_world(
     min_size: int = _options.MIN_SIZE,
     arbiter: str = _options.AUTO,
     secret: str | bytes | None = None,
+    cuda_graphs: bool | None = None,
+    nccl: Any = None,
 ) -> World:
     """Founds a world with the other processes that make this call, and returns once all have.
 
@@ -49,6 +51,8 @@ def create_world(
         min_size: The fewest members that the world may shrink to.
         arbiter: What chooses the next membership: "auto", "store" or "majority".
         secret: Only its holders may join or connect.
+        cuda_graphs: Whether operations may be captured in CUDA graphs. Nothing checks a replay.
+        nccl: A `ProcessGroupNCCL.Options`, for stream priority and NCCL's tuning.
 
     Raises:
         JoinError: The world did not form.
@@ -62,6 +66,8 @@ def create_world(
         min_size=min_size,
         arbiter=arbiter,
         secret=secret,
+        cuda_graphs=cuda_graphs,
+        nccl=nccl,
     )
     return found(name, rank, size, store, Settings.of(options))
 

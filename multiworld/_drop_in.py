@@ -9,6 +9,7 @@ import torch.distributed as dist
 from multiworld import _registry, _torch_private
 from multiworld._founding import found
 from multiworld._groups import Backend, TorchGroup, default_is_stand_in
+from multiworld._nccl_settings import is_nccl_options
 from multiworld._options import Options, Settings
 
 _DEFAULT_WORLD = "default_pg"
@@ -16,12 +17,16 @@ _DEFAULT_WORLD = "default_pg"
 
 def create_backend(group: Any, options: object) -> Backend:
     """`group` is torch's description of the group that it is making."""
-    if not isinstance(options, Options | None):
-        raise TypeError(f"pg_options must be a multiworld.Options, not {type(options).__name__}")
+    if not (isinstance(options, Options | None) or is_nccl_options(options)):
+        raise TypeError(
+            "pg_options must be a multiworld.Options or a ProcessGroupNCCL.Options, not"
+            f" {type(options).__name__}"
+        )
     if default_is_stand_in():
         raise ValueError(_torch_private.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
-    settings = Settings.of(options or Options(), group.timeout)
+    own = options if isinstance(options, Options) else Options(nccl=options)
+    settings = Settings.of(own, group.timeout)
     if parent := _registry.find(_DEFAULT_WORLD):
         settings = _inheriting(parent._settings, settings, options)
     rank, size, store = group.group_rank, group.group_size, group.store
@@ -29,18 +34,25 @@ def create_backend(group: Any, options: object) -> Backend:
     if awaits_peers:
         rank, size, store = 0, 1, dist.PrefixStore(uuid.uuid4().hex, store)
     world = found(
-        name, rank, size, store, settings, group_of=lambda made: TorchGroup(made, group.group_id)
+        name,
+        rank,
+        size,
+        store,
+        settings,
+        group_of=lambda made: TorchGroup(made, group.group_id),
+        global_ranks=group.global_ranks_in_group,
     )
     if awaits_peers:
         world.abort("the group has no members until it is reconfigured")
     return world._backend
 
 
-def _inheriting(parent: Settings, own: Settings, options: Options | None) -> Settings:
+def _inheriting(parent: Settings, own: Settings, options: object) -> Settings:
     """A subgroup must never do without the default group's secret unless it is told to."""
-    if options is None:
+    if not isinstance(options, Options):
+        nccl = parent.nccl if options is None else own.nccl
         return dataclasses.replace(
-            parent, timeout=own.timeout, join_timeout=own.join_timeout, min_size=1
+            parent, timeout=own.timeout, join_timeout=own.join_timeout, min_size=1, nccl=nccl
         )
     if options.secret is None and parent.secret:
         return dataclasses.replace(own, secret=parent.secret)

@@ -1,7 +1,8 @@
 """What every way into a world ends in: the members meet, and the world is registered."""
 
 import enum
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from multiworld._extension import C
 from multiworld._groups import Backend, Group, Meeting, OwnGroup
 from multiworld._options import Settings
 from multiworld._store import parse_store
+from multiworld._torch_private import flight_recorder
 from multiworld._world import World
 
 GroupOf = Callable[[Backend], Group]
@@ -32,15 +34,19 @@ def found(
     *,
     group_of: GroupOf | None = None,
     interrupt: Callable[[], None] | None = None,
+    global_ranks: Sequence[int] = (),
 ) -> World:
     """Returns once this process is a member.
 
     Args:
         group_of: Makes the world's group. The default is one that is independent of torch's own.
         interrupt: Is called now and then during the join, and gives it up by raising.
+        global_ranks: What torch's traces call the members, if not by their ranks.
     """
     options = _core_options(name, rank, size, settings)
     fake = settings.transport == "fake"
+    if settings.nccl.ignored:
+        warnings.warn(f"multiworld ignores {', '.join(settings.nccl.ignored)}", stacklevel=1)
     watch_for_exit()
     with _registry.reserving(name) as enter:
         if fake:
@@ -48,7 +54,7 @@ def found(
         else:
             core = C.create_world(options, _place_of(name, store), settings.interface, interrupt)
         try:
-            backend = C.FakeBackend(core) if fake else _make_backend(core, settings)
+            backend = C.FakeBackend(core) if fake else _make_backend(core, settings, global_ranks)
             if group_of is None:
                 group: Group = OwnGroup(backend, _registry.group_name(name), store)
             else:
@@ -92,10 +98,30 @@ def _core_options(name: str, rank: int | Rank, size: int, settings: Settings) ->
     )
 
 
-def _make_backend(core: C.World, settings: Settings) -> C.ProcessGroupMultiWorld:
-    backend = C.ProcessGroupMultiWorld(core)
-    if settings.transport == "host":
-        backend.stage_through_host()
+def _make_backend(
+    core: C.World, settings: Settings, global_ranks: Sequence[int]
+) -> C.ProcessGroupMultiWorld:
+    nccl = settings.nccl
+    options = C.GpuOptions(
+        staged=settings.transport == "host",
+        graphs=settings.cuda_graphs,
+        blocking_wait=nccl.blocking_wait,
+        timing=nccl.timing,
+        connect_timeout=settings.join_timeout,
+        global_ranks=list(global_ranks),
+        high_priority=nccl.high_priority,
+        blocking=nccl.blocking,
+        relays=nccl.relays,
+        cga_cluster_size=nccl.cga_cluster_size,
+        min_ctas=nccl.min_ctas,
+        max_ctas=nccl.max_ctas,
+        net_name=nccl.net_name,
+    )
+    backend = C.ProcessGroupMultiWorld(core, options)
+    if nccl.dump_on_break:
+        # A process has one record for all its worlds, so it needs one name.
+        rank = dist.get_rank() if dist.is_initialized() else core.epoch.rank
+        core.on_broken(lambda _: None if backend.device is None else flight_recorder.dump(rank))
     device = settings.device
     if device is not None and device.type == "cuda":
         index: int | None = device.index

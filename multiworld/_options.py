@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from multiworld._checks import Seconds, choice, integer, seconds
+from multiworld._nccl_settings import NcclSettings
 
 _CHOICES = {"transport": ("auto", "tcp", "host", "fake"), "arbiter": ("auto", "store", "majority")}
 _SHORTEST_HEARTBEAT_TIMEOUT = 0.25
@@ -39,8 +40,8 @@ MIN_SIZE: int = _DefaultInteger(1)
 class Options:
     """The keyword arguments of `create_world`, for `pg_options=` in `init_process_group`.
 
-    A setting that is not given, other than `device`, comes from the environment: `MULTIWORLD_` and
-    its name in capitals.
+    A setting that is not given, other than `device` and `nccl`, comes from the environment:
+    `MULTIWORLD_` and its name in capitals.
     """
 
     device: torch.device | str | int | None = None
@@ -51,6 +52,8 @@ class Options:
     min_size: int = MIN_SIZE
     arbiter: str = AUTO
     secret: str | bytes | None = dataclasses.field(default=None, repr=False)
+    cuda_graphs: bool | None = None
+    nccl: Any = None
 
     def __post_init__(self) -> None:
         checked = Settings.of(self)
@@ -67,7 +70,7 @@ NAMES = tuple(field.name for field in dataclasses.fields(Options))
 
 # Every variable that the package reads. The NCCL engine reads the last.
 VARIABLES = (
-    *(f"MULTIWORLD_{name.upper()}" for name in NAMES if name != "device"),
+    *(f"MULTIWORLD_{name.upper()}" for name in NAMES if name not in ("device", "nccl")),
     "MULTIWORLD_SOCKET_IFNAME",
     "MULTIWORLD_NCCL_LIBRARY",
 )
@@ -86,6 +89,8 @@ class Settings:
     arbiter: str
     secret: bytes = dataclasses.field(repr=False)
     interface: str
+    cuda_graphs: bool
+    nccl: NcclSettings
 
     @staticmethod
     def of(options: Options, group_timeout: timedelta | None = None) -> "Settings":
@@ -115,6 +120,8 @@ class Settings:
             arbiter=choice(*pick("arbiter", str), _CHOICES["arbiter"]),
             secret=_secret(pick("secret", str, "")[1]),
             interface=os.environ.get("MULTIWORLD_SOCKET_IFNAME", "").strip(),
+            cuda_graphs=_switch(*pick("cuda_graphs", str, False)),
+            nccl=NcclSettings.of(options.nccl),
         )
 
     @staticmethod
@@ -127,6 +134,14 @@ class Settings:
 
 def _is_given(value: object) -> bool:
     return value is not None and not isinstance(value, _Default)
+
+
+def _switch(name: str, value: object) -> bool:
+    if name.startswith("MULTIWORLD_"):
+        return choice(name, value, ("0", "1", "false", "true")) in ("1", "true")
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return value
 
 
 def _secret(value: object) -> bytes:

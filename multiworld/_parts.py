@@ -14,6 +14,8 @@ from multiworld import _registry
 from multiworld._extension import C
 from multiworld._founding import GroupOf, found
 from multiworld._groups import Backend, OwnGroup, TorchGroup
+from multiworld._nccl_settings import NcclSettings, is_nccl_options
+from multiworld._options import Settings
 from multiworld._world import World
 
 _LONGEST_NAME = 160  # Bytes. It leaves a part's own parts room below the core's limit.
@@ -36,14 +38,13 @@ def _found(
     epoch: C.Epoch,
     suffix: str,
     ranks: Sequence[int],
-    timeout: float,
+    settings: Settings,
     group_of: GroupOf,
 ) -> World:
     # Ranks mean other members in other epochs, and one of those may still hold the plain name.
     name = _name_below(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
-    settings = dataclasses.replace(
-        parent._settings, min_size=1, timeout=timeout, device=parent.device
-    )
+    settings = dataclasses.replace(settings, min_size=1, device=parent.device)
+    labels = parent._group.labels()
 
     def give_up_with_parent() -> None:
         if error := epoch.ending():  # A dead member would never come.
@@ -51,7 +52,14 @@ def _found(
 
     place = ranks.index(epoch.rank), len(ranks), parent._group.store
     with _registry.within(_registry.scope_of(parent)):
-        return found(name, *place, settings, group_of=group_of, interrupt=give_up_with_parent)
+        return found(
+            name,
+            *place,
+            settings,
+            group_of=group_of,
+            interrupt=give_up_with_parent,
+            global_ranks=[labels[rank] for rank in ranks],
+        )
 
 
 def parts_of(parent: World) -> list[World]:
@@ -85,7 +93,8 @@ def part(
                 return OwnGroup(backend, name, family.store, (family, ranks))
 
             timeout = math.inf if patient else parent._settings.timeout
-            world = _found(parent, epoch, suffix, ranks, timeout, group_of)
+            settings = dataclasses.replace(parent._settings, timeout=timeout)
+            world = _found(parent, epoch, suffix, ranks, settings, group_of)
             C.share_fate(world._core, parent._core, list(ranks))
             family.parts[key] = epoch.number, world
             if parent._core.destroyed:
@@ -94,7 +103,12 @@ def part(
 
 
 def split(
-    core: C.World, store: dist.Store, ranks: list[int], group_name: str, timeout: float
+    core: C.World,
+    store: dist.Store,
+    ranks: list[int],
+    group_name: str,
+    timeout: float,
+    options: object,
 ) -> Backend:
     """The backend for `ProcessGroup.split_group`: a world of its own, which fails alone."""
     parent = _registry.world_around(core)
@@ -104,12 +118,14 @@ def split(
         # Only these members, in this epoch, are sure to have made the same splits before.
         key = f"{_listed(ranks)}@{epoch.number}"
         family.splits[key] += 1
+        usual = parent._settings
+        nccl = NcclSettings.of(options) if is_nccl_options(options) else usual.nccl
         world = _found(
             parent,
             epoch,
             f"{_listed(ranks)}#{family.splits[key]}",
             ranks,
-            timeout or parent._settings.timeout,
+            dataclasses.replace(usual, timeout=timeout or usual.timeout, nccl=nccl),
             lambda backend: TorchGroup(backend, group_name, family.store),
         )
         family.last_split = store, world._backend

@@ -1,4 +1,4 @@
-"""Every operation against a reference. tests/nccl runs these on the imitation, tests/gpu on GPUs.
+"""Every operation against a reference, for real GPUs and for the virtual one.
 
 Each takes a world and the device of its tensors. Values are small integers, exact in every dtype.
 """

@@ -16,7 +16,7 @@
 
 #include "bench.h"
 #include "nccl/engine.h"
-#include "nccl/poller.h"
+#include "nccl/watchdog.h"
 
 namespace multiworld::bench {
 namespace {
@@ -71,7 +71,7 @@ class RawNccl {
     const collectives::Call share{Kind::kBroadcast, DType::kOpaque, Reduction::kNone, 0,
                                   bytesOf(id)};
     await(epoch, *epoch.host().run(share, kForever));
-    nccl::Config config{.blocking = 1, .maxCTAs = INT_MIN};
+    nccl::Config config{.blocking = 1};
     check(nccl_.ncclCommInitRankConfig(&handle_, epoch.size(), id, epoch.rank(), &config));
   }
   RawNccl(RawNccl&&) = delete;
@@ -98,20 +98,20 @@ class RawNccl {
 void allReduce(nccl::Engine& engine, Bytes data, nccl::StreamHandle stream, int calls) {
   const nccl::Collective sum{{Kind::kAllReduce, DType::kFloat32, Reduction::kSum, -1, data}};
   std::vector<nccl::TaskPtr> tasks(calls);
-  for (nccl::TaskPtr& task : tasks) task = engine.submit({sum}, stream, kForever);
+  for (nccl::TaskPtr& task : tasks)
+    task = engine.submit({.entries = {sum}, .stream = stream, .synchronous = true});
   for (const nccl::TaskPtr& task : tasks) {
-    engine.wait(*task, kNever);
+    engine.wait(task, kNever);
     if (task->error()) std::rethrow_exception(task->error());
   }
 }
 
 void compare(Epoch& epoch, int device, const std::vector<size_t>& sizes) {
   const Cuda& cuda = Cuda::get();
-  nccl::StreamHandle stream = nullptr;
-  cuda.check(cuda.cudaStreamCreateWithFlags(&stream, nccl::kCudaStreamNonBlocking),
-             "make a stream");
+  const nccl::Stream owned = nccl::createStream();
+  nccl::StreamHandle stream = owned.get();
   const RawNccl raw(epoch);
-  const auto engine = epoch.nccl(device);
+  const auto engine = epoch.nccl(device, {});
   if (epoch.rank() == 0) {
     std::printf("%d ranks, float32, microseconds per all_reduce\n%11s%12s%12s%12s%13s\n",
                 epoch.size(), "bytes", "in flight", "multiworld", "NCCL", "NCCL / ours");
@@ -160,7 +160,7 @@ void runRank(const Settings& settings, const std::string& cudart) {
   const auto world = makeWorld(settings, "nccl");
   compare(*world->epoch(), device, settings.sizes);
   world->destroy();
-  nccl::Poller::get().stop();  // Or the teardown could be in CUDA while that is unloaded.
+  nccl::Watchdog::get().stop();  // Or the teardown could be in CUDA while that is unloaded.
 }
 
 // Whether all ranks succeeded. NCCL alone would wait for ever for one that has not, so the others

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 
 namespace multiworld {
@@ -15,5 +16,17 @@ template <typename T>
 Bytes bytesOf(T& object) {
   return std::as_writable_bytes(std::span(&object, 1));
 }
+
+inline bool overlap(ConstBytes left, ConstBytes right) {
+  const std::less<> before;
+  return !left.empty() && !right.empty() && before(left.data(), right.data() + right.size()) &&
+         before(right.data(), left.data() + left.size());
+}
+
+// The memory from a tensor's first element to its last, and what an operation does with it.
+struct Extent {
+  Bytes memory;
+  bool written = false;
+};
 
 }  // namespace multiworld

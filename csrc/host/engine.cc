@@ -80,6 +80,19 @@ bool Engine::wait(const Operation& operation, Time until) {
   return operation.done() || waitFor([&operation] { return operation.done(); }, until);
 }
 
+bool Engine::waitAny(std::span<const std::shared_ptr<Operation>> operations, Time until) {
+  return waitFor([operations] { return std::ranges::any_of(operations, &Operation::done); }, until);
+}
+
+std::vector<int> Engine::probe(int tag) {
+  const Lock lock = acquire();
+  if (!driven_) {
+    if (exchange_.links().hasTcp()) exchange_.links().harvest();
+    afterChange();
+  }
+  return exchange_.probe(tag);
+}
+
 bool Engine::poll(const Operation& operation) {
   if (operation.done() || driven_) return operation.done();
   if (const Lock lock(mutex_, std::try_to_lock); lock && !driven_) {

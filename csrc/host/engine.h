@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <span>
 
 #include "host/exchange.h"
 #include "host/progress.h"
@@ -43,6 +44,13 @@ class Engine final : public Progress::Client {
   // Both return whether the operation is done.
   bool wait(const Operation& operation, Time until);
   bool poll(const Operation& operation);
+
+  // Returns whether any of `operations` is done.
+  bool waitAny(std::span<const std::shared_ptr<Operation>> operations, Time until);
+
+  // The source of each message with `tag` that has arrived and has no receive yet. Unlike a posted
+  // receive, a probe does not break the epoch when a peer leaves.
+  std::vector<int> probe(int tag);
 
   // Nobody is about to wait, so pending work should start in the background now.
   void proceedUnattended() { progress_.serveNow(id_); }

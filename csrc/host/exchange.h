@@ -23,6 +23,9 @@ class Exchange {
   void post(const std::shared_ptr<Collective>& collective);
   void post(const transport::MessagePtr& message);
   bool cancel(transport::Message& receive);
+  std::vector<int> probe(int tag) const {
+    return running_ ? running_->mailbox.sourcesOf(tag) : std::vector<int>();
+  }
 
   // Takes in what the control plane has found: new links, and the end of the epoch.
   void absorbNews();

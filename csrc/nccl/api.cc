@@ -7,6 +7,7 @@
 #include <stdexcept>
 
 #include "base/text.h"
+#include "nccl/limits.h"
 
 namespace multiworld::nccl {
 namespace {
@@ -85,7 +86,10 @@ const Cuda& Cuda::get(const std::string& instead) {
 std::string Nccl::describe(Result result) const {
   const char* const last = ncclGetLastError(nullptr);
   const bool hasDetail = last != nullptr && *last != '\0';
-  return concat(ncclGetErrorString(result), hasDetail ? concat(" (", printable(last), ")") : "");
+  if (!hasDetail) return ncclGetErrorString(result);
+  return concat(
+      ncclGetErrorString(result),
+      " (NCCL's latest warning in this process, perhaps for another world: ", printable(last), ")");
 }
 
 void Cuda::check(int status, const char* action) const {

@@ -8,8 +8,6 @@
 #include <cstddef>
 #include <string>
 
-#include "nccl/limits.h"
-
 namespace multiworld::nccl {
 
 using CommHandle = void*;
@@ -19,6 +17,7 @@ using EventHandle = void*;
 // NOLINTBEGIN(performance-enum-size): the sizes are NCCL's.
 enum class Result : int { kSuccess = 0, kInProgress = 7 };
 enum class Op : int { kSum = 0, kProduct = 1, kMax = 2, kMin = 3, kAvg = 4 };
+enum class Residence : int { kDevice = 0, kHost = 1 };
 enum class Type : int {
   kInt8 = 0,
   kUInt8 = 1,
@@ -37,20 +36,24 @@ struct UniqueId {
   char bytes[128];
 };
 
+// Leaves a field of Config to NCCL.
+inline constexpr int kUnset = INT_MIN;
+
 // The layout of release 2.17. Later ones copy it over their own defaults.
 struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
   unsigned version = 21700;
-  int blocking = 0;
-  int cgaClusterSize = INT_MIN;
-  int minCTAs = INT_MIN;
-  int maxCTAs = kMostChannels;
+  int blocking = kUnset;
+  int cgaClusterSize = kUnset;
+  int minCTAs = kUnset;
+  int maxCTAs = kUnset;
   const char* netName = nullptr;
 };
 
 inline constexpr int kCudaNotReady = 600;
 inline constexpr unsigned kCudaStreamNonBlocking = 1;
+inline constexpr unsigned kCudaEventBlockingSync = 1;
 inline constexpr unsigned kCudaEventDisableTiming = 2;
 inline constexpr int kCudaCaptureModeRelaxed = 2;
 
@@ -62,6 +65,8 @@ inline constexpr int kCudaCaptureModeRelaxed = 2;
   X(ncclCommInitRankConfig, Result, CommHandle*, int, UniqueId, int, Config*)                  \
   X(ncclCommGetAsyncError, Result, CommHandle, Result*)                                        \
   X(ncclCommAbort, Result, CommHandle)                                                         \
+  X(ncclRedOpCreatePreMulSum, Result, Op*, void*, Type, Residence, CommHandle)                 \
+  X(ncclRedOpDestroy, Result, Op, CommHandle)                                                  \
   X(ncclGroupStart, Result, void)                                                              \
   X(ncclGroupEnd, Result, void)                                                                \
   X(ncclAllReduce, Result, const void*, void*, size_t, Type, Op, CommHandle, StreamHandle)     \
@@ -72,22 +77,25 @@ inline constexpr int kCudaCaptureModeRelaxed = 2;
   X(ncclSend, Result, const void*, size_t, Type, int, CommHandle, StreamHandle)                \
   X(ncclRecv, Result, void*, size_t, Type, int, CommHandle, StreamHandle)
 
-#define MULTIWORLD_CUDA_FUNCTIONS(X)                               \
-  X(cudaGetErrorString, const char*, int)                          \
-  X(cudaGetLastError, int, void)                                   \
-  X(cudaGetDeviceCount, int, int*)                                 \
-  X(cudaGetDevice, int, int*)                                      \
-  X(cudaSetDevice, int, int)                                       \
-  X(cudaDeviceGetPCIBusId, int, char*, int, int)                   \
-  X(cudaThreadExchangeStreamCaptureMode, int, int*)                \
-  X(cudaStreamCreateWithFlags, int, StreamHandle*, unsigned)       \
-  X(cudaStreamDestroy, int, StreamHandle)                          \
-  X(cudaStreamSynchronize, int, StreamHandle)                      \
-  X(cudaStreamIsCapturing, int, StreamHandle, int*)                \
-  X(cudaStreamWaitEvent, int, StreamHandle, EventHandle, unsigned) \
-  X(cudaEventCreateWithFlags, int, EventHandle*, unsigned)         \
-  X(cudaEventDestroy, int, EventHandle)                            \
-  X(cudaEventRecord, int, EventHandle, StreamHandle)               \
+#define MULTIWORLD_CUDA_FUNCTIONS(X)                                 \
+  X(cudaGetErrorString, const char*, int)                            \
+  X(cudaGetLastError, int, void)                                     \
+  X(cudaGetDeviceCount, int, int*)                                   \
+  X(cudaSetDevice, int, int)                                         \
+  X(cudaDeviceGetPCIBusId, int, char*, int, int)                     \
+  X(cudaThreadExchangeStreamCaptureMode, int, int*)                  \
+  X(cudaDeviceGetStreamPriorityRange, int, int*, int*)               \
+  X(cudaHostAlloc, int, void**, size_t, unsigned)                    \
+  X(cudaMemsetAsync, int, void*, int, size_t, StreamHandle)          \
+  X(cudaStreamCreateWithPriority, int, StreamHandle*, unsigned, int) \
+  X(cudaStreamDestroy, int, StreamHandle)                            \
+  X(cudaStreamSynchronize, int, StreamHandle)                        \
+  X(cudaStreamIsCapturing, int, StreamHandle, int*)                  \
+  X(cudaStreamWaitEvent, int, StreamHandle, EventHandle, unsigned)   \
+  X(cudaEventCreateWithFlags, int, EventHandle*, unsigned)           \
+  X(cudaEventSynchronize, int, EventHandle)                          \
+  X(cudaEventElapsedTime, int, float*, EventHandle, EventHandle)     \
+  X(cudaEventRecord, int, EventHandle, StreamHandle)                 \
   X(cudaEventQuery, int, EventHandle)
 
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration.
@@ -99,7 +107,7 @@ struct Nccl {
   // The one that MULTIWORLD_NCCL_LIBRARY names, or else the one that torch loaded.
   static const Nccl& get();
 
-  // Such as "unhandled system error (connection closed by remote peer)".
+  // The name of `result`, with NCCL's latest warning. NCCL keeps one warning per process.
   std::string describe(Result result) const;
 
   std::string path;

@@ -1,65 +1,84 @@
 #include "nccl/communicator.h"
 
-#include <thread>
-#include <utility>
+#include <algorithm>
+
+#include "nccl/calls.h"
+#include "nccl/polling.h"
 
 namespace multiworld::nccl {
 
-void Communicator::open(const UniqueId& id) {
-  const std::lock_guard lock(mutex_);
-  if (state_ != State::kAbsent) return;
-  Config config;
-  const Result result = nccl_.ncclCommInitRankConfig(&handle_, team_.size, id, team_.rank, &config);
-  note(result == Result::kSuccess ? Result::kInProgress : result);
-}
-
-Communicator::State Communicator::poll() {
-  // open() can wait for CUDA under the lock, and the poller must not wait with it.
-  if (state_ == State::kAbsent) return State::kAbsent;
-  const std::lock_guard lock(mutex_);
-  if (state_ == State::kBusy || state_ == State::kReady) {
-    Result pending = Result::kSuccess;
-    const Result asked = nccl_.ncclCommGetAsyncError(handle_, &pending);
-    note(asked == Result::kSuccess ? pending : asked);
-  }
-  return state_;
-}
-
-bool Communicator::launch(const Task& task, StreamHandle stream) {
-  const std::lock_guard lock(mutex_);
-  if (state_ != State::kReady) return false;
-  hasLaunched_ = true;
-  note(issue(task.entries, team_, handle_, stream));
-  return true;
-}
-
-void Communicator::note(Result result) {
-  if (result == Result::kSuccess || result == Result::kInProgress) {
-    state_ = result == Result::kSuccess ? State::kReady : State::kBusy;
-    return;
-  }
-  error_ = nccl_.describe(result);
-  state_ = State::kFailed;
-}
-
-void Communicator::abort(const std::function<void()>& selectDevice) {
-  const Time limit = deadlineIn(kLandingPatience);
+std::optional<std::string> Communicator::inGroup(const auto& calls) {
   std::unique_lock lock(mutex_);
-  while (hasLaunched_ && state_ == State::kBusy && Clock::now() < limit) {
-    lock.unlock();
-    if (poll() == State::kBusy) std::this_thread::sleep_for(kBusyPeriod);
-    lock.lock();
-  }
-  state_ = State::kClosed;
-  CommHandle handle = std::exchange(handle_, nullptr);
+  if (closed_) return "the communicator has been closed";
+  inUse_ = true;
   lock.unlock();
-  if (handle == nullptr) return selectDevice();
 
-  // Inside a group NCCL only raises its flag, and leaves all that needs CUDA to the group's end.
   nccl_.ncclGroupStart();
-  nccl_.ncclCommAbort(handle);
-  selectDevice();
-  nccl_.ncclGroupEnd();
+  const Result queued = calls();
+
+  // Even after an error the group must end, or this thread's later calls would join it. On a
+  // nonblocking communicator the end only starts a job, which the abort must not race with.
+  if (!settings_.blocking) lock.lock();
+  Result result = nccl_.ncclGroupEnd();
+  if (!lock) lock.lock();
+  const bool startedAfterAbort = aborted_;
+  lock.unlock();
+
+  // An abort joins the job that it finds, and polling that one would use freed memory.
+  pollUntil(kNever, [&] {
+    const std::lock_guard polling(mutex_);
+    const bool mayPoll = handle_ != nullptr && (!aborted_ || startedAfterAbort);
+    if (result == Result::kInProgress && mayPoll) {
+      const Result asked = nccl_.ncclCommGetAsyncError(handle_, &result);
+      if (asked != Result::kSuccess) result = asked;
+    }
+    inUse_ = result == Result::kInProgress && mayPoll;
+    return !inUse_;
+  });
+  if (queued != Result::kSuccess && queued != Result::kInProgress) result = queued;
+  return result == Result::kSuccess ? std::nullopt : std::optional(nccl_.describe(result));
+}
+
+// In a group, NCCL hands out the handle before it waits for the other members.
+std::optional<std::string> Communicator::open(const UniqueId& id) {
+  Config config{
+      .blocking = settings_.blocking ? 1 : 0,
+      .cgaClusterSize = settings_.cgaClusterSize,
+      .minCTAs = settings_.minCTAs,
+      .maxCTAs = settings_.maxCTAs != kUnset ? settings_.maxCTAs
+                                             : std::max(kDefaultMaxChannels, settings_.minCTAs),
+      .netName = settings_.netName.empty() ? nullptr : settings_.netName.c_str(),
+  };
+  return inGroup([&] {
+    CommHandle handle = nullptr;
+    const Result result =
+        nccl_.ncclCommInitRankConfig(&handle, members_.size(), id, members_.own, &config);
+    const std::lock_guard lock(mutex_);
+    handle_ = handle;
+    return result;
+  });
+}
+
+std::optional<std::string> Communicator::launch(const Kernel& kernel, StreamHandle stream) {
+  return inGroup([&] { return enqueue(kernel, members_, handle_, stream); });
+}
+
+std::optional<std::string> Communicator::pollError() {
+  const std::unique_lock lock(mutex_, std::try_to_lock);
+  if (!lock || handle_ == nullptr || inUse_ || closed_) return std::nullopt;
+  Result error = Result::kSuccess;
+  const Result asked = nccl_.ncclCommGetAsyncError(handle_, &error);
+  if (asked != Result::kSuccess) error = asked;
+  return error == Result::kSuccess ? std::nullopt : std::optional(nccl_.describe(error));
+}
+
+bool Communicator::tryAbort(bool force) {
+  const std::lock_guard lock(mutex_);
+  if (aborted_) return true;
+  if (inUse_ && (!force || handle_ == nullptr)) return false;
+  if (handle_ != nullptr) nccl_.ncclCommAbort(handle_);
+  aborted_ = true;
+  return true;
 }
 
 }  // namespace multiworld::nccl

@@ -1,60 +1,58 @@
 #pragma once
 
 #include <atomic>
-#include <functional>
 #include <mutex>
+#include <optional>
 #include <string>
 
-#include "nccl/task.h"
+#include "nccl/members.h"
+#include "nccl/settings.h"
 
 namespace multiworld::nccl {
 
-// A nonblocking NCCL communicator. Any thread whose current device is the world's may use it.
+// An NCCL communicator that another thread can abort at any moment.
 //
-// NCCL admits one thread at a time, polling included, and its abort frees the handle; the lock sees
-// to both. No CUDA call of ours is made under it: one can wait for a kernel that only the abort
-// would release.
+// NCCL admits one thread at a time, and ncclCommAbort frees the handle. But inside an NCCL group
+// that call only raises the abort flag, which ends kernels and waits for peers, and the group's end
+// does the freeing. So the flag can rise while a thread is stuck inside NCCL, and the handle is
+// freed once that thread has left. The lock is never held across a call that can wait for CUDA or a
+// peer, since the abort needs it.
+//
+// One thread at a time may call open() or launch(), with the world's device current. Any thread may
+// call the rest.
 class Communicator {
  public:
-  enum class State : uint8_t {
-    kAbsent,  // open() has not returned.
-    kBusy,    // NCCL is still connecting, or has yet to put the last kernel on the stream.
-    kReady,
-    kFailed,  // For good.
-    kClosed,
-  };
+  Communicator(const Members& members, const Settings& settings)
+      : members_(members), settings_(settings) {}
 
-  explicit Communicator(collectives::Team team) : team_(team) {}
+  // Both wait for whatever connections NCCL has to make. They return NCCL's error, if any, and do
+  // nothing but that after close().
+  std::optional<std::string> open(const UniqueId& id);
+  std::optional<std::string> launch(const Kernel& kernel, StreamHandle stream);
 
-  void open(const UniqueId& id);
-  State poll();
-  bool isClosed() const { return state_ == State::kClosed; }
+  // An error that NCCL's own threads have met. It does not wait for a thread that is inside NCCL.
+  std::optional<std::string> pollError();
 
-  // Does nothing, and returns false, unless the state is kReady.
-  bool launch(const Task& task, StreamHandle stream);
+  void close() { closed_ = true; }
+  bool isClosed() const { return closed_; }
 
-  // What NCCL said, once poll() has returned kFailed.
-  const std::string& error() const { return error_; }
-
-  // Ends this communicator's kernels, over garbage, and frees it. Other calls see kClosed at once,
-  // but this one can block for as long as any other kernel runs on the device.
-  //
-  // The calling thread needs no device yet. `selectDevice` is called once the kernels have been
-  // told to end, because any CUDA call may wait for a thread that waits for them. It must not
-  // throw.
-  void abort(const std::function<void()>& selectDevice);
+  // Raises the abort flag, unless a thread is inside NCCL and `force` is false. Call it after
+  // close(), inside a group, until it returns true. End that group only when open() and launch()
+  // have returned.
+  bool tryAbort(bool force);
 
  private:
-  void note(Result result);
+  std::optional<std::string> inGroup(const auto& calls);
 
   const Nccl& nccl_ = Nccl::get();
-  const collectives::Team team_;
-  std::atomic<State> state_ = State::kAbsent;  // Changed under the lock.
+  const Members& members_;
+  const Settings& settings_;
+  std::atomic<bool> closed_ = false;
 
-  std::mutex mutex_;  // Guards the rest.
-  CommHandle handle_ = nullptr;
-  bool hasLaunched_ = false;
-  std::string error_;
+  std::mutex mutex_;             // Guards the rest.
+  CommHandle handle_ = nullptr;  // Only open() writes it.
+  bool inUse_ = false;           // A thread is in open() or launch().
+  bool aborted_ = false;
 };
 
 }  // namespace multiworld::nccl

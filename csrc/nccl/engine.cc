@@ -3,157 +3,203 @@
 #include <algorithm>
 #include <system_error>
 
-#include "base/log.h"
-#include "base/text.h"
-#include "nccl/connect.h"
-#include "nccl/poller.h"
+#include "nccl/calls.h"
+#include "nccl/polling.h"
+#include "nccl/watchdog.h"
 
 namespace multiworld::nccl {
 
-Engine::Engine(std::shared_ptr<control::Session> session, std::shared_ptr<host::Engine> host,
-               int device)
-    : session_(std::move(session)),
-      host_(std::move(host)),
-      poller_(Poller::get()),
-      communicator_({session_->rank(), session_->view().size()}),
-      streams_(std::make_shared<Streams>(device)),
-      launcher_(*session_, communicator_, *streams_),
-      auditor_(*session_, *host_) {}
+Engine::Engine(Context context)
+    : context_(std::make_shared<const Context>(std::move(context))), watchdog_(Watchdog::get()) {}
 
-std::shared_ptr<Engine> Engine::create(std::shared_ptr<control::Session> session,
-                                       std::shared_ptr<host::Engine> host, int device) {
-  std::shared_ptr<Engine> engine(new Engine(std::move(session), std::move(host), device));
-  try {
-    startThread("mw-nccl-connect", [engine] { engine->connectHere(); });
-  } catch (const std::system_error&) {
-    engine->streams_->close();
-    throw;
-  }
-  engine->poller_.add(engine);
+std::shared_ptr<Engine> Engine::create(Context context) {
+  Nccl::get();
+  Cuda::get();
+  std::shared_ptr<Engine> engine(new Engine(std::move(context)));
+  engine->watchdog_.add(engine);
+  // Two other members may exchange a batch, which needs the world's communicator and so this one.
+  if (engine->context_->size() > 2) engine->connect();
   return engine;
 }
 
-void Engine::connectHere() {
-  std::optional<Failure> failure;
-  try {
-    Cuda::get().adoptThread(streams_->device());
-    connect(communicator_, streams_->device(), *session_, *host_);
-  } catch (const Fault& fault) {
-    failure = fault.failure;
-  } catch (const std::exception& error) {
-    const int rank = session_->rank();
-    failure = {
-        Cause::kNccl, {rank}, concat("NCCL did not start on rank ", rank, ": ", error.what())};
-  }
-  if (failure && failure->cause != Cause::kLeft) session_->revoke(*failure);
-  launcher_.start(failure);
-  connected_.finish(failure ? std::make_exception_ptr(Fault(*failure)) : nullptr);
-  poller_.wake();
+const Operation& Engine::connectWithin(Duration timeout) {
+  Connector& connector = router_.world().connector();
+  connector.limit(timeout);
+  return connector.outcome();
 }
 
-TaskPtr Engine::submit(std::vector<Entry> entries, StreamHandle stream, Duration timeout) {
-  validate(entries, session_->rank());
-  auto task = std::make_shared<Task>(std::move(entries));
-  task->timeout = timeout;
-  task->deadline = deadlineIn(timeout);
-  task->ready = streams_->mark(stream);
-  {
-    const std::lock_guard lock(submitting_);
-    task->position = submitted_++;
-    for (const Entry& entry : task->entries) {
-      if (!std::holds_alternative<Collective>(entry)) continue;
-      task->number = session_->numberCollective();
-      ++task->collectiveCount;
-    }
-    if (!session_->fate().ended()) host_->history().add(task);
-    auditor_.add(task);
-    launcher_.add(task);
+TaskPtr Engine::submit(Submission request) {
+  validate(request.entries, context_->rank());
+  auto task = std::make_shared<Task>(std::move(request));
+  const auto markInputs = [&] { task->ready = recordEvent(device(), task->request.stream); };
+  if (!task->request.synchronous) markInputs();
+
+  std::unique_lock lock(submitting_);
+  task->position = submitted_++;
+  const KernelPtr reserved = router_.tryReserve(task);
+  if (!reserved && !task->ready) markInputs();
+  for (uint64_t i = 0; i < task->collectiveCount; ++i) {
+    task->number = context_->session->numberCollective();
   }
-  if (session_->fate().ended()) {
-    advance(true);  // The poller may be done with this engine.
-  } else {
-    launcher_.advance(false);
-  }
-  poller_.wake();
+  if (!context_->hasEnded()) context_->host->history().add(task);
+  verifier_.add(task);
+  if (!reserved) router_.add(task);
+  lock.unlock();
+
+  watchdog_.wake();
+  if (reserved) reserved->launcher.launchReserved(reserved);
+  if (context_->hasEnded()) advanceOnHost();  // The watchdog may be done with this engine.
   return task;
 }
 
-void Engine::advance(bool insist) {
-  launcher_.advance(true, insist);
+// Ranks must launch on different communicators in one order, and the order of the calls is the only
+// one that they share. A device-wide synchronize also covers only what has been launched.
+void Engine::awaitPromptLaunch(Task& task) {
+  if (!task.routed) return;
+  const auto isLaunched = [&task] { return task.launched.done(); };
+  while (!isLaunched()) {
+    Time deadline = kNever;
+    for (Kernel& kernel : task.kernels) {
+      deadline = std::min(deadline, kernel.launcher.launchDeadline());
+    }
+    if (Clock::now() >= deadline) return;
+    task.await(isLaunched, deadline);
+  }
+}
+
+void Engine::advanceOnHost() {
   // Whoever has seen the epoch end must not be told that a launched task is still pending.
-  auditor_.advance(insist || session_->fate().ended());
+  const bool ended = context_->hasEnded();
+  if (ended) {
+    router_.advance();
+    for (const auto& launcher : router_.launchers()) launcher->watch();
+  }
+  verifier_.advance(ended);
+  router_.advance();
 }
 
-bool Engine::awaitLaunch(const Task& task, Time until) {
-  return pollUntil(until, [&] {
-    if (task.launched.done()) return true;
-    launcher_.isLanding() ? launcher_.advance(false) : advance();
-    return task.launched.done();
-  });
+bool Engine::awaitLaunch(const TaskPtr& task, Time until) {
+  const auto isLaunched = [&task] { return task->launched.done(); };
+  while (!isLaunched()) {
+    // The router may be waiting for the other end's signature.
+    if (!task->routed || context_->hasEnded()) advanceOnHost();
+    if (Clock::now() >= until) break;
+    const Time slice = std::min(until, deadlineIn(task->routed ? kIdlePeriod : kBusyPeriod));
+    if (task->routed || !verifier_.awaitMessage(task, slice)) task->await(isLaunched, slice);
+  }
+  return isLaunched();
 }
 
-bool Engine::wait(const Operation& operation, Time until) {
-  return pollUntil(until, [&] { return poll(operation); });
+bool Engine::poll(const Task& task) {
+  if (task.done()) return true;
+  if (task.routed) {
+    for (const Kernel& kernel : task.kernels) kernel.launcher.reap();
+  }
+  advanceOnHost();
+  return task.done();
 }
 
-bool Engine::poll(const Operation& operation) {
-  if (!operation.done()) advance();
-  return operation.done();
+// Each stage has something that wakes the waiter: the launcher, CUDA, and then a peer's message.
+bool Engine::wait(const TaskPtr& task, Time until) {
+  if (!awaitLaunch(task, until)) return false;
+  const auto hasEnded = [&task] { return task->released.done() || task->done(); };
+  const auto pollsEnded = [&] { return poll(*task) || hasEnded(); };
+  if (!pollUntil(task->monitored ? Time() : std::min(until, deadlineIn(kYieldTime)), pollsEnded)) {
+    if (Clock::now() >= until) return false;
+    monitor(task);
+    if (!task->await(hasEnded, until)) return poll(*task);
+  }
+  for (;;) {
+    verifier_.advance(true);
+    if (task->done() || Clock::now() >= until) return task->done();
+    // An earlier task's kernel can hold up the result too, and no message tells of its end.
+    const Time slice = std::min(until, deadlineIn(kBusyPeriod));
+    if (!verifier_.awaitMessage(task, slice)) task->await([&task] { return task->done(); }, slice);
+  }
+}
+
+// Neither Ctrl-C nor a timeout can end a wait inside CUDA, so another thread does that wait.
+void Engine::monitor(const TaskPtr& task) {
+  if (task->monitored.exchange(true)) return;
+  try {
+    startThread("mw-nccl-wait", [self = shared_from_this(), task] {
+      try {
+        Cuda::get().adoptThread(self->device());
+        for (const Kernel& kernel : task->kernels) {
+          if (kernel.onStream) sleepUntilPassed(kernel.end);
+          kernel.launcher.reap(true);
+        }
+      } catch (const std::runtime_error& error) {
+        if (!self->watchdog_.isStopped()) self->context_->fail(error.what());
+      }
+    });
+  } catch (const std::system_error&) {
+    task->monitored = false;  // The watchdog still finds the kernel's end, a little later.
+  }
 }
 
 void Engine::fence(StreamHandle stream) {
-  if (!session_->fate().ended()) return;
-  pollUntil(kNever, [this] {  // For a launch to land, which the abort sees to.
-    advance();
-    return auditor_.isIdle();
+  if (!context_->hasEnded()) return;
+  pollUntil(kNever, [this] {  // For launches that are under way, which the abort cuts short.
+    advanceOnHost();
+    return isIdle();
   });
   // An error is not to hide the world's own, and after one CUDA runs nothing more.
-  runLogged([&] { streams_->makeWait(stream, streams_->mark(streams_->main())); });
+  for (const auto& launcher : router_.launchers()) runLogged([&] { launcher->order(stream); });
 }
 
-// The poller does the work, since this thread's device may be another.
+// The watchdog does the work, since this thread's device may be another.
 void Engine::flush(Time since) {
   pollUntil(later(since, kFlushPatience), [&] {
-    if (auditor_.isIdle() || session_->fate().ended() || poller_.isStopped()) return true;
+    if (isIdle() || context_->hasEnded() || watchdog_.isStopped()) return true;
     const auto isCommitted = [](const TaskPtr& task) { return task->committed.load(); };
     return Clock::now() > since + kFarewellPatience && std::ranges::none_of(open(), isCommitted);
   });
 }
 
-Duration Engine::serve() {
-  onFate();
-  auditor_.advance();  // First, so that claims and deadlines do not wait for CUDA.
-  try {
-    Cuda::get().adoptThread(streams_->device());
-    advance();
-  } catch (const std::exception& error) {
-    const int rank = session_->rank();
-    session_->revoke({Cause::kNccl, {rank}, concat("rank ", rank, " failed: ", error.what())});
-  }
-  warnIfUnconnected();
-  if (launcher_.isLanding()) return kLaunchPeriod;
-  return auditor_.isIdle() ? kIdlePeriod : kBusyPeriod;
+bool Engine::hasKernels() {
+  return std::ranges::any_of(router_.launchers(), &Launcher::hasKernels);
 }
 
-void Engine::warnIfUnconnected() {
-  if (connected_.done() || auditor_.isIdle()) return;
-  if (!warnAt_) warnAt_ = deadlineIn(kConnectWarningTime);
-  if (Clock::now() < *warnAt_) return;
-  warnAt_ = kNever;
-  logLine(LogLevel::kWarning,
-          concat("rank ", session_->rank(), " has waited ", describe(kConnectWarningTime),
-                 " for a world's NCCL communicator, which needs every member, even for a send. One "
-                 "takes part from its first CUDA operation, or from the start if it is given "
-                 "device= or device_id=; one with transport=\"host\" never does"));
+void Engine::watch() {
+  onFate();
+  advanceOnHost();
+  bool isConnecting = false;
+  for (const auto& launcher : router_.launchers()) {
+    launcher->connector().watch(launcher->hasQueued());
+    launcher->watch();
+    isConnecting = isConnecting || launcher->isConnecting();
+  }
+  if (Clock::now() < nextCompatibilityCheck_ || (isIdle() && !isConnecting)) return;
+  nextCompatibilityCheck_ = deadlineIn(kCompatibilityPeriod);
+  try {
+    refuseOldPeers(*context_);
+  } catch (const Fault& fault) {
+    context_->session->revoke(fault.failure);
+  }
+}
+
+void Engine::pollDevice() {
+  if (tearingDown_) return;
+  try {
+    Cuda::get().adoptThread(device());
+  } catch (const std::runtime_error& error) {
+    return context_->fail(error.what());
+  }
+  for (const auto& launcher : router_.launchers()) {
+    launcher->reap();
+    launcher->pollError();
+  }
+  verifier_.advance();
 }
 
 void Engine::onFate() {
   // As the process exits, CUDA is being unloaded, and the driver frees everything anyway.
-  if (session_->fate().ended() && !(poller_.isStopped() && auditor_.isIdle())) tearDown();
+  if (context_->hasEnded() && !(watchdog_.isStopped() && isIdle())) tearDown();
 }
 
 void Engine::onExit() {
-  if (!auditor_.isIdle()) tearDown();
+  if (!isIdle()) tearDown();
 }
 
 void Engine::tearDown() {
@@ -161,20 +207,40 @@ void Engine::tearDown() {
   try {
     startThread("mw-nccl-abort", [self = shared_from_this()] { self->tearDownHere(); });
   } catch (const std::system_error&) {
-    tearingDown_ = false;  // The poller tries again.
+    tearingDown_ = false;  // The watchdog tries again.
   }
-  poller_.wake();
 }
 
-// The one way down, for a goodbye too. Verdicts prove that peers have all they were sent, so NCCL's
-// orderly ending would add only a wait for them.
+// The one way down, after an orderly leave too. Results prove that peers have all they were sent,
+// so NCCL's orderly ending would add only a wait for them.
 void Engine::tearDownHere() {
-  communicator_.abort(
-      [this] { runLogged([this] { Cuda::get().adoptThread(streams_->device()); }); });
-  streams_->close();
-  launcher_.releaseAll();
-  auditor_.advance(true);
-  poller_.remove(*this);
+  router_.close();
+  const auto launchers = router_.launchers();
+  const Nccl& nccl = Nccl::get();
+
+  // No CUDA call comes before the flags are up: it could wait for a thread that waits for a kernel.
+  nccl.ncclGroupStart();
+  const Time forceAt = deadlineIn(kAbortDelay);
+  pollUntil(kNever, [&] {
+    const auto isAborted = [&](const auto& launcher) {
+      return launcher->communicator().tryAbort(Clock::now() >= forceAt);
+    };
+    return std::ranges::count_if(launchers, isAborted) == std::ssize(launchers);
+  });
+  advanceOnHost();
+
+  runLogged([this] { Cuda::get().adoptThread(device()); });
+  pollUntil(kNever, [&] {
+    return std::ranges::count_if(launchers, &Launcher::isDrained) == std::ssize(launchers);
+  });
+  advanceOnHost();
+
+  // NCCL frees pinned memory, which waits for every kernel on the device and can block other
+  // threads' CUDA calls meanwhile. Beside another world's pending receive that could last for ever.
+  pollUntil(kNever, [this] { return !watchdog_.hasKernelsOn(device()); });
+  for (const auto& launcher : launchers) launcher->freeStreams();
+  nccl.ncclGroupEnd();
+  watchdog_.remove(*this);
 }
 
 }  // namespace multiworld::nccl

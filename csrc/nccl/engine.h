@@ -4,46 +4,54 @@
 #include <memory>
 #include <mutex>
 
-#include "nccl/auditor.h"
-#include "nccl/launcher.h"
-#include "nccl/polling.h"
+#include "nccl/router.h"
+#include "nccl/verifier.h"
 
 namespace multiworld::nccl {
 
-class Poller;
+class Watchdog;
 
-// Moves one epoch's device memory, over a communicator and a stream of its own.
+// Moves one epoch's device memory, over communicators and streams of its own.
 //
-// A caller launches its task if NCCL is free, and a waiter drives the engine; the Poller does the
-// rest. The two things that can block, connecting and aborting, each get a thread that nobody
-// joins. Any thread may call any method, but except for onFate(), onExit() and flush() its current
-// device must be this engine's.
+// The Router gives a task to Launchers, which put its kernels on streams, and the Verifier gives it
+// its result. A thread that waits for a task drives these itself, and the Watchdog does the rest.
+// Any thread may call any method. Its current device must be this engine's, except where noted.
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  // Starts to connect. Throws std::runtime_error if NCCL or CUDA cannot be used.
-  static std::shared_ptr<Engine> create(std::shared_ptr<control::Session> session,
-                                        std::shared_ptr<host::Engine> host, int device);
+  // Throws std::runtime_error if NCCL or CUDA cannot be used.
+  static std::shared_ptr<Engine> create(Context context);
 
-  Streams& streams() const { return *streams_; }
+  int device() const { return context_->device; }
 
-  // Done once connecting is over. If that failed, the epoch has ended or a member has left.
-  const Operation& connected() const { return connected_; }
+  // Starts to form the world's communicator, which a task would otherwise do.
+  void connect() { router_.world().connect(); }
 
-  // Runs `entries` after what is now on `stream`. Never waits. Throws std::invalid_argument.
-  TaskPtr submit(std::vector<Entry> entries, StreamHandle stream, Duration timeout);
+  // After connect(): revokes the epoch unless that is over within `timeout`, and returns an
+  // operation that is done by then.
+  const Operation& connectWithin(Duration timeout);
 
-  // These return whether `task` has been launched, and whether `operation` is done.
-  bool awaitLaunch(const Task& task, Time until);
-  bool wait(const Operation& operation, Time until);
-  bool poll(const Operation& operation);
+  // Never waits for a peer. Throws std::invalid_argument.
+  TaskPtr submit(Submission request);
 
-  std::vector<TaskPtr> open() { return auditor_.open(); }
+  // Waits for the launch of `task`, unless or until that turns out to need a peer's call.
+  static void awaitPromptLaunch(Task& task);
+
+  // Returns whether `task` has been launched. It needs no current device.
+  bool awaitLaunch(const TaskPtr& task, Time until);
+
+  // These return whether `task` has its result.
+  bool wait(const TaskPtr& task, Time until);
+  bool poll(const Task& task);
+
+  std::vector<TaskPtr> open() { return verifier_.open(); }
 
   // If the epoch has ended, puts `stream` behind its dying kernels, which may still write to their
   // buffers. It does not wait for the teardown.
   void fence(StreamHandle stream);
 
-  // Gives open tasks the chance to finish. The patience counts from `since`.
+  // The methods below need no current device.
+
+  // Gives open tasks the chance to finish. The timeouts count from `since`.
   void flush(Time since);
 
   // Starts the teardown if the epoch has ended. Takes none of the engine's locks.
@@ -54,30 +62,29 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void onExit();
   bool isTearingDown() const { return tearingDown_; }
 
-  // For the Poller: checks NCCL's error and the deadlines, and returns when to come again.
-  Duration serve();
+  bool isIdle() const { return verifier_.isIdle(); }
+  bool hasKernels();
+
+  // For the Watchdog's two threads. watch() never calls CUDA, and is for one thread only.
+  void watch();
+  void pollDevice();
 
  private:
-  Engine(std::shared_ptr<control::Session> session, std::shared_ptr<host::Engine> host, int device);
+  explicit Engine(Context context);
 
-  void advance(bool insist = false);
-  void warnIfUnconnected();
-  void connectHere();
+  void advanceOnHost();
+  void monitor(const TaskPtr& task);
   void tearDown();
   void tearDownHere();
 
-  const std::shared_ptr<control::Session> session_;
-  const std::shared_ptr<host::Engine> host_;
-  Poller& poller_;
-  Communicator communicator_;
-  const std::shared_ptr<Streams> streams_;
-  Launcher launcher_;
-  Auditor auditor_;
-  Operation connected_;
-  std::mutex submitting_;   // Gives the launcher and the auditor the same order.
+  const std::shared_ptr<const Context> context_;
+  Watchdog& watchdog_;
+  Router router_{context_};
+  Verifier verifier_{*context_};
+  std::mutex submitting_;   // Gives the router and the verifier the same order.
   uint64_t submitted_ = 0;  // Guarded by submitting_.
   std::atomic<bool> tearingDown_ = false;
-  std::optional<Time> warnAt_;  // The poller's.
+  Time nextCompatibilityCheck_;  // Belongs to watch().
 };
 
 }  // namespace multiworld::nccl

@@ -1,120 +1,317 @@
 #include "nccl/launcher.h"
 
+#include <algorithm>
+#include <system_error>
 #include <utility>
 
-#include "base/text.h"
+#include "nccl/polling.h"
 
 namespace multiworld::nccl {
 
-using State = Communicator::State;
+using Need = Connections::Need;
 
-void Launcher::add(TaskPtr task) {
-  const std::lock_guard lock(queueMutex_);
-  queued_.push_back(std::move(task));
+void Launcher::connect() {
+  Lock lock(mutex_);
+  if (!started_ && !communicator_.isClosed()) startWorker(lock);
 }
 
-TaskPtr Launcher::takeQueued() {
-  const std::lock_guard lock(queueMutex_);
-  if (queued_.empty()) return nullptr;
-  TaskPtr task = std::move(queued_.front());
-  queued_.pop_front();
-  return task;
+bool Launcher::tryReserve(const KernelPtr& kernel) {
+  const Lock lock(mutex_);
+  if (busy_ || !queued_.empty() || !connector_.hasSucceeded() || communicator_.isClosed() ||
+      !isLaunchable(*kernel) || connections_.needOf(*kernel) != Need::kNone) {
+    return false;
+  }
+  busy_ = true;
+  launching_ = kernel;
+  lastProgress_ = Clock::now();
+  return true;
 }
 
-bool Launcher::hasQueued() {
-  const std::lock_guard lock(queueMutex_);
-  return !queued_.empty();
+void Launcher::launchReserved(const KernelPtr& kernel) {
+  const bool othersHaveQueued = launch(kernel, false);
+  Lock lock(mutex_);
+  if (othersHaveQueued) return startWorker(lock);
+  const bool nearlyFull = inFlight_.size() > kMostInFlight / 2;
+  lock.unlock();
+  if (nearlyFull) reap();  // A burst of calls can fill the window between two polls.
 }
 
-void Launcher::start(std::optional<Failure> failure) {
-  const std::lock_guard lock(mutex_);
-  started_ = !failure;
-  stillborn_ = std::move(failure);
+void Launcher::enqueue(KernelPtr kernel) {
+  Lock lock(mutex_);
+  queued_.push_back(std::move(kernel));
+  if (!busy_) startWorker(lock);
 }
 
-void Launcher::advance(bool reap, bool insist) {
-  const auto lock = insist ? std::unique_lock(mutex_) : std::unique_lock(mutex_, std::try_to_lock);
-  if (!lock) return;
+void Launcher::startWorker(Lock& lock) {
+  started_ = busy_ = true;
+  lastProgress_ = Clock::now();
+  lock.unlock();
   try {
-    if (hasQueued() && stillborn_) session_.revoke(*stillborn_);
-    if (communicator_.isClosed() && !session_.fate().ended() && hasQueued()) {
-      throw std::runtime_error("the process is ending, and has closed its NCCL communicator");
+    startThread("mw-nccl-launch", [self = shared_from_this()] { self->work(); });
+  } catch (const std::system_error& error) {
+    context_->fail(error.what());
+    lock.lock();
+    busy_ = false;
+  }
+}
+
+void Launcher::work() {
+  try {
+    connector_.run();
+    if (connector_.hasSucceeded()) Cuda::get().adoptThread(context_->device);
+    for (;;) {
+      const KernelPtr kernel = awaitNext();
+      if (!kernel || !launch(kernel, true)) return;
     }
-    if (reap || flying_.size() >= kMostInFlight) reapEnded();
-    if (started_) launchQueued();
   } catch (const std::exception& error) {
-    const int rank = session_.rank();
-    session_.revoke({Cause::kNccl, {rank}, concat("rank ", rank, " failed: ", error.what())});
-    if (launching_) {
-      inDoubt_ = std::exchange(launching_, nullptr);
-      inDoubt_->launched.finish();
+    context_->fail(error.what());
+  }
+  const Lock lock(mutex_);
+  busy_ = false;
+}
+
+// Takes the first kernel from the queue once it can be launched. If none ever can, it gives up the
+// right to launch and returns null, and watch() fails those that are queued.
+KernelPtr Launcher::awaitNext() {
+  for (;;) {
+    Lock lock(mutex_);
+    if (queued_.empty() || context_->hasEnded() || !connector_.hasSucceeded()) {
+      busy_ = false;
+      return nullptr;
+    }
+    const KernelPtr first = queued_.front();
+    if (isLaunchable(*first)) {
+      queued_.pop_front();
+      return launching_ = first;
+    }
+    const Event oldest = inFlight_.size() >= kMostInFlight ? inFlight_.front()->end : nullptr;
+    const std::vector<TaskPtr> predecessors = first->predecessors;
+    lock.unlock();
+
+    for (const TaskPtr& earlier : predecessors) {
+      earlier->await([&earlier] { return earlier->launched.done(); }, kNever);
+    }
+    sleepUntilPassed(oldest);
+    reap(true);
+  }
+}
+
+bool Launcher::isLaunchable(const Kernel& kernel) const {
+  const auto isLaunched = [](const TaskPtr& earlier) { return earlier->launched.done(); };
+  return (kernel.task.request.captured || inFlight_.size() < kMostInFlight) &&
+         std::ranges::all_of(kernel.predecessors, isLaunched);
+}
+
+// Returns whether the calling thread keeps the right to launch, because more kernels are queued.
+bool Launcher::launch(const KernelPtr& kernel, bool mayConnect) {
+  try {
+    if (!context_->hasEnded()) putOnStream(*kernel);
+  } catch (const Fault& fault) {
+    context_->session->revoke(fault.failure);
+  } catch (const std::exception& error) {
+    context_->fail(error.what());
+  }
+  kernel->predecessors.clear();
+
+  Task& task = kernel->task;
+  const bool runs = kernel->onStream && !task.request.captured;
+  Lock lock(mutex_);
+  if (runs) inFlight_.push_back(kernel);
+  if (mayConnect) connections_.add(*kernel);
+  launching_ = nullptr;
+  lastProgress_ = Clock::now();
+  const bool goesOn = busy_ = !queued_.empty();
+  lock.unlock();
+
+  task.onLaunch(*kernel);
+  if (!runs) task.onEnd(kernel->onStream && !context_->hasEnded());
+  return goesOn;
+}
+
+void Launcher::putOnStream(Kernel& kernel) {
+  const Task& task = kernel.task;
+  const Submission& request = task.request;
+  requireRelays(kernel);
+  StreamHandle stream = streamFor(task);
+  makeWait(stream, task.ready);
+  if (!request.captured) {
+    order(stream);
+    for (const TaskPtr& earlier : kernel.predecessors) earlier->order(stream);
+  }
+  if (request.timed) kernel.start = recordEvent(context_->device, stream, true);
+
+  // From here on the stream uses the buffers, so the end event must follow whatever happens.
+  try {
+    const auto copy = [&](auto step) {
+      if (request.copier == nullptr) return;
+      for (const size_t entry : kernel.entries) (request.copier->*step)(entry, stream);
+    };
+    copy(&Copier::copyIn);
+    if (std::optional<std::string> error = communicator_.launch(kernel, stream)) {
+      // The caller must not go on as if the kernel were there, so the launch ends with the epoch.
+      onNcclError(std::move(*error));
+      pollUntil(kNever, [this] {
+        watch();
+        return context_->hasEnded() || communicator_.isClosed();
+      });
+    }
+    if (!context_->hasEnded()) copy(&Copier::copyOut);
+  } catch (const std::exception& error) {
+    context_->fail(error.what());
+  }
+  kernel.stream = stream;
+  kernel.end = recordEvent(context_->device, stream, request.timed);
+  kernel.onStream = true;
+}
+
+StreamHandle Launcher::streamFor(const Task& task) {
+  if (!task.ready) return task.request.stream;
+  Stream& own = task.request.captured ? captureStream_ : stream_;
+  if (!own) own = createStream(context_->settings.highPriority);
+  return own.get();
+}
+
+// Each kernel follows the one before it, so the last stands for all.
+void Launcher::order(StreamHandle stream) {
+  Lock lock(mutex_);
+  const KernelPtr last = inFlight_.empty() ? nullptr : inFlight_.back();
+  lock.unlock();
+  if (last && last->stream != stream) makeWait(stream, last->end);
+}
+
+Time Launcher::launchDeadline() {
+  const Lock lock(mutex_);
+  const auto connects = [this](const KernelPtr& kernel) {
+    return kernel && connections_.needOf(*kernel) == Need::kLikely;
+  };
+  const Time deadline = lastProgress_ + kLaunchTimeout;
+  const bool waitsForPeers = Clock::now() >= deadline || !connector_.hasSucceeded() ||
+                             connects(launching_) || std::ranges::any_of(queued_, connects);
+  return waitsForPeers ? Time() : deadline;
+}
+
+// An aborted kernel ends like any other. But the epoch ends, or the communicator is closed, before
+// the abort begins. If neither has happened after the event has passed, the kernel ran to its end.
+void Launcher::reap(bool insist) {
+  const auto reaping = insist ? Lock(reaping_) : Lock(reaping_, std::try_to_lock);
+  while (reaping) {
+    Lock lock(mutex_);
+    if (inFlight_.empty()) return;
+    const KernelPtr oldest = inFlight_.front();
+    lock.unlock();
+    try {
+      if (!hasPassed(oldest->end)) return;
+    } catch (const std::runtime_error& error) {
+      context_->fail(error.what());  // After an error CUDA runs nothing more on this device.
+    }
+    const bool ranWhole = !context_->hasEnded() && !communicator_.isClosed();
+    lock.lock();
+    inFlight_.pop_front();
+    lock.unlock();
+    oldest->task.onLaunch(*oldest);  // Its launcher may not have got to that yet.
+    oldest->task.onEnd(ranWhole);
+  }
+}
+
+void Launcher::pollError() {
+  if (!connector_.hasSucceeded()) return;
+  if (std::optional<std::string> error = communicator_.pollError()) onNcclError(std::move(*error));
+}
+
+void Launcher::onNcclError(std::string error) {
+  const Lock lock(mutex_);
+  if (ncclError_) return;
+  ncclError_ = std::move(error);
+  blameAt_ = deadlineIn(kBlameDelay);
+}
+
+// A member that leaves stops its NCCL proxy, and a transfer that passes through it would hang.
+void Launcher::requireRelays(const Kernel& kernel) const {
+  if (members_.isPair || !kernel.task.hasTransfers()) return;
+  for (const int gone : context_->session->fate().departed()) {
+    for (const size_t index : kernel.entries) {
+      const auto* transfer = std::get_if<Transfer>(&kernel.task.request.entries[index]);
+      if (transfer == nullptr || !connector_.mayRelayThrough(gone, transfer->peer)) continue;
+      throw Fault(
+          {Cause::kLeft,
+           {gone},
+           concat("rank ", gone, " left, and NCCL may pass batched transfers between ranks ",
+                  context_->rank(), " and ", transfer->peer, " through its process")});
     }
   }
-  if (session_.fate().ended()) dropQueued();
 }
 
-void Launcher::launchQueued() {
-  for (;;) {
-    const State state = communicator_.poll();
-    if (state == State::kBusy) return;
-    if (state == State::kFailed && !session_.fate().ended()) return blameNccl();
-    if (launching_) land(state);
-    if (state != State::kReady || session_.fate().ended() || flying_.size() >= kMostInFlight)
-      return;
-
-    launching_ = takeQueued();
-    if (!launching_) return;
-    streams_.makeWait(streams_.main(), launching_->ready);
-    launching_->ready = nullptr;
-    landingBy_ = deadlineIn(kLaunchTime);
-    communicator_.launch(*launching_, streams_.main());
+void Launcher::watch() {
+  Lock lock(mutex_);
+  const Time now = Clock::now();
+  if (context_->hasEnded()) {
+    abandonAt_ = std::min(abandonAt_, now + kAbortTimeout);
+    const KernelPtr stuck = now >= abandonAt_ ? launching_ : nullptr;
+    lock.unlock();
+    if (stuck) stuck->task.onLaunch(*stuck);
+    return dropQueued();
   }
-}
-
-// Only now is the kernel on the stream. An event recorded any earlier would fire before it.
-void Launcher::land(State state) {
-  landingBy_ = Time{};
-  launching_->end = streams_.mark(streams_.main());
-  const TaskPtr task = std::exchange(launching_, nullptr);
-  if (state == State::kReady) {
-    flying_.push_back(task);
-  } else {
-    inDoubt_ = task;
+  try {
+    if (now >= blameAt_) {
+      const int rank = context_->rank();
+      throw Fault({Cause::kNccl,
+                   {rank},
+                   concat("NCCL failed on rank ", rank, ": ", ncclError_.value_or(""))});
+    }
+    if (!queued_.empty() && connector_.outcome().done() && connector_.outcome().error()) {
+      std::rethrow_exception(connector_.outcome().error());
+    }
+    if (launching_) requireRelays(*launching_);
+    for (const KernelPtr& kernel : inFlight_) requireRelays(*kernel);
+  } catch (const Fault& fault) {
+    lock.unlock();
+    context_->session->revoke(fault.failure);
+    dropQueued();
   }
-  task->launched.finish();
-}
-
-// An aborted kernel ends like any other. But both marks are set before the abort begins, so if they
-// are still clear after the event has fired, the kernel ran to its proper end.
-void Launcher::reapEnded() {
-  while (!flying_.empty() && streams_.hasPassed(flying_.front()->end)) {
-    flying_.front()->ran = !session_.fate().ended() && !communicator_.isClosed();
-    flying_.front()->released.finish();
-    flying_.pop_front();
-  }
-}
-
-void Launcher::blameNccl() {
-  blameAt_ = std::min(blameAt_, deadlineIn(kBlamePatience));
-  if (Clock::now() < blameAt_) return;
-  const int rank = session_.rank();
-  session_.revoke(
-      {Cause::kNccl, {rank}, concat("NCCL failed on rank ", rank, ": ", communicator_.error())});
 }
 
 void Launcher::dropQueued() {
-  while (const TaskPtr task = takeQueued()) {
-    task->launched.finish();
-    task->released.finish();
+  Lock lock(mutex_);
+  const std::deque<KernelPtr> dropped = std::exchange(queued_, {});
+  lock.unlock();
+  for (const KernelPtr& kernel : dropped) {
+    kernel->predecessors.clear();
+    kernel->task.onLaunch(*kernel);
+    kernel->task.onEnd(false);
   }
 }
 
-void Launcher::releaseAll() {
-  const std::lock_guard lock(mutex_);
-  if (launching_) land(State::kClosed);
-  reapEnded();
-  if (inDoubt_) std::exchange(inDoubt_, nullptr)->released.finish();
+bool Launcher::isConnecting() {
+  const Lock lock(mutex_);
+  return started_ && !connector_.outcome().done();
+}
+
+bool Launcher::hasQueued() {
+  const Lock lock(mutex_);
+  return !queued_.empty();
+}
+
+bool Launcher::hasKernels() {
+  const Lock lock(mutex_);
+  return launching_ || !inFlight_.empty();
+}
+
+void Launcher::close() {
+  Lock lock(mutex_);
+  communicator_.close();
+  lock.unlock();
   dropQueued();
+}
+
+bool Launcher::isDrained() {
+  reap();
+  const Lock lock(mutex_);
+  return !busy_ && inFlight_.empty();
+}
+
+void Launcher::freeStreams() {
+  stream_ = captureStream_ = nullptr;
+  sideStream_.close();
 }
 
 }  // namespace multiworld::nccl

@@ -8,37 +8,54 @@
 
 namespace multiworld::nccl {
 
-// The first release whose abort and nonblocking mode this engine was written against.
+// The first release whose abort this engine was written against.
 inline constexpr int kOldestVersion = 22800;
 
-// NCCL spins, deaf to an abort, when its own queues are full. Tasks beyond this many wait in ours.
+// When NCCL's own queues are full it spins and ignores an abort. So each communicator gets at most
+// this many kernels at a time, and later ones wait in our queue.
 inline constexpr size_t kMostInFlight = 32;
 
 // Each channel takes memory and, while a kernel waits for a peer, a multiprocessor. Worlds are
-// independent only while their kernels fit on the GPU together. NCCL_MAX_CTAS overrides this.
-inline constexpr int kMostChannels = 32;
+// independent only while their kernels fit on the GPU together.
+inline constexpr int kDefaultMaxChannels = 32;
 
-// The poller's period: just after a call went into NCCL, while any task is open, and otherwise.
-inline constexpr Duration kLaunchPeriod = 20us;
+// The shortest pause of a polling loop, and the watchdog's period with and without open tasks.
+inline constexpr Duration kShortestPause = 20us;
 inline constexpr Duration kBusyPeriod = 500us;
 inline constexpr Duration kIdlePeriod = 100ms;
 
-// A launch takes tens of microseconds. One that takes longer than this is connecting to a peer.
-inline constexpr Duration kLaunchTime = 2ms;
+// The watchdog keeps its short period this long after the last task, so that a steady stream of
+// calls never has to wake it.
+inline constexpr Duration kWatchdogLinger = 10ms;
 
-// An abort lets a launch land first, so that an end event can be put behind its kernel.
-inline constexpr Duration kLandingPatience = 50ms;
+// An asynchronous call stops waiting for its launch once its communicator has launched nothing for
+// this long. NCCL is then waiting for a peer, which may in turn be waiting for the caller.
+inline constexpr Duration kLaunchTimeout = 1s;
+
+// An abort gives a thread that is inside NCCL this long to return. A thread that takes longer is
+// waiting for a peer or a kernel, and only the abort will release it.
+inline constexpr Duration kAbortDelay = 50ms;
+
+// Some of NCCL's set-up ignores an abort. A task that is still inside NCCL this long after its
+// epoch ended fails without waiting for NCCL to return.
+inline constexpr Duration kAbortTimeout = 2s;
 
 // NCCL's errors name no rank, and most follow from a death or an abort that the control plane is
 // about to report with the culprit's name. It gets this long to do so.
-inline constexpr Duration kBlamePatience = 250ms;
+inline constexpr Duration kBlameDelay = 250ms;
 
 // A member that waits for the others to choose a device looks again after a tenth of the time it
 // has waited, within these.
 inline constexpr Duration kShortestConnectPause = 200us;
 inline constexpr Duration kLongestConnectPause = 50ms;
 
-// A task that has waited this long for the communicator earns a hint about the likely reason.
+// A member whose connect has timed out gives the root this long to name those who are missing.
+inline constexpr Duration kRootReplyTimeout = 2s;
+
+// A caller that has waited this long for a communicator is told the likely reason.
 inline constexpr Duration kConnectWarningTime = 20s;
+
+// How often an engine that is waiting looks for messages from an older release.
+inline constexpr Duration kCompatibilityPeriod = 250ms;
 
 }  // namespace multiworld::nccl

@@ -7,8 +7,8 @@
 
 namespace multiworld::nccl {
 
-// Returns whether `isDone()` came true in time.
-// Neither NCCL nor CUDA offers anything to sleep on that an abort could also wake.
+// Returns whether `isDone()` came true in time. It is for rare waits, and for those in which NCCL
+// or CUDA offers nothing to sleep on.
 bool pollUntil(Time until, const auto& isDone) {
   const Time start = Clock::now();
   while (!isDone()) {
@@ -17,7 +17,7 @@ bool pollUntil(Time until, const auto& isDone) {
     if (now - start < kYieldTime) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::clamp((now - start) / 10, kLaunchPeriod, kBusyPeriod));
+      std::this_thread::sleep_for(std::clamp((now - start) / 10, kShortestPause, kBusyPeriod));
     }
   }
   return true;

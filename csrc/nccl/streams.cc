@@ -1,110 +1,131 @@
 #include "nccl/streams.h"
 
-#include <stdexcept>
+#include <map>
 #include <utility>
+#include <vector>
 
 namespace multiworld::nccl {
+namespace {
 
-Streams::Streams(int device) : device_(device), main_(createStream()) {
-  try {
-    relay_ = {createStream(), cuda_.cudaStreamDestroy};
-  } catch (...) {
-    cuda_.cudaStreamDestroy(main_);
-    throw;
+// Events that are not in use, for one device and one setting of timing. A stream that was told to
+// wait for an event is not affected when that event is recorded again.
+class EventPool {
+ public:
+  static EventPool& of(int device, bool timed) {
+    // Neither is destroyed, since the engine's threads may outlive main.
+    static auto& pools = *new std::map<std::pair<int, bool>, EventPool>;
+    static auto& mutex = *new std::mutex;
+    const std::lock_guard lock(mutex);
+    return pools[{device, timed}];
   }
-}
 
-StreamHandle Streams::createStream() const {
-  StreamHandle stream = nullptr;
-  cuda_.check(cuda_.cudaStreamCreateWithFlags(&stream, kCudaStreamNonBlocking),
-              "create a CUDA stream");
-  return stream;
-}
-
-EventHandle Streams::takeEvent() {
-  EventHandle event = nullptr;
-  std::unique_lock lock(mutex_);
-  if (!spare_.empty()) {
-    event = spare_.back();
+  EventHandle take() {
+    const std::lock_guard lock(mutex_);
+    if (spare_.empty()) return nullptr;
+    EventHandle event = spare_.back();
     spare_.pop_back();
     return event;
   }
-  lock.unlock();
-  cuda_.check(cuda_.cudaEventCreateWithFlags(&event, kCudaEventDisableTiming),
-              "create a CUDA event");
-  lock.lock();
-  events_.push_back(event);
+
+  void giveBack(EventHandle event) {
+    const std::lock_guard lock(mutex_);
+    spare_.push_back(event);
+  }
+
+ private:
+  std::mutex mutex_;  // Guards spare_.
+  std::vector<EventHandle> spare_;
+};
+
+}  // namespace
+
+Stream createStream(bool highPriority) {
+  const Cuda& cuda = Cuda::get();
+  int lowest = 0;
+  int highest = 0;
+  cuda.check(cuda.cudaDeviceGetStreamPriorityRange(&lowest, &highest), "read stream priorities");
+  StreamHandle stream = nullptr;
+  cuda.check(cuda.cudaStreamCreateWithPriority(&stream, kCudaStreamNonBlocking,
+                                               highPriority ? highest : lowest),
+             "create a CUDA stream");
+  return {stream, cuda.cudaStreamDestroy};
+}
+
+Event recordEvent(int device, StreamHandle stream, bool timed) {
+  const Cuda& cuda = Cuda::get();
+  EventPool& pool = EventPool::of(device, timed);
+  EventHandle handle = pool.take();
+  if (handle == nullptr) {
+    const unsigned flags = kCudaEventBlockingSync | (timed ? 0 : kCudaEventDisableTiming);
+    cuda.check(cuda.cudaEventCreateWithFlags(&handle, flags), "create a CUDA event");
+  }
+  Event event(handle, [&pool](EventHandle used) { pool.giveBack(used); });
+  cuda.check(cuda.cudaEventRecord(handle, stream), "record a CUDA event");
   return event;
 }
 
-// A stream that was told to wait for an event is not affected when that event is recorded again.
-Streams::Event Streams::mark(StreamHandle stream) {
-  const std::shared_lock open(open_);
-  if (closed_) return nullptr;
-  Event event(takeEvent(), [self = shared_from_this()](EventHandle handle) {
-    const std::lock_guard lock(self->mutex_);
-    self->spare_.push_back(handle);
-  });
-  cuda_.check(cuda_.cudaEventRecord(event.get(), stream), "record a CUDA event");
-  return event;
+void makeWait(StreamHandle stream, const Event& event) {
+  if (!event) return;
+  const Cuda& cuda = Cuda::get();
+  cuda.check(cuda.cudaStreamWaitEvent(stream, event.get(), 0), "order a CUDA stream");
 }
 
-bool Streams::makeWait(StreamHandle stream, const Event& event) {
-  const std::shared_lock open(open_);
-  if (closed_) return false;
-  if (event) cuda_.check(cuda_.cudaStreamWaitEvent(stream, event.get(), 0), "order a CUDA stream");
-  return true;
-}
-
-bool Streams::hasPassed(const Event& event) {
-  const std::shared_lock open(open_);
-  if (closed_ || !event) return true;
-  // In a user thread's own mode, a query fails while any thread captures a graph, and spoils that.
-  int mode = kCudaCaptureModeRelaxed;
-  cuda_.cudaThreadExchangeStreamCaptureMode(&mode);
-  const int status = cuda_.cudaEventQuery(event.get());
-  cuda_.cudaThreadExchangeStreamCaptureMode(&mode);
+bool hasPassed(const Event& event) {
+  if (!event) return true;
+  const Cuda& cuda = Cuda::get();
+  const RelaxedCaptureMode relaxed;
+  const int status = cuda.cudaEventQuery(event.get());
   if (status == kCudaNotReady) {
-    cuda_.cudaGetLastError();
+    cuda.cudaGetLastError();
     return false;
   }
-  cuda_.check(status, "query a CUDA event");
+  cuda.check(status, "query a CUDA event");
   return true;
 }
 
-std::shared_ptr<void> Streams::relay(uint64_t position) {
-  std::unique_lock lock(mutex_);
-  if (!relay_ || (relay_.use_count() == 1 && position >= relayed_)) {
-    relayed_ = position;
-    return relay_;
-  }
-  lock.unlock();
-  return {createStream(), cuda_.cudaStreamDestroy};  // Its work outlasts its destruction.
+void sleepUntilPassed(const Event& event) {
+  if (!event) return;
+  const Cuda& cuda = Cuda::get();
+  const RelaxedCaptureMode relaxed;
+  cuda.check(cuda.cudaEventSynchronize(event.get()), "wait for a CUDA event");
 }
 
-// Errors are ignored: after one, CUDA runs nothing more on this device.
-void Streams::close() {
-  cuda_.cudaStreamSynchronize(main_);
-  std::unique_lock open(open_);
-  if (std::exchange(closed_, true)) return;
-  open.unlock();
-
-  std::unique_lock lock(mutex_);
-  const std::vector<EventHandle> events = std::exchange(events_, {});
-  const std::shared_ptr<void> relay = std::move(relay_);
-  lock.unlock();
-  for (EventHandle event : events) cuda_.cudaEventDestroy(event);
-  cuda_.cudaStreamDestroy(main_);
+float millisecondsBetween(const Event& start, const Event& end) {
+  const Cuda& cuda = Cuda::get();
+  const RelaxedCaptureMode relaxed;
+  float elapsed = 0;
+  cuda.check(cuda.cudaEventElapsedTime(&elapsed, start.get(), end.get()), "time a kernel");
+  return elapsed;
 }
 
-void refuseCapture(StreamHandle stream) {
+bool isCapturing(StreamHandle stream) {
   const Cuda& cuda = Cuda::get();
   int status = 0;
   cuda.check(cuda.cudaStreamIsCapturing(stream, &status), "ask whether CUDA is capturing");
-  if (status == 0) return;
-  throw std::invalid_argument(
-      "a world's operations cannot be captured in a CUDA graph, because NCCL cannot abort a "
-      "communicator while such a graph exists: call them, and wait for them, outside the capture");
+  return status != 0;
+}
+
+Stream SideStream::borrow(uint64_t position) {
+  std::unique_lock lock(mutex_);
+  if (stream_.use_count() == 1 && position >= position_) {
+    position_ = position;
+    return stream_;
+  }
+  lock.unlock();
+  Stream fresh = createStream();
+  lock.lock();
+  if (!stream_ && !closed_) {
+    stream_ = fresh;
+    position_ = position;
+  }
+  return fresh;
+}
+
+void SideStream::close() {
+  Stream released;  // Outlives the lock, since destroying it calls CUDA.
+  const std::lock_guard lock(mutex_);
+  closed_ = true;
+  released.swap(stream_);
 }
 
 }  // namespace multiworld::nccl

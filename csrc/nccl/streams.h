@@ -1,64 +1,64 @@
 #pragma once
 
+// CUDA streams and events. Except where noted, the calling thread's current device must be the one
+// that they belong to. The functions throw std::runtime_error.
+
+#include <cstdint>
 #include <memory>
 #include <mutex>
-#include <shared_mutex>
-#include <vector>
 
 #include "nccl/api.h"
 
 namespace multiworld::nccl {
 
-// One engine's private streams, and its events. Torch's pooled streams will not do: two worlds
-// could be given the same one, and a stuck world would then hold up the other.
-//
-// Any thread whose current device is this one may use it. The methods throw std::runtime_error.
-class Streams : public std::enable_shared_from_this<Streams> {
+// A private stream, destroyed with its last owner; CUDA still runs the work that is on it. Torch's
+// pooled streams will not do: two worlds could get the same one, and hold each other up.
+using Stream = std::shared_ptr<void>;
+
+Stream createStream(bool highPriority = false);
+
+// A point in a stream. Events come from a pool and return to it, so any thread may drop one without
+// a CUDA call. Null stands for a point that has been passed.
+using Event = std::shared_ptr<void>;
+
+Event recordEvent(int device, StreamHandle stream, bool timed = false);
+void makeWait(StreamHandle stream, const Event& event);
+bool hasPassed(const Event& event);
+void sleepUntilPassed(const Event& event);
+
+// Both events must be timed, and have passed.
+float millisecondsBetween(const Event& start, const Event& end);
+
+// Whether `stream` is being captured into a CUDA graph.
+bool isCapturing(StreamHandle stream);
+
+// While any thread captures a graph, CUDA by default forbids queries and allocations on the others,
+// and spoils the capture if they try. This lifts that rule for the calling thread.
+class RelaxedCaptureMode {
  public:
-  // A point in a stream. Any thread may drop it, since that makes no CUDA call. Null stands for a
-  // point that has been passed.
-  using Event = std::shared_ptr<void>;
+  RelaxedCaptureMode() { Cuda::get().cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCaptureMode(RelaxedCaptureMode&&) = delete;
+  ~RelaxedCaptureMode() { Cuda::get().cudaThreadExchangeStreamCaptureMode(&mode_); }
 
-  explicit Streams(int device);
+ private:
+  int mode_ = kCudaCaptureModeRelaxed;
+};
 
-  int device() const { return device_; }
+// A second stream beside a communicator's own, for waiting on one of its kernels without waiting on
+// those behind that one. Any thread may use it.
+class SideStream {
+ public:
+  // For the kernel at `position`. The stream is the caller's alone for as long as it is held.
+  Stream borrow(uint64_t position);
 
-  // The stream of NCCL's kernels.
-  StreamHandle main() const { return main_; }
-
-  Event mark(StreamHandle stream);
-
-  // Returns false, and does nothing, after close().
-  bool makeWait(StreamHandle stream, const Event& event);
-  bool hasPassed(const Event& event);
-
-  // A second stream, for waiting on the task at `position` without waiting on those behind it. It
-  // is the caller's alone for as long as the result is held, and null after close().
-  std::shared_ptr<void> relay(uint64_t position);
-
-  // Waits for the main stream to drain, and frees everything. All events count as passed
-  // afterwards.
+  // Frees the stream. Later calls get a new one each.
   void close();
 
  private:
-  StreamHandle createStream() const;
-  EventHandle takeEvent();
-
-  const Cuda& cuda_ = Cuda::get();
-  const int device_;
-  const StreamHandle main_;  // NOLINT(misc-misplaced-const)
-
-  std::shared_mutex open_;  // Shared while a handle is in use. Guards closed_.
-  bool closed_ = false;
-
   std::mutex mutex_;  // Guards the rest.
-  std::shared_ptr<void> relay_;
-  uint64_t relayed_ = 0;  // The latest position that relay_ waits for.
-  std::vector<EventHandle> events_;
-  std::vector<EventHandle> spare_;
+  Stream stream_;
+  uint64_t position_ = 0;  // The latest that stream_ waits for.
+  bool closed_ = false;
 };
-
-// Throws std::invalid_argument if `stream` is being captured into a CUDA graph.
-void refuseCapture(StreamHandle stream);
 
 }  // namespace multiworld::nccl

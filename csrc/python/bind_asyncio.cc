@@ -75,7 +75,7 @@ bool stopReceive(c10d::Work& work) {
   return true;
 }
 
-// A send or a receive that stays on the host engine even while a test imitates a GPU.
+// A send or a receive of a CPU tensor that joins no open batch, and skips torch's dispatcher.
 c10::intrusive_ptr<c10d::Work> postOnHost(const World& world, bool outgoing, int peer, int tag,
                                           const at::Tensor& tensor) {
   const std::shared_ptr<Epoch> epoch = world.epoch();

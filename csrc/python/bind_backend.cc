@@ -1,4 +1,4 @@
-#include "nccl/poller.h"
+#include "nccl/watchdog.h"
 #include "python/bindings.h"
 #include "torch/process_group.h"
 
@@ -23,17 +23,38 @@ auto copyOf(const c10d::Backend::Options& options) {
   return c10::make_intrusive<CopyableOptions>(options);
 }
 
+void bindGpuOptions(py::module_& module) {
+  py::class_<GpuOptions>(module, "GpuOptions")
+      .def(py::init([](bool staged, bool graphs, bool blockingWait, bool timing,
+                       double connectTimeout, std::vector<uint64_t> globalRanks, bool highPriority,
+                       bool blocking, bool relays, int cgaClusterSize, int minCtas, int maxCtas,
+                       std::string netName) {
+             return GpuOptions{staged,
+                               graphs,
+                               blockingWait,
+                               timing,
+                               fromSeconds(connectTimeout),
+                               std::move(globalRanks),
+                               {highPriority, blocking, cgaClusterSize, minCtas, maxCtas,
+                                std::move(netName), relays}};
+           }),
+           py::kw_only(), py::arg("staged"), py::arg("graphs"), py::arg("blocking_wait"),
+           py::arg("timing"), py::arg("connect_timeout"), py::arg("global_ranks"),
+           py::arg("high_priority"), py::arg("blocking"), py::arg("relays"),
+           py::arg("cga_cluster_size"), py::arg("min_ctas"), py::arg("max_ctas"),
+           py::arg("net_name"));
+}
+
 void bindNccl(py::module_& module) {
   module.def("load_nccl", [] {
     const nccl::Nccl& library = nccl::Nccl::get();
     return std::pair(library.path, nccl::describeVersion(library.version));
   });
   module.def("load_cuda", [](const std::string& instead) { return nccl::Cuda::get(instead).path; });
-  module.def("imitate_gpu", [](bool imitated) { gpu::imitated = imitated; });
   module.def(
       "stop_nccl",
       [] {
-        if (nccl::Poller* poller = nccl::Poller::existing()) poller->stop();
+        if (nccl::Watchdog* watchdog = nccl::Watchdog::existing()) watchdog->stop();
       },
       WithoutGil());
 }
@@ -42,6 +63,7 @@ void bindNccl(py::module_& module) {
 
 void bindBackend(py::module_& module) {
   withoutInterpreter = releasingGil;
+  bindGpuOptions(module);
   bindNccl(module);
 
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
@@ -51,14 +73,13 @@ void bindBackend(py::module_& module) {
            [](const CopyableOptions& options, py::handle /*memo*/) { return copyOf(options); });
   py::class_<ProcessGroupMultiWorld, c10::intrusive_ptr<ProcessGroupMultiWorld>>(
       module, "ProcessGroupMultiWorld", base)
-      .def(py::init<std::shared_ptr<World>>())
+      .def(py::init<std::shared_ptr<World>, GpuOptions>())
       .def_property_readonly("world", &ProcessGroupMultiWorld::world)
       .def_property_readonly("options",
                              [](Group& group) { return copyOf(*group.getBackendOptions()); })
       .def("get_error", &ProcessGroupMultiWorld::getError)
       .def("_set_default_timeout", &ProcessGroupMultiWorld::setTimeout)
       .def_property_readonly("device", [](Group& group) { return group.dispatcher().device(); })
-      .def("stage_through_host", [](Group& group) { group.dispatcher().stageThroughHost(); })
       .def(
           "bind", [](Group& group, int device) { group.dispatcher().bind(device); }, WithoutGil())
       .def(

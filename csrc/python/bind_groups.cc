@@ -7,14 +7,13 @@
 namespace multiworld::python {
 namespace {
 
-c10::intrusive_ptr<c10d::Backend> splitInPython(const std::shared_ptr<World>& parent,
-                                                const c10::intrusive_ptr<c10d::Store>& store,
-                                                const std::vector<int>& ranks,
-                                                const c10d::Backend::Options& options) {
+c10::intrusive_ptr<c10d::Backend> splitInPython(
+    const std::shared_ptr<World>& parent, const c10::intrusive_ptr<c10d::Store>& store,
+    const std::vector<int>& ranks, const c10::intrusive_ptr<c10d::Backend::Options>& options) {
   const py::gil_scoped_acquire gil;
-  const double timeout = std::chrono::duration<double>(options.timeout).count();
+  const double timeout = std::chrono::duration<double>(options->timeout).count();
   return py::module_::import("multiworld._parts")
-      .attr("split")(parent, store, ranks, options.group_name, timeout)
+      .attr("split")(parent, store, ranks, options->group_name, timeout, options)
       .cast<c10::intrusive_ptr<c10d::Backend>>();
 }
 

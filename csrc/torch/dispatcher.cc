@@ -2,19 +2,26 @@
 
 #include <algorithm>
 #include <iterator>
+#include <ranges>
+
+#include "nccl/polling.h"
 
 namespace multiworld {
 namespace {
 
-template <typename T>
-void remember(std::vector<std::weak_ptr<T>>& jobs, const std::shared_ptr<T>& job) {
-  if (jobs.size() == jobs.capacity()) std::erase_if(jobs, std::mem_fn(&std::weak_ptr<T>::expired));
+void remember(std::vector<std::weak_ptr<Job>>& jobs, const std::shared_ptr<Job>& job) {
+  if (jobs.size() == jobs.capacity())
+    std::erase_if(jobs, std::mem_fn(&std::weak_ptr<Job>::expired));
   jobs.push_back(job);
 }
 
 template <typename T>
 void moveTo(std::vector<T>& all, std::vector<T>& more) {
   std::ranges::move(more, std::back_inserter(all));
+}
+
+bool isCapturingOn(int device) {
+  return nccl::isCapturing(gpu::Stream::current(device).handle);
 }
 
 void throwIfBroken(const Epoch& epoch) {
@@ -42,39 +49,30 @@ void Dispatcher::bind(int device) {
 
 void Dispatcher::connect(bool wait) {
   const std::shared_ptr<Epoch> epoch = world_.epoch();
-  if (staged_ || device_ < 0) return;
+  if (options_.stagedThroughHost || device_ < 0) return;
   const gpu::DeviceScope scope(device_);
   const std::shared_ptr<nccl::Engine> engine = engineOf(*epoch);
+  engine->connect();
   if (!wait) return;
-  Patience().await([&](Time until) { return engine->wait(engine->connected(), until); });
+  const Operation& outcome = engine->connectWithin(options_.connectTimeout);
+  const auto isOver = [&] { return outcome.done() || epoch->fate().ended(); };
+  Patience().await([&](Time until) { return nccl::pollUntil(until, isOver); });
   throwIfBroken(*epoch);
 }
 
 // Nothing that follows on the current stream may meet a dying kernel of the epoch before.
 std::shared_ptr<nccl::Engine> Dispatcher::engineOf(Epoch& epoch) {
-  std::shared_ptr<nccl::Engine> engine = epoch.nccl(device_);
+  std::shared_ptr<nccl::Engine> engine = epoch.nccl(device_, options_.nccl);
+  if (epoch.fate().ended()) return engine;
   std::unique_lock lock(mutex_);
   const std::shared_ptr<nccl::Engine> last = std::exchange(lastEngine_, engine).lock();
   lock.unlock();
-  if (last && last != engine) last->fence(gpu::Stream::current(device_).handle);
+  if (last == engine) return engine;
+  nccl::StreamHandle stream = gpu::Stream::current(device_).handle;
+  if (nccl::isCapturing(stream)) return engine;  // Starting a capture waits for the whole device.
+  if (last) last->fence(stream);
+  graphs_.onEpoch(epoch, stream);
   return engine;
-}
-
-// The world's stream keeps collectives in order, but not the copies that some of them go through.
-void Dispatcher::followEarlier(const NcclBatch& batch) {
-  const bool copies = std::ranges::any_of(batch.stagings, &Staging::copiesInputs);
-  std::unique_lock lock(mutex_);
-  const auto earlier = copies ? collectivesOnGpu_ : unpackingOnGpu_;
-  lock.unlock();
-  bool stale = false;
-  for (const auto& each : earlier) {
-    const auto job = each.lock();
-    if (!job || !job->mustPrecede(batch)) continue;
-    withoutInterpreter([&job] { job->awaitLaunch(); });
-    job->orderCurrentStream();
-    stale = true;
-  }
-  if (stale) std::ranges::for_each(batch.stagings, &Staging::repack);
 }
 
 Route Dispatcher::routeFromGpu(c10::ArrayRef<at::Tensor> inputs,
@@ -89,10 +87,16 @@ Route Dispatcher::routeFromGpu(c10::ArrayRef<at::Tensor> inputs,
   }
   world_.epoch();  // Throws in a forked child, where CUDA cannot be used.
   bind(gpu::deviceOf(first));
-  if (staged_) return Route::kStaged;
   const gpu::DeviceScope scope(device_);
-  nccl::refuseCapture(gpu::Stream::current(device_).handle);
-  return Route::kNccl;
+  const bool staged = options_.stagedThroughHost;
+  if ((staged || !options_.allowsGraphs) && isCapturingOn(device_)) {
+    throw std::invalid_argument(
+        staged
+            ? "with transport=\"host\", operations cannot be captured in a CUDA graph"
+            : "a world's operations can be captured in a CUDA graph only with cuda_graphs=True or "
+              "MULTIWORLD_CUDA_GRAPHS=1, because nothing checks a replay's result or deadline");
+  }
+  return staged ? Route::kStaged : Route::kNccl;
 }
 
 Dispatcher::Batch* Dispatcher::openBatch() {
@@ -112,28 +116,50 @@ Dispatcher::WorkPtr Dispatcher::issued(c10::intrusive_ptr<HostWork> work) {
   return work;
 }
 
-Dispatcher::WorkPtr Dispatcher::issue(std::shared_ptr<Epoch> epoch, c10d::OpType type,
-                                      const char* title, c10::ArrayRef<at::Tensor> inputs,
-                                      Tensors outputs, NcclBatch batch, Duration timeout) {
+Dispatcher::WorkPtr Dispatcher::issue(std::shared_ptr<Epoch> epoch, const CallInfo& call,
+                                      NcclBatch batch, Duration timeout) {
   std::unique_lock lock(mutex_);
-  if (Batch* open = openBatch()) {
+  Batch* const open = openBatch();  // Only this thread changes it.
+  lock.unlock();
+  WorkPtr work;
+  tracer_.profile(*epoch, call, batch.entries, [&] {
+    if (open == nullptr) {
+      work = submit(epoch, call, std::move(batch), timeout, nccl::Form::kSingle);
+      return;
+    }
+    if (!open->epoch) open->epoch = epoch;
     moveTo(open->deferred.entries, batch.entries);
     moveTo(open->deferred.stagings, batch.stagings);
-    moveTo(open->outputs, outputs);
-    return {};
-  }
-  lock.unlock();
+    open->outputs.insert(open->outputs.end(), call.outputs.begin(), call.outputs.end());
+  });
+  return work;
+}
 
+Dispatcher::WorkPtr Dispatcher::submit(std::shared_ptr<Epoch> epoch, const CallInfo& call,
+                                       NcclBatch batch, Duration timeout, nccl::Form form) {
   const gpu::DeviceScope scope(device_);
   auto engine = engineOf(*epoch);
-  followEarlier(batch);
-  auto job =
-      std::make_shared<NcclJob>(std::move(epoch), std::move(engine), std::move(batch), timeout);
-  lock.lock();
-  if (job->needsUnpacking()) remember(unpackingOnGpu_, job);
-  if (job->task().collectiveCount > 0) remember(collectivesOnGpu_, job);
-  lock.unlock();
-  return c10::make_intrusive<NcclWork>(type, title, inputs, std::move(job), std::move(outputs));
+  const gpu::Stream stream = gpu::Stream::current(device_);
+  const bool captured = options_.allowsGraphs && nccl::isCapturing(stream.handle);
+  if (captured) graphs_.onCapture(*epoch, device_, stream.handle);
+
+  const auto job = std::make_shared<NcclJob>(epoch, std::move(engine), stream,
+                                             nccl::Submission{.entries = std::move(batch.entries),
+                                                              .timeout = timeout,
+                                                              .form = form,
+                                                              .synchronous = call.synchronous,
+                                                              .captured = captured,
+                                                              .timed = timing_ && !captured},
+                                             std::move(batch.stagings));
+  auto work = c10::make_intrusive<NcclWork>(call, job, options_.blockingWait);
+  nccl::Task& task = job->task();
+  if (!captured) tracer_.record(*epoch, call, task);
+  if (!task.launched.done()) {
+    // A launch that came after the end of the capture would run at once.
+    withoutInterpreter(
+        [&] { captured ? job->awaitLaunch() : nccl::Engine::awaitPromptLaunch(task); });
+  }
+  return work;
 }
 
 void Dispatcher::dropBatch() {
@@ -158,17 +184,22 @@ Dispatcher::Batch Dispatcher::takeBatch() {
 
 Dispatcher::WorkPtr Dispatcher::endBatch() {
   Batch batch = takeBatch();
-  const std::shared_ptr<Epoch> epoch = world_.epoch();
   if (batch.deferred.entries.empty()) {
-    return c10::make_intrusive<HostWork>(epoch->rank(), c10d::OpType::COALESCED, nullptr, Tensors(),
-                                         std::move(batch.jobs), std::move(batch.outputs));
+    return c10::make_intrusive<HostWork>(world_.epoch()->rank(), c10d::OpType::COALESCED, nullptr,
+                                         Tensors(), std::move(batch.jobs),
+                                         std::move(batch.outputs));
   }
   if (!batch.jobs.empty()) {
     throw std::invalid_argument(
         "a batch cannot mix CPU and CUDA tensors; only its CPU operations have been started");
   }
-  return issue(epoch, c10d::OpType::COALESCED, "multiworld:coalesced", {}, std::move(batch.outputs),
-               std::move(batch.deferred), world_.timeout());
+  const CallInfo call{c10d::OpType::COALESCED, "multiworld:coalesced", {}, batch.outputs};
+  WorkPtr work;
+  tracer_.profile(*batch.epoch, call, batch.deferred.entries, [&] {
+    work = submit(batch.epoch, call, std::move(batch.deferred), world_.timeout(),
+                  nccl::Form::kBatched);
+  });
+  return work;
 }
 
 void Dispatcher::drainGpu() {
@@ -177,19 +208,26 @@ void Dispatcher::drainGpu() {
   const std::shared_ptr<nccl::Engine> engine = epoch->ncclIfStarted();
   if (!engine) return;
   const gpu::DeviceScope scope(device_);
-  nccl::StreamHandle stream = gpu::Stream::current(device_).handle;
-  nccl::refuseCapture(stream);
-  const nccl::Streams::Event drained = engine->streams().mark(stream);
-  std::vector<nccl::TaskPtr> tasks = engine->open();
-  const auto isOver = [&] {
-    std::erase_if(tasks,
-                  [&](const auto& task) { return task->number == 0 || engine->poll(*task); });
-    return epoch->fate().ended() || (tasks.empty() && engine->streams().hasPassed(drained));
-  };
   withoutInterpreter([&] {
-    Patience().await([&](Time until) { return nccl::pollUntil(until, isOver); });
-    engine->fence(stream);
+    const Patience unlimited;
+    awaitCurrentStream(*epoch, unlimited);
+    for (const nccl::TaskPtr& task : engine->open()) {
+      if (task->number != 0) unlimited.await([&](Time until) { return engine->wait(task, until); });
+    }
+    engine->fence(gpu::Stream::current(device_).handle);
   });
+}
+
+// Returns early if the epoch ends. Replays of CUDA graphs are on the stream, and nowhere else.
+void Dispatcher::awaitCurrentStream(const Epoch& epoch, const Patience& patience) {
+  if (isCapturingOn(device_)) {
+    throw std::invalid_argument(
+        "a CUDA graph cannot capture barrier() or synchronize(), which wait on the host");
+  }
+  const nccl::Event drained = nccl::recordEvent(device_, gpu::Stream::current(device_).handle);
+  const auto isOver = [&] { return epoch.fate().ended() || nccl::hasPassed(drained); };
+  patience.await([&](Time until) { return nccl::pollUntil(until, isOver); });
+  graphs_.check(epoch);
 }
 
 void Dispatcher::synchronize(const Patience& patience) {
@@ -208,14 +246,16 @@ void Dispatcher::synchronize(const Patience& patience) {
 void Dispatcher::awaitIssued(const Epoch& epoch, const Patience& patience) {
   std::unique_lock lock(mutex_);
   const auto onHost = unpackingOnHost_;
-  const auto onGpu = unpackingOnGpu_;
   lock.unlock();
 
   const std::vector<std::shared_ptr<Operation>> operations = epoch.host().pending();
   if (const std::shared_ptr<nccl::Engine> engine = epoch.ncclIfStarted()) {
     const gpu::DeviceScope scope(device_);
-    for (const nccl::TaskPtr& task : engine->open()) {
-      patience.await([&](Time until) { return engine->wait(*task, until); });
+    if (graphs_.hasGraphs()) awaitCurrentStream(epoch, patience);
+    // The newest first: it usually ends last, so the others then need no sleep of their own.
+    const std::vector<nccl::TaskPtr> tasks = engine->open();
+    for (const nccl::TaskPtr& task : std::views::reverse(tasks)) {
+      patience.await([&](Time until) { return engine->wait(task, until); });
       if (const auto error = errorOf(*task)) std::rethrow_exception(error);
     }
   }
@@ -226,9 +266,6 @@ void Dispatcher::awaitIssued(const Epoch& epoch, const Patience& patience) {
   }
   for (const auto& each : onHost) {
     if (const auto job = each.lock(); job && job->operation().done()) job->conclude();
-  }
-  for (const auto& each : onGpu) {
-    if (const auto job = each.lock()) job->awaitVerdict(patience);
   }
   throwIfBroken(epoch);
 }

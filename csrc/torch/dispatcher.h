@@ -8,6 +8,8 @@
 #include <thread>
 #include <vector>
 
+#include "torch/gpu_options.h"
+#include "torch/graph_guard.h"
 #include "torch/nccl_work.h"
 #include "torch/work.h"
 #include "world/world.h"
@@ -21,24 +23,28 @@ class Dispatcher {
   using WorkPtr = c10::intrusive_ptr<c10d::Work>;
   using Tensors = std::vector<at::Tensor>;
 
-  explicit Dispatcher(World& world) : world_(world) {}
+  Dispatcher(c10d::Backend& backend, World& world, GpuOptions options)
+      : world_(world),
+        options_(std::move(options)),
+        timing_(options_.timing),
+        tracer_(backend, *world.epoch(), options_.globalRanks) {}
 
-  // CUDA tensors go through the host engine from now on.
-  void stageThroughHost() { staged_ = true; }
-  bool isStaged() const { return staged_; }
+  const GpuOptions& options() const { return options_; }
+  void enableTiming() { timing_ = true; }
 
   std::optional<int> device() const;
 
   // Throws std::invalid_argument if `device` does not exist, or another is bound already.
   void bind(int device);
 
-  // Starts to form this epoch's communicator, if a device is bound and NCCL is to be used.
+  // Starts to form this epoch's communicator, if a device is bound and NCCL is to be used. With
+  // `wait` it returns once that is over, and throws BrokenWorldError if it failed or timed out.
   void connect(bool wait);
 
   // The first CUDA tensor binds its device. Throws std::invalid_argument.
   Route route(c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs) {
-    const bool host =
-        std::ranges::all_of(inputs, gpu::isHost) && std::ranges::all_of(outputs, gpu::isHost);
+    const auto isHost = [](const at::Tensor& tensor) { return tensor.is_cpu(); };
+    const bool host = std::ranges::all_of(inputs, isHost) && std::ranges::all_of(outputs, isHost);
     return host ? Route::kHost : routeFromGpu(inputs, outputs);
   }
 
@@ -46,8 +52,7 @@ class Dispatcher {
   WorkPtr issued(c10::intrusive_ptr<HostWork> work);
 
   // Gives work to the NCCL engine. Inside a batch it only collects it, and like torch returns null.
-  WorkPtr issue(std::shared_ptr<Epoch> epoch, c10d::OpType type, const char* title,
-                c10::ArrayRef<at::Tensor> inputs, Tensors outputs, NcclBatch batch,
+  WorkPtr issue(std::shared_ptr<Epoch> epoch, const CallInfo& call, NcclBatch batch,
                 Duration timeout);
 
   // A batch belongs to the calling thread. One in which a call has thrown must be dropped: torch
@@ -68,28 +73,32 @@ class Dispatcher {
   struct Batch {
     HostWork::Jobs jobs;
     NcclBatch deferred;
+    std::shared_ptr<Epoch> epoch;  // In which the deferred operations named their peers.
     Tensors outputs;
   };
 
   Route routeFromGpu(c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs);
   std::shared_ptr<nccl::Engine> engineOf(Epoch& epoch);
-  void followEarlier(const NcclBatch& batch);
+  WorkPtr submit(std::shared_ptr<Epoch> epoch, const CallInfo& call, NcclBatch batch,
+                 Duration timeout, nccl::Form form);
+  void awaitCurrentStream(const Epoch& epoch, const Patience& patience);
   void awaitIssued(const Epoch& epoch, const Patience& patience);
   Batch takeBatch();
   Batch* openBatch();
 
   World& world_;
-  std::atomic<bool> staged_ = false;
+  const GpuOptions options_;
+  std::atomic<bool> timing_;
   std::atomic<int> device_ = -1;
+  Tracer tracer_;
+  GraphGuard graphs_;
 
   std::mutex mutex_;  // Guards the rest. No tensor is released under it.
   std::map<std::thread::id, Batch> batches_;
-  std::weak_ptr<nccl::Engine> lastEngine_;  // The poller holds it until its teardown is over.
-  std::vector<std::weak_ptr<NcclJob>> collectivesOnGpu_;
+  std::weak_ptr<nccl::Engine> lastEngine_;  // The watchdog holds it until its teardown is over.
 
   // Jobs whose outputs are not in place as soon as their operations are done.
   std::vector<std::weak_ptr<Job>> unpackingOnHost_;
-  std::vector<std::weak_ptr<NcclJob>> unpackingOnGpu_;
 };
 
 }  // namespace multiworld

@@ -232,7 +232,7 @@ FakeBackend::WorkPtr FakeBackend::alltoall_base(at::Tensor& output, at::Tensor& 
 c10::intrusive_ptr<c10d::Backend> FakeBackend::split(
     const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
     const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
-  return splitWorld(world_, store, ranks, *opts);
+  return splitWorld(world_, store, ranks, opts);
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> FakeBackend::getBackendOptions() {

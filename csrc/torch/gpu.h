@@ -7,21 +7,11 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Stream.h>
 
-#include <atomic>
-#include <optional>
 #include <vector>
 
 #include "nccl/api.h"
 
 namespace multiworld::gpu {
-
-// For this project's tests. While set, CPU tensors count as lying on the current device of an
-// imitation CUDA runtime, whose null stream is the calling thread.
-inline std::atomic<bool> imitated = false;
-
-inline bool isHost(const at::Tensor& tensor) {
-  return tensor.is_cpu() && !imitated.load(std::memory_order_relaxed);
-}
 
 // Throws std::invalid_argument for a tensor that is not on a CUDA device.
 int deviceOf(const at::Tensor& tensor);
@@ -38,21 +28,15 @@ at::Tensor emptyPinned(c10::IntArrayRef sizes, at::ScalarType dtype);
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
-  DeviceScope(DeviceScope&&) = delete;
-  ~DeviceScope();
 
  private:
-  c10::OptionalDeviceGuard guard_;
-  std::optional<int> imitatedBefore_;
+  c10::DeviceGuard guard_;
 };
 
 // One stream, under torch's name for it and under CUDA's.
 struct Stream {
   static Stream current(int device);
   static Stream adopt(int device, nccl::StreamHandle handle);
-
-  // Puts this stream behind all that is now on `other`. Their device must be current.
-  void waitFor(const Stream& other) const;
 
   c10::Stream torch;
   nccl::StreamHandle handle = nullptr;

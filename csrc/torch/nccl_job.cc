@@ -2,18 +2,39 @@
 
 #include <c10/core/StreamGuard.h>
 
-#include <algorithm>
-
 namespace multiworld {
 
 NcclJob::NcclJob(std::shared_ptr<Epoch> epoch, std::shared_ptr<nccl::Engine> engine,
-                 NcclBatch batch, Duration timeout)
+                 const gpu::Stream& origin, nccl::Submission request, std::vector<Staging> stagings)
     : epoch_(std::move(epoch)),
       engine_(std::move(engine)),
-      origin_(gpu::Stream::current(device())),
-      needsUnpacking_(std::ranges::any_of(batch.stagings, &Staging::needsUnpacking)),
-      task_(engine_->submit(std::move(batch.entries), origin_.handle, timeout)),
-      stagings_(std::move(batch.stagings)) {}
+      origin_(origin),
+      stagings_(std::move(stagings)),
+      task_(submit(std::move(request))) {}
+
+nccl::TaskPtr NcclJob::submit(nccl::Submission request) {
+  for (const Staging& staging : stagings_) {
+    request.extents.insert(request.extents.end(), staging.extents().begin(),
+                           staging.extents().end());
+    if (staging.copiesInputs() || staging.needsUnpacking()) request.copier = this;
+  }
+  request.stream = origin_.handle;
+  return engine_->submit(std::move(request));
+}
+
+gpu::Stream NcclJob::streamOf(nccl::StreamHandle handle) const {
+  return handle == origin_.handle ? origin_ : gpu::Stream::adopt(device(), handle);
+}
+
+void NcclJob::copyIn(size_t entry, nccl::StreamHandle stream) {
+  const c10::StreamGuard guard(streamOf(stream).torch);
+  stagings_[entry].repack();
+}
+
+void NcclJob::copyOut(size_t entry, nccl::StreamHandle stream) {
+  const c10::StreamGuard guard(streamOf(stream).torch);
+  stagings_[entry].unpack();
+}
 
 nccl::Engine& NcclJob::engine() const {
   if (epoch_->runtime().isInherited()) {
@@ -22,85 +43,73 @@ nccl::Engine& NcclJob::engine() const {
   return *engine_;
 }
 
-bool NcclJob::mustPrecede(const NcclBatch& later) {
-  const auto isCollective = [](const nccl::Entry& entry) {
-    return std::holds_alternative<nccl::Collective>(entry);
-  };
-  if (task_->collectiveCount == 0 || std::ranges::none_of(later.entries, isCollective))
-    return false;
-  const std::lock_guard lock(mutex_);
-  return std::ranges::any_of(stagings_, [&later](const Staging& own) {
-    return std::ranges::any_of(later.stagings,
-                               [&own](const Staging& other) { return other.mustFollow(own); });
-  });
-}
-
 bool NcclJob::poll() {
-  if (task_->done() && (!needsUnpacking_ || task_->error())) return true;
+  if (task_->done()) return true;
   nccl::Engine& engine = this->engine();
   const gpu::DeviceScope scope(device());
-  if (!engine.poll(*task_)) return false;
-  if (!needsUnpacking_ || task_->error()) return true;
-  unpack();
-  return engine.streams().hasPassed(unpacked_);
+  return engine.poll(*task_);
 }
 
-void NcclJob::awaitVerdict(const Patience& patience) {
-  patience.await([this](Time until) { return nccl::pollUntil(until, [this] { return poll(); }); });
+void NcclJob::awaitResult(const Patience& patience) {
+  if (task_->done()) return;
+  nccl::Engine& engine = this->engine();
+  patience.await([&](Time until) {
+    const gpu::DeviceScope scope(device());
+    return engine.wait(task_, until);
+  });
 }
 
 void NcclJob::awaitLaunch() {
   nccl::Engine& engine = this->engine();
   task_->committed = true;
   if (!task_->launched.done()) {
-    Patience().await([&](Time until) {
-      const gpu::DeviceScope scope(device());
-      return engine.awaitLaunch(*task_, until);
-    });
+    Patience().await([&](Time until) { return engine.awaitLaunch(task_, until); });
   }
-  if (epoch_->fate().ended()) awaitVerdict(Patience());
-}
-
-// On the stream of the call, which owns the copies, so they may be freed right afterwards.
-void NcclJob::unpack() {
-  std::call_once(unpacking_, [this] {
-    const c10::StreamGuard guard(origin_.torch);
-    engine_->streams().makeWait(origin_.handle, task_->end);
-    for (const Staging& staging : stagings_) staging.unpack();
-    unpacked_ = engine_->streams().mark(origin_.handle);
-  });
+  if (epoch_->fate().ended()) awaitResult(Patience());
 }
 
 // After a failure too: the dying kernel may still write, and the user may reuse the tensors.
 void NcclJob::order(const gpu::Stream& stream) {
-  nccl::refuseCapture(stream.handle);
-  if (needsUnpacking_ && !error()) {
-    unpack();
-    // The engine's events end with it, but the copies are on a stream of the user's.
-    if (!engine_->streams().makeWait(stream.handle, unpacked_)) stream.waitFor(origin_);
-  } else if (!task_->released.done()) {
-    engine_->streams().makeWait(stream.handle, task_->end);
+  const bool capturing = nccl::isCapturing(stream.handle);
+  if (capturing && !task_->request.captured) {
+    throw std::invalid_argument(
+        "a CUDA graph cannot wait for an operation from before its capture: wait for that first");
   }
+  // Once its capture is over, a captured operation is only a part of the graph.
+  if (capturing || !task_->request.captured) task_->order(stream.handle);
 }
 
 void NcclJob::orderCurrentStream() {
-  const gpu::DeviceScope scope(device());
   const gpu::Stream stream = gpu::Stream::current(device());
-  order(stream);
-  // A launch that an abort cut short may have its kernel behind its end event.
-  if (needsUnpacking_ || stream.torch != origin_.torch || epoch_->fate().ended()) return;
+  const bool isOrigin = stream.torch == origin_.torch;
+  if (!isOrigin || task_->ready) {  // Otherwise the kernel is on this very stream.
+    const gpu::DeviceScope scope(device());
+    order(stream);
+  }
+  // A launch that an abort cut short may not have reached its stream yet.
+  if (!isOrigin || task_->hasTransfers() || epoch_->fate().ended()) return;
   std::vector<Staging> released;
   const std::lock_guard lock(mutex_);
   released.swap(stagings_);
 }
 
-// A future records its event on the current stream. The world's own will not do: by now it may hold
-// later operations, which could be waiting for whoever waits for this future.
+// A future records its event on the current stream. The kernel's own will not do: by now it may
+// hold later operations, which could be waiting for whoever waits for this future.
 void NcclJob::complete(c10::ivalue::Future& future, const std::vector<at::Tensor>& outputs) {
   const gpu::DeviceScope scope(device());
-  const std::shared_ptr<void> relay = engine_->streams().relay(task_->position);
-  const gpu::Stream stream =
-      relay ? gpu::Stream::adopt(device(), relay.get()) : gpu::Stream::current(device());
+  nccl::Stream side;
+  gpu::Stream stream = gpu::Stream::current(device());
+  if (task_->routed && task_->kernels.front().onStream) {
+    const nccl::Kernel& kernel = task_->kernels.front();
+    if (task_->request.captured) {
+      // Another stream would join the capture, which then could not end.
+      if (nccl::isCapturing(stream.handle)) stream = streamOf(kernel.stream);
+    } else {
+      side = task_->kernels.size() == 1 ? kernel.launcher.sideStream().borrow(task_->position)
+                                        : nccl::createStream();
+      stream = streamOf(side.get());
+    }
+  }
   order(stream);
   const c10::StreamGuard guard(stream.torch);
   future.markCompleted(outputs);
@@ -120,13 +129,6 @@ void NcclJob::after(Operation& step, std::function<void()> then) {
       [&callbacks = epoch_->runtime().callbacks, strand, task = std::move(task)]() mutable {
         callbacks.post(strand, std::exchange(task, nullptr));
       });
-}
-
-void NcclJob::afterVerdict(std::function<void()> then) {
-  after(*task_, [this, then = std::move(then)] {
-    if (needsUnpacking_ && !task_->error()) unpack();
-    then();
-  });
 }
 
 void NcclJob::abandon() {

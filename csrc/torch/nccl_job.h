@@ -15,7 +15,7 @@
 
 namespace multiworld {
 
-// Operations that go to NCCL together, and the tensors behind their buffers.
+// Operations that go to NCCL together, and the tensors behind the buffers of each.
 struct NcclBatch {
   std::vector<nccl::Entry> entries;
   std::vector<Staging> stagings;
@@ -23,32 +23,28 @@ struct NcclBatch {
 
 // One task of the NCCL engine, with the tensors that it uses. Any thread may use it.
 //
-// Torch's allocator hands freed memory to later work on the stream that allocated it. So tensors
-// are held until the stream of the call has been put behind the kernel, or else until the kernel
-// has ended; and as in Job, only the user's threads and the callback pool let go of them.
-class NcclJob : public std::enable_shared_from_this<NcclJob> {
+// Torch's allocator hands freed memory to later work on the stream that allocated it. So, as in
+// torch's NCCL backend, a collective's tensors are held until the stream of the call has been put
+// behind the kernel, and a transfer's until the kernel has ended. As in Job, only the user's
+// threads and the callback pool let go of them.
+class NcclJob : public std::enable_shared_from_this<NcclJob>, private nccl::Copier {
  public:
-  // Submits `batch`, to run after what is now on the current stream.
-  NcclJob(std::shared_ptr<Epoch> epoch, std::shared_ptr<nccl::Engine> engine, NcclBatch batch,
-          Duration timeout);
+  // Submits `request`, whose entries `stagings` belong to, after what is now on `origin`.
+  NcclJob(std::shared_ptr<Epoch> epoch, std::shared_ptr<nccl::Engine> engine,
+          const gpu::Stream& origin, nccl::Submission request, std::vector<Staging> stagings);
 
   const Epoch& epoch() const { return *epoch_; }
-  const nccl::Task& task() const { return *task_; }
-  int device() const { return engine_->streams().device(); }
-  bool needsUnpacking() const { return needsUnpacking_; }
+  nccl::Task& task() const { return *task_; }
+  int device() const { return engine_->device(); }
 
-  // Whether both have collectives, and a copy in either would put `later` before this one's
-  // outputs.
-  bool mustPrecede(const NcclBatch& later);
-
-  // Whether there is a verdict, and after a success the outputs are in place.
+  // Whether the task has its result.
   bool poll();
-  void awaitVerdict(const Patience& patience);
+  void awaitResult(const Patience& patience);
 
-  // If the epoch is over by then, this waits for the verdict too, which is then at hand.
+  // If the epoch is over by then, this waits for the result too, which is then at hand.
   void awaitLaunch();
 
-  // Null while there is no verdict, and after a success.
+  // Null while there is no result, and after a success.
   std::exception_ptr error() const { return task_->done() ? errorOf(*task_) : nullptr; }
 
   // These two need the launch. They put the current stream, or whoever uses `future`, behind the
@@ -58,28 +54,28 @@ class NcclJob : public std::enable_shared_from_this<NcclJob> {
 
   // Each keeps this job alive until then, and calls `then` on the callback pool.
   void afterLaunch(std::function<void()> then) { after(task_->launched, std::move(then)); }
-  void afterVerdict(std::function<void()> then);
+  void afterResult(std::function<void()> then) { after(*task_, std::move(then)); }
 
   // For whoever drops the job: its tensors stay for as long as they are in use.
   void abandon();
 
  private:
+  nccl::TaskPtr submit(nccl::Submission request);
+  void copyIn(size_t entry, nccl::StreamHandle stream) override;
+  void copyOut(size_t entry, nccl::StreamHandle stream) override;
+  gpu::Stream streamOf(nccl::StreamHandle handle) const;
   nccl::Engine& engine() const;
   void after(Operation& step, std::function<void()> then);
   void order(const gpu::Stream& stream);
-  void unpack();
 
   const std::shared_ptr<Epoch> epoch_;
   const std::shared_ptr<nccl::Engine> engine_;
-  const gpu::Stream origin_;  // The stream of the call.
-  const bool needsUnpacking_;
-  const nccl::TaskPtr task_;
+  const gpu::Stream origin_;
 
-  std::once_flag unpacking_;
-  nccl::Streams::Event unpacked_;  // Published by unpacking_.
-
-  std::mutex mutex_;  // Guards stagings_, unless they need unpacking: then they never change.
+  std::mutex mutex_;  // Guards stagings_ after the launch. Until then they do not change.
   std::vector<Staging> stagings_;
+
+  const nccl::TaskPtr task_;
 };
 
 }  // namespace multiworld

@@ -2,21 +2,22 @@
 
 #include <ATen/record_function.h>
 
+#include <algorithm>
+
 namespace multiworld {
 
-NcclWork::NcclWork(c10d::OpType type, const char* title, c10::ArrayRef<at::Tensor> inputs,
-                   std::shared_ptr<NcclJob> job, std::vector<at::Tensor> outputs)
-    : Work(job->epoch().rank(), type, at::hasCallbacks() ? title : nullptr,
-           at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
+NcclWork::NcclWork(const CallInfo& call, std::shared_ptr<NcclJob> job, bool blockingWait)
+    : Work(job->epoch().rank(), call.type, at::hasCallbacks() ? call.title : nullptr,
+           at::hasCallbacks() ? std::optional(call.inputs.vec()) : std::nullopt),
       job_(std::move(job)),
-      outputs_(std::move(outputs)) {
-  if (job_->needsUnpacking()) job_->afterVerdict([] {});
+      outputs_(call.outputs.vec()),
+      blockingWait_(blockingWait) {
   // The profiler has the kernel's own time from CUDA.
   if (recordFunctionEndCallback_) std::exchange(recordFunctionEndCallback_, nullptr)();
 }
 
 int NcclWork::sourceRank() const {
-  const auto& entries = job_->task().entries;
+  const auto& entries = job_->task().request.entries;
   const auto* transfer =
       entries.size() == 1 ? std::get_if<nccl::Transfer>(entries.data()) : nullptr;
   if (transfer == nullptr || transfer->outgoing) {
@@ -30,11 +31,34 @@ std::vector<at::Tensor> NcclWork::result() {
   return outputs_;
 }
 
+float NcclWork::getDuration() const {
+  const nccl::Task& task = job_->task();
+  if (!task.request.timed) {
+    throw std::runtime_error(
+        "this operation was not timed: set TORCH_NCCL_ENABLE_TIMING=1, or call the group's "
+        "_enable_collectives_timing() before it, outside any CUDA graph");
+  }
+  if (const auto error = job_->error()) std::rethrow_exception(error);
+  const gpu::DeviceScope scope(job_->device());
+  const auto hasEnded = [](const nccl::Kernel& kernel) {
+    return kernel.onStream && nccl::hasPassed(kernel.end);
+  };
+  if (!task.routed || !std::ranges::all_of(task.kernels, hasEnded)) {
+    throw std::runtime_error("an operation has a duration only once its kernel has ended");
+  }
+  float longest = 0;
+  for (const nccl::Kernel& kernel : task.kernels) {
+    longest = std::max(longest, nccl::millisecondsBetween(kernel.start, kernel.end));
+  }
+  return longest;
+}
+
 bool NcclWork::wait(std::chrono::milliseconds timeout) {
   withoutInterpreter([&] {
-    timeout.count() != 0 ? job_->awaitVerdict(Patience(timeout)) : job_->awaitLaunch();
+    const bool forResult = timeout.count() != 0 || blockingWait_;
+    forResult ? job_->awaitResult(Patience(timeout)) : job_->awaitLaunch();
     job_->orderCurrentStream();
-    if (job_->epoch().fate().ended()) job_->awaitVerdict(Patience());
+    if (job_->epoch().fate().ended()) job_->awaitResult(Patience());
   });
   Work::synchronize();  // NOLINT(bugprone-parent-virtual-call): torch's own bookkeeping.
   const std::exception_ptr error = job_->error();
@@ -75,7 +99,7 @@ c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFuture() {
 
 c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFutureResult() {
   auto future = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
-  job_->afterVerdict([job = job_, future] {
+  job_->afterResult([job = job_, future] {
     future->markCompleted(static_cast<int64_t>(resultOf(job->error())));
   });
   return future;

@@ -5,18 +5,18 @@
 #include <vector>
 
 #include "torch/nccl_job.h"
+#include "torch/tracer.h"
 
 namespace multiworld {
 
 // The c10d handle for a job of the NCCL engine.
 //
 // wait() without a timeout and getFuture() only order streams, as in torch's NCCL backend, so they
-// report a failure only if it is known already. Everything else reports the verdict.
+// report a failure only if it is known already. Everything else reports the task's result.
 class NcclWork final : public c10d::Work {
  public:
-  // `title` and `inputs` are for the profiler.
-  NcclWork(c10d::OpType type, const char* title, c10::ArrayRef<at::Tensor> inputs,
-           std::shared_ptr<NcclJob> job, std::vector<at::Tensor> outputs);
+  // With `blockingWait`, every wait() waits for the result.
+  NcclWork(const CallInfo& call, std::shared_ptr<NcclJob> job, bool blockingWait);
   ~NcclWork() override { job_->abandon(); }
 
   bool isCompleted() override { return job_->poll(); }
@@ -26,7 +26,10 @@ class NcclWork final : public c10d::Work {
   std::vector<at::Tensor> result() override;
   uint64_t getSequencenumber() const override { return job_->task().number; }
 
-  // Throws BrokenWorldError, and WaitTimeout if `timeout` passes before the verdict.
+  // Milliseconds on the GPU. It needs timing, and a success.
+  float getDuration() const override;
+
+  // Throws BrokenWorldError, and WaitTimeout if `timeout` passes before the result.
   bool wait(std::chrono::milliseconds timeout) override;
   void synchronize() override { wait({}); }
   void blockCurrentStream() override { wait({}); }
@@ -40,6 +43,7 @@ class NcclWork final : public c10d::Work {
  private:
   const std::shared_ptr<NcclJob> job_;
   const std::vector<at::Tensor> outputs_;
+  const bool blockingWait_;
   c10::intrusive_ptr<c10::ivalue::Future> future_;  // Guarded by mutex_.
 };
 

@@ -14,8 +14,8 @@ using WorkPtr = Group::WorkPtr;
 
 NcclBatch batchOf(c10::SmallVectorImpl<Request>& requests) {
   NcclBatch batch;
-  for (auto& [call, staging, flat] : requests) {
-    batch.entries.emplace_back(nccl::Collective{std::move(call), flat});
+  for (auto& [call, staging, flat, factor] : requests) {
+    batch.entries.emplace_back(nccl::Collective{std::move(call), flat, factor});
     batch.stagings.push_back(std::move(staging));
   }
   return batch;
@@ -23,8 +23,10 @@ NcclBatch batchOf(c10::SmallVectorImpl<Request>& requests) {
 
 }  // namespace
 
-Group::ProcessGroupMultiWorld(std::shared_ptr<World> world)
-    : c10d::Backend(world->epoch()->rank(), world->epoch()->size()), world_(std::move(world)) {
+Group::ProcessGroupMultiWorld(std::shared_ptr<World> world, GpuOptions options)
+    : c10d::Backend(world->epoch()->rank(), world->epoch()->size()),
+      world_(std::move(world)),
+      dispatcher_(*this, *world_, std::move(options)) {
   init();
 }
 
@@ -41,8 +43,8 @@ WorkPtr Group::run(OpType type, const char* title, const auto& opts,
   const Duration timeout =
       opts.timeout.count() > 0 ? fromMilliseconds(opts.timeout) : world_->timeout();
   if (route == Route::kNccl) {
-    return dispatcher_.issue(epoch, type, title, inputs, std::move(outputs), batchOf(requests),
-                             timeout);
+    return dispatcher_.issue(epoch, {type, title, inputs, outputs, !opts.asyncOp},
+                             batchOf(requests), timeout);
   }
   HostWork::Jobs jobs;
   for (Request& request : requests) {
@@ -72,7 +74,7 @@ WorkPtr Group::post(OpType type, const char* title, Tensors& tensors, std::optio
   const Bytes buffer = outgoing ? staging.input(tensor) : staging.output(tensor);
   if (route == Route::kNccl) {
     return dispatcher_.issue(
-        epoch, type, title, tensors, tensors,
+        epoch, {type, title, tensors, tensors},
         {{nccl::Transfer{outgoing, rank, tag, dtypeOf(tensor), buffer}}, {std::move(staging)}},
         world_->timeout());
   }

@@ -25,7 +25,7 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
 
   static constexpr const char* kName = "multiworld";
 
-  explicit ProcessGroupMultiWorld(std::shared_ptr<World> world);
+  ProcessGroupMultiWorld(std::shared_ptr<World> world, GpuOptions options);
 
   const std::shared_ptr<World>& world() const { return world_; }
   Dispatcher& dispatcher() { return dispatcher_; }
@@ -106,6 +106,7 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override;
 
+  void enableCollectivesTiming() override { dispatcher_.enableTiming(); }
   void setTimeout(std::chrono::milliseconds timeout) override;
   c10d::ErrorType getError() override;
   void abort() override;
@@ -119,7 +120,7 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
                int tag);
 
   const std::shared_ptr<World> world_;
-  Dispatcher dispatcher_{*world_};
+  Dispatcher dispatcher_;
   Sequencer sequencer_;
   std::atomic<bool> succeeded_ = false;  // By the backend that shrink() returned.
 

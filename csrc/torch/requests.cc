@@ -3,11 +3,12 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "nccl/task.h"
+#include "nccl/calls.h"
 
 namespace multiworld {
 namespace {
@@ -108,7 +109,9 @@ Request RequestBuilder::allGather(Tensors outputs, const at::Tensor& input) cons
   Request request = begin(Kind::kAllGather, dtypeOf(input));
   Call& call = request.call;
   call.own = request.staging.input(input);
-  call.received = stageEach(request, &Staging::output, outputs);
+  request.flat = isWorthJoining(outputs, input);
+  call.received = request.flat ? equalBlocks(request.staging.joined(outputs, true), team_.size)
+                               : stageEach(request, &Staging::output, outputs);
   requireElements(call, call.received[team_.rank], call.own.size(), "this rank's output");
   return finished(std::move(request));
 }
@@ -129,7 +132,9 @@ Request RequestBuilder::reduceScatter(const at::Tensor& output, Tensors inputs,
   Request request = reducing(Kind::kReduceScatter, output, op);
   Call& call = request.call;
   call.own = request.staging.output(output);
-  call.sent = stageEach(request, &Staging::input, inputs);
+  request.flat = isWorthJoining(inputs, output);
+  call.sent = request.flat ? equalBlocks(request.staging.joined(inputs, false), team_.size)
+                           : stageEach(request, &Staging::input, inputs);
   requireElements(call, call.sent[team_.rank], call.own.size(), "this rank's input");
   return finished(std::move(request));
 }
@@ -196,8 +201,37 @@ Request RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
                                      ": use CPU tensors, or transport=\"host\"")
                             : concat("ReduceOp.", name, " has no meaning for ", dtype));
   }
-  if (scales) request.staging.scaleBy(factorOf(op));
+  if (scales) scale(request, tensor, factorOf(op));
   return request;
+}
+
+// NCCL scales real numbers as it reduces them. With one rank, it can skip the last elements before
+// release 2.29.7.
+void RequestBuilder::scale(Request& request, const at::Tensor& tensor,
+                           const at::Tensor& factor) const {
+  const at::Tensor near =
+      factor.is_cpu() || route_ != Route::kNccl ? factor : factor.to(tensor.device());
+  if (route_ != Route::kNccl || team_.size == 1 || !tensor.is_floating_point() ||
+      request.call.original) {
+    return request.staging.scaleBy(near);
+  }
+  const at::Tensor element = near.detach().to(tensor.scalar_type());
+  nccl::Factor& native = request.factor.emplace();
+  if (element.is_cpu()) {
+    std::memcpy(native.value.data(), element.data_ptr(), element.nbytes());
+  } else {
+    native.onDevice = request.staging.hold(element).data();
+  }
+}
+
+// NCCL takes equal blocks in one call if they lie end to end, and otherwise needs a call for each.
+// A signature covers the blocks' sizes, so all ranks decide alike.
+bool RequestBuilder::isWorthJoining(Tensors blocks, const at::Tensor& own) const {
+  const auto isLikeOwn = [&own](const at::Tensor& block) {
+    return block.defined() && block.numel() == own.numel();
+  };
+  return route_ == Route::kNccl && team_.size > 1 && std::cmp_equal(blocks.size(), team_.size) &&
+         std::ranges::all_of(blocks, isLikeOwn);
 }
 
 std::vector<Bytes> RequestBuilder::stageEach(Request& request, Stage stage, Tensors tensors) const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "collectives/algorithms.h"
+#include "nccl/task.h"
 #include "torch/staging.h"
 
 namespace multiworld {
@@ -16,7 +17,10 @@ namespace multiworld {
 struct Request {
   collectives::Call call;
   Staging staging{};
-  bool flat = false;  // As in nccl::Collective.
+
+  // As in nccl::Collective.
+  bool flat = false;
+  std::optional<nccl::Factor> factor{};
 };
 
 // Throws unless `rank`, which a message calls `role`, is one of `size`.
@@ -56,6 +60,8 @@ class RequestBuilder {
   }
   Request reducing(collectives::Kind kind, const at::Tensor& tensor,
                    const c10d::ReduceOp& op) const;
+  void scale(Request& request, const at::Tensor& tensor, const at::Tensor& factor) const;
+  bool isWorthJoining(Tensors blocks, const at::Tensor& own) const;
   std::vector<Bytes> stageEach(Request& request, Stage stage, Tensors tensors) const;
   std::vector<Bytes> cut(Bytes data, const at::Tensor& tensor, c10::IntArrayRef rows) const;
   Request finished(Request request) const;

@@ -39,10 +39,9 @@ void shareFate(World& part, World& whole, const std::vector<int>& ranks) {
   passOnFailure(whole, part, std::move(inwards));
 }
 
-c10::intrusive_ptr<c10d::Backend> splitWorld(const std::shared_ptr<World>& parent,
-                                             const c10::intrusive_ptr<c10d::Store>& store,
-                                             const std::vector<int>& ranks,
-                                             const c10d::Backend::Options& options) {
+c10::intrusive_ptr<c10d::Backend> splitWorld(
+    const std::shared_ptr<World>& parent, const c10::intrusive_ptr<c10d::Store>& store,
+    const std::vector<int>& ranks, const c10::intrusive_ptr<c10d::Backend::Options>& options) {
   const std::shared_ptr<Epoch> epoch = parent->epoch();
   for (const int rank : ranks) checkedRank(rank, epoch->size(), "member of a split");
   if (std::ranges::count(ranks, epoch->rank()) == 0) return nullptr;
@@ -53,7 +52,7 @@ c10::intrusive_ptr<c10d::Backend> splitWorld(const std::shared_ptr<World>& paren
 c10::intrusive_ptr<c10d::Backend> ProcessGroupMultiWorld::split(
     const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
     const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
-  return splitWorld(world(), store, ranks, *opts);
+  return splitWorld(world(), store, ranks, opts);
 }
 
 }  // namespace multiworld

@@ -12,17 +12,15 @@ namespace multiworld {
 
 // Founds the world of ProcessGroup::splitGroup, in a process that is one of `ranks`. Names and
 // settings belong to the interpreter, which sets this before the first world exists.
-using SplitHook = c10::intrusive_ptr<c10d::Backend> (*)(const std::shared_ptr<World>& parent,
-                                                        const c10::intrusive_ptr<c10d::Store>&,
-                                                        const std::vector<int>& ranks,
-                                                        const c10d::Backend::Options&);
+using SplitHook = c10::intrusive_ptr<c10d::Backend> (*)(
+    const std::shared_ptr<World>& parent, const c10::intrusive_ptr<c10d::Store>&,
+    const std::vector<int>& ranks, const c10::intrusive_ptr<c10d::Backend::Options>&);
 inline SplitHook splitHook = nullptr;
 
 // Backend::split for any backend of `parent`. Null if this member is not one of `ranks`.
-c10::intrusive_ptr<c10d::Backend> splitWorld(const std::shared_ptr<World>& parent,
-                                             const c10::intrusive_ptr<c10d::Store>& store,
-                                             const std::vector<int>& ranks,
-                                             const c10d::Backend::Options& options);
+c10::intrusive_ptr<c10d::Backend> splitWorld(
+    const std::shared_ptr<World>& parent, const c10::intrusive_ptr<c10d::Store>& store,
+    const std::vector<int>& ranks, const c10::intrusive_ptr<c10d::Backend::Options>& options);
 
 // Makes the current epochs of `part` and `whole` break together, with the first one's cause.
 // `ranks` holds the rank in `whole` of each member of `part`.

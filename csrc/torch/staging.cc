@@ -26,12 +26,6 @@ Bytes extentOf(const at::Tensor& tensor) {
   return {memoryOf(tensor).data(), bytes};
 }
 
-bool overlap(Bytes left, Bytes right) {
-  const std::less<> before;
-  return !left.empty() && !right.empty() && before(left.data(), right.data() + right.size()) &&
-         before(right.data(), left.data() + left.size());
-}
-
 }  // namespace
 
 DType dtypeOf(const at::Tensor& tensor) {
@@ -92,9 +86,29 @@ Bytes Staging::stage(const at::Tensor& tensor, bool read, bool written) {
   }
   const c10::InferenceMode noAutograd;
   const Copy copy{tensor.tensor_data(), bufferFor(tensor), scaled};
-  if (read) pack(packedInputs_.emplace_back(copy));
+  if (read) addInput(copy);
   if (written) packedOutputs_.push_back(copy);
   return hold(copy.packed);
+}
+
+Bytes Staging::joined(c10::ArrayRef<at::Tensor> tensors, bool written) {
+  for (const at::Tensor& tensor : tensors) check(tensor, written);
+  const c10::InferenceMode noAutograd;
+  const at::Tensor all =
+      at::empty({std::ssize(tensors), first_.numel()},
+                first_.options().dtype(converted_.value_or(first_.scalar_type())));
+  for (int64_t index = 0; const at::Tensor& tensor : tensors) {
+    extents_.push_back({extentOf(tensor), written});
+    const Copy copy{tensor.tensor_data(), all[index++].view(tensor.sizes()),
+                    !written && factor_.defined()};
+    written ? packedOutputs_.push_back(copy) : addInput(copy);
+  }
+  return hold(all);
+}
+
+void Staging::addInput(Copy input) {
+  if (route_ != Route::kNccl) pack(input);
+  packedInputs_.push_back(std::move(input));
 }
 
 void Staging::pack(const Copy& input) const {
@@ -149,7 +163,9 @@ Bytes Staging::copyOf(Bytes block) {
   const c10::InferenceMode noAutograd;
   const at::Tensor view = at::from_blob(block.data(), {std::ssize(block)},
                                         at::TensorOptions(at::kByte).device(held_[0].device()));
-  return hold(packedInputs_.emplace_back(Copy{view, view.clone()}).packed);
+  const at::Tensor copy = at::empty(view.sizes(), view.options());
+  addInput({view, copy});
+  return hold(copy);
 }
 
 bool Staging::mustFollow(const Staging& earlier) const {

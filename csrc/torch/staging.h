@@ -19,7 +19,7 @@ DType dtypeOf(const at::Tensor& tensor);
 enum class Route : uint8_t {
   kHost,    // CPU tensors, over the host engine.
   kStaged,  // CUDA tensors, copied to pinned memory for the host engine.
-  kNccl,    // CUDA tensors, over NCCL. Copies are made on the current stream.
+  kNccl,    // CUDA tensors, over NCCL. No input is copied before repack().
 };
 
 // Turns the tensors of one operation into plain buffers, in row-major order, and keeps them alive.
@@ -41,6 +41,14 @@ class Staging {
   Bytes input(const at::Tensor& tensor) { return stage(tensor, true, false); }
   Bytes output(const at::Tensor& tensor) { return stage(tensor, false, true); }
   Bytes inPlace(const at::Tensor& tensor) { return stage(tensor, true, true); }
+
+  // For Route::kNccl: one buffer that holds `tensors`, which have one size, end to end.
+  Bytes joined(c10::ArrayRef<at::Tensor> tensors, bool written);
+
+  // Keeps `tensor` alive with the others, and returns its memory.
+  Bytes hold(const at::Tensor& tensor);
+
+  c10::ArrayRef<Extent> extents() const { return extents_; }
 
   // Replaces the inputs of `call` that its outputs would overwrite with copies.
   void separate(collectives::Call& call, int rank);
@@ -70,11 +78,6 @@ class Staging {
     bool scaled = false;
   };
 
-  // From a tensor's first element to its last.
-  struct Extent {
-    Bytes memory;
-    bool written;
-  };
   struct Origin {
     int device;
     c10::Stream stream;
@@ -85,7 +88,7 @@ class Staging {
   at::Tensor bufferFor(const at::Tensor& tensor);
   Bytes copyOf(Bytes block);
   void pack(const Copy& input) const;
-  Bytes hold(const at::Tensor& tensor);
+  void addInput(Copy input);
 
   Route route_ = Route::kHost;
   std::optional<Origin> origin_;

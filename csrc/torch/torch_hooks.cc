@@ -23,8 +23,7 @@ c10::intrusive_ptr<c10d::Backend> Group::shrink(
     if (flags == kShrinkAbort) world_->abort("it is shrinking");
     if (opts) setTimeout(opts->timeout);
     world_->shrink(excluded, world_->timeout(), interpreterHooks.interrupt);
-    successor = c10::make_intrusive<Group>(world_);
-    if (dispatcher_.isStaged()) successor->dispatcher_.stageThroughHost();
+    successor = c10::make_intrusive<Group>(world_, dispatcher_.options());
     if (const auto device = dispatcher_.device()) successor->dispatcher_.bind(*device);
     successor->dispatcher_.connect(false);
     return successor;

@@ -35,6 +35,8 @@ class Mailbox {
   // Whether a receive from any source is waiting.
   bool awaitsAnyone() const { return matcher_.awaits(kAnySource); }
 
+  std::vector<int> sourcesOf(int tag) const { return matcher_.sourcesOf(tag); }
+
  private:
   struct Route {
     Route(int rank, int peer, Matcher& matcher)

@@ -66,4 +66,13 @@ bool Matcher::awaits(int source) const {
                              [source](const auto& entry) { return entry.second->peer == source; });
 }
 
+std::vector<int> Matcher::sourcesOf(int tag) const {
+  std::vector<int> sources;
+  for (auto entry = parcels_.lower_bound({tag, 0, 0});
+       entry != parcels_.end() && tagOf(entry) == tag; ++entry) {
+    sources.push_back(sourceOf(entry));
+  }
+  return sources;
+}
+
 }  // namespace multiworld::transport

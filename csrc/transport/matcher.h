@@ -4,6 +4,7 @@
 #include <map>
 #include <memory>
 #include <utility>
+#include <vector>
 
 #include "transport/message.h"
 
@@ -32,6 +33,9 @@ class Matcher {
 
   // Whether a receive that names exactly `source`, which may be kAnySource, is waiting.
   bool awaits(int source) const;
+
+  // The source of each waiting message with `tag`.
+  std::vector<int> sourcesOf(int tag) const;
 
  private:
   // Keyed by tag, source and age, so that the oldest match is one search away.

@@ -42,12 +42,12 @@ void Epoch::revoke(Failure failure) const {
   host_->settle();
 }
 
-std::shared_ptr<nccl::Engine> Epoch::nccl(int device) {
+std::shared_ptr<nccl::Engine> Epoch::nccl(int device, const nccl::Settings& settings) {
   if (auto engine = ncclIfStarted()) return engine;
   const std::lock_guard starting(starting_);
   if (auto engine = ncclIfStarted()) return engine;
   try {
-    auto engine = nccl::Engine::create(session_, host_, device);
+    auto engine = nccl::Engine::create({session_, host_, device, settings});
     const std::lock_guard lock(ncclMutex_);
     nccl_ = std::move(engine);
   } catch (const std::runtime_error& error) {

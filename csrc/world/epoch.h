@@ -38,10 +38,10 @@ class Epoch {
   control::Session& session() const { return *session_; }
   host::Engine& host() const { return *host_; }
 
-  // The NCCL engine. The first call starts it on `device`, which must be current. If NCCL cannot be
+  // The NCCL engine. The first call starts it on `device`. If NCCL cannot be
   // used, that revokes the epoch, since the others would wait for this member, and throws
   // std::runtime_error.
-  std::shared_ptr<nccl::Engine> nccl(int device);
+  std::shared_ptr<nccl::Engine> nccl(int device, const nccl::Settings& settings);
   std::shared_ptr<nccl::Engine> ncclIfStarted() const;
 
   // Flushes, says goodbye and frees everything. The member decided to leave at `since`.
@@ -55,7 +55,7 @@ class Epoch {
   const std::shared_ptr<control::Session> session_;
   const std::shared_ptr<host::Engine> host_;
 
-  std::mutex starting_;           // Held while the NCCL engine starts, which can wait for CUDA.
+  std::mutex starting_;           // Held while the NCCL engine starts, which loads libraries.
   mutable std::mutex ncclMutex_;  // Guards nccl_. The control thread takes it.
   std::shared_ptr<nccl::Engine> nccl_;
 };

@@ -19,9 +19,8 @@ _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 # Each variable, the values that do harm, and how.
 _HAZARDS = [
-    ("NCCL_COMM_BLOCKING", {"1"}, "NCCL calls block, so a world that waits cannot be aborted"),
     ("NCCL_LAUNCH_ORDER_IMPLICIT", {"1"}, "a stuck world holds up the kernels of all the others"),
-    ("CUDA_LAUNCH_BLOCKING", {"1"}, "a launch waits for its peers, and cannot be aborted"),
+    ("CUDA_LAUNCH_BLOCKING", {"1"}, "a call blocks until its peers have made theirs"),
     (_CONNECTIONS, {"1", "2", "3", "4"}, "worlds queue behind a stuck one; set it to 32"),
     ("NCCL_CUMEM_HOST_ENABLE", {"0"}, "a frozen member on this host can stall a teardown"),
     ("PYTORCH_NO_CUDA_MEMORY_CACHING", {"1"}, "freeing any tensor waits for every world's kernels"),
@@ -117,6 +116,11 @@ def _warnings() -> Iterator[str]:
         yield (
             "CUDA_MODULE_LOADING is not EAGER: the first use of a kernel can wait for another"
             " world's pending receive; warm up first, or set it"
+        )
+    if torch.cuda.device_count() > 2 and os.environ.get("NCCL_NVLS_ENABLE", "").strip() != "0":
+        yield (
+            "NCCL_NVLS_ENABLE is not 0: with NVSwitch each world takes some of 128 multicast slots,"
+            " and once they run out a new one fails or hangs; set it to 0 if you use many worlds"
         )
 
 

@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "nccl/api.h"
+#include "nccl/limits.h"
 
 namespace ours = multiworld::nccl;
 
@@ -35,6 +36,7 @@ STANDS_FOR(ours::EventHandle, cudaEvent_t);
 STANDS_FOR(ours::Result, ncclResult_t);
 STANDS_FOR(ours::Type, ncclDataType_t);
 STANDS_FOR(ours::Op, ncclRedOp_t);
+STANDS_FOR(ours::Residence, ncclScalarResidence_t);
 STANDS_FOR(ours::UniqueId, ncclUniqueId);
 STANDS_FOR(ours::Config, ncclConfig_t);
 STANDS_FOR(int, cudaError_t);
@@ -58,6 +60,8 @@ SAME_VALUE(ours::Op::kProduct, ncclProd);
 SAME_VALUE(ours::Op::kMax, ncclMax);
 SAME_VALUE(ours::Op::kMin, ncclMin);
 SAME_VALUE(ours::Op::kAvg, ncclAvg);
+SAME_VALUE(ours::Residence::kDevice, ncclScalarDevice);
+SAME_VALUE(ours::Residence::kHost, ncclScalarHostImmediate);
 SAME_VALUE(ours::Type::kInt8, ncclInt8);
 SAME_VALUE(ours::Type::kUInt8, ncclUint8);
 SAME_VALUE(ours::Type::kInt32, ncclInt32);
@@ -72,6 +76,7 @@ SAME_VALUE(0, cudaSuccess);
 SAME_VALUE(0, cudaStreamCaptureStatusNone);
 SAME_VALUE(ours::kCudaNotReady, cudaErrorNotReady);
 SAME_VALUE(ours::kCudaStreamNonBlocking, cudaStreamNonBlocking);
+SAME_VALUE(ours::kCudaEventBlockingSync, cudaEventBlockingSync);
 SAME_VALUE(ours::kCudaEventDisableTiming, cudaEventDisableTiming);
 SAME_VALUE(ours::kCudaCaptureModeRelaxed, cudaStreamCaptureModeRelaxed);
 
@@ -93,6 +98,5 @@ constexpr ncclConfig_t kUnset = NCCL_CONFIG_INITIALIZER;
 SAME_VALUE(sizeof(ours::Config), offsetof(ncclConfig_t, splitShare));
 SAME_VALUE(ours::Config{}.magic, kUnset.magic);
 SAME_VALUE(ours::Config{}.version, NCCL_VERSION(2, 17, 0));
-SAME_VALUE(ours::Config{}.cgaClusterSize, kUnset.cgaClusterSize);
-SAME_VALUE(ours::Config{}.minCTAs, kUnset.minCTAs);
+SAME_VALUE(ours::kUnset, kUnset.minCTAs);
 SAME_VALUE(ours::kOldestVersion, NCCL_VERSION(2, 28, 0));

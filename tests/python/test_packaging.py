@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import multiworld as mw
 from multiworld._build.target import stamp
 
 from harness import ROOT, free_port
@@ -110,10 +111,12 @@ def test_after_installing_from_a_checkout_programs_run_inside_it_too(environment
 def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, checkout, tmp_path):
     build = [sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, checkout]
     subprocess.run(build, env=environment.variables, check=True, capture_output=True)
-    sdist = tmp_path / "multiworld-0.3.0.tar.gz"
+    sdist = tmp_path / f"multiworld-{mw.__version__}.tar.gz"
     environment.run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
     environment.borrow("*")
-    environment.run("-m", "pip", "install", next(tmp_path.glob("multiworld-0.3.0-*.whl")))
+    environment.run(
+        "-m", "pip", "install", next(tmp_path.glob(f"multiworld-{mw.__version__}-*.whl"))
+    )
 
     environment.variables["CXX"] = "no-such-compiler"
     refused = environment.start("-m", "multiworld", "doctor").communicate()[1]

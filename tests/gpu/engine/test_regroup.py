@@ -3,30 +3,29 @@
 import threading
 
 import pytest
-import torch
 import torch.distributed as dist
-from gpu_checks import data, same, total
+from gpu.engine.helpers import (
+    batch,
+    data,
+    gpu,
+    ones,
+    reduce_async,
+    works,
+)
+from gpu_checks import same, total
 
 import multiworld as mw
 
 from harness import Flags, blame, broken_by, die, freeze, results, until
 
-
-def reduce_async(world, tensor):
-    return dist.all_reduce(tensor, group=world.group, async_op=True)
-
-
-def works(world):
-    reduce_async(world, tensor := data(world.rank, 9))
-    world.synchronize()
-    same(tensor, total(world, 9))
+pytestmark = pytest.mark.virtual
 
 
 @pytest.mark.parametrize("end", [die, freeze])
 def test_survivors_get_a_fresh_communicator(gpus, end):
     running = Flags(3)
 
-    def main(world, gpu):
+    def main(world, device):
         works(world)
         dist.barrier(world.group)
         if world.rank == 1:
@@ -50,7 +49,7 @@ def test_survivors_get_a_fresh_communicator(gpus, end):
 def test_a_newcomer_joins_a_fresh_communicator(gpus, cluster):
     address, founded = cluster.start_store(), Flags(2)
 
-    def main(index, gpu):
+    def main(index, device):
         if index == 2:
             founded.wait()
         world = mw.join_world("w", address, initial_size=2)
@@ -61,8 +60,8 @@ def test_a_newcomer_joins_a_fresh_communicator(gpus, cluster):
             world.regroup()
         # Rank 1 takes part in forming it without a call of its own.
         if world.rank != 1:
-            transfer = dist.irecv if world.rank else dist.isend
-            transfer(tensor := data(world.rank, 5), 2 - world.rank, world.group)
+            move = dist.irecv if world.rank else dist.isend
+            batch(world, (move, tensor := data(world.rank, 5), 2 - world.rank))
             world.synchronize()
             same(tensor, data(0, 5))
         dist.barrier(world.group)
@@ -74,7 +73,7 @@ def test_a_newcomer_joins_a_fresh_communicator(gpus, cluster):
 
 
 def test_the_communicator_stays_when_nothing_changes(gpus):
-    def main(world, gpu):
+    def main(world, device):
         works(world)
         gpu["hold_kernels"] = 1
         reduce_async(world, tensor := data(world.rank, 9))
@@ -90,13 +89,13 @@ def test_the_communicator_stays_when_nothing_changes(gpus):
 def test_no_message_of_an_old_epoch_reaches_a_new_one(gpus):
     sent = Flags()
 
-    def main(world, gpu):
-        transfer = dist.irecv if world.rank else dist.isend
-        transfer(torch.ones(5), 1 - world.rank, world.group)
+    def main(world, device):
+        move = dist.irecv if world.rank else dist.isend
+        move(ones(5), 1 - world.rank, world.group)
         world.synchronize()
         if world.rank == 0:
             ended = gpu["kernels_ended"]
-            stale = transfer(torch.full((7,), -1.0), 1, world.group)
+            stale = move(-ones(7), 1, world.group)
             until(lambda: gpu["kernels_ended"] > ended)
             sent.set()
             until(lambda: world.error)
@@ -104,7 +103,7 @@ def test_no_message_of_an_old_epoch_reaches_a_new_one(gpus):
             sent.wait()
             world.abort()
         world.regroup()
-        transfer(tensor := data(world.rank, 5), 1 - world.rank, world.group)
+        move(tensor := data(world.rank, 5), 1 - world.rank, world.group)
         world.synchronize()
         same(tensor, data(0, 5))
         assert world.rank == 1 or blame(broken_by(stale.wait)) == ("aborted", (1,))
@@ -115,7 +114,7 @@ def test_no_message_of_an_old_epoch_reaches_a_new_one(gpus):
 def test_an_admission_lets_a_launched_collective_finish(gpus, cluster):
     address, founded = cluster.start_store(), Flags(2)
 
-    def main(index, gpu):
+    def main(index, device):
         if index == 2:
             founded.wait()
             return works(mw.join_world("w", address))
@@ -146,7 +145,7 @@ LEARN_OF_A_FAILURE = {
 
 @pytest.mark.parametrize("how", LEARN_OF_A_FAILURE)
 def test_a_dying_kernel_spoils_no_tensor_that_is_used_again(gpus, how):
-    def main(world, gpu):
+    def main(world, device):
         works(world)
         dist.barrier(world.group)
         tensor = data(world.rank, 9)

@@ -5,17 +5,22 @@ import subprocess
 
 import pytest
 
+from multiworld._extension import C
+
 from harness import ROOT
+
+pytestmark = pytest.mark.virtual
 
 
 @pytest.mark.slow
-def test_it_checks_and_times_both_contestants(double):
+def test_it_checks_and_times_both_contestants(cluster):
     tree, name = ROOT / "build" / "bench", "multiworld_bench_nccl"
     options = ["-DMULTIWORLD_BENCHMARKS=ON", *os.environ.get("CMAKE_ARGS", "").split()]
     subprocess.run(["cmake", "-S", ROOT, "-B", tree, *options], check=True)
     subprocess.run(["cmake", "--build", tree, "--target", name, "--parallel", "2"], check=True)
 
-    command = [tree / "benchmarks" / "cpp" / name, double, double, "2", "64"]
+    libraries = cluster.start(lambda: (C.load_nccl()[0], C.load_cuda(""))).result()
+    command = [tree / "benchmarks" / "cpp" / name, *libraries, "2", "64"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()[2:]]

@@ -1,0 +1,260 @@
+#include "nccl/connector.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <set>
+#include <thread>
+
+#include "base/log.h"
+#include "io/machine.h"
+#include "nccl/limits.h"
+
+namespace multiworld::nccl {
+
+// Protocol 1 has the same size, with zeros in the last two bytes.
+struct Connector::Introduction {
+  int32_t version = 0;
+  int32_t device = 0;
+  uint64_t host = 0;
+  char bus[30] = {};
+  uint8_t timedOut = 0;  // A second introduction asks the root to name those who are missing.
+  uint8_t protocol = 0;
+};
+
+namespace {
+
+constexpr const char* kWhoTakesPart =
+    "A member takes part from its first CUDA operation, or from the start if it is given device= "
+    "or device_id=; one with transport=\"host\" never does";
+
+constexpr const char* kMulticastHint =
+    "On a machine with NVSwitch, many communicators can use up the multicast slots; "
+    "NCCL_NVLS_ENABLE=0 does without them";
+
+std::string_view variable(const char* name) {
+  const char* const value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
+}
+
+[[noreturn]] void throwOtherProtocol(int peer, int protocol, int rank) {
+  const std::string theirs = protocol <= 1 ? "multiworld 0.3.0" : "a later release of multiworld";
+  throw Fault({Cause::kNccl,
+               {peer},
+               concat("rank ", peer, " runs ", theirs, ", with NCCL protocol ",
+                      std::max(protocol, 1), ", but rank ", rank, " has protocol ", int{kProtocol},
+                      ". Members that exchange CUDA tensors need the same release")});
+}
+
+}  // namespace
+
+void refuseOldPeers(const Context& context) {
+  using enum Topic;
+  for (const Topic topic : {kOldUniqueId, kOldCollective, kOldSend, kOldReceive}) {
+    const std::vector<int> sources = context.host->probe(static_cast<int>(topic));
+    if (!sources.empty()) throwOtherProtocol(sources[0], 1, context.rank());
+  }
+}
+
+void Connector::run() {
+  if (std::exchange(hasRun_, true)) return;
+  start_ = Clock::now();
+  try {
+    Cuda::get().adoptThread(context_.device);
+    const UniqueId id = members_.own == 0 ? serveAsRoot() : askRoot();
+    insideNccl_ = true;
+    const std::optional<std::string> error = communicator_.open(id);
+    if (!error) return conclude(std::nullopt);
+    for (const Time limit = deadlineIn(kBlameDelay); Clock::now() < limit;) pause();
+    requireEveryone();
+    throw std::runtime_error(concat(*error, ". ", kMulticastHint));
+  } catch (const Fault& fault) {
+    conclude(fault.failure);
+  } catch (const std::exception& error) {
+    const int rank = context_.rank();
+    conclude(Failure{
+        Cause::kNccl, {rank}, concat("NCCL did not start on rank ", rank, ": ", error.what())});
+  }
+}
+
+void Connector::conclude(const std::optional<Failure>& failure) {
+  if (concluded_.exchange(true)) return;
+  if (failure && failure->cause != Cause::kLeft) context_.session->revoke(*failure);
+  outcome_.finish(failure ? std::make_exception_ptr(Fault(*failure)) : nullptr);
+}
+
+void Connector::limit(Duration timeout) {
+  deadline_ = deadlineIn(timeout);
+}
+
+Connector::Introduction Connector::introduce() const {
+  Introduction own{Nccl::get().version, context_.device, hostId()};
+  own.protocol = kProtocol;
+  for (const char letter : variable("NCCL_HOSTID")) {
+    own.host = (own.host ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+  }
+  const Cuda& cuda = Cuda::get();
+  cuda.check(cuda.cudaDeviceGetPCIBusId(own.bus, sizeof own.bus - 1, own.device),
+             "identify the GPU");
+  return own;
+}
+
+// For a message that a probe has found, or that follows one.
+template <typename Item>
+std::vector<Item> Connector::receive(int peer, Topic topic, size_t count) const {
+  const auto message = ControlMessage<Item>::expect(*context_.host, peer, topic, count);
+  context_.host->wait(*message, kNever);
+  if (message->error()) throw Fault(context_.session->fate().ending()->failure);
+  return message->items();
+}
+
+UniqueId Connector::serveAsRoot() {
+  host::Engine& host = *context_.host;
+  const Topic topic = members_.isPair ? Topic::kPairIntroduction : Topic::kIntroduction;
+  std::vector<Introduction> all(members_.size());
+  all[0] = introduce();
+  for (std::set<int> missing(members_.ranks.begin() + 1, members_.ranks.end());; pause()) {
+    bool timedOut = Clock::now() >= deadline_.load();
+    for (const int peer : host.probe(static_cast<int>(topic))) {
+      if (members_.isPair && peer != members_.ranks[1]) continue;
+      const Introduction theirs = receive<Introduction>(peer, topic).front();
+      if (theirs.protocol != kProtocol) throwOtherProtocol(peer, theirs.protocol, context_.rank());
+      all[members_.indexOf(peer)] = theirs;
+      missing.erase(peer);
+      timedOut = timedOut || theirs.timedOut != 0;
+    }
+    if (missing.empty()) break;
+    if (timedOut) throwTimeout({missing.begin(), missing.end()});
+  }
+  requireCompatible(all);
+  for (const Introduction& member : all) hosts_.push_back(member.host);
+
+  // Not earlier: the thread behind an id stays until every rank has come, and cannot be aborted.
+  const Nccl& nccl = Nccl::get();
+  UniqueId id{};
+  if (const Result result = nccl.ncclGetUniqueId(&id); result != Result::kSuccess) {
+    throw std::runtime_error(nccl.describe(result));
+  }
+  for (const int peer : std::span(members_.ranks).subspan(1)) {
+    requireEveryone();
+    if (!members_.isPair) ControlMessage<uint64_t>::send(host, peer, Topic::kHosts, hosts_);
+    ControlMessage<UniqueId>::send(host, peer,
+                                   members_.isPair ? Topic::kPairUniqueId : Topic::kUniqueId, {id});
+  }
+  return id;
+}
+
+UniqueId Connector::askRoot() {
+  host::Engine& host = *context_.host;
+  const int root = members_.ranks[0];
+  const Topic question = members_.isPair ? Topic::kPairIntroduction : Topic::kIntroduction;
+  const Topic answer = members_.isPair ? Topic::kPairUniqueId : Topic::kUniqueId;
+  Introduction own = introduce();
+  const auto send = [&] {
+    requireEveryone();
+    ControlMessage<Introduction>::send(host, root, question, {own});
+  };
+  for (send(); std::ranges::count(host.probe(static_cast<int>(answer)), root) == 0; pause()) {
+    if (Clock::now() >= later(deadline_, kRootReplyTimeout)) throwTimeout({root});
+    if (Clock::now() >= deadline_.load() && std::exchange(own.timedOut, 1) == 0) send();
+  }
+  if (!members_.isPair) hosts_ = receive<uint64_t>(root, Topic::kHosts, members_.size());
+  return receive<UniqueId>(root, answer).front();
+}
+
+void Connector::requireCompatible(const std::vector<Introduction>& all) const {
+  const bool mayShare = variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
+  const int root = members_.ranks[0];
+  std::map<std::pair<uint64_t, std::string>, int> owners;
+  for (int index = 0; index < members_.size(); ++index) {
+    const Introduction& member = all[index];
+    const int rank = members_.ranks[index];
+    if (member.version != all[0].version) {
+      throw Fault({Cause::kNccl,
+                   {std::min(root, rank), std::max(root, rank)},
+                   concat("rank ", root, " has NCCL ", describeVersion(all[0].version),
+                          " but rank ", rank, " has ", describeVersion(member.version),
+                          ". Install the same nvidia-nccl wheel for every member, or name the same "
+                          "library in MULTIWORLD_NCCL_LIBRARY")});
+    }
+    const std::string bus(member.bus, strnlen(member.bus, sizeof member.bus));
+    const auto [owner, isFirst] = owners.try_emplace({member.host, bus}, rank);
+    if (isFirst || mayShare) continue;
+    const std::vector both{std::min(owner->second, rank), std::max(owner->second, rank)};
+    throw Fault({Cause::kNccl, both,
+                 concat(describeRanks(both), " chose the same GPU (cuda:", member.device, ", bus ",
+                        printable(bus),
+                        "), which NCCL refuses. Is a torch.cuda.set_device missing? Members that "
+                        "are meant to share a GPU need transport=\"host\"")});
+  }
+}
+
+void Connector::requireEveryone() const {
+  const control::Fate& fate = context_.session->fate();
+  if (const auto ending = fate.ending()) throw Fault(ending->failure);
+  if (communicator_.isClosed()) {
+    throw Fault({Cause::kLeft, {context_.rank()}, concat("rank ", context_.rank(), " is exiting")});
+  }
+  std::vector<int> departed;
+  std::ranges::copy_if(members_.ranks, std::back_inserter(departed),
+                       [&fate](int rank) { return fate.hasLeft(rank); });
+  if (departed.empty()) return;
+  throw Fault({Cause::kLeft, departed,
+               concat(describeRanks(departed), " left before the NCCL communicator had formed, ",
+                      members_.isPair ? "which takes both ends" : "which takes every member")});
+}
+
+void Connector::pause() const {
+  requireEveryone();
+  std::this_thread::sleep_for(
+      std::clamp((Clock::now() - start_) / 10, kShortestConnectPause, kLongestConnectPause));
+}
+
+void Connector::throwTimeout(const std::vector<int>& missing) const {
+  throw Fault({Cause::kTimeout, missing,
+               concat(describeRanks(missing), " did not join the NCCL communicator within ",
+                      "join_timeout. ", kWhoTakesPart)});
+}
+
+void Connector::watch(bool needed) {
+  if (outcome_.done()) return;
+  const int rank = context_.rank();
+  const Time now = Clock::now();
+  if (insideNccl_) {
+    try {
+      requireEveryone();
+    } catch (const Fault& fault) {
+      return conclude(fault.failure);
+    }
+    if (now >= later(deadline_, kRootReplyTimeout)) {
+      return conclude(Failure{Cause::kTimeout,
+                              {rank},
+                              concat("every member came, but NCCL did not form the communicator on "
+                                     "rank ",
+                                     rank, " within join_timeout. ", kMulticastHint)});
+    }
+  }
+
+  // It is normal for a receive to wait long for its first message.
+  const bool awaited = deadline_.load() != kNever || needed;
+  if (!awaited || (members_.isPair && !insideNccl_)) return;
+  if (!warnAt_) warnAt_ = now + kConnectWarningTime;
+  if (now < *warnAt_) return;
+  warnAt_ = kNever;
+  logLine(LogLevel::kWarning,
+          concat("rank ", rank, " has waited ", describe(kConnectWarningTime),
+                 " for a world's NCCL communicator, ",
+                 insideNccl_ ? concat("although every member has come. ", kMulticastHint)
+                             : concat("which needs every member. ", kWhoTakesPart)));
+}
+
+// Between hosts NCCL sends from the GPU that is closest to the best network card (PXN).
+bool Connector::mayRelayThrough(int third, int peer) const {
+  if (members_.isPair || !context_.settings.relaysThroughNeighbours) return false;
+  const uint64_t own = hosts_[members_.own];
+  return third != peer && own != hosts_[peer] &&
+         (hosts_[third] == own || hosts_[third] == hosts_[peer]);
+}
+
+}  // namespace multiworld::nccl

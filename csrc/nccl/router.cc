@@ -1,0 +1,165 @@
+#include "nccl/router.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+namespace multiworld::nccl {
+namespace {
+
+bool conflict(const Task& earlier, const Task& later) {
+  return std::ranges::any_of(earlier.request.extents, [&later](const Extent& first) {
+    return std::ranges::any_of(later.request.extents, [&first](const Extent& second) {
+      return (first.written || second.written) && overlap(first.memory, second.memory);
+    });
+  });
+}
+
+bool isReleased(const TaskPtr& task) {
+  return task->released.done();
+}
+
+bool usesWorld(const Task& task) {
+  return task.collectiveCount > 0 ||
+         std::ranges::count(task.routing, Form::kBatched, &Task::Routing::chosen) > 0;
+}
+
+}  // namespace
+
+Router::Router(std::shared_ptr<const Context> context)
+    : context_(std::move(context)),
+      world_(std::make_shared<Launcher>(context_,
+                                        Members::ofWorld(context_->rank(), context_->size()))) {}
+
+std::vector<std::shared_ptr<Launcher>> Router::launchers() {
+  std::vector all{world_};
+  const std::lock_guard lock(mutex_);
+  for (const auto& [direction, launcher] : pairs_) all.push_back(launcher);
+  return all;
+}
+
+KernelPtr Router::tryReserve(const TaskPtr& task) {
+  const std::lock_guard lock(mutex_);
+  Modes changes;
+  if (closed_ || context_->hasEnded() || !waiting_.empty() || !choose(*task, changes)) return {};
+  split(task, predecessorsOf(*task));
+  KernelPtr kernel(task, &task->kernels.front());
+  if (task->kernels.size() > 1 || !kernel->launcher.tryReserve(kernel)) {
+    task->kernels.clear();
+    return {};
+  }
+  task->onRouted();
+  remember(task);
+  return kernel;
+}
+
+void Router::add(const TaskPtr& task) {
+  const std::lock_guard lock(mutex_);
+  waiting_.push_back({task, predecessorsOf(*task)});
+  remember(task);
+  routeWaiting();
+}
+
+void Router::advance() {
+  const std::lock_guard lock(mutex_);
+  routeWaiting();
+}
+
+void Router::close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  for (const Waiting& each : std::exchange(waiting_, {})) each.task->drop();
+  lock.unlock();
+  for (const auto& launcher : launchers()) launcher->close();
+}
+
+// Collectives share a communicator, which already keeps them in order among themselves.
+std::vector<TaskPtr> Router::predecessorsOf(const Task& task) {
+  std::erase_if(transfers_, isReleased);
+  while (!collectives_.empty() && isReleased(collectives_.front())) collectives_.pop_front();
+
+  std::vector<TaskPtr> found;
+  const auto precedes = [&task](const TaskPtr& earlier) { return conflict(*earlier, task); };
+  std::ranges::copy_if(transfers_, std::back_inserter(found), precedes);
+  if (task.hasTransfers()) std::ranges::copy_if(collectives_, std::back_inserter(found), precedes);
+  return found;
+}
+
+void Router::remember(const TaskPtr& task) {
+  task->hasTransfers() ? transfers_.push_back(task) : collectives_.push_back(task);
+}
+
+// Sets the `chosen` form of each transfer, and notes in `changes` the modes that this would change.
+// Returns false if it must first hear from a peer.
+bool Router::choose(Task& task, Modes& changes) const {
+  bool decided = true;
+  task.forEachTransfer([&](const Transfer& transfer, size_t index) {
+    const Modes& known = changes.contains(transfer.direction()) ? changes : modes_;
+    const auto entry = known.find(transfer.direction());
+    Form mode = entry != known.end() ? entry->second : Form::kSingle;
+    if (transfer.peer == context_->rank()) mode = Form::kBatched;
+
+    if (mode != task.request.form) {
+      const Form theirs = task.routing[index].peer;
+      decided = decided && theirs != Form::kUnknown;
+      if (theirs == task.request.form) changes[transfer.direction()] = mode = theirs;
+    }
+    task.routing[index].chosen = mode;
+  });
+  return decided;
+}
+
+void Router::split(const TaskPtr& task, const std::vector<TaskPtr>& predecessors) {
+  for (size_t entry = 0; entry < task->request.entries.size(); ++entry) {
+    Launcher& launcher = launcherFor(*task, entry);
+    auto kernel = std::ranges::find_if(
+        task->kernels, [&launcher](const Kernel& each) { return &each.launcher == &launcher; });
+    if (kernel == task->kernels.end()) {
+      kernel = task->kernels.emplace(kernel, *task, launcher, predecessors);
+    }
+    kernel->entries.push_back(entry);
+  }
+}
+
+Launcher& Router::launcherFor(const Task& task, size_t entry) {
+  const auto* transfer = std::get_if<Transfer>(&task.request.entries[entry]);
+  if (transfer == nullptr || task.routing[entry].chosen == Form::kBatched) return *world_;
+  std::shared_ptr<Launcher>& pair = pairs_[transfer->direction()];
+  if (!pair) {
+    pair = std::make_shared<Launcher>(context_,
+                                      Members::ofPair(context_->rank(), transfer->direction()));
+  }
+  return *pair;
+}
+
+// A task that waits keeps its place in its own directions, and in the world's communicator, where
+// it may yet go. Other tasks pass it.
+void Router::routeWaiting() {
+  if (waiting_.empty()) return;
+  if (closed_) context_->fail("the process is ending, and has closed its NCCL communicators");
+  std::set<Transfer::Direction> held;
+  std::erase_if(waiting_, [&](const Waiting& each) {
+    Task& task = *each.task;
+    if (context_->hasEnded()) {
+      task.drop();
+      return true;
+    }
+    Modes changes;
+    bool waits = !choose(task, changes) || (!held.empty() && usesWorld(task));
+    task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {
+      waits = waits || held.contains(transfer.direction());
+    });
+    if (waits) {
+      task.forEachTransfer(
+          [&](const Transfer& transfer, size_t /*index*/) { held.insert(transfer.direction()); });
+      return false;
+    }
+    for (const auto& [direction, mode] : changes) modes_[direction] = mode;
+    split(each.task, each.predecessors);
+    task.onRouted();
+    for (Kernel& kernel : task.kernels) kernel.launcher.enqueue({each.task, &kernel});
+    return true;
+  });
+}
+
+}  // namespace multiworld::nccl

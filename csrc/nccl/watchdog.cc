@@ -1,0 +1,118 @@
+#include "nccl/watchdog.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "nccl/limits.h"
+
+namespace multiworld::nccl {
+namespace {
+
+std::atomic<Watchdog*> current = nullptr;
+
+// Guards the creation of a watchdog. A child gets a new one, since its parent's may have been held.
+std::mutex* creation = new std::mutex;
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork(nullptr, nullptr, [] { creation = new std::mutex; });
+
+}  // namespace
+
+Watchdog* Watchdog::existing() {
+  Watchdog* watchdog = current;
+  return watchdog != nullptr && watchdog->generation_ == forkGeneration() ? watchdog : nullptr;
+}
+
+Watchdog& Watchdog::get() {
+  const std::lock_guard lock(*creation);
+  if (existing() == nullptr) current = new Watchdog;
+  return *current;
+}
+
+void Watchdog::add(std::shared_ptr<Engine> engine) {
+  const std::lock_guard lock(mutex_);
+  start("mw-nccl-watch", &Engine::watch, watching_);
+  start("mw-nccl-poll", &Engine::pollDevice, polling_);
+  engines_.push_back(std::move(engine));
+  ++wakes_;
+  changed_.notify_all();
+}
+
+void Watchdog::start(const char* name, void (Engine::*visit)(), bool& running) {
+  if (running) return;
+  startThread(name, [this, visit, &running] {
+    run(visit);
+    const std::lock_guard lock(mutex_);
+    running = false;
+    changed_.notify_all();
+  });
+  running = true;
+}
+
+void Watchdog::remove(const Engine& engine) {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(engines_, [&engine](const auto& held) { return held.get() == &engine; });
+  changed_.notify_all();
+}
+
+std::vector<std::shared_ptr<Engine>> Watchdog::engines() {
+  const std::lock_guard lock(mutex_);
+  return engines_;
+}
+
+// A thread sets needsWaking_ and then asks whether the engines are idle. A caller adds its task and
+// then comes here. So one of the two sees the other.
+void Watchdog::wake() {
+  if (!needsWaking_ || !needsWaking_.exchange(false)) return;
+  const std::lock_guard lock(mutex_);
+  ++wakes_;
+  changed_.notify_all();
+}
+
+bool Watchdog::hasKernelsOn(int device) {
+  return std::ranges::any_of(engines(), [device](const auto& engine) {
+    return engine->device() == device && engine->hasKernels();
+  });
+}
+
+void Watchdog::stop() {
+  const auto all = engines();
+  const Time start = Clock::now();
+  for (const auto& engine : all) engine->flush(start);
+  for (const auto& engine : all) engine->onExit();
+
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  ++wakes_;
+  changed_.notify_all();
+  changed_.wait_for(lock, kExitPatience, [this] {
+    return !watching_ && !polling_ && std::ranges::none_of(engines_, &Engine::isTearingDown);
+  });
+}
+
+void Watchdog::run(void (Engine::*visit)()) {
+  Time lastBusy;
+  while (!stopped_) {
+    for (const auto& engine : engines()) {
+      if (!engine->isIdle()) lastBusy = Clock::now();
+      runLogged([&] { (*engine.*visit)(); });
+    }
+
+    std::unique_lock lock(mutex_);
+    bool isIdle = Clock::now() > lastBusy + kWatchdogLinger;
+    if (isIdle) {
+      needsWaking_ = true;
+      isIdle = std::ranges::all_of(engines_, &Engine::isIdle);
+    }
+    const auto isWoken = [this, seen = wakes_] { return wakes_ != seen || stopped_; };
+    const Duration period = isIdle ? kIdlePeriod : kBusyPeriod;
+    if (!engines_.empty()) {
+      changed_.wait_for(lock, period, isWoken);
+    } else {
+      changed_.wait(lock, isWoken);
+    }
+  }
+}
+
+}  // namespace multiworld::nccl
