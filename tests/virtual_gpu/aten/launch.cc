@@ -1,18 +1,15 @@
 #include "aten/launch.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Context.h>
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty_strided.h>
-#include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <shared_mutex>
-#include <unordered_map>
 
-#include "aten/tensors.h"
+#include "aten/plan.h"
 #include "cuda/knobs.h"
 
 extern "C" const char* cudaGetErrorString(int error);
@@ -21,199 +18,17 @@ extern "C" int cudaGetLastError();
 namespace virtual_gpu {
 namespace {
 
-using torch::jit::Stack;
-
-bool isWritten(const c10::Argument& argument) {
-  return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
-}
-
-bool isGenerator(const c10::Argument& argument) {
-  return argument.name() == "generator";
-}
-
-// The calling thread's autograd, autocast, modes and profiler must not see a kernel's inner calls.
-void callCpuKernel(const c10::OperatorHandle& op, Stack& stack) {
-  const c10::impl::ForceDispatchKeyGuard keys(
-      c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
-      c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
-  const c10::AutoGradMode noGradients(false);
-  const at::DisableRecordFunctionGuard noRecords;
-  op.callBoxed(stack);
-}
-
-// The device of the call. Other tensors may only be scalars or indices on the host.
-c10::Device deviceOfCall(const c10::FunctionSchema& schema, const Stack& arguments, bool& mixed) {
-  std::optional<c10::Device> device;
+// A CPU kernel cannot tell, since each alias has a storage of its own.
+void refusePartialOverlap(const c10::OperatorHandle& op, const Stack& arguments) {
+  if (!op.hasTag(at::Tag::pointwise) && op.schema().name() != "aten::copy_") return;
   for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::Argument& argument = schema.arguments()[i];
-    if (arguments[i].isDevice()) device = arguments[i].toDevice();
-    forEachTensor(arguments[i], [&](const at::Tensor& tensor) {
-      if (tensor.is_cuda()) {
-        mixed |= device.has_value() && device != tensor.device();
-        device = tensor.device();
-      } else {
-        const bool listed = argument.name() == "indices" && arguments[i].isList();
-        mixed |=
-            isWritten(argument) || !(tensor.dim() == 0 || listed || argument.name() == "scalars");
-      }
-    });
-  }
-  return device.value_or(c10::Device(c10::kCUDA));
-}
-
-// Each call draws from a CPU generator that is seeded by the state of the CUDA generator.
-at::Generator generatorFor(const c10::IValue& given, c10::Device device, bool capturing) {
-  static std::atomic<uint64_t> captured = 0;
-  if (capturing) return at::detail::createCPUGenerator(++captured);
-  at::Generator generator =
-      given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(device);
-  TORCH_CHECK(generator.device().is_cuda(),
-              "Expected a 'cuda' device type for generator but found '", generator.device().type(),
-              "'");
-  const std::lock_guard lock(generator.mutex());
-  const uint64_t offset = generator.get_offset();
-  generator.set_offset(offset + 4);
-  return at::detail::createCPUGenerator(generator.current_seed() + offset / 4 * 0x9e3779b97f4a7c15);
-}
-
-// Returns the arguments as a CPU kernel takes them. `tensorOf` also learns which ones are written.
-Stack cpuArguments(const c10::FunctionSchema& schema, const Stack& arguments,
-                   c10::function_ref<at::Tensor(const at::Tensor&, bool)> tensorOf,
-                   c10::function_ref<at::Generator(const c10::IValue&)> generatorOf) {
-  Stack made;
-  made.reserve(arguments.size());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const bool written = isWritten(schema.arguments()[i]);
-    if (isGenerator(schema.arguments()[i])) {
-      made.emplace_back(generatorOf(arguments[i]));
-    } else if (arguments[i].isDevice()) {
-      made.emplace_back(c10::Device(c10::kCPU));
-    } else {
-      made.push_back(mapTensors(arguments[i], [&](const auto& t) { return tensorOf(t, written); }));
+    if (!isWritten(op.schema().arguments()[i]) || !arguments[i].isTensor()) continue;
+    for (const c10::IValue& other : arguments) {
+      forEachTensor(other, [&](const at::Tensor& input) {
+        at::assert_no_partial_overlap(arguments[i].toTensor(), input);
+      });
     }
   }
-  return made;
-}
-
-// The argument that a result is, for operators that work in place or take `out`.
-const c10::IValue* argumentReturned(const c10::FunctionSchema& schema, size_t result,
-                                    const Stack& arguments) {
-  const c10::AliasInfo* const alias = schema.returns()[result].alias_info();
-  for (size_t i = 0; alias != nullptr && i < arguments.size(); ++i) {
-    const c10::AliasInfo* const other = schema.arguments()[i].alias_info();
-    if (other != nullptr && *other == *alias) return &arguments[i];
-  }
-  return nullptr;
-}
-
-void describe(const c10::IValue& value, bool typeOnly, std::string& key) {
-  const auto add = [&key](const auto& field) {
-    key.append(reinterpret_cast<const char*>(&field), sizeof field);
-  };
-  if (value.isTensor() && value.toTensor().defined()) {
-    const at::Tensor& tensor = value.toTensor();
-    key += tensor.unsafeGetTensorImpl()->is_wrapped_number() ? 'w' : 't';
-    add(tensor.scalar_type());
-    add(static_cast<char>(tensor.dim()));
-    for (const int64_t size : tensor.sizes()) add(size);
-    for (const int64_t stride : tensor.strides()) add(stride);
-  } else if (value.isList()) {
-    key += '[';
-    for (const c10::IValue& item : value.toListRef()) describe(item, typeOnly, key);
-    key += ']';
-  } else if (value.isInt()) {
-    key += 'i';
-    if (!typeOnly) add(value.toInt());
-  } else if (value.isDouble()) {
-    key += 'd';
-    if (!typeOnly) add(value.toDouble());
-  } else if (value.isBool()) {
-    key += value.toBool() ? 'y' : 'n';
-  } else if (value.isString()) {
-    key += '"' + value.toStringRef() + '"';
-  } else {
-    key += value.isComplexDouble() ? 'c' : '-';
-  }
-}
-
-// All that the layouts of the outputs depend on. The values of scalars, such as a learning rate,
-// are left out wherever they do not give a size.
-std::string signatureOf(const c10::FunctionSchema& schema, const Stack& arguments) {
-  std::string key = schema.name() + schema.overload_name();
-  const bool isRange = schema.name().ends_with("range");
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::Argument& argument = schema.arguments()[i];
-    const bool isScalar = argument.type()->kind() == c10::TypeKind::NumberType ||
-                          argument.name() == "scalars" || argument.name() == "lr";
-    describe(arguments[i], isScalar && !isRange, key);
-  }
-  key += static_cast<char>(c10::get_default_dtype_as_scalartype());
-  return key;
-}
-
-// What a call makes. Its tensors have a layout and no memory.
-struct Plan {
-  std::vector<Layout> written;
-  Stack results;
-};
-
-// Runs the CPU kernel on tensors full of `byte`. Meta kernels cannot serve instead: many are
-// written in Python, and their strides and errors differ from the CPU's.
-std::shared_ptr<const Plan> rehearse(const c10::OperatorHandle& op, const Stack& arguments,
-                                     int byte) {
-  std::vector<at::Tensor> written;
-  const auto scratch = [&](const at::Tensor& tensor, bool isOutput) {
-    if (!tensor.is_cuda()) return tensor;
-    at::Tensor made = scratchLike(tensor);
-    if (made.numel() > 0) std::memset(made.mutable_data_ptr(), byte, spanOf(made));
-    if (isOutput) written.push_back(made);
-    return made;
-  };
-  Stack stack = cpuArguments(op.schema(), arguments, scratch,
-                             [](const auto&) { return at::detail::createCPUGenerator(); });
-  try {
-    callCpuKernel(op, stack);
-  } catch (const std::exception&) {
-    return nullptr;
-  }
-  auto plan = std::make_shared<Plan>();
-  for (const at::Tensor& tensor : written) plan->written.emplace_back(tensor);
-  for (const c10::IValue& result : stack) {
-    plan->results.push_back(mapTensors(result, [](const at::Tensor& tensor) {
-      return onCpuLike(tensor, {c10::Storage::use_byte_size_t(), 0, c10::DataPtr()});
-    }));
-  }
-  return plan;
-}
-
-// Null if the arguments are wrong, or if the kernel accepts only some values.
-std::shared_ptr<const Plan> planFor(const c10::OperatorHandle& op, const Stack& arguments) {
-  constexpr size_t kMostPlans = 50'000;
-  static std::mutex mutex;
-  static auto& plans = *new std::unordered_map<std::string, std::shared_ptr<const Plan>>;
-  std::string signature = signatureOf(op.schema(), arguments);
-  std::unique_lock lock(mutex);
-  if (const auto known = plans.find(signature); known != plans.end()) return known->second;
-  lock.unlock();
-  // Zero is the safest index, and the only value that a divisor must not have.
-  std::shared_ptr<const Plan> plan = rehearse(op, arguments, 0);
-  if (!plan) plan = rehearse(op, arguments, 1);
-  lock.lock();
-  if (plans.size() == kMostPlans) plans.clear();
-  if (plan) plans.emplace(std::move(signature), plan);
-  return plan;
-}
-
-bool needsValues(const c10::OperatorHandle& op, const Stack& arguments) {
-  bool sparse = false;
-  for (const c10::IValue& argument : arguments) {
-    forEachTensor(argument, [&](const at::Tensor& t) { sparse |= t.layout() != c10::kStrided; });
-  }
-  if (sparse || op.hasTag(at::Tag::data_dependent_output)) return true;
-  if (op.schema().name() != "aten::index") return op.hasTag(at::Tag::dynamic_output_shape);
-  bool masked = false;
-  forEachTensor(arguments[1], [&](const at::Tensor& index) { masked |= index.itemsize() == 1; });
-  return masked;
 }
 
 // No kernel may run while the exiting process destroys torch's static objects.
@@ -302,12 +117,13 @@ void launchOnStream(const c10::OperatorHandle& op, Stack* stack) {
   at::globalContext().lazyInitDevice(c10::kCUDA);
   const c10::DeviceGuard guard(device);
   device = guard.current_device();
-  const auto plan = needsValues(op, arguments) ? nullptr : planFor(op, arguments);
+  const auto plan = planFor(op, arguments);
   if (!plan) {
     restore();
     return runOnHost(op, stack);
   }
 
+  refusePartialOverlap(op, arguments);
   Stream* const stream = currentStream(device);
   Work work{.name = schema.name().c_str(), .run = {}, .isKernel = true};
   auto layout = plan->written.begin();

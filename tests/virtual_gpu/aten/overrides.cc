@@ -1,17 +1,15 @@
 // Chooses what runs in place of each of torch's CUDA kernels.
 
 #include <ATen/Context.h>
-#include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
 #include <ATen/ops/copy_native.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
-#include <ATen/ops/ones_like.h>
 #include <torch/library.h>
 
 #include <set>
 #include <string_view>
 
+#include "aten/composites.h"
 #include "aten/launch.h"
 
 namespace virtual_gpu {
@@ -28,8 +26,9 @@ const Names kKept = {"aten::empty",          "aten::empty_strided",  "aten::_eff
                      "aten::_to_sparse",     "aten::_to_sparse_csr", "aten::_to_sparse_csc",
                      "aten::_to_sparse_bsr", "aten::_to_sparse_bsc"};
 
-// These have no CUDA kernel, and choose one by the device further down.
-const Names kComposite = {"aten::convolution"};
+// These have no CUDA kernel to replace. The first would choose one by the device further down.
+const Names kAdded = {"aten::convolution", "aten::_scaled_dot_product_flash_attention_for_cpu",
+                      "aten::_scaled_dot_product_flash_attention_for_cpu_backward"};
 
 // The operators on sparse tensors that launch kernels themselves.
 const Names kSparse = {"aten::_coalesce",    "aten::add",         "aten::mul",
@@ -70,14 +69,6 @@ void copy(const c10::OperatorHandle& op, Stack* stack) {
   torch::jit::drop(*stack, 2);
 }
 
-// The CPU's kernel would draw from the CPU's generator.
-std::tuple<at::Tensor, at::Tensor> dropout(const at::Tensor& input, double probability,
-                                           std::optional<bool> training) {
-  if (training == false) return {input.clone(), at::ones_like(input, at::kBool)};
-  const at::Tensor mask = at::empty_like(input, at::kBool).bernoulli_(1 - probability);
-  return {input.mul(mask).mul_(probability == 1 ? 0 : 1 / (1 - probability)), mask};
-}
-
 // The CPU's kernels cannot turn half into float on the way.
 void softmax(const c10::OperatorHandle& op, Stack* stack) {
   if (stack->back().toBool()) {
@@ -95,6 +86,11 @@ void softmaxBackward(const c10::OperatorHandle& op, Stack* stack) {
   stack->back() = stack->back().toTensor().to(wanted);
 }
 
+// The CPU differentiates this step by step, and has no kernel for its fused backward.
+void rmsNorm(const c10::OperatorHandle& op, Stack* stack) {
+  op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, *stack);
+}
+
 void refuse(const c10::OperatorHandle& op, Stack* /*stack*/) {
   TORCH_CHECK_NOT_IMPLEMENTED(false, "the virtual GPU cannot run ", op.operator_name(),
                               ", which has no CPU kernel");
@@ -109,12 +105,25 @@ std::optional<torch::CppFunction> denseKernelFor(const c10::OperatorHandle& op) 
   const std::string& name = op.schema().name();
   if (op.schema().overload_name().empty()) {
     if (name == "aten::copy_") return boxed<copy>();
-    if (name == "aten::native_dropout") return torch::CppFunction(TORCH_FN(dropout));
+    if (name == "aten::native_dropout") return torch::CppFunction(dropout);
+    if (name == "aten::_scaled_dot_product_efficient_attention")
+      return torch::CppFunction(attention);
+    if (name == "aten::_scaled_dot_product_efficient_attention_backward") {
+      return torch::CppFunction(attentionBackward);
+    }
+    if (name == "aten::batch_norm_stats") return torch::CppFunction(batchNormStats);
+    if (name == "aten::batch_norm_gather_stats_with_counts")
+      return torch::CppFunction(batchNormGatherStats);
+    if (name == "aten::batch_norm_elemt") return torch::CppFunction(batchNormElements);
+    if (name == "aten::batch_norm_backward_reduce")
+      return torch::CppFunction(batchNormBackwardSums);
+    if (name == "aten::batch_norm_backward_elemt")
+      return torch::CppFunction(batchNormBackwardElements);
     if (name == "aten::_softmax" || name == "aten::_log_softmax") return boxed<softmax>();
     if (name.ends_with("softmax_backward_data") && op.hasKernelForDispatchKey(DispatchKey::CUDA)) {
       return boxed<softmaxBackward>();
     }
-    if (kComposite.contains(name)) return boxed<launchOnStream>();
+    if (kAdded.contains(name)) return boxed<launchOnStream>();
   }
   if (!op.hasKernelForDispatchKey(DispatchKey::CUDA)) return {};
   if (kKept.contains(name) || isView(op.schema())) return {};
@@ -124,12 +133,6 @@ std::optional<torch::CppFunction> denseKernelFor(const c10::OperatorHandle& op) 
     if (op.hasKernelForDispatchKey(key)) return boxed<launchOnStream>();
   }
   return boxed<refuse>();
-}
-
-int64_t chooseAttention(const at::Tensor&, const at::Tensor&, const at::Tensor&,
-                        const std::optional<at::Tensor>&, double, bool, std::optional<double>,
-                        bool) {
-  return static_cast<int64_t>(at::SDPBackend::math);
 }
 
 struct Silence : c10::WarningHandler {
@@ -155,6 +158,8 @@ extern "C" void virtualGpuOverrideKernels() {
       sparse.impl(text.c_str(), boxed<runOnHost>());
     }
   }
+  static torch::Library& autograd = *libraryFor(DispatchKey::AutogradCUDA);
+  autograd.impl("_fused_rms_norm", boxed<rmsNorm>());
   at::globalContext().setUserEnabledCuDNN(false);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(chooseAttention);
 }

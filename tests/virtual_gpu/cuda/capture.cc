@@ -47,8 +47,15 @@ Error checkUnsafeCall() {
 
 Error addToCapture(Stream& stream, const std::shared_ptr<const Work>& work) {
   if (stream.capture->invalid) return kCaptureInvalidated;
-  stream.capture->graph->nodes.push_back(work);
+  Capture& capture = *stream.capture;
+  capture.graph->nodes.push_back(work);
   advance(stream.captured, &stream, positionIn(stream.captured, &stream) + 1);
+  if (work->order) {
+    Clock& order = capture.orders[work->order.get()];
+    for (const auto& [other, position] : order) advance(stream.captured, other, position);
+    order = stream.captured;
+  }
+  capture.races.add(stream, *work);
   return kOk;
 }
 

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "cuda/races.h"
 #include "cuda/stream.h"
 
 namespace virtual_gpu {
@@ -22,6 +23,8 @@ struct Capture {
   std::vector<Stream*> streams;  // The one that began the capture is first.
   Graph* graph;                  // Null once the capture has ended.
   bool invalid = false;
+  RaceDetector races{true};
+  std::map<const Mark*, Clock> orders{};  // What each `Work::order` is within this capture.
 };
 
 // Refuses to wait for a device while one of its streams is capturing.

@@ -28,9 +28,9 @@ struct Event {
 constexpr size_t kKeptEvents = 4096;
 auto& destroyedEvents = *new std::deque<std::unique_ptr<Event>>;
 
-Error enter(const Event* event, const char* call) {
+Error enterWith(const Event* event, const char* call) {
   if (event == nullptr) return kInvalidHandle;
-  VIRTUAL_GPU_TRY(virtual_gpu::enter(event->device, call));
+  VIRTUAL_GPU_TRY(enter(event->device, call));
   if (!event->destroyed) return kOk;
   complain(std::string(call) + " on a destroyed event");
   return kInvalidHandle;
@@ -62,7 +62,7 @@ Error cudaEventCreate(Event** event) {
 
 Error cudaEventDestroy(Event* event) {
   VIRTUAL_GPU_TRY(enter(currentDevice(), __func__));
-  VIRTUAL_GPU_TRY(enter(event, __func__));
+  VIRTUAL_GPU_TRY(enterWith(event, __func__));
   const Lock lock(state);
   event->destroyed = true;
   destroyedEvents.emplace_back(event);
@@ -75,7 +75,7 @@ Error cudaEventRecord(Event* event, void* handle) {
   VIRTUAL_GPU_COUNT_CALL();
   Stream& stream = *streamOf(handle, currentDevice());
   VIRTUAL_GPU_TRY(enter(stream, __func__));
-  VIRTUAL_GPU_TRY(enter(event, __func__));
+  VIRTUAL_GPU_TRY(enterWith(event, __func__));
   if (event->device != stream.device) {
     complain("wrong device: an event of " + nameOf(event->device) + " was recorded on " +
              nameOf(stream));
@@ -103,7 +103,7 @@ Error cudaStreamWaitEvent(void* handle, Event* event, unsigned flags) {
   if (flags != 0) return unsupported("an external event");
   Stream& stream = *streamOf(handle, currentDevice());
   VIRTUAL_GPU_TRY(enter(stream, __func__));
-  VIRTUAL_GPU_TRY(enter(event, __func__));
+  VIRTUAL_GPU_TRY(enterWith(event, __func__));
   const Lock lock(state);
   if (event->capture) return fail(joinCapture(stream, event->capture, event->captured));
   if (stream.capture && event->mark.stream != nullptr) {
@@ -116,7 +116,7 @@ Error cudaStreamWaitEvent(void* handle, Event* event, unsigned flags) {
 Error cudaEventQuery(Event* event) {
   VIRTUAL_GPU_COUNT_CALL();
   if (cudaPeekAtLastError() == kNotReady) complain("cudaErrorNotReady was left for torch to find");
-  VIRTUAL_GPU_TRY(enter(event, __func__));
+  VIRTUAL_GPU_TRY(enterWith(event, __func__));
   Lock lock(state);
   VIRTUAL_GPU_TRY(checkHostMayLook(*event));
   if (!isComplete(event->mark)) return fail(kNotReady);
@@ -126,7 +126,7 @@ Error cudaEventQuery(Event* event) {
 
 Error cudaEventSynchronize(Event* event) {
   VIRTUAL_GPU_COUNT_CALL();
-  VIRTUAL_GPU_TRY(enter(event, __func__));
+  VIRTUAL_GPU_TRY(enterWith(event, __func__));
   Lock lock(state);
   VIRTUAL_GPU_TRY(checkHostMayLook(*event));
   awaitOnHost(lock, Mark(event->mark));
@@ -134,8 +134,8 @@ Error cudaEventSynchronize(Event* event) {
 }
 
 Error cudaEventElapsedTime(float* milliseconds, Event* start, Event* end) {
-  VIRTUAL_GPU_TRY(enter(start, __func__));
-  VIRTUAL_GPU_TRY(enter(end, __func__));
+  VIRTUAL_GPU_TRY(enterWith(start, __func__));
+  VIRTUAL_GPU_TRY(enterWith(end, __func__));
   const Lock lock(state);
   for (const Event* const event : {start, end}) {
     if (event->capture) return fail(invalidate(*event->capture, kCapturedEvent));

@@ -12,6 +12,7 @@ namespace virtual_gpu {
 // Each name comes with its initial value.
 #define VIRTUAL_GPU_KNOBS(X)  \
   X(lag_us, 0)                \
+  X(trace, 0)                 \
   X(own_devices, -1)          \
   X(free_locks, 1)            \
   X(synchronize_locks, 0)     \

@@ -81,7 +81,7 @@ Error release(void* data, Kind kind, bool unmaps, const char* call) {
     if (reaches) awaitDevice(device, knobs.free_locks != 0);
   }
   lock.lock();
-  forgetAccesses(data, allocation.bytes);
+  races().forget(data, allocation.bytes);
   if (kind == kOnDevice) used[allocation.device] -= allocation.bytes;
   if (unmaps) munmap(data, allocation.bytes);
   return kOk;
@@ -126,6 +126,7 @@ Error cudaFreeHost(void* data) {
 
 Error cudaHostRegister(void* data, size_t bytes, unsigned /*flags*/) {
   VIRTUAL_GPU_TRY(enter(currentDevice(), __func__));
+  if (bytes == 0) return fail(kInvalidValue);
   const Lock lock(state);
   allocations[static_cast<char*>(data)] = {kPinned, currentDevice(), bytes};
   return kOk;

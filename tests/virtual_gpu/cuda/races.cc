@@ -1,43 +1,28 @@
 #include "cuda/races.h"
 
-#include <map>
-
 #include "cuda/knobs.h"
 
 namespace virtual_gpu {
-namespace {
 
-struct Use {
-  const Stream* stream = nullptr;
-  uint64_t position = 0;
-  const char* name = nullptr;
-};
+RaceDetector& races() {
+  static RaceDetector& detector = *new RaceDetector(false);
+  return detector;
+}
 
-// The last write to a range of bytes, and each stream's last read since.
-struct History {
-  Use write;
-  std::vector<Use> reads;
-};
-
-// Each range ends where the next begins.
-auto& ranges = *new std::map<uintptr_t, History>{{0, {}}};
-
-auto splitAt(uintptr_t address) {
-  const auto next = ranges.upper_bound(address);
+RaceDetector::Ranges::iterator RaceDetector::splitAt(uintptr_t address) {
+  const auto next = ranges_.upper_bound(address);
   const auto holder = std::prev(next);
-  return holder->first == address ? holder : ranges.emplace_hint(next, address, holder->second);
+  return holder->first == address ? holder : ranges_.emplace_hint(next, address, holder->second);
 }
 
-bool precedes(const Use& use, const Stream& stream) {
-  return use.stream == nullptr || use.stream == &stream || use.position <= use.stream->observed ||
-         use.position <= positionIn(stream.clock, use.stream);
+bool RaceDetector::precedes(const Use& use, const Stream& stream) const {
+  if (use.stream == nullptr || use.stream == &stream) return true;
+  if (inCapture_) return use.position <= positionIn(stream.captured, use.stream);
+  return use.position <= std::max(use.stream->observed, positionIn(stream.clock, use.stream));
 }
 
-std::string describe(const Use& use) {
-  return use.name + (" on " + nameOf(*use.stream));
-}
-
-void check(const History& history, const Use& use, bool writes) {
+void RaceDetector::check(const History& history, const Use& use, bool writes) const {
+  const auto describe = [](const Use& one) { return one.name + (" on " + nameOf(*one.stream)); };
   if (!precedes(history.write, *use.stream)) {
     complain((writes ? "write before its stream has waited: " + describe(use) + " overwrites"
                      : "read before its stream has waited: " + describe(use) + " reads") +
@@ -51,10 +36,9 @@ void check(const History& history, const Use& use, bool writes) {
   }
 }
 
-}  // namespace
-
-void checkForRaces(Stream& stream, const Work& work) {
-  const Use use{&stream, stream.launched, work.name};
+void RaceDetector::add(const Stream& stream, const Work& work) {
+  const uint64_t position = inCapture_ ? positionIn(stream.captured, &stream) : stream.launched;
+  const Use use{&stream, position, work.name};
   for (const Access& access : work.accesses) {
     if (access.bytes == 0) continue;
     const auto address = reinterpret_cast<uintptr_t>(access.data);
@@ -68,17 +52,18 @@ void checkForRaces(Stream& stream, const Work& work) {
       history.reads.push_back(use);
     }
     if (access.writes) {
-      ranges.erase(std::next(first), end);
+      ranges_.erase(std::next(first), end);
       first->second.write = use;
       first->second.reads.clear();
     }
   }
 }
 
-void forgetAccesses(const void* data, size_t bytes) {
+void RaceDetector::forget(const void* data, size_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(data);
   const auto first = splitAt(address);
-  ranges.erase(std::next(first), splitAt(address + bytes));
+  const auto end = splitAt(address + bytes);
+  ranges_.erase(std::next(first), end);
   first->second = {};
 }
 

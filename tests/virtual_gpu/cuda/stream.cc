@@ -6,7 +6,9 @@
 #include <algorithm>
 #include <chrono>
 #include <csignal>
+#include <cstdio>
 #include <set>
+#include <sstream>
 #include <thread>
 
 #include "cuda/capture.h"
@@ -36,6 +38,19 @@ void await(Lock& lock, Stream& stream, uint64_t position) {
 void observe(Stream& stream, uint64_t position) {
   stream.observed = std::max(stream.observed, position);
   if (stream.observed == stream.launched) unobserved.erase(&stream);
+}
+
+void trace(const Stream& stream, const Work& work) {
+  std::ostringstream line;
+  line << "virtual GPU trace " << getpid() << ": " << nameOf(stream) << " #" << stream.launched
+       << " " << work.name;
+  for (const auto& [data, bytes, writes] : work.accesses) {
+    line << (writes ? ", writes " : ", reads ") << data << "+" << bytes;
+  }
+  for (const auto& [other, position] : stream.clock) {
+    line << ", after " << nameOf(*other) << " #" << position;
+  }
+  std::fprintf(stderr, "%s\n", line.str().c_str());
 }
 
 void serve(Stream& stream) {
@@ -128,7 +143,8 @@ void submit(Stream& stream, std::shared_ptr<const Work> work) {
   if (work->order) orderAfter(stream, *work->order);
   ++stream.launched;
   unobserved.insert(&stream);
-  checkForRaces(stream, *work);
+  if (knobs.trace != 0) trace(stream, *work);
+  races().add(stream, *work);
   if (work->order) *work->order = endOf(stream);
   if (work->launched) work->launched();
   stream.queue.push_back(std::move(work));

@@ -13,7 +13,7 @@ namespace virtual_gpu {
 namespace {
 
 // The fabrics that this process has made and not yet joined.
-std::mutex mutex;
+std::mutex unclaimedMutex;
 auto& unclaimed = *new std::map<uint64_t, Fabric*>;
 
 Fabric* attach(int segment) {
@@ -31,14 +31,14 @@ bool createFabric(UniqueId& id) {
   shmctl(id.segment, IPC_RMID, nullptr);
   if (fabric == nullptr) return false;
   fabric->token = id.token;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(unclaimedMutex);
   unclaimed[id.token] = fabric;
   return true;
 }
 
 Fabric* attachFabric(const UniqueId& id) {
   {
-    const std::lock_guard lock(mutex);
+    const std::lock_guard lock(unclaimedMutex);
     if (const auto own = unclaimed.extract(id.token)) return own.mapped();
   }
   // The number may since have gone to another segment.

@@ -19,7 +19,7 @@ struct Count {
 };
 
 // Each device's communicators that were used last, with the latest at the end.
-std::mutex mutex;
+std::mutex recentMutex;
 auto* const recent = new std::vector<Count>[kMostDevices];
 
 void remember(std::vector<Count>& counts, Count latest) {
@@ -41,12 +41,12 @@ bool disagrees(const Fabric::Launch& theirs, uint64_t number, const std::vector<
 }  // namespace
 
 void trackOrder(const Fabric& fabric, int device) {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(recentMutex);
   remember(recent[device], {fabric.token, 0});
 }
 
 void checkOrder(Fabric& fabric, int device, int rank, int size, uint64_t number) {
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(recentMutex);
   std::vector<Count>& counts = recent[device];
   remember(counts, {fabric.token, number});
   if (counts.size() == 1) return;

@@ -19,7 +19,7 @@ RUNTIME, NCCL, KERNELS = "libcudart.so.13", "libnccl.so.2", "libvirtual_gpu_kern
 DRIVER = ["libcuda.so.1", "libnvidia-ml.so.1"]
 PRELOADED = [RUNTIME, NCCL, *DRIVER]
 
-FLAGS = ["-std=c++20", "-Wall", "-Wextra", "-fPIC", "-pthread", f"-I{SOURCES}"]
+FLAGS = ["-std=c++20", "-O1", "-Wall", "-Wextra", "-fPIC", "-pthread", f"-I{SOURCES}"]
 
 
 class BuildError(Exception):
@@ -50,11 +50,14 @@ def build(torch):
     return folder
 
 
-def _output_of(*command):
+def _output_of(*command, cwd=None):
     try:
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    except (OSError, subprocess.CalledProcessError) as error:
-        raise BuildError(f"the build failed: {error}") from None
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, cwd=cwd)
+    except OSError as error:
+        raise BuildError(f"the build needs {command[0]}: {error.strerror}") from None
+    if done.returncode != 0:
+        raise BuildError(f"the build failed at: {shlex.join(map(str, command))}")
+    return done.stdout
 
 
 def _write_missing(path, names):
@@ -72,25 +75,29 @@ def _build_in(folder, torch):
     launcher = shlex.split(os.environ.get("CMAKE_CXX_COMPILER_LAUNCHER", ""))
     imports = _output_of("nm", "-D", "--undefined-only", *(torch / "lib").glob("*.so"))
 
-    def sources_of(part, prefix):
-        names = set(re.findall(rf" U ({prefix}[A-Z]\w*)", imports))
-        missing = _write_missing(folder / f"missing_{part}.cc", names)
-        return [*sorted((SOURCES / part).glob("*.cc")), missing]
+    def compile_file(source, *flags):
+        # The command leaves out the folder's name, so a compiler cache can serve any folder.
+        _output_of(*launcher, *compiler, *FLAGS, *flags, "-c", source.name, cwd=folder)
+        return source.with_suffix(".o")
 
-    def compile_one(source):
-        target = folder / f"{source.parent.name}_{source.stem}.o"
-        flags = ["-O1", "-isystem", torch / "include"] if source.parent.name == "aten" else ["-O2"]
-        _output_of(*launcher, *compiler, *FLAGS, *flags, "-c", source, "-o", target)
-        return target
+    def compile_part(part, *flags):
+        """Headers take most of the time, so a folder's files are compiled as one."""
+        names = sorted(path.name for path in (SOURCES / part).glob("*.cc"))
+        unit = folder / f"{part}.cc"
+        unit.write_text("".join(f'#include "{part}/{name}"\n' for name in names))
+        return compile_file(unit, *flags)
+
+    def compile_library(part, prefix):
+        names = set(re.findall(rf" U ({prefix}[A-Z]\w*)", imports))
+        return compile_part(part), compile_file(_write_missing(folder / f"no_{part}.cc", names))
 
     def link(name, *inputs):
         options = f"-Wl,-soname,{name},-rpath,$ORIGIN,--no-as-needed"
         _output_of(*compiler, "-shared", "-pthread", options, *inputs, "-o", folder / name)
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        kernels = pool.map(compile_one, sorted((SOURCES / "aten").glob("*.cc")))
-        runtime = pool.map(compile_one, sources_of("cuda", "(?:__)?cuda"))
-        nccl = pool.map(compile_one, sources_of("nccl", "nccl"))
+    with ThreadPoolExecutor(1) as background:
+        kernels = background.submit(compile_part, "aten", "-isystem", torch / "include")
+        runtime, nccl = compile_library("cuda", "(?:__)?cuda"), compile_library("nccl", "nccl")
         # Torch asks for the runtime's symbols in a version that is named after the library.
         versions = folder / "versions.map"
         versions.write_text(f"{RUNTIME} {{ global: cuda*; __cuda*; }};\n")
@@ -98,7 +105,8 @@ def _build_in(folder, torch):
         link(NCCL, *nccl, folder / RUNTIME)
         for name in DRIVER:
             link(name, folder / RUNTIME)
-        link(KERNELS, *kernels, folder / RUNTIME, f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10")
+        of_torch = [f"-L{torch / 'lib'}", "-ltorch_cpu", "-lc10"]
+        link(KERNELS, kernels.result(), folder / RUNTIME, *of_torch)
     for path in folder.glob("*.o"):
         path.unlink()
     (folder / "torch").write_text(str(torch.resolve()))
