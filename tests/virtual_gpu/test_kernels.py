@@ -128,6 +128,9 @@ def test_bad_arguments_raise_at_the_call_and_bad_data_later(run, gpu):
             tensor + tensor[:2]
         with pytest.raises(RuntimeError, match="single memory location"):
             tensor[1:].add_(tensor[:2])
+        small = tensor.to(torch.int8).fill_(100)
+        with pytest.raises(RuntimeError, match="without overflow"):
+            small.fill_(300)
         for elsewhere in (torch.ones(3), torch.ones(3, device="cuda:2")):
             with pytest.raises(RuntimeError, match="on the same device"):
                 tensor + elsewhere

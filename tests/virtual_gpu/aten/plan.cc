@@ -1,5 +1,6 @@
 #include "aten/plan.h"
 
+#include <cmath>
 #include <cstring>
 #include <mutex>
 #include <unordered_map>
@@ -7,7 +8,13 @@
 namespace virtual_gpu {
 namespace {
 
-void describe(const c10::IValue& value, bool typeOnly, std::string& key) {
+// A scalar's sign and number of bits, which decide whether a kernel refuses it.
+int magnitudeOf(double scalar) {
+  if (scalar == 0 || !std::isfinite(scalar)) return std::fpclassify(scalar) << 16;
+  return (std::max(std::ilogb(scalar), 0) + 1) * (scalar < 0 ? -1 : 1);
+}
+
+void describe(const c10::IValue& value, bool roughly, std::string& key) {
   const auto add = [&key](const auto& field) {
     key.append(reinterpret_cast<const char*>(&field), sizeof field);
   };
@@ -20,14 +27,14 @@ void describe(const c10::IValue& value, bool typeOnly, std::string& key) {
     for (const int64_t stride : tensor.strides()) add(stride);
   } else if (value.isList()) {
     key += '[';
-    for (const c10::IValue& item : value.toListRef()) describe(item, typeOnly, key);
+    for (const c10::IValue& item : value.toListRef()) describe(item, roughly, key);
     key += ']';
   } else if (value.isInt()) {
     key += 'i';
-    if (!typeOnly) add(value.toInt());
+    roughly ? add(magnitudeOf(value.toInt())) : add(value.toInt());
   } else if (value.isDouble()) {
     key += 'd';
-    if (!typeOnly) add(value.toDouble());
+    roughly ? add(magnitudeOf(value.toDouble())) : add(value.toDouble());
   } else if (value.isBool()) {
     key += value.toBool() ? 'y' : 'n';
   } else if (value.isString()) {
@@ -37,8 +44,8 @@ void describe(const c10::IValue& value, bool typeOnly, std::string& key) {
   }
 }
 
-// All that the layouts of the outputs depend on. The values of scalars, such as a learning rate,
-// are left out wherever they do not give a size.
+// All that the layouts of the outputs depend on. A scalar such as a learning rate changes with
+// every step, so its exact value counts only where it gives a size.
 std::string signatureOf(const c10::FunctionSchema& schema, const Stack& arguments) {
   std::string key = schema.name() + schema.overload_name();
   const bool isRange = schema.name().ends_with("range");

@@ -47,5 +47,6 @@ def _run_hidden_sitecustomize():
 
 if "VIRTUAL_GPU_LIBRARIES" in os.environ:
     sys.meta_path.insert(0, _TorchFinder)
+# The hidden file may be this one from another checkout, which must not run this one in turn.
 if sys.modules[__name__].__file__ == __file__:
     _run_hidden_sitecustomize()
