@@ -141,6 +141,17 @@ def test_bad_arguments_raise_at_the_call_and_bad_data_later(run, gpu):
     assert run(main) == []
 
 
+def test_a_device_runs_out_of_memory(run):
+    def main():
+        free, total = torch.cuda.mem_get_info()
+        held = torch.empty(total // 2, dtype=torch.uint8, device="cuda")
+        assert torch.cuda.mem_get_info() == (free - held.numel(), total)
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.empty(total, dtype=torch.uint8, device="cuda")
+
+    assert run(main) == []
+
+
 def test_what_is_not_imitated_fails_by_name(run):
     def main():
         with pytest.raises(NotImplementedError, match="_thnn_fused_lstm_cell"):

@@ -62,6 +62,7 @@ void* missingFunction(const char* name, std::index_sequence<Index...>) {
 extern "C" {
 
 const char* cudaGetErrorString(Error error);
+Error cudaDriverGetVersion(int* version);
 Error cudaSetDevice(int device);
 
 void** __cudaRegisterFatBinary(void* /*binary*/) {
@@ -174,6 +175,29 @@ int nvmlInit() {
 
 int nvmlInit_v2() {
   return 0;
+}
+
+// Torch needs the rest to exist when it explains a lack of memory.
+int nvmlDeviceGetHandleByPciBusId_v2(const char* /*bus*/, void** device) {
+  *device = nullptr;
+  return 0;
+}
+
+int nvmlDeviceGetComputeRunningProcesses(void* /*device*/, unsigned* count, void* /*processes*/) {
+  *count = 0;
+  return 0;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType() {
+  return unsupported(__func__);
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2() {
+  return unsupported(__func__);
+}
+
+int nvmlSystemGetCudaDriverVersion_v2(int* version) {
+  return cudaDriverGetVersion(version);
 }
 
 }  // extern "C"
