@@ -1,5 +1,11 @@
 # Each target sets up what it needs in a virtual environment.
 PYTHON ?= python3
+ifneq ($(filter test-virtual-gpu,$(MAKECMDGOALS)),)
+# Exported, since `build` calls make again with another goal.
+export TORCH ?= torch==2.14.1
+export VENV ?= .venv-cuda
+TOOLS ?= expecttest pytest pytest-timeout
+endif
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 TOOLS ?= --requirement requirements-dev.txt
@@ -7,6 +13,7 @@ TOOLS ?= --requirement requirements-dev.txt
 BIN := $(abspath $(VENV))/bin
 # Compiling all of torch and transformers to bytecode would take longer than the rest.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+IMPORT_PATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 CORE := build/core
 JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
@@ -14,7 +21,7 @@ loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/map
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-gpu build-sanitized test-sanitized fuzz bench-cpp bench-nccl lint format build venv tools nccl-wheels clean
+.PHONY: demo test test-cpp test-python test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl lint format build venv tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -41,10 +48,21 @@ test-sanitized: build-sanitized
 fuzz: build-sanitized
 	tests/sanitize.sh fuzz $(or $(FUZZ_SECONDS),60) $(FUZZ_TARGETS)
 
+# Needs no GPU, but a CUDA build of torch, which gets an environment of its own unless VENV names one.
+test-virtual-gpu: build tools
+	tests/virtual_gpu/run --gpus 8 python -m pytest tests/virtual_gpu tests/gpu $(PYTEST_ARGS)
+
 # For a machine with a GPU and no network: it uses that machine's Python and torch as they are.
+# make test-gpu [STAGES="1 2 3 rest" or STAGES=failed] [RESULTS=folder] [PREVIOUS=folder] [DEADLINE=540]
 test-gpu:
+	PYTHONPATH=$(CURDIR)/tests:$(IMPORT_PATH) $(PYTHON) -m gpu.runner \
+	  --results '$(or $(RESULTS),build/gpu)' --previous '$(or $(PREVIOUS),build/gpu)' \
+	  $(if $(STAGES),--stages $(STAGES)) --seconds $(or $(DEADLINE),540) -- $(PYTEST_ARGS)
+
+# make bench-gpu [BENCH_ARGS="--ranks 2"]. Like test-gpu, it installs nothing.
+bench-gpu:
 	$(PYTHON) setup.py --quiet build_ext --inplace
-	PYTHONPATH=$(CURDIR) $(PYTHON) -m pytest tests/gpu $(PYTEST_ARGS)
+	PYTHONPATH=$(IMPORT_PATH) $(PYTHON) benchmarks/python/gpu.py $(BENCH_ARGS)
 
 # make bench-cpp [RANKS=2] [BENCH_ARGS="operations 4 1048576"]
 bench-cpp: tools

@@ -1,24 +1,21 @@
 """Ranks with CUDA tensors, on real GPUs or under tests/virtual_gpu/run.
 
 The ranks are forked, so this process must never start CUDA. With a GPU for each rank, each has its
-own. Otherwise they share one, and each poses as a host of its own, so NCCL connects them by sockets.
+own. Otherwise they share one and pose as different hosts, so NCCL connects them by sockets.
 """
 
+import contextlib
 import os
-import time
 
 import pytest
 import torch
 
 import multiworld as mw
 
+from gpu import stacks
+from gpu.runner import results as results_file
 from gpu.support import VIRTUAL, contexts, device_of
-from harness import Cluster, free_address, results
-
-# A test that hangs uses up its patience, and the whole run still ends in time.
-PATIENCE = 60.0
-BUDGET = 330.0
-LEAST_PATIENCE = 15.0
+from harness import PATIENCE, Cluster, free_address, results
 
 SHARING = {
     "NCCL_NET": "Socket",
@@ -31,24 +28,32 @@ _findings = []
 
 
 class Gpus:
-    def __init__(self, cluster, deadline):
+    def __init__(self, cluster):
         self._cluster = cluster
-        self._deadline = deadline
+        stacks.enable()
 
-    def start_ranks(self, function, size, sockets=False, check=True):
-        """Runs `function(rank, device)`, with `device` as the current one.
+    def start_ranks(self, function, size, sockets=False, check=True, set_device=True):
+        """Runs `function(rank, device)`.
 
-        With `sockets`, NCCL uses them on any machine. On the virtual GPU a rank fails if it has
-        misused CUDA or NCCL, or has a context on another device, unless `check` is false.
+        Args:
+            sockets: Makes NCCL use sockets on any machine.
+            check: On the virtual GPU, a rank then fails if it has misused CUDA or NCCL, or has a
+                context on another device.
+            set_device: Makes `device` the current one, which starts CUDA.
         """
         shared = torch.cuda.device_count() < size
+        over_nccl = os.environ.get("MULTIWORLD_TRANSPORT") != "host"
+        if shared and over_nccl and "GPU_TESTS_CANNOT_SHARE" in os.environ:
+            pytest.skip("NCCL ranks cannot share a GPU here")
 
         def main(rank):
             os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
             os.environ.update(CUDA_DEVICE_MAX_CONNECTIONS="32")
             if shared or sockets:
                 os.environ.update(SHARING, NCCL_HOSTID=f"multiworld-test-{rank}")
-            torch.cuda.set_device(device := device_of(rank, size))
+            device = device_of(rank, size)
+            if set_device:
+                torch.cuda.set_device(device)
             result = function(rank, device)
             if VIRTUAL and check:
                 import virtual_gpu
@@ -70,14 +75,13 @@ class Gpus:
         return self.start_ranks(main, size, check=check)
 
     def results(self, members, patience=PATIENCE):
-        left = self._deadline - time.monotonic()
-        return results(members, max(LEAST_PATIENCE, min(patience, left)))
+        return results(members, patience)
 
     def run_ranks(self, function, size, patience=PATIENCE, **options):
-        return self.results(self.start_ranks(function, size, **options), patience)
+        return results(self.start_ranks(function, size, **options), patience)
 
     def run_world(self, function, size, patience=PATIENCE, **options):
-        return self.results(self.start_world(function, size, **options), patience)
+        return results(self.start_world(function, size, **options), patience)
 
 
 def pytest_runtest_setup(item):
@@ -87,40 +91,59 @@ def pytest_runtest_setup(item):
         pytest.skip("only real NCCL can answer this")
 
 
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    with _stacks_on_failure():
+        return (yield)
+
+
+@contextlib.contextmanager
+def _stacks_on_failure():
+    try:
+        yield
+    except (Exception, pytest.fail.Exception):
+        stacks.dump()
+        raise
+
+
 @pytest.fixture(scope="session")
-def deadline():
-    if torch.cuda.device_count() == 0:
+def gpu_count():
+    """Skips the test where there is no GPU."""
+    if (count := torch.cuda.device_count()) == 0:
         pytest.skip("torch sees no GPU")
-    return float("inf") if VIRTUAL else time.monotonic() + BUDGET
+    return count
 
 
 @pytest.fixture
-def gpus(deadline, cluster):
-    return Gpus(cluster, deadline)
+def gpus(gpu_count, cluster):
+    return Gpus(cluster)
 
 
 @pytest.fixture(scope="session")
-def run_apart(deadline):
+def run_apart(gpu_count):
     """`Gpus.run_ranks`, for fixtures that serve several tests."""
 
     def run(*args, **options):
-        processes = Cluster()
-        try:
-            return Gpus(processes, deadline).run_ranks(*args, **options)
-        finally:
-            processes.close()
+        with contextlib.closing(Cluster()) as processes, _stacks_on_failure():
+            return Gpus(processes).run_ranks(*args, **options)
 
     return run
 
 
 @pytest.fixture
 def finding(request):
-    """Notes what NCCL was seen to do, where either answer is acceptable."""
-    return lambda text: _findings.append(f"{request.node.name}: {text}")
+    """Notes what real NCCL was seen to do, where either answer is acceptable."""
+
+    def note(text):
+        _findings.append(f"{request.node.name}: {text}")
+        if folder := request.config.getoption("results", None):
+            results_file.append(folder, "finding", _findings[-1])
+
+    return note
 
 
 def pytest_terminal_summary(terminalreporter):
-    if _findings:
+    if _findings and not VIRTUAL:
         terminalreporter.section("findings on this GPU")
         for line in _findings:
             terminalreporter.line(line)

@@ -1,0 +1,32 @@
+"""Shows where the threads of a rank are, when it hangs."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+
+def enable():
+    """Processes that are forked afterwards inherit the handler. It needs no GIL."""
+    faulthandler.register(signal.SIGUSR1, sys.__stderr__)
+
+
+def dump():
+    """Writes the threads of every live child to stderr, and the stacks of its Python threads."""
+    for child in sorted(multiprocessing.active_children(), key=lambda child: child.pid):
+        with contextlib.suppress(OSError):  # It may end meanwhile.
+            threads = [_describe(task) for task in Path(f"/proc/{child.pid}/task").iterdir()]
+            print(f"\nThreads of process {child.pid}:", *threads, sep="\n  ", file=sys.__stderr__)
+            sys.__stderr__.flush()
+            os.kill(child.pid, signal.SIGUSR1)
+            time.sleep(0.2)  # Or the stacks of different processes would interleave.
+
+
+def _describe(task):
+    name, _, rest = (task / "stat").read_text().partition("(")[2].rpartition(")")
+    wchan = task / "wchan"
+    return f"{name}: state {rest.split()[0]}, in {wchan.read_text() if wchan.exists() else '?'}"
