@@ -1,8 +1,11 @@
 """What the tests with CUDA tensors share. All of it works on real GPUs and on the virtual GPU."""
 
+import concurrent.futures
 import contextlib
 import datetime
 import os
+import threading
+import time
 from pathlib import Path
 
 import torch
@@ -10,6 +13,11 @@ import torch.distributed as dist
 
 VIRTUAL = "VIRTUAL_GPU" in os.environ
 LONG = datetime.timedelta(seconds=30)
+MODES = ["blocking", "nonblocking"]
+COUNT = 1 << 20
+CYCLES = (
+    100_000_000  # For torch.cuda._sleep: some tens of milliseconds, in which the host runs ahead.
+)
 
 
 def device_of(rank, size):
@@ -45,7 +53,7 @@ def warm(world, device):
 
     NCCL connects each algorithm at its first use, and the size of a tensor chooses the algorithm.
     """
-    for count in (1, 1 << 20):
+    for count in (1, COUNT):
         dist.all_reduce(torch.zeros(count, device=device), group=world.group)
     tensor, peer = torch.zeros(1, device=device), 1 - world.rank
     for source in (0, 1) if world.rank < 2 else ():
@@ -55,3 +63,39 @@ def warm(world, device):
             dist.recv(tensor, group=world.group, group_src=peer)
     world.synchronize()
     dist.barrier(world.group)
+
+
+def eventually(condition, seconds):
+    """Whether `condition()` comes true in time, for questions that may have either answer."""
+    deadline = time.monotonic() + seconds
+    while not (answer := condition()) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    return bool(answer)
+
+
+def in_background(device, action):
+    """Runs `action()` on a thread that does not hold up the end of the process."""
+    future = concurrent.futures.Future()
+
+    def run():
+        try:
+            torch.cuda.set_device(device)
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def choose_mode(mode):
+    """Chooses one of `MODES` for the communicators that this process makes from now on."""
+    os.environ["TORCH_NCCL_USE_COMM_NONBLOCKING"] = str(int(mode == "nonblocking"))
+
+
+def set_knob(name, value):
+    """Makes a rare timing certain on the virtual GPU, and does nothing on a real one."""
+    if VIRTUAL:
+        import virtual_gpu
+
+        virtual_gpu.set(name, value)

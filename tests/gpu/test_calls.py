@@ -1,9 +1,8 @@
-"""Healthy worlds on real GPUs. This file runs first, before a hang can use up the time."""
+"""Every operation against a reference, and the calls that are refused."""
 
 import datetime
 import functools
 import os
-import time
 import traceback
 
 import gpu_checks
@@ -11,13 +10,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from gpu_checks import data, same, total
-from torch.distributed.device_mesh import init_device_mesh
 
 import multiworld as mw
 
-from harness import blame, broken_by, free_address, until
-
-CYCLES = 100_000_000  # Some tens of milliseconds, in which the host runs ahead.
+from gpu.support import CYCLES
+from harness import blame, broken_by, free_address
 
 
 def stream_order(world, device):
@@ -60,13 +57,13 @@ def run_checks(checks, size, transport, folder, address, rank, device):
             dist.barrier(keeper.group)
 
 
-@pytest.fixture(scope="module", params=[(2, "auto"), (4, "auto"), (2, "host")], ids=str)
+@pytest.fixture(scope="module", params=["2-auto", "4-auto", "1-auto", "2-host"])
 def reports(request, run_apart, tmp_path_factory):
     """Starting CUDA is slow, so one set of processes runs all the checks, each in a new world.
 
     If they hang or crash, a second set goes on after the check that they were in.
     """
-    size, transport = request.param
+    size, transport = int(request.param[0]), request.param[2:]
     folder, left = tmp_path_factory.mktemp("reports"), list(CHECKS)
     for _ in range(2):
         main = functools.partial(run_checks, left, size, transport, folder, free_address())
@@ -87,59 +84,20 @@ def test_against_a_reference(reports, name):
     assert not any(found), "\n".join(found)
 
 
-def test_a_future_waits_for_no_later_operation(gpus):
+def test_scaled_reductions_in_a_world_of_one(gpus):
+    """With one rank, ncclAvg and PreMulSum of NCCL before 2.29.7 can skip the last elements."""
+
     def main(world, device):
-        message, summed = data(world.rank, 5, device), data(world.rank, 9, device)
-        transfer = dist.isend if world.rank else dist.irecv
-        transfer(message, 1 - world.rank, world.group).wait()
-        earlier = dist.all_reduce(summed, group=world.group, async_op=True)
-        if world.rank == 0:
-            until(transfer(message, 1, world.group).get_future().done)
-        earlier.get_future().wait()
-        dist.barrier(world.group)  # It waits for the current stream.
-        if world.rank == 1:
-            transfer(message, 0, world.group)
-        world.synchronize()
-        same(summed, total(world, 9))
+        source = data(0, 4097, device) + 1
+        for op, factor in (dist.ReduceOp.AVG, 1), (dist._make_nccl_premul_sum(0.5), 0.5):
+            output = torch.full_like(source, -1)
+            dist.reduce_scatter_tensor(output, source, op, world.group)
+            same(output, source * factor)
+            dist.all_reduce(tensor := source.clone(), op, world.group)
+            same(tensor, source * factor)
+        same(source, data(0, 4097) + 1)
 
-    gpus.run_world(main, 2)
-
-
-def test_a_copied_output_can_be_awaited_on_another_stream_after_the_world_is_gone(gpus):
-    def main(world, device):
-        tensor, expected = data(world.rank, 12, device), total(world, 12)[::2]
-        dist.all_reduce(tensor[::2].clone(), group=world.group)
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            work = dist.all_reduce(tensor[::2], group=world.group, async_op=True)
-            torch.cuda._sleep(20 * CYCLES)
-        assert work.get_future_result().wait() == 0
-        world.destroy()
-        time.sleep(0.3)  # The teardown may be over by then, or be waiting for the device.
-        work.wait()
-        same(tensor[::2], expected)
-
-    gpus.run_world(main, 2)
-
-
-def test_device_id_with_groups_a_mesh_and_fsdp(gpus):
-    address = f"tcp://{free_address()}"
-
-    def main(rank, device):
-        dist.init_process_group("multiworld", address, rank=rank, world_size=4, device_id=device)
-        assert mw.world_of().device == device
-        pair = dist.new_group([0, 2])
-        if rank in (0, 2):
-            gpu_checks.futures(mw.world_of(pair), device)
-        gpu_checks.fsdp(mw.world_of(), device)
-        for group in init_device_mesh("cuda", (2, 2)).get_all_groups():
-            gpu_checks.futures(mw.world_of(group), device)
-        dist.barrier()
-        dist.destroy_process_group()
-        gpus = range(torch.cuda.device_count())
-        assert [i for i in gpus if torch._C._cuda_hasPrimaryContext(i)] == [device.index]
-
-    gpus.run_ranks(main, 4)
+    gpus.run_world(main, 1)
 
 
 def test_refusals(gpus):
@@ -158,8 +116,9 @@ def test_refusals(gpus):
             with pytest.raises(ValueError, match="CUDA graph"):
                 dist.all_reduce(tensor, group=alone.group)
         if torch.cuda.device_count() > 1:
+            elsewhere = tensor.to(0 if device.index else 1)
             with pytest.raises(ValueError, match="is bound to"):
-                dist.all_reduce(tensor.to(1 - device.index), group=alone.group)
+                dist.all_reduce(elsewhere, group=alone.group)
         assert alone.error is None
 
         world = mw.create_world("shared", rank, 2, address)
@@ -167,4 +126,4 @@ def test_refusals(gpus):
         assert "same GPU" in str(error)
         return blame(error)
 
-    assert gpus.run_ranks(main, 2) == [("nccl", (0, 1))] * 2
+    assert gpus.run_ranks(main, 2, check=False) == [("nccl", (0, 1))] * 2

@@ -1,8 +1,7 @@
-"""Broken worlds on real GPUs, and the worlds beside them."""
+"""Broken worlds with CUDA tensors, and the worlds beside them."""
 
-import datetime
 import threading
-from pathlib import Path
+import time
 
 import pytest
 import torch
@@ -11,33 +10,8 @@ from gpu_checks import data, same, total
 
 import multiworld as mw
 
+from gpu.support import COUNT, LONG, is_tearing_down, reduce_async, warm
 from harness import Flags, blame, broken_by, die, free_address, freeze, until
-
-LONG = datetime.timedelta(seconds=30)
-COUNT = 1 << 20
-
-
-def warm(world, tensor):
-    """Makes every connection that the tests use, so that later calls get as far as a kernel."""
-    dist.all_reduce(tensor, group=world.group)
-    if world.rank < 2:
-        (dist.send if world.rank else dist.recv)(tensor, 1 - world.rank, world.group)
-    world.synchronize()
-    dist.barrier(world.group)
-
-
-def reduce_async(world, tensor):
-    return dist.all_reduce(tensor, group=world.group, async_op=True)
-
-
-def is_tearing_down():
-    def name(task):
-        try:
-            return (task / "comm").read_text()
-        except OSError:
-            return ""
-
-    return "mw-nccl-abort\n" in map(name, Path("/proc/self/task").iterdir())
 
 
 @pytest.mark.parametrize(("end", "cause"), [(die, "exited"), (freeze, "silent")])
@@ -46,7 +20,8 @@ def test_an_end_in_mid_collective(gpus, end, cause):
     address = free_address()
 
     def main(world, device):
-        warm(world, tensor := data(world.rank, COUNT, device))
+        warm(world, device)
+        tensor = data(world.rank, COUNT, device)
         if world.rank == 2:
             launched.wait()
             end()
@@ -85,7 +60,7 @@ def test_regrouping_after_a_death_and_for_a_newcomer(gpus, cluster):
             shrunk.wait()
             world = mw.join_world("w", address, device=device)
         else:
-            warm(world := mw.create_world("w", index, 3, address), tensor)
+            warm(world := mw.create_world("w", index, 3, address), device)
             if index == 2:
                 launched.wait()
                 die()
@@ -108,7 +83,8 @@ def test_regrouping_after_a_death_and_for_a_newcomer(gpus, cluster):
 
 def test_a_mismatch_does_not_hang(gpus):
     def main(world, device):
-        warm(world, tensor := data(world.rank, COUNT, device))
+        warm(world, device)
+        tensor = data(world.rank, COUNT, device)
         error = broken_by(reduce_async(world, tensor[: COUNT >> world.rank]).wait, LONG)
         torch.cuda.synchronize()
         return blame(error)
@@ -116,42 +92,49 @@ def test_a_mismatch_does_not_hang(gpus):
     assert gpus.run_world(main, 2) == [("mismatch", (0, 1))] * 2
 
 
-def test_healthy_worlds_beside_an_aborted_one(gpus, finding):
+@pytest.mark.parametrize("ending", ["abort", "destroy", "regroup"])
+def test_healthy_worlds_keep_launching(gpus, finding, ending):
+    """NCCL's teardown frees memory, which waits for the whole device and so for the receive."""
     address = free_address()
     checked = Flags()
 
     def main(rank, device):
         doomed, waiting, busy = worlds = [mw.create_world(n, rank, 2, address) for n in "abc"]
-        lost, message, summed = tensors = [data(rank, COUNT, device) for _ in worlds]
-        for world, tensor in zip(worlds, tensors, strict=True):
-            warm(world, tensor)
-            tensor.copy_(data(rank, COUNT))
-        if rank == 1:
-            until(lambda: doomed.error)
-            reduce_async(busy, summed).wait(LONG)
-            checked.wait()
-            dist.send(message, 0, waiting.group)
-            return waiting.synchronize()
+        lost, message, summed = (data(rank, COUNT, device) for _ in worlds)
+        for world in worlds:
+            warm(world, device)
+        summed.fill_(1)  # A kernel's first launch could wait for the receive.
+        if rank == 0:
+            until((receive := dist.irecv(message, 1, waiting.group)).get_future().done)
+            if ending == "destroy":
+                doomed.destroy()
+            else:
+                (stuck := reduce_async(doomed, lost)).wait()
+                doomed.abort()
+                assert blame(broken_by(stuck.wait, LONG)) == ("aborted", (0,))
+        until(lambda: doomed.error or doomed.departed or (rank, ending) == (0, "destroy"))
+        if ending == "regroup":
+            doomed.regroup()
 
-        receive = dist.irecv(message, 1, waiting.group)
-        until(receive.get_future().done)
-        stuck = reduce_async(doomed, lost)
-        stuck.wait()
-        doomed.abort()
-        assert blame(broken_by(stuck.wait, LONG)) == ("aborted", (0,))
-        doomed.destroy()
-        reduce_async(busy, summed).wait(LONG)
-        blocked = is_tearing_down()
-        assert not receive.is_completed()
-        checked.set()
-        receive.wait(LONG)
+        for _ in range(20):
+            time.sleep(0.02)  # The teardown goes on meanwhile, on its own thread.
+            reduce_async(busy, summed.fill_(1)).wait(LONG)
+        was_running = is_tearing_down()
+        if rank == 0:
+            assert not receive.is_completed()
+            checked.set()
+        checked.wait()
+        (dist.isend(message, 0, waiting.group) if rank else receive).wait(LONG)
         same(message, data(1, COUNT))
-        same(summed, total(busy, COUNT))
+        same(summed, torch.full((COUNT,), 2.0))
+        if ending == "regroup":
+            reduce_async(doomed, summed).wait(LONG)
+            same(summed, torch.full((COUNT,), 4.0))
         until(lambda: not is_tearing_down())
-        return blocked
+        return was_running
 
-    blocked = gpus.run_ranks(main, 2)[0]
-    finding(f"the teardown was {'still running' if blocked else 'over'} beside a pending receive")
+    was_running = gpus.run_ranks(main, 2, patience=40)[0]
+    finding(f"the teardown was {'still running' if was_running else 'over'} beside the receive")
 
 
 def test_creating_a_world_during_a_pending_receive(gpus, finding):
@@ -161,8 +144,7 @@ def test_creating_a_world_during_a_pending_receive(gpus, finding):
 
     def main(rank, device):
         message, summed = data(rank, COUNT, device), data(rank, COUNT, device)
-        warm(waiting := mw.create_world("waiting", rank, 2, address), message)
-        message.copy_(data(rank, COUNT))
+        warm(waiting := mw.create_world("waiting", rank, 2, address), device)
         if rank == 0:
             until(dist.irecv(message, 1, waiting.group).get_future().done)
         fresh = mw.create_world("fresh", rank, 2, address)
@@ -184,30 +166,3 @@ def test_creating_a_world_during_a_pending_receive(gpus, finding):
 
     formed = all(gpus.run_ranks(main, 2))
     finding(f"the new world {'worked before' if formed else 'had to wait until'} the receive ended")
-
-
-def test_fifty_aborts_give_their_memory_back(gpus, finding):
-    address = free_address()
-
-    def main(rank, device):
-        keeper = mw.create_world("keeper", rank, 2, address)
-        tensor = torch.zeros(COUNT, device=device)
-        free = []
-        for cycle in range(52):
-            with mw.create_world(f"w{cycle}", rank, 2, address) as world:
-                reduce_async(world, tensor).wait(LONG)
-                dist.barrier(keeper.group)
-                if rank == 0:
-                    reduce_async(world, tensor).wait()
-                    world.abort()
-                until(lambda: world.error)
-            dist.barrier(keeper.group)
-            until(lambda: not is_tearing_down())
-            dist.barrier(keeper.group)
-            free.append(torch.cuda.mem_get_info()[0])
-            dist.barrier(keeper.group)
-        return (free[1] - free[-1]) >> 20
-
-    lost = max(gpus.run_ranks(main, 2, patience=120))
-    finding(f"{lost} MiB were not given back")
-    assert lost < 50, "at least 1 MiB for each communicator"

@@ -5,15 +5,16 @@ The assertions are what the engine relies on. The findings are what it is ready 
 
 import ctypes
 import multiprocessing
-import threading
 import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from multiworld._extension import C
 
-from harness import Flags, die, until
+from gpu.support import eventually, in_background
+from harness import Flags, die, free_address, until
 
 SUCCESS, IN_PROGRESS = 0, 7
 FLOAT32, SUM, SHRINK_ABORT = 7, 0, 1
@@ -42,7 +43,7 @@ class Meeting:
 
 
 class Comm:
-    def __init__(self, meeting, rank, size, blocking=False):
+    def __init__(self, meeting, rank, size, blocking=False, connect=True):
         self.nccl = ctypes.CDLL(C.load_nccl()[0])
         self.stream = torch.cuda.Stream()
         self.tensor = torch.ones(1024, device="cuda")
@@ -53,11 +54,13 @@ class Comm:
         meeting.ready.wait()
         self.handle = ctypes.c_void_p()
         config = Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21700, blocking, UNSET, UNSET, UNSET)
-        made = ctypes.byref(self.handle)
-        self.settle(
-            self.nccl.ncclCommInitRankConfig(made, size, meeting.id, rank, ctypes.byref(config))
-        )
-        self.all_reduce().synchronize()
+        self._arguments = ctypes.byref(self.handle), size, meeting.id, rank, ctypes.byref(config)
+        if connect:
+            self.init()
+            self.all_reduce().synchronize()
+
+    def init(self):
+        self.settle(self.nccl.ncclCommInitRankConfig(*self._arguments))
 
     def state(self):
         state = ctypes.c_int()
@@ -67,7 +70,8 @@ class Comm:
     def settle(self, result):
         while result == IN_PROGRESS:
             result = self.state()
-        assert result == SUCCESS
+        if result != SUCCESS:
+            raise RuntimeError(f"NCCL's error {result}")
 
     def _launch(self, function, buffers, last):
         pointers = [ctypes.c_void_p(self.tensor.data_ptr())] * buffers
@@ -89,12 +93,60 @@ class Comm:
         self.settle(self.nccl.ncclCommRevoke(self.handle, 0))
 
 
-def in_background(device, action):
-    thread = threading.Thread(target=lambda: (torch.cuda.set_device(device), action()), daemon=True)
-    thread.start()
-    return thread
+def test_two_ranks_can_share_a_gpu_under_torchs_backend(gpus, gpu_count):
+    """`make test-gpu` runs this first. It does not involve multiworld."""
+    if gpu_count >= 4:
+        pytest.skip("every rank has a GPU of its own")
+    address, started = f"tcp://{free_address()}", Flags(2)
+
+    def main(rank, _):
+        tensor = torch.ones(1024, device="cuda:0")
+        started.meet(rank)
+        dist.init_process_group("nccl", address, rank=rank, world_size=2)
+        dist.all_reduce(tensor)
+        total = tensor.cpu().unique().tolist()
+        dist.destroy_process_group()
+        return total
+
+    members = gpus.start_ranks(main, 2, sockets=True, check=False, set_device=False)
+    started.wait()  # The first start of CUDA on a machine is slow, and says nothing of sharing.
+    assert gpus.results(members, patience=20) == [[2.0]] * 2
 
 
+@pytest.mark.hardware
+@pytest.mark.parametrize("call", ["send", "all_reduce", "init"])
+def test_an_abort_releases_a_thread_that_is_connecting(gpus, finding, call):
+    """The engine aborts a blocking communicator inside an open group, which delays the freeing."""
+    meeting, finished = Meeting(), Flags()
+
+    def main(rank, device):
+        comm = Comm(meeting, rank, 2, blocking=True, connect=False)
+        if call != "init":
+            comm.init()
+        if rank == 0:
+            return finished.wait()
+
+        action = {
+            "send": lambda: comm.transfer(1),
+            "all_reduce": comm.all_reduce,
+            "init": comm.init,
+        }
+        blocked = in_background(device, action[call])
+        until(lambda: comm.handle.value)
+        if eventually(blocked.done, 2):
+            finished.set()
+            return f"the call did not wait for the peer: {blocked.exception()!r}"
+        assert comm.nccl.ncclGroupStart() == SUCCESS
+        assert comm.nccl.ncclCommAbort(comm.handle) == SUCCESS
+        assert eventually(blocked.done, 10), "the thread is still inside NCCL"
+        result = comm.nccl.ncclGroupEnd()
+        finished.set()
+        return f"the call ended with {blocked.exception()!r}, and ncclGroupEnd returned {result}"
+
+    finding(gpus.run_ranks(main, 2, patience=30)[1])
+
+
+@pytest.mark.hardware
 @pytest.mark.parametrize("stop", [Comm.abort, Comm.revoke])
 def test_stopping_one_communicator_while_another_receives(gpus, finding, stop):
     meetings = [Meeting() for _ in range(3)]
@@ -113,13 +165,12 @@ def test_stopping_one_communicator_while_another_receives(gpus, finding, stop):
         received, stuck = waiting.transfer(rank), doomed.all_reduce()
         stopper = in_background(device, lambda: stop(doomed))
         until(stuck.query, 20)
-        stopper.join(3)
-        returned = not stopper.is_alive()
+        returned = eventually(stopper.done, 3)
         until(busy.all_reduce().query, 20)
         assert not received.query()
         checked.set()
         received.synchronize()
-        stopper.join()
+        stopper.result()
         finished.set()
         return returned, doomed.tensor.unique().tolist()[:4]
 
@@ -128,6 +179,7 @@ def test_stopping_one_communicator_while_another_receives(gpus, finding, stop):
     finding(f"the end event fired, over {output}; the sum would have been [4.0]")
 
 
+@pytest.mark.hardware
 def test_shrinking_after_a_remote_error(gpus, finding):
     meeting, launched = Meeting(), Flags()
 
@@ -143,7 +195,7 @@ def test_shrinking_after_a_remote_error(gpus, finding):
         child, dead = ctypes.c_void_p(), (ctypes.c_int * 1)(1)
         shrink = comm.nccl.ncclCommShrink
         result = shrink(comm.handle, dead, 1, ctypes.byref(child), None, SHRINK_ABORT)
-        in_background(device, comm.abort).join(20)
+        eventually(in_background(device, comm.abort).done, 20)
         assert stuck.query()
         return error, result
 
@@ -151,6 +203,7 @@ def test_shrinking_after_a_remote_error(gpus, finding):
     finding(f"after error {error}, ncclCommShrink returned {result} (0 and 7 are acceptance)")
 
 
+@pytest.mark.hardware
 def test_the_cost_of_nonblocking_mode(gpus, finding):
     meetings, finished = [Meeting(), Meeting()], Flags(2)
 

@@ -1,0 +1,65 @@
+"""Checkpoints of CUDA DTensors, saved by three ranks and loaded by two."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import checkpoint as dcp
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+import multiworld as mw
+
+from gpu.support import CYCLES
+from harness import free_address
+
+WEIGHTS = torch.arange(35.0).reshape(7, 5)
+
+
+def state_on(world, factor):
+    mesh = world.mesh("cuda")
+    placements = {"rows": Shard(0), "columns": Shard(1), "copies": Replicate()}
+    state = {
+        name: distribute_tensor(WEIGHTS, mesh, [placement], src_data_rank=None)
+        for name, placement in placements.items()
+    }
+    state["plain"] = WEIGHTS.cuda()
+    torch.cuda._sleep(CYCLES)  # The values are still being computed when a save begins.
+    return {name: tensor * factor for name, tensor in state.items()}
+
+
+def join(library, rank, size, address, device):
+    """The world, and the library's functions bound to it. Only torch's need a default group."""
+    if library == "multiworld":
+        world = mw.create_world("test", rank, size, address)
+        return world, lambda name: functools.partial(getattr(mw.checkpoint, name), world=world)
+    dist.init_process_group("multiworld", f"tcp://{address}", None, size, rank, device_id=device)
+    return mw.world_of(), lambda name: getattr(dcp, name)
+
+
+@pytest.mark.parametrize(("saver", "loader"), [("multiworld", "torch"), ("torch", "multiworld")])
+def test_save_async_save_and_load_at_another_size(gpus, tmp_path, saver, loader):
+    addresses = free_address(), free_address()
+
+    def save(rank, device):
+        world, function = join(saver, rank, 3, addresses[0], device)
+        function("save")(state_on(world, 2), checkpoint_id=tmp_path / "2")
+        saving = function("async_save")(state := state_on(world, 3), checkpoint_id=tmp_path / "3")
+        for tensor in state.values():  # Training goes on, and must not reach the checkpoint.
+            tensor.add_(1)
+        assert torch.equal(state["rows"].full_tensor().cpu(), WEIGHTS * 3 + 1)
+        saving.result()
+        dist.barrier(world.group)
+
+    def load(rank, device):
+        world, function = join(loader, rank, 2, addresses[1], device)
+        for factor in (2, 3):
+            function("load")(state := state_on(world, 0), checkpoint_id=tmp_path / str(factor))
+            for name, tensor in state.items():
+                whole = tensor if name == "plain" else tensor.full_tensor()
+                assert whole.device == device
+                assert torch.equal(whole.cpu(), WEIGHTS * factor), name
+        dist.barrier(world.group)
+
+    gpus.run_ranks(save, 3)
+    gpus.run_ranks(load, 2)
