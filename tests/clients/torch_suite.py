@@ -1,23 +1,31 @@
 """Runs the distributed tests that torch's wheel ships, and prints each one's outcome as JSON.
 
-    python tests/clients/torch_suite.py [BACKEND [PART_OF_A_NAME]]
+    python tests/clients/torch_suite.py [--cuda] [BACKEND [REGEX]]
 
-It picks the tests that torch would run for Gloo, and those of all_to_all that it runs for MPI.
+It picks the tests that torch would run for Gloo, and those of all_to_all that it runs for MPI. With
+--cuda it picks those for NCCL, and those for Gloo that need a GPU. They need a GPU for each rank.
 Importing the suite changes torch's global settings, so this needs an interpreter of its own.
 """
 
+import argparse
+import functools
 import gc
 import importlib
+import inspect
 import json
 import multiprocessing
 import multiprocessing.connection
 import os
+import re
 import sys
 import tempfile
 import traceback
 import unittest
 from datetime import timedelta
 from pathlib import Path
+
+# The suite asks at import whether there is a GPU. That must not start CUDA, since ranks are forked.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
 import torch._dynamo  # Once here is faster than in every rank.
@@ -45,22 +53,46 @@ def load(gate, size):
     return importlib.import_module(SUITE)
 
 
-def choose(pattern):
+def choose(pattern, cuda):
+    """The module and the world size for each test whose name matches."""
+    for_cpus = [("gloo", 3, ""), ("gloo", 4, ""), ("mpi", 3, "def test_all_to_all")]
+    for_gpus = [("nccl", 2, ""), ("nccl", 4, ""), ("gloo", 2, r"@skip_if_(no|lt_x)_gpu")]
     chosen = {}
-    for gate, size, needle in ("gloo", 3, ""), ("gloo", 4, ""), ("mpi", 3, "all_to_all"):
+    for gate, size, in_source in for_gpus if cuda else for_cpus:
         module = load(gate, size)
         for name, test in vars(module.DistributedTest._DistTestBase).items():
-            wanted = name.startswith("test_") and needle in name and pattern in name
-            if wanted and not getattr(test, "__unittest_skip__", False):
-                chosen.setdefault(name, (module, size))
+            wanted = name.startswith("test_") and re.search(pattern, name) and name not in chosen
+            if not wanted or getattr(test, "__unittest_skip__", False):
+                continue
+            if not in_source or re.search(in_source, inspect.getsource(test)):
+                chosen[name] = module, size
     return chosen
+
+
+def replace_nccl_by(backend):
+    """Tests use CUDA tensors only if told that they run on NCCL, and then make groups of it."""
+
+    def redirect(function):
+        @functools.wraps(function)
+        def call(*args, **options):
+            if options.get("backend") == "nccl":
+                options["backend"] = backend
+            return function(*args, **options)
+
+        return call
+
+    dist.new_group = redirect(dist.new_group)
+    dist.init_process_group = redirect(dist.init_process_group)
 
 
 def play(backend, module, name, rank, size, folder):
     torch.set_num_threads(1)  # Or autograd's threads race to renew torch's pool after the fork.
-    os.environ.update(BACKEND=backend, WORLD_SIZE=str(size), TEMP_DIR=str(folder))
+    told = "nccl" if module.BACKEND == "nccl" else backend
+    os.environ.update(BACKEND=told, WORLD_SIZE=str(size), TEMP_DIR=str(folder))
     sys.modules[SUITE], module.INIT_METHOD = module, f"file://{folder}/second_store"
-    if not name.startswith(TOLD_IT_IS_GLOO):
+    if told == "nccl":
+        replace_nccl_by(backend)
+    elif not name.startswith(TOLD_IT_IS_GLOO):
         module.BACKEND = backend
     case = type("Case", (module.TestDistBackend, module.DistributedTest._DistTestBase), {})(name)
     case.rank, case.file_name = rank, str(folder / "store")
@@ -68,7 +100,8 @@ def play(backend, module, name, rank, size, folder):
         seconds = module.CUSTOM_PG_TIMEOUT.get(name, module.default_pg_timeout)
         timeout = timedelta(seconds=seconds)
         dist.init_process_group(backend, case.init_method, timeout, size, rank)
-        dist.barrier()
+        if backend != "nccl":  # Its barrier would bind a device before the test has chosen one.
+            dist.barrier()
         common_utils.set_rng_seed()
         getattr(case, name)()
         case._barrier(timeout=PATIENCE)
@@ -116,15 +149,15 @@ def supervise(backend, module, name, size, pipe):
     pipe.send(outcome)
 
 
-def main(backend="multiworld", pattern=""):
-    os.environ.update(
-        MASTER_ADDR="127.0.0.1", GLOO_SOCKET_IFNAME="lo", MULTIWORLD_SOCKET_IFNAME="lo"
-    )
+def main(backend, pattern, cuda):
+    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    for library in "GLOO", "NCCL", "MULTIWORLD":
+        os.environ[f"{library}_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     for feature in common_distributed.DistTestCases.backend_feature.values():
         if "gloo" in feature:
             feature.add(backend)
-    waiting, running, outcomes = list(choose(pattern).items()), {}, {}
+    waiting, running, outcomes = list(choose(pattern, cuda).items()), {}, {}
     gc.freeze()  # Or each forked rank would copy every page that a collection visits.
     while waiting or running:
         while waiting and len(running) < AT_ONCE:
@@ -139,4 +172,8 @@ def main(backend="multiworld", pattern=""):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backend", nargs="?", default="multiworld")
+    parser.add_argument("pattern", nargs="?", default="")
+    parser.add_argument("--cuda", action="store_true")
+    main(**vars(parser.parse_args()))
