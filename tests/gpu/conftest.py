@@ -14,7 +14,7 @@ import multiworld as mw
 
 from gpu import stacks
 from gpu.runner import results as results_file
-from gpu.support import VIRTUAL, contexts, device_of
+from gpu.support import VIRTUAL, assert_no_misuse, contexts, device_of
 from harness import PATIENCE, Cluster, free_address, results
 
 SHARING = {
@@ -56,10 +56,7 @@ class Gpus:
                 torch.cuda.set_device(device)
             result = function(rank, device)
             if VIRTUAL and check:
-                import virtual_gpu
-
-                complaints = virtual_gpu.take_complaints()
-                assert not complaints, complaints
+                assert_no_misuse()
                 assert contexts() <= {device.index}, f"{device} is in use, not {contexts()}"
             return result
 

@@ -17,6 +17,8 @@ def enable():
 
 def dump():
     """Writes the threads of every live child to stderr, and the stacks of its Python threads."""
+    if multiprocessing.active_children():
+        time.sleep(0.5)  # A rank that has just reported its failure is still on its way out.
     for child in sorted(multiprocessing.active_children(), key=lambda child: child.pid):
         with contextlib.suppress(OSError):  # It may end meanwhile.
             threads = [_describe(task) for task in Path(f"/proc/{child.pid}/task").iterdir()]

@@ -93,6 +93,14 @@ def choose_mode(mode):
     os.environ["TORCH_NCCL_USE_COMM_NONBLOCKING"] = str(int(mode == "nonblocking"))
 
 
+def assert_no_misuse():
+    if VIRTUAL:
+        import virtual_gpu
+
+        complaints = virtual_gpu.take_complaints()
+        assert not complaints, complaints
+
+
 def set_knob(name, value):
     """Makes a rare timing certain on the virtual GPU, and does nothing on a real one."""
     if VIRTUAL:

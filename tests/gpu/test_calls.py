@@ -13,7 +13,7 @@ from gpu_checks import data, same, total
 
 import multiworld as mw
 
-from gpu.support import CYCLES
+from gpu.support import CYCLES, assert_no_misuse
 from harness import blame, broken_by, free_address
 
 
@@ -50,6 +50,7 @@ def run_checks(checks, size, transport, folder, address, rank, device):
                 check(world, device)
                 world.synchronize()
                 assert world.device == device
+                assert_no_misuse()
             except Exception:
                 report = f"rank {rank}: {traceback.format_exc()}"
                 world.abort("a check failed")

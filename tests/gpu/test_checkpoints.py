@@ -44,7 +44,10 @@ def test_save_async_save_and_load_at_another_size(gpus, tmp_path, saver, loader)
     def save(rank, device):
         world, function = join(saver, rank, 3, addresses[0], device)
         function("save")(state_on(world, 2), checkpoint_id=tmp_path / "2")
-        saving = function("async_save")(state := state_on(world, 3), checkpoint_id=tmp_path / "3")
+        # Torch's own async_save copies ahead on its thread, which makes a context on cuda:0.
+        options = {"per_thread_copy_ahead": 0} if saver == "torch" else {}
+        writer = dcp.FileSystemWriter(tmp_path / "3", **options)
+        saving = function("async_save")(state := state_on(world, 3), storage_writer=writer)
         for tensor in state.values():  # Training goes on, and must not reach the checkpoint.
             tensor.add_(1)
         assert torch.equal(state["rows"].full_tensor().cpu(), WEIGHTS * 3 + 1)

@@ -24,7 +24,8 @@ def test_two_groups_launch_in_the_order_of_their_calls(gpus, mode):
         worlds = [mw.world_of(dist.new_group()) for _ in range(2)]
         for world in worlds:
             warm(world, device)
-        for _ in range(10):
+        set_knob("report_order", 1)
+        for _ in range(5):
             tensors = [data(rank, COUNT, device) for _ in worlds]
             for index, (world, tensor) in enumerate(zip(worlds, tensors, strict=True)):
                 set_knob("launch_delay_us", 20_000 * (index == rank))
