@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import staging
@@ -38,7 +39,8 @@ def save(
 ) -> dcp.Metadata:
     """As `dcp.save`. Every member calls it, and if it fails on one, it raises on all."""
     writer = _storage(world, storage_writer, checkpoint_id, reader=False)
-    return _write(_together(world, lambda: _unwrapped(state_dict)), world, writer, planner)
+    plain = _together(world, lambda: _unwrapped(state_dict))
+    return _on_gpu(_gpu_of(world), lambda: _write(plain, world, writer, planner))
 
 
 def async_save(
@@ -58,7 +60,7 @@ def async_save(
     # The world's deadline suits a step of training. A slow disk must not break it.
     aside = _parts.part(world, tuple(range(world.size)), "checkpoint", patient=True)
     saver = _savers.setdefault(aside, ThreadPoolExecutor(1, "mw-checkpoint"))
-    return saver.submit(_write, copy, aside, writer, planner)
+    return saver.submit(_on_gpu, _gpu_of(world), lambda: _write(copy, aside, writer, planner))
 
 
 def load(
@@ -74,6 +76,19 @@ def load(
     plain = _together(world, lambda: _unwrapped(state_dict))
     _read(plain, world, reader, planner)
     _together(world, lambda: _put_back(plain, state_dict))
+
+
+def _gpu_of(world: World) -> int:
+    """The index of this member's GPU, or -1 if it uses none."""
+    if (device := world.device) is not None and device.type == "cuda" and device.index is not None:
+        return device.index
+    return torch.cuda.current_device() if torch.cuda.is_initialized() else -1
+
+
+def _on_gpu(index: int, step: Callable[[], _T]) -> _T:
+    """Torch's writer makes a context on the current GPU, and waits only for that one's copies."""
+    with torch.cuda.device(index):
+        return step()
 
 
 def _storage(world: World, given: object, location: Location, *, reader: bool) -> Any:

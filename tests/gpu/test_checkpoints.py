@@ -66,3 +66,23 @@ def test_save_async_save_and_load_at_another_size(gpus, tmp_path, saver, loader)
 
     gpus.run_ranks(save, 3)
     gpus.run_ranks(load, 2)
+
+
+def test_a_checkpoint_uses_the_worlds_device_and_not_the_current_one(gpus, tmp_path):
+    """Torch's writer waits only for the current device's stream before it writes its copies."""
+    address = free_address()
+
+    def main(rank, device):
+        world = mw.create_world("test", rank, 2, address, device=device)
+        for name in ("save", "async_save"):
+            weights = WEIGHTS.to(device)
+            with torch.cuda.device(device):
+                torch.cuda._sleep(CYCLES)
+            state = {str(rank): weights * 2}
+            saving = getattr(mw.checkpoint, name)(state, world, checkpoint_id=tmp_path / name)
+            if name == "async_save":
+                saving.result()
+            mw.checkpoint.load({str(1 - rank): weights}, world, checkpoint_id=tmp_path / name)
+            assert torch.equal(weights.cpu(), WEIGHTS * 2)
+
+    gpus.run_ranks(main, 2, set_device=False)
