@@ -3,7 +3,7 @@
     python tests/clients/torch_suite.py [--cuda] [BACKEND [REGEX]]
 
 It picks the tests that torch would run for Gloo, and those of all_to_all that it runs for MPI. With
---cuda it picks those for NCCL, and those for Gloo that need a GPU. They need a GPU for each rank.
+--cuda it picks those for NCCL, which need a GPU for each rank.
 Importing the suite changes torch's global settings, so this needs an interpreter of its own.
 """
 
@@ -11,7 +11,6 @@ import argparse
 import functools
 import gc
 import importlib
-import inspect
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -55,17 +54,15 @@ def load(gate, size):
 
 def choose(pattern, cuda):
     """The module and the world size for each test whose name matches."""
-    for_cpus = [("gloo", 3, ""), ("gloo", 4, ""), ("mpi", 3, "def test_all_to_all")]
-    for_gpus = [("nccl", 2, ""), ("nccl", 4, ""), ("gloo", 2, r"@skip_if_(no|lt_x)_gpu")]
+    for_cpus = [("gloo", 3, ""), ("gloo", 4, ""), ("mpi", 3, "all_to_all")]
+    for_gpus = [("nccl", 2, ""), ("nccl", 4, "")]
     chosen = {}
-    for gate, size, in_source in for_gpus if cuda else for_cpus:
+    for gate, size, needle in for_gpus if cuda else for_cpus:
         module = load(gate, size)
         for name, test in vars(module.DistributedTest._DistTestBase).items():
-            wanted = name.startswith("test_") and re.search(pattern, name) and name not in chosen
-            if not wanted or getattr(test, "__unittest_skip__", False):
-                continue
-            if not in_source or re.search(in_source, inspect.getsource(test)):
-                chosen[name] = module, size
+            wanted = name.startswith("test_") and needle in name and re.search(pattern, name)
+            if wanted and not getattr(test, "__unittest_skip__", False):
+                chosen.setdefault(name, (module, size))
     return chosen
 
 

@@ -28,6 +28,7 @@ CAUSES = {"abort": "aborted", "kill": "exited", "freeze": "silent"}
 
 FIRST_CALLS = {
     "communicator": reduce_async,
+    "collective": reduce_async,
     "transfer": lambda world, tensor: dist.isend(tensor, 2, world.group),
     "batch": lambda world, tensor: dist.batch_isend_irecv(
         [dist.P2POp(dist.isend, tensor, 2, world.group)]
@@ -55,7 +56,7 @@ def test_a_failure_while_connecting(gpus, finding, tmp_path, mode, what, failure
         world = mw.create_world("doomed", rank, 3, address, heartbeat_timeout=2)
         tensor = data(rank, COUNT, device)
         if what != "communicator":
-            reduce_async(world, tensor[:1]).wait(LONG)
+            world.group._get_backend(device).eager_connect_single_device(device)
         elif rank == 2:
             stall_inside_nccl(tmp_path)
         dist.barrier(world.group)

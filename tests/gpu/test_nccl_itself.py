@@ -126,22 +126,22 @@ def test_an_abort_releases_a_thread_that_is_connecting(gpus, finding, call):
         if rank == 0:
             return finished.wait()
 
-        action = {
-            "send": lambda: comm.transfer(1),
-            "all_reduce": comm.all_reduce,
-            "init": comm.init,
-        }
-        blocked = in_background(device, action[call])
+        def connect():
+            comm.nccl.ncclGroupStart()
+            comm.transfer(1) if call == "send" else getattr(comm, call)()
+            return comm.nccl.ncclGroupEnd()
+
+        blocked = in_background(device, connect)
         until(lambda: comm.handle.value)
         if eventually(blocked.done, 2):
             finished.set()
-            return f"the call did not wait for the peer: {blocked.exception()!r}"
+            return f"the call returned {blocked.result()} without waiting for the peer"
         assert comm.nccl.ncclGroupStart() == SUCCESS
         assert comm.nccl.ncclCommAbort(comm.handle) == SUCCESS
         assert eventually(blocked.done, 10), "the thread is still inside NCCL"
         result = comm.nccl.ncclGroupEnd()
         finished.set()
-        return f"the call ended with {blocked.exception()!r}, and ncclGroupEnd returned {result}"
+        return f"the call returned {blocked.result()}, and the abort's group {result}"
 
     finding(gpus.run_ranks(main, 2, patience=30)[1])
 

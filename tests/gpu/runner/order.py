@@ -24,6 +24,7 @@ STAGES = {
         "test_calls.py::test_scaled_reductions_in_a_world_of_one",
         "test_meshes.py::test_device_id_with_groups_a_mesh_and_fsdp",
         "test_asyncio.py",
+        "test_graphs.py",
         "test_connecting.py::test_a_failure_while_connecting[nonblocking",
     ],
     "3": [
@@ -32,7 +33,13 @@ STAGES = {
         "test_costs.py::test_fifty_aborts_give_their_memory_back",
     ],
     # Then every other test, with those marked slow at the end.
-    "rest": ["test_nccl_itself.py", "test_transfers.py", "test_timeouts.py", ""],
+    "rest": [
+        "test_nccl_itself.py",
+        "test_transfers.py",
+        "test_timeouts.py",
+        "test_features.py",
+        "",
+    ],
 }
 
 # If the probe fails, these run with MULTIWORLD_TRANSPORT=host. Other tests whose ranks would share
