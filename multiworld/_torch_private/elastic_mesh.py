@@ -88,7 +88,8 @@ class ElasticMesh(DeviceMesh):
     def mesh(self) -> torch.Tensor:
         """This replica's ranks: the others have no global ranks here."""
         names = sum((each.fixed for each in self._dimensions), ())
-        ranks = self._family.inner[names].mesh if names else torch.tensor([self.get_rank()])
+        own = torch.tensor([self.get_rank()], device="cpu")
+        ranks = self._family.inner[names].mesh if names else own
         return ranks.to(torch.int).reshape(self._layout.top_level_sizes)
 
     def get_rank(self) -> int:

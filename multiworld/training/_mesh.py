@@ -15,6 +15,7 @@ import multiworld as mw
 from multiworld._torch_private.elastic_mesh import Dimension, ElasticMesh, line
 from multiworld._torch_private.training import PythonGroup
 from multiworld.training._checks import whole_number
+from multiworld.training._device import gpu_of
 from multiworld.training._quorum import Quorum
 from multiworld.training._shards import Shards, world_behind
 
@@ -133,6 +134,9 @@ def make_family(
     }
     sizes, inner_names = tuple(fixed.values()) or (1,), tuple(fixed) or (elastic,)
 
+    # DTensor and FSDP put their shards on the current device, and the world must average them.
+    if device_type.strip().lower() == "cuda" and (gpu := gpu_of(world)) is not None:
+        torch.cuda.set_device(gpu)
     if math.prod(sizes) == 1:
         alone = f"{world.name[:32]}/alone{next(_serials)}"
         replica = mw.create_world(alone, 0, 1, dist.HashStore(), device=world.device)

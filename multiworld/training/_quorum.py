@@ -85,7 +85,9 @@ class Quorum:
 
     def together(self, action: Callable[[], object], failure: str) -> bool:
         """Whether `action`, and all earlier communication, succeeded on every shard."""
-        failed = not self._succeeds(action) or not self._succeeds(self._world.synchronize)
+        failed = not self._succeeds(action)
+        # After a failure too, since it puts the current stream behind the aborted kernels.
+        failed |= not self._succeeds(self._world.synchronize)
         self._shards.synchronize()
         if self._shards.most([failed])[0]:
             self.give_up(failure)

@@ -17,6 +17,7 @@ from multiworld._torch_private.training import BufferSnapshot, forget_unscaling
 from multiworld.training._attempt import Attempt
 from multiworld.training._checks import whole_number
 from multiworld.training._ddp import ElasticDDP
+from multiworld.training._device import bind_to_state
 from multiworld.training._hsdp import Hsdp, require_hsdp
 from multiworld.training._mesh import Family, make_family
 from multiworld.training._progress import Progress
@@ -223,6 +224,8 @@ class Replicas:
             raise RuntimeError("another loop over the steps has not committed its step")
         if self._fsdp_place is None:
             require_hsdp(self._state.modules(), self._world)
+        if self._progress.standing == Standing.NEW:
+            bind_to_state(self._world, self._state)
         self._total = total
         self._buffers = BufferSnapshot(self._state.modules())
         while self._await_step():

@@ -44,7 +44,7 @@ class Sampler(data.Sampler[list[int]]):
         self._samples = whole_number("the dataset's length", samples, fewest)
         self._seed = whole_number("seed", seed, 0)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._order = -1, torch.empty(0)
+        self._order = -1, torch.empty(0, device="cpu")
         self._start: _Position | None = None
 
     def __len__(self) -> int:

@@ -21,8 +21,11 @@ def world_behind(group: dist.ProcessGroup | None) -> mw.World | None:
         return None
 
 
-def _device_for(group: dist.ProcessGroup) -> str:
-    return "cpu" if "cpu" in dist.get_backend_config(group) else "cuda"
+def _device_for(group: dist.ProcessGroup) -> torch.device:
+    """Chosen once, since the current device may change later and differs between threads."""
+    if "cpu" in dist.get_backend_config(group):
+        return torch.device("cpu")
+    return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
 
 
 def await_work(work: dist.Work, meanwhile: Callable[[float], None] | None) -> None:
@@ -39,7 +42,7 @@ class Shards:
 
     def __init__(self, world: mw.World) -> None:
         self._world = world
-        self._spanning: list[tuple[dist.ProcessGroup, str]] = []
+        self._spanning: list[tuple[dist.ProcessGroup, torch.device]] = []
         self._watched: list[mw.World] = []
         self.index, self.count = 0, 1
 

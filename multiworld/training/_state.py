@@ -1,5 +1,6 @@
 """Everything that a newcomer needs from the others, and what it must have in common with them."""
 
+import contextlib
 import json
 import zlib
 from collections.abc import Iterator, Mapping, MutableMapping
@@ -34,6 +35,13 @@ def _require_alike(ours: dict[str, str], theirs: dict[str, str]) -> None:
         if ours.get(key) != theirs.get(key):
             here, there = (each.get(key, "missing") for each in (ours, theirs))
             raise MismatchError(f"{key} is {here} here, but {there} there")
+
+
+def _first_gpu(values: dict[str, Any]) -> torch.device | None:
+    tensors: list[torch.Tensor] = []
+    with contextlib.suppress(TypeError):  # A value that cannot be sent can still be replaced.
+        describe(values, "state", tensors)
+    return next((each.device for each in tensors if each.is_cuda), None)
 
 
 class State:
@@ -110,9 +118,14 @@ class State:
 
     def prepare(
         self, manifest: bytes | bytearray, gpu: torch.device | None
-    ) -> tuple[dict[str, Any], list[torch.Tensor]]:
-        """The values to `load` once the tensors have been filled. It changes nothing yet."""
+    ) -> tuple[dict[str, Any], list[torch.Tensor], torch.device | None]:
+        """The values to `load` once the tensors have been filled. It changes nothing yet.
+
+        `gpu` is the world's, if it has one. The third result is the GPU through which the CUDA
+        tensors will arrive, or None if they come as CPU tensors.
+        """
         values, buffers = self._values(), self._buffers()
+        gpu = gpu or _first_gpu(values)
         ours, builder = self._outline(values), Builder(self.parameters(), gpu)
         try:
             description = json.loads(manifest)
@@ -127,7 +140,8 @@ class State:
             raise
         except Exception as error:  # The donor must not be left waiting, whatever is wrong.
             raise MismatchError(f"theirs cannot be rebuilt here: {error!r}") from error
-        return values, builder.tensors
+        gpu = gpu or next((each.device for each in builder.tensors if each.is_cuda), None)
+        return values, builder.tensors, None if description.get("through_cpu") else gpu
 
     def load(self, values: Mapping[str, Any]) -> None:
         for name, own in sorted(self._all().items()):

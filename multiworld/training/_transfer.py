@@ -8,14 +8,20 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld.training._device import gpu_of
 from multiworld.training._manifest import MismatchError
 from multiworld.training._state import State
 
-# The most that either side copies at once, for a tensor that cannot be moved where it lies.
+# The most that one message carries.
 _PIECE_BYTES = 8 << 20
+# The most that a receiver holds on its GPU before it waits to learn that the data is valid.
+_BATCH_BYTES = 64 << 20
+_ALIGNMENT = 16  # Enough for every dtype.
 
 _LONGEST_MANIFEST = 256 << 20
 _TAG = 0x6D77  # Apart from the program's own messages, which mostly have small tags.
+
+_CPU = torch.device("cpu")
 
 
 def _pieces(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
@@ -28,53 +34,108 @@ def _pieces(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
             yield tensor
 
 
-class _Scratch:
-    """One piece's worth of memory for each device, taken when first needed."""
+def _padded_size(piece: torch.Tensor) -> int:
+    return piece.nbytes + -piece.nbytes % _ALIGNMENT
 
-    def __init__(self) -> None:
-        self._memory: dict[torch.device, torch.Tensor] = {}
 
-    def like(self, piece: torch.Tensor) -> torch.Tensor:
-        if piece.device not in self._memory:
-            self._memory[piece.device] = piece.new_empty(_PIECE_BYTES, dtype=torch.uint8)
-        return self._memory[piece.device][: piece.nbytes].view(piece.dtype).view(piece.shape)
+class _Route:
+    """One device through which some pieces travel, and a buffer there for those that need a copy.
+
+    On a GPU, copies and transfers all follow the order of the current stream. So the buffer may be
+    reused as soon as the call that reads it has returned.
+    """
+
+    def __init__(self, device: torch.device, limit: int, pieces: list[torch.Tensor]) -> None:
+        self.tag = _TAG if device == _CPU else 0
+        self._device = device
+        self._capacity = min(limit, sum(map(_padded_size, pieces)))
+        self._buffer: torch.Tensor | None = None
+        self._used = 0
+
+    def is_direct(self, piece: torch.Tensor) -> bool:
+        """Whether the piece can be sent or received where it lies."""
+        return piece.device == self._device and piece.is_contiguous()
+
+    def has_room_for(self, piece: torch.Tensor) -> bool:
+        return self._used + piece.nbytes <= self._capacity
+
+    def reserve(self, piece: torch.Tensor) -> torch.Tensor:
+        """An unused part of the buffer, with the shape and dtype of the piece."""
+        if self._buffer is None:
+            self._buffer = torch.empty(self._capacity, dtype=torch.uint8, device=self._device)
+        start, self._used = self._used, self._used + _padded_size(piece)
+        return self._buffer[start : start + piece.nbytes].view(piece.dtype).view(piece.shape)
+
+    def release_all(self) -> None:
+        self._used = 0
+
+
+def _routed(
+    tensors: list[torch.Tensor], gpu: torch.device | None, gpu_limit: int
+) -> list[tuple[torch.Tensor, _Route]]:
+    """The pieces in order. Those on any GPU go through `gpu`, or without one through the CPU."""
+    pieces = list(_pieces(tensors))
+    on_host = _Route(_CPU, _PIECE_BYTES, pieces)
+    on_gpu = on_host if gpu is None else _Route(gpu, gpu_limit, [p for p in pieces if p.is_cuda])
+    return [(piece, on_gpu if piece.is_cuda else on_host) for piece in pieces]
 
 
 def send(state: State, world: mw.World, peer: int) -> None:
+    gpu = gpu_of(world)
     try:
         manifest, tensors = state.pack()
+        if gpu is None:  # The other members may have no GPU to form a communicator with.
+            manifest["through_cpu"] = True
         text = json.dumps(manifest).encode()
         if len(text) > _LONGEST_MANIFEST:
             raise TypeError(f"all but its tensors must fit in {_LONGEST_MANIFEST} bytes")
     except TypeError as error:  # It is no reason for this replica to stop.
         text, tensors = json.dumps({"error": str(error)}).encode(), []
-    length, scratch = torch.tensor([len(text)], device="cpu"), _Scratch()
-    for each in length, torch.frombuffer(bytearray(text), dtype=torch.uint8), *_pieces(tensors):
-        packed = each if each.is_contiguous() else scratch.like(each).copy_(each)
-        dist.send(packed, group=world.group, group_dst=peer, tag=_TAG if each.is_cpu else 0)
+    length = torch.tensor([len(text)], device="cpu")
+    for each in length, torch.frombuffer(bytearray(text), dtype=torch.uint8):
+        dist.send(each, group=world.group, group_dst=peer, tag=_TAG)
+    for piece, route in _routed(tensors, gpu, _PIECE_BYTES):
+        packed = piece if route.is_direct(piece) else route.reserve(piece).copy_(piece)
+        dist.send(packed, group=world.group, group_dst=peer, tag=route.tag)
+        route.release_all()
 
 
 def receive(state: State, world: mw.World, peer: int, *, careful: bool) -> dict[str, Any]:
     """Fills the state's tensors, and returns the values for `State.load`.
 
-    A receive that fails leaves garbage. If `careful`, every element is left either old or new.
+    They are valid once `world.synchronize()` has returned. A receive that fails leaves garbage. If
+    `careful`, every element is left either old or new.
     """
 
-    def fill(tensor: torch.Tensor) -> torch.Tensor:
-        dist.recv(tensor, group=world.group, group_src=peer, tag=_TAG if tensor.is_cpu else 0)
+    def fill(tensor: torch.Tensor, tag: int = _TAG) -> torch.Tensor:
+        dist.recv(tensor, group=world.group, group_src=peer, tag=tag)
         return tensor
 
     length = int(fill(torch.tensor([0], device="cpu")))
     if not 0 < length <= _LONGEST_MANIFEST:
         raise MismatchError(f"a manifest cannot be {length} bytes long")
     fill(torch.frombuffer(text := bytearray(length), dtype=torch.uint8))
-    values, tensors = state.prepare(text, world.device)
-    scratch = _Scratch()
-    for piece in _pieces(tensors):
-        if careful or not piece.is_contiguous():
-            arrived = fill(scratch.like(piece))
-            world.synchronize()
-            piece.copy_(arrived)
+    values, tensors, gpu = state.prepare(text, gpu_of(world))
+    unverified: list[tuple[torch.Tensor, torch.Tensor]] = []  # Pieces, and their data as received.
+
+    def verify_and_store() -> None:
+        world.synchronize()
+        for piece, received in unverified:
+            piece.copy_(received)
+        unverified.clear()
+
+    for piece, route in _routed(tensors, gpu, _BATCH_BYTES if careful else _PIECE_BYTES):
+        if careful and piece.is_cuda and gpu is not None:
+            # A receive on a GPU returns before its result is known, and may deliver garbage.
+            if not route.has_room_for(piece):
+                verify_and_store()
+                route.release_all()
+            unverified.append((piece, fill(route.reserve(piece), route.tag)))
+        elif careful or not route.is_direct(piece):
+            piece.copy_(fill(route.reserve(piece), route.tag))
+            route.release_all()
         else:
-            fill(piece)
+            fill(piece, route.tag)
+    if unverified:
+        verify_and_store()
     return values

@@ -2,7 +2,7 @@
 
 from multiworld._torch_private.training.ddp import RenewableDDP
 from multiworld._torch_private.training.fsdp import FsdpUnit
-from multiworld._torch_private.training.group import PythonGroup, never_compiled
+from multiworld._torch_private.training.group import PythonGroup, never_compiled, start_nccl
 from multiworld._torch_private.training.rollback import (
     BufferSnapshot,
     forget_unscaling,
@@ -16,5 +16,6 @@ __all__ = [
     "RenewableDDP",
     "forget_unscaling",
     "never_compiled",
+    "start_nccl",
     "unsaved_buffers",
 ]

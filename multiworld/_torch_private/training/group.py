@@ -1,4 +1,4 @@
-"""A process group in Python that torch's C++ and compiler accept."""
+"""A process group in Python that torch's C++ and compiler accept, and a group's backend."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -7,12 +7,23 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as _native
 
+from multiworld._extension import C
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def never_compiled(function: _Function) -> _Function:
     """As `torch.compiler.disable`, which would import the compiler at once."""
     return cast(_Function, torch._disable_dynamo(function))
+
+
+def start_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Does for a world's group what `device=` does: its communicator forms in the background."""
+    backend: Any = group._get_backend(device)
+    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    if isinstance(backend, C.ProcessGroupMultiWorld):
+        backend.bind(device.index)
+        backend.connect(False)
 
 
 class PythonGroup(dist.ProcessGroup):
