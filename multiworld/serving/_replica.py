@@ -105,6 +105,7 @@ class Replica:
             payload = await self._runner.run(payload, around)
             if self.next_stage is not None:
                 payload = await self.next_stage.call(payload)
+                self._runner.transfers.start_for(payload)
             await caller.edge.send(Say.RESULT, number, payload)
             return
         except ServingError as error:

@@ -13,6 +13,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
+
+from multiworld.serving import _streams
 from multiworld.serving._errors import StageError
 
 # A signal that another thread takes does not end the main thread's wait, so it looks up this often.
@@ -28,18 +31,24 @@ class _Job:
     done: asyncio.Future[None]
     wanted: bool = True
     result: Any = None
+    completion: tuple[torch.device, torch.cuda.Event] | None = None
     failure: str | None = None
 
 
 class Runner:
     def __init__(self, function: Callable[[Any], Any], stage: int) -> None:
+        self.transfers = _streams.TransferStream()
         self._function = function
         self._stage = stage
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._places = asyncio.Semaphore(2)  # One job runs, and the next is at hand.
 
     async def run(self, payload: Any, around: AbstractContextManager[None]) -> Any:
-        """For the loop. A cancelled call ends only once the function is clear of it."""
+        """For the loop. A cancelled call ends only once the function is clear of it.
+
+        The CUDA tensors of the result are complete, and so valid on every stream.
+        """
+        self.transfers.start_for(payload)
         async with self._places:
             job = _Job(payload, around, asyncio.get_running_loop().create_future())
             self._jobs.put(job)
@@ -49,11 +58,18 @@ class Runner:
                 job.wanted = False
                 await asyncio.shield(job.done)
                 raise
+        if job.completion is not None:
+            self.transfers.start_for(job.result)
+            try:
+                await self.transfers.wait_for(*job.completion)
+            except RuntimeError as error:  # One of the function's kernels has failed.
+                job.failure = self._describe(error)
         if job.failure is not None:
             raise StageError(job.failure, self._stage)
         return job.result
 
     def stop(self) -> None:
+        self.transfers.close()
         self._jobs.put(None)
 
     def work(self) -> None:
@@ -74,8 +90,13 @@ class Runner:
     def _do(self, job: _Job) -> None:
         with job.around:
             try:
+                _streams.use_on_current_stream(job.payload)
                 job.result = self._function(job.payload)
+                job.completion = _streams.record_completion(job.result)
             except Exception as error:
-                summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_TEXT]
-                trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
-                job.failure = f"stage {self._stage} raised {summary}\n\n{trace}"
+                job.failure = self._describe(error)
+
+    def _describe(self, error: Exception) -> str:
+        summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_TEXT]
+        trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
+        return f"stage {self._stage} raised {summary}\n\n{trace}"

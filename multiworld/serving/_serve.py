@@ -59,7 +59,7 @@ def serve(
     patience = _checks.seconds("drain_timeout", drain_timeout)
     options = _checks.edge_options(options)
     # Given to an edge, a device would start NCCL there even if only CPU tensors cross it.
-    stream = _stream_on(options.pop("device"))
+    gpu = _gpu_for(options.pop("device"))
 
     runner = Runner(fn, stage)
     replica = Replica(runner, stage, stages, window, _checks.integer("tries", tries, 1))
@@ -79,8 +79,8 @@ def serve(
         await asyncio.wait([asyncio.create_task(replica.drain())], timeout=patience)
 
     async def run_edges() -> None:
-        if stream is not None:
-            torch.cuda.set_stream(stream)
+        if gpu is not None and gpu != torch.cuda.current_device():
+            torch.cuda.set_device(gpu)
         await neighbours.open()
         try:
             endings = [asyncio.create_task(live()), asyncio.create_task(quit_now.wait())]
@@ -148,9 +148,9 @@ def _on_sigterm(action: Callable[[], None]) -> Iterator[None]:
         signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
 
 
-def _stream_on(device: Any) -> torch.cuda.Stream | None:
-    """The stream that `fn` will work on. CUDA tensors are received and sent on it too."""
+def _gpu_for(device: Any) -> int | None:
+    """The index of the GPU on which CUDA tensors are to arrive, if one has been chosen."""
     if device is None:
-        return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else None
     on_gpu = isinstance(device, int) or torch.device(device).type == "cuda"
-    return torch.cuda.current_stream(device) if on_gpu else None
+    return torch.cuda.current_stream(device).device_index if on_gpu else None
