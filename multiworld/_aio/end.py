@@ -126,7 +126,7 @@ class End:
         return self._move(False, tensors, over_nccl)
 
     def _place_for_cuda(self, world: World, over_nccl: bool) -> torch.device | str:
-        gpu = gpu_of(world) if over_nccl == self._uses_nccl else None
+        gpu = _gpu_of(world) if over_nccl == self._uses_nccl else None
         if gpu is None and over_nccl:
             raise ValueError(
                 "its CUDA tensors come over NCCL, which this member cannot use. Send CPU tensors,"
@@ -139,7 +139,7 @@ class End:
         on_gpu: list[torch.Tensor] = []
         for tensor in tensors:
             if tensor.numel() > 0:
-                (on_gpu if over_nccl and payload.is_on_gpu(tensor) else on_host).append(tensor)
+                (on_gpu if over_nccl and tensor.is_cuda else on_host).append(tensor)
         works = self._lane.move(outgoing, on_host)
         return Parts(works, self._turns.start(outgoing, on_gpu) if on_gpu else None)
 
@@ -160,7 +160,7 @@ def description_in(head: bytearray, max_bytes: int) -> bytearray:
     return head[HEAD.size : HEAD.size + length].ljust(length)
 
 
-def gpu_of(world: World) -> torch.device | None:
+def _gpu_of(world: World) -> torch.device | None:
     """Where this member keeps CUDA tensors, if it can."""
     if (device := world.device) is not None and device.type == "cuda":
         return device

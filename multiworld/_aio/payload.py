@@ -49,10 +49,6 @@ class Outline(NamedTuple):
     on_gpu: bool
 
 
-def is_on_gpu(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda
-
-
 def require(what: str, amount: int, limit: int) -> None:
     if amount > limit:
         raise ValueError(f"the payload has too many {what}: {amount:,}, and the limit is {limit:,}")
@@ -110,7 +106,7 @@ def _outline_of(tensor: torch.Tensor) -> bytes:
     shape = tensor.shape
     require("dimensions in a tensor", len(shape), MAX_DIMENSIONS)
     _require_possible(shape)
-    start = _TENSOR.pack(is_on_gpu(tensor), len(shape), len(name))
+    start = _TENSOR.pack(tensor.is_cuda, len(shape), len(name))
     return start + name + struct.pack(f"<{len(shape)}Q", *shape)
 
 

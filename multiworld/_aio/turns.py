@@ -1,16 +1,16 @@
 """Makes a channel's two ends launch their NCCL transfers in one order, and only when both are set.
 
-A world's transfers share one stream. If both ends launched a send first, each would wait for ever
-for the receive behind the other's. And a send that is launched before its receiver asks for it
-parks a kernel. So the lower rank leads: it launches a transfer once the receiving end has made room
-(READY), and tells the other end which way it went (GO). That end launches in the order of the GOs.
+A send that is launched before its receiver asks for it occupies the GPU for as long as it waits,
+and holds up every wait for the whole device. So the lower rank leads: it launches a transfer once
+the receiving end has made room (READY), and tells the other end which way it went (GO). That end
+launches in the order of the GOs. Each direction has a stream of its own, but streams can share a
+hardware queue. There, two ends that both launched a send first would each wait for ever for the
+receive behind the other's send.
 """
 
 import asyncio
 import collections
-import contextlib
 import dataclasses
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +26,7 @@ class Transfer:
     """The CUDA tensors of one payload."""
 
     tensors: list[torch.Tensor]
-    stream: torch.Stream | None  # Of the call, on which the tensors are made or used.
+    stream: torch.cuda.Stream  # Of the call, on which the tensors are made or used.
     settled: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
     works: list[dist.Work] = dataclasses.field(default_factory=list)
     error: BrokenWorldError | None = None  # Why it was never launched.
@@ -48,8 +48,7 @@ class Turns:
         self._tasks: set[asyncio.Task[None]] = set()
 
     def start(self, outgoing: bool, tensors: list[torch.Tensor]) -> Transfer:
-        stream = torch.accelerator.current_stream(tensors[0].device) if tensors[0].is_cuda else None
-        transfer = Transfer(tensors, stream)
+        transfer = Transfer(tensors, torch.cuda.current_stream(tensors[0].device))
         self._unlaunched[outgoing].append(transfer)
         task = asyncio.create_task(self._lead(outgoing) if self._leads else self._follow(outgoing))
         self._tasks.add(task)
@@ -92,7 +91,7 @@ class Turns:
 
     def _launch_next(self, outgoing: bool) -> None:
         transfer = self._unlaunched[outgoing][0]
-        scope: Any = transfer.stream or contextlib.nullcontext()
-        with scope:
+        # By itself, the stream's scope would end by making a context on this thread's device.
+        with torch.cuda.device(transfer.stream.device), torch.cuda.stream(transfer.stream):
             transfer.works = self._lane.move(outgoing, transfer.tensors)
         self._unlaunched[outgoing].popleft().settled.set()

@@ -1,0 +1,163 @@
+"""Pipelines whose payloads are CUDA tensors."""
+
+import asyncio
+import itertools
+import os
+import signal
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+from multiworld.serving import Client, StageError, serve
+
+from gpu.support import nccl_threads, warm
+from harness import PATIENCE, Flags, die, free_address
+
+
+@pytest.fixture
+def store(tmp_path):
+    return f"file://{tmp_path}/store"
+
+
+def drain(gpus, workers):
+    for worker in workers:
+        worker.signal(signal.SIGTERM)
+        gpus.results([worker])
+
+
+async def until_set(flags, index):
+    async def poll():
+        while not flags.is_set(index):
+            await asyncio.sleep(0.002)
+
+    await asyncio.wait_for(poll(), PATIENCE / 4)
+
+
+def test_a_pipeline_loses_no_request_when_a_stage_dies(gpus, store):
+    dying = Flags()
+    stages, doomed, client = [0, 1, 1], 2, 3
+
+    async def call_until_one_is_left(device):
+        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+
+            async def call(number):
+                sent = torch.full((number + 1,), number, device=device)
+                assert torch.equal(await pipeline.call(sent), sent + 2)
+
+            while not dying.is_set():
+                await asyncio.gather(*map(call, range(8)))
+            await asyncio.gather(*map(call, range(8)))
+            return bool(nccl_threads())
+
+    def main(rank, device):
+        if rank == client:
+            return asyncio.run(call_until_one_is_left(device))
+        served = itertools.count()
+
+        def stage(tensor):
+            assert tensor.device == device
+            if rank == doomed and next(served) == 5:
+                dying.set()
+                die()
+            return tensor + 1
+
+        return serve("p", stage, store, stage=stages[rank], stages=2)
+
+    members = gpus.start_ranks(main, 4)
+    assert gpus.results([members[client]]) == [os.environ.get("MULTIWORLD_TRANSPORT") != "host"]
+    assert members[doomed].status() == -signal.SIGKILL
+    drain(gpus, members[:doomed])
+
+
+def test_transfers_do_not_wait_for_the_kernels_of_other_requests(gpus, store):
+    """One request's kernels wait behind a receive in another world, until the client sends there.
+
+    Meanwhile the answer before it must leave, and the request after it must arrive. That one must
+    not be given the memory of a tensor that the waiting kernels have yet to read.
+    """
+    address, flags = free_address(), Flags(4)
+    before_began, client_is_blocked, stuck_returned, after_began = range(4)
+
+    def stage(gate, device):
+        kept, opening = [], torch.zeros(1, device=device)
+
+        def function(request):
+            name, tensor = request
+            if name == "keep":
+                kept[:] = [tensor]
+            elif name == "before":
+                flags.set(before_began)
+                flags.wait(client_is_blocked)
+            elif name == "stuck":
+                dist.recv(opening, group=gate.group, group_src=1)
+                result = kept.pop() + 1
+                flags.set(stuck_returned)
+                return result
+            elif name == "after":
+                flags.set(after_began)
+            return kept[0] + 1 if tensor is None else tensor + 1
+
+        serve("p", function, store)
+
+    async def client(gate, device):
+        tens, twenties = (torch.full((4,), value, device=device) for value in (10.0, 20.0))
+        async with Client("p", store, timeout=PATIENCE / 4) as pipeline:
+            for _ in range(2):  # Only the first one arrives on the function's own stream.
+                await pipeline.call(("keep", tens))
+            before, stuck = (
+                asyncio.create_task(pipeline.call((name, None))) for name in ("before", "stuck")
+            )
+            await until_set(flags, before_began)
+            flags.set(client_is_blocked)  # So the first answer cannot leave just yet.
+            flags.wait(stuck_returned)
+            await before
+            after = asyncio.create_task(pipeline.call(("after", twenties)))
+            await until_set(flags, after_began)
+            assert not stuck.done()
+            dist.send(torch.zeros(1, device=device), group=gate.group, group_dst=0)
+            return [(await each).unique().item() for each in (before, stuck, after)]
+
+    def main(rank, device):
+        warm(gate := mw.create_world("gate", rank, 2, address), device)
+        return asyncio.run(client(gate, device)) if rank else stage(gate, device)
+
+    worker, caller = gpus.start_ranks(main, 2)
+    assert gpus.results([caller]) == [[11, 11, 21]]
+    drain(gpus, [worker])
+
+
+@pytest.mark.parametrize("route", ["auto", "host"])
+def test_stages_on_a_given_device_serve_a_client_that_uses_none(gpus, store, route):
+    """The results are computed late, and the stages' current device is not theirs."""
+
+    async def client():
+        async with Client("p", store, timeout=PATIENCE / 2, transport=route) as pipeline:
+            answers = await asyncio.gather(*(pipeline.call(torch.tensor([n])) for n in range(6)))
+            with pytest.raises(StageError, match="too many levels of nesting"):
+                await pipeline.call(None)
+            return [each.item() for each in answers], torch.cuda.is_initialized()
+
+    def main(rank, device):
+        def first(request):
+            if request is None:
+                (cycle := [torch.ones(1, device=device)]).append(cycle)
+                return cycle
+            tensor = request.to(device)
+            with torch.cuda.device(device):
+                torch.cuda._sleep(10**7)
+            return {"doubled": [tensor * 2]}
+
+        def second(request):
+            assert request["doubled"][0].device == device
+            return (request["doubled"][0] + 1).cpu()
+
+        if rank == 2:
+            return asyncio.run(client())
+        options = {"stage": rank, "stages": 2, "device": device, "transport": route}
+        return serve("p", (first, second)[rank], store, **options)
+
+    *workers, caller = gpus.start_ranks(main, 3, set_device=False)
+    assert gpus.results([caller]) == [([1, 3, 5, 7, 9, 11], False)]
+    drain(gpus, workers)
