@@ -10,6 +10,7 @@ from torch import nn
 
 @dataclass
 class Classifier:
+    model: nn.Module
     tokenize: Callable[[list[str]], torch.Tensor]
     logits: Callable[[torch.Tensor], torch.Tensor]
     labels: dict[int, str]
@@ -32,7 +33,7 @@ def _built_in() -> Classifier:
         rows = [torch.tensor(list(sentence.encode()[:512])) for sentence in sentences]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True)
 
-    return Classifier(tokenize, lambda tokens: model(tokens).mean(1), {0: "0", 1: "1"})
+    return Classifier(model, tokenize, lambda tokens: model(tokens).mean(1), {0: "0", 1: "1"})
 
 
 def _pretrained(name: str) -> Classifier:
@@ -54,4 +55,4 @@ def _pretrained(name: str) -> Classifier:
         result: torch.Tensor = model(tokens, attention_mask=tokens != tokenizer.pad_token_id).logits
         return result
 
-    return Classifier(tokenize, logits, model.config.id2label)
+    return Classifier(model, tokenize, logits, model.config.id2label)

@@ -4,6 +4,8 @@ The front end shares one world with each replica, so a failure costs only that r
 is checked against a local run. With no arguments it uses a small built-in model; or try
 
     python examples/demo.py --model distilbert/distilbert-base-uncased-finetuned-sst-2-english
+
+With --device cuda the model runs on GPUs, and the batches and their answers go over NCCL.
 """
 
 import argparse
@@ -23,6 +25,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from classifier import Classifier, load_classifier
+from devices import add_device_option, choose_devices, use_device
 
 import multiworld as mw
 
@@ -31,24 +34,39 @@ BATCH_SIZE = 4
 FRONT_END, REPLICA = 0, 1
 
 
-def run_replica(name: str, store: str, classifier: Classifier, go: Event) -> None:
+def meet(name: str, rank: int, store: str, device: torch.device) -> mw.World:
+    return mw.create_world(name, rank, 2, store, device=device, heartbeat_timeout=HEARTBEAT_TIMEOUT)
+
+
+def run_replica(
+    name: str, store: str, classifier: Classifier, device: torch.device, go: Event
+) -> None:
+    use_device(device)
+    classifier.model.to(device)
     go.wait()
-    with mw.create_world(name, REPLICA, 2, store, heartbeat_timeout=HEARTBEAT_TIMEOUT) as world:
+    with meet(name, REPLICA, store, device) as world:
         shape = torch.empty(2, dtype=torch.int64)
         while True:
             dist.recv(shape, FRONT_END, world.group)
             if not shape.any():
                 return
-            tokens = torch.empty(shape.tolist(), dtype=torch.int64)
+            tokens = torch.empty(shape.tolist(), dtype=torch.int64, device=device)
             dist.recv(tokens, FRONT_END, world.group)
+            world.synchronize()  # On a GPU, a receive that fails later would leave garbage.
             dist.send(classifier.logits(tokens), FRONT_END, world.group)
 
 
 class FrontEnd:
     """Keeps every replica busy, and gives a failed one's batch to another."""
 
-    def __init__(self, store: str, batches: list[torch.Tensor], expected: list[torch.Tensor]):
-        self.store, self.batches, self.expected = store, batches, expected
+    def __init__(
+        self, store: str, classifier: Classifier, device: torch.device, batches: list[torch.Tensor]
+    ) -> None:
+        use_device(device)
+        classifier.model.to(device)
+        self.store, self.device = store, device
+        self.batches = [batch.to(device) for batch in batches]
+        self.expected = [classifier.logits(batch).cpu() for batch in self.batches]
         self.numbers = itertools.count()
         self.retries: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.answers: dict[int, bool] = {}  # By batch number: whether it was right.
@@ -60,12 +78,15 @@ class FrontEnd:
         self.threads: list[threading.Thread] = []
 
     def add_replica(self, name: str) -> None:
-        world = mw.create_world(name, FRONT_END, 2, self.store, heartbeat_timeout=HEARTBEAT_TIMEOUT)
+        world = meet(name, FRONT_END, self.store, self.device)
         self.answered_by[name] = 0
         self.threads.append(threading.Thread(target=self.feed, args=(world,), daemon=True))
         self.threads[-1].start()
 
     def feed(self, world: mw.World) -> None:
+        use_device(self.device)
+        if self.device.type == "cuda":  # A shared stream would wait for a frozen replica.
+            torch.cuda.set_stream(torch.cuda.Stream())
         with world:
             while (number := self.next_batch()) is not None:
                 try:
@@ -86,8 +107,9 @@ class FrontEnd:
         tokens, expected = (each[number % len(each)] for each in (self.batches, self.expected))
         dist.send(torch.tensor(tokens.shape), REPLICA, world.group)
         dist.send(tokens, REPLICA, world.group)
-        dist.recv(logits := torch.empty_like(expected), REPLICA, world.group)
-        self.answers[number] = torch.allclose(logits, expected, atol=1e-5)
+        dist.recv(logits := torch.empty_like(expected, device=self.device), REPLICA, world.group)
+        world.synchronize()
+        self.answers[number] = torch.allclose(logits.cpu(), expected, atol=1e-5)
         self.answered_by[world.name] += 1
 
     def serve(self, batches: int) -> None:
@@ -143,6 +165,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--model", help="a Hugging Face text classifier; needs transformers")
+    add_device_option(parser)
     sample = Path(__file__).with_name("sentences.txt")
     parser.add_argument("text", nargs="?", type=Path, default=sample, help="one sentence per line")
     arguments = parser.parse_args()
@@ -155,24 +178,25 @@ def main() -> None:
 
     torch.set_num_threads(1)
     os.environ.setdefault("MULTIWORLD_SOCKET_IFNAME", "lo")
+    own, *devices = choose_devices(arguments.device, ["front end", *["replica"] * 4])
     classifier = load_classifier(arguments.model)
     starts = range(0, len(sentences), BATCH_SIZE)
     batches = [classifier.tokenize(sentences[at : at + BATCH_SIZE]) for at in starts]
-    expected = [classifier.logits(batch) for batch in batches]
     print(f"{arguments.model or 'A small built-in transformer'}, {len(sentences)} sentences\n")
 
-    began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
-        front = FrontEnd(f"file://{folder}/store", batches, expected)
+        store = f"file://{folder}/store"
         fork = multiprocessing.get_context("fork")
         signals = {name: fork.Event() for name in "ABCD"}
         processes = {
-            name: fork.Process(target=run_replica, args=(name, front.store, classifier, go))
-            for name, go in signals.items()
+            name: fork.Process(target=run_replica, args=(name, store, classifier, device, go))
+            for (name, go), device in zip(signals.items(), devices, strict=True)
         }
         try:
             for process in processes.values():
                 process.start()
+            front = FrontEnd(store, classifier, own, batches)  # After the forks: it starts CUDA.
+            began = time.perf_counter()
             replicas = {name: (processes[name].pid or 0, go) for name, go in signals.items()}
             play(
                 front, replicas, lambda line: print(f"{time.perf_counter() - began:7.3f} s  {line}")
@@ -186,7 +210,7 @@ def main() -> None:
     shares = ", ".join(f"{name}: {count}" for name, count in front.answered_by.items())
     print(f"\n{right} of {asked} batches were answered as a local run answers them ({shares}).")
     if arguments.model:
-        for sentence, logits in zip(sentences, expected[0], strict=False):
+        for sentence, logits in zip(sentences, front.expected[0], strict=False):
             print(f"  {classifier.labels[int(logits.argmax())]:>10}  {sentence[:80]!r}")
     sys.exit(0 if right == asked and front.failures.empty() else 1)
 

@@ -1,6 +1,6 @@
 """Generates text with GPT-2 cut into three stages, while workers are killed, added and drained.
 
-    python examples/pipeline.py [--model NAME] [--tokens N]
+    python examples/pipeline.py [--model NAME] [--tokens N] [--device cuda]
 
 Each token is one call through the pipeline. At the end, the logits of every call are compared with
 those of the uncut model.
@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 import transformers
+from devices import add_device_option, choose_devices, use_device
 
 from multiworld.serving import Client, serve
 
@@ -27,6 +28,7 @@ PROMPTS = [
     "Nobody noticed that",
 ]
 STAGES = 3
+WORKERS = {"first-a": 0, "first-b": 0, "middle-a": 1, "middle-b": 1, "middle-c": 1, "last": 2}
 
 Answers = list[tuple[torch.Tensor, torch.Tensor]]  # The tokens of each call, and their logits.
 
@@ -35,7 +37,7 @@ def run_stage(model: Any, stage: int, tensor: torch.Tensor) -> torch.Tensor:
     """The first stage has the embeddings and a block, the last a block and the head."""
     body = model.transformer
     if stage == 0:
-        tensor = body.wte(tensor) + body.wpe(torch.arange(tensor.shape[1]))
+        tensor = body.wte(tensor) + body.wpe(torch.arange(tensor.shape[1], device=tensor.device))
     for block in (body.h[:1], body.h[1:-1], body.h[-1:])[stage]:
         tensor = block(tensor)
     return model.lm_head(body.ln_f(tensor)[:, -1:]) if stage == STAGES - 1 else tensor
@@ -44,7 +46,8 @@ def run_stage(model: Any, stage: int, tensor: torch.Tensor) -> torch.Tensor:
 class Worker:
     """A process that serves one stage. It is forked early, to share the parent's weights."""
 
-    def __init__(self, name: str, stage: int, model: Any, store: str) -> None:
+    def __init__(self, name: str, model: Any, store: str, device: torch.device) -> None:
+        stage = WORKERS[name]
         context = multiprocessing.get_context("fork")
         self.wanted = context.Event()
 
@@ -53,6 +56,8 @@ class Worker:
             return {"tensor": tensor, "path": [*request["path"], name]}
 
         def main() -> None:
+            use_device(device)
+            model.to(device)
             self.wanted.wait()
             serve("gpt2", step, store, stage=stage, stages=STAGES)
 
@@ -97,7 +102,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a GPT-2's name or folder")
     parser.add_argument("--tokens", type=int, default=24, help="how many to add to each prompt")
+    add_device_option(parser)
     arguments = parser.parse_args()
+    own, *devices = choose_devices(arguments.device, ["client", *WORKERS.values()])
 
     os.environ.setdefault("MULTIWORLD_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
@@ -108,20 +115,14 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         store = f"file://{folder}/store"
-        stages = {
-            "first-a": 0,
-            "first-b": 0,
-            "middle-a": 1,
-            "middle-b": 1,
-            "middle-c": 1,
-            "last": 2,
-        }
-        workers = {name: Worker(name, stage, model, store) for name, stage in stages.items()}
+        places = zip(WORKERS, devices, strict=True)
+        workers = {name: Worker(name, model, store, device) for name, device in places}
         for name in ("first-a", "middle-a", "middle-b", "last"):
             workers[name].wanted.set()
 
+        use_device(own)  # After the forks, since it starts CUDA.
         tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-        prompts = [torch.tensor([tokenizer.encode(prompt)]) for prompt in PROMPTS]
+        prompts = [torch.tensor([tokenizer.encode(prompt)], device=own) for prompt in PROMPTS]
         texts, answers = asyncio.run(generate(store, prompts, arguments.tokens, workers))
         for worker in workers.values():
             worker.process.terminate()
@@ -129,7 +130,8 @@ def main() -> None:
             worker.process.join()
 
     for tokens in texts:
-        print(repr(tokenizer.decode(tokens[0])))
+        print(repr(tokenizer.decode(tokens[0].tolist())))
+    model.to(own)
     equal = sum(torch.equal(model(x, logits_to_keep=1).logits, logits) for x, logits in answers)
     print(f"{equal} of {len(answers)} answers equal the uncut model's, bit for bit")
     sys.exit(equal != len(answers))

@@ -3,7 +3,8 @@
 multiworld store --listen 127.0.0.1:29400
 torchrun --standalone --max-restarts 100 examples/train_transformer.py 127.0.0.1:29400
 
-With --nproc-per-node above 1, the replica is sharded by FSDP2.
+With --nproc-per-node above 1, the replica is sharded by FSDP2. With --device cuda, each process
+uses the GPU of its local rank, or the one that --gpus lists in that place.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
+from devices import add_device_option, use_device
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
@@ -37,7 +39,7 @@ class Transformer(nn.Module):
 
     def forward(self, text: torch.Tensor) -> torch.Tensor:
         hidden = self.bytes(text) + self.places.weight
-        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, text.device, hidden.dtype)
         for block in self.blocks:
             hidden = block(hidden, mask, is_causal=True)
         logits: torch.Tensor = self.head(hidden)
@@ -51,20 +53,48 @@ def passages(path: Path | None) -> TensorDataset:
     return TensorDataset(windows[:, :-1].long(), windows[:, 1:].long())
 
 
+def choose_device(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> torch.device:
+    if arguments.device == "cpu":
+        return torch.device("cpu")
+    rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    gpus = arguments.gpus or range(count)
+    if rank >= len(gpus) or gpus[rank] not in range(count):
+        parser.error(f"local rank {rank} has no GPU among {list(gpus)}: torch sees {count}")
+    return torch.device("cuda", gpus[rank])
+
+
+def wait_for_newcomer(world: mw.World, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not (world.waiting or world.error) and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
     parser.add_argument("--replicas", type=int, default=1, help="how many start the run")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--text", type=Path)
+    add_device_option(parser)
+    parser.add_argument("--gpus", type=int, nargs="+", help="their indices, by local rank")
+    parser.add_argument("--float64", action="store_true", help="so that runs compare closely")
+    parser.add_argument(
+        "--wait",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="the longest pause after a step with a replica missing, so that a short run outlasts"
+        " a restart",
+    )
     arguments = parser.parse_args()
 
+    use_device(device := choose_device(parser, arguments))
     torch.manual_seed(0)
     dist.init_process_group("multiworld")  # The processes of this replica.
     shard, is_sharded = dist.get_rank(), dist.get_world_size() > 1
-    model = Transformer()
+    model = Transformer().to(device, torch.float64 if arguments.float64 else torch.float32)
     if is_sharded:
-        mesh = mw.world_of().mesh("cpu")
+        mesh = mw.world_of().mesh(device.type)
         for module in *model.blocks, model:
             fully_shard(module, mesh=mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
@@ -80,7 +110,8 @@ def main() -> None:
 
     for text, following in replicas.batches(loader, arguments.epochs):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(parallel(text).flatten(0, 1), following.flatten())
+        logits = parallel(text.to(device))
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), following.to(device).flatten())
         loss.backward()
         if replicas.commit():
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -90,6 +121,8 @@ def main() -> None:
             progress = {"step": replicas.step, "of": steps, "samples": len(text)}
             line = json.dumps(place | progress | {"loss": loss.item()})
             print(f"{line}\n", end="", flush=True)  # In one write, so that lines never mix.
+            if replicas.size < arguments.replicas and replicas.step < steps:
+                wait_for_newcomer(world, arguments.wait)
 
 
 if __name__ == "__main__":
