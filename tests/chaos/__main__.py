@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import conftest  # noqa: F401  (It prepares this process for forking.)
+import torch
 
 from chaos import driver
 
@@ -27,7 +28,10 @@ def main():
     parser.add_argument("--seconds", type=float, default=80, help="how long each seed runs")
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds to run")
     parser.add_argument("--only", nargs="+", choices=driver.WORKLOADS, default=driver.WORKLOADS)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of the tensors")
     options = parser.parse_args()
+    if options.device == "cuda" and torch.cuda.device_count() == 0:
+        parser.error("--device cuda needs a GPU, or tests/virtual_gpu/run")
 
     total = driver.Outcome(collections.defaultdict(collections.Counter), [])
     for seed in range(options.seed, options.seed + options.seeds):
@@ -38,6 +42,7 @@ def main():
             faults=options.faults - total.faults,
             seconds=options.seconds,
             workloads=options.only,
+            device=options.device,
         )
         for name, counts in outcome.counts.items():
             total.counts[name].update(counts)

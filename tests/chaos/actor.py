@@ -14,12 +14,13 @@ import threading
 import time
 import traceback
 
+import torch
 import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._extension import C
 
-from chaos import leaks
+from chaos import cuda, leaks
 from harness import PATIENCE, end_with_parent
 
 HEARTBEAT_TIMEOUT = 0.5
@@ -50,9 +51,13 @@ class Board(ctypes.Structure):
 
 
 class Actor:
-    """`part(actor)` runs on the main thread. The driver has a copy of this object too."""
+    """`part(actor)` runs on the main thread. The driver has a copy of this object too.
 
-    def __init__(self, part, lanes, history, log):
+    With a `gpu_place`, which tells it from the others of its workload, its tensors are on a GPU.
+    """
+
+    def __init__(self, part, lanes, history, log, gpu_place=None):
+        self.device, self._gpu_place = torch.device("cpu"), gpu_place
         self.lanes, self.history = lanes, history
         self.board = Board.from_buffer(mmap.mmap(-1, ctypes.sizeof(Board)))
         self._worlds = {}  # With the store and the full size, if it was joined by name.
@@ -97,6 +102,10 @@ class Actor:
         """Otherwise the work is light, to leave the CPU to the faults."""
         return time.monotonic() < self.board.busy_until
 
+    @property
+    def uses_cuda(self):
+        return self._gpu_place is not None
+
     def succeeded(self, lane, began, *, whole=True, large=False):
         self.board.checked[lane] += 1
         self.board.large[lane] += large
@@ -106,6 +115,8 @@ class Actor:
     def beside(self, function, *arguments):
         def run():
             with self._reporting():
+                if self.uses_cuda:
+                    cuda.enter(self.device)
                 function(*arguments)
 
         self._threads.append(threading.Thread(target=run, daemon=True))
@@ -168,6 +179,8 @@ class Actor:
         threading.excepthook = sys.unraisablehook = self._on_stray_error
         with self._reporting():
             mw.create_world("first", 0, 1, dist.HashStore()).destroy()  # The threads start.
+            if self.uses_cuda:
+                self.device = cuda.start(self._gpu_place)
             threading.Thread(target=self._obey, args=(orders,), daemon=True).start()
             before = leaks.holdings()
             part(self)

@@ -7,7 +7,7 @@ import gc
 import os
 import time
 
-from chaos import pipeline, training, worlds
+from chaos import cuda, pipeline, training, worlds
 from chaos.history import History
 from chaos.judge import Judge
 from chaos.troupe import FAULTS, Troupe
@@ -34,7 +34,16 @@ def _faults_in(counters):
     return sum(counts[fault] for counts in counters for fault in FAULTS)
 
 
-def run(folder, seed, *, faults=None, seconds=None, workloads=tuple(WORKLOADS), patience=30):
+def run(
+    folder,
+    seed,
+    *,
+    faults=None,
+    seconds=None,
+    workloads=tuple(WORKLOADS),
+    patience=30,
+    device="cpu",
+):
     """Until that many faults or seconds, or the first finding. It writes two files to `folder`.
 
     The seed fixes each workload's sequence of faults. What they meet is up to the scheduler.
@@ -45,10 +54,12 @@ def run(folder, seed, *, faults=None, seconds=None, workloads=tuple(WORKLOADS), 
         history = stack.enter_context(contextlib.closing(History(folder / "history")))
         log = os.open(folder / "stderr", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         stack.callback(os.close, log)
+        reports = cuda.Reports(folder / "stderr")
         gc.freeze()  # Or each child's collector would copy every page.
         stack.callback(gc.unfreeze)
         troupes = [
-            Troupe(name, WORKLOADS[name], seed, history, log, patience) for name in workloads
+            Troupe(name, WORKLOADS[name], seed, history, log, patience, device)
+            for name in workloads
         ]
         for troupe in troupes:
             stack.callback(troupe.close)
@@ -61,6 +72,7 @@ def run(folder, seed, *, faults=None, seconds=None, workloads=tuple(WORKLOADS), 
         while running and not findings:
             time.sleep(0.002)
             running = [each for each in running if next(each, each) is not each]
+            findings += [("misuse", line) for line in reports.new()]
             for event in history.catch_up():
                 if event.kind == "finding":
                     findings.append((event.what, f"process {event.pid}: {event.text}"))

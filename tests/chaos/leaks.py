@@ -4,13 +4,17 @@ import contextlib
 import ctypes
 import gc
 
+import torch
+
+from chaos import cuda
 from harness import resources, until
 
 _HEAP_ALLOWANCE = 8 << 20  # For what torch and Python set up at their first use.
 
 
 def holdings():
-    return resources() | {"bytes": _heap()}
+    on_gpu = cuda.holdings() if torch.cuda.is_initialized() else {}
+    return resources() | {"bytes": _heap()} | on_gpu
 
 
 def beyond(before):

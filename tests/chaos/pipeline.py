@@ -54,7 +54,8 @@ def _client(store):
     async def call(actor, client, lane):
         for number in itertools.count(os.getpid() * 1000 + lane, _CALLERS):
             began, large = time.monotonic(), number % 17 == 0 or actor.should_hurry
-            sent = torch.arange(number, number + (2**17 if large else number % 50))
+            count = 2**17 if large else number % 50
+            sent = torch.arange(number, number + count, device=actor.device)
             if not torch.equal(await client.call(sent), sent * 4 + 1):
                 raise WrongResultError(f"the answer to request {number}")
             actor.succeeded(lane, began, large=large)

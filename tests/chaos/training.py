@@ -33,12 +33,13 @@ def _check(replicas, shard, thoroughly):
     expected = -(5 + shard) * done - done * (done - 1) / 2
     if not all(abs(each - expected) < 1e-6 for each in state["model"].weight.tolist()):
         raise WrongResultError(f"{state['model'].weight} after {done} steps, not {expected}")
-    if thoroughly and not torch.equal(state["tallies"], (torch.arange(_TALLIES) < done).long()):
+    if thoroughly and not state["tallies"].cpu().equal((torch.arange(_TALLIES) < done).long()):
         raise WrongResultError(f"the tallies after {done} steps")
 
 
 def _train(actor, world, shard, replica):
-    model, tallies = _Model(), torch.zeros(_TALLIES, dtype=torch.int64)
+    model, batch = _Model().to(actor.device), _BATCH.to(actor.device)
+    tallies = torch.zeros(_TALLIES, dtype=torch.int64, device=actor.device)
     with actor.obeying:  # Torch cannot be given a group that is being destroyed.
         if not {world, replica or world} <= set(mw.worlds()):
             return
@@ -57,7 +58,7 @@ def _train(actor, world, shard, replica):
         _check(replicas, shard, thoroughly=healed)
         actor.board.busy = True
         model.weight.grad = None
-        ddp((_BATCH + step + shard)[replicas.share(len(_BATCH))]).backward()
+        ddp((batch + step + shard)[replicas.share(len(_BATCH))]).backward()
         due = step
         if replicas.commit():
             due += 1

@@ -30,8 +30,9 @@ _STORE = -1
 class Troupe:
     """Its generators yield whenever they have to wait."""
 
-    def __init__(self, name, parts, seed, history, log, patience):
+    def __init__(self, name, parts, seed, history, log, patience, device):
         self.name = name
+        self._device = device
         self.counts = collections.Counter()
         self._history, self._log, self._patience = history, log, patience
         self._chance = random.Random(f"{seed} {name}")
@@ -77,7 +78,9 @@ class Troupe:
         return C.store_answers(host, int(port))
 
     def _start(self, place):
-        actor = self._actors[place] = Actor(*self._parts[place], self._history, self._log)
+        gpu_place = place if self._device == "cuda" and place != _STORE else None
+        actor = Actor(*self._parts[place], self._history, self._log, gpu_place)
+        self._actors[place] = actor
         self.counts["processes started"] += 1
         self._history.write("start", victim=actor.pid, troupe=self.name, place=place)
 

@@ -17,6 +17,7 @@ _WORLDS = {
     "c": ((1, 3, 4), {"arbiter": "store", "transport": "tcp"}),
     "d": ((0, 1), {"arbiter": "majority"}),
 }
+_GIVEN_A_DEVICE = "a", "c"  # The others take that of their first CUDA tensor.
 
 _SMALL = 1, 7, 300, 9000
 _LARGE = 2**18, 2**18 + 13, 3 * 2**18  # Elements of four bytes, so from 1 MiB.
@@ -64,24 +65,40 @@ def _pass_on(world, mine, theirs, scratch):
     return out, theirs[before]
 
 
+def _pass_on_in_a_batch(world, mine, theirs, scratch):
+    if world.size == 1:
+        return mine, theirs[0]
+    after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
+    send = dist.P2POp(dist.isend, mine, group=world.group, group_peer=after)
+    receive = dist.P2POp(dist.irecv, scratch(len(mine)), group=world.group, group_peer=before)
+    for work in dist.batch_isend_irecv([send, receive]):
+        work.wait()
+    return receive.tensor, theirs[before]
+
+
 _OPERATIONS = _all_reduce, _broadcast, _all_gather, _reduce_scatter, _all_to_all, _pass_on
+# Over NCCL a batch uses the world's communicator, and a single transfer that of its pair.
+_CUDA_OPERATIONS = *_OPERATIONS, _pass_on_in_a_batch
 
 
 def _operate(actor, lane, world, number, large):
     """The data differs by member, epoch and round, so nothing stale can pass for it."""
     members = world.members
     chance = random.Random(hash((members, world.epoch, number)))
-    operation, count = chance.choice(_OPERATIONS), chance.choice(_LARGE if large else _SMALL)
+    operation = chance.choice(_CUDA_OPERATIONS if actor.uses_cuda else _OPERATIONS)
+    count = chance.choice(_LARGE if large else _SMALL)
     if operation in (_reduce_scatter, _all_to_all):
         count *= len(members)
     theirs = [_DATA.narrow(0, chance.randrange(_OFFSETS), count) for _ in members]
-    mine = theirs[world.rank].clone()
+    mine = theirs[world.rank].to(actor.device, copy=True)
     try:
         actor.board.busy |= large
-        got, expected = operation(world, mine, theirs, lambda n: torch.full((n,), -1.0))
+        got, expected = operation(world, mine, theirs, lambda n: mine.new_full((n,), -1))
         if got is not mine:
             mine.fill_(-2)  # A peer that read it after its operation had ended would get this.
-        if not torch.equal(got, expected):
+        if actor.uses_cuda:
+            world.synchronize()
+        if not torch.equal(got.cpu(), expected):
             raise WrongResultError(f"{operation.__name__} of {count} elements in {world!r}")
     except mw.BrokenWorldError:
         actor.board.cut_short[lane] += large
@@ -114,6 +131,8 @@ def _work(actor, lane, world, size):
 
 def _stay(actor, lane, name, store):
     places, settings = _WORLDS[name]
+    if actor.uses_cuda and name in _GIVEN_A_DEVICE:
+        settings = settings | {"device": actor.device}
     while not actor.over:
         world = actor.join(name, store, len(places), **settings)
         with actor.staying_in(world):

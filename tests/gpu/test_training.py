@@ -259,10 +259,13 @@ def test_a_founder_verifies_state_in_batches_of_bounded_size(gpus, small_pieces,
     assert gpus.run_world(main, 2, transport=route) == [True, True]
 
 
-def test_a_founder_whose_donor_dies_keeps_every_element_old_or_new(gpus, small_pieces, monkeypatch):
-    waiting = Flags()
+def test_a_founder_whose_donor_dies_keeps_every_element_old_or_new(
+    gpus, cluster, small_pieces, monkeypatch
+):
+    store, waiting = cluster.start_store(), Flags()
 
-    def main(world, device):
+    def main(rank, device):
+        world = mw.create_world("dp", rank, 2, store)
         model, sent, received = nn.Module(), itertools.count(), itertools.count()
         model.register_buffer("weights", numbers(device, 10000 * world.rank))
         send, recv = dist.send, dist.recv
@@ -284,7 +287,7 @@ def test_a_founder_whose_donor_dies_keeps_every_element_old_or_new(gpus, small_p
             assert replicas.commit()
         return (model.weights - numbers(device)).cpu().view(4, -1).unique(dim=1).tolist()
 
-    survivor = gpus.start_world(main, 2)[1]
+    survivor = gpus.start_ranks(main, 2)[1]
     assert gpus.results([survivor]) == [[[0], [10000], [10000], [10000]]]
 
 

@@ -1,0 +1,59 @@
+"""What a run with `--device cuda` adds: a GPU for each process, and the virtual GPU's checks."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+import multiworld as mw
+
+from gpu.support import VIRTUAL, contexts, device_of, is_tearing_down
+from harness import until
+
+_MOST_PROCESSES = 6  # In one workload.
+_REPORT_PREFIX = "virtual GPU, process "
+
+
+def start(place):
+    """Starts CUDA in this process, with all that is set up once, and returns its device."""
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", CUDA_DEVICE_MAX_CONNECTIONS="32")
+    if torch.cuda.device_count() < _MOST_PROCESSES:  # NCCL lets only different hosts share a GPU.
+        os.environ.update(NCCL_HOSTID=f"chaos-{place}", NCCL_NET="Socket", NCCL_MAX_CTAS="2")
+    enter(device := device_of(place, _MOST_PROCESSES))
+    tensor = torch.ones(1, device=device, requires_grad=True)
+    (tensor * 2).sum().backward()
+    with mw.create_world("first on a GPU", 0, 1, dist.HashStore()) as world:
+        dist.all_reduce(tensor.detach(), group=world.group)
+        world.synchronize()
+    until(lambda: not is_tearing_down())
+    return device
+
+
+def enter(device):
+    """Gives the calling thread a stream of its own, which no other world can hold up."""
+    torch.cuda.set_device(device)
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
+def holdings():
+    counts = {"bytes of CUDA tensors": torch.cuda.memory_allocated()}
+    if VIRTUAL:
+        import virtual_gpu
+
+        counts |= {name: virtual_gpu.get(name) for name in ("communicators", "streams")}
+    return counts | {"CUDA contexts": len(contexts())}
+
+
+class Reports:
+    """Finds the virtual GPU's reports of misuse in the processes' output, which outlasts a kill."""
+
+    def __init__(self, path):
+        self._path, self._offset = path, 0
+
+    def new(self):
+        with open(self._path, "rb") as file:
+            file.seek(self._offset)
+            whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
+        self._offset += len(whole_lines)
+        lines = whole_lines.decode(errors="replace").splitlines()
+        return [line for line in lines if _REPORT_PREFIX in line]
