@@ -1,6 +1,8 @@
 """What a run with `--device cuda` adds: a GPU for each process, and the virtual GPU's checks."""
 
+import contextlib
 import os
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -41,7 +43,16 @@ def holdings():
         import virtual_gpu
 
         counts |= {name: virtual_gpu.get(name) for name in ("communicators", "streams")}
-    return counts | {"CUDA contexts": len(contexts())}
+    return counts | {"CUDA contexts": len(contexts()), "threads": len(_threads())}
+
+
+def _threads():
+    """Without the virtual GPU's, of which each of torch's streams gets one at its first use."""
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):
+            names.append((task / "comm").read_text().strip())
+    return [name for name in names if name != "virtual-gpu"]
 
 
 class Reports:

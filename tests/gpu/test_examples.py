@@ -78,6 +78,7 @@ def test_a_pipeline_equals_the_uncut_model_through_kills_and_joins(gpu_count, tm
     assert re.search(r"first-b [1-9].* last 24", output)
 
 
+@pytest.mark.timeout(300)
 def test_a_transformer_learns_as_without_a_kill_a_freeze_and_a_join(gpu_count, tmp_path):
     require("matplotlib")
     (tmp_path / "text").write_bytes((ROOT / "LICENSE").read_bytes()[:2000])

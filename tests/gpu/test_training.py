@@ -240,23 +240,27 @@ def test_state_on_other_devices_and_with_strides_goes_through_the_models_gpu(
 
 @pytest.mark.parametrize("route", ["auto", "host"])
 def test_a_founder_verifies_state_in_batches_of_bounded_size(gpus, small_pieces, route):
-    kinds = torch.bool, torch.cdouble, torch.half
+    """The current device stays 0, and must get no context."""
+    address, kinds = free_address(), (torch.bool, torch.cdouble, torch.half)
 
-    def main(world, device):
+    def main(rank, device):
+        world = mw.create_world("dp", rank, 2, address, transport=route)
         state = {"model": nn.Linear(1, 1, device=device), "weights": numbers(device, world.rank)}
         state["odd"] = [torch.full((3,), world.rank, dtype=kind, device=device) for kind in kinds]
         waits, synchronize = itertools.count(), world.synchronize
         world.synchronize = lambda: (next(waits), synchronize())
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        for _ in (replicas := Replicas(world, state)).steps(1):
-            assert torch.cuda.max_memory_allocated() - before <= 8192
+        ddp = (replicas := Replicas(world, state)).ddp(state["model"])
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        for _ in replicas.steps(1):
+            assert torch.cuda.max_memory_allocated(device) - before <= 8192
             assert next(waits) <= 6  # Four batches, the rest, and the end of the transfer.
+            ddp(torch.ones(1, device=device)).backward()
             assert replicas.commit()
         assert not any(each.any() for each in state["odd"])
         return torch.equal(state["weights"], numbers(device))
 
-    assert gpus.run_world(main, 2, transport=route) == [True, True]
+    assert gpus.run_ranks(main, 2, set_device=False) == [True, True]
 
 
 def test_a_founder_whose_donor_dies_keeps_every_element_old_or_new(
@@ -265,7 +269,7 @@ def test_a_founder_whose_donor_dies_keeps_every_element_old_or_new(
     store, waiting = cluster.start_store(), Flags()
 
     def main(rank, device):
-        world = mw.create_world("dp", rank, 2, store)
+        world = mw.create_world("dp", rank, 2, store, arbiter="store")
         model, sent, received = nn.Module(), itertools.count(), itertools.count()
         model.register_buffer("weights", numbers(device, 10000 * world.rank))
         send, recv = dist.send, dist.recv
