@@ -82,6 +82,13 @@ class End:
 
     async def receive(self, world: World, max_bytes: int) -> Any:
         """Needs `receiving`."""
+        try:
+            return await self._resume_receive(world, max_bytes)
+        except BrokenWorldError:
+            self._arrival = None  # It can never be completed, and its tensors may be large.
+            raise
+
+    async def _resume_receive(self, world: World, max_bytes: int) -> Any:
         if self._arrival is None:
             head = bytearray(HEAD_BYTES)
             self._arrival = _Arrival(head, self._lane.recv_bytes(Tag.HEAD, head))
@@ -145,7 +152,6 @@ class End:
 
     def _refuse(self, error: Exception) -> NoReturn:
         """The rest of the payload cannot be skipped, and its sender must not wait for ever."""
-        self._arrival = None
         reason = f"it refused a payload from rank {self._lane.peer}: {error}"
         raise self._lane.abort(reason) from error
 

@@ -10,6 +10,7 @@ receive behind the other's send.
 
 import asyncio
 import collections
+import copy
 import dataclasses
 
 import torch
@@ -35,7 +36,8 @@ class Transfer:
         """Cancelling it does nothing to the transfer, on which the peer counts."""
         await self.settled.wait()
         if self.error is not None:
-            raise self.error
+            # The original would gain a traceback, through which this transfer would keep its world.
+            raise copy.copy(self.error)
         await finish(*self.works)
 
 

@@ -9,10 +9,11 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from gpu.support import VIRTUAL, contexts, device_of, is_tearing_down
+from gpu.support import VIRTUAL, contexts, device_of, nccl_threads
 from harness import until
 
 _MOST_PROCESSES = 6  # In one workload.
+_PERMANENT_THREADS = {"mw-nccl-poll", "mw-nccl-watch"}
 _REPORT_PREFIX = "virtual GPU, process "
 
 
@@ -27,7 +28,7 @@ def start(place):
     with mw.create_world("first on a GPU", 0, 1, dist.HashStore()) as world:
         dist.all_reduce(tensor.detach(), group=world.group)
         world.synchronize()
-    until(lambda: not is_tearing_down())
+    until(lambda: set(nccl_threads()) <= _PERMANENT_THREADS)
     return device
 
 

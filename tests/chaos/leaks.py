@@ -6,6 +6,8 @@ import gc
 
 import torch
 
+import multiworld as mw
+
 from chaos import cuda
 from harness import resources, until
 
@@ -24,6 +26,7 @@ def beyond(before):
     def excess():
         return {kind: now - before[kind] for kind, now in holdings().items() if now > allowed[kind]}
 
+    mw.worlds()  # The registry keeps destroyed worlds until it is next used.
     gc.collect()
     with contextlib.suppress(AssertionError):
         until(lambda: not excess(), patience=5)

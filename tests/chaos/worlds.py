@@ -69,8 +69,14 @@ def _pass_on_in_a_batch(world, mine, theirs, scratch):
     if world.size == 1:
         return mine, theirs[0]
     after, before = (world.rank + 1) % world.size, (world.rank - 1) % world.size
-    send = dist.P2POp(dist.isend, mine, group=world.group, group_peer=after)
-    receive = dist.P2POp(dist.irecv, scratch(len(mine)), group=world.group, group_peer=before)
+    try:
+        send = dist.P2POp(dist.isend, mine, group=world.group, group_peer=after)
+        receive = dist.P2POp(dist.irecv, scratch(len(mine)), group=world.group, group_peer=before)
+    except ValueError:
+        if world in mw.worlds():
+            raise
+        # Torch refuses a destroyed group here. A plain transfer raises the world's own error.
+        return _pass_on(world, mine, theirs, scratch)
     for work in dist.batch_isend_irecv([send, receive]):
         work.wait()
     return receive.tensor, theirs[before]

@@ -1,6 +1,7 @@
 """`mw.wait` and `mw.Channel` with CUDA tensors."""
 
 import asyncio
+import gc
 import os
 import random
 
@@ -208,6 +209,33 @@ def test_a_death_ends_a_call_that_was_overtaken_by_one_in_the_other_direction(gp
 
     survivor = gpus.start_world(on_a_loop(main), 2)[1]
     assert survivor.result() == [("exited", (0,))] * 2
+
+
+@needs_nccl
+def test_a_payload_that_was_never_launched_is_freed_when_its_call_fails(gpus):
+    receiving = Flags()
+
+    async def fail(world, device):
+        channel = mw.Channel(world, 1 - world.rank)
+        if world.rank == 0:
+            call = asyncio.create_task(channel.send(torch.ones(8, device=device)))
+            await asyncio.sleep(0)
+            receiving.wait()  # The loop stays blocked, so it launches nothing.
+            world.abort()
+        else:
+            call = asyncio.create_task(channel.recv())
+            while not torch.cuda.memory_allocated():
+                await asyncio.sleep(0.002)
+            receiving.set()
+        with pytest.raises(mw.BrokenWorldError):
+            await call
+
+    def main(world, device):
+        asyncio.run(fail(world, device))
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    assert gpus.run_world(main, 2) == [0, 0]
 
 
 @needs_nccl
