@@ -16,7 +16,7 @@ CallSignature CallSignature::of(const Transfer& transfer, const Task& task, uint
           .count = transfer.buffer.size(),
           .crossings = crossings,
           .tag = transfer.tag,
-          .form = task.request.form,
+          .form = task.form,
           .captured = static_cast<uint8_t>(task.request.captured)};
 }
 

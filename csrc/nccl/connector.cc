@@ -58,7 +58,7 @@ void refuseOldPeers(const Context& context) {
 }
 
 void Connector::run() {
-  if (std::exchange(hasRun_, true)) return;
+  if (start_.load() != kNever) return;
   start_ = Clock::now();
   try {
     Cuda::get().adoptThread(context_.device);
@@ -82,6 +82,11 @@ void Connector::conclude(const std::optional<Failure>& failure) {
   if (concluded_.exchange(true)) return;
   if (failure && failure->cause != Cause::kLeft) context_.session->revoke(*failure);
   outcome_.finish(failure ? std::make_exception_ptr(Fault(*failure)) : nullptr);
+}
+
+bool Connector::isStalled() const {
+  if (outcome_.done()) return outcome_.error() != nullptr;
+  return !insideNccl_ && Clock::now() >= later(start_, kWorldConnectDelay);
 }
 
 void Connector::limit(Duration timeout) {
@@ -208,7 +213,7 @@ void Connector::requireEveryone() const {
 void Connector::pause() const {
   requireEveryone();
   std::this_thread::sleep_for(
-      std::clamp((Clock::now() - start_) / 10, kShortestConnectPause, kLongestConnectPause));
+      std::clamp((Clock::now() - start_.load()) / 10, kShortestConnectPause, kLongestConnectPause));
 }
 
 void Connector::throwTimeout(const std::vector<int>& missing) const {

@@ -28,6 +28,9 @@ class Connector {
   const Operation& outcome() const { return outcome_; }
   bool hasSucceeded() const { return outcome_.done() && !outcome_.error(); }
 
+  // Whether some member has left, or has kept the others waiting for a long time.
+  bool isStalled() const;
+
   // A caller waits for the outcome, and no longer than `timeout`.
   void limit(Duration timeout);
 
@@ -57,8 +60,7 @@ class Connector {
   const Context& context_;
   const Members& members_;
   Communicator& communicator_;
-  bool hasRun_ = false;
-  Time start_;
+  std::atomic<Time> start_ = kNever;
   std::vector<uint64_t> hosts_;  // By rank, as NCCL tells hosts apart. Published by outcome_.
 
   std::atomic<Time> deadline_ = kNever;

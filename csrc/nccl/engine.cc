@@ -36,6 +36,7 @@ TaskPtr Engine::submit(Submission request) {
 
   std::unique_lock lock(submitting_);
   task->position = submitted_++;
+  task->form = router_.formFor(*task);
   const KernelPtr reserved = router_.tryReserve(task);
   if (!reserved && !task->ready) markInputs();
   for (uint64_t i = 0; i < task->collectiveCount; ++i) {
@@ -46,7 +47,7 @@ TaskPtr Engine::submit(Submission request) {
   if (!reserved) router_.add(task);
   lock.unlock();
 
-  watchdog_.wake();
+  watchdog_.onTask();
   if (reserved) reserved->launcher.launchReserved(reserved);
   if (context_->hasEnded()) advanceOnHost();  // The watchdog may be done with this engine.
   return task;
@@ -129,6 +130,7 @@ void Engine::monitor(const TaskPtr& task) {
           if (kernel.onStream) sleepUntilPassed(kernel.end);
           kernel.launcher.reap(true);
         }
+        self->verifier_.advance();  // The peers hear of it while the waiter is still waking up.
       } catch (const std::runtime_error& error) {
         if (!self->watchdog_.isStopped()) self->context_->fail(error.what());
       }
@@ -136,6 +138,10 @@ void Engine::monitor(const TaskPtr& task) {
   } catch (const std::system_error&) {
     task->monitored = false;  // The watchdog still finds the kernel's end, a little later.
   }
+}
+
+void Engine::expedite(Task& task) {
+  watchdog_.expedite(task);
 }
 
 void Engine::fence(StreamHandle stream) {

@@ -43,6 +43,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool wait(const TaskPtr& task, Time until);
   bool poll(const Task& task);
 
+  // A callback waits for the result of `task`, so the background should find it soon.
+  void expedite(Task& task);
+
   std::vector<TaskPtr> open() { return verifier_.open(); }
 
   // If the epoch has ended, puts `stream` behind its dying kernels, which may still write to their

@@ -31,9 +31,9 @@ void Launcher::launchReserved(const KernelPtr& kernel) {
   const bool othersHaveQueued = launch(kernel, false);
   Lock lock(mutex_);
   if (othersHaveQueued) return startWorker(lock);
-  const bool nearlyFull = inFlight_.size() > kMostInFlight / 2;
+  const bool isFull = inFlight_.size() >= kMostInFlight;
   lock.unlock();
-  if (nearlyFull) reap();  // A burst of calls can fill the window between two polls.
+  if (isFull) reap();  // A burst of calls can fill the window between two polls.
 }
 
 void Launcher::enqueue(KernelPtr kernel) {
@@ -194,22 +194,29 @@ Time Launcher::launchDeadline() {
 // the abort begins. If neither has happened after the event has passed, the kernel ran to its end.
 void Launcher::reap(bool insist) {
   const auto reaping = insist ? Lock(reaping_) : Lock(reaping_, std::try_to_lock);
-  while (reaping) {
-    Lock lock(mutex_);
-    if (inFlight_.empty()) return;
-    const KernelPtr oldest = inFlight_.front();
-    lock.unlock();
-    try {
-      if (!hasPassed(oldest->end)) return;
-    } catch (const std::runtime_error& error) {
-      context_->fail(error.what());  // After an error CUDA runs nothing more on this device.
+  if (!reaping) return;
+  Lock lock(mutex_);
+  const std::vector<KernelPtr> kernels(inFlight_.begin(), inFlight_.end());
+  lock.unlock();
+  if (kernels.empty()) return;
+
+  auto running = kernels.end();  // After an error, CUDA runs nothing more on this device.
+  try {
+    // Kernels end in order, so a few queries find the first that has not.
+    const auto hasEnded = [](const KernelPtr& kernel) { return hasPassed(kernel->end); };
+    if (!hasEnded(kernels.back())) {
+      running = std::partition_point(kernels.begin(), kernels.end() - 1, hasEnded);
     }
-    const bool ranWhole = !context_->hasEnded() && !communicator_.isClosed();
-    lock.lock();
-    inFlight_.pop_front();
-    lock.unlock();
-    oldest->task.onLaunch(*oldest);  // Its launcher may not have got to that yet.
-    oldest->task.onEnd(ranWhole);
+  } catch (const std::runtime_error& error) {
+    context_->fail(error.what());
+  }
+  const bool ranWhole = !context_->hasEnded() && !communicator_.isClosed();
+  lock.lock();
+  inFlight_.erase(inFlight_.begin(), inFlight_.begin() + (running - kernels.begin()));
+  lock.unlock();
+  for (const KernelPtr& kernel : std::span(kernels.begin(), running)) {
+    kernel->task.onLaunch(*kernel);  // Its launcher may not have got to that yet.
+    kernel->task.onEnd(ranWhole);
   }
 }
 

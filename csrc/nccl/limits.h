@@ -24,6 +24,10 @@ inline constexpr Duration kShortestPause = 20us;
 inline constexpr Duration kBusyPeriod = 500us;
 inline constexpr Duration kIdlePeriod = 100ms;
 
+// While calls come faster than one per kBusyPeriod, the watchdog doubles its period up to this. Few
+// large passes cost less than many small ones, and a thread that waits does its own.
+inline constexpr Duration kLongestBusyPeriod = 8ms;
+
 // The watchdog keeps its short period this long after the last task, so that a steady stream of
 // calls never has to wake it.
 inline constexpr Duration kWatchdogLinger = 10ms;
@@ -51,6 +55,11 @@ inline constexpr Duration kLongestConnectPause = 50ms;
 
 // A member whose connect has timed out gives the root this long to name those who are missing.
 inline constexpr Duration kRootReplyTimeout = 2s;
+
+// If some member has not come to form the world's communicator after this long, a batch with at
+// most so many peers does without it. Each peer then costs up to two more communicators.
+inline constexpr Duration kWorldConnectDelay = 2s;
+inline constexpr size_t kMostPeersWithoutWorld = 4;
 
 // A caller that has waited this long for a communicator is told the likely reason.
 inline constexpr Duration kConnectWarningTime = 20s;

@@ -4,6 +4,8 @@
 #include <set>
 #include <utility>
 
+#include "nccl/limits.h"
+
 namespace multiworld::nccl {
 namespace {
 
@@ -36,6 +38,22 @@ std::vector<std::shared_ptr<Launcher>> Router::launchers() {
   const std::lock_guard lock(mutex_);
   for (const auto& [direction, launcher] : pairs_) all.push_back(launcher);
   return all;
+}
+
+Form Router::formFor(const Task& task) const {
+  const Connector& connector = world_->connector();
+  if (task.request.form == Form::kSingle || task.collectiveCount > 0 || connector.hasSucceeded()) {
+    return task.request.form;
+  }
+  std::set<int> peers;
+  task.forEachTransfer(
+      [&](const Transfer& transfer, size_t /*index*/) { peers.insert(transfer.peer); });
+  peers.erase(context_->rank());
+  if (peers.size() > kMostPeersWithoutWorld || std::ssize(peers) == context_->size() - 1) {
+    return Form::kBatched;
+  }
+  world_->connect();
+  return connector.isStalled() ? Form::kSingle : Form::kUnknown;
 }
 
 KernelPtr Router::tryReserve(const TaskPtr& task) {
@@ -92,17 +110,19 @@ void Router::remember(const TaskPtr& task) {
 // Sets the `chosen` form of each transfer, and notes in `changes` the modes that this would change.
 // Returns false if it must first hear from a peer.
 bool Router::choose(Task& task, Modes& changes) const {
+  const Form form = task.form;
+  if (form == Form::kUnknown) return false;
   bool decided = true;
   task.forEachTransfer([&](const Transfer& transfer, size_t index) {
     const Modes& known = changes.contains(transfer.direction()) ? changes : modes_;
     const auto entry = known.find(transfer.direction());
     Form mode = entry != known.end() ? entry->second : Form::kSingle;
-    if (transfer.peer == context_->rank()) mode = Form::kBatched;
+    if (transfer.peer == context_->rank()) mode = form;
 
-    if (mode != task.request.form) {
+    if (mode != form) {
       const Form theirs = task.routing[index].peer;
       decided = decided && theirs != Form::kUnknown;
-      if (theirs == task.request.form) changes[transfer.direction()] = mode = theirs;
+      if (theirs == form) changes[transfer.direction()] = mode = theirs;
     }
     task.routing[index].chosen = mode;
   });
@@ -124,11 +144,12 @@ void Router::split(const TaskPtr& task, const std::vector<TaskPtr>& predecessors
 Launcher& Router::launcherFor(const Task& task, size_t entry) {
   const auto* transfer = std::get_if<Transfer>(&task.request.entries[entry]);
   if (transfer == nullptr || task.routing[entry].chosen == Form::kBatched) return *world_;
-  std::shared_ptr<Launcher>& pair = pairs_[transfer->direction()];
-  if (!pair) {
-    pair = std::make_shared<Launcher>(context_,
-                                      Members::ofPair(context_->rank(), transfer->direction()));
-  }
+  // A send to oneself and its receive share a communicator.
+  const Transfer::Direction direction{transfer->peer,
+                                      transfer->outgoing || transfer->peer == context_->rank()};
+  std::shared_ptr<Launcher>& pair = pairs_[direction];
+  if (!pair)
+    pair = std::make_shared<Launcher>(context_, Members::ofPair(context_->rank(), direction));
   return *pair;
 }
 
@@ -144,6 +165,7 @@ void Router::routeWaiting() {
       task.drop();
       return true;
     }
+    if (task.form == Form::kUnknown) task.form = formFor(task);
     Modes changes;
     bool waits = !choose(task, changes) || (!held.empty() && usesWorld(task));
     task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {

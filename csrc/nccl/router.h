@@ -21,6 +21,9 @@ namespace multiworld::nccl {
 // kSingle. A transfer goes where its direction's mode says. One whose own form differs from the
 // mode first waits to hear the other end's, since that decides whether the mode changes.
 //
+// The world's communicator needs every member. While one stays away, a small batch among the others
+// announces itself as single, and so needs only its own ends.
+//
 // Any thread may call any method. None calls CUDA, or waits for a peer.
 class Router {
  public:
@@ -28,6 +31,9 @@ class Router {
 
   Launcher& world() const { return *world_; }
   std::vector<std::shared_ptr<Launcher>> launchers();
+
+  // The form for `task` to announce, or kUnknown if that depends on who else comes.
+  Form formFor(const Task& task) const;
 
   // Tasks must come in the order of their calls, through one of these two. The first takes a task
   // only if the caller can launch it at once, and returns its kernel for Launcher::launchReserved.

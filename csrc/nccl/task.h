@@ -144,6 +144,9 @@ class Task : public Operation {
   uint64_t number = 0;    // The session's, for the last collective among the entries; else 0.
   Event ready;            // The inputs are there. Null if the kernel runs on the caller's stream.
 
+  // The form that this rank announces. The router may leave it unknown for a while.
+  std::atomic<Form> form = Form::kUnknown;
+
   // For each entry of a task that has transfers.
   struct Routing {
     std::atomic<Form> peer = Form::kUnknown;  // How the other end was called.

@@ -64,7 +64,12 @@ bool Verifier::awaitMessage(const TaskPtr& task, Time until) {
 
 void Verifier::admitNew() {
   std::unique_lock lock(newMutex_);
-  const std::vector<TaskPtr> tasks = std::exchange(new_, {});
+  // Signatures go out in the order of the calls, and each needs its task's form.
+  const auto end = std::ranges::find_if(new_, [this](const TaskPtr& task) {
+    return task->form == Form::kUnknown && !session_.fate().ended();
+  });
+  const std::vector<TaskPtr> tasks(new_.begin(), end);
+  new_.erase(new_.begin(), end);
   lock.unlock();
   for (const TaskPtr& task : tasks) {
     PendingCheck& check = checks_.emplace_back(PendingCheck{task});

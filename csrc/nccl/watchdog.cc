@@ -61,10 +61,20 @@ std::vector<std::shared_ptr<Engine>> Watchdog::engines() {
   return engines_;
 }
 
-// A thread sets needsWaking_ and then asks whether the engines are idle. A caller adds its task and
-// then comes here. So one of the two sees the other.
+// A thread sets its flag and then looks for work. A caller adds its work and then reads the flag.
+// So one of the two sees the other.
+void Watchdog::onTask() {
+  ++tasks_;
+  if (idle_ && idle_.exchange(false)) wake();
+}
+
+void Watchdog::expedite(Task& task) {
+  ++expedited_;
+  task.whenDone([this] { --expedited_; });
+  if (backingOff_ && backingOff_.exchange(false)) wake();
+}
+
 void Watchdog::wake() {
-  if (!needsWaking_ || !needsWaking_.exchange(false)) return;
   const std::lock_guard lock(mutex_);
   ++wakes_;
   changed_.notify_all();
@@ -93,25 +103,29 @@ void Watchdog::stop() {
 
 void Watchdog::run(void (Engine::*visit)()) {
   Time lastBusy;
-  while (!stopped_) {
+  Duration period = kBusyPeriod;
+  for (uint64_t tasksSeen = 0; !stopped_;) {
     for (const auto& engine : engines()) {
       if (!engine->isIdle()) lastBusy = Clock::now();
       runLogged([&] { (*engine.*visit)(); });
     }
 
     std::unique_lock lock(mutex_);
-    bool isIdle = Clock::now() > lastBusy + kWatchdogLinger;
-    if (isIdle) {
-      needsWaking_ = true;
-      isIdle = std::ranges::all_of(engines_, &Engine::isIdle);
+    const uint64_t tasks = tasks_;
+    const bool isFlooded =
+        std::cmp_greater(tasks - std::exchange(tasksSeen, tasks), period / kBusyPeriod);
+    if (isFlooded) {
+      lastBusy = Clock::now();
+      backingOff_ = true;
+      period = expedited_ == 0 ? std::min(2 * period, kLongestBusyPeriod) : kBusyPeriod;
+    } else if (Clock::now() > lastBusy + kWatchdogLinger) {
+      idle_ = true;
+      period = std::ranges::all_of(engines_, &Engine::isIdle) ? kIdlePeriod : kBusyPeriod;
+    } else {
+      period = kBusyPeriod;
     }
     const auto isWoken = [this, seen = wakes_] { return wakes_ != seen || stopped_; };
-    const Duration period = isIdle ? kIdlePeriod : kBusyPeriod;
-    if (!engines_.empty()) {
-      changed_.wait_for(lock, period, isWoken);
-    } else {
-      changed_.wait(lock, isWoken);
-    }
+    changed_.wait_until(lock, engines_.empty() ? kNever : deadlineIn(period), isWoken);
   }
 }
 

@@ -29,7 +29,10 @@ class Watchdog {
   void remove(const Engine& engine);
 
   // An engine has a new task. This costs nothing unless the threads had gone idle.
-  void wake();
+  void onTask();
+
+  // Keeps the short period until `task` is done, for a caller who will not wait for it in person.
+  void expedite(Task& task);
 
   bool hasKernelsOn(int device);
   bool isStopped() const { return stopped_; }
@@ -43,11 +46,17 @@ class Watchdog {
 
   std::vector<std::shared_ptr<Engine>> engines();
   void start(const char* name, void (Engine::*visit)(), bool& running);
+  void wake();
   void run(void (Engine::*visit)());
 
   const uint32_t generation_ = forkGeneration();
   std::atomic<bool> stopped_ = false;
-  std::atomic<bool> needsWaking_ = false;  // A thread is in a long sleep, or about to be.
+  std::atomic<uint64_t> tasks_ = 0;
+  std::atomic<int> expedited_ = 0;
+
+  // A thread has begun a long sleep, or is about to: for lack of tasks, or because of too many.
+  std::atomic<bool> idle_ = false;
+  std::atomic<bool> backingOff_ = false;
 
   std::mutex mutex_;  // Guards the rest. No engine's lock is taken under it.
   std::vector<std::shared_ptr<Engine>> engines_;

@@ -87,16 +87,14 @@ Route Dispatcher::routeFromGpu(c10::ArrayRef<at::Tensor> inputs,
   }
   world_.epoch();  // Throws in a forked child, where CUDA cannot be used.
   bind(gpu::deviceOf(first));
+  if (options_.stagedThroughHost) return Route::kStaged;
   const gpu::DeviceScope scope(device_);
-  const bool staged = options_.stagedThroughHost;
-  if ((staged || !options_.allowsGraphs) && isCapturingOn(device_)) {
+  if (!options_.allowsGraphs && isCapturingOn(device_)) {
     throw std::invalid_argument(
-        staged
-            ? "with transport=\"host\", operations cannot be captured in a CUDA graph"
-            : "a world's operations can be captured in a CUDA graph only with cuda_graphs=True or "
-              "MULTIWORLD_CUDA_GRAPHS=1, because nothing checks a replay's result or deadline");
+        "a world's operations can be captured in a CUDA graph only with cuda_graphs=True or "
+        "MULTIWORLD_CUDA_GRAPHS=1, because nothing checks a replay's result or deadline");
   }
-  return staged ? Route::kStaged : Route::kNccl;
+  return Route::kNccl;
 }
 
 Dispatcher::Batch* Dispatcher::openBatch() {
@@ -159,7 +157,11 @@ Dispatcher::WorkPtr Dispatcher::submit(std::shared_ptr<Epoch> epoch, const CallI
     withoutInterpreter(
         [&] { captured ? job->awaitLaunch() : nccl::Engine::awaitPromptLaunch(task); });
   }
-  return work;
+  // The kernel is on the caller's stream, so a wait would do nothing. Torch's backend, too, returns
+  // no Work then.
+  if (task.ready || options_.blockingWait || epoch->fate().ended()) return work;
+  job->orderCurrentStream();
+  return {};
 }
 
 void Dispatcher::dropBatch() {

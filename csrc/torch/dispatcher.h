@@ -51,7 +51,8 @@ class Dispatcher {
   // Notes work that the host engine has been given.
   WorkPtr issued(c10::intrusive_ptr<HostWork> work);
 
-  // Gives work to the NCCL engine. Inside a batch it only collects it, and like torch returns null.
+  // Gives work to the NCCL engine. Inside a batch it only collects it. Like torch, it returns null
+  // then, and for a synchronous call that needs no wait.
   WorkPtr issue(std::shared_ptr<Epoch> epoch, const CallInfo& call, NcclBatch batch,
                 Duration timeout);
 

@@ -131,6 +131,11 @@ void NcclJob::after(Operation& step, std::function<void()> then) {
       });
 }
 
+void NcclJob::afterResult(std::function<void()> then) {
+  engine().expedite(*task_);
+  after(*task_, std::move(then));
+}
+
 void NcclJob::abandon() {
   if (task_->released.done() || epoch_->runtime().isInherited()) return;
   std::unique_lock lock(mutex_);

@@ -54,7 +54,7 @@ class NcclJob : public std::enable_shared_from_this<NcclJob>, private nccl::Copi
 
   // Each keeps this job alive until then, and calls `then` on the callback pool.
   void afterLaunch(std::function<void()> then) { after(task_->launched, std::move(then)); }
-  void afterResult(std::function<void()> then) { after(*task_, std::move(then)); }
+  void afterResult(std::function<void()> then);
 
   // For whoever drops the job: its tensors stay for as long as they are in use.
   void abandon();

@@ -20,21 +20,17 @@ def captured_sum(world, tensor):
     return graph
 
 
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [({}, "cuda_graphs=True"), ({"cuda_graphs": True, "transport": "host"}, 'transport="host"')],
-)
-def test_capture_is_refused(gpus, options, words):
+def test_capture_is_refused_by_default(gpus):
     def main(world, device):
         works(world)
         tensor = ones(4)
         with capturing(torch.cuda.CUDAGraph()):
             tensor.add_(1)
-            with pytest.raises(ValueError, match=words):
+            with pytest.raises(ValueError, match="cuda_graphs=True"):
                 reduce_async(world, tensor)
         works(world)
 
-    gpus.run_world(main, 2, **options)
+    gpus.run_world(main, 2)
 
 
 def test_a_capture_can_wait_for_nothing_outside_it(gpus):

@@ -70,6 +70,26 @@ def test_any_mix_of_single_and_batched_ends_matches(gpus, seed):
     gpus.run_world(main, 3)
 
 
+def test_small_batches_do_without_the_worlds_communicator_until_it_forms(gpus):
+    def main(world, device):
+        def exchange():
+            peer, own = 1 - world.rank, data(world.rank, 9)
+            there = (dist.irecv, theirs := ones(9), peer), (dist.isend, own, peer)
+            here = (dist.irecv, copy := ones(9), world.rank), (dist.isend, own, world.rank)
+            ended = gpu["kernels_ended"]
+            batch(world, *there, *here).wait(LONG)
+            same(theirs, data(peer, 9))
+            same(copy, own)
+            return until(lambda: gpu["kernels"] == 0) and gpu["kernels_ended"] - ended
+
+        kernels = [exchange()] if world.rank < 2 else []
+        dist.barrier(world.group)
+        works(world)
+        return kernels and [*kernels, exchange()]
+
+    assert gpus.run_world(main, 3) == [[3, 1], [3, 1], []]
+
+
 def test_operations_on_one_tensor_keep_their_order_without_a_wait(gpus):
     def main(world, device):
         tensor = data(world.rank, 9)
