@@ -11,19 +11,19 @@ CallSignature CallSignature::of(const Collective& collective, const Task& task) 
           .captured = static_cast<uint8_t>(task.request.captured)};
 }
 
-CallSignature CallSignature::of(const Transfer& transfer, const Task& task, uint64_t crossings) {
+CallSignature CallSignature::of(const Transfer& transfer, const Task& task, size_t entry,
+                                uint64_t crossings) {
   return {.call = {.dtype = transfer.dtype},
           .count = transfer.buffer.size(),
           .crossings = crossings,
           .tag = transfer.tag,
-          .form = task.form,
+          .form = task.formOf(entry),
           .captured = static_cast<uint8_t>(task.request.captured)};
 }
 
 bool CallSignature::matches(const CallSignature& other) const {
-  const auto knownForm = [](Form each) { return each == Form::kSingle || each == Form::kBatched; };
   return call == other.call && count == other.count && tag == other.tag && scaled == other.scaled &&
-         captured == other.captured && knownForm(form) == knownForm(other.form);
+         captured == other.captured && (form == Form::kUnknown) == (other.form == Form::kUnknown);
 }
 
 std::string CallSignature::describe(bool outgoing, int peer) const {

@@ -11,7 +11,8 @@ namespace multiworld::nccl {
 // the wire protocol.
 struct CallSignature {
   static CallSignature of(const Collective& collective, const Task& task);
-  static CallSignature of(const Transfer& transfer, const Task& task, uint64_t crossings);
+  static CallSignature of(const Transfer& transfer, const Task& task, size_t entry,
+                          uint64_t crossings);
 
   // Whether the two calls go together. A transfer's `form` and `crossings` do not count here.
   bool matches(const CallSignature& other) const;

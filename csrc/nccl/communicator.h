@@ -25,8 +25,8 @@ class Communicator {
   Communicator(const Members& members, const Settings& settings)
       : members_(members), settings_(settings) {}
 
-  // Both wait for whatever connections NCCL has to make. They return NCCL's error, if any, and do
-  // nothing but that after close().
+  // Both wait for whatever connections NCCL has to make. They return NCCL's error, if any. After
+  // close() they fail without calling NCCL.
   std::optional<std::string> open(const UniqueId& id);
   std::optional<std::string> launch(const Kernel& kernel, StreamHandle stream);
 

@@ -86,7 +86,7 @@ void Connector::conclude(const std::optional<Failure>& failure) {
 
 bool Connector::isStalled() const {
   if (outcome_.done()) return outcome_.error() != nullptr;
-  return !insideNccl_ && Clock::now() >= later(start_, kWorldConnectDelay);
+  return Clock::now() >= later(start_, insideNccl_ ? kConnectWarningTime : kWorldConnectDelay);
 }
 
 void Connector::limit(Duration timeout) {
@@ -122,7 +122,7 @@ UniqueId Connector::serveAsRoot() {
   for (std::set<int> missing(members_.ranks.begin() + 1, members_.ranks.end());; pause()) {
     bool timedOut = Clock::now() >= deadline_.load();
     for (const int peer : host.probe(static_cast<int>(topic))) {
-      if (members_.isPair && peer != members_.ranks[1]) continue;
+      if (members_.isPair && peer != members_.ranks.back()) continue;
       const Introduction theirs = receive<Introduction>(peer, topic).front();
       if (theirs.protocol != kProtocol) throwOtherProtocol(peer, theirs.protocol, context_.rank());
       all[members_.indexOf(peer)] = theirs;
@@ -243,15 +243,19 @@ void Connector::watch(bool needed) {
 
   // It is normal for a receive to wait long for its first message.
   const bool awaited = deadline_.load() != kNever || needed;
-  if (!awaited || (members_.isPair && !insideNccl_)) return;
+  if (!awaited || (members_.isPair && members_.own != 0 && !insideNccl_)) return;
   if (!warnAt_) warnAt_ = now + kConnectWarningTime;
   if (now < *warnAt_) return;
   warnAt_ = kNever;
-  logLine(LogLevel::kWarning,
-          concat("rank ", rank, " has waited ", describe(kConnectWarningTime),
-                 " for a world's NCCL communicator, ",
-                 insideNccl_ ? concat("although every member has come. ", kMulticastHint)
-                             : concat("which needs every member. ", kWhoTakesPart)));
+  std::string reason = concat("which needs every member. ", kWhoTakesPart);
+  if (insideNccl_) {
+    reason = concat("although every member has come. ", kMulticastHint);
+  } else if (members_.isPair) {
+    reason = concat("which needs rank ", members_.ranks.back(),
+                    " to receive into a CUDA tensor, and without transport=\"host\"");
+  }
+  logLine(LogLevel::kWarning, concat("rank ", rank, " has waited ", describe(kConnectWarningTime),
+                                     " for a world's NCCL communicator, ", reason));
 }
 
 // Between hosts NCCL sends from the GPU that is closest to the best network card (PXN).

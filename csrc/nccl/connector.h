@@ -28,7 +28,9 @@ class Connector {
   const Operation& outcome() const { return outcome_; }
   bool hasSucceeded() const { return outcome_.done() && !outcome_.error(); }
 
-  // Whether some member has left, or has kept the others waiting for a long time.
+  bool isInsideNccl() const { return insideNccl_ && !outcome_.done(); }
+
+  // Whether some member has left, or connecting has taken unusually long.
   bool isStalled() const;
 
   // A caller waits for the outcome, and no longer than `timeout`.

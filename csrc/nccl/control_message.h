@@ -19,7 +19,7 @@ inline constexpr uint8_t kProtocol = 2;
 enum class Topic : int {  // NOLINT(performance-enum-size): a tag.
   kIntroduction = INT_MIN,
 
-  // Only a member with protocol 1 sends these, and the three after them.
+  // Only a member with protocol 1 sends these four.
   kOldUniqueId,
   kOldCollective,
   kOldSend,

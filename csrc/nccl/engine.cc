@@ -204,8 +204,15 @@ void Engine::onFate() {
   if (context_->hasEnded() && !(watchdog_.isStopped() && isIdle())) tearDown();
 }
 
-void Engine::onExit() {
-  if (!isIdle()) tearDown();
+void Engine::onExit(Time since) {
+  // The other members would take an abort of their common init for an error, so let that finish.
+  const auto launchers = router_.launchers();
+  const auto isInsideNccl = [](const auto& launcher) {
+    return launcher->connector().isInsideNccl();
+  };
+  pollUntil(later(since, kExitPatience),
+            [&] { return std::ranges::none_of(launchers, isInsideNccl); });
+  if (!isIdle() || std::ranges::any_of(launchers, &Launcher::isConnecting)) tearDown();
 }
 
 void Engine::tearDown() {

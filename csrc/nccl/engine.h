@@ -60,9 +60,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Starts the teardown if the epoch has ended. Takes none of the engine's locks.
   void onFate();
 
-  // Tears down if tasks are open, even in a whole epoch: CUDA's unloading could wait for their
-  // kernels for ever. The exit status has yet to tell whether this member leaves or dies.
-  void onExit();
+  // Tears down if tasks are open or a communicator is forming, even in a whole epoch: CUDA is about
+  // to be unloaded. The exit status has yet to tell whether this member leaves or dies.
+  void onExit(Time since);
   bool isTearingDown() const { return tearingDown_; }
 
   bool isIdle() const { return verifier_.isIdle(); }

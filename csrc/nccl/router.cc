@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "base/log.h"
 #include "nccl/limits.h"
 
 namespace multiworld::nccl {
@@ -73,7 +74,7 @@ KernelPtr Router::tryReserve(const TaskPtr& task) {
 
 void Router::add(const TaskPtr& task) {
   const std::lock_guard lock(mutex_);
-  waiting_.push_back({task, predecessorsOf(*task)});
+  waiting_.push_back({task, predecessorsOf(*task), deadlineIn(kConnectWarningTime)});
   remember(task);
   routeWaiting();
 }
@@ -119,7 +120,7 @@ bool Router::choose(Task& task, Modes& changes) const {
     Form mode = entry != known.end() ? entry->second : Form::kSingle;
     if (transfer.peer == context_->rank()) mode = form;
 
-    if (mode != form) {
+    if (mode != form && !task.routing[index].follows) {
       const Form theirs = task.routing[index].peer;
       decided = decided && theirs != Form::kUnknown;
       if (theirs == form) changes[transfer.direction()] = mode = theirs;
@@ -153,25 +154,40 @@ Launcher& Router::launcherFor(const Task& task, size_t entry) {
   return *pair;
 }
 
+void Router::warnOfWait(Waiting& waiting) const {
+  waiting.warnAt = kNever;
+  logLine(LogLevel::kWarning,
+          concat("on rank ", context_->rank(), ", ", waiting.task->describe(), " has waited ",
+                 describe(kConnectWarningTime),
+                 " to be launched. A first batch, and any change "
+                 "between single and batched transfers, starts only once all its peers have made "
+                 "their calls"));
+}
+
 // A task that waits keeps its place in its own directions, and in the world's communicator, where
 // it may yet go. Other tasks pass it.
 void Router::routeWaiting() {
   if (waiting_.empty()) return;
   if (closed_) context_->fail("the process is ending, and has closed its NCCL communicators");
+  const Time now = Clock::now();
+  // The verifier sees no task from an undecided form on, so it could not report a deadline.
+  const bool isOverdue = std::ranges::any_of(
+      waiting_, [now](const Waiting& each) { return each.task->deadline <= now; });
   std::set<Transfer::Direction> held;
-  std::erase_if(waiting_, [&](const Waiting& each) {
+  std::erase_if(waiting_, [&](Waiting& each) {
     Task& task = *each.task;
     if (context_->hasEnded()) {
       task.drop();
       return true;
     }
-    if (task.form == Form::kUnknown) task.form = formFor(task);
+    if (task.form == Form::kUnknown) task.form = isOverdue ? Form::kBatched : formFor(task);
     Modes changes;
     bool waits = !choose(task, changes) || (!held.empty() && usesWorld(task));
     task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {
       waits = waits || held.contains(transfer.direction());
     });
     if (waits) {
+      if (held.empty() && now >= each.warnAt) warnOfWait(each);
       task.forEachTransfer(
           [&](const Transfer& transfer, size_t /*index*/) { held.insert(transfer.direction()); });
       return false;

@@ -52,6 +52,7 @@ class Router {
   struct Waiting {
     TaskPtr task;
     std::vector<TaskPtr> predecessors;
+    Time warnAt;
   };
 
   std::vector<TaskPtr> predecessorsOf(const Task& task);
@@ -59,6 +60,7 @@ class Router {
   bool choose(Task& task, Modes& changes) const;
   void split(const TaskPtr& task, const std::vector<TaskPtr>& predecessors);
   Launcher& launcherFor(const Task& task, size_t entry);
+  void warnOfWait(Waiting& waiting) const;
   void routeWaiting();
 
   const std::shared_ptr<const Context> context_;

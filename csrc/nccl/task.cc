@@ -1,6 +1,7 @@
 #include "nccl/task.h"
 
 #include <algorithm>
+#include <set>
 
 #include "base/text.h"
 
@@ -16,6 +17,11 @@ Task::Task(Submission made)
       routing(hasTransfers() ? request.entries.size() : 0) {
   timeout = request.timeout;
   deadline = deadlineIn(timeout);
+  if (request.entries.size() == 1) return;
+  std::set<Transfer::Direction> seen;
+  forEachTransfer([&](const Transfer& transfer, size_t index) {
+    routing[index].follows = !seen.insert(transfer.direction()).second;
+  });
 }
 
 std::string Task::describe() const {

@@ -52,7 +52,12 @@ struct Transfer {
 using Entry = std::variant<Collective, Transfer>;
 
 // How a transfer was called, and so which communicator it prefers. See Router.
-enum class Form : uint8_t { kUnknown, kSingle, kBatched };
+enum class Form : uint8_t {
+  kUnknown,
+  kSingle,
+  kBatched,
+  kFollowing,  // Not the first of its batch in its direction, so it has no preference.
+};
 
 // Moves data between the caller's tensors and an entry's buffers, where the two are not the same
 // memory. The engine calls it on any thread, around the entry's kernel and on that kernel's stream.
@@ -119,6 +124,11 @@ class Task : public Operation {
     }
   }
 
+  // The form that this rank announces for a transfer.
+  Form formOf(size_t entry) const {
+    return routing[entry].follows ? Form::kFollowing : form.load();
+  }
+
   // Puts `stream` behind the kernels that have been launched.
   void order(StreamHandle stream) const;
 
@@ -144,11 +154,12 @@ class Task : public Operation {
   uint64_t number = 0;    // The session's, for the last collective among the entries; else 0.
   Event ready;            // The inputs are there. Null if the kernel runs on the caller's stream.
 
-  // The form that this rank announces. The router may leave it unknown for a while.
+  // The form of its transfers. The router may leave it unknown for a while.
   std::atomic<Form> form = Form::kUnknown;
 
   // For each entry of a task that has transfers.
   struct Routing {
+    bool follows = false;
     std::atomic<Form> peer = Form::kUnknown;  // How the other end was called.
     Form chosen = Form::kUnknown;             // Published by `routed`.
   };

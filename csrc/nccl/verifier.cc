@@ -107,7 +107,7 @@ void Verifier::announce(PendingCheck& check, size_t entry, const Transfer& trans
   const uint64_t crossings = crossings_[{Kind::kAllToAll, -1}] +
                              crossings_[{Kind::kGather, sends ? peer : team_.rank}] +
                              crossings_[{Kind::kScatter, sends ? team_.rank : peer}];
-  const auto own = CallSignature::of(transfer, *check.task, crossings);
+  const auto own = CallSignature::of(transfer, *check.task, entry, crossings);
   Signed::send(host_, peer, sends ? Topic::kSend : Topic::kReceive, {own});
   check.comparisons.push_back(
       {entry, own, Signed::expect(host_, peer, sends ? Topic::kReceive : Topic::kSend)});

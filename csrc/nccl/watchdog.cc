@@ -90,7 +90,7 @@ void Watchdog::stop() {
   const auto all = engines();
   const Time start = Clock::now();
   for (const auto& engine : all) engine->flush(start);
-  for (const auto& engine : all) engine->onExit();
+  for (const auto& engine : all) engine->onExit(start);
 
   std::unique_lock lock(mutex_);
   stopped_ = true;

@@ -160,6 +160,7 @@ Dispatcher::WorkPtr Dispatcher::submit(std::shared_ptr<Epoch> epoch, const CallI
   // The kernel is on the caller's stream, so a wait would do nothing. Torch's backend, too, returns
   // no Work then.
   if (task.ready || options_.blockingWait || epoch->fate().ended()) return work;
+  task.committed = true;
   job->orderCurrentStream();
   return {};
 }

@@ -38,7 +38,8 @@ class Dispatcher {
   void bind(int device);
 
   // Starts to form this epoch's communicator, if a device is bound and NCCL is to be used. With
-  // `wait` it returns once that is over, and throws BrokenWorldError if it failed or timed out.
+  // `wait` it returns once that is over, and throws BrokenWorldError if the epoch has broken. A
+  // member's leaving does not break it, since the communicator may never be needed.
   void connect(bool wait);
 
   // The first CUDA tensor binds its device. Throws std::invalid_argument.

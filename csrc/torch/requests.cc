@@ -167,11 +167,14 @@ Request RequestBuilder::allToAllFlat(const at::Tensor& output, const at::Tensor&
                                      c10::IntArrayRef inputSplits) const {
   Request request = begin(Kind::kAllToAll, dtypeOf(input));
   Call& call = request.call;
-  call.sent = cut(request.staging.input(input), input, inputSplits);
-  call.received = cut(request.staging.output(output), output, outputSplits);
+  const Bytes sent = request.staging.input(input);
+  call.sent = cut(sent, input, inputSplits);
+  const Bytes received = request.staging.output(output);
+  call.received = cut(received, output, outputSplits);
   requireElements(call, call.received[team_.rank], call.sent[team_.rank].size(),
                   "this rank's own output");
-  return finished(std::move(request));
+  if (overlap(sent, received)) request.staging.separate(call, team_.rank);
+  return request;
 }
 
 Request RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,

@@ -6,11 +6,11 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from gpu.engine.helpers import LONG, data, gpu, ones, reduce_async, transfer, warm, works
 from gpu_checks import same, total
 
 import multiworld as mw
 
+from gpu.engine.helpers import LONG, data, gpu, ones, reduce_async, transfer, warm, works
 from harness import blame, broken_by, free_address, until
 
 needs_recorder = pytest.mark.skipif(

@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.distributed as dist
-from gpu.engine.helpers import LONG, batch, data, failure_of, gpu, ones, reduce_async, warm, works
-from gpu.support import is_tearing_down
 from gpu_checks import same, total
 
+from gpu.engine.helpers import LONG, batch, data, failure_of, gpu, ones, reduce_async, warm, works
+from gpu.support import is_tearing_down
 from harness import Flags, blame, broken_by, die, until
 
 

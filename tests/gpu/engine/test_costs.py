@@ -6,10 +6,10 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from gpu.engine.helpers import data, gpu, ones, reduce_async, warm, works
-from gpu.support import nccl_threads
 from gpu_checks import same, total
 
+from gpu.engine.helpers import data, gpu, ones, reduce_async, warm, works
+from gpu.support import nccl_threads
 from harness import until
 
 pytestmark = pytest.mark.virtual

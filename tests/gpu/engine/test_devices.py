@@ -6,12 +6,12 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
-from gpu.engine.helpers import data, gpu, ones, reduce_async, works
-from gpu.support import nccl_threads
 
 import multiworld as mw
 from multiworld._extension import C
 
+from gpu.engine.helpers import data, gpu, ones, reduce_async, works
+from gpu.support import nccl_threads
 from harness import Flags, blame, broken_by, free_address, until
 
 pytestmark = pytest.mark.virtual

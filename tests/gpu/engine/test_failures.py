@@ -8,6 +8,12 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+from gpu_checks import same, total
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import multiworld as mw
+from multiworld._extension import C
+
 from gpu.engine.helpers import (
     BRIEF,
     LONG,
@@ -23,12 +29,6 @@ from gpu.engine.helpers import (
     works,
 )
 from gpu.support import nccl_threads
-from gpu_checks import same, total
-from torch.multiprocessing.reductions import StorageWeakRef
-
-import multiworld as mw
-from multiworld._extension import C
-
 from harness import Flags, blame, broken_by, die, free_address, freeze, results, until
 
 pytestmark = pytest.mark.virtual

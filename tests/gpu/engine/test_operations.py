@@ -1,19 +1,21 @@
 """Healthy worlds: results, order, lifetimes and bounds."""
 
 import threading
+import time
 import weakref
 
 import gpu_checks
 import pytest
 import torch
 import torch.distributed as dist
-from gpu.engine.helpers import LONG, data, gpu, ones, reduce_async, works
-from gpu.support import nccl_threads
 from gpu_checks import same, total
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import multiworld as mw
+from multiworld._extension import C
 
+from gpu.engine.helpers import LONG, data, gpu, ones, reduce_async, works
+from gpu.support import nccl_threads
 from harness import Flags, free_address, run_script, until
 
 pytestmark = pytest.mark.virtual
@@ -191,6 +193,33 @@ def test_what_was_sent_arrives_after_its_sender_has_left(gpus):
         same(tensor, data(1, 5))
 
     gpus.run_world(main, 3)
+
+
+def test_leaving_waits_for_a_synchronous_call_that_a_slow_peer_has_yet_to_make(gpus):
+    def main(world, device):
+        works(world)
+        tensor = data(world.rank, 9)
+        if world.rank == 0:
+            dist.all_reduce(tensor, group=world.group)
+            return world.destroy()
+        time.sleep(1)  # Longer than leaving waits for an operation that nobody counts on.
+        return works(world)
+
+    gpus.run_world(main, 2)
+
+
+@pytest.mark.parametrize("held", [0, 1])
+def test_an_interpreter_leaves_no_thread_inside_nccls_init(gpus, held):
+    def main(world, device):
+        gpu["hold_init"] = held
+        world._backend.bind(device.index)
+        world._backend.connect(False)
+        until(lambda: gpu["communicators_made"])
+        C.stop_nccl()
+        until(lambda: "mw-nccl-launch" not in nccl_threads())
+        return gpu["aborts_begun"]
+
+    assert gpus.run_world(main, 1) == [held]
 
 
 def test_an_interpreter_ends_cleanly_with_work_on_the_gpu():

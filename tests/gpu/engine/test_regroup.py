@@ -4,6 +4,10 @@ import threading
 
 import pytest
 import torch.distributed as dist
+from gpu_checks import same, total
+
+import multiworld as mw
+
 from gpu.engine.helpers import (
     batch,
     data,
@@ -12,10 +16,6 @@ from gpu.engine.helpers import (
     reduce_async,
     works,
 )
-from gpu_checks import same, total
-
-import multiworld as mw
-
 from harness import Flags, blame, broken_by, die, freeze, results, until
 
 pytestmark = pytest.mark.virtual

@@ -4,6 +4,8 @@ import random
 
 import pytest
 import torch.distributed as dist
+from gpu_checks import same, total
+
 from gpu.engine.helpers import (
     BRIEF,
     LONG,
@@ -16,8 +18,6 @@ from gpu.engine.helpers import (
     warm,
     works,
 )
-from gpu_checks import same, total
-
 from harness import Flags, until
 
 pytestmark = pytest.mark.virtual
@@ -53,6 +53,12 @@ def test_any_mix_of_single_and_batched_ends_matches(gpus, seed):
                 (dist.isend, data(rank, count) + step, destination),
             ]
             own.shuffle(operations)
+            if shared.random() < 0.3:  # A second message each way.
+                operations += (
+                    (dist.irecv, extra := ones(2), source),
+                    (dist.isend, data(rank, 2), destination),
+                )
+                received.append((extra, data(source, 2)))
             # Sometimes all ranks agree on the form, which changes the directions' modes.
             if (shared if shared.random() < 0.5 else own).random() < 0.5:
                 batch(world, *operations)
@@ -88,6 +94,34 @@ def test_small_batches_do_without_the_worlds_communicator_until_it_forms(gpus):
         return kernels and [*kernels, exchange()]
 
     assert gpus.run_world(main, 3) == [[3, 1], [3, 1], []]
+
+
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_batch_can_feed_receives_that_wait_in_turn(gpus, connected):
+    def main(world, device):
+        if connected:
+            warm(world)
+        if world.rank == 1:
+            return batch(world, *[(dist.isend, data(index, 5), 0) for index in range(3)]).wait(LONG)
+        for index in range(3):
+            transfer(world, tensor := ones(5)).wait(LONG)
+            same(tensor, data(index, 5))
+        return None
+
+    gpus.run_world(main, 2)
+
+
+def test_a_small_batch_times_out_while_nccl_hangs_in_forming_the_worlds_communicator(gpus):
+    def main(world, device):
+        gpu["hold_init"] = 1
+        world._backend.bind(device.index)
+        world._backend.connect(False)
+        if world.rank == 0:
+            world._backend._set_default_timeout(5 * BRIEF)
+            batch(world, (dist.isend, ones(1), 1))
+        return until(lambda: world.error, 15).cause
+
+    assert gpus.run_world(main, 3) == ["timeout"] * 3
 
 
 def test_operations_on_one_tensor_keep_their_order_without_a_wait(gpus):
