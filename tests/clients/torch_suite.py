@@ -103,6 +103,9 @@ def play(backend, module, name, rank, size, folder):
         getattr(case, name)()
         case._barrier(timeout=PATIENCE)
         dist.destroy_process_group()
+        if "VIRTUAL_GPU" in os.environ:
+            complaints = importlib.import_module("virtual_gpu").take_complaints()
+            assert not complaints, complaints
     except unittest.SkipTest:
         sys.exit(common_distributed.TEST_SKIPS["generic"].exit_code)
     except Exception:

@@ -29,6 +29,7 @@ _findings = []
 
 class Gpus:
     def __init__(self, cluster):
+        assert not torch.cuda.is_initialized(), "an earlier test started CUDA: run tests/gpu alone"
         self._cluster = cluster
         stacks.enable()
 
