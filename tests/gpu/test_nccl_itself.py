@@ -147,36 +147,47 @@ def test_an_abort_releases_a_thread_that_is_connecting(gpus, finding, call):
 
 
 @pytest.mark.hardware
-@pytest.mark.parametrize("stop", [Comm.abort, Comm.revoke])
-def test_stopping_one_communicator_while_another_receives(gpus, finding, stop):
+@pytest.mark.parametrize("how", ["abort_in_an_open_group", "abort", "revoke"])
+def test_stopping_one_communicator_while_another_receives(gpus, finding, how):
+    """The engine keeps the abort's group open, so only then must other launches go on."""
     meetings = [Meeting() for _ in range(3)]
     checked, finished = Flags(), Flags()
+
+    def stop(comm):
+        if how != "abort_in_an_open_group":
+            return getattr(comm, how)()
+        comm.nccl.ncclGroupStart()
+        comm.abort()
+        checked.wait()
+        return comm.nccl.ncclGroupEnd()
 
     def main(rank, device):
         doomed, waiting, busy = (Comm(meeting, rank, 2) for meeting in meetings)
         waiting.transfer(rank).synchronize()
         if rank == 1:
-            busy.all_reduce().synchronize()
-            checked.wait()
+            summed = busy.all_reduce()
+            eventually(checked.is_set, 15)  # A blocked teardown may hold up every call to CUDA.
             waiting.transfer(rank).synchronize()
-            doomed.abort()
-            return finished.wait()
+            summed.synchronize()
+            finished.wait()
+            return doomed.abort()
 
         received, stuck = waiting.transfer(rank), doomed.all_reduce()
         stopper = in_background(device, lambda: stop(doomed))
-        until(stuck.query, 20)
         returned = eventually(stopper.done, 3)
-        until(busy.all_reduce().query, 20)
-        assert not received.query()
+        until(stuck.query)
+        until(busy.all_reduce().query)
+        went_on = not received.query()
         checked.set()
         received.synchronize()
         stopper.result()
         finished.set()
-        return returned, doomed.tensor.unique().tolist()[:4]
+        return returned, went_on, doomed.tensor.unique().tolist()[:4]
 
-    returned, output = gpus.run_ranks(main, 2)[0]
-    finding(f"it {'returned' if returned else 'blocked'} while the other's receive was pending")
+    returned, went_on, output = gpus.run_ranks(main, 2)[0]
+    finding(f"beside the receive: it had returned: {returned}; other launches went on: {went_on}")
     finding(f"the end event fired, over {output}; the sum would have been [4.0]")
+    assert went_on or how != "abort_in_an_open_group"
 
 
 @pytest.mark.hardware
