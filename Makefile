@@ -55,7 +55,7 @@ test-virtual-gpu: build tools
 # For a machine with a GPU and no network: it uses that machine's Python and torch as they are.
 # make test-gpu [STAGES="1 2 3 rest" or STAGES=failed] [RESULTS=folder] [PREVIOUS=folder] [DEADLINE=540]
 test-gpu:
-	PYTHONPATH=$(CURDIR)/tests:$(IMPORT_PATH) $(PYTHON) -m gpu.runner \
+	@PYTHONPATH=$(CURDIR)/tests:$(IMPORT_PATH) $(PYTHON) -m gpu.runner \
 	  --results '$(or $(RESULTS),build/gpu)' --previous '$(or $(PREVIOUS),build/gpu)' \
 	  $(if $(STAGES),--stages $(STAGES)) --seconds $(or $(DEADLINE),540) -- $(PYTEST_ARGS)
 

@@ -103,7 +103,12 @@ class Runner:
         return self.run_python(
             *("-m", "pytest", "-p", "gpu.runner.plugin", "-m", "not virtual"),
             *("--capture=no", "--no-summary", "--tb=short", "--continue-on-collection-errors"),
-            *("-o", "testpaths=tests/gpu", f"--results={self._folder}"),
+            *(
+                "-o",
+                "testpaths=tests/gpu",
+                "--ignore=tests/gpu/runner",
+                f"--results={self._folder}",
+            ),
             *(f"--stages={' '.join(stages)}", f"--deadline={self._deadline - MARGIN}", *extra),
         )
 

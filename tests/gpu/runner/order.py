@@ -50,7 +50,8 @@ OVER_THE_HOST = [
     "test_serving.py::test_a_pipeline_loses_no_request_when_a_stage_dies",
     "test_meshes.py",
     "test_checkpoints.py",
-    "test_asyncio.py",
+    "test_asyncio.py::test_after_a_wait_the_data_is_valid_on_any_stream",
+    "test_asyncio.py::test_a_channel_carries_cuda_tensors_both_ways",
 ]
 
 
