@@ -34,7 +34,7 @@ def test_after_a_wait_the_data_is_valid_on_any_stream(gpus):
 
 
 @pytest.mark.virtual
-def test_a_wait_ends_with_the_verdict_and_not_with_the_launch(gpus):
+def test_a_wait_ends_with_the_result_and_not_with_the_launch(gpus):
     async def main(world, device):
         import virtual_gpu
 

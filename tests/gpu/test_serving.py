@@ -161,3 +161,26 @@ def test_stages_on_a_given_device_serve_a_client_that_uses_none(gpus, store, rou
     *workers, caller = gpus.start_ranks(main, 3, set_device=False)
     assert gpus.results([caller]) == [([1, 3, 5, 7, 9, 11], False)]
     drain(gpus, workers)
+
+
+@pytest.mark.virtual
+def test_a_kernel_that_fails_after_the_function_has_returned_is_the_stages_error(gpus, store):
+    async def client():
+        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+            with pytest.raises(StageError, match=r"stage 0 raised .*CUDA error"):
+                await pipeline.call(1)
+            return await pipeline.call(0)
+
+    def main(rank, device):
+        import virtual_gpu
+
+        def function(fails):
+            result = torch.ones(1, device=device) if fails else "answered"
+            virtual_gpu.set("cuda_failed", fails)
+            return result
+
+        return asyncio.run(client()) if rank else serve("p", function, store)
+
+    worker, caller = gpus.start_ranks(main, 2)
+    assert gpus.results([caller]) == ["answered"]
+    drain(gpus, [worker])
