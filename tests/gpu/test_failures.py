@@ -100,7 +100,7 @@ def test_healthy_worlds_keep_launching(gpus, finding, ending):
 
     def main(rank, device):
         doomed, waiting, busy = worlds = [mw.create_world(n, rank, 2, address) for n in "abc"]
-        lost, message, summed = (data(rank, COUNT, device) for _ in worlds)
+        lost, message, summed = (data(rank, count, device) for count in (COUNT, COUNT, 1))
         for world in worlds:
             warm(world, device)
         summed.fill_(1)  # A kernel's first launch could wait for the receive.
@@ -126,10 +126,10 @@ def test_healthy_worlds_keep_launching(gpus, finding, ending):
         checked.wait()
         (dist.isend(message, 0, waiting.group) if rank else receive).wait(LONG)
         same(message, data(1, COUNT))
-        same(summed, torch.full((COUNT,), 2.0))
+        same(summed, torch.tensor([2.0]))
         if ending == "regroup":
             reduce_async(doomed, summed).wait(LONG)
-            same(summed, torch.full((COUNT,), 4.0))
+            same(summed, torch.tensor([4.0]))
         until(lambda: not is_tearing_down())
         return was_running
 
