@@ -47,6 +47,12 @@ std::string_view variable(const char* name) {
                       ". Members that exchange CUDA tensors need the same release")});
 }
 
+[[noreturn]] void throwTimeout(const std::vector<int>& missing) {
+  throw Fault({Cause::kTimeout, missing,
+               concat(describeRanks(missing), " did not join the NCCL communicator within ",
+                      "join_timeout. ", kWhoTakesPart)});
+}
+
 }  // namespace
 
 void refuseOldPeers(const Context& context) {
@@ -214,12 +220,6 @@ void Connector::pause() const {
   requireEveryone();
   std::this_thread::sleep_for(
       std::clamp((Clock::now() - start_.load()) / 10, kShortestConnectPause, kLongestConnectPause));
-}
-
-void Connector::throwTimeout(const std::vector<int>& missing) const {
-  throw Fault({Cause::kTimeout, missing,
-               concat(describeRanks(missing), " did not join the NCCL communicator within ",
-                      "join_timeout. ", kWhoTakesPart)});
 }
 
 void Connector::watch(bool needed) {

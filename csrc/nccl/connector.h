@@ -54,7 +54,6 @@ class Connector {
   void requireEveryone() const;
   void pause() const;
   void conclude(const std::optional<Failure>& failure);
-  [[noreturn]] void throwTimeout(const std::vector<int>& missing) const;
 
   template <typename Item>
   std::vector<Item> receive(int peer, Topic topic, size_t count = 1) const;

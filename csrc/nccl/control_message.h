@@ -19,13 +19,16 @@ inline constexpr uint8_t kProtocol = 2;
 enum class Topic : int {  // NOLINT(performance-enum-size): a tag.
   kIntroduction = INT_MIN,
 
-  // Only a member with protocol 1 sends these four.
+  // Only a member with protocol 1 sends these seven.
   kOldUniqueId,
   kOldCollective,
   kOldSend,
   kOldReceive,
+  kOldSendRan,
+  kOldReceiveRan,
+  kOldTally,
 
-  kUniqueId = INT_MIN + 8,
+  kUniqueId,
   kHosts,
   kPairIntroduction,
   kPairUniqueId,

@@ -114,7 +114,7 @@ Dispatcher::WorkPtr Dispatcher::issued(c10::intrusive_ptr<HostWork> work) {
   return work;
 }
 
-Dispatcher::WorkPtr Dispatcher::issue(std::shared_ptr<Epoch> epoch, const CallInfo& call,
+Dispatcher::WorkPtr Dispatcher::issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
                                       NcclBatch batch, Duration timeout) {
   std::unique_lock lock(mutex_);
   Batch* const open = openBatch();  // Only this thread changes it.
@@ -133,7 +133,7 @@ Dispatcher::WorkPtr Dispatcher::issue(std::shared_ptr<Epoch> epoch, const CallIn
   return work;
 }
 
-Dispatcher::WorkPtr Dispatcher::submit(std::shared_ptr<Epoch> epoch, const CallInfo& call,
+Dispatcher::WorkPtr Dispatcher::submit(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
                                        NcclBatch batch, Duration timeout, nccl::Form form) {
   const gpu::DeviceScope scope(device_);
   auto engine = engineOf(*epoch);

@@ -54,7 +54,7 @@ class Dispatcher {
 
   // Gives work to the NCCL engine. Inside a batch it only collects it. Like torch, it returns null
   // then, and for a synchronous call that needs no wait.
-  WorkPtr issue(std::shared_ptr<Epoch> epoch, const CallInfo& call, NcclBatch batch,
+  WorkPtr issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call, NcclBatch batch,
                 Duration timeout);
 
   // A batch belongs to the calling thread. One in which a call has thrown must be dropped: torch
@@ -81,7 +81,7 @@ class Dispatcher {
 
   Route routeFromGpu(c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs);
   std::shared_ptr<nccl::Engine> engineOf(Epoch& epoch);
-  WorkPtr submit(std::shared_ptr<Epoch> epoch, const CallInfo& call, NcclBatch batch,
+  WorkPtr submit(const std::shared_ptr<Epoch>& epoch, const CallInfo& call, NcclBatch batch,
                  Duration timeout, nccl::Form form);
   void awaitCurrentStream(const Epoch& epoch, const Patience& patience);
   void awaitIssued(const Epoch& epoch, const Patience& patience);
