@@ -64,6 +64,7 @@ class GpuOptions:
         graphs: bool,
         blocking_wait: bool,
         timing: bool,
+        drop_in: bool,
         connect_timeout: float,
         global_ranks: list[int],
         high_priority: bool,

@@ -26,7 +26,7 @@ def create_backend(group: Any, options: object) -> Backend:
         raise ValueError(_torch_private.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
     own = options if isinstance(options, Options) else Options(nccl=options)
-    settings = Settings.of(own, group.timeout)
+    settings = dataclasses.replace(Settings.of(own, group.timeout), drop_in=True)
     if parent := _registry.find(_DEFAULT_WORLD):
         settings = _inheriting(parent._settings, settings, options)
     rank, size, store = group.group_rank, group.group_size, group.store

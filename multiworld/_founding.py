@@ -107,6 +107,7 @@ def _make_backend(
         graphs=settings.cuda_graphs,
         blocking_wait=nccl.blocking_wait,
         timing=nccl.timing,
+        drop_in=settings.drop_in,
         connect_timeout=settings.join_timeout,
         global_ranks=list(global_ranks),
         high_priority=nccl.high_priority,

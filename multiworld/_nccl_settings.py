@@ -7,11 +7,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from multiworld._checks import integer
+from multiworld._checks import choice, integer
 
 UNSET = -(2**31)  # Leaves a field to NCCL.
 
 _TRUE = ("1", "y", "yes", "t", "true")
+_FALSE = ("0", "n", "no", "f", "false")
 _LIMITS = {"cga_cluster_size": (0, 8), "min_ctas": (1, 65536), "max_ctas": (1, 65536)}
 _HONOURED = ("blocking", "net_name", *_LIMITS)
 
@@ -47,7 +48,7 @@ class NcclSettings:
                 f"config.min_ctas must not exceed config.max_ctas, which is {given['max_ctas']}"
             )
         ignored = [f"config.{name}" for name in given if name not in _HONOURED]
-        if _is_on("TORCH_NCCL_NAN_CHECK") and torch.cuda.device_count() > 0:
+        if _is_on("TORCH_NCCL_NAN_CHECK"):
             ignored.append("TORCH_NCCL_NAN_CHECK")
         return NcclSettings(
             high_priority=_is_on("TORCH_NCCL_HIGH_PRIORITY")
@@ -90,5 +91,8 @@ def _text(variable: str) -> str:
 
 
 def _is_on(*variables: str) -> bool:
-    """The first variable that is set decides, as in torch."""
-    return next(filter(None, map(_text, variables)), "") in _TRUE
+    """The first variable that is set decides, as in torch. Without a GPU none matters."""
+    for variable in filter(_text, variables):
+        if torch.cuda.device_count() > 0:
+            return choice(variable, _text(variable), _TRUE + _FALSE) in _TRUE
+    return False

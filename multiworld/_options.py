@@ -91,6 +91,7 @@ class Settings:
     interface: str
     cuda_graphs: bool
     nccl: NcclSettings
+    drop_in: bool = False  # Whether torch made the group, or the one that it is a part of.
 
     @staticmethod
     def of(options: Options, group_timeout: timedelta | None = None) -> "Settings":

@@ -55,17 +55,14 @@ TaskPtr Engine::submit(Submission request) {
 
 // Ranks must launch on different communicators in one order, and the order of the calls is the only
 // one that they share. A device-wide synchronize also covers only what has been launched.
-void Engine::awaitPromptLaunch(Task& task) {
-  if (!task.routed) return;
-  const auto isLaunched = [&task] { return task.launched.done(); };
-  while (!isLaunched()) {
-    Time deadline = kNever;
-    for (Kernel& kernel : task.kernels) {
-      deadline = std::min(deadline, kernel.launcher.launchDeadline());
-    }
-    if (Clock::now() >= deadline) return;
-    task.await(isLaunched, deadline);
-  }
+bool Engine::awaitPromptLaunch(Task& task, Time until) {
+  if (!task.routed) return true;
+  const auto waitsForPeers = [&task](const Kernel& kernel) {
+    const bool isStuck = Clock::now() >= kernel.launcher.lastProgress() + kLaunchTimeout;
+    return (isStuck && task.collectiveCount == 0) || kernel.launcher.awaitsConnection();
+  };
+  return std::ranges::any_of(task.kernels, waitsForPeers) ||
+         task.await([&task] { return task.launched.done(); }, until);
 }
 
 void Engine::advanceOnHost() {

@@ -33,8 +33,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Never waits for a peer. Throws std::invalid_argument.
   TaskPtr submit(Submission request);
 
-  // Waits for the launch of `task`, unless or until that turns out to need a peer's call.
-  static void awaitPromptLaunch(Task& task);
+  // Waits for the launch of `task`. Returns true once it has come, or at once if it has to wait for
+  // a connection, and so for a peer's call.
+  static bool awaitPromptLaunch(Task& task, Time until);
 
   // Returns whether `task` has been launched. It needs no current device.
   bool awaitLaunch(const TaskPtr& task, Time until);
@@ -66,6 +67,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool isTearingDown() const { return tearingDown_; }
 
   bool isIdle() const { return verifier_.isIdle(); }
+  bool hasFailedTasks() const { return verifier_.hasFailedTasks(); }
   bool hasKernels();
 
   // For the Watchdog's two threads. watch() never calls CUDA, and is for one thread only.

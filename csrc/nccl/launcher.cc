@@ -7,8 +7,16 @@
 #include "nccl/polling.h"
 
 namespace multiworld::nccl {
+namespace {
 
 using Need = Connections::Need;
+
+bool arePredecessorsLaunched(const Kernel& kernel) {
+  return std::ranges::all_of(kernel.predecessors,
+                             [](const TaskPtr& earlier) { return earlier->launched.done(); });
+}
+
+}  // namespace
 
 void Launcher::connect() {
   Lock lock(mutex_);
@@ -97,9 +105,8 @@ KernelPtr Launcher::awaitNext() {
 }
 
 bool Launcher::isLaunchable(const Kernel& kernel) const {
-  const auto isLaunched = [](const TaskPtr& earlier) { return earlier->launched.done(); };
   return (kernel.task.request.captured || inFlight_.size() < kMostInFlight) &&
-         std::ranges::all_of(kernel.predecessors, isLaunched);
+         arePredecessorsLaunched(kernel);
 }
 
 // Returns whether the calling thread keeps the right to launch, because more kernels are queued.
@@ -179,15 +186,19 @@ void Launcher::order(StreamHandle stream) {
   if (last && last->stream != stream) makeWait(stream, last->end);
 }
 
-Time Launcher::launchDeadline() {
+bool Launcher::awaitsConnection() {
   const Lock lock(mutex_);
   const auto connects = [this](const KernelPtr& kernel) {
-    return kernel && connections_.needOf(*kernel) == Need::kLikely;
+    return connections_.needOf(*kernel) == Need::kLikely;
   };
-  const Time deadline = lastProgress_ + kLaunchTimeout;
-  const bool waitsForPeers = Clock::now() >= deadline || !connector_.hasSucceeded() ||
-                             connects(launching_) || std::ranges::any_of(queued_, connects);
-  return waitsForPeers ? Time() : deadline;
+  return !connector_.hasSucceeded() || (launching_ && connects(launching_)) ||
+         (!queued_.empty() && !arePredecessorsLaunched(*queued_.front())) ||
+         std::ranges::any_of(queued_, connects);
+}
+
+Time Launcher::lastProgress() {
+  const Lock lock(mutex_);
+  return lastProgress_;
 }
 
 // An aborted kernel ends like any other. But the epoch ends, or the communicator is closed, before

@@ -36,8 +36,9 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
 
   void enqueue(KernelPtr kernel);
 
-  // Until when it pays to wait for the queue. It is in the past while NCCL is connecting.
-  Time launchDeadline();
+  // Whether the queue waits for NCCL to connect, here or for a kernel's predecessor.
+  bool awaitsConnection();
+  Time lastProgress();
 
   // Looks for kernels that have ended. It calls CUDA. It does nothing if another thread is at it,
   // unless told to `insist`.

@@ -32,8 +32,8 @@ inline constexpr Duration kLongestBusyPeriod = 8ms;
 // calls never has to wake it.
 inline constexpr Duration kWatchdogLinger = 10ms;
 
-// An asynchronous call stops waiting for its launch once its communicator has launched nothing for
-// this long. NCCL is then waiting for a peer, which may in turn be waiting for the caller.
+// An asynchronous transfer stops waiting for its launch once its communicator has launched nothing
+// for this long. The queue is then full of transfers whose peer may be waiting for the caller.
 inline constexpr Duration kLaunchTimeout = 1s;
 
 // An abort gives a thread that is inside NCCL this long to return. A thread that takes longer is

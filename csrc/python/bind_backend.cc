@@ -25,7 +25,7 @@ auto copyOf(const c10d::Backend::Options& options) {
 
 void bindGpuOptions(py::module_& module) {
   py::class_<GpuOptions>(module, "GpuOptions")
-      .def(py::init([](bool staged, bool graphs, bool blockingWait, bool timing,
+      .def(py::init([](bool staged, bool graphs, bool blockingWait, bool timing, bool dropIn,
                        double connectTimeout, std::vector<uint64_t> globalRanks, bool highPriority,
                        bool blocking, bool relays, int cgaClusterSize, int minCtas, int maxCtas,
                        std::string netName) {
@@ -33,15 +33,16 @@ void bindGpuOptions(py::module_& module) {
                                graphs,
                                blockingWait,
                                timing,
+                               dropIn,
                                fromSeconds(connectTimeout),
                                std::move(globalRanks),
                                {highPriority, blocking, cgaClusterSize, minCtas, maxCtas,
                                 std::move(netName), relays}};
            }),
            py::kw_only(), py::arg("staged"), py::arg("graphs"), py::arg("blocking_wait"),
-           py::arg("timing"), py::arg("connect_timeout"), py::arg("global_ranks"),
-           py::arg("high_priority"), py::arg("blocking"), py::arg("relays"),
-           py::arg("cga_cluster_size"), py::arg("min_ctas"), py::arg("max_ctas"),
+           py::arg("timing"), py::arg("drop_in"), py::arg("connect_timeout"),
+           py::arg("global_ranks"), py::arg("high_priority"), py::arg("blocking"),
+           py::arg("relays"), py::arg("cga_cluster_size"), py::arg("min_ctas"), py::arg("max_ctas"),
            py::arg("net_name"));
 }
 

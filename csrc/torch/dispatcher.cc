@@ -153,9 +153,13 @@ Dispatcher::WorkPtr Dispatcher::submit(const std::shared_ptr<Epoch>& epoch, cons
   nccl::Task& task = job->task();
   if (!captured) tracer_.record(*epoch, call, task);
   if (!task.launched.done()) {
-    // A launch that came after the end of the capture would run at once.
-    withoutInterpreter(
-        [&] { captured ? job->awaitLaunch() : nccl::Engine::awaitPromptLaunch(task); });
+    // A captured launch that came after the end of the capture would run at once.
+    const bool evenIfConnecting = captured || (options_.dropIn && task.collectiveCount > 0);
+    withoutInterpreter([&] {
+      if (evenIfConnecting) return job->awaitLaunch();
+      Patience().await(
+          [&task](Time until) { return nccl::Engine::awaitPromptLaunch(task, until); });
+    });
   }
   // The kernel is on the caller's stream, so a wait would do nothing. Torch's backend, too, returns
   // no Work then.
@@ -205,6 +209,18 @@ Dispatcher::WorkPtr Dispatcher::endBatch() {
   return work;
 }
 
+void Dispatcher::reportUnnoticedFailure() {
+  if (!options_.dropIn || device_ < 0) return;
+  const std::shared_ptr<Epoch> epoch = world_.epoch();
+  const std::shared_ptr<nccl::Engine> engine = epoch->ncclIfStarted();
+  if (!engine || epoch->wasReported() || (engine->isIdle() && !engine->hasFailedTasks())) return;
+  const auto error = epoch->breakage();
+  if (!error) return;
+  Failure failure = error->failure;
+  failure.detail += ". The program has not noticed, and CUDA tensors that it used may hold garbage";
+  throw BrokenWorldError(BrokenWorld(error->world, error->epoch, std::move(failure)));
+}
+
 void Dispatcher::drainGpu() {
   if (device_ < 0) return;
   const std::shared_ptr<Epoch> epoch = world_.epoch();
@@ -238,6 +254,7 @@ void Dispatcher::synchronize(const Patience& patience) {
   try {
     awaitIssued(*epoch, patience);
   } catch (const BrokenWorldError&) {
+    epoch->markReported();
     if (const auto engine = epoch->ncclIfStarted()) {
       const gpu::DeviceScope scope(device_);
       engine->fence(gpu::Stream::current(device_).handle);

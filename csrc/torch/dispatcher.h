@@ -63,6 +63,10 @@ class Dispatcher {
   WorkPtr endBatch();
   void dropBatch();
 
+  // For a drop-in group that is being destroyed: throws BrokenWorldError if operations on CUDA
+  // tensors have failed and the program has never been told.
+  void reportUnnoticedFailure();
+
   // If NCCL is in use, waits on the host for its collectives and for the current stream, or until
   // the epoch ends.
   void drainGpu();

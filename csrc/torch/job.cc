@@ -17,7 +17,10 @@ bool Job::cancel() const {
 }
 
 std::exception_ptr Job::conclude() {
-  if (operation_->error()) return errorOf(*operation_);
+  if (operation_->error()) {
+    if (epoch_->fate().ended()) epoch_->markReported();
+    return errorOf(*operation_);
+  }
   if (needsUnpacking()) {
     std::call_once(unpacked_, [this] { staging_.unpack(); });
     concluded_ = true;

@@ -43,6 +43,12 @@ nccl::Engine& NcclJob::engine() const {
   return *engine_;
 }
 
+std::exception_ptr NcclJob::error() const {
+  if (!task_->done() || !task_->error()) return nullptr;
+  epoch_->markReported();
+  return errorOf(*task_);
+}
+
 bool NcclJob::poll() {
   if (task_->done()) return true;
   nccl::Engine& engine = this->engine();

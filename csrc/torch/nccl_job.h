@@ -45,7 +45,7 @@ class NcclJob : public std::enable_shared_from_this<NcclJob>, private nccl::Copi
   void awaitLaunch();
 
   // Null while there is no result, and after a success.
-  std::exception_ptr error() const { return task_->done() ? errorOf(*task_) : nullptr; }
+  std::exception_ptr error() const;
 
   // These two need the launch. They put the current stream, or whoever uses `future`, behind the
   // outputs.

@@ -254,7 +254,9 @@ void Group::abort() {
 }
 
 void Group::shutdown() {
-  if (!succeeded_) world_->destroy();
+  if (succeeded_) return;
+  world_->destroy();  // It does nothing in a forked child.
+  if (world_->destroyed()) dispatcher_.reportUnnoticedFailure();
 }
 
 }  // namespace multiworld

@@ -32,7 +32,9 @@ Epoch::~Epoch() {
 }
 
 control::Fate::Error Epoch::settled(control::Fate::Error error) const {
-  if (error && !runtime_.isInherited()) host_->settle();
+  if (!error || runtime_.isInherited()) return error;
+  host_->settle();
+  markReported();
   return error;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -34,6 +35,10 @@ class Epoch {
   control::Fate::Error breakage() const { return settled(fate().breakage()); }
   void revoke(Failure failure) const;
 
+  // Whether the program has been given this epoch's error.
+  void markReported() const { reported_ = true; }
+  bool wasReported() const { return reported_; }
+
   Runtime& runtime() const { return runtime_; }
   control::Session& session() const { return *session_; }
   host::Engine& host() const { return *host_; }
@@ -54,6 +59,8 @@ class Epoch {
   Runtime& runtime_;
   const std::shared_ptr<control::Session> session_;
   const std::shared_ptr<host::Engine> host_;
+
+  mutable std::atomic<bool> reported_ = false;
 
   std::mutex starting_;           // Held while the NCCL engine starts, which loads libraries.
   mutable std::mutex ncclMutex_;  // Guards nccl_. The control thread takes it.

@@ -152,6 +152,7 @@ void World::abort(const std::string& reason) {
   if (runtime_.isInherited()) return;
   const auto current = epoch();
   const int rank = current->rank();
+  current->markReported();
   current->revoke(
       {Cause::kAborted,
        {rank},

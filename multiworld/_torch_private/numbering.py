@@ -13,8 +13,8 @@ _nameless = itertools.count(3 << 29)
 def require_ours_alone(group: dist.ProcessGroup, ours: tuple[type, ...]) -> None:
     if not all(isinstance(group._get_backend(device), ours) for device in group._device_types):
         raise ValueError(
-            "a group cannot change its members while it also holds another backend,"
-            " as it does under TORCH_DISTRIBUTED_DEBUG=DETAIL"
+            "a group cannot change its members while it also holds another backend. Give"
+            ' "multiworld" as its only backend, and leave TORCH_DISTRIBUTED_DEBUG=DETAIL unset'
         )
 
 

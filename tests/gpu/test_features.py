@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import time
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from gpu_checks import same, total
 import multiworld as mw
 
 from gpu.engine.helpers import LONG, data, gpu, ones, reduce_async, transfer, warm, works
-from harness import blame, broken_by, free_address, until
+from harness import Flags, blame, broken_by, die, free_address, until
 
 needs_recorder = pytest.mark.skipif(
     not torch.__version__.startswith("2.14."), reason="torch exports its recorder only in 2.14"
@@ -180,4 +181,59 @@ def test_the_flight_recorder_shows_which_operation_is_stuck(gpus, monkeypatch, t
 
     gpus.run_world(main, 2)
     stuck, late = (entries((tmp_path / f"rank_{rank}").read_bytes()) for rank in range(2))
-    assert stuck == [*late, ("c10d:allreduce", 2, [[2, 4]], False)]
+    assert stuck == [*late, ("nccl:all_reduce", 2, [[2, 4]], False)]
+
+    from torch.distributed.flight_recorder.components import builder, config_manager, loader
+
+    arguments = config_manager.JobConfig().parse_args([str(tmp_path), "--prefix", "rank_"])
+    details, version = loader.read_dir(arguments)
+    complete, incomplete = builder.build_db(details, arguments, version).collectives
+    assert (complete.pass_check, incomplete.missing_ranks) == (True, {1})
+
+
+def test_a_bad_value_of_a_variable_is_refused(gpu_count, monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "banana")
+    with pytest.raises(ValueError, match="TORCH_NCCL_BLOCKING_WAIT must be one of"):
+        mw.Options()
+
+
+def test_in_a_group_of_torchs_a_first_collective_returns_with_its_launch(gpus):
+    address = f"tcp://{free_address()}"
+
+    def main(rank, device):
+        dist.init_process_group("multiworld", address, rank=rank, world_size=2)
+        tensor = data(rank, 9)
+        time.sleep(0.3 * rank)
+        dist.broadcast(tensor, 1, async_op=True)
+        torch.cuda.synchronize()
+        same(tensor, data(1, 9))
+        dist.destroy_process_group()
+
+    gpus.run_ranks(main, 2)
+
+
+@pytest.mark.parametrize("noticed", [False, True])
+def test_destroying_a_group_reports_a_failure_that_nobody_has_noticed(gpus, noticed):
+    address, launched = f"tcp://{free_address()}", Flags()
+
+    def main(rank, device):
+        dist.init_process_group("multiworld", address, rank=rank, world_size=2)
+        works(mw.world_of())
+        dist.barrier()
+        if rank == 1:
+            launched.wait()
+            die()
+        dist.all_reduce(tensor := data(rank, 9))
+        launched.set()
+        tensor.cpu()
+        if noticed:
+            broken_by(dist.barrier)
+            return dist.destroy_process_group()
+        error = broken_by(dist.destroy_process_group)
+        assert "may hold garbage" in str(error)
+        assert blame(error) == ("exited", (1,))
+        dist.destroy_process_group()
+        assert not dist.is_initialized()
+        return None
+
+    gpus.results(gpus.start_ranks(main, 2)[:1])

@@ -14,7 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import multiworld as mw
 from multiworld._extension import C
 
-from gpu.engine.helpers import LONG, data, gpu, ones, reduce_async, works
+from gpu.engine.helpers import LONG, data, gpu, ones, reduce_async, transfer, warm, works
 from gpu.support import nccl_threads
 from harness import Flags, free_address, run_script, until
 
@@ -101,20 +101,37 @@ def test_tensors_outlive_a_dropped_work_and_no_more(gpus):
     gpus.run_world(main, 2)
 
 
-def test_in_flight_kernels_and_channels_are_bounded(gpus):
+def test_a_collective_waits_for_room_among_the_kernels_in_flight(gpus):
     def main(world, device):
+        works(world)
+        tensors = [data(world.rank, 9) + i for i in range(100)]
         gpu["hold_kernels"] = 1
-        tensors = [data(world.rank, 3) + i for i in range(100)]
+        # Longer than a transfer would wait for room.
+        threading.Timer(1.5, gpu.__setitem__, ("hold_kernels", 0)).start()
         for tensor in tensors:
-            dist.all_reduce(tensor, group=world.group, async_op=True)
-        until(lambda: gpu["kernels"] >= 32)
-        with pytest.raises(TimeoutError):
-            world.synchronize(0.1)
-        gpu["hold_kernels"] = 0
+            reduce_async(world, tensor)
+        torch.cuda.synchronize()
+        for i, tensor in enumerate(tensors):
+            same(tensor, total(world, 9) + 2 * i)
+        assert gpu["most_kernels"] <= gpu["max_ctas"] == 32
+
+    gpus.run_world(main, 2)
+
+
+def test_receives_queue_on_the_host_beyond_the_kernels_in_flight(gpus):
+    def main(world, device):
+        warm(world)
+        tensors = [data(world.rank, 3) + world.rank * i for i in range(50)]
+        if world.rank == 1:
+            dist.barrier(world.group)
+        for tensor in tensors:
+            transfer(world, tensor)
+        if world.rank == 0:
+            assert gpu["kernels"] == 32
+            dist.barrier(world.group)
         world.synchronize()
         for i, tensor in enumerate(tensors):
-            same(tensor, total(world, 3) + 2 * i)
-        assert gpu["most_kernels"] == gpu["max_ctas"] == 32
+            same(tensor, data(1, 3) + i)
 
     gpus.run_world(main, 2)
 
