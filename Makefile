@@ -4,7 +4,7 @@ ifneq ($(filter test-virtual-gpu,$(MAKECMDGOALS)),)
 # Exported, since `build` calls make again with another goal.
 export TORCH ?= torch==2.14.1
 export VENV ?= .venv-cuda
-TOOLS ?= expecttest pytest pytest-timeout
+TOOLS ?= expecttest matplotlib pytest pytest-timeout transformers
 endif
 TORCH ?= torch==2.13.0
 VENV ?= .venv

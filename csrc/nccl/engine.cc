@@ -160,6 +160,12 @@ void Engine::flush(Time since) {
   });
 }
 
+bool Engine::hasLostResults() {
+  if (!context_->hasEnded()) return false;
+  verifier_.advance(true);
+  return verifier_.hasLostResults();
+}
+
 bool Engine::hasKernels() {
   return std::ranges::any_of(router_.launchers(), &Launcher::hasKernels);
 }

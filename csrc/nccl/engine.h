@@ -67,7 +67,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool isTearingDown() const { return tearingDown_; }
 
   bool isIdle() const { return verifier_.isIdle(); }
-  bool hasFailedTasks() const { return verifier_.hasFailedTasks(); }
+
+  // Whether the end of the epoch has failed a task that the program may be counting on.
+  bool hasLostResults();
+
   bool hasKernels();
 
   // For the Watchdog's two threads. watch() never calls CUDA, and is for one thread only.

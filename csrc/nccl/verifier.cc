@@ -45,7 +45,7 @@ void Verifier::advance(bool insist) {
   const auto ending = session_.fate().ending();
   if (!ending) return;
   std::erase_if(checks_, [&](const PendingCheck& check) {
-    hasFailedTasks_ = true;
+    if (check.task->committed || check.task->collectiveCount > 0) hasLostResults_ = true;
     if (!check.task->launched.done()) return false;
     --undecided_;
     check.task->onResult(std::make_exception_ptr(*ending));

@@ -42,7 +42,7 @@ class Verifier {
   // The tasks that have no result yet, oldest first.
   std::vector<TaskPtr> open();
   bool isIdle() const { return undecided_ == 0; }
-  bool hasFailedTasks() const { return hasFailedTasks_; }
+  bool hasLostResults() const { return hasLostResults_; }
 
  private:
   using Count = ControlMessage<uint64_t>;
@@ -93,7 +93,7 @@ class Verifier {
   host::Engine& host_;
   const collectives::Team team_;
   std::atomic<size_t> undecided_ = 0;
-  std::atomic<bool> hasFailedTasks_ = false;
+  std::atomic<bool> hasLostResults_ = false;
 
   std::mutex newMutex_;  // Guards new_. Taken last.
   std::vector<TaskPtr> new_;

@@ -213,7 +213,7 @@ void Dispatcher::reportUnnoticedFailure() {
   if (!options_.dropIn || device_ < 0) return;
   const std::shared_ptr<Epoch> epoch = world_.epoch();
   const std::shared_ptr<nccl::Engine> engine = epoch->ncclIfStarted();
-  if (!engine || epoch->wasReported() || (engine->isIdle() && !engine->hasFailedTasks())) return;
+  if (!engine || epoch->wasAnyFailureReported() || !engine->hasLostResults()) return;
   const auto error = epoch->breakage();
   if (!error) return;
   Failure failure = error->failure;

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -35,9 +34,12 @@ class Epoch {
   control::Fate::Error breakage() const { return settled(fate().breakage()); }
   void revoke(Failure failure) const;
 
-  // Whether the program has been given this epoch's error.
-  void markReported() const { reported_ = true; }
-  bool wasReported() const { return reported_; }
+  // The program is being given this epoch's error.
+  void markReported() const { ++runtime_.failuresReported; }
+
+  // Whether it has been given any world's since this epoch began. One death can break many worlds,
+  // and the program meets only the first.
+  bool wasAnyFailureReported() const { return runtime_.failuresReported != reportedBefore_; }
 
   Runtime& runtime() const { return runtime_; }
   control::Session& session() const { return *session_; }
@@ -60,7 +62,7 @@ class Epoch {
   const std::shared_ptr<control::Session> session_;
   const std::shared_ptr<host::Engine> host_;
 
-  mutable std::atomic<bool> reported_ = false;
+  const uint64_t reportedBefore_ = runtime_.failuresReported;
 
   std::mutex starting_;           // Held while the NCCL engine starts, which loads libraries.
   mutable std::mutex ncclMutex_;  // Guards nccl_. The control thread takes it.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -34,6 +35,9 @@ class Runtime {
   // Leaves every world in good order, without touching a store. This runs by itself when the
   // process exits with status 0; any other end is a death to the peers.
   void leaveAll();
+
+  // How often the program has been given the error of a broken epoch, of any world.
+  std::atomic<uint64_t> failuresReported = 0;
 
   control::Plane& plane = *new control::Plane;
   host::Progress& progress = *new host::Progress;

@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,10 @@ def dump(rank: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     record = pickle.loads(_native._dump_fr_trace())  # type: ignore[attr-defined, unused-ignore]
     record["entries"] = list(filter(None, map(_for_analyser, record.get("entries", ()))))
-    path.write_bytes(pickle.dumps(record))
+    # One death can break several worlds, whose callbacks then write at the same time.
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
+        pickle.dump(record, file)
+    os.replace(file.name, path)
     _log.warning("wrote torch's flight record to %s", path)
 
 

@@ -17,9 +17,9 @@ def gpu_of(world: mw.World) -> torch.device | None:
 def bind_to_state(world: mw.World, state: State) -> None:
     """Binds the world to the GPU of the state's models, and starts to form its communicator.
 
-    That takes every member, including those that are neither donor nor newcomer and so make no
-    CUDA call until the first transfers are over. Only parameters and buffers count: all replicas
-    have those, while any other CUDA tensor may exist in the donor alone.
+    A transfer of state then knows which GPU to use, and the communicator for the gradients forms
+    meanwhile. Only parameters and buffers count: all replicas have those, while any other CUDA
+    tensor may exist in the donor alone.
     """
     averaged = (each for model in state.models for each in model.parameters() if each.requires_grad)
     devices = {each.device for each in averaged if each.is_cuda}

@@ -212,18 +212,37 @@ def test_in_a_group_of_torchs_a_first_collective_returns_with_its_launch(gpus):
     gpus.run_ranks(main, 2)
 
 
+def test_a_receive_that_nobody_waited_for_does_not_spoil_the_end(gpus):
+    address, posted = f"tcp://{free_address()}", Flags()
+
+    def main(rank, device):
+        dist.init_process_group("multiworld", address, rank=rank, world_size=2)
+        warm(mw.world_of())
+        if rank == 0:
+            dist.irecv(ones(1), 1)
+            posted.set()
+            torch.cuda.synchronize()  # The peer's leaving breaks the world, which ends the kernel.
+        posted.wait()
+        dist.destroy_process_group()
+
+    gpus.run_ranks(main, 2)
+
+
 @pytest.mark.parametrize("noticed", [False, True])
 def test_destroying_a_group_reports_a_failure_that_nobody_has_noticed(gpus, noticed):
     address, launched = f"tcp://{free_address()}", Flags()
 
     def main(rank, device):
         dist.init_process_group("multiworld", address, rank=rank, world_size=2)
-        works(mw.world_of())
+        for group in (groups := (dist.new_group(), dist.group.WORLD)):
+            works(mw.world_of(group))
         dist.barrier()
         if rank == 1:
             launched.wait()
             die()
-        dist.all_reduce(tensor := data(rank, 9))
+        tensor = data(rank, 9)
+        for group in groups:
+            dist.all_reduce(tensor, group=group)
         launched.set()
         tensor.cpu()
         if noticed:

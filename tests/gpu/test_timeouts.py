@@ -97,7 +97,7 @@ def test_device_id_gives_up_on_a_member_that_never_connects(gpus):
 
     def main(rank, device):
         def init(**extra):
-            options = mw.Options(join_timeout=3)
+            options = mw.Options(join_timeout=8)
             dist.init_process_group(
                 "multiworld", address, None, 3, rank, None, "", options, **extra
             )

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from harness import ROOT
 
@@ -41,4 +42,5 @@ def test_torch_suite(gpu_count):
         del outcomes[RACES]
     failures = [f"{name}: {outcome}" for name, outcome in outcomes.items() if outcome != "passed"]
     assert not failures, "\n".join(failures)
-    assert len(outcomes) >= 150
+    passed = len(outcomes.keys() - {RACES})
+    assert passed == 157 if torch.__version__.startswith("2.14.") else passed >= 150

@@ -1,12 +1,24 @@
 // Compiles only if csrc/nccl/api.h agrees with NVIDIA's headers.
 
 #include <cuda_runtime_api.h>
-#include <nccl.h>
 
 #include <type_traits>
 
 #include "nccl/api.h"
 #include "nccl/limits.h"
+
+#define THEIR_TYPE(name, ...) using name = decltype(::name);
+
+// NCCL's header comes second, since it brings in templates that overload some of CUDA's functions.
+namespace theirs {
+MULTIWORLD_CUDA_FUNCTIONS(THEIR_TYPE)
+}
+
+#include <nccl.h>
+
+namespace theirs {
+MULTIWORLD_NCCL_FUNCTIONS(THEIR_TYPE)
+}
 
 namespace ours = multiworld::nccl;
 
@@ -44,7 +56,7 @@ STANDS_FOR(int, cudaStreamCaptureMode);
 STANDS_FOR(int, cudaStreamCaptureStatus);
 
 #define SAME_FUNCTION(name, returned, ...) \
-  static_assert(std::is_same_v<Ours<decltype(::name)>, returned(__VA_ARGS__)>, #name);
+  static_assert(std::is_same_v<Ours<theirs::name>, returned(__VA_ARGS__)>, #name);
 
 namespace multiworld::nccl {
 MULTIWORLD_NCCL_FUNCTIONS(SAME_FUNCTION)

@@ -1,5 +1,8 @@
 """Devices, libraries and arguments that must be refused before NCCL sees them."""
 
+import concurrent.futures
+import io
+import logging
 import os
 import threading
 
@@ -8,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._cli import doctor
 from multiworld._extension import C
 
-from gpu.engine.helpers import data, gpu, ones, reduce_async, works
+from gpu.engine.helpers import batch, data, gpu, ones, reduce_async, works
 from gpu.support import nccl_threads
 from harness import Flags, blame, broken_by, free_address, until
 
@@ -123,14 +127,49 @@ def test_an_eager_connection_forms_the_communicator_before_it_returns(gpus):
 
 
 def test_an_eager_connection_gives_up_on_an_nccl_that_hangs(gpus):
-    def main(world, device):
+    address, started = free_address(), Flags(2)
+
+    def main(rank, device):
         gpu["hold_init"] = 1
+        started.meet(rank)
+        world = mw.create_world("w", rank, 2, address, join_timeout=8)
         error = broken_by(world._backend.eager_connect_single_device, device)
         assert error.cause == "timeout"
         assert "every member came" in str(error)
         assert "NCCL_NVLS_ENABLE=0" in str(error)
 
-    gpus.run_world(main, 2, join_timeout=3)
+    gpus.run_ranks(main, 2)
+
+
+def test_a_long_wait_for_a_peer_is_explained(gpus):
+    address, warned = free_address(), Flags()
+    expected = ["which needs every member", "needs rank 1 to receive", "all its peers have made"]
+
+    def main(rank, device):
+        eager, single, batched = (mw.create_world(name, rank, 2, address) for name in "abc")
+        if rank == 1:
+            return warned.wait()
+        logging.getLogger("multiworld").addHandler(logging.StreamHandler(log := io.StringIO()))
+        dist.isend(ones(1), 1, single.group)
+        batch(batched, (dist.isend, ones(1), 1))
+        with concurrent.futures.ThreadPoolExecutor() as pool:
+            connecting = pool.submit(eager._backend.eager_connect_single_device, device)
+            try:
+                until(lambda: all(words in log.getvalue() for words in expected), 40)
+            finally:
+                eager.abort()
+            broken_by(connecting.result)
+        return warned.set()
+
+    gpus.run_ranks(main, 2)
+
+
+def test_the_doctor_warns_of_multicast_slots(gpu_count, monkeypatch):
+    assert any("NCCL_NVLS_ENABLE is not 0" in text for text in doctor._warnings()) == (
+        gpu_count > 2
+    )
+    monkeypatch.setenv("NCCL_NVLS_ENABLE", "0")
+    assert not any("NVLS" in text for text in doctor._warnings())
 
 
 @pytest.mark.parametrize(("old", "topic"), [(0, 1), (1, 0), (1, 2), (1, 3)])

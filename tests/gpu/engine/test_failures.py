@@ -242,9 +242,15 @@ def test_the_watchdog_finds_an_error_on_an_idle_world(gpus):
 
 
 def test_a_deadline_names_the_late_rank_with_nobody_waiting(gpus):
+    called = Flags()
+
     def main(world, device):
         warm(world)
-        if world.rank != 1:
+        if world.rank == 2:
+            reduce_async(world, ones(1))
+            called.set()
+        if world.rank == 0:
+            called.wait()
             options = dist.AllreduceOptions()
             options.timeout = BRIEF
             world.group.allreduce([ones(1)], options)
@@ -448,9 +454,9 @@ def test_ctrl_c_ends_a_wait_and_harms_nothing(gpus):
         if world.rank == 0:
             signal.signal(signal.SIGINT, signal.default_int_handler)
             work = reduce_async(world, tensor := data(0, 9))
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+            interrupt = threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT))
             with pytest.raises(KeyboardInterrupt):
-                work.wait()
+                interrupt.start() or work.wait()
             interrupted.set()
         else:
             interrupted.wait()

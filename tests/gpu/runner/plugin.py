@@ -41,7 +41,12 @@ class Schedule:
 
         def is_chosen(item):
             name = name_of(item)
-            return name in {order.PROBE, *failed} or order.position(name)[0] in self._stages
+            file = name.partition("::")[0]  # It has failed as a whole if it could not be imported.
+            return (
+                name in {order.PROBE, *failed}
+                or file in failed
+                or order.position(name)[0] in self._stages
+            )
 
         def priority(item):
             stage, index = order.position(name := name_of(item))
@@ -49,6 +54,8 @@ class Schedule:
             return name != order.PROBE, list(order.STAGES).index(stage), is_slow, index
 
         items[:] = sorted(filter(is_chosen, items), key=priority)
+        for file in failed & {name_of(item).partition("::")[0] for item in items}:
+            results.append(self._folder, "passed", file, "it can be imported now")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item):

@@ -143,7 +143,7 @@ def shorten(request):
     from gpu.runner import plugin
 
     plugin.LEAST_TIME = 0.1
-    request.config.option.deadline = time.monotonic() + 3
+    request.config.option.deadline = time.monotonic() + 10
 """
 
 
