@@ -127,7 +127,9 @@ def test_overlapping_worlds_make_no_context_on_another_device(gpus, chosen_by):
             dist.all_reduce(tensor := data(world.rank, 9, device), group=group)
             same(tensor, total(world, 9))
             gpu_checks.transfers(world, device)
-            gpu_checks.futures(world, device)
+            # In torch 2.11 any CUDA future makes a context on the current device, with no backend.
+            if chosen_by == "set_device" or torch.__version__ >= "2.14":
+                gpu_checks.futures(world, device)
             dist.broadcast_object_list(box := [process], group=group, group_src=1, device=device)
             assert box == [members[1]]
             dist.barrier(group, device_ids=[device.index])
