@@ -7,6 +7,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness import until
+
+TWO_THREADS = "two threads used a communicator at once"
+
 # The others need what backend="nccl" refuses: int16, bitwise reductions, strides, sparse tensors.
 CHECKS = [
     "gathers",
@@ -29,9 +33,13 @@ if torch.__version__ >= "2.14":
 )
 def test_the_programs_that_multiworld_runs(run_nccl, gpu, monkeypatch, size, eager, nonblocking):
     monkeypatch.setenv("TORCH_NCCL_USE_COMM_NONBLOCKING", str(nonblocking))
+    # In nonblocking mode torch's watchdog breaks a rule of NCCL's, as the next test shows. With
+    # this variable torch starts no watchdog.
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", str(nonblocking))
 
     def main(rank):
         gpu.set("report_order", 1)
+        gpu.set("call_delay_us", 3000)  # So that any second thread is all but sure to be seen.
         world = SimpleNamespace(
             rank=rank, size=size, group=dist.group.WORLD, synchronize=torch.cuda.synchronize
         )
@@ -40,6 +48,27 @@ def test_the_programs_that_multiworld_runs(run_nccl, gpu, monkeypatch, size, eag
         assert gpu.get("blocking") != nonblocking
 
     assert run_nccl(main, size, eager) == []
+
+
+def test_torchs_watchdog_polls_a_nonblocking_communicator_during_a_call(run_nccl, gpu, monkeypatch):
+    """Torch holds a lock while it polls, but not while it enqueues. NCCL allows only one thread."""
+    monkeypatch.setenv("TORCH_NCCL_USE_COMM_NONBLOCKING", "1")
+
+    def main(rank):
+        dist.all_reduce(tensor := torch.ones(1, device="cuda"))
+        gpu.set("call_delay_us", 200_000)
+        reports = []
+
+        def is_reported():
+            dist.all_reduce(tensor)  # The watchdog polls for as long as one is unfinished.
+            reports.extend(gpu.take_complaints())
+            return f"{TWO_THREADS}: ncclCommGetAsyncError began during ncclAllReduce" in reports
+
+        with gpu.stalled():
+            until(is_reported)
+        assert all(each.startswith(TWO_THREADS) for each in reports + gpu.take_complaints())
+
+    assert run_nccl(main, 1) == []
 
 
 def test_every_dtype_rounds_as_torch_does(run_nccl):

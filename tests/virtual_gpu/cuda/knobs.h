@@ -29,6 +29,7 @@ namespace virtual_gpu {
   X(feed_garbage, 0)          \
   X(die_slowly, 0)            \
   X(launch_delay_us, 0)       \
+  X(call_delay_us, 0)         \
   X(report_order, 0)          \
   X(contexts, 0)              \
   X(streams, 0)               \

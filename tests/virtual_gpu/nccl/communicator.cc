@@ -62,16 +62,20 @@ const char* lastErrorDetail() {
   return lastDetail;
 }
 
-Visit::Visit(Communicator& communicator, bool alone)
-    : valid((++communicator.visitors, !communicator.freed)),
-      communicator_(communicator),
-      alone_(alone) {
+Visit::Visit(Communicator& communicator, const char* call, bool alone)
+    : valid((++communicator.visitors, !communicator.freed)), communicator_(communicator) {
   if (!valid) complain("a communicator was used after it was freed");
-  if (alone && ++communicator.users > 1) complain("two threads used a communicator at once");
+  if (!alone) return;
+  const char* other = nullptr;
+  isSoleCall_ = communicator.soleCall.compare_exchange_strong(other, call);
+  if (!isSoleCall_) {
+    complain(std::string("two threads used a communicator at once: ") + call + " began during " +
+             other);
+  }
 }
 
 Visit::~Visit() {
-  communicator_.users -= alone_;
+  if (isSoleCall_) communicator_.soleCall = nullptr;
   --communicator_.visitors;
   if (communicator_.freed) changes.notify();
 }

@@ -53,8 +53,8 @@ struct Communicator {
   std::atomic<Result> state = kSuccess;
   std::atomic<bool> aborted = false;
   std::atomic<bool> freed = false;
-  std::atomic<int> visitors = 0;  // The threads that are inside a call.
-  std::atomic<int> users = 0;     // Those of them whose call must be the only one.
+  std::atomic<int> visitors = 0;                // The threads that are inside a call.
+  std::atomic<const char*> soleCall = nullptr;  // The call in progress that must be the only one.
   std::map<int, Factor> factors{};
   int nextOp = kPreMulSum;
 
@@ -70,7 +70,7 @@ struct Communicator {
 // A thread's time inside a call. NCCL has no lock of its own, and its abort frees the handle.
 class Visit {
  public:
-  explicit Visit(Communicator& communicator, bool alone = true);
+  Visit(Communicator& communicator, const char* call, bool alone = true);
   Visit(const Visit&) = delete;
   ~Visit();
 
@@ -78,7 +78,7 @@ class Visit {
 
  private:
   Communicator& communicator_;
-  const bool alone_;
+  bool isSoleCall_ = false;
 };
 
 }  // namespace virtual_gpu

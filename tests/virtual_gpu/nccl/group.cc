@@ -59,8 +59,9 @@ std::string problemWith(const Call& call, const Communicator& communicator, Stre
 
 Result add(const char* name, Call call, Communicator* communicator, void* handle) {
   if (communicator == nullptr) return fail(kInvalidArgument, "the communicator is null");
-  const Visit visit(*communicator);
+  const Visit visit(*communicator, name);
   if (!visit.valid) return kInvalidArgument;
+  std::this_thread::sleep_for(std::chrono::microseconds(knobs.call_delay_us));
   Stream* const stream = streamOf(handle, communicator->device);
   Result result = communicator->state;
   if (const std::string problem = problemWith(call, *communicator, stream); !problem.empty()) {
@@ -97,7 +98,7 @@ Result finish(Batch& batch) {
 Result run(std::vector<Batch>& batches) {
   std::list<Visit> visits;
   for (const Batch& batch : batches) {
-    if (!visits.emplace_back(*batch.communicator).valid) return kInvalidArgument;
+    if (!visits.emplace_back(*batch.communicator, "ncclGroupEnd").valid) return kInvalidArgument;
   }
   for (const Batch& batch : batches) {
     if (batch.job) continue;

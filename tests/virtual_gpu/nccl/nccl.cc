@@ -118,7 +118,7 @@ Result ncclCommSplit(Communicator* parent, int color, int key, Communicator** ma
 // kernel. Only for a nonblocking communicator does this call change anything.
 Result ncclCommGetAsyncError(Communicator* communicator, Result* result) {
   VIRTUAL_GPU_COUNT_CALL();
-  const Visit visit(*communicator, !communicator->blocking);
+  const Visit visit(*communicator, __func__, !communicator->blocking);
   if (!visit.valid) return kInvalidArgument;
   *result = communicator->state;
   if (*result == kSuccess && knobs.network_error == communicator->number) {
@@ -133,7 +133,7 @@ Result ncclCommAbort(Communicator* communicator) {
   VIRTUAL_GPU_COUNT_CALL();
   if (communicator == nullptr) return kSuccess;
   {
-    const Visit visit(*communicator, false);
+    const Visit visit(*communicator, __func__, false);
     if (!visit.valid) return kInvalidArgument;
     communicator->raiseAbortFlag();
     communicator->joinJob();
@@ -192,7 +192,7 @@ Result ncclMemFree(void* data) {
 Result ncclRedOpCreatePreMulSum(int* op, const char* scalar, int type, int isOnHost,
                                 Communicator* communicator) {
   VIRTUAL_GPU_COUNT_CALL();
-  const Visit visit(*communicator);
+  const Visit visit(*communicator, __func__);
   if (!visit.valid || sizeOfType(type) == 0) return kInvalidArgument;
   Factor& factor = communicator->factors[*op = communicator->nextOp++];
   factor.type = type;
@@ -206,7 +206,7 @@ Result ncclRedOpCreatePreMulSum(int* op, const char* scalar, int type, int isOnH
 
 Result ncclRedOpDestroy(int op, Communicator* communicator) {
   VIRTUAL_GPU_COUNT_CALL();
-  const Visit visit(*communicator);
+  const Visit visit(*communicator, __func__);
   if (visit.valid && communicator->factors.erase(op) == 1) return kSuccess;
   complain("ncclRedOpDestroy was called with an unknown reduction");
   return kInvalidArgument;
