@@ -15,13 +15,15 @@ BIN := $(abspath $(VENV))/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile
 IMPORT_PATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 CORE := build/core
+PREVIOUS_COMMIT := 5f717e3
+PREVIOUS_TREE := $(CURDIR)/build/release-0.3.0
 JOBS := $(shell nproc)
 CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
 loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/maps").read())' | grep -o '/.*/$(1)\.so.*' | sort -u)
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl lint format build venv tools nccl-wheels clean
+.PHONY: demo test test-cpp test-python test-previous-release test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl lint format build venv tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -36,6 +38,14 @@ test-cpp: $(CORE)/CMakeCache.txt
 
 test-python: build tools nccl-wheels
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Builds release 0.3.0 from the git history. First that release shows that the stored samples are its
+# own, and then it shares worlds with this checkout.
+test-previous-release: build tools
+	test -d $(PREVIOUS_TREE) || git archive --prefix=build/release-0.3.0/ $(PREVIOUS_COMMIT) | tar -x
+	cd $(PREVIOUS_TREE) && CCACHE_BASEDIR=$(PREVIOUS_TREE) $(BIN)/python setup.py --quiet build_ext --inplace
+	cd $(PREVIOUS_TREE) && PYTHONPATH=$(PREVIOUS_TREE) $(BIN)/python -m pytest $(CURDIR)/tests/formats/test_stored_samples.py
+	PREVIOUS_RELEASE=$(PREVIOUS_TREE) $(BIN)/python -m pytest tests/formats $(PYTEST_ARGS)
 
 # These three need Clang with its runtime libraries.
 build-sanitized:
