@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from multiworld._aio.end import End
 from multiworld._aio.payload import describe
@@ -14,6 +14,14 @@ _MAX_BYTES = 2**33
 
 # By epoch and rank. Channels to one peer share an end, since a payload may be half received.
 _ends: weakref.WeakKeyDictionary[World, dict[tuple[int, int], End]] = weakref.WeakKeyDictionary()
+
+
+class _Route(NamedTuple):
+    """Where a channel's member was last found."""
+
+    epoch: int
+    rank: int
+    end: End | None
 
 
 class Channel:
@@ -34,13 +42,13 @@ class Channel:
         if world._settings.transport == "fake":
             raise ValueError("a fake world has nobody to exchange payloads with")
         self._world = world
-        self._epoch = world.epoch
-        self._peer = integer("peer", peer, lowest=0, highest=world.size - 1)
-        if self._peer == world.rank:
+        epoch = world._core.epoch  # Read once, since another thread may regroup.
+        rank = integer("peer", peer, lowest=0, highest=epoch.size - 1)
+        if rank == epoch.rank:
             raise ValueError(f"peer must be another member, and {peer} is this one's rank")
-        self._member = world.members[self._peer]
+        self._member, _ = epoch.members()[rank]
         self._max_bytes = integer("max_bytes", max_bytes, lowest=1, highest=2**63)
-        self._end = self._shared_end()
+        self._route = _Route(epoch.number, rank, None)
 
     async def send(self, payload: Any) -> None:
         """Returns once the payload's tensors may be changed again.
@@ -63,7 +71,7 @@ class Channel:
                 been received. A payload that this end cannot accept breaks the world.
         """
         end = self._current_end()
-        async with end.receiving.on_this_loop():
+        async with end.receiving:
             try:
                 return await end.receive(self._world, self._max_bytes)
             except asyncio.CancelledError:
@@ -71,17 +79,26 @@ class Channel:
                 raise
 
     def _current_end(self) -> End:
-        world = self._world
-        if (epoch := world.epoch) != self._epoch:
-            if self._member not in world.members:
-                gone = f"world {world.name!r} has regrouped without rank {self._peer}"
-                raise BrokenWorldError(gone, world.name, self._epoch, (self._peer,), "left")
-            self._epoch, self._peer = epoch, world.members.index(self._member)
-            self._end = self._shared_end()
-        return self._end
+        """The end that leads to this channel's member. An end never leaves its epoch."""
+        world, (number, rank, end) = self._world, self._route
+        while (epoch := world._core.epoch).number != number or end is None:
+            members = [member for member, _ in epoch.members()]
+            if self._member not in members:
+                gone = f"world {world.name!r} has regrouped without rank {rank}"
+                raise BrokenWorldError(gone, world.name, number, (rank,), "left")
+            number, rank = epoch.number, members.index(self._member)
+            if (end := _shared_end(world, number, rank)) is not None:
+                self._route = _Route(number, rank, end)
+        return end
 
-    def _shared_end(self) -> End:
-        ends = _ends.setdefault(self._world, {})
-        for key in [key for key in ends if key[0] < self._epoch]:
-            del ends[key]
-        return ends.setdefault((self._epoch, self._peer), End(self._world, self._peer))
+
+def _shared_end(world: World, epoch: int, rank: int) -> End | None:
+    """None if that epoch has ended, since `rank` may then be another member's."""
+    end = End(world, rank)
+    if world.epoch != epoch:
+        return None
+    ends = _ends.setdefault(world, {})
+    for key in list(ends):
+        if key[0] < epoch:
+            ends.pop(key, None)
+    return ends.setdefault((epoch, rank), end)

@@ -7,7 +7,9 @@ each tensor goes as a message of its own, straight from the sender's memory to t
 
 import dataclasses
 import struct
-from typing import Any, NoReturn
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,10 +17,13 @@ import torch.distributed as dist
 from multiworld._aio import bell, payload
 from multiworld._aio.lane import Lane, Tag
 from multiworld._aio.lock import LoopLock
+from multiworld._aio.packing import pack
 from multiworld._aio.turns import Transfer, Turns
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._world import World
+
+_T = TypeVar("_T")
 
 FORMAT = 1
 
@@ -62,21 +67,25 @@ class End:
         self._turns = Turns(self._lane, leads=world.rank < peer)
         self._uses_nccl = world._settings.transport != "host"
         self._arrival: _Arrival | None = None
+        self._starting = threading.Lock()  # For event loops on different threads.
 
     def send(self, world: World, description: bytes, tensors: list[torch.Tensor]) -> Parts:
-        """Starts all of a payload before anything else can run, so payloads never interleave."""
-        _bind(world, tensors)
+        """Starts all of a payload before any other can start, so payloads never interleave."""
+        tensors = list(map(pack, tensors))
         head = bytearray(HEAD.pack(FORMAT, self._uses_nccl, len(description)))
         head += description[:_ROOM].ljust(_ROOM, b"\0")
         tail = bytearray(memoryview(description)[_ROOM:])
-        works = [self._lane.send_bytes(Tag.HEAD, head)]
-        try:
-            if tail:
-                works.append(self._lane.send_bytes(Tag.TAIL, tail))
-            parts = self._move(True, tensors, self._uses_nccl)
-        except BaseException as error:
-            self._lane.abort(f"it could send only part of a payload: {error!r}")
-            raise
+        with self._starting:
+            self._turns.require_this_loop()
+            _bind(world, tensors)
+            works = [self._lane.send_bytes(Tag.HEAD, head)]
+            try:
+                if tail:
+                    works.append(self._lane.send_bytes(Tag.TAIL, tail))
+                parts = self._move(True, tensors, self._uses_nccl)
+            except BaseException as error:
+                self._lane.abort(f"it could send only part of a payload: {error!r}")
+                raise
         parts.on_host += works
         return parts
 
@@ -94,17 +103,14 @@ class End:
             self._arrival = _Arrival(head, self._lane.recv_bytes(Tag.HEAD, head))
         arrival = self._arrival
         await bell.finish(arrival.head_work)
-        try:
-            if arrival.description is None:
-                self._start_tail(arrival, max_bytes)
-            if arrival.tail is not None:
-                await arrival.tail.finish()
-            if arrival.tensors is None:
-                arrival.tensors = self._start_tensors(arrival, world, max_bytes)
-        except BrokenWorldError:
-            raise
-        except (ValueError, RuntimeError, MemoryError) as error:
-            self._refuse(error)
+        if arrival.description is None:
+            self._or_refuse(self._start_tail, arrival, max_bytes)
+        if arrival.tail is not None:
+            await arrival.tail.finish()
+        if arrival.tensors is None:
+            with self._starting:
+                self._turns.require_this_loop()
+                arrival.tensors = self._or_refuse(self._start_tensors, arrival, world, max_bytes)
         await arrival.tensors.finish()
         self._arrival = None
         return arrival.payload
@@ -150,10 +156,17 @@ class End:
         works = self._lane.move(outgoing, on_host)
         return Parts(works, self._turns.start(outgoing, on_gpu) if on_gpu else None)
 
-    def _refuse(self, error: Exception) -> NoReturn:
+    def _or_refuse(self, step: Callable[..., _T], *arguments: Any) -> _T:
         """The rest of the payload cannot be skipped, and its sender must not wait for ever."""
-        reason = f"it refused a payload from rank {self._lane.peer}: {error}"
-        raise self._lane.abort(reason) from error
+        try:
+            return step(*arguments)
+        except BrokenWorldError:
+            raise
+        except (ValueError, RuntimeError, MemoryError) as error:
+            reason = (
+                f"it refused a payload from rank {self._lane.peer}: {str(error) or repr(error)}"
+            )
+            raise self._lane.abort(reason) from error
 
 
 def description_in(head: bytearray, max_bytes: int) -> bytearray:
@@ -175,6 +188,9 @@ def _gpu_of(world: World) -> torch.device | None:
 
 def _bind(world: World, tensors: list[torch.Tensor]) -> None:
     """Raises the ValueError for a wrong device now, while nothing has been sent."""
-    for index in {tensor.device.index for tensor in tensors if tensor.is_cuda}:
+    indices = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+    if len(indices) > 1:  # Binding to one of them would make later payloads fail too.
+        raise ValueError(f"a payload may have tensors on one GPU, not on GPUs {sorted(indices)}")
+    for index in indices:
         assert isinstance(world._backend, C.ProcessGroupMultiWorld)
         world._backend.bind(index)

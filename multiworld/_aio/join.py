@@ -43,7 +43,20 @@ async def create_world_async(
         listed: With False, `worlds()` and `get_world` do not show the world, and its name need not
             be unique in this process. It is for the worlds that a library keeps to itself.
     """
-    settings = _on_this_threads_device(Settings.of_keywords(options))
+    return await found_async(name, rank, size, store, Settings.of_keywords(options), listed=listed)
+
+
+async def found_async(
+    name: str,
+    rank: int,
+    size: int,
+    store: str | dist.Store | None,
+    settings: Settings,
+    *,
+    listed: bool,
+) -> World:
+    """`create_world_async`, for a caller that has resolved its settings already."""
+    settings = _on_this_threads_device(settings)
     cancelled = threading.Event()
 
     def interrupt() -> None:

@@ -1,18 +1,43 @@
 """A lock for what outlives an event loop."""
 
 import asyncio
+import threading
+
+IN_USE = "the channel to this peer is in use on another event loop"
 
 
 class LoopLock:
-    """Serves one loop after another. An `asyncio.Lock` stays with the first that waits for it."""
+    """Serves one loop after another. An `asyncio.Lock` stays with the first that waits for it.
+
+    While a task holds it or waits for it, the tasks of other loops get a RuntimeError.
+    """
 
     def __init__(self) -> None:
+        # Guards the other fields. It is reentrant because the garbage collector can close a task
+        # that holds this lock at any moment.
+        self._mutex = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = asyncio.Lock()
+        self._users = 0
 
-    def on_this_loop(self) -> asyncio.Lock:
-        if (loop := asyncio.get_running_loop()) is not self._loop:
-            if self._lock.locked():
-                raise RuntimeError("the channel to this peer is in use on another event loop")
-            self._loop, self._lock = loop, asyncio.Lock()
-        return self._lock
+    async def __aenter__(self) -> None:
+        loop = asyncio.get_running_loop()
+        with self._mutex:
+            if loop is not self._loop:
+                if self._users:
+                    raise RuntimeError(IN_USE)
+                self._loop, self._lock = loop, asyncio.Lock()
+            self._users += 1
+        try:
+            await self._lock.acquire()
+        except BaseException:
+            self._leave()
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._lock.release()
+        self._leave()
+
+    def _leave(self) -> None:
+        with self._mutex:
+            self._users -= 1

@@ -8,12 +8,14 @@ before any is allocated.
 
 import math
 import numbers
-import re
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+
+from multiworld._torch_private import async_tensors
 
 MAX_DEPTH = 64
 MAX_VALUES = 2**20
@@ -34,11 +36,6 @@ _DTYPE_NAMES = {
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 }
 _DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
-_STAND_INS = {
-    dtype: torch.uint8 if dtype.itemsize == 1 else torch.int16
-    for name, dtype in _DTYPES.items()
-    if re.fullmatch(rb"u?int[1-7]|bits.*|float4.*", name)
-}
 
 
 class Outline(NamedTuple):
@@ -64,7 +61,7 @@ def describe(payload: object, max_bytes: int) -> tuple[bytes, list[torch.Tensor]
     size = sum(map(len, parts))
     require("bytes outside tensors", size, MAX_DESCRIPTION)
     require("bytes", size + sum(tensor.nbytes for tensor in tensors), max_bytes)
-    return b"".join(parts), list(map(_sendable, tensors))
+    return b"".join(parts), tensors
 
 
 def rebuild(
@@ -88,13 +85,6 @@ def _require_possible(shape: tuple[int, ...]) -> None:
         raise ValueError(f"the payload has a tensor of an impossible shape: {tuple(shape)}")
 
 
-def _sendable(tensor: torch.Tensor) -> torch.Tensor:
-    """Packs a strided tensor of a dtype that torch cannot copy, by way of one that it can."""
-    if tensor.dtype not in _STAND_INS or tensor.is_contiguous():
-        return tensor
-    return tensor.view(_STAND_INS[tensor.dtype]).contiguous().view(tensor.dtype)
-
-
 def _outline_of(tensor: torch.Tensor) -> bytes:
     name = _DTYPE_NAMES.get(tensor.dtype)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -108,6 +98,14 @@ def _outline_of(tensor: torch.Tensor) -> bytes:
     _require_possible(shape)
     start = _TENSOR.pack(tensor.is_cuda, len(shape), len(name))
     return start + name + struct.pack(f"<{len(shape)}Q", *shape)
+
+
+def _is_numpy_scalar(value: Any) -> bool:
+    """For those that are no `numbers.Number`: NumPy's booleans, and arrays with no dimension."""
+    numpy = sys.modules.get("numpy")
+    if numpy is None or type(value) not in (numpy.bool_, numpy.ndarray):
+        return False
+    return value.ndim == 0 and value.dtype.kind in "biufc"
 
 
 class _Writer:
@@ -136,7 +134,7 @@ class _Writer:
                 self.write(item, depth + 1)
         elif isinstance(value, torch.Tensor):
             self.parts.append(b"t" + _COUNT.pack(len(self.tensors)))
-            self.tensors.append(value)
+            self.tensors.append(async_tensors.wait(value))
         elif isinstance(value, bytes | bytearray):
             self._sized(b"b", bytes(value))
         elif isinstance(value, numbers.Integral):
@@ -145,6 +143,8 @@ class _Writer:
             self.parts.append(b"f" + _FLOAT.pack(value))
         elif isinstance(value, numbers.Complex):
             self.parts.append(b"c" + _COMPLEX.pack(value.real, value.imag))
+        elif _is_numpy_scalar(value):
+            self.write(value.item() if value.dtype.kind == "b" else value[()], depth)
         else:
             raise TypeError(
                 f"a payload cannot hold a {type(value).__name__}: only tensors, numbers, strings,"

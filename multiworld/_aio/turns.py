@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from multiworld._aio.bell import finish
 from multiworld._aio.lane import Lane, Tag
-from multiworld._aio.lock import LoopLock
+from multiworld._aio.lock import IN_USE, LoopLock
 from multiworld._errors import BrokenWorldError
 
 
@@ -49,6 +49,11 @@ class Turns:
         self._unlaunched = {way: collections.deque[Transfer]() for way in (False, True)}
         self._tasks: set[asyncio.Task[None]] = set()
 
+    def require_this_loop(self) -> None:
+        """The transfers that wait for their launch must all belong to one event loop."""
+        if any(task.get_loop() is not asyncio.get_running_loop() for task in list(self._tasks)):
+            raise RuntimeError(IN_USE)
+
     def start(self, outgoing: bool, tensors: list[torch.Tensor]) -> Transfer:
         transfer = Transfer(tensors, torch.cuda.current_stream(tensors[0].device))
         self._unlaunched[outgoing].append(transfer)
@@ -73,7 +78,7 @@ class Turns:
 
     async def _lead(self, outgoing: bool) -> None:
         if outgoing:
-            async with self._listening.on_this_loop():
+            async with self._listening:
                 await self._hear(Tag.READY)
         self._launch_next(outgoing)
         self._lane.send_bytes(Tag.GO, bytearray([outgoing]))
@@ -82,7 +87,7 @@ class Turns:
         if not outgoing:
             self._lane.send_bytes(Tag.READY, bytearray(1))
         # There is one GO for each transfer, but the next may be for another's.
-        async with self._listening.on_this_loop():
+        async with self._listening:
             leader_sends = await self._hear(Tag.GO)
             self._launch_next(not leader_sends)
 

@@ -4,12 +4,15 @@ import asyncio
 import collections
 import math
 import random
+import resource
 import struct
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
 from multiworld._aio import end, payload
@@ -74,6 +77,7 @@ def test_random_payloads_cross_both_ways_at_once(cluster, run, transport):
 def test_subclasses_arrive_as_their_plain_types_beside_other_traffic(cluster):
     weights = torch.nn.Linear(2, 2, bias=False).requires_grad_()
     sent = [collections.OrderedDict(w=weights.weight), torch.Size([2]), np.int8(3), np.float32(1)]
+    sent += [np.bool_(True), np.array(2.5), np.array(False)]
 
     async def main(world, channel):
         plain = torch.tensor([world.rank])
@@ -83,7 +87,9 @@ def test_subclasses_arrive_as_their_plain_types_beside_other_traffic(cluster):
             return
         dist.recv(plain, group=world.group, group_src=0)
         until(lambda: world.departed)
-        assert same(await channel.recv(), [{"w": weights.weight.detach()}, (2,), 3, 1.0])
+        assert same(
+            await channel.recv(), [{"w": weights.weight.detach()}, (2,), 3, 1.0, True, 2.5, False]
+        )
         with pytest.raises(mw.BrokenWorldError) as caught:
             await channel.recv()
         assert blame(caught.value) == ("left", (0,))
@@ -150,11 +156,16 @@ def test_a_cancelled_receive_does_not_need_the_peer_to_stay(cluster):
 def test_an_unfit_payload_is_refused_whole_and_harms_nothing(cluster):
     loop = []
     loop.append(loop)
+    freed = torch.ones(4, 4)
+    strided = freed.T[1:]
+    freed.untyped_storage().resize_(8)
     unfit = [
         ({1}, TypeError, "cannot hold a set"),
         (np.ones(2), TypeError, "cannot hold a ndarray"),
         (torch.eye(2).to_sparse(), TypeError, "must be dense"),
         (torch.ones(1, device="meta"), ValueError, "not ones on meta"),
+        (freed, ValueError, "needs 64 bytes, but its storage has 8"),
+        (strided, ValueError, "needs 64 bytes, but its storage has 8"),
         (nested(64), ValueError, "levels of nesting: 65"),
         (loop, ValueError, "levels of nesting"),
         ([None] * 2**20, ValueError, "too many values"),
@@ -304,3 +315,67 @@ def test_a_channel_serves_one_loop_after_another_but_not_two_at_once(cluster):
         dist.barrier(world.group)
 
     cluster.run_world(main, 2)
+
+
+def test_the_result_of_a_functional_collective_is_sent_once_it_is_complete(cluster):
+    async def main(world, channel):
+        if world.rank == 1:
+            await asyncio.sleep(0.05)
+        await channel.send([functional.all_reduce(torch.ones(2, 2), "sum", world.group).T])
+        return same(await channel.recv(), [torch.full((2, 2), 2.0)])
+
+    assert results(on_channels(cluster, main)) == [True, True]
+
+
+def test_a_tensor_that_its_sender_has_no_memory_to_pack_harms_nothing(cluster):
+    async def main(world, channel):
+        resource.setrlimit(resource.RLIMIT_DATA, (memory("VmData") + 2**29, resource.RLIM_INFINITY))
+        with pytest.raises(RuntimeError, match="allocate memory"):
+            await channel.send(torch.ones(1).expand(2**30))
+        await channel.send(torch.tensor([1j]).conj())
+        return (await channel.recv()).item()
+
+    assert results(on_channels(cluster, main)) == [-1j, -1j]
+
+
+def test_payloads_that_loops_on_several_threads_send_do_not_interleave(cluster):
+    async def send(channel, first):
+        for number in range(first, first + 200):
+            await channel.send((number, [torch.tensor(number)] * 3))
+
+    async def main(world, channel):
+        if world.rank == 0:
+            with ThreadPoolExecutor(3) as threads:
+                list(threads.map(asyncio.run, [send(channel, 200 * n) for n in range(3)]))
+            return await channel.recv()
+        received = [await channel.recv() for _ in range(600)]
+        await channel.send(0)
+        return sum(tensor != number for number, tensors in received for tensor in tensors).item()
+
+    assert results(on_channels(cluster, main)) == [0, 0]
+
+
+def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(cluster, monkeypatch):
+    async def main(world):
+        rank, make_end = world.rank, end.End.__init__
+
+        def regroup():
+            until(lambda: world.departed)
+            world.regroup()
+
+        def regroup_first(*arguments):
+            """As another thread may, just after the channel has read the member's rank."""
+            monkeypatch.setattr(end.End, "__init__", make_end)
+            regroup()
+            make_end(*arguments)
+
+        if rank == 0:
+            monkeypatch.setattr(end.End, "__init__", regroup_first)
+            await mw.Channel(world, 2).send("for 2")
+            await mw.Channel(world, 2).send("for 3")
+        elif rank > 1:
+            regroup()
+            return await mw.Channel(world, 0).recv()
+        return None
+
+    assert cluster.run_world(lambda world: asyncio.run(main(world)), 4)[2:] == ["for 2", "for 3"]

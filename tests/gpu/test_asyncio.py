@@ -253,3 +253,38 @@ def test_a_loop_that_ends_before_its_transfer_is_launched_leaves_no_peer_waiting
             asyncio.run(channel.recv())
 
     gpus.run_world(main, 2)
+
+
+@needs_nccl
+def test_what_happens_between_a_send_and_its_launch_does_not_change_the_payload(gpus):
+    started = Flags()
+
+    async def main(world, device):
+        channel, tensor = mw.Channel(world, 1 - world.rank), torch.arange(4, device=device)
+        if world.rank == 1:
+            started.wait()
+            return (await channel.recv()).tolist()
+        sending = asyncio.create_task(channel.send(tensor))
+        await asyncio.sleep(0)
+        tensor.resize_(2)
+        with pytest.raises(RuntimeError, match="another event loop"):
+            await asyncio.to_thread(asyncio.run, asyncio.wait_for(channel.send(tensor), 5))
+        started.set()
+        return await sending
+
+    assert gpus.run_world(on_a_loop(main), 2) == [None, [0, 1, 2, 3]]
+
+
+def test_a_payload_on_two_gpus_is_refused_and_binds_the_world_to_neither(gpus, gpu_count):
+    if gpu_count < 2:
+        pytest.skip("it needs two GPUs")
+
+    async def main(world, device):
+        channel = mw.Channel(world, 1 - world.rank)
+        both = [torch.ones(1, device=f"cuda:{index}") for index in range(2)]
+        with pytest.raises(ValueError, match="on one GPU"):
+            await channel.send(both)
+        sent = torch.ones(1, device=device)
+        return (await asyncio.gather(channel.send(sent), channel.recv()))[1].item()
+
+    assert gpus.run_world(on_a_loop(main), 2, check=False) == [1, 1]

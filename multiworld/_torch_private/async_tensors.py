@@ -1,0 +1,22 @@
+"""The results of functional collectives, which tensor-parallel modules return."""
+
+import sys
+from typing import Any
+
+import torch
+
+_MODULE = "torch.distributed._functional_collectives"
+
+
+def may_exist() -> bool:
+    """False while their module is not loaded. Loading it only to find out would be slow."""
+    return _MODULE in sys.modules
+
+
+def wait(tensor: torch.Tensor) -> torch.Tensor:
+    """Waits for an `AsyncCollectiveTensor` and returns its data. Other tensors pass through.
+
+    For a CUDA tensor it is the current stream that waits.
+    """
+    kind: Any = getattr(sys.modules.get(_MODULE), "AsyncCollectiveTensor", ())
+    return kind.trigger_wait(tensor) if isinstance(tensor, kind) else tensor
