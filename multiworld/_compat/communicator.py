@@ -1,7 +1,7 @@
 """Operations on a manager's worlds. Ranks are always ranks of the world."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from multiworld._aio.cancelling import is_cancellation_due
 from multiworld._aio.wait import wait_in_place
-from multiworld._errors import BrokenWorldError
-from multiworld._world import World
+from multiworld._compat.worlds import Worlds
 
 _SUM = dist.ReduceOp.SUM
 
@@ -22,7 +21,7 @@ class WorldCommunicator:
     as for `multiworld.wait`.
     """
 
-    def __init__(self, worlds: Mapping[str, World]) -> None:
+    def __init__(self, worlds: Worlds) -> None:
         self._worlds = worlds
 
     def is_broken(self, world_name: str) -> bool:
@@ -31,31 +30,29 @@ class WorldCommunicator:
         return world is None or world._core.destroyed or bool(world.error or world.departed)
 
     async def send(self, tensor: torch.Tensor, dst: int, world_name: str = "") -> None:
-        await _done((await self._group(world_name)).send([_checked(tensor)], dst, 0))
+        await self._run(world_name, lambda group: group.send([_checked(tensor)], dst, 0))
 
     async def recv(self, tensor: torch.Tensor, src: int | None, world_name: str = "") -> None:
-        group, tensors = await self._group(world_name), [_checked(tensor)]
-        await _done(
-            group.recv_anysource(tensors, 0) if src is None else group.recv(tensors, src, 0)
-        )
+        if src is None:
+            await self._run(world_name, lambda group: group.recv_anysource([_checked(tensor)], 0))
+        else:
+            await self._run(world_name, lambda group: group.recv([_checked(tensor)], src, 0))
 
     async def broadcast(self, tensor: torch.Tensor, src: int, world_name: str = "") -> None:
-        group = await self._group(world_name)
-        await _done(dist.broadcast(tensor, group=group, async_op=True, group_src=src))
+        await self._collective(world_name, dist.broadcast, tensor, group_src=src)
 
     async def all_reduce(self, tensor: torch.Tensor, op: Any = _SUM, world_name: str = "") -> None:
-        await _done(dist.all_reduce(tensor, op, await self._group(world_name), async_op=True))
+        await self._collective(world_name, dist.all_reduce, tensor, op)
 
     async def reduce(
         self, tensor: torch.Tensor, dst: int, op: Any = _SUM, world_name: str = ""
     ) -> None:
-        group = await self._group(world_name)
-        await _done(dist.reduce(tensor, op=op, group=group, async_op=True, group_dst=dst))
+        await self._collective(world_name, dist.reduce, tensor, op=op, group_dst=dst)
 
     async def all_gather(
         self, tensors: list[torch.Tensor], tensor: torch.Tensor, world_name: str = ""
     ) -> None:
-        await _done(dist.all_gather(tensors, tensor, await self._group(world_name), async_op=True))
+        await self._collective(world_name, dist.all_gather, tensors, tensor)
 
     async def gather(
         self,
@@ -64,8 +61,7 @@ class WorldCommunicator:
         dst: int = 0,
         world_name: str = "",
     ) -> None:
-        group = await self._group(world_name)
-        await _done(dist.gather(tensor, gather_list, group=group, async_op=True, group_dst=dst))
+        await self._collective(world_name, dist.gather, tensor, gather_list, group_dst=dst)
 
     async def scatter(
         self,
@@ -74,24 +70,34 @@ class WorldCommunicator:
         src: int = 0,
         world_name: str = "",
     ) -> None:
-        group = await self._group(world_name)
-        await _done(dist.scatter(tensor, scatter_list, group=group, async_op=True, group_src=src))
+        await self._collective(world_name, dist.scatter, tensor, scatter_list, group_src=src)
 
-    async def _group(self, name: str) -> dist.ProcessGroup:
+    async def _collective(
+        self, name: str, start: Callable[..., Any], *arguments: Any, **keywords: Any
+    ) -> None:
+        await self._run(name, lambda g: start(*arguments, group=g, async_op=True, **keywords))
+
+    async def _run(self, name: str, start: Callable[[dist.ProcessGroup], dist.Work]) -> None:
         if is_cancellation_due():
             await asyncio.sleep(0)
         if (world := self._worlds.get(name)) is None:
-            await asyncio.sleep(0)  # Or a program that retries would shut out the task that joins.
-            raise BrokenWorldError(f"world {name!r} is unknown or has been removed", name)
-        return world.group
+            error = self._worlds.error_for(name)
+        else:
+            try:
+                work = start(world.group)
+            except (ValueError, RuntimeError):
+                # Torch no longer knows the group of a world that another thread has just freed.
+                if (broken := world.error) is None:
+                    raise
+                error = broken
+            else:
+                # The original always yields, and programs that run a task per world count on it.
+                return await wait_in_place(work, take_turns=True)
+        await asyncio.sleep(0)  # Or a program that retries would shut out the task that joins.
+        raise error
 
 
 def _checked(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
     return tensor
-
-
-async def _done(work: Any) -> None:
-    # The original always yields, and programs that run a task per world count on it.
-    await wait_in_place(work, take_turns=True)

@@ -1,6 +1,8 @@
 """Joins and leaves worlds by name."""
 
 import asyncio
+import concurrent.futures
+import contextlib
 from typing import Any
 
 import torch
@@ -8,9 +10,9 @@ import torch
 from multiworld._aio.join import create_world_async
 from multiworld._checks import Seconds, choice
 from multiworld._compat.communicator import WorldCommunicator
+from multiworld._compat.worlds import Worlds
 from multiworld._errors import JoinError
 from multiworld._store import join_address
-from multiworld._world import World
 
 _BACKENDS = ("gloo", "nccl", "multiworld")
 _UNNAMED = "unnamed"  # The original's default world is called "", and no world here may be.
@@ -18,15 +20,17 @@ _CPU = torch.device("cpu")
 
 
 class WorldManager:
-    """Joins and leaves worlds by name.
+    """Joins and leaves worlds by name. A world that breaks is freed at once.
 
     `enable_monitor` has no effect: heartbeats need no thread per world, and are always on.
     """
 
     def __init__(self, enable_monitor: bool = True) -> None:
-        self._worlds: dict[str, World] = {}
+        # There is no lock, so that a signal handler or another thread may remove worlds.
+        self._worlds = Worlds()
         self._joins: dict[str, asyncio.Task[None]] = {}
-        self._given_up: dict[asyncio.Task[None], str] = {}  # Joins that may still hold their name.
+        # The end of every join that may still hold its name, removed ones included.
+        self._endings: dict[concurrent.futures.Future[None], str] = {}
         self._communicator = WorldCommunicator(self._worlds)
 
     @property
@@ -56,47 +60,56 @@ class WorldManager:
         backend = choice("backend", backend, _BACKENDS)
         if world_name in self._joins or not self._communicator.is_broken(world_name):
             raise ValueError(f"world {world_name!r} already exists")
-        if world_name in self._worlds:
-            self.remove_world(world_name)
+        self._worlds.remove(world_name)
 
-        options: dict[str, Any] = {"join_timeout": timeout}
+        # The original has no regroup, so MULTIWORLD_MIN_SIZE is meant for other worlds.
+        options: dict[str, Any] = {"join_timeout": timeout, "min_size": 1}
         if backend != "gloo":
             options["device"] = device
         elif torch.cuda.is_available():
             options["transport"] = "host"
         store = join_address(addr, port)
-        earlier = [task for task, name in self._given_up.items() if name == world_name]
+        earlier = [ending for ending, name in self._endings.copy().items() if name == world_name]
 
         async def join() -> None:
             if earlier:
-                await asyncio.wait(earlier)
-            self._worlds[world_name] = await create_world_async(
-                _UNNAMED if world_name == "" else world_name, rank, world_size, store, **options
-            )
+                await asyncio.wait([asyncio.wrap_future(each) for each in earlier])
+            name = _UNNAMED if world_name == "" else world_name
+            world = await create_world_async(name, rank, world_size, store, **options)
+            self._worlds.add(world_name, world)
+            if self._joins.get(world_name) is not task:  # Its cancellation is still on its way.
+                self._worlds.remove(world_name)
+                raise asyncio.CancelledError
 
+        ending: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._endings[ending] = world_name
         task = self._joins[world_name] = asyncio.create_task(join())
         try:
             await task
         except asyncio.CancelledError:
             if self._joins.get(world_name) is not task:
                 raise JoinError(f"world {world_name!r} was removed while it formed") from None
-            self.remove_world(world_name)  # It may have formed just before.
+            self._worlds.remove(world_name)  # It may have formed just before.
             raise
         finally:
-            self._given_up.pop(task, None)
             if self._joins.get(world_name) is task:
-                del self._joins[world_name]
+                self._joins.pop(world_name, None)
+            del self._endings[ending]
+            ending.set_result(None)
 
     def remove_world(self, world_name: str) -> None:
         """Leaves a world and frees its name. Its pending calls raise `BrokenWorldException`."""
-        if world_name not in self._worlds and world_name not in self._joins:
+        if not self._remove(world_name):
             raise ValueError(f"world {world_name!r} does not exist")
-        if (join := self._joins.pop(world_name, None)) and join.cancel():
-            self._given_up[join] = world_name
-        if world := self._worlds.pop(world_name, None):
-            world.destroy()
 
     def cleanup(self) -> None:
         """Leaves every world. Unlike the original, it does not end the process."""
-        for name in {*self._worlds, *self._joins}:
-            self.remove_world(name)
+        for name in {*self._worlds.names(), *self._joins}:
+            self._remove(name)
+
+    def _remove(self, name: str) -> bool:
+        if (join := self._joins.pop(name, None)) is not None:
+            # Unlike cancel() alone, this also wakes the loop from a signal handler or a thread.
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                join.get_loop().call_soon_threadsafe(join.cancel)
+        return self._worlds.remove(name) or join is not None

@@ -1,7 +1,10 @@
 """What programs written for pymultiworld 0.2.3 rely on."""
 
 import asyncio
+import contextlib
+import signal
 import socket
+import threading
 import time
 
 import pytest
@@ -224,3 +227,44 @@ def test_a_name_is_free_at_once_however_many_joins_of_it_were_removed(cluster):
         return [type(each) for each in await asyncio.gather(*removed, return_exceptions=True)]
 
     assert results(start(cluster, main, 1)) == [[mw.JoinError] * 2]
+
+
+def test_a_broken_world_is_freed_and_its_error_is_kept(cluster, monkeypatch):
+    monkeypatch.setenv("MULTIWORLD_MIN_SIZE", "3")  # It is meant for other worlds.
+    port, joined_both = free_port(), Flags(2)
+
+    def port_is_free():
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+
+    async def main(rank):
+        manager, c = await joined(rank, 2, port)
+        joined_both.meet(rank)
+        if rank == 1:
+            die()
+        until(lambda: not mw.worlds() and port_is_free(), 20)
+        assert c.is_broken("w")
+        with pytest.raises(BrokenWorldException, match="rank 1 exited"):
+            await c.broadcast(torch.ones(1), 0, "w")
+        manager.remove_world("w")
+        with pytest.raises(ValueError, match="does not exist"):
+            manager.remove_world("w")
+
+    start(cluster, main, 2)[0].result()
+
+
+@pytest.mark.parametrize("caller", ["signal handler", "thread"])
+def test_cleanup_from_outside_the_loop_ends_a_pending_join(cluster, caller):
+    port = free_port()
+
+    async def main(_):
+        manager = WorldManager()
+        if caller == "thread":
+            threading.Timer(0.1, manager.cleanup).start()
+        else:
+            signal.signal(signal.SIGALRM, lambda *_: manager.cleanup())
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+        with pytest.raises(mw.JoinError, match="removed while it formed"):
+            await manager.initialize_world("w", 0, 2, port=port, timeout=600)
+
+    results(start(cluster, main, 1))
