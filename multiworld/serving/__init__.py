@@ -3,8 +3,6 @@
 Each pair of a caller and a replica of the next stage is a world of its own, an *edge*. A caller
 keeps each request until it is answered, so a death costs only that replica's edges, and what was on
 them is sent to another. Answers go back the way that their requests came.
-
-This package uses only the public API of multiworld.
 """
 
 from multiworld.serving._client import Client

@@ -1,10 +1,12 @@
 """Checks of the arguments that `serve` and `Client` share."""
 
+import dataclasses
 import math
 from datetime import timedelta
 from typing import Any
 
-import multiworld as mw
+from multiworld._extension import C
+from multiworld._options import Settings
 
 # A world's name has 255 bytes, and an edge's holds two member ids as well.
 _LONGEST_NAME = 200
@@ -37,11 +39,20 @@ def seconds(what: str, value: object) -> float | None:
     return None if value == math.inf else value
 
 
-def edge_options(options: dict[str, Any]) -> dict[str, Any]:
+def edge_settings(options: dict[str, Any]) -> Settings:
+    """Reads the environment once, and raises now for what would keep every edge from forming."""
     if "timeout" in options:
         raise TypeError("serve takes no timeout: a call's deadline is set by its Client")
-    checked = mw.Options(**options)
-    if checked.transport == "fake":
+    # An edge may be idle for any time and never regroups, whatever the environment says.
+    no_regroup = {"min_size": 1, "arbiter": "auto"}
+    settings = Settings.of_keywords(no_regroup | options | {"timeout": math.inf})
+    if settings.transport == "fake":
         raise ValueError("a pipeline cannot use the fake transport")
-    # An edge may be idle for any time, whatever the environment says.
-    return options | {"timeout": math.inf, "device": checked.device}
+    if "min_size" in options and settings.min_size > 2:
+        raise ValueError(f"min_size cannot be {settings.min_size}: a pipeline's worlds are pairs")
+    if settings.interface:
+        try:
+            C.ip_of_interface(settings.interface)
+        except ValueError as error:
+            raise ValueError(f"MULTIWORLD_SOCKET_IFNAME: {error}") from None
+    return dataclasses.replace(settings, min_size=1, arbiter="auto")

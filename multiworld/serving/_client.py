@@ -1,11 +1,12 @@
 """The way into a pipeline."""
 
+import asyncio
 from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
-from multiworld.serving import _checks
+from multiworld.serving import _checks, _results
 from multiworld.serving._errors import DeadlineError, ServingError
 from multiworld.serving._neighbours import Neighbours
 from multiworld.serving._pool import TRIES, Pool
@@ -13,9 +14,10 @@ from multiworld.serving._roster import CLIENT, Member
 
 
 class Client:
-    """Calls the pipeline `name`, inside an `async with` block. Any number of tasks may share it.
+    """Calls the pipeline `name`, inside an `async with` block.
 
-    Neither the store nor any replica need be there yet.
+    Any number of tasks of that block's event loop may share it. Neither the store nor any replica
+    need be there yet.
 
     Args:
         store: As for `serve`.
@@ -36,26 +38,36 @@ class Client:
         self._name = _checks.name(name)
         self._store = store
         self._timeout = _checks.seconds("timeout", timeout)
-        self._options = _checks.edge_options(options)
-        self._pool = Pool(0, _checks.integer("tries", tries, 1))
+        self._settings = _checks.edge_settings(options)
+        self._tries = _checks.integer("tries", tries, 1)
         self._neighbours: Neighbours | None = None
 
     async def __aenter__(self) -> "Client":
         if self._neighbours is not None:
             raise RuntimeError("this client is open already")
+        self._pool = Pool(0, self._tries)
         me, attend = Member.new(CLIENT, 0), self._pool.attend
-        neighbours = Neighbours(self._name, self._store, me, self._options, attend_replica=attend)
-        await neighbours.open()
+        neighbours = Neighbours(self._name, self._store, me, self._settings, attend_replica=attend)
         self._neighbours = neighbours
+        try:
+            await neighbours.open()
+        except BaseException:
+            self._neighbours = None
+            raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        neighbours, self._neighbours = self._neighbours, None
+        if (neighbours := self._neighbours) is None:
+            return
+        if neighbours.loop.is_closed():  # Its calls and its edges have ended with that loop.
+            self._neighbours = None
+            return
+        _require_loop(neighbours.loop)
+        pool, self._neighbours = self._pool, None
         try:
-            if neighbours is not None:
-                await neighbours.close()
+            await neighbours.close()
         finally:
-            self._pool.fail_waiting(lambda: ServingError("the client was closed during the call"))
+            pool.fail_waiting(lambda: ServingError("the client was closed during the call"))
 
     async def call(self, payload: Any, *, timeout: float | timedelta | None = None) -> Any:
         """Passes `payload` through every stage, and returns what the last one made of it.
@@ -64,14 +76,17 @@ class Client:
         unchanged until it ends, since they may be sent again.
 
         Raises:
-            StageError: A stage's function raised.
+            StageError: A stage's function raised, or a stage could not accept a payload.
             GivenUpError: The request was lost with too many replicas.
             DeadlineError: `timeout` passed.
             TypeError, ValueError: A `Channel` cannot carry the payload.
+            RuntimeError: The client is not open, or was opened on another event loop.
         """
         if (neighbours := self._neighbours) is None:
             raise RuntimeError("call a Client inside its `async with` block")
+        _require_loop(neighbours.loop)
         limit = self._timeout if timeout is None else _checks.seconds("timeout", timeout)
+        _results.wait_for_collectives(payload)
         try:
             return await self._pool.call(payload, limit)
         except TimeoutError:
@@ -81,3 +96,17 @@ class Client:
                 why += f" ({neighbours.trouble})"
             text = f"pipeline {self._name!r} did not answer within {limit:g} s: {why}"
             raise DeadlineError(text, stage) from None
+
+
+def _require_loop(loop: asyncio.AbstractEventLoop) -> None:
+    if loop is asyncio.get_running_loop():
+        return
+    if loop.is_closed():
+        raise RuntimeError(
+            "the event loop that opened this Client has closed. Open it and call it within one"
+            " asyncio.run()"
+        )
+    raise RuntimeError(
+        "this Client belongs to another event loop. Call it there, for instance with"
+        " asyncio.run_coroutine_threadsafe(client.call(...), loop)"
+    )

@@ -39,7 +39,9 @@ class Status(NamedTuple):
 class Edge:
     """The world of one caller and one replica. Only `recv` reports that it has broken."""
 
-    def __init__(self, world: mw.World) -> None:
+    def __init__(self, world: mw.World, peer: str) -> None:
+        self.peer = peer  # The id of the member at the other end, which outlasts the edge.
+        self.abort = world.abort
         self._channel = mw.Channel(world, 1 - world.rank)
         self._tasks: set[asyncio.Task[None]] = set()
         self.recv = self._channel.recv

@@ -14,7 +14,7 @@ class ServingError(RuntimeError):
 
 
 class StageError(ServingError):
-    """A stage's function raised, or returned what is no payload. The message has its traceback."""
+    """A stage's function raised, or a payload could not be carried. The message has the cause."""
 
 
 class GivenUpError(ServingError):

@@ -1,14 +1,15 @@
 """Keeps an edge to each member of the stages before and after this one."""
 
 import asyncio
-import contextlib
+import functools
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._aio.join import found_async
+from multiworld._options import Settings
 from multiworld.serving._edge import Edge
 from multiworld.serving._roster import CLIENT, Member, Roster, edge_name
 
@@ -30,7 +31,7 @@ class Neighbours:
         pipeline: str,
         store: str | dist.Store,
         me: Member,
-        options: dict[str, Any],
+        settings: Settings,
         *,
         attend_caller: Attendant | None = None,
         attend_replica: Attendant | None = None,
@@ -39,8 +40,16 @@ class Neighbours:
         self._attend_replica = attend_replica
         self._pipeline = pipeline
         self._me = me
-        self._options = options
-        self._roster = Roster(pipeline, store, me, self._from_roster)
+        self._settings = settings
+        self._stages = me.stages  # A client learns it from the roster, and has 0 until then.
+        self._roster = Roster(
+            pipeline,
+            store,
+            me,
+            settings.heartbeat_timeout,
+            on_visit=functools.partial(self._from_roster, self._on_visit),
+            on_refusal=functools.partial(self._from_roster, self._on_refusal),
+        )
         self._edges: dict[Member, asyncio.Task[None]] = {}
         self._forming: set[Member] = set()
         self._warning = ""
@@ -52,7 +61,9 @@ class Neighbours:
         return self._roster.trouble or self._warning
 
     async def open(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
+        # Gets the reason if this worker may not join the pipeline.
+        self.refusal: asyncio.Future[str] = self.loop.create_future()
         await asyncio.to_thread(self._roster.open)
         self._roster.start()
 
@@ -65,20 +76,39 @@ class Neighbours:
         finally:
             await _clean_up(self._roster.close)
 
-    def _from_roster(self, store: dist.Store, members: list[Member]) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._on_visit, store, members)
+    def _from_roster(self, handler: Callable[..., None], *arguments: object) -> None:
+        try:
+            self.loop.call_soon_threadsafe(handler, *arguments)
+        except RuntimeError:  # The loop has closed, so this member can form no more edges.
+            self._roster.stop()
+
+    def _on_refusal(self, reason: str) -> None:
+        self.refusal.set_result(reason)
 
     def _on_visit(self, store: dist.Store, members: list[Member]) -> None:
         if self._closed:
             return
         for member in self._forming.difference(members):
             self._edges[member].cancel()
+        lengths = {member.stages for member in members if member.stage != CLIENT}
+        if self._me.stage == CLIENT:
+            self._choose_stages(lengths)
+        if len(lengths) > 1:
+            listed = " and ".join(f"stages={each}" for each in sorted(lengths))
+            self._warn(f"its workers disagree: some have {listed}")
         for member in members:
-            if self._me.adjoins(member) and member not in self._edges:
+            fits = member.stage == CLIENT or member.stages == self._stages
+            if fits and self._me.adjoins(member) and member not in self._edges:
                 self._connect(store, member)
-            elif CLIENT not in (member.stage, self._me.stage) and member.stages != self._me.stages:
-                self._warn(f"replicas with stages={member.stages} and {self._me.stages} never meet")
+
+    def _choose_stages(self, listed: set[int]) -> None:
+        """A client uses workers of one length, and none if it cannot tell which is the right one.
+
+        A roster can hold two, since workers of release 0.3.0 list themselves without a check.
+        """
+        connected = {member.stages for member in self._edges.keys() - self._forming}
+        if self._stages not in listed | connected:
+            self._stages = min(listed) if len(listed) == 1 else 0
 
     def _connect(self, store: dist.Store, member: Member) -> None:
         attend = self._attend_replica if self._me.calls(member) else self.attend_caller
@@ -90,7 +120,7 @@ class Neighbours:
         if (world := await self._form(store, member)) is None:
             return
         try:
-            await attend(Edge(world))
+            await attend(Edge(world, member.id))
         except mw.BrokenWorldError as error:
             if error.cause != "left":
                 _log.info("pipeline %r lost %s", self._pipeline, _title(member))
@@ -107,7 +137,7 @@ class Neighbours:
         self._forming.add(member)
         try:
             # Unlisted, since both ends may be in one process.
-            return await mw.create_world_async(name, rank, 2, store, listed=False, **self._options)
+            return await found_async(name, rank, 2, store, self._settings, listed=False)
         except (RuntimeError, ValueError) as error:
             self._warn(f"no edge to {_title(member)}: {error}")
             return None
@@ -122,7 +152,12 @@ class Neighbours:
 
 async def _clean_up(action: Callable[[], None]) -> None:
     """On a thread, as a frozen store or peer can hold it up. Cancelling does not call it off."""
-    await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, action))
+    try:
+        done = asyncio.get_running_loop().run_in_executor(None, action)
+    except RuntimeError:  # Python is exiting, and its executors take no more work.
+        action()
+    else:
+        await asyncio.shield(done)
 
 
 def _title(member: Member) -> str:

@@ -8,8 +8,9 @@ import random
 from collections.abc import Callable
 from typing import Any
 
+import multiworld as mw
 from multiworld.serving._edge import FAILURES, Edge, Say, Status, unexpected
-from multiworld.serving._errors import GivenUpError
+from multiworld.serving._errors import GivenUpError, StageError
 
 TRIES = 3
 
@@ -25,6 +26,8 @@ class _Request:
     replica: "_Replica | None" = None
     losses: int = 0
     tries: int = 0  # The losses that it may have caused.
+    isolated: bool = False  # Whether it may share an edge with no other request.
+    refused_by: tuple[str, ...] = ()  # The replicas whose edges could not carry it.
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -35,9 +38,13 @@ class _Replica:
     running: int | None = None
     last_used: float = dataclasses.field(default_factory=random.random)  # Callers start apart.
 
-    def has_room(self) -> bool:
-        window, _, missing, draining = self.status
-        return len(self.requests) < window and missing is None and not draining
+    def is_usable(self) -> bool:
+        return self.status.window > 0 and self.status.missing is None and not self.status.draining
+
+    def has_room_for(self, request: _Request) -> bool:
+        if (first := next(iter(self.requests.values()), None)) is None:
+            return True
+        return len(self.requests) < self.status.window and not (request.isolated or first.isolated)
 
     def load(self) -> tuple[int, float]:
         return len(self.requests) + self.status.others, self.last_used
@@ -77,7 +84,8 @@ class Pool:
         finally:
             if timer is not None:
                 timer.cancel()
-            self._waiting.pop(request.number, None)
+            if self._waiting.pop(request.number, None) is not None and request.isolated:
+                self._dispatch()  # It may have held up those behind it.
             if request.replica is not None:
                 request.replica.edge.post(Say.CANCEL, request.number)
             del request  # Or an error's traceback would close a cycle, and keep the tensors.
@@ -90,27 +98,45 @@ class Pool:
         replica = _Replica(edge)
         self._replicas.append(replica)
         cause: str | None = None
+        aborted = False
         try:
             while replica.requests or not replica.status.draining:
                 self._hear(replica, await edge.recv())
                 self._dispatch()
         except Exception as error:
             cause = str(error)
+            aborted = isinstance(error, mw.BrokenWorldError) and error.cause == "aborted"
             raise
         finally:
             self._replicas.remove(replica)
             for request in reversed(replica.requests.values()):
-                self._take_back(request, replica, cause)
+                request.replica = None
+                if request.answer.done():
+                    continue
+                if cause is None:
+                    self._retry(request)
+                elif aborted:
+                    self._after_abort(request, replica, cause)
+                else:
+                    self._after_loss(request, replica, cause)
             self._dispatch()
             self._changed()
 
     def _dispatch(self) -> None:
-        while self._waiting and (free := [each for each in self._replicas if each.has_room()]):
+        while self._waiting:
+            request = next(iter(self._waiting.values()))
+            usable = self._untried(request) or filter(_Replica.is_usable, self._replicas)
+            if not (free := [each for each in usable if each.has_room_for(request)]):
+                return
             replica = min(free, key=_Replica.load)
-            _, request = self._waiting.popitem(last=False)
+            del self._waiting[request.number]
             request.replica, replica.last_used = replica, next(self._turns)
             replica.requests[request.number] = request
             replica.edge.spawn(self._send(replica, request))
+
+    def _untried(self, request: _Request) -> list[_Replica]:
+        refused = request.refused_by
+        return [r for r in self._replicas if r.is_usable() and r.edge.peer not in refused]
 
     async def _send(self, replica: _Replica, request: _Request) -> None:
         try:
@@ -137,21 +163,40 @@ class Pool:
             case _:
                 raise unexpected(message)
 
-    def _take_back(self, request: _Request, replica: _Replica, cause: str | None) -> None:
+    def _retry(self, request: _Request) -> None:
+        self._waiting[request.number] = request
+        self._waiting.move_to_end(request.number, last=False)
+
+    def _after_abort(self, request: _Request, replica: _Replica, cause: str) -> None:
+        """An end aborts its edge over a payload that it cannot accept, and both ends live on.
+
+        The abort does not say which request that was, so each is sent again by itself. If that
+        fails too, another replica may still have more memory, or the right settings.
+        """
+        if request.isolated:
+            request.refused_by += (replica.edge.peer,)
+            if len(request.refused_by) >= self._tries or not self._untried(request):
+                text = (
+                    f"the request or its result could not be carried between stage {self._stage}"
+                    f" (rank 0) and its caller (rank 1): {cause}"
+                )
+                _settle(request, error=StageError(text, self._stage))
+                return
+        request.isolated = True
+        self._retry(request)
+
+    def _after_loss(self, request: _Request, replica: _Replica, cause: str) -> None:
         """Requests that are lost together are retried together, and only one may be the killer.
 
         So a replica says when it runs one that was lost before, and the others are not charged. It
-        does not for a first try, which keeps that cost away from ordinary traffic.
+        does not for a first try, which keeps that cost away from ordinary traffic. If none was
+        running, a payload on its way may be the killer, and each is sent again by itself.
         """
-        request.replica = None
-        if request.answer.done():
-            return
-        if cause is not None:
-            request.tries += request.losses == 0 or replica.running == request.number
-            request.losses += 1
+        request.isolated |= request.losses > 0 and replica.running is None
+        request.tries += request.losses == 0 or replica.running == request.number
+        request.losses += 1
         if request.tries < self._tries and request.losses < _LOSSES_PER_TRY * self._tries:
-            self._waiting[request.number] = request
-            self._waiting.move_to_end(request.number, last=False)
+            self._retry(request)
             return
         text = (
             f"the request was given up after {request.losses} tries: each time, the replica of"

@@ -11,7 +11,7 @@ from typing import Any
 from multiworld.serving._edge import Edge, Say, Status, unexpected
 from multiworld.serving._errors import ServingError, StageError
 from multiworld.serving._pool import Pool
-from multiworld.serving._runner import Runner
+from multiworld.serving._runner import Runner, SuspectResultError
 
 # Changes of load are gathered this long for each caller, which bounds the rate of STATUS messages.
 _STATUS_DELAY = 0.005
@@ -107,6 +107,9 @@ class Replica:
                 payload = await self.next_stage.call(payload)
                 self._runner.transfers.start_for(payload)
             await caller.edge.send(Say.RESULT, number, payload)
+            return
+        except SuspectResultError as error:
+            caller.edge.abort(str(error))  # The caller then sends its requests again.
             return
         except ServingError as error:
             failure = type(error).__name__, str(error), error.stage

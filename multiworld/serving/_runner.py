@@ -15,13 +15,17 @@ from typing import Any
 
 import torch
 
-from multiworld.serving import _streams
+from multiworld.serving import _results, _streams
 from multiworld.serving._errors import StageError
 
 # A signal that another thread takes does not end the main thread's wait, so it looks up this often.
 _SIGNAL_PERIOD = 0.25
 
 _LONGEST_TEXT = 2**15
+
+
+class SuspectResultError(Exception):
+    """The function returned, but a world that it may have used on a GPU has broken meanwhile."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -32,6 +36,7 @@ class _Job:
     wanted: bool = True
     result: Any = None
     completion: tuple[torch.device, torch.cuda.Event] | None = None
+    worlds: _results.GpuWorlds | None = None
     failure: str | None = None
 
 
@@ -66,14 +71,18 @@ class Runner:
                 job.failure = self._describe(error)
         if job.failure is not None:
             raise StageError(job.failure, self._stage)
+        if job.worlds is not None and (world := job.worlds.first_broken()) is not None:
+            raise SuspectResultError(f"world {world.name!r} broke while a result was computed")
         return job.result
 
     def stop(self) -> None:
-        self.transfers.close()
         self._jobs.put(None)
 
     def work(self) -> None:
-        """For the user's thread, until `stop`."""
+        """For the user's thread, until `stop`. Raises the function's error if a world has failed.
+
+        Every later call would fail at once, so this replica would look idle and draw most requests.
+        """
         while True:
             try:
                 job = self._jobs.get(timeout=_SIGNAL_PERIOD)
@@ -91,9 +100,16 @@ class Runner:
         with job.around:
             try:
                 _streams.use_on_current_stream(job.payload)
+                worlds = _results.GpuWorlds() if torch.cuda.is_initialized() else None
                 job.result = self._function(job.payload)
+                _results.wait_for_collectives(job.result)
+                if worlds is not None:
+                    worlds.note_return()
+                    job.worlds = worlds
                 job.completion = _streams.record_completion(job.result)
             except Exception as error:
+                if _results.is_world_failure(error):
+                    raise
                 job.failure = self._describe(error)
 
     def _describe(self, error: Exception) -> str:

@@ -1,9 +1,10 @@
 """The life of a worker: from its arguments, through its two threads, to its drain."""
 
 import asyncio
+import atexit
 import contextlib
+import dataclasses
 import inspect
-import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from datetime import timedelta
@@ -18,8 +19,11 @@ from multiworld.serving._pool import TRIES
 from multiworld.serving._replica import Replica
 from multiworld.serving._roster import Member
 from multiworld.serving._runner import Runner
+from multiworld.serving._sigterm import on_sigterm
 
 _WINDOW_PER_STAGE = 8
+# How long Python's exit waits for the edges of a worker that runs on a daemon thread.
+_EXIT_TIMEOUT = 5.0
 
 
 def serve(
@@ -49,6 +53,11 @@ def serve(
         tries: How many replicas of the next stage a request may be lost with before it is given up.
         drain_timeout: How long a drain may take. What is unanswered by then is retried elsewhere.
         **options: As for `create_world`, such as `heartbeat_timeout`, `secret` and `device`.
+
+    Raises:
+        ValueError: A setting is bad, the pipeline's live workers have another `stages`, or its
+            record in the store has a format that this release cannot read.
+        BrokenWorldError, RegroupError: `fn` raised it. Its requests go to the other replicas.
     """
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise TypeError(f"fn must be a plain function from payload to payload, not {fn!r}")
@@ -57,9 +66,10 @@ def serve(
     window = _WINDOW_PER_STAGE * (stages - stage) if max_pending is None else max_pending
     window = _checks.integer("max_pending", window, 1)
     patience = _checks.seconds("drain_timeout", drain_timeout)
-    options = _checks.edge_options(options)
+    settings = _checks.edge_settings(options)
     # Given to an edge, a device would start NCCL there even if only CPU tensors cross it.
-    gpu = _gpu_for(options.pop("device"))
+    gpu = _gpu_for(settings.device)
+    settings = dataclasses.replace(settings, device=None)
 
     runner = Runner(fn, stage)
     replica = Replica(runner, stage, stages, window, _checks.integer("tries", tries, 1))
@@ -67,7 +77,7 @@ def serve(
         _checks.name(name),
         store,
         Member.new(stage, stages),
-        options,
+        settings,
         attend_caller=replica.attend,
         attend_replica=replica.next_stage.attend if replica.next_stage else None,
     )
@@ -83,36 +93,50 @@ def serve(
             torch.cuda.set_device(gpu)
         await neighbours.open()
         try:
-            endings = [asyncio.create_task(live()), asyncio.create_task(quit_now.wait())]
+            endings: list[asyncio.Future[Any]] = [neighbours.refusal]
+            endings += asyncio.create_task(live()), asyncio.create_task(quit_now.wait())
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await neighbours.close()
+        if neighbours.refusal.done():
+            raise ValueError(neighbours.refusal.result())
 
-    with _on_sigterm(drain.set), _loop_beside(run_edges(), then=runner.stop):
-        try:
-            runner.work()
-        finally:
-            quit_now.set()
+    with on_sigterm(drain.set), _loop_beside(run_edges(), stop=quit_now.set, then=runner.stop):
+        runner.work()
 
 
 @contextlib.contextmanager
-def _loop_beside(main: Coroutine[Any, Any, None], then: Callable[[], None]) -> Iterator[None]:
-    """Runs `main` on another thread. The end of the block waits for it, and raises its error."""
+def _loop_beside(
+    main: Coroutine[Any, Any, None], stop: Callable[[], None], then: Callable[[], None]
+) -> Iterator[None]:
+    """Runs `main` on another thread. The end of the block stops it, and raises its error."""
     errors: list[BaseException] = []
+    exiting = False
 
     def run() -> None:
         try:
             asyncio.run(main)
         except BaseException as error:
             errors.append(error)
-        then()
+        if not exiting:
+            then()
+
+    def at_exit() -> None:
+        """A daemon thread that returns from torch while Python exits aborts the process."""
+        nonlocal exiting
+        exiting = True
+        stop()
+        thread.join(_EXIT_TIMEOUT)
 
     thread = threading.Thread(target=run, name="mw-serve", daemon=True)
     thread.start()
+    atexit.register(at_exit)
     try:
         yield
     finally:
+        stop()
         thread.join()
+        atexit.unregister(at_exit)
     if errors:
         raise errors[0]
 
@@ -136,21 +160,8 @@ class _Flag:
             await event.wait()
 
 
-@contextlib.contextmanager
-def _on_sigterm(action: Callable[[], None]) -> Iterator[None]:
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    before = signal.signal(signal.SIGTERM, lambda *_: action())
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before or signal.SIG_DFL)
-
-
-def _gpu_for(device: Any) -> int | None:
+def _gpu_for(device: torch.device | None) -> int | None:
     """The index of the GPU on which CUDA tensors are to arrive, if one has been chosen."""
     if device is None:
         return torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    on_gpu = isinstance(device, int) or torch.device(device).type == "cuda"
-    return torch.cuda.current_stream(device).device_index if on_gpu else None
+    return torch.cuda.current_stream(device).device_index if device.type == "cuda" else None

@@ -6,28 +6,20 @@ no peer's receive occupies its GPU while this one still computes.
 """
 
 import asyncio
-import concurrent.futures
 from typing import Any
 
 import torch
 
+from multiworld.serving._results import tensors_in
+
+_POLL_PERIOD = 0.001
 _HIGH_PRIORITY = -1  # Torch then takes it from another pool than the function's ordinary streams.
 
 
 def cuda_tensors(payload: Any) -> list[torch.Tensor]:
-    """Takes any object, since the function may return one that is no payload, or has a cycle."""
     if not torch.cuda.is_initialized():
         return []
-    found, unvisited, seen = [], [payload], set()
-    while unvisited:
-        value = unvisited.pop()
-        if isinstance(value, torch.Tensor):
-            if value.is_cuda:
-                found.append(value)
-        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
-            seen.add(id(value))
-            unvisited += [*value, *value.values()] if isinstance(value, dict) else value
-    return found
+    return [tensor for tensor in tensors_in(payload) if tensor.is_cuda]
 
 
 def use_on_current_stream(request: Any) -> None:
@@ -47,7 +39,7 @@ def record_completion(result: Any) -> tuple[torch.device, torch.cuda.Event] | No
     """
     if not (tensors := cuda_tensors(result)):
         return None
-    event = torch.cuda.Event(blocking=True)
+    event = torch.cuda.Event()
     event.record(torch.cuda.current_stream(device := tensors[0].device))
     return device, event
 
@@ -57,8 +49,8 @@ class TransferStream:
 
     def __init__(self) -> None:
         self._stream: torch.cuda.Stream | None = None
-        # One thread is enough, since the events complete in the order of their requests.
-        self._waiter = concurrent.futures.ThreadPoolExecutor(1, "mw-serve-events")
+        # One task polls at a time, since the events complete in the order of their requests.
+        self._polling = asyncio.Lock()
 
     def start_for(self, payload: Any) -> None:
         """Moves this thread to the stream, if `payload` is the first with a CUDA tensor."""
@@ -68,13 +60,15 @@ class TransferStream:
                 torch.cuda.set_stream(self._stream)
 
     async def wait_for(self, device: torch.device, event: torch.cuda.Event) -> None:
-        """Waits on the host. A stream that waited would hold up the transfers of other requests."""
+        """Waits on the host. A stream that waited would hold up the transfers of other requests.
 
-        def synchronize() -> None:
+        It polls, since a thread that waited for a stuck kernel could not be stopped at exit.
+        """
+
+        def has_ended() -> bool:
             with torch.cuda.device(device):  # Or CUDA would make a context on device 0.
-                event.synchronize()
+                return bool(event.query())
 
-        await asyncio.get_running_loop().run_in_executor(self._waiter, synchronize)
-
-    def close(self) -> None:
-        self._waiter.shutdown(wait=False, cancel_futures=True)
+        async with self._polling:
+            while not has_ended():
+                await asyncio.sleep(_POLL_PERIOD)

@@ -9,8 +9,7 @@ import time
 
 import torch
 
-import multiworld as mw
-from multiworld.serving import Client, serve
+from multiworld.serving import Client, _neighbours, serve
 
 from chaos.actor import OPTIONS, WrongResultError
 from harness import PATIENCE
@@ -20,12 +19,12 @@ _SETTINGS = OPTIONS | {"tries": 1000}  # No request here is a killer.
 
 
 def _observe_edges(actor):
-    create = mw.create_world_async
+    create = _neighbours.found_async
 
     async def observed(*arguments, **options):
         return actor.observe(await create(*arguments, **options))
 
-    mw.create_world_async = observed
+    _neighbours.found_async = observed
 
 
 def _replica(store, stage):

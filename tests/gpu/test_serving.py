@@ -4,16 +4,22 @@ import asyncio
 import itertools
 import os
 import signal
+import threading
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
 from multiworld.serving import Client, StageError, serve
 
 from gpu.support import nccl_threads, warm
-from harness import PATIENCE, Flags, die, free_address
+from harness import PATIENCE, Flags, die, free_address, until
+
+needs_nccl = pytest.mark.skipif(
+    os.environ.get("MULTIWORLD_TRANSPORT") == "host", reason="this run does without NCCL"
+)
 
 
 @pytest.fixture
@@ -184,3 +190,88 @@ def test_a_kernel_that_fails_after_the_function_has_returned_is_the_stages_error
     worker, caller = gpus.start_ranks(main, 2)
     assert gpus.results([caller]) == ["answered"]
     drain(gpus, [worker])
+
+
+@needs_nccl
+def test_a_request_on_a_device_that_its_replica_cannot_use_fails_alone(gpus, store):
+    async def client(device):
+        async with Client("p", store, timeout=PATIENCE / 2, tries=1) as pipeline:
+            calls = map(pipeline.call, [torch.ones(1, device=device), -1, -2])
+            error, *others = await asyncio.gather(*calls, return_exceptions=True)
+        assert isinstance(error, StageError)
+        assert "NCCL, which this member cannot use" in str(error)
+        return others
+
+    def main(rank, device):
+        return asyncio.run(client(device)) if rank else serve("p", abs, store, transport="host")
+
+    worker, caller = gpus.start_ranks(main, 2)
+    assert gpus.results([caller]) == [[1, 2]]
+    drain(gpus, [worker])
+
+
+@needs_nccl
+def test_a_result_whose_kernels_were_aborted_is_never_an_answer(gpus, store):
+    """The follower dies after the function has returned, so the function sees no error."""
+    address, returned = free_address(), Flags()
+    follower, spare, client = 1, 2, 3
+
+    async def call(device):
+        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+            return [(await pipeline.call(torch.ones(1, device=device))).item() for _ in range(2)]
+
+    def main(rank, device):
+        if rank == client:
+            return asyncio.run(call(device))
+        if rank == spare:
+            returned.wait()
+            return serve("p", lambda tensor: tensor * 2, store)
+        warm(world := mw.create_world("tp", rank, 2, address), device)
+        if rank == follower:
+            dist.all_reduce(torch.ones(1, device=device), group=world.group)
+            returned.wait()
+            die()
+        calls = itertools.count()
+
+        def function(tensor):
+            result = functional.all_reduce(tensor, "sum", world.group)
+            if next(calls) == 1:
+                result = result + 0
+                returned.set()
+            return result
+
+        return serve("p", function, store)
+
+    members = gpus.start_ranks(main, 4)
+    assert gpus.results([members[client]]) == [[2, 2]]
+    drain(gpus, [members[spare]])
+
+
+@needs_nccl
+def test_a_worker_ends_though_a_results_kernel_waits_behind_a_receive(gpus, store):
+    address, ended = free_address(), Flags()
+
+    async def client():
+        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+            call = asyncio.create_task(pipeline.call(None))
+            await until_set(ended, 0)
+            call.cancel()
+
+    def main(rank, device):
+        warm(gate := mw.create_world("gate", rank, 2, address), device)
+        if rank == 1:
+            asyncio.run(client())
+            return bool(until(lambda: gate.error or gate.departed))
+
+        def function(_):
+            dist.recv(tensor := torch.zeros(1, device=device), group=gate.group, group_src=1)
+            os.kill(os.getpid(), signal.SIGTERM)
+            return tensor + 1
+
+        serve("p", function, store, drain_timeout=0.2)
+        ended.set()
+        awaited_at_exit = [thread.name for thread in threading.enumerate() if not thread.daemon]
+        gate.abort()
+        return awaited_at_exit
+
+    assert gpus.results(gpus.start_ranks(main, 2)[:1]) == [["MainThread"]]

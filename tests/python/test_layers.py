@@ -78,6 +78,14 @@ def imports(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
+# What serving and training may use beside the public API. They resolve their settings once, and
+# hand them down to the worlds that they make.
+SHARED = tuple(
+    f"multiworld.{module}."
+    for module in ("_torch_private", "_checks", "_options", "_extension", "_founding", "_aio.join")
+)
+
+
 def test_private_names_are_imported_only_where_they_belong():
     for path in ROOT.glob("multiworld/**/*.py"):
         part = path.relative_to(ROOT / "multiworld").parts[0]
@@ -85,6 +93,6 @@ def test_private_names_are_imported_only_where_they_belong():
             if name.startswith("torch.") and "._" in name:
                 assert part == "_torch_private", f"{path} imports {name}"
             if name.startswith("multiworld._") and part in ("serving", "training"):
-                assert name.startswith("multiworld._torch_private."), f"{path} imports {name}"
+                assert name.startswith(SHARED), f"{path} imports {name}"
             if name.startswith(("multiworld.serving", "multiworld.training")):
                 assert name.split(".")[1] == part, f"{path} imports {name}"

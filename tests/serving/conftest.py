@@ -58,13 +58,16 @@ class Pipeline:
         os.kill(worker.process.pid, number)
 
     def run(self, main, **options):
+        return self.start(main, **options).result()
+
+    def start(self, main, **options):
         """Runs `main(client)` in a process of its own, so that this one starts no threads."""
 
         async def with_client():
             async with self.client(**options) as client:
                 return await main(client)
 
-        return self.cluster.start(lambda: asyncio.run(with_client())).result()
+        return self.cluster.start(lambda: asyncio.run(with_client()))
 
     def client(self, **options):
         return Client("p", self.store, **{"timeout": PATIENCE / 2} | self.options | options)

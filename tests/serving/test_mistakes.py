@@ -1,0 +1,349 @@
+"""Workers, clients and requests that are wrong, and must harm nobody else."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import resource
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import _functional_collectives as functional
+
+import multiworld as mw
+from multiworld._aio import payload as codec
+from multiworld.serving import DeadlineError, GivenUpError, StageError, _admission, serve
+
+from harness import PATIENCE, Flags, client_of, die, free_address, memory, run_script, until
+
+KEY = "multiworld/serving/p"
+
+
+def listed(store):
+    """The stage and the number of stages of each member."""
+    record = store.compare_set(KEY, "-", "-")
+    return [] if record == b"-" else [(s, n) for _, s, n, _ in json.loads(record)["members"]]
+
+
+def wait_until_listed(pipeline, expected):
+    def wait():
+        store = client_of(pipeline.store)
+        until(lambda: sorted(listed(store)) == expected)
+
+    pipeline.cluster.start(wait).result()
+
+
+def assert_raised(worker, pattern):
+    with pytest.raises(pytest.fail.Exception, match=pattern):
+        worker.result()
+
+
+@pytest.fixture
+def pipeline(pipeline):
+    pipeline.store = pipeline.cluster.start_store()
+    return pipeline
+
+
+@pytest.mark.parametrize(("stage", "stages"), [(0, 1), (1, 3)])
+def test_a_worker_with_another_number_of_stages_is_refused(pipeline, stage, stages):
+    pipeline.stages = 2
+    workers = [pipeline.add(0), pipeline.add(1)]
+    odd, refused = pipeline.add(stage, stages=stages, held=True), Flags()
+
+    async def main(client):
+        async with pipeline.traffic(client, callers=2) as served_by:
+            await served_by(*workers)
+            odd.release()
+            await asyncio.to_thread(refused.wait)
+            await served_by(*workers)
+
+    caller = pipeline.start(main)
+    assert_raised(odd, f"ValueError: .* it has stages={stages}, .* first have stages=2")
+    refused.set()
+    caller.result()
+
+
+def test_of_workers_that_race_only_those_of_one_length_remain(pipeline):
+    workers = {
+        stages: [pipeline.add(0, stages=stages, held=True) for _ in "ab"] for stages in (1, 2)
+    }
+    for worker in (*workers[1], *workers[2]):
+        worker.release()
+    losers = until(lambda: [n for n in workers if any(w.process.exitcode for w in workers[n])])
+    for worker in workers[losers[0]]:
+        assert_raised(worker, f"it has stages={losers[0]}")
+    wait_until_listed(pipeline, [(0, 3 - losers[0])] * 2)
+
+
+def test_the_entries_of_dead_workers_do_not_keep_out_another_length(pipeline, monkeypatch):
+    monkeypatch.setattr(_admission, "_SHORTEST_TIMEOUT", 0)
+    old = pipeline.add(1, stages=2)
+    wait_until_listed(pipeline, [(1, 2)])
+    old.kill()
+    new = pipeline.add(heartbeat_timeout=0.5)
+    assert pipeline.run(pipeline.path_of, timeout=20) == [new.process.pid]
+
+
+def test_a_worker_that_got_in_while_the_others_were_away_gives_way(pipeline, monkeypatch):
+    monkeypatch.setattr(_admission, "_SHORTEST_TIMEOUT", 0)
+    first = pipeline.add(0, stages=2)
+    wait_until_listed(pipeline, [(0, 2)])
+    first.signal(signal.SIGSTOP)
+    first.wait_until_frozen()
+    odd = pipeline.add(heartbeat_timeout=0.25)
+    wait_until_listed(pipeline, [(0, 1)])
+    first.signal(signal.SIGCONT)
+    assert_raised(odd, "it has stages=1")
+    wait_until_listed(pipeline, [(0, 2)])
+
+
+def test_a_client_never_mixes_lengths_though_a_worker_lists_itself_unchecked(pipeline):
+    """As those of release 0.3.0 do."""
+    pipeline.stages = 2
+    workers, start = [pipeline.add(0), pipeline.add(1)], Flags()
+
+    def unchecked():
+        _admission.Admission.obstacles = lambda *_: []
+        start.wait()
+        serve("p", pipeline.sign, pipeline.store)
+
+    pipeline.cluster.start(unchecked)
+
+    async def main(client):
+        async with pipeline.traffic(client, callers=2) as served_by:
+            await served_by(*workers)
+            start.set()
+            store = client_of(pipeline.store)
+            await asyncio.to_thread(until, lambda: (0, 1) in listed(store))
+            async with pipeline.client() as late:
+                for _ in range(300):
+                    with pytest.raises(DeadlineError) as caught:
+                        await late.call(None, timeout=0.5)
+                    if "stages=1 and stages=2" in str(caught.value):
+                        break
+            await served_by(*workers)
+        return str(caught.value)
+
+    assert "its workers disagree" in pipeline.run(main)
+
+
+def test_a_record_in_a_newer_format_refuses_a_new_worker_and_is_left_alone(pipeline):
+    record, written = b'{"format": 2, "members": []}', Flags()
+    running, late = pipeline.add(), pipeline.add(held=True)
+
+    async def main(client):
+        await pipeline.path_of(client)
+        client_of(pipeline.store).set(KEY, record)
+        late.release()
+        await asyncio.to_thread(written.wait)
+        await pipeline.path_of(client)
+
+    caller = pipeline.start(main)
+    assert_raised(late, "ValueError: .* is in format 2, not in format 1")
+    written.set()
+    caller.result()
+    running.signal(signal.SIGTERM)
+    running.result()
+    assert pipeline.cluster.start(lambda: client_of(pipeline.store).get(KEY)).result() == record
+
+
+def test_settings_are_read_once_and_a_bad_one_raises_at_the_call(pipeline, monkeypatch):
+    monkeypatch.setenv("MULTIWORLD_MIN_SIZE", "3")
+    pipeline.add(0, lambda value: os.environ.update(MULTIWORLD_SECRET="changed") or value)
+
+    async def main(client):
+        assert await client.call(1) == 1
+        async with pipeline.client() as second:  # Its edge forms after the change.
+            assert await second.call(2) == 2
+        os.environ["MULTIWORLD_SOCKET_IFNAME"] = "nosuch0"
+        for call in (pipeline.client, lambda: serve("p", abs, pipeline.store)):
+            with pytest.raises(ValueError, match=r"MULTIWORLD_SOCKET_IFNAME.*nosuch0"):
+                call()
+
+    pipeline.run(main, arbiter="majority")
+
+
+def cap_memory():
+    resource.setrlimit(resource.RLIMIT_DATA, (memory("VmData") + 2**29, resource.RLIM_INFINITY))
+
+
+def lack_a_dtype():
+    del codec._DTYPES[b"int16"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "receiver", "cause"),
+    [
+        (cap_memory, "stage 0", "allocate memory"),
+        (lack_a_dtype, "stage 1", "dtype that this torch lacks"),
+        (lack_a_dtype, "client", "dtype that this torch lacks"),
+    ],
+)
+def test_a_payload_that_its_receiver_cannot_accept_fails_alone(pipeline, limit, receiver, cause):
+    pipeline.stages = 2
+
+    def stage(name):
+        return lambda value: limit() if isinstance(value, str) and value == name else value
+
+    pipeline.add(0, stage("stage 0"))
+    pipeline.add(1, stage("stage 1"))
+
+    async def main(client):
+        await client.call(receiver)
+        if receiver == "client":
+            limit()
+        # The memory of a large one is never touched.
+        unfit = torch.empty(2**29 if limit is cap_memory else 1, dtype=torch.int16)
+        calls = map(client.call, [0, 1, unfit, 2, 3, 4])
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        return outcomes.pop(2), outcomes
+
+    error, others = pipeline.run(main, tries=1)
+    assert others == [0, 1, 2, 3, 4]
+    assert (type(error), error.stage) == (StageError, int(receiver == "stage 1"))
+    assert cause in str(error)
+
+
+def test_a_request_that_one_replica_cannot_accept_goes_to_another(pipeline):
+    def lacking(payload):
+        codec._DTYPES.pop(b"int16", None)
+        return pipeline.sign(payload)
+
+    workers = [pipeline.add(0, lacking), pipeline.add()]
+
+    async def main(client):
+        async with pipeline.traffic(client, callers=2) as served_by:
+            await served_by(*workers)
+        calls = [client.call((torch.ones(1, dtype=torch.int16), [])) for _ in range(4)]
+        return {path[0] for _, path in await asyncio.gather(*calls)}
+
+    assert pipeline.run(main) == {workers[1].process.pid}
+
+
+def test_a_request_that_kills_replicas_on_arrival_takes_no_other_with_it(pipeline):
+    """The kernel does that to a process whose memory a payload fills."""
+
+    def start_worker():
+        class Fatal(dict):
+            def __contains__(self, name):
+                return die() if name == b"int16" else super().__contains__(name)
+
+        codec._DTYPES = Fatal(codec._DTYPES)
+        serve("p", abs, pipeline.store)
+
+    async def main():
+        async with pipeline.client(tries=2) as client:
+            calls = map(client.call, [torch.ones(1, dtype=torch.int16), -1, -2])
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    caller = pipeline.cluster.start(lambda: asyncio.run(main()))
+    while caller.process.is_alive():
+        worker = pipeline.cluster.start(start_worker)
+        until(lambda worker=worker: not (worker.process.is_alive() and caller.process.is_alive()))
+    killer, *others = caller.result()
+    assert (type(killer), others) == (GivenUpError, [1, 2])
+
+
+@pytest.mark.parametrize("style", ["blocking", "functional", "wrapped"])
+def test_a_replica_whose_world_breaks_retires_and_another_answers(pipeline, style):
+    address, spare = free_address(), pipeline.add(0, lambda tensor: "spare", held=True)
+
+    def forward(world, tensor):
+        if style == "functional":
+            return {"sum": functional.all_reduce(tensor, "sum", world.group)}
+        try:
+            dist.all_reduce(tensor, group=world.group)
+        except mw.BrokenWorldError as error:
+            if style == "wrapped":
+                raise RuntimeError("the forward pass failed") from error
+            raise
+        return {"sum": tensor}
+
+    def member(rank):
+        world = mw.create_world("tp", rank, 2, address)
+        if rank == 0:
+            serve("p", lambda tensor: forward(world, tensor), pipeline.store)
+        dist.all_reduce(torch.ones(1), group=world.group)
+        last.wait()
+        die()
+
+    async def main(client):
+        answer = (await client.call(torch.ones(1)))["sum"]
+        assert (type(answer), answer.item()) == (torch.Tensor, 2)
+        calls = asyncio.gather(*(client.call(torch.ones(1)) for _ in range(4)))
+        last.set()
+        spare.release()
+        return await calls
+
+    last = Flags()
+    leader, _ = pipeline.cluster.start_ranks(member, 2)
+    assert pipeline.run(main) == ["spare"] * 4
+    assert_raised(leader, "BrokenWorldError: .*rank 1 exited")
+
+
+def test_a_client_refuses_another_event_loop_at_once(pipeline):
+    pipeline.add(0, abs)
+
+    async def from_a_thread(client):
+        await client.call(0)
+        for call in (client.call(-1, timeout=2), client.__aexit__()):
+            with pytest.raises(RuntimeError, match="belongs to another event loop"):
+                await asyncio.to_thread(asyncio.run, call)
+        return await client.call(-1)
+
+    def after_its_loop():
+        client = asyncio.run(pipeline.client().__aenter__())
+        with pytest.raises(RuntimeError, match="loop that opened this Client has closed"):
+            asyncio.run(client.call(-1, timeout=2))
+        until(lambda: "mw-roster" not in [thread.name for thread in threading.enumerate()])
+        asyncio.run(client.__aexit__())
+        return listed(client_of(pipeline.store))
+
+    assert pipeline.run(from_a_thread) == 1
+    assert pipeline.cluster.start(after_its_loop).result() == [(0, 1)]
+
+
+def test_processes_that_a_stage_forks_end_on_sigterm(pipeline):
+    def stage(pause):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
+        child.start()
+        time.sleep(pause)
+        child.terminate()
+        child.join(PATIENCE / 8)
+        child.kill()
+        return child.exitcode
+
+    async def main(client):
+        return [await client.call(pause) for pause in (0, 0, 0.2)]
+
+    worker = pipeline.add(0, stage)
+    assert pipeline.run(main) == [-signal.SIGTERM] * 3
+    worker.signal(signal.SIGTERM)
+    assert worker.result() is None
+
+
+EXIT_WITH_DAEMONS = """
+import asyncio, sys, threading, time
+from multiworld.serving import Client, _roster, serve
+
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+_roster._POLL_PERIOD = 0
+threading.Thread(target=serve, args=("p", abs, sys.argv[1]), daemon=True).start()
+loop = asyncio.new_event_loop()
+client = loop.run_until_complete(Client("p", sys.argv[1]).__aenter__())
+print(loop.run_until_complete(client.call(-1)))
+sys.slow_exit = SlowExit()
+"""
+
+
+def test_python_exits_cleanly_with_an_open_client_and_a_worker_on_a_daemon_thread(pipeline):
+    ended = run_script(EXIT_WITH_DAEMONS, pipeline.store)
+    assert (ended.returncode, ended.stdout) == (0, "1\n"), ended.stderr
+    assert pipeline.cluster.start(lambda: listed(client_of(pipeline.store))).result() == []
