@@ -356,6 +356,8 @@ def test_payloads_that_loops_on_several_threads_send_do_not_interleave(cluster):
 
 
 def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(cluster, monkeypatch):
+    made = Flags(4)
+
     async def main(world):
         rank, make_end = world.rank, end.End.__init__
 
@@ -369,9 +371,13 @@ def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(clu
             regroup()
             make_end(*arguments)
 
+        channel = mw.Channel(world, 2) if rank == 0 else None
+        made.meet(rank)
+        world.abort()
+        world.regroup()  # So the channel must find its member again.
         if rank == 0:
             monkeypatch.setattr(end.End, "__init__", regroup_first)
-            await mw.Channel(world, 2).send("for 2")
+            await channel.send("for 2")
             await mw.Channel(world, 2).send("for 3")
         elif rank > 1:
             regroup()

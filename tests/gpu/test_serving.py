@@ -270,8 +270,9 @@ def test_a_worker_ends_though_a_results_kernel_waits_behind_a_receive(gpus, stor
 
         serve("p", function, store, drain_timeout=0.2)
         ended.set()
-        awaited_at_exit = [thread.name for thread in threading.enumerate() if not thread.daemon]
+        # A thread that still waited for the kernel would hold up Python's exit.
+        left = [thread.name for thread in threading.enumerate() if "mw-serve" in thread.name]
         gate.abort()
-        return awaited_at_exit
+        return left
 
-    assert gpus.results(gpus.start_ranks(main, 2)[:1]) == [["MainThread"]]
+    assert gpus.results(gpus.start_ranks(main, 2)[:1]) == [[]]
