@@ -38,7 +38,7 @@ def _job() -> bytes | None:
     if isinstance(store, dist.TCPStore):
         local = store.host in ("localhost", "::1") or store.host.startswith("127.")
         place = f"{socket.gethostname() if local else store.host}:{store.port}"
-    elif isinstance(store, dist.FileStore):
+    elif isinstance(store, dist.FileStore | C.FileStore):
         place = store.path  # type: ignore[attr-defined, unused-ignore]
     else:
         return None

@@ -23,6 +23,7 @@ def connect_store(store: str | dist.Store) -> dist.Store:
 
     Raises:
         ConnectionError: No store answers there now.
+        ValueError: The address is malformed, or its file cannot be a store.
     """
     place = parse_store(store)
     if isinstance(place, dist.Store):
@@ -85,13 +86,13 @@ def _address_from_environment() -> tuple[str, int]:
 
 
 def _file_store(path: Path) -> dist.Store:
-    # FileStore would wait minutes for a missing folder to appear.
     try:
-        path.open("ab").close()
+        # Without O_NONBLOCK, opening a device could wait for ever.
+        os.close(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666))
     except OSError as error:
         _require_descriptor()
         raise ValueError(f"cannot use {str(path)!r} as a store: {error.strerror}") from None
-    return dist.FileStore(str(path), -1)
+    return C.FileStore(os.fsencode(path))
 
 
 def _require_descriptor() -> None:

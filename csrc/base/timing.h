@@ -61,6 +61,18 @@ inline constexpr Duration kFormingStorePause = 10ms;
 // A TCPStore stops to look up each new client's name, and resolvers try twice, for 5 s each.
 inline constexpr Duration kStorePatience = 12s;
 
+// A file store is polled this often, for its lock or for a key. A join waits so long for the lock
+// before it notes the obstacle and tries again.
+inline constexpr Duration kFileStorePause = 10ms;
+inline constexpr Duration kJoinLockTimeout = 100ms;
+
+// A member closes the control connections that it opened for a regroup once it has had nothing to
+// send for this long, by when its last messages have arrived.
+inline constexpr Duration kIdleWatchTimeout = 1s;
+
+// A thread that has run out of memory waits this long before it tries again.
+inline constexpr Duration kOutOfMemoryPause = 10ms;
+
 // A store that has answered this recently is taken to be there still.
 inline constexpr Duration kStoreTrust = 100ms;
 

@@ -6,6 +6,8 @@
 #include "control/tcp_store_client.h"
 #include "io/address.h"
 #include "python/bindings.h"
+#include "torch/file_store.h"
+#include "torch/stores.h"
 
 namespace multiworld::python {
 namespace {
@@ -53,6 +55,15 @@ py::object describeRecord(const py::bytes& bytes) {
 void bindStores(py::module_& module) {
   module.attr("RECORD_PREFIX") = control::kRecordPrefix;
   module.attr("STANDALONE_KEY") = control::kStandaloneKey;
+  py::class_<FileStore, c10d::Store, c10::intrusive_ptr<FileStore>>(module, "FileStore")
+      .def(py::init([](const std::string& path) {
+        const py::gil_scoped_release released;
+        return c10::make_intrusive<FileStore>(path);
+      }))
+      .def_property_readonly("path", [](const FileStore& store) {
+        return py::module_::import("os").attr("fsdecode")(py::bytes(store.path()));
+      });
+  module.def("with_own_file_store", &withOwnFileStore, WithoutGil());
   module.def("read_records", &readRecords);
   module.def("describe_record", &describeRecord);
   module.def(

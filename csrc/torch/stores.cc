@@ -8,8 +8,10 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/timing.h"
+#include "control/store_file.h"
 #include "control/tcp_store_client.h"
 #include "io/address.h"
+#include "torch/file_store.h"
 #include "torch/hosted_store.h"
 
 namespace multiworld {
@@ -18,8 +20,8 @@ namespace {
 // A store that the user or torch made. It cannot reconnect, so its failures are final.
 class GivenStore final : public control::Store {
  public:
-  GivenStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* server, bool isFile)
-      : store_(std::move(store)), server_(server), isFile_(isFile) {}
+  GivenStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* server)
+      : store_(std::move(store)), server_(server) {}
 
   std::string read(const std::string& key) override { return readFrom(*store_, key); }
 
@@ -36,8 +38,7 @@ class GivenStore final : public control::Store {
   }
 
   bool isStandalone() override {
-    return isFile_ || (server_ != nullptr &&
-                       !readFrom(*server_, std::string(control::kStandaloneKey)).empty());
+    return server_ != nullptr && !readFrom(*server_, std::string(control::kStandaloneKey)).empty();
   }
 
  private:
@@ -53,6 +54,12 @@ class GivenStore final : public control::Store {
       answered_ = Clock::now();
       return answer;
     } catch (const c10::Error& error) {
+      // Torch says this for any method that a store lacks, in C++ or in Python.
+      if (error.msg().find("Not implemented") != std::string::npos) {
+        throw JoinError(
+            "its store has no compare_set method, which multiworld needs. A store written in "
+            "Python must define it, and the program must keep a reference to that store");
+      }
       throw JoinError(concat("its store failed: ", error.what_without_backtrace()));
     } catch (const std::exception& error) {
       throw JoinError(concat("its store failed: ", error.what()));
@@ -61,9 +68,74 @@ class GivenStore final : public control::Store {
 
   const c10::intrusive_ptr<c10d::Store> store_;
   c10d::TCPStore* const server_;  // What store_ comes down to, if that is a TCPStore.
-  const bool isFile_;
   Time answered_;
 };
+
+// PrefixStore has no accessor for its prefix.
+struct PrefixReader : c10d::PrefixStore {
+  static const std::string& of(const PrefixStore& store) { return store.*&PrefixReader::prefix_; }
+};
+
+// What the PrefixStores around a store put before each key.
+std::string prefixOf(c10d::Store& store) {
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(&store);
+  if (prefixed == nullptr) return "";
+  return prefixOf(*prefixed->getUnderlyingStore()) + PrefixReader::of(*prefixed) + "/";
+}
+
+// The file behind a file store. It is used directly even if the store is torch's, which spoils the
+// file when its process dies during a write.
+class GivenFile final : public control::Store {
+ public:
+  GivenFile(c10::intrusive_ptr<c10d::Store> store, const std::string& path)
+      : store_(std::move(store)),
+        file_(control::StoreFile::at(path)),
+        prefix_("/" + prefixOf(*store_)) {}
+
+  std::string read(const std::string& key) override { return update(key, std::identity()); }
+
+  void replace(const std::string& key, const std::string& expected,
+               const std::string& desired) override {
+    update(key, [&](const Value& now) { return now.value_or("") == expected ? desired : now; });
+  }
+
+  void erase(const std::string& key) override {
+    update(key, [](const Value&) { return std::nullopt; });
+  }
+
+  bool isStandalone() override { return true; }
+
+  // The join is over, and later callers do not try again.
+  void rest() override { lockTimeout_ = kStorePatience; }
+
+ private:
+  using Value = control::StoreFile::Value;
+
+  std::string update(const std::string& key, const std::function<Value(const Value&)>& change) {
+    try {
+      return file_->update(prefix_ + key, change, deadlineIn(lockTimeout_)).value_or("");
+    } catch (const control::StoreFile::Locked&) {
+      throw;
+    } catch (const std::exception& error) {
+      throw JoinError(explain(error));
+    }
+  }
+
+  const c10::intrusive_ptr<c10d::Store> store_;  // Torch deletes the file with its last store.
+  const std::shared_ptr<control::StoreFile> file_;
+  const std::string prefix_;
+  Duration lockTimeout_ = kJoinLockTimeout;
+};
+
+std::shared_ptr<control::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d::Store* base) {
+  if (const auto* ours = dynamic_cast<const FileStore*>(base)) {
+    return std::make_shared<GivenFile>(std::move(store), ours->path());
+  }
+  if (const auto* torchs = dynamic_cast<const c10d::FileStore*>(base)) {
+    return std::make_shared<GivenFile>(std::move(store), torchs->getPath());
+  }
+  return std::make_shared<GivenStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
+}
 
 std::string ipTowardsStore(const std::string& host) {
   if (const auto ip = ipTowards(host)) return *ip;
@@ -72,14 +144,24 @@ std::string ipTowardsStore(const std::string& host) {
 
 }  // namespace
 
+c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store> store) {
+  if (const auto* torchs = dynamic_cast<const c10d::FileStore*>(store.get())) {
+    return c10::make_intrusive<FileStore>(torchs->getPath());
+  }
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
+  if (prefixed == nullptr) return store;
+  auto inner = withOwnFileStore(prefixed->getUnderlyingStore());
+  if (inner == prefixed->getUnderlyingStore()) return store;
+  return c10::make_intrusive<c10d::PrefixStore>(PrefixReader::of(*prefixed), std::move(inner));
+}
+
 MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface) {
   c10d::Store* base = store.get();
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
-  auto* server = dynamic_cast<c10d::TCPStore*>(base);
-  const bool isFile = dynamic_cast<const c10d::FileStore*>(base) != nullptr;
-  MeetingPoint point{std::make_shared<GivenStore>(std::move(store), server, isFile), "127.0.0.1"};
+  const auto* server = dynamic_cast<const c10d::TCPStore*>(base);
+  MeetingPoint point{adapt(std::move(store), base), "127.0.0.1"};
   if (!interface.empty()) {
     point.ip = ipOfInterface(interface);
   } else if (server != nullptr) {

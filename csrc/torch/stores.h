@@ -14,6 +14,10 @@ struct MeetingPoint {
   std::string ip;
 };
 
+// `store` itself, unless it comes down to torch's FileStore. Then it is a store with the same keys
+// that comes down to ours.
+c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store> store);
+
 // Both throw JoinError if there is no route to the store. `interface`, unless empty, chooses the IP
 // address instead.
 MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface);

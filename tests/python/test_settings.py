@@ -92,7 +92,7 @@ def test_stores(monkeypatch, tmp_path):
     monkeypatch.setenv("MASTER_PORT", " 81\n")
     assert parse_store(" TCP://localhost:80\n") == parse_store(" localhost:80") == ("localhost", 80)
     assert parse_store(" Env:// ") == parse_store("[::1]:81 ") == ("::1", 81)
-    assert isinstance(parse_store(f" FILE://{tmp_path}/Store\n"), dist.FileStore)
+    assert parse_store(f" FILE://{tmp_path}/Store\n").path == f"{tmp_path}/Store"
     assert (tmp_path / "Store").exists()
     monkeypatch.setenv("MASTER_PORT", "http")
     with pytest.raises(ValueError, match="MASTER_ADDR:MASTER_PORT must be HOST:PORT"):
