@@ -10,7 +10,7 @@ from multiworld import _registry, _torch_private
 from multiworld._founding import found
 from multiworld._groups import Backend, TorchGroup, default_is_stand_in
 from multiworld._nccl_settings import is_nccl_options
-from multiworld._options import Options, Settings
+from multiworld._options import Options, Settings, is_given
 
 _DEFAULT_WORLD = "default_pg"
 
@@ -33,6 +33,7 @@ def create_backend(group: Any, options: object) -> Backend:
     awaits_peers = getattr(group, "enable_reconfigure", False)
     if awaits_peers:
         rank, size, store = 0, 1, dist.PrefixStore(uuid.uuid4().hex, store)
+        settings = dataclasses.replace(settings, min_size=1)
     world = found(
         name,
         rank,
@@ -54,6 +55,8 @@ def _inheriting(parent: Settings, own: Settings, options: object) -> Settings:
         return dataclasses.replace(
             parent, timeout=own.timeout, join_timeout=own.join_timeout, min_size=1, nccl=nccl
         )
+    if not is_given(options.min_size):  # The variable is meant for the default group's size.
+        own = dataclasses.replace(own, min_size=1)
     if options.secret is None and parent.secret:
         return dataclasses.replace(own, secret=parent.secret)
     return own

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -15,6 +16,13 @@ from multiworld._nccl_settings import NcclSettings
 _CHOICES = {"transport": ("auto", "tcp", "host", "fake"), "arbiter": ("auto", "store", "majority")}
 _SHORTEST_HEARTBEAT_TIMEOUT = 0.25
 _DEVICES = '"cpu", "cuda", "cuda:N", an index or a torch.device'
+_UNITS = {
+    **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hour", "hours"), 3600),
+}
+_QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]+)\s*")
 
 
 class _Default:
@@ -58,7 +66,7 @@ class Options:
     def __post_init__(self) -> None:
         checked = Settings.of(self)
         for name in _CHOICES:  # So that whoever reads one need not know every spelling.
-            if _is_given(getattr(self, name)):
+            if is_given(getattr(self, name)):
                 object.__setattr__(self, name, getattr(checked, name))
         if isinstance(self.device, str):
             object.__setattr__(self, "device", str(checked.device))
@@ -100,22 +108,26 @@ class Settings:
         def pick(name: str, read: Callable[[str], Any], fallback: object = None) -> tuple[str, Any]:
             """The setting's value, and what to call it in a complaint."""
             value, variable = getattr(options, name), f"MULTIWORLD_{name.upper()}"
-            if _is_given(value):
+            if is_given(value):
                 return name, value
-            if not (text := os.environ.get(variable, "")).strip():
+            text = os.environ.get(variable, "")
+            says_none = name != "secret" and text.strip().lower() in ("none", "null")
+            if says_none and name == "timeout":
+                return variable, math.inf
+            if says_none or not text.strip():
                 return name, value if fallback is None else fallback
             try:
                 return variable, read(text)
             except ValueError:
-                valid = "an integer" if read is int else "a number of seconds, or inf"
+                valid = "an integer" if read is int else "a time such as 5, 500ms, 2m or inf"
                 raise ValueError(f"{variable} must be {valid}, not {text!r}") from None
 
-        heartbeat_timeout = pick("heartbeat_timeout", float)
+        heartbeat_timeout = pick("heartbeat_timeout", _duration)
         return Settings(
             device=_device(options.device),
             transport=choice(*pick("transport", str), _CHOICES["transport"]),
-            timeout=seconds(*pick("timeout", float, group_timeout or math.inf)),
-            join_timeout=seconds(*pick("join_timeout", float, group_timeout)),
+            timeout=seconds(*pick("timeout", _duration, group_timeout or math.inf)),
+            join_timeout=seconds(*pick("join_timeout", _duration, group_timeout)),
             heartbeat_timeout=seconds(*heartbeat_timeout, _SHORTEST_HEARTBEAT_TIMEOUT),
             min_size=integer(*pick("min_size", int), lowest=1),
             arbiter=choice(*pick("arbiter", str), _CHOICES["arbiter"]),
@@ -133,13 +145,23 @@ class Settings:
         return Settings.of(Options(**keywords))
 
 
-def _is_given(value: object) -> bool:
+def is_given(value: object) -> bool:
     return value is not None and not isinstance(value, _Default)
+
+
+def _duration(text: str) -> float:
+    """Seconds, from a plain number of them or from text such as "500ms" or "1m 30s"."""
+    text = text.strip().lower()
+    parts = _QUANTITY.findall(text)
+    if not _QUANTITY.sub("", text) and all(unit in _UNITS for _, unit in parts):
+        return sum(float(amount) * _UNITS[unit] for amount, unit in parts)
+    return float(text)
 
 
 def _switch(name: str, value: object) -> bool:
     if name.startswith("MULTIWORLD_"):
-        return choice(name, value, ("0", "1", "false", "true")) in ("1", "true")
+        on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+        return choice(name, value, on + off) in on
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value

@@ -4,6 +4,7 @@ Torch reads them as global ranks and looks them up in a table per group, where i
 default group's rank of this process to answer `dist.get_rank(group)`.
 """
 
+import contextlib
 import hashlib
 import socket
 import weakref
@@ -51,7 +52,9 @@ def _default_epoch() -> int:
     default = dist.group.WORLD
     for backend in _torch_private.backends_of(default) if default else []:
         if isinstance(backend, C.ProcessGroupMultiWorld):
-            return backend.world.epoch.number
+            # This raises in a forked child, for which its parent's group never changes.
+            with contextlib.suppress(RuntimeError):
+                return backend.world.epoch.number
     return 0
 
 

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from multiworld import _registry
 from multiworld._checks import integer
-from multiworld._create import create_world
 from multiworld._errors import BrokenWorldError
+from multiworld._founding import found
+from multiworld._options import Settings
 from multiworld._torch_private import threads
 from multiworld._world import World
 
@@ -31,11 +32,12 @@ def run_ranks(
         fn: What each rank does.
         size: The number of ranks.
         name: The world's name.
-        options: Keyword arguments of `create_world`.
+        options: Keyword arguments of `create_world`. `MULTIWORLD_MIN_SIZE` does not apply.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}")
     size = integer("size", size, lowest=1)
+    settings = Settings.of_keywords({"min_size": 1} | options)
     threads.prepare_for_dtensors()
     store, run = dist.HashStore(), next(_runs)
     scopes = [f"[{run}.{rank}]" for rank in range(size)]
@@ -47,7 +49,7 @@ def run_ranks(
     def play(rank: int) -> None:
         with _registry.within(scopes[rank]):
             try:
-                results[rank] = fn(create_world(name, rank, size, store, **options))
+                results[rank] = fn(found(name, rank, size, store, settings))
             except BaseException as error:
                 failures.append((rank, error))
                 _abort(scopes[rank], f"it raised {type(error).__name__}")

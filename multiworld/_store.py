@@ -1,9 +1,12 @@
 """The forms in which a user says where members meet."""
 
+import contextlib
 import errno
+import ipaddress
 import os
 import re
 import resource
+import signal
 from datetime import timedelta
 from pathlib import Path
 
@@ -11,11 +14,13 @@ import torch.distributed as dist
 
 from multiworld._extension import C
 
-_ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[^:/\[\]\s]+)):(?P<port>[0-9]{1,5})")
+_ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[^:/\[\]\s]+)):(?P<port>[0-9]{1,5})/?")
 _FORMS = '"host:port", "tcp://host:port", "[::1]:port", "file:///path", "env://" or a dist.Store'
 
 # Torch's server looks up the name of every client, and stands still for 5 s if DNS is silent.
 _PATIENCE = timedelta(seconds=12)
+
+_ASYNCHRONOUS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE}
 
 
 def connect_store(store: str | dist.Store) -> dist.Store:
@@ -33,10 +38,15 @@ def connect_store(store: str | dist.Store) -> dist.Store:
     if not C.store_answers(*place):
         _require_descriptor()
         raise absent
+    # Torch's client takes a signal during its connect for a failure.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _ASYNCHRONOUS_SIGNALS)
         return dist.TCPStore(*place, timeout=_PATIENCE)
     except dist.DistError as error:
         raise absent from error
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def parse_store(store: object) -> dist.Store | tuple[str, int]:
@@ -47,7 +57,7 @@ def parse_store(store: object) -> dist.Store | tuple[str, int]:
         raise TypeError(f"store must be {_FORMS}, not {store!r}")
     if (path := path_of(store)) is not None:
         return _file_store(path)
-    if _split(store) == ("env", ""):
+    if _split(store) in (("env", ""), ("env", "/")):
         return _address_from_environment()
     return parse_address(store, f"store must be {_FORMS}")
 
@@ -55,7 +65,7 @@ def parse_store(store: object) -> dist.Store | tuple[str, int]:
 def path_of(store: str) -> Path | None:
     """None unless it is a file store."""
     scheme, rest = _split(store)
-    return Path(rest) if scheme == "file" else None
+    return Path(os.path.expanduser(rest)) if scheme == "file" else None
 
 
 def parse_address(text: str, demand: str = "the address must be HOST:PORT") -> tuple[str, int]:
@@ -65,7 +75,10 @@ def parse_address(text: str, demand: str = "the address must be HOST:PORT") -> t
         raise ValueError(f"{demand}, not {text!r}")
     if not 0 < int(match["port"]) < 65536:
         raise ValueError(f"the store's port must be 1 to 65535, not {match['port']}")
-    return match["v6"] or match["host"], int(match["port"])
+    host = match["v6"] or match["host"]
+    with contextlib.suppress(ValueError):  # An IPv6 socket cannot listen on ::ffff:a.b.c.d alone.
+        host = str(ipaddress.IPv6Address(host).ipv4_mapped or host)
+    return host, int(match["port"])
 
 
 def join_address(host: str, port: object) -> str:

@@ -23,7 +23,7 @@ def run_rank(arguments: argparse.Namespace, store: str, rank: int, ranks: int) -
     torch.set_num_threads(1)
     if arguments.device == "cuda":
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
-    options = mw.Options(transport=arguments.transport)
+    options = mw.Options(transport=arguments.transport, min_size=1)
     dist.init_process_group("multiworld", store, rank=rank, world_size=ranks, pg_options=options)
     field = {name: _contestant(name) for name in ("multiworld", *arguments.rivals)}
     like = torch.empty(0, dtype=getattr(torch, arguments.dtype), device=arguments.device)

@@ -16,6 +16,7 @@ from multiworld._cli import doctor, make_parser
 from multiworld._options import Settings
 from multiworld._store import parse_store
 from multiworld.manager import WorldManager
+from multiworld.testing import run_ranks
 
 from harness import free_port
 
@@ -31,6 +32,15 @@ ARBITERS = "'auto', 'store', 'majority'"
         ("timeout", " 2.5 ", 2.5),
         ("timeout", " INF", math.inf),
         ("join_timeout", " 1E1 ", 10),
+        ("timeout", "5s", 5),
+        ("timeout", "None", math.inf),
+        ("join_timeout", "1m 30S", 90),
+        ("join_timeout", "1.5 hours", 5400),
+        ("heartbeat_timeout", "500ms", 0.5),
+        ("heartbeat_timeout", "none", 5),
+        ("min_size", "None", 1),
+        ("cuda_graphs", "On", True),
+        ("secret", "None", b"None"),
         ("heartbeat_timeout", ".25\n", 0.25),
         ("min_size", " 3 ", 3),
         ("secret", " Exact ", b" Exact "),
@@ -49,7 +59,10 @@ def test_variables(monkeypatch, name, text, value):
     [
         ("TRANSPORT", "rdma", f"one of {TRANSPORTS}, not 'rdma'"),
         ("ARBITER", "dice", f"one of {ARBITERS}, not 'dice'"),
-        ("TIMEOUT", "5s", "a number of seconds, or inf, not '5s'"),
+        ("TIMEOUT", "5 parsecs", "a time such as 5, 500ms, 2m or inf, not '5 parsecs'"),
+        ("TIMEOUT", "1m30", "a time such as"),
+        ("TIMEOUT", "-5s", "a time such as"),
+        ("TIMEOUT", "1,5s", "a time such as"),
         ("JOIN_TIMEOUT", "nan", "at least 0.001 seconds"),
         ("HEARTBEAT_TIMEOUT", "0", "at least 0.25 seconds"),
         ("MIN_SIZE", "2.5", "an integer, not '2.5'"),
@@ -94,9 +107,29 @@ def test_stores(monkeypatch, tmp_path):
     assert parse_store(" Env:// ") == parse_store("[::1]:81 ") == ("::1", 81)
     assert parse_store(f" FILE://{tmp_path}/Store\n").path == f"{tmp_path}/Store"
     assert (tmp_path / "Store").exists()
+    assert parse_store("tcp://localhost:80/") == ("localhost", 80)
+    assert parse_store("[::FFFF:127.0.0.1]:80") == ("127.0.0.1", 80)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert parse_store("file://~/Store").path == f"{tmp_path}/Store"
     monkeypatch.setenv("MASTER_PORT", "http")
     with pytest.raises(ValueError, match="MASTER_ADDR:MASTER_PORT must be HOST:PORT"):
         parse_store("env://")
+
+
+def test_the_variable_for_min_size_reaches_only_the_default_group(cluster, monkeypatch):
+    monkeypatch.setenv("MULTIWORLD_MIN_SIZE", "2")
+    address = f"tcp://127.0.0.1:{free_port()}"
+
+    def main(rank):
+        dist.init_process_group("multiworld", address, rank=rank, world_size=2)
+        groups = [dist.new_group([0], pg_options=each) for each in (None, mw.Options(timeout=9))]
+        whole = dist.new_group(pg_options=mw.Options(min_size=2))
+        assert run_ranks(lambda world: world.size, 1) == [1]
+        dist.barrier()
+        own = (None, *groups, whole) if rank == 0 else ()
+        return [mw.world_of(each)._settings.min_size for each in own]
+
+    assert cluster.run_ranks(main, 2)[0] == [2, 1, 1, 2]
 
 
 def test_a_misspelt_keyword_is_answered_with_the_valid_ones():
