@@ -36,6 +36,7 @@ class Group(abc.ABC):
         self.parts: dict[tuple[str, tuple[int, ...]], tuple[int, Any]] = {}
         self.splits: Counter[str] = Counter()
         self.last_split: tuple[dist.Store, Backend] | None = None
+        self._dependents: list[Any] = []
 
     @abc.abstractmethod
     def get(self) -> dist.ProcessGroup: ...
@@ -49,9 +50,17 @@ class Group(abc.ABC):
         """What `src=` and `dst=` call the members, by rank."""
         return _torch_private.global_ranks(self.get()) or _ranks.labels(self.core.epoch)
 
+    def adopt(self, world: Any) -> None:
+        """Destroys that world with this one. Unlike a part, it outlasts regroups."""
+        self._dependents.append(world)
+        if self.core.destroyed:
+            world.destroy()
+
     def release(self) -> None:
         self._store = self.last_split = None
         self.end_parts()
+        for world in list(self._dependents):
+            world.destroy()
 
     def mesh_parts(self) -> list[Any]:
         """Not those with a purpose of their own, such as a checkpoint in the background."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
 
 from multiworld._torch_private.mesh import _axes_of, _layout_of
 
@@ -152,3 +153,12 @@ class ElasticMesh(DeviceMesh):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return self._family.reduce(self._dimensions)
+
+
+def differs_between_replicas(tensor: DTensor) -> bool:
+    """Whether it is sharded or partial along an elastic dimension."""
+    mesh = tensor.device_mesh
+    return isinstance(mesh, ElasticMesh) and any(
+        dimension.elastic and not placement.is_replicate()
+        for dimension, placement in zip(mesh._dimensions, tensor.placements, strict=True)
+    )

@@ -1,12 +1,14 @@
 """One try at a step, as the code that averages gradients sees it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
 
 import multiworld as mw
+from multiworld.training._configuration import Entries, NameOf
 
 
 def split(total: int, index: int, count: int) -> slice:
@@ -26,6 +28,9 @@ def _rescale(tensor: torch.Tensor, factor: float) -> None:
 class Averager(Protocol):
     """Averages one model's gradients over the replicas. Users hold these, hence the names."""
 
+    def _describe(self, name_of: NameOf) -> Entries:
+        """All that decides which of its gradients are averaged with which of another replica."""
+
     def _begin_attempt(self) -> None:
         """An attempt begins, perhaps with other members."""
 
@@ -38,6 +43,12 @@ class Averager(Protocol):
     def _unreduced_gradients(self) -> Iterable[torch.Tensor]:
         """What has been accumulated here and not yet weighted."""
 
+    def _averaged_parameters(self) -> set[int]:
+        """The ids of the parameters whose gradients it has averaged in this attempt."""
+
+    def _is_bypassed(self) -> bool:
+        """Whether a backward of this attempt has run through its model after its last average."""
+
 
 class Attempt:
     """Its weight turns the plain average of all processes' gradients into the batch's mean."""
@@ -46,16 +57,19 @@ class Attempt:
         self._world = world
         self.averagers: list[Averager] = []
         self.is_open = False
-        self._reset()
+        self.reset()
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self.batch_size, self._weight = 0, 1.0
+        self.reductions = 0  # How many averages over the replicas have begun.
+        self.digest = 0  # Of what they averaged, in which order.
+        self.has_unaveraged = False  # As of the last call of `unaveraged`.
         self._unweighed: set[int] = set()  # Sizes of the batches that await a backward.
         self._confused: set[int] = set()  # Those that one backward took a single weight for.
 
     def begin(self) -> None:
         self.is_open = True
-        self._reset()
+        self.reset()
         for each in self.averagers:
             each._begin_attempt()
 
@@ -69,6 +83,24 @@ class Attempt:
             )
         for each in self.averagers:
             each._finish_attempt()
+
+    def record(self, *what: int) -> None:
+        """Notes what is averaged. Two reductions of one size match even if they should not."""
+        self.digest = zlib.crc32(repr(what).encode(), self.digest)
+
+    def unaveraged(self, trained: Sequence[tuple[str, torch.Tensor]]) -> list[int]:
+        """The indices of the parameters with gradients that were not averaged in this attempt."""
+        averaged = set[int]().union(*(each._averaged_parameters() for each in self.averagers))
+        indices = [
+            index
+            for index, (_, parameter) in enumerate(trained)
+            if id(parameter) not in averaged and parameter.grad is not None
+        ]
+        self.has_unaveraged = bool(indices)
+        return indices
+
+    def is_bypassed(self) -> bool:
+        return any(each._is_bypassed() for each in self.averagers)
 
     def forget(self) -> None:
         for each in self.averagers:

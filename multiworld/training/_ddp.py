@@ -10,10 +10,12 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.futures import Future
+from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
-from multiworld._torch_private.training import RenewableDDP, never_compiled
+from multiworld._torch_private.training import RenewableDDP, never_compiled, plain_name
 from multiworld.training._attempt import Attempt
+from multiworld.training._configuration import Entries, NameOf
 from multiworld.training._world_group import WorldGroup
 
 # These communicate behind the comm hook's back, or choose what the world decides.
@@ -26,6 +28,11 @@ _REFUSED = {
     "process_group",
     "skip_all_reduce_unused_params",
 }
+
+
+def _remove(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
 
 
 class _ReducerGroup(WorldGroup):
@@ -55,7 +62,14 @@ class ElasticDDP(RenewableDDP):
         super().__init__(module, world.group, **options)
         self._world, self._attempt = world, attempt
         self._users_hook: Callable[[dist.GradBucket], Future[torch.Tensor]] | None = None
+        self._hook_name = "none"
+        self._index = len(attempt.averagers)
+        self._has_averaged = False  # In this attempt.
+        self._accumulated: set[int] = set()  # Ids of parameters, since they were last averaged.
+        self._handles: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._handles)
         self._renew()
+        self._epoch = -1  # Healing may yet change which parameters require a gradient.
 
     @never_compiled
     def _renew(self) -> None:
@@ -65,6 +79,12 @@ class ElasticDDP(RenewableDDP):
         ddp = weakref.proxy(self)  # The garbage collector cannot see into the reducer.
         group = _ReducerGroup(self._world, self._attempt)
         self._renew_reducer(group, lambda _, bucket: ddp._average(bucket))
+        _remove(self._handles)
+        note = self._accumulated.add
+        self._handles += (
+            each.register_post_accumulate_grad_hook(lambda parameter: note(id(parameter)))
+            for each in self._reduced_parameters
+        )
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if torch.is_grad_enabled():
@@ -87,6 +107,7 @@ class ElasticDDP(RenewableDDP):
         if self._users_hook is not None:
             raise RuntimeError("a comm hook has been registered already")
         self._users_hook = lambda bucket: hook(state, bucket)
+        self._hook_name = getattr(hook, "__name__", type(hook).__name__)
 
     def _average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         """Starts the bucket's all_reduce. The last call waits for all, as DDP is about to.
@@ -95,12 +116,16 @@ class ElasticDDP(RenewableDDP):
         """
         gradients = bucket.buffer()
         self._attempt.weigh(gradients)
+        self._attempt.reductions += 1
+        self._attempt.record(self._index, bucket.index())
         result: Future[torch.Tensor] = Future(
             devices=[] if gradients.is_cpu else [gradients.device]
         )
         self._pending.append((self._start(bucket), gradients, result))
         if bucket.is_last():
             pending, self._pending, self._is_accumulating = self._pending, [], False
+            self._has_averaged = True
+            self._accumulated.clear()
             for wait, gradients, future in pending:
                 with self._attempt.tolerating_failure():
                     wait()
@@ -117,7 +142,23 @@ class ElasticDDP(RenewableDDP):
             return lambda: gradients.copy_(future.wait())
         return lambda: None
 
+    def _describe(self, name_of: NameOf) -> Entries:
+        title, ignored = f"DDP {self._index}", self.parameters_to_ignore
+        yield f"the comm hook of {title}", self._hook_name
+        for index, (name, each) in enumerate(self.module.named_parameters()):
+            # A bucket holds a gradient in the order of its parameter's memory.
+            strides = [
+                step for step, size in zip(each.stride(), each.shape, strict=True) if size > 1
+            ]
+            manner = "ignored" if name in ignored else f"with strides {strides}"
+            yield f"parameter {index} of {title}", f"{name_of(each)} {manner}"
+        buffers = self.module.named_buffers() if self._wants_buffers_broadcast() else ()
+        for index, (name, buffer) in enumerate(pair for pair in buffers if pair[0] not in ignored):
+            yield f"buffer {index} of {title}", f"{plain_name(name)} of {buffer.dtype}"
+
     def _begin_attempt(self) -> None:
+        self._has_averaged = False
+        self._accumulated.clear()
         if self._epoch != self._world.epoch:
             self._renew()
 
@@ -131,3 +172,10 @@ class ElasticDDP(RenewableDDP):
     def _unreduced_gradients(self) -> list[torch.Tensor]:
         parameters = self.parameters() if self._is_accumulating else ()
         return [each.grad for each in parameters if each.grad is not None]
+
+    def _averaged_parameters(self) -> set[int]:
+        averaged = self._reduced_parameters if self._has_averaged else ()
+        return set(map(id, averaged)) - self._accumulated
+
+    def _is_bypassed(self) -> bool:
+        return bool(self._accumulated)

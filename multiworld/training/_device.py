@@ -1,8 +1,9 @@
-"""Chooses the GPU that a replica uses in its world."""
+"""The GPU that a replica uses in its world."""
 
 import itertools
 
 import torch
+import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._torch_private.training import start_nccl
@@ -32,3 +33,18 @@ def bind_to_state(world: mw.World, state: State) -> None:
     others = (each.device for each in itertools.chain(state.parameters(), buffers) if each.is_cuda)
     if (device := next(iter(devices), None) or gpu_of(world) or next(others, None)) is not None:
         start_nccl(world.group, device)
+    if any(each.is_cuda for each in state.parameters()):
+        is_staged = world._settings.transport == "host"
+        state.settings["the transport of CUDA tensors"] = "the host" if is_staged else "NCCL"
+
+
+def mark_end_of_attempt(world: mw.World) -> None:
+    """Makes a replica that has skipped a collective cause a mismatch, and not an endless wait.
+
+    CPU and CUDA collectives are matched separately, so the vote alone would never meet the others'
+    gradients. Neither call blocks, since the others may be waiting in either kind.
+    """
+    if world.size > 1:
+        for device in torch.device("cpu"), gpu_of(world):
+            marker = torch.zeros(1, dtype=torch.int8, device=device)
+            dist.all_reduce(marker, dist.ReduceOp.MIN, world.group, async_op=True)

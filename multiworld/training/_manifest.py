@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from multiworld._torch_private.elastic_mesh import differs_between_replicas
+
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
@@ -19,7 +21,8 @@ class MismatchError(ValueError):
     """A peer's state cannot stand in for this process's."""
 
 
-def _local(tensor: torch.Tensor) -> torch.Tensor:
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This process's shard, or the whole of a plain tensor, outside autograd."""
     with torch.no_grad():
         return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
@@ -33,7 +36,7 @@ def form(tensor: torch.Tensor) -> dict[str, Any]:
     plain = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "device": tensor.device.type}
     if not isinstance(tensor, DTensor):
         return plain
-    return plain | {"sharding": _sharding(tensor), "shard": list(_local(tensor).shape)}
+    return plain | {"sharding": _sharding(tensor), "shard": list(local(tensor).shape)}
 
 
 def describe(value: object, path: str, tensors: list[torch.Tensor]) -> Any:
@@ -49,7 +52,12 @@ def describe(value: object, path: str, tensors: list[torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         if value.layout != torch.strided or value.is_quantized or value.is_meta:
             raise TypeError(f"{path} must be a dense tensor with data, to be sent to a newcomer")
-        tensors.append(_local(value))
+        if isinstance(value, DTensor) and differs_between_replicas(value):
+            raise TypeError(
+                f"{path} is placed as {_sharding(value)}, but every replica must hold all of the"
+                " state: use Replicate() along the elastic dimension"
+            )
+        tensors.append(local(value))
         return {"tensor": form(value)}
     if isinstance(value, Mapping):
         return {
@@ -131,21 +139,21 @@ class Builder:
                 raise MismatchError(
                     f"{path} has {key} {ours.get(key)} here, but {theirs.get(key)} there"
                 )
-        self.tensors.append(_local(tensor))
+        self.tensors.append(local(tensor))
         self._paths.append(path)
         return tensor
 
     def _allocate(self, theirs: dict[str, Any], path: str) -> torch.Tensor:
-        local = torch.empty(
+        shard = torch.empty(
             theirs.get("shard", theirs["shape"]),
             dtype=_DTYPES[theirs["dtype"]],
             device=self._gpu if theirs["device"] == "cuda" else theirs["device"],
         )
         if "sharding" not in theirs:
-            return local
+            return shard
         if (like := self._examples.get(theirs["sharding"])) is None:
             raise MismatchError(f"{path} is sharded as {theirs['sharding']}, and nothing here is")
         whole = torch.empty(theirs["shape"], device="meta")
         return DTensor.from_local(
-            local, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+            shard, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
         )

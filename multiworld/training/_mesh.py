@@ -1,6 +1,7 @@
 """The mesh whose replicate dimension is the world. Pickles name `restore`, so it must stay here."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import weakref
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import multiworld as mw
+from multiworld._founding import found
 from multiworld._torch_private.elastic_mesh import Dimension, ElasticMesh, line
 from multiworld._torch_private.training import PythonGroup
 from multiworld.training._checks import whole_number
@@ -111,6 +113,15 @@ def restore(version: int, outline: dict[str, Any], view: Sequence[Sequence[Any]]
 torch.serialization.add_safe_globals([restore])
 
 
+def _world_of_one(world: mw.World) -> mw.World:
+    """For the mesh inside a replica of one process. It outlasts regroups, and ends with `world`."""
+    name = f"{world.name[:32]}/alone{next(_serials)}"
+    settings = dataclasses.replace(world._settings, min_size=1, device=world.device)
+    alone = found(name, 0, 1, dist.HashStore(), settings)
+    world._group.adopt(alone)
+    return alone
+
+
 def make_family(
     world: mw.World,
     quorum: Quorum,
@@ -138,8 +149,7 @@ def make_family(
     if device_type.strip().lower() == "cuda" and (gpu := gpu_of(world)) is not None:
         torch.cuda.set_device(gpu)
     if math.prod(sizes) == 1:
-        alone = f"{world.name[:32]}/alone{next(_serials)}"
-        replica = mw.create_world(alone, 0, 1, dist.HashStore(), device=world.device)
+        replica = _world_of_one(world)
     else:
         group = replica.group if replica else dist.group.WORLD
         if group is None or group is world.group or group.size() != math.prod(sizes):

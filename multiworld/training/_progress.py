@@ -4,48 +4,139 @@ import logging
 import time
 from typing import Any
 
+import torch
+
 import multiworld as mw
 from multiworld.training import _roll, _transfer
+from multiworld.training._attempt import Attempt
+from multiworld.training._device import gpu_of, mark_end_of_attempt
 from multiworld.training._manifest import MismatchError
 from multiworld.training._quorum import Quorum
-from multiworld.training._roll import Report, Standing
+from multiworld.training._roll import FULL_SENIORITY, Objection, Report, Standing, Verdict
 from multiworld.training._shards import Shards
+from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
+from multiworld.training._transfer import Peer
+from multiworld.training._values import DriftDetector
+from multiworld.training._vote import Ballot, Outcome, vote
 
 _log = logging.getLogger("multiworld.training")
 
 
 class Progress:
-    def __init__(self, world: mw.World, shards: Shards, quorum: Quorum, state: State) -> None:
-        self._world, self._shards, self._quorum, self._state = world, shards, quorum, state
+    def __init__(
+        self, world: mw.World, shards: Shards, quorum: Quorum, state: State, attempt: Attempt
+    ) -> None:
+        self._world, self._shards, self._quorum = world, shards, quorum
+        self._state, self._attempt = state, attempt
         self.step = 0
         self.standing = Standing.NEW
+        self.trained: list[tuple[str, torch.Tensor]] = []  # See `State.trained`.
+        self._seniority = 0
+        self._drift = DriftDetector()
 
-    def decide(self, batch_size: int, is_last: bool) -> bool:
-        """Whether the step commits. This replica holds its whole gradient."""
-        tally = self._quorum.vote(batch_size, is_last)
-        if tally is None:
-            own = Report(self.standing, self.step, ready=True, fingerprint=0)
-            committed = _roll.commits(own, self._quorum.call_roll(own))
-        elif not (committed := tally.batch_sizes_agree):
+    def begin(self) -> None:
+        self._drift.observe(self.step, self.trained)
+        self._attempt.begin()
+
+    def decide(self, is_last: bool) -> bool:
+        """Ends the attempt, and returns whether its step commits."""
+        attempt, quorum = self._attempt, self._quorum
+        unaveraged = attempt.unaveraged(self.trained)
+
+        def finish() -> None:
+            attempt.finish()
+            if gpu_of(self._world) and any(parameter.is_cuda for _, parameter in self.trained):
+                mark_end_of_attempt(self._world)
+
+        outcome = Outcome(is_known=False, is_ready=False)
+        if quorum.together(finish, "an attempt failed"):
+            changes = self._drift.readings()
+            ballot = Ballot(attempt.batch_size, attempt.digest, changes, self.trained, unaveraged)
+            outcome = vote(quorum, self._shards, ballot, is_last)
+            if not outcome.objection:
+                outcome = outcome._replace(value=ballot.digest)
+        if not outcome.is_ready:
+            # A replica that skips DDP's reductions breaks the epoch with its next collective.
+            is_bypassed = bool(unaveraged) and attempt.is_bypassed()
+            if not all(self._shards.most([is_bypassed, self._is_named_in_mismatch()])):
+                return False
+            outcome = outcome._replace(objection=Objection.BYPASSED)
+        if outcome.objection or not outcome.is_known:
+            name = outcome.name or (self.trained[unaveraged[0]][0] if unaveraged else "")
+            if not self._resolve(outcome._replace(name=name)):
+                return False
+        self.step += 1
+        self._seniority = min(self._seniority + 1, FULL_SENIORITY)
+        quorum.note_progress()
+        attempt.reset()
+        return True
+
+    def _report(self, ready: bool, fingerprint: int = 0) -> Report:
+        attempt = self._attempt
+        fields = self.standing, self.step, ready, fingerprint, self._seniority, attempt.reductions
+        return Report(*fields, attempt.has_unaveraged, value=attempt.digest)
+
+    def _is_named_in_mismatch(self) -> bool:
+        error = self._world.error
+        return error is not None and error.cause == "mismatch" and self._world.rank in error.ranks
+
+    def _resolve(self, outcome: Outcome) -> bool:
+        """Decides at a roll call what the vote did not. Raises if this replica is at fault."""
+        if outcome.is_known:
             self._quorum.reconvene()
-            if batch_size != tally.batch_size:
-                self._world.destroy()
+        if outcome.objection == Objection.BATCH_SIZE:
+            most, least = self._shards.most([outcome.value, -outcome.value])
+            if most != -least:
                 raise ValueError(
-                    f"this replica shared out a batch of {batch_size} in step {self.step}, but the"
-                    f" first one of {tally.batch_size}: all must pass share() the global size"
+                    f"the shards of this replica shared out batches of {-least} and {most} in step"
+                    f" {self.step}: all must pass share() the global size"
                 )
-        self.step += committed
-        return committed
+        own = self._report(ready=True)._replace(objection=outcome.objection, value=outcome.value)
+        roll = self._quorum.call_roll(own)
+        own = roll[self._quorum.rank]  # It speaks for all shards.
+        if _roll.commits(own, roll):
+            return True
+        if (verdict := _roll.judge(own, roll)) is None:
+            return False
+        if verdict.must_leave:
+            self._world.destroy()
+        raise ValueError(self._explain(outcome, verdict, roll[0]))
+
+    def _explain(self, outcome: Outcome, verdict: Verdict, first: Report) -> str:
+        name = outcome.name or "a parameter of another shard"
+        if outcome.objection == Objection.BATCH_SIZE:
+            others = "the first one" if first.value == verdict.expected else "the others"
+            return (
+                f"this replica shared out a batch of {outcome.value} in step {self.step}, but"
+                f" {others} of {verdict.expected}: all must pass share() the global size"
+            )
+        if outcome.objection == Objection.REDUCTIONS:
+            return (
+                f"in step {self.step} this replica averaged other gradients than the others, or in"
+                " another order: all must run backward through the same models and parameters"
+            )
+        if outcome.objection == Objection.DRIFT:
+            return (
+                f"this replica's weights drift from the others': step {self.step - 1} changed"
+                f" {name} differently. All must apply the same update after commit(), and `state`"
+                " must hold all that it depends on, such as the optimizer and the scheduler"
+            )
+        return (
+            f"the gradient of {name} was never averaged in step {self.step}. Call the module that"
+            " replicas.ddp() returned, and run the last backward outside no_sync(). Average any"
+            " other gradient before commit(), or set it to None"
+        )
 
     def settle(self) -> None:
         """Regroups and heals until all replicas hold the same state. Each round doubles those."""
         fingerprint = 0
         if self.standing == Standing.NEW:
             self._quorum.await_shards()
-            fingerprint = self._shards.most([self._state.fingerprint()])[0]
+            with leaving_on_error(self._world):
+                fingerprint = self._shards.most([self._state.fingerprint()])[0]
         while True:
-            roll = self._quorum.call_roll(Report(self.standing, self.step, False, fingerprint))
+            roll = self._quorum.call_roll(self._report(False, fingerprint))
             if any(each.ready for each in roll):
                 continue  # They have an optimizer step to take first, or a gradient to drop.
             if not (donors := _roll.donors(roll)):
@@ -55,25 +146,26 @@ class Progress:
                     " restart from a checkpoint"
                 )
             rank, step = self._quorum.rank, roll[donors[0]].step
+            self._quorum.is_suspect = rank in _roll.suspects(roll)
             if rank in donors:
                 self.standing = Standing.CURRENT
             elif self.step != step:
                 self.standing = Standing.BEHIND
             patients = [each for each in range(len(roll)) if each not in donors]
             if not patients:
+                self.trained = self._state.trained()
+                self._attempt.reset()
                 return self._quorum.adjourn()
             for donor, patient in zip(donors, patients, strict=False):
                 if rank == donor:
-                    self._donate(self._quorum.world_rank(patient))
+                    self._donate(self._quorum.peer(patient))
                 elif rank == patient:
-                    self._heal(self._quorum.world_rank(donor), step)
+                    self._heal(self._quorum.peer(donor), step)
 
-    def _donate(self, peer: int) -> None:
-        self._quorum.together(
-            lambda: _transfer.send(self._state, self._world, peer), "a transfer failed"
-        )
+    def _donate(self, peer: Peer) -> None:
+        self._quorum.together(lambda: _transfer.send(self._state, peer), "a transfer failed")
 
-    def _heal(self, peer: int, step: int) -> None:
+    def _heal(self, peer: Peer, step: int) -> None:
         values: dict[str, Any] = {}
         refusal, began = None, time.monotonic()
 
@@ -82,12 +174,12 @@ class Progress:
             # At the same step its own state is as good, and must stay so in case the donor dies.
             careful = self.standing == Standing.NEW
             try:
-                values.update(_transfer.receive(self._state, self._world, peer, careful=careful))
+                values.update(_transfer.receive(self._state, peer, careful=careful))
             except MismatchError as error:
                 refusal = str(error)
 
-        received = self._quorum.together(receive, "a transfer failed")
         try:
+            received = self._quorum.together(receive, "a transfer failed")
             if self._shards.most([refusal is not None])[0]:
                 raise ValueError(
                     f"this replica's state does not match that of world {self._world.name!r}:"

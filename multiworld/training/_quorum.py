@@ -8,8 +8,9 @@ exchange the shards compare results, and it counts only if it succeeded in all t
 To the rest of the protocol a replica is therefore one process.
 """
 
+import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,11 +19,15 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld.training._roll import Report, Standing
 from multiworld.training._shards import Shards, await_work
+from multiworld.training._transfer import Peer
 
-PROTOCOL = 1
+# It covers roll calls, votes and transfers. Replicas that differ in it refuse each other.
+PROTOCOL = 2
 
 # So many failures in a row, with nobody coming or going, are the program's and will not stop.
 _MOST_FUTILE_EPOCHS = 20
+# The replicas that most likely cause them leave after this many, so that the others can go on.
+_MOST_FUTILE_EPOCHS_OF_A_SUSPECT = 10
 
 # Shards that are merely slow catch up within this many seconds. See `_attend`.
 _SHARD_PATIENCE = 0.25
@@ -37,11 +42,8 @@ class _Answer(NamedTuple):
     report: Report
 
 
-class Tally(NamedTuple):
-    """What a vote found."""
-
-    batch_size: int  # That of the first replica.
-    batch_sizes_agree: bool
+# In every protocol a roll call begins with an all_gather of an answer's first nine numbers.
+_HEADER = 9
 
 
 class Quorum:
@@ -51,18 +53,22 @@ class Quorum:
         self._admitting = False
         self._may_have_halves = True  # Whether some shard's world has regrouped since a roll call.
         self._spoken_epoch = world.epoch
+        self._latecomer_epoch = -1  # The last that this process broke to admit a waiting shard.
         self._called_epoch = -1
         self._rank = 0  # This and the next are as of `_called_epoch`.
         self._world_ranks: list[int] = []
+        self._peers_epoch = -1  # The epoch in which the replicas had those ranks.
         self._futile: tuple[tuple[str, ...], int] = (), 0
+        self.is_suspect = world.epoch > 0  # Until a roll call, one that has joined a live world.
 
     @property
     def rank(self) -> int:
         """This replica's place. The worlds of its shards may each have admitted it elsewhere."""
         return self._rank if self._called_epoch == self._world.epoch else self._world.rank
 
-    def world_rank(self, replica: int) -> int:
-        return self._world_ranks[replica]
+    def peer(self, replica: int) -> Peer:
+        """That replica's shard in this world, as of the last roll call."""
+        return Peer(self._world, self._peers_epoch, self._world_ranks[replica])
 
     def look_for_change(self) -> None:
         """Saves an attempt that is sure to fail. Shards might not all see what one does."""
@@ -94,24 +100,24 @@ class Quorum:
             return False
         return True
 
-    def vote(self, batch_size: int, is_last: bool) -> Tally | None:
-        """Says that this replica is ready. A tally means that all are, and None leaves it open."""
-        world, first = self._world, batch_size if self.rank == 0 else 0
-        values = [world.waiting, is_last, first, batch_size, -batch_size]
-        ballot = torch.tensor(values, dtype=torch.int64, device="cpu")
+    def vote(self, values: Sequence[int], is_last: bool) -> list[int] | None:
+        """The greatest of each value in this shard's world, or None if any shard lacks its own."""
+        world = self._world
+        ballot = torch.tensor([world.waiting, is_last, *values], dtype=torch.int64, device="cpu")
         counted = self._succeeds(lambda: dist.all_reduce(ballot, dist.ReduceOp.MAX, world.group))
-        waiting, *rest = ballot.tolist() if counted else values
-        failed, incomplete, last, first, most, least = self._shards.most(
-            [not counted, not waiting, *rest]
-        )
+        waiting, last, *reduced = ballot.tolist()
+        failed, incomplete, last = self._shards.most([not counted, not waiting, bool(last)])
         if failed:
             self.give_up("a vote failed")
             return None
         self._admitting = not incomplete
         # After the last step a roll call keeps all at hand, in case this vote failed elsewhere.
         self.unsettled = bool(self._admitting or last)
+        return reduced
+
+    def note_progress(self) -> None:
+        """A step has committed, so the failures before it were not futile."""
         self._futile = (), 0
-        return Tally(first, most == -least)
 
     def call_roll(self, own: Report) -> list[Report]:
         """Regroups until every replica has answered, and returns the answers by rank."""
@@ -147,8 +153,27 @@ class Quorum:
             self._futile = world.members, count + 1 if members == world.members else 1
             if self._futile[1] > _MOST_FUTILE_EPOCHS:
                 raise error
+            if self.is_suspect and self._futile[1] > _MOST_FUTILE_EPOCHS_OF_A_SUSPECT:
+                world.destroy()
+                raise ValueError(
+                    f"this replica has left world {world.name!r}, since {self._futile[1]} epochs in"
+                    " a row failed and it is the newest or the only one to average as it does. All"
+                    f" replicas must make the same collective calls. The last failure: {error}"
+                ) from error
         self._admitting, self._may_have_halves = False, True
-        world.regroup()
+        world.regroup(self._latecomer_timeout() if world.epoch == self._latecomer_epoch else None)
+
+    def _latecomer_timeout(self) -> float:
+        """How long a regroup that admits a waiting shard waits for members that do not call it.
+
+        Such a member has not even made its `Replicas`. It may be waiting for a shard of its own,
+        which another world cannot admit for the same reason, so it must give way well before the
+        waiting shards give up. Higher shards wait longer, so that only one replica gives way.
+        """
+        settings, shards = self._world._settings, self._shards
+        usual = settings.timeout if settings.timeout < math.inf else settings.join_timeout
+        first = max(min(settings.join_timeout / 10, 30), settings.heartbeat_timeout)
+        return min(first * (1 + 4 * shards.index / shards.count), usual)
 
     def _attend(self, waited: float) -> None:
         """Keeps this shard's world moving while it waits for the other shards.
@@ -163,15 +188,18 @@ class Quorum:
     def _admit_latecomers(self, waited: float) -> None:
         # Otherwise all are known to be whole, and a long wait is for one that is being healed.
         if self._may_have_halves and waited > _SHARD_PATIENCE and self._world.waiting:
+            self._latecomer_epoch = self._world.epoch
             self._world.abort("a shard of a new replica waits to be admitted")
 
     def _try_roll(self, own: Report) -> list[Report] | None:
         world, shards = self._world, self._shards
         identity = [world.rank, int(world.members[world.rank], 16) >> 1]
         self._may_have_halves = world.epoch != self._called_epoch
-        seat, replica, regrouped = shards.most(
-            [*(identity if shards.index == 0 else [0, 0]), self._may_have_halves], self._attend
+        seat, replica, regrouped, *attempt = shards.most(
+            [*(identity if shards.index == 0 else [0, 0]), self._may_have_halves, *own[4:]],
+            self._attend,
         )
+        own = Report(*own[:4], *attempt)  # The shards' last attempts may have differed.
         self._may_have_halves |= bool(regrouped)
 
         self._spoken_epoch, epoch, own_rank = world.epoch, world.epoch, world.rank
@@ -179,36 +207,51 @@ class Quorum:
         answers = self._gather(mine, self._admit_latecomers if shards.count > 1 else None)
         order = sorted(range(len(answers)), key=lambda rank: answers[rank][3:])
         digest = zlib.crc32(repr([answers[rank][3:] for rank in order]).encode())
-        usable = bool(answers) and self._fit_together(mine, answers)
-        failed, most, least = shards.most([not usable, digest, -digest], self._attend)
+        failed, most, least = shards.most([not answers, digest, -digest], self._attend)
         if failed or most != -least:
             return None
         if world.epoch != epoch:  # To the others, this is a failure just after the roll call.
             self._spoken_epoch = world.epoch
             world.abort("a shard regrouped during a roll call")
         self._called_epoch, self._world_ranks = world.epoch, order
+        self._peers_epoch = epoch
         self._rank = order.index(own_rank)
         if answers.count(mine) > 1:  # The twins of a fake world have nothing to give each other.
             return [own._replace(standing=Standing.CURRENT)] * len(answers)
         return [answers[rank].report for rank in order]
 
     def _gather(self, mine: _Answer, meanwhile: Callable[[float], None] | None) -> list[_Answer]:
-        row = torch.tensor([*mine[:-1], *mine.report], dtype=torch.int64, device="cpu")
-        rows = [torch.empty_like(row) for _ in range(self._world.size)]
-        try:
+        """All answers, or none if the epoch broke or a member does not belong here."""
+
+        def gather(numbers: list[int]) -> list[list[int]]:
+            row = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+            rows = [torch.empty_like(row) for _ in range(self._world.size)]
             await_work(dist.all_gather(rows, row, self._world.group, async_op=True), meanwhile)
+            return [each.tolist() for each in rows]
+
+        def answer(numbers: list[int]) -> _Answer:
+            return _Answer._make([*numbers[:5], Report(*numbers[5:])])
+
+        own = [*mine[:-1], *mine.report]
+        try:
+            headers = gather(own[:_HEADER])
+            if not self._fit_together(mine, [answer(each) for each in headers]):
+                return []
+            rests = gather(own[_HEADER:])
         except mw.BrokenWorldError:
             if not self._world.error:  # This process has left it, so no roll call can succeed.
                 raise
             return []
-        table = [each.tolist() for each in rows]
-        return [_Answer._make([*each[:5], Report._make(each[5:])]) for each in table]
+        return [answer(header + rest) for header, rest in zip(headers, rests, strict=False)]
 
     def _fit_together(self, mine: _Answer, answers: list[_Answer]) -> bool:
         """Whether the members are the same shard of like replicas. One that is not leaves."""
         model = max(answers, key=lambda each: each.report.standing == Standing.CURRENT)
         if mine.protocol != model.protocol:
-            problem = f"it speaks protocol {mine.protocol}, and the others {model.protocol}"
+            problem = (
+                f"it speaks protocol {mine.protocol}, and the others {model.protocol}. All replicas"
+                " need the same release of multiworld"
+            )
         elif mine[:3] != model[:3]:
             problem = (
                 f"it is shard {mine.shard} of {mine.shards}, and the others are shard"

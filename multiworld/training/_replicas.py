@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import multiworld as mw
 from multiworld._torch_private.training import BufferSnapshot, forget_unscaling
-from multiworld.training._attempt import Attempt
+from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._checks import whole_number
 from multiworld.training._ddp import ElasticDDP
 from multiworld.training._device import bind_to_state
@@ -25,6 +25,7 @@ from multiworld.training._quorum import Quorum
 from multiworld.training._roll import Standing
 from multiworld.training._sampler import Feed
 from multiworld.training._shards import Shards
+from multiworld.training._startup import BackgroundRegroup, leaving_on_error
 from multiworld.training._state import State
 
 _FORMAT = 1
@@ -64,8 +65,8 @@ class Replicas:
         self._state = State({} if state is None else state)
         self._shards = Shards(world)
         self._quorum = Quorum(world, self._shards)
-        self._progress = Progress(world, self._shards, self._quorum, self._state)
         self._attempt = Attempt(world)
+        self._progress = Progress(world, self._shards, self._quorum, self._state, self._attempt)
         self._buffers = BufferSnapshot(())
         self._meshes: list[Family] = []
         self._fsdp_place: tuple[int, int] | None = None
@@ -73,6 +74,7 @@ class Replicas:
         self._epoch = -1  # Of the last attempt.
         if replica is not None:
             self._shards.include([replica.group])
+        self._background = BackgroundRegroup(world, replica)
 
     @property
     def state(self) -> MutableMapping[str, Any]:
@@ -98,8 +100,7 @@ class Replicas:
         ddp = ElasticDDP(model, self._world, self._attempt, **options)
         common = sorted(each for each in options.items() if each[0] not in _OWN_DDP_OPTIONS)
         self._state.settings[f"DDP {len(self._state.models)}"] = repr(common)
-        self._state.models.append(model)
-        self._attempt.averagers.append(ddp)
+        self._include(model, ddp)
         return ddp
 
     def hsdp(self, model: _Model) -> _Model:
@@ -111,8 +112,7 @@ class Replicas:
         self._fsdp_place = hsdp.place
         for groups in hsdp.inner_groups:
             self._shards.include(groups)
-        self._state.models.append(model)
-        self._attempt.averagers.append(hsdp)
+        self._include(model, hsdp)
         return model
 
     def mesh(
@@ -127,7 +127,8 @@ class Replicas:
         The other dimensions divide this replica, whose processes must all call it.
         """
         arguments = device_type, mesh_shape, mesh_dim_names, replicate_dim
-        family = make_family(self._world, self._quorum, self._shards, self._replica, *arguments)
+        with self._background.paused():
+            family = make_family(self._world, self._quorum, self._shards, self._replica, *arguments)
         self._meshes.append(family)
         return family.root
 
@@ -174,15 +175,16 @@ class Replicas:
         """Whether to apply the gradients. Every replica that survives gets the same answer.
 
         If not, the buffers are as before the attempt, and the gradients are None.
+
+        Raises:
+            ValueError: Gradients were never averaged, or this replica did not do as the others did.
         """
         if not self._attempt.is_open:
             raise RuntimeError("commit() must be called once for each step of replicas.steps()")
         self._attempt.is_open = committed = False
         try:
             with self._shards.in_step():
-                if self._quorum.together(self._attempt.finish, "an attempt failed"):
-                    is_last = self.step + 1 >= self._total
-                    committed = self._progress.decide(self._attempt.batch_size, is_last)
+                committed = self._progress.decide(is_last=self.step + 1 >= self._total)
         finally:
             if not committed:
                 self._drop()
@@ -214,6 +216,11 @@ class Replicas:
         if self._progress.standing != Standing.NEW:
             raise RuntimeError("call ddp() and hsdp() before the first step")
 
+    def _include(self, model: nn.Module, averager: Averager) -> None:
+        self._state.models.append(model)
+        self._state.describers.append(averager._describe)
+        self._attempt.averagers.append(averager)
+
     def _place(self) -> tuple[int, int]:
         """Among all processes that take different samples."""
         shard, shards = self._fsdp_place or (0, 1)
@@ -222,11 +229,14 @@ class Replicas:
     def _steps(self, total: float) -> Generator[int, None, None]:
         if self._attempt.is_open:
             raise RuntimeError("another loop over the steps has not committed its step")
-        if self._fsdp_place is None:
-            require_hsdp(self._state.modules(), self._world)
         if self._progress.standing == Standing.NEW:
-            bind_to_state(self._world, self._state)
-        self._total = total
+            with self._shards.in_step():
+                self._background.stop()
+            with leaving_on_error(self._world):
+                if self._fsdp_place is None:
+                    require_hsdp(self._state.modules(), self._world)
+                bind_to_state(self._world, self._state)
+        self._total, self._progress.trained = total, self._state.trained()
         self._buffers = BufferSnapshot(self._state.modules())
         while self._await_step():
             # A newcomer has none, and optimizers treat a gradient of zero unlike a missing one.
@@ -235,7 +245,7 @@ class Replicas:
                 self._forget_gradients()
             self._buffers.take()
             try:
-                self._attempt.begin()
+                self._progress.begin()
                 yield self.step
                 if self._attempt.is_open:
                     if not self._world.error:
@@ -273,5 +283,5 @@ class Replicas:
                 forget_unscaling(value)
 
     def _forget_gradients(self) -> None:
-        for parameter in self._state.parameters():
+        for parameter in *self._state.parameters(), *(p for _, p in self._progress.trained):
             parameter.grad = None

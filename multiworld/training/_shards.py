@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld.training._callbacks import on_broken
 
 _POLL_PERIOD = 0.0005
 
@@ -57,7 +58,7 @@ class Shards:
         for inner in map(world_behind, groups):
             if inner is not None and inner not in self._watched:
                 self._watched.append(inner)
-                inner.on_broken(self.drop_out)
+                on_broken(inner, self.drop_out)
 
     def most(
         self, values: Sequence[int], meanwhile: Callable[[float], None] | None = None

@@ -3,15 +3,19 @@
 import contextlib
 import json
 import zlib
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from multiworld._torch_private.training import unsaved_buffers
+from multiworld._torch_private.training import stored_parameters, unsaved_buffers
+from multiworld.training import _configuration
+from multiworld.training._configuration import Entries, NameOf
 from multiworld.training._manifest import Builder, MismatchError, describe, form, twins
+
+_MISSING = "missing"
 
 
 def _is_stateful(value: object) -> bool:
@@ -30,10 +34,11 @@ def _undo_casts(optimizer: torch.optim.Optimizer, loaded: Mapping[str, Any]) -> 
                     own[key] = value.to(own[key].device)
 
 
-def _require_alike(ours: dict[str, str], theirs: dict[str, str]) -> None:
+def _require_alike(ours: dict[str, str], theirs: dict[str, str], initial: dict[str, str]) -> None:
+    """An entry may also be as in `initial`, where "missing" stands for one that was."""
     for key in ours | theirs:
-        if ours.get(key) != theirs.get(key):
-            here, there = (each.get(key, "missing") for each in (ours, theirs))
+        here, there = (each.get(key, _MISSING) for each in (ours, theirs))
+        if here not in (there, initial.get(key)):
             raise MismatchError(f"{key} is {here} here, but {there} there")
 
 
@@ -49,6 +54,11 @@ class State:
         self.entries = entries  # The user's own object, which may grow until the first step.
         self.models: list[nn.Module] = []  # Those whose gradients are averaged.
         self.settings: dict[str, str] = {}  # Never sent for use, only to be compared.
+        self.describers: list[Callable[[NameOf], Entries]] = []  # One for each of `models`.
+        # The configuration at the start of the run. A program may change it later, as by freezing
+        # a layer at some step, and a newcomer that runs the same program has not done so yet.
+        self._initial: dict[str, str] | None = None
+        self._donors: tuple[dict[str, str], dict[str, str]] = {}, {}  # Present and initial.
 
     def modules(self) -> list[nn.Module]:
         return [each for each in self._all().values() if isinstance(each, nn.Module)]
@@ -59,6 +69,25 @@ class State:
                 yield from value.parameters()
             elif isinstance(value, torch.optim.Optimizer):
                 yield from (each for group in value.param_groups for each in group["params"])
+
+    def trained(self) -> list[tuple[str, torch.Tensor]]:
+        """The parameters whose gradients are applied, by name, in the same order on every replica.
+
+        If the state has optimizers, a module that is neither in one nor averaged is not trained.
+        """
+        values = self._all()
+        names = {id(p): (name, p) for name, p in _configuration.named_parameters(values).items()}
+        optimized = {
+            id(parameter): (f"parameter {p} in group {g} of state[{key!r}]", parameter)
+            for key, value in sorted(values.items())
+            if isinstance(value, torch.optim.Optimizer)
+            for g, group in enumerate(value.param_groups)
+            for p, parameter in enumerate(group["params"])
+        }
+        averaged = {id(p) for model in self.models for p in stored_parameters(model).values()}
+        wanted = averaged | optimized.keys() if optimized else names.keys()
+        others = [pair for key, pair in optimized.items() if key not in names]
+        return [pair for key, pair in names.items() if key in wanted] + others
 
     def _all(self) -> dict[str, Any]:
         """The entries, and any model that is missing from them and would drift apart."""
@@ -105,16 +134,30 @@ class State:
                         outline[f"parameter {p} in group {g} of {path}"] = str(form(parameter))
         return outline
 
+    def _configuration(self) -> dict[str, str]:
+        return _configuration.describe(self._all(), self.describers)
+
     def pack(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
         """A description, and the tensors themselves, not copies."""
         values, tensors = self._values(), list[torch.Tensor]()
-        tree = describe(values, "state", tensors)
-        buffers = describe(self._buffers(), "buffers", tensors)
-        outline = self._outline(values)
-        return {"outline": outline, "trees": [tree, buffers], "twins": twins(tensors)}, tensors
+        trees = [describe(values, "state", tensors), describe(self._buffers(), "buffers", tensors)]
+        present = self._configuration()
+        initial = self._initial = self._initial or present
+        changed = [key for key in initial | present if initial.get(key) != present.get(key)]
+        return {
+            "outline": self._outline(values),
+            "trees": trees,
+            "twins": twins(tensors),
+            "configuration": present,
+            "initial": {key: initial.get(key, _MISSING) for key in changed},
+        }, tensors
 
     def fingerprint(self) -> int:
-        return zlib.crc32(json.dumps(self.pack()[0]["outline"], sort_keys=True).encode())
+        """It is taken before the first step, and so fixes the initial configuration."""
+        self._initial = None
+        manifest, _ = self.pack()
+        compared = manifest["outline"], manifest["configuration"]
+        return zlib.crc32(json.dumps(compared, sort_keys=True).encode())
 
     def prepare(
         self, manifest: bytes | bytearray, gpu: torch.device | None
@@ -127,11 +170,16 @@ class State:
         values, buffers = self._values(), self._buffers()
         gpu = gpu or _first_gpu(values)
         ours, builder = self._outline(values), Builder(self.parameters(), gpu)
+        configuration = self._configuration()
         try:
             description = json.loads(manifest)
             if "error" in description:
                 raise MismatchError(f"theirs cannot be sent: {description['error']}")
-            _require_alike(ours, description["outline"])
+            _require_alike(ours, description["outline"], {})
+            present = description.get("configuration", configuration)
+            initial = description.get("initial", {})
+            _require_alike(configuration, present, initial)
+            self._donors = present, {k: v for k, v in (present | initial).items() if v != _MISSING}
             value_tree, buffer_tree = description["trees"]
             values = builder.build(value_tree, values, "state")
             builder.build(buffer_tree, buffers, "buffers")
@@ -157,3 +205,7 @@ class State:
                 own[:] = value
             elif own is not value:
                 self.entries[name] = value
+        present, self._initial = self._donors
+        for name, parameter in _configuration.named_parameters(self._all()).items():
+            if (wanted := present.get(f"{name}.requires_grad")) is not None:
+                parameter.requires_grad_(wanted == "True")

@@ -80,8 +80,33 @@ def _routed(
     return [(piece, on_gpu if piece.is_cuda else on_host) for piece in pieces]
 
 
-def send(state: State, world: mw.World, peer: int) -> None:
-    gpu = gpu_of(world)
+class Peer:
+    """Another member of one epoch. A later epoch may give its rank to someone else."""
+
+    def __init__(self, world: mw.World, epoch: int, rank: int) -> None:
+        self.world, self._epoch, self._rank = world, epoch, rank
+
+    def send(self, tensor: torch.Tensor, tag: int = _TAG) -> None:
+        self._require_epoch()
+        dist.send(tensor, group=self.world.group, group_dst=self._rank, tag=tag)
+        self._require_epoch()
+
+    def fill(self, tensor: torch.Tensor, tag: int = _TAG) -> torch.Tensor:
+        self._require_epoch()
+        dist.recv(tensor, group=self.world.group, group_src=self._rank, tag=tag)
+        self._require_epoch()
+        return tensor
+
+    def _require_epoch(self) -> None:
+        """Breaks a later epoch, so that no stray message is left for its transfers to receive."""
+        if self.world.epoch != self._epoch:
+            reason = "another thread regrouped during a transfer of state"
+            self.world.abort(reason)
+            raise mw.BrokenWorldError(reason, self.world.name, self._epoch)
+
+
+def send(state: State, peer: Peer) -> None:
+    gpu = gpu_of(peer.world)
     try:
         manifest, tensors = state.pack()
         if gpu is None:  # The other members may have no GPU to form a communicator with.
@@ -89,28 +114,25 @@ def send(state: State, world: mw.World, peer: int) -> None:
         text = json.dumps(manifest).encode()
         if len(text) > _LONGEST_MANIFEST:
             raise TypeError(f"all but its tensors must fit in {_LONGEST_MANIFEST} bytes")
-    except TypeError as error:  # It is no reason for this replica to stop.
-        text, tensors = json.dumps({"error": str(error)}).encode(), []
-    length = torch.tensor([len(text)], device="cpu")
-    for each in length, torch.frombuffer(bytearray(text), dtype=torch.uint8):
-        dist.send(each, group=world.group, group_dst=peer, tag=_TAG)
+    except dist.DistError:  # A `state_dict()` may communicate inside this replica.
+        raise
+    except Exception as error:  # A newcomer's arrival is no reason for this replica to stop.
+        text, tensors = json.dumps({"error": f"{type(error).__name__}: {error}"}).encode(), []
+    peer.send(torch.tensor([len(text)], device="cpu"))
+    peer.send(torch.frombuffer(bytearray(text), dtype=torch.uint8))
     for piece, route in _routed(tensors, gpu, _PIECE_BYTES):
         packed = piece if route.is_direct(piece) else route.reserve(piece).copy_(piece)
-        dist.send(packed, group=world.group, group_dst=peer, tag=route.tag)
+        peer.send(packed, route.tag)
         route.release_all()
 
 
-def receive(state: State, world: mw.World, peer: int, *, careful: bool) -> dict[str, Any]:
+def receive(state: State, peer: Peer, *, careful: bool) -> dict[str, Any]:
     """Fills the state's tensors, and returns the values for `State.load`.
 
     They are valid once `world.synchronize()` has returned. A receive that fails leaves garbage. If
     `careful`, every element is left either old or new.
     """
-
-    def fill(tensor: torch.Tensor, tag: int = _TAG) -> torch.Tensor:
-        dist.recv(tensor, group=world.group, group_src=peer, tag=tag)
-        return tensor
-
+    world, fill = peer.world, peer.fill
     length = int(fill(torch.tensor([0], device="cpu")))
     if not 0 < length <= _LONGEST_MANIFEST:
         raise MismatchError(f"a manifest cannot be {length} bytes long")

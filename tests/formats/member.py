@@ -94,24 +94,24 @@ def share_a_world(rank, size, store, transport):
 
 
 def train(rank, size, store, transport):
-    """Rank 0 starts alone, and hands its state to the newcomer."""
+    """Rank 0 starts alone, and trains on after it has refused a newcomer of the other release."""
     world = mw.join_world("run", store, initial_size=None if rank else 1, transport=transport)
     torch.manual_seed(rank)
     model = torch.nn.Linear(3, 2)
     optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.5)
     replicas = Replicas(world, {"model": model, "optimizer": optimizer})
     ddp = replicas.ddp(model)
+    if rank:
+        with pytest.raises(ValueError, match=r"it speaks protocol \d, and the others \d"):
+            next(replicas.steps())
+        return
+    until(lambda: world.waiting)
     for _ in replicas.steps(10):
         optimizer.zero_grad()
         ddp(torch.randn(4, 3)).square().mean().backward()
         if replicas.commit():
             optimizer.step()
-        if replicas.step == 2:
-            until(lambda: world.size == size or world.waiting)
-    assert world.size == size
-    weights = [torch.empty(2, 3) for _ in range(size)]
-    dist.all_gather(weights, model.weight.detach(), group=world.group)
-    assert weights[0].equal(weights[1])
+    assert (replicas.step, world.size) == (10, 1)
 
 
 def serve(rank, size, store, transport):

@@ -53,7 +53,7 @@ def test_a_shared_world(start, transport):
     assert [each.status() for each in (*founders, newcomer)] == [0] * 4
 
 
-def test_a_shared_training_run(start):
+def test_a_training_run_refuses_the_other_release(start):
     assert [each.status() for each in [start(member.train, rank, 2) for rank in range(2)]] == [0, 0]
 
 

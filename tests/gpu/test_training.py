@@ -26,6 +26,7 @@ from training.runs import (
     batch,
     ddp_replicas,
     join,
+    loss_of,
     outcome,
     state_of,
     train,
@@ -115,6 +116,91 @@ def test_a_step_whose_kernel_was_aborted_over_garbage_is_dropped(gpus):
         return outcome(replicas.state)
 
     assert_fault_free(gpus.results(gpus.start_world(main, 3)[:2]), 4)
+
+
+@pytest.mark.virtual
+def test_a_failed_commit_leaves_the_stream_behind_the_aborted_kernels(gpus):
+    """A broadcast of CPU buffers raises, and the program reuses an aborted kernel's tensor."""
+    running = Flags()
+
+    def main(world, device):
+        import virtual_gpu
+
+        (replicas := Replicas(world)).ddp(nn.BatchNorm1d(1))
+        total = torch.ones(4096, device=device)
+        next(steps := replicas.steps())
+        dist.all_reduce(total, group=world.group)  # The first of a kind needs the peer to connect.
+        world.synchronize()
+        if world.rank == 1:
+            running.wait()
+            die()
+        virtual_gpu.set("die_slowly", 1)
+        dist.all_reduce(total, group=world.group, async_op=True)
+        until(lambda: virtual_gpu.get("kernels"))
+        running.set()
+        until(lambda: world.error)
+        assert not replicas.commit()
+        total.zero_()
+        virtual_gpu.set("die_slowly", 0)
+        until(lambda: not virtual_gpu.get("kernels"))
+        steps.close()
+        return total.sum().item()
+
+    assert gpus.results(gpus.start_world(main, 2)[:1]) == [0]
+
+
+def test_a_replica_that_bypasses_ddp_stops_alone_and_holds_nobody(gpus):
+    def main(world, device):
+        rank, (replicas, ddp) = world.rank, ddp_replicas(world, net_on(device))
+        if rank == 0:
+            with pytest.raises(ValueError, match="never averaged in step 0"):
+                train(replicas, ddp.module, 3)
+            return None
+        train(replicas, ddp, 3, lambda *_: torch.cuda.current_stream().synchronize())
+        return outcome(replicas.state)
+
+    assert_fault_free(gpus.run_world(main, 3)[1:], 3)
+
+
+def test_cuda_gradients_and_weights_are_compared_by_value(gpus):
+    def main(world, device):
+        rank, model = world.rank, net_on(device)
+        replicas = Replicas(world, {"model": model})
+
+        def run(averages, rate):
+            for step in replicas.steps(3):
+                model.zero_grad()
+                loss_of(model(batch(step)[replicas.share(8)])).backward()
+                for parameter in model.parameters() if averages else ():
+                    dist.all_reduce(parameter.grad, dist.ReduceOp.AVG, world.group)
+                if replicas.commit():
+                    torch.optim.SGD(model.parameters(), rate).step()
+
+        with pytest.raises(ValueError, match="never averaged"):
+            run(False, 0.1)
+        if rank == 0:
+            run(True, 0.1)
+        else:
+            with pytest.raises(ValueError, match="weights drift"):
+                run(True, 0.2)
+        return replicas.step
+
+    assert gpus.run_world(main, 2) == [3, 1]
+
+
+def test_a_replica_with_another_transport_for_cuda_tensors_is_refused(gpus):
+    address = free_address()
+
+    def main(rank, device):
+        world = mw.create_world("dp", rank, 2, address, transport="host" if rank else "auto")
+        replicas, ddp = ddp_replicas(world, net_on(device))
+        if rank == 0:
+            return train(replicas, ddp, 1)
+        with pytest.raises(ValueError, match="CUDA tensors is the host here, but NCCL there"):
+            train(replicas, ddp, 1)
+        return None
+
+    assert gpus.run_ranks(main, 2)[0] == [(0, 1, True)]
 
 
 @pytest.mark.slow

@@ -4,11 +4,12 @@ import time
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import multiworld as mw
 from multiworld.training import Replicas
 
-from harness import Flags
+from harness import Flags, results, until
 from training.runs import join
 
 
@@ -35,6 +36,49 @@ def test_a_break_that_one_replica_meets_before_a_roll_call_and_another_in_it(clu
         return replicas.step
 
     assert cluster.run_ranks(main, 4) == [1] * 4
+
+
+@pytest.mark.parametrize("waits", ["before Replicas", "after Replicas"])
+def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, waits):
+    """Each is in a collective of its own, and so in the way of the other's admission."""
+    store, half_admitted = cluster.start_store(), Flags(2)
+    options = {"heartbeat_timeout": 2, "join_timeout": 20}
+
+    def run(replicas):
+        for _ in replicas.steps(2):
+            replicas.commit()
+        return replicas.size
+
+    def veteran(shard):
+        inner = mw.create_world("veteran", shard, 2, store)
+        world = join(store, 1, f"shard{shard}", **options)
+        replicas = Replicas(world, replica=inner)
+        next(steps := replicas.steps())
+        until(lambda: world.waiting)
+        half_admitted.meet(shard)
+        world.abort()
+        replicas.commit()
+        steps.close()
+        return run(replicas)
+
+    def newcomer(replica, shard):
+        inner = mw.create_world(f"replica{replica}", shard, 2, store)
+        if shard != replica:
+            admitted.wait()
+        world = join(store, None, f"shard{shard}", **options)
+        admitted.set(replica)
+        replicas = Replicas(world, replica=inner) if waits == "after Replicas" else None
+        try:
+            dist.barrier(inner.group)
+            return run(replicas or Replicas(world, replica=inner))
+        except (mw.EvictedError, mw.BrokenWorldError):
+            return "gave way"
+
+    admitted = Flags(2)
+    members = cluster.start_ranks(veteran, 2)
+    members += [cluster.start(newcomer, *divmod(rank, 2)) for rank in range(4)]
+    expected = [3] * 6 if waits == "after Replicas" else [2, 2, "gave way", "gave way", 2, 2]
+    assert results(members) == expected
 
 
 def test_a_shard_that_leaves_its_world_drops_only_its_own_replica(cluster):

@@ -1,7 +1,7 @@
 """What training needs of DDP, FSDP2, modules and process groups that has no public name."""
 
-from multiworld._torch_private.training.ddp import RenewableDDP
-from multiworld._torch_private.training.fsdp import FsdpUnit
+from multiworld._torch_private.training.ddp import RenewableDDP, plain_name
+from multiworld._torch_private.training.fsdp import FsdpUnit, stored_parameters
 from multiworld._torch_private.training.group import PythonGroup, never_compiled, start_nccl
 from multiworld._torch_private.training.rollback import (
     BufferSnapshot,
@@ -16,6 +16,8 @@ __all__ = [
     "RenewableDDP",
     "forget_unscaling",
     "never_compiled",
+    "plain_name",
     "start_nccl",
+    "stored_parameters",
     "unsaved_buffers",
 ]

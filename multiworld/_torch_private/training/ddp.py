@@ -9,6 +9,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 _BROADCAST_BYTES = 32 << 20
+_WRAPPERS = "_checkpoint_wrapped_module", "_orig_mod"
+
+
+def plain_name(name: str) -> str:
+    """A submodule's or tensor's name without what checkpointing and compiling add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 class RenewableDDP(DistributedDataParallel):
@@ -28,6 +34,7 @@ class RenewableDDP(DistributedDataParallel):
         self._reducer_group = group  # C++ does not keep a Python object alive.
         visible, self.process_group = self.process_group, group
         parameters, sparse = self._build_params_for_reducer()
+        self._reduced_parameters: list[nn.Parameter] = parameters
         names = self._build_debug_param_to_name_mapping(parameters)
         self._ddp_init_helper(parameters, sparse, names, self.static_graph)
         self.process_group = visible
@@ -40,9 +47,12 @@ class RenewableDDP(DistributedDataParallel):
     def will_sync_module_buffers(self) -> bool:
         return False
 
-    def _broadcast_buffers_now(self) -> None:
+    def _wants_buffers_broadcast(self) -> bool:
         wanted = getattr(self, "forward_sync_buffers", None)  # Its name since torch 2.13.
-        if self.modules_buffers and (self.broadcast_buffers if wanted is None else wanted):
+        return bool(self.broadcast_buffers if wanted is None else wanted)
+
+    def _broadcast_buffers_now(self) -> None:
+        if self.modules_buffers and self._wants_buffers_broadcast():
             self._assign_modules_buffers()
             with torch.no_grad():
                 dist._broadcast_coalesced(

@@ -15,9 +15,14 @@ _UPCAST_GRADIENT = "unsharded_accumulated_grad"
 
 
 class _PreparedReduceScatter:
-    def __init__(self, inner: Any, prepare: Callable[[torch.Tensor], None]) -> None:
-        self._inner, self._prepare = inner, prepare
-        self.allocate = inner.allocate
+    def __init__(
+        self, inner: Any, begin: Callable[[], None], prepare: Callable[[torch.Tensor], None]
+    ) -> None:
+        self._inner, self._begin, self._prepare = inner, begin, prepare
+
+    def allocate(self, *arguments: Any, **keywords: Any) -> Any:
+        self._begin()
+        return self._inner.allocate(*arguments, **keywords)
 
     def __call__(self, *, input_tensor: torch.Tensor, **arguments: Any) -> Any:
         self._prepare(input_tensor)
@@ -29,11 +34,15 @@ class FsdpUnit:
 
     def __init__(self, unit: Any) -> None:
         self._unit = unit
-        self.parameters: list[nn.Parameter] = [each.sharded_param for each in unit.fsdp_params]
         self.shard_group: dist.ProcessGroup = unit.mesh_info.shard_process_group
         self.replicate_group: dist.ProcessGroup | None = getattr(
             unit.mesh_info, "replicate_process_group", None
         )
+
+    @property
+    def parameters(self) -> list[nn.Parameter]:
+        """Loading a state or moving the model may replace them."""
+        return [each.sharded_param for each in self._unit.fsdp_params]
 
     @staticmethod
     def all_of(model: nn.Module) -> list["FsdpUnit"]:
@@ -46,10 +55,23 @@ class FsdpUnit:
                     units[id(unit)] = unit
         return [FsdpUnit(unit) for unit in units.values() if unit is not None]
 
-    def before_reduce_scatter(self, prepare: Callable[[torch.Tensor], None]) -> None:
-        """FSDP2 has no reduce_scatter over a single shard."""
+    def before_reduce_scatter(
+        self, begin: Callable[[], None], prepare: Callable[[torch.Tensor], None]
+    ) -> None:
+        """`begin` precedes every reduction. `prepare` is not called if there is a single shard."""
         unit = self._unit
-        unit._reduce_scatter_comm = _PreparedReduceScatter(unit._reduce_scatter_comm, prepare)
+        inner = unit._reduce_scatter_comm
+        unit._reduce_scatter_comm = _PreparedReduceScatter(inner, begin, prepare)
+
+    def arguments(self) -> dict[str, object]:
+        """Those that affect the value of a reduced gradient."""
+        unit = self._unit
+        return {
+            "param_dtype": unit.mp_policy.param_dtype,
+            "reduce_dtype": unit.mp_policy.reduce_dtype or unit.mp_policy.param_dtype,
+            "the gradient divide factor": unit.gradient_divide_factor,
+            "forcing sums": unit.force_sum_reduction_for_comms,
+        }
 
     def replicate_over(self, group: PythonGroup) -> None:
         if self.replicate_group is not None:
@@ -70,6 +92,10 @@ class FsdpUnit:
         held = [(vars(p).get(_UPCAST_GRADIENT), p.unsharded_param.grad) for p in self._unsharded()]
         return [gradient for pair in held for gradient in pair if gradient is not None]
 
+    def holds_unaveraged_gradients(self) -> bool:
+        """Also true of what `set_requires_all_reduce(False)` has left."""
+        return self._unit._partial_reduce_output is not None or bool(self.unreduced_gradients())
+
     def forget_gradients(self) -> None:
         self._unit._partial_reduce_output = None
         getattr(self._unit, "_partial_reduce_output_layout", {}).clear()  # From torch 2.15.
@@ -79,3 +105,14 @@ class FsdpUnit:
                 setattr(each, _UPCAST_GRADIENT, None)
         for each in self._unit.fsdp_params:
             each.sharded_param.grad = None
+
+
+def stored_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
+    """All parameters, tied ones under each name, and FSDP2's shards even while it has gathered."""
+    shards = {
+        id(each.unsharded_param): each.sharded_param
+        for unit in FsdpUnit.all_of(root)
+        for each in unit._unsharded()
+    }
+    named = root.named_parameters(remove_duplicate=False)
+    return {name: shards.get(id(parameter), parameter) for name, parameter in named}
