@@ -15,10 +15,10 @@ from chaos import driver
 
 def show(counts):
     rows = list(dict.fromkeys([*driver.FAULTS, *(row for each in counts.values() for row in each)]))
-    print(" " * 32, *(f"{name:>9}" for name in [*counts, "all"]))
+    print(" " * 44, *(f"{name:>9}" for name in [*counts, "all"]))
     for row in rows:
         cells = [each[row] for each in counts.values()]
-        print(f"{row:32}", *(f"{cell:9,}" for cell in [*cells, sum(cells)]))
+        print(f"{row:44}", *(f"{cell:9,}" for cell in [*cells, sum(cells)]))
 
 
 def main():
@@ -29,7 +29,17 @@ def main():
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds to run")
     parser.add_argument("--only", nargs="+", choices=driver.WORKLOADS, default=driver.WORKLOADS)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of the tensors")
+    parser.add_argument("--store", choices=["tcp", "file"], default="tcp")
+    parser.add_argument(
+        "--mistakes",
+        type=float,
+        default=0,
+        metavar="SHARE",
+        help="the share of bursts with a misconfigured newcomer; any adds bad requests too",
+    )
     options = parser.parse_args()
+    if options.device == "cuda" and options.mistakes:
+        parser.error("--mistakes needs --device cpu")
     if options.device == "cuda" and torch.cuda.device_count() == 0:
         parser.error("--device cuda needs a GPU, or tests/virtual_gpu/run")
 
@@ -43,6 +53,8 @@ def main():
             seconds=options.seconds,
             workloads=options.only,
             device=options.device,
+            store=options.store,
+            mistakes=options.mistakes,
         )
         for name, counts in outcome.counts.items():
             total.counts[name].update(counts)

@@ -35,6 +35,10 @@ class WrongResultError(Exception):
     pass
 
 
+class NoClearError(Exception):
+    """A mistake got no error, or one that does not name its cause."""
+
+
 class Board(ctypes.Structure):
     """The memory that an actor shares with the driver. A lane is one of its streams of work."""
 
@@ -56,9 +60,10 @@ class Actor:
     With a `gpu_place`, which tells it from the others of its workload, its tensors are on a GPU.
     """
 
-    def __init__(self, part, lanes, history, log, gpu_place=None):
+    def __init__(self, part, lanes, history, log, gpu_place=None, makes_bad_requests=False):
         self.device, self._gpu_place = torch.device("cpu"), gpu_place
         self.lanes, self.history = lanes, history
+        self.makes_bad_requests = makes_bad_requests
         self.board = Board.from_buffer(mmap.mmap(-1, ctypes.sizeof(Board)))
         self._worlds = {}  # With the store and the full size, if it was joined by name.
         self.obeying = threading.Lock()
@@ -198,6 +203,8 @@ class Actor:
             yield
         except WrongResultError as error:
             self.history.write("finding", what="wrong result", text=str(error))
+        except NoClearError as error:
+            self.history.write("finding", what="no clear error", text=str(error))
         except Exception:
             self.history.write("finding", what="crash", text=traceback.format_exc())
 

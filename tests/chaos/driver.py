@@ -10,13 +10,13 @@ import time
 from chaos import cuda, pipeline, training, worlds
 from chaos.history import History
 from chaos.judge import Judge
-from chaos.troupe import FAULTS, Troupe
+from chaos.troupe import FAULTS, Setting, Troupe, Workload
 
 WORKLOADS = {
-    "worlds": worlds.parts,
-    "pipeline": pipeline.parts,
-    "training": training.parts,
-    "shards": training.sharded_parts,
+    "worlds": Workload(worlds.parts, worlds.MISTAKES),
+    "pipeline": Workload(pipeline.parts, pipeline.MISTAKES),
+    "training": Workload(training.parts, training.MISTAKES),
+    "shards": Workload(training.sharded_parts, training.SHARDED_MISTAKES, replica_size=2),
 }
 
 
@@ -43,8 +43,10 @@ def run(
     workloads=tuple(WORKLOADS),
     patience=30,
     device="cpu",
+    store="tcp",
+    mistakes=0,
 ):
-    """Until that many faults or seconds, or the first finding. It writes two files to `folder`.
+    """Until that many faults or seconds, or the first finding. It writes its files to `folder`.
 
     The seed fixes each workload's sequence of faults. What they meet is up to the scheduler.
     """
@@ -57,10 +59,8 @@ def run(
         reports = cuda.Reports(folder / "stderr")
         gc.freeze()  # Or each child's collector would copy every page.
         stack.callback(gc.unfreeze)
-        troupes = [
-            Troupe(name, WORKLOADS[name], seed, history, log, patience, device)
-            for name in workloads
-        ]
+        setting = Setting(seed, patience, device, folder if store == "file" else None, mistakes)
+        troupes = [Troupe(name, WORKLOADS[name], setting, history, log) for name in workloads]
         for troupe in troupes:
             stack.callback(troupe.close)
 

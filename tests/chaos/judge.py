@@ -23,6 +23,7 @@ class Judge:
         self._pids = {view.member: view.pid for view in self._all("view")}
         self._places = {start.victim: start.place for start in self._all("start")}
         self._ended = {each.victim: each.time for each in self._all("finish", "exit", "kill")}
+        self._misconfigured = {each.victim for each in self._all("mistake")}
         self._left = {}
         for each in self._all(*_WAYS_OUT):
             self._left[each.member] = min(each.time, self._left.get(each.member, math.inf))
@@ -47,6 +48,7 @@ class Judge:
             for event in self._events[kind]:
                 if not is_explained(event):
                     yield complaint, f"process {event.pid}: {event.text}"
+        self.counts.update(f"refused: {event.what}" for event in self._all("refused"))
         for event in self._all("log"):
             if "error in a background thread" in event.text or "Traceback" in event.text:
                 yield "crash", f"process {event.pid} logged: {event.text}"
@@ -81,7 +83,11 @@ class Judge:
         if members is None or any(members[rank] not in self._pids for rank in event.ranks):
             # The epoch, or the culprit's stay, ended before any program had seen it.
             self.counts["  with no known culprit"] += 1
-            return self._follows(event, *FAULTS, "finish")
+            return self._follows(event, *FAULTS, "finish", "mistake")
+        if event.cause == "mismatch":  # It names both sides.
+            return any(self._pids[members[rank]] in self._misconfigured for rank in event.ranks)
+        if event.cause == "aborted" and "refused a payload" in event.text:
+            return "no room" in event.text  # The test's replicas have none for one request.
         if event.cause in ("aborted", "left") and self._troupe == "shards":
             # They pass any failure, and any half admission, on to each other's worlds.
             return self._follows(event, *FAULTS, "start", "finish")
@@ -109,7 +115,9 @@ class Judge:
 
     def _explains_stranding(self, event):
         if "held the state" in event.text:
-            return True  # The loss of each holder is judged by itself.
+            # The loss of each holder is judged by itself. Beside a mistake, one holder is spared.
+            earlier = [each for each in self._all("whole", "mistake") if each.time < event.time]
+            return not earlier or max(earlier, key=lambda each: each.time).kind == "whole"
         members = [view for view in self._all("view") if view.member == event.member][-1].members
         # Those who are stranded with it, itself included, are no excuse.
         later = {each.member for each in self._all("stranded") if each.time >= event.time}
@@ -119,7 +127,7 @@ class Judge:
     def _explains_drop(self, event):
         """A member leaves when it is told to, and a shard when its replica has been struck."""
         told = (each for each in self._all("destroy", "evicted") if each.member == event.member)
-        if any(told) or self._has_ended(event.pid, event):
+        if any(told) or self._has_ended(event.pid, event) or event.pid in self._misconfigured:
             return True
         replica = self._places[event.pid] // 2
         return self._troupe == "shards" and self._follows(
@@ -135,7 +143,8 @@ class Judge:
     def _is_gone(self, member, event):
         # One that is evicted has left a moment before it can write that down.
         has_left = self._left.get(member, math.inf) < event.time + HEARTBEAT_TIMEOUT
-        return has_left or self._has_ended(self._pids.get(member), event)
+        pid = self._pids.get(member)
+        return has_left or self._has_ended(pid, event) or pid in self._misconfigured
 
     def _burst_before(self, event):
         """When the burst began that `event` may be an effect of. A callback can come late."""

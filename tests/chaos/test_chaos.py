@@ -19,11 +19,14 @@ from chaos.actor import Actor
 pytestmark = pytest.mark.slow
 
 
-def test_a_minute_of_chaos(cluster, tmp_path):
-    outcome = cluster.start(lambda: driver.run(tmp_path, seed=0, seconds=60)).result(200)
+@pytest.mark.parametrize("store", ["tcp", "file"])
+def test_half_a_minute_of_chaos(cluster, tmp_path, store):
+    options = {"seed": 0, "seconds": 30, "store": store, "mistakes": 0.3}
+    outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
     assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
-    for counts in outcome.counts.values():
-        assert all(counts[row] for row in ("kill", "results checked", "breaks seen"))
+    assert all(counts["results checked"] for counts in outcome.counts.values())
+    for row in "kill", "breaks seen", "misconfigured newcomers":
+        assert sum(counts[row] for counts in outcome.counts.values())
 
 
 def test_a_loaded_machine_raises_no_false_alarm(cluster):
@@ -130,3 +133,47 @@ def test_a_planted_bug_is_found(cluster, tmp_path, name):
         return driver.run(tmp_path, seed=1, faults=6, workloads=[workload], patience=patience)
 
     assert kind in dict(cluster.start(run).result().findings)
+
+
+def ignore_secrets():
+    join = mw.join_world
+    mw.join_world = lambda *arguments, secret=None, **options: join(*arguments, **options)
+
+
+def give_no_reason():
+    mw.JoinError.__str__ = lambda error: "it failed"
+
+
+def leave_with_the_newcomer(world):
+    if world.name == "a" and world.size > 3 and world.rank == 0:
+        world.destroy()
+
+
+def accept_any_reduction():
+    operation = dist.all_reduce
+
+    def accepting(*arguments, **options):
+        with contextlib.suppress(TypeError):
+            operation(*arguments, **options)
+
+    dist.all_reduce = accepting
+
+
+MISTAKE_PLANTS = {
+    "an admitted stranger": (ignore_secrets, "no clear error"),
+    "an error without its cause": (give_no_reason, "no clear error"),
+    "a swallowed error": (accept_any_reduction, "no clear error"),
+    "harm from a newcomer": (after_regroup(leave_with_the_newcomer), "healthy member dropped"),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKE_PLANTS)
+def test_a_badly_handled_mistake_is_found(cluster, tmp_path, name):
+    plant, kind = MISTAKE_PLANTS[name]
+
+    def run():
+        plant()
+        # With this seed, each kind of newcomer comes once before the first fault.
+        return driver.run(tmp_path, seed=45, faults=1, workloads=["worlds"], mistakes=1)
+
+    assert kind in dict(cluster.start(run).result(120).findings)

@@ -11,6 +11,7 @@ import multiworld as mw
 from multiworld.training import Replicas
 
 from chaos.actor import OPTIONS, WrongResultError
+from chaos.mistakes import join_with_a_wrong_secret, refused
 from harness import PATIENCE
 
 _REPLICAS = 3
@@ -22,9 +23,10 @@ class _Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+        self.bias = nn.Parameter(torch.zeros(1, dtype=torch.float64))
 
     def forward(self, samples):
-        return samples.mean() * self.weight.sum()
+        return samples.mean() * self.weight.sum() + self.bias.sum()
 
 
 def _check(replicas, shard, thoroughly):
@@ -57,7 +59,7 @@ def _train(actor, world, shard, replica):
             actor.note_view(world)
         _check(replicas, shard, thoroughly=healed)
         actor.board.busy = True
-        model.weight.grad = None
+        model.zero_grad()
         ddp((batch + step + shard)[replicas.share(len(_BATCH))]).backward()
         due = step
         if replicas.commit():
@@ -93,6 +95,57 @@ def _join_while_whole(actor, name, store, replica):
         with contextlib.suppress(mw.JoinError):
             return actor.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * PATIENCE)
     return None
+
+
+def _step_as_newcomer(actor, world, replica=None, *, frozen=False, through_ddp=True, **options):
+    """Returns if it commits a step, which a misconfigured replica must never do."""
+    model = _Model()
+    model.bias.requires_grad_(not frozen)
+    state = {"model": model, "tallies": torch.zeros(_TALLIES, dtype=torch.int64)}
+    replicas = Replicas(world, state, replica=replica)
+    ddp = replicas.ddp(model, **options)
+    for _ in replicas.steps():
+        actor.note_view(world)
+        (ddp if through_ddp else model)(_BATCH[replicas.share(len(_BATCH))]).backward()
+        if replicas.commit():
+            return
+
+
+def _misconfigured(what, pattern, **difference):
+    def mistake(actor, store):
+        world = actor.observe(mw.join_world("dp", store, **OPTIONS))
+        with world, refused(actor, what, ValueError, pattern):
+            _step_as_newcomer(actor, world, **difference)
+
+    mistake.__name__ = what
+    return mistake
+
+
+def _wrong_secret(actor, store):
+    join_with_a_wrong_secret(actor, "dp", store, _REPLICAS)
+
+
+def _frozen_layer_in_one_shard(actor, store):
+    def shard(replica):
+        name, options = f"shard{replica.rank}", OPTIONS | {"timeout": 10 * PATIENCE}
+        with actor.observe(mw.join_world(name, store, **options)) as world:
+            if replica.rank == 0:
+                with contextlib.suppress(mw.BrokenWorldError, mw.RegroupError, ValueError):
+                    _step_as_newcomer(actor, world, replica)
+                return
+            with refused(actor, "a frozen layer", ValueError, "does not match"):
+                _step_as_newcomer(actor, world, replica, frozen=True)
+
+    mw.testing.run_ranks(shard, 2)
+
+
+MISTAKES = (
+    _wrong_secret,
+    _misconfigured("a frozen layer", "does not match", frozen=True),
+    _misconfigured("other options for DDP", "does not match", find_unused_parameters=True),
+    _misconfigured("a step without DDP", "never averaged", through_ddp=False),
+)
+SHARDED_MISTAKES = (_frozen_layer_in_one_shard,)
 
 
 def _part(function, *arguments):

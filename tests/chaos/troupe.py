@@ -2,14 +2,20 @@
 
 Faults come in bursts, close enough together to meet the recovery from those before. After each
 burst the troupe must become whole again, so a later fault cannot end a hang and hide it.
+
+Some bursts begin with a misconfigured newcomer. The first replica and the store are spared then,
+because once every correct member is gone, nothing says that the newcomer is the one who is wrong.
 """
 
 import collections
+import itertools
 import math
 import os
 import random
 import signal
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import multiworld as mw
 from multiworld._cli import store as store_command
@@ -25,32 +31,59 @@ FAULTS = tuple(_WEIGHTS)
 # The first place's process is never ended, so that whatever leaks adds up in it.
 _ELDER = 0
 _STORE = -1
+_MISCONFIGURED = -2
+
+
+class Workload(NamedTuple):
+    parts: Callable  # Given the store's address, it returns a program and its lanes for each place.
+    mistakes: tuple  # Programs of misconfigured newcomers. Each takes an actor and that address.
+    replica_size: int = 1
+
+
+class Setting(NamedTuple):
+    seed: int
+    patience: float
+    device: str
+    store_folder: object  # For a file store. With None, a process serves a TCP store.
+    mistakes: float  # The share of bursts with a misconfigured newcomer. Any adds bad requests.
 
 
 class Troupe:
     """Its generators yield whenever they have to wait."""
 
-    def __init__(self, name, parts, seed, history, log, patience, device):
+    def __init__(self, name, workload, setting, history, log):
         self.name = name
-        self._device = device
+        self._workload, self._setting = workload, setting
         self.counts = collections.Counter()
-        self._history, self._log, self._patience = history, log, patience
-        self._chance = random.Random(f"{seed} {name}")
-        self._address = free_address()
-        self._parts = dict(enumerate(parts(self._address)))
-        self._parts[_STORE] = self._serve_store, 0
+        self._history, self._log, self._patience = history, log, setting.patience
+        self._chance = random.Random(f"{setting.seed} {name}")
+        self._mistake_chance = random.Random(f"{setting.seed} {name} mistakes")
+        mistakes = self._mistake_chance.sample(workload.mistakes, len(workload.mistakes))
+        self._mistakes = itertools.cycle(mistakes)
+        folder = setting.store_folder
+        self._address = f"file://{folder}/{name}.store" if folder else free_address()
+        self._parts = dict(enumerate(workload.parts(self._address)))
+        if not folder:
+            self._parts[_STORE] = self._serve_store, 0
+        self._spared = set()
         self._actors = {}
         self._ending = set()  # The places whose processes have been told to end.
         self._frozen = {}  # With the time to wake.
         self._orders_out = collections.Counter()
 
     def run(self, wants_more):
-        self._start(_STORE)
-        yield from self._until(self._store_answers, "the store did not start")
-        for place in range(len(self._parts) - 1):
+        if _STORE in self._parts:
+            self._start(_STORE)
+            yield from self._until(self._store_answers, "the store did not start")
+        for place in sorted(self._parts.keys() - {_STORE}):
             self._start(place)
         yield from self._recover()
         while wants_more():
+            if self._mistake_chance.random() < self._setting.mistakes:
+                self._start_misconfigured()
+                if self._mistake_chance.random() < 0.3:  # Alone, so that nothing excuses any harm.
+                    yield from self._recover()
+                    continue
             for _ in range(self._chance.choice([1, 1, 2, 3, 4, 6])):
                 yield from self._strike()
                 yield from self._pause(self._chance.choice([0, 0.002, 0.01, 0.05]))
@@ -74,12 +107,28 @@ class Troupe:
         store_command.serve(self._address)
 
     def _store_answers(self):
+        if self._setting.store_folder:
+            return True
         host, port = self._address.split(":")
         return C.store_answers(host, int(port))
 
     def _start(self, place):
-        gpu_place = place if self._device == "cuda" and place != _STORE else None
-        actor = Actor(*self._parts[place], self._history, self._log, gpu_place)
+        gpu_place = place if self._setting.device == "cuda" and place != _STORE else None
+        bad_requests = self._setting.mistakes > 0
+        self._add(
+            place, Actor(*self._parts[place], self._history, self._log, gpu_place, bad_requests)
+        )
+
+    def _start_misconfigured(self):
+        mistake = next(self._mistakes)
+        actor = Actor(lambda actor: mistake(actor, self._address), 0, self._history, self._log)
+        self._add(_MISCONFIGURED, actor)
+        self._ending.add(_MISCONFIGURED)
+        self._spared = {_STORE, *range(self._workload.replica_size)}
+        self.counts["misconfigured newcomers"] += 1
+        self._history.write("mistake", victim=actor.pid, what=mistake.__name__)
+
+    def _add(self, place, actor):
         self._actors[place] = actor
         self.counts["processes started"] += 1
         self._history.write("start", victim=actor.pid, troupe=self.name, place=place)
@@ -102,7 +151,7 @@ class Troupe:
         aimed, choice = chance.random() < 0.3, chance.randrange(256)
         frozen_for = HEARTBEAT_TIMEOUT * chance.choice([0.05, 0.2, 0.5, 1.1, 1.6, 3])
         actor = self._actors[place]
-        if place in self._ending or (place in self._frozen and fault != "kill"):
+        if place in self._ending | self._spared or (place in self._frozen and fault != "kill"):
             return
         if aimed and place != _STORE:
             actor.board.busy, actor.board.busy_until = False, math.inf
@@ -167,6 +216,9 @@ class Troupe:
 
     def _recover(self):
         yield from self._until(
+            lambda: _MISCONFIGURED not in self._actors, "a misconfigured newcomer got no error"
+        )
+        yield from self._until(
             lambda: not (self._frozen or self._ending or +self._orders_out), "an order was not done"
         )
         now = time.monotonic()
@@ -175,6 +227,7 @@ class Troupe:
             "it did not become whole again",
         )
         self._history.write("whole", troupe=self.name)
+        self._spared = set()
 
     def _finish(self):
         places = [place for place in self._actors if place != _STORE]

@@ -1,5 +1,6 @@
 """Five processes in four overlapping worlds, which run every kind of operation on known data."""
 
+import contextlib
 import random
 import time
 
@@ -8,7 +9,8 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from chaos.actor import WrongResultError
+from chaos.actor import OPTIONS, WrongResultError
+from chaos.mistakes import join_with_a_wrong_secret, refused
 
 # By name: the places of its processes, and its settings.
 _WORLDS = {
@@ -113,6 +115,14 @@ def _operate(actor, lane, world, number, large):
         mine.fill_(-2)
 
 
+def _call_wrongly(actor, world):
+    """Only this member makes these calls, so its peers fall out of step if one has any effect."""
+    with refused(actor, "a meaningless reduction", TypeError, "BAND"):
+        dist.all_reduce(torch.ones(2), dist.ReduceOp.BAND, world.group)
+    with refused(actor, "an output that is too long", ValueError, "all_gather|output"):
+        dist.all_gather_into_tensor(torch.ones(99), torch.ones(2), world.group)
+
+
 def _work(actor, lane, world, size):
     epoch, number = world.epoch, 0
     while not actor.over:
@@ -122,6 +132,8 @@ def _work(actor, lane, world, size):
             dist.all_reduce(news, dist.ReduceOp.MAX, world.group)
             waiting, large = news.tolist()
             if not waiting:
+                if actor.makes_bad_requests and number % 16 == world.rank:
+                    _call_wrongly(actor, world)
                 _operate(actor, lane, world, number := number + 1, bool(large))
                 actor.succeeded(lane, began, whole=world.size == size, large=large)
                 time.sleep(0 if large else 0.04)
@@ -143,6 +155,31 @@ def _stay(actor, lane, name, store):
         world = actor.join(name, store, len(places), **settings)
         with actor.staying_in(world):
             _work(actor, lane, world, len(places))
+
+
+def _wrong_secret(actor, store):
+    join_with_a_wrong_secret(actor, "a", store, 3)
+
+
+def _second_founder(actor, store):
+    with refused(actor, "a name in use", mw.JoinError, "earlier world of this name"):
+        mw.create_world("a", 0, 2, store, **OPTIONS | {"join_timeout": 1}).destroy()
+
+
+def _other_settings_and_calls(actor, store):
+    """It is admitted, since only the founder's settings count. Then its first call differs."""
+    settings = {"min_size": 3, "arbiter": "majority", "transport": "tcp"}
+    with actor.observe(mw.join_world("a", store, **OPTIONS | settings)) as world:
+        while True:
+            with contextlib.suppress(mw.BrokenWorldError):
+                with refused(actor, "another call", mw.BrokenWorldError, r"float32\[5\]"):
+                    dist.all_reduce(torch.ones(5), group=world.group)
+                return
+            world.regroup()
+            actor.note_view(world)
+
+
+MISTAKES = _wrong_secret, _second_founder, _other_settings_and_calls
 
 
 def parts(store):
