@@ -59,6 +59,8 @@ def found(
                 group: Group = OwnGroup(backend, _registry.group_name(name), store)
             else:
                 group = group_of(backend)
+            if isinstance(group, OwnGroup):
+                group.get()
             world = World(backend, settings, group)
         except BaseException:  # Such as Ctrl-C: nobody could ever destroy this world.
             core.destroy()

@@ -31,12 +31,18 @@ class Group(abc.ABC):
         self.backend = backend
         self.core = backend.world
         self._store = store
-        self.founding = threading.Lock()  # Held while a part forms.
+        # Held while a part forms. Like every lock of this package it is reentrant, because a
+        # signal handler runs on the thread that it interrupts and may make any public call.
+        self.founding = threading.RLock()
         # Worlds, with the epoch that they are of, by purpose and ranks.
         self.parts: dict[tuple[str, tuple[int, ...]], tuple[int, Any]] = {}
+        # The group of the mesh dimensions that span all members. The key is `renumberings`.
+        self.fixed: dict[int, OwnGroup] = {}
+        self.renumberings = 0  # How many regroups have changed the size or a survivor's rank.
+        self.retired: OwnGroup | None = None  # What sharded objects got at the last of those.
         self.splits: Counter[str] = Counter()
-        self.last_split: tuple[dist.Store, Backend] | None = None
         self._dependents: list[Any] = []
+        self.last_made: tuple[dist.Store, Backend] | None = None  # By a split or a merge.
 
     @abc.abstractmethod
     def get(self) -> dist.ProcessGroup: ...
@@ -57,10 +63,22 @@ class Group(abc.ABC):
             world.destroy()
 
     def release(self) -> None:
-        self._store = self.last_split = None
+        self._store = self.last_made = None
+        self.release_fixed()
+        self.retire(None)
         self.end_parts()
         for world in list(self._dependents):
             world.destroy()
+
+    def release_fixed(self) -> None:
+        for key in list(self.fixed):
+            if fixed := self.fixed.pop(key, None):
+                fixed.release()
+
+    def retire(self, group: "OwnGroup | None") -> None:
+        previous, self.retired = self.retired, group
+        if previous is not None:
+            previous.release()
 
     def mesh_parts(self) -> list[Any]:
         """Not those with a purpose of their own, such as a checkpoint in the background."""
@@ -90,6 +108,7 @@ class Group(abc.ABC):
 class OwnGroup(Group):
     """The group of a world from `create_world`. It is independent of any default group.
 
+    The first `get()` enters it in torch's tables.
     `whole` is the world that this one is a part of, with its members' ranks there.
     """
 
@@ -104,9 +123,8 @@ class OwnGroup(Group):
         self._group = _torch_private.make_group(backend, name, self.core.name)
         self._whole = whole
         self._ranks = _ranks.RankTable(self.core, self._labels)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._released = False
-        self.get()
 
     def _labels(self) -> list[int]:
         if self._whole is None:
@@ -119,6 +137,8 @@ class OwnGroup(Group):
         with self._lock:
             if not self._released:
                 _torch_private.enlist(self._group, self._ranks, self._dropped)
+                if self._released:  # By a signal handler, meanwhile.
+                    _torch_private.delist(self._group)
         return self._group
 
     def _dropped(self) -> None:
@@ -135,9 +155,9 @@ class OwnGroup(Group):
 
     def release(self) -> None:
         with self._lock:
-            if not self._released:
+            was_released, self._released = self._released, True
+            if not was_released:
                 _torch_private.delist(self._group)
-            self._released = True
         super().release()
 
 

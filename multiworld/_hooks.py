@@ -10,8 +10,7 @@ from multiworld._torch_private import tables
 
 
 def forget_batch(core: C.World) -> None:
-    if not core.destroyed:
-        tables.forget_batch(_registry.world_around(core)._backend)
+    tables.forget_batch(core)
 
 
 def change_members(core: C.World, change: Callable[[], None]) -> None:

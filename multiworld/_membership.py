@@ -1,15 +1,20 @@
 """Keeps torch's picture of a group in step with a world whose members change."""
 
+from __future__ import annotations
+
 import contextlib
 import dataclasses
+import functools
 import threading
 import weakref
 from collections.abc import Iterator
 
+import torch.distributed as dist
+
 from multiworld._errors import RegroupError
 from multiworld._extension import C
 from multiworld._groups import Group, OwnGroup, TorchGroup, default_is_stand_in
-from multiworld._torch_private import numbering
+from multiworld._torch_private import numbering, sharded
 
 
 @dataclasses.dataclass
@@ -17,7 +22,8 @@ class _Picture:
     """The epoch that torch's tables show. Any thread may bring them up to date, but only once."""
 
     epoch: C.Epoch
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    is_updating: bool = False
 
 
 _pictures: weakref.WeakKeyDictionary[Group, _Picture] = weakref.WeakKeyDictionary()
@@ -35,7 +41,11 @@ def changing(group: Group) -> Iterator[None]:
         raise ValueError(f"{core.name!r} is part of a mesh: regroup the mesh's world instead")
     if isinstance(group, TorchGroup) and default_is_stand_in():
         raise RegroupError(f"world {core.name!r} cannot regroup inside an as_default() block")
-    before = _pictures.setdefault(group, _Picture(core.epoch)).epoch
+    picture = _pictures.setdefault(group, _Picture(core.epoch))
+    with picture.lock:
+        if picture.is_updating:  # On this very thread, which a signal handler has interrupted.
+            raise RegroupError(f"world {core.name!r} did not regroup: it is regrouping already")
+        before = picture.epoch
     try:
         yield
     finally:
@@ -52,11 +62,51 @@ def follow(group: Group, before: C.Epoch) -> None:
         before, after = picture.epoch, group.core.epoch
         if after.number == before.number:
             return
-        group.end_parts()
-        now = {member: rank for rank, (member, _) in enumerate(after.members())}
-        moves = {old: now[m] for old, (m, _) in enumerate(before.members()) if m in now}
-        C.renumber(group.get(), after.rank, after.size)
-        numbering.move_ranks(group.get(), moves)
-        picture.epoch = after
-        if isinstance(group.backend, C.ProcessGroupMultiWorld):
-            group.backend.connect(False)
+        picture.is_updating = True
+        try:
+            _renumber(group, before, after)
+            picture.epoch = after
+        except (RuntimeError, ValueError):
+            if not group.core.destroyed:  # Or torch has forgotten the group meanwhile.
+                raise
+        finally:
+            picture.is_updating = False
+    if isinstance(group.backend, C.ProcessGroupMultiWorld):
+        group.backend.connect(False)
+
+
+def _keeps_ranks(before: C.Epoch, after: C.Epoch) -> bool:
+    """Whether data that was sharded in one epoch is still in its place in the other."""
+    moves = _moves(before, after)
+    return before.size == after.size and all(old == new for old, new in moves.items())
+
+
+def _moves(before: C.Epoch, after: C.Epoch) -> dict[int, int]:
+    """Each survivor's new rank, by its old one."""
+    now = {member: rank for rank, (member, _) in enumerate(after.members())}
+    return {old: now[member] for old, (member, _) in enumerate(before.members()) if member in now}
+
+
+def _renumber(group: Group, before: C.Epoch, after: C.Epoch) -> None:
+    if not _keeps_ranks(before, after):
+        _retire_sharded(group, before)
+    group.end_parts()
+    C.renumber(group.get(), after.rank, after.size)
+    numbering.move_ranks(group.get(), _moves(before, after))
+
+
+def _retire_sharded(group: Group, before: C.Epoch) -> None:
+    """Makes whatever is sharded by the ranks of `before` raise, instead of mixing up its shards."""
+    backend, current = group.backend, group.get()
+    assert isinstance(backend, C.ProcessGroupMultiWorld)  # A fake world keeps its ranks.
+
+    @functools.cache
+    def retired() -> dist.ProcessGroup:
+        name = f"{current.group_name} in epoch {before.number}"
+        group.retire(refusing := OwnGroup(backend.with_fixed_ranks(before), name))
+        return refusing.get()
+
+    whole = [current, *(fixed.get() for fixed in list(group.fixed.values()))]
+    sharded.replace_groups([*whole, *(part.group for part in group.mesh_parts())], retired)
+    group.release_fixed()
+    group.renumberings += 1

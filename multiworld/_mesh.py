@@ -44,12 +44,10 @@ class _Place:
 
     def group_names(self, axes: Axes) -> list[str]:
         world = self._world()
-        parts = [_parts.part(world, _ranks_along(axis, self.rank)) for axis in axes]
-        return [part.group.group_name for part in parts]
+        return [_parts.mesh_group(world, _ranks_along(axis, self.rank)).group_name for axis in axes]
 
     def groups(self) -> dict[str, dist.ProcessGroup]:
-        world = self._world()
-        return {each.group.group_name: each.group for each in (world, *_parts.parts_of(world))}
+        return {group.group_name: group for group in _parts.mesh_groups(self._world())}
 
     def found_together(self, axes: Axes) -> None:
         """Founds the groups of `axes`. Every member of the world calls it."""

@@ -1,11 +1,13 @@
 """Worlds that are made of some of another world's members: a mesh's groups, and splits.
 
-They meet in their parent's store and have its settings.
+They meet in their parent's store and have its settings. A merge, which is torch's inverse of a
+split, has those settings too.
 """
 
 import dataclasses
 import hashlib
 import math
+import uuid
 from collections.abc import Sequence
 
 import torch.distributed as dist
@@ -16,6 +18,7 @@ from multiworld._founding import GroupOf, found
 from multiworld._groups import Backend, OwnGroup, TorchGroup
 from multiworld._nccl_settings import NcclSettings, is_nccl_options
 from multiworld._options import Settings
+from multiworld._torch_private import numbering
 from multiworld._world import World
 
 _LONGEST_NAME = 160  # Bytes. It leaves a part's own parts room below the core's limit.
@@ -62,8 +65,31 @@ def _found(
         )
 
 
-def parts_of(parent: World) -> list[World]:
-    return [part for epoch, part in list(parent._group.parts.values()) if epoch == parent.epoch]
+def mesh_group(parent: World, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    """The group of a mesh's dimension. It refuses to work once the parent's ranks have changed."""
+    if ranks != tuple(range(parent.size)):
+        return part(parent, ranks).group
+    family, backend = parent._group, parent._backend
+    if known := family.fixed.get(key := family.renumberings):
+        return known.get()
+    is_part = isinstance(family, OwnGroup) and family._whole is not None
+    if is_part or not numbering.holds_only(parent.group, (C.ProcessGroupMultiWorld,)):
+        return parent.group  # The ranks of such a world never change.
+    assert isinstance(backend, C.ProcessGroupMultiWorld)
+    with _registry.within(_registry.scope_of(parent)):
+        name = _registry.group_name(_name_below(parent, _listed(ranks)))
+    fresh = OwnGroup(backend.with_fixed_ranks(parent._core.epoch), name, None, (family, ranks))
+    group = family.fixed.setdefault(key, fresh).get()  # Another thread may have been quicker.
+    if parent._core.destroyed:
+        family.release_fixed()
+    return group
+
+
+def mesh_groups(parent: World) -> list[dist.ProcessGroup]:
+    """Those that exist in this epoch."""
+    known = list(parent._group.parts.values())
+    groups = [part.group for epoch, part in known if epoch == parent.epoch]
+    return [mesh_group(parent, tuple(range(parent.size))), *groups]
 
 
 def part(
@@ -75,15 +101,15 @@ def part(
     for a peer that has failed in another. It ends with its parent, or with its parent's epoch.
     A `patient` one does without its parent's deadline for operations.
     """
-    if not purpose and ranks == tuple(range(parent.size)):
-        return parent
     family, key = parent._group, (purpose, ranks)
     if (known := family.parts.get(key)) and known[0] == parent.epoch:
         return known[1]  # type: ignore[no-any-return]
     with family.founding:
         epoch = parent._core.epoch
-        for stale in [each for each, (number, _) in family.parts.items() if number != epoch.number]:
-            family.parts.pop(stale)[1].destroy()
+        for each, (number, old) in list(family.parts.items()):
+            if number != epoch.number:
+                family.parts.pop(each, None)
+                old.destroy()
         if key not in family.parts:
             suffix = purpose or _listed(ranks)
 
@@ -95,7 +121,7 @@ def part(
             timeout = math.inf if patient else parent._settings.timeout
             settings = dataclasses.replace(parent._settings, timeout=timeout)
             world = _found(parent, epoch, suffix, ranks, settings, group_of)
-            C.share_fate(world._core, parent._core, list(ranks))
+            epoch.link_failure(world._core.epoch, list(ranks))
             family.parts[key] = epoch.number, world
             if parent._core.destroyed:
                 world.destroy()
@@ -114,7 +140,7 @@ def split(
     parent = _registry.world_around(core)
     family, epoch = parent._group, core.epoch
     # Before 2.14, torch asks once per device type, with the same store.
-    if family.last_split is None or family.last_split[0] is not store:
+    if family.last_made is None or family.last_made[0] is not store:
         # Only these members, in this epoch, are sure to have made the same splits before.
         key = f"{_listed(ranks)}@{epoch.number}"
         family.splits[key] += 1
@@ -128,5 +154,31 @@ def split(
             dataclasses.replace(usual, timeout=timeout or usual.timeout, nccl=nccl),
             lambda backend: TorchGroup(backend, group_name, family.store),
         )
-        family.last_split = store, world._backend
-    return family.last_split[1]
+        family.last_made = store, world._backend
+    return family.last_made[1]
+
+
+def merge(
+    core: C.World, store: dist.Store, rank: int, size: int, group_name: str, timeout: float
+) -> Backend:
+    """The backend for `ProcessGroup.merge_remote_group`: a world of its own, which fails alone."""
+    parent = _registry.world_around(core)
+    family, usual = parent._group, parent._settings
+    # Before 2.14, torch asks once per device type.
+    if family.last_made is None or family.last_made[0] is not store:
+        settings = dataclasses.replace(
+            usual, min_size=1, device=parent.device, timeout=timeout, join_timeout=timeout
+        )
+        # The members come from different groups, and share nothing but the store. So the name is
+        # the same for all merges, and cannot be listed among this process's unique names.
+        with _registry.within(uuid.uuid4().hex):
+            world = found(
+                "merged",
+                rank,
+                size,
+                store,
+                settings,
+                group_of=lambda backend: TorchGroup(backend, group_name, store),
+            )
+        family.last_made = store, world._backend
+    return family.last_made[1]

@@ -44,7 +44,8 @@ def _sweep(keys: Iterable[Key]) -> None:
     for key in list(keys):
         if (world := _worlds.get(key)) is not None and world._core.destroyed:
             world._group.release()
-            del _worlds[key], _keys[world._core]
+            if _keys.pop(world._core, None):  # Unless a signal handler has swept meanwhile.
+                del _worlds[key]
 
 
 @contextlib.contextmanager
@@ -89,7 +90,8 @@ def worlds() -> list[World]:
     """The worlds that this process belongs to, broken ones included, oldest first."""
     with _lock:
         _sweep(_worlds)
-        return [world for (scope, _), world in _worlds.items() if world and scope == _scope.get()]
+        known = _worlds.copy()
+    return [world for (scope, _), world in known.items() if world and scope == _scope.get()]
 
 
 def find(name: str, scope: str | None = None) -> World | None:
@@ -106,7 +108,7 @@ def get_world(name: str) -> World:
 
 def _locate(core: C.World) -> tuple[str, World]:
     with _lock:
-        if (key := _keys.get(core)) and (world := _worlds[key]) and not core.destroyed:
+        if (key := _keys.get(core)) and (world := _worlds.get(key)) and not core.destroyed:
             return key[0], world
     raise ValueError(f"world {core.name!r} has been destroyed")
 
@@ -130,7 +132,7 @@ def world_of(group: dist.ProcessGroup | None = None) -> World:
             if backend.world.destroyed:
                 raise ValueError(f"the group's world {backend.world.name!r} has been destroyed")
             world = world_around(backend.world)
-            if isinstance(world._group, TorchGroup):
+            if isinstance(world._group, TorchGroup) and backend is world._backend:
                 world._group.recognize(group)
             return world
     raise ValueError("the group does not use the multiworld backend")

@@ -67,6 +67,10 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
 
 void Session::revoke(Failure failure) {
   const auto lock = plane_.loop.lock();
+  revokeLocked(std::move(failure));
+}
+
+void Session::revokeLocked(Failure failure) {
   if (active()) learn({.failure = std::move(failure), .inUse = isLinked_});
 }
 

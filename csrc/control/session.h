@@ -47,6 +47,7 @@ class Session {
 
   // Breaks the epoch for every member, unless it is over already.
   void revoke(Failure failure);
+  void revokeLocked(Failure failure);  // For a caller that holds the loop's lock.
 
   // Says goodbye and lets go of the seat. No handler runs afterwards. `unflushed` are TCP links
   // whose data must still reach the peers.

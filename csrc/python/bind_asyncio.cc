@@ -1,4 +1,4 @@
-// What multiworld/_aio needs: to wake an event loop without the GIL, and to talk over the host.
+// What multiworld/_aio needs: to wake an event loop without the GIL, and to cancel a receive.
 
 #include <sys/eventfd.h>
 
@@ -7,7 +7,6 @@
 #include "io/fd.h"
 #include "python/bindings.h"
 #include "torch/work.h"
-#include "world/world.h"
 
 namespace multiworld::python {
 namespace {
@@ -75,24 +74,6 @@ bool stopReceive(c10d::Work& work) {
   return true;
 }
 
-// A send or a receive of a CPU tensor that joins no open batch, and skips torch's dispatcher.
-c10::intrusive_ptr<c10d::Work> postOnHost(const World& world, bool outgoing, int peer, int tag,
-                                          const at::Tensor& tensor) {
-  const std::shared_ptr<Epoch> epoch = world.epoch();
-  if (!tensor.is_cpu() || peer < 0 || peer >= epoch->size()) {
-    throw std::invalid_argument("expected a CPU tensor and a rank of the world");
-  }
-  Staging staging;
-  const Bytes buffer = outgoing ? staging.input(tensor) : staging.output(tensor);
-  auto message = std::make_shared<transport::Message>(outgoing, peer, tag, dtypeOf(tensor), buffer);
-  epoch->host().post(message, world.timeout());
-  return c10::make_intrusive<HostWork>(
-      epoch->rank(), outgoing ? c10d::OpType::SEND : c10d::OpType::RECV, nullptr,
-      c10::ArrayRef<at::Tensor>(),
-      HostWork::Jobs{std::make_shared<Job>(epoch, std::move(message), std::move(staging))},
-      std::vector{tensor});
-}
-
 }  // namespace
 
 void bindAsyncio(py::module_& module) {
@@ -102,7 +83,6 @@ void bindAsyncio(py::module_& module) {
       .def("watch", &Bell::watch, WithoutGil())
       .def("take", &Bell::take);
 
-  module.def("post_on_host", &postOnHost, WithoutGil());
   module.def("stop_receive", &stopReceive, WithoutGil());
 }
 

@@ -8,7 +8,7 @@ namespace {
 using Group = ProcessGroupMultiWorld;
 
 void releasingGil(const std::function<void()>& wait) {
-  std::optional<py::gil_scoped_release> released;
+  std::optional<ReleasedGil> released;
   if (PyGILState_Check() != 0) released.emplace();
   wait();
 }
@@ -76,6 +76,8 @@ void bindBackend(py::module_& module) {
       module, "ProcessGroupMultiWorld", base)
       .def(py::init<std::shared_ptr<World>, GpuOptions>())
       .def_property_readonly("world", &ProcessGroupMultiWorld::world)
+      .def("with_fixed_ranks", &Group::withFixedRanks)
+      .def("transfer", &Group::transfer, WithoutGil())
       .def_property_readonly("options",
                              [](Group& group) { return copyOf(*group.getBackendOptions()); })
       .def("get_error", &ProcessGroupMultiWorld::getError)

@@ -1,4 +1,4 @@
-// Groups that are made otherwise than by meeting: fake ones, and splits.
+// Groups that are made otherwise than by meeting: fake ones, splits and merges.
 
 #include "python/bindings.h"
 #include "torch/fake_backend.h"
@@ -14,6 +14,16 @@ c10::intrusive_ptr<c10d::Backend> splitInPython(
   const double timeout = std::chrono::duration<double>(options->timeout).count();
   return py::module_::import("multiworld._parts")
       .attr("split")(parent, store, ranks, options->group_name, timeout, options)
+      .cast<c10::intrusive_ptr<c10d::Backend>>();
+}
+
+c10::intrusive_ptr<c10d::Backend> mergeInPython(
+    const std::shared_ptr<World>& parent, const c10::intrusive_ptr<c10d::Store>& store, int rank,
+    int size, const c10::intrusive_ptr<c10d::Backend::Options>& options) {
+  const py::gil_scoped_acquire gil;
+  const double timeout = std::chrono::duration<double>(options->timeout).count();
+  return py::module_::import("multiworld._parts")
+      .attr("merge")(parent, store, rank, size, options->group_name, timeout)
       .cast<c10::intrusive_ptr<c10d::Backend>>();
 }
 
@@ -35,8 +45,8 @@ void bindGroups(py::module_& module) {
       .def("get_error", &FakeBackend::getError)
       .def("_set_default_timeout", &FakeBackend::setTimeout);
 
-  module.def("share_fate", &shareFate, WithoutGil());
   splitHook = splitInPython;
+  mergeHook = mergeInPython;
 }
 
 }  // namespace multiworld::python

@@ -68,7 +68,7 @@ void bindOptions(py::module_& module) {
 template <auto kQuestion>
 py::object askWithoutGil(const Epoch& epoch) {
   if (!epoch.fate().ended()) return py::none();
-  std::optional<py::gil_scoped_release> released(std::in_place);
+  std::optional<ReleasedGil> released(std::in_place);
   const control::Fate::Error error = (epoch.*kQuestion)();
   released.reset();
   return errorOrNone(error);
@@ -91,8 +91,10 @@ void bindEpoch(py::module_& module) {
       .def("departed", [](const Epoch& epoch) { return epoch.fate().departed(); })
       .def("error", askWithoutGil<&Epoch::breakage>)
       .def("ending", askWithoutGil<&Epoch::ending>)
+      .def("abort", &Epoch::abort, WithoutGil())
+      .def("link_failure", &Epoch::linkFailure, WithoutGil())
       .def("stats", [](const Epoch& epoch) {
-        std::optional<py::gil_scoped_release> released(std::in_place);
+        std::optional<ReleasedGil> released(std::in_place);
         const host::Stats stats = epoch.host().stats();
         released.reset();
         return py::dict(py::arg("operations") = stats.operations,

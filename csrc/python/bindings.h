@@ -7,9 +7,11 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "python/interpreter.h"
+
 namespace multiworld::python {
 
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
+using WithoutGil = py::call_guard<ReleasedGil>;
 
 void bindWorlds(py::module_& module);
 void bindBackend(py::module_& module);

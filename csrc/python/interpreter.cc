@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/log.h"
+#include "base/thread_exit.h"
 #include "torch/errors.h"
 #include "torch/interpreter_hooks.h"
 #include "world/world.h"
@@ -85,8 +86,7 @@ void forgetBatch(World& world) {
 // Has the hook `name` call `action`, which may wait for peers.
 void surround(const char* name, World& world, const auto& action) {
   const py::gil_scoped_acquire gil;
-  const py::cpp_function callable([&action] { return action(); },
-                                  py::call_guard<py::gil_scoped_release>());
+  const py::cpp_function callable([&action] { return action(); }, py::call_guard<ReleasedGil>());
   py::module_::import("multiworld._hooks").attr(name)(world.shared_from_this(), callable);
 }
 
@@ -109,6 +109,7 @@ void logThroughPython(LogLevel level, const std::string& line) {
 void connectInterpreter() {
   py::register_exception_translator(translate);
   interpreterHooks = {
+      .onCall = prepareThread,
       .interrupt = checkSignals,
       .forFuture = forFuture,
       .forgetBatch = forgetBatch,
@@ -120,10 +121,14 @@ void connectInterpreter() {
   setLogSink(logThroughPython);
 }
 
+void prepareThread() {
+  sleepInsteadOfExiting([] { return Py_IsInitialized() == 0; });
+}
+
 void checkSignals() {
   if (gettid() != getpid()) {
-    // A daemon thread that asked a dying interpreter for the GIL would be unwound through C++
-    // destructors, which aborts the process. It is about to end with the process anyway.
+    // A daemon thread stops here once the interpreter is finalizing, since what it goes on to use
+    // is about to be destroyed.
     while (Py_IsInitialized() == 0) pause();
     return;
   }

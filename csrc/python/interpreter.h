@@ -13,6 +13,19 @@ namespace multiworld::python {
 // Routes exceptions, log lines and Ctrl-C between the core and the interpreter.
 void connectInterpreter();
 
+// Lets the calling thread outlast the interpreter, as a daemon thread may, without aborting the
+// process when it asks for the GIL again.
+void prepareThread();
+
+// Releases the GIL for as long as it lives.
+class ReleasedGil {
+ public:
+  ReleasedGil() { prepareThread(); }
+
+ private:
+  py::gil_scoped_release released_;
+};
+
 // Throws if a signal handler does. Call it without the GIL.
 void checkSignals();
 

@@ -25,9 +25,19 @@ inline void requireSameLength(size_t outputs, size_t inputs) {
   throw std::invalid_argument(concat("there are ", inputs, " inputs but ", outputs, " outputs"));
 }
 
+// The core's own tags are followed by these, which channels use.
+inline constexpr int kChannelTags = 64;
+
 inline void requireFreeTag(int tag) {
-  if (tag < transport::kLowestUserTag)
-    throw std::invalid_argument(concat("tag ", tag, " is reserved"));
+  if (tag >= transport::kLowestUserTag + kChannelTags) return;
+  throw std::invalid_argument(concat("tag ", tag, " is reserved"));
+}
+
+// The tensor that the root of a broadcast sends.
+inline const at::Tensor& rootTensor(c10::ArrayRef<at::Tensor> tensors, int64_t index) {
+  if (index >= 0 && index < std::ssize(tensors)) return tensors[index];
+  throw std::invalid_argument(
+      concat("invalid root tensor: ", index, " is no index into a list of ", tensors.size()));
 }
 
 inline std::vector<at::Tensor> flattened(const std::vector<std::vector<at::Tensor>>& lists) {

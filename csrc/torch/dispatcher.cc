@@ -9,9 +9,12 @@
 namespace multiworld {
 namespace {
 
-void remember(std::vector<std::weak_ptr<Job>>& jobs, const std::shared_ptr<Job>& job) {
-  if (jobs.size() == jobs.capacity())
-    std::erase_if(jobs, std::mem_fn(&std::weak_ptr<Job>::expired));
+template <typename T>
+void remember(std::vector<std::weak_ptr<T>>& jobs, const std::shared_ptr<T>& job) {
+  if (jobs.size() == jobs.capacity()) {
+    std::erase_if(jobs, std::mem_fn(&std::weak_ptr<T>::expired));
+    jobs.reserve(2 * jobs.size());
+  }
   jobs.push_back(job);
 }
 
@@ -97,17 +100,27 @@ Route Dispatcher::routeFromGpu(c10::ArrayRef<at::Tensor> inputs,
   return Route::kNccl;
 }
 
-Dispatcher::Batch* Dispatcher::openBatch() {
-  const auto found = batches_.empty() ? batches_.end() : batches_.find(std::this_thread::get_id());
+// Only the calling thread changes or removes its batch, so using it needs no lock.
+Dispatcher::Batch* Dispatcher::openBatch(Batching batching) {
+  if (!hasBatches_ || batching == Batching::kBypass) return nullptr;
+  const std::lock_guard lock(mutex_);
+  const auto found = batches_.find(std::this_thread::get_id());
   return found != batches_.end() ? &found->second : nullptr;
 }
 
-Dispatcher::WorkPtr Dispatcher::issued(c10::intrusive_ptr<HostWork> work) {
-  const std::lock_guard lock(mutex_);
+std::shared_ptr<Epoch> Dispatcher::epoch() {
+  std::shared_ptr<Epoch> current = world_.epoch();  // Throws in a forked child.
+  const Batch* batch = openBatch();
+  return batch != nullptr ? batch->epoch : current;
+}
+
+Dispatcher::WorkPtr Dispatcher::issued(c10::intrusive_ptr<HostWork> work, Batching batching) {
   for (const auto& job : work->jobs()) {
-    if (job->needsUnpacking()) remember(unpackingOnHost_, job);
+    if (job->isConcluded()) continue;
+    const std::lock_guard lock(mutex_);
+    remember(hostJobs_, job);
   }
-  if (Batch* batch = openBatch()) {
+  if (Batch* batch = openBatch(batching)) {
     batch->jobs.append(work->jobs());
     batch->outputs.insert(batch->outputs.end(), work->outputs().begin(), work->outputs().end());
   }
@@ -115,17 +128,33 @@ Dispatcher::WorkPtr Dispatcher::issued(c10::intrusive_ptr<HostWork> work) {
 }
 
 Dispatcher::WorkPtr Dispatcher::issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
-                                      NcclBatch batch, Duration timeout) {
-  std::unique_lock lock(mutex_);
-  Batch* const open = openBatch();  // Only this thread changes it.
-  lock.unlock();
+                                      transport::MessagePtr message, Staging staging,
+                                      Batching batching) {
+  std::shared_ptr<Job> job;
+  if (const Batch* batch = openBatch(batching)) {
+    const auto startEarly = [weak = std::weak_ptr(batch->transfers)] {
+      if (const auto transfers = weak.lock()) transfers->start();
+    };
+    job = std::make_shared<Job>(epoch, std::move(message), std::move(staging), startEarly);
+    batch->transfers->add(job);
+  } else {
+    epoch->host().post(message, world_.timeout());
+    job = std::make_shared<Job>(epoch, std::move(message), std::move(staging));
+  }
+  return issued(c10::make_intrusive<HostWork>(epoch->rank(), call.type, call.title, call.inputs,
+                                              HostWork::Jobs{std::move(job)}, call.outputs.vec()),
+                batching);
+}
+
+Dispatcher::WorkPtr Dispatcher::issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
+                                      NcclBatch batch, Duration timeout, Batching batching) {
+  Batch* const open = openBatch(batching);
   WorkPtr work;
   tracer_.profile(*epoch, call, batch.entries, [&] {
     if (open == nullptr) {
       work = submit(epoch, call, std::move(batch), timeout, nccl::Form::kSingle);
       return;
     }
-    if (!open->epoch) open->epoch = epoch;
     moveTo(open->deferred.entries, batch.entries);
     moveTo(open->deferred.stagings, batch.stagings);
     open->outputs.insert(open->outputs.end(), call.outputs.begin(), call.outputs.end());
@@ -152,6 +181,11 @@ Dispatcher::WorkPtr Dispatcher::submit(const std::shared_ptr<Epoch>& epoch, cons
   auto work = c10::make_intrusive<NcclWork>(call, job, options_.blockingWait);
   nccl::Task& task = job->task();
   if (!captured) tracer_.record(*epoch, call, task);
+  if (task.ready || !task.launched.done()) {
+    job->forbidResizing();
+    const std::lock_guard lock(mutex_);
+    remember(ncclJobs_, job);
+  }
   if (!task.launched.done()) {
     // A captured launch that came after the end of the capture would run at once.
     const bool evenIfConnecting = captured || (options_.dropIn && task.collectiveCount > 0);
@@ -170,36 +204,45 @@ Dispatcher::WorkPtr Dispatcher::submit(const std::shared_ptr<Epoch>& epoch, cons
 }
 
 void Dispatcher::dropBatch() {
-  std::unique_lock lock(mutex_);
   if (openBatch() == nullptr) return;
-  lock.unlock();
   takeBatch();
   interpreterHooks.forgetBatch(world_);
 }
 
 void Dispatcher::startBatch() {
+  Batch batch;
+  batch.epoch = world_.epoch();
+  batch.transfers = std::make_shared<TransferBatch>(world_.timeout());
   takeBatch();
   const std::lock_guard lock(mutex_);
-  batches_[std::this_thread::get_id()];
+  batches_[std::this_thread::get_id()] = std::move(batch);
+  hasBatches_ = true;
 }
 
 Dispatcher::Batch Dispatcher::takeBatch() {
   const std::lock_guard lock(mutex_);
   auto entry = batches_.extract(std::this_thread::get_id());
+  hasBatches_ = !batches_.empty();
   return entry ? std::move(entry.mapped()) : Batch{};
 }
 
 Dispatcher::WorkPtr Dispatcher::endBatch() {
   Batch batch = takeBatch();
   if (batch.deferred.entries.empty()) {
+    if (batch.transfers) batch.transfers->start();
     return c10::make_intrusive<HostWork>(world_.epoch()->rank(), c10d::OpType::COALESCED, nullptr,
                                          Tensors(), std::move(batch.jobs),
                                          std::move(batch.outputs));
   }
   if (!batch.jobs.empty()) {
     throw std::invalid_argument(
-        "a batch cannot mix CPU and CUDA tensors; only its CPU operations have been started");
+        "a batch cannot mix CPU and CUDA tensors; only its CPU collectives have been started");
   }
+  std::vector<Operand> operands;
+  for (size_t i = 0; const Staging& staging : batch.deferred.stagings) {
+    staging.listOperands(i++, operands);
+  }
+  requireIndependent(operands);
   const CallInfo call{c10d::OpType::COALESCED, "multiworld:coalesced", {}, batch.outputs};
   WorkPtr work;
   tracer_.profile(*batch.epoch, call, batch.deferred.entries, [&] {
@@ -263,9 +306,10 @@ void Dispatcher::synchronize(const Patience& patience) {
   }
 }
 
-void Dispatcher::awaitIssued(const Epoch& epoch, const Patience& patience) {
+void Dispatcher::awaitIssued(Epoch& epoch, const Patience& patience) {
   std::unique_lock lock(mutex_);
-  const auto onHost = unpackingOnHost_;
+  const auto hostJobs = hostJobs_;
+  const auto ncclJobs = ncclJobs_;
   lock.unlock();
 
   const std::vector<std::shared_ptr<Operation>> operations = epoch.host().pending();
@@ -284,10 +328,14 @@ void Dispatcher::awaitIssued(const Epoch& epoch, const Patience& patience) {
     // A cancelled receive has not failed.
     if (operation->error() && epoch.fate().ended()) throw BrokenWorldError(*epoch.ending());
   }
-  for (const auto& each : onHost) {
+  for (const auto& each : hostJobs) {
     if (const auto job = each.lock(); job && job->operation().done()) job->conclude();
   }
+  for (const auto& each : ncclJobs) {
+    if (const auto job = each.lock(); job && job->task().done()) job->allowResizing();
+  }
   throwIfBroken(epoch);
+  if (epoch.takeLostResult()) throw ResultLost();
 }
 
 }  // namespace multiworld

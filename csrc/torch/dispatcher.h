@@ -11,6 +11,8 @@
 #include "torch/gpu_options.h"
 #include "torch/graph_guard.h"
 #include "torch/nccl_work.h"
+#include "torch/sequencer.h"
+#include "torch/transfer_batch.h"
 #include "torch/work.h"
 #include "world/world.h"
 
@@ -31,6 +33,11 @@ class Dispatcher {
 
   const GpuOptions& options() const { return options_; }
   void enableTiming() { timing_ = true; }
+  Sequencer& sequencer() { return sequencer_; }
+
+  // The epoch whose ranks a call names: that in which this thread opened its batch, if it has one
+  // open, and otherwise the current one.
+  std::shared_ptr<Epoch> epoch();
 
   std::optional<int> device() const;
 
@@ -49,13 +56,21 @@ class Dispatcher {
     return host ? Route::kHost : routeFromGpu(inputs, outputs);
   }
 
+  // Whether a call becomes part of the batch that its thread has open.
+  enum class Batching : uint8_t { kJoin, kBypass };
+
   // Notes work that the host engine has been given.
-  WorkPtr issued(c10::intrusive_ptr<HostWork> work);
+  WorkPtr issued(c10::intrusive_ptr<HostWork> work, Batching batching = Batching::kJoin);
+
+  // Gives a message to the host engine. In a batch that happens when the batch ends, or when the
+  // message is waited for.
+  WorkPtr issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
+                transport::MessagePtr message, Staging staging, Batching batching);
 
   // Gives work to the NCCL engine. Inside a batch it only collects it. Like torch, it returns null
   // then, and for a synchronous call that needs no wait.
   WorkPtr issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call, NcclBatch batch,
-                Duration timeout);
+                Duration timeout, Batching batching = Batching::kJoin);
 
   // A batch belongs to the calling thread. One in which a call has thrown must be dropped: torch
   // then never ends it, and it would swallow all later operations.
@@ -77,9 +92,10 @@ class Dispatcher {
 
  private:
   struct Batch {
+    std::shared_ptr<Epoch> epoch;
     HostWork::Jobs jobs;
+    std::shared_ptr<TransferBatch> transfers;
     NcclBatch deferred;
-    std::shared_ptr<Epoch> epoch;  // In which the deferred operations named their peers.
     Tensors outputs;
   };
 
@@ -88,9 +104,9 @@ class Dispatcher {
   WorkPtr submit(const std::shared_ptr<Epoch>& epoch, const CallInfo& call, NcclBatch batch,
                  Duration timeout, nccl::Form form);
   void awaitCurrentStream(const Epoch& epoch, const Patience& patience);
-  void awaitIssued(const Epoch& epoch, const Patience& patience);
+  void awaitIssued(Epoch& epoch, const Patience& patience);
   Batch takeBatch();
-  Batch* openBatch();
+  Batch* openBatch(Batching batching = Batching::kJoin);
 
   World& world_;
   const GpuOptions options_;
@@ -98,13 +114,16 @@ class Dispatcher {
   std::atomic<int> device_ = -1;
   Tracer tracer_;
   GraphGuard graphs_;
+  Sequencer sequencer_;
+  std::atomic<bool> hasBatches_ = false;  // Changed under the lock.
 
   std::mutex mutex_;  // Guards the rest. No tensor is released under it.
   std::map<std::thread::id, Batch> batches_;
   std::weak_ptr<nccl::Engine> lastEngine_;  // The watchdog holds it until its teardown is over.
 
-  // Jobs whose outputs are not in place as soon as their operations are done.
-  std::vector<std::weak_ptr<Job>> unpackingOnHost_;
+  // Jobs that synchronize() must conclude, or whose tensors it must make resizable again.
+  std::vector<std::weak_ptr<Job>> hostJobs_;
+  std::vector<std::weak_ptr<NcclJob>> ncclJobs_;
 };
 
 }  // namespace multiworld

@@ -2,6 +2,7 @@
 
 #include <c10/util/Exception.h>
 
+#include <stdexcept>
 #include <utility>
 
 #include "base/error.h"
@@ -17,6 +18,15 @@ struct __attribute__((visibility("default"))) BrokenWorldError : mw::BrokenWorld
         broken(std::move(error)) {}
 
   BrokenWorld broken;
+};
+
+// An operation has written its result to memory that its tensor no longer uses.
+struct ResultLost : std::runtime_error {
+  ResultLost()
+      : std::runtime_error(
+            "a tensor was resized or moved to shared memory before the operation that writes it "
+            "was "
+            "waited for, so it does not hold the result") {}
 };
 
 // Work::wait(timeout) ran out. The operation goes on, and the world is unharmed.

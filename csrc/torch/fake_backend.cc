@@ -70,7 +70,8 @@ FakeBackend::WorkPtr FakeBackend::endCoalescing() {
 FakeBackend::WorkPtr FakeBackend::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
   return play(c10d::OpType::BROADCAST, "multiworld:broadcast", tensors,
               [&](auto&& check, int rank, int) {
-                check.broadcast(arguments::only(tensors), opts.rootRank);
+                check.broadcast(arguments::rootTensor(arguments::only(tensors), opts.rootTensor),
+                                opts.rootRank);
                 if (rank == opts.rootRank) return;
                 beforeInventing_();
                 fake::clearNan(tensors[0]);
@@ -98,16 +99,19 @@ FakeBackend::WorkPtr FakeBackend::allreduce_coalesced(Tensors& tensors,
   return play(c10d::OpType::ALLREDUCE, "multiworld:all_reduce", tensors,
               [&](auto&& check, int, int size) {
                 for (const at::Tensor& tensor : tensors) check.allReduce(tensor, opts.reduceOp);
+                Tensors results;  // All are read before any is written, since they may overlap.
                 for (const at::Tensor& tensor : tensors) {
-                  tensor.copy_(fake::reduced(tensor, opts.reduceOp, size));
+                  results.push_back(fake::reduced(tensor, opts.reduceOp, size));
                 }
+                for (size_t i = 0; i < tensors.size(); ++i) tensors[i].copy_(results[i]);
               });
 }
 
 FakeBackend::WorkPtr FakeBackend::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
   return play(c10d::OpType::REDUCE, "multiworld:reduce", tensors,
               [&](auto&& check, int rank, int size) {
-                check.reduce(arguments::only(tensors), opts.reduceOp, opts.rootRank);
+                check.reduce(arguments::rootTensor(arguments::only(tensors), opts.rootTensor),
+                             opts.reduceOp, opts.rootRank);
                 if (rank != opts.rootRank) return;
                 tensors[0].copy_(fake::reduced(tensors[0], opts.reduceOp, size));
               });

@@ -73,6 +73,7 @@ class FakeBackend final : public c10d::Backend {
 
   void setSequenceNumberForGroup() override {}
   uint64_t getSequenceNumberForGroup() override { return 0; }
+  void enableCollectivesTiming() override {}
   void setTimeout(std::chrono::milliseconds /*timeout*/) override {}
   c10d::ErrorType getError() override;
   void abort() override;

@@ -10,6 +10,9 @@ class World;
 
 // What an interpreter above this layer adds to a backend. Set once, before the first.
 struct InterpreterHooks {
+  // Called on each thread that starts an operation or waits for one.
+  void (*onCall)() = [] {};
+
   // Called now and then during a wait, and once more if the operation failed. It may throw.
   void (*interrupt)() = [] {};
 

@@ -4,6 +4,19 @@
 
 namespace multiworld {
 
+Job::Job(std::shared_ptr<Epoch> epoch, std::shared_ptr<Operation> operation, Staging staging,
+         std::function<void()> beforeWaiting)
+    : epoch_(std::move(epoch)),
+      operation_(std::move(operation)),
+      staging_(std::move(staging)),
+      beforeWaiting_(std::move(beforeWaiting)) {
+  if (operation_->done() && !needsUnpacking()) {
+    concluded_ = true;
+  } else {
+    guard_.protect(staging_.accesses());
+  }
+}
+
 host::Engine& Job::host() const {
   if (epoch_->runtime().isInherited()) {
     throw std::runtime_error("this Work belongs to the process that this one was forked from");
@@ -11,21 +24,52 @@ host::Engine& Job::host() const {
   return epoch_->host();
 }
 
+host::Engine& Job::hostOnceStarted() const {
+  host::Engine& engine = host();
+  if (beforeWaiting_) beforeWaiting_();
+  return engine;
+}
+
+void Job::sendFromCopy() {
+  auto& message = dynamic_cast<transport::Message&>(*operation_);
+  message.buffer = staging_.copyOf(message.buffer);
+}
+
+void Job::post(Duration timeout) const {
+  host().post(std::dynamic_pointer_cast<transport::Message>(operation_), timeout);
+}
+
 bool Job::cancel() const {
   auto* const message = dynamic_cast<transport::Message*>(operation_.get());
-  return message != nullptr && host().cancel(*message);
+  return message != nullptr && hostOnceStarted().cancel(*message);
 }
 
 std::exception_ptr Job::conclude() {
-  if (operation_->error()) {
-    if (epoch_->fate().ended()) epoch_->markReported();
-    return errorOf(*operation_);
+  if (!concluded_) completeOutputs();
+  if (!operation_->error()) return outputError_;
+  if (epoch_->fate().ended()) epoch_->markReported();
+  return errorOf(*operation_);
+}
+
+void Job::completeOutputs() {
+  StorageGuard::Released released;  // Outlives the lock.
+  const std::lock_guard lock(mutex_);
+  if (concluded_) return;
+  if (!operation_->error()) {
+    if (needsUnpacking()) staging_.unpack();
+    if (staging_.hasOutputMoved()) {
+      outputError_ = std::make_exception_ptr(ResultLost());
+      epoch_->noteLostResult();
+    }
   }
-  if (needsUnpacking()) {
-    std::call_once(unpacked_, [this] { staging_.unpack(); });
-    concluded_ = true;
-  }
-  return nullptr;
+  released = guard_.release();
+  concluded_ = true;
+}
+
+// If the epoch has ended, the job may be concluded already, and its tensors' memory gone.
+void Job::repack() {
+  const std::lock_guard lock(mutex_);
+  if (!concluded_) staging_.repack();
 }
 
 void Job::startAfter(std::vector<std::shared_ptr<Job>> earlier) {
@@ -33,7 +77,7 @@ void Job::startAfter(std::vector<std::shared_ptr<Job>> earlier) {
   last->postWhenDone(this, [self = shared_from_this(), earlier = std::move(earlier)] {
     try {
       for (const auto& job : earlier) job->conclude();
-      self->staging_.repack();
+      self->repack();
     } catch (const std::exception& error) {
       const int rank = self->epoch_->rank();
       return self->epoch_->revoke(

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "torch/staging.h"
+#include "torch/storage_guard.h"
 #include "world/epoch.h"
 
 namespace multiworld {
@@ -17,8 +18,9 @@ namespace multiworld {
 // thread that finishes the operation: they fall to the user's thread or the callback pool.
 class Job : public std::enable_shared_from_this<Job> {
  public:
-  Job(std::shared_ptr<Epoch> epoch, std::shared_ptr<Operation> operation, Staging staging)
-      : epoch_(std::move(epoch)), operation_(std::move(operation)), staging_(std::move(staging)) {}
+  // `beforeWaiting` is for an operation that starts later, and makes it start now.
+  Job(std::shared_ptr<Epoch> epoch, std::shared_ptr<Operation> operation, Staging staging,
+      std::function<void()> beforeWaiting = {});
 
   const Epoch& epoch() const { return *epoch_; }
   Operation& operation() const { return *operation_; }
@@ -26,15 +28,20 @@ class Job : public std::enable_shared_from_this<Job> {
   bool needsUnpacking() const { return staging_.needsUnpacking(); }
   std::optional<int> stagedFrom() const { return staging_.stagedFrom(); }
 
+  // For a message that has not been posted. sendFromCopy() frees its tensor for a receive.
+  void sendFromCopy();
+  void post(Duration timeout) const;
+
   // Both return whether the operation is done.
-  bool poll() const { return host().poll(*operation_); }
-  bool wait(Time until) const { return host().wait(*operation_, until); }
+  bool poll() const { return hostOnceStarted().poll(*operation_); }
+  bool wait(Time until) const { return hostOnceStarted().wait(*operation_, until); }
 
   // Withdraws a receive that no message has matched yet. False for anything else.
   bool cancel() const;
 
   // Once the operation is done: completes the outputs, and returns the error, if any.
   std::exception_ptr conclude();
+  bool isConcluded() const { return concluded_; }
 
   // Whether it has yet to write some of its outputs.
   bool isWriting() const {
@@ -52,14 +59,21 @@ class Job : public std::enable_shared_from_this<Job> {
 
  private:
   host::Engine& host() const;
+  host::Engine& hostOnceStarted() const;
+  void completeOutputs();
+  void repack();
   void postWhenDone(Callbacks::Strand strand, Callbacks::Task task) const;
 
   const std::shared_ptr<Epoch> epoch_;
   const std::shared_ptr<Operation> operation_;
-  const Staging staging_;
-  std::once_flag unpacked_;
-  std::atomic<bool> concluded_ = false;
+  Staging staging_;  // It does not change once the operation has started.
+  const std::function<void()> beforeWaiting_;
   std::atomic<bool> followed_ = false;
+
+  std::mutex mutex_;  // Held while the caller's tensors are copied. Guards the rest.
+  StorageGuard guard_;
+  std::exception_ptr outputError_;  // Published by concluded_.
+  std::atomic<bool> concluded_ = false;
 };
 
 }  // namespace multiworld

@@ -14,8 +14,7 @@ NcclJob::NcclJob(std::shared_ptr<Epoch> epoch, std::shared_ptr<nccl::Engine> eng
 
 nccl::TaskPtr NcclJob::submit(nccl::Submission request) {
   for (const Staging& staging : stagings_) {
-    request.extents.insert(request.extents.end(), staging.extents().begin(),
-                           staging.extents().end());
+    for (const Access& access : staging.accesses()) request.extents.push_back(access.extent);
     if (staging.copiesInputs() || staging.needsUnpacking()) request.copier = this;
   }
   request.stream = origin_.handle;
@@ -49,11 +48,25 @@ std::exception_ptr NcclJob::error() const {
   return errorOf(*task_);
 }
 
+void NcclJob::forbidResizing() {
+  const std::lock_guard lock(mutex_);
+  for (const Staging& staging : stagings_) guard_.protect(staging.accesses());
+}
+
+void NcclJob::allowResizing() {
+  StorageGuard::Released released;  // Outlives the lock.
+  const std::lock_guard lock(mutex_);
+  released = guard_.release();
+}
+
 bool NcclJob::poll() {
-  if (task_->done()) return true;
-  nccl::Engine& engine = this->engine();
-  const gpu::DeviceScope scope(device());
-  return engine.poll(*task_);
+  if (!task_->done()) {
+    nccl::Engine& engine = this->engine();
+    const gpu::DeviceScope scope(device());
+    if (!engine.poll(*task_)) return false;
+  }
+  allowResizing();
+  return true;
 }
 
 void NcclJob::awaitResult(const Patience& patience) {
@@ -92,6 +105,7 @@ void NcclJob::orderCurrentStream() {
     const gpu::DeviceScope scope(device());
     order(stream);
   }
+  allowResizing();
   // A launch that an abort cut short may not have reached its stream yet.
   if (!isOrigin || task_->hasTransfers() || epoch_->fate().ended()) return;
   std::vector<Staging> released;
@@ -117,6 +131,7 @@ void NcclJob::complete(c10::ivalue::Future& future, const std::vector<at::Tensor
     }
   }
   order(stream);
+  allowResizing();
   const c10::StreamGuard guard(stream.torch);
   future.markCompleted(outputs);
 }
@@ -139,7 +154,10 @@ void NcclJob::after(Operation& step, std::function<void()> then) {
 
 void NcclJob::afterResult(std::function<void()> then) {
   engine().expedite(*task_);
-  after(*task_, std::move(then));
+  after(*task_, [this, then = std::move(then)] {
+    allowResizing();
+    then();
+  });
 }
 
 void NcclJob::abandon() {

@@ -10,6 +10,7 @@
 #include "nccl/engine.h"
 #include "torch/gpu.h"
 #include "torch/staging.h"
+#include "torch/storage_guard.h"
 #include "torch/waiting.h"
 #include "world/epoch.h"
 
@@ -36,6 +37,10 @@ class NcclJob : public std::enable_shared_from_this<NcclJob>, private nccl::Copi
   const Epoch& epoch() const { return *epoch_; }
   nccl::Task& task() const { return *task_; }
   int device() const { return engine_->device(); }
+
+  // Makes resizing its tensors an error until the job is waited for or is seen to have its result.
+  void forbidResizing();
+  void allowResizing();
 
   // Whether the task has its result.
   bool poll();
@@ -72,7 +77,8 @@ class NcclJob : public std::enable_shared_from_this<NcclJob>, private nccl::Copi
   const std::shared_ptr<nccl::Engine> engine_;
   const gpu::Stream origin_;
 
-  std::mutex mutex_;  // Guards stagings_ after the launch. Until then they do not change.
+  std::mutex mutex_;  // Guards guard_, and stagings_ after the launch, before which they are fixed.
+  StorageGuard guard_;
   std::vector<Staging> stagings_;
 
   const nccl::TaskPtr task_;

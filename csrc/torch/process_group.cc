@@ -1,5 +1,7 @@
 #include "torch/process_group.h"
 
+#include <map>
+
 #include "torch/arguments.h"
 
 namespace multiworld {
@@ -21,24 +23,71 @@ NcclBatch batchOf(c10::SmallVectorImpl<Request>& requests) {
   return batch;
 }
 
+// Which tensors of a list come again later in it, as the gradients of tied weights do.
+std::vector<bool> findRepeated(const Group::Tensors& tensors) {
+  std::vector<bool> repeated(tensors.size());
+  std::map<const void*, size_t> lastAt;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const at::Tensor& tensor = tensors[i];
+    if (!tensor.has_storage() || tensor.is_nested() || tensor.numel() == 0) continue;
+    const auto [entry, isFirst] = lastAt.try_emplace(tensor.data_ptr(), i);
+    const size_t previous = std::exchange(entry->second, i);
+    const at::Tensor& other = tensors[previous];
+    repeated[previous] = !isFirst && other.dtype() == tensor.dtype() &&
+                         other.sizes() == tensor.sizes() && other.strides() == tensor.strides() &&
+                         other.is_conj() == tensor.is_conj() && other.is_neg() == tensor.is_neg();
+  }
+  return repeated;
+}
+
+const char* titleOf(OpType transfer) {
+  if (transfer == OpType::SEND) return "multiworld:send";
+  return transfer == OpType::RECV ? "multiworld:recv" : "multiworld:recvAnySource";
+}
+
 }  // namespace
 
 Group::ProcessGroupMultiWorld(std::shared_ptr<World> world, GpuOptions options)
     : c10d::Backend(world->epoch()->rank(), world->epoch()->size()),
       world_(std::move(world)),
-      dispatcher_(*this, *world_, std::move(options)) {
+      dispatcher_(ownDispatcher_.emplace(*this, *world_, std::move(options))) {
   init();
+}
+
+Group::ProcessGroupMultiWorld(c10::intrusive_ptr<Group> owner, const Epoch& epoch)
+    : c10d::Backend(epoch.rank(), epoch.size()),
+      world_(owner->world_),
+      owner_(std::move(owner)),
+      dispatcher_(owner_->dispatcher_),
+      fixedRanks_(std::make_unique<FixedRanks>(world_->name(), epoch.view())) {
+  init();
+}
+
+c10::intrusive_ptr<Group> Group::withFixedRanks(const Epoch& epoch) {
+  return c10::make_intrusive<Group>(c10::intrusive_ptr<Group>::reclaim_copy(this), epoch);
+}
+
+std::shared_ptr<Epoch> Group::epoch() {
+  interpreterHooks.onCall();
+  std::shared_ptr<Epoch> epoch = dispatcher_.epoch();
+  if (fixedRanks_) fixedRanks_->require(epoch->view());
+  return epoch;
 }
 
 WorkPtr Group::run(OpType type, const char* title, const auto& opts,
                    c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count,
                    const auto& build) try {
   const Route route = dispatcher_.route(inputs, outputs);
-  const std::shared_ptr<Epoch> epoch = world_->epoch();
+  const std::shared_ptr<Epoch> epoch = this->epoch();
   const RequestBuilder builder({epoch->rank(), epoch->size()}, route);
   c10::SmallVector<Request, 1> requests;
-  sequencer_.forgetFinished();
+  dispatcher_.sequencer().forgetFinished();
   for (size_t i = 0; i < count; ++i) requests.push_back(build(builder, i));
+  if (count > 1) {
+    std::vector<Operand> operands;
+    for (size_t i = 0; i < count; ++i) requests[i].staging.listOperands(i, operands);
+    requireIndependent(operands);
+  }
 
   const Duration timeout =
       opts.timeout.count() > 0 ? fromMilliseconds(opts.timeout) : world_->timeout();
@@ -48,7 +97,7 @@ WorkPtr Group::run(OpType type, const char* title, const auto& opts,
   }
   HostWork::Jobs jobs;
   for (Request& request : requests) {
-    jobs.push_back(sequencer_.start(epoch, std::move(request), timeout));
+    jobs.push_back(dispatcher_.sequencer().start(epoch, std::move(request), timeout));
   }
   return dispatcher_.issued(c10::make_intrusive<HostWork>(epoch->rank(), type, title, inputs,
                                                           std::move(jobs), std::move(outputs)));
@@ -57,13 +106,25 @@ WorkPtr Group::run(OpType type, const char* title, const auto& opts,
   throw;
 }
 
-WorkPtr Group::post(OpType type, const char* title, Tensors& tensors, std::optional<int> peer,
-                    int tag) try {
-  const Route route = dispatcher_.route(tensors, {});
-  const std::shared_ptr<Epoch> epoch = world_->epoch();
-  const bool outgoing = type == OpType::SEND;
-  const at::Tensor& tensor = only(tensors);
+WorkPtr Group::post(OpType type, Tensors& tensors, std::optional<int> peer, int tag) try {
   arguments::requireFreeTag(tag);
+  return postIn(epoch(), type, only(tensors), peer, tag, Dispatcher::Batching::kJoin);
+} catch (...) {
+  dispatcher_.dropBatch();
+  throw;
+}
+
+WorkPtr Group::transfer(const std::shared_ptr<Epoch>& epoch, bool outgoing, int peer, int tag,
+                        const at::Tensor& tensor) {
+  world_->epoch();  // Throws in a forked child.
+  return postIn(epoch, outgoing ? OpType::SEND : OpType::RECV, tensor, peer, tag,
+                Dispatcher::Batching::kBypass);
+}
+
+WorkPtr Group::postIn(const std::shared_ptr<Epoch>& epoch, OpType type, const at::Tensor& tensor,
+                      std::optional<int> peer, int tag, Dispatcher::Batching batching) {
+  const Route route = dispatcher_.route(tensor, {});
+  const bool outgoing = type == OpType::SEND;
   if (route == Route::kNccl && !peer) {
     throw std::invalid_argument(
         "NCCL cannot receive from any source: name one, or use transport=\"host\"");
@@ -72,21 +133,15 @@ WorkPtr Group::post(OpType type, const char* title, Tensors& tensors, std::optio
                         : transport::kAnySource;
   Staging staging(route);
   const Bytes buffer = outgoing ? staging.input(tensor) : staging.output(tensor);
+  const CallInfo call{type, titleOf(type), tensor, tensor};
   if (route == Route::kNccl) {
     return dispatcher_.issue(
-        epoch, {type, title, tensors, tensors},
+        epoch, call,
         {{nccl::Transfer{outgoing, rank, tag, dtypeOf(tensor), buffer}}, {std::move(staging)}},
-        world_->timeout());
+        world_->timeout(), batching);
   }
   auto message = std::make_shared<transport::Message>(outgoing, rank, tag, dtypeOf(tensor), buffer);
-  epoch->host().post(message, world_->timeout());
-  return dispatcher_.issued(c10::make_intrusive<HostWork>(
-      epoch->rank(), type, title, tensors,
-      HostWork::Jobs{std::make_shared<Job>(epoch, std::move(message), std::move(staging))},
-      tensors));
-} catch (...) {
-  dispatcher_.dropBatch();
-  throw;
+  return dispatcher_.issue(epoch, call, std::move(message), std::move(staging), batching);
 }
 
 void Group::eagerConnectSingleDevice(at::Device device) {
@@ -96,15 +151,15 @@ void Group::eagerConnectSingleDevice(at::Device device) {
 }
 
 WorkPtr Group::send(Tensors& tensors, int destination, int tag) {
-  return post(OpType::SEND, "multiworld:send", tensors, destination, tag);
+  return post(OpType::SEND, tensors, destination, tag);
 }
 
 WorkPtr Group::recv(Tensors& tensors, int source, int tag) {
-  return post(OpType::RECV, "multiworld:recv", tensors, source, tag);
+  return post(OpType::RECV, tensors, source, tag);
 }
 
 WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
-  return post(OpType::RECVANYSOURCE, "multiworld:recvAnySource", tensors, std::nullopt, tag);
+  return post(OpType::RECVANYSOURCE, tensors, std::nullopt, tag);
 }
 
 // It runs on the host. As with torch's NCCL backend, no rank passes a synchronous one before every
@@ -117,25 +172,38 @@ WorkPtr Group::barrier(const c10d::BarrierOptions& opts) {
 
 WorkPtr Group::broadcast(Tensors& tensors, const c10d::BroadcastOptions& opts) {
   return run(OpType::BROADCAST, "multiworld:broadcast", opts, tensors, tensors, 1,
-             [&](auto& build, size_t) { return build.broadcast(only(tensors), opts.rootRank); });
+             [&](auto& build, size_t) {
+               const at::Tensor& sent = arguments::rootTensor(tensors, opts.rootTensor);
+               return tensors.size() == 1 ? build.broadcast(sent, opts.rootRank)
+                                          : build.broadcastToMany(tensors, sent, opts.rootRank);
+             });
 }
 
 WorkPtr Group::allreduce(Tensors& tensors, const c10d::AllreduceOptions& opts) {
-  if (only(tensors).is_sparse()) return allreduce_sparse(tensors, opts);
+  if (tensors.size() == 1 && tensors[0].is_sparse()) return allreduce_sparse(tensors, opts);
   return run(OpType::ALLREDUCE, "multiworld:all_reduce", opts, tensors, tensors, 1,
-             [&](auto& build, size_t) { return build.allReduce(only(tensors), opts.reduceOp); });
+             [&](auto& build, size_t) {
+               return tensors.size() > 1 ? build.allReduceMany(tensors, opts.reduceOp)
+                                         : build.allReduce(only(tensors), opts.reduceOp);
+             });
 }
 
+// A tensor that is listed twice is reduced in place only the last time. The earlier time still
+// takes a collective, since other ranks may have listed different tensors.
 WorkPtr Group::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoalescedOptions& opts) {
+  const std::vector<bool> repeated = findRepeated(tensors);
   return run(OpType::ALLREDUCE_COALESCED, "multiworld:all_reduce", opts, tensors, tensors,
-             tensors.size(),
-             [&](auto& build, size_t i) { return build.allReduce(tensors[i], opts.reduceOp); });
+             tensors.size(), [&](auto& build, size_t i) {
+               return repeated[i] ? build.allReduceUnwanted(tensors[i], opts.reduceOp)
+                                  : build.allReduce(tensors[i], opts.reduceOp);
+             });
 }
 
 WorkPtr Group::reduce(Tensors& tensors, const c10d::ReduceOptions& opts) {
   return run(OpType::REDUCE, "multiworld:reduce", opts, tensors, tensors, 1,
              [&](auto& build, size_t) {
-               return build.reduce(only(tensors), opts.reduceOp, opts.rootRank);
+               return build.reduce(arguments::rootTensor(only(tensors), opts.rootTensor),
+                                   opts.reduceOp, opts.rootRank);
              });
 }
 
@@ -153,8 +221,11 @@ WorkPtr Group::scatter(Tensors& outputs, TensorLists& inputs, const c10d::Scatte
 
 WorkPtr Group::allgather(TensorLists& outputs, Tensors& inputs,
                          const c10d::AllgatherOptions& opts) {
-  return run(OpType::ALLGATHER, "multiworld:all_gather", opts, inputs, only(outputs), 1,
-             [&](auto& build, size_t) { return build.allGather(outputs[0], only(inputs)); });
+  return run(OpType::ALLGATHER, "multiworld:all_gather", opts, inputs, flattened(outputs), 1,
+             [&](auto& build, size_t) {
+               return inputs.size() > 1 ? build.allGatherMany(outputs, inputs)
+                                        : build.allGather(only(outputs), only(inputs));
+             });
 }
 
 // Here `outputs` is by rank, and then by input.
@@ -248,12 +319,14 @@ c10d::ErrorType Group::getError() {
 
 // Torch forgets a group that it has aborted, so nothing could destroy the world later.
 void Group::abort() {
+  if (owner_) return owner_->abort();
   if (succeeded_) return;
   world_->abort("");
   world_->destroy();
 }
 
 void Group::shutdown() {
+  if (owner_) return owner_->shutdown();
   if (succeeded_) return;
   world_->destroy();  // It does nothing in a forked child.
   if (world_->destroyed()) dispatcher_.reportUnnoticedFailure();

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "torch/dispatcher.h"
+#include "torch/fixed_ranks.h"
 #include "torch/requests.h"
-#include "torch/sequencer.h"
 #include "world/world.h"
 
 namespace multiworld {
@@ -27,8 +27,21 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
 
   ProcessGroupMultiWorld(std::shared_ptr<World> world, GpuOptions options);
 
+  // For withFixedRanks().
+  ProcessGroupMultiWorld(c10::intrusive_ptr<ProcessGroupMultiWorld> owner, const Epoch& epoch);
+
   const std::shared_ptr<World>& world() const { return world_; }
   Dispatcher& dispatcher() { return dispatcher_; }
+
+  // Another backend over the same links and streams, for data that is sharded by the ranks of
+  // `epoch`. Its calls throw std::invalid_argument while the world has another size, or while a
+  // member of that epoch has another rank.
+  c10::intrusive_ptr<ProcessGroupMultiWorld> withFixedRanks(const Epoch& epoch);
+
+  // A send or a receive of the library's own. It may use a reserved tag, joins no batch, and fails
+  // if `epoch` is over, since `peer` may be another member in a later one.
+  WorkPtr transfer(const std::shared_ptr<Epoch>& epoch, bool outgoing, int peer, int tag,
+                   const at::Tensor& tensor);
 
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return kName; }
@@ -76,6 +89,10 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
       const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
       const c10::intrusive_ptr<c10d::Backend::Options>& opts) override;
 
+  c10::intrusive_ptr<c10d::Backend> merge(const c10::intrusive_ptr<c10d::Store>& store,
+                                          const c10::intrusive_ptr<c10d::Backend::Options>& opts,
+                                          const int& rank, const int& size) override;
+
   // Torch connects a backend for `device_id=` only if it can split.
   bool supportsSplitting() const override { return true; }
   void eagerConnectSingleDevice(at::Device device) override;
@@ -116,12 +133,18 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   // Runs `count` collectives, made by `build(builder, index)`, once all have proved valid.
   WorkPtr run(c10d::OpType type, const char* title, const auto& opts,
               c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count, const auto& build);
-  WorkPtr post(c10d::OpType type, const char* title, Tensors& tensors, std::optional<int> peer,
-               int tag);
+  WorkPtr post(c10d::OpType type, Tensors& tensors, std::optional<int> peer, int tag);
+  WorkPtr postIn(const std::shared_ptr<Epoch>& epoch, c10d::OpType type, const at::Tensor& tensor,
+                 std::optional<int> peer, int tag, Dispatcher::Batching batching);
+
+  // The epoch for a call. Throws if the ranks are fixed and no longer hold in it.
+  std::shared_ptr<Epoch> epoch();
 
   const std::shared_ptr<World> world_;
-  Dispatcher dispatcher_;
-  Sequencer sequencer_;
+  std::optional<Dispatcher> ownDispatcher_;
+  const c10::intrusive_ptr<ProcessGroupMultiWorld> owner_;  // Of the dispatcher, if another.
+  Dispatcher& dispatcher_;
+  const std::unique_ptr<FixedRanks> fixedRanks_;
   std::atomic<bool> succeeded_ = false;  // By the backend that shrink() returned.
 
   struct AbortHooks;

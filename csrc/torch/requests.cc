@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "nccl/calls.h"
+#include "torch/arguments.h"
 
 namespace multiworld {
 namespace {
@@ -36,6 +37,20 @@ at::Tensor factorOf(const c10d::ReduceOp& op) {
   if (factor == nullptr) throw std::invalid_argument("ReduceOp.PREMUL_SUM needs a factor");
   return factor->tensor_factor.defined() ? factor->tensor_factor.reshape({})
                                          : at::scalar_tensor(factor->double_factor, at::kDouble);
+}
+
+Staging::Combine combinerOf(const c10d::ReduceOp& op) {
+  using Tensor = const at::Tensor&;
+  switch (op.op_) {
+    case c10d::ReduceOp::SUM: return [](Tensor all, Tensor more) { all.add_(more); };
+    case c10d::ReduceOp::PRODUCT: return [](Tensor all, Tensor more) { all.mul_(more); };
+    case c10d::ReduceOp::MIN: return [](Tensor all, Tensor more) { all.copy_(all.minimum(more)); };
+    case c10d::ReduceOp::MAX: return [](Tensor all, Tensor more) { all.copy_(all.maximum(more)); };
+    case c10d::ReduceOp::BAND: return [](Tensor all, Tensor more) { all.bitwise_and_(more); };
+    case c10d::ReduceOp::BOR: return [](Tensor all, Tensor more) { all.bitwise_or_(more); };
+    case c10d::ReduceOp::BXOR: return [](Tensor all, Tensor more) { all.bitwise_xor_(more); };
+    default: throw std::invalid_argument("ReduceOp.AVG and PREMUL_SUM take one tensor per rank");
+  }
 }
 
 void requireElements(const Call& call, Bytes block, size_t bytes, const char* what) {
@@ -83,6 +98,48 @@ Request RequestBuilder::reduce(const at::Tensor& tensor, const c10d::ReduceOp& o
   return request;
 }
 
+Request RequestBuilder::allReduceUnwanted(const at::Tensor& tensor,
+                                          const c10d::ReduceOp& op) const {
+  Request request = reducing(Kind::kAllReduce, tensor, op);
+  request.call.own = request.staging.scratch(tensor);
+  return request;
+}
+
+Request RequestBuilder::broadcastToMany(Tensors tensors, const at::Tensor& sent,
+                                        int64_t root) const {
+  Request request = begin(Kind::kBroadcast, dtypeOf(sent));
+  request.call.root = checkedRank(root, team_.size, "source");
+  request.call.own = request.staging.joined(1, root == team_.rank ? sent : Tensors(), tensors);
+  request.staging.requireSeparateOutputs();
+  return request;
+}
+
+Request RequestBuilder::allReduceMany(Tensors tensors, const c10d::ReduceOp& op) const {
+  Request request = reducing(Kind::kAllReduce, tensors.front(), op);
+  request.call.own = request.staging.joined(1, tensors, tensors, combinerOf(op));
+  request.staging.requireSeparateOutputs();
+  return request;
+}
+
+Request RequestBuilder::allGatherMany(const std::vector<std::vector<at::Tensor>>& outputs,
+                                      Tensors inputs) const {
+  arguments::requireSameLength(outputs.size(), inputs.size());
+  const int64_t blocks = std::ssize(inputs) * team_.size;
+  for (const auto& list : outputs) {
+    if (std::ssize(list) == blocks) continue;
+    throw std::invalid_argument(concat("all_gather of ", inputs.size(), " tensors per rank needs ",
+                                       "lists of ", blocks, " outputs, not ", list.size()));
+  }
+  Request request = begin(Kind::kAllGather, dtypeOf(inputs.front()));
+  Call& call = request.call;
+  call.own = request.staging.joined(std::ssize(inputs), inputs, {});
+  const Bytes all = request.staging.joined(blocks, {}, arguments::flattened(outputs));
+  requireElements(call, all, call.own.size() * team_.size, "each list of outputs");
+  call.received = equalBlocks(all, team_.size);
+  request.flat = true;
+  return finished(std::move(request));
+}
+
 Request RequestBuilder::gather(Tensors outputs, const at::Tensor& input, int64_t root) const {
   Request request = begin(Kind::kGather, dtypeOf(input));
   Call& call = request.call;
@@ -110,8 +167,9 @@ Request RequestBuilder::allGather(Tensors outputs, const at::Tensor& input) cons
   Call& call = request.call;
   call.own = request.staging.input(input);
   request.flat = isWorthJoining(outputs, input);
-  call.received = request.flat ? equalBlocks(request.staging.joined(outputs, true), team_.size)
-                               : stageEach(request, &Staging::output, outputs);
+  call.received = request.flat
+                      ? equalBlocks(request.staging.joined(team_.size, {}, outputs), team_.size)
+                      : stageEach(request, &Staging::output, outputs);
   requireElements(call, call.received[team_.rank], call.own.size(), "this rank's output");
   return finished(std::move(request));
 }
@@ -133,7 +191,7 @@ Request RequestBuilder::reduceScatter(const at::Tensor& output, Tensors inputs,
   Call& call = request.call;
   call.own = request.staging.output(output);
   request.flat = isWorthJoining(inputs, output);
-  call.sent = request.flat ? equalBlocks(request.staging.joined(inputs, false), team_.size)
+  call.sent = request.flat ? equalBlocks(request.staging.joined(team_.size, inputs, {}), team_.size)
                            : stageEach(request, &Staging::input, inputs);
   requireElements(call, call.sent[team_.rank], call.own.size(), "this rank's input");
   return finished(std::move(request));
@@ -270,6 +328,7 @@ std::vector<Bytes> RequestBuilder::cut(Bytes data, const at::Tensor& tensor,
 }
 
 Request RequestBuilder::finished(Request request) const {
+  request.staging.requireSeparateOutputs();
   request.staging.separate(request.call, team_.rank);
   return request;
 }

@@ -38,6 +38,14 @@ class RequestBuilder {
   Request allReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
   Request reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int64_t root) const;
 
+  // Contributes `tensor` and discards the result.
+  Request allReduceUnwanted(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
+
+  // Gloo's forms with several tensors per rank. Every tensor, or list of them, gets the result.
+  Request broadcastToMany(Tensors tensors, const at::Tensor& sent, int64_t root) const;
+  Request allReduceMany(Tensors tensors, const c10d::ReduceOp& op) const;
+  Request allGatherMany(const std::vector<std::vector<at::Tensor>>& outputs, Tensors inputs) const;
+
   // The lists of gather and scatter count only on the root.
   Request gather(Tensors outputs, const at::Tensor& input, int64_t root) const;
   Request scatter(const at::Tensor& output, Tensors inputs, int64_t root) const;

@@ -104,7 +104,7 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
   if (!tensors[0].is_sparse()) return allreduce(tensors, opts);
 
   const c10::NoGradGuard noAutograd;
-  const std::shared_ptr<Epoch> epoch = world()->epoch();
+  const std::shared_ptr<Epoch> epoch = this->epoch();
   const at::Tensor own = tensors[0].coalesce();
   const sparse::Announcement announcement = sparse::announce(own, opts.reduceOp);
   c10d::AllgatherOptions gathering;
@@ -114,6 +114,11 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
   try {
     const auto counts = sparse::countEntries(*this, epoch->size(), announcement, gathering);
     at::Tensor sum = sparse::sumOverRanks(*this, own, counts, gathering);
+    // Had another thread regrouped meanwhile, the later exchanges would have met other members.
+    if (this->epoch() != epoch)
+      throw BrokenWorldError(
+          BrokenWorld(world_->name(), epoch->view().epoch,
+                      {Cause::kLeft, {epoch->rank()}, "this member has regrouped since"}));
     if (opts.reduceOp.op_ == c10d::ReduceOp::AVG) sum.div_(epoch->size());
     tensors[0].copy_(sum);
   } catch (const BrokenWorldError&) {

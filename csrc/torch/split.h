@@ -1,6 +1,6 @@
 #pragma once
 
-// Worlds that are made of some of another world's members.
+// Worlds that torch makes from an existing group: of some of its members, or with other processes.
 
 #include <memory>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -17,13 +17,15 @@ using SplitHook = c10::intrusive_ptr<c10d::Backend> (*)(
     const std::vector<int>& ranks, const c10::intrusive_ptr<c10d::Backend::Options>&);
 inline SplitHook splitHook = nullptr;
 
+// The same for ProcessGroup::mergeRemoteGroup, whose world has the settings of `parent`.
+using MergeHook = c10::intrusive_ptr<c10d::Backend> (*)(
+    const std::shared_ptr<World>& parent, const c10::intrusive_ptr<c10d::Store>&, int rank,
+    int size, const c10::intrusive_ptr<c10d::Backend::Options>&);
+inline MergeHook mergeHook = nullptr;
+
 // Backend::split for any backend of `parent`. Null if this member is not one of `ranks`.
 c10::intrusive_ptr<c10d::Backend> splitWorld(
     const std::shared_ptr<World>& parent, const c10::intrusive_ptr<c10d::Store>& store,
     const std::vector<int>& ranks, const c10::intrusive_ptr<c10d::Backend::Options>& options);
-
-// Makes the current epochs of `part` and `whole` break together, with the first one's cause.
-// `ranks` holds the rank in `whole` of each member of `part`.
-void shareFate(World& part, World& whole, const std::vector<int>& ranks);
 
 }  // namespace multiworld

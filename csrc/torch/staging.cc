@@ -1,6 +1,5 @@
 #include "torch/staging.h"
 
-#include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
@@ -19,11 +18,15 @@ Bytes memoryOf(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
 }
 
-Bytes extentOf(const at::Tensor& tensor) {
-  if (tensor.is_contiguous()) return memoryOf(tensor);
-  const size_t bytes =
-      at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-  return {memoryOf(tensor).data(), bytes};
+// The same elements, at the address that they have now. A copy to or from a CPU tensor may run on
+// another thread, and must not follow the storage if the user resizes that meanwhile.
+at::Tensor fixedViewOf(const at::Tensor& tensor) {
+  at::Tensor view = tensor.tensor_data();
+  if (!tensor.is_cpu()) return view;
+  const c10::Storage& storage = tensor.storage();
+  view.unsafeGetTensorImpl()->set_storage_keep_dtype(
+      c10::Storage({}, storage.nbytes(), c10::DataPtr(storage.mutable_data(), tensor.device())));
+  return view;
 }
 
 }  // namespace
@@ -54,7 +57,7 @@ DType dtypeOf(const at::Tensor& tensor) {
   }
 }
 
-void Staging::check(const at::Tensor& tensor, bool written) {
+void Staging::addAccess(const at::Tensor& tensor, bool read, bool written) {
   if (!tensor.defined() || tensor.layout() != at::kStrided || tensor.is_nested() ||
       tensor.is_quantized()) {
     throw TypeError("this operation needs dense tensors, not sparse, nested or quantized ones");
@@ -68,40 +71,59 @@ void Staging::check(const at::Tensor& tensor, bool written) {
     throw std::invalid_argument(concat("the tensors of one operation must be on one device, not ",
                                        first_.device(), " and ", tensor.device()));
   }
-  if (tensor.numel() > 0 && (!tensor.has_storage() || tensor.storage().data() == nullptr)) {
-    throw std::invalid_argument("a tensor has no memory: its storage is empty or was freed");
-  }
-  if (written && tensor.numel() > 0 && at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
+  if (!tensor.has_storage()) throw std::invalid_argument("a tensor has no memory: no storage");
+  const Access& access = accesses_.emplace_back(tensor, written);
+  if (!written || access.sizes.empty()) return;
+  if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     throw std::invalid_argument("cannot write to an expanded tensor, whose elements share memory");
+  }
+  // A reduction in place gives equal elements equal results.
+  if (!read && overlapsItself(access)) {
+    throw std::invalid_argument("cannot write to a view whose elements share memory");
   }
 }
 
 Bytes Staging::stage(const at::Tensor& tensor, bool read, bool written) {
-  check(tensor, written);
-  extents_.push_back({extentOf(tensor), written});
+  addAccess(tensor, read, written);
   const bool scaled = read && factor_.defined();
   if (tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg() && !converted_ && !scaled &&
-      route_ != Route::kStaged) {
-    return hold(tensor);
+      !isScratch_ && route_ != Route::kStaged) {
+    return accesses_.back().extent.memory;
   }
   const c10::InferenceMode noAutograd;
-  const Copy copy{tensor.tensor_data(), bufferFor(tensor), scaled};
+  const Copy copy{fixedViewOf(tensor), bufferFor(tensor, tensor.sizes()), scaled};
   if (read) addInput(copy);
   if (written) packedOutputs_.push_back(copy);
   return hold(copy.packed);
 }
 
-Bytes Staging::joined(c10::ArrayRef<at::Tensor> tensors, bool written) {
-  for (const at::Tensor& tensor : tensors) check(tensor, written);
+Bytes Staging::scratch(const at::Tensor& tensor) {
+  isScratch_ = true;
+  return input(tensor);
+}
+
+Bytes Staging::joined(int64_t rows, c10::ArrayRef<at::Tensor> inputs,
+                      c10::ArrayRef<at::Tensor> outputs, Combine combine) {
+  for (const at::Tensor& tensor : inputs) addAccess(tensor, true, false);
+  for (const at::Tensor& tensor : outputs) addAccess(tensor, false, true);
+  const at::Tensor& model = inputs.empty() ? outputs.front() : inputs.front();
   const c10::InferenceMode noAutograd;
-  const at::Tensor all =
-      at::empty({std::ssize(tensors), first_.numel()},
-                first_.options().dtype(converted_.value_or(first_.scalar_type())));
-  for (int64_t index = 0; const at::Tensor& tensor : tensors) {
-    extents_.push_back({extentOf(tensor), written});
-    const Copy copy{tensor.tensor_data(), all[index++].view(tensor.sizes()),
-                    !written && factor_.defined()};
-    written ? packedOutputs_.push_back(copy) : addInput(copy);
+  const at::Tensor all = bufferFor(model, {rows, model.numel()});
+  const auto copyFor = [&](const at::Tensor& tensor, int64_t index) {
+    if (tensor.numel() != model.numel()) {
+      throw std::invalid_argument(concat("the tensors of this call must have one size, not ",
+                                         model.sizes(), " and ", tensor.sizes()));
+    }
+    return Copy{fixedViewOf(tensor), all[index % rows].view(tensor.sizes())};
+  };
+  for (int64_t index = 0; const at::Tensor& tensor : inputs) {
+    Copy copy = copyFor(tensor, index);
+    copy.scaled = factor_.defined();
+    if (index++ >= rows) copy.combine = combine;
+    addInput(std::move(copy));
+  }
+  for (int64_t index = 0; const at::Tensor& tensor : outputs) {
+    packedOutputs_.push_back(copyFor(tensor, index++));
   }
   return hold(all);
 }
@@ -113,6 +135,7 @@ void Staging::addInput(Copy input) {
 
 void Staging::pack(const Copy& input) const {
   const at::Tensor& packed = input.packed;
+  if (input.combine != nullptr) return input.combine(packed, input.original.to(packed.options()));
   packed.copy_(input.original);
   if (input.scaled) packed.mul_(factor_.is_cpu() ? factor_ : factor_.to(packed.device()));
 }
@@ -122,13 +145,13 @@ Bytes Staging::hold(const at::Tensor& tensor) {
   return memoryOf(tensor);
 }
 
-at::Tensor Staging::bufferFor(const at::Tensor& tensor) {
+at::Tensor Staging::bufferFor(const at::Tensor& tensor, c10::IntArrayRef sizes) {
   const at::ScalarType dtype = converted_.value_or(tensor.scalar_type());
-  if (route_ != Route::kStaged) return at::empty(tensor.sizes(), tensor.options().dtype(dtype));
+  if (route_ != Route::kStaged) return at::empty(sizes, tensor.options().dtype(dtype));
   const int device = gpu::deviceOf(tensor);
   const gpu::DeviceScope scope(device);  // Pinning needs a context, and would take device 0's.
   origin_ = {device, gpu::Stream::current(device).torch};
-  return gpu::emptyPinned(tensor.sizes(), dtype);
+  return gpu::emptyPinned(sizes, dtype);
 }
 
 Bytes Staging::separateWhole(Bytes input, Bytes output, int rank) {
@@ -161,8 +184,9 @@ void Staging::separate(collectives::Call& call, int rank) {
 
 Bytes Staging::copyOf(Bytes block) {
   const c10::InferenceMode noAutograd;
-  const at::Tensor view = at::from_blob(block.data(), {std::ssize(block)},
-                                        at::TensorOptions(at::kByte).device(held_[0].device()));
+  const c10::Device device = route_ == Route::kNccl ? first_.device() : c10::Device(c10::kCPU);
+  const at::Tensor view =
+      at::from_blob(block.data(), {std::ssize(block)}, at::TensorOptions(at::kByte).device(device));
   const at::Tensor copy = at::empty(view.sizes(), view.options());
   addInput({view, copy});
   return hold(copy);
@@ -170,11 +194,42 @@ Bytes Staging::copyOf(Bytes block) {
 
 bool Staging::mustFollow(const Staging& earlier) const {
   if (!copiesInputs() && !earlier.needsUnpacking()) return false;
-  return std::ranges::any_of(earlier.extents_, [this](const Extent& theirs) {
-    const auto clashes = [&theirs](const Extent& own) {
-      return overlap(own.memory, theirs.memory);
+  return std::ranges::any_of(earlier.accesses_, [this](const Access& theirs) {
+    const auto clashes = [&theirs](const Access& own) {
+      return overlap(own.extent.memory, theirs.extent.memory);
     };
-    return theirs.written && std::ranges::any_of(extents_, clashes);
+    return theirs.extent.written && std::ranges::any_of(accesses_, clashes);
+  });
+}
+
+// A scratch copy is made before any later operation of its call has written.
+void Staging::listOperands(size_t operation, std::vector<Operand>& operands) const {
+  if (isScratch_) return;
+  for (const Access& access : accesses_) operands.push_back({operation, &access});
+}
+
+void Staging::requireSeparateOutputs() const {
+  std::vector<Operand> outputs;
+  for (const Access& access : accesses_) {
+    if (access.extent.written) outputs.push_back({0, &access});
+  }
+  forEachConflict(std::move(outputs), [](const Operand&, const Operand&) {
+    throw std::invalid_argument("two outputs of this call share memory");
+  });
+}
+
+void requireIndependent(const std::vector<Operand>& operands) {
+  forEachConflict(operands, [](const Operand& first, const Operand& second) {
+    if (first.operation == second.operation) return;
+    const auto [earlier, later] = std::minmax(first.operation, second.operation);
+    throw std::invalid_argument(concat("operations ", earlier, " and ", later,
+                                       " of this call share memory that one of them writes"));
+  });
+}
+
+bool Staging::hasOutputMoved() const {
+  return std::ranges::any_of(accesses_, [](const Access& access) {
+    return access.extent.written && !access.extent.memory.empty() && access.hasMoved();
   });
 }
 

@@ -9,6 +9,7 @@
 #include "base/bytes.h"
 #include "base/dtype.h"
 #include "collectives/call.h"
+#include "torch/access.h"
 #include "torch/gpu.h"
 
 namespace multiworld {
@@ -42,13 +43,31 @@ class Staging {
   Bytes output(const at::Tensor& tensor) { return stage(tensor, false, true); }
   Bytes inPlace(const at::Tensor& tensor) { return stage(tensor, true, true); }
 
-  // For Route::kNccl: one buffer that holds `tensors`, which have one size, end to end.
-  Bytes joined(c10::ArrayRef<at::Tensor> tensors, bool written);
+  // A private copy of `tensor`, for an operation whose result is not wanted.
+  Bytes scratch(const at::Tensor& tensor);
+
+  // One buffer of `rows` blocks. Each list goes round the blocks in turn, and all its tensors must
+  // have one size. `combine` adds an input to a block that already holds another.
+  using Combine = void (*)(const at::Tensor& block, const at::Tensor& input);
+  Bytes joined(int64_t rows, c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs,
+               Combine combine = nullptr);
 
   // Keeps `tensor` alive with the others, and returns its memory.
   Bytes hold(const at::Tensor& tensor);
 
-  c10::ArrayRef<Extent> extents() const { return extents_; }
+  c10::ArrayRef<Access> accesses() const { return accesses_; }
+
+  // Adds the accesses that could collide with those of another operation of the same call.
+  void listOperands(size_t operation, std::vector<Operand>& operands) const;
+
+  // Throws std::invalid_argument if two outputs share memory.
+  void requireSeparateOutputs() const;
+
+  // Whether the storage of an output has been given other memory since it was staged.
+  bool hasOutputMoved() const;
+
+  // A copy of one of its input buffers, for the operation to read instead.
+  Bytes copyOf(Bytes block);
 
   // Replaces the inputs of `call` that its outputs would overwrite with copies.
   void separate(collectives::Call& call, int rank);
@@ -76,6 +95,7 @@ class Staging {
     at::Tensor original;
     at::Tensor packed;
     bool scaled = false;
+    Combine combine = nullptr;
   };
 
   struct Origin {
@@ -84,9 +104,8 @@ class Staging {
   };
 
   Bytes stage(const at::Tensor& tensor, bool read, bool written);
-  void check(const at::Tensor& tensor, bool written);
-  at::Tensor bufferFor(const at::Tensor& tensor);
-  Bytes copyOf(Bytes block);
+  void addAccess(const at::Tensor& tensor, bool read, bool written);
+  at::Tensor bufferFor(const at::Tensor& tensor, c10::IntArrayRef sizes);
   void pack(const Copy& input) const;
   void addInput(Copy input);
 
@@ -95,10 +114,14 @@ class Staging {
   std::optional<at::ScalarType> converted_;
   at::Tensor factor_;
   at::Tensor first_;
-  c10::SmallVector<c10::Storage, 2> held_;  // Not tensors, which `t.data = other` points elsewhere.
-  c10::SmallVector<Extent, 2> extents_;
+  bool isScratch_ = false;
+  c10::SmallVector<Access, 2> accesses_;
+  std::vector<c10::Storage> held_;
   std::vector<Copy> packedInputs_;
   std::vector<Copy> packedOutputs_;
 };
+
+// Throws std::invalid_argument if one of several operations writes memory that another uses.
+void requireIndependent(const std::vector<Operand>& operands);
 
 }  // namespace multiworld

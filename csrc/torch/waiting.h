@@ -26,7 +26,9 @@ class Patience {
   // c10d's zero stands for no limit. Less is what remains of a deadline that has passed.
   explicit Patience(std::chrono::milliseconds timeout = {})
       : span_(timeout.count() == 0 ? kForever : fromMilliseconds(std::max(timeout, 0ms))),
-        deadline_(deadlineIn(span_)) {}
+        deadline_(deadlineIn(span_)) {
+    interpreterHooks.onCall();
+  }
 
   // Repeats `waitUntil(time)` until it returns true. Throws WaitTimeout, or what Ctrl-C does, after
   // calling `onInterrupt`.

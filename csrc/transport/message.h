@@ -51,7 +51,7 @@ struct Message : Operation {
   int peer;  // A receive from kAnySource learns its source here.
   const int tag;
   const DType dtype;
-  const Bytes buffer;
+  Bytes buffer;  // Fixed once the message is posted.
 };
 
 using MessagePtr = std::shared_ptr<Message>;

@@ -1,46 +1,16 @@
 #include "world/callbacks.h"
 
-#include <pthread.h>
-#include <unistd.h>
-
-#include <memory>
 #include <system_error>
 #include <utility>
 
 #include "base/thread.h"
+#include "base/thread_exit.h"
 #include "base/timing.h"
-
-// The C library exports these, but its headers declare only the buffer.
-// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming)
-extern "C" void _pthread_cleanup_push(_pthread_cleanup_buffer*, void (*)(void*), void*);
-extern "C" void _pthread_cleanup_pop(_pthread_cleanup_buffer*, int);
-// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace multiworld {
 namespace {
 
 thread_local bool onPoolThread = false;
-
-// A dying interpreter calls pthread_exit on any thread that asks for the GIL. That would unwind
-// through torch's frames around a callback, whose destructors need the interpreter and crash the
-// exit. While this lives the thread sleeps instead, as it does by itself from Python 3.14.
-//
-// The unwinder runs a cleanup once it has passed the buffer on the stack. One that is on the heap
-// counts as passed from the start, so it runs before any destructor.
-class NeverUnwound {
- public:
-  NeverUnwound() { _pthread_cleanup_push(buffer_.get(), sleep, nullptr); }
-  NeverUnwound(NeverUnwound&&) = delete;
-  ~NeverUnwound() { _pthread_cleanup_pop(buffer_.get(), 0); }
-
- private:
-  static void sleep(void* /*unused*/) {
-    for (;;) pause();
-  }
-
-  const std::unique_ptr<_pthread_cleanup_buffer> buffer_ =
-      std::make_unique<_pthread_cleanup_buffer>();
-};
 
 }  // namespace
 
@@ -71,7 +41,6 @@ void Callbacks::stop(Time deadline) {
 }
 
 void Callbacks::addThread() {
-  if (threads_ == kMostThreads) return;
   try {
     startThread("mw-callbacks", [this] { work(); });
     ++threads_;
@@ -96,7 +65,7 @@ bool Callbacks::awaitTurn(std::unique_lock<std::mutex>& lock) {
 
 void Callbacks::work() {
   onPoolThread = true;
-  const NeverUnwound staying;
+  sleepInsteadOfExiting([] { return true; });
   std::unique_lock lock(mutex_);
   while (awaitTurn(lock)) {
     const Strand strand = runnable_.front();

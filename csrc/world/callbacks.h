@@ -16,7 +16,7 @@ namespace multiworld {
 //
 // Tasks of one strand run one at a time and in order. Normally one thread runs all strands while a
 // second stands by; when a task takes long, that one takes over, so that a blocked callback in one
-// world holds up no other.
+// world holds up no other. There is one thread for each strand that is blocked, however many are.
 class Callbacks {
  public:
   using Strand = const void*;
@@ -36,7 +36,6 @@ class Callbacks {
 
  private:
   static constexpr int kUsualThreads = 2;
-  static constexpr int kMostThreads = 64;
 
   void work();
   bool awaitTurn(std::unique_lock<std::mutex>& lock);

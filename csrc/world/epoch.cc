@@ -1,5 +1,6 @@
 #include "world/epoch.h"
 
+#include <algorithm>
 #include <new>
 
 #include "base/text.h"
@@ -15,6 +16,7 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, O
                      host_->onFate();
                      tellNccl();
                      if (const auto error = fate().breakage(); error && onRevoked) {
+                       spreadFailure();
                        std::exchange(onRevoked, nullptr)(error);
                      }
                    }});
@@ -28,12 +30,14 @@ Epoch::~Epoch() {
   } else {
     host_->leave();
     tellNccl();
+    const auto lock = runtime_.plane.loop.lock();
+    for (const auto& [other, ranks] : linked_) other->linked_.erase(this);
   }
 }
 
 control::Fate::Error Epoch::settled(control::Fate::Error error) const {
   if (!error || runtime_.isInherited()) return error;
-  host_->settle();
+  settle();
   markReported();
   return error;
 }
@@ -41,7 +45,57 @@ control::Fate::Error Epoch::settled(control::Fate::Error error) const {
 void Epoch::revoke(Failure failure) const {
   if (runtime_.isInherited()) return;
   session_->revoke(std::move(failure));
-  host_->settle();
+  settle();
+}
+
+void Epoch::abort(const std::string& reason) const {
+  markReported();
+  revoke({Cause::kAborted,
+          {rank()},
+          concat("rank ", rank(), " aborted it", reason.empty() ? "" : ": ", printable(reason))});
+}
+
+// A failure spreads under the loop's lock, so taking the lock waits for that to end.
+void Epoch::settle() const {
+  std::vector<std::shared_ptr<host::Engine>> engines;
+  auto lock = runtime_.plane.loop.lock();
+  std::vector<const Epoch*> family{this};
+  for (size_t i = 0; i < family.size(); ++i) {
+    engines.push_back(family[i]->host_);
+    for (const auto& [other, ranks] : family[i]->linked_) {
+      if (std::ranges::count(family, other) == 0) family.push_back(other);
+    }
+  }
+  lock.unlock();
+  for (const auto& engine : engines) engine->settle();
+}
+
+void Epoch::linkFailure(Epoch& subworld, const std::vector<int>& ranks) {
+  const auto lock = runtime_.plane.loop.lock();
+  std::map<int, int>& inwards = linked_[&subworld];
+  std::map<int, int>& outwards = subworld.linked_[this];
+  for (int rank = 0; std::cmp_less(rank, ranks.size()); ++rank) {
+    inwards[ranks[rank]] = rank;
+    outwards[rank] = ranks[rank];
+  }
+  spreadFailure();
+  subworld.spreadFailure();
+}
+
+// Needs the loop's lock. A culprit that the other world lacks is named only in words.
+void Epoch::spreadFailure() const {
+  const auto error = fate().breakage();
+  if (!error) return;
+  for (const auto& [other, ranks] : linked_) {
+    Failure failure{error->failure.cause,
+                    {},
+                    concat("in world ", quote(error->world), ", ", error->failure.detail)};
+    for (const int rank : error->failure.ranks) {
+      if (ranks.contains(rank)) failure.ranks.push_back(ranks.at(rank));
+    }
+    std::ranges::sort(failure.ranks);
+    other->session_->revokeLocked(std::move(failure));
+  }
 }
 
 std::shared_ptr<nccl::Engine> Epoch::nccl(int device, const nccl::Settings& settings) {

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "control/session.h"
 #include "host/engine.h"
@@ -34,6 +37,17 @@ class Epoch {
   control::Fate::Error breakage() const { return settled(fate().breakage()); }
   void revoke(Failure failure) const;
 
+  // The same wait, here and in the epochs that break with this one.
+  void settle() const;
+
+  // Revokes the epoch in this member's name, at its program's request.
+  void abort(const std::string& reason) const;
+
+  // From now on `subworld` and this epoch break together, with the cause of the first. `ranks`
+  // holds the rank here of each of its members. No callback is involved: both have broken by the
+  // time that breakage(), ending() or revoke() returns on either.
+  void linkFailure(Epoch& subworld, const std::vector<int>& ranks);
+
   // The program is being given this epoch's error.
   void markReported() const { ++runtime_.failuresReported; }
 
@@ -41,13 +55,16 @@ class Epoch {
   // and the program meets only the first.
   bool wasAnyFailureReported() const { return runtime_.failuresReported != reportedBefore_; }
 
+  // An operation's result never reached its tensor. The flag lasts until it is taken.
+  void noteLostResult() { hasLostResult_ = true; }
+  bool takeLostResult() { return hasLostResult_.exchange(false); }
+
   Runtime& runtime() const { return runtime_; }
   control::Session& session() const { return *session_; }
   host::Engine& host() const { return *host_; }
 
-  // The NCCL engine. The first call starts it on `device`. If NCCL cannot be
-  // used, that revokes the epoch, since the others would wait for this member, and throws
-  // std::runtime_error.
+  // The NCCL engine. The first call starts it on `device`. If NCCL cannot be used, that revokes the
+  // epoch, since the others would wait for this member, and throws std::runtime_error.
   std::shared_ptr<nccl::Engine> nccl(int device, const nccl::Settings& settings);
   std::shared_ptr<nccl::Engine> ncclIfStarted() const;
 
@@ -56,6 +73,7 @@ class Epoch {
 
  private:
   control::Fate::Error settled(control::Fate::Error error) const;
+  void spreadFailure() const;
   void tellNccl() const;
 
   Runtime& runtime_;
@@ -63,6 +81,11 @@ class Epoch {
   const std::shared_ptr<host::Engine> host_;
 
   const uint64_t reportedBefore_ = runtime_.failuresReported;
+  std::atomic<bool> hasLostResult_ = false;
+
+  // The epochs that break with this one, and their ranks by the ranks here. Guarded by the control
+  // loop's lock. An epoch's destructor removes it from the others.
+  std::map<Epoch*, std::map<int, int>> linked_;
 
   std::mutex starting_;           // Held while the NCCL engine starts, which loads libraries.
   mutable std::mutex ncclMutex_;  // Guards nccl_. The control thread takes it.

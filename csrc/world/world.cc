@@ -143,20 +143,13 @@ void World::schedule(const OnBroken& callback) {
   const bool isCurrent = epoch_ && epoch_->view().epoch == announced_->epoch;
   const std::weak_ptr<Epoch> weak = isCurrent ? epoch_ : replaced_;
   runtime_.callbacks.post(this, [callback, error = announced_, weak] {
-    if (const auto epoch = weak.lock()) epoch->host().settle();  // See Epoch::breakage().
+    if (const auto epoch = weak.lock()) epoch->settle();  // See Epoch::breakage().
     callback(*error);
   });
 }
 
 void World::abort(const std::string& reason) {
-  if (runtime_.isInherited()) return;
-  const auto current = epoch();
-  const int rank = current->rank();
-  current->markReported();
-  current->revoke(
-      {Cause::kAborted,
-       {rank},
-       concat("rank ", rank, " aborted it", reason.empty() ? "" : ": ", printable(reason))});
+  if (!runtime_.isInherited()) epoch()->abort(reason);
 }
 
 void World::leave(Time since) {

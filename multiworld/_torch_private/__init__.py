@@ -82,15 +82,15 @@ def enlist(group: dist.ProcessGroup, ranks: Mapping[int, int], dropped: Callable
         return dropped
 
     entry = _Entry((BACKEND, _NoStore()))
-    entry.dropped = let_torch_finish
     tag = f"ptd:{group.group_name}"
     tables.pg_group_ranks[group] = ranks
     tables.pg_backend_config[group] = ",".join(f"{kind}:{BACKEND}" for kind in _DEVICE_TYPES)
     tables.pg_to_tag[group] = tag
     tables.tags_to_pg[tag] = [group]
-    tables.pg_map[group] = entry
     _native._unregister_process_group(group.group_name)  # A forked child has its parent's.
-    _native._register_process_group(group.group_name, group)
+    with contextlib.suppress(RuntimeError):  # A signal handler has just registered it.
+        _native._register_process_group(group.group_name, group)
+    tables.pg_map.setdefault(group, entry).dropped = let_torch_finish
 
 
 def delist(group: dist.ProcessGroup) -> None:
@@ -140,6 +140,10 @@ def backends_of(group: dist.ProcessGroup) -> list[object]:
     """One for each device type, without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL adds."""
     backends = [group._get_backend(device) for device in group._device_types]
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
+
+
+def is_backend_options(value: object) -> bool:
+    return isinstance(value, _native.Backend.Options)
 
 
 def default_store() -> dist.Store:

@@ -122,10 +122,7 @@ class WorldMesh(DeviceMesh):
 
     @property
     def _coordinate_on_dim(self) -> tuple[int, ...] | None:
-        """FSDP2 keeps its group through a regroup, and would gather the shards in another order.
-
-        It asks the mesh for nothing more, but its optimizer and its checkpoints ask for this.
-        """
+        """Optimizers and checkpoints ask a mesh for this and for no group, so it is checked too."""
         self._place.require_current()
         return self._coordinate
 

@@ -10,8 +10,12 @@ from torch.distributed import distributed_c10d as _c10d
 _nameless = itertools.count(3 << 29)
 
 
+def holds_only(group: dist.ProcessGroup, ours: tuple[type, ...]) -> bool:
+    return all(isinstance(group._get_backend(device), ours) for device in group._device_types)
+
+
 def require_ours_alone(group: dist.ProcessGroup, ours: tuple[type, ...]) -> None:
-    if not all(isinstance(group._get_backend(device), ours) for device in group._device_types):
+    if not holds_only(group, ours):
         raise ValueError(
             "a group cannot change its members while it also holds another backend. Give"
             ' "multiworld" as its only backend, and leave TORCH_DISTRIBUTED_DEBUG=DETAIL unset'

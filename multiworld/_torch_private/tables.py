@@ -13,9 +13,9 @@ def group_around(backend: object) -> dist.ProcessGroup:
     raise ValueError("the world's group has been destroyed")
 
 
-def forget_batch(backend: object) -> None:
+def forget_batch(world: object) -> None:
     """Closes the batch that an exception has left open in torch's `_coalescing_manager`."""
     batches = _c10d._world.pg_coalesce_state
     for group in list(batches):
-        if backend in backends_of(group):
+        if any(getattr(backend, "world", None) is world for backend in backends_of(group)):
             batches.pop(group, None)

@@ -142,7 +142,7 @@ def test_a_mesh_refuses_the_wrong_world():
         with pytest.raises(ValueError, match="now has rank 2"):
             mesh.get_group()
     with fake() as again:
-        assert mesh.get_group() is again.group
+        assert mw.world_of(mesh.get_group()) is again
 
 
 @pytest.mark.parametrize(

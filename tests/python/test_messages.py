@@ -3,6 +3,7 @@
 import random
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -172,3 +173,17 @@ def test_threads_share_a_world(cluster, transport):
         return sorted(finished)
 
     assert cluster.run_world(main, 2, transport=transport) == [[0, 1, 2, 3]] * 2
+
+
+def test_the_128_lowest_tags_are_reserved(cluster):
+    def main(world):
+        group, lowest, data = world.group, -(2**31), torch.ones(1)
+        for tag in lowest, lowest + 63, lowest + 64, lowest + 127:
+            for start in group.send, group.recv:
+                with pytest.raises(ValueError, match=f"tag {tag} is reserved"):
+                    start([data], 0, tag)
+        group.send([data * 5], 0, lowest + 128).wait()
+        group.recv([data], 0, lowest + 128).wait()
+        return data.item()
+
+    assert cluster.run_world(main, 1) == [5]

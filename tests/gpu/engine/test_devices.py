@@ -179,7 +179,9 @@ def test_a_member_of_release_0_3_0_is_refused_by_name(gpus, old, topic):
     def main(world, device):
         if world.rank == old:
             message = torch.zeros(128 if topic == 1 else 48, dtype=torch.uint8).view(torch.bits8)
-            C.post_on_host(world._core, True, 1 - old, -(2**31) + topic, message).wait()
+            world._backend.transfer(
+                world._core.epoch, True, 1 - old, -(2**31) + topic, message
+            ).wait()
         else:
             reduce_async(world)
         error = until(lambda: world.error)

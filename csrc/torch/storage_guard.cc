@@ -1,0 +1,123 @@
+#include "torch/storage_guard.h"
+
+#include <c10/core/CPUAllocator.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+
+namespace multiworld {
+namespace {
+
+// A process has a few kinds of CPU memory: torch's own, pinned memory, and NumPy's.
+constexpr size_t kMostDeleters = 8;
+
+struct Registry {
+  struct Allocation {
+    int guards = 0;
+    std::vector<c10::DeleterFnPtr> postponed;
+  };
+
+  std::mutex mutex;                                   // Guards the rest.
+  std::unordered_map<void*, Allocation> allocations;  // By the context that a deleter is given.
+  std::unordered_map<c10::StorageImpl*, int> fixedSize;
+  std::array<c10::DeleterFnPtr, kMostDeleters> originals{};
+};
+
+// Never destroyed, since tensors are freed until the process ends, and in forked children.
+Registry& registry() {
+  static Registry* const instance = [] {
+    const auto unlock = [] { registry().mutex.unlock(); };
+    pthread_atfork([] { registry().mutex.lock(); }, unlock, unlock);
+    return new Registry;
+  }();
+  return *instance;
+}
+
+template <size_t kIndex>
+void freeUnlessGuarded(void* context) {
+  Registry& all = registry();
+  std::unique_lock lock(all.mutex);
+  const c10::DeleterFnPtr original = all.originals[kIndex];
+  if (const auto guarded = all.allocations.find(context); guarded != all.allocations.end()) {
+    return guarded->second.postponed.push_back(original);
+  }
+  lock.unlock();
+  original(context);
+}
+
+constexpr auto kWrappers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
+  return std::array<c10::DeleterFnPtr, kMostDeleters>{freeUnlessGuarded<kIndex>...};
+}(std::make_index_sequence<kMostDeleters>());
+
+// Torch recognizes shared memory by its deleter, which must therefore stay. Such a storage has no
+// allocator, so it cannot be resized, and it is shared already.
+bool canWrap(const c10::Storage& storage, c10::DeleterFnPtr deleter) {
+  static const c10::DeleterFnPtr kOfForeignMemory = c10::InefficientStdFunctionContext::makeDataPtr(
+                                                        nullptr, [](void*) {}, c10::kCPU)
+                                                        .get_deleter();
+  return storage.allocator() != nullptr || deleter == kOfForeignMemory ||
+         deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
+}
+
+// The wrapper stays for good: putting the original back could race with the user's resize_().
+bool wrapDeleter(const c10::Storage& storage, Registry& all) {
+  c10::DataPtr& data = storage.mutable_data_ptr();
+  const c10::DeleterFnPtr deleter = data.get_deleter();
+  if (std::ranges::count(kWrappers, deleter) > 0) return true;
+  if (!canWrap(storage, deleter)) return false;
+  for (size_t i = 0; i < kMostDeleters; ++i) {
+    if (all.originals[i] == nullptr) all.originals[i] = deleter;
+    if (all.originals[i] == deleter) return data.compare_exchange_deleter(deleter, kWrappers[i]);
+  }
+  return false;
+}
+
+}  // namespace
+
+void StorageGuard::protect(c10::ArrayRef<Access> accesses) {
+  Registry& all = registry();
+  const std::lock_guard lock(all.mutex);
+  for (const Access& access : accesses) {
+    const c10::Storage& storage = access.storage;
+    c10::StorageImpl* const impl = storage.unsafeGetStorageImpl();
+    void* const context = storage.data_ptr().get_context();
+    if (access.extent.memory.empty() || context == nullptr) continue;
+    if (storage.device_type() == c10::kCPU && wrapDeleter(storage, all)) {
+      ++all.allocations[context].guards;
+      allocations_.push_back(context);
+    } else if ((impl->resizable() && impl->allocator() != nullptr) ||
+               all.fixedSize.contains(impl)) {
+      ++all.fixedSize[impl];
+      fixedSize_.push_back(storage);
+      impl->set_resizable(false);
+    }
+  }
+}
+
+StorageGuard::Released StorageGuard::release() {
+  if (allocations_.empty() && fixedSize_.empty()) return {};
+  Released released{std::exchange(fixedSize_, {}), {}};
+  Registry& all = registry();
+  const std::lock_guard lock(all.mutex);
+  for (void* context : std::exchange(allocations_, {})) {
+    const auto entry = all.allocations.find(context);
+    if (--entry->second.guards > 0) continue;
+    for (const auto free : entry->second.postponed) {
+      released.allocations.emplace_back(context, free);
+    }
+    all.allocations.erase(entry);
+  }
+  for (const c10::Storage& storage : released.storages) {
+    const auto entry = all.fixedSize.find(storage.unsafeGetStorageImpl());
+    if (--entry->second > 0) continue;
+    entry->first->set_resizable(true);
+    all.fixedSize.erase(entry);
+  }
+  return released;
+}
+
+}  // namespace multiworld

@@ -1,0 +1,63 @@
+"""Finds torch's objects that have sharded data over a group, when the group's ranks change.
+
+They keep the group, which follows a regroup, while their shards stay where they were. Torch has no
+list of them and no way to tell them, so they are found through the garbage collector.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+# Module, class, and the attribute that holds the group.
+_HOLDERS = (
+    ("fsdp._fully_shard._fsdp_common", "FSDPMeshInfo", "shard_process_group"),
+    ("fsdp._flat_param", "FlatParamHandle", "process_group"),
+    ("fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "process_group"),
+    ("optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer", "process_group"),
+    ("pipelining.stage", "_PipelineStageBase", "group"),
+)
+
+
+def replace_groups(
+    groups: Collection[dist.ProcessGroup], replacement: Callable[[], dist.ProcessGroup]
+) -> None:
+    """Gives `replacement()` to every such object that holds one of `groups`."""
+    attributes = {
+        kind: attribute
+        for module, name, attribute in _HOLDERS
+        if (loaded := sys.modules.get(f"torch.distributed.{module}"))
+        for kind in _with_subclasses(getattr(loaded, name, None))
+    }
+    if not attributes and "torch.distributed.tensor" not in sys.modules:
+        return
+    for holder in gc.get_referrers(DeviceMesh, *attributes):  # An instance refers to its class.
+        if type(holder) is DeviceMesh:
+            _replace_in_mesh(holder, {group.group_name for group in groups}, replacement)
+        elif attribute := attributes.get(type(holder)):
+            held = vars(holder).get(attribute, False)
+            if (dist.group.WORLD if held is None else held) in groups:
+                vars(holder)[attribute] = replacement()
+
+
+def _with_subclasses(kind: type[object] | None) -> Iterator[type]:
+    if kind is not None:  # It is None while another thread imports its module.
+        yield kind
+        for subclass in kind.__subclasses__():
+            yield from _with_subclasses(subclass)
+
+
+def _replace_in_mesh(
+    mesh: Any, names: Collection[str], replacement: Callable[[], dist.ProcessGroup]
+) -> None:
+    held = getattr(mesh, "_dim_group_names", ())
+    if not any(name in names for name in held):
+        return
+    group = replacement()
+    mesh._dim_group_names = [group.group_name if name in names else name for name in held]
+    getattr(mesh, "_pg_registry", {})[group.group_name] = group
+    # DTensor's caches would otherwise hand this mesh out in place of an equal, new one.
+    mesh._thread_id = group.group_name

@@ -1,0 +1,60 @@
+"""Threads that are inside the library, or that it runs, while the interpreter ends."""
+
+import pytest
+
+from harness import run_script
+
+PRELUDE = """
+import itertools, threading, time, torch, torch.distributed as dist, multiworld as mw
+
+class SlowExit:
+    "Releases the GIL in the middle of finalization, so that the other threads ask for it then."
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+slow, names = SlowExit(), itertools.count()
+
+def new_world():
+    return mw.create_world(f"w{next(names)}", 0, 1, dist.HashStore())
+
+def forever(step):
+    started = threading.Event()
+    def loop(world):
+        while True:
+            step(world)
+            started.set()
+    threading.Thread(target=loop, args=(new_world(),), daemon=True).start()
+    started.wait()
+"""
+
+DAEMONS = """
+forever(lambda world: (world.abort(), world.regroup()))
+forever(lambda world: new_world().destroy())
+forever(lambda world: dist.all_reduce(torch.ones(1), group=world.group))
+forever(lambda world: (world.synchronize(), world.stats()))
+"""
+
+CALLBACKS = """
+def completed_later(world, callback):
+    work = world.group.recv([torch.ones(1)], 0, 0)
+    work.get_future().then(callback)
+    world.group.send([torch.ones(1)], 0, 0)
+
+def compute(_):
+    while True:
+        torch.ones(100, 100) @ torch.ones(100, 100)
+
+def chain(_, world=new_world()):
+    completed_later(world, chain)
+
+completed_later(new_world(), compute)
+completed_later(new_world(), lambda _: time.sleep(2.1))
+chain(None)
+new_world().group.recv([torch.ones(1)], 0, 0).get_future().then(print)
+"""
+
+
+@pytest.mark.parametrize("program", [DAEMONS, CALLBACKS], ids=["daemons", "callbacks"])
+def test_the_status_is_zero(program):
+    process = run_script(PRELUDE + program)
+    assert (process.returncode, process.stderr) == (0, "")
