@@ -157,7 +157,10 @@ class End:
         return Parts(works, self._turns.start(outgoing, on_gpu) if on_gpu else None)
 
     def _or_refuse(self, step: Callable[..., _T], *arguments: Any) -> _T:
-        """The rest of the payload cannot be skipped, and its sender must not wait for ever."""
+        """The rest of the payload cannot be skipped, and its sender must not wait for ever.
+
+        Serving recognizes a refusal by the first words of the reason.
+        """
         try:
             return step(*arguments)
         except BrokenWorldError:

@@ -61,5 +61,15 @@ class Edge:
         return task
 
 
+def is_refusal(error: Exception) -> bool:
+    """Whether an end broke the edge because it could not accept a payload.
+
+    Only the text of an abort reaches the other end. This is a channel's, in every release.
+    """
+    return isinstance(error, mw.BrokenWorldError) and "aborted it: it refused a payload" in str(
+        error
+    )
+
+
 def unexpected(message: object) -> ValueError:
     return ValueError(f"a message makes no sense: {message!r:.200}")

@@ -8,8 +8,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-import multiworld as mw
-from multiworld.serving._edge import FAILURES, Edge, Say, Status, unexpected
+from multiworld.serving._edge import FAILURES, Edge, Say, Status, is_refusal, unexpected
 from multiworld.serving._errors import GivenUpError, StageError
 
 TRIES = 3
@@ -98,14 +97,13 @@ class Pool:
         replica = _Replica(edge)
         self._replicas.append(replica)
         cause: str | None = None
-        aborted = False
+        refused = False
         try:
             while replica.requests or not replica.status.draining:
                 self._hear(replica, await edge.recv())
                 self._dispatch()
         except Exception as error:
-            cause = str(error)
-            aborted = isinstance(error, mw.BrokenWorldError) and error.cause == "aborted"
+            cause, refused = str(error), is_refusal(error)
             raise
         finally:
             self._replicas.remove(replica)
@@ -115,8 +113,8 @@ class Pool:
                     continue
                 if cause is None:
                     self._retry(request)
-                elif aborted:
-                    self._after_abort(request, replica, cause)
+                elif refused:
+                    self._after_refusal(request, replica, cause)
                 else:
                     self._after_loss(request, replica, cause)
             self._dispatch()
@@ -167,7 +165,7 @@ class Pool:
         self._waiting[request.number] = request
         self._waiting.move_to_end(request.number, last=False)
 
-    def _after_abort(self, request: _Request, replica: _Replica, cause: str) -> None:
+    def _after_refusal(self, request: _Request, replica: _Replica, cause: str) -> None:
         """An end aborts its edge over a payload that it cannot accept, and both ends live on.
 
         The abort does not say which request that was, so each is sent again by itself. If that

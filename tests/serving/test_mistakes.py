@@ -16,7 +16,14 @@ from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
 from multiworld._aio import payload as codec
-from multiworld.serving import DeadlineError, GivenUpError, StageError, _admission, serve
+from multiworld.serving import (
+    DeadlineError,
+    GivenUpError,
+    StageError,
+    _admission,
+    _neighbours,
+    serve,
+)
 
 from harness import PATIENCE, Flags, client_of, die, free_address, memory, run_script, until
 
@@ -347,3 +354,23 @@ def test_python_exits_cleanly_with_an_open_client_and_a_worker_on_a_daemon_threa
     ended = run_script(EXIT_WITH_DAEMONS, pipeline.store)
     assert (ended.returncode, ended.stdout) == (0, "1\n"), ended.stderr
     assert pipeline.cluster.start(lambda: listed(client_of(pipeline.store))).result() == []
+
+
+def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline):
+    def worker():
+        edges, found = [], _neighbours.found_async
+
+        async def observed(*arguments, **keywords):
+            edges.append(await found(*arguments, **keywords))
+            return edges[-1]
+
+        def stage(value):
+            if len(edges) < 3:
+                edges[-1].abort("it is out of descriptors")
+            return value
+
+        _neighbours.found_async = observed
+        serve("p", stage, pipeline.store)
+
+    pipeline.cluster.start(worker)
+    assert pipeline.run(lambda client: client.call("fine")) == "fine"
