@@ -273,6 +273,7 @@ class Replicas:
 
     def _drop(self) -> None:
         _log.info("dropped an attempt at step %d", self.step)
+        self._shards.drop_out_if_broken()
         if not self._quorum.unsettled:
             self._quorum.give_up("a replica left in the middle of a step")
         self._buffers.restore()

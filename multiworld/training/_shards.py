@@ -81,6 +81,11 @@ class Shards:
             each.abort(reason)
         self._world.destroy()
 
+    def drop_out_if_broken(self) -> None:
+        """The callback that does so may be queued behind one of the program's that blocks."""
+        if error := next(filter(None, (inner.error for inner in self._watched)), None):
+            self.drop_out(error)
+
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
         """Surrounds what the shards do together. One that raises could never catch up."""

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld.training import Replicas
 
-from harness import Flags, results, until
+from harness import Flags, die, results, until
 from training.runs import join
 
 
@@ -79,6 +79,34 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, wa
     members += [cluster.start(newcomer, *divmod(rank, 2)) for rank in range(4)]
     expected = [3] * 6 if waits == "after Replicas" else [2, 2, "gave way", "gave way", 2, 2]
     assert results(members) == expected
+
+
+def test_a_blocked_callback_does_not_keep_half_a_replica_in_the_run(cluster):
+    store, finished = cluster.start_store(), Flags(2)
+
+    def main(rank):
+        replica, shard = divmod(rank, 2)
+        inner = mw.create_world(f"replica{replica}", shard, 2, store)
+        inner.on_broken(lambda _: finished.wait())
+        replicas = Replicas(join(store, 2, f"shard{shard}"), replica=inner)
+
+        def run():
+            for step in replicas.steps(3):
+                if (rank, step) == (3, 1):
+                    die()
+                dist.barrier(inner.group)
+                replicas.commit()
+
+        if replica == 0:
+            run()
+            finished.set(shard)
+        else:
+            with pytest.raises(mw.BrokenWorldError):
+                run()
+            finished.wait()
+        return replicas.step
+
+    assert results(cluster.start_ranks(main, 4)[:3]) == [3, 3, 1]
 
 
 def test_a_shard_that_leaves_its_world_drops_only_its_own_replica(cluster):
