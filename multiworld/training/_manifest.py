@@ -23,8 +23,10 @@ class MismatchError(ValueError):
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This process's shard, or the whole of a plain tensor, outside autograd."""
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
     with torch.no_grad():
-        return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+        return tensor.to_local().detach()
 
 
 def _sharding(tensor: DTensor) -> str:

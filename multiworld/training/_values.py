@@ -5,8 +5,8 @@ the greatest and the least of each number, which one all_reduce with MAX yields.
 """
 
 import math
-import struct
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,17 +24,12 @@ _GRADIENT_TOLERANCE = 1e-3
 _ROUNDING = 4
 
 POSITIONS = 128  # `position` is always below it.
-_ABSENT = 1 - 2**63  # It loses every MAX, and decodes as NaN.
+_ABSENT = -math.inf  # It loses every MAX.
 
 
-def _ordinal(number: float) -> int:
-    """An integer that sorts as the number does."""
-    (bits,) = struct.unpack("q", struct.pack("d", abs(number)))
-    return int(bits if number >= 0 else -bits)
-
-
-def _number(ordinal: int) -> float:
-    return math.copysign(struct.unpack("d", struct.pack("q", abs(ordinal)))[0], ordinal)
+def _sortable(bits: Iterable[int]) -> list[int]:
+    """Turns the bits of doubles into integers that sort as the doubles do, and back."""
+    return [each if each >= 0 else each ^ (2**63 - 1) for each in bits]
 
 
 class Reading(NamedTuple):
@@ -53,18 +48,18 @@ class Difference(NamedTuple):
 
 def encode(readings: Sequence[Reading]) -> list[int]:
     """For an all_reduce with MAX. With the greatest tolerance, all reach the same conclusion."""
-    encoded: list[int] = []
+    numbers: list[float] = []
     for _, value, tolerance in readings:
-        is_usable = math.isfinite(value + tolerance)
-        encoded += map(_ordinal, (value, -value, tolerance)) if is_usable else [_ABSENT] * 3
-    return encoded
+        numbers += (value, -value, tolerance) if math.isfinite(value + tolerance) else [_ABSENT] * 3
+    return _sortable(array("q", array("d", numbers).tobytes()))
 
 
 def differences(readings: Sequence[Reading], reduced: Sequence[int]) -> list[Difference | None]:
     """For each reading, how the replicas differ in it, if by more than rounding explains."""
+    numbers = array("d", array("q", _sortable(reduced)).tobytes())
     found: list[Difference | None] = []
     for index, (name, own, _) in enumerate(readings):
-        most, minus_least, tolerance = map(_number, reduced[3 * index : 3 * index + 3])
+        most, minus_least, tolerance = numbers[3 * index : 3 * index + 3]
         if (spread := most + minus_least) > tolerance:
             fraction = (own + minus_least) / spread
             position = 1 + round(fraction * (POSITIONS - 2)) if 0 <= fraction <= 1 else 0
@@ -79,7 +74,6 @@ def greatest(found: Sequence[Difference | None]) -> Difference | None:
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = local(tensor)
     tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
@@ -92,7 +86,8 @@ def gradient_readings(parameters: Sequence[tuple[str, torch.Tensor]]) -> list[Re
     """The norm and the sum of each gradient. A missing one counts as zero."""
     pending = []
     for name, parameter in parameters:
-        gradient = _real(torch.zeros(1, device="cpu") if parameter.grad is None else parameter.grad)
+        gradient = parameter.grad
+        gradient = torch.zeros(1, device="cpu") if gradient is None else _real(local(gradient))
         wide = torch.promote_types(gradient.dtype, torch.float32)
         pair = torch.linalg.vector_norm(gradient, dtype=wide), gradient.sum(dtype=wide)
         pending.append((name, torch.stack(pair), max(_GRADIENT_TOLERANCE, _rounding(gradient))))
@@ -112,8 +107,8 @@ def _sample(parameter: torch.Tensor) -> torch.Tensor | None:
         return None
     while tensor.ndim > 1:
         tensor = tensor.diagonal() if min(tensor.shape[:2]) > 1 else tensor.flatten(0, 1)
-    tensor = tensor.reshape(-1)
-    return tensor[:: max(len(tensor) // _ELEMENTS, 1)][:_ELEMENTS].clone()
+    stride = max(tensor.numel() // _ELEMENTS, 1)
+    return tensor.reshape(-1)[: stride * _ELEMENTS : stride].clone()
 
 
 class DriftDetector:
