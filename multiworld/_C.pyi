@@ -25,6 +25,7 @@ class Options:
         note: bytes,
         min_size: int = 1,
         arbiter: str = "auto",
+        keeps_record: bool = True,
     ) -> None: ...
 
 class Epoch:

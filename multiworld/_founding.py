@@ -35,6 +35,7 @@ def found(
     group_of: GroupOf | None = None,
     interrupt: Callable[[], None] | None = None,
     global_ranks: Sequence[int] = (),
+    keeps_record: bool = True,
 ) -> World:
     """Returns once this process is a member.
 
@@ -42,8 +43,9 @@ def found(
         group_of: Makes the world's group. The default is one that is independent of torch's own.
         interrupt: Is called now and then during the join, and gives it up by raising.
         global_ranks: What torch's traces call the members, if not by their ranks.
+        keeps_record: False for a world that never regroups, and so needs its key only to form.
     """
-    options = _core_options(name, rank, size, settings)
+    options = _core_options(name, rank, size, settings, keeps_record)
     fake = settings.transport == "fake"
     if settings.nccl.ignored:
         warnings.warn(f"multiworld ignores {', '.join(settings.nccl.ignored)}", stacklevel=1)
@@ -76,7 +78,9 @@ def _place_of(name: str, store: Meeting) -> dist.Store | tuple[str, int]:
         raise JoinError(f"world {name!r} did not form: {error}") from None
 
 
-def _core_options(name: str, rank: int | Rank, size: int, settings: Settings) -> C.Options:
+def _core_options(
+    name: str, rank: int | Rank, size: int, settings: Settings, keeps_record: bool
+) -> C.Options:
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     name.encode()  # Raises a ValueError for a lone surrogate.
@@ -97,6 +101,7 @@ def _core_options(name: str, rank: int | Rank, size: int, settings: Settings) ->
         note=_ranks.introduction(),
         min_size=integer("min_size", settings.min_size, lowest=1, highest=size or 1),
         arbiter=settings.arbiter,
+        keeps_record=keeps_record,
     )
 
 

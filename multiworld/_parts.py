@@ -43,6 +43,7 @@ def _found(
     ranks: Sequence[int],
     settings: Settings,
     group_of: GroupOf,
+    keeps_record: bool = True,
 ) -> World:
     # Ranks mean other members in other epochs, and one of those may still hold the plain name.
     name = _name_below(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
@@ -62,6 +63,7 @@ def _found(
             group_of=group_of,
             interrupt=give_up_with_parent,
             global_ranks=[labels[rank] for rank in ranks],
+            keeps_record=keeps_record,
         )
 
 
@@ -120,7 +122,7 @@ def part(
 
             timeout = math.inf if patient else parent._settings.timeout
             settings = dataclasses.replace(parent._settings, timeout=timeout)
-            world = _found(parent, epoch, suffix, ranks, settings, group_of)
+            world = _found(parent, epoch, suffix, ranks, settings, group_of, keeps_record=False)
             epoch.link_failure(world._core.epoch, list(ranks))
             family.parts[key] = epoch.number, world
             if parent._core.destroyed:

@@ -40,7 +40,7 @@ def _job() -> bytes | None:
         local = store.host in ("localhost", "::1") or store.host.startswith("127.")
         place = f"{socket.gethostname() if local else store.host}:{store.port}"
     elif isinstance(store, dist.FileStore | C.FileStore):
-        place = store.path  # type: ignore[attr-defined, unused-ignore]
+        place = store.path  # type: ignore[union-attr, unused-ignore]
     else:
         return None
     job = f"{place} {dist.get_world_size()} {_default_epoch()}"

@@ -2,12 +2,17 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <csignal>
+#include <future>
+#include <new>
 #include <thread>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/memory.h"
 #include "base/text.h"
+#include "base/timing.h"
 
 namespace multiworld {
 namespace {
@@ -27,6 +32,22 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
+// The C library allocates a library's thread-local data at a thread's first use of it, and aborts
+// the process if that fails. The first use would otherwise be the throwing of std::bad_alloc.
+void allocateThreadLocals() {
+  awaitMemory();
+  thread_local volatile int ours = 0;
+  ours = std::uncaught_exceptions() + ours;
+}
+
+void logFailure(const std::exception& error) {
+  try {
+    logLine(LogLevel::kWarning, concat("error in a background thread: ", explain(error)));
+  } catch (const std::bad_alloc&) {
+    releaseReservedMemory();
+  }
+}
+
 }  // namespace
 
 void startThread(const char* name, std::function<void()> body) {
@@ -34,19 +55,40 @@ void startThread(const char* name, std::function<void()> body) {
   try {
     std::thread([name, body = std::move(body)] {
       pthread_setname_np(pthread_self(), name);
+      allocateThreadLocals();
       runLogged(body);
     }).detach();
   } catch (const std::system_error& error) {
     throw systemError(error.code().value(), "start a thread");
   }
+  reserveMemory();
 }
 
-void runLogged(const std::function<void()>& task) {
+bool runLogged(const std::function<void()>& task) {
   try {
     task();
+  } catch (const std::bad_alloc& error) {
+    releaseReservedMemory();
+    logFailure(error);
+    return true;
   } catch (const std::exception& error) {
-    logLine(LogLevel::kWarning, concat("error in a background thread: ", explain(error)));
+    logFailure(error);
   }
+  return false;
+}
+
+bool runUntil(Time deadline, const Interrupt& interrupt, const char* name,
+              std::function<void()> task) {
+  const auto packaged = std::make_shared<std::packaged_task<void()>>(std::move(task));
+  std::future<void> result = packaged->get_future();
+  startThread(name, [packaged] { (*packaged)(); });
+  while (result.wait_until(std::min(deadline, deadlineIn(kInterruptPeriod))) !=
+         std::future_status::ready) {
+    if (Clock::now() >= deadline) return false;
+    if (interrupt) interrupt();
+  }
+  result.get();
+  return true;
 }
 
 }  // namespace multiworld

@@ -73,6 +73,9 @@ inline constexpr Duration kIdleWatchTimeout = 1s;
 // A thread that has run out of memory waits this long before it tries again.
 inline constexpr Duration kOutOfMemoryPause = 10ms;
 
+// However short a join's timeout, it gives DNS this long before it blames it.
+inline constexpr Duration kShortestLookupTimeout = 1s;
+
 // A store that has answered this recently is taken to be there still.
 inline constexpr Duration kStoreTrust = 100ms;
 

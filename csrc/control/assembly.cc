@@ -26,7 +26,7 @@ Assembly::Assembly(std::shared_ptr<Seat> seat)
 
 Assembly::~Assembly() {
   retire();
-  close();
+  close(false);
 }
 
 std::shared_ptr<Seat> Assembly::seat() {
@@ -40,7 +40,7 @@ void Assembly::apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitte
   stepSoon();
 }
 
-void Assembly::enter(ViewPtr view, std::shared_ptr<Store> store) {
+void Assembly::enter(ViewPtr view, std::shared_ptr<Store> store, bool keepsRecord) {
   const auto lock = plane_.loop.lock();
   if (!post_) return;
   council_.seat(view);
@@ -48,6 +48,7 @@ void Assembly::enter(ViewPtr view, std::shared_ptr<Store> store) {
   if (!store) return;
   recorded_ = view->charter.generation;
   Directory& directory = directory_.emplace(*seat_, std::move(store));
+  if (!keepsRecord) return;  // close() still removes a record that a founder of release 0.3 wrote.
   if (view->charter.arbiter == Arbiter::kMajority && !directory.revivableAt().empty()) {
     heralded_ = plane_.herald.enrol(directory.revivableAt(), [&](std::function<void()> onRestored) {
       if (!keepsTheRecord()) return false;
@@ -99,11 +100,12 @@ void Assembly::retire() {
   const auto lock = plane_.loop.lock();
   post_.reset();
   timer_ = {};
+  pruning_ = {};
   heralded_ = {};
   changed_.notify_all();
 }
 
-void Assembly::close() {
+void Assembly::close(bool isBroken) {
   auto lock = plane_.loop.lock();
   observing_ = {};
   session_ = nullptr;
@@ -111,10 +113,13 @@ void Assembly::close() {
   if (!seat) return;
   lock.unlock();
   seat.reset();
-  lock.lock();
   if (!directory_) return;
+  // The store may have frozen with the member that broke the world. But the port of one that this
+  // process serves must be free when the program goes on.
+  const bool waits = !isBroken || directory_->isServedHere();
+  lock.lock();
   runLogged([this] { directory_->close(recorded_); });
-  directory_->await(lock);
+  if (waits) directory_->await(lock);
 }
 
 bool Assembly::isCurrent(const Session& session) const {
@@ -187,6 +192,10 @@ void Assembly::step() {
   const Council::Actions actions = council_.step(Clock::now());
   const Time next = council_.nextStep();
   timer_ = next == kNever ? Subscription() : plane_.loop.at(next, [this] { step(); });
+  // A convener has watched every member, and each has watched it.
+  pruning_ = !council_.isIdle() ? Subscription() : plane_.loop.after(kIdleWatchTimeout, [this] {
+    post_->prune([this](MemberId id) { return council_.isApplicant(id); });
+  });
 
   for (const Card& member : actions.watches) post_->watch(member);
   for (const auto& [member, letter] : actions.letters) post_->send(member, letter);

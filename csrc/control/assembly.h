@@ -31,8 +31,8 @@ class Assembly final : private Observer {
   void apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted);
 
   // This member belongs to `view`, which it had from founding or from its user. Without a store the
-  // world keeps the one it has.
-  void enter(ViewPtr view, std::shared_ptr<Store> store = nullptr);
+  // world keeps the one it has. Without `keepsRecord`, the view is not written to the store.
+  void enter(ViewPtr view, std::shared_ptr<Store> store = nullptr, bool keepsRecord = true);
 
   // Gives the store a moment to take the view that this member has founded.
   void awaitRecord();
@@ -44,8 +44,9 @@ class Assembly final : private Observer {
   // Takes no further part. It must come before the last session's goodbye, which says so.
   void retire();
 
-  // After that goodbye: gives up the seat, and tidies the store.
-  void close();
+  // After that goodbye: gives up the seat, and tidies the store. If the world is broken, it does
+  // not wait for a store that another process serves.
+  void close(bool isBroken);
 
  private:
   void onStart(Session& session) override;
@@ -73,6 +74,7 @@ class Assembly final : private Observer {
   uint64_t recorded_ = 0;  // The generation that its record is of. An imposed view has another.
   Subscription heralded_;
   Subscription timer_;
+  Subscription pruning_;
   std::function<void(const ViewPtr&)> onAdmitted_;
   Session* session_ = nullptr;  // The latest, until it is left.
   Lobby lobby_;                 // What that session has been told.

@@ -8,6 +8,7 @@
 #include "control/census.h"
 #include "control/errand.h"
 #include "control/record.h"
+#include "io/socket.h"
 
 namespace multiworld::control {
 namespace {
@@ -26,7 +27,8 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
   using Job = std::function<std::function<void()>()>;
 
   Desk(const Seat& seat, std::shared_ptr<Store> store)
-      : loop(seat.plane().loop),
+      : plane(seat.plane()),
+        loop(plane.loop),
         world(seat.world()),
         census(seat),
         hosted(store->hosted),
@@ -44,12 +46,16 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
       const Job job = std::exchange(jobs.empty() ? publishing : jobs.front(), nullptr);
       if (!jobs.empty()) jobs.pop_front();
       lock.unlock();
-      const std::function<void()> then = run(job);
+      std::function<void()> then;
+      runLogged([&] { then = run(job); });
       lock.lock();
       if (then && !closed) runLogged(then);
     }
     working = false;
     idle.notify_all();
+    if (!closed) return;
+    --plane.storeCleanups;
+    plane.storeCleanupEnded.notify_all();
   }
 
   std::function<void()> run(const Job& job) const {
@@ -78,7 +84,11 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
       const bool restorable = vacant && wanted.view->charter.arbiter == Arbiter::kMajority;
       const bool behind = record && isOf(record, wanted.generation()) &&
                           (!record->view || record->view->epoch <= wanted.view->epoch);
-      if (record && record->view && !isOf(record, wanted.generation())) warnOfRival();
+      if (record && record->view && !isOf(record, wanted.generation())) {
+        warnOfRival("another has taken its name in the store, and newcomers will join that one");
+      } else if (const std::string newer = describeNewerRecord(current); !newer.empty()) {
+        warnOfRival(newer);
+      }
       if (current == bytes || !(restorable || behind)) break;
       store->replace(recordKey(world), current, bytes);
       restored = restorable;
@@ -87,11 +97,9 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
   }
 
   // Neither can tell which holds what matters, so neither ends the other.
-  void warnOfRival() const {
+  void warnOfRival(const std::string& clause) const {
     if (std::exchange(warned, true)) return;
-    logLine(LogLevel::kWarning, concat("world ", quote(world),
-                                       " runs on, but another has taken its name in the store, "
-                                       "and newcomers will join that one"));
+    logLine(LogLevel::kWarning, concat("world ", quote(world), " runs on, but ", clause));
   }
 
   ViewPtr arbitrate(const ViewPtr& proposal) const {
@@ -100,7 +108,11 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
       const std::string current = store->read(recordKey(world));
       const auto record = Record::decode(current);
       if (current.empty()) throw RegroupError("it has lost the world's record");
-      if (!record || !isOf(record, proposal->charter.generation)) {
+      if (!record) {  // It may still be this world's, so that is no reason to destroy the world.
+        const std::string newer = describeNewerRecord(current);
+        throw RegroupError(newer.empty() ? "the world's record is unreadable" : newer);
+      }
+      if (!isOf(record, proposal->charter.generation)) {
         throw EvictedError("another world has taken the name");
       }
       const uint64_t epoch = record->view ? record->view->epoch : 0;
@@ -124,6 +136,7 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
     if (finding == Census::Finding::kAllGone) eraseRecord(*store, world, current);
   }
 
+  Plane& plane;
   EventLoop& loop;
   const std::string world;
   const Census census;
@@ -143,7 +156,9 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
 };
 
 Directory::Directory(const Seat& seat, std::shared_ptr<Store> store)
-    : revivableAt_(store->revivableAt()), desk_(std::make_shared<Desk>(seat, std::move(store))) {}
+    : revivableAt_(store->revivableAt()),
+      givenPort_(store->givenPort()),
+      desk_(std::make_shared<Desk>(seat, std::move(store))) {}
 
 void Directory::publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored) {
   desk_->publishing = [desk = desk_.get(), onRestored = std::move(onRestored),
@@ -169,6 +184,7 @@ void Directory::propose(ViewPtr proposal, std::function<void(ViewPtr, const Refu
 
 void Directory::close(uint64_t generation) {
   desk_->closed = true;
+  const Subscription counting([this] { desk_->plane.storeCleanups += desk_->working ? 1 : 0; });
   desk_->jobs.clear();
   // Or the record might name only members who are gone, while those they admitted live on.
   if (desk_->publishing) desk_->jobs.push_back(std::exchange(desk_->publishing, nullptr));
@@ -178,6 +194,10 @@ void Directory::close(uint64_t generation) {
     return nullptr;
   });
   desk_->start();
+}
+
+bool Directory::isServedHere() const {
+  return *desk_->hosted || (givenPort_ != 0 && listensOn(givenPort_));
 }
 
 void Directory::await(EventLoop::Lock& lock) {

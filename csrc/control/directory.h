@@ -33,6 +33,9 @@ class Directory {
   // of the store. No handler is called afterwards.
   void close(uint64_t generation);
 
+  // Whether this process serves the store on a port. It needs no lock.
+  bool isServedHere() const;
+
   // Waits a moment for what is queued.
   void await(EventLoop::Lock& lock);
 
@@ -40,6 +43,7 @@ class Directory {
   struct Desk;
 
   const std::string revivableAt_;
+  const uint16_t givenPort_;
   const std::shared_ptr<Desk> desk_;
 };
 

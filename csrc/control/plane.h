@@ -1,5 +1,6 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
 
 #include "base/crypto.h"
@@ -27,6 +28,11 @@ struct Plane {
   Beacon beacon{loop};
   Lingerer lingerer{loop};
   Herald herald{loop};
+
+  // How many worlds that were left are still removing their records. The exit waits briefly for
+  // them.
+  int storeCleanups = 0;
+  std::condition_variable storeCleanupEnded;
 };
 
 // Where a process accepts shared-memory links.

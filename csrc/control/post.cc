@@ -17,15 +17,18 @@ void Post::watch(const Card& member) {
   const MemberId id = member.id;
   if (watches_.contains(id)) return;
   try {
-    watches_.emplace(id,
-                     seat_.plane().lookout.watch(
-                         member, seat_.key(),
-                         {seat_.hello(Purpose::kWatch, id, kSeatItself), seat_.heartbeatTimeout(),
-                          [this, id](std::string_view) { handlers_.onReached(id); },
-                          [this, id](Loss loss, const std::string&) {
-                            watches_.erase(id);
-                            handlers_.onLost(id, loss);
-                          }}));
+    watches_.emplace(id, seat_.plane().lookout.watch(member, seat_.key(),
+                                                     {seat_.hello(Purpose::kWatch, id, kSeatItself),
+                                                      seat_.heartbeatTimeout(),
+                                                      [this, id](std::string_view) {
+                                                        confirmed_.insert(id);
+                                                        handlers_.onReached(id);
+                                                      },
+                                                      [this, id](Loss loss, const std::string&) {
+                                                        watches_.erase(id);
+                                                        confirmed_.erase(id);
+                                                        handlers_.onLost(id, loss);
+                                                      }}));
   } catch (const std::system_error& error) {
     // That is no fault of the member's, so it is not reported as lost. Letters are sent again.
     logLine(LogLevel::kWarning, concat("world ", quote(seat_.world()), ": ", error.what()));
@@ -37,6 +40,10 @@ void Post::send(const Card& member, const Letter& letter) {
   if (const auto found = watches_.find(member.id); found != watches_.end()) {
     found->second.send(letter.encode());
   }
+}
+
+void Post::prune(const std::function<bool(MemberId)>& isNeeded) {
+  std::erase_if(confirmed_, [&](MemberId id) { return !isNeeded(id) && watches_.erase(id) > 0; });
 }
 
 }  // namespace multiworld::control

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "control/seat.h"
 #include "membership/letter.h"
@@ -25,11 +26,16 @@ class Post {
   void watch(const Card& member);
   void send(const Card& member, const Letter& letter);
 
+  // Ends the watches that `isNeeded` rejects. Those that are not confirmed yet stay, since their
+  // letters may not have left.
+  void prune(const std::function<bool(MemberId)>& isNeeded);
+
  private:
   Seat& seat_;
   const Handlers handlers_;
   Subscription published_;
   std::unordered_map<MemberId, Lookout::Handle> watches_;
+  std::unordered_set<MemberId> confirmed_;
 };
 
 }  // namespace multiworld::control

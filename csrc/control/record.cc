@@ -1,6 +1,7 @@
 #include "control/record.h"
 
 #include "base/crypto.h"
+#include "base/text.h"
 #include "base/wire.h"
 
 namespace multiworld::control {
@@ -30,6 +31,14 @@ std::optional<Record> Record::decode(std::string_view bytes) {
   } catch (const ProtocolError&) {
     return std::nullopt;
   }
+}
+
+// Formats stay below 256, so that text which someone has left under the key is not taken for one.
+std::string describeNewerRecord(std::string_view bytes) {
+  const uint16_t format = bytes.size() < sizeof format ? 0 : Reader(bytes).get<uint16_t>();
+  if (format <= kRecordFormat || format > UINT8_MAX) return "";
+  return concat("its record was written by an incompatible release of multiworld: it has format ",
+                format, ", and this release reads format ", kRecordFormat);
 }
 
 std::string recordKey(const std::string& world) {

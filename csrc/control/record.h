@@ -32,6 +32,10 @@ struct Record {
   static std::optional<Record> decode(std::string_view bytes);
 };
 
+// If `bytes` are a record of a later release, a clause that says so; otherwise empty. Whether its
+// world lives cannot be found out, so such a record is never overwritten.
+std::string describeNewerRecord(std::string_view bytes);
+
 std::string recordKey(const std::string& world);
 
 // Removes the record, if the store still holds `bytes`. Stores have no compare-and-delete, so it is

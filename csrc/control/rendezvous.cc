@@ -14,14 +14,15 @@ Rendezvous::~Rendezvous() {
   auto lock = seat_.plane().loop.lock();
   application_.reset();
   gathering_.reset();
-  assembly_.apply(nullptr, {});
+  runLogged([this] { assembly_.apply(nullptr, {}); });
   if (!clerk_) return;
   clerk_->stop(true);
   clerk_->await(lock);
   clerk_.reset();
 }
 
-View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interrupt& interrupt) {
+View Rendezvous::meet(std::shared_ptr<Store> store, bool keepsRecord, Time deadline,
+                      const Interrupt& interrupt) {
   auto lock = seat_.plane().loop.lock();
   if (founding_.claim.mayFound()) {
     gathering_.emplace(seat_, founding_, [this] { changed_.notify_all(); });
@@ -34,7 +35,7 @@ View Rendezvous::meet(std::shared_ptr<Store> store, Time deadline, const Interru
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
                         [this] { return founding_.settled(); });
     if (founding_.view) {
-      clerk.stop(false);
+      clerk.stop(!keepsRecord);
       if (founding_.view->rankOf(seat_.card().id) < 0) {
         throw EvictedError("its members admitted this one, and then went on without it");
       }
@@ -82,7 +83,10 @@ void Rendezvous::follow(const Clerk::Report& report) {
   const bool live = record && record->view && report.alive;
   isFounder_ = record && record->founder.id == seat_.card().id;
   if (claim.isOpen()) applyTo(live ? record->view : nullptr);
-  if (live) {
+  if (const std::string newer = describeNewerRecord(record_); !newer.empty()) {
+    founding_.refusal = concat(newer, ". If that world has ended, delete the key ",
+                               quote(recordKey(seat_.world())), " or choose another name");
+  } else if (live) {
     obstacle_ = claim.isOpen() ? "its members did not admit this one: they must call regroup()"
                                : "a member is still in an earlier world of this name";
   } else if (isFounder_) {
@@ -93,8 +97,7 @@ void Rendezvous::follow(const Clerk::Report& report) {
     followFounder(record->founder);
   } else if (!record || record->view || Clock::now() > recordSince_ + kBusyPortPatience) {
     obstacle_ = claim.isOpen() ? "the store knows no live world of this name" : "";
-    if (!record && !record_.empty())
-      obstacle_ = "its record was written by an incompatible release";
+    if (!record && !record_.empty()) obstacle_ = "its record is unreadable";
     takeOver();
   }
 }

@@ -29,8 +29,10 @@ class Rendezvous {
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
-  // Throws JoinError or EvictedError, with a clause that says why.
-  View meet(std::shared_ptr<Store> store, Time deadline, const Interrupt& interrupt);
+  // Throws JoinError or EvictedError, with a clause that says why. Without `keepsRecord`, the
+  // founder removes the record once all have applied.
+  View meet(std::shared_ptr<Store> store, bool keepsRecord, Time deadline,
+            const Interrupt& interrupt);
 
  private:
   void onReport(const Clerk::Report& report);

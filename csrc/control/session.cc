@@ -1,6 +1,7 @@
 #include "control/session.h"
 
 #include <algorithm>
+#include <new>
 #include <system_error>
 
 #include "base/timing.h"
@@ -28,6 +29,7 @@ void Session::start(Handlers handlers) {
 
   presence_.published = plane_.beacon.publish({seat_->card().id, view_.epoch},
                                               [this](MemberId watcher) { return greet(watcher); });
+  presence_.outOfMemory = plane_.loop.onOutOfMemory([this] { onOutOfMemory(); });
   presence_.linker = std::make_unique<Linker>(
       *seat_, view_, rank_,
       Linker::Handlers{handlers_.onLink,
@@ -197,6 +199,17 @@ void Session::suspect(int peer, const std::string& why) {
 
 void Session::fail(Cause cause, int culprit, const std::string& predicate) {
   learn({Failure{cause, {culprit}, concat("rank ", culprit, " ", predicate)}});
+}
+
+// The handler that failed may have been inside learn(), so its last steps are repeated.
+void Session::onOutOfMemory() {
+  fail(Cause::kAborted, rank_, explain(std::bad_alloc()));
+  const News all = ledger_.everything();
+  if (!all.failure) return;
+  plane_.beacon.tell({seat_->card().id, view_.epoch}, seal(all));
+  fate_.end({world_, view_.epoch, *all.failure}, true);
+  wakeJoiner();
+  handlers_.onFate();
 }
 
 void Session::learn(const News& news) {

@@ -82,6 +82,7 @@ class Session {
     std::map<int, Subscription> suspicions;
     Subscription telling;
     Subscription rollCall;
+    Subscription outOfMemory;
     std::unique_ptr<Linker> linker;
   };
 
@@ -93,6 +94,7 @@ class Session {
   void onLoss(int peer, Loss loss, const std::string& why);
   void suspect(int peer, const std::string& why);
   void fail(Cause cause, int culprit, const std::string& predicate);
+  void onOutOfMemory();
   void wakeJoiner();
   void tell();
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -40,6 +41,10 @@ class Store {
 
   // Where the store may be started again, empty, after it was lost. Empty if that cannot happen.
   virtual std::string revivableAt() const { return ""; }
+
+  // The port of a TCP store that torch or the program has made, which may be served by this
+  // process. 0 for other stores.
+  virtual uint16_t givenPort() const { return 0; }
 
   // No call is coming for a while, so whatever serves only calls can go.
   virtual void rest() {}

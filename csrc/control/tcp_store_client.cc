@@ -3,6 +3,7 @@
 #include <poll.h>
 
 #include <array>
+#include <cerrno>
 
 #include "base/text.h"
 #include "base/timing.h"
@@ -87,8 +88,9 @@ std::string TcpStoreClient::compareSet(const std::string& key, std::string_view 
 }
 
 void TcpStoreClient::send(std::string_view request) {
+  const Time deadline = deadlineIn(kStorePatience);
   while (!request.empty()) {
-    if (!await(POLLOUT, deadlineIn(kStorePatience))) throwSilent();
+    if (!await(POLLOUT, deadline)) throwSilent();
     const Moved sent = sendSome(socket_, std::array{std::as_bytes(std::span(request))});
     if (!sent) throwAbsent();
     request.remove_prefix(*sent);
@@ -96,9 +98,10 @@ void TcpStoreClient::send(std::string_view request) {
 }
 
 std::string TcpStoreClient::receive(size_t count) {
+  const Time deadline = deadlineIn(kStorePatience);
   std::string reply(count, '\0');
   for (Bytes unread = std::as_writable_bytes(std::span(reply)); !unread.empty();) {
-    if (!await(POLLIN, deadlineIn(kStorePatience))) throwSilent();
+    if (!await(POLLIN, deadline)) throwSilent();
     const Moved got = receiveSome(socket_, unread);
     if (!got) throwAbsent();
     unread = unread.subspan(*got);
@@ -108,7 +111,11 @@ std::string TcpStoreClient::receive(size_t count) {
 
 bool TcpStoreClient::await(int16_t events, Time deadline) const {
   pollfd watched{socket_.get(), events, 0};
-  return poll(&watched, 1, millisecondsUntil(deadline)) != 0;
+  for (;;) {
+    const int ready = poll(&watched, 1, millisecondsUntil(deadline));
+    if (ready >= 0) return ready > 0;
+    if (errno != EINTR) throwErrno("wait for the store");
+  }
 }
 
 void TcpStoreClient::throwAbsent() {

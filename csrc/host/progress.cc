@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/memory.h"
 #include "base/thread.h"
 #include "base/timing.h"
 
@@ -74,21 +75,30 @@ std::vector<Progress::Id> Progress::awaitTurns() {
 }
 
 void Progress::run() {
-  for (;;) {
-    for (const Id id : awaitTurns()) {
-      std::unique_lock lock(mutex_);
-      const auto entry = clients_.find(id);
-      std::shared_ptr<Client> client =
-          entry == clients_.end() ? nullptr : entry->second.client.lock();
-      if (!client) continue;
-      lock.unlock();
-      Time alarm = kNever;
-      runLogged([&] { alarm = client->serve(); });
-      client.reset();  // It may be the last owner, and a client withdraws as it dies.
-      lock.lock();
-      setAlarm(id, alarm);
-    }
+  // A round that ran out of memory may have lost events and alarms, so the next serves everyone.
+  for (bool starved = false;;) {
+    if (starved) awaitMemory();
+    starved = runLogged([this, starved] {
+      if (starved) {
+        const std::lock_guard lock(mutex_);
+        for (const auto& [id, entry] : clients_) ready_.insert(id);
+      }
+      for (const Id id : awaitTurns()) serve(id);
+    });
   }
+}
+
+void Progress::serve(Id id) {
+  std::unique_lock lock(mutex_);
+  const auto entry = clients_.find(id);
+  std::shared_ptr<Client> client = entry == clients_.end() ? nullptr : entry->second.client.lock();
+  if (!client) return;
+  lock.unlock();
+  Time alarm = kNever;
+  if (runLogged([&] { alarm = client->serve(); })) alarm = deadlineIn(kOutOfMemoryPause);
+  client.reset();  // It may be the last owner, and a client withdraws as it dies.
+  lock.lock();
+  setAlarm(id, alarm);
 }
 
 }  // namespace multiworld::host

@@ -50,6 +50,7 @@ class Progress {
   };
 
   void run();
+  void serve(Id id);
   std::vector<Id> awaitTurns();
   void setAlarm(Id id, Time alarm);
 

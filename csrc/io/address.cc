@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstddef>
 #include <cstring>
 #include <map>
@@ -23,31 +24,45 @@
 namespace multiworld {
 namespace {
 
-std::vector<Address> lookUp(const std::string& host, uint16_t port, int flags) {
-  if (host.find('\0') != std::string::npos) return {};
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  hints.ai_flags = flags | AI_NUMERICSERV;
-  addrinfo* first = nullptr;
-  if (getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first) != 0) return {};
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
-
-  std::vector<Address> found;
-  for (const bool isV4 : {true, false}) {
-    for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-      if ((entry->ai_family == AF_INET) == isV4)
-        found.emplace_back(entry->ai_addr, entry->ai_addrlen);
-    }
-  }
-  return found;
-}
-
 const sockaddr_in& asV4(const sockaddr* address) {
   return *reinterpret_cast<const sockaddr_in*>(address);
 }
 
 const sockaddr_in6& asV6(const sockaddr* address) {
   return *reinterpret_cast<const sockaddr_in6*>(address);
+}
+
+// ::ffff:a.b.c.d becomes a.b.c.d, since an IPv6 socket cannot listen on it alone.
+Address unmapped(const sockaddr* address, socklen_t length) {
+  if (address->sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&asV6(address).sin6_addr)) {
+    return {address, length};
+  }
+  sockaddr_in plain{};
+  plain.sin_family = AF_INET;
+  plain.sin_port = asV6(address).sin6_port;
+  plain.sin_addr.s_addr = asV6(address).sin6_addr.s6_addr32[3];
+  return {reinterpret_cast<const sockaddr*>(&plain), sizeof plain};
+}
+
+std::vector<Address> lookUp(const std::string& host, uint16_t port, int flags) {
+  if (host.find('\0') != std::string::npos) return {};
+  addrinfo hints{};
+  hints.ai_socktype = SOCK_STREAM;
+  hints.ai_flags = flags | AI_NUMERICSERV;
+  addrinfo* first = nullptr;
+  while (const int error =
+             getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &first)) {
+    if (error != EAI_SYSTEM || errno != EINTR) return {};
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
+
+  std::vector<Address> found;
+  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+    found.push_back(unmapped(entry->ai_addr, entry->ai_addrlen));
+  }
+  std::ranges::stable_partition(found,
+                                [](const Address& each) { return each.family() == AF_INET; });
+  return found;
 }
 
 // One address for each interface that is up: IPv4 if it has one.

@@ -1,5 +1,6 @@
 #include "io/event_loop.h"
 
+#include "base/memory.h"
 #include "base/thread.h"
 
 namespace multiworld {
@@ -25,10 +26,32 @@ Subscription EventLoop::at(Time when, std::function<void()> handler) {
   return Subscription([this, key] { timers_.extract(key); });
 }
 
+Subscription EventLoop::onOutOfMemory(std::function<void()> handler) {
+  const uint64_t id = nextId_++;
+  outOfMemoryHandlers_.emplace(id, std::move(handler));
+  return Subscription([this, id] { outOfMemoryHandlers_.extract(id); });
+}
+
+// A handler may end any subscription, so this goes by id.
+void EventLoop::reportOutOfMemory() {
+  ranOutOfMemory_ = false;
+  for (auto next = outOfMemoryHandlers_.begin(); next != outOfMemoryHandlers_.end();) {
+    const uint64_t id = next->first;
+    ranOutOfMemory_ |= runLogged(next->second);
+    next = outOfMemoryHandlers_.upper_bound(id);
+  }
+}
+
 void EventLoop::run() {
   Poller::Events buffer;
   Lock held = lock();
   for (;;) {
+    while (ranOutOfMemory_) {
+      held.unlock();
+      awaitMemory();
+      held.lock();
+      reportOutOfMemory();
+    }
     const Time until = timers_.empty() ? kNever : timers_.begin()->first.first;
     sleepingUntil_ = until;
     held.unlock();
@@ -45,7 +68,7 @@ void EventLoop::run() {
       dispatch(poller_.wait(buffer, 0));
     }
     while (!timers_.empty() && timers_.begin()->first.first <= now) {
-      runLogged(timers_.extract(timers_.begin()).mapped());
+      ranOutOfMemory_ |= runLogged(timers_.extract(timers_.begin()).mapped());
     }
   }
 }
@@ -55,7 +78,7 @@ void EventLoop::dispatch(std::span<const epoll_event> events) {
     const auto found = watchers_.find(uint64_t{event.data.u64});
     if (found == watchers_.end()) continue;
     const auto handler = found->second;
-    runLogged(*handler);
+    ranOutOfMemory_ |= runLogged(*handler);
   }
 }
 

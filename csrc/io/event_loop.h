@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "base/clock.h"
+#include "base/thread.h"
 #include "io/poller.h"
 
 namespace multiworld {
@@ -24,7 +25,7 @@ class [[nodiscard]] Subscription {
     return *this;
   }
   ~Subscription() {
-    if (end_) end_();
+    if (end_) runLogged(end_);  // Ending one may need memory, and a destructor must not throw.
   }
 
   explicit operator bool() const { return static_cast<bool>(end_); }
@@ -58,8 +59,13 @@ class EventLoop {
     return at(deadlineIn(delay), std::move(handler));
   }
 
+  // Runs `handler` after any handler has run out of memory, and so may have lost a message. It is
+  // run again if it runs out of memory too.
+  Subscription onOutOfMemory(std::function<void()> handler);
+
  private:
   void run();
+  void reportOutOfMemory();
   void dispatch(std::span<const epoll_event> events);
 
   const Poller poller_;
@@ -68,6 +74,8 @@ class EventLoop {
   Time sleepingUntil_{};  // In the past while the thread is awake.
   std::unordered_map<uint64_t, std::shared_ptr<std::function<void()>>> watchers_;
   std::map<std::pair<Time, uint64_t>, std::function<void()>> timers_;
+  std::map<uint64_t, std::function<void()>> outOfMemoryHandlers_;
+  bool ranOutOfMemory_ = false;
 };
 
 }  // namespace multiworld

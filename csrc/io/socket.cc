@@ -10,6 +10,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 
 #include "base/error.h"
 
@@ -84,13 +85,35 @@ Fd listenOn(const Address& address) {
   return fd;
 }
 
+bool listensOn(uint16_t port) {
+  std::error_code ignored;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", ignored), end; entry != end;
+       entry.increment(ignored)) {
+    const int fd = std::stoi(entry->path().filename());
+    int listens = 0;
+    socklen_t length = sizeof listens;
+    if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &length) != 0 || listens == 0) continue;
+    sockaddr_storage storage{};
+    auto* raw = reinterpret_cast<sockaddr*>(&storage);
+    length = sizeof storage;
+    if (getsockname(fd, raw, &length) != 0) continue;
+    const bool isIp = raw->sa_family == AF_INET || raw->sa_family == AF_INET6;
+    if (isIp && Address(raw, length).port() == port) return true;
+  }
+  return false;
+}
+
 Fd acceptFrom(const Fd& listener) {
   return Fd::tryOpen([&] { return accept4(listener.get(), nullptr, nullptr, kSocketFlags); });
 }
 
 Fd connectTo(const Address& address) {
   Fd fd = newSocket(address);
-  if (connect(fd.get(), address.raw(), address.length()) != 0 && errno != EINPROGRESS) fd.reset();
+  // An interrupted connect goes on in the background too.
+  if (connect(fd.get(), address.raw(), address.length()) != 0 && errno != EINPROGRESS &&
+      errno != EINTR) {
+    fd.reset();
+  }
   return fd;
 }
 

@@ -44,4 +44,7 @@ bool allDelivered(const Fd& socket);
 // `patience`. A peer that reads nothing for so long counts as silent too.
 void giveUpIfSilent(const Fd& socket, Duration patience);
 
+// Whether any socket of this process, ours or not, listens on that TCP port.
+bool listensOn(uint16_t port);
+
 }  // namespace multiworld

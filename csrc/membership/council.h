@@ -80,6 +80,12 @@ class Council {
 
   size_t applicants() const { return applicants_.size(); }
 
+  // Whether it needs to watch nobody but applicants. The next letter to a member watches it again.
+  bool isIdle() const {
+    return role_ != Role::kApplicant && !isCalling() && !(convener_ && convener_->isConvened());
+  }
+  bool isApplicant(MemberId id) const { return applicants_.contains(id); }
+
   // Whether this member may still declare that it never voted on the next view.
   bool mayAbstain() const { return !acceptor_.hasVoted(); }
 

@@ -2,10 +2,12 @@
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "base/thread.h"
 #include "control/record.h"
 #include "control/tcp_store_client.h"
 #include "io/address.h"
 #include "python/bindings.h"
+#include "python/interpreter.h"
 #include "torch/file_store.h"
 #include "torch/stores.h"
 
@@ -18,7 +20,7 @@ py::list readRecords(c10d::Store& store) {
   const std::vector<uint8_t> nothing = {'n', 'o', ' ', 'v', 'a', 'l', 'u', 'e'};
   std::vector<std::pair<std::string, std::string>> found;
   {
-    const py::gil_scoped_release released;
+    const ReleasedGil released;
     for (const std::string& key : store.listKeys()) {
       if (key.find(control::kRecordPrefix) == std::string::npos) continue;
       // Unlike get, this does not wait for a key that has just gone.
@@ -57,7 +59,7 @@ void bindStores(py::module_& module) {
   module.attr("STANDALONE_KEY") = control::kStandaloneKey;
   py::class_<FileStore, c10d::Store, c10::intrusive_ptr<FileStore>>(module, "FileStore")
       .def(py::init([](const std::string& path) {
-        const py::gil_scoped_release released;
+        const ReleasedGil released;
         return c10::make_intrusive<FileStore>(path);
       }))
       .def_property_readonly("path", [](const FileStore& store) {
@@ -69,7 +71,11 @@ void bindStores(py::module_& module) {
   module.def(
       "store_answers",
       [](std::string host, uint16_t port) {
-        return control::TcpStoreClient(std::move(host), port).isReachable();
+        const auto answers = std::make_shared<bool>(false);
+        runUntil(kNever, checkSignals, "mw-store", [answers, host = std::move(host), port] {
+          *answers = control::TcpStoreClient(host, port).isReachable();
+        });
+        return *answers;
       },
       WithoutGil());
 

@@ -15,19 +15,21 @@ using Meeting = std::variant<std::pair<std::string, uint16_t>, c10::intrusive_pt
 std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
                                    const std::string& interface, py::handle interrupt) {
   options.validate();
-  const auto* address = std::get_if<0>(&meeting);
-  MeetingPoint point = explainingJoinErrors(options.name, [&] {
-    return address != nullptr
-               ? meetAt(address->first, address->second, options.rank == 0, interface)
-               : meetAt(std::get<1>(meeting), interface);
-  });
-  options.ip = point.ip;
-  return World::create(options, std::move(point.store), [interrupt] {
+  const auto checkInterrupts = [interrupt] {
     checkSignals();
     if (interrupt.is_none()) return;
     const py::gil_scoped_acquire gil;
     interrupt();
+  };
+  const LookupLimit limit{deadlineIn(options.joinTimeout), checkInterrupts};
+  const auto* address = std::get_if<0>(&meeting);
+  MeetingPoint point = explainingJoinErrors(options.name, [&] {
+    return address != nullptr
+               ? meetAt(address->first, address->second, options.rank == 0, interface, limit)
+               : meetAt(std::get<1>(meeting), interface, limit);
   });
+  options.ip = point.ip;
+  return World::create(options, std::move(point.store), checkInterrupts);
 }
 
 std::optional<Arbiter> arbiterNamed(const std::string& name) {
@@ -43,25 +45,27 @@ py::object errorOrNone(const control::Fate::Error& error) {
 
 void bindOptions(py::module_& module) {
   py::class_<Options>(module, "Options")
-      .def(py::init([](std::string name, int rank, int size, bool sharedMemory, double timeout,
-                       double joinTimeout, double heartbeatTimeout, std::string secret,
-                       std::string note, int minSize, const std::string& arbiter) {
-             return Options{.name = std::move(name),
-                            .rank = rank,
-                            .size = size,
-                            .sharedMemory = sharedMemory,
-                            .timeout = fromSeconds(timeout),
-                            .joinTimeout = fromSeconds(joinTimeout),
-                            .heartbeatTimeout = fromSeconds(heartbeatTimeout),
-                            .minSize = minSize,
-                            .arbiter = arbiterNamed(arbiter),
-                            .secret = std::move(secret),
-                            .note = std::move(note)};
-           }),
-           py::kw_only(), py::arg("name"), py::arg("rank"), py::arg("size"),
-           py::arg("shared_memory"), py::arg("timeout"), py::arg("join_timeout"),
-           py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"),
-           py::arg("min_size") = 1, py::arg("arbiter") = "auto");
+      .def(
+          py::init([](std::string name, int rank, int size, bool sharedMemory, double timeout,
+                      double joinTimeout, double heartbeatTimeout, std::string secret,
+                      std::string note, int minSize, const std::string& arbiter, bool keepsRecord) {
+            return Options{.name = std::move(name),
+                           .rank = rank,
+                           .size = size,
+                           .sharedMemory = sharedMemory,
+                           .timeout = fromSeconds(timeout),
+                           .joinTimeout = fromSeconds(joinTimeout),
+                           .heartbeatTimeout = fromSeconds(heartbeatTimeout),
+                           .minSize = minSize,
+                           .arbiter = arbiterNamed(arbiter),
+                           .secret = std::move(secret),
+                           .note = std::move(note),
+                           .keepsRecord = keepsRecord};
+          }),
+          py::kw_only(), py::arg("name"), py::arg("rank"), py::arg("size"),
+          py::arg("shared_memory"), py::arg("timeout"), py::arg("join_timeout"),
+          py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"), py::arg("min_size") = 1,
+          py::arg("arbiter") = "auto", py::arg("keeps_record") = true);
 }
 
 // Once the epoch has ended, the question waits for the engine's lock.
@@ -150,6 +154,7 @@ void bindExit(py::module_& module) {
       "stop_callbacks",
       [] {
         if (Runtime* runtime = Runtime::existing()) {
+          runtime->awaitStoreCleanups();  // A store may need the interpreter.
           runtime->callbacks.stop(deadlineIn(kExitPatience));
         }
       },

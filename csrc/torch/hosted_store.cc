@@ -4,6 +4,7 @@
 #include <pthread.h>
 #include <sys/socket.h>
 
+#include <array>
 #include <map>
 #include <mutex>
 #include <system_error>
@@ -23,6 +24,11 @@ constexpr size_t kServerDescriptors = 16;
 
 constexpr std::string_view kAction = "host a store";
 
+// Torch keeps one shared server per port, whatever its address, and would hand that to a second
+// store of ours instead of serving its socket. These are the ports that we have given it. A forked
+// child inherits torch's list, and so this one.
+std::array<std::atomic<bool>, UINT16_MAX + 1> sharedPorts;
+
 }  // namespace
 
 class HostedStore::Server {
@@ -38,6 +44,11 @@ class HostedStore::Server {
     options.waitWorkers = false;
     options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(kStorePatience);
     options.masterListenFd = listener_.get();
+    // So that init_process_group, on the same port, uses this server instead of failing to bind.
+    options.multiTenant = !sharedPorts.at(options.port).exchange(true);
+    if (options.multiTenant) {
+      sharing_ = Subscription([port = options.port] { sharedPorts.at(port) = false; });
+    }
     // A store that fails to start may or may not close the socket, and the port must be free again.
     const Subscription unlessStarted([&] {
       if (store_) return;
@@ -74,6 +85,7 @@ class HostedStore::Server {
 
  private:
   Fd listener_;
+  Subscription sharing_;
   c10::intrusive_ptr<c10d::TCPStore> store_;
 };
 

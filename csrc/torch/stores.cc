@@ -37,6 +37,8 @@ class GivenStore final : public control::Store {
            control::TcpStoreClient(server_->getHost(), server_->getPort()).isReachable();
   }
 
+  uint16_t givenPort() const override { return server_ != nullptr ? server_->getPort() : 0; }
+
   bool isStandalone() override {
     return server_ != nullptr && !readFrom(*server_, std::string(control::kStandaloneKey)).empty();
   }
@@ -137,9 +139,25 @@ std::shared_ptr<control::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10
   return std::make_shared<GivenStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
 }
 
-std::string ipTowardsStore(const std::string& host) {
-  if (const auto ip = ipTowards(host)) return *ip;
-  throw JoinError(concat("the store's host ", quote(host), " is unknown or has no route"));
+// The resolver has no deadline, and takes no notice of Ctrl-C.
+std::string lookUpWithin(const LookupLimit& limit, const std::string& what,
+                         std::function<std::string()> lookUp) {
+  const auto ip = std::make_shared<std::string>();
+  const Time deadline = std::max(limit.deadline, deadlineIn(kShortestLookupTimeout));
+  if (runUntil(deadline, limit.interrupt, "mw-store",
+               [ip, lookUp = std::move(lookUp)] { *ip = lookUp(); })) {
+    return *ip;
+  }
+  throw JoinError(concat("the join timed out; DNS did not answer for ", what));
+}
+
+std::string ipTowardsStore(const std::string& host, const LookupLimit& limit) {
+  const auto lookUp = [host] {
+    if (const auto ip = ipTowards(host)) return *ip;
+    throw JoinError(concat("the store's host ", quote(host), " is unknown or has no route"));
+  };
+  if (Address::parse(host, 0)) return lookUp();
+  return lookUpWithin(limit, "the store's host " + quote(host), lookUp);
 }
 
 }  // namespace
@@ -155,7 +173,8 @@ c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store>
   return c10::make_intrusive<c10d::PrefixStore>(PrefixReader::of(*prefixed), std::move(inner));
 }
 
-MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface) {
+MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
+                    const LookupLimit& limit) {
   c10d::Store* base = store.get();
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
@@ -165,16 +184,16 @@ MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& in
   if (!interface.empty()) {
     point.ip = ipOfInterface(interface);
   } else if (server != nullptr) {
-    point.ip = ipTowardsStore(server->getHost());
+    point.ip = ipTowardsStore(server->getHost(), limit);
   } else if (dynamic_cast<const c10d::HashStore*>(base) == nullptr) {
-    point.ip = ipOfThisHost();
+    point.ip = lookUpWithin(limit, "this host's name", ipOfThisHost);
   }
   return point;
 }
 
 MeetingPoint meetAt(const std::string& host, uint16_t port, bool mayHost,
-                    const std::string& interface) {
-  std::string ip = interface.empty() ? ipTowardsStore(host) : ipOfInterface(interface);
+                    const std::string& interface, const LookupLimit& limit) {
+  std::string ip = interface.empty() ? ipTowardsStore(host, limit) : ipOfInterface(interface);
   if (mayHost) return {std::make_shared<HostedStore>(host, port), std::move(ip)};
   return {std::make_shared<control::TcpStoreClient>(host, port), std::move(ip)};
 }

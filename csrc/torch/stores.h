@@ -4,6 +4,7 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include "base/thread.h"
 #include "control/store.h"
 
 namespace multiworld {
@@ -18,13 +19,20 @@ struct MeetingPoint {
 // that comes down to ours.
 c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store> store);
 
+// How long a join may wait for the name of a host to be resolved.
+struct LookupLimit {
+  Time deadline;
+  Interrupt interrupt;
+};
+
 // Both throw JoinError if there is no route to the store. `interface`, unless empty, chooses the IP
 // address instead.
-MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface);
+MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
+                    const LookupLimit& limit);
 
 // With `mayHost`, a TCPStore is started at the address whenever nothing listens there. It is bound
 // to that address only, and stops with the last world of this process that hosts it.
 MeetingPoint meetAt(const std::string& host, uint16_t port, bool mayHost,
-                    const std::string& interface);
+                    const std::string& interface, const LookupLimit& limit);
 
 }  // namespace multiworld

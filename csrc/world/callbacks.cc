@@ -3,6 +3,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/memory.h"
 #include "base/thread.h"
 #include "base/thread_exit.h"
 #include "base/timing.h"
@@ -11,6 +12,18 @@ namespace multiworld {
 namespace {
 
 thread_local bool onPoolThread = false;
+
+// For a step that cannot be given up: tasks are posted by destructors, and a strand that lost its
+// place in the queue would never run again.
+void withReserve(const auto& allocate) {
+  for (;; awaitMemory()) {
+    try {
+      return allocate();
+    } catch (const std::bad_alloc&) {
+      releaseReservedMemory();
+    }
+  }
+}
 
 }  // namespace
 
@@ -26,12 +39,16 @@ bool Callbacks::isCurrentThread() {
 void Callbacks::post(Strand strand, Task task) {
   const std::lock_guard lock(mutex_);
   if (stopped_) return abandoned_.push_back(std::move(task));
-  const auto [entry, wasIdle] = strands_.try_emplace(strand);
-  entry->second.push_back(std::move(task));
+  const bool wasIdle = !strands_.contains(strand);
+  withReserve([&] { strands_[strand].push_back(std::move(task)); });
   if (!wasIdle) return;
-  runnable_.push_back(strand);
+  makeRunnable(strand);
   if (threads_ == running_) addThread();
   posted_.notify_one();
+}
+
+void Callbacks::makeRunnable(Strand strand) {
+  withReserve([&] { runnable_.push_back(strand); });
 }
 
 void Callbacks::stop(Time deadline) {
@@ -45,6 +62,8 @@ void Callbacks::addThread() {
     startThread("mw-callbacks", [this] { work(); });
     ++threads_;
   } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the next post tries again.
+  } catch (const std::bad_alloc&) {
+    releaseReservedMemory();
   }
 }
 
@@ -81,6 +100,7 @@ void Callbacks::work() {
     }
 
     lock.unlock();
+    awaitMemory();  // Taking the GIL allocates, and Python aborts if that fails.
     runLogged(task);
     task = nullptr;
     lock.lock();
@@ -88,7 +108,7 @@ void Callbacks::work() {
     --running_;
     lastStart_ = {};  // Whatever else is running has been overtaken already, so go straight on.
     if (!tasks.empty()) {
-      runnable_.push_back(strand);
+      makeRunnable(strand);
     } else if (strands_.erase(strand); strands_.empty()) {
       drained_.notify_all();
     }

@@ -25,7 +25,8 @@ class Callbacks {
   Callbacks();
   ~Callbacks() = delete;
 
-  // Never blocks, and is safe under any lock. Tasks are run, and destroyed, on the pool's threads.
+  // Blocks only while no memory at all can be had, and is safe under any lock. Tasks are run, and
+  // destroyed, on the pool's threads.
   void post(Strand strand, Task task);
 
   // Waits, until `deadline`, for what was posted. Later tasks are neither run nor destroyed: the
@@ -40,6 +41,7 @@ class Callbacks {
   void work();
   bool awaitTurn(std::unique_lock<std::mutex>& lock);
   void addThread();
+  void makeRunnable(Strand strand);
 
   std::mutex mutex_;                                      // Guards the rest.
   std::unordered_map<Strand, std::deque<Task>> strands_;  // Those with a task queued or running.

@@ -25,6 +25,10 @@ struct Options {
   std::string secret{};
   std::string note{};  // Shown to the other members, in this member's Card.
 
+  // False for a world that never regroups. Its record is then removed once it has formed, so none
+  // is left behind when all its members die.
+  bool keepsRecord = true;
+
   // Throws std::invalid_argument.
   void validate() const;
 };

@@ -18,6 +18,13 @@ std::mutex* creation = new std::mutex;
 [[maybe_unused]] const int kForkHandler =
     pthread_atfork(nullptr, nullptr, [] { creation = new std::mutex; });
 
+struct Parts {
+  uint32_t generation = forkGeneration();
+  control::Plane* plane = nullptr;
+  host::Progress* progress = nullptr;
+  Callbacks* callbacks = nullptr;
+};
+
 void onExit(int status, void* /*unused*/) {
   if (Runtime* runtime = Runtime::existing(); runtime != nullptr && status == 0) {
     runLogged([runtime] { runtime->leaveAll(); });
@@ -34,7 +41,13 @@ Runtime* Runtime::existing() {
 Runtime& Runtime::get() {
   const std::lock_guard lock(*creation);
   if (existing() == nullptr) {
-    current = new Runtime;
+    // If one part gets no thread, those that did are kept for the next attempt.
+    static Parts parts;
+    if (parts.generation != forkGeneration()) parts = {};
+    if (parts.plane == nullptr) parts.plane = new control::Plane;
+    if (parts.progress == nullptr) parts.progress = new host::Progress;
+    if (parts.callbacks == nullptr) parts.callbacks = new Callbacks;
+    current = new Runtime(*parts.plane, *parts.progress, *parts.callbacks);
     on_exit(onExit, nullptr);
   }
   return *current;
@@ -59,6 +72,17 @@ void Runtime::leaveAll() {
   for (const auto& world : worlds) world->leave(start);
   auto loopLock = plane.loop.lock();
   plane.lingerer.await(loopLock, deadlineIn(kExitPatience));
+  loopLock.unlock();
+  awaitStoreCleanups();
+}
+
+void Runtime::awaitStoreCleanups() {
+  auto lock = plane.loop.lock();
+  if (cleanupDeadline_ == kNever && plane.storeCleanups > 0) {
+    cleanupDeadline_ = deadlineIn(kFarewellPatience);
+  }
+  plane.storeCleanupEnded.wait_until(lock, cleanupDeadline_,
+                                     [this] { return plane.storeCleanups == 0; });
 }
 
 }  // namespace multiworld

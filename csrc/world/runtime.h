@@ -36,18 +36,23 @@ class Runtime {
   // process exits with status 0; any other end is a death to the peers.
   void leaveAll();
 
+  // Waits briefly for destroyed worlds to remove their records. Stale records do no harm.
+  void awaitStoreCleanups();
+
   // How often the program has been given the error of a broken epoch, of any world.
   std::atomic<uint64_t> failuresReported = 0;
 
-  control::Plane& plane = *new control::Plane;
-  host::Progress& progress = *new host::Progress;
-  Callbacks& callbacks = *new Callbacks;
+  control::Plane& plane;
+  host::Progress& progress;
+  Callbacks& callbacks;
 
  private:
-  Runtime() = default;
+  Runtime(control::Plane& plane, host::Progress& progress, Callbacks& callbacks)
+      : plane(plane), progress(progress), callbacks(callbacks) {}
 
   const uint32_t generation_ = forkGeneration();
-  std::mutex mutex_;  // Guards worlds_.
+  Time cleanupDeadline_ = kNever;  // One for all the steps of an exit. Guarded by the loop's lock.
+  std::mutex mutex_;               // Guards worlds_.
   std::set<std::shared_ptr<World>> worlds_;
 };
 

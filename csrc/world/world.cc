@@ -50,7 +50,8 @@ World::~World() {
   if (runtime_.isInherited()) {
     (void)assembly_.release();  // NOLINT(bugprone-unused-return-value): it is the parent's.
   } else if (epoch_) {
-    leave({});  // After a failed join. Its handlers must not outlive the members below.
+    // After a failed join. Its handlers must not outlive the members below.
+    runLogged([this] { leave({}); });
   }
 }
 
@@ -62,8 +63,9 @@ void World::join(const Options& options, std::shared_ptr<control::Store> store, 
   assembly_ = std::make_unique<control::Assembly>(seat);
   const control::Claim claim{options.rank, options.size, options.arbiter, options.minSize};
   control::Rendezvous rendezvous(*seat, *assembly_, claim);
-  const auto view = std::make_shared<const View>(rendezvous.meet(store, deadline, interrupt));
-  assembly_->enter(view, std::move(store));
+  const auto view = std::make_shared<const View>(
+      rendezvous.meet(store, options.keepsRecord, deadline, interrupt));
+  assembly_->enter(view, std::move(store), options.keepsRecord);
 
   const auto failure =
       tryEpoch(*view, claim.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
@@ -164,7 +166,7 @@ void World::destroy() {
   std::vector<OnBroken> released;  // Outside the locks: they are user code.
   destroyed_ = true;
   leave(Clock::now());
-  if (assembly_) assembly_->close();
+  if (assembly_) assembly_->close(epoch()->fate().breakage() != nullptr);
   runtime_.remove(self);
   const std::lock_guard lock(mutex_);
   released.swap(onBroken_);

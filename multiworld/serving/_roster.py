@@ -21,6 +21,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._extension import C
 from multiworld.serving._admission import Admission, RefusedError
 
 FORMAT = 1
@@ -129,7 +130,11 @@ class Roster:
     def open(self) -> None:
         """Raises for an address that makes no sense. The store need not be there yet."""
         with contextlib.suppress(ConnectionError):
-            self._store = mw.connect_store(self._place)
+            self._store = self._connect()
+
+    def _connect(self) -> dist.Store:
+        # Torch's FileStore would spoil its file for the others if this member died during a write.
+        return C.with_own_file_store(mw.connect_store(self._place))
 
     def start(self) -> None:
         # A daemon thread that returns from a call of torch's while Python exits aborts the process.
@@ -152,7 +157,7 @@ class Roster:
         while not self._closing.is_set():
             pause = _POLL_PERIOD
             try:
-                self._store = self._store or mw.connect_store(self._place)
+                self._store = self._store or self._connect()
                 members = self._visit(self._store)
             except RefusedError as refusal:
                 self._on_refusal(f"this worker cannot join pipeline {self._pipeline!r}: {refusal}")

@@ -14,10 +14,12 @@ import multiworld as mw
 from harness import (
     Flags,
     client_of,
+    die,
     resources,
+    results,
     until,
 )
-from regrouping import roll
+from regrouping import recover, roll
 
 
 def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, meeting):
@@ -96,3 +98,25 @@ def test_failures_during_regroups_never_give_two_views(cluster, meeting, tmp_pat
         for epoch, *view in map(str.split, log.read_text().splitlines()[:-1]):
             assert views.setdefault(epoch, view) == view
     assert len(views) > 10
+
+
+def test_the_connections_of_a_regroup_are_closed_afterwards(cluster, meeting):
+    size = 6  # The smallest at which some members are not neighbours.
+    counted, settled = Flags(size), Flags(size)
+
+    def main(rank):
+        world = mw.create_world("w", rank, size, **meeting | {"heartbeat_timeout": 60})
+        formed.meet(rank)
+        before = resources()["descriptors"]
+        counted.meet(rank)
+        world.abort()
+        world.regroup()
+        world.regroup()  # This one changes nothing.
+        until(lambda: resources()["descriptors"] <= before, patience=20)
+        settled.meet(rank)
+        if rank == size - 1:
+            die()
+        return len(recover(world))
+
+    formed = Flags(size)
+    assert results(cluster.start_ranks(main, size)[:-1]) == [size - 1] * (size - 1)

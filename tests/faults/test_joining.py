@@ -202,9 +202,8 @@ def test_another_release_is_named(cluster):
         )
         message = join_error("w", 1, 2, store)
         assert "incompatible release of multiworld: it speaks protocol 999" in message
-        store.set(RECORD, struct.pack("<H", 999))
-        message = join_error("w", 1, 2, store, join_timeout=0.3)
-        assert "written by an incompatible release" in message
+        store.set(RECORD, "no record of any release")
+        assert "its record is unreadable" in join_error("w", 1, 2, store, join_timeout=0.3)
         return works(mw.create_world("w", 0, 1, store))
 
     assert cluster.start(main).result()

@@ -12,7 +12,7 @@ import multiworld as mw
 
 from guards import stranger
 from guards.stranger import sums_up
-from harness import PATIENCE, free_address, memory, resources, results
+from harness import PATIENCE, blame, free_address, memory, resources, results, run_script, until
 
 
 @contextlib.contextmanager
@@ -136,6 +136,55 @@ def test_running_out_of_threads_or_memory_spares_other_worlds(cluster, shortage,
         return complaint("new", rank, 2, address)
 
     assert cluster.run_ranks(main, 2) == [None, None]
+
+
+# A fresh interpreter has no spare malloc arenas, and the first limit leaves no room for one of
+# 64 MiB. So our threads must ask the kernel for every block, and the second limit leaves none.
+STARVED = """
+import resource, sys, time
+import torch.distributed as dist
+import multiworld as mw
+
+def leave_room(room):
+    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (used + room, resource.RLIM_INFINITY))
+
+mw.create_world, dist.barrier
+leave_room(60 * 2**20)
+world = mw.create_world("w", 1, 2, sys.argv[1])
+dist.barrier(world.group)
+time.sleep(0.1)
+leave_room(0)
+time.sleep(1.5)
+resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+print(world.error)
+world.regroup()
+dist.barrier(world.group)
+"""
+
+
+def test_a_process_outlives_a_time_without_any_memory(cluster):
+    address = cluster.start_store()
+
+    def peer():
+        world = mw.create_world("w", 0, 2, address)
+        dist.barrier(world.group)
+        # This one finds the name taken, and keeps asking the members. Answering takes memory.
+        rival = cluster.start(lambda: mw.create_world("w", 0, 1, address))
+        try:
+            error = until(lambda: world.error, patience=10)
+        finally:
+            rival.kill()
+        world.regroup()
+        dist.barrier(world.group)
+        return blame(error), str(error)
+
+    other, starved = cluster.start(peer), run_script(STARVED, address)
+    assert starved.returncode == 0, starved.stderr
+    culprit, text = other.result()
+    assert culprit == ("aborted", (1,))
+    assert "cannot allocate memory (`ulimit -v` is" in text
+    assert starved.stdout.strip() == text
 
 
 def test_a_store_that_gets_no_thread_names_the_limit_and_frees_its_port(cluster):

@@ -1,0 +1,45 @@
+#include "base/memory.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <thread>
+
+#include "base/bytes.h"
+#include "base/timing.h"
+
+namespace multiworld {
+namespace {
+
+// Its pages are never touched. A thread for which malloc has no arena needs one per allocation.
+constexpr size_t kReserveSize = 2 * kMiB;
+
+constexpr size_t kProbeSize = 32 * kKiB;
+
+std::atomic<void*> reserve = nullptr;
+
+}  // namespace
+
+void reserveMemory() {
+  if (reserve != nullptr) return;
+  void* fresh =
+      mmap(nullptr, kReserveSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (fresh == MAP_FAILED) return;
+  if (void* other = reserve.exchange(fresh)) munmap(other, kReserveSize);
+}
+
+void releaseReservedMemory() {
+  if (void* held = reserve.exchange(nullptr)) munmap(held, kReserveSize);
+}
+
+void awaitMemory() {
+  for (;;) {
+    void* volatile probe = std::malloc(kProbeSize);  // Volatile, or the compiler drops the call.
+    if (probe != nullptr) return std::free(probe);
+    releaseReservedMemory();
+    std::this_thread::sleep_for(kOutOfMemoryPause);
+  }
+}
+
+}  // namespace multiworld
