@@ -69,6 +69,10 @@ c10::intrusive_ptr<Group> Group::withFixedRanks(const Epoch& epoch) {
 
 std::shared_ptr<Epoch> Group::epoch() {
   interpreterHooks.onCall();
+  if (succeeded_) {
+    throw std::invalid_argument(
+        "this group has been shrunk: use the one that shrink_group returned");
+  }
   std::shared_ptr<Epoch> epoch = dispatcher_.epoch();
   if (fixedRanks_) fixedRanks_->require(epoch->view());
   return epoch;

@@ -24,7 +24,7 @@ void TransferBatch::start() {
   std::set<size_t> overwrittenSends;
   forEachConflict(std::move(operands), [&](const Operand& first, const Operand& second) {
     if (first.access->extent.written && second.access->extent.written) {
-      throw std::invalid_argument("two receives of one batch write to the same memory");
+      throw std::invalid_argument("two receives of one batch share memory");
     }
     overwrittenSends.insert(first.access->extent.written ? second.operation : first.operation);
   });

@@ -30,7 +30,9 @@ def test_shrink_group_needs_no_majority(cluster, flags):
         if rank in (0, 1, 3):
             die()
         until(lambda: world.error)
-        group = dist.shrink_group([0, 1, 3], shrink_flags=flags)
+        old, group = dist.group.WORLD, dist.shrink_group([0, 1, 3], shrink_flags=flags)
+        with pytest.raises(ValueError, match="has been shrunk"):  # A sharded model may hold it.
+            old.allreduce([torch.ones(1)])
         assert mw.world_of() is world
         assert (world.group, world.epoch, world.error) == (group, 1, None)
         assert gathered(rank) == [2, 4]

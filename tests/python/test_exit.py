@@ -17,6 +17,11 @@ slow, names = SlowExit(), itertools.count()
 def new_world():
     return mw.create_world(f"w{next(names)}", 0, 1, dist.HashStore())
 
+def completed_later(world, callback):
+    work = world.group.recv([torch.ones(1)], 0, 0)
+    work.get_future().then(callback)
+    world.group.send([torch.ones(1)], 0, 0)
+
 def forever(step):
     started = threading.Event()
     def loop(world):
@@ -32,14 +37,10 @@ forever(lambda world: (world.abort(), world.regroup()))
 forever(lambda world: new_world().destroy())
 forever(lambda world: dist.all_reduce(torch.ones(1), group=world.group))
 forever(lambda world: (world.synchronize(), world.stats()))
+forever(lambda world: completed_later(world, lambda future: future.value()))
 """
 
 CALLBACKS = """
-def completed_later(world, callback):
-    work = world.group.recv([torch.ones(1)], 0, 0)
-    work.get_future().then(callback)
-    world.group.send([torch.ones(1)], 0, 0)
-
 def compute(_):
     while True:
         torch.ones(100, 100) @ torch.ones(100, 100)

@@ -61,7 +61,7 @@ def test_overlapping_outputs_are_refused_and_harm_nothing(cluster):
             ),
         ]
         for call in calls:
-            with pytest.raises(ValueError, match=r"share memory|the same memory"):
+            with pytest.raises(ValueError, match="share memory"):
                 call()
         assert data.tolist() == list(range(8))
         # The refused batch has sent nothing, and no receive of it waits.
