@@ -39,10 +39,13 @@ class Group(abc.ABC):
         # The group of the mesh dimensions that span all members. The key is `renumberings`.
         self.fixed: dict[int, OwnGroup] = {}
         self.renumberings = 0  # How many regroups have changed the size or a survivor's rank.
-        self.retired: OwnGroup | None = None  # What sharded objects got at the last of those.
+        self.reorderings = 0  # How many have changed a survivor's rank.
+        # The group, which refuses every call, that sharded objects got at the last renumbering.
+        self.retired: OwnGroup | None = None
         self.splits: Counter[str] = Counter()
         self._dependents: list[Any] = []
-        self.last_made: tuple[dist.Store, Backend] | None = None  # By a split or a merge.
+        # The last split or merge: its store, what else tells it from the next, and its backend.
+        self.last_made: tuple[dist.Store, object, Backend] | None = None
 
     @abc.abstractmethod
     def get(self) -> dist.ProcessGroup: ...

@@ -72,13 +72,8 @@ def follow(group: Group, before: C.Epoch) -> None:
         finally:
             picture.is_updating = False
     if isinstance(group.backend, C.ProcessGroupMultiWorld):
+        group.backend.abandon_batch()
         group.backend.connect(False)
-
-
-def _keeps_ranks(before: C.Epoch, after: C.Epoch) -> bool:
-    """Whether data that was sharded in one epoch is still in its place in the other."""
-    moves = _moves(before, after)
-    return before.size == after.size and all(old == new for old, new in moves.items())
 
 
 def _moves(before: C.Epoch, after: C.Epoch) -> dict[int, int]:
@@ -88,11 +83,14 @@ def _moves(before: C.Epoch, after: C.Epoch) -> dict[int, int]:
 
 
 def _renumber(group: Group, before: C.Epoch, after: C.Epoch) -> None:
-    if not _keeps_ranks(before, after):
+    moves = _moves(before, after)
+    has_moved = any(old != new for old, new in moves.items())
+    group.reorderings += has_moved
+    if has_moved or after.size != before.size:
         _retire_sharded(group, before)
     group.end_parts()
     C.renumber(group.get(), after.rank, after.size)
-    numbering.move_ranks(group.get(), _moves(before, after))
+    numbering.move_ranks(group.get(), moves)
 
 
 def _retire_sharded(group: Group, before: C.Epoch) -> None:

@@ -23,6 +23,9 @@ class _Place:
         self._scope = _registry.scope_of(world)
         self.name, self.rank, self.size = world.name, world.rank, world.size
         self.identity = repr((self._scope, self.name))
+        self._member, self._reorderings = world.members[self.rank], world._group.reorderings
+        # Torch's caches must not give a mesh from before a reordering in place of a later one.
+        self.version = f"{self.rank}.{self._reorderings}" if self._reorderings else str(self.rank)
         self.independent = isinstance(world._group, OwnGroup)  # Of the default group.
 
     def _world(self) -> World:
@@ -32,10 +35,16 @@ class _Place:
                 f"this mesh is that of rank {self.rank} in world {self.name!r}, where this process"
                 f" now has rank {world.rank}: make a new one with world.mesh()"
             )
+        # Those whose rank has changed raise above, and this member would wait for them.
+        if world._group.reorderings != self._reorderings and self._member in world.members:
+            raise ValueError(
+                f"other members of world {self.name!r} have changed their ranks since this mesh"
+                " was made: make a new one with world.mesh()"
+            )
         return world
 
     def require_current(self) -> None:
-        """Raises if the world has renumbered this member. Without a world, no shard can stray."""
+        """Raises if the world has renumbered its members. Without a world, no shard can stray."""
         if _registry.find(self.name, self._scope) is not None:
             self._world()
 

@@ -156,8 +156,8 @@ def split(
             dataclasses.replace(usual, timeout=timeout or usual.timeout, nccl=nccl),
             lambda backend: TorchGroup(backend, group_name, family.store),
         )
-        family.last_made = store, world._backend
-    return family.last_made[1]
+        family.last_made = store, None, world._backend
+    return family.last_made[2]
 
 
 def merge(
@@ -167,7 +167,7 @@ def merge(
     parent = _registry.world_around(core)
     family, usual = parent._group, parent._settings
     # Before 2.14, torch asks once per device type.
-    if family.last_made is None or family.last_made[0] is not store:
+    if family.last_made is None or family.last_made[:2] != (store, rank):
         settings = dataclasses.replace(
             usual, min_size=1, device=parent.device, timeout=timeout, join_timeout=timeout
         )
@@ -182,5 +182,5 @@ def merge(
                 settings,
                 group_of=lambda backend: TorchGroup(backend, group_name, store),
             )
-        family.last_made = store, world._backend
-    return family.last_made[1]
+        family.last_made = store, rank, world._backend
+    return family.last_made[2]

@@ -33,6 +33,7 @@ class Bell : public std::enable_shared_from_this<Bell> {
       return work.getFutureResult()->addCallback([ring](c10::ivalue::Future&) { ring(); });
     }
     // With nothing left to do afterwards, the thread that finishes the operation rings by itself.
+    job->startNow();
     job->operation().whenDone(ring);
     job->epoch().host().proceedUnattended();
   }

@@ -76,6 +76,8 @@ void bindBackend(py::module_& module) {
       module, "ProcessGroupMultiWorld", base)
       .def(py::init<std::shared_ptr<World>, GpuOptions>())
       .def_property_readonly("world", &ProcessGroupMultiWorld::world)
+      .def(
+          "abandon_batch", [](Group& group) { group.dispatcher().abandonBatch(); }, WithoutGil())
       .def("with_fixed_ranks", &Group::withFixedRanks)
       .def("transfer", &Group::transfer, WithoutGil())
       .def_property_readonly("options",

@@ -5,6 +5,7 @@
 #include <ranges>
 
 #include "nccl/polling.h"
+#include "torch/done_work.h"
 
 namespace multiworld {
 namespace {
@@ -105,13 +106,18 @@ Dispatcher::Batch* Dispatcher::openBatch(Batching batching) {
   if (!hasBatches_ || batching == Batching::kBypass) return nullptr;
   const std::lock_guard lock(mutex_);
   const auto found = batches_.find(std::this_thread::get_id());
-  return found != batches_.end() ? &found->second : nullptr;
+  return found != batches_.end() && !found->second.abandoned ? &found->second : nullptr;
 }
 
 std::shared_ptr<Epoch> Dispatcher::epoch() {
   std::shared_ptr<Epoch> current = world_.epoch();  // Throws in a forked child.
   const Batch* batch = openBatch();
-  return batch != nullptr ? batch->epoch : current;
+  if (batch == nullptr || batch->epoch == current) return current;
+  throw supersededError(world_.name(), batch->epoch->view().epoch, batch->epoch->rank());
+}
+
+void Dispatcher::separateBatchFrom(const Staging& collective) {
+  if (const Batch* batch = openBatch()) batch->transfers->separateFrom(collective);
 }
 
 Dispatcher::WorkPtr Dispatcher::issued(c10::intrusive_ptr<HostWork> work, Batching batching) {
@@ -209,13 +215,27 @@ void Dispatcher::dropBatch() {
   interpreterHooks.forgetBatch(world_);
 }
 
+void Dispatcher::abandonBatch() {
+  const Batch* open = openBatch();
+  if (open == nullptr) return;
+  Batch batch;
+  batch.abandoned = std::make_exception_ptr(
+      supersededError(world_.name(), open->epoch->view().epoch, open->epoch->rank()));
+  dropBatch();
+  putBatch(std::move(batch));
+}
+
 void Dispatcher::startBatch() {
   Batch batch;
   batch.epoch = world_.epoch();
   batch.transfers = std::make_shared<TransferBatch>(world_.timeout());
   takeBatch();
+  putBatch(std::move(batch));
+}
+
+void Dispatcher::putBatch(Batch batch) {
   const std::lock_guard lock(mutex_);
-  batches_[std::this_thread::get_id()] = std::move(batch);
+  batches_.emplace(std::this_thread::get_id(), std::move(batch));
   hasBatches_ = true;
 }
 
@@ -228,6 +248,10 @@ Dispatcher::Batch Dispatcher::takeBatch() {
 
 Dispatcher::WorkPtr Dispatcher::endBatch() {
   Batch batch = takeBatch();
+  if (batch.abandoned) {
+    return c10::make_intrusive<DoneWork>(world_.epoch()->rank(), c10d::OpType::COALESCED, nullptr,
+                                         Tensors(), batch.abandoned);
+  }
   if (batch.deferred.entries.empty()) {
     if (batch.transfers) batch.transfers->start();
     return c10::make_intrusive<HostWork>(world_.epoch()->rank(), c10d::OpType::COALESCED, nullptr,
@@ -277,7 +301,17 @@ void Dispatcher::drainGpu() {
       if (task->number != 0) unlimited.await([&](Time until) { return engine->wait(task, until); });
     }
     engine->fence(gpu::Stream::current(device_).handle);
+    allowResizingOfFinished();
   });
+}
+
+void Dispatcher::allowResizingOfFinished() {
+  std::unique_lock lock(mutex_);
+  const auto jobs = ncclJobs_;
+  lock.unlock();
+  for (const auto& each : jobs) {
+    if (const auto job = each.lock(); job && job->task().done()) job->allowResizing();
+  }
 }
 
 // Returns early if the epoch ends. Replays of CUDA graphs are on the stream, and nowhere else.
@@ -307,9 +341,9 @@ void Dispatcher::synchronize(const Patience& patience) {
 }
 
 void Dispatcher::awaitIssued(Epoch& epoch, const Patience& patience) {
+  if (const Batch* batch = openBatch()) batch->transfers->start();
   std::unique_lock lock(mutex_);
   const auto hostJobs = hostJobs_;
-  const auto ncclJobs = ncclJobs_;
   lock.unlock();
 
   const std::vector<std::shared_ptr<Operation>> operations = epoch.host().pending();
@@ -331,9 +365,7 @@ void Dispatcher::awaitIssued(Epoch& epoch, const Patience& patience) {
   for (const auto& each : hostJobs) {
     if (const auto job = each.lock(); job && job->operation().done()) job->conclude();
   }
-  for (const auto& each : ncclJobs) {
-    if (const auto job = each.lock(); job && job->task().done()) job->allowResizing();
-  }
+  allowResizingOfFinished();
   throwIfBroken(epoch);
   if (epoch.takeLostResult()) throw ResultLost();
 }

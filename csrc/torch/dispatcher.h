@@ -35,8 +35,8 @@ class Dispatcher {
   void enableTiming() { timing_ = true; }
   Sequencer& sequencer() { return sequencer_; }
 
-  // The epoch whose ranks a call names: that in which this thread opened its batch, if it has one
-  // open, and otherwise the current one.
+  // The epoch for a call. Throws BrokenWorldError if this thread opened its batch in an earlier
+  // one, since the call's ranks may be of that epoch too.
   std::shared_ptr<Epoch> epoch();
 
   std::optional<int> device() const;
@@ -62,6 +62,10 @@ class Dispatcher {
   // Notes work that the host engine has been given.
   WorkPtr issued(c10::intrusive_ptr<HostWork> work, Batching batching = Batching::kJoin);
 
+  // Makes the transfers that wait in this thread's batch independent of a host collective that is
+  // about to start. Throws std::invalid_argument.
+  void separateBatchFrom(const Staging& collective);
+
   // Gives a message to the host engine. In a batch that happens when the batch ends, or when the
   // message is waited for.
   WorkPtr issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
@@ -77,6 +81,10 @@ class Dispatcher {
   void startBatch();
   WorkPtr endBatch();
   void dropBatch();
+
+  // For the thread that has regrouped. Torch leaves a batch open if the program raises inside it,
+  // so this drops the thread's batch. Should the program end it after all, that fails.
+  void abandonBatch();
 
   // For a drop-in group that is being destroyed: throws BrokenWorldError if operations on CUDA
   // tensors have failed and the program has never been told.
@@ -97,6 +105,7 @@ class Dispatcher {
     std::shared_ptr<TransferBatch> transfers;
     NcclBatch deferred;
     Tensors outputs;
+    std::exception_ptr abandoned;  // What ending it fails with. It then holds nothing else.
   };
 
   Route routeFromGpu(c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs);
@@ -105,6 +114,8 @@ class Dispatcher {
                  Duration timeout, nccl::Form form);
   void awaitCurrentStream(const Epoch& epoch, const Patience& patience);
   void awaitIssued(Epoch& epoch, const Patience& patience);
+  void allowResizingOfFinished();
+  void putBatch(Batch batch);
   Batch takeBatch();
   Batch* openBatch(Batching batching = Batching::kJoin);
 

@@ -20,13 +20,18 @@ struct __attribute__((visibility("default"))) BrokenWorldError : mw::BrokenWorld
   BrokenWorld broken;
 };
 
-// An operation has written its result to memory that its tensor no longer uses.
+// What a call fails with if it was begun in an epoch that this member has since replaced.
+inline BrokenWorldError supersededError(const std::string& world, uint64_t epoch, int rank) {
+  return BrokenWorldError(
+      {world, epoch, {Cause::kLeft, {rank}, "this member has regrouped since"}});
+}
+
+// An operation may have written its result to memory that its tensor no longer uses.
 struct ResultLost : std::runtime_error {
   ResultLost()
       : std::runtime_error(
             "a tensor was resized or moved to shared memory before the operation that writes it "
-            "was "
-            "waited for, so it does not hold the result") {}
+            "was waited for, so it may not hold the result") {}
 };
 
 // Work::wait(timeout) ran out. The operation goes on, and the world is unharmed.

@@ -26,7 +26,7 @@ host::Engine& Job::host() const {
 
 host::Engine& Job::hostOnceStarted() const {
   host::Engine& engine = host();
-  if (beforeWaiting_) beforeWaiting_();
+  startNow();
   return engine;
 }
 

@@ -32,6 +32,11 @@ class Job : public std::enable_shared_from_this<Job> {
   void sendFromCopy();
   void post(Duration timeout) const;
 
+  // Starts a message that waits for the end of its batch, since somebody is about to wait for it.
+  void startNow() const {
+    if (beforeWaiting_) beforeWaiting_();
+  }
+
   // Both return whether the operation is done.
   bool poll() const { return hostOnceStarted().poll(*operation_); }
   bool wait(Time until) const { return hostOnceStarted().wait(*operation_, until); }

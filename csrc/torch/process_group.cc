@@ -99,6 +99,7 @@ WorkPtr Group::run(OpType type, const char* title, const auto& opts,
     return dispatcher_.issue(epoch, {type, title, inputs, outputs, !opts.asyncOp},
                              batchOf(requests), timeout);
   }
+  for (const Request& request : requests) dispatcher_.separateBatchFrom(request.staging);
   HostWork::Jobs jobs;
   for (Request& request : requests) {
     jobs.push_back(dispatcher_.sequencer().start(epoch, std::move(request), timeout));

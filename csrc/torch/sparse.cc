@@ -115,10 +115,9 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
     const auto counts = sparse::countEntries(*this, epoch->size(), announcement, gathering);
     at::Tensor sum = sparse::sumOverRanks(*this, own, counts, gathering);
     // Had another thread regrouped meanwhile, the later exchanges would have met other members.
-    if (this->epoch() != epoch)
-      throw BrokenWorldError(
-          BrokenWorld(world_->name(), epoch->view().epoch,
-                      {Cause::kLeft, {epoch->rank()}, "this member has regrouped since"}));
+    if (this->epoch() != epoch) {
+      throw supersededError(world_->name(), epoch->view().epoch, epoch->rank());
+    }
     if (opts.reduceOp.op_ == c10d::ReduceOp::AVG) sum.div_(epoch->size());
     tensors[0].copy_(sum);
   } catch (const BrokenWorldError&) {

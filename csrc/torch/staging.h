@@ -46,8 +46,8 @@ class Staging {
   // A private copy of `tensor`, for an operation whose result is not wanted.
   Bytes scratch(const at::Tensor& tensor);
 
-  // One buffer of `rows` blocks. Each list goes round the blocks in turn, and all its tensors must
-  // have one size. `combine` adds an input to a block that already holds another.
+  // One buffer of `rows` blocks, of which tensor i of either list uses block i % rows. All tensors
+  // must have one size. `combine` adds an input to a block that already holds another.
   using Combine = void (*)(const at::Tensor& block, const at::Tensor& input);
   Bytes joined(int64_t rows, c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs,
                Combine combine = nullptr);

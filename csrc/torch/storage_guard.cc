@@ -1,6 +1,8 @@
 #include "torch/storage_guard.h"
 
-#include <c10/core/CPUAllocator.h>
+#include <ATen/MapAllocator.h>
+#include <c10/core/RefcountedDeleter.h>
+#include <libshm.h>
 #include <pthread.h>
 
 #include <algorithm>
@@ -12,8 +14,8 @@
 namespace multiworld {
 namespace {
 
-// A process has a few kinds of CPU memory: torch's own, pinned memory, and NumPy's.
-constexpr size_t kMostDeleters = 8;
+// A process has a few kinds of CPU memory: torch's own, pinned memory, NumPy's, mapped files.
+constexpr size_t kMostDeleters = 32;
 
 struct Registry {
   struct Allocation {
@@ -53,14 +55,14 @@ constexpr auto kWrappers = []<size_t... kIndex>(std::index_sequence<kIndex...>) 
   return std::array<c10::DeleterFnPtr, kMostDeleters>{freeUnlessGuarded<kIndex>...};
 }(std::make_index_sequence<kMostDeleters>());
 
-// Torch recognizes shared memory by its deleter, which must therefore stay. Such a storage has no
-// allocator, so it cannot be resized, and it is shared already.
-bool canWrap(const c10::Storage& storage, c10::DeleterFnPtr deleter) {
-  static const c10::DeleterFnPtr kOfForeignMemory = c10::InefficientStdFunctionContext::makeDataPtr(
-                                                        nullptr, [](void*) {}, c10::kCPU)
-                                                        .get_deleter();
-  return storage.allocator() != nullptr || deleter == kOfForeignMemory ||
-         deleter == c10::GetDefaultCPUAllocator()->raw_deleter();
+// Torch recognizes these kinds by their deleters, which must therefore stay. None is freed under an
+// operation: the first three are shared already and cannot be resized, and the last has other
+// owners.
+bool mustKeepDeleter(const c10::DataPtr& data) {
+  return at::MapAllocator::fromDataPtr(data) != nullptr ||
+         at::RefcountedMapAllocator::fromDataPtr(data) != nullptr ||
+         THManagedMapAllocator::fromDataPtr(data) != nullptr ||
+         data.get_deleter() == c10::refcounted_deleter;
 }
 
 // The wrapper stays for good: putting the original back could race with the user's resize_().
@@ -68,7 +70,7 @@ bool wrapDeleter(const c10::Storage& storage, Registry& all) {
   c10::DataPtr& data = storage.mutable_data_ptr();
   const c10::DeleterFnPtr deleter = data.get_deleter();
   if (std::ranges::count(kWrappers, deleter) > 0) return true;
-  if (!canWrap(storage, deleter)) return false;
+  if (mustKeepDeleter(data)) return false;
   for (size_t i = 0; i < kMostDeleters; ++i) {
     if (all.originals[i] == nullptr) all.originals[i] = deleter;
     if (all.originals[i] == deleter) return data.compare_exchange_deleter(deleter, kWrappers[i]);

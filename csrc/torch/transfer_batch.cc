@@ -19,19 +19,32 @@ void TransferBatch::add(std::shared_ptr<Job> job) {
 void TransferBatch::start() {
   std::vector<std::shared_ptr<Job>> started;  // Outlives the lock: it may be the last owner.
   const std::lock_guard lock(mutex_);
-  std::vector<Operand> operands;
-  for (size_t i = 0; i < waiting_.size(); ++i) waiting_[i]->staging().listOperands(i, operands);
-  std::set<size_t> overwrittenSends;
-  forEachConflict(std::move(operands), [&](const Operand& first, const Operand& second) {
-    if (first.access->extent.written && second.access->extent.written) {
-      throw std::invalid_argument("two receives of one batch share memory");
-    }
-    overwrittenSends.insert(first.access->extent.written ? second.operation : first.operation);
-  });
-  for (const size_t send : overwrittenSends) waiting_[send]->sendFromCopy();
-
+  resolveConflicts(nullptr);
   started.swap(waiting_);
   for (const auto& job : started) job->post(timeout_);
+}
+
+void TransferBatch::separateFrom(const Staging& collective) {
+  const std::lock_guard lock(mutex_);
+  if (!waiting_.empty()) resolveConflicts(&collective);
+}
+
+void TransferBatch::resolveConflicts(const Staging* collective) {
+  std::vector<Operand> operands;
+  for (size_t i = 0; i < waiting_.size(); ++i) waiting_[i]->staging().listOperands(i, operands);
+  if (collective != nullptr) collective->listOperands(waiting_.size(), operands);
+  const auto isSend = [this](const Operand& operand) {
+    return operand.operation < waiting_.size() && !operand.access->extent.written;
+  };
+  std::set<size_t> overwrittenSends;
+  forEachConflict(std::move(operands), [&](const Operand& first, const Operand& second) {
+    if (first.operation == second.operation) return;
+    if (!isSend(first) && !isSend(second)) {
+      throw std::invalid_argument("a receive and another operation of its batch share memory");
+    }
+    overwrittenSends.insert(isSend(first) ? first.operation : second.operation);
+  });
+  for (const size_t send : overwrittenSends) waiting_[send]->sendFromCopy();
 }
 
 }  // namespace multiworld

@@ -26,7 +26,13 @@ class TransferBatch {
   // overlap.
   void start();
 
+  // For a collective that starts before the messages do. Sends get a copy of what it would
+  // overwrite. Throws std::invalid_argument if it shares memory with a receive.
+  void separateFrom(const Staging& collective);
+
  private:
+  void resolveConflicts(const Staging* collective);
+
   const Duration timeout_;
   std::mutex mutex_;  // Guards waiting_.
   std::vector<std::shared_ptr<Job>> waiting_;

@@ -125,6 +125,7 @@ void HostWork::whenDone(std::function<void(std::exception_ptr)> then) {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
+  for (const auto& job : jobs_) job->startNow();
   std::unique_lock lock(mutex_);
   if (future_) return future_;
   const std::optional<int> device = jobs_.empty() ? std::nullopt : jobs_[0]->stagedFrom();
@@ -143,6 +144,7 @@ c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFutureResult() {
+  for (const auto& job : jobs_) job->startNow();
   auto future = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
   whenDone([future](const std::exception_ptr& error) {
     future->markCompleted(static_cast<int64_t>(resultOf(error)));

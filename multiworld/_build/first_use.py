@@ -71,7 +71,7 @@ def _compile(sources: Path, core: Path, scratch: Path) -> Path:
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_layer, _LAYERS))
     libraries = [f"-L{folder}" for folder in cpp_extension.library_paths()]
-    libraries += ["-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl", "-pthread"]
+    libraries += ["-lc10", "-ltorch_cpu", "-ltorch_python", "-lshm", "-ldl", "-pthread"]
     _run_compiler("-shared", *objects, core, *libraries, "-o", scratch / "extension")
     return scratch / "extension"
 

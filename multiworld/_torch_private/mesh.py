@@ -25,6 +25,8 @@ class Place(Protocol):
     @property
     def identity(self) -> str: ...
     @property
+    def version(self) -> str: ...
+    @property
     def independent(self) -> bool: ...
     @property
     def rank(self) -> int: ...
@@ -96,7 +98,7 @@ class WorldMesh(DeviceMesh):
             _root_mesh=root,
         )
         self._flatten_rank_map = marks
-        self._thread_id = f"{place.identity} {place.rank}"  # type: ignore[assignment]
+        self._thread_id = f"{place.identity} {place.version}"  # type: ignore[assignment]
 
     @property
     def _rank_map(self) -> torch.Tensor:

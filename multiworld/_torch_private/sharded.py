@@ -18,6 +18,7 @@ _HOLDERS = (
     ("fsdp._flat_param", "FlatParamHandle", "process_group"),
     ("fsdp.fully_sharded_data_parallel", "FullyShardedDataParallel", "process_group"),
     ("optim.zero_redundancy_optimizer", "ZeroRedundancyOptimizer", "process_group"),
+    ("_shard.sharded_tensor.api", "ShardedTensor", "_process_group"),
     ("pipelining.stage", "_PipelineStageBase", "group"),
 )
 

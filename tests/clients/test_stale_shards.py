@@ -93,11 +93,13 @@ def test_after_a_replacement_it_depends_on_whether_a_survivor_has_moved(cluster,
     def go_on(world):
         with world.as_default():
             assert sum_of_ones(torch_mesh(world)) == 3
+        assert sum_of_ones(world.mesh("cpu")) == 3
         return is_right(sharded(world.mesh("cpu")))
 
     def founder(rank):
         world = mw.create_world("test", rank, 3, address)
-        model = sharded(world.mesh("cpu"))
+        model = sharded(mesh := world.mesh("cpu"))
+        assert sum_of_ones(mesh) == 3
         assert is_right(model)
         assert go_on(world)
         ready.meet(rank)
@@ -111,6 +113,8 @@ def test_after_a_replacement_it_depends_on_whether_a_survivor_has_moved(cluster,
         else:
             with pytest.raises(ValueError, match=f"{STALE}: rank 2 has become rank 1"):
                 is_right(model)
+            with pytest.raises(ValueError, match="make a new one"):
+                sum_of_ones(mesh)
         return go_on(world)
 
     def newcomer():

@@ -46,7 +46,7 @@ def test_tensors_of_one_call_that_overlap(gpus, transport):
 
 
 @TRANSPORTS
-@pytest.mark.parametrize("finish", ["wait", "future", "synchronize"])
+@pytest.mark.parametrize("finish", ["wait", "future", "synchronize", "barrier"])
 def test_a_tensor_cannot_be_resized_before_the_wait(gpus, transport, finish):
     tried = Flags()
 
@@ -61,6 +61,8 @@ def test_a_tensor_cannot_be_resized_before_the_wait(gpus, transport, finish):
                 tensor.untyped_storage().resize_(0)
             tried.set()
         waits = {"wait": work.wait, "future": lambda: work.get_future().wait()}
+        if transport == "auto":
+            waits["barrier"] = lambda: dist.barrier(world.group)
         waits.get(finish, world.synchronize)()
         return tensor.resize_(1000)[:4].tolist()
 

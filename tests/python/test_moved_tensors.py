@@ -1,5 +1,7 @@
 """Tensors whose storage gets other memory while an operation on them is pending."""
 
+import tempfile
+
 import numpy
 import pytest
 import torch
@@ -11,6 +13,13 @@ from harness import Flags, memory
 
 COUNT = 1 << 24  # Large enough to be unmapped when it is freed, so that a later use would crash.
 
+
+def mapped_from_a_file():
+    with tempfile.NamedTemporaryFile() as file:
+        torch.save(torch.ones(1 << 16), file.name)
+        return torch.load(file.name, mmap=True)
+
+
 MOVES = {
     "grown": lambda tensor: tensor.resize_(4 * COUNT),
     "emptied": lambda tensor: tensor.untyped_storage().resize_(0),
@@ -19,13 +28,15 @@ MOVES = {
 KINDS = {
     "contiguous": lambda: torch.ones(COUNT),
     "strided": lambda: torch.ones(COUNT)[::4096],
+    "mapped": mapped_from_a_file,
     "numpy": lambda: torch.from_numpy(numpy.ones(COUNT, numpy.float32)),
 }
 
 
 @pytest.mark.parametrize(
     ("kind", "move"),
-    [("contiguous", move) for move in MOVES] + [("strided", "emptied"), ("numpy", "shared")],
+    [("contiguous", move) for move in MOVES]
+    + [("strided", "emptied"), ("numpy", "shared"), ("mapped", "shared")],
 )
 def test_an_output_that_moves_is_an_error_on_its_rank_alone(cluster, kind, move):
     moved = Flags()
@@ -59,7 +70,7 @@ def test_synchronize_reports_it_for_work_that_was_dropped(cluster):
         dist.all_reduce(tensor, group=world.group, async_op=True)
         tensor.share_memory_()
         moved.set()
-        with pytest.raises(RuntimeError, match="does not hold the result"):
+        with pytest.raises(RuntimeError, match="may not hold the result"):
             world.synchronize()
         return world.synchronize()
 

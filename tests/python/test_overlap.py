@@ -1,6 +1,8 @@
 """Tensors of one call that share memory: the result is right, or the call is refused."""
 
+import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -149,24 +151,65 @@ def test_a_transfer_that_is_waited_for_inside_its_batch_starts(cluster):
     assert cluster.run_world(main, 2) == [1, 1]
 
 
-def test_a_batch_stays_in_the_epoch_that_opened_it(cluster):
+@pytest.mark.parametrize("same_thread", [True, False])
+def test_a_batch_stays_in_the_epoch_that_opened_it(cluster, same_thread):
     """Rank 1 leaves while rank 0 has a batch open, and rank 2 inherits its number."""
 
     def main(world):
+        def send(value):
+            return dist.isend(torch.tensor([value]), group=world.group, group_dst=1)
+
         cpu, data = torch.device("cpu"), torch.zeros(1)
         dist.barrier(world.group)
         if world.rank == 1:
             return world.destroy()
         if world.rank == 0:
             world.group._start_coalescing(cpu)
-        while world.size == 3:
-            world.regroup()
+            send(1.0)
+        with ThreadPoolExecutor() as pool:
+            while world.size == 3:
+                world.regroup() if same_thread else pool.submit(world.regroup).result()
         if world.rank == 0:
-            dist.isend(torch.tensor([1.0]), group=world.group, group_dst=1)
-            assert broken_by(world.group._end_coalescing(cpu).wait).epoch == 0
+            if same_thread:
+                assert broken_by(world.group._end_coalescing(cpu).wait).epoch == 0
+            else:
+                assert broken_by(send, 1.0).epoch == 0
             dist.send(torch.tensor([2.0]), group=world.group, group_dst=1)
         else:
             dist.recv(data, group=world.group, group_src=0)
         return data.item()
 
     assert cluster.run_world(main, 3) == [0, None, 2]
+
+
+def test_a_batch_that_an_exception_left_open_ends_with_its_epoch(cluster):
+    def main(world):
+        with (
+            contextlib.suppress(KeyError),
+            dist._coalescing_manager(world.group, torch.device("cpu")),
+        ):
+            raise KeyError
+        world.abort()
+        world.regroup()
+        dist.all_reduce(data := torch.ones(1), group=world.group)
+        return data.item()
+
+    assert cluster.run_world(main, 2) == [2, 2]
+
+
+def test_a_collective_in_a_batch_does_not_change_what_an_earlier_send_carries(cluster):
+    def main(world):
+        group, peer, cpu = world.group, 1 - world.rank, torch.device("cpu")
+        sent, received = torch.tensor([world.rank + 1]), torch.tensor([0])
+        with dist._coalescing_manager(group, cpu):
+            dist.isend(sent, group=group, group_dst=peer)
+            dist.irecv(received, group=group, group_src=peer)
+            dist.broadcast(sent, group=group, group_src=0)
+        world.synchronize()
+        group._start_coalescing(cpu)
+        dist.irecv(received, group=group, group_src=peer)
+        with pytest.raises(ValueError, match="share memory"):
+            dist.broadcast(received, group=group, group_src=0)
+        return sent.item(), received.item()
+
+    assert cluster.run_world(main, 2) == [(1, 2), (1, 1)]
