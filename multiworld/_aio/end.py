@@ -7,7 +7,6 @@ each tensor goes as a message of its own, straight from the sender's memory to t
 
 import dataclasses
 import struct
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ import torch.distributed as dist
 
 from multiworld._aio import bell, payload
 from multiworld._aio.lane import Lane, Tag
-from multiworld._aio.lock import LoopLock
+from multiworld._aio.lock import LoopLock, ThreadLock
 from multiworld._aio.packing import pack
 from multiworld._aio.turns import Transfer, Turns
 from multiworld._errors import BrokenWorldError
@@ -67,7 +66,7 @@ class End:
         self._turns = Turns(self._lane, leads=world.rank < peer)
         self._uses_nccl = world._settings.transport != "host"
         self._arrival: _Arrival | None = None
-        self._starting = threading.Lock()  # For event loops on different threads.
+        self._starting = ThreadLock()  # For event loops on different threads.
 
     def send(self, world: World, description: bytes, tensors: list[torch.Tensor]) -> Parts:
         """Starts all of a payload before any other can start, so payloads never interleave."""
@@ -75,7 +74,7 @@ class End:
         head = bytearray(HEAD.pack(FORMAT, self._uses_nccl, len(description)))
         head += description[:_ROOM].ljust(_ROOM, b"\0")
         tail = bytearray(memoryview(description)[_ROOM:])
-        with self._starting:
+        with self._starting.hold():
             self._turns.require_this_loop()
             _bind(world, tensors)
             works = [self._lane.send_bytes(Tag.HEAD, head)]
@@ -108,7 +107,7 @@ class End:
         if arrival.tail is not None:
             await arrival.tail.finish()
         if arrival.tensors is None:
-            with self._starting:
+            with self._starting.hold():
                 self._turns.require_this_loop()
                 arrival.tensors = self._or_refuse(self._start_tensors, arrival, world, max_bytes)
         await arrival.tensors.finish()

@@ -1,7 +1,9 @@
-"""A lock for what outlives an event loop."""
+"""The locks of a channel's end, which event loops and threads share."""
 
 import asyncio
+import contextlib
 import threading
+from collections.abc import Iterator
 
 IN_USE = "the channel to this peer is in use on another event loop"
 
@@ -41,3 +43,22 @@ class LoopLock:
     def _leave(self) -> None:
         with self._mutex:
             self._users -= 1
+
+
+class ThreadLock:
+    """Raises where a plain lock would deadlock: in a signal handler that interrupted its holder."""
+
+    def __init__(self) -> None:
+        self._mutex = threading.RLock()
+        self._held = False
+
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        with self._mutex:
+            if self._held:
+                raise RuntimeError("this call interrupted another on the channel to this peer")
+            try:
+                self._held = True
+                yield
+            finally:
+                self._held = False

@@ -5,6 +5,7 @@ import collections
 import math
 import random
 import resource
+import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
 
@@ -336,6 +337,31 @@ def test_a_tensor_that_its_sender_has_no_memory_to_pack_harms_nothing(cluster):
         return (await channel.recv()).item()
 
     assert results(on_channels(cluster, main)) == [-1j, -1j]
+
+
+def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
+    async def main(world, channel):
+        if world.rank == 1:
+            return [await channel.recv() for _ in range(2)]
+        move, refused = Lane.move, []
+
+        def handler(*_):
+            with pytest.raises(RuntimeError, match="interrupted another"):
+                channel.send("inner").send(None)
+            refused.append(True)
+
+        def interrupted(*arguments):
+            signal.raise_signal(signal.SIGUSR1)
+            return move(*arguments)
+
+        signal.signal(signal.SIGUSR1, handler)
+        Lane.move = interrupted
+        await channel.send("outer")
+        Lane.move = move
+        await channel.send("next")
+        return refused
+
+    assert results(on_channels(cluster, main)) == [[True], ["outer", "next"]]
 
 
 def test_payloads_that_loops_on_several_threads_send_do_not_interleave(cluster):
