@@ -5,12 +5,10 @@ import weakref
 from typing import Any, NamedTuple
 
 from multiworld._aio.end import End
-from multiworld._aio.payload import describe
+from multiworld._aio.payload import MAX_BYTES, describe
 from multiworld._checks import integer
 from multiworld._errors import BrokenWorldError
 from multiworld._world import World
-
-_MAX_BYTES = 2**33
 
 # By epoch and rank. Channels to one peer share an end, since a payload may be half received.
 _ends: weakref.WeakKeyDictionary[World, dict[tuple[int, int], End]] = weakref.WeakKeyDictionary()
@@ -36,7 +34,7 @@ class Channel:
         max_bytes: The largest payload that this end sends or accepts.
     """
 
-    def __init__(self, world: World, peer: int, *, max_bytes: int = _MAX_BYTES) -> None:
+    def __init__(self, world: World, peer: int, *, max_bytes: int = MAX_BYTES) -> None:
         if not isinstance(world, World):
             raise TypeError(f"world must be a multiworld.World, not {world!r}")
         if world._settings.transport == "fake":

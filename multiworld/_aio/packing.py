@@ -22,11 +22,14 @@ def pack(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    if tensor.is_contiguous():
-        return tensor
+    return tensor if tensor.is_contiguous() else copy(tensor)
+
+
+def copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor with the same values, in new memory."""
     if tensor.dtype in _COPIED_AS:
-        return tensor.view(_COPIED_AS[tensor.dtype]).contiguous().view(tensor.dtype)
-    return tensor.contiguous()
+        return copy(tensor.view(_COPIED_AS[tensor.dtype])).view(tensor.dtype)
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _require_storage(tensor: torch.Tensor) -> None:

@@ -17,6 +17,7 @@ import torch
 
 from multiworld._torch_private import async_tensors
 
+MAX_BYTES = 2**33  # Unless a channel is given another limit.
 MAX_DEPTH = 64
 MAX_VALUES = 2**20
 MAX_TENSORS = 2**14
@@ -51,17 +52,23 @@ def require(what: str, amount: int, limit: int) -> None:
         raise ValueError(f"the payload has too many {what}: {amount:,}, and the limit is {limit:,}")
 
 
+class Encoded:
+    """One item of a tuple, encoded ahead of time. No earlier item may hold a tensor."""
+
+    def __init__(self, item: object) -> None:
+        writer = _Writer()
+        writer.write(item, 1)
+        writer.table(MAX_BYTES)
+        self.parts = writer.parts
+        self.tensors = writer.tensors
+        self.nested_values = writer.values - 1
+
+
 def describe(payload: object, max_bytes: int) -> tuple[bytes, list[torch.Tensor]]:
     """The description of `payload`, and its tensors. Raises TypeError or ValueError."""
     writer = _Writer()
     writer.write(payload, 0)
-    tensors = writer.tensors
-    require("tensors", len(tensors), MAX_TENSORS)
-    parts = [_COUNT.pack(len(tensors)), *map(_outline_of, tensors), *writer.parts]
-    size = sum(map(len, parts))
-    require("bytes outside tensors", size, MAX_DESCRIPTION)
-    require("bytes", size + sum(tensor.nbytes for tensor in tensors), max_bytes)
-    return b"".join(parts), tensors
+    return b"".join(writer.table(max_bytes) + writer.parts), writer.tensors
 
 
 def rebuild(
@@ -112,7 +119,16 @@ class _Writer:
     def __init__(self) -> None:
         self.parts: list[bytes] = []
         self.tensors: list[torch.Tensor] = []
-        self._values = 1
+        self.values = 1
+
+    def table(self, max_bytes: int) -> list[bytes]:
+        """The table of the tensors. Raises if one is unfit, or the payload is too large."""
+        require("tensors", len(self.tensors), MAX_TENSORS)
+        table = [_COUNT.pack(len(self.tensors)), *map(_outline_of, self.tensors)]
+        size = sum(map(len, table)) + sum(map(len, self.parts))
+        require("bytes outside tensors", size, MAX_DESCRIPTION)
+        require("bytes", size + sum(tensor.nbytes for tensor in self.tensors), max_bytes)
+        return table
 
     def write(self, value: Any, depth: int) -> None:
         if value is None:
@@ -135,6 +151,11 @@ class _Writer:
         elif isinstance(value, torch.Tensor):
             self.parts.append(b"t" + _COUNT.pack(len(self.tensors)))
             self.tensors.append(async_tensors.wait(value))
+        elif isinstance(value, Encoded):
+            assert not self.tensors  # Its parts number its tensors from 0.
+            self._count(value.nested_values)
+            self.parts += value.parts
+            self.tensors += value.tensors
         elif isinstance(value, bytes | bytearray):
             self._sized(b"b", bytes(value))
         elif isinstance(value, numbers.Integral):
@@ -162,10 +183,13 @@ class _Writer:
         self.parts += letter + _COUNT.pack(len(data)), data
 
     def _open(self, letter: bytes, count: int, depth: int) -> None:
-        self._values += count
         require("levels of nesting", depth + 1, MAX_DEPTH)
-        require("values", self._values, MAX_VALUES)
+        self._count(count)
         self.parts.append(letter + _COUNT.pack(count))
+
+    def _count(self, values: int) -> None:
+        self.values += values
+        require("values", self.values, MAX_VALUES)
 
 
 class _Reader:

@@ -41,7 +41,7 @@ class Worlds:
     def error_for(self, name: str) -> BrokenWorldError:
         """What a call raises if `get` has no world for it."""
         if isinstance(state := self._state_of(name), BrokenWorldError):
-            return copy.copy(state)  # The original would gain a traceback, and keep its frames.
+            return copy.copy(state)  # Raising the stored error would keep the caller's frames.
         return BrokenWorldError(f"world {name!r} is unknown or has been removed", name)
 
     def names(self) -> list[str]:

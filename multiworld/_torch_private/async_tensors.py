@@ -5,12 +5,7 @@ from typing import Any
 
 import torch
 
-_MODULE = "torch.distributed._functional_collectives"
-
-
-def may_exist() -> bool:
-    """False while their module is not loaded. Loading it only to find out would be slow."""
-    return _MODULE in sys.modules
+_MODULE = "torch.distributed._functional_collectives"  # Importing it would be slow.
 
 
 def wait(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from multiworld.serving import _checks, _results
+from multiworld._aio.snapshot import Snapshot
+from multiworld.serving import _checks
 from multiworld.serving._errors import DeadlineError, ServingError
 from multiworld.serving._neighbours import Neighbours
 from multiworld.serving._pool import TRIES, Pool
@@ -72,8 +73,8 @@ class Client:
     async def call(self, payload: Any, *, timeout: float | timedelta | None = None) -> Any:
         """Passes `payload` through every stage, and returns what the last one made of it.
 
-        The call waits while the replicas are full or a stage has none. Leave the payload's tensors
-        unchanged until it ends, since they may be sent again.
+        The call waits while the replicas are full or a stage has none. It sends the payload as it
+        was when the call began to run, so it copies each tensor that anything else still holds.
 
         Raises:
             StageError: A stage's function raised, or a stage could not accept a payload.
@@ -86,9 +87,11 @@ class Client:
             raise RuntimeError("call a Client inside its `async with` block")
         _require_loop(neighbours.loop)
         limit = self._timeout if timeout is None else _checks.seconds("timeout", timeout)
-        _results.wait_for_collectives(payload)
+        request = Snapshot(payload)
+        del payload
+        request.copy_shared_tensors()
         try:
-            return await self._pool.call(payload, limit)
+            return await self._pool.call(request, limit)
         except TimeoutError:
             stage = self._pool.missing
             why = "its replicas are busy" if stage is None else f"stage {stage} has no replica"

@@ -64,11 +64,10 @@ class Edge:
 def is_refusal(error: Exception) -> bool:
     """Whether an end broke the edge because it could not accept a payload.
 
-    Only the text of an abort reaches the other end. This is a channel's, in every release.
+    Only the text of an abort reaches the other end. A channel uses these words in every release.
     """
-    return isinstance(error, mw.BrokenWorldError) and "aborted it: it refused a payload" in str(
-        error
-    )
+    words = "aborted it: it refused a payload"
+    return isinstance(error, mw.BrokenWorldError) and words in str(error)
 
 
 def unexpected(message: object) -> ValueError:

@@ -95,7 +95,7 @@ class Neighbours:
             self._choose_stages(lengths)
         if len(lengths) > 1:
             listed = " and ".join(f"stages={each}" for each in sorted(lengths))
-            self._warn(f"its workers disagree: some have {listed}")
+            self._warn(f"its workers disagree on the number of stages: {listed}")
         for member in members:
             fits = member.stage == CLIENT or member.stages == self._stages
             if fits and self._me.adjoins(member) and member not in self._edges:

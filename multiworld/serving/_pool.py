@@ -16,6 +16,13 @@ TRIES = 3
 # A request can also kill a replica before the function sees it, as by filling its memory.
 _LOSSES_PER_TRY = 4
 
+# A replica whose function fails at once looks idle, and would draw most requests. So it is ejected
+# after some failures in a row, for a time that doubles with each further one. The first times are
+# short, since the requests may be at fault and not the replica.
+_FAILURES_TO_EJECT = 3
+_FIRST_EJECTION = 0.01
+_LONGEST_EJECTION = 1.0
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class _Request:
@@ -35,10 +42,16 @@ class _Replica:
     status: Status = dataclasses.field(default_factory=Status)
     requests: dict[int, _Request] = dataclasses.field(default_factory=dict)
     running: int | None = None
+    failures: int = 0  # Of its function, since that last returned.
+    ejection: asyncio.TimerHandle | None = None
     last_used: float = dataclasses.field(default_factory=random.random)  # Callers start apart.
 
     def is_usable(self) -> bool:
         return self.status.window > 0 and self.status.missing is None and not self.status.draining
+
+    def is_ejected(self) -> bool:
+        """When its time is up, it gets one request at a time until its function returns."""
+        return self.failures >= _FAILURES_TO_EJECT and bool(self.ejection or self.requests)
 
     def has_room_for(self, request: _Request) -> bool:
         if (first := next(iter(self.requests.values()), None)) is None:
@@ -123,7 +136,8 @@ class Pool:
     def _dispatch(self) -> None:
         while self._waiting:
             request = next(iter(self._waiting.values()))
-            usable = self._untried(request) or filter(_Replica.is_usable, self._replicas)
+            usable = self._untried(request) or [r for r in self._replicas if r.is_usable()]
+            usable = [each for each in usable if not each.is_ejected()] or usable
             if not (free := [each for each in usable if each.has_room_for(request)]):
                 return
             replica = min(free, key=_Replica.load)
@@ -147,9 +161,14 @@ class Pool:
         match message:
             case (Say.RESULT, int(number), payload):
                 _settle(replica.requests.pop(number, None), payload)
+                replica.failures = 0
             case (Say.FAILURE, int(number), str(kind), str(text), int(stage)):
                 error = FAILURES[kind](text, stage)
                 _settle(replica.requests.pop(number, None), error=error)
+                # An error from a later stage means that this replica's function has returned.
+                replica.failures = replica.failures + 1 if stage == self._stage else 0
+                if replica.failures >= _FAILURES_TO_EJECT:
+                    self._eject(replica)
             case (Say.DROPPED, int(number)):
                 replica.requests.pop(number, None)
             case (Say.RUNNING, int() | None as number):
@@ -160,6 +179,17 @@ class Pool:
                 self._changed()
             case _:
                 raise unexpected(message)
+
+    def _eject(self, replica: _Replica) -> None:
+        def readmit() -> None:
+            replica.ejection = None
+            self._dispatch()
+
+        if replica.ejection is not None:
+            replica.ejection.cancel()
+        doublings = min(replica.failures - _FAILURES_TO_EJECT, 32)
+        seconds = min(_FIRST_EJECTION * 2**doublings, _LONGEST_EJECTION)
+        replica.ejection = asyncio.get_running_loop().call_later(seconds, readmit)
 
     def _retry(self, request: _Request) -> None:
         self._waiting[request.number] = request

@@ -11,7 +11,7 @@ from typing import Any
 from multiworld.serving._edge import Edge, Say, Status, unexpected
 from multiworld.serving._errors import ServingError, StageError
 from multiworld.serving._pool import Pool
-from multiworld.serving._runner import Runner, SuspectResultError
+from multiworld.serving._runner import Runner, SuspectResultError, cannot_send
 
 # Changes of load are gathered this long for each caller, which bounds the rate of STATUS messages.
 _STATUS_DELAY = 0.005
@@ -86,7 +86,7 @@ class Replica:
     def _hear(self, caller: _Caller, message: Any) -> None:
         match message:
             case (Say.CALL, int(number), bool(suspect), payload) if number not in caller.requests:
-                task = caller.edge.spawn(self._answer(caller, number, suspect, payload))
+                task = caller.edge.spawn(self._answer(caller, number, suspect, [payload]))
                 task.add_done_callback(functools.partial(self._release, caller, number))
                 caller.requests[number] = task
                 self._count(+1)
@@ -98,11 +98,13 @@ class Replica:
             case _:
                 raise unexpected(message)
 
-    async def _answer(self, caller: _Caller, number: int, suspect: bool, payload: Any) -> None:
+    async def _answer(
+        self, caller: _Caller, number: int, suspect: bool, request: list[Any]
+    ) -> None:
         loop = asyncio.get_running_loop()
         around = caller.watching(number, loop) if suspect else contextlib.nullcontext()
         try:
-            payload = await self._runner.run(payload, around)
+            payload = await self._runner.run(request, around)
             if self.next_stage is not None:
                 payload = await self.next_stage.call(payload)
                 self._runner.transfers.start_for(payload)
@@ -114,8 +116,7 @@ class Replica:
         except ServingError as error:
             failure = type(error).__name__, str(error), error.stage
         except Exception as unfit:
-            text = f"stage {self._stage} returned what cannot be sent: {unfit}"
-            failure = StageError.__name__, text, self._stage
+            failure = StageError.__name__, cannot_send(self._stage, unfit), self._stage
         await caller.edge.send(Say.FAILURE, number, *failure)
 
     def _release(self, caller: _Caller, number: int, task: asyncio.Task[None]) -> None:

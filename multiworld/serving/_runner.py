@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from multiworld._aio.snapshot import Snapshot
 from multiworld.serving import _results, _streams
 from multiworld.serving._errors import StageError
 
@@ -30,32 +31,35 @@ class SuspectResultError(Exception):
 
 @dataclasses.dataclass(slots=True)
 class _Job:
-    payload: Any
+    request: list[Any]
     around: AbstractContextManager[None]
     done: asyncio.Future[None]
     wanted: bool = True
-    result: Any = None
+    result: Snapshot | None = None
     completion: tuple[torch.device, torch.cuda.Event] | None = None
     worlds: _results.GpuWorlds | None = None
     failure: str | None = None
 
 
 class Runner:
-    def __init__(self, function: Callable[[Any], Any], stage: int) -> None:
+    def __init__(self, function: Callable[[Any], Any], stage: int, gpu: int | None = None) -> None:
         self.transfers = _streams.TransferStream()
         self._function = function
         self._stage = stage
+        self._gpu = gpu
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._places = asyncio.Semaphore(2)  # One job runs, and the next is at hand.
 
-    async def run(self, payload: Any, around: AbstractContextManager[None]) -> Any:
+    async def run(self, request: list[Any], around: AbstractContextManager[None]) -> Any:
         """For the loop. A cancelled call ends only once the function is clear of it.
 
-        The CUDA tensors of the result are complete, and so valid on every stream.
+        The payload is taken out of `request`, so that no reference to it is left here and the
+        function can return its tensors without a copy. The CUDA tensors of the result are complete,
+        and so valid on every stream.
         """
-        self.transfers.start_for(payload)
+        self.transfers.start_for(request)
         async with self._places:
-            job = _Job(payload, around, asyncio.get_running_loop().create_future())
+            job = _Job(request, around, asyncio.get_running_loop().create_future())
             self._jobs.put(job)
             try:
                 await asyncio.shield(job.done)
@@ -81,7 +85,7 @@ class Runner:
     def work(self) -> None:
         """For the user's thread, until `stop`. Raises the function's error if a world has failed.
 
-        Every later call would fail at once, so this replica would look idle and draw most requests.
+        That ends the replica, since every later request would fail in the same way.
         """
         while True:
             try:
@@ -99,20 +103,32 @@ class Runner:
     def _do(self, job: _Job) -> None:
         with job.around:
             try:
-                _streams.use_on_current_stream(job.payload)
-                worlds = _results.GpuWorlds() if torch.cuda.is_initialized() else None
-                job.result = self._function(job.payload)
-                _results.wait_for_collectives(job.result)
-                if worlds is not None:
-                    worlds.note_return()
-                    job.worlds = worlds
-                job.completion = _streams.record_completion(job.result)
+                self._compute(job)
             except Exception as error:
                 if _results.is_world_failure(error):
                     raise
                 job.failure = self._describe(error)
 
+    def _compute(self, job: _Job) -> None:
+        _streams.use_on_current_stream(job.request)
+        job.worlds = _results.GpuWorlds()
+        returned = self._function(job.request.pop())
+        try:
+            job.result = Snapshot(returned)
+            del returned
+            _streams.wait_for_copies_to_host(job.result, self._gpu)
+            job.result.copy_shared_tensors()  # The next request may reuse a buffer.
+        except (TypeError, ValueError) as unfit:
+            job.failure = cannot_send(self._stage, unfit)
+            return
+        job.worlds.note_return()
+        job.completion = _streams.record_completion(job.result)
+
     def _describe(self, error: Exception) -> str:
         summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_TEXT]
         trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
         return f"stage {self._stage} raised {summary}\n\n{trace}"
+
+
+def cannot_send(stage: int, unfit: Exception) -> str:
+    return f"stage {stage} returned what cannot be sent: {unfit}"

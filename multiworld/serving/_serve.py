@@ -41,8 +41,8 @@ def serve(
     """Runs one replica of one stage of the pipeline `name`, until SIGTERM has drained it.
 
     `fn` maps a payload to a payload, on this thread, one request at a time. It may run more than
-    once for a request, here or in another replica. The tensors that it returns must stay unchanged
-    afterwards, since they may be sent again.
+    once for a request, here or in another replica. It may return a buffer that it reuses, since a
+    tensor whose memory anything else still holds is copied.
 
     Args:
         store: Where the members meet, in any of the forms of `create_world`. No worker hosts it.
@@ -71,7 +71,7 @@ def serve(
     gpu = _gpu_for(settings.device)
     settings = dataclasses.replace(settings, device=None)
 
-    runner = Runner(fn, stage)
+    runner = Runner(fn, stage, gpu)
     replica = Replica(runner, stage, stages, window, _checks.integer("tries", tries, 1))
     neighbours = Neighbours(
         _checks.name(name),

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from multiworld.serving._results import tensors_in
+from multiworld._aio.snapshot import Snapshot
 
 _POLL_PERIOD = 0.001
 _HIGH_PRIORITY = -1  # Torch then takes it from another pool than the function's ordinary streams.
@@ -19,7 +19,18 @@ _HIGH_PRIORITY = -1  # Torch then takes it from another pool than the function's
 def cuda_tensors(payload: Any) -> list[torch.Tensor]:
     if not torch.cuda.is_initialized():
         return []
-    return [tensor for tensor in tensors_in(payload) if tensor.is_cuda]
+    found, unvisited = [], [payload]
+    while unvisited:
+        value = unvisited.pop()
+        if isinstance(value, torch.Tensor) and value.is_cuda:
+            found.append(value)
+        elif isinstance(value, Snapshot):
+            unvisited += value.tensors
+        elif isinstance(value, dict):
+            unvisited += [*value, *value.values()]
+        elif isinstance(value, list | tuple):
+            unvisited += value
+    return found
 
 
 def use_on_current_stream(request: Any) -> None:
@@ -32,7 +43,13 @@ def use_on_current_stream(request: Any) -> None:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
 
 
-def record_completion(result: Any) -> tuple[torch.device, torch.cuda.Event] | None:
+def wait_for_copies_to_host(result: Snapshot, gpu: int | None) -> None:
+    """For the function's thread. A `non_blocking` copy may still be filling a pinned tensor."""
+    if torch.cuda.is_initialized() and any(t.is_cpu and t.is_pinned() for t in result.tensors):
+        torch.cuda.current_stream(gpu).synchronize()
+
+
+def record_completion(result: Snapshot) -> tuple[torch.device, torch.cuda.Event] | None:
     """For the function's thread: an event behind the kernels that compute `result`, if any.
 
     One device is enough, since an edge refuses a payload with tensors on two.

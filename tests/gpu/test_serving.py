@@ -1,6 +1,7 @@
 """Pipelines whose payloads are CUDA tensors."""
 
 import asyncio
+import functools
 import itertools
 import os
 import signal
@@ -169,6 +170,30 @@ def test_stages_on_a_given_device_serve_a_client_that_uses_none(gpus, store, rou
     drain(gpus, workers)
 
 
+@pytest.mark.parametrize("place", ["cuda", "pinned"])
+def test_a_function_may_return_a_buffer_that_a_late_kernel_fills(gpus, store, place):
+    async def client():
+        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+            answers = await asyncio.gather(*map(pipeline.call, range(1, 9)))
+            return [each.unique().item() for each in answers]
+
+    def main(rank, device):
+        if rank:
+            return asyncio.run(client())
+        options = {"device": device} if place == "cuda" else {"pin_memory": True}
+        buffer = torch.zeros(1000, **options)
+
+        def function(number):
+            torch.cuda._sleep(10**7)
+            return buffer.copy_(torch.full((1000,), number + 0.0, device=device), non_blocking=True)
+
+        return serve("p", function, store)
+
+    worker, caller = gpus.start_ranks(main, 2)
+    assert gpus.results([caller]) == [list(range(1, 9))]
+    drain(gpus, [worker])
+
+
 @pytest.mark.virtual
 def test_a_kernel_that_fails_after_the_function_has_returned_is_the_stages_error(gpus, store):
     async def client():
@@ -211,7 +236,8 @@ def test_a_request_on_a_device_that_its_replica_cannot_use_fails_alone(gpus, sto
 
 
 @needs_nccl
-def test_a_result_whose_kernels_were_aborted_is_never_an_answer(gpus, store):
+@pytest.mark.parametrize("made", ["before", "by the function"])
+def test_a_result_whose_kernels_were_aborted_is_never_an_answer(gpus, store, made):
     """The follower dies after the function has returned, so the function sees no error."""
     address, returned = free_address(), Flags()
     follower, spare, client = 1, 2, 3
@@ -226,18 +252,23 @@ def test_a_result_whose_kernels_were_aborted_is_never_an_answer(gpus, store):
         if rank == spare:
             returned.wait()
             return serve("p", lambda tensor: tensor * 2, store)
-        warm(world := mw.create_world("tp", rank, 2, address), device)
-        if rank == follower:
+
+        @functools.cache
+        def group():
+            warm(world := mw.create_world("tp", rank, 2, address), device)
             dist.all_reduce(torch.ones(1, device=device), group=world.group)
+            torch.cuda.synchronize()
+            return world.group
+
+        if rank == follower or made == "before":
+            group()
+        if rank == follower:
             returned.wait()
             die()
-        calls = itertools.count()
 
         def function(tensor):
-            result = functional.all_reduce(tensor, "sum", world.group)
-            if next(calls) == 1:
-                result = result + 0
-                returned.set()
+            result = functional.all_reduce(tensor, "sum", group()) + 0
+            returned.set()
             return result
 
         return serve("p", function, store)

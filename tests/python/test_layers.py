@@ -79,10 +79,13 @@ def imports(path):
 
 
 # What serving and training may use beside the public API. They resolve their settings once, and
-# hand them down to the worlds that they make.
+# hand them down to the worlds that they make. Serving also encodes payloads ahead of time.
 SHARED = tuple(
     f"multiworld.{module}."
-    for module in ("_torch_private", "_checks", "_options", "_extension", "_founding", "_aio.join")
+    for module in (
+        *("_torch_private", "_checks", "_options", "_extension", "_founding"),
+        *("_aio.join", "_aio.snapshot"),
+    )
 )
 
 

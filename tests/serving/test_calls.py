@@ -202,11 +202,16 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, fate):
     pipeline.start_store()
     seen = weakref.WeakValueDictionary()
 
+    def tracked(tensor):
+        storage = tensor.untyped_storage()
+        seen[id(storage)] = storage
+        return tensor
+
     def stage(last, payload):
         gc.disable()
         if isinstance(payload, int):
             return payload + len(seen)
-        seen[id(payload)] = payload
+        tracked(payload)
         if last and fate == "raised":
             raise MemoryError
         time.sleep(0.03 * (last and fate == "late"))
@@ -219,10 +224,8 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, fate):
         gc.disable()
         await client.call(0)
         for _ in range(3):
-            seen[len(seen)] = sent = torch.ones(1)
             with contextlib.suppress(ServingError):
-                await client.call(sent, timeout=0.01 if fate == "late" else None)
-        del sent
+                await client.call(tracked(torch.ones(1)), timeout=0.01 if fate == "late" else None)
         for _ in range(1000):
             if (held := (await client.call(0), len(seen))) == (0, 0):
                 break

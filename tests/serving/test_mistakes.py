@@ -22,6 +22,7 @@ from multiworld.serving import (
     StageError,
     _admission,
     _neighbours,
+    _pool,
     serve,
 )
 
@@ -204,8 +205,8 @@ def test_a_payload_that_its_receiver_cannot_accept_fails_alone(pipeline, limit, 
         if receiver == "client":
             limit()
         # The memory of a large one is never touched.
-        unfit = torch.empty(2**29 if limit is cap_memory else 1, dtype=torch.int16)
-        calls = map(client.call, [0, 1, unfit, 2, 3, 4])
+        size = 2**29 if limit is cap_memory else 1
+        calls = list(map(client.call, [0, 1, torch.empty(size, dtype=torch.int16), 2, 3, 4]))
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         return outcomes.pop(2), outcomes
 
@@ -290,6 +291,65 @@ def test_a_replica_whose_world_breaks_retires_and_another_answers(pipeline, styl
     leader, _ = pipeline.cluster.start_ranks(member, 2)
     assert pipeline.run(main) == ["spare"] * 4
     assert_raised(leader, "BrokenWorldError: .*rank 1 exited")
+
+
+def test_a_replica_that_fails_every_request_gets_few_until_it_recovers(pipeline, monkeypatch):
+    monkeypatch.setattr(_pool, "_FIRST_EJECTION", 0.5)
+    broken, hold, mended = Flags(), Flags(), Flags()
+
+    def healthy(payload):
+        if payload == "held":
+            hold.wait()
+        return payload if payload == "held" else pipeline.sign(payload)
+
+    def sick(payload):
+        if broken.is_set() and not mended.is_set():
+            raise RuntimeError("an illegal memory access was encountered")
+        return healthy(payload)
+
+    workers = [pipeline.add(0, fn, max_pending=2) for fn in (healthy, sick)]
+
+    async def main(client):
+        async with pipeline.traffic(client, callers=2) as served_by:
+            await served_by(*workers)
+        broken.set()
+        # The healthy replica is full, so only the sick one has room for the rest.
+        calls = [asyncio.create_task(client.call("held")) for _ in range(100)]
+        await asyncio.wait(calls, return_when=asyncio.FIRST_EXCEPTION)
+        await asyncio.sleep(0.3)
+        hold.set()
+        outcomes = await asyncio.gather(*calls, return_exceptions=True)
+        mended.set()
+        async with pipeline.traffic(client, callers=2) as served_by:
+            await served_by(*workers)
+        return outcomes.count("held")
+
+    assert 50 < pipeline.run(main) <= 97
+
+
+def test_a_function_retires_its_replica_with_system_exit(pipeline):
+    spare = pipeline.add(0, abs, held=True)
+
+    def retire(_):
+        spare.release()
+        raise SystemExit
+
+    pipeline.add(0, retire)
+    assert pipeline.run(lambda client: client.call(-1)) == 1
+
+
+def test_bad_requests_never_eject_the_last_replica(pipeline, monkeypatch):
+    monkeypatch.setattr(_pool, "_FIRST_EJECTION", PATIENCE)
+    monkeypatch.setattr(_pool, "_LONGEST_EJECTION", PATIENCE)
+    pipeline.add(0, abs)
+
+    async def main(client):
+        *errors, answer = await asyncio.gather(
+            *map(client.call, [None] * 20 + [-1]), return_exceptions=True
+        )
+        return set(map(type, errors)), answer
+
+    assert pipeline.run(main) == ({StageError}, 1)
 
 
 def test_a_client_refuses_another_event_loop_at_once(pipeline):
