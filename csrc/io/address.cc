@@ -57,11 +57,12 @@ std::vector<Address> lookUp(const std::string& host, uint16_t port, int flags) {
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(first, freeaddrinfo);
 
   std::vector<Address> found;
-  for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
-    found.push_back(unmapped(entry->ai_addr, entry->ai_addrlen));
+  for (const bool isV4 : {true, false}) {
+    for (const addrinfo* entry = first; entry != nullptr; entry = entry->ai_next) {
+      const Address address = unmapped(entry->ai_addr, entry->ai_addrlen);
+      if ((address.family() == AF_INET) == isV4) found.push_back(address);
+    }
   }
-  std::ranges::stable_partition(found,
-                                [](const Address& each) { return each.family() == AF_INET; });
   return found;
 }
 
