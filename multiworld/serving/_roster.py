@@ -260,6 +260,19 @@ class Roster:
 
     def _erase_edges(self, store: dist.Store, gone: set[Member], others: Iterable[Member]) -> None:
         """A world's last member erases its record, but both ends of an edge may have died."""
-        for member in gone:
-            for other in filter(member.adjoins, others):
-                store.delete_key(_WORLD_RECORDS + edge_name(self._pipeline, member, other))
+        keys = {
+            _WORLD_RECORDS + edge_name(self._pipeline, member, other)
+            for member in gone
+            for other in filter(member.adjoins, others)
+        }
+        # A member may also have died while it formed an edge to one that was no longer listed.
+        if dead := {member.id for member in gone - {self._me}}:
+            prefix = f"{_WORLD_RECORDS}serving/{self._pipeline}/"
+            with contextlib.suppress(RuntimeError):  # Not every store can list its keys.
+                # Torch's `list_keys` holds the GIL, so a frozen store would stop all traffic.
+                for raw, _ in C.read_records(store):
+                    key = raw.decode(errors="replace")
+                    if key.startswith(prefix) and dead & set(key.removeprefix(prefix).split("-")):
+                        keys.add(key)
+        for key in keys:
+            store.delete_key(key)

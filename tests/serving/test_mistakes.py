@@ -159,6 +159,22 @@ def test_a_record_in_a_newer_format_refuses_a_new_worker_and_is_left_alone(pipel
     assert pipeline.cluster.start(lambda: client_of(pipeline.store).get(KEY)).result() == record
 
 
+def test_a_dead_workers_edge_to_a_member_that_has_left_leaves_no_record(pipeline):
+    worker = pipeline.add()
+
+    async def main(client):
+        await pipeline.path_of(client)
+        store = client_of(pipeline.store)
+        (dead,) = (i for i, stage, _, _ in json.loads(store.get(KEY))["members"] if stage == 0)
+        stale, other = (f"multiworld/world/serving/p/left-{each}" for each in (dead, "alive"))
+        store.multi_set([stale, other], ["record"] * 2)
+        pipeline.signal(worker, signal.SIGKILL)
+        await asyncio.to_thread(until, lambda: not store.check([stale]))
+        return store.check([other])
+
+    assert pipeline.run(main)
+
+
 def test_settings_are_read_once_and_a_bad_one_raises_at_the_call(pipeline, monkeypatch):
     monkeypatch.setenv("MULTIWORLD_MIN_SIZE", "3")
     pipeline.add(0, lambda value: os.environ.update(MULTIWORLD_SECRET="changed") or value)
