@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Protocol
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
 from multiworld.training._configuration import Entries, NameOf
@@ -23,6 +24,15 @@ def _rescale(tensor: torch.Tensor, factor: float) -> None:
         tensor.zero_()  # The mean of no samples is NaN.
     elif factor != 1:
         tensor.mul_(factor)
+
+
+def _zeroed(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    return None if gradient is None else torch.zeros_like(gradient)
+
+
+def remove_hooks(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()
 
 
 class Averager(Protocol):
@@ -43,6 +53,9 @@ class Averager(Protocol):
     def _unreduced_gradients(self) -> Iterable[torch.Tensor]:
         """What has been accumulated here and not yet weighted."""
 
+    def _accumulating_parameters(self) -> Iterable[torch.Tensor]:
+        """The tensors in whose gradients a backward accumulates."""
+
     def _averaged_parameters(self) -> set[int]:
         """The ids of the parameters whose gradients it has averaged in this attempt."""
 
@@ -57,9 +70,11 @@ class Attempt:
         self._world = world
         self.averagers: list[Averager] = []
         self.is_open = False
+        self._zeroing_hooks: list[RemovableHandle] = []  # See `_reweigh`.
         self.reset()
 
     def reset(self) -> None:
+        remove_hooks(self._zeroing_hooks)
         self.batch_size, self._weight = 0, 1.0
         self.reductions = 0  # How many averages over the replicas have begun.
         self.digest = 0  # Of what they averaged, in which order.
@@ -103,6 +118,7 @@ class Attempt:
         return any(each._is_bypassed() for each in self.averagers)
 
     def forget(self) -> None:
+        remove_hooks(self._zeroing_hooks)
         for each in self.averagers:
             each._forget_attempt()
 
@@ -129,7 +145,18 @@ class Attempt:
 
     def _reweigh(self, weight: float, held: list[torch.Tensor]) -> None:
         """Micro-batches may be split unlike each other, yet their sum is weighted only once."""
-        if weight == self._weight or (held and weight == 0):  # An empty share adds nothing.
+        remove_hooks(self._zeroing_hooks)
+        if weight == self._weight:
+            return
+        if held and weight == 0:
+            # A weight of zero would erase the held gradients, so the empty share's own are zeroed
+            # instead. It has some if a term of the loss reads the parameters directly.
+            self._zeroing_hooks += (
+                parameter.register_hook(_zeroed)
+                for each in self.averagers
+                for parameter in each._accumulating_parameters()
+                if parameter.requires_grad
+            )
             return
         for gradient in held:
             _rescale(gradient, self._weight / weight)

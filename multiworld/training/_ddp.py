@@ -1,7 +1,8 @@
 """Torch's DDP, on a world whose members change."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
 from multiworld._torch_private.training import RenewableDDP, never_compiled, plain_name
-from multiworld.training._attempt import Attempt
+from multiworld.training._attempt import Attempt, remove_hooks
 from multiworld.training._configuration import Entries, NameOf
 from multiworld.training._world_group import WorldGroup
 
@@ -28,11 +29,6 @@ _REFUSED = {
     "process_group",
     "skip_all_reduce_unused_params",
 }
-
-
-def _remove(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()
 
 
 class _ReducerGroup(WorldGroup):
@@ -54,6 +50,8 @@ class ElasticDDP(RenewableDDP):
 
     A reducer rebuilds its buckets once, with a broadcast, so a newcomer's could not work with those
     that have run. One whose backward has failed also keeps the old size as its divisor.
+
+    A reducer leaves out frozen parameters, so unfreezing one of those brings a new reducer too.
     """
 
     def __init__(self, module: nn.Module, world: mw.World, attempt: Attempt, **options: Any):
@@ -67,7 +65,7 @@ class ElasticDDP(RenewableDDP):
         self._has_averaged = False  # In this attempt.
         self._accumulated: set[int] = set()  # Ids of parameters, since they were last averaged.
         self._handles: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._handles)
+        weakref.finalize(self, remove_hooks, self._handles)
         self._renew()
         self._epoch = -1  # Healing may yet change which parameters require a gradient.
 
@@ -78,16 +76,32 @@ class ElasticDDP(RenewableDDP):
         self._is_accumulating = False
         ddp = weakref.proxy(self)  # The garbage collector cannot see into the reducer.
         group = _ReducerGroup(self._world, self._attempt)
-        self._renew_reducer(group, lambda _, bucket: ddp._average(bucket))
-        _remove(self._handles)
         note = self._accumulated.add
-        self._handles += (
-            each.register_post_accumulate_grad_hook(lambda parameter: note(id(parameter)))
-            for each in self._reduced_parameters
-        )
+        remove_hooks(self._handles)
+        with self._with_a_trained_parameter():
+            self._renew_reducer(group, lambda _, bucket: ddp._average(bucket))
+            self._left_out = [each for each in self.parameters() if not each.requires_grad]
+            self._handles += (
+                each.register_post_accumulate_grad_hook(lambda parameter: note(id(parameter)))
+                for each in self._reduced_parameters
+            )
+
+    @contextlib.contextmanager
+    def _with_a_trained_parameter(self) -> Iterator[None]:
+        """A reducer needs one, but a program may keep the whole model frozen between its uses."""
+        if any(each.requires_grad for each in self.parameters()):
+            yield
+            return
+        placeholder = self._reduced_parameters[0].requires_grad_(True)
+        try:
+            yield
+        finally:
+            placeholder.requires_grad_(False)
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if torch.is_grad_enabled():
+            if any(each.requires_grad for each in self._left_out):
+                self._renew()
             self._is_accumulating |= not self.require_backward_grad_sync
         try:
             return super().forward(*inputs, **keywords)
@@ -172,6 +186,9 @@ class ElasticDDP(RenewableDDP):
     def _unreduced_gradients(self) -> list[torch.Tensor]:
         parameters = self.parameters() if self._is_accumulating else ()
         return [each.grad for each in parameters if each.grad is not None]
+
+    def _accumulating_parameters(self) -> Iterator[torch.Tensor]:
+        return self.parameters()
 
     def _averaged_parameters(self) -> set[int]:
         averaged = self._reduced_parameters if self._has_averaged else ()

@@ -118,6 +118,9 @@ class Hsdp:
     def _unreduced_gradients(self) -> list[torch.Tensor]:
         return [gradient for unit in self._units for gradient in unit.unreduced_gradients()]
 
+    def _accumulating_parameters(self) -> list[torch.Tensor]:
+        return [parameter for unit in self._units for parameter in unit.unsharded_parameters()]
+
     def _averaged_parameters(self) -> set[int]:
         """A shard gets no gradient but an average."""
         return {id(parameter) for unit in self._units for parameter in unit.parameters}

@@ -35,10 +35,6 @@ class Progress:
         self._seniority = 0
         self._drift = DriftDetector()
 
-    def begin(self) -> None:
-        self._drift.observe(self.step, self.trained)
-        self._attempt.begin()
-
     def decide(self, is_last: bool) -> bool:
         """Ends the attempt, and returns whether its step commits."""
         attempt, quorum = self._attempt, self._quorum
@@ -51,6 +47,7 @@ class Progress:
 
         outcome = Outcome(is_known=False, is_ready=False)
         if quorum.together(finish, "an attempt failed"):
+            self._drift.observe(self.step, self.trained)
             changes = self._drift.readings()
             ballot = Ballot(attempt.batch_size, attempt.digest, changes, self.trained, unaveraged)
             outcome = vote(quorum, self._shards, ballot, is_last)
@@ -124,8 +121,8 @@ class Progress:
             )
         return (
             f"the gradient of {name} was never averaged in step {self.step}. Call the module that"
-            " replicas.ddp() returned, and run the last backward outside no_sync(). Average any"
-            " other gradient before commit(), or set it to None"
+            " replicas.ddp() returned, and run the last backward outside no_sync(). Before"
+            " commit(), average any other gradient, or set it to None if the step does not apply it"
         )
 
     def settle(self) -> None:

@@ -157,8 +157,9 @@ class Quorum:
                 world.destroy()
                 raise ValueError(
                     f"this replica has left world {world.name!r}, since {self._futile[1]} epochs in"
-                    " a row failed and it is the newest or the only one to average as it does. All"
-                    f" replicas must make the same collective calls. The last failure: {error}"
+                    " a row failed and it is the likeliest cause: it is the newest, or it averages"
+                    " unlike most. All replicas must make the same collective calls. The last"
+                    f" failure: {error}"
                 ) from error
         self._admitting, self._may_have_halves = False, True
         world.regroup(self._latecomer_timeout() if world.epoch == self._latecomer_epoch else None)

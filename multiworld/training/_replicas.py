@@ -245,7 +245,7 @@ class Replicas:
                 self._forget_gradients()
             self._buffers.take()
             try:
-                self._progress.begin()
+                self._attempt.begin()
                 yield self.step
                 if self._attempt.is_open:
                     if not self._world.error:

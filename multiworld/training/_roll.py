@@ -8,6 +8,10 @@ from typing import NamedTuple
 # Replicas that have committed this many steps are trusted alike, however long each has run.
 FULL_SENIORITY = 100
 
+# Replicas changed a weight alike if their positions, from 1 to 127, are this close. Hardware that
+# rounds differently gives them positions that are near each other, but not equal.
+_DRIFT_MARGIN = 31
+
 
 class Standing(enum.IntEnum):
     BEHIND = 0  # Its state is older than one that it has heard of, or half overwritten.
@@ -74,14 +78,16 @@ def _most_senior(reports: Sequence[Report]) -> list[Report]:
     return [each for each in reports if each.seniority == seniority]
 
 
-def prevailing(reports: Sequence[Report]) -> tuple[int, bool]:
-    """The commonest value among the most senior, or the first such, and if most of them have it.
+def prevailing(reports: Sequence[Report], margin: int = 0) -> tuple[int, bool]:
+    """The commonest value among the most senior replicas, and whether most of them have it.
 
-    Seniority counts first, so that no number of newcomers can outvote a run.
+    Seniority counts first, so that no number of newcomers can outvote a run. Values that differ by
+    at most `margin` count as equal, and in a tie the first wins.
     """
-    seniors = _most_senior(reports)
-    value, count = Counter(each.value for each in seniors).most_common(1)[0]
-    return value, 2 * count > len(seniors)
+    values = [each.value for each in _most_senior(reports)]
+    counts = {value: sum(abs(other - value) <= margin for other in values) for value in values}
+    value = max(counts, key=counts.__getitem__)
+    return value, 2 * counts[value] > len(values)
 
 
 class Verdict(NamedTuple):
@@ -98,6 +104,7 @@ def judge(own: Report, roll: Sequence[Report]) -> Verdict | None:
     """
     current = [each for each in roll if each.standing == Standing.CURRENT]
     if own.objection == Objection.BYPASSED:
+        # It is at fault if half of the replicas that are as senior averaged what it did not.
         peers = [each for each in current if each.seniority >= own.seniority]
         averaged = sum(
             each.reductions > (own.reductions if each.unaveraged else 0) for each in peers
@@ -108,15 +115,17 @@ def judge(own: Report, roll: Sequence[Report]) -> Verdict | None:
     if own.objection == Objection.GRADIENTS and not all(
         each.unaveraged for each in _most_senior(current)
     ):
+        # Some senior replica averaged everything, so those that did not are at fault.
         return Verdict(True) if own.unaveraged else None
     if own.objection in (Objection.DRIFT, Objection.GRADIENTS):
-        if not own.value:
+        if not own.value:  # It has no number to compare, as after healing.
             return None
         current = [each for each in current if each.value]
-    expected, is_majority = prevailing(current)
+    margin = _DRIFT_MARGIN if own.objection == Objection.DRIFT else 0
+    expected, is_majority = prevailing(current, margin)
     if own.objection == Objection.GRADIENTS and not is_majority:
         return Verdict(False)
-    return None if own.value == expected else Verdict(True, expected)
+    return None if abs(own.value - expected) <= margin else Verdict(True, expected)
 
 
 def suspects(roll: Sequence[Report]) -> list[int]:

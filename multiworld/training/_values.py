@@ -124,7 +124,10 @@ class DriftDetector:
         self._changes: list[tuple[str, torch.Tensor | None, torch.Tensor | None]] = []
 
     def observe(self, step: int, parameters: Sequence[tuple[str, torch.Tensor]]) -> None:
-        """Samples the weights at the start of a step. It does not wait for a GPU."""
+        """Samples the weights that a step's gradients belong to.
+
+        Earlier they may rightly differ: one replica may have merged LoRA adapters to evaluate.
+        """
         if step == self._step:
             return
         watched = self._before if step == self._step + 1 else []
@@ -141,9 +144,10 @@ class DriftDetector:
                 continue
             pairs = list(zip(before.tolist(), after.tolist(), strict=False))
             slack = _CHANGE_TOLERANCE * max(abs(new - old) for old, new in pairs)
-            rounding = _rounding(after)
+            size = max(torch.finfo(after.dtype).tiny, *(abs(old) for old, _ in pairs))
+            tolerance = slack + _rounding(after) * size
             for place, (old, new) in enumerate(pairs, index * _ELEMENTS):
-                readings[place] = Reading(name, new - old, slack + rounding * abs(old))
+                readings[place] = Reading(name, new - old, tolerance)
         return readings
 
     @staticmethod

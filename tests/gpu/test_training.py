@@ -396,3 +396,24 @@ def test_models_that_are_averaged_must_be_on_the_gpu_of_the_world(gpus, gpu_coun
             next(replicas.steps())
 
     gpus.run_ranks(main, 1, check=False)
+
+
+def test_an_empty_share_adds_nothing_to_gradients_accumulated_on_a_gpu(gpus, cluster):
+    store = cluster.start_store()
+
+    def main(rank, device):
+        replicas = Replicas(mw.create_world("dp", rank, 2, store))
+        ddp = replicas.ddp(model := nn.Linear(1, 1, bias=False, device=device))
+
+        def backward(size):
+            x = torch.zeros(size, 1, device=device)[replicas.share(size)]
+            ((ddp(x).mean() + model.weight.sum()) * size / 4).backward()
+
+        for _ in replicas.steps(1):
+            with ddp.no_sync():
+                backward(3)
+            backward(1)
+            assert replicas.commit()
+        return model.weight.grad.item()
+
+    assert gpus.run_ranks(main, 2) == [pytest.approx(1)] * 2

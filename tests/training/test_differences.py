@@ -256,7 +256,7 @@ def test_survivors_of_a_failed_vote_commit_only_if_they_did_the_same():
 
 def test_a_replica_that_was_just_healed_is_not_blamed_for_drift():
     senior = Report(Standing.CURRENT, 5, True, 0, 5, objection=Objection.DRIFT, value=1)
-    roll = [senior, senior._replace(seniority=1, value=2), senior._replace(seniority=0, value=0)]
+    roll = [senior, senior._replace(seniority=1, value=127), senior._replace(seniority=0, value=0)]
     assert [_roll.judge(each, roll) is not None for each in roll] == [False, True, False]
 
 

@@ -87,6 +87,10 @@ class FsdpUnit:
     def _unsharded(self) -> list[Any]:
         return [each for each in self._unit.fsdp_params if hasattr(each, "_unsharded_param")]
 
+    def unsharded_parameters(self) -> list[nn.Parameter]:
+        """Those that backward reaches. They keep their identity while they are freed."""
+        return [each.unsharded_param for each in self._unsharded()]
+
     def unreduced_gradients(self) -> list[torch.Tensor]:
         """What has accumulated under `set_requires_gradient_sync(False)`."""
         held = [(vars(p).get(_UPCAST_GRADIENT), p.unsharded_param.grad) for p in self._unsharded()]
