@@ -1,6 +1,7 @@
 """Three replicas, of one process or of two. The state after any step is known in closed form."""
 
 import contextlib
+import dataclasses
 import time
 
 import torch
@@ -93,7 +94,11 @@ def _join_while_whole(actor, name, store, replica):
     """Half a replica is never admitted, and no launcher is here to end it."""
     while replica in mw.worlds() and not (replica.error or replica.departed):
         with contextlib.suppress(mw.JoinError):
-            return actor.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * PATIENCE)
+            world = actor.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * PATIENCE)
+            # That short timeout only lets this loop poll. Replicas would also derive from it how
+            # long to wait for a slow member, and evict healthy ones on a loaded machine.
+            world._settings = dataclasses.replace(world._settings, **OPTIONS)
+            return world
     return None
 
 
