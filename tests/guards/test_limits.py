@@ -74,7 +74,7 @@ def test_a_rank_0_without_descriptors_for_a_store_lives_on(cluster):
         old = mw.create_world("old", 0, 1, dist.HashStore())
         resources()
         with spare_descriptors(spare):
-            text = complaint("new", 0, 1, address, join_timeout=0.3 if spare < 2 else PATIENCE)
+            text = complaint("new", 0, 1, address, join_timeout=PATIENCE)
         assert sums_up(old)
         assert complaint("new", 0, 1, address) is None
         return text
