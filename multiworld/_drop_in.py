@@ -17,13 +17,13 @@ _DEFAULT_WORLD = "default_pg"
 
 def create_backend(group: Any, options: object) -> Backend:
     """`group` is torch's description of the group that it is making."""
+    if options is not None and type(options).__module__ == "builtins":
+        raise TypeError(
+            "pg_options must be a multiworld.Options, or another backend's options, not"
+            f" {type(options).__name__}"
+        )
     if not (isinstance(options, Options) or is_nccl_options(options)):
-        if not (options is None or _torch_private.is_backend_options(options)):
-            raise TypeError(
-                "pg_options must be a multiworld.Options, or the options of one of torch's"
-                f" backends, not {type(options).__name__}"
-            )
-        options = None  # Torch hands one object to every backend of a group.
+        options = None  # They are another backend's: torch hands one object to all of a group's.
     if default_is_stand_in():
         raise ValueError(_torch_private.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD

@@ -142,9 +142,5 @@ def backends_of(group: dist.ProcessGroup) -> list[object]:
     return [getattr(backend, "wrapped_pg", backend) for backend in backends]
 
 
-def is_backend_options(value: object) -> bool:
-    return isinstance(value, _native.Backend.Options)
-
-
 def default_store() -> dist.Store:
     return _c10d._get_default_store()

@@ -1,6 +1,7 @@
 """Calls that work on Gloo, and the ways in which torch makes a group."""
 
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -108,6 +109,7 @@ def test_every_way_to_make_a_group(cluster, default):
         groups = [
             dist.new_group(pg_options=own_options, **ours),
             dist.new_group(pg_options=dist.ProcessGroupGloo._Options(), **ours),
+            dist.new_group(pg_options=SimpleNamespace(of="a backend in Python"), **ours),
             dist.new_group(use_local_synchronization=True, **ours),
             dist.new_group(backend="cpu:multiworld,cuda:gloo", group_desc="mixed"),
             dist.new_subgroups(1, **ours)[0],
@@ -120,7 +122,7 @@ def test_every_way_to_make_a_group(cluster, default):
             dist.new_group(pg_options={"timeout": 1}, **ours)
         return [total(group) for group in groups]
 
-    assert run_job(cluster, default, main) == [[2, 2, 2, 2, 1, 2, 2, 1, 2]] * 2
+    assert run_job(cluster, default, main) == [[2, 2, 2, 2, 2, 1, 2, 2, 1, 2]] * 2
 
 
 def test_what_registering_does_to_a_job_on_gloo():
