@@ -42,6 +42,8 @@ class Group(abc.ABC):
         self.reorderings = 0  # How many have changed a survivor's rank.
         # The group, which refuses every call, that sharded objects got at the last renumbering.
         self.retired: OwnGroup | None = None
+        # False spares each regroup a search of the heap for objects sharded over the group.
+        self.may_hold_shards = True
         self.splits: Counter[str] = Counter()
         self._dependents: list[Any] = []
         # The last split or merge: its store, what else tells it from the next, and its backend.

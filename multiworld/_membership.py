@@ -104,7 +104,8 @@ def _retire_sharded(group: Group, before: C.Epoch) -> None:
         group.retire(refusing := OwnGroup(backend.with_fixed_ranks(before), name))
         return refusing.get()
 
-    whole = [current, *(fixed.get() for fixed in list(group.fixed.values()))]
-    sharded.replace_groups([*whole, *(part.group for part in group.mesh_parts())], retired)
+    if group.may_hold_shards:
+        whole = [current, *(fixed.get() for fixed in list(group.fixed.values()))]
+        sharded.replace_groups([*whole, *(part.group for part in group.mesh_parts())], retired)
     group.release_fixed()
     group.renumberings += 1
