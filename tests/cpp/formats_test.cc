@@ -4,6 +4,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cstddef>
 
 #include "base/text.h"
@@ -218,8 +219,12 @@ TEST(Formats, SharedMemoryAfterAnExchange) {
     ASSERT_EQ((turn % 2 == 0 ? second : first).read(data), data.size());
   }
   const SharedMemory memory = SharedMemory::map(file, kSize);
+  // Each direction's LoanDesk holds a random seal and an address, which differ from run to run.
+  for (const size_t seal : {640 + 16, 896 + 640 + 16}) {
+    std::ranges::fill(memory.bytes().subspan(seal, 16), std::byte{});
+  }
   EXPECT_EQ(digestOf({reinterpret_cast<const char*>(memory.bytes().data()), kSize}),
-            "bd5e471f6228aac7");
+            "c13f67b9e3a4208d");
 }
 
 // Adds the signature of a call, and the peer and size of each transfer in its schedule.
