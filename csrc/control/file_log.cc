@@ -24,6 +24,7 @@ constexpr std::string_view kMarkerValue = "\xff\x8c\x3e\xd1\x67\xb2\x05\xfa\x49\
 constexpr size_t kMarkerLead = 2 * sizeof(uint32_t) + kMarkerKey.size();
 constexpr size_t kMarkerSize = kMarkerLead + kMarkerValue.size();
 
+constexpr size_t kDigestSize = 32;
 constexpr size_t kNone = std::string_view::npos;
 
 // The offset of the first marker that starts after `offset`.
@@ -70,7 +71,8 @@ std::string FileLog::write(const std::string& key, const Value& expected, const 
   if (entry.find(kMarkerValue) != kNone) {
     throw std::invalid_argument("a file store cannot hold the contents of a file store");
   }
-  return marker() + encode(kConditionKey, digestOf(expected)) + entry;
+  return marker() + encode(kConditionKey, digestOf(expected) + encode(sha256(entry), randomId())) +
+         entry;
 }
 
 void FileLog::replay(std::string_view bytes) {
@@ -81,8 +83,10 @@ void FileLog::replay(std::string_view bytes) {
     std::string_view rest = room;
     const auto key = takeField(rest);
     if (const auto value = key && isKey(*key) ? takeField(rest) : std::nullopt) {
-      apply(*key, *value);
-      done += room.size() - rest.size();
+      const std::string_view entry = room.substr(0, room.size() - rest.size());
+      if (*key == kConditionKey) fingerprint_ = {end_ + done, std::string(entry)};
+      apply(*key, *value, entry);
+      done += entry.size();
       continue;
     }
     if (next == kNone) break;
@@ -99,13 +103,15 @@ void FileLog::replay(std::string_view bytes) {
   end_ += done;
 }
 
-void FileLog::apply(std::string_view key, std::string_view value) {
+void FileLog::apply(std::string_view key, std::string_view value, std::string_view entry) {
   const std::string condition = std::exchange(condition_, key == kConditionKey ? value : "");
   if (key == kConditionKey || key == kMarkerKey) return;
 
   const bool isDeletion = key.starts_with(kDeletion);
   const std::string name(key.substr(isDeletion ? 1 : 0));
-  lastWriteApplied_ = condition.empty() || condition == digestOf(find(name));
+  const bool isConditional = condition.size() > kDigestSize &&
+                             condition.substr(kDigestSize).starts_with(encode(sha256(entry)));
+  lastWriteApplied_ = !isConditional || condition.starts_with(digestOf(find(name)));
   misread_.erase(name);
   if (!lastWriteApplied_) {
     if (find(name) != (isDeletion ? Value() : Value(value))) misread_.insert(name);

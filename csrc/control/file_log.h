@@ -7,10 +7,11 @@
 // Each of our writes puts two more entries in front, which torch reads as deletions of keys
 // that do not exist:
 //
-//   marker     Constant bytes. An entry that a marker interrupts was left unfinished, and is
-//   skipped. condition  A digest of the value that the write expects. The write is ignored if the
-//   key holds
-//              another at that point of the log, so compare-and-set needs no exclusive lock.
+// - The marker is constant. An entry that a marker interrupts was left unfinished, and is skipped.
+// - The condition has a digest of the value that the write expects. The write is ignored if the key
+//   holds another value at that point of the log, so compare-and-set needs no exclusive lock. A
+//   digest of the write follows, so that a condition whose writer died cannot apply to torch's next
+//   entry. Last comes a nonce, which tells this file from a later one with the same contents.
 
 #include <cstdint>
 #include <optional>
@@ -33,6 +34,12 @@ class FileLog {
     std::string bytes;
   };
 
+  // Bytes that this file has at `offset`, and that no other file has there.
+  struct Fingerprint {
+    uint64_t offset = 0;
+    std::string bytes;
+  };
+
   // How much of a file isLog() needs.
   static constexpr size_t kHeadSize = 128;
 
@@ -47,6 +54,7 @@ class FileLog {
   void replay(std::string_view bytes);
 
   uint64_t end() const { return end_; }
+  const Fingerprint& fingerprint() const { return fingerprint_; }  // Empty if only torch wrote.
   Value find(const std::string& key) const;
   std::vector<std::string> keys() const;
 
@@ -60,11 +68,12 @@ class FileLog {
   std::vector<Patch> takePatches();
 
  private:
-  void apply(std::string_view key, std::string_view value);
+  void apply(std::string_view key, std::string_view value, std::string_view entry);
 
   std::unordered_map<std::string, std::string> values_;
   uint64_t end_ = 0;
   std::string condition_;  // Of the next entry. Empty if it has none.
+  Fingerprint fingerprint_;
   bool lastWriteApplied_ = false;
   std::set<std::string> misread_;
   std::vector<Patch> patches_;

@@ -190,7 +190,9 @@ std::vector<std::string> StoreFile::keys(Time deadline) {
 
 void StoreFile::catchUp(const Handle& file) {
   const struct stat status = file.status();
+  const FileLog::Fingerprint& known = log_.fingerprint();
   if (std::exchange(inode_, status.st_ino) != status.st_ino ||
+      file.read(known.offset, known.bytes.size()) != known.bytes ||
       file.read(log_.end() - lastBytes_.size(), lastBytes_.size()) != lastBytes_) {
     log_ = {};
     lastBytes_.clear();

@@ -60,7 +60,8 @@ class StoreFile {
   std::mutex mutex_;  // Guards the rest. It is taken after the file's lock.
   FileLog log_;
   uint64_t inode_ = 0;
-  std::string lastBytes_;  // Those before log_.end(). With inode_, they show a replaced file.
+  // Those before log_.end(). With inode_ and the log's fingerprint, they show a replaced file.
+  std::string lastBytes_;
 };
 
 }  // namespace multiworld::control

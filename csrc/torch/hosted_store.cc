@@ -25,8 +25,8 @@ constexpr size_t kServerDescriptors = 16;
 constexpr std::string_view kAction = "host a store";
 
 // Torch keeps one shared server per port, whatever its address, and would hand that to a second
-// store of ours instead of serving its socket. These are the ports that we have given it. A forked
-// child inherits torch's list, and so this one.
+// store of ours instead of serving its socket. These are the ports on which we have shared a
+// server. Torch's servers stay listed in a forked child, so a fork does not reset this either.
 std::array<std::atomic<bool>, UINT16_MAX + 1> sharedPorts;
 
 }  // namespace

@@ -137,6 +137,26 @@ def test_a_write_that_lost_a_race_is_corrected_for_torchs_store(path):
     assert store.get("key") == dist.FileStore(str(path), -1).get("key") == b"winner"
 
 
+def test_the_condition_of_a_dead_writer_does_not_apply_to_torchs_next_write(path):
+    ours, torchs = opened(path), dist.FileStore(str(path), -1)
+    ours.set("key", "first")
+    start = path.stat().st_size
+    ours.set("key", "second")
+    with path.open("ab") as file:
+        file.write(path.read_bytes()[start:].removesuffix(entry(b"/key", b"second")))
+    assert torchs.compare_set("lock", "", "torch's") == b"torch's"
+    assert ours.compare_set("lock", "", "ours") == b"torch's"
+
+
+def test_a_replaced_file_that_ends_alike_is_read_anew(tmp_path):
+    stores = [opened(tmp_path / name) for name in "ab"]
+    for store, value in zip(stores, "ab", strict=True):
+        store.set("key", value)
+        store.set("last", "the same in both files")
+    (tmp_path / "a").write_bytes((tmp_path / "b").read_bytes())
+    assert stores[0].get("key") == b"b"
+
+
 def test_it_answers_as_torchs_store_does(path):
     def trace(store):
         store.set("a", "1")
