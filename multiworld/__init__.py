@@ -14,12 +14,12 @@ if _typing.TYPE_CHECKING:
     from multiworld._aio.channel import Channel
     from multiworld._aio.join import create_world_async
     from multiworld._aio.wait import wait
+    from multiworld._core.registry import get_world, world_of, worlds
+    from multiworld._core.store import connect_store
     from multiworld._cpp import extension_options, get_include
     from multiworld._create import create_world, join_world
     from multiworld._errors import BrokenWorldError, EvictedError, JoinError, RegroupError
     from multiworld._options import Options
-    from multiworld._registry import get_world, world_of, worlds
-    from multiworld._store import connect_store
     from multiworld._world import World
 
 __version__ = "0.4.0"
@@ -54,16 +54,16 @@ _HOMES = {
     "Options": "_options",
     "RegroupError": "_errors",
     "World": "_world",
-    "connect_store": "_store",
+    "connect_store": "_core.store",
     "create_world": "_create",
     "create_world_async": "_aio.join",
     "extension_options": "_cpp",
     "get_include": "_cpp",
-    "get_world": "_registry",
+    "get_world": "_core.registry",
     "join_world": "_create",
     "wait": "_aio.wait",
-    "world_of": "_registry",
-    "worlds": "_registry",
+    "world_of": "_core.registry",
+    "worlds": "_core.registry",
 }
 
 

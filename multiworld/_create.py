@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from multiworld import _options
 from multiworld._checks import Seconds, integer
-from multiworld._founding import Rank, found
+from multiworld._core.creation import Rank, found
 from multiworld._options import Options, Settings
 from multiworld._world import World
 

@@ -27,6 +27,6 @@ def try_to_register() -> None:
 
 
 def _create(group: Any, options: object) -> Any:
-    from multiworld._drop_in import create_backend
+    from multiworld._core.drop_in import create_backend
 
     return create_backend(group, options)

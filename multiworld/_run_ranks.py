@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from multiworld import _registry
+from multiworld._c10d.private import threads
 from multiworld._checks import integer
+from multiworld._core import registry
+from multiworld._core.creation import found
 from multiworld._errors import BrokenWorldError
-from multiworld._founding import found
 from multiworld._options import Settings
-from multiworld._torch_private import threads
 from multiworld._world import World
 
 _T = TypeVar("_T")
@@ -47,14 +47,14 @@ def run_ranks(
     ended = [threading.Event() for _ in scopes]
 
     def play(rank: int) -> None:
-        with _registry.within(scopes[rank]):
+        with registry.within(scopes[rank]):
             try:
                 results[rank] = fn(found(name, rank, size, store, settings))
             except BaseException as error:
                 failures.append((rank, error))
                 _abort(scopes[rank], f"it raised {type(error).__name__}")
             finally:
-                for world in _registry.worlds():
+                for world in registry.worlds():
                     world.destroy()
                 ended[rank].set()
 
@@ -76,6 +76,6 @@ def run_ranks(
 
 
 def _abort(scope: str, reason: str) -> None:
-    with _registry.within(scope):
-        for world in _registry.worlds():
+    with registry.within(scope):
+        for world in registry.worlds():
             world.abort(reason)

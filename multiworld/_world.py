@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from multiworld._c10d.epoch_sync import changing
+from multiworld._c10d.groups import Backend, Group
 from multiworld._checks import Seconds, seconds
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
-from multiworld._groups import Backend, Group
-from multiworld._membership import changing
 from multiworld._options import Settings
 
 
@@ -157,7 +157,7 @@ class World:
 
         For a mesh of several dimensions every member must call this, since it founds their groups.
         """
-        from multiworld._mesh import make_mesh
+        from multiworld._mesh.context import make_mesh
 
         return make_mesh(self, device_type, mesh_shape, mesh_dim_names)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 # Loaded once here, not in every forked rank.
-import multiworld._create
-import multiworld._drop_in  # noqa: F401
+import multiworld._core.drop_in
+import multiworld._create  # noqa: F401
 
 from harness import Cluster
 

@@ -12,7 +12,7 @@ c10::intrusive_ptr<c10d::Backend> splitInPython(
     const std::vector<int>& ranks, const c10::intrusive_ptr<c10d::Backend::Options>& options) {
   const py::gil_scoped_acquire gil;
   const double timeout = std::chrono::duration<double>(options->timeout).count();
-  return py::module_::import("multiworld._parts")
+  return py::module_::import("multiworld._core.subworlds")
       .attr("split")(parent, store, ranks, options->group_name, timeout, options)
       .cast<c10::intrusive_ptr<c10d::Backend>>();
 }
@@ -22,14 +22,14 @@ c10::intrusive_ptr<c10d::Backend> mergeInPython(
     int size, const c10::intrusive_ptr<c10d::Backend::Options>& options) {
   const py::gil_scoped_acquire gil;
   const double timeout = std::chrono::duration<double>(options->timeout).count();
-  return py::module_::import("multiworld._parts")
+  return py::module_::import("multiworld._core.subworlds")
       .attr("merge")(parent, store, rank, size, options->group_name, timeout)
       .cast<c10::intrusive_ptr<c10d::Backend>>();
 }
 
 void refuseObjectCollectives() {
   const py::gil_scoped_acquire gil;
-  py::module_::import("multiworld._torch_private.callers").attr("refuse_invented_objects")();
+  py::module_::import("multiworld._c10d.private.callers").attr("refuse_invented_objects")();
 }
 
 }  // namespace

@@ -80,14 +80,14 @@ std::exception_ptr forFuture(std::exception_ptr thrown) {
 
 void forgetBatch(World& world) {
   const py::gil_scoped_acquire gil;
-  py::module_::import("multiworld._hooks").attr("forget_batch")(world.shared_from_this());
+  py::module_::import("multiworld._core.hooks").attr("forget_batch")(world.shared_from_this());
 }
 
 // Has the hook `name` call `action`, which may wait for peers.
 void surround(const char* name, World& world, const auto& action) {
   const py::gil_scoped_acquire gil;
   const py::cpp_function callable([&action] { return action(); }, py::call_guard<ReleasedGil>());
-  py::module_::import("multiworld._hooks").attr(name)(world.shared_from_this(), callable);
+  py::module_::import("multiworld._core.hooks").attr(name)(world.shared_from_this(), callable);
 }
 
 py::handle logLineInPython;  // Never freed.
@@ -117,7 +117,7 @@ void connectInterpreter() {
                           const auto& change) { surround("change_members", world, change); },
       .handOver = [](World& world, const auto& shrink) { surround("hand_over", world, shrink); },
   };
-  logLineInPython = py::object(py::module_::import("multiworld._log").attr("relay")).release();
+  logLineInPython = py::object(py::module_::import("multiworld._core.log").attr("relay")).release();
   setLogSink(logThroughPython);
 }
 

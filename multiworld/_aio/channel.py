@@ -5,8 +5,8 @@ import weakref
 from typing import Any, NamedTuple
 
 from multiworld._aio.end import End
-from multiworld._aio.payload import MAX_BYTES, describe
 from multiworld._checks import integer
+from multiworld._codec.payload import MAX_BYTES, describe
 from multiworld._errors import BrokenWorldError
 from multiworld._world import World
 

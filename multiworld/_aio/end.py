@@ -13,11 +13,12 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from multiworld._aio import bell, payload
+from multiworld._aio import bell
 from multiworld._aio.lane import Lane, Tag
 from multiworld._aio.lock import LoopLock, ThreadLock
-from multiworld._aio.packing import pack
 from multiworld._aio.turns import Transfer, Turns
+from multiworld._codec import payload
+from multiworld._codec.packing import pack
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._world import World

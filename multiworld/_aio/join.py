@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from multiworld import _registry
 from multiworld._aio.cancelling import outlast
+from multiworld._core import registry
+from multiworld._core.creation import found
 from multiworld._errors import JoinError
-from multiworld._founding import found
 from multiworld._options import Settings
 from multiworld._world import World
 
@@ -64,7 +64,7 @@ async def found_async(
             raise JoinError("the join was cancelled")
 
     def join() -> World:
-        scope = contextlib.nullcontext() if listed else _registry.within(f"~{next(_unlisted)}")
+        scope = contextlib.nullcontext() if listed else registry.within(f"~{next(_unlisted)}")
         with scope:
             return found(name, rank, size, store, settings, interrupt=interrupt)
 

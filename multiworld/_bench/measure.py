@@ -14,7 +14,7 @@ from multiworld._bench import contestants
 from multiworld._bench.cases import Case
 from multiworld._bench.contestants import Call, Contestant
 from multiworld._bench.report import Report
-from multiworld._torch_private import no_op
+from multiworld._c10d.private import no_op
 
 _ROUNDS = 7
 

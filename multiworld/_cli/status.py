@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from multiworld._core.store import connect_store, path_of
 from multiworld._extension import C
-from multiworld._store import connect_store, path_of
 
 _UNREADABLE: dict[str, Any] = {
     "state": "unreadable",

@@ -6,8 +6,8 @@ import socket
 
 import torch.distributed as dist
 
+from multiworld._core.store import join_address, parse_address
 from multiworld._extension import C
-from multiworld._store import join_address, parse_address
 
 
 def serve(address: str) -> None:

@@ -11,8 +11,8 @@ from multiworld._aio.join import create_world_async
 from multiworld._checks import Seconds, choice
 from multiworld._compat.communicator import WorldCommunicator
 from multiworld._compat.worlds import Worlds
+from multiworld._core.store import join_address
 from multiworld._errors import JoinError
-from multiworld._store import join_address
 
 _BACKENDS = ("gloo", "nccl", "multiworld")
 _UNNAMED = "unnamed"  # The original's default world is called "", and no world here may be.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from multiworld._torch_private.training import plain_name, stored_parameters
+from multiworld._c10d.private.training import plain_name, stored_parameters
 
 NameOf = Callable[[torch.Tensor], str]
 Entries = Iterator[tuple[str, str]]

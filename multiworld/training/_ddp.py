@@ -14,7 +14,7 @@ from torch.futures import Future
 from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
-from multiworld._torch_private.training import RenewableDDP, never_compiled, plain_name
+from multiworld._c10d.private.training import RenewableDDP, never_compiled, plain_name
 from multiworld.training._attempt import Attempt, remove_hooks
 from multiworld.training._configuration import Entries, NameOf
 from multiworld.training._world_group import WorldGroup

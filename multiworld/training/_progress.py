@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 import multiworld as mw
+from multiworld._codec.manifest import MismatchError
 from multiworld.training import _roll, _transfer
 from multiworld.training._attempt import Attempt
 from multiworld.training._device import gpu_of, mark_end_of_attempt
-from multiworld.training._manifest import MismatchError
 from multiworld.training._quorum import Quorum
 from multiworld.training._roll import FULL_SENIORITY, Objection, Report, Standing, Verdict
 from multiworld.training._shards import Shards

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import multiworld as mw
-from multiworld._torch_private.training import BufferSnapshot, forget_unscaling
+from multiworld._c10d.private.training import BufferSnapshot, forget_unscaling
 from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._checks import whole_number
 from multiworld.training._ddp import ElasticDDP

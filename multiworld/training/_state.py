@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from multiworld._torch_private.training import stored_parameters, unsaved_buffers
+from multiworld._c10d.private.training import stored_parameters, unsaved_buffers
+from multiworld._codec.manifest import Builder, MismatchError, describe, form, twins
 from multiworld.training import _configuration
 from multiworld.training._configuration import Entries, NameOf
-from multiworld.training._manifest import Builder, MismatchError, describe, form, twins
 
 _MISSING = "missing"
 

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._codec.manifest import MismatchError
 from multiworld.training._device import gpu_of
-from multiworld.training._manifest import MismatchError
 from multiworld.training._state import State
 
 # The most that one message carries.

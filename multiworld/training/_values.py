@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from multiworld.training._manifest import local
+from multiworld._codec.manifest import local
 
 # In each step, this many parameters are sampled, at this many elements each.
 _PARAMETERS, _ELEMENTS = 2, 8

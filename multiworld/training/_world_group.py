@@ -1,7 +1,7 @@
 """What the groups that DDP and FSDP2 are given have in common."""
 
 import multiworld as mw
-from multiworld._torch_private.training import PythonGroup
+from multiworld._c10d.private.training import PythonGroup
 from multiworld.training._attempt import Attempt
 
 

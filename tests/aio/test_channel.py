@@ -16,8 +16,9 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
-from multiworld._aio import end, payload
+from multiworld._aio import end
 from multiworld._aio.lane import Lane, Tag
+from multiworld._codec import payload
 
 from harness import Flags, blame, die, memory, results, until
 

@@ -31,7 +31,7 @@ import torch._dynamo  # Once here is faster than in every rank.
 import torch.distributed as dist
 from torch.testing._internal import common_distributed, common_utils
 
-import multiworld._drop_in  # noqa: F401
+import multiworld._core.drop_in  # noqa: F401
 
 SUITE = "torch.testing._internal.distributed.distributed_test"
 SKIPS = {skip.exit_code: name for name, skip in common_distributed.TEST_SKIPS.items()}

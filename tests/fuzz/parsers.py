@@ -15,10 +15,10 @@ from pathlib import Path
 import atheris
 import torch
 
-from multiworld import _store as store
-from multiworld._aio import end, payload
+from multiworld._aio import end
+from multiworld._codec import manifest, payload
+from multiworld._core import store
 from multiworld.serving import _roster as roster
-from multiworld.training import _manifest as manifest
 from multiworld.training._state import State
 
 MAX_BYTES = 2**16

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import multiworld as mw
-from multiworld._aio import payload
+from multiworld._codec import payload
 
 NAMES = ["int1", "int7", "uint4", "bits8", "bits16", "float4_e2m1fn_x2", "float8_e8m0fnu"]
 

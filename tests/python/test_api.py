@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld import _registry
+from multiworld._core import registry
 
 from harness import free_address
 
@@ -88,8 +88,8 @@ def test_bad_arguments_to_create_world(monkeypatch, change, error, complaint):
 
 def test_destroyed_worlds_are_forgotten_at_a_cost_that_does_not_grow(cluster):
     def main():
-        examined, sweep = [], _registry._sweep
-        _registry._sweep = lambda keys: examined.append(len(keys)) or sweep(keys)
+        examined, sweep = [], registry._sweep
+        registry._sweep = lambda keys: examined.append(len(keys)) or sweep(keys)
 
         def make(name):
             return mw.create_world(name, 0, 1, None, transport="fake")
@@ -99,7 +99,7 @@ def test_destroyed_worlds_are_forgotten_at_a_cost_that_does_not_grow(cluster):
             make(f"brief {number % 500}").destroy()
             kept[number].destroy()
             kept[number] = make(f"kept {number}")  # Its name is free at once.
-        assert len(_registry._worlds) == len(_registry._keys) < 1100
+        assert len(registry._worlds) == len(registry._keys) < 1100
         assert sum(examined) < 100 * len(examined)
         assert mw.worlds() == kept
 

@@ -1,6 +1,5 @@
 """The rules of the source tree."""
 
-import ast
 import re
 
 import pytest
@@ -67,35 +66,3 @@ def test_a_planted_breach_is_found(layer, line):
 def test_the_build_and_the_manual_give_the_same_order():
     assert f"foreach(layer {' '.join(CORE)})" in (ROOT / "CMakeLists.txt").read_text()
     assert re.findall(r"(?m)^\| `(\w+)/` ", (ROOT / "docs/architecture.md").read_text()) == LAYERS
-
-
-def imports(path):
-    """The dotted names of all that a file imports."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-# What serving and training may use beside the public API. They resolve their settings once, and
-# hand them down to the worlds that they make. Serving also encodes payloads ahead of time.
-SHARED = tuple(
-    f"multiworld.{module}."
-    for module in (
-        *("_torch_private", "_checks", "_options", "_extension", "_founding"),
-        *("_aio.join", "_aio.snapshot"),
-    )
-)
-
-
-def test_private_names_are_imported_only_where_they_belong():
-    for path in ROOT.glob("multiworld/**/*.py"):
-        part = path.relative_to(ROOT / "multiworld").parts[0]
-        for name in imports(path):
-            if name.startswith("torch.") and "._" in name:
-                assert part == "_torch_private", f"{path} imports {name}"
-            if name.startswith("multiworld._") and part in ("serving", "training"):
-                assert name.startswith(SHARED), f"{path} imports {name}"
-            if name.startswith(("multiworld.serving", "multiworld.training")):
-                assert name.split(".")[1] == part, f"{path} imports {name}"

@@ -13,8 +13,8 @@ import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._cli import doctor, make_parser
+from multiworld._core.store import parse_store
 from multiworld._options import Settings
-from multiworld._store import parse_store
 from multiworld.manager import WorldManager
 from multiworld.testing import run_ranks
 

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
-from multiworld._aio import payload as codec
+from multiworld._codec import payload as codec
 from multiworld.serving import (
     DeadlineError,
     GivenUpError,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from multiworld._torch_private import async_tensors
+from multiworld._c10d.private import async_tensors
 
 MAX_BYTES = 2**33  # Unless a channel is given another limit.
 MAX_DEPTH = 64

@@ -2,8 +2,8 @@
 
 import collections
 
-from multiworld._aio import packing, payload
-from multiworld._torch_private import storages
+from multiworld._c10d.private import storages
+from multiworld._codec import packing, payload
 
 
 class Snapshot(payload.Encoded):

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch.distributed as dist
 
-from multiworld import _torch_private
+from multiworld._c10d import private
 from multiworld._extension import C
 
 # A member with no known global rank gets a label from here up, which no user would write by chance.
@@ -33,7 +33,7 @@ def _job() -> bytes | None:
     """
     if not dist.is_initialized():
         return None
-    store = _torch_private.default_store()
+    store = private.default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
@@ -50,7 +50,7 @@ def _job() -> bytes | None:
 def _default_epoch() -> int:
     """A default group that regroups gives out its global ranks anew."""
     default = dist.group.WORLD
-    for backend in _torch_private.backends_of(default) if default else []:
+    for backend in private.backends_of(default) if default else []:
         if isinstance(backend, C.ProcessGroupMultiWorld):
             # This raises in a forked child, for which its parent's group never changes.
             with contextlib.suppress(RuntimeError):

@@ -18,8 +18,8 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint import staging
 from torch.distributed.checkpoint.stateful import Stateful
 
-from multiworld import _parts
-from multiworld._torch_private.checkpoint import Location, storage_for
+from multiworld._c10d.private.checkpoint import Location, storage_for
+from multiworld._core import subworlds
 from multiworld._world import World
 
 _T = TypeVar("_T")
@@ -58,7 +58,7 @@ def async_save(
     writer = _storage(world, storage_writer, checkpoint_id, reader=False)
     copy = _together(world, lambda: _copied(_unwrapped(state_dict)))
     # The world's deadline suits a step of training. A slow disk must not break it.
-    aside = _parts.part(world, tuple(range(world.size)), "checkpoint", patient=True)
+    aside = subworlds.part(world, tuple(range(world.size)), "checkpoint", patient=True)
     saver = _savers.setdefault(aside, ThreadPoolExecutor(1, "mw-checkpoint"))
     return saver.submit(_on_gpu, _gpu_of(world), lambda: _write(copy, aside, writer, planner))
 

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as _c10d
 
-from multiworld._torch_private import backends_of
+from multiworld._c10d.private import backends_of
 
 
 def group_around(backend: object) -> dist.ProcessGroup:

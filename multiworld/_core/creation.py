@@ -7,15 +7,16 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from multiworld import _ranks, _registry
+from multiworld._c10d import ranks
+from multiworld._c10d.groups import Backend, Group, Meeting, OwnGroup
+from multiworld._c10d.private import flight_recorder
 from multiworld._checks import integer
+from multiworld._core import registry
+from multiworld._core.exit import watch_for_exit
+from multiworld._core.store import parse_store
 from multiworld._errors import JoinError
-from multiworld._exit import watch_for_exit
 from multiworld._extension import C
-from multiworld._groups import Backend, Group, Meeting, OwnGroup
 from multiworld._options import Settings
-from multiworld._store import parse_store
-from multiworld._torch_private import flight_recorder
 from multiworld._world import World
 
 GroupOf = Callable[[Backend], Group]
@@ -50,7 +51,7 @@ def found(
     if settings.nccl.ignored:
         warnings.warn(f"multiworld ignores {', '.join(settings.nccl.ignored)}", stacklevel=1)
     watch_for_exit()
-    with _registry.reserving(name) as enter:
+    with registry.reserving(name) as enter:
         if fake:
             core = C.create_world_alone(options)
         else:
@@ -58,7 +59,7 @@ def found(
         try:
             backend = C.FakeBackend(core) if fake else _make_backend(core, settings, global_ranks)
             if group_of is None:
-                group: Group = OwnGroup(backend, _registry.group_name(name), store)
+                group: Group = OwnGroup(backend, registry.group_name(name), store)
             else:
                 group = group_of(backend)
             if isinstance(group, OwnGroup):
@@ -98,7 +99,7 @@ def _core_options(
         join_timeout=settings.join_timeout,
         heartbeat_timeout=settings.heartbeat_timeout,
         secret=settings.secret,
-        note=_ranks.introduction(),
+        note=ranks.introduction(),
         min_size=integer("min_size", settings.min_size, lowest=1, highest=size or 1),
         arbiter=settings.arbiter,
         keeps_record=keeps_record,

@@ -1,9 +1,9 @@
 """What training needs of DDP, FSDP2, modules and process groups that has no public name."""
 
-from multiworld._torch_private.training.ddp import RenewableDDP, plain_name
-from multiworld._torch_private.training.fsdp import FsdpUnit, stored_parameters
-from multiworld._torch_private.training.group import PythonGroup, never_compiled, start_nccl
-from multiworld._torch_private.training.rollback import (
+from multiworld._c10d.private.training.ddp import RenewableDDP, plain_name
+from multiworld._c10d.private.training.fsdp import FsdpUnit, stored_parameters
+from multiworld._c10d.private.training.group import PythonGroup, never_compiled, start_nccl
+from multiworld._c10d.private.training.rollback import (
     BufferSnapshot,
     forget_unscaling,
     unsaved_buffers,

@@ -8,19 +8,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from multiworld import _axes, _parts, _registry, _stored
-from multiworld._axes import Axes
+from multiworld import _stored
+from multiworld._c10d.groups import OwnGroup
 from multiworld._checks import choice
-from multiworld._groups import OwnGroup
-from multiworld._torch_private.mesh import WorldMesh
+from multiworld._core import registry, subworlds
+from multiworld._mesh import layout
+from multiworld._mesh.device_mesh import WorldMesh
+from multiworld._mesh.layout import Axes
 from multiworld._world import World
 
-_ranks_along = functools.lru_cache(maxsize=256)(_axes.ranks_along)
+_ranks_along = functools.lru_cache(maxsize=256)(layout.ranks_along)
 
 
 class _Place:
     def __init__(self, world: World) -> None:
-        self._scope = _registry.scope_of(world)
+        self._scope = registry.scope_of(world)
         self.name, self.rank, self.size = world.name, world.rank, world.size
         self.identity = repr((self._scope, self.name))
         self._member, self._reorderings = world.members[self.rank], world._group.reorderings
@@ -45,7 +47,7 @@ class _Place:
 
     def require_current(self) -> None:
         """Raises if the world has renumbered its members. Without a world, no shard can stray."""
-        if _registry.find(self.name, self._scope) is not None:
+        if registry.find(self.name, self._scope) is not None:
             self._world()
 
     def labels(self) -> list[int]:
@@ -53,10 +55,12 @@ class _Place:
 
     def group_names(self, axes: Axes) -> list[str]:
         world = self._world()
-        return [_parts.mesh_group(world, _ranks_along(axis, self.rank)).group_name for axis in axes]
+        return [
+            subworlds.mesh_group(world, _ranks_along(axis, self.rank)).group_name for axis in axes
+        ]
 
     def groups(self) -> dict[str, dist.ProcessGroup]:
-        return {group.group_name: group for group in _parts.mesh_groups(self._world())}
+        return {group.group_name: group for group in subworlds.mesh_groups(self._world())}
 
     def found_together(self, axes: Axes) -> None:
         """Founds the groups of `axes`. Every member of the world calls it."""
@@ -71,8 +75,8 @@ class _Place:
 
 
 def _world_for(name: str, size: int, scope: str | None = None) -> World:
-    if (world := _registry.find(name, scope)) is None:
-        known = [each.name for each in _registry.worlds()]
+    if (world := registry.find(name, scope)) is None:
+        known = [each.name for each in registry.worlds()]
         raise ValueError(f"this mesh needs a world named {name!r}, but this process has {known}")
     if world.size != size:
         raise ValueError(
@@ -99,7 +103,7 @@ def make_mesh(
     world: World, device_type: str, shape: Sequence[int] | None, names: Sequence[str] | None
 ) -> DeviceMesh:
     place = _Place(world)
-    axes = _axes.row_major((place.size,) if shape is None else shape, place.size)
+    axes = layout.row_major((place.size,) if shape is None else shape, place.size)
     device_type = _checked_device_type(device_type)
     mesh = WorldMesh(place, device_type, axes, _checked_names(names, len(axes)))
     # DTensor and FSDP put their shards on the current device.

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from multiworld._torch_private.training.group import PythonGroup
+from multiworld._c10d.private.training.group import PythonGroup
 
 # Before torch 2.15, a field of FSDP2's. Since then, another name for the unsharded `grad`.
 _UPCAST_GRADIENT = "unsharded_accumulated_grad"

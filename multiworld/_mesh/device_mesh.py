@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.distributed import _mesh_layout
 from torch.distributed.device_mesh import DeviceMesh
 
-from multiworld import _axes
-from multiworld._axes import Axes, Axis
-from multiworld._torch_private.callers import refuse_lone_checkpoint, refuse_partial_resharding
+from multiworld._c10d.private.callers import refuse_lone_checkpoint, refuse_partial_resharding
+from multiworld._c10d.private.layouts import _mesh_layout
+from multiworld._mesh import layout
+from multiworld._mesh.layout import Axes, Axis
 
 Names = tuple[str, ...] | None
 
@@ -52,8 +52,8 @@ def _layout_of(axes: Axes) -> Any:
     return module._MeshLayout(tuple(sizes), tuple(strides))
 
 
-def _axes_of(layout: Any) -> Axes:
-    return tuple(tuple(layout[i].sizes_and_strides) for i in range(len(layout)))
+def _axes_of(torch_layout: Any) -> Axes:
+    return tuple(tuple(torch_layout[i].sizes_and_strides) for i in range(len(torch_layout)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -85,15 +85,15 @@ class WorldMesh(DeviceMesh):
         names: Names,
         root: "WorldMesh | None" = None,
     ) -> None:
-        layout = _layout_of(axes)
-        self._place, self._axes = place, _axes_of(layout)
+        torch_layout = _layout_of(axes)
+        self._place, self._axes = place, _axes_of(torch_layout)
         self._flatten_rank_map = marks = _marks(place.identity, place.size)
         super().__init__(
             device_type,
             mesh_dim_names=names,
             _init_backend=False,
             _rank=self.get_rank(),
-            _layout=layout,
+            _layout=torch_layout,
             _rank_map=self._rank_map,
             _root_mesh=root,
         )
@@ -141,7 +141,7 @@ class WorldMesh(DeviceMesh):
         if self._place.independent:
             refuse_partial_resharding(self._place.name)
         labels = self._place.labels()
-        ranks = _axes.ranks_along(sum(self._axes, ()), self._place.rank)
+        ranks = layout.ranks_along(sum(self._axes, ()), self._place.rank)
         mine = torch.tensor([labels[rank] for rank in ranks], dtype=torch.int, device="cpu")
         return mine.view(self.shape)
 
@@ -157,7 +157,7 @@ class WorldMesh(DeviceMesh):
             axis = _axes_of(flattened[mesh_dim]._layout)[0]
         else:
             axis = self._axes[self._get_mesh_dim_by_name(mesh_dim)]
-        return _axes.index_along(axis, self._place.rank)
+        return layout.index_along(axis, self._place.rank)
 
     def get_coordinate(self) -> tuple[int, ...] | None:
         if self._place.size > 1 and not dist.is_initialized():
@@ -192,7 +192,7 @@ class WorldMesh(DeviceMesh):
     ) -> None:
         _refuse_override([backend_override])
         root, name = self._root(), mesh_dim_name
-        flat = self._derive((_axes.flattened(self._axes),), (name,))
+        flat = self._derive((layout.flattened(self._axes),), (name,))
         if name in (root._mesh_dim_names or ()) or root._flatten_mapping.get(name, flat) != flat:
             raise ValueError(f"{root} has another dimension named {name!r}")
         if name not in root._flatten_mapping:
@@ -207,7 +207,7 @@ class WorldMesh(DeviceMesh):
         backend_override: Any = ((None, None),),
     ) -> DeviceMesh:
         _refuse_override(backend_override)
-        inner = _axes.row_major(mesh_sizes, self.size(dim))
+        inner = layout.row_major(mesh_sizes, self.size(dim))
         axes, names = list(self._axes), list(self._mesh_dim_names or ())
         axes[dim : dim + 1] = _axes_of(self._layout[dim].composition(_layout_of(inner)))
         names[dim : dim + 1] = mesh_dim_names
@@ -236,7 +236,7 @@ class WorldMesh(DeviceMesh):
     @staticmethod
     def restored(place: Place, device_type: str, shapes: dict[str, Any]) -> "WorldMesh":
         """The inverse of pickling. It founds no group, since the other members may not call it."""
-        axes = _axes.row_major(shapes["shape"], place.size)
+        axes = layout.row_major(shapes["shape"], place.size)
         root = WorldMesh(place, device_type, axes, shapes["names"])
         for name, axis in shapes["flattened"].items():
             root._flatten_mapping[name] = root._derive((axis,), (name,))

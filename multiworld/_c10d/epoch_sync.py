@@ -11,10 +11,10 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
+from multiworld._c10d.groups import Group, OwnGroup, TorchGroup, default_is_stand_in
+from multiworld._c10d.private import numbering, sharded
 from multiworld._errors import RegroupError
 from multiworld._extension import C
-from multiworld._groups import Group, OwnGroup, TorchGroup, default_is_stand_in
-from multiworld._torch_private import numbering, sharded
 
 
 @dataclasses.dataclass

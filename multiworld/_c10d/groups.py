@@ -9,9 +9,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from multiworld import _ranks, _torch_private
+from multiworld._c10d import private, ranks
+from multiworld._c10d.private import tables
 from multiworld._extension import C
-from multiworld._torch_private import tables
 
 Backend = C.ProcessGroupMultiWorld | C.FakeBackend
 Meeting = str | dist.Store | None
@@ -59,7 +59,7 @@ class Group(abc.ABC):
 
     def labels(self) -> list[int]:
         """What `src=` and `dst=` call the members, by rank."""
-        return _torch_private.global_ranks(self.get()) or _ranks.labels(self.core.epoch)
+        return private.global_ranks(self.get()) or ranks.labels(self.core.epoch)
 
     def adopt(self, world: Any) -> None:
         """Destroys that world with this one. Unlike a part, it outlasts regroups."""
@@ -104,7 +104,7 @@ class Group(abc.ABC):
         with contextlib.ExitStack() as stack:
             stack.callback(_standing_in.release)
             if dist.group.WORLD is not group:
-                stack.enter_context(_torch_private.standing_in(group))
+                stack.enter_context(private.standing_in(group))
                 _stand_ins.append(group)
                 stack.callback(_stand_ins.pop)
             yield
@@ -125,25 +125,25 @@ class OwnGroup(Group):
         whole: tuple[Group, tuple[int, ...]] | None = None,
     ) -> None:
         super().__init__(backend, store)
-        self._group = _torch_private.make_group(backend, name, self.core.name)
+        self._group = private.make_group(backend, name, self.core.name)
         self._whole = whole
-        self._ranks = _ranks.RankTable(self.core, self._labels)
+        self._ranks = ranks.RankTable(self.core, self._labels)
         self._lock = threading.RLock()
         self._released = False
 
     def _labels(self) -> list[int]:
         if self._whole is None:
-            return _ranks.labels(self.core.epoch)
-        whole, ranks = self._whole
+            return ranks.labels(self.core.epoch)
+        whole, members = self._whole
         labels = whole.labels()
-        return [labels[rank] for rank in ranks]
+        return [labels[rank] for rank in members]
 
     def get(self) -> dist.ProcessGroup:
         with self._lock:
             if not self._released:
-                _torch_private.enlist(self._group, self._ranks, self._dropped)
+                private.enlist(self._group, self._ranks, self._dropped)
                 if self._released:  # By a signal handler, meanwhile.
-                    _torch_private.delist(self._group)
+                    private.delist(self._group)
         return self._group
 
     def _dropped(self) -> None:
@@ -155,14 +155,14 @@ class OwnGroup(Group):
             return
         with self._lock:
             if not self._released:  # Another thread may have entered it while torch was clearing.
-                _torch_private.delist(self._group)
+                private.delist(self._group)
         self.get()
 
     def release(self) -> None:
         with self._lock:
             was_released, self._released = self._released, True
             if not was_released:
-                _torch_private.delist(self._group)
+                private.delist(self._group)
         super().release()
 
 
@@ -183,7 +183,7 @@ class TorchGroup(Group):
             self._group = (
                 tables.group_around(self.backend)
                 if self._name is None
-                else _torch_private.group_named(self._name)
+                else private.group_named(self._name)
             )
         return self._group
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from multiworld import _registry, _torch_private
-from multiworld._founding import found
-from multiworld._groups import Backend, TorchGroup, default_is_stand_in
+from multiworld._c10d import private
+from multiworld._c10d.groups import Backend, TorchGroup, default_is_stand_in
+from multiworld._core import registry
+from multiworld._core.creation import found
 from multiworld._nccl_settings import is_nccl_options
 from multiworld._options import Options, Settings, is_given
 
@@ -25,11 +26,11 @@ def create_backend(group: Any, options: object) -> Backend:
     if not (isinstance(options, Options) or is_nccl_options(options)):
         options = None  # They are another backend's: torch hands one object to all of a group's.
     if default_is_stand_in():
-        raise ValueError(_torch_private.NO_SUBGROUPS)
+        raise ValueError(private.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
     own = options if isinstance(options, Options) else Options(nccl=options)
     settings = dataclasses.replace(Settings.of(own, group.timeout), drop_in=True)
-    if parent := _registry.find(_DEFAULT_WORLD):
+    if parent := registry.find(_DEFAULT_WORLD):
         settings = _inheriting(parent._settings, settings, options)
     rank, size, store = group.group_rank, group.group_size, group.store
     awaits_peers = getattr(group, "enable_reconfigure", False)

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch.distributed as dist
 
-from multiworld import _torch_private
+from multiworld._c10d import private
+from multiworld._c10d.groups import Backend, TorchGroup
 from multiworld._extension import C
-from multiworld._groups import Backend, TorchGroup
 from multiworld._world import World
 
 Key = tuple[str, str]  # A scope and a name.
@@ -127,7 +127,7 @@ def world_of(group: dist.ProcessGroup | None = None) -> World:
         raise ValueError("there is no default group: call init_process_group first")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"expected a process group that this process belongs to, not {group!r}")
-    for backend in _torch_private.backends_of(group):
+    for backend in private.backends_of(group):
         if isinstance(backend, Backend):
             if backend.world.destroyed:
                 raise ValueError(f"the group's world {backend.world.name!r} has been destroyed")

@@ -1,0 +1,1 @@
+"""Process groups and rank tables: how a world appears to torch.distributed."""

@@ -1,0 +1,50 @@
+"""Refuses the calls of torch's that would end in a wrong result without a word.
+
+Their arguments look like any others, so only the stack tells them apart.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+_OBJECT_RECEIVERS = ("broadcast_object_list", "scatter_object_list", "recv_object_list")
+
+
+def _frames_of(module: str) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals.get("__name__") == module:
+            yield frame
+        frame = frame.f_back
+
+
+def refuse_invented_objects() -> None:
+    """For a fake world that is about to make data up: torch would unpickle it."""
+    for frame in _frames_of("torch.distributed.distributed_c10d"):
+        if frame.f_code.co_name in _OBJECT_RECEIVERS:
+            raise ValueError(
+                f"a fake world cannot answer {frame.f_code.co_name}, since only a peer knows the"
+                " objects: use multiworld.testing.run_ranks"
+            )
+
+
+def refuse_lone_checkpoint(world: str) -> None:
+    """For a mesh that is asked for its coordinate: a save may be about to drop the other shards."""
+    if sys._getframe(2).f_globals.get("__name__") != "torch.distributed.checkpoint.default_planner":
+        return
+    for frame in _frames_of("torch.distributed.checkpoint.state_dict_saver"):
+        if frame.f_locals.get("no_dist"):
+            raise ValueError(
+                "with no default group, torch.distributed.checkpoint ignores process_group= and"
+                f" every member of world {world!r} would write as rank 0: use"
+                " multiworld.checkpoint.save or async_save"
+            )
+
+
+def refuse_partial_resharding(world: str) -> None:
+    """For a mesh that is asked for its ranks: FSDP2 may be about to found other groups of them."""
+    if sys._getframe(2).f_code.co_name == "_get_post_forward_mesh_info":
+        raise ValueError(
+            "for an integer reshard_after_forward, FSDP2 makes its groups from the default group,"
+            f" whose processes need not be those of world {world!r}: use True or False"
+        )

@@ -1,0 +1,1 @@
+"""Encodings of channel payloads and of training state."""

@@ -1,0 +1,1 @@
+"""Creation of worlds, their registry, sub-worlds, and the hooks that the extension calls."""

@@ -1,0 +1,1 @@
+"""Device meshes over worlds, and checkpoints of what is sharded over them."""
