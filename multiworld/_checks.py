@@ -1,4 +1,4 @@
-"""Checks of arguments. Each takes the name that the user knows, and returns the plain value."""
+"""Argument checks. Each takes the argument's name for its message, and returns a plain value."""
 
 import numbers
 import operator
@@ -8,11 +8,13 @@ from typing import Any
 Seconds = float | timedelta
 
 
-def integer(name: str, value: Any, *, lowest: int, highest: int = 65536) -> int:
+def integer(name: str, value: Any, *, lowest: int, highest: int | None = 65536) -> int:
+    """`highest` defaults to the largest size of a world. None means no upper limit."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name} must be {lowest} to {highest}, not {value}")
+    if value < lowest or (highest is not None and value > highest):
+        valid = f"at least {lowest}" if highest is None else f"{lowest} to {highest}"
+        raise ValueError(f"{name} must be {valid}, not {value}")
     return operator.index(value)
 
 
@@ -27,7 +29,7 @@ def seconds(name: str, value: Any, shortest: float = 0.001) -> float:
 
 
 def choice(name: str, value: object, valid: tuple[str, ...]) -> str:
-    """Forgives case and surrounding spaces."""
+    """Ignores case and surrounding spaces."""
     if isinstance(value, str) and (word := value.strip().lower()) in valid:
         return word
     kind = ValueError if isinstance(value, str) else TypeError
