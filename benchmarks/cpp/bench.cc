@@ -13,7 +13,7 @@ namespace multiworld::bench {
 namespace {
 
 // A file per key, under a lock on the folder.
-class FolderStore final : public control::Store {
+class FolderStore final : public store::Store {
  public:
   explicit FolderStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
 

@@ -135,9 +135,9 @@ void Session::watchNeighbours() {
     try {
       presence_.watches[peer] = plane_.lookout.watch(
           card, seat_->key(),
-          {seat_->hello(Purpose::kWatch, card.id, view_.epoch), heartbeatTimeout_,
+          {seat_->hello(net::Purpose::kWatch, card.id, view_.epoch), heartbeatTimeout_,
            [this, peer](std::string_view bytes) { onNews(peer, bytes); },
-           [this, peer](Loss loss, const std::string& why) { onLoss(peer, loss, why); }});
+           [this, peer](net::Loss loss, const std::string& why) { onLoss(peer, loss, why); }});
     } catch (const std::system_error& error) {
       fail(Cause::kAborted, rank_, error.what());
     }
@@ -165,18 +165,18 @@ void Session::onNews(int peer, std::string_view sealed) {
   learn(news);
 }
 
-void Session::onLoss(int peer, Loss loss, const std::string& why) {
+void Session::onLoss(int peer, net::Loss loss, const std::string& why) {
   const Card& card = view_.members[peer];
   lost_.insert(peer);
   wakeJoiner();
   if (Observer* observer = seat_->observer()) observer->onLoss(*this, peer, loss);
-  if (loss == Loss::kSilent) {
+  if (loss == net::Loss::kSilent) {
     fail(Cause::kSilent, peer, "has been silent for " + describe(heartbeatTimeout_));
   } else if (standIns_.contains(peer)) {
     // It was gone before we came to watch it, and its goodbye may have been lost with the members
     // between us. Had it died, any neighbour it still had would have revoked the epoch.
     learn({.departed = {peer}});
-  } else if (loss == Loss::kGone) {
+  } else if (loss == net::Loss::kGone) {
     fail(Cause::kLeft, peer, "gave up joining");
   } else if (!why.empty()) {
     fail(Cause::kExited, peer,

@@ -10,10 +10,10 @@
 #include <string>
 
 #include "base/thread.h"
-#include "control/fate.h"
-#include "control/linker.h"
-#include "control/seat.h"
-#include "membership/ledger.h"
+#include "control/epoch_status.h"
+#include "control/link_connector.h"
+#include "control/local_member.h"
+#include "membership/gossip.h"
 
 namespace multiworld::control {
 
@@ -78,7 +78,7 @@ class Session {
   // What the session holds in the plane. It is made and destroyed under the lock.
   struct Presence {
     Subscription published;
-    std::map<int, Lookout::Handle> watches;
+    std::map<int, net::Lookout::Handle> watches;
     std::map<int, Subscription> suspicions;
     Subscription telling;
     Subscription rollCall;
@@ -91,7 +91,7 @@ class Session {
   void watchNeighbours();
   std::string seal(const News& news) const;
   void onNews(int peer, std::string_view sealed);
-  void onLoss(int peer, Loss loss, const std::string& why);
+  void onLoss(int peer, net::Loss loss, const std::string& why);
   void suspect(int peer, const std::string& why);
   void fail(Cause cause, int culprit, const std::string& predicate);
   void onOutOfMemory();

@@ -6,9 +6,9 @@
 #include <mutex>
 #include <span>
 
-#include "host/exchange.h"
+#include "host/pending_ops.h"
 #include "host/progress.h"
-#include "host/yielder.h"
+#include "host/yield_policy.h"
 
 namespace multiworld::host {
 

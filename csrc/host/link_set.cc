@@ -2,8 +2,8 @@
 
 #include "io/socket.h"
 #include "transport/loop_link.h"
-#include "transport/shm_link.h"
-#include "transport/tcp_link.h"
+#include "transport/shm/shm_link.h"
+#include "transport/tcp/tcp_link.h"
 
 namespace multiworld::host {
 

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "membership/letter.h"
+#include "membership/message.h"
 #include "membership/selection.h"
 
 namespace multiworld {

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "membership/letter.h"
+#include "membership/message.h"
 
 namespace multiworld {
 

@@ -3,8 +3,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "base/thread.h"
-#include "control/record.h"
-#include "control/tcp_store_client.h"
+#include "store/world_record.h"
+#include "store/tcp_store_client.h"
 #include "io/address.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
@@ -22,7 +22,7 @@ py::list readRecords(c10d::Store& store) {
   {
     const ReleasedGil released;
     for (const std::string& key : store.listKeys()) {
-      if (key.find(control::kRecordPrefix) == std::string::npos) continue;
+      if (key.find(store::kRecordPrefix) == std::string::npos) continue;
       // Unlike get, this does not wait for a key that has just gone.
       const std::vector<uint8_t> value = store.compareSet(key, nothing, nothing);
       if (value != nothing) found.emplace_back(key, std::string(value.begin(), value.end()));
@@ -37,7 +37,7 @@ py::list readRecords(c10d::Store& store) {
 
 // None if the bytes are no record that this release reads.
 py::object describeRecord(const py::bytes& bytes) {
-  const auto record = control::Record::decode(std::string(bytes));
+  const auto record = store::Record::decode(std::string(bytes));
   if (!record) return py::none();
   constexpr std::array kStates = {"forming", "formed", "closing"};
   const ViewPtr& view = record->view;
@@ -55,8 +55,8 @@ py::object describeRecord(const py::bytes& bytes) {
 }  // namespace
 
 void bindStores(py::module_& module) {
-  module.attr("RECORD_PREFIX") = control::kRecordPrefix;
-  module.attr("STANDALONE_KEY") = control::kStandaloneKey;
+  module.attr("RECORD_PREFIX") = store::kRecordPrefix;
+  module.attr("STANDALONE_KEY") = store::kStandaloneKey;
   py::class_<FileStore, c10d::Store, c10::intrusive_ptr<FileStore>>(module, "FileStore")
       .def(py::init([](const std::string& path) {
         const ReleasedGil released;
@@ -73,7 +73,7 @@ void bindStores(py::module_& module) {
       [](std::string host, uint16_t port) {
         const auto answers = std::make_shared<bool>(false);
         runUntil(kNever, checkSignals, "mw-store", [answers, host = std::move(host), port] {
-          *answers = control::TcpStoreClient(host, port).isReachable();
+          *answers = store::TcpStoreClient(host, port).isReachable();
         });
         return *answers;
       },

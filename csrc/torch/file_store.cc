@@ -10,7 +10,7 @@
 namespace multiworld {
 namespace {
 
-using control::StoreFile;
+using store::StoreFile;
 
 Time deadlineOfStore(std::chrono::milliseconds timeout) {
   return timeout == c10d::Store::kNoTimeout ? kNever : deadlineIn(fromMilliseconds(timeout));

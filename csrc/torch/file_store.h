@@ -6,7 +6,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
-#include "control/store_file.h"
+#include "store/store_file.h"
 #include "io/fd.h"
 
 namespace multiworld {
@@ -39,14 +39,14 @@ class FileStore final : public c10d::Store {
             const std::chrono::milliseconds& timeout) override;
 
  private:
-  using Value = control::StoreFile::Value;
+  using Value = store::StoreFile::Value;
 
   auto withFile(Time deadline, const auto& call) const;
   Value update(const std::string& key, const std::function<Value(const Value&)>& change) const;
   std::string await(const std::string& key, Time deadline) const;
   bool countUser(int change) const;
 
-  const std::shared_ptr<control::StoreFile> file_;
+  const std::shared_ptr<store::StoreFile> file_;
   const uint32_t generation_ = forkGeneration();
   bool counted_ = false;
 };

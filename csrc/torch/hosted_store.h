@@ -5,12 +5,12 @@
 #include <optional>
 #include <string>
 
-#include "control/tcp_store_client.h"
+#include "store/tcp_store_client.h"
 
 namespace multiworld {
 
 // A rank 0's client of a TCP address: where it finds nothing listening, it starts torch's TCPStore.
-class HostedStore final : public control::TcpStoreClient {
+class HostedStore final : public store::TcpStoreClient {
  public:
   using TcpStoreClient::TcpStoreClient;
 

@@ -8,8 +8,8 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/timing.h"
-#include "control/store_file.h"
-#include "control/tcp_store_client.h"
+#include "store/store_file.h"
+#include "store/tcp_store_client.h"
 #include "io/address.h"
 #include "torch/file_store.h"
 #include "torch/hosted_store.h"
@@ -18,7 +18,7 @@ namespace multiworld {
 namespace {
 
 // A store that the user or torch made. It cannot reconnect, so its failures are final.
-class GivenStore final : public control::Store {
+class GivenStore final : public store::Store {
  public:
   GivenStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* server)
       : store_(std::move(store)), server_(server) {}
@@ -34,18 +34,18 @@ class GivenStore final : public control::Store {
 
   bool isReachable() override {
     return server_ == nullptr || Clock::now() < answered_ + kStoreTrust ||
-           control::TcpStoreClient(server_->getHost(), server_->getPort()).isReachable();
+           store::TcpStoreClient(server_->getHost(), server_->getPort()).isReachable();
   }
 
   uint16_t givenPort() const override { return server_ != nullptr ? server_->getPort() : 0; }
 
   bool isStandalone() override {
-    return server_ != nullptr && !readFrom(*server_, std::string(control::kStandaloneKey)).empty();
+    return server_ != nullptr && !readFrom(*server_, std::string(store::kStandaloneKey)).empty();
   }
 
  private:
   std::string readFrom(c10d::Store& store, const std::string& key) {
-    const std::string none(control::kNoValue);
+    const std::string none(store::kNoValue);
     std::string value = orFail([&] { return store.compareSet(key, none, none); });
     return value == none ? std::string() : value;
   }
@@ -87,11 +87,11 @@ std::string prefixOf(c10d::Store& store) {
 
 // The file behind a file store. It is used directly even if the store is torch's, which spoils the
 // file when its process dies during a write.
-class GivenFile final : public control::Store {
+class GivenFile final : public store::Store {
  public:
   GivenFile(c10::intrusive_ptr<c10d::Store> store, const std::string& path)
       : store_(std::move(store)),
-        file_(control::StoreFile::at(path)),
+        file_(store::StoreFile::at(path)),
         prefix_("/" + prefixOf(*store_)) {}
 
   std::string read(const std::string& key) override { return update(key, std::identity()); }
@@ -111,12 +111,12 @@ class GivenFile final : public control::Store {
   void rest() override { lockTimeout_ = kStorePatience; }
 
  private:
-  using Value = control::StoreFile::Value;
+  using Value = store::StoreFile::Value;
 
   std::string update(const std::string& key, const std::function<Value(const Value&)>& change) {
     try {
       return file_->update(prefix_ + key, change, deadlineIn(lockTimeout_)).value_or("");
-    } catch (const control::StoreFile::Locked&) {
+    } catch (const store::StoreFile::Locked&) {
       throw;
     } catch (const std::exception& error) {
       throw JoinError(explain(error));
@@ -124,12 +124,12 @@ class GivenFile final : public control::Store {
   }
 
   const c10::intrusive_ptr<c10d::Store> store_;  // Torch deletes the file with its last store.
-  const std::shared_ptr<control::StoreFile> file_;
+  const std::shared_ptr<store::StoreFile> file_;
   const std::string prefix_;
   Duration lockTimeout_ = kJoinLockTimeout;
 };
 
-std::shared_ptr<control::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d::Store* base) {
+std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d::Store* base) {
   if (const auto* ours = dynamic_cast<const FileStore*>(base)) {
     return std::make_shared<GivenFile>(std::move(store), ours->path());
   }
@@ -195,7 +195,7 @@ MeetingPoint meetAt(const std::string& host, uint16_t port, bool mayHost,
                     const std::string& interface, const LookupLimit& limit) {
   std::string ip = interface.empty() ? ipTowardsStore(host, limit) : ipOfInterface(interface);
   if (mayHost) return {std::make_shared<HostedStore>(host, port), std::move(ip)};
-  return {std::make_shared<control::TcpStoreClient>(host, port), std::move(ip)};
+  return {std::make_shared<store::TcpStoreClient>(host, port), std::move(ip)};
 }
 
 }  // namespace multiworld

@@ -5,13 +5,13 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "base/thread.h"
-#include "control/store.h"
+#include "store/store.h"
 
 namespace multiworld {
 
 // A store, and the local IP address from which its other users can be reached.
 struct MeetingPoint {
-  std::shared_ptr<control::Store> store;
+  std::shared_ptr<store::Store> store;
   std::string ip;
 };
 

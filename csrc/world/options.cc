@@ -13,7 +13,7 @@ void Options::validate() const {
   };
   require(!name.empty() && name.size() <= kLongestName, "a world's name must be 1 to ",
           kLongestName, " bytes long, not ", name.size());
-  const bool open = rank == control::kAnyRank;
+  const bool open = rank == rendezvous::kAnyRank;
   require(minSize >= 1 && (size == 0 || minSize <= size), "min_size must be 1 to ", size, ", not ",
           minSize);
   require(size >= (open ? 0 : 1) && size <= kMaxMembers, "size must be 1 to ", kMaxMembers,

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/clock.h"
-#include "control/founding.h"
+#include "rendezvous/bootstrap_state.h"
 
 namespace multiworld {
 

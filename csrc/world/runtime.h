@@ -6,9 +6,9 @@
 #include <set>
 #include <vector>
 
-#include "control/plane.h"
+#include "control/control_plane.h"
 #include "host/progress.h"
-#include "world/callbacks.h"
+#include "world/callback_executor.h"
 
 namespace multiworld {
 

@@ -1,7 +1,7 @@
 #include "world/world.h"
 
 #include "base/log.h"
-#include "control/rendezvous.h"
+#include "rendezvous/rendezvous.h"
 
 namespace multiworld {
 namespace {
@@ -14,7 +14,7 @@ LogLevel levelOf(const Failure& failure, int rank) {
 
 }  // namespace
 
-std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<control::Store> store,
+std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<store::Store> store,
                                      const Interrupt& interrupt) {
   options.validate();
   const Time deadline = deadlineIn(options.joinTimeout);
@@ -55,14 +55,14 @@ World::~World() {
   }
 }
 
-void World::join(const Options& options, std::shared_ptr<control::Store> store, Time deadline,
+void World::join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
                  const Interrupt& interrupt) {
   const auto seat = std::make_shared<control::Seat>(
       runtime_.plane, control::SeatOptions{name_, options.secret, options.ip, options.sharedMemory,
                                            options.heartbeatTimeout, options.note});
   assembly_ = std::make_unique<control::Assembly>(seat);
-  const control::Claim claim{options.rank, options.size, options.arbiter, options.minSize};
-  control::Rendezvous rendezvous(*seat, *assembly_, claim);
+  const rendezvous::Claim claim{options.rank, options.size, options.arbiter, options.minSize};
+  rendezvous::Rendezvous rendezvous(*seat, *assembly_, claim);
   const auto view = std::make_shared<const View>(
       rendezvous.meet(store, options.keepsRecord, deadline, interrupt));
   assembly_->enter(view, std::move(store), options.keepsRecord);

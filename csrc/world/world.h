@@ -10,8 +10,8 @@
 #include <system_error>
 #include <vector>
 
-#include "control/assembly.h"
-#include "control/store.h"
+#include "control/membership_driver.h"
+#include "store/store.h"
 #include "world/epoch.h"
 #include "world/options.h"
 
@@ -27,7 +27,7 @@ class World : public std::enable_shared_from_this<World> {
   // Returns once this member is in: when the founders have met, or it has been admitted. Throws
   // JoinError, std::invalid_argument, or whatever `interrupt` throws.
   static std::shared_ptr<World> create(const Options& options,
-                                       std::shared_ptr<control::Store> store,
+                                       std::shared_ptr<store::Store> store,
                                        const Interrupt& interrupt = {});
 
   // A world whose other members are imaginary: it has their ranks and a fate, but reaches nobody,
@@ -77,7 +77,7 @@ class World : public std::enable_shared_from_this<World> {
   explicit World(const Options& options)
       : runtime_(Runtime::get()), name_(options.name), timeout_(options.timeout) {}
 
-  void join(const Options& options, std::shared_ptr<control::Store> store, Time deadline,
+  void join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
             const Interrupt& interrupt);
   void startEpoch(std::shared_ptr<control::Seat> seat, View view);
   std::optional<std::string> tryEpoch(const View& view, std::optional<Time> deadline,

@@ -9,20 +9,20 @@
 
 #include "base/text.h"
 #include "collectives/algorithms.h"
-#include "control/founding.h"
-#include "control/handshake.h"
-#include "control/line.h"
-#include "control/record.h"
-#include "membership/ledger.h"
-#include "membership/letter.h"
+#include "rendezvous/bootstrap_state.h"
+#include "net/handshake.h"
+#include "net/control_connection.h"
+#include "store/world_record.h"
+#include "membership/gossip.h"
+#include "membership/message.h"
 #include "transport/message.h"
-#include "transport/shm_link.h"
+#include "transport/shm/shm_link.h"
 
 namespace multiworld {
 namespace {
 
-using control::Record;
-using control::Verdict;
+using store::Record;
+using net::Verdict;
 
 std::string hex(std::string_view bytes) {
   std::string text;
@@ -43,7 +43,7 @@ const auto kView =
 
 TEST(Formats, EnumsKeepTheirNumbers) {
   {
-    using enum control::Purpose;
+    using enum net::Purpose;
     EXPECT_TRUE(countFromZero(kJoin, kWatch, kLink));
   }
   {
@@ -51,11 +51,11 @@ TEST(Formats, EnumsKeepTheirNumbers) {
     EXPECT_TRUE(countFromZero(kAccepted, kUnknown, kWrongSecret, kFormed, kCrossed, kNoMemory));
   }
   {
-    using enum control::FoundingFrame;
+    using enum rendezvous::FoundingFrame;
     EXPECT_TRUE(countFromZero(kApply, kRoster, kWelcome, kReject, kBeat));
   }
   {
-    using enum control::LineFrame;
+    using enum net::LineFrame;
     EXPECT_TRUE(countFromZero(kWatch, kUnwatch, kMail, kBeat, kNews, kGone));
   }
   {
@@ -96,26 +96,26 @@ TEST(Formats, BothEndsAssumeTheSameLimits) {
   EXPECT_EQ(transport::kCreditWindow, 4 << 20);
   EXPECT_EQ(transport::kMessageCharge, 256);
   EXPECT_EQ(transport::kMaxOffers, 65536);
-  EXPECT_EQ(control::kSeatItself, UINT64_MAX);
+  EXPECT_EQ(net::kSeatItself, UINT64_MAX);
 }
 
 TEST(Formats, Handshake) {
   constexpr size_t kNonce = 16;
   const std::string hello =
-      control::encodeHello({control::Purpose::kLink, "w", 7, 0x11, 0x21, 1, 0x101000});
+      net::encodeHello({net::Purpose::kLink, "w", 7, 0x11, 0x21, 1, 0x101000});
   const std::string fields = hello.substr(0, hello.size() - kNonce);
   EXPECT_EQ(hex(fields),
             "6d776c64010002010000007707000000000000001100000000000000210000000000000001001010"
             "00");
-  const control::Hello read = control::decodeHello(hello);
-  EXPECT_TRUE(control::encodeHello(read).starts_with(fields));
-  EXPECT_EQ(hex(control::newChallenge().substr(0, 6)), "6d776c640100");
-  EXPECT_EQ(hex(control::dismissal()), "6d776c640100");
-  EXPECT_EQ(hex(control::Transcript::refusal(Verdict::kUnknown)),
+  const net::Hello read = net::decodeHello(hello);
+  EXPECT_TRUE(net::encodeHello(read).starts_with(fields));
+  EXPECT_EQ(hex(net::newChallenge().substr(0, 6)), "6d776c640100");
+  EXPECT_EQ(hex(net::dismissal()), "6d776c640100");
+  EXPECT_EQ(hex(net::Transcript::refusal(Verdict::kUnknown)),
             "010000000000000000000000000000000000000000000000000000000000000000");
 
   const auto at = [](const std::string& ip) {
-    return control::Transcript(control::keyFor("secret"), *Address::parse(ip, 0x1415), "hello",
+    return net::Transcript(net::keyFor("secret"), *Address::parse(ip, 0x1415), "hello",
                                "challenge");
   };
   EXPECT_EQ(hex(at("10.0.0.1").proof()),
@@ -134,7 +134,7 @@ std::string hexOf(const Record& record) {
 }
 
 TEST(Formats, Records) {
-  EXPECT_EQ(control::recordKey("w"), "multiworld/world/w");
+  EXPECT_EQ(store::recordKey("w"), "multiworld/world/w");
   EXPECT_EQ(hexOf({Record::State::kForming, kFirst}),
             "01000011000000000000000800000031302e302e302e311514");
   EXPECT_EQ(hexOf({Record::State::kFormed, {}, kView, 3}),

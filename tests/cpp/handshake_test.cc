@@ -3,11 +3,11 @@
 
 #include <future>
 
-#include "control/dial.h"
+#include "net/dialer.h"
 #include "io/socket.h"
 #include "support.h"
 
-namespace multiworld::control {
+namespace multiworld::net {
 namespace {
 
 using testing::runWorld;
@@ -49,11 +49,11 @@ TEST(Handshake, RefusesALinkOfAnEpochThatIsOver) {
 }
 
 TEST(Handshake, NeitherProofCanBeReplayedRelayedOrForged) {
-  const std::string hello = encodeHello({});
-  const std::string challenge = newChallenge();
+  const std::string hello = net::encodeHello({});
+  const std::string challenge = net::newChallenge();
   const Address door = *Address::parse("127.0.0.1", 1);
   const Transcript first(keyFor("s"), door, hello, challenge);
-  const Transcript second(keyFor("s"), door, hello, newChallenge());
+  const Transcript second(keyFor("s"), door, hello, net::newChallenge());
   const Transcript relayed(keyFor("s"), *Address::parse("127.0.0.1", 2), hello, challenge);
   EXPECT_FALSE(first.verify(relayed.proof()));
   EXPECT_TRUE(first.verify(first.proof()));
@@ -80,4 +80,4 @@ TEST(Handshake, StrayBytesEndOnlyTheirOwnConnection) {
 }
 
 }  // namespace
-}  // namespace multiworld::control
+}  // namespace multiworld::net

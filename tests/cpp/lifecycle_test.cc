@@ -118,7 +118,7 @@ TEST_P(LifecycleTest, NewcomersAreAdmittedAndOthersLeave) {
   std::latch traded(5);
   const auto member = [&] {
     Options options = ofSize(2);
-    options.rank = control::kAnyRank;
+    options.rank = rendezvous::kAnyRank;
     const auto world = World::create(options, store);
     EXPECT_TRUE(eventually([&] {
       if (world->epoch()->size() < 5) world->regroup(kPatience);

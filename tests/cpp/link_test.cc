@@ -10,9 +10,9 @@
 #include "io/socket.h"
 #include "support.h"
 #include "transport/copy.h"
-#include "transport/mailbox.h"
-#include "transport/shm_link.h"
-#include "transport/tcp_link.h"
+#include "transport/p2p_endpoint.h"
+#include "transport/shm/shm_link.h"
+#include "transport/tcp/tcp_link.h"
 
 namespace multiworld::transport {
 namespace {

@@ -3,8 +3,8 @@
 #include <deque>
 #include <random>
 
-#include "membership/detector.h"
-#include "membership/ledger.h"
+#include "membership/failure_detector.h"
+#include "membership/gossip.h"
 #include "membership/neighbours.h"
 
 namespace multiworld {

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "base/timing.h"
-#include "membership/council.h"
+#include "membership/membership_node.h"
 
 namespace multiworld::simulation {
 

@@ -26,7 +26,7 @@ inline bool eventually(const std::function<bool()>& condition) {
   return true;
 }
 
-class MemoryStore : public control::Store {
+class MemoryStore : public store::Store {
  public:
   std::string read(const std::string& key) override {
     const std::lock_guard lock(mutex_);

@@ -66,7 +66,7 @@ def test_the_cpp_sample_is_part_of_the_example():
 def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
     table = prose("troubleshooting.md").partition("| `JoinError` says")[2].partition("\n\n")[0]
     quotes = re.findall(r"`(.*?)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", table)))
-    source = "".join(path.read_text() for path in ROOT.glob("csrc/*/*.cc"))
+    source = "".join(path.read_text() for path in ROOT.glob("csrc/**/*.cc"))
     assert len(quotes) > 5
     assert [quote for quote in quotes if quote not in source] == []
 

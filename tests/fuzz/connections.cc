@@ -6,10 +6,10 @@
 #include <semaphore>
 
 #include "base/timing.h"
-#include "control/application.h"
-#include "control/gathering.h"
-#include "control/line.h"
-#include "control/tcp_store_client.h"
+#include "rendezvous/bootstrap_client.h"
+#include "rendezvous/bootstrap_root.h"
+#include "net/control_connection.h"
+#include "store/tcp_store_client.h"
 #include "io/socket.h"
 #include "target.h"
 #include "world/runtime.h"
@@ -18,6 +18,8 @@ namespace multiworld::fuzz {
 namespace {
 
 using namespace control;
+using namespace net;
+using namespace rendezvous;
 
 constexpr MemberId kOwn = 2;
 

@@ -4,17 +4,17 @@
 
 #include "base/text.h"
 #include "base/timing.h"
-#include "control/record.h"
+#include "store/world_record.h"
 #include "io/address.h"
-#include "membership/council.h"
-#include "membership/ledger.h"
+#include "membership/membership_node.h"
+#include "membership/gossip.h"
 #include "target.h"
 #include "world/world.h"
 
 namespace multiworld::fuzz {
 namespace {
 
-using control::Record;
+using store::Record;
 
 const Target kAddress(
     "address", [] { return Inputs{"10.0.0.1", "::1", "::ffff:1.2.3.4", "fe80::1%1", "wörld\n"}; },

@@ -115,7 +115,7 @@ def test_no_attribute_leaks_from_an_object(cluster):
 
 
 def test_the_package_reads_no_other_variable():
-    sources = [*ROOT.glob("multiworld/**/*.py"), *ROOT.glob("csrc/*/*.cc")]
+    sources = [*ROOT.glob("multiworld/**/*.py"), *ROOT.glob("csrc/**/*.cc")]
     named = {
         name for path in sources for name in re.findall(r'"(MULTIWORLD_\w+)"', path.read_text())
     }

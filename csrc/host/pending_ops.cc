@@ -1,0 +1,194 @@
+#include "host/pending_ops.h"
+
+#include <algorithm>
+
+#include "base/text.h"
+
+namespace multiworld::host {
+namespace {
+
+using transport::kAnySource;
+using transport::Message;
+
+[[noreturn]] void throwLeft(std::vector<int> ranks, int needy) {
+  std::string detail = concat(describeRanks(ranks), " left, and rank ", needy, " still needed ",
+                              ranks.size() == 1 ? "it" : "one of them");
+  throw Fault({Cause::kLeft, std::move(ranks), std::move(detail)});
+}
+
+}  // namespace
+
+Exchange::Exchange(control::Session& session)
+    : session_(session),
+      links_(session),
+      running_(std::make_unique<Running>(session.rank(), links_)) {}
+
+void Exchange::guarded(const auto& action) {
+  if (!running_) return;
+  try {
+    return action();
+  } catch (const Fault& fault) {
+    session_.revoke(fault.failure);
+  } catch (const std::exception& error) {
+    const int rank = session_.rank();
+    session_.revoke({Cause::kAborted, {rank}, concat("rank ", rank, " failed: ", error.what())});
+  }
+  end();
+}
+
+bool Exchange::admit(const std::shared_ptr<Operation>& operation) {
+  if (const auto ending = session_.fate().ending()) {
+    absorbNews();  // No error may come before those of earlier operations.
+    operation->finish(std::make_exception_ptr(*ending));
+    return false;
+  }
+  if (pending_.size() >= sweepAt_) {
+    std::erase_if(pending_, [](const auto& earlier) { return earlier->done(); });
+    sweepAt_ = 2 * pending_.size() + 1;
+  }
+  pending_.push_back(operation);
+  operation->deadline = deadlineIn(operation->timeout);
+  nextDeadline_ = std::min(nextDeadline_, operation->deadline);
+
+  return true;
+}
+
+void Exchange::post(const std::shared_ptr<Collective>& collective) {
+  if (!admit(collective)) return;
+  collective->number = ++collectives_;
+  collective->roll = session_.numberCollective();
+  history_.add(collective);
+  guarded([&] { running_->executor.post(collective); });
+}
+
+void Exchange::post(const transport::MessagePtr& message) {
+  if (!admit(message)) return;
+  if (message->tag >= transport::kLowestUserTag) history_.add(message);
+  guarded([&] {
+    const int peer = message->peer;
+    if (message->outgoing && session_.fate().hasLeft(peer)) throwLeft({peer}, session_.rank());
+    if (Link* link = peer == kAnySource ? nullptr : links_.find(peer, Lane::kMessages)) {
+      running_->mailbox.attach(peer, *link);
+    }
+    running_->mailbox.post(message);
+  });
+}
+
+bool Exchange::cancel(Message& receive) {
+  return running_ && running_->mailbox.cancel(receive);
+}
+
+void Exchange::absorbNews() {
+  guarded([&] {
+    for (const int peer : links_.takeDelivered()) {
+      running_->mailbox.attach(peer, *links_.find(peer, Lane::kMessages));
+    }
+    if (!session_.fate().ended()) return links_.probeDeparted();
+    // A peer that finished its part and then died has not failed the operation, if the little that
+    // remains of it is already here.
+    constexpr int kLastPasses = 8;
+    links_.harvest();
+    for (int pass = 0; pass < kLastPasses && advanceBoth(); ++pass) {
+    }
+    end();
+  });
+}
+
+bool Exchange::advanceBoth() {
+  const bool moved = running_->executor.advance();
+  return running_->mailbox.advance() || moved;
+}
+
+bool Exchange::advance() {
+  bool moved = running_ != nullptr;  // Failing everything counts.
+  guarded([&] { moved = advanceBoth(); });
+  return moved;
+}
+
+std::shared_ptr<Poller> Exchange::prepareSleep() {
+  std::shared_ptr<Poller> poller;
+  guarded([&] {
+    running_->executor.expect();
+    running_->mailbox.expect();
+    if (advanceBoth()) return;
+    checkStranded();
+    poller = links_.poller();
+  });
+  return poller;
+}
+
+void Exchange::checkStranded() {
+  const control::Fate& fate = session_.fate();
+  for (const auto& peers : {running_->executor.stranded(), running_->mailbox.stranded()}) {
+    for (const int peer : peers) {
+      if (fate.hasLeft(peer)) throwLeft({peer}, session_.rank());
+      session_.reportLostLink(peer);
+    }
+  }
+  // A receive from any source needs nobody in particular, until nobody is left.
+  const int size = session_.view().size();
+  if (size == 1 || !fate.hasLeft((session_.rank() + 1) % size)) return;
+  const std::vector<int> departed = fate.departed();
+  if (std::ssize(departed) < size - 1 || !running_->mailbox.awaitsAnyone()) return;
+  const auto drained = [this](int peer) {
+    const Link* link = links_.find(peer, Lane::kMessages);
+    return link != nullptr && link->readEnded();
+  };
+  if (std::ranges::all_of(departed, drained)) throwLeft(departed, session_.rank());
+}
+
+void Exchange::checkDeadlines(Time now) {
+  if (now < nextDeadline_) return;
+  nextDeadline_ = kNever;
+  guarded([&] {
+    for (const auto& operation : pending_) {
+      if (operation->done()) continue;
+      if (operation->deadline <= now) return reportOverdue(*operation);
+      nextDeadline_ = std::min(nextDeadline_, operation->deadline);
+    }
+  });
+}
+
+void Exchange::reportOverdue(const Operation& operation) {
+  const std::string timedOut = " timed out after " + describe(operation.timeout);
+  if (const auto* collective = dynamic_cast<const Collective*>(&operation)) {
+    return session_.reportOverdue(collective->roll, running_->executor.awaited(),
+                                  collective->describe() + timedOut);
+  }
+  const auto& message = dynamic_cast<const Message&>(operation);
+  std::vector<int> awaited;
+  for (int peer = 0; peer < session_.view().size(); ++peer) {
+    const bool anyone =
+        message.peer == kAnySource && peer != session_.rank() && !session_.fate().hasLeft(peer);
+    if (anyone || peer == message.peer) awaited.push_back(peer);
+  }
+  throw Fault({Cause::kTimeout, awaited,
+               concat(message.describe(), timedOut, " on rank ", session_.rank(), ", waiting for ",
+                      describeRanks(awaited))});
+}
+
+bool Exchange::owesPeers() const {
+  return std::ranges::any_of(pending_, [](const auto& operation) {
+    const auto* message = dynamic_cast<const Message*>(operation.get());
+    return !operation->done() && (message == nullptr || message->outgoing);
+  });
+}
+
+void Exchange::leave() {
+  session_.leave(links_.close());
+  end();
+}
+
+// The one way down, for a failure and a goodbye alike: first let go of every buffer, then say so.
+// The links go first, since a peer may be reading memory that a schedule owns.
+void Exchange::end() {
+  links_.close();
+  running_.reset();
+  nextDeadline_ = kNever;
+  const auto error = std::make_exception_ptr(*session_.fate().ending());
+  for (const auto& operation : std::exchange(pending_, {})) {
+    if (!operation->done()) operation->finish(error);
+  }
+}
+
+}  // namespace multiworld::host

@@ -1,0 +1,90 @@
+#include "net/dialer.h"
+
+#include <cerrno>
+#include <system_error>
+
+#include "base/text.h"
+#include "base/timing.h"
+#include "io/socket.h"
+
+namespace multiworld::net {
+
+Dial::Dial(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key, Done done,
+           Fd pass)
+    : loop_(loop),
+      address_(address),
+      hello_(std::move(hello)),
+      key_(key),
+      pass_(std::move(pass)),
+      done_(std::move(done)) {
+  connect();
+}
+
+std::string Dial::objection(const Result& result) {
+  if (result.verdict == Verdict::kWrongSecret) return "has another secret";
+  if (result.verdict != Verdict::kIncompatible) return "";
+  return "runs an incompatible release of multiworld: " + result.why;
+}
+
+void Dial::connect() {
+  transcript_.reset();
+  connection_ = {};
+
+  Fd socket = address_ ? connectTo(*address_) : Fd();
+  int error = address_ ? errno : EADDRNOTAVAIL;
+  if (socket && address_ && address_->family() == AF_UNIX && !peerIsSameUser(socket)) {
+    socket.reset();
+    error = EACCES;
+  }
+  if (!socket) {
+    pause_ = loop_.after({}, [this, error] { onEnd(error); });
+    return;
+  }
+  connection_ = Connection(loop_, std::move(socket),
+                           {[this](std::string_view frame) { onFrame(frame); },
+                            [this](int error) { onEnd(error); }, kHandshakeFrameLimit});
+  sentHello_ = encodeHello(hello_);
+  connection_.send(sentHello_);
+}
+
+void Dial::reconnect() {
+  try {
+    connect();
+  } catch (const std::system_error& error) {
+    finish({Verdict::kUnreachable, error.what()});
+  }
+}
+
+void Dial::onFrame(std::string_view frame) {
+  if (frame == dismissal()) {
+    connection_ = {};
+    pause_ = loop_.after(kRedialPause, [this] { reconnect(); });
+  } else if (transcript_) {
+    const Verdict verdict = transcript_->readVerdict(frame);
+    finish({verdict,
+            {},
+            false,
+            verdict == Verdict::kAccepted ? std::move(connection_) : Connection()});
+  } else if (const uint16_t version = versionOf(frame); version != kProtocolVersion) {
+    finish({Verdict::kIncompatible,
+            concat("it speaks protocol ", version, " and this release ", kProtocolVersion)});
+  } else if (address_) {
+    connection_.send(transcript_.emplace(key_, *address_, sentHello_, frame).proof(), pass_.get());
+  }
+}
+
+void Dial::onEnd(int error) {
+  // A hang-up may have overtaken a dismissal. An acceptor that has exited refuses the next attempt.
+  const bool hungUp = error == 0 || error == ECONNRESET || error == EPIPE;
+  if (hungUp && --attemptsLeft_ > 0) return reconnect();
+  finish({Verdict::kUnreachable,
+          error == 0 ? "Connection closed" : std::generic_category().message(error),
+          hungUp || error == ECONNREFUSED});
+}
+
+void Dial::finish(Result result) {
+  connection_ = {};
+  std::exchange(done_, nullptr)(std::move(result));
+}
+
+}  // namespace multiworld::net

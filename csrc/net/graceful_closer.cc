@@ -1,0 +1,34 @@
+#include "net/graceful_closer.h"
+
+#include <array>
+
+#include "base/timing.h"
+#include "io/socket.h"
+
+namespace multiworld::net {
+
+void Lingerer::close(Fd socket) {
+  const int fd = socket.get();
+  entries_.emplace(fd, Entry{std::move(socket), deadlineIn(kLingerPatience), {}});
+  check(fd);
+}
+
+void Lingerer::await(EventLoop::Lock& lock, Time deadline) {
+  emptied_.wait_until(lock, deadline, [this] { return entries_.empty(); });
+}
+
+// The kernel has no event for an emptied send queue, so this polls. It discards input meanwhile:
+// with none unread, even an exit leaves the kernel to finish the delivery.
+void Lingerer::check(int fd) {
+  Entry& entry = entries_.at(fd);
+  std::array<std::byte, 16 * kKiB> discarded{};
+  if (receiveSome(entry.socket, discarded) && !allDelivered(entry.socket) &&
+      Clock::now() < entry.deadline) {
+    entry.timer = loop_.after(kLingerPeriod, [this, fd] { check(fd); });
+    return;
+  }
+  entries_.erase(fd);
+  if (entries_.empty()) emptied_.notify_all();
+}
+
+}  // namespace multiworld::net

@@ -1,0 +1,86 @@
+#include "net/handshake.h"
+
+#include "base/wire.h"
+
+namespace multiworld::net {
+namespace {
+
+constexpr std::array<uint8_t, 4> kMagic = {'m', 'w', 'l', 'd'};
+
+uint16_t readPreamble(Reader& in) {
+  if (in.get<std::array<uint8_t, 4>>() != kMagic) throw ProtocolError("this is not multiworld");
+  return in.get<uint16_t>();
+}
+
+// An IPv6 address also holds an interface's number, which differs from host to host.
+std::string placeOf(const Address& address) {
+  if (address.family() == AF_UNIX) return std::string(address.bytes());
+  const std::string ip = address.ip();
+  return encode(ip.substr(0, ip.find('%')), address.port());
+}
+
+}  // namespace
+
+Key keyFor(std::string_view secret) {
+  return hmacSha256(sha256("multiworld secret"), secret);
+}
+
+uint16_t versionOf(std::string_view frame) {
+  Reader in(frame);
+  return readPreamble(in);
+}
+
+std::string encodeHello(const Hello& hello) {
+  return encode(kMagic, kProtocolVersion, hello.purpose, hello.world, hello.epoch, hello.from,
+                hello.to, hello.lane, hello.sharedBytes, randomNonce());
+}
+
+Hello decodeHello(std::string_view frame) {
+  Reader in(frame);
+  readPreamble(in);
+  Hello hello;
+  in.into(hello.purpose, hello.world, hello.epoch, hello.from, hello.to, hello.lane,
+          hello.sharedBytes);
+  return hello;
+}
+
+std::string newChallenge() {
+  return encode(kMagic, kProtocolVersion, randomNonce());
+}
+
+std::string dismissal() {
+  return encode(kMagic, kProtocolVersion);
+}
+
+Transcript::Transcript(const Key& key, const Address& acceptor, std::string_view hello,
+                       std::string_view challenge)
+    : key_(key), opening_(encode(placeOf(acceptor), hello, challenge)) {}
+
+Digest Transcript::sign(std::string_view role) const {
+  return hmacSha256(key_, encode(role) + opening_);
+}
+
+std::string Transcript::proof() const {
+  return encode(sign("dialer"));
+}
+
+bool Transcript::verify(std::string_view proof) const {
+  return sameDigest(Reader(proof).get<Digest>(), sign("dialer"));
+}
+
+std::string Transcript::signVerdict(Verdict verdict) const {
+  return encode(verdict, sign(encode(verdict)));
+}
+
+Verdict Transcript::readVerdict(std::string_view frame) const {
+  Reader in(frame);
+  const auto verdict = in.get<Verdict>();
+  if (verdict == Verdict::kUnknown) return verdict;  // Then the acceptor has no key to sign with.
+  return sameDigest(in.get<Digest>(), sign(encode(verdict))) ? verdict : Verdict::kWrongSecret;
+}
+
+std::string Transcript::refusal(Verdict verdict) {
+  return encode(verdict, Digest{});
+}
+
+}  // namespace multiworld::net

@@ -1,0 +1,138 @@
+#include "store/tcp_store_client.h"
+
+#include <poll.h>
+
+#include <array>
+#include <cerrno>
+
+#include "base/text.h"
+#include "base/timing.h"
+#include "base/wire.h"
+#include "io/socket.h"
+
+namespace multiworld::store {
+namespace {
+
+// A request is a code and its fields, and text has a 64-bit length.
+constexpr uint8_t kValidate = 0;
+constexpr uint8_t kCompareSet = 2;
+constexpr uint8_t kDeleteKey = 8;
+constexpr uint8_t kPing = 13;
+constexpr uint32_t kValidationMagic = 0x3C85F7CE;
+
+// Any four bytes come back from a ping. These also end a line and an HTTP request, so that most
+// other servers give themselves away at once.
+constexpr std::string_view kNonce = "\r\n\r\n";
+
+constexpr size_t kLongestValue = 8 * kMiB;
+
+std::string field(std::string_view text) {
+  return encode(uint64_t{text.size()}).append(text);
+}
+
+// Torch's client puts a slash before every key.
+std::string keyField(const std::string& key) {
+  return field("/" + key);
+}
+
+}  // namespace
+
+std::string TcpStoreClient::address() const {
+  return joinHostPort(host_, port_);
+}
+
+std::string TcpStoreClient::read(const std::string& key) {
+  std::string value = compareSet(key, kNoValue, kNoValue);
+  return value == kNoValue ? std::string() : value;
+}
+
+void TcpStoreClient::replace(const std::string& key, const std::string& expected,
+                             const std::string& desired) {
+  compareSet(key, expected, desired);
+}
+
+void TcpStoreClient::erase(const std::string& key) {
+  connect();
+  send(encode(kDeleteKey) + keyField(key));
+  receive(sizeof(int64_t));
+}
+
+bool TcpStoreClient::isReachable() {
+  try {
+    connect();
+    return true;
+  } catch (const std::runtime_error&) {
+    return false;
+  }
+}
+
+void TcpStoreClient::connect() {
+  if (socket_) return;
+  for (const Address& candidate : Address::resolve(host_, port_)) {
+    socket_ = connectTo(candidate);
+    if (socket_ && await(POLLOUT, deadlineIn(kStorePatience)) && isConnected(socket_)) break;
+    socket_.reset();
+  }
+  if (!socket_) throwAbsent();
+  send(encode(kValidate, kValidationMagic, kPing).append(kNonce));
+  if (receive(kNonce.size()) != kNonce) throwForeign();
+}
+
+std::string TcpStoreClient::compareSet(const std::string& key, std::string_view expected,
+                                       std::string_view desired) {
+  connect();
+  send(encode(kCompareSet) + keyField(key) + field(expected) + field(desired));
+  const auto size = Reader(receive(sizeof(uint64_t))).get<uint64_t>();
+  if (size > kLongestValue) throwForeign();
+  return receive(size);
+}
+
+void TcpStoreClient::send(std::string_view request) {
+  const Time deadline = deadlineIn(kStorePatience);
+  while (!request.empty()) {
+    if (!await(POLLOUT, deadline)) throwSilent();
+    const Moved sent = sendSome(socket_, std::array{std::as_bytes(std::span(request))});
+    if (!sent) throwAbsent();
+    request.remove_prefix(*sent);
+  }
+}
+
+std::string TcpStoreClient::receive(size_t count) {
+  const Time deadline = deadlineIn(kStorePatience);
+  std::string reply(count, '\0');
+  for (Bytes unread = std::as_writable_bytes(std::span(reply)); !unread.empty();) {
+    if (!await(POLLIN, deadline)) throwSilent();
+    const Moved got = receiveSome(socket_, unread);
+    if (!got) throwAbsent();
+    unread = unread.subspan(*got);
+  }
+  return reply;
+}
+
+bool TcpStoreClient::await(int16_t events, Time deadline) const {
+  pollfd watched{socket_.get(), events, 0};
+  for (;;) {
+    const int ready = poll(&watched, 1, millisecondsUntil(deadline));
+    if (ready >= 0) return ready > 0;
+    if (errno != EINTR) throwErrno("wait for the store");
+  }
+}
+
+void TcpStoreClient::throwAbsent() {
+  socket_.reset();
+  throw Absent("no store answers at " + address());
+}
+
+void TcpStoreClient::throwForeign() {
+  socket_.reset();
+  throw JoinError(
+      concat("the port at ", address(), " is in use by a program that is not a TCPStore"));
+}
+
+void TcpStoreClient::throwSilent() {
+  socket_.reset();
+  throw Silent(concat("the port at ", address(),
+                      " is in use by a program that is not a TCPStore, or is frozen"));
+}
+
+}  // namespace multiworld::store

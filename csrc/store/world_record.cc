@@ -1,0 +1,55 @@
+#include "store/world_record.h"
+
+#include "base/crypto.h"
+#include "base/text.h"
+#include "base/wire.h"
+
+namespace multiworld::store {
+
+std::string Record::encode() const {
+  Writer out;
+  out.put(kRecordFormat, state);
+  if (state == State::kFormed) {
+    view->write(out.put(waiting));
+  } else {
+    out.put(founder.id, founder.ip, founder.port);
+  }
+  return out.take();
+}
+
+std::optional<Record> Record::decode(std::string_view bytes) {
+  try {
+    Reader in(bytes);
+    if (in.get<uint16_t>() != kRecordFormat) return std::nullopt;
+    Record record{in.get<State>()};
+    if (record.state == State::kFormed) {
+      record.view = std::make_shared<const View>(View::read(in.into(record.waiting)));
+    } else {
+      in.into(record.founder.id, record.founder.ip, record.founder.port);
+    }
+    return record;
+  } catch (const ProtocolError&) {
+    return std::nullopt;
+  }
+}
+
+// Formats stay below 256, so that text which someone has left under the key is not taken for one.
+std::string describeNewerRecord(std::string_view bytes) {
+  const uint16_t format = bytes.size() < sizeof format ? 0 : Reader(bytes).get<uint16_t>();
+  if (format <= kRecordFormat || format > UINT8_MAX) return "";
+  return concat("its record was written by an incompatible release of multiworld: it has format ",
+                format, ", and this release reads format ", kRecordFormat);
+}
+
+std::string recordKey(const std::string& world) {
+  return std::string(kRecordPrefix) + world;
+}
+
+void eraseRecord(Store& store, const std::string& world, const std::string& bytes) {
+  const std::string key = recordKey(world);
+  const std::string closing = Record{Record::State::kClosing, {.id = randomId()}}.encode();
+  store.replace(key, bytes, closing);
+  if (store.read(key) == closing) store.erase(key);
+}
+
+}  // namespace multiworld::store

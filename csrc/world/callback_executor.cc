@@ -1,0 +1,119 @@
+#include "world/callback_executor.h"
+
+#include <system_error>
+#include <utility>
+
+#include "base/memory.h"
+#include "base/thread.h"
+#include "base/thread_exit.h"
+#include "base/timing.h"
+
+namespace multiworld {
+namespace {
+
+thread_local bool onPoolThread = false;
+
+// For a step that cannot be given up: tasks are posted by destructors, and a strand that lost its
+// place in the queue would never run again.
+void withReserve(const auto& allocate) {
+  for (;; awaitMemory()) {
+    try {
+      return allocate();
+    } catch (const std::bad_alloc&) {
+      releaseReservedMemory();
+    }
+  }
+}
+
+}  // namespace
+
+Callbacks::Callbacks() {
+  const std::lock_guard lock(mutex_);
+  for (int i = 0; i < kUsualThreads; ++i) addThread();
+}
+
+bool Callbacks::isCurrentThread() {
+  return onPoolThread;
+}
+
+void Callbacks::post(Strand strand, Task task) {
+  const std::lock_guard lock(mutex_);
+  if (stopped_) return abandoned_.push_back(std::move(task));
+  const bool wasIdle = !strands_.contains(strand);
+  withReserve([&] { strands_[strand].push_back(std::move(task)); });
+  if (!wasIdle) return;
+  makeRunnable(strand);
+  if (threads_ == running_) addThread();
+  posted_.notify_one();
+}
+
+void Callbacks::makeRunnable(Strand strand) {
+  withReserve([&] { runnable_.push_back(strand); });
+}
+
+void Callbacks::stop(Time deadline) {
+  std::unique_lock lock(mutex_);
+  drained_.wait_until(lock, deadline, [this] { return strands_.empty(); });
+  stopped_ = true;
+}
+
+void Callbacks::addThread() {
+  try {
+    startThread("mw-callbacks", [this] { work(); });
+    ++threads_;
+  } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): the next post tries again.
+  } catch (const std::bad_alloc&) {
+    releaseReservedMemory();
+  }
+}
+
+// False if this thread is no longer needed.
+bool Callbacks::awaitTurn(std::unique_lock<std::mutex>& lock) {
+  for (;;) {
+    if (!runnable_.empty() && !stopped_) {
+      if (running_ == 0 || Clock::now() >= lastStart_ + kCallbackPatience) return true;
+      posted_.wait_until(lock, lastStart_ + kCallbackPatience);
+    } else if (threads_ <= kUsualThreads) {
+      posted_.wait(lock);
+    } else if (posted_.wait_for(lock, kSpareThreadLife) == std::cv_status::timeout &&
+               runnable_.empty() && threads_ > kUsualThreads) {
+      return false;
+    }
+  }
+}
+
+void Callbacks::work() {
+  onPoolThread = true;
+  sleepInsteadOfExiting([] { return true; });
+  std::unique_lock lock(mutex_);
+  while (awaitTurn(lock)) {
+    const Strand strand = runnable_.front();
+    runnable_.pop_front();
+    std::deque<Task>& tasks = strands_.at(strand);
+    Task task = std::exchange(tasks.front(), nullptr);
+    tasks.pop_front();
+    lastStart_ = Clock::now();
+    ++running_;
+    if (!runnable_.empty()) {
+      if (threads_ == running_) addThread();
+      posted_.notify_one();
+    }
+
+    lock.unlock();
+    awaitMemory();  // Taking the GIL allocates, and Python aborts if that fails.
+    runLogged(task);
+    task = nullptr;
+    lock.lock();
+
+    --running_;
+    lastStart_ = {};  // Whatever else is running has been overtaken already, so go straight on.
+    if (!tasks.empty()) {
+      makeRunnable(strand);
+    } else if (strands_.erase(strand); strands_.empty()) {
+      drained_.notify_all();
+    }
+  }
+  --threads_;
+}
+
+}  // namespace multiworld
