@@ -55,7 +55,7 @@ Schedule scheduleFor(const Call& call, Team team);
 Schedule barrier(Team team);
 Schedule doubling(Team team, Bytes data, Reducer reducer);
 Schedule allReduce(Team team, Bytes data, Reducer reducer);
-Schedule allGather(Team team, ConstBytes input, Blocks outputs, bool lendable = true);
+Schedule allGather(Team team, ConstBytes input, Blocks outputs, bool zeroCopy = true);
 Schedule reduceScatter(Team team, Blocks inputs, Bytes output, Reducer reducer);
 Schedule allToAll(Team team, Blocks inputs, Blocks outputs);
 

@@ -5,12 +5,12 @@
 
 namespace multiworld::collectives {
 
-Schedule allGather(Team team, ConstBytes input, Blocks outputs, bool lendable) {
+Schedule allGather(Team team, ConstBytes input, Blocks outputs, bool zeroCopy) {
   std::vector<Send> sends;
   std::vector<Receive> receives;
   for (int distance = 1; distance < team.size; ++distance) {
     const int source = team.after(-distance);
-    sends.push_back({team.after(distance), input, lendable});
+    sends.push_back({team.after(distance), input, zeroCopy});
     receives.push_back({source, outputs[source].data(), outputs[source].size()});
   }
   co_yield {sends, receives, input, outputs[team.rank].data()};

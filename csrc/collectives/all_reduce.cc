@@ -25,7 +25,7 @@ Schedule scatterThenGather(Team team, Bytes data, Reducer reducer) {
     const std::vector<Bytes> blocks = split(slice(data, offset, segment), team.size);
     Schedule reducing = reduceScatter(team, blocks, blocks[team.rank], reducer);
     while (const Step* step = reducing.next()) co_yield *step;
-    Schedule gathering = allGather(team, blocks[team.rank], blocks, /*lendable=*/false);
+    Schedule gathering = allGather(team, blocks[team.rank], blocks, /*zeroCopy=*/false);
     while (const Step* step = gathering.next()) co_yield *step;
   }
 }

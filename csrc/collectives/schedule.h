@@ -18,11 +18,11 @@ struct Send {
 
   // Its receiver only copies it, and this rank is busy receiving too. One copy by the receiver then
   // beats two that run side by side.
-  bool lendable = false;
+  bool zeroCopy = false;
 };
 
 // How incoming elements are combined with local ones as they arrive.
-struct Fold {
+struct ReduceSpec {
   Combine combine = nullptr;
   const std::byte* operand = nullptr;
   uint8_t incomingSize = 1;  // These three are the sizes of an element.
@@ -35,8 +35,8 @@ struct Fold {
 struct Receive {
   int peer = 0;
   std::byte* into = nullptr;
-  size_t bytes = 0;  // As sent.
-  Fold fold{};       // Without one, the bytes are copied.
+  size_t bytes = 0;   // As sent.
+  ReduceSpec fold{};  // Without one, the bytes are copied.
 };
 
 // Transfers that run at the same time, with at most one send to and one receive from each peer. The

@@ -10,11 +10,11 @@ namespace multiworld::control {
 
 // What has become of an epoch and its members, for any thread to read without a lock. Only the
 // epoch's Session writes it.
-class Fate {
+class EpochStatus {
  public:
   using Error = std::shared_ptr<const BrokenWorld>;
 
-  explicit Fate(int size) : departed_(size) {}
+  explicit EpochStatus(int size) : departed_(size) {}
 
   // Whether the epoch is over here: revoked, or left by this member. It never turns back.
   bool ended() const { return ended_.load(); }

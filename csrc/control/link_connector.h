@@ -7,9 +7,9 @@
 #include <string>
 #include <utility>
 
-#include "net/dialer.h"
 #include "control/local_member.h"
 #include "io/shared_memory.h"
+#include "net/dialer.h"
 
 namespace multiworld::control {
 
@@ -29,7 +29,7 @@ struct LinkEnd {
 //
 // Either end may dial. If both do, the lower rank's dial wins. Shared memory is tried first with a
 // peer on the same host; whatever goes wrong with it, TCP is next.
-class Linker {
+class LinkConnector {
  public:
   struct Handlers {
     // Called once for each link that was asked for or that a peer opened.
@@ -40,7 +40,7 @@ class Linker {
     std::function<void(int peer, const std::string& why)> onUnreachable;
   };
 
-  Linker(Seat& seat, const View& view, int rank, Handlers handlers);
+  LinkConnector(LocalMember& localMember, const View& view, int rank, Handlers handlers);
 
   void open(int peer, Lane lane);
 
@@ -54,24 +54,24 @@ class Linker {
   struct Slot {
     Stage stage = Stage::kNone;
     bool departed = false;
-    std::unique_ptr<net::Dial> dial;
+    std::unique_ptr<net::Dialer> dial;
     SharedMemory memory;
     Subscription deadline;
   };
 
   void dial(Id id, bool shared);
-  void onDialed(Id id, net::Dial::Result result);
-  void onArrival(net::Arrival arrival);
+  void onDialed(Id id, net::Dialer::Result result);
+  void onIncoming(net::IncomingConnection incoming);
   void onSlow(Id id);
   void giveUp(Id id, const std::string& why);
   void settle(LinkEnd end);
 
-  Seat& seat_;
+  LocalMember& localMember_;
   const View& view_;
   const int rank_;
   const Handlers handlers_;
   std::map<Id, Slot> slots_;
-  Subscription arrivals_;
+  Subscription incoming_;
 };
 
 }  // namespace multiworld::control

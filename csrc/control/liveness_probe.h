@@ -8,16 +8,16 @@
 namespace multiworld::control {
 
 // Finds out whether any member of a view is still in its seat, by dialing them.
-class Census {
+class LivenessProbe {
  public:
   enum class Finding : uint8_t { kAllGone, kNoAnswer, kAlive };
 
   // It keeps what it needs of `seat`, and may outlive it.
-  explicit Census(const Seat& seat)
-      : loop_(seat.plane().loop),
-        hello_(seat.hello(net::Purpose::kJoin, 0, 0)),
-        key_(seat.key()),
-        patience_(seat.heartbeatTimeout()) {}
+  explicit LivenessProbe(const LocalMember& localMember)
+      : loop_(localMember.plane().loop),
+        hello_(localMember.hello(net::Purpose::kJoin, 0, 0)),
+        key_(localMember.key()),
+        timeout_(localMember.heartbeatTimeout()) {}
 
   // Blocks, so it is for disposable threads. Throws JoinError if a member has another secret or an
   // incompatible release.
@@ -27,7 +27,7 @@ class Census {
   EventLoop& loop_;
   const net::Hello hello_;
   const net::Key key_;
-  const Duration patience_;
+  const Duration timeout_;
 };
 
 }  // namespace multiworld::control

@@ -7,68 +7,71 @@
 
 namespace multiworld::control {
 
-Seat::Seat(Plane& plane, const SeatOptions& options)
+LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
     : plane_(plane),
       world_(options.world),
       key_(net::keyFor(options.secret)),
       heartbeatTimeout_(options.heartbeatTimeout),
-      card_{options.id, plane.process, plane.host, options.ip, 0, false, options.note} {
+      info_{options.id, plane.process, plane.host, options.ip, 0, false, options.metadata} {
   const auto address = Address::parse(options.ip, 0);
   if (!address && !isAlone())
     throw std::invalid_argument(quote(options.ip) + " is not an IP address");
 
   const auto lock = plane_.loop.lock();
-  Presence presence;
-  if (address) card_.port = presence.doors.emplace_back(plane_.porter.door(*address))->port();
+  Registrations presence;
+  if (address) info_.port = presence.doors.emplace_back(plane_.listener.door(*address))->port();
   if (address && options.sharesMemory) {
     try {
-      presence.doors.push_back(plane_.porter.door(localAddressOf(plane_.process)));
-      card_.sharesMemory = true;
+      presence.doors.push_back(plane_.listener.door(localAddressOf(plane_.process)));
+      info_.sharesMemory = true;
     } catch (const std::system_error& error) {
       warnOfNoSharedMemory(error.what());
     }
   }
-  presence.withPorter = plane_.porter.enrol(
-      card_.id, {world_, key_, [this](net::Arrival arrival) { route(std::move(arrival)); }});
-  presence.withBeacon = plane_.beacon.enrol(card_.id, key_);
-  presence_ = std::move(presence);
+  presence.withListener = plane_.listener.add(
+      info_.id,
+      {world_, key_, [this](net::IncomingConnection incoming) { route(std::move(incoming)); }});
+  presence.withHeartbeatSender = plane_.heartbeatSender.add(info_.id, key_);
+  registrations_ = std::move(presence);
 }
 
-Seat::~Seat() {
+LocalMember::~LocalMember() {
   const auto lock = plane_.loop.lock();
-  presence_ = {};
+  registrations_ = {};
 }
 
-Subscription Seat::observe(Observer& observer) {
+Subscription LocalMember::observe(Observer& observer) {
   observer_ = &observer;
   return Subscription([this] { observer_ = nullptr; });
 }
 
-Subscription Seat::takeJoiners(Handler handler) {
+Subscription LocalMember::takeJoiners(Handler handler) {
   onJoiner_ = std::move(handler);
   return Subscription([this] { onJoiner_ = nullptr; });
 }
 
-Subscription Seat::takeLinks(uint64_t epoch, Handler handler) {
+Subscription LocalMember::takeLinks(uint64_t epoch, Handler handler) {
   onLink_[epoch] = std::move(handler);
   Subscription taking([this, epoch] { onLink_.erase(epoch); });
   nextEpoch_ = epoch + 1;
-  for (auto& [wanted, arrival] : std::exchange(presence_.earlyLinks, {})) route(std::move(arrival));
+  for (auto& [wanted, incoming] : std::exchange(registrations_.earlyLinks, {}))
+    route(std::move(incoming));
   return taking;
 }
 
-void Seat::route(net::Arrival arrival) {
-  const uint64_t epoch = arrival.hello().epoch;
-  if (arrival.hello().purpose == net::Purpose::kWatch) {
-    plane_.beacon.adopt(std::move(arrival).accept(), key_);
-  } else if (arrival.hello().purpose == net::Purpose::kJoin) {
-    onJoiner_ ? onJoiner_(std::move(arrival)) : std::move(arrival).refuse(net::Verdict::kFormed);
+void LocalMember::route(net::IncomingConnection incoming) {
+  const uint64_t epoch = incoming.hello().epoch;
+  if (incoming.hello().purpose == net::Purpose::kWatch) {
+    plane_.heartbeatSender.adopt(std::move(incoming).accept(), key_);
+  } else if (incoming.hello().purpose == net::Purpose::kJoin) {
+    onJoiner_ ? onJoiner_(std::move(incoming))
+              : std::move(incoming).refuse(net::HandshakeStatus::kFormed);
   } else if (const auto handler = onLink_.find(epoch); handler != onLink_.end()) {
-    handler->second(std::move(arrival));
+    handler->second(std::move(incoming));
   } else if (epoch >= nextEpoch_) {
-    presence_.earlyLinks.emplace(epoch, std::move(arrival));
+    registrations_.earlyLinks.emplace(epoch, std::move(incoming));
   } else {
-    std::move(arrival).refuse(net::Verdict::kUnknown);
+    std::move(incoming).refuse(net::HandshakeStatus::kUnknown);
   }
 }
 

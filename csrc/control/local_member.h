@@ -20,21 +20,21 @@ class Observer {
   virtual ~Observer() = default;
 
   virtual void onStart(Session& session) = 0;
-  virtual void onNews(const Session& session, const News& news) = 0;
-  virtual void onLoss(const Session& session, int peer, net::Loss loss) = 0;
+  virtual void onGossip(const Session& session, const GossipUpdate& update) = 0;
+  virtual void onLoss(const Session& session, int peer, net::LossReason loss) = 0;
   virtual void onSevered(const Session& session, int peer) = 0;
 
   // Returns whether the goodbye may say that this member never voted on the next view.
   virtual bool onLeave(const Session& session) = 0;
 };
 
-struct SeatOptions {
+struct MemberOptions {
   std::string world;
   std::string secret{};
   std::string ip{};  // The one address to listen on and to advertise. Without one, it is alone.
   bool sharesMemory = true;
   Duration heartbeatTimeout{};
-  std::string note{};
+  std::string metadata{};
   MemberId id = randomId();
 };
 
@@ -42,25 +42,25 @@ struct SeatOptions {
 // listeners, and the routing of those who dial it.
 //
 // The constructor and destructor take the loop's lock. The accessors need none; the rest needs it.
-class Seat {
+class LocalMember {
  public:
-  using Handler = std::function<void(net::Arrival)>;
+  using Handler = std::function<void(net::IncomingConnection)>;
 
   // Throws std::system_error if it cannot listen.
-  Seat(Plane& plane, const SeatOptions& options);
-  Seat(Seat&&) = delete;
-  ~Seat();
+  LocalMember(ControlPlane& plane, const MemberOptions& options);
+  LocalMember(LocalMember&&) = delete;
+  ~LocalMember();
 
-  Plane& plane() const { return plane_; }
-  const Card& card() const { return card_; }
+  ControlPlane& plane() const { return plane_; }
+  const MemberInfo& info() const { return info_; }
   const std::string& world() const { return world_; }
   const net::Key& key() const { return key_; }
   Duration heartbeatTimeout() const { return heartbeatTimeout_; }
 
-  bool isAlone() const { return card_.ip.empty(); }
+  bool isAlone() const { return info_.ip.empty(); }
 
   net::Hello hello(net::Purpose purpose, MemberId to, uint64_t epoch) const {
-    return {purpose, world_, epoch, card_.id, to};
+    return {purpose, world_, epoch, info_.id, to};
   }
 
   Observer* observer() const { return observer_; }
@@ -74,21 +74,21 @@ class Seat {
 
  private:
   // What the seat holds in the plane. It is made and destroyed under the lock.
-  struct Presence {
-    std::vector<std::shared_ptr<net::Porter::Door>> doors;
-    Subscription withPorter;
-    Subscription withBeacon;
-    std::multimap<uint64_t, net::Arrival> earlyLinks;  // By epoch.
+  struct Registrations {
+    std::vector<std::shared_ptr<net::Listener::ListenSocket>> doors;
+    Subscription withListener;
+    Subscription withHeartbeatSender;
+    std::multimap<uint64_t, net::IncomingConnection> earlyLinks;  // By epoch.
   };
 
-  void route(net::Arrival arrival);
+  void route(net::IncomingConnection incoming);
 
-  Plane& plane_;
+  ControlPlane& plane_;
   const std::string world_;
   const net::Key key_;
   const Duration heartbeatTimeout_;
-  Card card_;
-  Presence presence_;
+  MemberInfo info_;
+  Registrations registrations_;
   Observer* observer_ = nullptr;
   Handler onJoiner_;
   std::map<uint64_t, Handler> onLink_;  // By epoch.

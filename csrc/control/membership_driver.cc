@@ -4,234 +4,238 @@
 
 namespace multiworld::control {
 
-using Role = Council::Role;
+using Role = MembershipNode::Role;
 
-Assembly::Assembly(std::shared_ptr<Seat> seat)
-    : plane_(seat->plane()),
-      seat_(std::move(seat)),
-      council_(seat_->card(), seat_->heartbeatTimeout()) {
+MembershipDriver::MembershipDriver(std::shared_ptr<LocalMember> localMember)
+    : plane_(localMember->plane()),
+      localMember_(std::move(localMember)),
+      node_(localMember_->info(), localMember_->heartbeatTimeout()) {
   const auto lock = plane_.loop.lock();
-  observing_ = seat_->observe(*this);
-  post_.emplace(*seat_, Post::Handlers{[this](Letter letter) {
-                                         council_.receive(std::move(letter));
-                                         stepSoon();
-                                       },
-                                       [this](MemberId id) {
-                                         lost_.erase(id);
-                                         council_.onReached(id);
-                                         stepSoon();
-                                       },
-                                       [this](MemberId id, net::Loss loss) { lose(id, loss); }});
+  observing_ = localMember_->observe(*this);
+  messenger_.emplace(
+      *localMember_,
+      MembershipMessenger::Handlers{[this](MembershipMessage message) {
+                                      node_.receive(std::move(message));
+                                      stepSoon();
+                                    },
+                                    [this](MemberId id) {
+                                      lost_.erase(id);
+                                      node_.onReached(id);
+                                      stepSoon();
+                                    },
+                                    [this](MemberId id, net::LossReason loss) { lose(id, loss); }});
 }
 
-Assembly::~Assembly() {
+MembershipDriver::~MembershipDriver() {
   retire();
   close(false);
 }
 
-std::shared_ptr<Seat> Assembly::seat() {
+std::shared_ptr<LocalMember> MembershipDriver::localMember() {
   const auto lock = plane_.loop.lock();
-  return post_ ? seat_ : nullptr;
+  return messenger_ ? localMember_ : nullptr;
 }
 
-void Assembly::apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
+void MembershipDriver::apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
   onAdmitted_ = std::move(onAdmitted);
-  council_.apply(std::move(view));
+  node_.apply(std::move(view));
   stepSoon();
 }
 
-void Assembly::enter(ViewPtr view, std::shared_ptr<store::Store> store, bool keepsRecord) {
+void MembershipDriver::enter(ViewPtr view, std::shared_ptr<store::Store> store, bool keepsRecord) {
   const auto lock = plane_.loop.lock();
-  if (!post_) return;
-  council_.seat(view);
+  if (!messenger_) return;
+  node_.localMember(view);
   stepSoon();
   if (!store) return;
-  recorded_ = view->charter.generation;
-  Directory& directory = directory_.emplace(*seat_, std::move(store));
+  recorded_ = view->config.generation;
+  RecordPublisher& directory = publisher_.emplace(*localMember_, std::move(store));
   if (!keepsRecord) return;  // close() still removes a record that a founder of release 0.3 wrote.
-  if (view->charter.arbiter == Arbiter::kMajority && !directory.revivableAt().empty()) {
-    heralded_ = plane_.herald.enrol(directory.revivableAt(), [&](std::function<void()> onRestored) {
-      if (!keepsTheRecord()) return false;
-      directory.publish(council_.view(), session_->fate().waiting(), std::move(onRestored));
-      return true;
-    });
+  if (view->config.arbiter == Arbiter::kMajority && !directory.revivableAt().empty()) {
+    refreshing_ =
+        plane_.recordRefresher.add(directory.revivableAt(), [&](std::function<void()> onRestored) {
+          if (!keepsTheRecord()) return false;
+          directory.publish(node_.view(), session_->status().waiting(), std::move(onRestored));
+          return true;
+        });
   }
   // Until the record names them all, the death of the founder would look like that of the world.
-  if (view->charter.generation == seat_->card().id) directory.publish(std::move(view), 0);
+  if (view->config.generation == localMember_->info().id) directory.publish(std::move(view), 0);
 }
 
-void Assembly::awaitRecord() {
+void MembershipDriver::awaitRecord() {
   auto lock = plane_.loop.lock();
-  if (directory_) directory_->await(lock);
+  if (publisher_) publisher_->await(lock);
 }
 
-ViewPtr Assembly::regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt) {
+ViewPtr MembershipDriver::regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt) {
   auto lock = plane_.loop.lock();
-  if (post_ && council_.view()->epoch == epoch) {
-    council_.call(deadline);
+  if (messenger_ && node_.view()->epoch == epoch) {
+    node_.call(deadline);
     step();
   }
   while (!changed_.wait_for(lock, kInterruptPeriod,
-                            [this] { return !post_ || !council_.isCalling(); })) {
+                            [this] { return !messenger_ || !node_.isCalling(); })) {
     lock.unlock();
     try {
       if (interrupt) interrupt();
     } catch (...) {
       lock.lock();
-      council_.withdraw();
+      node_.withdraw();
       stepSoon();
       throw;
     }
     lock.lock();
   }
-  if (council_.role() == Role::kEvicted) {
+  if (node_.role() == Role::kEvicted) {
     throw EvictedError(
-        concat("the others went on to epoch ", council_.view()->epoch, " without this member"));
+        concat("the others went on to epoch ", node_.view()->epoch, " without this member"));
   }
-  if (!post_) throw RegroupError("this member has left it");
-  if (council_.view()->epoch != epoch) return council_.view();
-  const auto& refusal = council_.refusal();
+  if (!messenger_) throw RegroupError("this member has left it");
+  if (node_.view()->epoch != epoch) return node_.view();
+  const auto& refusal = node_.refusal();
   if (!refusal) return nullptr;
   if (refusal->isFinal) throw EvictedError(refusal->why);
   throw RegroupError(refusal->why);
 }
 
-void Assembly::retire() {
+void MembershipDriver::retire() {
   const auto lock = plane_.loop.lock();
-  post_.reset();
+  messenger_.reset();
   timer_ = {};
   pruning_ = {};
-  heralded_ = {};
+  refreshing_ = {};
   changed_.notify_all();
 }
 
-void Assembly::close(bool isBroken) {
+void MembershipDriver::close(bool isBroken) {
   auto lock = plane_.loop.lock();
   observing_ = {};
   session_ = nullptr;
-  std::shared_ptr<Seat> seat = std::move(seat_);
-  if (!seat) return;
+  std::shared_ptr<LocalMember> localMember = std::move(localMember_);
+  if (!localMember) return;
   lock.unlock();
-  seat.reset();
-  if (!directory_) return;
+  localMember.reset();
+  if (!publisher_) return;
   // The store may have frozen with the member that broke the world. But the port of one that this
   // process serves must be free when the program goes on.
-  const bool waits = !isBroken || directory_->isServedHere();
+  const bool waits = !isBroken || publisher_->isServedHere();
   lock.lock();
-  runLogged([this] { directory_->close(recorded_); });
-  if (waits) directory_->await(lock);
+  runLogged([this] { publisher_->close(recorded_); });
+  if (waits) publisher_->await(lock);
 }
 
-bool Assembly::isCurrent(const Session& session) const {
-  const ViewPtr& view = council_.view();
-  return council_.role() == Role::kMember && view->epoch == session.view().epoch &&
-         view->charter == session.view().charter;
+bool MembershipDriver::isCurrent(const Session& session) const {
+  const ViewPtr& view = node_.view();
+  return node_.role() == Role::kMember && view->epoch == session.view().epoch &&
+         view->config == session.view().config;
 }
 
 // That falls to the lowest rank that is still there.
-bool Assembly::keepsTheRecord() const {
+bool MembershipDriver::keepsTheRecord() const {
   if (session_ == nullptr || !isCurrent(*session_)) return false;
-  if (session_->view().charter.generation != recorded_) return false;
-  const Fate& fate = session_->fate();
+  if (session_->view().config.generation != recorded_) return false;
+  const EpochStatus& status = session_->status();
   for (int rank = 0; rank < session_->rank(); ++rank) {
-    const bool blamed = fate.ended() && fate.ending()->failure.isLossOf(rank);
-    if (!blamed && !fate.hasLeft(rank) && !lost_.contains(session_->view().members[rank].id))
+    const bool blamed = status.ended() && status.ending()->failure.isLossOf(rank);
+    if (!blamed && !status.hasLeft(rank) && !lost_.contains(session_->view().members[rank].id))
       return false;
   }
   return true;
 }
 
-void Assembly::onStart(Session& session) {
+void MembershipDriver::onStart(Session& session) {
   session_ = &session;
-  lobby_ = {session.rank()};
+  pendingJoins_ = {session.rank()};
   lost_.clear();
   // Under the store arbiter, the record is where the view came from.
   const View& view = session.view();
-  if (directory_ && view.epoch > 0 && view.charter.arbiter == Arbiter::kMajority &&
+  if (publisher_ && view.epoch > 0 && view.config.arbiter == Arbiter::kMajority &&
       keepsTheRecord()) {
-    runLogged([this] { directory_->publish(council_.view(), 0); });
+    runLogged([this] { publisher_->publish(node_.view(), 0); });
   }
   stepSoon();
 }
 
-void Assembly::onNews(const Session& session, const News& news) {
-  if (!isCurrent(session) || (!news.failure && news.abstained.empty())) return;
-  if (news.failure) council_.onRevoked(*news.failure);
-  for (const int rank : news.abstained) council_.onAbstained(rank);
+void MembershipDriver::onGossip(const Session& session, const GossipUpdate& update) {
+  if (!isCurrent(session) || (!update.failure && update.abstained.empty())) return;
+  if (update.failure) node_.onRevoked(*update.failure);
+  for (const int rank : update.abstained) node_.onAbstained(rank);
   stepSoon();
 }
 
-void Assembly::onLoss(const Session& session, int peer, net::Loss loss) {
+void MembershipDriver::onLoss(const Session& session, int peer, net::LossReason loss) {
   // A member that is gone from an epoch may only have moved on to the next.
-  if (isCurrent(session) && loss != net::Loss::kGone) lose(session.view().members[peer].id, loss);
+  if (isCurrent(session) && loss != net::LossReason::kGone)
+    lose(session.view().members[peer].id, loss);
 }
 
-void Assembly::onSevered(const Session& session, int peer) {
-  if (isCurrent(session)) council_.sever(peer);
+void MembershipDriver::onSevered(const Session& session, int peer) {
+  if (isCurrent(session)) node_.sever(peer);
 }
 
-bool Assembly::onLeave(const Session& session) {
+bool MembershipDriver::onLeave(const Session& session) {
   if (session_ == &session) session_ = nullptr;
-  return !post_ && isCurrent(session) && council_.mayAbstain();
+  return !messenger_ && isCurrent(session) && node_.mayAbstain();
 }
 
-void Assembly::lose(MemberId id, net::Loss loss) {
-  const bool dead = loss == net::Loss::kClosed || loss == net::Loss::kGone;
-  if (council_.view() && council_.view()->rankOf(id) >= 0) lost_.insert(id);
-  council_.onLost(id, dead ? Standing::kDead : Standing::kSilent);
+void MembershipDriver::lose(MemberId id, net::LossReason loss) {
+  const bool dead = loss == net::LossReason::kClosed || loss == net::LossReason::kGone;
+  if (node_.view() && node_.view()->rankOf(id) >= 0) lost_.insert(id);
+  node_.onLost(id, dead ? MemberState::kDead : MemberState::kSilent);
   stepSoon();
 }
 
 // All that has come in by then is handled in one step.
-void Assembly::stepSoon() {
-  if (post_) timer_ = plane_.loop.at(Time{}, [this] { step(); });
+void MembershipDriver::stepSoon() {
+  if (messenger_) timer_ = plane_.loop.at(Time{}, [this] { step(); });
 }
 
-void Assembly::step() {
-  if (!post_) return;
-  const Council::Actions actions = council_.step(Clock::now());
-  const Time next = council_.nextStep();
+void MembershipDriver::step() {
+  if (!messenger_) return;
+  const MembershipNode::Actions actions = node_.step(Clock::now());
+  const Time next = node_.nextStep();
   timer_ = next == kNever ? Subscription() : plane_.loop.at(next, [this] { step(); });
   // A convener has watched every member, and each has watched it.
-  pruning_ = !council_.isIdle() ? Subscription() : plane_.loop.after(kIdleWatchTimeout, [this] {
-    post_->prune([this](MemberId id) { return council_.isApplicant(id); });
+  pruning_ = !node_.isIdle() ? Subscription() : plane_.loop.after(kIdleWatchTimeout, [this] {
+    messenger_->prune([this](MemberId id) { return node_.isJoiner(id); });
   });
 
-  for (const Card& member : actions.watches) post_->watch(member);
-  for (const auto& [member, letter] : actions.letters) post_->send(member, letter);
-  if (!council_.isCalling()) changed_.notify_all();
-  if (onAdmitted_ && (council_.role() == Role::kMember || council_.role() == Role::kEvicted)) {
-    std::exchange(onAdmitted_, nullptr)(council_.view());
+  for (const MemberInfo& member : actions.watches) messenger_->watch(member);
+  for (const auto& [member, message] : actions.messages) messenger_->send(member, message);
+  if (!node_.isCalling()) changed_.notify_all();
+  if (onAdmitted_ && (node_.role() == Role::kMember || node_.role() == Role::kEvicted)) {
+    std::exchange(onAdmitted_, nullptr)(node_.view());
   }
   if (actions.forStore) askStore(actions.forStore);
   if (session_ != nullptr) reportToSession();
 }
 
-void Assembly::askStore(const ViewPtr& proposal) {
+void MembershipDriver::askStore(const ViewPtr& proposal) {
   const auto done = [this, epoch = proposal->epoch - 1](ViewPtr view, const Refusal& failure) {
-    view ? council_.onStoreView(std::move(view)) : council_.onStoreFailure(epoch, failure);
+    view ? node_.onStoreView(std::move(view)) : node_.onStoreFailure(epoch, failure);
     stepSoon();
   };
-  if (!directory_) return done(nullptr, {"the convener is still joining"});
+  if (!publisher_) return done(nullptr, {"the convener is still joining"});
   try {
-    directory_->propose(proposal, done);
+    publisher_->propose(proposal, done);
   } catch (const std::system_error& error) {
     done(nullptr, {error.what()});
   }
 }
 
-void Assembly::reportToSession() {
+void MembershipDriver::reportToSession() {
   const int rank = session_->rank();
-  if (council_.role() == Role::kEvicted) {
+  if (node_.role() == Role::kEvicted) {
     return session_->learn(
         {Failure{Cause::kTimeout, {rank}, concat("the others regrouped without rank ", rank)}});
   }
   // The council may be an epoch ahead, if a view was chosen after the regroup had given up. The
   // program must hear of newcomers all the same, or it would never call again.
-  if (lobby_.waiting == council_.applicants()) return;
-  lobby_ = {rank, lobby_.serial + 1, static_cast<uint32_t>(council_.applicants())};
-  session_->learn({.lobbies = {lobby_}});
-  if (directory_) directory_->publish(council_.view(), session_->fate().waiting());
+  if (pendingJoins_.waiting == node_.joiners()) return;
+  pendingJoins_ = {rank, pendingJoins_.serial + 1, static_cast<uint32_t>(node_.joiners())};
+  session_->learn({.pendingJoins = {pendingJoins_}});
+  if (publisher_) publisher_->publish(node_.view(), session_->status().waiting());
 }
 
 }  // namespace multiworld::control

@@ -6,25 +6,25 @@
 #include <optional>
 #include <set>
 
-#include "control/record_publisher.h"
 #include "control/membership_messenger.h"
+#include "control/record_publisher.h"
 #include "control/session.h"
 #include "membership/membership_node.h"
 
 namespace multiworld::control {
 
-// Runs a seat's Council on the control thread: it gives it letters, time, the store and what the
-// sessions find. So a member votes and convenes whether or not its program is in regroup().
+// Runs a seat's MembershipNode on the control thread: it gives it letters, time, the store and what
+// the sessions find. So a member votes and convenes whether or not its program is in regroup().
 //
 // The methods take the loop's lock, except where noted.
-class Assembly final : private Observer {
+class MembershipDriver final : private Observer {
  public:
-  explicit Assembly(std::shared_ptr<Seat> seat);
-  Assembly(Assembly&&) = delete;
-  ~Assembly() override;
+  explicit MembershipDriver(std::shared_ptr<LocalMember> localMember);
+  MembershipDriver(MembershipDriver&&) = delete;
+  ~MembershipDriver() override;
 
   // Null once closed.
-  std::shared_ptr<Seat> seat();
+  std::shared_ptr<LocalMember> localMember();
 
   // For a newcomer's Rendezvous; these need the lock. `onAdmitted` may be empty. It gets the latest
   // view, which may already have left this member out again.
@@ -50,34 +50,34 @@ class Assembly final : private Observer {
 
  private:
   void onStart(Session& session) override;
-  void onNews(const Session& session, const News& news) override;
-  void onLoss(const Session& session, int peer, net::Loss loss) override;
+  void onGossip(const Session& session, const GossipUpdate& update) override;
+  void onLoss(const Session& session, int peer, net::LossReason loss) override;
   void onSevered(const Session& session, int peer) override;
   bool onLeave(const Session& session) override;
 
   bool isCurrent(const Session& session) const;
   bool keepsTheRecord() const;
-  void lose(MemberId id, net::Loss loss);
+  void lose(MemberId id, net::LossReason loss);
   void stepSoon();
   void step();
   void askStore(const ViewPtr& proposal);
   void reportToSession();
 
-  Plane& plane_;
+  ControlPlane& plane_;
 
   // Guarded by the loop's lock.
-  std::shared_ptr<Seat> seat_;
-  Council council_;
+  std::shared_ptr<LocalMember> localMember_;
+  MembershipNode node_;
   Subscription observing_;
-  std::optional<Post> post_;  // Empty once retired.
-  std::optional<Directory> directory_;
+  std::optional<MembershipMessenger> messenger_;  // Empty once retired.
+  std::optional<RecordPublisher> publisher_;
   uint64_t recorded_ = 0;  // The generation that its record is of. An imposed view has another.
-  Subscription heralded_;
+  Subscription refreshing_;
   Subscription timer_;
   Subscription pruning_;
   std::function<void(const ViewPtr&)> onAdmitted_;
   Session* session_ = nullptr;  // The latest, until it is left.
-  Lobby lobby_;                 // What that session has been told.
+  PendingJoins pendingJoins_;   // What that session has been told.
   std::set<MemberId> lost_;     // Its members that this one has failed to reach.
   std::condition_variable changed_;
 };

@@ -11,30 +11,30 @@ namespace multiworld::control {
 
 // Carries a seat's letters, over the lines that heartbeats use. To write to a member is to watch
 // its seat, so the sender learns if it is lost. Guarded by the loop's lock.
-class Post {
+class MembershipMessenger {
  public:
   // The loop calls them.
   struct Handlers {
-    std::function<void(Letter)> onLetter;
+    std::function<void(MembershipMessage)> onMessage;
     std::function<void(MemberId)> onReached;
-    std::function<void(MemberId, net::Loss)> onLost;
+    std::function<void(MemberId, net::LossReason)> onLost;
   };
 
-  Post(Seat& seat, Handlers handlers);
-  Post(Post&&) = delete;
+  MembershipMessenger(LocalMember& localMember, Handlers handlers);
+  MembershipMessenger(MembershipMessenger&&) = delete;
 
-  void watch(const Card& member);
-  void send(const Card& member, const Letter& letter);
+  void watch(const MemberInfo& member);
+  void send(const MemberInfo& member, const MembershipMessage& message);
 
   // Ends the watches that `isNeeded` rejects. Those that are not confirmed yet stay, since their
   // letters may not have left.
   void prune(const std::function<bool(MemberId)>& isNeeded);
 
  private:
-  Seat& seat_;
+  LocalMember& localMember_;
   const Handlers handlers_;
   Subscription published_;
-  std::unordered_map<MemberId, net::Lookout::Handle> watches_;
+  std::unordered_map<MemberId, net::HeartbeatMonitor::Handle> watches_;
   std::unordered_set<MemberId> confirmed_;
 };
 

@@ -6,9 +6,9 @@
 #include "base/log.h"
 #include "base/thread.h"
 #include "control/liveness_probe.h"
+#include "io/socket.h"
 #include "store/store_worker.h"
 #include "store/world_record.h"
-#include "io/socket.h"
 
 namespace multiworld::control {
 namespace {
@@ -16,21 +16,21 @@ namespace {
 // A compare-and-set fails only when someone else's has just succeeded.
 constexpr int kMostAttempts = 16;
 
-bool isOf(const std::optional<store::Record>& record, uint64_t generation) {
+bool isOf(const std::optional<store::WorldRecord>& record, uint64_t generation) {
   return record && record->generation() == generation;
 }
 
 }  // namespace
 
-struct Directory::Desk : std::enable_shared_from_this<Desk> {
+struct RecordPublisher::Desk : std::enable_shared_from_this<Desk> {
   // Runs without the lock, and returns what to do under it.
   using Job = std::function<std::function<void()>()>;
 
-  Desk(const Seat& seat, std::shared_ptr<store::Store> store)
-      : plane(seat.plane()),
+  Desk(const LocalMember& localMember, std::shared_ptr<store::Store> store)
+      : plane(localMember.plane()),
         loop(plane.loop),
-        world(seat.world()),
-        census(seat),
+        world(localMember.world()),
+        probe(localMember),
         hosted(store->hosted),
         store(std::move(store)) {}
 
@@ -71,17 +71,18 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
   }
 
   // Returns whether the record had been missing.
-  bool publish(const store::Record& wanted) const {
+  bool publish(const store::WorldRecord& wanted) const {
     const std::string bytes = wanted.encode();
     bool restored = false;
     for (int attempt = 0; attempt < kMostAttempts && store->isReachable(); ++attempt) {
       const std::string current = store->read(store::recordKey(world));
-      const auto record = store::Record::decode(current);
+      const auto record = store::WorldRecord::decode(current);
       // Whoever is founding a world of this name took this one for dead, and will apply to it.
-      const bool vacant = current.empty() || (record && record->state == store::Record::State::kForming &&
-                                              !isOf(record, wanted.generation()));
+      const bool vacant =
+          current.empty() || (record && record->state == store::WorldRecord::State::kForming &&
+                              !isOf(record, wanted.generation()));
       // The store arbiter must never be rebuilt from a member's memory, which may be out of date.
-      const bool restorable = vacant && wanted.view->charter.arbiter == Arbiter::kMajority;
+      const bool restorable = vacant && wanted.view->config.arbiter == Arbiter::kMajority;
       const bool behind = record && isOf(record, wanted.generation()) &&
                           (!record->view || record->view->epoch <= wanted.view->epoch);
       if (record && record->view && !isOf(record, wanted.generation())) {
@@ -106,20 +107,20 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
     if (!store->isReachable()) throw RegroupError("it cannot be reached");
     for (int attempt = 0; attempt < kMostAttempts; ++attempt) {
       const std::string current = store->read(store::recordKey(world));
-      const auto record = store::Record::decode(current);
+      const auto record = store::WorldRecord::decode(current);
       if (current.empty()) throw RegroupError("it has lost the world's record");
       if (!record) {  // It may still be this world's, so that is no reason to destroy the world.
         const std::string newer = store::describeNewerRecord(current);
         throw RegroupError(newer.empty() ? "the world's record is unreadable" : newer);
       }
-      if (!isOf(record, proposal->charter.generation)) {
+      if (!isOf(record, proposal->config.generation)) {
         throw EvictedError("another world has taken the name");
       }
       const uint64_t epoch = record->view ? record->view->epoch : 0;
       if (epoch >= proposal->epoch) return record->view;
       if (epoch + 1 < proposal->epoch) throw RegroupError("it has gone back to an earlier epoch");
       store->replace(store::recordKey(world), current,
-                     store::Record{store::Record::State::kFormed, {}, proposal}.encode());
+                     store::WorldRecord{store::WorldRecord::State::kFormed, {}, proposal}.encode());
     }
     throw RegroupError("it does not take the world's record");
   }
@@ -128,18 +129,18 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
   void tidy(uint64_t generation) const {
     if (!store->isReachable()) return;
     const std::string current = store->read(store::recordKey(world));
-    const auto record = store::Record::decode(current);
+    const auto record = store::WorldRecord::decode(current);
     if (!record || !record->view || !isOf(record, generation)) return;
     askingPeers = true;
-    const Census::Finding finding = census.take(*record->view);
+    const LivenessProbe::Finding finding = probe.take(*record->view);
     askingPeers = false;
-    if (finding == Census::Finding::kAllGone) store::eraseRecord(*store, world, current);
+    if (finding == LivenessProbe::Finding::kAllGone) store::eraseRecord(*store, world, current);
   }
 
-  Plane& plane;
+  ControlPlane& plane;
   EventLoop& loop;
   const std::string world;
-  const Census census;
+  const LivenessProbe probe;
   const std::shared_ptr<const std::atomic<bool>> hosted;
   mutable std::atomic<bool> askingPeers = false;
 
@@ -155,20 +156,22 @@ struct Directory::Desk : std::enable_shared_from_this<Desk> {
   std::condition_variable idle;
 };
 
-Directory::Directory(const Seat& seat, std::shared_ptr<store::Store> store)
+RecordPublisher::RecordPublisher(const LocalMember& localMember,
+                                 std::shared_ptr<store::Store> store)
     : revivableAt_(store->revivableAt()),
       givenPort_(store->givenPort()),
-      desk_(std::make_shared<Desk>(seat, std::move(store))) {}
+      desk_(std::make_shared<Desk>(localMember, std::move(store))) {}
 
-void Directory::publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored) {
+void RecordPublisher::publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored) {
   desk_->publishing = [desk = desk_.get(), onRestored = std::move(onRestored),
-                       record = store::Record{store::Record::State::kFormed, {}, std::move(view), waiting}] {
+                       record = store::WorldRecord{
+                           store::WorldRecord::State::kFormed, {}, std::move(view), waiting}] {
     return desk->publish(record) ? onRestored : nullptr;
   };
   desk_->start();
 }
 
-void Directory::propose(ViewPtr proposal, std::function<void(ViewPtr, const Refusal&)> done) {
+void RecordPublisher::propose(ViewPtr proposal, std::function<void(ViewPtr, const Refusal&)> done) {
   desk_->jobs.emplace_back([desk = desk_.get(), proposal = std::move(proposal),
                             done = std::move(done)]() -> std::function<void()> {
     try {
@@ -182,7 +185,7 @@ void Directory::propose(ViewPtr proposal, std::function<void(ViewPtr, const Refu
   desk_->start();
 }
 
-void Directory::close(uint64_t generation) {
+void RecordPublisher::close(uint64_t generation) {
   desk_->closed = true;
   const Subscription counting([this] { desk_->plane.storeCleanups += desk_->working ? 1 : 0; });
   desk_->jobs.clear();
@@ -196,13 +199,13 @@ void Directory::close(uint64_t generation) {
   desk_->start();
 }
 
-bool Directory::isServedHere() const {
+bool RecordPublisher::isServedHere() const {
   return *desk_->hosted || (givenPort_ != 0 && listensOn(givenPort_));
 }
 
-void Directory::await(EventLoop::Lock& lock) {
+void RecordPublisher::await(EventLoop::Lock& lock) {
   // Peers are never worth waiting for.
-  store::awaitErrand(
+  store::awaitStoreWorker(
       lock, desk_->idle, [this] { return !desk_->working; },
       [this] { return *desk_->hosted && !desk_->askingPeers; });
 }

@@ -5,17 +5,17 @@
 #include <string>
 
 #include "control/local_member.h"
-#include "store/store.h"
 #include "membership/message.h"
+#include "store/store.h"
 
 namespace multiworld::control {
 
 // Keeps the record of a world that has formed. The store calls run in order on a disposable thread,
 // which exists only while there are some. Everything here needs the loop's lock, and the handlers
 // are called under it.
-class Directory {
+class RecordPublisher {
  public:
-  Directory(const Seat& seat, std::shared_ptr<store::Store> store);
+  RecordPublisher(const LocalMember& localMember, std::shared_ptr<store::Store> store);
 
   // Where its store may come back after it was lost; empty if it cannot.
   const std::string& revivableAt() const { return revivableAt_; }

@@ -18,7 +18,8 @@
 namespace multiworld::control {
 
 // One member's part in one epoch, on the control plane: it watches its neighbours, passes on news,
-// opens data links, and decides the epoch's Fate. Engines report to it and read the Fate.
+// opens data links, and decides the epoch's EpochStatus. Engines report to it and read the
+// EpochStatus.
 //
 // Any thread may call any method; those that need the loop's lock take it. None waits for a peer,
 // except awaitNeighbours.
@@ -27,16 +28,16 @@ class Session {
   // Called under the loop's lock, so they must not block or call the session.
   struct Handlers {
     std::function<void(LinkEnd)> onLink;
-    std::function<void()> onFate;  // The epoch was revoked, or a member left.
+    std::function<void()> onStatusChange;  // The epoch was revoked, or a member left.
   };
 
-  Session(std::shared_ptr<Seat> seat, View view);
+  Session(std::shared_ptr<LocalMember> localMember, View view);
   Session(Session&&) = delete;
   ~Session() { leave(); }
 
   const View& view() const { return view_; }
   int rank() const { return rank_; }
-  const Fate& fate() const { return fate_; }
+  const EpochStatus& status() const { return status_; }
   Duration heartbeatTimeout() const { return heartbeatTimeout_; }
 
   void start(Handlers handlers);
@@ -57,7 +58,7 @@ class Session {
   void supersede() { superseded_ = true; }
 
   // Records news that this member has made, and passes it on. It needs the loop's lock.
-  void learn(const News& news);
+  void learn(const GossipUpdate& update);
 
   void openLink(int peer, Lane lane);
 
@@ -76,42 +77,42 @@ class Session {
 
  private:
   // What the session holds in the plane. It is made and destroyed under the lock.
-  struct Presence {
+  struct Registrations {
     Subscription published;
-    std::map<int, net::Lookout::Handle> watches;
+    std::map<int, net::HeartbeatMonitor::Handle> watches;
     std::map<int, Subscription> suspicions;
     Subscription telling;
-    Subscription rollCall;
+    Subscription stragglerQuery;
     Subscription outOfMemory;
-    std::unique_ptr<Linker> linker;
+    std::unique_ptr<LinkConnector> connector;
   };
 
-  bool active() const { return seat_ && !fate_.ended(); }
+  bool active() const { return localMember_ && !status_.ended(); }
   std::string greet(MemberId watcher);
   void watchNeighbours();
-  std::string seal(const News& news) const;
-  void onNews(int peer, std::string_view sealed);
-  void onLoss(int peer, net::Loss loss, const std::string& why);
+  std::string seal(const GossipUpdate& update) const;
+  void onGossip(int peer, std::string_view sealed);
+  void onLoss(int peer, net::LossReason loss, const std::string& why);
   void suspect(int peer, const std::string& why);
   void fail(Cause cause, int culprit, const std::string& predicate);
   void onOutOfMemory();
   void wakeJoiner();
   void tell();
 
-  Plane& plane_;
+  ControlPlane& plane_;
   const std::string world_;
   const Duration heartbeatTimeout_;
   const View view_;
   const int rank_;
-  Fate fate_;
+  EpochStatus status_;
   std::atomic<uint64_t> called_ = 0;
   std::atomic<bool> superseded_ = false;
 
   // Guarded by the loop's lock.
-  std::shared_ptr<Seat> seat_;  // Null once this member has left.
+  std::shared_ptr<LocalMember> localMember_;  // Null once this member has left.
   Handlers handlers_;
-  Ledger ledger_;
-  Presence presence_;
+  GossipState gossip_;
+  Registrations registrations_;
   std::set<int> unheard_;     // First neighbours that have not confirmed our watch.
   std::set<int> unwatching_;  // First neighbours that do not watch us yet.
   std::set<int> standIns_;    // Later neighbours that have not confirmed our watch.

@@ -13,15 +13,16 @@ namespace {
 Duration spinTimeFor(const control::Session& session) {
   const View& view = session.view();
   const auto local =
-      std::ranges::count(view.members, view.members[session.rank()].host, &Card::host);
+      std::ranges::count(view.members, view.members[session.rank()].host, &MemberInfo::host);
   return local <= usableCores() ? kSpinTime : Duration::zero();
 }
 
 // From the view alone, since every member must choose the same schedule.
 collectives::Team teamOf(const control::Session& session) {
   const View& view = session.view();
-  return {session.rank(), view.size(), std::ranges::all_of(view.members, [&](const Card& card) {
-            return card.sharesMemory && card.host == view.members[0].host;
+  return {session.rank(), view.size(),
+          std::ranges::all_of(view.members, [&](const MemberInfo& info) {
+            return info.sharesMemory && info.host == view.members[0].host;
           })};
 }
 
@@ -32,17 +33,17 @@ Engine::Engine(std::shared_ptr<control::Session> session, Progress& progress)
       progress_(progress),
       team_(teamOf(*session_)),
       spinTime_(spinTimeFor(*session_)),
-      exchange_(*session_) {}
+      ops_(*session_) {}
 
 std::shared_ptr<Engine> Engine::create(std::shared_ptr<control::Session> session,
                                        Progress& progress) {
   std::shared_ptr<Engine> engine(new Engine(std::move(session), progress));
-  engine->id_ = progress.enrol(engine);
+  engine->id_ = progress.add(engine);
   return engine;
 }
 
 Engine::~Engine() {
-  exchange_.leave();
+  ops_.leave();
   progress_.withdraw(id_);
 }
 
@@ -51,7 +52,7 @@ std::shared_ptr<Operation> Engine::run(collectives::Call call, Duration timeout,
   collective->timeout = timeout;
   collective->held = held;
   const Lock lock = acquire();
-  exchange_.post(collective);
+  ops_.post(collective);
   afterChange();
   return collective;
 }
@@ -59,7 +60,7 @@ std::shared_ptr<Operation> Engine::run(collectives::Call call, Duration timeout,
 void Engine::post(const transport::MessagePtr& message, Duration timeout) {
   message->timeout = timeout;
   const Lock lock = acquire();
-  exchange_.post(message);
+  ops_.post(message);
   afterChange();
 }
 
@@ -71,7 +72,7 @@ void Engine::release(Operation& collective) {
 
 bool Engine::cancel(transport::Message& receive) {
   const Lock lock = acquire();
-  const bool cancelled = exchange_.cancel(receive);
+  const bool cancelled = ops_.cancel(receive);
   afterChange();
   return cancelled;
 }
@@ -87,16 +88,16 @@ bool Engine::waitAny(std::span<const std::shared_ptr<Operation>> operations, Tim
 std::vector<int> Engine::probe(int tag) {
   const Lock lock = acquire();
   if (!driven_) {
-    if (exchange_.links().hasTcp()) exchange_.links().harvest();
+    if (ops_.links().hasTcp()) ops_.links().harvest();
     afterChange();
   }
-  return exchange_.probe(tag);
+  return ops_.probe(tag);
 }
 
 bool Engine::poll(const Operation& operation) {
   if (operation.done() || driven_) return operation.done();
   if (const Lock lock(mutex_, std::try_to_lock); lock && !driven_) {
-    if (exchange_.links().hasTcp()) exchange_.links().harvest();
+    if (ops_.links().hasTcp()) ops_.links().harvest();
     afterChange();
   }
   return operation.done();
@@ -104,15 +105,14 @@ bool Engine::poll(const Operation& operation) {
 
 void Engine::flush(Time since) {
   const auto isOver = [&] {
-    return !exchange_.owesPeers() ||
-           Clock::now() > std::max(since, lastActive_) + kFarewellPatience;
+    return !ops_.owesPeers() || Clock::now() > std::max(since, lastActive_) + kLeaveTimeout;
   };
-  while (!waitFor(isOver, deadlineIn(kInterruptPeriod)) && Clock::now() < since + kFlushPatience) {
+  while (!waitFor(isOver, deadlineIn(kInterruptPeriod)) && Clock::now() < since + kFlushTimeout) {
   }
 }
 
 void Engine::settle() {
-  if (!session_->fate().ended()) return;
+  if (!session_->status().ended()) return;
   const Lock lock = acquire();
   hasNews_ = true;
   afterChange();
@@ -120,31 +120,31 @@ void Engine::settle() {
 
 void Engine::leave() {
   const Lock lock = acquire();
-  exchange_.leave();
+  ops_.leave();
   served_.notify_all();
 }
 
 Stats Engine::stats() {
   const Lock lock = acquire();
-  return {history().count(), session_->collectivesCalled(), exchange_.links().traffic(),
-          history().recent()};
+  return {recorder().count(), session_->collectivesCalled(), ops_.links().traffic(),
+          recorder().recent()};
 }
 
 std::vector<std::shared_ptr<Operation>> Engine::pending() {
   const Lock lock = acquire();
-  std::vector<std::shared_ptr<Operation>> operations = exchange_.pending();
+  std::vector<std::shared_ptr<Operation>> operations = ops_.pending();
   std::erase_if(operations, [](const auto& operation) { return operation->done(); });
   return operations;
 }
 
 void Engine::onLink(control::LinkEnd end) {
-  exchange_.links().deliver(std::move(end));
-  onFate();
+  ops_.links().deliver(std::move(end));
+  onStatusChange();
 }
 
-void Engine::onFate() {
+void Engine::onStatusChange() {
   hasNews_ = true;
-  exchange_.links().wake();
+  ops_.links().wake();
   if (!driven_) progress_.serveNow(id_);  // A driver that is just leaving calls keepServed().
 }
 
@@ -170,8 +170,8 @@ void Engine::letOthersIn(Lock& lock) {
 
 bool Engine::advance() {
   const bool hadNews = hasNews_ && hasNews_.exchange(false);
-  if (hadNews) exchange_.absorbNews();
-  const bool moved = exchange_.advance() || hadNews;
+  if (hadNews) ops_.absorbNews();
+  const bool moved = ops_.advance() || hadNews;
   if (moved && followers_ > 0) served_.notify_all();
   return moved;
 }
@@ -181,7 +181,7 @@ void Engine::afterChange() {
   advance();
   lastActive_ = Clock::now();
   if (followers_ > 0) served_.notify_all();
-  if (driverAsleep_) exchange_.links().wake();
+  if (driverAsleep_) ops_.links().wake();
   keepServed();
 }
 
@@ -210,25 +210,25 @@ bool Engine::waitFor(const auto& isDone, Time until) {
 
 void Engine::drive(Lock& lock, const auto& isDone, Time until) {
   for (;;) {
-    if (exchange_.links().hasTcp()) exchange_.links().harvest();
+    if (ops_.links().hasTcp()) ops_.links().harvest();
     const bool moved = advance();
     if (isDone()) return;
 
     const Time now = Clock::now();
     if (moved) lastActive_ = now;
-    exchange_.checkDeadlines(now);
+    ops_.checkDeadlines(now);
     if (now >= until) return;
 
     if (moved || now - lastActive_ < spinTime_) {
       letOthersIn(lock);
       relaxCore();
-    } else if (now - lastActive_ < kYieldTime && yielder_.pays(now)) {
+    } else if (now - lastActive_ < kYieldTime && yieldPolicy_.pays(now)) {
       lock.unlock();
       std::this_thread::yield();
       lock = acquire();
-      yielder_.onYield(now, Clock::now());
+      yieldPolicy_.onYield(now, Clock::now());
     } else {
-      sleep(lock, std::min(until, exchange_.nextDeadline()));
+      sleep(lock, std::min(until, ops_.nextDeadline()));
     }
     if (isDone()) return;
   }
@@ -236,7 +236,7 @@ void Engine::drive(Lock& lock, const auto& isDone, Time until) {
 
 // Nobody harvests between prepareSleep() and the wait, or a wake-up could be lost.
 void Engine::sleep(Lock& lock, Time until) {
-  const std::shared_ptr<Poller> poller = exchange_.prepareSleep();
+  const std::shared_ptr<Poller> poller = ops_.prepareSleep();
   if (!poller || hasNews_) {
     lastActive_ = Clock::now();
     served_.notify_all();
@@ -248,7 +248,7 @@ void Engine::sleep(Lock& lock, Time until) {
   const auto events = poller->wait(buffer, millisecondsUntil(until));
   lock = acquire();
   driverAsleep_ = false;
-  exchange_.links().dispatch(events);
+  ops_.links().dispatch(events);
 }
 
 Time Engine::serve() {
@@ -262,21 +262,21 @@ Time Engine::serve() {
 
   const Time start = Clock::now();
   Time now = start;
-  exchange_.links().harvest();
+  ops_.links().harvest();
   while (advance()) {
     lastActive_ = now = Clock::now();
     if (now - start > kProgressTurn || contenders_ > 0) break;
   }
-  exchange_.checkDeadlines(now);
-  if (exchange_.ended() || exchange_.isUnused()) return kNever;
+  ops_.checkDeadlines(now);
+  if (ops_.ended() || ops_.isUnused()) return kNever;
   if (contenders_ > 0) {
     keepServed();
     return kNever;
   }
-  const auto poller = now - start > kProgressTurn ? nullptr : exchange_.prepareSleep();
+  const auto poller = now - start > kProgressTurn ? nullptr : ops_.prepareSleep();
   if (!poller) return now;
   progress_.serveOn(id_, poller->fd());
-  return exchange_.nextDeadline();
+  return ops_.nextDeadline();
 }
 
 }  // namespace multiworld::host

@@ -28,7 +28,7 @@ struct Stats {
 // Lock order: the engine's, then the control loop's.
 class Engine final : public Progress::Client {
  public:
-  // Give the session onLink() and onFate() as its handlers.
+  // Give the session onLink() and onStatusChange() as its handlers.
   static std::shared_ptr<Engine> create(std::shared_ptr<control::Session> session,
                                         Progress& progress);
   ~Engine() override;
@@ -69,14 +69,14 @@ class Engine final : public Progress::Client {
   void leave();
 
   Stats stats();
-  History& history() { return exchange_.history(); }
+  FlightRecorder& recorder() { return ops_.recorder(); }
 
   // The operations that are not done yet.
   std::vector<std::shared_ptr<Operation>> pending();
 
   // For the control thread. Neither takes the engine's lock.
   void onLink(control::LinkEnd end);
-  void onFate();
+  void onStatusChange();
 
   // For the Progress thread.
   Time serve() override;
@@ -107,9 +107,9 @@ class Engine final : public Progress::Client {
   std::atomic<int> contenders_ = 0;       // Threads that are waiting for the lock.
 
   std::mutex mutex_;  // Guards the rest.
-  Exchange exchange_;
+  PendingOps ops_;
   Time lastActive_;
-  Yielder yielder_;
+  YieldPolicy yieldPolicy_;
   bool driverAsleep_ = false;
   int followers_ = 0;
   std::condition_variable served_;

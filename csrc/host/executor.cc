@@ -17,7 +17,7 @@ constexpr size_t kCopyBurst = kMiB;
 
 // Folds up to `most` incoming bytes, straight out of the link, after `done` earlier ones.
 size_t fold(Link& link, const collectives::Receive& receive, size_t done, size_t most) {
-  const collectives::Fold& how = receive.fold;
+  const collectives::ReduceSpec& how = receive.fold;
   const size_t first = done / how.incomingSize;
   const size_t end = first + std::min(most, kFoldBurst) / how.incomingSize;
   size_t at = first;
@@ -85,7 +85,7 @@ bool Executor::isReady(Transfer& transfer) {
 
 bool Executor::send(Transfer& transfer, const collectives::Send& send) {
   return isReady(transfer) && writeFramed(*transfer.link, bytesOf(transfer.header), send.data,
-                                          transfer.moved, send.lendable);
+                                          transfer.moved, send.zeroCopy);
 }
 
 bool Executor::receive(size_t index) {

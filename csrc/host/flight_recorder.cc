@@ -17,12 +17,12 @@ const char* outcomeOf(const Operation& operation) {
 
 }  // namespace
 
-uint64_t History::count() const {
+uint64_t FlightRecorder::count() const {
   const std::lock_guard lock(mutex_);
   return count_;
 }
 
-std::vector<std::string> History::recent() const {
+std::vector<std::string> FlightRecorder::recent() const {
   std::vector<std::string> lines;
   const std::lock_guard lock(mutex_);
   for (size_t age = 0; age < entries_.size(); ++age) {

@@ -12,7 +12,7 @@ namespace multiworld::host {
 
 // The operations that a program has started in one epoch, on either engine: how many, and the last
 // few. They are put into words only when someone asks. Any thread may use it, under any lock.
-class History {
+class FlightRecorder {
  public:
   // `Kind` is an Operation with a describe().
   template <typename Kind>

@@ -18,19 +18,19 @@ Link* LinkSet::find(int peer, Lane lane) {
 }
 
 void LinkSet::deliver(control::LinkEnd end) {
-  const std::lock_guard lock(doorstep_);
+  const std::lock_guard lock(mutex_);
   if (!closed_) delivered_.push_back(std::move(end));
 }
 
 void LinkSet::wake() {
-  const std::lock_guard lock(doorstep_);
+  const std::lock_guard lock(mutex_);
   if (poller_) poller_->wake();
 }
 
 std::vector<int> LinkSet::takeDelivered() {
   std::vector<control::LinkEnd> ends;
   {
-    const std::lock_guard lock(doorstep_);
+    const std::lock_guard lock(mutex_);
     ends.swap(delivered_);
   }
   std::vector<int> correspondents;
@@ -56,7 +56,7 @@ std::vector<int> LinkSet::takeDelivered() {
 const std::shared_ptr<Poller>& LinkSet::poller() {
   if (!poller_) {
     auto poller = std::make_shared<Poller>();
-    const std::lock_guard lock(doorstep_);
+    const std::lock_guard lock(mutex_);
     poller_ = std::move(poller);
   }
   return poller_;
@@ -77,7 +77,7 @@ void LinkSet::harvest() {
 void LinkSet::probeDeparted() {
   if (!hasTcp_) return;
   for (const auto& [key, link] : links_) {
-    if (link && link->kind() == "tcp" && session_.fate().hasLeft(peerOf(key))) {
+    if (link && link->kind() == "tcp" && session_.status().hasLeft(peerOf(key))) {
       giveUpIfSilent(link->socket(), session_.heartbeatTimeout());
     }
   }
@@ -100,7 +100,7 @@ std::vector<Fd> LinkSet::close() {
   for (auto& [key, link] : std::exchange(links_, {})) {
     if (link && link->kind() == "tcp") sockets.push_back(std::move(link->socket()));
   }
-  const std::lock_guard lock(doorstep_);
+  const std::lock_guard lock(mutex_);
   closed_ = true;
   delivered_.clear();
   if (poller_) std::exchange(poller_, nullptr)->wake();

@@ -65,7 +65,7 @@ class LinkSet {
   bool hasTcp_ = false;
   Traffic closedTraffic_;
 
-  std::mutex doorstep_;  // Guards the next two, and changes to poller_.
+  std::mutex mutex_;  // Guards the next two, and changes to poller_.
   std::vector<control::LinkEnd> delivered_;
   bool closed_ = false;
   std::shared_ptr<Poller> poller_;

@@ -18,12 +18,12 @@ using transport::Message;
 
 }  // namespace
 
-Exchange::Exchange(control::Session& session)
+PendingOps::PendingOps(control::Session& session)
     : session_(session),
       links_(session),
       running_(std::make_unique<Running>(session.rank(), links_)) {}
 
-void Exchange::guarded(const auto& action) {
+void PendingOps::guarded(const auto& action) {
   if (!running_) return;
   try {
     return action();
@@ -36,8 +36,8 @@ void Exchange::guarded(const auto& action) {
   end();
 }
 
-bool Exchange::admit(const std::shared_ptr<Operation>& operation) {
-  if (const auto ending = session_.fate().ending()) {
+bool PendingOps::admit(const std::shared_ptr<Operation>& operation) {
+  if (const auto ending = session_.status().ending()) {
     absorbNews();  // No error may come before those of earlier operations.
     operation->finish(std::make_exception_ptr(*ending));
     return false;
@@ -53,37 +53,37 @@ bool Exchange::admit(const std::shared_ptr<Operation>& operation) {
   return true;
 }
 
-void Exchange::post(const std::shared_ptr<Collective>& collective) {
+void PendingOps::post(const std::shared_ptr<Collective>& collective) {
   if (!admit(collective)) return;
   collective->number = ++collectives_;
   collective->roll = session_.numberCollective();
-  history_.add(collective);
+  recorder_.add(collective);
   guarded([&] { running_->executor.post(collective); });
 }
 
-void Exchange::post(const transport::MessagePtr& message) {
+void PendingOps::post(const transport::MessagePtr& message) {
   if (!admit(message)) return;
-  if (message->tag >= transport::kLowestUserTag) history_.add(message);
+  if (message->tag >= transport::kLowestUserTag) recorder_.add(message);
   guarded([&] {
     const int peer = message->peer;
-    if (message->outgoing && session_.fate().hasLeft(peer)) throwLeft({peer}, session_.rank());
+    if (message->outgoing && session_.status().hasLeft(peer)) throwLeft({peer}, session_.rank());
     if (Link* link = peer == kAnySource ? nullptr : links_.find(peer, Lane::kMessages)) {
-      running_->mailbox.attach(peer, *link);
+      running_->endpoint.attach(peer, *link);
     }
-    running_->mailbox.post(message);
+    running_->endpoint.post(message);
   });
 }
 
-bool Exchange::cancel(Message& receive) {
-  return running_ && running_->mailbox.cancel(receive);
+bool PendingOps::cancel(Message& receive) {
+  return running_ && running_->endpoint.cancel(receive);
 }
 
-void Exchange::absorbNews() {
+void PendingOps::absorbNews() {
   guarded([&] {
     for (const int peer : links_.takeDelivered()) {
-      running_->mailbox.attach(peer, *links_.find(peer, Lane::kMessages));
+      running_->endpoint.attach(peer, *links_.find(peer, Lane::kMessages));
     }
-    if (!session_.fate().ended()) return links_.probeDeparted();
+    if (!session_.status().ended()) return links_.probeDeparted();
     // A peer that finished its part and then died has not failed the operation, if the little that
     // remains of it is already here.
     constexpr int kLastPasses = 8;
@@ -94,22 +94,22 @@ void Exchange::absorbNews() {
   });
 }
 
-bool Exchange::advanceBoth() {
+bool PendingOps::advanceBoth() {
   const bool moved = running_->executor.advance();
-  return running_->mailbox.advance() || moved;
+  return running_->endpoint.advance() || moved;
 }
 
-bool Exchange::advance() {
+bool PendingOps::advance() {
   bool moved = running_ != nullptr;  // Failing everything counts.
   guarded([&] { moved = advanceBoth(); });
   return moved;
 }
 
-std::shared_ptr<Poller> Exchange::prepareSleep() {
+std::shared_ptr<Poller> PendingOps::prepareSleep() {
   std::shared_ptr<Poller> poller;
   guarded([&] {
     running_->executor.expect();
-    running_->mailbox.expect();
+    running_->endpoint.expect();
     if (advanceBoth()) return;
     checkStranded();
     poller = links_.poller();
@@ -117,19 +117,19 @@ std::shared_ptr<Poller> Exchange::prepareSleep() {
   return poller;
 }
 
-void Exchange::checkStranded() {
-  const control::Fate& fate = session_.fate();
-  for (const auto& peers : {running_->executor.stranded(), running_->mailbox.stranded()}) {
+void PendingOps::checkStranded() {
+  const control::EpochStatus& status = session_.status();
+  for (const auto& peers : {running_->executor.stranded(), running_->endpoint.stranded()}) {
     for (const int peer : peers) {
-      if (fate.hasLeft(peer)) throwLeft({peer}, session_.rank());
+      if (status.hasLeft(peer)) throwLeft({peer}, session_.rank());
       session_.reportLostLink(peer);
     }
   }
   // A receive from any source needs nobody in particular, until nobody is left.
   const int size = session_.view().size();
-  if (size == 1 || !fate.hasLeft((session_.rank() + 1) % size)) return;
-  const std::vector<int> departed = fate.departed();
-  if (std::ssize(departed) < size - 1 || !running_->mailbox.awaitsAnyone()) return;
+  if (size == 1 || !status.hasLeft((session_.rank() + 1) % size)) return;
+  const std::vector<int> departed = status.departed();
+  if (std::ssize(departed) < size - 1 || !running_->endpoint.awaitsAnyone()) return;
   const auto drained = [this](int peer) {
     const Link* link = links_.find(peer, Lane::kMessages);
     return link != nullptr && link->readEnded();
@@ -137,7 +137,7 @@ void Exchange::checkStranded() {
   if (std::ranges::all_of(departed, drained)) throwLeft(departed, session_.rank());
 }
 
-void Exchange::checkDeadlines(Time now) {
+void PendingOps::checkDeadlines(Time now) {
   if (now < nextDeadline_) return;
   nextDeadline_ = kNever;
   guarded([&] {
@@ -149,7 +149,7 @@ void Exchange::checkDeadlines(Time now) {
   });
 }
 
-void Exchange::reportOverdue(const Operation& operation) {
+void PendingOps::reportOverdue(const Operation& operation) {
   const std::string timedOut = " timed out after " + describe(operation.timeout);
   if (const auto* collective = dynamic_cast<const Collective*>(&operation)) {
     return session_.reportOverdue(collective->roll, running_->executor.awaited(),
@@ -159,7 +159,7 @@ void Exchange::reportOverdue(const Operation& operation) {
   std::vector<int> awaited;
   for (int peer = 0; peer < session_.view().size(); ++peer) {
     const bool anyone =
-        message.peer == kAnySource && peer != session_.rank() && !session_.fate().hasLeft(peer);
+        message.peer == kAnySource && peer != session_.rank() && !session_.status().hasLeft(peer);
     if (anyone || peer == message.peer) awaited.push_back(peer);
   }
   throw Fault({Cause::kTimeout, awaited,
@@ -167,25 +167,25 @@ void Exchange::reportOverdue(const Operation& operation) {
                       describeRanks(awaited))});
 }
 
-bool Exchange::owesPeers() const {
+bool PendingOps::owesPeers() const {
   return std::ranges::any_of(pending_, [](const auto& operation) {
     const auto* message = dynamic_cast<const Message*>(operation.get());
     return !operation->done() && (message == nullptr || message->outgoing);
   });
 }
 
-void Exchange::leave() {
+void PendingOps::leave() {
   session_.leave(links_.close());
   end();
 }
 
 // The one way down, for a failure and a goodbye alike: first let go of every buffer, then say so.
 // The links go first, since a peer may be reading memory that a schedule owns.
-void Exchange::end() {
+void PendingOps::end() {
   links_.close();
   running_.reset();
   nextDeadline_ = kNever;
-  const auto error = std::make_exception_ptr(*session_.fate().ending());
+  const auto error = std::make_exception_ptr(*session_.status().ending());
   for (const auto& operation : std::exchange(pending_, {})) {
     if (!operation->done()) operation->finish(error);
   }

@@ -16,15 +16,15 @@ namespace multiworld::host {
 // advances it, and when. Guarded by the engine's lock.
 //
 // No method throws. Whatever goes wrong revokes the epoch.
-class Exchange {
+class PendingOps {
  public:
-  explicit Exchange(control::Session& session);
+  explicit PendingOps(control::Session& session);
 
   void post(const std::shared_ptr<Collective>& collective);
   void post(const transport::MessagePtr& message);
   bool cancel(transport::Message& receive);
   std::vector<int> probe(int tag) const {
-    return running_ ? running_->mailbox.sourcesOf(tag) : std::vector<int>();
+    return running_ ? running_->endpoint.sourcesOf(tag) : std::vector<int>();
   }
 
   // Takes in what the control plane has found: new links, and the end of the epoch.
@@ -49,15 +49,15 @@ class Exchange {
 
   bool ended() const { return !running_; }
   LinkSet& links() { return links_; }
-  History& history() { return history_; }  // It has its own lock.
+  FlightRecorder& recorder() { return recorder_; }  // It has its own lock.
   bool isUnused() const { return sweepAt_ == 0 && !links_.hasPoller(); }
   const std::vector<std::shared_ptr<Operation>>& pending() const { return pending_; }
 
  private:
   struct Running {
-    Running(int rank, LinkSet& links) : mailbox(rank), executor(rank, links) {}
+    Running(int rank, LinkSet& links) : endpoint(rank), executor(rank, links) {}
 
-    transport::Mailbox mailbox;
+    transport::P2pEndpoint endpoint;
     Executor executor;
   };
 
@@ -69,7 +69,7 @@ class Exchange {
   void end();
 
   control::Session& session_;
-  History history_;
+  FlightRecorder recorder_;
   LinkSet links_;
   std::unique_ptr<Running> running_;                 // Null once the epoch has ended here.
   std::vector<std::shared_ptr<Operation>> pending_;  // Finished ones are swept out now and then.

@@ -12,7 +12,7 @@ Progress::Progress() {
   startThread("mw-progress", [this] { run(); });
 }
 
-Progress::Id Progress::enrol(std::weak_ptr<Client> client) {
+Progress::Id Progress::add(std::weak_ptr<Client> client) {
   const std::lock_guard lock(mutex_);
   clients_[nextId_].client = std::move(client);
   return nextId_++;
@@ -48,11 +48,11 @@ void Progress::setAlarm(Id id, Time alarm) {
 std::vector<Progress::Id> Progress::awaitTurns() {
   std::unique_lock lock(mutex_);
   const Time until = std::min(nextTick_, alarms_.empty() ? kNever : alarms_.begin()->first);
-  const int patience = ready_.empty() ? millisecondsUntil(until) : 0;
-  asleep_ = patience != 0;
+  const int timeout = ready_.empty() ? millisecondsUntil(until) : 0;
+  asleep_ = timeout != 0;
   lock.unlock();
   Poller::Events buffer;
-  const auto events = poller_.wait(buffer, patience);
+  const auto events = poller_.wait(buffer, timeout);
   lock.lock();
   asleep_ = false;
 

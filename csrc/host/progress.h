@@ -32,7 +32,7 @@ class Progress {
   Progress();
   ~Progress() = delete;
 
-  Id enrol(std::weak_ptr<Client> client);
+  Id add(std::weak_ptr<Client> client);
   void withdraw(Id id);
 
   void serveNow(Id id);

@@ -168,11 +168,10 @@ bool allDelivered(const Fd& socket) {
   return ioctl(socket.get(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
 }
 
-void giveUpIfSilent(const Fd& socket, Duration patience) {
+void giveUpIfSilent(const Fd& socket, Duration timeout) {
   using std::chrono::milliseconds;
   // Probes go out once a second, and the loss of one must not be enough.
-  const auto limit =
-      std::clamp<Duration>(patience, std::chrono::seconds(4), std::chrono::hours(24));
+  const auto limit = std::clamp<Duration>(timeout, std::chrono::seconds(4), std::chrono::hours(24));
   enable(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit / milliseconds(1)));
   enable(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
   enable(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);

@@ -42,7 +42,7 @@ bool allDelivered(const Fd& socket);
 
 // Has the kernel probe a TCP peer, and end the connection once that has not answered for about
 // `patience`. A peer that reads nothing for so long counts as silent too.
-void giveUpIfSilent(const Fd& socket, Duration patience);
+void giveUpIfSilent(const Fd& socket, Duration timeout);
 
 // Whether any socket of this process, ours or not, listens on that TCP port.
 bool listensOn(uint16_t port);

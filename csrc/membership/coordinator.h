@@ -13,29 +13,29 @@
 namespace multiworld {
 
 // What one member has found out about the others in its epoch, by rank.
-struct Acquaintance {
-  std::map<int, Standing> lost;  // kSilent or kDead, at first hand.
-  std::set<int> suspected;       // Blamed by others, or deaf to this member's check-ins.
-  std::set<int> abstained;       // Left without voting.
-  std::set<int> severed;         // Alive, perhaps, but not to be in one view with this member.
+struct PeerStates {
+  std::map<int, MemberState> lost;  // kSilent or kDead, at first hand.
+  std::set<int> suspected;          // Blamed by others, or deaf to this member's check-ins.
+  std::set<int> abstained;          // Left without voting.
+  std::set<int> severed;            // Alive, perhaps, but not to be in one view with this member.
 };
 
 // The member that the others check in with. It collects the check-ins, selects a proposal and takes
 // it to the arbiter. The role needs nothing of its member's program, and several members may hold
 // it at once: that costs time but never safety.
-class Convener {
+class Coordinator {
  public:
   struct Output {
-    std::vector<std::pair<int, Letter>> letters;  // By rank.
-    ViewPtr forStore;                             // Answer with onStoreFailure, or a decision.
+    std::vector<std::pair<int, MembershipMessage>> messages;  // By rank.
+    ViewPtr forStore;  // Answer with onStoreFailure, or a decision.
     ViewPtr chosen;
   };
 
   // `patience` is the heartbeat timeout. `known` must outlive this.
-  Convener(ViewPtr view, int rank, Duration patience, const Acquaintance& known);
+  Coordinator(ViewPtr view, int rank, Duration timeout, const PeerStates& known);
 
   // Takes a kCheckIn, kPromise or kAccepted from a member of the view.
-  void receive(const Letter& letter, Time now);
+  void receive(const MembershipMessage& message, Time now);
   void onStoreFailure(const Refusal& failure);
 
   // Acts on what has happened. Call it after every event, and at nextStep().
@@ -50,28 +50,28 @@ class Convener {
   struct Guest {
     std::optional<CheckIn> checkIn;
     Time deadline = kNever;
-    std::optional<Letter> farewell;  // How its last call ended, in case it did not hear.
+    std::optional<MembershipMessage> farewell;  // How its last call ended, in case it did not hear.
 
     bool isCalling() const { return checkIn && checkIn->calling; }
   };
 
   void onCheckIn(int rank, const CheckIn& checkIn, Time now);
   void summon();
-  std::vector<Attendee> attendees() const;
+  std::vector<Participant> participants() const;
   std::vector<bool> electorate() const;
   bool isHopeless(Time now);
   void deliberate(Time now);
   void propose(ViewPtr proposal, Time now);
   void countVotes();
-  void dismiss(Time expiredBy, const Letter& farewell);
+  void dismiss(Time expiredBy, const MembershipMessage& farewell);
   void refuse(Time expiredBy, const std::string& why, bool isFinal = false);
   Time earliestDeadline() const;
   bool hasCome(Time when, Time now);
 
   const ViewPtr view_;
   const int rank_;
-  const Duration patience_;
-  const Acquaintance& known_;
+  const Duration timeout_;
+  const PeerStates& known_;
   std::vector<Guest> guests_;
 
   std::optional<Time> convened_;  // Since when someone wants this convener to act.

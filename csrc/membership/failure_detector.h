@@ -11,9 +11,9 @@ namespace multiworld {
 //
 // Only time in which this process was itself running counts. A job that is suspended as a whole, or
 // a member that wakes from a freeze, therefore accuses nobody for what it could not have heard.
-class Detector {
+class FailureDetector {
  public:
-  explicit Detector(Time now) : heard_(now) {}
+  explicit FailureDetector(Time now) : heard_(now) {}
 
   // A world that allows `timeout` of silence now relies on this detector.
   void require(Duration timeout, Time now) {
@@ -23,7 +23,7 @@ class Detector {
   }
 
   // How often the peer must send something.
-  Duration beat() const { return shortest_ / kBeatsPerTimeout; }
+  Duration beat() const { return shortest_ / kHeartbeatsPerTimeout; }
 
   void heard(Time now) { heard_ = now; }
 

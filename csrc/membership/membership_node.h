@@ -4,7 +4,7 @@
 // in as arguments, and what must be done comes out of step().
 //
 //   1. A member whose program calls regroup() checks in with the lowest rank that it believes to be
-//      alive, who thereby becomes a Convener and summons the rest.
+//      alive, who thereby becomes a Coordinator and summons the rest.
 //   2. The convener selects a proposal (selection.h), and the arbiter picks one proposal per epoch:
 //      the store, or a majority (paxos.h). Safety rests on that alone.
 //   3. Whoever learns a view tells those it knows to be waiting. A letter from an earlier epoch is
@@ -28,20 +28,21 @@
 
 namespace multiworld {
 
-class Council {
+class MembershipNode {
  public:
   struct Actions {
-    std::vector<std::pair<Card, Letter>> letters;  // Sending one also watches its recipient.
-    std::vector<Card> watches;                     // Report with onReached and onLost.
-    ViewPtr forStore;                              // Report with onStoreView or onStoreFailure.
+    std::vector<std::pair<MemberInfo, MembershipMessage>>
+        messages;                     // Sending one also watches its recipient.
+    std::vector<MemberInfo> watches;  // Report with onReached and onLost.
+    ViewPtr forStore;                 // Report with onStoreView or onStoreFailure.
   };
 
-  enum class Role : uint8_t { kOutsider, kApplicant, kMember, kEvicted };
+  enum class Role : uint8_t { kOutsider, kJoiner, kMember, kEvicted };
 
   // `patience` is the heartbeat timeout.
-  Council(Card self, Duration patience)
-      : self_(std::move(self)), patience_(std::min<Duration>(patience, std::chrono::hours(24))) {}
-  Council(Council&&) = delete;
+  MembershipNode(MemberInfo self, Duration timeout)
+      : self_(std::move(self)), timeout_(std::min<Duration>(timeout, std::chrono::hours(24))) {}
+  MembershipNode(MembershipNode&&) = delete;
 
   Role role() const { return role_; }
 
@@ -49,7 +50,7 @@ class Council {
   const ViewPtr& view() const { return view_; }
 
   // Makes this a member of a view that came about in another way: by founding, say.
-  void seat(ViewPtr view);
+  void localMember(ViewPtr view);
 
   // Asks to join the world whose latest known view this is. Null withdraws.
   void apply(ViewPtr view);
@@ -61,9 +62,9 @@ class Council {
   bool isCalling() const { return deadline_.has_value(); }
   const std::optional<Refusal>& refusal() const { return refusal_; }
 
-  void receive(Letter letter) { inbox_.push_back(std::move(letter)); }
+  void receive(MembershipMessage message) { inbox_.push_back(std::move(message)); }
   void onReached(MemberId id);
-  void onLost(MemberId id, Standing how);
+  void onLost(MemberId id, MemberState how);
 
   // What the current epoch's session has found. Each takes a rank.
   void onRevoked(const Failure& failure);
@@ -78,20 +79,20 @@ class Council {
   Actions step(Time now);
   Time nextStep() const;
 
-  size_t applicants() const { return applicants_.size(); }
+  size_t joiners() const { return joiners_.size(); }
 
   // Whether it needs to watch nobody but applicants. The next letter to a member watches it again.
   bool isIdle() const {
-    return role_ != Role::kApplicant && !isCalling() && !(convener_ && convener_->isConvened());
+    return role_ != Role::kJoiner && !isCalling() && !(coordinator_ && coordinator_->isConvened());
   }
-  bool isApplicant(MemberId id) const { return applicants_.contains(id); }
+  bool isJoiner(MemberId id) const { return joiners_.contains(id); }
 
   // Whether this member may still declare that it never voted on the next view.
   bool mayAbstain() const { return !acceptor_.hasVoted(); }
 
  private:
-  void open(const Letter& letter, Time now);
-  void openAsMember(const Letter& letter, Time now);
+  void open(const MembershipMessage& message, Time now);
+  void openAsMember(const MembershipMessage& message, Time now);
   void learn(ViewPtr view, bool announce);
   void enter(ViewPtr view);
   void endCall(std::optional<Refusal> refusal);
@@ -99,16 +100,16 @@ class Council {
   bool reviewContact(Time now);
   void chooseContact();
   void checkInWith(int rank, Time now);
-  void runConvener(Time now);
-  void send(const Card& to, Letter letter);
+  void runCoordinator(Time now);
+  void send(const MemberInfo& to, MembershipMessage message);
 
-  const Card self_;
-  const Duration patience_;
+  const MemberInfo self_;
+  const Duration timeout_;
   Role role_ = Role::kOutsider;
   ViewPtr view_;
-  std::deque<Letter> inbox_;
+  std::deque<MembershipMessage> inbox_;
   Actions actions_;
-  std::map<MemberId, Card> applicants_;
+  std::map<MemberId, MemberInfo> joiners_;
 
   // The program's call.
   uint64_t calls_ = 0;
@@ -118,9 +119,9 @@ class Council {
   // For the current view.
   int rank_ = -1;
   bool broken_ = false;
-  Acquaintance known_;
+  PeerStates known_;
   Acceptor acceptor_;
-  std::optional<Convener> convener_;
+  std::optional<Coordinator> coordinator_;
   int contact_ = -1;         // The chosen convener, or whom a newcomer has applied to.
   std::set<int> summoners_;  // The conveners that follow this member's standing.
   bool changed_ = false;     // They have yet to hear of a change.

@@ -27,9 +27,9 @@ struct CheckIn {
   bool calling = false;  // It is in that call now.
   bool chosen = false;   // It wants this convener to act, and is not only answering a summons.
   bool broken = false;   // Its epoch is revoked.
-  Duration patience{};
-  std::vector<int> accused{};      // Those it cannot hear or reach.
-  std::vector<Card> applicants{};  // The newcomers who wait at it.
+  Duration timeout{};
+  std::vector<int> accused{};         // Those it cannot hear or reach.
+  std::vector<MemberInfo> joiners{};  // The newcomers who wait at it.
 };
 
 // Why a call of regroup() ended without a decision.
@@ -38,14 +38,14 @@ struct Refusal {
   bool isFinal = false;  // The world has lost its name, so no later call can succeed.
 };
 
-struct Letter {
+struct MembershipMessage {
   enum class Kind : uint8_t {
     // To a convener:
     kCheckIn,
     kPromise,   // ballot: the highest promised. If that is the one asked for: accepted and view.
     kAccepted,  // ballot: the highest promised, which is the one asked for if it was accepted.
     // From a convener:
-    kSummon,     // Check in, whether or not you are calling.
+    kPoll,       // Check in, whether or not you are calling.
     kNoted,      // Your check-in has come.
     kUnchanged,  // checkIn.call is over: the view stays.
     kRefused,    // checkIn.call is over: refusal says why.
@@ -66,13 +66,13 @@ struct Letter {
   Refusal refusal{};
 
   // The envelope.
-  Card from{};
+  MemberInfo from{};
   int rank = -1;  // The sender's, in its epoch.
   uint64_t generation = 0;
   uint64_t epoch = 0;
 
   std::string encode() const;
-  static Letter decode(std::string_view bytes);
+  static MembershipMessage decode(std::string_view bytes);
 };
 
 }  // namespace multiworld

@@ -18,17 +18,17 @@ namespace multiworld {
 class Acceptor {
  public:
   // The answer to a kPrepare or a kAccept.
-  Letter answer(const Letter& request) {
+  MembershipMessage answer(const MembershipMessage& request) {
     const bool granted = request.ballot >= promised_;
     if (granted) promised_ = request.ballot;
-    if (request.kind == Letter::Kind::kPrepare) {
-      return {Letter::Kind::kPromise, {}, promised_, accepted_, value_};
+    if (request.kind == MembershipMessage::Kind::kPrepare) {
+      return {MembershipMessage::Kind::kPromise, {}, promised_, accepted_, value_};
     }
     if (granted) {
       accepted_ = request.ballot;
       value_ = request.view;
     }
-    return {Letter::Kind::kAccepted, {}, promised_};
+    return {MembershipMessage::Kind::kAccepted, {}, promised_};
   }
 
   bool hasVoted() const { return promised_.round > 0; }
@@ -51,8 +51,9 @@ class Campaign {
   const ViewPtr& value() const { return value_; }
 
   // Takes a kPromise or a kAccepted. Returns false if it shows that the ballot has been outbid.
-  bool hear(const Letter& vote) {
-    const auto expected = accepting_ ? Letter::Kind::kAccepted : Letter::Kind::kPromise;
+  bool hear(const MembershipMessage& vote) {
+    const auto expected =
+        accepting_ ? MembershipMessage::Kind::kAccepted : MembershipMessage::Kind::kPromise;
     if (vote.ballot == ballot_ && vote.kind == expected) {
       votes_[vote.rank] = true;
       // A view that may have been chosen already takes the place of our own.

@@ -11,13 +11,13 @@ namespace {
 
 // Two members who cannot reach each other would break every new epoch, so one of them must go. The
 // member in the most such conflicts goes first: one that is cut off accuses many, and is accused.
-void settleConflicts(const std::vector<Attendee>& attendees, std::vector<bool>& kept) {
+void settleConflicts(const std::vector<Participant>& participants, std::vector<bool>& kept) {
   const int size = static_cast<int>(kept.size());
   std::map<int, std::set<int>> conflicts;
   std::map<int, int> accusers;
   for (int rank = 0; rank < size; ++rank) {
     if (!kept[rank]) continue;
-    for (const int accused : attendees[rank].checkIn->accused) {
+    for (const int accused : participants[rank].checkIn->accused) {
       if (accused >= size || accused == rank || !kept[accused]) continue;
       conflicts[rank].insert(accused);
       conflicts[accused].insert(rank);
@@ -37,17 +37,17 @@ void settleConflicts(const std::vector<Attendee>& attendees, std::vector<bool>& 
 }
 
 // Survivors keep their order, and newcomers follow.
-View successor(const View& view, const std::vector<Attendee>& attendees,
+View successor(const View& view, const std::vector<Participant>& participants,
                const std::vector<bool>& kept) {
-  View next{view.epoch + 1, {}, view.charter};
+  View next{view.epoch + 1, {}, view.config};
   for (int rank = 0; rank < view.size(); ++rank) {
     if (kept[rank]) next.members.push_back(view.members[rank]);
   }
   for (int rank = 0; rank < view.size(); ++rank) {
-    if (!kept[rank] && attendees[rank].standing != Standing::kBusy) continue;
-    for (const Card& applicant : attendees[rank].checkIn->applicants) {
-      const bool isNew = view.rankOf(applicant.id) < 0 && next.rankOf(applicant.id) < 0;
-      if (isNew && next.size() < kMaxMembers) next.members.push_back(applicant);
+    if (!kept[rank] && participants[rank].state != MemberState::kBusy) continue;
+    for (const MemberInfo& joiner : participants[rank].checkIn->joiners) {
+      const bool isNew = view.rankOf(joiner.id) < 0 && next.rankOf(joiner.id) < 0;
+      if (isNew && next.size() < kMaxMembers) next.members.push_back(joiner);
     }
   }
   return next;
@@ -66,20 +66,20 @@ bool isMajority(const std::vector<bool>& voters, const std::vector<bool>& electo
   return (balance != 0 ? balance : tieBreak) > 0;
 }
 
-Selection select(const View& view, const std::vector<Attendee>& attendees, bool overdue,
+Selection select(const View& view, const std::vector<Participant>& participants, bool overdue,
                  bool graceOver) {
-  using enum Selection::Verdict;
+  using enum Selection::Decision;
   const int size = view.size();
   std::vector<bool> calling(size);
   std::vector<bool> notDead(size);
   std::vector<bool> accused(size);
   bool broken = false;
   for (int rank = 0; rank < size; ++rank) {
-    notDead[rank] = attendees[rank].standing != Standing::kDead;
-    calling[rank] = attendees[rank].standing == Standing::kCalling;
+    notDead[rank] = participants[rank].state != MemberState::kDead;
+    calling[rank] = participants[rank].state == MemberState::kCalling;
     if (!calling[rank]) continue;
-    broken = broken || attendees[rank].checkIn->broken;
-    for (const int other : attendees[rank].checkIn->accused) {
+    broken = broken || participants[rank].checkIn->broken;
+    for (const int other : participants[rank].checkIn->accused) {
       if (other < size) accused[other] = true;
     }
   }
@@ -87,12 +87,12 @@ Selection select(const View& view, const std::vector<Attendee>& attendees, bool 
   std::vector<int> expected;
   std::vector<int> silent;
   for (int rank = 0; rank < size; ++rank) {
-    const Standing standing = attendees[rank].standing;
-    const bool unheard = standing == Standing::kUnheard;
+    const MemberState state = participants[rank].state;
+    const bool unheard = state == MemberState::kUnheard;
     // The convener's own watch would take another whole timeout to find what others know.
-    const bool writtenOff = accused[rank] || attendees[rank].suspected;
-    if (standing == Standing::kBusy || (unheard && !writtenOff)) expected.push_back(rank);
-    if (standing == Standing::kSilent || unheard) silent.push_back(rank);
+    const bool writtenOff = accused[rank] || participants[rank].suspected;
+    if (state == MemberState::kBusy || (unheard && !writtenOff)) expected.push_back(rank);
+    if (state == MemberState::kSilent || unheard) silent.push_back(rank);
   }
   if (!expected.empty() && !overdue) {
     return {kWait, describeRanks(expected) + " did not call regroup()"};
@@ -102,11 +102,11 @@ Selection select(const View& view, const std::vector<Attendee>& attendees, bool 
     return {kWaitForSilent, concat("no majority: ", describeRanks(silent), " cannot be heard")};
   }
 
-  settleConflicts(attendees, calling);
-  View next = successor(view, attendees, calling);
-  if (next.size() < view.charter.minSize) {
+  settleConflicts(participants, calling);
+  View next = successor(view, participants, calling);
+  if (next.size() < view.config.minSize) {
     return {kWait, concat("too few members: ", next.size(), " remain and min_size is ",
-                          view.charter.minSize)};
+                          view.config.minSize)};
   }
   if (!broken && next.members == view.members) return {kUnchanged};
   return {kPropose, {}, std::make_shared<const View>(std::move(next))};

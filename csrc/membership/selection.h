@@ -11,7 +11,7 @@
 
 namespace multiworld {
 
-enum class Standing : uint8_t {
+enum class MemberState : uint8_t {
   kUnheard,
   kBusy,  // Alive, but its program has not called regroup().
   kCalling,
@@ -20,8 +20,8 @@ enum class Standing : uint8_t {
 };
 
 // What a convener knows of one member.
-struct Attendee {
-  Standing standing = Standing::kUnheard;
+struct Participant {
+  MemberState state = MemberState::kUnheard;
   bool suspected = false;  // Blamed, at second hand, for the end of the epoch.
   const CheckIn* checkIn = nullptr;
 };
@@ -31,16 +31,16 @@ struct Attendee {
 bool isMajority(const std::vector<bool>& voters, const std::vector<bool>& electorate);
 
 struct Selection {
-  enum class Verdict : uint8_t { kWait, kWaitForSilent, kUnchanged, kPropose };
+  enum class Decision : uint8_t { kWait, kWaitForSilent, kUnchanged, kPropose };
 
-  Verdict verdict{};
+  Decision decision{};
   std::string obstacle{};  // For both kinds of waiting.
   ViewPtr proposal{};
 };
 
 // With `overdue`, members that have not called are left out. With `graceOver`, so are silent ones
 // even if those who called are no majority.
-Selection select(const View& view, const std::vector<Attendee>& attendees, bool overdue,
+Selection select(const View& view, const std::vector<Participant>& participants, bool overdue,
                  bool graceOver);
 
 }  // namespace multiworld

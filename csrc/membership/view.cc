@@ -8,32 +8,32 @@ std::string_view nameOf(Arbiter arbiter) {
   return arbiter == Arbiter::kStore ? "store" : "majority";
 }
 
-void Card::write(Writer& out) const {
-  out.put(id, process, host, ip, port, sharesMemory, note);
+void MemberInfo::write(Writer& out) const {
+  out.put(id, process, host, ip, port, sharesMemory, metadata);
 }
 
-Card Card::read(Reader& in) {
-  Card card;
-  in.into(card.id, card.process, card.host, card.ip, card.port, card.sharesMemory, card.note);
-  return card;
+MemberInfo MemberInfo::read(Reader& in) {
+  MemberInfo info;
+  in.into(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
+  return info;
 }
 
 int View::rankOf(MemberId id) const {
-  const auto found = std::ranges::find(members, id, &Card::id);
+  const auto found = std::ranges::find(members, id, &MemberInfo::id);
   return found == members.end() ? -1 : static_cast<int>(found - members.begin());
 }
 
 void View::write(Writer& out) const {
-  out.put(charter.generation, charter.arbiter, charter.minSize, epoch, size());
-  for (const Card& member : members) member.write(out);
+  out.put(config.generation, config.arbiter, config.minSize, epoch, size());
+  for (const MemberInfo& member : members) member.write(out);
 }
 
 View View::read(Reader& in) {
   View view;
   int size = 0;
-  in.into(view.charter.generation, view.charter.arbiter, view.charter.minSize, view.epoch, size);
+  in.into(view.config.generation, view.config.arbiter, view.config.minSize, view.epoch, size);
   if (size < 1 || size > kMaxMembers) throw ProtocolError("a view has a bad size");
-  while (view.size() < size) view.members.push_back(Card::read(in));
+  while (view.size() < size) view.members.push_back(MemberInfo::read(in));
   return view;
 }
 

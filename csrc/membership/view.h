@@ -16,18 +16,18 @@ inline constexpr int kMaxMembers = 65536;
 using MemberId = uint64_t;
 
 // Who a member is and how to reach it.
-struct Card {
+struct MemberInfo {
   MemberId id = 0;
   uint64_t process = 0;  // Random; also names the process's Unix socket.
   uint64_t host = 0;
   std::string ip{};
   uint16_t port = 0;
   bool sharesMemory = false;
-  std::string note{};  // For the layers above; the core does not read it.
+  std::string metadata{};  // For the layers above; the core does not read it.
 
   void write(Writer& out) const;
-  static Card read(Reader& in);
-  bool operator==(const Card&) const = default;
+  static MemberInfo read(Reader& in);
+  bool operator==(const MemberInfo&) const = default;
 };
 
 // What picks one proposal per epoch. The numbers are part of the wire and store formats.
@@ -37,19 +37,19 @@ std::string_view nameOf(Arbiter arbiter);
 
 // What is fixed when a world is founded. A second arbiter, even as a fallback, could pick a second
 // view.
-struct Charter {
+struct WorldConfig {
   uint64_t generation = 0;  // Tells this world from others of the same name.
   Arbiter arbiter{};
   int minSize = 1;
 
-  bool operator==(const Charter&) const = default;
+  bool operator==(const WorldConfig&) const = default;
 };
 
 // One epoch's membership, by rank. It never changes.
 struct View {
   uint64_t epoch = 0;
-  std::vector<Card> members;
-  Charter charter{};
+  std::vector<MemberInfo> members;
+  WorldConfig config{};
 
   int size() const { return static_cast<int>(members.size()); }
 

@@ -102,8 +102,8 @@ void Connector::limit(Duration timeout) {
 Connector::Introduction Connector::introduce() const {
   Introduction own{Nccl::get().version, context_.device, hostId()};
   own.protocol = kProtocol;
-  for (const char letter : variable("NCCL_HOSTID")) {
-    own.host = (own.host ^ static_cast<uint8_t>(letter)) * 0x100000001b3;
+  for (const char character : variable("NCCL_HOSTID")) {
+    own.host = (own.host ^ static_cast<uint8_t>(character)) * 0x100000001b3;
   }
   const Cuda& cuda = Cuda::get();
   cuda.check(cuda.cudaDeviceGetPCIBusId(own.bus, sizeof own.bus - 1, own.device),
@@ -116,7 +116,7 @@ template <typename Item>
 std::vector<Item> Connector::receive(int peer, Topic topic, size_t count) const {
   const auto message = ControlMessage<Item>::expect(*context_.host, peer, topic, count);
   context_.host->wait(*message, kNever);
-  if (message->error()) throw Fault(context_.session->fate().ending()->failure);
+  if (message->error()) throw Fault(context_.session->status().ending()->failure);
   return message->items();
 }
 
@@ -202,14 +202,14 @@ void Connector::requireCompatible(const std::vector<Introduction>& all) const {
 }
 
 void Connector::requireEveryone() const {
-  const control::Fate& fate = context_.session->fate();
-  if (const auto ending = fate.ending()) throw Fault(ending->failure);
+  const control::EpochStatus& status = context_.session->status();
+  if (const auto ending = status.ending()) throw Fault(ending->failure);
   if (communicator_.isClosed()) {
     throw Fault({Cause::kLeft, {context_.rank()}, concat("rank ", context_.rank(), " is exiting")});
   }
   std::vector<int> departed;
   std::ranges::copy_if(members_.ranks, std::back_inserter(departed),
-                       [&fate](int rank) { return fate.hasLeft(rank); });
+                       [&status](int rank) { return status.hasLeft(rank); });
   if (departed.empty()) return;
   throw Fault({Cause::kLeft, departed,
                concat(describeRanks(departed), " left before the NCCL communicator had formed, ",

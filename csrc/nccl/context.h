@@ -14,7 +14,7 @@ namespace multiworld::nccl {
 struct Context {
   int rank() const { return session->rank(); }
   int size() const { return session->view().size(); }
-  bool hasEnded() const { return session->fate().ended(); }
+  bool hasEnded() const { return session->status().ended(); }
 
   // Revokes the epoch for an error of this member's CUDA or NCCL.
   void fail(const std::string& why) const {

@@ -42,7 +42,7 @@ TaskPtr Engine::submit(Submission request) {
   for (uint64_t i = 0; i < task->collectiveCount; ++i) {
     task->number = context_->session->numberCollective();
   }
-  if (!context_->hasEnded()) context_->host->history().add(task);
+  if (!context_->hasEnded()) context_->host->recorder().add(task);
   verifier_.add(task);
   if (!reserved) router_.add(task);
   lock.unlock();
@@ -153,10 +153,10 @@ void Engine::fence(StreamHandle stream) {
 
 // The watchdog does the work, since this thread's device may be another.
 void Engine::flush(Time since) {
-  pollUntil(later(since, kFlushPatience), [&] {
+  pollUntil(later(since, kFlushTimeout), [&] {
     if (isIdle() || context_->hasEnded() || watchdog_.isStopped()) return true;
     const auto isCommitted = [](const TaskPtr& task) { return task->committed.load(); };
-    return Clock::now() > since + kFarewellPatience && std::ranges::none_of(open(), isCommitted);
+    return Clock::now() > since + kLeaveTimeout && std::ranges::none_of(open(), isCommitted);
   });
 }
 
@@ -171,7 +171,7 @@ bool Engine::hasKernels() {
 }
 
 void Engine::watch() {
-  onFate();
+  onStatusChange();
   advanceOnHost();
   bool isConnecting = false;
   for (const auto& launcher : router_.launchers()) {
@@ -202,7 +202,7 @@ void Engine::pollDevice() {
   verifier_.advance();
 }
 
-void Engine::onFate() {
+void Engine::onStatusChange() {
   // As the process exits, CUDA is being unloaded, and the driver frees everything anyway.
   if (context_->hasEnded() && !(watchdog_.isStopped() && isIdle())) tearDown();
 }
@@ -213,7 +213,7 @@ void Engine::onExit(Time since) {
   const auto isInsideNccl = [](const auto& launcher) {
     return launcher->connector().isInsideNccl();
   };
-  pollUntil(later(since, kExitPatience),
+  pollUntil(later(since, kExitTimeout),
             [&] { return std::ranges::none_of(launchers, isInsideNccl); });
   if (!isIdle() || std::ranges::any_of(launchers, &Launcher::isConnecting)) tearDown();
 }

@@ -59,7 +59,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void flush(Time since);
 
   // Starts the teardown if the epoch has ended. Takes none of the engine's locks.
-  void onFate();
+  void onStatusChange();
 
   // Tears down if tasks are open or a communicator is forming, even in a whole epoch: CUDA is about
   // to be unloaded. The exit status has yet to tell whether this member leaves or dies.

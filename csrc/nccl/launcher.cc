@@ -246,7 +246,7 @@ void Launcher::onNcclError(std::string error) {
 // A member that leaves stops its NCCL proxy, and a transfer that passes through it would hang.
 void Launcher::requireRelays(const Kernel& kernel) const {
   if (members_.isPair || !kernel.task.hasTransfers()) return;
-  for (const int gone : context_->session->fate().departed()) {
+  for (const int gone : context_->session->status().departed()) {
     for (const size_t index : kernel.entries) {
       const auto* transfer = std::get_if<Transfer>(&kernel.task.request.entries[index]);
       if (transfer == nullptr || !connector_.mayRelayThrough(gone, transfer->peer)) continue;

@@ -42,7 +42,7 @@ void Verifier::advance(bool insist) {
   } catch (const Fault& fault) {
     session_.revoke(fault.failure);
   }
-  const auto ending = session_.fate().ending();
+  const auto ending = session_.status().ending();
   if (!ending) return;
   std::erase_if(checks_, [&](const PendingCheck& check) {
     if (check.task->committed || check.task->collectiveCount > 0) hasLostResults_ = true;
@@ -67,14 +67,14 @@ void Verifier::admitNew() {
   std::unique_lock lock(newMutex_);
   // Signatures go out in the order of the calls, and each needs its task's form.
   const auto end = std::ranges::find_if(new_, [this](const TaskPtr& task) {
-    return task->form == Form::kUnknown && !session_.fate().ended();
+    return task->form == Form::kUnknown && !session_.status().ended();
   });
   const std::vector<TaskPtr> tasks(new_.begin(), end);
   new_.erase(new_.begin(), end);
   lock.unlock();
   for (const TaskPtr& task : tasks) {
     PendingCheck& check = checks_.emplace_back(PendingCheck{task});
-    if (session_.fate().ended()) continue;
+    if (session_.status().ended()) continue;
     for (size_t entry = 0; entry < task->request.entries.size(); ++entry) {
       std::visit([&](const auto& each) { announce(check, entry, each); },
                  task->request.entries[entry]);

@@ -96,7 +96,7 @@ void Watchdog::stop() {
   stopped_ = true;
   ++wakes_;
   changed_.notify_all();
-  changed_.wait_for(lock, kExitPatience, [this] {
+  changed_.wait_for(lock, kExitTimeout, [this] {
     return !watching_ && !polling_ && std::ranges::none_of(engines_, &Engine::isTearingDown);
   });
 }

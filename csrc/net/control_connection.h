@@ -5,7 +5,7 @@
 //
 // The watcher dials, and only the watcher hangs up. Everything that a watched member has to say
 // travels in order on that one connection, so its goodbye or its revoke always arrives before the
-// EOF of its exit. Lookout is the watching end and Beacon the watched end.
+// EOF of its exit. Lookout is the watching end and HeartbeatSender the watched end.
 
 #include <cstdint>
 
@@ -13,22 +13,22 @@
 
 namespace multiworld::net {
 
-enum class LineFrame : uint8_t {
+enum class ControlFrame : uint8_t {
   // From the watcher:
-  kWatch,    // watch id, member, epoch, watching member, heartbeat interval in nanoseconds
-  kUnwatch,  // watch id
-  kMail,     // watch id, bytes for the watched member
+  kWatch,       // watch id, member, epoch, watching member, heartbeat interval in nanoseconds
+  kUnwatch,     // watch id
+  kMembership,  // watch id, bytes for the watched member
   // From the watched:
-  kBeat,
-  kNews,  // watch id, News; the first holds all the member knows, and confirms the watch
-  kGone,  // watch id: the member or its epoch is not here, or no longer
+  kHeartbeat,
+  kGossip,  // watch id, GossipUpdate; the first holds all the member knows, and confirms the watch
+  kGone,    // watch id: the member or its epoch is not here, or no longer
   kCount,
 };
 
 // A watch with this epoch is of a member's seat, which outlasts its epochs.
-inline constexpr uint64_t kSeatItself = ~uint64_t{0};
+inline constexpr uint64_t kAnyEpoch = ~uint64_t{0};
 
 // Room for the view of the largest world.
-inline constexpr size_t kLineFrameLimit = 64 * kMiB;
+inline constexpr size_t kControlFrameLimit = 64 * kMiB;
 
 }  // namespace multiworld::net

@@ -9,8 +9,8 @@
 
 namespace multiworld::net {
 
-Dial::Dial(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key, Done done,
-           Fd pass)
+Dialer::Dialer(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key,
+               Done done, Fd pass)
     : loop_(loop),
       address_(address),
       hello_(std::move(hello)),
@@ -20,13 +20,13 @@ Dial::Dial(EventLoop& loop, std::optional<Address> address, Hello hello, const K
   connect();
 }
 
-std::string Dial::objection(const Result& result) {
-  if (result.verdict == Verdict::kWrongSecret) return "has another secret";
-  if (result.verdict != Verdict::kIncompatible) return "";
+std::string Dialer::objection(const Result& result) {
+  if (result.status == HandshakeStatus::kWrongSecret) return "has another secret";
+  if (result.status != HandshakeStatus::kIncompatible) return "";
   return "runs an incompatible release of multiworld: " + result.why;
 }
 
-void Dial::connect() {
+void Dialer::connect() {
   transcript_.reset();
   connection_ = {};
 
@@ -47,42 +47,42 @@ void Dial::connect() {
   connection_.send(sentHello_);
 }
 
-void Dial::reconnect() {
+void Dialer::reconnect() {
   try {
     connect();
   } catch (const std::system_error& error) {
-    finish({Verdict::kUnreachable, error.what()});
+    finish({HandshakeStatus::kUnreachable, error.what()});
   }
 }
 
-void Dial::onFrame(std::string_view frame) {
+void Dialer::onFrame(std::string_view frame) {
   if (frame == dismissal()) {
     connection_ = {};
     pause_ = loop_.after(kRedialPause, [this] { reconnect(); });
   } else if (transcript_) {
-    const Verdict verdict = transcript_->readVerdict(frame);
-    finish({verdict,
+    const HandshakeStatus status = transcript_->readStatus(frame);
+    finish({status,
             {},
             false,
-            verdict == Verdict::kAccepted ? std::move(connection_) : Connection()});
+            status == HandshakeStatus::kAccepted ? std::move(connection_) : Connection()});
   } else if (const uint16_t version = versionOf(frame); version != kProtocolVersion) {
-    finish({Verdict::kIncompatible,
+    finish({HandshakeStatus::kIncompatible,
             concat("it speaks protocol ", version, " and this release ", kProtocolVersion)});
   } else if (address_) {
     connection_.send(transcript_.emplace(key_, *address_, sentHello_, frame).proof(), pass_.get());
   }
 }
 
-void Dial::onEnd(int error) {
+void Dialer::onEnd(int error) {
   // A hang-up may have overtaken a dismissal. An acceptor that has exited refuses the next attempt.
   const bool hungUp = error == 0 || error == ECONNRESET || error == EPIPE;
   if (hungUp && --attemptsLeft_ > 0) return reconnect();
-  finish({Verdict::kUnreachable,
+  finish({HandshakeStatus::kUnreachable,
           error == 0 ? "Connection closed" : std::generic_category().message(error),
           hungUp || error == ECONNREFUSED});
 }
 
-void Dial::finish(Result result) {
+void Dialer::finish(Result result) {
   connection_ = {};
   std::exchange(done_, nullptr)(std::move(result));
 }

@@ -4,19 +4,19 @@
 #include <optional>
 #include <string>
 
-#include "net/handshake.h"
 #include "io/address.h"
 #include "io/connection.h"
+#include "net/handshake.h"
 
 namespace multiworld::net {
 
 // The dialer's side of a handshake. Destroying it hangs up. Guarded by the loop's lock.
 //
 // It has no deadline: its owner knows how long the peer may take.
-class Dial {
+class Dialer {
  public:
   struct Result {
-    Verdict verdict{};
+    HandshakeStatus status{};
     std::string why{};           // For kUnreachable and kIncompatible.
     bool nobodyListens = false;  // For kUnreachable: its host said so.
     Connection connection{};     // For kAccepted. Give it handlers, or release it, at once.
@@ -25,14 +25,14 @@ class Dial {
   // Why a result other than kAccepted is final, as a predicate; empty if it is not.
   static std::string objection(const Result& result);
 
-  // Called once, by the loop. It may destroy the Dial.
+  // Called once, by the loop. It may destroy the Dialer.
   using Done = std::function<void(Result)>;
 
   // An empty `address` is unreachable. `pass` goes to the acceptor with the proof. Throws
   // std::system_error if no socket can be had.
-  Dial(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key, Done done,
-       Fd pass = {});
-  Dial(Dial&&) = delete;
+  Dialer(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key, Done done,
+         Fd pass = {});
+  Dialer(Dialer&&) = delete;
 
  private:
   void connect();

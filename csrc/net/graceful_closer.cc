@@ -7,19 +7,19 @@
 
 namespace multiworld::net {
 
-void Lingerer::close(Fd socket) {
+void GracefulCloser::close(Fd socket) {
   const int fd = socket.get();
-  entries_.emplace(fd, Entry{std::move(socket), deadlineIn(kLingerPatience), {}});
+  entries_.emplace(fd, Entry{std::move(socket), deadlineIn(kLingerTimeout), {}});
   check(fd);
 }
 
-void Lingerer::await(EventLoop::Lock& lock, Time deadline) {
+void GracefulCloser::await(EventLoop::Lock& lock, Time deadline) {
   emptied_.wait_until(lock, deadline, [this] { return entries_.empty(); });
 }
 
 // The kernel has no event for an emptied send queue, so this polls. It discards input meanwhile:
 // with none unread, even an exit leaves the kernel to finish the delivery.
-void Lingerer::check(int fd) {
+void GracefulCloser::check(int fd) {
   Entry& entry = entries_.at(fd);
   std::array<std::byte, 16 * kKiB> discarded{};
   if (receiveSome(entry.socket, discarded) && !allDelivered(entry.socket) &&

@@ -10,9 +10,9 @@ namespace multiworld::net {
 // Closes the TCP links of a member that has left, without losing what it sent. A plain close would
 // reset the connection, and drop the data still queued, as soon as the peer sent anything.
 // Guarded by the loop's lock.
-class Lingerer {
+class GracefulCloser {
  public:
-  explicit Lingerer(EventLoop& loop) : loop_(loop) {}
+  explicit GracefulCloser(EventLoop& loop) : loop_(loop) {}
 
   void close(Fd socket);
 

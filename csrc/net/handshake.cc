@@ -68,19 +68,21 @@ bool Transcript::verify(std::string_view proof) const {
   return sameDigest(Reader(proof).get<Digest>(), sign("dialer"));
 }
 
-std::string Transcript::signVerdict(Verdict verdict) const {
-  return encode(verdict, sign(encode(verdict)));
+std::string Transcript::signStatus(HandshakeStatus status) const {
+  return encode(status, sign(encode(status)));
 }
 
-Verdict Transcript::readVerdict(std::string_view frame) const {
+HandshakeStatus Transcript::readStatus(std::string_view frame) const {
   Reader in(frame);
-  const auto verdict = in.get<Verdict>();
-  if (verdict == Verdict::kUnknown) return verdict;  // Then the acceptor has no key to sign with.
-  return sameDigest(in.get<Digest>(), sign(encode(verdict))) ? verdict : Verdict::kWrongSecret;
+  const auto status = in.get<HandshakeStatus>();
+  if (status == HandshakeStatus::kUnknown)
+    return status;  // Then the acceptor has no key to sign with.
+  return sameDigest(in.get<Digest>(), sign(encode(status))) ? status
+                                                            : HandshakeStatus::kWrongSecret;
 }
 
-std::string Transcript::refusal(Verdict verdict) {
-  return encode(verdict, Digest{});
+std::string Transcript::refusal(HandshakeStatus status) {
+  return encode(status, Digest{});
 }
 
 }  // namespace multiworld::net

@@ -6,7 +6,7 @@
 //     Hello: version, world, epoch, whom, nonce  ->
 //                                                <-  Challenge: version, nonce
 //     Proof: HMAC(key, "dialer" + both)          ->
-//                                                <-  Verdict, HMAC(key, verdict + both)
+//                                                <-  HandshakeStatus, HMAC(key, verdict + both)
 //
 // The key is derived from the secret, and neither crosses the wire. The dialer proves itself first,
 // so a stranger who merely connects learns nothing to guess the secret against. Both proofs also
@@ -47,7 +47,7 @@ struct Hello {
   uint32_t sharedBytes = 0;  // For a link: the size of the memory passed with the proof, if any.
 };
 
-enum class Verdict : uint8_t {
+enum class HandshakeStatus : uint8_t {
   kAccepted,
   kUnknown,      // No such member, world or epoch here.
   kWrongSecret,  // Also what a dialer concludes when the acceptor's proof is wrong.
@@ -77,11 +77,11 @@ class Transcript {
   std::string proof() const;
   bool verify(std::string_view proof) const;
 
-  std::string signVerdict(Verdict verdict) const;
-  Verdict readVerdict(std::string_view frame) const;
+  std::string signStatus(HandshakeStatus status) const;
+  HandshakeStatus readStatus(std::string_view frame) const;
 
   // A verdict for a dialer that has not proved itself.
-  static std::string refusal(Verdict verdict);
+  static std::string refusal(HandshakeStatus status);
 
  private:
   Digest sign(std::string_view role) const;

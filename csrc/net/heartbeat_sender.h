@@ -7,14 +7,14 @@
 #include <unordered_map>
 #include <utility>
 
-#include "net/handshake.h"
 #include "io/connection.h"
+#include "net/handshake.h"
 
 namespace multiworld::net {
 
-// The watched end of all of this process's lines (control_connection.h): it sends heartbeats, and each member's
-// news to those who watch it. Guarded by the loop's lock.
-class Beacon {
+// The watched end of all of this process's lines (control_connection.h): it sends heartbeats, and
+// each member's news to those who watch it. Guarded by the loop's lock.
+class HeartbeatSender {
  public:
   // A member, and one of its epochs.
   using Subject = std::pair<MemberId, uint64_t>;
@@ -23,20 +23,20 @@ class Beacon {
   using Greeter = std::function<std::string(MemberId watcher)>;
 
   // Takes what a watcher has sent. Throws ProtocolError to end the line.
-  using Mailbox = std::function<void(std::string_view mail)>;
+  using MessageHandler = std::function<void(std::string_view mail)>;
 
-  explicit Beacon(EventLoop& loop) : loop_(loop) {}
+  explicit HeartbeatSender(EventLoop& loop) : loop_(loop) {}
 
   // Takes over a line whose dialer has proved that it holds `key`.
   void adopt(Connection connection, const Key& key);
 
   // Makes a member known. Watchers who come before it has started their epoch wait for publish().
-  Subscription enrol(MemberId member, const Key& key);
+  Subscription add(MemberId member, const Key& key);
 
   // Starts to answer for an epoch of an enrolled member.
-  Subscription publish(Subject subject, Greeter greeter, Mailbox mailbox = {});
+  Subscription publish(Subject subject, Greeter greeter, MessageHandler onMessage = {});
 
-  void tell(Subject subject, std::string_view news);
+  void tell(Subject subject, std::string_view update);
 
  private:
   using WatchId = std::pair<uint64_t, uint64_t>;  // The line, and the id that its dialer chose.
@@ -48,11 +48,11 @@ class Beacon {
 
   struct Topic {
     Greeter greeter;  // Empty until published.
-    Mailbox mailbox;
+    MessageHandler onMessage;
     std::map<WatchId, MemberId> watchers;  // With who they are.
   };
 
-  struct Line {
+  struct ControlConnection {
     Connection connection;
     Key key{};
     Duration interval = kForever;
@@ -64,14 +64,14 @@ class Beacon {
   void addWatch(WatchId id, Reader& in);
   void removeWatch(WatchId id);
   void dropLine(uint64_t lineId);
-  void beat(Line& line);
-  void sendNews(WatchId id, std::string_view news);
+  void beat(ControlConnection& line);
+  void sendNews(WatchId id, std::string_view update);
   void close(Subject subject);
 
   EventLoop& loop_;
   std::unordered_map<MemberId, Member> members_;
   std::map<Subject, Topic> topics_;
-  std::unordered_map<uint64_t, Line> lines_;
+  std::unordered_map<uint64_t, ControlConnection> lines_;
   uint64_t nextLine_ = 0;
 };
 

@@ -93,7 +93,7 @@ void bindBackend(py::module_& module) {
       .def(
           "synchronize",
           [](Group& group, std::chrono::milliseconds timeout) {
-            group.dispatcher().synchronize(Patience(timeout));
+            group.dispatcher().synchronize(Deadline(timeout));
           },
           WithoutGil())
       // Torch calls this on those who stay out of a new group. Every world has a communicator of

@@ -3,11 +3,11 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "base/thread.h"
-#include "store/world_record.h"
-#include "store/tcp_store_client.h"
 #include "io/address.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
+#include "store/tcp_store_client.h"
+#include "store/world_record.h"
 #include "torch/file_store.h"
 #include "torch/stores.h"
 
@@ -37,18 +37,18 @@ py::list readRecords(c10d::Store& store) {
 
 // None if the bytes are no record that this release reads.
 py::object describeRecord(const py::bytes& bytes) {
-  const auto record = store::Record::decode(std::string(bytes));
+  const auto record = store::WorldRecord::decode(std::string(bytes));
   if (!record) return py::none();
   constexpr std::array kStates = {"forming", "formed", "closing"};
   const ViewPtr& view = record->view;
   py::list members;
-  for (const Card& card : view ? view->members : std::vector{record->founder}) {
-    if (card.ip.empty()) continue;
-    members.append(py::make_tuple(card.id, py::bytes(joinHostPort(card.ip, card.port))));
+  for (const MemberInfo& info : view ? view->members : std::vector{record->founder}) {
+    if (info.ip.empty()) continue;
+    members.append(py::make_tuple(info.id, py::bytes(joinHostPort(info.ip, info.port))));
   }
   return py::dict(py::arg("state") = kStates.at(static_cast<size_t>(record->state)),
                   py::arg("epoch") = view ? py::cast(view->epoch) : py::none(),
-                  py::arg("arbiter") = view ? py::cast(nameOf(view->charter.arbiter)) : py::none(),
+                  py::arg("arbiter") = view ? py::cast(nameOf(view->config.arbiter)) : py::none(),
                   py::arg("waiting") = record->waiting, py::arg("members") = members);
 }
 

@@ -23,7 +23,7 @@ std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
   };
   const LookupLimit limit{deadlineIn(options.joinTimeout), checkInterrupts};
   const auto* address = std::get_if<0>(&meeting);
-  MeetingPoint point = explainingJoinErrors(options.name, [&] {
+  StoreEndpoint point = explainingJoinErrors(options.name, [&] {
     return address != nullptr
                ? meetAt(address->first, address->second, options.rank == 0, interface, limit)
                : meetAt(std::get<1>(meeting), interface, limit);
@@ -39,41 +39,41 @@ std::optional<Arbiter> arbiterNamed(const std::string& name) {
   return std::nullopt;
 }
 
-py::object errorOrNone(const control::Fate::Error& error) {
+py::object errorOrNone(const control::EpochStatus::Error& error) {
   return error ? toPython(*error) : py::none();
 }
 
 void bindOptions(py::module_& module) {
   py::class_<Options>(module, "Options")
-      .def(
-          py::init([](std::string name, int rank, int size, bool sharedMemory, double timeout,
-                      double joinTimeout, double heartbeatTimeout, std::string secret,
-                      std::string note, int minSize, const std::string& arbiter, bool keepsRecord) {
-            return Options{.name = std::move(name),
-                           .rank = rank,
-                           .size = size,
-                           .sharedMemory = sharedMemory,
-                           .timeout = fromSeconds(timeout),
-                           .joinTimeout = fromSeconds(joinTimeout),
-                           .heartbeatTimeout = fromSeconds(heartbeatTimeout),
-                           .minSize = minSize,
-                           .arbiter = arbiterNamed(arbiter),
-                           .secret = std::move(secret),
-                           .note = std::move(note),
-                           .keepsRecord = keepsRecord};
-          }),
-          py::kw_only(), py::arg("name"), py::arg("rank"), py::arg("size"),
-          py::arg("shared_memory"), py::arg("timeout"), py::arg("join_timeout"),
-          py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"), py::arg("min_size") = 1,
-          py::arg("arbiter") = "auto", py::arg("keeps_record") = true);
+      .def(py::init([](std::string name, int rank, int size, bool sharedMemory, double timeout,
+                       double joinTimeout, double heartbeatTimeout, std::string secret,
+                       std::string metadata, int minSize, const std::string& arbiter,
+                       bool keepsRecord) {
+             return Options{.name = std::move(name),
+                            .rank = rank,
+                            .size = size,
+                            .sharedMemory = sharedMemory,
+                            .timeout = fromSeconds(timeout),
+                            .joinTimeout = fromSeconds(joinTimeout),
+                            .heartbeatTimeout = fromSeconds(heartbeatTimeout),
+                            .minSize = minSize,
+                            .arbiter = arbiterNamed(arbiter),
+                            .secret = std::move(secret),
+                            .metadata = std::move(metadata),
+                            .keepsRecord = keepsRecord};
+           }),
+           py::kw_only(), py::arg("name"), py::arg("rank"), py::arg("size"),
+           py::arg("shared_memory"), py::arg("timeout"), py::arg("join_timeout"),
+           py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"),
+           py::arg("min_size") = 1, py::arg("arbiter") = "auto", py::arg("keeps_record") = true);
 }
 
 // Once the epoch has ended, the question waits for the engine's lock.
 template <auto kQuestion>
 py::object askWithoutGil(const Epoch& epoch) {
-  if (!epoch.fate().ended()) return py::none();
+  if (!epoch.status().ended()) return py::none();
   std::optional<ReleasedGil> released(std::in_place);
-  const control::Fate::Error error = (epoch.*kQuestion)();
+  const control::EpochStatus::Error error = (epoch.*kQuestion)();
   released.reset();
   return errorOrNone(error);
 }
@@ -86,13 +86,13 @@ void bindEpoch(py::module_& module) {
       .def("members",
            [](const Epoch& epoch) {
              py::list members;
-             for (const Card& card : epoch.view().members) {
-               members.append(py::make_tuple(card.id, py::bytes(card.note)));
+             for (const MemberInfo& info : epoch.view().members) {
+               members.append(py::make_tuple(info.id, py::bytes(info.metadata)));
              }
              return members;
            })
-      .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.fate().waiting(); })
-      .def("departed", [](const Epoch& epoch) { return epoch.fate().departed(); })
+      .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.status().waiting(); })
+      .def("departed", [](const Epoch& epoch) { return epoch.status().departed(); })
       .def("error", askWithoutGil<&Epoch::breakage>)
       .def("ending", askWithoutGil<&Epoch::ending>)
       .def("abort", &Epoch::abort, WithoutGil())
@@ -124,7 +124,7 @@ void bindWorld(py::module_& module) {
            })
       .def(
           "regroup",
-          [](World& world, double patience) { world.regroup(fromSeconds(patience), checkSignals); },
+          [](World& world, double timeout) { world.regroup(fromSeconds(timeout), checkSignals); },
           WithoutGil())
       .def_property_readonly(
           "timeout",
@@ -155,7 +155,7 @@ void bindExit(py::module_& module) {
       [] {
         if (Runtime* runtime = Runtime::existing()) {
           runtime->awaitStoreCleanups();  // A store may need the interpreter.
-          runtime->callbacks.stop(deadlineIn(kExitPatience));
+          runtime->callbacks.stop(deadlineIn(kExitTimeout));
         }
       },
       WithoutGil());

@@ -5,34 +5,35 @@
 
 namespace multiworld::rendezvous {
 
-Application::Application(control::Seat& seat, const Card& founder, Founding& founding,
-                         std::function<void()> onChange)
-    : seat_(seat),
+BootstrapClient::BootstrapClient(control::LocalMember& localMember, const MemberInfo& founder,
+                                 BootstrapState& state, std::function<void()> onChange)
+    : localMember_(localMember),
       founder_("the rank 0 at " + joinHostPort(founder.ip, founder.port)),
-      founding_(founding),
+      state_(state),
       onChange_(std::move(onChange)) {
-  EventLoop& loop = seat_.plane().loop;
-  dial_ = std::make_unique<net::Dial>(loop, Address::parse(founder.ip, founder.port),
-                                 seat_.hello(net::Purpose::kJoin, founder.id, 0), seat_.key(),
-                                 [this](net::Dial::Result result) { onDialed(std::move(result)); });
-  patience_ = loop.after(seat_.heartbeatTimeout(), [this] {
-    dial_.reset();
+  EventLoop& loop = localMember_.plane().loop;
+  dialer_ = std::make_unique<net::Dialer>(
+      loop, Address::parse(founder.ip, founder.port),
+      localMember_.hello(net::Purpose::kJoin, founder.id, 0), localMember_.key(),
+      [this](net::Dialer::Result result) { onDialed(std::move(result)); });
+  timeout_ = loop.after(localMember_.heartbeatTimeout(), [this] {
+    dialer_.reset();
     enter(Stage::kDead, founder_ + " does not answer");
   });
 }
 
-void Application::onDialed(net::Dial::Result result) {
-  dial_.reset();
-  patience_ = {};
-  switch (result.verdict) {
-    case net::Verdict::kAccepted: break;
-    case net::Verdict::kFormed:
+void BootstrapClient::onDialed(net::Dialer::Result result) {
+  dialer_.reset();
+  timeout_ = {};
+  switch (result.status) {
+    case net::HandshakeStatus::kAccepted: break;
+    case net::HandshakeStatus::kFormed:
       return enter(Stage::kFormed, concat(founder_, " is still in an earlier world of this name"));
-    case net::Verdict::kWrongSecret:
-    case net::Verdict::kIncompatible:
-      founding_.refusal = concat(founder_, " ", net::Dial::objection(result));
+    case net::HandshakeStatus::kWrongSecret:
+    case net::HandshakeStatus::kIncompatible:
+      state_.refusal = concat(founder_, " ", net::Dialer::objection(result));
       return onChange_();
-    case net::Verdict::kUnreachable:
+    case net::HandshakeStatus::kUnreachable:
       return enter(Stage::kDead, concat(founder_, " cannot be reached (", result.why,
                                         "); if it is running, set MULTIWORLD_SOCKET_IFNAME there"));
     default: return enter(Stage::kDead, {});
@@ -40,43 +41,44 @@ void Application::onDialed(net::Dial::Result result) {
 
   connection_ = std::move(result.connection);
   connection_.setHandlers({[this](std::string_view frame) { onFrame(frame); },
-                           [this](int) { enter(Stage::kEnded, {}); }, net::kLineFrameLimit});
-  const Claim& claim = founding_.claim;
+                           [this](int) { enter(Stage::kEnded, {}); }, net::kControlFrameLimit});
+  const JoinRequest& request = state_.request;
   Writer application;
-  seat_.card().write(application.put(FoundingFrame::kApply, claim.rank, claim.size,
-                                     claim.arbiter.has_value(), claim.arbiter.value_or(Arbiter{})));
+  localMember_.info().write(application.put(BootstrapFrame::kApply, request.rank, request.size,
+                                            request.arbiter.has_value(),
+                                            request.arbiter.value_or(Arbiter{})));
   connection_.send(application.take());
   enter(Stage::kWaiting, {});
 }
 
-bool Application::isAttended() const {
-  return stage_ == Stage::kWaiting && Clock::now() < heard_ + 5 * kFoundingBeat;
+bool BootstrapClient::isAttended() const {
+  return stage_ == Stage::kWaiting && Clock::now() < heard_ + 5 * kBootstrapHeartbeatPeriod;
 }
 
-void Application::onFrame(std::string_view frame) {
+void BootstrapClient::onFrame(std::string_view frame) {
   Reader in(frame);
-  const auto type = in.get<FoundingFrame>();
+  const auto type = in.get<BootstrapFrame>();
   heard_ = Clock::now();
-  if (type == FoundingFrame::kBeat) return;
-  if (type == FoundingFrame::kRoster) {
-    founding_.roster = {readRanks(in, kMaxMembers), readRanks(in, kMaxMembers)};
-  } else if (type == FoundingFrame::kReject) {
-    founding_.refusal = printable(in.get<std::string>());
-  } else if (type == FoundingFrame::kWelcome) {
+  if (type == BootstrapFrame::kHeartbeat) return;
+  if (type == BootstrapFrame::kMissingRanks) {
+    state_.roster = {readRanks(in, kMaxMembers), readRanks(in, kMaxMembers)};
+  } else if (type == BootstrapFrame::kReject) {
+    state_.refusal = printable(in.get<std::string>());
+  } else if (type == BootstrapFrame::kWelcome) {
     View view = View::read(in);
-    const int rank = view.rankOf(seat_.card().id);
-    const Claim& claim = founding_.claim;
-    if (claim.isOpen() ? rank < 0 : view.size() != claim.size || rank != claim.rank) {
+    const int rank = view.rankOf(localMember_.info().id);
+    const JoinRequest& request = state_.request;
+    if (request.isOpen() ? rank < 0 : view.size() != request.size || rank != request.rank) {
       throw ProtocolError("a view has no place for this member");
     }
-    founding_.view = std::move(view);
+    state_.view = std::move(view);
   } else {
     throw ProtocolError("a stray frame");
   }
   onChange_();
 }
 
-void Application::enter(Stage stage, std::string obstacle) {
+void BootstrapClient::enter(Stage stage, std::string obstacle) {
   stage_ = stage;
   obstacle_ = std::move(obstacle);
   onChange_();

@@ -4,14 +4,15 @@
 #include <memory>
 #include <string>
 
+#include "control/local_member.h"
 #include "net/dialer.h"
 #include "rendezvous/bootstrap_state.h"
-#include "control/local_member.h"
 
 namespace multiworld::rendezvous {
 
-// One attempt to join the rank 0 that a record names (bootstrap_state.h). Guarded by the loop's lock.
-class Application {
+// One attempt to join the rank 0 that a record names (bootstrap_state.h). Guarded by the loop's
+// lock.
+class BootstrapClient {
  public:
   enum class Stage : uint8_t {
     kDialing,
@@ -22,8 +23,9 @@ class Application {
   };
 
   // Keeps `founding` up to date, and calls `onChange` when that settles or the stage changes.
-  Application(control::Seat& seat, const Card& founder, Founding& founding, std::function<void()> onChange);
-  Application(Application&&) = delete;
+  BootstrapClient(control::LocalMember& localMember, const MemberInfo& founder,
+                  BootstrapState& state, std::function<void()> onChange);
+  BootstrapClient(BootstrapClient&&) = delete;
 
   Stage stage() const { return stage_; }
 
@@ -34,19 +36,19 @@ class Application {
   const std::string& obstacle() const { return obstacle_; }
 
  private:
-  void onDialed(net::Dial::Result result);
+  void onDialed(net::Dialer::Result result);
   void onFrame(std::string_view frame);
   void enter(Stage stage, std::string obstacle);
 
-  control::Seat& seat_;
+  control::LocalMember& localMember_;
   const std::string founder_;  // For messages.
-  Founding& founding_;
+  BootstrapState& state_;
   const std::function<void()> onChange_;
   Stage stage_ = Stage::kDialing;
   std::string obstacle_;
   Time heard_;
-  std::unique_ptr<net::Dial> dial_;
-  Subscription patience_;
+  std::unique_ptr<net::Dialer> dialer_;
+  Subscription timeout_;
   Connection connection_;
 };
 

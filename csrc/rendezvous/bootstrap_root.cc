@@ -4,56 +4,58 @@
 
 namespace multiworld::rendezvous {
 
-Gathering::Gathering(control::Seat& seat, Founding& founding, std::function<void()> onSettled)
-    : seat_(seat),
-      founding_(founding),
+BootstrapRoot::BootstrapRoot(control::LocalMember& localMember, BootstrapState& state,
+                             std::function<void()> onSettled)
+    : localMember_(localMember),
+      state_(state),
       onSettled_(std::move(onSettled)),
-      present_{{0, seat.card()}},
-      seen_(founding.claim.size) {
-  arrivals_ = seat_.takeJoiners([this](net::Arrival arrival) { onArrival(std::move(arrival)); });
+      present_{{0, localMember.info()}},
+      seen_(state.request.size) {
+  incoming_ = localMember_.takeJoiners(
+      [this](net::IncomingConnection incoming) { onIncoming(std::move(incoming)); });
   beat();
 }
 
-void Gathering::beat() {
-  if (founding_.settled()) return;
-  sendToAll(encode(FoundingFrame::kBeat));
-  beating_ = seat_.plane().loop.after(kFoundingBeat, [this] { beat(); });
+void BootstrapRoot::beat() {
+  if (state_.settled()) return;
+  sendToAll(encode(BootstrapFrame::kHeartbeat));
+  beating_ = localMember_.plane().loop.after(kBootstrapHeartbeatPeriod, [this] { beat(); });
 }
 
-Roster Gathering::roster() const {
-  Roster roster;
-  for (int rank = 0; rank < founding_.claim.size; ++rank) {
+MissingRanks BootstrapRoot::roster() const {
+  MissingRanks roster;
+  for (int rank = 0; rank < state_.request.size; ++rank) {
     if (present_.contains(rank)) continue;
     (seen_[rank] ? roster.cameAndWent : roster.neverCame).push_back(rank);
   }
   return roster;
 }
 
-void Gathering::onArrival(net::Arrival arrival) {
-  if (founding_.settled()) return std::move(arrival).refuse(net::Verdict::kFormed);
+void BootstrapRoot::onIncoming(net::IncomingConnection incoming) {
+  if (state_.settled()) return std::move(incoming).refuse(net::HandshakeStatus::kFormed);
   const uint64_t id = nextId_++;
-  Connection& connection = applicants_[id].connection = std::move(arrival).accept();
+  Connection& connection = joiners_[id].connection = std::move(incoming).accept();
   connection.setHandlers({[this, id](std::string_view frame) { onApplication(id, frame); },
                           [this, id](int) { onEnd(id); }, net::kHandshakeFrameLimit});
 }
 
-void Gathering::onApplication(uint64_t id, std::string_view frame) {
-  if (founding_.settled()) return;
-  Applicant& applicant = applicants_.at(id);
+void BootstrapRoot::onApplication(uint64_t id, std::string_view frame) {
+  if (state_.settled()) return;
+  Joiner& joiner = joiners_.at(id);
   Reader in(frame);
-  FoundingFrame type{};
+  BootstrapFrame type{};
   int rank = 0;
   int size = 0;
   bool choseArbiter = false;
   Arbiter arbiter{};
   in.into(type, rank, size, choseArbiter, arbiter);
-  if (type != FoundingFrame::kApply || applicant.rank >= 0 || rank < kAnyRank || rank >= size) {
+  if (type != BootstrapFrame::kApply || joiner.rank >= 0 || rank < kAnyRank || rank >= size) {
     throw ProtocolError("a bad application");
   }
-  Card card = Card::read(in);
+  MemberInfo info = MemberInfo::read(in);
 
   // One who came the other way, or too late, waits until this world has formed.
-  const Claim& own = founding_.claim;
+  const JoinRequest& own = state_.request;
   if (own.isOpen() != (rank == kAnyRank) || (own.isOpen() && own.size == 1)) return;
   if (own.isOpen()) {
     for (rank = 1; present_.contains(rank);) ++rank;
@@ -61,62 +63,62 @@ void Gathering::onApplication(uint64_t id, std::string_view frame) {
     return reject(concat("its members disagree on its size: rank 0 says ", own.size, " and rank ",
                          rank, " says ", size));
   }
-  if (choseArbiter && arbiter != founding_.charter.arbiter) {
+  if (choseArbiter && arbiter != state_.config.arbiter) {
     return reject(concat("its members disagree on its arbiter: rank 0 has ",
-                         quote(nameOf(founding_.charter.arbiter)), " and rank ", rank, " wants ",
+                         quote(nameOf(state_.config.arbiter)), " and rank ", rank, " wants ",
                          quote(nameOf(arbiter))));
   }
   if (const auto holder = present_.find(rank); holder != present_.end()) {
     return reject(concat("rank ", rank, " is claimed twice, from ",
                          joinHostPort(holder->second.ip, holder->second.port), " and from ",
-                         joinHostPort(card.ip, card.port)));
+                         joinHostPort(info.ip, info.port)));
   }
-  applicant.rank = rank;
+  joiner.rank = rank;
   seen_[rank] = true;
-  present_.emplace(rank, std::move(card));
+  present_.emplace(rank, std::move(info));
   onChange();
 }
 
 // A census hangs up without applying. That must not complete a world of one, whose would-be founder
 // may not hold the name.
-void Gathering::onEnd(uint64_t id) {
-  const bool wasPresent = present_.erase(applicants_.at(id).rank) > 0;
-  applicants_.erase(id);
-  if (wasPresent && !founding_.settled()) onChange();
+void BootstrapRoot::onEnd(uint64_t id) {
+  const bool wasPresent = present_.erase(joiners_.at(id).rank) > 0;
+  joiners_.erase(id);
+  if (wasPresent && !state_.settled()) onChange();
 }
 
-void Gathering::onChange() {
-  if (std::cmp_less(present_.size(), founding_.claim.size)) {
+void BootstrapRoot::onChange() {
+  if (std::cmp_less(present_.size(), state_.request.size)) {
     if (telling_) return;
-    telling_ = seat_.plane().loop.after(kRosterPeriod, [this] {
+    telling_ = localMember_.plane().loop.after(kMissingRanksPeriod, [this] {
       telling_ = {};
       const auto [neverCame, cameAndWent] = roster();
-      sendToAll(encode(FoundingFrame::kRoster, neverCame, cameAndWent));
+      sendToAll(encode(BootstrapFrame::kMissingRanks, neverCame, cameAndWent));
     });
     return;
   }
   telling_ = {};
-  View view{0, {}, founding_.charter};
-  for (const auto& [rank, card] : present_) view.members.push_back(card);
+  View view{0, {}, state_.config};
+  for (const auto& [rank, info] : present_) view.members.push_back(info);
   Writer welcome;
-  view.write(welcome.put(FoundingFrame::kWelcome));
+  view.write(welcome.put(BootstrapFrame::kWelcome));
   sendToAll(welcome.take());
-  founding_.view = std::move(view);
+  state_.view = std::move(view);
   onSettled_();
 }
 
 // Everyone is told, not only the latecomer: nobody can know whose arguments are the wrong ones.
-void Gathering::reject(std::string why) {
+void BootstrapRoot::reject(std::string why) {
   telling_ = {};
-  const std::string frame = encode(FoundingFrame::kReject, why);
-  for (auto& [id, applicant] : applicants_) applicant.connection.send(frame);
-  founding_.refusal = std::move(why);
+  const std::string frame = encode(BootstrapFrame::kReject, why);
+  for (auto& [id, joiner] : joiners_) joiner.connection.send(frame);
+  state_.refusal = std::move(why);
   onSettled_();
 }
 
-void Gathering::sendToAll(const std::string& frame) {
-  for (auto& [id, applicant] : applicants_) {
-    if (applicant.rank >= 0) applicant.connection.send(frame);
+void BootstrapRoot::sendToAll(const std::string& frame) {
+  for (auto& [id, joiner] : joiners_) {
+    if (joiner.rank >= 0) joiner.connection.send(frame);
   }
 }
 

@@ -4,27 +4,28 @@
 #include <map>
 #include <vector>
 
-#include "rendezvous/bootstrap_state.h"
 #include "control/local_member.h"
+#include "rendezvous/bootstrap_state.h"
 
 namespace multiworld::rendezvous {
 
 // Rank 0's side of founding a world (bootstrap_state.h). Guarded by the loop's lock.
-class Gathering {
+class BootstrapRoot {
  public:
   // Calls `onSettled` when it has given `founding` a view or a refusal.
-  Gathering(control::Seat& seat, Founding& founding, std::function<void()> onSettled);
-  Gathering(Gathering&&) = delete;
+  BootstrapRoot(control::LocalMember& localMember, BootstrapState& state,
+                std::function<void()> onSettled);
+  BootstrapRoot(BootstrapRoot&&) = delete;
 
-  Roster roster() const;
+  MissingRanks roster() const;
 
  private:
-  struct Applicant {
+  struct Joiner {
     Connection connection;
     int rank = -1;  // Until it has applied.
   };
 
-  void onArrival(net::Arrival arrival);
+  void onIncoming(net::IncomingConnection incoming);
   void onApplication(uint64_t id, std::string_view frame);
   void onEnd(uint64_t id);
   void onChange();
@@ -32,14 +33,14 @@ class Gathering {
   void reject(std::string why);
   void sendToAll(const std::string& frame);
 
-  control::Seat& seat_;
-  Founding& founding_;
+  control::LocalMember& localMember_;
+  BootstrapState& state_;
   const std::function<void()> onSettled_;
-  std::map<uint64_t, Applicant> applicants_;
+  std::map<uint64_t, Joiner> joiners_;
   uint64_t nextId_ = 0;
-  std::map<int, Card> present_;  // By rank.
+  std::map<int, MemberInfo> present_;  // By rank.
   std::vector<bool> seen_;
-  Subscription arrivals_;
+  Subscription incoming_;
   Subscription telling_;
   Subscription beating_;
 };

@@ -13,17 +13,17 @@
 
 namespace multiworld::rendezvous {
 
-enum class FoundingFrame : uint8_t {
-  kApply,    // To rank 0: a Claim and a Card.
-  kRoster,   // From rank 0: the two lists of a Roster.
-  kWelcome,  // From rank 0: the View.
-  kReject,   // From rank 0: why this world cannot form.
-  kBeat,     // From rank 0.
+enum class BootstrapFrame : uint8_t {
+  kApply,         // To rank 0: a JoinRequest and a MemberInfo.
+  kMissingRanks,  // From rank 0: the two lists of a MissingRanks.
+  kWelcome,       // From rank 0: the View.
+  kReject,        // From rank 0: why this world cannot form.
+  kHeartbeat,     // From rank 0.
   kCount,
 };
 
 // Who is missing.
-struct Roster {
+struct MissingRanks {
   std::vector<int> neverCame;
   std::vector<int> cameAndWent;
 };
@@ -32,7 +32,7 @@ inline constexpr int kAnyRank = -1;
 
 // The place that a member asks for. With kAnyRank it also joins a world that has formed, and a size
 // of 0 then means that it does not found one.
-struct Claim {
+struct JoinRequest {
   int rank = 0;
   int size = 0;
   std::optional<Arbiter> arbiter{};
@@ -43,10 +43,10 @@ struct Claim {
 };
 
 // A claim, and what has come of it so far.
-struct Founding {
-  Claim claim;
-  Charter charter{};  // Of the world that this member would found.
-  Roster roster{};    // As the founder last told it.
+struct BootstrapState {
+  JoinRequest request;
+  WorldConfig config{};   // Of the world that this member would found.
+  MissingRanks roster{};  // As the founder last told it.
   std::optional<View> view{};
   std::optional<std::string> refusal{};
 

@@ -11,12 +11,13 @@
 
 namespace multiworld::rendezvous {
 
-struct Clerk::Desk {
-  Desk(const control::Seat& seat, std::function<void(const Report&)> onReport)
-      : loop(seat.plane().loop),
-        world(seat.world()),
-        ownRecord(store::Record{store::Record::State::kForming, seat.card()}.encode()),
-        census(seat),
+struct RecordWatcher::Desk {
+  Desk(const control::LocalMember& localMember, std::function<void(const Report&)> onReport)
+      : loop(localMember.plane().loop),
+        world(localMember.world()),
+        ownRecord(
+            store::WorldRecord{store::WorldRecord::State::kForming, localMember.info()}.encode()),
+        probe(localMember),
         onReport(std::move(onReport)) {}
 
   Report visit(store::Store& store, const std::optional<std::string>& outdated) {
@@ -27,10 +28,10 @@ struct Clerk::Desk {
       if (outdated && !standalone) standalone = store.isStandalone();
       report.standalone = standalone.value_or(false);
       turn.unlock();
-      report.record = store::Record::decode(report.bytes);
+      report.record = store::WorldRecord::decode(report.bytes);
       // Members that do not answer count as dead, or a frozen one could hold a name for ever.
       report.alive = report.record && report.record->view &&
-                     census.take(*report.record->view) == control::Census::Finding::kAlive;
+                     probe.take(*report.record->view) == control::LivenessProbe::Finding::kAlive;
       return report;
     } catch (const JoinError& error) {
       return {error.what(), true};
@@ -60,7 +61,8 @@ struct Clerk::Desk {
       const Report report = visit(*store, outdated);
       lock.lock();
       if (onReport) onReport(report);
-      const bool forming = report.record && report.record->state == store::Record::State::kForming;
+      const bool forming =
+          report.record && report.record->state == store::WorldRecord::State::kForming;
       const Duration pause =
           std::clamp((Clock::now() - start) / 10,
                      forming ? kFormingStorePause : kShortestStorePause, kLongestStorePause);
@@ -78,7 +80,7 @@ struct Clerk::Desk {
   EventLoop& loop;
   const std::string world;
   const std::string ownRecord;
-  const control::Census census;
+  const control::LivenessProbe probe;
   std::optional<bool> standalone;  // The working thread's.
 
   // Guarded by the loop's lock.
@@ -89,27 +91,28 @@ struct Clerk::Desk {
   std::condition_variable changed;
 };
 
-Clerk::Clerk(const control::Seat& seat, std::shared_ptr<store::Store> store,
-             std::function<void(const Report&)> onReport)
-    : desk_(std::make_shared<Desk>(seat, std::move(onReport))), hosted_(store->hosted) {
+RecordWatcher::RecordWatcher(const control::LocalMember& localMember,
+                             std::shared_ptr<store::Store> store,
+                             std::function<void(const Report&)> onReport)
+    : desk_(std::make_shared<Desk>(localMember, std::move(onReport))), hosted_(store->hosted) {
   startThread("mw-store",
               [desk = desk_, store = std::move(store)]() mutable { desk->work(std::move(store)); });
 }
 
-void Clerk::replace(const std::string& bytes) {
+void RecordWatcher::replace(const std::string& bytes) {
   desk_->toReplace = bytes;
   desk_->changed.notify_all();
 }
 
-void Clerk::stop(bool withdraw) {
+void RecordWatcher::stop(bool withdraw) {
   if (!desk_->onReport) return;
   desk_->onReport = nullptr;
   desk_->withdraw = withdraw;
   desk_->changed.notify_all();
 }
 
-void Clerk::await(EventLoop::Lock& lock) {
-  store::awaitErrand(
+void RecordWatcher::await(EventLoop::Lock& lock) {
+  store::awaitStoreWorker(
       lock, desk_->changed, [this] { return desk_->finished; }, [this] { return hosted_->load(); });
 }
 

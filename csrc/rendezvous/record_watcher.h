@@ -5,30 +5,30 @@
 #include <optional>
 #include <string>
 
-#include "store/world_record.h"
 #include "control/local_member.h"
+#include "store/world_record.h"
 
 namespace multiworld::rendezvous {
 
 // Does a joining member's store calls on a disposable thread, so that a frozen store holds up
 // neither the deadline nor Ctrl-C. It reads the world's record again and again. The constructor
 // and all methods need the loop's lock.
-class Clerk {
+class RecordWatcher {
  public:
   struct Report {
     std::string trouble{};  // If the store failed; then only `fatal` counts.
     bool fatal = false;
     std::string bytes{};  // Empty if there is no record.
-    std::optional<store::Record> record{};
+    std::optional<store::WorldRecord> record{};
     bool alive = false;       // The record is of a formed world, and one of its members answers.
     bool standalone = false;  // Known once this member has tried to become the founder.
   };
 
   // `onReport` is called under the loop's lock after each read.
-  Clerk(const control::Seat& seat, std::shared_ptr<store::Store> store,
-        std::function<void(const Report&)> onReport);
-  Clerk(Clerk&&) = delete;
-  ~Clerk() { stop(false); }
+  RecordWatcher(const control::LocalMember& localMember, std::shared_ptr<store::Store> store,
+                std::function<void(const Report&)> onReport);
+  RecordWatcher(RecordWatcher&&) = delete;
+  ~RecordWatcher() { stop(false); }
 
   // Has this member's record written in place of `bytes`, if the store still holds those.
   void replace(const std::string& bytes);

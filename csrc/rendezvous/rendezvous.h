@@ -6,10 +6,10 @@
 #include <string>
 
 #include "base/thread.h"
-#include "rendezvous/bootstrap_client.h"
 #include "control/membership_driver.h"
-#include "rendezvous/record_watcher.h"
+#include "rendezvous/bootstrap_client.h"
 #include "rendezvous/bootstrap_root.h"
+#include "rendezvous/record_watcher.h"
 
 namespace multiworld::rendezvous {
 
@@ -24,8 +24,9 @@ namespace multiworld::rendezvous {
 // methods and the destructor take the loop's lock.
 class Rendezvous {
  public:
-  Rendezvous(control::Seat& seat, control::Assembly& assembly, const Claim& claim)
-      : seat_(seat), assembly_(assembly), founding_{claim} {}
+  Rendezvous(control::LocalMember& localMember, control::MembershipDriver& membership,
+             const JoinRequest& request)
+      : localMember_(localMember), membership_(membership), state_{request} {}
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
@@ -35,23 +36,23 @@ class Rendezvous {
             const Interrupt& interrupt);
 
  private:
-  void onReport(const Clerk::Report& report);
-  void follow(const Clerk::Report& report);
-  void followFounder(const Card& founder);
+  void onReport(const RecordWatcher::Report& report);
+  void follow(const RecordWatcher::Report& report);
+  void followFounder(const MemberInfo& founder);
   void applyTo(ViewPtr view);
   void takeOver();
   void onApplicationChange();
-  Roster missing();
+  MissingRanks missing();
   std::string hindrances(std::string_view absent);
 
-  control::Seat& seat_;
-  control::Assembly& assembly_;
+  control::LocalMember& localMember_;
+  control::MembershipDriver& membership_;
 
   // Guarded by the loop's lock.
-  Founding founding_;
-  std::optional<Clerk> clerk_;
-  std::optional<Gathering> gathering_;
-  std::optional<Application> application_;
+  BootstrapState state_;
+  std::optional<RecordWatcher> watcher_;
+  std::optional<BootstrapRoot> root_;
+  std::optional<BootstrapClient> client_;
   MemberId appliedTo_ = 0;
   std::string record_;  // As last read.
   Time recordSince_;

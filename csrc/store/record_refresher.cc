@@ -4,10 +4,10 @@
 
 namespace multiworld::store {
 
-Subscription Herald::enrol(const std::string& address, Announce announce) {
+Subscription RecordRefresher::add(const std::string& address, Announce announce) {
   Round& round = rounds_[address];
   if (!round.timer)
-    round.timer = loop_.after(kDirectoryPeriod, [this, address] { visit(address); });
+    round.timer = loop_.after(kRecordRefreshPeriod, [this, address] { visit(address); });
   const uint64_t id = nextId_++;
   round.worlds.emplace(id, std::move(announce));
   return Subscription([this, address, id] {
@@ -17,9 +17,9 @@ Subscription Herald::enrol(const std::string& address, Announce announce) {
   });
 }
 
-void Herald::visit(const std::string& address) {
+void RecordRefresher::visit(const std::string& address) {
   Round& round = rounds_.at(address);
-  round.timer = loop_.after(kDirectoryPeriod, [this, address] { visit(address); });
+  round.timer = loop_.after(kRecordRefreshPeriod, [this, address] { visit(address); });
   auto world = round.worlds.lower_bound(round.next);
   for (size_t asked = 0; asked < round.worlds.size(); ++asked, ++world) {
     if (world == round.worlds.end()) world = round.worlds.begin();
@@ -28,7 +28,7 @@ void Herald::visit(const std::string& address) {
   }
 }
 
-void Herald::restore(const std::string& address) {
+void RecordRefresher::restore(const std::string& address) {
   const auto round = rounds_.find(address);
   if (round == rounds_.end()) return;
   for (const auto& [id, announce] : round->second.worlds) announce({});

@@ -11,15 +11,15 @@ namespace multiworld::store {
 // Has worlds announce themselves again to a store that was lost and is back. Each period it asks
 // one world per store, in turn, to check its record; if that was missing, it asks all the others.
 // So the cost does not grow with worlds. Guarded by the loop's lock.
-class Herald {
+class RecordRefresher {
  public:
   // Publishes a world's record, and calls `onRestored` if it was missing. Returns false, and does
   // nothing, if that is another member's duty.
   using Announce = std::function<bool(std::function<void()> onRestored)>;
 
-  explicit Herald(EventLoop& loop) : loop_(loop) {}
+  explicit RecordRefresher(EventLoop& loop) : loop_(loop) {}
 
-  Subscription enrol(const std::string& address, Announce announce);
+  Subscription add(const std::string& address, Announce announce);
 
  private:
   struct Round {

@@ -70,7 +70,7 @@ void TcpStoreClient::connect() {
   if (socket_) return;
   for (const Address& candidate : Address::resolve(host_, port_)) {
     socket_ = connectTo(candidate);
-    if (socket_ && await(POLLOUT, deadlineIn(kStorePatience)) && isConnected(socket_)) break;
+    if (socket_ && await(POLLOUT, deadlineIn(kStoreTimeout)) && isConnected(socket_)) break;
     socket_.reset();
   }
   if (!socket_) throwAbsent();
@@ -88,7 +88,7 @@ std::string TcpStoreClient::compareSet(const std::string& key, std::string_view 
 }
 
 void TcpStoreClient::send(std::string_view request) {
-  const Time deadline = deadlineIn(kStorePatience);
+  const Time deadline = deadlineIn(kStoreTimeout);
   while (!request.empty()) {
     if (!await(POLLOUT, deadline)) throwSilent();
     const Moved sent = sendSome(socket_, std::array{std::as_bytes(std::span(request))});
@@ -98,7 +98,7 @@ void TcpStoreClient::send(std::string_view request) {
 }
 
 std::string TcpStoreClient::receive(size_t count) {
-  const Time deadline = deadlineIn(kStorePatience);
+  const Time deadline = deadlineIn(kStoreTimeout);
   std::string reply(count, '\0');
   for (Bytes unread = std::as_writable_bytes(std::span(reply)); !unread.empty();) {
     if (!await(POLLIN, deadline)) throwSilent();

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include "base/clock.h"
-#include "store/store.h"
 #include "io/fd.h"
+#include "store/store.h"
 
 namespace multiworld::store {
 

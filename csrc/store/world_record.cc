@@ -6,7 +6,7 @@
 
 namespace multiworld::store {
 
-std::string Record::encode() const {
+std::string WorldRecord::encode() const {
   Writer out;
   out.put(kRecordFormat, state);
   if (state == State::kFormed) {
@@ -17,11 +17,11 @@ std::string Record::encode() const {
   return out.take();
 }
 
-std::optional<Record> Record::decode(std::string_view bytes) {
+std::optional<WorldRecord> WorldRecord::decode(std::string_view bytes) {
   try {
     Reader in(bytes);
     if (in.get<uint16_t>() != kRecordFormat) return std::nullopt;
-    Record record{in.get<State>()};
+    WorldRecord record{in.get<State>()};
     if (record.state == State::kFormed) {
       record.view = std::make_shared<const View>(View::read(in.into(record.waiting)));
     } else {
@@ -47,7 +47,8 @@ std::string recordKey(const std::string& world) {
 
 void eraseRecord(Store& store, const std::string& world, const std::string& bytes) {
   const std::string key = recordKey(world);
-  const std::string closing = Record{Record::State::kClosing, {.id = randomId()}}.encode();
+  const std::string closing =
+      WorldRecord{WorldRecord::State::kClosing, {.id = randomId()}}.encode();
   store.replace(key, bytes, closing);
   if (store.read(key) == closing) store.erase(key);
 }

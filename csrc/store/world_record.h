@@ -7,29 +7,29 @@
 #include <string>
 #include <string_view>
 
-#include "store/store.h"
 #include "membership/view.h"
+#include "store/store.h"
 
 namespace multiworld::store {
 
 inline constexpr uint16_t kRecordFormat = 1;
 inline constexpr std::string_view kRecordPrefix = "multiworld/world/";
 
-struct Record {
+struct WorldRecord {
   enum class State : uint8_t { kForming, kFormed, kClosing, kCount };
 
   State state{};
-  Card founder{};        // While forming: its id, IP address and port.
+  MemberInfo founder{};  // While forming: its id, IP address and port.
   ViewPtr view{};        // Once formed.
   uint32_t waiting = 0;  // Once formed: a hint, for people.
 
   // The id of the founder, which a world keeps for life.
-  uint64_t generation() const { return view ? view->charter.generation : founder.id; }
+  uint64_t generation() const { return view ? view->config.generation : founder.id; }
 
   std::string encode() const;
 
   // Nothing if the bytes are of no format that this release reads.
-  static std::optional<Record> decode(std::string_view bytes);
+  static std::optional<WorldRecord> decode(std::string_view bytes);
 };
 
 // If `bytes` are a record of a later release, a clause that says so; otherwise empty. Whether its

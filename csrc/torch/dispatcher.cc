@@ -59,15 +59,15 @@ void Dispatcher::connect(bool wait) {
   engine->connect();
   if (!wait) return;
   const Operation& outcome = engine->connectWithin(options_.connectTimeout);
-  const auto isOver = [&] { return outcome.done() || epoch->fate().ended(); };
-  Patience().await([&](Time until) { return nccl::pollUntil(until, isOver); });
+  const auto isOver = [&] { return outcome.done() || epoch->status().ended(); };
+  Deadline().await([&](Time until) { return nccl::pollUntil(until, isOver); });
   throwIfBroken(*epoch);
 }
 
 // Nothing that follows on the current stream may meet a dying kernel of the epoch before.
 std::shared_ptr<nccl::Engine> Dispatcher::engineOf(Epoch& epoch) {
   std::shared_ptr<nccl::Engine> engine = epoch.nccl(device_, options_.nccl);
-  if (epoch.fate().ended()) return engine;
+  if (epoch.status().ended()) return engine;
   std::unique_lock lock(mutex_);
   const std::shared_ptr<nccl::Engine> last = std::exchange(lastEngine_, engine).lock();
   lock.unlock();
@@ -197,13 +197,13 @@ Dispatcher::WorkPtr Dispatcher::submit(const std::shared_ptr<Epoch>& epoch, cons
     const bool evenIfConnecting = captured || (options_.dropIn && task.collectiveCount > 0);
     withoutInterpreter([&] {
       if (evenIfConnecting) return job->awaitLaunch();
-      Patience().await(
+      Deadline().await(
           [&task](Time until) { return nccl::Engine::awaitPromptLaunch(task, until); });
     });
   }
   // The kernel is on the caller's stream, so a wait would do nothing. Torch's backend, too, returns
   // no Work then.
-  if (task.ready || options_.blockingWait || epoch->fate().ended()) return work;
+  if (task.ready || options_.blockingWait || epoch->status().ended()) return work;
   task.committed = true;
   job->orderCurrentStream();
   return {};
@@ -295,7 +295,7 @@ void Dispatcher::drainGpu() {
   if (!engine) return;
   const gpu::DeviceScope scope(device_);
   withoutInterpreter([&] {
-    const Patience unlimited;
+    const Deadline unlimited;
     awaitCurrentStream(*epoch, unlimited);
     for (const nccl::TaskPtr& task : engine->open()) {
       if (task->number != 0) unlimited.await([&](Time until) { return engine->wait(task, until); });
@@ -315,21 +315,21 @@ void Dispatcher::allowResizingOfFinished() {
 }
 
 // Returns early if the epoch ends. Replays of CUDA graphs are on the stream, and nowhere else.
-void Dispatcher::awaitCurrentStream(const Epoch& epoch, const Patience& patience) {
+void Dispatcher::awaitCurrentStream(const Epoch& epoch, const Deadline& deadline) {
   if (isCapturingOn(device_)) {
     throw std::invalid_argument(
         "a CUDA graph cannot capture barrier() or synchronize(), which wait on the host");
   }
   const nccl::Event drained = nccl::recordEvent(device_, gpu::Stream::current(device_).handle);
-  const auto isOver = [&] { return epoch.fate().ended() || nccl::hasPassed(drained); };
-  patience.await([&](Time until) { return nccl::pollUntil(until, isOver); });
+  const auto isOver = [&] { return epoch.status().ended() || nccl::hasPassed(drained); };
+  deadline.await([&](Time until) { return nccl::pollUntil(until, isOver); });
   graphs_.check(epoch);
 }
 
-void Dispatcher::synchronize(const Patience& patience) {
+void Dispatcher::synchronize(const Deadline& deadline) {
   const std::shared_ptr<Epoch> epoch = world_.epoch();
   try {
-    awaitIssued(*epoch, patience);
+    awaitIssued(*epoch, deadline);
   } catch (const BrokenWorldError&) {
     epoch->markReported();
     if (const auto engine = epoch->ncclIfStarted()) {
@@ -340,7 +340,7 @@ void Dispatcher::synchronize(const Patience& patience) {
   }
 }
 
-void Dispatcher::awaitIssued(Epoch& epoch, const Patience& patience) {
+void Dispatcher::awaitIssued(Epoch& epoch, const Deadline& deadline) {
   if (const Batch* batch = openBatch()) batch->transfers->start();
   std::unique_lock lock(mutex_);
   const auto hostJobs = hostJobs_;
@@ -349,18 +349,18 @@ void Dispatcher::awaitIssued(Epoch& epoch, const Patience& patience) {
   const std::vector<std::shared_ptr<Operation>> operations = epoch.host().pending();
   if (const std::shared_ptr<nccl::Engine> engine = epoch.ncclIfStarted()) {
     const gpu::DeviceScope scope(device_);
-    if (graphs_.hasGraphs()) awaitCurrentStream(epoch, patience);
+    if (graphs_.hasGraphs()) awaitCurrentStream(epoch, deadline);
     // The newest first: it usually ends last, so the others then need no sleep of their own.
     const std::vector<nccl::TaskPtr> tasks = engine->open();
     for (const nccl::TaskPtr& task : std::views::reverse(tasks)) {
-      patience.await([&](Time until) { return engine->wait(task, until); });
+      deadline.await([&](Time until) { return engine->wait(task, until); });
       if (const auto error = errorOf(*task)) std::rethrow_exception(error);
     }
   }
   for (const auto& operation : operations) {
-    patience.await([&](Time until) { return epoch.host().wait(*operation, until); });
+    deadline.await([&](Time until) { return epoch.host().wait(*operation, until); });
     // A cancelled receive has not failed.
-    if (operation->error() && epoch.fate().ended()) throw BrokenWorldError(*epoch.ending());
+    if (operation->error() && epoch.status().ended()) throw BrokenWorldError(*epoch.ending());
   }
   for (const auto& each : hostJobs) {
     if (const auto job = each.lock(); job && job->operation().done()) job->conclude();

@@ -96,7 +96,7 @@ class Dispatcher {
 
   // Waits on the host for all that has been issued. Throws BrokenWorldError if the epoch is broken,
   // and WaitTimeout.
-  void synchronize(const Patience& patience);
+  void synchronize(const Deadline& deadline);
 
  private:
   struct Batch {
@@ -112,8 +112,8 @@ class Dispatcher {
   std::shared_ptr<nccl::Engine> engineOf(Epoch& epoch);
   WorkPtr submit(const std::shared_ptr<Epoch>& epoch, const CallInfo& call, NcclBatch batch,
                  Duration timeout, nccl::Form form);
-  void awaitCurrentStream(const Epoch& epoch, const Patience& patience);
-  void awaitIssued(Epoch& epoch, const Patience& patience);
+  void awaitCurrentStream(const Epoch& epoch, const Deadline& deadline);
+  void awaitIssued(Epoch& epoch, const Deadline& deadline);
   void allowResizingOfFinished();
   void putBatch(Batch batch);
   Batch takeBatch();

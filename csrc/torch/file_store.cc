@@ -60,7 +60,7 @@ bool FileStore::countUser(int change) const {
       if (!users && change < 0) return users;  // The file has been deleted.
       return plus(users, change);
     };
-    file_->update("refcount/", count, deadlineIn(kFarewellPatience));
+    file_->update("refcount/", count, deadlineIn(kLeaveTimeout));
     return true;
   } catch (const std::exception&) {
     return false;

@@ -6,8 +6,8 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 #include <vector>
 
-#include "store/store_file.h"
 #include "io/fd.h"
+#include "store/store_file.h"
 
 namespace multiworld {
 

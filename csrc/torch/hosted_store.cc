@@ -42,7 +42,7 @@ class HostedStore::Server {
     options.port = address.port();
     options.isServer = true;
     options.waitWorkers = false;
-    options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(kStorePatience);
+    options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(kStoreTimeout);
     options.masterListenFd = listener_.get();
     // So that init_process_group, on the same port, uses this server instead of failing to bind.
     options.multiTenant = !sharedPorts.at(options.port).exchange(true);
@@ -117,7 +117,7 @@ void HostedStore::takeServer(bool start) {
       if (error.code() == std::errc::address_not_available) continue;
       if (!absentSince_) absentSince_ = Clock::now();
       const bool mayClear = error.code() == std::errc::address_in_use &&
-                            Clock::now() < *absentSince_ + kBusyPortPatience;
+                            Clock::now() < *absentSince_ + kBusyPortTimeout;
       if (mayClear) throw;
       throw JoinError(error.what());
     }

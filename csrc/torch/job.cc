@@ -47,7 +47,7 @@ bool Job::cancel() const {
 std::exception_ptr Job::conclude() {
   if (!concluded_) completeOutputs();
   if (!operation_->error()) return outputError_;
-  if (epoch_->fate().ended()) epoch_->markReported();
+  if (epoch_->status().ended()) epoch_->markReported();
   return errorOf(*operation_);
 }
 
@@ -87,7 +87,7 @@ void Job::startAfter(std::vector<std::shared_ptr<Job>> earlier) {
   });
 }
 
-void Job::postWhenDone(Callbacks::Strand strand, Callbacks::Task task) const {
+void Job::postWhenDone(CallbackExecutor::Strand strand, CallbackExecutor::Task task) const {
   operation_->whenDone(
       [&callbacks = epoch_->runtime().callbacks, strand, task = std::move(task)]() mutable {
         callbacks.post(strand, std::exchange(task, nullptr));
@@ -98,8 +98,8 @@ void Job::follow(std::function<void()> then) {
   followed_ = true;
   // A world's callbacks keep their order. But a callback may wait for work that it has started
   // itself, as PowerSGD's do, so what follows such work must not queue behind that callback.
-  const Callbacks::Strand strand =
-      Callbacks::isCurrentThread() ? static_cast<void*>(this) : static_cast<void*>(&host());
+  const CallbackExecutor::Strand strand =
+      CallbackExecutor::isCurrentThread() ? static_cast<void*>(this) : static_cast<void*>(&host());
   postWhenDone(strand, [self = shared_from_this(), then = std::move(then)] {
     self->conclude();
     if (then) then();

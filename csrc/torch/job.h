@@ -67,7 +67,7 @@ class Job : public std::enable_shared_from_this<Job> {
   host::Engine& hostOnceStarted() const;
   void completeOutputs();
   void repack();
-  void postWhenDone(Callbacks::Strand strand, Callbacks::Task task) const;
+  void postWhenDone(CallbackExecutor::Strand strand, CallbackExecutor::Task task) const;
 
   const std::shared_ptr<Epoch> epoch_;
   const std::shared_ptr<Operation> operation_;

@@ -10,23 +10,23 @@
 namespace multiworld {
 namespace {
 
-std::string monitoredVerdict(int rank, const Failure& failure, bool namesAll) {
-  std::string verdict;
+std::string describeLikeGloo(int rank, const Failure& failure, bool namesAll) {
+  std::string text;
   if (failure.cause == Cause::kTimeout) {
-    verdict += concat("Rank ", rank, " timed out in monitoredBarrier. ");
+    text += concat("Rank ", rank, " timed out in monitoredBarrier. ");
   }
   if (!failure.ranks.empty()) {
     const size_t named = namesAll ? failure.ranks.size() : 1;
-    verdict += namesAll ? "Ranks " : "Rank ";
-    for (size_t i = 0; i < named; ++i) verdict += concat(i == 0 ? "" : ", ", failure.ranks[i]);
-    verdict += " failed to pass monitoredBarrier. ";
+    text += namesAll ? "Ranks " : "Rank ";
+    for (size_t i = 0; i < named; ++i) text += concat(i == 0 ? "" : ", ", failure.ranks[i]);
+    text += " failed to pass monitoredBarrier. ";
   }
   if (rank != 0 && std::ranges::count(failure.ranks, rank) == 0) {
-    verdict += concat("Rank ", rank,
-                      " successfully reached monitoredBarrier, but received errors while waiting "
-                      "for send/recv from rank 0 and the other members. ");
+    text += concat("Rank ", rank,
+                     " successfully reached monitoredBarrier, but received errors while waiting "
+                     "for send/recv from rank 0 and the other members. ");
   }
-  return concat(verdict, "The cause: ", failure.detail);
+  return concat(text, "The cause: ", failure.detail);
 }
 
 }  // namespace
@@ -40,7 +40,7 @@ void ProcessGroupMultiWorld::monitoredBarrier(const c10d::BarrierOptions& opts, 
     barrier(bounded)->wait();
   } catch (const BrokenWorldError& error) {
     Failure failure = error.broken.failure;
-    failure.detail = monitoredVerdict(rank, failure, waitAllRanks);
+    failure.detail = describeLikeGloo(rank, failure, waitAllRanks);
     throw BrokenWorldError(BrokenWorld(error.world, error.epoch, std::move(failure)));
   }
 }

@@ -69,10 +69,10 @@ bool NcclJob::poll() {
   return true;
 }
 
-void NcclJob::awaitResult(const Patience& patience) {
+void NcclJob::awaitResult(const Deadline& deadline) {
   if (task_->done()) return;
   nccl::Engine& engine = this->engine();
-  patience.await([&](Time until) {
+  deadline.await([&](Time until) {
     const gpu::DeviceScope scope(device());
     return engine.wait(task_, until);
   });
@@ -82,9 +82,9 @@ void NcclJob::awaitLaunch() {
   nccl::Engine& engine = this->engine();
   task_->committed = true;
   if (!task_->launched.done()) {
-    Patience().await([&](Time until) { return engine.awaitLaunch(task_, until); });
+    Deadline().await([&](Time until) { return engine.awaitLaunch(task_, until); });
   }
-  if (epoch_->fate().ended()) awaitResult(Patience());
+  if (epoch_->status().ended()) awaitResult(Deadline());
 }
 
 // After a failure too: the dying kernel may still write, and the user may reuse the tensors.
@@ -107,7 +107,7 @@ void NcclJob::orderCurrentStream() {
   }
   allowResizing();
   // A launch that an abort cut short may not have reached its stream yet.
-  if (!isOrigin || task_->hasTransfers() || epoch_->fate().ended()) return;
+  if (!isOrigin || task_->hasTransfers() || epoch_->status().ended()) return;
   std::vector<Staging> released;
   const std::lock_guard lock(mutex_);
   released.swap(stagings_);
@@ -138,9 +138,10 @@ void NcclJob::complete(c10::ivalue::Future& future, const std::vector<at::Tensor
 
 void NcclJob::after(Operation& step, std::function<void()> then) {
   // Strands as in Job::follow.
-  const Callbacks::Strand strand =
-      Callbacks::isCurrentThread() ? static_cast<void*>(this) : static_cast<void*>(&engine());
-  Callbacks::Task task = [self = shared_from_this(), then = std::move(then)]() mutable {
+  const CallbackExecutor::Strand strand = CallbackExecutor::isCurrentThread()
+                                              ? static_cast<void*>(this)
+                                              : static_cast<void*>(&engine());
+  CallbackExecutor::Task task = [self = shared_from_this(), then = std::move(then)]() mutable {
     // What `then` holds goes inside the scope: torch 2.11 frees a future's events by switching
     // devices and back, which would make a context on this thread's device 0.
     const gpu::DeviceScope scope(self->device());

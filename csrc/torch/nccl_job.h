@@ -44,7 +44,7 @@ class NcclJob : public std::enable_shared_from_this<NcclJob>, private nccl::Copi
 
   // Whether the task has its result.
   bool poll();
-  void awaitResult(const Patience& patience);
+  void awaitResult(const Deadline& deadline);
 
   // If the epoch is over by then, this waits for the result too, which is then at hand.
   void awaitLaunch();

@@ -56,9 +56,9 @@ float NcclWork::getDuration() const {
 bool NcclWork::wait(std::chrono::milliseconds timeout) {
   withoutInterpreter([&] {
     const bool forResult = timeout.count() != 0 || blockingWait_;
-    forResult ? job_->awaitResult(Patience(timeout)) : job_->awaitLaunch();
+    forResult ? job_->awaitResult(Deadline(timeout)) : job_->awaitLaunch();
     job_->orderCurrentStream();
-    if (job_->epoch().fate().ended()) job_->awaitResult(Patience());
+    if (job_->epoch().status().ended()) job_->awaitResult(Deadline());
   });
   Work::synchronize();  // NOLINT(bugprone-parent-virtual-call): torch's own bookkeeping.
   const std::exception_ptr error = job_->error();

@@ -8,9 +8,9 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/timing.h"
+#include "io/address.h"
 #include "store/store_file.h"
 #include "store/tcp_store_client.h"
-#include "io/address.h"
 #include "torch/file_store.h"
 #include "torch/hosted_store.h"
 
@@ -18,9 +18,9 @@ namespace multiworld {
 namespace {
 
 // A store that the user or torch made. It cannot reconnect, so its failures are final.
-class GivenStore final : public store::Store {
+class C10dStore final : public store::Store {
  public:
-  GivenStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* server)
+  C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* server)
       : store_(std::move(store)), server_(server) {}
 
   std::string read(const std::string& key) override { return readFrom(*store_, key); }
@@ -33,7 +33,7 @@ class GivenStore final : public store::Store {
   void erase(const std::string& key) override { store_->deleteKey(key); }
 
   bool isReachable() override {
-    return server_ == nullptr || Clock::now() < answered_ + kStoreTrust ||
+    return server_ == nullptr || Clock::now() < answered_ + kStoreProbePeriod ||
            store::TcpStoreClient(server_->getHost(), server_->getPort()).isReachable();
   }
 
@@ -108,7 +108,7 @@ class GivenFile final : public store::Store {
   bool isStandalone() override { return true; }
 
   // The join is over, and later callers do not try again.
-  void rest() override { lockTimeout_ = kStorePatience; }
+  void rest() override { lockTimeout_ = kStoreTimeout; }
 
  private:
   using Value = store::StoreFile::Value;
@@ -136,7 +136,7 @@ std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d:
   if (const auto* torchs = dynamic_cast<const c10d::FileStore*>(base)) {
     return std::make_shared<GivenFile>(std::move(store), torchs->getPath());
   }
-  return std::make_shared<GivenStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
+  return std::make_shared<C10dStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
 }
 
 // The resolver has no deadline, and takes no notice of Ctrl-C.
@@ -173,14 +173,14 @@ c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store>
   return c10::make_intrusive<c10d::PrefixStore>(PrefixReader::of(*prefixed), std::move(inner));
 }
 
-MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
-                    const LookupLimit& limit) {
+StoreEndpoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
+                     const LookupLimit& limit) {
   c10d::Store* base = store.get();
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
   const auto* server = dynamic_cast<const c10d::TCPStore*>(base);
-  MeetingPoint point{adapt(std::move(store), base), "127.0.0.1"};
+  StoreEndpoint point{adapt(std::move(store), base), "127.0.0.1"};
   if (!interface.empty()) {
     point.ip = ipOfInterface(interface);
   } else if (server != nullptr) {
@@ -191,8 +191,8 @@ MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& in
   return point;
 }
 
-MeetingPoint meetAt(const std::string& host, uint16_t port, bool mayHost,
-                    const std::string& interface, const LookupLimit& limit) {
+StoreEndpoint meetAt(const std::string& host, uint16_t port, bool mayHost,
+                     const std::string& interface, const LookupLimit& limit) {
   std::string ip = interface.empty() ? ipTowardsStore(host, limit) : ipOfInterface(interface);
   if (mayHost) return {std::make_shared<HostedStore>(host, port), std::move(ip)};
   return {std::make_shared<store::TcpStoreClient>(host, port), std::move(ip)};

@@ -10,7 +10,7 @@
 namespace multiworld {
 
 // A store, and the local IP address from which its other users can be reached.
-struct MeetingPoint {
+struct StoreEndpoint {
   std::shared_ptr<store::Store> store;
   std::string ip;
 };
@@ -27,12 +27,12 @@ struct LookupLimit {
 
 // Both throw JoinError if there is no route to the store. `interface`, unless empty, chooses the IP
 // address instead.
-MeetingPoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
-                    const LookupLimit& limit);
+StoreEndpoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
+                     const LookupLimit& limit);
 
 // With `mayHost`, a TCPStore is started at the address whenever nothing listens there. It is bound
 // to that address only, and stops with the last world of this process that hosts it.
-MeetingPoint meetAt(const std::string& host, uint16_t port, bool mayHost,
-                    const std::string& interface, const LookupLimit& limit);
+StoreEndpoint meetAt(const std::string& host, uint16_t port, bool mayHost,
+                     const std::string& interface, const LookupLimit& limit);
 
 }  // namespace multiworld

@@ -39,9 +39,9 @@ Group::WorkPtr Group::reconfigure(const c10d::ReconfigureOptions& opts) {
   std::visit([&handles](const auto& given) { handles.assign(given.begin(), given.end()); },
              opts.handles);
   if (!std::holds_alternative<std::vector<std::string>>(opts.handles)) std::ranges::sort(handles);
-  const Duration patience = opts.timeout ? fromMilliseconds(*opts.timeout) : world_->timeout();
+  const Duration timeout = opts.timeout ? fromMilliseconds(*opts.timeout) : world_->timeout();
   interpreterHooks.changeMembers(*world_, [&] {
-    world_->reconfigure(opts.uuid, handles, patience, interpreterHooks.interrupt);
+    world_->reconfigure(opts.uuid, handles, timeout, interpreterHooks.interrupt);
   });
   return c10::make_intrusive<DoneWork>(rank_, c10d::OpType::UNKNOWN, nullptr, Tensors(), nullptr);
 }

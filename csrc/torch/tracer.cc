@@ -173,7 +173,7 @@ class Tracer::Recorder : public std::enable_shared_from_this<Recorder> {
   }
 
   const uint64_t epoch_;
-  Callbacks& callbacks_;
+  CallbackExecutor& callbacks_;
   const c10::intrusive_ptr<c10d::ProcessGroup> group_;
   std::shared_ptr<c10d::FlightRecorderHook> hook_;
 

@@ -21,10 +21,10 @@ inline void (*withoutInterpreter)(const std::function<void()>& wait) =
     [](const std::function<void()>& wait) { wait(); };
 
 // The limit of one wait, which may be for several things.
-class Patience {
+class Deadline {
  public:
   // c10d's zero stands for no limit. Less is what remains of a deadline that has passed.
-  explicit Patience(std::chrono::milliseconds timeout = {})
+  explicit Deadline(std::chrono::milliseconds timeout = {})
       : span_(timeout.count() == 0 ? kForever : fromMilliseconds(std::max(timeout, 0ms))),
         deadline_(deadlineIn(span_)) {
     interpreterHooks.onCall();

@@ -84,10 +84,10 @@ uint64_t HostWork::getSequencenumber() const {
 }
 
 bool HostWork::wait(std::chrono::milliseconds timeout) {
-  const Patience patience(timeout);
+  const Deadline deadline(timeout);
   for (const auto& job : jobs_) {
     if (job->operation().done()) continue;
-    patience.await([&job](Time until) { return job->wait(until); }, [this] { cancel(); });
+    deadline.await([&job](Time until) { return job->wait(until); }, [this] { cancel(); });
   }
   const std::exception_ptr error = firstErrorOf(jobs_);
   if (endProfile_) endProfile_();

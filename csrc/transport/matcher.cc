@@ -50,7 +50,7 @@ MessagePtr Matcher::match(int source, int tag) {
   return found == receives_.end() ? nullptr : std::move(receives_.extract(found).mapped());
 }
 
-void Matcher::keep(int source, std::shared_ptr<Parcel> parcel) {
+void Matcher::keep(int source, std::shared_ptr<UnexpectedMessage> parcel) {
   const int tag = parcel->frame.tag;
   parcels_.emplace(std::tuple(tag, source, age_++), std::move(parcel));
 }

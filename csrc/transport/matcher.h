@@ -15,7 +15,7 @@ class Matcher {
  public:
   struct Early {
     int source = 0;
-    std::shared_ptr<Parcel> parcel;
+    std::shared_ptr<UnexpectedMessage> parcel;
   };
 
   // The oldest waiting message that `receive` matches. If there is none, the parcel is null and
@@ -26,7 +26,7 @@ class Matcher {
   MessagePtr match(int source, int tag);
 
   // Keeps a message for which match() found nothing.
-  void keep(int source, std::shared_ptr<Parcel> parcel);
+  void keep(int source, std::shared_ptr<UnexpectedMessage> parcel);
 
   // Takes `receive` back. False if it is not waiting here.
   bool withdraw(const Message& receive);
@@ -43,7 +43,7 @@ class Matcher {
   using Table = std::map<std::tuple<int, int, uint64_t>, T>;
 
   Table<MessagePtr> receives_;
-  Table<std::shared_ptr<Parcel>> parcels_;
+  Table<std::shared_ptr<UnexpectedMessage>> parcels_;
   uint64_t age_ = 0;
 };
 

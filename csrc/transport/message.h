@@ -73,7 +73,7 @@ struct Frame {
 };
 
 // A message that arrived, or was offered, before its receive.
-struct Parcel {
+struct UnexpectedMessage {
   Frame frame;
   std::unique_ptr<std::byte[]> data{};  // Null for an offer that has yet to be accepted.
 };

@@ -2,7 +2,7 @@
 
 namespace multiworld::transport {
 
-void Mailbox::post(const MessagePtr& message) {
+void P2pEndpoint::post(const MessagePtr& message) {
   if (!message->outgoing) {
     const auto [source, parcel] = matcher_.post(message);
     if (parcel) return route(source).inbox.claim(*parcel, message);
@@ -18,13 +18,13 @@ void Mailbox::post(const MessagePtr& message) {
   to.outbox.send(message);
 }
 
-bool Mailbox::cancel(Message& receive) {
+bool P2pEndpoint::cancel(Message& receive) {
   if (!matcher_.withdraw(receive)) return false;
   receive.finish(std::make_exception_ptr(Cancelled()));
   return true;
 }
 
-bool Mailbox::advance() {
+bool P2pEndpoint::advance() {
   bool moved = false;
   for (auto& [peer, route] : routes_) {
     if (route.link == nullptr) continue;
@@ -34,13 +34,13 @@ bool Mailbox::advance() {
   return moved;
 }
 
-void Mailbox::expect() {
+void P2pEndpoint::expect() {
   for (auto& [peer, route] : routes_) {
     if (route.link != nullptr) route.link->expect(true, route.outbox.hasFrames());
   }
 }
 
-std::vector<int> Mailbox::stranded() const {
+std::vector<int> P2pEndpoint::stranded() const {
   std::vector<int> peers;
   for (const auto& [peer, route] : routes_) {
     if (route.link == nullptr) continue;

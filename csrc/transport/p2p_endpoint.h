@@ -3,17 +3,17 @@
 #include <map>
 #include <vector>
 
-#include "transport/recv_queue.h"
 #include "transport/matcher.h"
+#include "transport/recv_queue.h"
 #include "transport/send_queue.h"
 
 namespace multiworld::transport {
 
 // One member's point-to-point traffic with all its peers. It finishes the messages that succeed.
 // After it has thrown, destroy it and fail the rest. One thread uses it at a time.
-class Mailbox {
+class P2pEndpoint {
  public:
-  explicit Mailbox(int rank) : rank_(rank) {}
+  explicit P2pEndpoint(int rank) : rank_(rank) {}
 
   // Messages for a peer wait until its link is here. The link must outlive the mailbox.
   void attach(int peer, Link& link) { route(peer).link = &link; }
@@ -43,8 +43,8 @@ class Mailbox {
         : outbox(peer), inbox(rank, peer, matcher, outbox) {}
 
     Link* link = nullptr;
-    Outbox outbox;
-    Inbox inbox;
+    SendQueue outbox;
+    RecvQueue inbox;
   };
 
   Route& route(int peer) { return routes_.try_emplace(peer, rank_, peer, matcher_).first->second; }

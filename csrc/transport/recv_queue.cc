@@ -7,7 +7,7 @@
 
 namespace multiworld::transport {
 
-bool Inbox::read(Link& link) {
+bool RecvQueue::read(Link& link) {
   size_t count = 0;
   if (headerRead_ < sizeof frame_) {
     count = link.read(bytesOf(frame_).subspan(headerRead_));
@@ -24,7 +24,7 @@ bool Inbox::read(Link& link) {
   return count > 0;
 }
 
-void Inbox::onHeader() {
+void RecvQueue::onHeader() {
   switch (frame_.type) {
     case FrameType::kEager: return onEager();
     case FrameType::kOffer: return onOffer();
@@ -38,7 +38,7 @@ void Inbox::onHeader() {
   throwCorrupt(peer_, "a frame is of no known type");
 }
 
-void Inbox::onEager() {
+void RecvQueue::onEager() {
   if (frame_.bytes > kEagerLimit || charged_ + frame_.bytes + kMessageCharge > kCreditWindow) {
     throwCorrupt(peer_, "it sent more than its credit");
   }
@@ -46,11 +46,11 @@ void Inbox::onEager() {
   beginBody(findLanding(true));
 }
 
-void Inbox::onOffer() {
+void RecvQueue::onOffer() {
   if (frame_.offer != nextOffer_++) throwCorrupt(peer_, "an offer is out of turn");
   const std::optional<Frame> invitation = std::exchange(invitation_, std::nullopt);
   if (invitation && invitation->invites(frame_)) {
-    const Landing& landing = accepted_[frame_.offer] = findLanding(true);
+    const RecvTarget& landing = accepted_[frame_.offer] = findLanding(true);
     holdsInvited_ = landing.parcel != nullptr;
     return;
   }
@@ -58,30 +58,30 @@ void Inbox::onOffer() {
   if (const MessagePtr receive = findLanding(false).receive) accept(frame_.offer, receive);
 }
 
-Inbox::Landing Inbox::findLanding(bool comesAnyway) {
+RecvQueue::RecvTarget RecvQueue::findLanding(bool comesAnyway) {
   if (MessagePtr receive = matcher_.match(peer_, frame_.tag)) {
     bind(*receive, frame_);
     return {.receive = std::move(receive)};
   }
-  auto parcel = std::make_shared<Parcel>(Parcel{frame_});
+  auto parcel = std::make_shared<UnexpectedMessage>(UnexpectedMessage{frame_});
   if (comesAnyway) parcel->data = std::make_unique_for_overwrite<std::byte[]>(frame_.bytes);
   matcher_.keep(peer_, parcel);
   return {.parcel = std::move(parcel)};
 }
 
-void Inbox::beginBody(Landing landing) {
+void RecvQueue::beginBody(RecvTarget landing) {
   landing_ = std::move(landing);
   const auto& [receive, parcel] = landing_;
   unread_ = receive ? receive->buffer : Bytes(parcel->data.get(), parcel->frame.bytes);
 }
 
-void Inbox::onBody() {
+void RecvQueue::onBody() {
   headerRead_ = 0;
   if (const MessagePtr receive = std::exchange(landing_, {}).receive) deliver(*receive, frame_);
 }
 
 // What has come of it is copied, and the rest goes straight to the receive.
-void Inbox::claim(const Parcel& parcel, const MessagePtr& receive) {
+void RecvQueue::claim(const UnexpectedMessage& parcel, const MessagePtr& receive) {
   bind(*receive, parcel.frame);
   if (!parcel.data) return accept(parcel.frame.offer, receive);
   if (parcel.frame.type == FrameType::kOffer) {
@@ -99,7 +99,7 @@ void Inbox::claim(const Parcel& parcel, const MessagePtr& receive) {
   unread_ = receive->buffer.subspan(arrived);
 }
 
-void Inbox::invite(const Message& receive) {
+void RecvQueue::invite(const Message& receive) {
   const size_t bytes = receive.buffer.size();
   if (invitation_ || holdsInvited_ || bytes <= kEagerLimit || bytes > kLargestInvited) return;
   invitation_ = {.type = FrameType::kInvite,
@@ -110,24 +110,24 @@ void Inbox::invite(const Message& receive) {
   outbox_.reply(*invitation_);
 }
 
-bool Inbox::isReceiving() const {
+bool RecvQueue::isReceiving() const {
   return landing_.receive || std::ranges::any_of(accepted_, [](const auto& entry) {
            return entry.second.receive != nullptr;
          });
 }
 
-void Inbox::bind(Message& receive, const Frame& frame) const {
+void RecvQueue::bind(Message& receive, const Frame& frame) const {
   checkFit(receive, rank_, frame, peer_);
   receive.peer = peer_;
 }
 
-void Inbox::accept(uint64_t offer, const MessagePtr& receive) {
-  accepted_.emplace(offer, Landing{receive});
+void RecvQueue::accept(uint64_t offer, const MessagePtr& receive) {
+  accepted_.emplace(offer, RecvTarget{receive});
   --openOffers_;
   outbox_.reply({.type = FrameType::kAccept, .offer = offer});
 }
 
-void Inbox::deliver(Message& receive, const Frame& frame) {
+void RecvQueue::deliver(Message& receive, const Frame& frame) {
   if (frame.type == FrameType::kEager) owed_ += frame.bytes + kMessageCharge;
   if (owed_ >= kCreditWindow / 4) {
     outbox_.reply({.type = FrameType::kCredit, .bytes = owed_});

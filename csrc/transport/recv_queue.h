@@ -12,16 +12,16 @@ namespace multiworld::transport {
 
 // Reads the frames from one peer (message.h), and puts each message straight into its receive, or
 // aside if there is none yet. Throws Fault for a message that does not fit and for corrupt frames.
-class Inbox {
+class RecvQueue {
  public:
-  Inbox(int rank, int peer, Matcher& matcher, Outbox& outbox)
+  RecvQueue(int rank, int peer, Matcher& matcher, SendQueue& outbox)
       : rank_(rank), peer_(peer), matcher_(matcher), outbox_(outbox) {}
 
   // Reads within one frame. Returns whether anything moved.
   bool read(Link& link);
 
   // Gives `receive` the parcel that the matcher found for it.
-  void claim(const Parcel& parcel, const MessagePtr& receive);
+  void claim(const UnexpectedMessage& parcel, const MessagePtr& receive);
 
   // For a receive that has found no parcel.
   void invite(const Message& receive);
@@ -31,17 +31,17 @@ class Inbox {
 
  private:
   // Where the bytes of a message go: to one of the two.
-  struct Landing {
+  struct RecvTarget {
     MessagePtr receive{};
-    std::shared_ptr<Parcel> parcel{};
+    std::shared_ptr<UnexpectedMessage> parcel{};
   };
 
   void onHeader();
   void onEager();
   void onOffer();
   void onBody();
-  Landing findLanding(bool comesAnyway);
-  void beginBody(Landing landing);
+  RecvTarget findLanding(bool comesAnyway);
+  void beginBody(RecvTarget landing);
   void bind(Message& receive, const Frame& frame) const;
   void accept(uint64_t offer, const MessagePtr& receive);
   void deliver(Message& receive, const Frame& frame);
@@ -49,14 +49,14 @@ class Inbox {
   const int rank_;
   const int peer_;
   Matcher& matcher_;
-  Outbox& outbox_;
+  SendQueue& outbox_;
 
   Frame frame_;
   size_t headerRead_ = 0;
-  Landing landing_;
+  RecvTarget landing_;
   Bytes unread_;  // The rest of the body, in landing_.
 
-  std::unordered_map<uint64_t, Landing> accepted_;
+  std::unordered_map<uint64_t, RecvTarget> accepted_;
   std::optional<Frame> invitation_;  // For the next offer.
   bool holdsInvited_ = false;        // A parcel was invited by a receive that has gone.
   uint64_t nextOffer_ = 0;

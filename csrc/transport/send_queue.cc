@@ -6,12 +6,12 @@
 
 namespace multiworld::transport {
 
-void Outbox::send(MessagePtr message) {
+void SendQueue::send(MessagePtr message) {
   if (offered_.size() < kMaxOffers) return start(std::move(message));
   held_.push_back(std::move(message));
 }
 
-void Outbox::start(MessagePtr message) {
+void SendQueue::start(MessagePtr message) {
   const size_t bytes = message->buffer.size();
   Frame frame{.dtype = message->dtype, .tag = message->tag, .bytes = bytes};
   if (bytes <= kEagerLimit && !lacksCreditFor(bytes)) {
@@ -28,11 +28,11 @@ void Outbox::start(MessagePtr message) {
   }
 }
 
-void Outbox::queueData(uint64_t offer, MessagePtr message) {
+void SendQueue::queueData(uint64_t offer, MessagePtr message) {
   queue_.push_back({{.type = FrameType::kData, .offer = offer}, std::move(message)});
 }
 
-void Outbox::onInvite(const Frame& invitation) {
+void SendQueue::onInvite(const Frame& invitation) {
   if (invitation.offer == nextOffer_) {
     invitation_ = invitation;
     return;
@@ -43,7 +43,7 @@ void Outbox::onInvite(const Frame& invitation) {
   if (invitation.invites(entry->second.frame)) onAccept(invitation.offer);
 }
 
-void Outbox::onAccept(uint64_t offer) {
+void SendQueue::onAccept(uint64_t offer) {
   auto entry = offered_.extract(offer);
   if (!entry) throwCorrupt(peer_, "it accepted a message that was never offered");
   queueData(offer, std::move(entry.mapped().body));
@@ -52,12 +52,12 @@ void Outbox::onAccept(uint64_t offer) {
   }
 }
 
-void Outbox::onCredit(uint64_t bytes) {
+void SendQueue::onCredit(uint64_t bytes) {
   if (bytes > kCreditWindow - credit_) throwCorrupt(peer_, "it returned credit that it never had");
   credit_ += bytes;
 }
 
-bool Outbox::write(Link& link) {
+bool SendQueue::write(Link& link) {
   if (queue_.empty()) return false;
   Queued& front = queue_.front();
   const ConstBytes body = front.body ? front.body->buffer : Bytes();
@@ -70,7 +70,7 @@ bool Outbox::write(Link& link) {
   return true;
 }
 
-bool Outbox::isSending() const {
+bool SendQueue::isSending() const {
   return std::ranges::any_of(queue_, [](const Queued& queued) { return queued.body != nullptr; });
 }
 

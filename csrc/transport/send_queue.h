@@ -11,9 +11,9 @@ namespace multiworld::transport {
 
 // The frames on their way to one peer (message.h). A send finishes when its last byte is in the
 // link.
-class Outbox {
+class SendQueue {
  public:
-  explicit Outbox(int peer) : peer_(peer) {}
+  explicit SendQueue(int peer) : peer_(peer) {}
 
   // Whether a message of this size would be offered only for lack of credit.
   bool lacksCreditFor(size_t bytes) const {
@@ -22,7 +22,7 @@ class Outbox {
 
   void send(MessagePtr message);
 
-  // For the Inbox: a frame with no body to send, and the kinds of frame that it has received.
+  // For the RecvQueue: a frame with no body to send, and the kinds of frame that it has received.
   void reply(const Frame& frame) { queue_.push_back({frame, nullptr}); }
   void onAccept(uint64_t offer);
   void onCredit(uint64_t bytes);

@@ -27,16 +27,16 @@ void withReserve(const auto& allocate) {
 
 }  // namespace
 
-Callbacks::Callbacks() {
+CallbackExecutor::CallbackExecutor() {
   const std::lock_guard lock(mutex_);
   for (int i = 0; i < kUsualThreads; ++i) addThread();
 }
 
-bool Callbacks::isCurrentThread() {
+bool CallbackExecutor::isCurrentThread() {
   return onPoolThread;
 }
 
-void Callbacks::post(Strand strand, Task task) {
+void CallbackExecutor::post(Strand strand, Task task) {
   const std::lock_guard lock(mutex_);
   if (stopped_) return abandoned_.push_back(std::move(task));
   const bool wasIdle = !strands_.contains(strand);
@@ -47,17 +47,17 @@ void Callbacks::post(Strand strand, Task task) {
   posted_.notify_one();
 }
 
-void Callbacks::makeRunnable(Strand strand) {
+void CallbackExecutor::makeRunnable(Strand strand) {
   withReserve([&] { runnable_.push_back(strand); });
 }
 
-void Callbacks::stop(Time deadline) {
+void CallbackExecutor::stop(Time deadline) {
   std::unique_lock lock(mutex_);
   drained_.wait_until(lock, deadline, [this] { return strands_.empty(); });
   stopped_ = true;
 }
 
-void Callbacks::addThread() {
+void CallbackExecutor::addThread() {
   try {
     startThread("mw-callbacks", [this] { work(); });
     ++threads_;
@@ -68,21 +68,21 @@ void Callbacks::addThread() {
 }
 
 // False if this thread is no longer needed.
-bool Callbacks::awaitTurn(std::unique_lock<std::mutex>& lock) {
+bool CallbackExecutor::awaitTurn(std::unique_lock<std::mutex>& lock) {
   for (;;) {
     if (!runnable_.empty() && !stopped_) {
-      if (running_ == 0 || Clock::now() >= lastStart_ + kCallbackPatience) return true;
-      posted_.wait_until(lock, lastStart_ + kCallbackPatience);
+      if (running_ == 0 || Clock::now() >= lastStart_ + kSlowCallback) return true;
+      posted_.wait_until(lock, lastStart_ + kSlowCallback);
     } else if (threads_ <= kUsualThreads) {
       posted_.wait(lock);
-    } else if (posted_.wait_for(lock, kSpareThreadLife) == std::cv_status::timeout &&
+    } else if (posted_.wait_for(lock, kSpareThreadIdleTimeout) == std::cv_status::timeout &&
                runnable_.empty() && threads_ > kUsualThreads) {
       return false;
     }
   }
 }
 
-void Callbacks::work() {
+void CallbackExecutor::work() {
   onPoolThread = true;
   sleepInsteadOfExiting([] { return true; });
   std::unique_lock lock(mutex_);

@@ -17,13 +17,13 @@ namespace multiworld {
 // Tasks of one strand run one at a time and in order. Normally one thread runs all strands while a
 // second stands by; when a task takes long, that one takes over, so that a blocked callback in one
 // world holds up no other. There is one thread for each strand that is blocked, however many are.
-class Callbacks {
+class CallbackExecutor {
  public:
   using Strand = const void*;
   using Task = std::function<void()>;
 
-  Callbacks();
-  ~Callbacks() = delete;
+  CallbackExecutor();
+  ~CallbackExecutor() = delete;
 
   // Blocks only while no memory at all can be had, and is safe under any lock. Tasks are run, and
   // destroyed, on the pool's threads.

@@ -7,15 +7,16 @@
 
 namespace multiworld {
 
-Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, OnRevoked onRevoked)
+Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::LocalMember> localMember, View view,
+             OnRevoked onRevoked)
     : runtime_(runtime),
-      session_(std::make_shared<control::Session>(std::move(seat), std::move(view))),
+      session_(std::make_shared<control::Session>(std::move(localMember), std::move(view))),
       host_(host::Engine::create(session_, runtime.progress)) {
   session_->start({[this](control::LinkEnd end) { host_->onLink(std::move(end)); },
                    [this, onRevoked = std::move(onRevoked)]() mutable {
-                     host_->onFate();
+                     host_->onStatusChange();
                      tellNccl();
-                     if (const auto error = fate().breakage(); error && onRevoked) {
+                     if (const auto error = status().breakage(); error && onRevoked) {
                        spreadFailure();
                        std::exchange(onRevoked, nullptr)(error);
                      }
@@ -35,7 +36,7 @@ Epoch::~Epoch() {
   }
 }
 
-control::Fate::Error Epoch::settled(control::Fate::Error error) const {
+control::EpochStatus::Error Epoch::settled(control::EpochStatus::Error error) const {
   if (!error || runtime_.isInherited()) return error;
   settle();
   markReported();
@@ -84,7 +85,7 @@ void Epoch::linkFailure(Epoch& subworld, const std::vector<int>& ranks) {
 
 // Needs the loop's lock. A culprit that the other world lacks is named only in words.
 void Epoch::spreadFailure() const {
-  const auto error = fate().breakage();
+  const auto error = status().breakage();
   if (!error) return;
   for (const auto& [other, ranks] : linked_) {
     Failure failure{error->failure.cause,
@@ -122,7 +123,7 @@ std::shared_ptr<nccl::Engine> Epoch::ncclIfStarted() const {
 }
 
 void Epoch::tellNccl() const {
-  if (const auto engine = ncclIfStarted()) engine->onFate();
+  if (const auto engine = ncclIfStarted()) engine->onStatusChange();
 }
 
 void Epoch::leave(Time since) const {

@@ -19,22 +19,23 @@ namespace multiworld {
 class Epoch {
  public:
   // `onRevoked` is called once, under the control loop's lock, and must not block.
-  using OnRevoked = std::function<void(const control::Fate::Error&)>;
+  using OnRevoked = std::function<void(const control::EpochStatus::Error&)>;
 
-  Epoch(Runtime& runtime, std::shared_ptr<control::Seat> seat, View view, OnRevoked onRevoked);
+  Epoch(Runtime& runtime, std::shared_ptr<control::LocalMember> localMember, View view,
+        OnRevoked onRevoked);
   Epoch(Epoch&&) = delete;
   ~Epoch();
 
   const View& view() const { return session_->view(); }
   int rank() const { return session_->rank(); }
   int size() const { return view().size(); }
-  const control::Fate& fate() const { return session_->fate(); }
+  const control::EpochStatus& status() const { return session_->status(); }
 
-  // As those of the Fate and the Session, for telling the program. It may reuse its buffers as soon
-  // as it knows, while a peer that does not know yet would take what they then hold for data. So
-  // these return only once no host operation is pending in an epoch that is over.
-  control::Fate::Error ending() const { return settled(fate().ending()); }
-  control::Fate::Error breakage() const { return settled(fate().breakage()); }
+  // As those of the EpochStatus and the Session, for telling the program. It may reuse its buffers
+  // as soon as it knows, while a peer that does not know yet would take what they then hold for
+  // data. So these return only once no host operation is pending in an epoch that is over.
+  control::EpochStatus::Error ending() const { return settled(status().ending()); }
+  control::EpochStatus::Error breakage() const { return settled(status().breakage()); }
   void revoke(Failure failure) const;
 
   // The same wait, here and in the epochs that break with this one.
@@ -72,7 +73,7 @@ class Epoch {
   void leave(Time since) const;
 
  private:
-  control::Fate::Error settled(control::Fate::Error error) const;
+  control::EpochStatus::Error settled(control::EpochStatus::Error error) const;
   void spreadFailure() const;
   void tellNccl() const;
 

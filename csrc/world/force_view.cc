@@ -34,12 +34,11 @@ View viewOf(const std::vector<std::string>& handles) {
     try {
       const std::string bytes = fromHex(handle);
       Reader in(bytes);
-      if (in.get<uint16_t>() != net::kProtocolVersion)
-        throw ProtocolError("its release differs");
+      if (in.get<uint16_t>() != net::kProtocolVersion) throw ProtocolError("its release differs");
       view.epoch = std::max(view.epoch, in.get<uint64_t>() + 1);
-      Card card = Card::read(in);
-      if (view.rankOf(card.id) >= 0) throw ProtocolError("it is listed twice");
-      view.members.push_back(std::move(card));
+      MemberInfo info = MemberInfo::read(in);
+      if (view.rankOf(info.id) >= 0) throw ProtocolError("it is listed twice");
+      view.members.push_back(std::move(info));
     } catch (const ProtocolError& error) {
       throw std::invalid_argument(concat("handle ", view.size(), " is no good: ", error.what()));
     }
@@ -57,19 +56,19 @@ std::string World::handle() const {
   return toHex(out.take());
 }
 
-void World::reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration patience,
+void World::reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration timeout,
                         const Interrupt& interrupt) {
   View view = viewOf(handles);
-  if (!assembly_ || std::ranges::count(handles, handle()) == 0) {
+  if (!membership_ || std::ranges::count(handles, handle()) == 0) {
     throw std::invalid_argument("the handles must include this member's current one");
   }
   if (const std::lock_guard lock(mutex_); std::exchange(lastNumber_, number) == number) {
     throw std::invalid_argument(concat("the uuid ", number, " has been used already"));
   }
-  impose(std::move(view), number, patience, interrupt);
+  forceView(std::move(view), number, timeout, interrupt);
 }
 
-void World::shrink(const std::vector<int64_t>& excluded, Duration patience,
+void World::shrink(const std::vector<int64_t>& excluded, Duration timeout,
                    const Interrupt& interrupt) {
   const auto current = epoch();
   const View& before = current->view();
@@ -77,22 +76,22 @@ void World::shrink(const std::vector<int64_t>& excluded, Duration patience,
   for (int rank = 0; rank < before.size(); ++rank) {
     if (std::ranges::count(excluded, rank) == 0) view.members.push_back(before.members[rank]);
   }
-  if (!assembly_ || view.rankOf(before.members[current->rank()].id) < 0) {
+  if (!membership_ || view.rankOf(before.members[current->rank()].id) < 0) {
     throw std::invalid_argument("a member cannot exclude itself");
   }
-  impose(std::move(view), before.charter.generation, patience, interrupt);
+  forceView(std::move(view), before.config.generation, timeout, interrupt);
 }
 
 // No arbiter has chosen this view, so it gets a generation that only those share who have chosen
 // the very same.
-void World::impose(View view, uint64_t salt, Duration patience, const Interrupt& interrupt) {
+void World::forceView(View view, uint64_t salt, Duration timeout, const Interrupt& interrupt) {
   Writer out;
   view.write(out.put(salt));
-  std::memcpy(&view.charter.generation, sha256(out.take()).data(), sizeof(uint64_t));
+  std::memcpy(&view.config.generation, sha256(out.take()).data(), sizeof(uint64_t));
 
   changeMembers([&] {
-    assembly_->enter(std::make_shared<const View>(view));
-    if (const auto failure = tryEpoch(view, deadlineIn(patience), interrupt)) {
+    membership_->enter(std::make_shared<const View>(view));
+    if (const auto failure = tryEpoch(view, deadlineIn(timeout), interrupt)) {
       throw RegroupError(concat("world ", quote(name_), " was not reconfigured: ", *failure));
     }
   });

@@ -11,15 +11,16 @@ void Options::validate() const {
   const auto require = [](bool condition, const auto&... complaint) {
     if (!condition) throw std::invalid_argument(concat(complaint...));
   };
-  require(!name.empty() && name.size() <= kLongestName, "a world's name must be 1 to ",
-          kLongestName, " bytes long, not ", name.size());
+  require(!name.empty() && name.size() <= kMaxNameSize, "a world's name must be 1 to ",
+          kMaxNameSize, " bytes long, not ", name.size());
   const bool open = rank == rendezvous::kAnyRank;
   require(minSize >= 1 && (size == 0 || minSize <= size), "min_size must be 1 to ", size, ", not ",
           minSize);
   require(size >= (open ? 0 : 1) && size <= kMaxMembers, "size must be 1 to ", kMaxMembers,
           ", not ", size);
   require(open || (rank >= 0 && rank < size), "rank must be 0 to ", size - 1, ", not ", rank);
-  require(note.size() <= kLongestNote, "a note must not exceed ", kLongestNote, " bytes");
+  require(metadata.size() <= kMaxMetadataSize, "a note must not exceed ", kMaxMetadataSize,
+          " bytes");
   require(timeout > Duration::zero() && joinTimeout > Duration::zero() &&
               heartbeatTimeout > Duration::zero(),
           "timeouts must be positive");

@@ -8,8 +8,8 @@
 
 namespace multiworld {
 
-inline constexpr size_t kLongestName = 255;
-inline constexpr size_t kLongestNote = 256;
+inline constexpr size_t kMaxNameSize = 255;
+inline constexpr size_t kMaxMetadataSize = 256;
 
 struct Options {
   std::string name;
@@ -23,7 +23,7 @@ struct Options {
   int minSize = 1;
   std::optional<Arbiter> arbiter{};  // By default the store, unless a member may be hosting it.
   std::string secret{};
-  std::string note{};  // Shown to the other members, in this member's Card.
+  std::string metadata{};  // Shown to the other members, in this member's MemberInfo.
 
   // False for a world that never regroups. Its record is then removed once it has formed, so none
   // is left behind when all its members die.

@@ -14,7 +14,7 @@ constexpr int kMostRounds = 10;
 // Such as "rank 2 of epoch 0 went, 1 joined".
 std::string describeChange(const View& before, const View& after) {
   std::unordered_set<MemberId> present;
-  for (const Card& member : after.members) present.insert(member.id);
+  for (const MemberInfo& member : after.members) present.insert(member.id);
   std::vector<int> gone;
   for (int rank = 0; rank < before.size(); ++rank) {
     if (!present.contains(before.members[rank].id)) gone.push_back(rank);
@@ -25,12 +25,12 @@ std::string describeChange(const View& before, const View& after) {
 
 }  // namespace
 
-void World::regroup(Duration patience, const Interrupt& interrupt) {
+void World::regroup(Duration timeout, const Interrupt& interrupt) {
   const auto explain = [this](const std::exception& why) {
     return concat("world ", quote(name_), " did not regroup: ", why.what());
   };
   try {
-    changeMembers([&] { assembly_ ? goRounds(patience, interrupt) : regroupAlone(); });
+    changeMembers([&] { membership_ ? goRounds(timeout, interrupt) : regroupAlone(); });
   } catch (const EvictedError& error) {
     destroy();
     throw EvictedError(explain(error));
@@ -54,9 +54,10 @@ void World::changeMembers(const std::function<void()>& change) {
                  describeChange(before->view(), after->view())));
 }
 
-void World::goRounds(Duration patience, const Interrupt& interrupt) {
+void World::goRounds(Duration timeout, const Interrupt& interrupt) {
   for (int round = 1;; ++round) {
-    const ViewPtr view = assembly_->regroup(epoch()->view().epoch, deadlineIn(patience), interrupt);
+    const ViewPtr view =
+        membership_->regroup(epoch()->view().epoch, deadlineIn(timeout), interrupt);
     const auto failure = view ? tryEpoch(*view, std::nullopt, interrupt) : std::nullopt;
     if (!failure) return;
     if (round == kMostRounds) {
@@ -68,15 +69,16 @@ void World::goRounds(Duration patience, const Interrupt& interrupt) {
 // Its imaginary members all come back.
 void World::regroupAlone() {
   const std::shared_ptr<Epoch> before = epoch();
-  if (!before->fate().ended()) return;
+  if (!before->status().ended()) return;
   const std::lock_guard changing(changing_);
   if (destroyed_) throw RegroupError("this member has left it");
   View view = before->view();
   ++view.epoch;
   before->leave({});
-  const auto seat = std::make_shared<control::Seat>(
-      runtime_.plane, control::SeatOptions{.world = name_, .id = view.members[before->rank()].id});
-  startEpoch(seat, std::move(view));
+  const auto localMember = std::make_shared<control::LocalMember>(
+      runtime_.plane,
+      control::MemberOptions{.world = name_, .id = view.members[before->rank()].id});
+  startEpoch(localMember, std::move(view));
 }
 
 }  // namespace multiworld

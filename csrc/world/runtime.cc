@@ -20,9 +20,9 @@ std::mutex* creation = new std::mutex;
 
 struct Parts {
   uint32_t generation = forkGeneration();
-  control::Plane* plane = nullptr;
+  control::ControlPlane* plane = nullptr;
   host::Progress* progress = nullptr;
-  Callbacks* callbacks = nullptr;
+  CallbackExecutor* callbacks = nullptr;
 };
 
 void onExit(int status, void* /*unused*/) {
@@ -44,9 +44,9 @@ Runtime& Runtime::get() {
     // If one part gets no thread, those that did are kept for the next attempt.
     static Parts parts;
     if (parts.generation != forkGeneration()) parts = {};
-    if (parts.plane == nullptr) parts.plane = new control::Plane;
+    if (parts.plane == nullptr) parts.plane = new control::ControlPlane;
     if (parts.progress == nullptr) parts.progress = new host::Progress;
-    if (parts.callbacks == nullptr) parts.callbacks = new Callbacks;
+    if (parts.callbacks == nullptr) parts.callbacks = new CallbackExecutor;
     current = new Runtime(*parts.plane, *parts.progress, *parts.callbacks);
     on_exit(onExit, nullptr);
   }
@@ -71,7 +71,7 @@ void Runtime::leaveAll() {
   const Time start = Clock::now();
   for (const auto& world : worlds) world->leave(start);
   auto loopLock = plane.loop.lock();
-  plane.lingerer.await(loopLock, deadlineIn(kExitPatience));
+  plane.closer.await(loopLock, deadlineIn(kExitTimeout));
   loopLock.unlock();
   awaitStoreCleanups();
 }
@@ -79,7 +79,7 @@ void Runtime::leaveAll() {
 void Runtime::awaitStoreCleanups() {
   auto lock = plane.loop.lock();
   if (cleanupDeadline_ == kNever && plane.storeCleanups > 0) {
-    cleanupDeadline_ = deadlineIn(kFarewellPatience);
+    cleanupDeadline_ = deadlineIn(kLeaveTimeout);
   }
   plane.storeCleanupEnded.wait_until(lock, cleanupDeadline_,
                                      [this] { return plane.storeCleanups == 0; });

@@ -42,12 +42,12 @@ class Runtime {
   // How often the program has been given the error of a broken epoch, of any world.
   std::atomic<uint64_t> failuresReported = 0;
 
-  control::Plane& plane;
+  control::ControlPlane& plane;
   host::Progress& progress;
-  Callbacks& callbacks;
+  CallbackExecutor& callbacks;
 
  private:
-  Runtime(control::Plane& plane, host::Progress& progress, Callbacks& callbacks)
+  Runtime(control::ControlPlane& plane, host::Progress& progress, CallbackExecutor& callbacks)
       : plane(plane), progress(progress), callbacks(callbacks) {}
 
   const uint32_t generation_ = forkGeneration();

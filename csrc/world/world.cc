@@ -36,19 +36,20 @@ std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<sto
 std::shared_ptr<World> World::createAlone(const Options& options) {
   options.validate();
   std::shared_ptr<World> world(new World(options));
-  const auto seat = std::make_shared<control::Seat>(
-      world->runtime_.plane, control::SeatOptions{.world = options.name, .note = options.note});
-  View view{0, std::vector<Card>(options.size)};
-  for (Card& member : view.members) member.id = randomId();
-  view.members.at(options.rank) = seat->card();
-  world->startEpoch(seat, std::move(view));
+  const auto localMember = std::make_shared<control::LocalMember>(
+      world->runtime_.plane,
+      control::MemberOptions{.world = options.name, .metadata = options.metadata});
+  View view{0, std::vector<MemberInfo>(options.size)};
+  for (MemberInfo& member : view.members) member.id = randomId();
+  view.members.at(options.rank) = localMember->info();
+  world->startEpoch(localMember, std::move(view));
   world->runtime_.add(world);
   return world;
 }
 
 World::~World() {
   if (runtime_.isInherited()) {
-    (void)assembly_.release();  // NOLINT(bugprone-unused-return-value): it is the parent's.
+    (void)membership_.release();  // NOLINT(bugprone-unused-return-value): it is the parent's.
   } else if (epoch_) {
     // After a failed join. Its handlers must not outlive the members below.
     runLogged([this] { leave({}); });
@@ -57,28 +58,30 @@ World::~World() {
 
 void World::join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
                  const Interrupt& interrupt) {
-  const auto seat = std::make_shared<control::Seat>(
-      runtime_.plane, control::SeatOptions{name_, options.secret, options.ip, options.sharedMemory,
-                                           options.heartbeatTimeout, options.note});
-  assembly_ = std::make_unique<control::Assembly>(seat);
-  const rendezvous::Claim claim{options.rank, options.size, options.arbiter, options.minSize};
-  rendezvous::Rendezvous rendezvous(*seat, *assembly_, claim);
+  const auto localMember = std::make_shared<control::LocalMember>(
+      runtime_.plane,
+      control::MemberOptions{name_, options.secret, options.ip, options.sharedMemory,
+                             options.heartbeatTimeout, options.metadata});
+  membership_ = std::make_unique<control::MembershipDriver>(localMember);
+  const rendezvous::JoinRequest request{options.rank, options.size, options.arbiter,
+                                        options.minSize};
+  rendezvous::Rendezvous rendezvous(*localMember, *membership_, request);
   const auto view = std::make_shared<const View>(
       rendezvous.meet(store, options.keepsRecord, deadline, interrupt));
-  assembly_->enter(view, std::move(store), options.keepsRecord);
+  membership_->enter(view, std::move(store), options.keepsRecord);
 
   const auto failure =
-      tryEpoch(*view, claim.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
-  assembly_->awaitRecord();
-  if (failure && !claim.isOpen()) throw JoinError(*failure);
+      tryEpoch(*view, request.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
+  membership_->awaitRecord();
+  if (failure && !request.isOpen()) throw JoinError(*failure);
   if (failure) goRounds(options.joinTimeout, interrupt);
 }
 
 // The old epoch is left only now, so that the lines which the two share stay open.
-void World::startEpoch(std::shared_ptr<control::Seat> seat, View view) {
-  const int rank = view.rankOf(seat->card().id);
-  auto fresh = std::make_shared<Epoch>(runtime_, std::move(seat), std::move(view),
-                                       [this, rank](const control::Fate::Error& error) {
+void World::startEpoch(std::shared_ptr<control::LocalMember> localMember, View view) {
+  const int rank = view.rankOf(localMember->info().id);
+  auto fresh = std::make_shared<Epoch>(runtime_, std::move(localMember), std::move(view),
+                                       [this, rank](const control::EpochStatus::Error& error) {
                                          logLine(levelOf(error->failure, rank), error->what());
                                          announce(error);
                                        });
@@ -98,12 +101,12 @@ std::optional<std::string> World::tryEpoch(const View& view, std::optional<Time>
                                            const Interrupt& interrupt) {
   {
     const std::lock_guard changing(changing_);
-    const auto seat = assembly_->seat();
-    if (!seat) throw RegroupError("this member has left it");
+    const auto localMember = membership_->localMember();
+    if (!localMember) throw RegroupError("this member has left it");
     // Time enough for the heartbeats to find a frozen neighbour, and so to name it.
-    const Duration timeout = seat->heartbeatTimeout();
+    const Duration timeout = localMember->heartbeatTimeout();
     if (!deadline) deadline = later(deadlineIn(timeout), timeout);
-    startEpoch(seat, view);
+    startEpoch(localMember, view);
   }
   const auto current = epoch();
   try {
@@ -134,7 +137,7 @@ void World::onBroken(OnBroken callback) {
   if (!destroyed_) onBroken_.push_back(std::move(callback));
 }
 
-void World::announce(const control::Fate::Error& error) {
+void World::announce(const control::EpochStatus::Error& error) {
   const std::lock_guard lock(mutex_);
   const auto later = std::exchange(announced_, error);
   for (const OnBroken& callback : onBroken_) schedule(callback);
@@ -156,7 +159,7 @@ void World::abort(const std::string& reason) {
 
 void World::leave(Time since) {
   const std::lock_guard changing(changing_);
-  if (assembly_) assembly_->retire();
+  if (membership_) membership_->retire();
   epoch()->leave(since);
 }
 
@@ -166,7 +169,7 @@ void World::destroy() {
   std::vector<OnBroken> released;  // Outside the locks: they are user code.
   destroyed_ = true;
   leave(Clock::now());
-  if (assembly_) assembly_->close(epoch()->fate().breakage() != nullptr);
+  if (membership_) membership_->close(epoch()->status().breakage() != nullptr);
   runtime_.remove(self);
   const std::lock_guard lock(mutex_);
   released.swap(onBroken_);

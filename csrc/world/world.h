@@ -26,8 +26,7 @@ class World : public std::enable_shared_from_this<World> {
 
   // Returns once this member is in: when the founders have met, or it has been admitted. Throws
   // JoinError, std::invalid_argument, or whatever `interrupt` throws.
-  static std::shared_ptr<World> create(const Options& options,
-                                       std::shared_ptr<store::Store> store,
+  static std::shared_ptr<World> create(const Options& options, std::shared_ptr<store::Store> store,
                                        const Interrupt& interrupt = {});
 
   // A world whose other members are imaginary: it has their ranks and a fate, but reaches nobody,
@@ -54,16 +53,16 @@ class World : public std::enable_shared_from_this<World> {
   // Moves to the next epoch with the other members that call this within `patience`, and with the
   // waiting newcomers. Keeps the epoch if it is whole and nothing would change. Throws
   // RegroupError. An EvictedError destroys the world.
-  void regroup(Duration patience, const Interrupt& interrupt = {});
+  void regroup(Duration timeout, const Interrupt& interrupt = {});
 
   // For callers that choose the members themselves: each hands its handle to all the others, and
   // all call reconfigure() with the same list, by rank, and a number not used before.
   std::string handle() const;
-  void reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration patience,
+  void reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration timeout,
                    const Interrupt& interrupt = {});
 
   // The same without handles, for callers that have agreed whom to leave out.
-  void shrink(const std::vector<int64_t>& excluded, Duration patience,
+  void shrink(const std::vector<int64_t>& excluded, Duration timeout,
               const Interrupt& interrupt = {});
 
   // Says goodbye, and touches no store. The member decided to leave at `since`.
@@ -79,24 +78,24 @@ class World : public std::enable_shared_from_this<World> {
 
   void join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
             const Interrupt& interrupt);
-  void startEpoch(std::shared_ptr<control::Seat> seat, View view);
+  void startEpoch(std::shared_ptr<control::LocalMember> localMember, View view);
   std::optional<std::string> tryEpoch(const View& view, std::optional<Time> deadline,
                                       const Interrupt& interrupt);
-  void impose(View view, uint64_t salt, Duration patience, const Interrupt& interrupt);
-  void goRounds(Duration patience, const Interrupt& interrupt);
+  void forceView(View view, uint64_t salt, Duration timeout, const Interrupt& interrupt);
+  void goRounds(Duration timeout, const Interrupt& interrupt);
   void regroupAlone();
 
   // Runs `change`, which may start epochs, and logs the outcome. A second thread is refused.
   void changeMembers(const std::function<void()>& change);
 
-  void announce(const control::Fate::Error& error);
+  void announce(const control::EpochStatus::Error& error);
   void schedule(const OnBroken& callback);
 
   Runtime& runtime_;
   const std::string name_;
   std::atomic<Duration> timeout_;
   std::atomic<bool> destroyed_ = false;
-  std::unique_ptr<control::Assembly> assembly_;  // A world that is alone has none.
+  std::unique_ptr<control::MembershipDriver> membership_;  // A world that is alone has none.
   std::atomic<bool> regrouping_ = false;
   std::mutex changing_;  // Held while an epoch is started or the last one left.
 
@@ -104,7 +103,7 @@ class World : public std::enable_shared_from_this<World> {
   std::shared_ptr<Epoch> epoch_;
   std::weak_ptr<Epoch> replaced_;       // It can still break until it has been left.
   std::optional<uint64_t> lastNumber_;  // Of reconfigure().
-  control::Fate::Error announced_;
+  control::EpochStatus::Error announced_;
   std::vector<OnBroken> onBroken_;
 };
 

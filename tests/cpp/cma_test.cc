@@ -23,14 +23,14 @@ class LoanTest : public ::testing::Test {
     ASSERT_FALSE(lender->isOpen());
   }
 
-  size_t take(Borrower& by) {
+  size_t take(CmaReceiver& by) {
     uint64_t got = 0;
     return by.take(bytesOf(got), by.offered());
   }
 
-  LoanDesk desk{};
-  std::optional<Lender> lender{std::in_place, desk, 1};
-  Borrower borrower{desk, getpid()};
+  CmaHeader desk{};
+  std::optional<CmaSender> lender{std::in_place, desk, 1};
+  CmaReceiver borrower{desk, getpid()};
   uint64_t lent = 42;
 };
 
@@ -57,7 +57,7 @@ TEST_F(LoanTest, AnotherProcessWithTheLendersIdIsNotBelieved) {
   if (stranger == 0) _exit(static_cast<int>(sleep(60)));
   lender.emplace(desk, 1);
   lender->lend(bytesOf(lent));
-  Borrower misled(desk, stranger);
+  CmaReceiver misled(desk, stranger);
   EXPECT_EQ(take(misled), 0U);
   kill(stranger, SIGKILL);
   waitpid(stranger, nullptr, 0);

@@ -9,20 +9,20 @@
 
 #include "base/text.h"
 #include "collectives/algorithms.h"
-#include "rendezvous/bootstrap_state.h"
-#include "net/handshake.h"
-#include "net/control_connection.h"
-#include "store/world_record.h"
 #include "membership/gossip.h"
 #include "membership/message.h"
+#include "net/control_connection.h"
+#include "net/handshake.h"
+#include "rendezvous/bootstrap_state.h"
+#include "store/world_record.h"
 #include "transport/message.h"
 #include "transport/shm/shm_link.h"
 
 namespace multiworld {
 namespace {
 
-using store::Record;
-using net::Verdict;
+using net::HandshakeStatus;
+using store::WorldRecord;
 
 std::string hex(std::string_view bytes) {
   std::string text;
@@ -36,8 +36,8 @@ bool countFromZero(Enums... values) {
   return ((static_cast<int>(values) == expected++) && ...);
 }
 
-const Card kFirst{0x11, 0x12, 0x13, "10.0.0.1", 0x1415, true, "job 0"};
-const Card kSecond{0x21, 0x22, 0x23, "fd00::2", 0x2425, false, ""};
+const MemberInfo kFirst{0x11, 0x12, 0x13, "10.0.0.1", 0x1415, true, "job 0"};
+const MemberInfo kSecond{0x21, 0x22, 0x23, "fd00::2", 0x2425, false, ""};
 const auto kView =
     std::make_shared<const View>(View{7, {kFirst, kSecond}, {0x31, Arbiter::kMajority, 2}});
 
@@ -47,20 +47,20 @@ TEST(Formats, EnumsKeepTheirNumbers) {
     EXPECT_TRUE(countFromZero(kJoin, kWatch, kLink));
   }
   {
-    using enum Verdict;
+    using enum HandshakeStatus;
     EXPECT_TRUE(countFromZero(kAccepted, kUnknown, kWrongSecret, kFormed, kCrossed, kNoMemory));
   }
   {
-    using enum rendezvous::FoundingFrame;
-    EXPECT_TRUE(countFromZero(kApply, kRoster, kWelcome, kReject, kBeat));
+    using enum rendezvous::BootstrapFrame;
+    EXPECT_TRUE(countFromZero(kApply, kMissingRanks, kWelcome, kReject, kHeartbeat));
   }
   {
-    using enum net::LineFrame;
-    EXPECT_TRUE(countFromZero(kWatch, kUnwatch, kMail, kBeat, kNews, kGone));
+    using enum net::ControlFrame;
+    EXPECT_TRUE(countFromZero(kWatch, kUnwatch, kMembership, kHeartbeat, kGossip, kGone));
   }
   {
-    using enum Letter::Kind;
-    EXPECT_TRUE(countFromZero(kCheckIn, kPromise, kAccepted, kSummon, kNoted, kUnchanged, kRefused,
+    using enum MembershipMessage::Kind;
+    EXPECT_TRUE(countFromZero(kCheckIn, kPromise, kAccepted, kPoll, kNoted, kUnchanged, kRefused,
                               kPrepare, kAccept, kDecided, kAsk, kApply));
   }
   {
@@ -96,7 +96,7 @@ TEST(Formats, BothEndsAssumeTheSameLimits) {
   EXPECT_EQ(transport::kCreditWindow, 4 << 20);
   EXPECT_EQ(transport::kMessageCharge, 256);
   EXPECT_EQ(transport::kMaxOffers, 65536);
-  EXPECT_EQ(net::kSeatItself, UINT64_MAX);
+  EXPECT_EQ(net::kAnyEpoch, UINT64_MAX);
 }
 
 TEST(Formats, Handshake) {
@@ -111,51 +111,53 @@ TEST(Formats, Handshake) {
   EXPECT_TRUE(net::encodeHello(read).starts_with(fields));
   EXPECT_EQ(hex(net::newChallenge().substr(0, 6)), "6d776c640100");
   EXPECT_EQ(hex(net::dismissal()), "6d776c640100");
-  EXPECT_EQ(hex(net::Transcript::refusal(Verdict::kUnknown)),
+  EXPECT_EQ(hex(net::Transcript::refusal(HandshakeStatus::kUnknown)),
             "010000000000000000000000000000000000000000000000000000000000000000");
 
   const auto at = [](const std::string& ip) {
     return net::Transcript(net::keyFor("secret"), *Address::parse(ip, 0x1415), "hello",
-                               "challenge");
+                           "challenge");
   };
   EXPECT_EQ(hex(at("10.0.0.1").proof()),
             "3b855ddd7506a014c8821f224e126c2d4155e56dc82469270d84955055798e3f");
   EXPECT_EQ(hex(at("fd00::2").proof()),
             "4aa9af1563ad20108c27eef49a317b9db939bbfcccf5b625e2152838ffb9b4fb");
-  EXPECT_EQ(hex(at("10.0.0.1").signVerdict(Verdict::kCrossed)),
+  EXPECT_EQ(hex(at("10.0.0.1").signStatus(HandshakeStatus::kCrossed)),
             "04f773030abab249aa9e585096201473c5ec55fba013bd64d7a734a5d1cf663e7a");
 }
 
 // Also checks that the bytes are read back as what they were made from.
-std::string hexOf(const Record& record) {
+std::string hexOf(const WorldRecord& record) {
   const std::string bytes = record.encode();
-  EXPECT_EQ(Record::decode(bytes).value().encode(), bytes);
+  EXPECT_EQ(WorldRecord::decode(bytes).value().encode(), bytes);
   return hex(bytes);
 }
 
 TEST(Formats, Records) {
   EXPECT_EQ(store::recordKey("w"), "multiworld/world/w");
-  EXPECT_EQ(hexOf({Record::State::kForming, kFirst}),
+  EXPECT_EQ(hexOf({WorldRecord::State::kForming, kFirst}),
             "01000011000000000000000800000031302e302e302e311514");
-  EXPECT_EQ(hexOf({Record::State::kFormed, {}, kView, 3}),
+  EXPECT_EQ(hexOf({WorldRecord::State::kFormed, {}, kView, 3}),
             "01000103000000310000000000000001020000000700000000000000020000001100000000000000"
             "120000000000000013000000000000000800000031302e302e302e31151401050000006a6f622030"
             "21000000000000002200000000000000230000000000000007000000666430303a3a322524000000"
             "0000");
-  EXPECT_EQ(hexOf({Record::State::kClosing, {.id = 0x11}}), "0100021100000000000000000000000000");
+  EXPECT_EQ(hexOf({WorldRecord::State::kClosing, {.id = 0x11}}),
+            "0100021100000000000000000000000000");
 }
 
 TEST(Formats, Letters) {
-  const Letter full{Letter::Kind::kPromise,
-                    {0x41, true, false, true, std::chrono::seconds(2), {1, 0}, {kSecond}},
-                    {0x51, 1},
-                    {0x52, 2},
-                    kView,
-                    {"why", true},
-                    kFirst,
-                    3,
-                    0x31,
-                    7};
+  const MembershipMessage full{
+      MembershipMessage::Kind::kPromise,
+      {0x41, true, false, true, std::chrono::seconds(2), {1, 0}, {kSecond}},
+      {0x51, 1},
+      {0x52, 2},
+      kView,
+      {"why", true},
+      kFirst,
+      3,
+      0x31,
+      7};
   EXPECT_EQ(hex(full.encode()),
             "01030000003100000000000000070000000000000003000000776879011100000000000000120000"
             "000000000013000000000000000800000031302e302e302e31151401050000006a6f622030510000"
@@ -165,41 +167,41 @@ TEST(Formats, Letters) {
             "020000001100000000000000120000000000000013000000000000000800000031302e302e302e31"
             "151401050000006a6f62203021000000000000002200000000000000230000000000000007000000"
             "666430303a3a3225240000000000");
-  EXPECT_EQ(Letter::decode(full.encode()).encode(), full.encode());
-  EXPECT_EQ(hex(Letter{Letter::Kind::kApply}.encode()),
+  EXPECT_EQ(MembershipMessage::decode(full.encode()).encode(), full.encode());
+  EXPECT_EQ(hex(MembershipMessage{MembershipMessage::Kind::kApply}.encode()),
             "0bffffffff0000000000000000000000000000000000000000000000000000000000000000000000"
             "00000000000000000000000000000000000000000000000000000000000000000000000000000000"
             "000000000000000000000000000000000000000000000000000000000000000000");
 }
 
-TEST(Formats, News) {
-  const News full{Failure{Cause::kTimeout, {2, 8}, "late"},
-                  {3},
-                  RollCall{0x61, {0x81, 0x01}},
-                  {4, 5},
-                  {{6, 0x71, 2}},
-                  true};
+TEST(Formats, GossipUpdate) {
+  const GossipUpdate full{Failure{Cause::kTimeout, {2, 8}, "late"},
+                          {3},
+                          StragglerQuery{0x61, {0x81, 0x01}},
+                          {4, 5},
+                          {{6, 0x71, 2}},
+                          true};
   EXPECT_EQ(hex(full.encode()),
             "0103020000000200000008000000040000006c617465010100000003000000016100000000000000"
             "0200000081010200000004000000050000000100000006000000710000000000000002000000");
-  EXPECT_EQ(News::decode(full.encode(), 9), full);
-  EXPECT_EQ(hex(News{}.encode()), "0000000000000000000000000000");
+  EXPECT_EQ(GossipUpdate::decode(full.encode(), 9), full);
+  EXPECT_EQ(hex(GossipUpdate{}.encode()), "0000000000000000000000000000");
 }
 
 TEST(Formats, SharedMemoryLayout) {
-  using transport::LoanDesk;
+  using transport::CmaHeader;
   using transport::RingHeader;
   EXPECT_EQ(transport::kRingSlots, 16);
   EXPECT_EQ(offsetof(transport::RingCursor, asleep), 128);
   EXPECT_EQ(offsetof(RingHeader, reader), 256);
   EXPECT_EQ(offsetof(RingHeader, chunks), 512);
   EXPECT_EQ(sizeof(RingHeader), 640);
-  EXPECT_EQ(offsetof(LoanDesk, end), 8);
-  EXPECT_EQ(offsetof(LoanDesk, seal), 16);
-  EXPECT_EQ(offsetof(LoanDesk, sealAddress), 24);
-  EXPECT_EQ(offsetof(LoanDesk, taken), 128);
-  EXPECT_EQ(offsetof(LoanDesk, refused), 136);
-  EXPECT_EQ(sizeof(LoanDesk), 256);
+  EXPECT_EQ(offsetof(CmaHeader, end), 8);
+  EXPECT_EQ(offsetof(CmaHeader, seal), 16);
+  EXPECT_EQ(offsetof(CmaHeader, sealAddress), 24);
+  EXPECT_EQ(offsetof(CmaHeader, taken), 128);
+  EXPECT_EQ(offsetof(CmaHeader, refused), 136);
+  EXPECT_EQ(sizeof(CmaHeader), 256);
 }
 
 std::string digestOf(std::string_view bytes) {
@@ -219,7 +221,7 @@ TEST(Formats, SharedMemoryAfterAnExchange) {
     ASSERT_EQ((turn % 2 == 0 ? second : first).read(data), data.size());
   }
   const SharedMemory memory = SharedMemory::map(file, kSize);
-  // Each direction's LoanDesk holds a random seal and an address, which differ from run to run.
+  // Each direction's CmaHeader holds a random seal and an address, which differ from run to run.
   for (const size_t seal : {640 + 16, 896 + 640 + 16}) {
     std::ranges::fill(memory.bytes().subspan(seal, 16), std::byte{});
   }

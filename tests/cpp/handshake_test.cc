@@ -3,8 +3,8 @@
 
 #include <future>
 
-#include "net/dialer.h"
 #include "io/socket.h"
+#include "net/dialer.h"
 #include "support.h"
 
 namespace multiworld::net {
@@ -12,40 +12,43 @@ namespace {
 
 using testing::runWorld;
 
-Verdict verdictOn(const Card& card, const Hello& hello, const std::string& secret) {
+HandshakeStatus verdictOn(const MemberInfo& info, const Hello& hello, const std::string& secret) {
   EventLoop& loop = Runtime::get().plane.loop;
-  std::promise<Verdict> verdict;
+  std::promise<HandshakeStatus> status;
   auto lock = loop.lock();
-  const Dial dial(loop, Address::parse(card.ip, card.port), hello, keyFor(secret),
-                  [&](Dial::Result result) { verdict.set_value(result.verdict); });
+  const Dialer dial(loop, Address::parse(info.ip, info.port), hello, keyFor(secret),
+                    [&](Dialer::Result result) { status.set_value(result.status); });
   lock.unlock();
-  const Verdict result = verdict.get_future().get();
+  const HandshakeStatus result = status.get_future().get();
   lock.lock();
   return result;
 }
 
 TEST(Handshake, ChecksTheSecretTheWorldAndTheMembers) {
   runWorld({.name = "w", .secret = "right"}, [](World& world) {
-    const Card card = world.epoch()->view().members[0];
-    const Hello watch{Purpose::kWatch, "w", 0, 1, card.id};
-    EXPECT_EQ(verdictOn(card, watch, "right"), Verdict::kAccepted);
-    EXPECT_EQ(verdictOn(card, watch, "wrong"), Verdict::kWrongSecret);
-    EXPECT_EQ(verdictOn(card, {Purpose::kWatch, "other", 0, 1, card.id}, "right"),
-              Verdict::kUnknown);
-    EXPECT_EQ(verdictOn(card, {Purpose::kWatch, "w", 0, 1, card.id + 1}, "right"),
-              Verdict::kUnknown);
-    EXPECT_EQ(verdictOn(card, {Purpose::kLink, "w", 0, 1, card.id}, "right"), Verdict::kUnknown);
-    EXPECT_EQ(verdictOn(card, {Purpose::kJoin, "w", 0, 1, card.id}, "right"), Verdict::kFormed);
-    EXPECT_FALSE(world.epoch()->fate().ended());
+    const MemberInfo info = world.epoch()->view().members[0];
+    const Hello watch{Purpose::kWatch, "w", 0, 1, info.id};
+    EXPECT_EQ(verdictOn(info, watch, "right"), HandshakeStatus::kAccepted);
+    EXPECT_EQ(verdictOn(info, watch, "wrong"), HandshakeStatus::kWrongSecret);
+    EXPECT_EQ(verdictOn(info, {Purpose::kWatch, "other", 0, 1, info.id}, "right"),
+              HandshakeStatus::kUnknown);
+    EXPECT_EQ(verdictOn(info, {Purpose::kWatch, "w", 0, 1, info.id + 1}, "right"),
+              HandshakeStatus::kUnknown);
+    EXPECT_EQ(verdictOn(info, {Purpose::kLink, "w", 0, 1, info.id}, "right"),
+              HandshakeStatus::kUnknown);
+    EXPECT_EQ(verdictOn(info, {Purpose::kJoin, "w", 0, 1, info.id}, "right"),
+              HandshakeStatus::kFormed);
+    EXPECT_FALSE(world.epoch()->status().ended());
   });
 }
 
 TEST(Handshake, RefusesALinkOfAnEpochThatIsOver) {
-  const auto seat = std::make_shared<Seat>(
-      Runtime::get().plane, SeatOptions{.world = "w", .ip = "127.0.0.1", .heartbeatTimeout = 5s});
-  const Epoch current(Runtime::get(), seat, {5, {seat->card()}}, {});
-  EXPECT_EQ(verdictOn(seat->card(), {Purpose::kLink, "w", 4, 1, seat->card().id}, ""),
-            Verdict::kUnknown);
+  const auto localMember = std::make_shared<control::LocalMember>(
+      Runtime::get().plane,
+      control::MemberOptions{.world = "w", .ip = "127.0.0.1", .heartbeatTimeout = 5s});
+  const Epoch current(Runtime::get(), localMember, {5, {localMember->info()}}, {});
+  EXPECT_EQ(verdictOn(localMember->info(), {Purpose::kLink, "w", 4, 1, localMember->info().id}, ""),
+            HandshakeStatus::kUnknown);
 }
 
 TEST(Handshake, NeitherProofCanBeReplayedRelayedOrForged) {
@@ -58,24 +61,26 @@ TEST(Handshake, NeitherProofCanBeReplayedRelayedOrForged) {
   EXPECT_FALSE(first.verify(relayed.proof()));
   EXPECT_TRUE(first.verify(first.proof()));
   EXPECT_FALSE(second.verify(first.proof()));
-  EXPECT_EQ(second.readVerdict(first.signVerdict(Verdict::kAccepted)), Verdict::kWrongSecret);
-  EXPECT_EQ(first.readVerdict(Transcript::refusal(Verdict::kAccepted)), Verdict::kWrongSecret);
+  EXPECT_EQ(second.readStatus(first.signStatus(HandshakeStatus::kAccepted)),
+            HandshakeStatus::kWrongSecret);
+  EXPECT_EQ(first.readStatus(Transcript::refusal(HandshakeStatus::kAccepted)),
+            HandshakeStatus::kWrongSecret);
 }
 
 TEST(Handshake, StrayBytesEndOnlyTheirOwnConnection) {
   runWorld({.name = "w"}, [](World& world) {
-    const Card card = world.epoch()->view().members[0];
+    const MemberInfo info = world.epoch()->view().members[0];
     for (const std::string& stray :
          {std::string("GET / HTTP/1.1\r\n\r\n"), std::string(8, '\0'),
           encode(std::string("mwld\xff\xff")), encode(std::string("x"))}) {
-      const Fd socket = connectTo(*Address::parse(card.ip, card.port));
+      const Fd socket = connectTo(*Address::parse(info.ip, info.port));
       pollfd watched{socket.get(), POLLOUT, 0};
       poll(&watched, 1, 60000);
       sendSome(socket, std::array{std::as_bytes(std::span(stray))});
       std::array<std::byte, 64> reply{};
       EXPECT_TRUE(testing::eventually([&] { return !receiveSome(socket, reply); }));
     }
-    EXPECT_FALSE(world.epoch()->fate().ended());
+    EXPECT_FALSE(world.epoch()->status().ended());
   });
 }
 

@@ -77,7 +77,7 @@ TEST_P(LifecycleTest, NothingIsPendingOnceTheProgramCanKnowOfABreak) {
       world.onBroken([=](const BrokenWorld&) { wasDone->set_value(receive->done()); });
       posted.arrive_and_wait();
       if (epoch->rank() == 0) world.abort("");
-      while (!epoch->fate().ended()) std::this_thread::yield();
+      while (!epoch->status().ended()) std::this_thread::yield();
       if (epoch->rank() == 1) epoch->breakage();
       if (epoch->rank() == 2) post(*epoch, true, 0, 1, bytesOf(word));
       EXPECT_TRUE(epoch->rank() == 3 || receive->done());
@@ -105,7 +105,7 @@ TEST_P(LifecycleTest, MembersRegroupAfterEachBreak) {
     runWorld(options, [](World& world) {
       for (int trial = 0; trial < 6; ++trial) {
         EXPECT_EQ(tradeUntil(world, trial, [&] { world.abort(""); }).cause, Cause::kAborted);
-        world.regroup(kPatience);
+        world.regroup(kTestTimeout);
       }
       EXPECT_EQ(world.epoch()->size(), 3);
       EXPECT_EQ(trade(*world.epoch(), 1000), std::nullopt);
@@ -121,13 +121,13 @@ TEST_P(LifecycleTest, NewcomersAreAdmittedAndOthersLeave) {
     options.rank = rendezvous::kAnyRank;
     const auto world = World::create(options, store);
     EXPECT_TRUE(eventually([&] {
-      if (world->epoch()->size() < 5) world->regroup(kPatience);
+      if (world->epoch()->size() < 5) world->regroup(kTestTimeout);
       return world->epoch()->size() == 5;
     }));
     EXPECT_EQ(trade(*world->epoch(), 20000), std::nullopt);
     traded.arrive_and_wait();
     if (world->epoch()->rank() >= 2) {
-      world->regroup(kPatience);
+      world->regroup(kTestTimeout);
       EXPECT_EQ(world->epoch()->size(), 3);
       EXPECT_EQ(trade(*world->epoch(), 20000), std::nullopt);
     }
@@ -146,7 +146,7 @@ TEST_P(LifecycleTest, ADestroyEndsARegroupThatWaits) {
         std::this_thread::sleep_for(5ms);
         world.destroy();
       });
-      EXPECT_THROW(world.regroup(kPatience), RegroupError);
+      EXPECT_THROW(world.regroup(kTestTimeout), RegroupError);
     }
     over.arrive_and_wait();
   });

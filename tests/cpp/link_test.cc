@@ -20,9 +20,9 @@ namespace {
 constexpr size_t kSharedSize = 4 * kKiB + 2 * 64 * kKiB;
 
 // Hands `link` the events of its socket. Returns whether there were any within `patience`.
-bool notify(Link& link, int16_t wanted, int patience = 0) {
+bool notify(Link& link, int16_t wanted, int timeout = 0) {
   pollfd watched{link.socket().get(), static_cast<int16_t>(wanted | POLLRDHUP), 0};
-  if (poll(&watched, 1, patience) <= 0) return false;
+  if (poll(&watched, 1, timeout) <= 0) return false;
   link.onEvents(watched.revents);
   return true;
 }
@@ -111,7 +111,7 @@ TEST_P(LinkTest, CarriesStreamsHoweverTheyAreCut) {
   std::mt19937 chance(1);
   Stream there(*near, *far, chance);
   Stream back(*far, *near, chance);
-  for (const Time deadline = deadlineIn(testing::kPatience);
+  for (const Time deadline = deadlineIn(testing::kTestTimeout);
        !there.unread.empty() || !back.unread.empty();) {
     ASSERT_LT(Clock::now(), deadline);
     Stream& stream = chance() % 2 == 0 ? there : back;
@@ -163,28 +163,28 @@ class MailTest : public LinkTest {
     receiver.attach(0, *far);
   }
 
-  static MessagePtr post(Mailbox& box, bool outgoing, int tag, Bytes buffer) {
+  static MessagePtr post(P2pEndpoint& box, bool outgoing, int tag, Bytes buffer) {
     auto message =
         std::make_shared<Message>(outgoing, outgoing ? 1 : 0, tag, DType::kUInt8, buffer);
     box.post(message);
     return message;
   }
 
-  void advance(Mailbox& box) {
+  void advance(P2pEndpoint& box) {
     notify(&box == &sender ? *near : *far, POLLIN | POLLOUT);
     box.advance();
   }
 
   void finish(const MessagePtr& message) {
-    for (const Time deadline = deadlineIn(testing::kPatience); !message->done();) {
+    for (const Time deadline = deadlineIn(testing::kTestTimeout); !message->done();) {
       ASSERT_LT(Clock::now(), deadline);
       advance(sender);
       advance(receiver);
     }
   }
 
-  Mailbox sender{0};
-  Mailbox receiver{1};
+  P2pEndpoint sender{0};
+  P2pEndpoint receiver{1};
   std::mt19937 chance{1};
   std::vector<std::byte> sent = noise(kEagerLimit + 1, chance);
   std::vector<std::byte> received = std::vector<std::byte>(sent.size());
@@ -282,13 +282,13 @@ TEST_P(LinkTest, AFrameThatLiesIsAFaultOfItsSender) {
                         {.type = FrameType::kInvite, .offer = 3},
                         {.type = FrameType{99}}};
   for (Frame lie : lies) {
-    Mailbox mailbox(1);
-    mailbox.attach(0, *far);
+    P2pEndpoint endpoint(1);
+    endpoint.attach(0, *far);
     far->expect(true, false);
     near->write(bytesOf(lie), {});
     notify(*far, POLLIN, 60000);
     try {
-      mailbox.advance();
+      endpoint.advance();
       ADD_FAILURE() << "frame " << static_cast<int>(lie.type) << " was believed";
     } catch (const Fault& fault) {
       EXPECT_EQ(fault.failure.ranks, std::vector{0});

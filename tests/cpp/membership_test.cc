@@ -26,7 +26,7 @@ TEST(Neighbours, AreMutualWhileNobodyIsGone) {
 }
 
 // Passes news from `origin` to its watchers, and on, until nobody has anything to add.
-void flood(std::vector<Ledger>& ledgers, const std::vector<bool>& gone, int origin,
+void flood(std::vector<GossipState>& ledgers, const std::vector<bool>& gone, int origin,
            const std::vector<uint64_t>& called) {
   const int size = static_cast<int>(ledgers.size());
   std::vector<std::vector<int>> watchers(size);
@@ -35,20 +35,21 @@ void flood(std::vector<Ledger>& ledgers, const std::vector<bool>& gone, int orig
     for (const int watched : neighboursOf(rank, gone)) watchers[watched].push_back(rank);
   }
   for (std::deque<int> tellers{origin}; !tellers.empty(); tellers.pop_front()) {
-    const News news = News::decode(ledgers[tellers.front()].takeUntold().encode(), size);
+    const GossipUpdate update =
+        GossipUpdate::decode(ledgers[tellers.front()].takeUnsent().encode(), size);
     for (const int watcher : watchers[tellers.front()]) {
-      if (!ledgers[watcher].learn(news, called[watcher]).empty()) tellers.push_back(watcher);
+      if (!ledgers[watcher].learn(update, called[watcher]).empty()) tellers.push_back(watcher);
     }
   }
 }
 
-std::vector<Ledger> ledgersFor(int size) {
-  std::vector<Ledger> ledgers;
+std::vector<GossipState> ledgersFor(int size) {
+  std::vector<GossipState> ledgers;
   for (int rank = 0; rank < size; ++rank) ledgers.emplace_back(rank, size);
   return ledgers;
 }
 
-TEST(Ledger, AFailureReachesAllWhoRemainHoweverManyHaveGone) {
+TEST(GossipState, AFailureReachesAllWhoRemainHoweverManyHaveGone) {
   std::mt19937 chance(1);
   for (int trial = 0; trial < 200; ++trial) {
     const int size = 2 + static_cast<int>(chance() % 100);
@@ -66,47 +67,48 @@ TEST(Ledger, AFailureReachesAllWhoRemainHoweverManyHaveGone) {
   }
 }
 
-TEST(Ledger, ARollCallFindsThoseWhoHaveNotCalled) {
+TEST(GossipState, ARollCallFindsThoseWhoHaveNotCalled) {
   auto ledgers = ledgersFor(50);
   std::vector<uint64_t> called(50, 7);
   called[3] = called[41] = 6;
   called[9] = 12;
-  ledgers[20].learn(ledgers[20].rollCallFor(7), 7);
+  ledgers[20].learn(ledgers[20].stragglerQueryFor(7), 7);
   flood(ledgers, std::vector<bool>(50), 20, called);
   EXPECT_EQ(ledgers[20].absent(), (std::vector{3, 41}));
 }
 
-TEST(Ledger, RefusesNewsOfRanksOutsideTheWorld) {
-  EXPECT_THROW(News::decode(News{.departed = {4}}.encode(), 4), ProtocolError);
-  EXPECT_THROW(News::decode(Ledger(0, 100).rollCallFor(1).encode(), 4), ProtocolError);
+TEST(GossipState, RefusesNewsOfRanksOutsideTheWorld) {
+  EXPECT_THROW(GossipUpdate::decode(GossipUpdate{.departed = {4}}.encode(), 4), ProtocolError);
+  EXPECT_THROW(GossipUpdate::decode(GossipState(0, 100).stragglerQueryFor(1).encode(), 4),
+               ProtocolError);
 }
 
 // When a detector that last heard at `start` first reports `timeout` of silence.
-Time accusation(Detector& detector, Time now, Duration timeout) {
+Time accusation(FailureDetector& detector, Time now, Duration timeout) {
   while (detector.check(now) < timeout) now = detector.nextCheck();
   return now;
 }
 
-TEST(Detector, AccusesOneBeatAfterTheTimeout) {
+TEST(FailureDetector, AccusesOneBeatAfterTheTimeout) {
   const Time start{1000s};
-  Detector detector(start);
+  FailureDetector detector(start);
   detector.require(5s, start);
   detector.check(start);
   detector.heard(start + 123ms);
   EXPECT_EQ(accusation(detector, start + 500ms, 5s), start + 123ms + 5500ms);
 }
 
-TEST(Detector, DoesNotCountItsOwnPause) {
+TEST(FailureDetector, DoesNotCountItsOwnPause) {
   const Time start{1000s};
-  Detector detector(start);
+  FailureDetector detector(start);
   detector.require(5s, start);
   detector.check(start);
   EXPECT_EQ(accusation(detector, start + 60s, 5s), start + 65s);
 }
 
-TEST(Detector, AShorterTimeoutDoesNotApplyToThePast) {
+TEST(FailureDetector, AShorterTimeoutDoesNotApplyToThePast) {
   const Time start{1000s};
-  Detector detector(start);
+  FailureDetector detector(start);
   detector.require(100s, start);
   detector.check(start);
   detector.require(1s, start + 9s);

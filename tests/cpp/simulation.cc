@@ -9,7 +9,7 @@
 namespace multiworld::simulation {
 namespace {
 
-using Role = Council::Role;
+using Role = MembershipNode::Role;
 
 constexpr Duration kRegroupTimeout = 6 * kHeartbeat;
 
@@ -25,11 +25,11 @@ Simulation::Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize, Bu
     : chance_(seed), bug_(bug) {
   View first{0, {}, {1, arbiter, minSize}};
   for (int index = 0; index < size; ++index) {
-    first.members.push_back(nodes_.emplace_back(std::make_unique<Node>(index + 1))->card);
+    first.members.push_back(nodes_.emplace_back(std::make_unique<Node>(index + 1))->info);
   }
   stored_ = views_[0] = std::make_shared<const View>(std::move(first));
   for (int index = 0; index < size; ++index) {
-    nodes_[index]->council.seat(stored_);
+    nodes_[index]->node.localMember(stored_);
     step(index);
   }
   runFor(10 * latency_);
@@ -45,18 +45,20 @@ void Simulation::crash(int node) {
 void Simulation::leave(int index) {
   const Node& node = *nodes_[index];
   if (!node.alive || node.pausedUntil > now_) return;
-  if (node.council.role() == Role::kMember) {
-    const ViewPtr view = node.council.view();
-    const bool abstains = node.council.mayAbstain();
+  if (node.node.role() == Role::kMember) {
+    const ViewPtr view = node.node.view();
+    const bool abstains = node.node.mayAbstain();
     // Those who have not started the epoch miss the goodbye, and must count the leaver as lost.
-    const auto listens = [&](const Card& card) { return nodes_[indexOf(card)]->adopted == view; };
+    const auto listens = [&](const MemberInfo& info) {
+      return nodes_[indexOf(info)]->adopted == view;
+    };
     if (abstains && std::ranges::all_of(view->members, listens))
       abstainers_[view->epoch].insert(index);
-    for (const Card& member : view->members) {
+    for (const MemberInfo& member : view->members) {
       Node& other = *nodes_[indexOf(member)];
       if (other.adopted == view) other.neighbours.erase(index);  // A goodbye breaks nothing.
-      tell(indexOf(member), upTo(latency_), [=, rank = view->rankOf(node.card.id)](Node& told) {
-        if (abstains && told.council.view() == view) told.council.onAbstained(rank);
+      tell(indexOf(member), upTo(latency_), [=, rank = view->rankOf(node.info.id)](Node& told) {
+        if (abstains && told.node.view() == view) told.node.onAbstained(rank);
       });
     }
     // Sooner or later an operation needs it.
@@ -97,7 +99,7 @@ void Simulation::addNewcomer() {
   const auto poll = [this, index](const auto& again) -> void {
     tell(index, upTo(kHeartbeat), [this, again](Node& node) {
       // Under the majority arbiter the members keep the store's copy up to date.
-      if (storeWorks_) node.council.apply(latest());
+      if (storeWorks_) node.node.apply(latest());
       if (!node.adopted) again(again);
     });
   };
@@ -106,11 +108,11 @@ void Simulation::addNewcomer() {
 
 void Simulation::callRegroup(int index) {
   Node& caller = *nodes_[index];
-  if (caller.hung || caller.council.isCalling() || std::exchange(caller.callPending, true)) return;
-  const Duration delay = caller.council.refusal() ? kHeartbeat : 5 * latency_;
+  if (caller.hung || caller.node.isCalling() || std::exchange(caller.callPending, true)) return;
+  const Duration delay = caller.node.refusal() ? kHeartbeat : 5 * latency_;
   tell(index, upTo(delay), [this, view = caller.adopted](Node& node) {
     node.callPending = false;
-    if (node.adopted == view) node.council.call(now_ + kRegroupTimeout);
+    if (node.adopted == view) node.node.call(now_ + kRegroupTimeout);
   });
 }
 
@@ -145,14 +147,14 @@ void Simulation::tell(int index, Duration delay, std::function<void(Node&)> even
 
 void Simulation::step(int index) {
   Node& node = *nodes_[index];
-  Council::Actions actions = node.council.step(now_);
-  if (node.council.view()) record(node.council.view());
-  for (const Card& card : actions.watches) watch(index, indexOf(card));
-  for (auto& [card, letter] : actions.letters) send(index, indexOf(card), std::move(letter));
+  MembershipNode::Actions actions = node.node.step(now_);
+  if (node.node.view()) record(node.node.view());
+  for (const MemberInfo& info : actions.watches) watch(index, indexOf(info));
+  for (auto& [info, message] : actions.messages) send(index, indexOf(info), std::move(message));
   if (actions.forStore) askStore(index, std::move(actions.forStore));
   follow(index);
 
-  if (const Time next = node.council.nextStep(); next < node.timer) {
+  if (const Time next = node.node.nextStep(); next < node.timer) {
     node.timer = next;
     tell(index, std::max(next, now_) - now_, [next](Node& woken) {
       if (woken.timer == next) woken.timer = kNever;
@@ -160,24 +162,25 @@ void Simulation::step(int index) {
   }
 }
 
-void Simulation::send(int from, int to, Letter letter) {
+void Simulation::send(int from, int to, MembershipMessage message) {
   Node& sender = *nodes_[from];
-  ++sender.cost.letters;
-  trace(from, " sends ", to, " kind ", static_cast<int>(letter.kind), " in epoch ", letter.epoch,
-        letter.checkIn.calling ? ", calling" : "", letter.checkIn.chosen ? ", chosen " : " ",
-        letter.refusal.why);
-  if (letter.rank >= 0) {
-    require(views_.at(letter.epoch)->members.at(letter.rank).id == sender.card.id,
+  ++sender.cost.messages;
+  trace(from, " sends ", to, " kind ", static_cast<int>(message.kind), " in epoch ", message.epoch,
+        message.checkIn.calling ? ", calling" : "", message.checkIn.chosen ? ", chosen " : " ",
+        message.refusal.why);
+  if (message.rank >= 0) {
+    require(views_.at(message.epoch)->members.at(message.rank).id == sender.info.id,
             "a member acts in an epoch that it does not belong to");
   }
-  if (bug_ == Bug::kAcceptorsForget && letter.kind == Letter::Kind::kPromise) letter.view.reset();
+  if (bug_ == Bug::kAcceptorsForget && message.kind == MembershipMessage::Kind::kPromise)
+    message.view.reset();
   watch(from, to);
   if (isCut(from, to)) return;
-  Time& arrival = sender.lastArrival[to];
-  arrival = std::max(arrival, now_ + upTo(latency_));
+  Time& incoming = sender.lastArrival[to];
+  incoming = std::max(incoming, now_ + upTo(latency_));
   const bool mayDieWithSender = below(2) == 0;
-  tell(to, arrival - now_, [&sender, mayDieWithSender, letter = std::move(letter)](Node& node) {
-    if (sender.alive || !mayDieWithSender) node.council.receive(letter);
+  tell(to, incoming - now_, [&sender, mayDieWithSender, message = std::move(message)](Node& node) {
+    if (sender.alive || !mayDieWithSender) node.node.receive(message);
   });
 }
 
@@ -207,38 +210,38 @@ void Simulation::examine(int from, int to) {
        [=, this, &target](Node& node) {
          const auto watch = node.watching.find(to);
          if (watch == node.watching.end()) return;
-         if (isSilent()) return wasSilent ? lose(from, to, Standing::kSilent) : examine(from, to);
-         if (!target.alive) return lose(from, to, Standing::kDead);
-         if (!std::exchange(watch->second, true)) node.council.onReached(target.card.id);
+         if (isSilent())
+           return wasSilent ? lose(from, to, MemberState::kSilent) : examine(from, to);
+         if (!target.alive) return lose(from, to, MemberState::kDead);
+         if (!std::exchange(watch->second, true)) node.node.onReached(target.info.id);
        });
 }
 
-void Simulation::lose(int from, int to, Standing how) {
+void Simulation::lose(int from, int to, MemberState how) {
   Node& node = *nodes_[from];
   trace(from, " loses ", to);
   node.watching.erase(to);
   nodes_[to]->watchers.erase(from);
-  node.council.onLost(nodes_[to]->card.id, how);
-  if (node.council.role() != Role::kMember) return;
-  const int rank = node.council.view()->rankOf(nodes_[to]->card.id);
-  if (bug_ == Bug::kDeadDoNotCount && how == Standing::kDead && rank >= 0) {
-    node.council.onAbstained(rank);
+  node.node.onLost(nodes_[to]->info.id, how);
+  if (node.node.role() != Role::kMember) return;
+  const int rank = node.node.view()->rankOf(nodes_[to]->info.id);
+  if (bug_ == Bug::kDeadDoNotCount && how == MemberState::kDead && rank >= 0) {
+    node.node.onAbstained(rank);
   }
   if (node.neighbours.erase(to) == 0) return;
-  const Failure failure{how == Standing::kDead ? Cause::kExited : Cause::kSilent, {rank}, {}};
-  if (!std::exchange(node.broken, true)) node.council.onRevoked(failure);
+  const Failure failure{how == MemberState::kDead ? Cause::kExited : Cause::kSilent, {rank}, {}};
+  if (!std::exchange(node.broken, true)) node.node.onRevoked(failure);
   revoke(node.adopted->epoch, failure);
 }
 
-// The flood of a revoke, which the tests of Ledger cover. It costs a letter to each neighbour.
+// The flood of a revoke, which the tests of GossipState cover. It costs a letter to each neighbour.
 void Simulation::revoke(uint64_t epoch, const Failure& failure) {
   if (!revoked_.insert(epoch).second) return;
-  for (const Card& member : views_.at(epoch)->members) {
+  for (const MemberInfo& member : views_.at(epoch)->members) {
     tell(indexOf(member), upTo(3 * latency_), [=](Node& node) {
-      if (!node.adopted || node.adopted->epoch != epoch || node.council.view() != node.adopted)
-        return;
-      node.cost.letters += node.neighbours.size();
-      if (!std::exchange(node.broken, true)) node.council.onRevoked(failure);
+      if (!node.adopted || node.adopted->epoch != epoch || node.node.view() != node.adopted) return;
+      node.cost.messages += node.neighbours.size();
+      if (!std::exchange(node.broken, true)) node.node.onRevoked(failure);
     });
   }
 }
@@ -250,8 +253,8 @@ void Simulation::askStore(int index, ViewPtr proposal) {
     // A store that fails may have taken the write all the same.
     if (follows && (storeWorks_ || below(4) == 0)) record(stored_ = proposal);
     tell(index, upTo(latency_), [answer = storeWorks_ ? stored_ : nullptr, proposal](Node& node) {
-      answer ? node.council.onStoreView(answer)
-             : node.council.onStoreFailure(proposal->epoch - 1, {"it is down"});
+      answer ? node.node.onStoreView(answer)
+             : node.node.onStoreFailure(proposal->epoch - 1, {"it is down"});
     });
   });
 }
@@ -259,31 +262,31 @@ void Simulation::askStore(int index, ViewPtr proposal) {
 // What the node's program does: it regroups when its epoch is broken or someone is waiting.
 void Simulation::follow(int index) {
   Node& node = *nodes_[index];
-  if (node.council.role() == Role::kEvicted && node.alive) return crash(index);  // It destroys.
-  if (node.council.role() != Role::kMember) return;
-  if (node.council.view() != node.adopted) adopt(index);
+  if (node.node.role() == Role::kEvicted && node.alive) return crash(index);  // It destroys.
+  if (node.node.role() != Role::kMember) return;
+  if (node.node.view() != node.adopted) adopt(index);
   if (node.broken) callRegroup(index);
-  if (node.council.applicants() > 0 && !node.council.isCalling() && !node.callPending) {
-    for (const Card& member : node.adopted->members) callRegroup(indexOf(member));
+  if (node.node.joiners() > 0 && !node.node.isCalling() && !node.callPending) {
+    for (const MemberInfo& member : node.adopted->members) callRegroup(indexOf(member));
   }
 }
 
 void Simulation::adopt(int index) {
   Node& node = *nodes_[index];
-  require(!node.adopted || node.adopted->epoch + 1 == node.council.view()->epoch,
+  require(!node.adopted || node.adopted->epoch + 1 == node.node.view()->epoch,
           "a member skipped an epoch, or came back after it was removed");
-  node.adopted = node.council.view();
+  node.adopted = node.node.view();
   trace(index, " starts epoch ", node.adopted->epoch, " of size ", node.adopted->size(),
         node.hung ? ", hung" : "");
   node.neighbours.clear();
-  const int rank = node.adopted->rankOf(node.card.id);
+  const int rank = node.adopted->rankOf(node.info.id);
   for (const int other : neighboursOf(rank, std::vector<bool>(node.adopted->size()))) {
     const int neighbour = indexOf(node.adopted->members[other]);
     node.neighbours.insert(neighbour);
     watch(index, neighbour);
   }
   node.broken = revoked_.contains(node.adopted->epoch);
-  if (node.broken) node.council.onRevoked({Cause::kAborted, {}, {}});
+  if (node.broken) node.node.onRevoked({Cause::kAborted, {}, {}});
 
   // A neighbour that never starts the epoch breaks it. The member is then still inside its regroup
   // or join, which goes another round even if its program is about to hang.
@@ -291,7 +294,7 @@ void Simulation::adopt(int index) {
     const auto isLate = [&](int other) { return nodes_[other]->adopted != view; };
     if (waiter.adopted == view && std::ranges::any_of(waiter.neighbours, isLate)) {
       revoke(view->epoch, {Cause::kTimeout, {}, {}});
-      if (waiter.hung && !waiter.council.isCalling()) waiter.council.call(now_ + kRegroupTimeout);
+      if (waiter.hung && !waiter.node.isCalling()) waiter.node.call(now_ + kRegroupTimeout);
     }
   });
 }
@@ -305,9 +308,9 @@ void Simulation::record(const ViewPtr& view) {
   require(views_.contains(view->epoch - 1), "an epoch was skipped");
   if (violation_) return;
   const View& before = *views_.at(view->epoch - 1);
-  require(view->size() >= view->charter.minSize, "a view is below min_size");
+  require(view->size() >= view->config.minSize, "a view is below min_size");
   int previous = -1;
-  for (const Card& member : view->members) {
+  for (const MemberInfo& member : view->members) {
     const int rank = before.rankOf(member.id);
     require(rank < 0 || rank > previous, "survivors lost their order, or follow a newcomer");
     previous = rank < 0 ? kMaxMembers : rank;
@@ -331,7 +334,7 @@ std::optional<std::string> Simulation::stall() const {
   bool settled = !revoked_.contains(view.epoch);
   for (int index = 0; index < std::ssize(nodes_); ++index) {
     const Node& node = *nodes_[index];
-    const int rank = view.rankOf(node.card.id);
+    const int rank = view.rankOf(node.info.id);
     if (rank >= 0) {
       living[rank] = node.alive;
       electorate[rank] =
@@ -342,8 +345,8 @@ std::optional<std::string> Simulation::stall() const {
       ++waiting;
     }
   }
-  const bool allowed = able > 0 && able + waiting >= view.charter.minSize &&
-                       (view.charter.arbiter == Arbiter::kStore || isMajority(living, electorate));
+  const bool allowed = able > 0 && able + waiting >= view.config.minSize &&
+                       (view.config.arbiter == Arbiter::kStore || isMajority(living, electorate));
   if (!allowed || (settled && waiting == 0)) return std::nullopt;
   return concat("no progress from epoch ", view.epoch, ", with ", able, " of ", view.size(),
                 " members able and ", waiting, " waiting");

@@ -36,18 +36,18 @@ enum class Bug : uint8_t {
 };
 
 struct Cost {
-  uint64_t letters = 0;  // Sent.
-  uint64_t watches = 0;  // Opened.
+  uint64_t messages = 0;  // Sent.
+  uint64_t watches = 0;   // Opened.
   uint64_t storeCalls = 0;
 };
 
 class Simulation {
  public:
   struct Node {
-    explicit Node(MemberId id) : card{.id = id}, council(card, kHeartbeat) {}
+    explicit Node(MemberId id) : info{.id = id}, node(info, kHeartbeat) {}
 
-    const Card card;
-    Council council;
+    const MemberInfo info;
+    MembershipNode node;
     bool alive = true;
     bool hung = false;  // Its program never calls regroup().
     bool broken = false;
@@ -91,16 +91,16 @@ class Simulation {
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:
-  static int indexOf(const Card& card) { return static_cast<int>(card.id) - 1; }
+  static int indexOf(const MemberInfo& info) { return static_cast<int>(info.id) - 1; }
 
   void after(Duration delay, std::function<void()> event);
   void tell(int node, Duration delay, std::function<void(Node&)> event);
   void step(int node);
-  void send(int from, int to, Letter letter);
+  void send(int from, int to, MembershipMessage message);
   void watch(int from, int to);
   void examine(int from, int to);
   void examineWatchersOf(int node);
-  void lose(int from, int to, Standing how);
+  void lose(int from, int to, MemberState how);
   void revoke(uint64_t epoch, const Failure& failure);
   void askStore(int node, ViewPtr proposal);
   void follow(int node);

@@ -132,14 +132,14 @@ TEST(Simulation, TheCostPerMemberGrowsNoFasterThanLogN) {
       ASSERT_EQ(world.stall(), std::nullopt);
       Cost total;
       for (const auto& node : world.nodes()) {
-        total = {total.letters + node->cost.letters, total.watches + node->cost.watches,
+        total = {total.messages + node->cost.messages, total.watches + node->cost.watches,
                  total.storeCalls + node->cost.storeCalls};
       }
       const auto mean = [size](uint64_t sum) { return static_cast<double>(sum) / (size - 1); };
       std::printf("%-9s %7d %8.1f %8.1f %12.4f %19lu\n", nameOf(arbiter).data(), size,
-                  mean(total.letters), mean(total.watches), mean(total.storeCalls),
-                  world.nodes()[1]->cost.letters);
-      const double cost = mean(total.letters + total.watches + total.storeCalls) / levels;
+                  mean(total.messages), mean(total.watches), mean(total.storeCalls),
+                  world.nodes()[1]->cost.messages);
+      const double cost = mean(total.messages + total.watches + total.storeCalls) / levels;
       EXPECT_LE(cost, std::exchange(perLevel, cost));
     }
   }

@@ -15,10 +15,10 @@
 
 namespace multiworld::testing {
 
-inline constexpr Duration kPatience = 60s;
+inline constexpr Duration kTestTimeout = 60s;
 
 inline bool eventually(const std::function<bool()>& condition) {
-  const Time deadline = deadlineIn(kPatience);
+  const Time deadline = deadlineIn(kTestTimeout);
   while (!condition()) {
     if (Clock::now() > deadline) return false;
     std::this_thread::sleep_for(1ms);
@@ -63,7 +63,7 @@ inline void runWorld(Options options, const std::function<void(World&)>& body,
 
 // Waits for `operation`, and returns why it failed, if it did.
 inline std::optional<Failure> outcomeOf(const Epoch& epoch, const Operation& operation) {
-  if (!epoch.host().wait(operation, deadlineIn(kPatience))) return Failure{{}, {}, "it hangs"};
+  if (!epoch.host().wait(operation, deadlineIn(kTestTimeout))) return Failure{{}, {}, "it hangs"};
   try {
     if (operation.error()) std::rethrow_exception(operation.error());
     return std::nullopt;
@@ -92,7 +92,8 @@ inline transport::MessagePtr post(const Epoch& epoch, bool outgoing, int peer, i
 class OverEitherTransport : public ::testing::TestWithParam<bool> {
  protected:
   static Options ofSize(int size) {
-    return {.name = "w", .size = size, .sharedMemory = GetParam(), .heartbeatTimeout = kPatience};
+    return {
+        .name = "w", .size = size, .sharedMemory = GetParam(), .heartbeatTimeout = kTestTimeout};
   }
 };
 

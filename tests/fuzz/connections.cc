@@ -6,11 +6,11 @@
 #include <semaphore>
 
 #include "base/timing.h"
+#include "io/socket.h"
+#include "net/control_connection.h"
 #include "rendezvous/bootstrap_client.h"
 #include "rendezvous/bootstrap_root.h"
-#include "net/control_connection.h"
 #include "store/tcp_store_client.h"
-#include "io/socket.h"
 #include "target.h"
 #include "world/runtime.h"
 
@@ -20,18 +20,19 @@ namespace {
 using namespace control;
 using namespace net;
 using namespace rendezvous;
+using namespace store;
 
 constexpr MemberId kOwn = 2;
 
 // It keeps the doors open from one input to the next.
-Seat& seat() {
-  static Seat& kept = *new Seat(
+LocalMember& localMember() {
+  static LocalMember& kept = *new LocalMember(
       Runtime::get().plane, {.world = "w", .ip = "127.0.0.1", .heartbeatTimeout = 60s, .id = kOwn});
   return kept;
 }
 
 Address localDoor() {
-  return localAddressOf(seat().plane().process);
+  return localAddressOf(localMember().plane().process);
 }
 
 std::string framesOf(std::string_view input) {
@@ -50,7 +51,7 @@ std::string encodeWith(const auto& last, const Fields&... fields) {
 // Holds the loop's lock, so declare it before whatever that guards.
 class Scene {
  public:
-  Plane& plane = seat().plane();
+  ControlPlane& plane = localMember().plane();
 
   void unlocked(const std::function<void()>& action) {
     lock_.unlock();
@@ -66,11 +67,11 @@ class Scene {
   // Dials the seat with its secret, and plays `input` to it.
   void playDialer(Purpose purpose, std::string_view input) {
     Fd socket;
-    const Dial dial(plane.loop, localDoor(), seat().hello(purpose, kOwn, 0), seat().key(),
-                    [&](Dial::Result result) {
-                      socket = result.connection.release();
-                      end();
-                    });
+    const Dialer dial(plane.loop, localDoor(), localMember().hello(purpose, kOwn, 0),
+                      localMember().key(), [&](Dialer::Result result) {
+                        socket = result.connection.release();
+                        end();
+                      });
     awaitEnd();
     if (!socket) return;
     unlocked([&] {
@@ -80,14 +81,15 @@ class Scene {
   }
 
   // A member with the secret, who plays `input` to whoever dials it.
-  Card playAcceptor(std::string_view input) {
-    Card card = seat().card();
-    ++card.id;
-    acceptor_ = plane.porter.enrol(card.id, {"w", seat().key(), [this, input](Arrival arrival) {
-                                               accepted_ = std::move(arrival).accept().release();
-                                               sendAndFinish(accepted_, framesOf(input));
-                                             }});
-    return card;
+  MemberInfo playAcceptor(std::string_view input) {
+    MemberInfo info = localMember().info();
+    ++info.id;
+    acceptor_ = plane.listener.add(
+        info.id, {"w", localMember().key(), [this, input](IncomingConnection incoming) {
+                    accepted_ = std::move(incoming).accept().release();
+                    sendAndFinish(accepted_, framesOf(input));
+                  }});
+    return info;
   }
 
   ~Scene() { abandon(std::move(accepted_)); }
@@ -121,8 +123,8 @@ const Target kDoor(
     },
     [](std::string_view input) {
       Scene scene;
-      const Subscription guarded = scene.plane.porter.enrol(
-          1, {"w", keyFor("secret"), [](Arrival) { MULTIWORLD_ASSERT(false); }});
+      const Subscription guarded = scene.plane.listener.add(
+          1, {"w", keyFor("secret"), [](IncomingConnection) { MULTIWORLD_ASSERT(false); }});
       scene.unlocked([&] {
         const Fd socket = connectTo(localDoor());
         sendAndFinish(socket, input);
@@ -134,17 +136,18 @@ const Target kDoor(
 const Target kDial(
     "dial",
     [] {
-      return Inputs{encode(newChallenge(), Transcript::refusal(Verdict::kAccepted)),
+      return Inputs{encode(newChallenge(), Transcript::refusal(HandshakeStatus::kAccepted)),
                     encode(dismissal())};
     },
     [](std::string_view input) {
       Scene scene;
       const Address address = Address::abstract(concat("multiworld-fuzz/", randomId()));
       Fd listener = listenOn(address);
-      const Dial dial(scene.plane.loop, address, {}, keyFor("secret"), [&](Dial::Result result) {
-        MULTIWORLD_ASSERT(result.verdict != Verdict::kAccepted);
-        scene.end();
-      });
+      const Dialer dial(scene.plane.loop, address, {}, keyFor("secret"),
+                        [&](Dialer::Result result) {
+                          MULTIWORLD_ASSERT(result.status != HandshakeStatus::kAccepted);
+                          scene.end();
+                        });
       const Fd socket = awaitConnection(listener);
       listener.reset();
       sendAndFinish(socket, input);
@@ -155,7 +158,8 @@ const Target kFounder(
     "founder",
     [] {
       const auto apply = [](int rank) {
-        return encodeWith(Card{.id = 9}, FoundingFrame::kApply, rank, 2, true, Arbiter::kStore);
+        return encodeWith(MemberInfo{.id = 9}, BootstrapFrame::kApply, rank, 2, true,
+                          Arbiter::kStore);
       };
       return Inputs{joined({"0", apply(1)}), joined({"1", apply(kAnyRank)})};
     },
@@ -163,66 +167,66 @@ const Target kFounder(
       const auto pieces = piecesOf(input);
       if (pieces.size() < 2) return;
       Scene scene;
-      Founding founding{{pieces[0] == "1" ? kAnyRank : 0, pieces[0] == "2" ? 3 : 2}};
-      const Gathering gathering(seat(), founding, [] {});
+      BootstrapState state{{pieces[0] == "1" ? kAnyRank : 0, pieces[0] == "2" ? 3 : 2}};
+      const BootstrapRoot gathering(localMember(), state, [] {});
       scene.playDialer(Purpose::kJoin, input.substr(pieces[1].data() - input.data()));
-      if (founding.view) {
-        MULTIWORLD_ASSERT(founding.view->size() == founding.claim.size);
-        MULTIWORLD_ASSERT(founding.view->members[0] == seat().card());
+      if (state.view) {
+        MULTIWORLD_ASSERT(state.view->size() == state.request.size);
+        MULTIWORLD_ASSERT(state.view->members[0] == localMember().info());
       }
     });
 
-const Target kApplicant(
+const Target kJoiner(
     "applicant",
     [] {
-      return Inputs{joined({encode(FoundingFrame::kBeat),
-                            encode(FoundingFrame::kRoster, std::vector{2}, std::vector{0}),
-                            encodeWith(viewOfSize(3), FoundingFrame::kWelcome)}),
-                    encode(FoundingFrame::kReject, std::string("no"))};
+      return Inputs{joined({encode(BootstrapFrame::kHeartbeat),
+                            encode(BootstrapFrame::kMissingRanks, std::vector{2}, std::vector{0}),
+                            encodeWith(viewOfSize(3), BootstrapFrame::kWelcome)}),
+                    encode(BootstrapFrame::kReject, std::string("no"))};
     },
     [](std::string_view input) {
       Scene scene;
-      Founding founding{{1, 3}};
-      const Application application(seat(), scene.playAcceptor(input), founding, [&] {
-        if (application.stage() == Application::Stage::kEnded) scene.end();
+      BootstrapState state{{1, 3}};
+      const BootstrapClient application(localMember(), scene.playAcceptor(input), state, [&] {
+        if (application.stage() == BootstrapClient::Stage::kEnded) scene.end();
       });
       scene.awaitEnd();
-      MULTIWORLD_ASSERT(!founding.view || founding.view->rankOf(kOwn) == 1);
+      MULTIWORLD_ASSERT(!state.view || state.view->rankOf(kOwn) == 1);
     });
 
 const Target kBeacon(
     "beacon",
     [] {
       const auto watch = [](uint64_t id, uint64_t epoch) {
-        return encode(LineFrame::kWatch, id, kOwn, epoch, MemberId{9}, Duration(1s).count());
+        return encode(ControlFrame::kWatch, id, kOwn, epoch, MemberId{9}, Duration(1s).count());
       };
       return Inputs{joined({watch(1, 1), watch(2, 0), watch(3, 2),
-                            encode(LineFrame::kMail, uint64_t{1}, std::string("mail")),
-                            encode(LineFrame::kUnwatch, uint64_t{3})})};
+                            encode(ControlFrame::kMembership, uint64_t{1}, std::string("mail")),
+                            encode(ControlFrame::kUnwatch, uint64_t{3})})};
     },
     [](std::string_view input) {
       Scene scene;
-      const Subscription published = scene.plane.beacon.publish(
+      const Subscription published = scene.plane.heartbeatSender.publish(
           {kOwn, 1}, [](MemberId) { return "news"; }, [](std::string_view) {});
       scene.playDialer(Purpose::kWatch, input);
     });
 
-// A Lookout numbers its watches from 0.
+// A HeartbeatMonitor numbers its watches from 0.
 const Target kLookout(
     "lookout",
     [] {
-      return Inputs{joined({encode(LineFrame::kBeat),
-                            encode(LineFrame::kNews, uint64_t{0}, std::string("news")),
-                            encode(LineFrame::kGone, uint64_t{0})})};
+      return Inputs{joined({encode(ControlFrame::kHeartbeat),
+                            encode(ControlFrame::kGossip, uint64_t{0}, std::string("news")),
+                            encode(ControlFrame::kGone, uint64_t{0})})};
     },
     [](std::string_view input) {
       Scene scene;
-      Lookout lookout(scene.plane.loop);
-      const Card card = scene.playAcceptor(input);
-      const Lookout::Handle handle =
-          lookout.watch(card, seat().key(),
-                        {seat().hello(Purpose::kWatch, card.id, 0), 60s, [](std::string_view) {},
-                         [&](Loss, const std::string&) { scene.end(); }});
+      HeartbeatMonitor heartbeatMonitor(scene.plane.loop);
+      const MemberInfo info = scene.playAcceptor(input);
+      const HeartbeatMonitor::Handle handle = heartbeatMonitor.watch(
+          info, localMember().key(),
+          {localMember().hello(Purpose::kWatch, info.id, 0), 60s, [](std::string_view) {},
+           [&](LossReason, const std::string&) { scene.end(); }});
       scene.awaitEnd();
     });
 

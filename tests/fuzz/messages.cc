@@ -4,17 +4,17 @@
 
 #include "base/text.h"
 #include "base/timing.h"
-#include "store/world_record.h"
 #include "io/address.h"
-#include "membership/membership_node.h"
 #include "membership/gossip.h"
+#include "membership/membership_node.h"
+#include "store/world_record.h"
 #include "target.h"
 #include "world/world.h"
 
 namespace multiworld::fuzz {
 namespace {
 
-using store::Record;
+using store::WorldRecord;
 
 const Target kAddress(
     "address", [] { return Inputs{"10.0.0.1", "::1", "::ffff:1.2.3.4", "fe80::1%1", "wörld\n"}; },
@@ -33,12 +33,13 @@ const Target kRecord(
     "record",
     [] {
       const auto view = std::make_shared<const View>(viewOfSize(3));
-      return Inputs{Record{Record::State::kForming, {.id = 1, .ip = "::1", .port = 2}}.encode(),
-                    Record{Record::State::kFormed, {}, view, 2}.encode()};
+      return Inputs{
+          WorldRecord{WorldRecord::State::kForming, {.id = 1, .ip = "::1", .port = 2}}.encode(),
+          WorldRecord{WorldRecord::State::kFormed, {}, view, 2}.encode()};
     },
     [](std::string_view input) {
-      if (const auto record = Record::decode(input)) {
-        MULTIWORLD_ASSERT(Record::decode(record->encode())->encode() == record->encode());
+      if (const auto record = WorldRecord::decode(input)) {
+        MULTIWORLD_ASSERT(WorldRecord::decode(record->encode())->encode() == record->encode());
       }
     });
 
@@ -61,34 +62,34 @@ const Target kHandles(
 
 constexpr int kNewsSize = 11;
 
-const Target kNews(
+const Target kGossip(
     "news",
     [] {
-      return Inputs{
-          joined({Ledger(0, kNewsSize).rollCallFor(4).encode(),
-                  News{.departed = {2}, .abstained = {2}, .lobbies = {{3, 1, 5}}}.encode(),
-                  News{Failure{Cause::kSilent, {3}, "rank 3 has been silent"}}.encode()})};
+      return Inputs{joined(
+          {GossipState(0, kNewsSize).stragglerQueryFor(4).encode(),
+           GossipUpdate{.departed = {2}, .abstained = {2}, .pendingJoins = {{3, 1, 5}}}.encode(),
+           GossipUpdate{Failure{Cause::kSilent, {3}, "rank 3 has been silent"}}.encode()})};
     },
     [](std::string_view input) {
-      Ledger ledger(1, kNewsSize);
+      GossipState gossip(1, kNewsSize);
       for (const std::string_view piece : piecesOf(input)) {
         try {
-          ledger.learn(News::decode(piece, kNewsSize), 4);
+          gossip.learn(GossipUpdate::decode(piece, kNewsSize), 4);
         } catch (const ProtocolError&) {
           continue;
         }
-        MULTIWORLD_ASSERT(ledger.waiting() >= 0 && ledger.absent().size() <= kNewsSize);
+        MULTIWORLD_ASSERT(gossip.waiting() >= 0 && gossip.absent().size() <= kNewsSize);
         // What a member passes on must not make its watchers hang up.
-        News::decode(ledger.takeUntold().encode(), kNewsSize);
-        News::decode(ledger.everything().encode(), kNewsSize);
+        GossipUpdate::decode(gossip.takeUnsent().encode(), kNewsSize);
+        GossipUpdate::decode(gossip.everything().encode(), kNewsSize);
       }
     });
 
 // Member `id` of three, or else a newcomer, who has called regroup().
-struct Caller : Council {
-  Caller(MemberId id, Arbiter arbiter) : Council({.id = id}, 1s) {
+struct Caller : MembershipNode {
+  Caller(MemberId id, Arbiter arbiter) : MembershipNode({.id = id}, 1s) {
     const auto view = std::make_shared<const View>(viewOfSize(3, arbiter));
-    view->rankOf(id) >= 0 ? seat(view) : apply(view);
+    view->rankOf(id) >= 0 ? localMember(view) : apply(view);
     call(Time(10s));
   }
 };
@@ -96,20 +97,20 @@ struct Caller : Council {
 // What each of four gets while a newcomer is admitted. The first piece says who it is.
 Inputs lettersOfARegroup() {
   std::deque<Caller> callers;
-  std::vector<Inputs> letters;
+  std::vector<Inputs> messages;
   for (MemberId id = 1; id <= 4; ++id) {
     callers.emplace_back(id, Arbiter::kMajority);
-    letters.push_back({encode(static_cast<uint8_t>(id - 1))});
+    messages.push_back({encode(static_cast<uint8_t>(id - 1))});
   }
   for (Time now; now < Time(2s); now += 100ms) {
     for (auto caller = callers.rbegin(); caller != callers.rend(); ++caller) {
-      for (const auto& [to, letter] : caller->step(now).letters) {
-        letters[to.id - 1].push_back(letter.encode());
-        callers[to.id - 1].receive(letter);
+      for (const auto& [to, message] : caller->step(now).messages) {
+        messages[to.id - 1].push_back(message.encode());
+        callers[to.id - 1].receive(message);
       }
     }
   }
-  return {joined(letters[0]), joined(letters[1]), joined(letters[2]), joined(letters[3])};
+  return {joined(messages[0]), joined(messages[1]), joined(messages[2]), joined(messages[3])};
 }
 
 const Target kLetters("letters", lettersOfARegroup, [](std::string_view input) {
@@ -117,14 +118,14 @@ const Target kLetters("letters", lettersOfARegroup, [](std::string_view input) {
   Caller caller(who % 4 + 1, who < 4 ? Arbiter::kMajority : Arbiter::kStore);
   Time now;
   const auto step = [&](Duration pause) {
-    const Council::Actions actions = caller.step(now += pause);
-    for (const auto& [to, letter] : actions.letters) Letter::decode(letter.encode());
+    const MembershipNode::Actions actions = caller.step(now += pause);
+    for (const auto& [to, message] : actions.messages) MembershipMessage::decode(message.encode());
     if (actions.forStore) caller.onStoreView(actions.forStore);
     caller.nextStep();
   };
   for (const std::string_view piece : piecesOf(input)) {
     try {
-      caller.receive(Letter::decode(piece));
+      caller.receive(MembershipMessage::decode(piece));
     } catch (const ProtocolError&) {
     }
     step(100ms);

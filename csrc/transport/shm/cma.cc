@@ -21,22 +21,22 @@ iovec remote(uint64_t address, size_t size) {
 
 }  // namespace
 
-Lender::Lender(LoanDesk& desk, int peer) : desk_(desk), peer_(peer) {
+CmaSender::CmaSender(CmaHeader& desk, int peer) : desk_(desk), peer_(peer) {
   desk_.sealAddress = reinterpret_cast<uintptr_t>(&desk_.seal);
   desk_.seal = randomId() | 1;
 }
 
 // An exchange, so that no later write to the bytes can be seen before it.
-Lender::~Lender() {
+CmaSender::~CmaSender() {
   desk_.seal.exchange(0);
 }
 
-void Lender::lend(ConstBytes bytes) {
+void CmaSender::lend(ConstBytes bytes) {
   desk_.end = reinterpret_cast<uintptr_t>(bytes.data() + bytes.size());
   desk_.lent = lent_ += bytes.size();
 }
 
-size_t Lender::collect() {
+size_t CmaSender::collect() {
   refused_ = desk_.refused != 0;  // First, since the count is final once this is set.
   const uint64_t count = desk_.taken - taken_;
   if (count > lent_ - taken_) throwCorrupt(peer_, "it took more than it was lent");
@@ -45,14 +45,14 @@ size_t Lender::collect() {
   return count;
 }
 
-size_t Borrower::take(Bytes into, size_t offered) {
+size_t CmaReceiver::take(Bytes into, size_t offered) {
   const size_t count = std::min({into.size(), offered, kLargestRead});
   uint64_t seal = 0;
   const std::array here{iovec{into.data(), count}, iovec{&seal, sizeof seal}};
   const std::array there{remote(desk_.end - offered, count),
                          remote(desk_.sealAddress, sizeof seal)};
   const ssize_t got =
-      process_vm_readv(lender_, here.data(), here.size(), there.data(), there.size(), 0);
+      process_vm_readv(cmaSender_, here.data(), here.size(), there.data(), there.size(), 0);
   // An update that changes nothing, so that it cannot be seen before the copy.
   if (!std::cmp_equal(got, count + sizeof seal) || seal == 0 || desk_.seal.fetch_or(0) != seal) {
     refuse();
@@ -62,7 +62,7 @@ size_t Borrower::take(Bytes into, size_t offered) {
   return count;
 }
 
-void Borrower::refuse() {
+void CmaReceiver::refuse() {
   refused_ = true;
   desk_.refused = 1;
 }

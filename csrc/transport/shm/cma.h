@@ -21,7 +21,7 @@
 namespace multiworld::transport {
 
 // The shared state of one direction. Zeroed memory is a valid start. Counts are totals in bytes.
-struct LoanDesk {
+struct CmaHeader {
   alignas(128) std::atomic<uint64_t> lent;
   std::atomic<uint64_t> end;  // The lender's address just past what is lent.
   std::atomic<uint64_t> seal;
@@ -31,11 +31,11 @@ struct LoanDesk {
   std::atomic<uint32_t> refused;
 };
 
-class Lender {
+class CmaSender {
  public:
-  Lender(LoanDesk& desk, int peer);
-  Lender(Lender&&) = delete;
-  ~Lender();  // Takes back what is lent.
+  CmaSender(CmaHeader& desk, int peer);
+  CmaSender(CmaSender&&) = delete;
+  ~CmaSender();  // Takes back what is lent.
 
   bool isOpen() const { return taken_ < lent_; }
   bool isRefused() const { return refused_; }
@@ -47,17 +47,17 @@ class Lender {
   size_t collect();
 
  private:
-  LoanDesk& desk_;
+  CmaHeader& desk_;
   const int peer_;
   uint64_t lent_ = 0;
   uint64_t taken_ = 0;
   bool refused_ = false;
 };
 
-class Borrower {
+class CmaReceiver {
  public:
   // `lender` is 0 if this process cannot see it.
-  Borrower(LoanDesk& desk, pid_t lender) : desk_(desk), lender_(lender) {}
+  CmaReceiver(CmaHeader& desk, pid_t lender) : desk_(desk), cmaSender_(lender) {}
 
   // How much is lent and not yet taken.
   size_t offered() const { return refused_ ? 0 : desk_.lent.load() - taken_; }
@@ -69,8 +69,8 @@ class Borrower {
   void refuse();
 
  private:
-  LoanDesk& desk_;
-  const pid_t lender_;
+  CmaHeader& desk_;
+  const pid_t cmaSender_;
   uint64_t taken_ = 0;
   bool refused_ = false;
 };

@@ -22,7 +22,7 @@ constexpr size_t kSmallestLoan = 48 * kKiB;
 
 struct Direction {
   RingHeader ring;
-  LoanDesk loans;
+  CmaHeader loans;
 };
 static_assert(2 * sizeof(Direction) <= kHeaderPage);
 
@@ -48,8 +48,8 @@ ShmLink::ShmLink(int peer, Fd socket, SharedMemory memory, bool first)
     : memory_(std::move(memory)),
       out_(sideOf(RingSide::Role::kWriter, memory_, first ? 0 : 1, peer)),
       in_(sideOf(RingSide::Role::kReader, memory_, first ? 1 : 0, peer)),
-      lender_(directionOf(memory_, first ? 0 : 1).loans, peer),
-      borrower_(directionOf(memory_, first ? 1 : 0).loans, processBehind(socket)) {
+      cmaSender_(directionOf(memory_, first ? 0 : 1).loans, peer),
+      cmaReceiver_(directionOf(memory_, first ? 1 : 0).loans, processBehind(socket)) {
   socket_ = std::move(socket);
 }
 
@@ -81,16 +81,16 @@ size_t ShmLink::write(ConstBytes head, ConstBytes body) {
 }
 
 size_t ShmLink::lend(ConstBytes head, ConstBytes body) {
-  if (lender_.isOpen()) {
-    const size_t count = lender_.collect();
+  if (cmaSender_.isOpen()) {
+    const size_t count = cmaSender_.collect();
     written_ += count;
-    if (count > 0 || lender_.isOpen()) return count;
+    if (count > 0 || cmaSender_.isOpen()) return count;
   }
   const bool pays = body.size() >= kSmallestLoan && body.size() <= kBeyondCache;
-  if (!pays || lender_.isRefused()) return write(head, body);
+  if (!pays || cmaSender_.isRefused()) return write(head, body);
   const size_t count = write(head, {});
   if (count == head.size() && !writeEnded_) {
-    lender_.lend(body);
+    cmaSender_.lend(body);
     wakeIf(out_.takeSleeper());
   }
   return count;
@@ -112,9 +112,9 @@ size_t ShmLink::read(Bytes into) {
 }
 
 size_t ShmLink::borrow(Bytes into) {
-  const size_t offered = borrower_.offered();
+  const size_t offered = cmaReceiver_.offered();
   if (offered == 0 || in_.usable(1) > 0) return 0;
-  const size_t count = borrower_.take(into, offered);
+  const size_t count = cmaReceiver_.take(into, offered);
   read_ += count;
   wakeIf(in_.takeSleeper());
   return count;
@@ -122,8 +122,8 @@ size_t ShmLink::borrow(Bytes into) {
 
 ConstBytes ShmLink::peek(size_t element) {
   if (in_.usable(element) < element) {
-    if (borrower_.offered() > 0 && in_.usable(element) < element) {
-      borrower_.refuse();  // Lent bytes cannot be shown where they lie.
+    if (cmaReceiver_.offered() > 0 && in_.usable(element) < element) {
+      cmaReceiver_.refuse();  // Lent bytes cannot be shown where they lie.
       wakeIf(in_.takeSleeper());
     }
     readEnded_ = writeEnded_;

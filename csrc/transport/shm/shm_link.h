@@ -36,8 +36,8 @@ class ShmLink final : public Link {
   const SharedMemory memory_;
   RingSide out_;
   RingSide in_;
-  Lender lender_;
-  Borrower borrower_;
+  CmaSender cmaSender_;
+  CmaReceiver cmaReceiver_;
   uint64_t writtenAtLastRead_ = 0;
   std::array<std::byte, kLargestElement> straddler_{};  // An element that lies in two chunks.
 };
