@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from multiworld._mesh.elastic import differs_between_replicas
+from multiworld._c10d.private.mesh.elastic import differs_between_replicas
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}

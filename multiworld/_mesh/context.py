@@ -10,11 +10,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld import _stored
 from multiworld._c10d.groups import OwnGroup
+from multiworld._c10d.private.mesh import layout
+from multiworld._c10d.private.mesh.layout import Axes
+from multiworld._c10d.private.mesh.world import WorldMesh
 from multiworld._checks import choice
 from multiworld._core import registry, subworlds
-from multiworld._mesh import layout
-from multiworld._mesh.device_mesh import WorldMesh
-from multiworld._mesh.layout import Axes
 from multiworld._world import World
 
 _ranks_along = functools.lru_cache(maxsize=256)(layout.ranks_along)

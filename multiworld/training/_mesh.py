@@ -13,9 +13,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import multiworld as mw
+from multiworld._c10d.private.mesh.elastic import Dimension, ElasticMesh, line
 from multiworld._c10d.private.training import PythonGroup
 from multiworld._core.creation import found
-from multiworld._mesh.elastic import Dimension, ElasticMesh, line
 from multiworld.training._checks import whole_number
 from multiworld.training._device import gpu_of
 from multiworld.training._quorum import Quorum

@@ -20,7 +20,7 @@ SHARED = tuple(
     f"multiworld.{module}."
     for module in (
         *("_c10d.private", "_checks", "_options", "_extension", "_core.creation"),
-        *("_aio.join", "_codec", "_mesh.elastic"),
+        *("_aio.join", "_codec"),
     )
 )
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from multiworld._mesh.device_mesh import _axes_of, _layout_of
+from multiworld._c10d.private.mesh.world import _axes_of, _layout_of
 
 
 class Dimension(NamedTuple):

@@ -7,12 +7,12 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
+from torch.distributed import _mesh_layout
 from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld._c10d.private.callers import refuse_lone_checkpoint, refuse_partial_resharding
-from multiworld._c10d.private.layouts import _mesh_layout
-from multiworld._mesh import layout
-from multiworld._mesh.layout import Axes, Axis
+from multiworld._c10d.private.mesh import layout
+from multiworld._c10d.private.mesh.layout import Axes, Axis
 
 Names = tuple[str, ...] | None
 
