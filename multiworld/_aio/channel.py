@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from multiworld._aio.end import End
 from multiworld._checks import integer
-from multiworld._codec.payload import MAX_BYTES, describe
+from multiworld._codec.limits import MAX_BYTES
+from multiworld._codec.payload import encode
 from multiworld._errors import BrokenWorldError
 from multiworld._world import World
 
@@ -58,7 +59,7 @@ class Channel:
             TypeError, ValueError: The payload is unfit or too large. Nothing was sent.
             BrokenWorldError: The world is broken, or the peer has left.
         """
-        description, tensors = describe(payload, self._max_bytes)
+        description, tensors = encode(payload, self._max_bytes)
         await self._current_end().send(self._world, description, tensors).finish()
 
     async def recv(self) -> Any:

@@ -17,8 +17,8 @@ from multiworld._aio import bell
 from multiworld._aio.lane import Lane, Tag
 from multiworld._aio.lock import LoopLock, ThreadLock
 from multiworld._aio.turns import Transfer, Turns
-from multiworld._codec import payload
-from multiworld._codec.packing import pack
+from multiworld._codec import limits, payload
+from multiworld._codec.tensors import pack
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._world import World
@@ -130,12 +130,12 @@ class End:
         assert arrival.description is not None
         _, over_nccl, _ = HEAD.unpack_from(arrival.head)
 
-        def allocate(outline: payload.Outline) -> torch.Tensor:
-            device = self._place_for_cuda(world, over_nccl) if outline.on_gpu else "cpu"
+        def allocate(outline: payload.TensorSpec) -> torch.Tensor:
+            device = self._place_for_cuda(world, over_nccl) if outline.is_cuda else "cpu"
             return torch.empty(outline.shape, dtype=outline.dtype, device=device)
 
         description = memoryview(arrival.description)
-        arrival.payload, tensors = payload.rebuild(description, max_bytes, allocate)
+        arrival.payload, tensors = payload.decode(description, max_bytes, allocate)
         return self._move(False, tensors, over_nccl)
 
     def _place_for_cuda(self, world: World, over_nccl: bool) -> torch.device | str:
@@ -177,8 +177,8 @@ def description_in(head: bytearray, max_bytes: int) -> bytearray:
     version, _, length = HEAD.unpack_from(head)
     if version != FORMAT:
         raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
-    payload.require("bytes outside tensors", length, payload.MAX_DESCRIPTION)
-    payload.require("bytes", length, max_bytes)
+    limits.check("bytes outside tensors", length, limits.MAX_METADATA_BYTES)
+    limits.check("bytes", length, max_bytes)
     return head[HEAD.size : HEAD.size + length].ljust(length)
 
 

@@ -1,1 +1,1 @@
-"""Encodings of channel payloads and of training state."""
+"""The two released serializers: `payload` for channels, and `manifest` for training state."""

@@ -1,6 +1,6 @@
-"""Describes a state as JSON and a list of tensors, and builds one from a peer's description.
+"""Encodes training state as a JSON tree and a list of tensors, and rebuilds it from a peer's tree.
 
-A node is a JSON scalar, or an object whose one key names its kind.
+A node of the tree is a JSON scalar, or an object whose only key names the value's type.
 """
 
 import copy
@@ -12,17 +12,17 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from multiworld._c10d.private.mesh.elastic import differs_between_replicas
+from multiworld._codec.tensors import DTYPES
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-_DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 
 
 class MismatchError(ValueError):
-    """A peer's state cannot stand in for this process's."""
+    """A peer's state is incompatible with this process's state."""
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This process's shard, or the whole of a plain tensor, outside autograd."""
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this process's shard of a DTensor, or all of a plain tensor, detached."""
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     with torch.no_grad():
@@ -33,16 +33,16 @@ def _sharding(tensor: DTensor) -> str:
     return f"{tensor.placements} over {tensor.device_mesh.mesh_dim_names or 'its mesh'}"
 
 
-def form(tensor: torch.Tensor) -> dict[str, Any]:
-    """All that two tensors must share for one to be received into the other."""
+def tensor_spec(tensor: torch.Tensor) -> dict[str, Any]:
+    """Returns the properties that must be equal for one tensor to be received into another."""
     plain = {"shape": list(tensor.shape), "dtype": str(tensor.dtype), "device": tensor.device.type}
     if not isinstance(tensor, DTensor):
         return plain
-    return plain | {"sharding": _sharding(tensor), "shard": list(local(tensor).shape)}
+    return plain | {"sharding": _sharding(tensor), "shard": list(local_shard(tensor).shape)}
 
 
 def describe(value: object, path: str, tensors: list[torch.Tensor]) -> Any:
-    """The node for `value`. Its tensors, or this process's shards of them, go to `tensors`."""
+    """Returns the node for `value`, and appends the local shards of its tensors to `tensors`."""
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, numbers.Real):
@@ -59,8 +59,8 @@ def describe(value: object, path: str, tensors: list[torch.Tensor]) -> Any:
                 f"{path} is placed as {_sharding(value)}, but every replica must hold all of the"
                 " state: use Replicate() along the elastic dimension"
             )
-        tensors.append(local(value))
-        return {"tensor": form(value)}
+        tensors.append(local_shard(value))
+        return {"tensor": tensor_spec(value)}
     if isinstance(value, Mapping):
         return {
             "dict": [
@@ -77,8 +77,8 @@ def describe(value: object, path: str, tensors: list[torch.Tensor]) -> Any:
     )
 
 
-def twins(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """For each, the index of the first that starts at the same place in memory."""
+def alias_indices(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """Returns, for each tensor, the index of the first one that starts at the same address."""
     first: dict[object, int] = {}
     return [
         first.setdefault((each.device, each.data_ptr()), index) if each.numel() else index
@@ -87,9 +87,10 @@ def twins(tensors: Iterable[torch.Tensor]) -> list[int]:
 
 
 class Builder:
-    """Builds values around this process's own tensors, and makes only those that it lacks.
+    """Rebuilds a peer's values, reusing this process's tensors and allocating only missing ones.
 
-    Afterwards `tensors` is where the data must go, in the order that `describe` gave.
+    Afterwards `tensors` lists the receive buffers, in the order in which the peer's `describe`
+    found the tensors. A new DTensor takes its mesh from one of `examples` with the same sharding.
     """
 
     def __init__(self, examples: Iterable[torch.Tensor], gpu: torch.device | None) -> None:
@@ -99,7 +100,7 @@ class Builder:
         self._paths: list[str] = []
 
     def build(self, node: Any, own: Any, path: str) -> Any:
-        """`own` is what this process has at `path`, or None."""
+        """`own` is this process's current value at `path`, or None."""
         kind, content = next(iter(node.items())) if isinstance(node, dict) else (None, node)
         if kind == "tensor":
             return self._tensor(content, own, path)
@@ -108,16 +109,16 @@ class Builder:
         if kind == "dict":
             return self._dict(content, own if isinstance(own, dict) else {}, path)
         if kind in _SEQUENCES:
-            owns = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
-            items = [self.build(n, owns.get(i), f"{path}[{i}]") for i, n in enumerate(content)]
+            own_items = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+            items = [self.build(n, own_items.get(i), f"{path}[{i}]") for i, n in enumerate(content)]
             return own._make(items) if hasattr(own, "_make") else _SEQUENCES[kind](items)
         if kind == "bytes":
             return bytes.fromhex(content)
-        return _DTYPES[content] if kind == "dtype" else content
+        return DTYPES[content] if kind == "dtype" else content
 
-    def require_apart(self, theirs: list[int]) -> None:
-        """One tensor cannot take two values. `theirs` is the peer's `twins`."""
-        for index, first in enumerate(twins(self.tensors)):
+    def check_aliasing(self, theirs: list[int]) -> None:
+        """Raises if tensors share memory here but not in `theirs`, the peer's `alias_indices`."""
+        for index, first in enumerate(alias_indices(self.tensors)):
             if theirs[index] != theirs[first]:
                 raise MismatchError(
                     f"{self._paths[index]} shares its memory with {self._paths[first]} here, but"
@@ -125,7 +126,7 @@ class Builder:
                 )
 
     def _dict(self, pairs: list[Any], own: dict[Any, Any], path: str) -> dict[Any, Any]:
-        # The copy keeps the class, and the versions that a module notes on its state_dict.
+        # The copy keeps the class, and the version metadata of a module's state_dict.
         result = copy.copy(own)
         result.clear()
         for key_node, node in pairs:
@@ -135,27 +136,27 @@ class Builder:
 
     def _tensor(self, theirs: dict[str, Any], own: object, path: str) -> torch.Tensor:
         tensor = own if isinstance(own, torch.Tensor) else self._allocate(theirs, path)
-        ours = form(tensor)
+        ours = tensor_spec(tensor)
         for key in ours | theirs:
             if ours.get(key) != theirs.get(key):
                 raise MismatchError(
                     f"{path} has {key} {ours.get(key)} here, but {theirs.get(key)} there"
                 )
-        self.tensors.append(local(tensor))
+        self.tensors.append(local_shard(tensor))
         self._paths.append(path)
         return tensor
 
     def _allocate(self, theirs: dict[str, Any], path: str) -> torch.Tensor:
         shard = torch.empty(
             theirs.get("shard", theirs["shape"]),
-            dtype=_DTYPES[theirs["dtype"]],
+            dtype=DTYPES[theirs["dtype"]],
             device=self._gpu if theirs["device"] == "cuda" else theirs["device"],
         )
         if "sharding" not in theirs:
             return shard
         if (like := self._examples.get(theirs["sharding"])) is None:
             raise MismatchError(f"{path} is sharded as {theirs['sharding']}, and nothing here is")
-        whole = torch.empty(theirs["shape"], device="meta")
+        full = torch.empty(theirs["shape"], device="meta")
         return DTensor.from_local(
-            shard, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+            shard, like.device_mesh, like.placements, shape=full.shape, stride=full.stride()
         )

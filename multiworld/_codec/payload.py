@@ -1,9 +1,8 @@
-"""Describes a payload in bytes, and rebuilds it from a description that it does not trust.
+"""Encodes a channel's payload as metadata and tensors, and decodes metadata that is untrusted.
 
-A description is a table of the tensors, then the payload's values in prefix order. Each value is a
-letter and what that letter calls for. Numbers are little-endian, and counts have 32 bits. The
-tensors' data is not part of it, and their table comes first so that their total size is known
-before any is allocated.
+The metadata is a table of tensor specs, followed by the payload's values in prefix order. Each
+value is a one-byte type code and the data of that type. Numbers are little-endian, and counts have
+32 bits. The table comes first so that the tensors' total size is known before any is allocated.
 """
 
 import math
@@ -16,83 +15,80 @@ from typing import Any, NamedTuple
 import torch
 
 from multiworld._c10d.private import async_tensors
-
-MAX_BYTES = 2**33  # Unless a channel is given another limit.
-MAX_DEPTH = 64
-MAX_VALUES = 2**20
-MAX_TENSORS = 2**14
-MAX_DIMENSIONS = 64
-MAX_DESCRIPTION = 2**28
+from multiworld._codec import limits
+from multiworld._codec.tensors import DTYPES, copy_shared, pack
 
 _COUNT = struct.Struct("<I")
 _INTEGER = struct.Struct("<q")
 _FLOAT = struct.Struct("<d")
 _COMPLEX = struct.Struct("<dd")
-_TENSOR = struct.Struct("<?BB")  # On a GPU; dimensions; the length of the dtype's name.
+_TENSOR = struct.Struct("<?BB")  # is_cuda, number of dimensions, length of the dtype's name.
 
 _CONSTANTS = {b"0": None, b"+": True, b"-": False}
-_DTYPE_NAMES = {
-    dtype: str(dtype).removeprefix("torch.").encode()
-    for dtype in vars(torch).values()
-    if isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+_DTYPES = {
+    name.removeprefix("torch.").encode(): dtype
+    for name, dtype in DTYPES.items()
+    if not name.startswith("torch.q")  # Quantized tensors cannot be sent.
 }
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Outline(NamedTuple):
-    """All that a receiver must know of a tensor to make room for it."""
-
+class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
-    on_gpu: bool
+    is_cuda: bool
 
 
-def require(what: str, amount: int, limit: int) -> None:
-    if amount > limit:
-        raise ValueError(f"the payload has too many {what}: {amount:,}, and the limit is {limit:,}")
+class Snapshot:
+    """A payload that is encoded now and sent later, perhaps repeatedly, as an item of a tuple.
 
+    No earlier item of that tuple may hold a tensor. The constructor raises as `encode` does.
+    """
 
-class Encoded:
-    """One item of a tuple, encoded ahead of time. No earlier item may hold a tensor."""
-
-    def __init__(self, item: object) -> None:
+    def __init__(self, payload: object) -> None:
         writer = _Writer()
-        writer.write(item, 1)
-        writer.table(MAX_BYTES)
+        writer.write(payload, 1)
+        writer.table(limits.MAX_BYTES)
         self.parts = writer.parts
         self.tensors = writer.tensors
         self.nested_values = writer.values - 1
 
+    def copy_shared_tensors(self) -> None:
+        """Copies each tensor that anything else could change. Drop the original payload first."""
+        # Packing makes new objects, so an original that is held elsewhere counts as another owner.
+        self.tensors = list(map(pack, self.tensors))
+        self.tensors = copy_shared(self.tensors)
 
-def describe(payload: object, max_bytes: int) -> tuple[bytes, list[torch.Tensor]]:
-    """The description of `payload`, and its tensors. Raises TypeError or ValueError."""
+
+def encode(payload: object, max_bytes: int) -> tuple[bytes, list[torch.Tensor]]:
+    """Returns the metadata and the tensors of `payload`. Raises TypeError or ValueError."""
     writer = _Writer()
     writer.write(payload, 0)
     return b"".join(writer.table(max_bytes) + writer.parts), writer.tensors
 
 
-def rebuild(
-    description: memoryview, max_bytes: int, allocate: Callable[[Outline], torch.Tensor]
+def decode(
+    metadata: memoryview, max_bytes: int, allocate: Callable[[TensorSpec], torch.Tensor]
 ) -> tuple[Any, list[torch.Tensor]]:
-    """The payload, and the tensors in it that are still to be filled. Raises ValueError."""
-    reader = _Reader(description)
+    """Returns the payload, and its tensors, which the caller must still fill. Raises ValueError."""
+    reader = _Reader(metadata)
     try:
-        outlines = reader.outlines()
-        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in outlines)
-        require("bytes", len(description) + size, max_bytes)
-        tensors = list(map(allocate, outlines))
+        specs = reader.specs()
+        size = sum(math.prod(each.shape) * each.dtype.itemsize for each in specs)
+        limits.check("bytes", len(metadata) + size, max_bytes)
+        tensors = list(map(allocate, specs))
         return reader.payload(tensors), tensors
     except (struct.error, LookupError, TypeError) as error:
-        raise ValueError(f"the payload's description is corrupt: {error!r}") from None
+        raise ValueError(f"the payload's metadata is corrupt: {error!r}") from None
 
 
-def _require_possible(shape: tuple[int, ...]) -> None:
+def _check_shape(shape: tuple[int, ...]) -> None:
     """An empty tensor passes the limit on bytes, but its strides must still fit in 64 bits."""
     if 0 in shape and math.prod(filter(None, shape)) >= 2**63:
         raise ValueError(f"the payload has a tensor of an impossible shape: {tuple(shape)}")
 
 
-def _outline_of(tensor: torch.Tensor) -> bytes:
+def _encode_spec(tensor: torch.Tensor) -> bytes:
     name = _DTYPE_NAMES.get(tensor.dtype)
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise TypeError(f"a payload cannot hold a {type(tensor).__name__}, only plain tensors")
@@ -101,14 +97,14 @@ def _outline_of(tensor: torch.Tensor) -> bytes:
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"a payload holds CPU and CUDA tensors, not ones on {tensor.device}")
     shape = tensor.shape
-    require("dimensions in a tensor", len(shape), MAX_DIMENSIONS)
-    _require_possible(shape)
+    limits.check("dimensions in a tensor", len(shape), limits.MAX_DIMENSIONS)
+    _check_shape(shape)
     start = _TENSOR.pack(tensor.is_cuda, len(shape), len(name))
     return start + name + struct.pack(f"<{len(shape)}Q", *shape)
 
 
 def _is_numpy_scalar(value: Any) -> bool:
-    """For those that are no `numbers.Number`: NumPy's booleans, and arrays with no dimension."""
+    """Matches the scalars that are no `numbers.Number`: booleans and zero-dimensional arrays."""
     numpy = sys.modules.get("numpy")
     if numpy is None or type(value) not in (numpy.bool_, numpy.ndarray):
         return False
@@ -122,12 +118,12 @@ class _Writer:
         self.values = 1
 
     def table(self, max_bytes: int) -> list[bytes]:
-        """The table of the tensors. Raises if one is unfit, or the payload is too large."""
-        require("tensors", len(self.tensors), MAX_TENSORS)
-        table = [_COUNT.pack(len(self.tensors)), *map(_outline_of, self.tensors)]
+        """Encodes the tensor specs. Raises if a tensor is unsupported or the payload too large."""
+        limits.check("tensors", len(self.tensors), limits.MAX_TENSORS)
+        table = [_COUNT.pack(len(self.tensors)), *map(_encode_spec, self.tensors)]
         size = sum(map(len, table)) + sum(map(len, self.parts))
-        require("bytes outside tensors", size, MAX_DESCRIPTION)
-        require("bytes", size + sum(tensor.nbytes for tensor in self.tensors), max_bytes)
+        limits.check("bytes outside tensors", size, limits.MAX_METADATA_BYTES)
+        limits.check("bytes", size + sum(tensor.nbytes for tensor in self.tensors), max_bytes)
         return table
 
     def write(self, value: Any, depth: int) -> None:
@@ -140,20 +136,20 @@ class _Writer:
         elif isinstance(value, str):
             self._sized(b"s", value.encode(errors="surrogatepass"))
         elif isinstance(value, tuple | list):
-            self._open(b"(" if isinstance(value, tuple) else b"[", len(value), depth)
+            self._begin_container(b"(" if isinstance(value, tuple) else b"[", len(value), depth)
             for item in value:
                 self.write(item, depth + 1)
         elif isinstance(value, dict):
-            self._open(b"{", 2 * len(value), depth)
+            self._begin_container(b"{", 2 * len(value), depth)
             for key, item in value.items():
                 self.write(key, depth + 1)
                 self.write(item, depth + 1)
         elif isinstance(value, torch.Tensor):
             self.parts.append(b"t" + _COUNT.pack(len(self.tensors)))
             self.tensors.append(async_tensors.wait(value))
-        elif isinstance(value, Encoded):
-            assert not self.tensors  # Its parts number its tensors from 0.
-            self._count(value.nested_values)
+        elif isinstance(value, Snapshot):
+            assert not self.tensors  # A snapshot's parts index its tensors from 0.
+            self._count_values(value.nested_values)
             self.parts += value.parts
             self.tensors += value.tensors
         elif isinstance(value, bytes | bytearray):
@@ -178,48 +174,48 @@ class _Writer:
         else:
             self._sized(b"I", value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True))
 
-    def _sized(self, letter: bytes, data: bytes) -> None:
-        require("bytes outside tensors", len(data), MAX_DESCRIPTION)
-        self.parts += letter + _COUNT.pack(len(data)), data
+    def _sized(self, code: bytes, data: bytes) -> None:
+        limits.check("bytes outside tensors", len(data), limits.MAX_METADATA_BYTES)
+        self.parts += code + _COUNT.pack(len(data)), data
 
-    def _open(self, letter: bytes, count: int, depth: int) -> None:
-        require("levels of nesting", depth + 1, MAX_DEPTH)
-        self._count(count)
-        self.parts.append(letter + _COUNT.pack(count))
+    def _begin_container(self, code: bytes, count: int, depth: int) -> None:
+        limits.check("levels of nesting", depth + 1, limits.MAX_DEPTH)
+        self._count_values(count)
+        self.parts.append(code + _COUNT.pack(count))
 
-    def _count(self, values: int) -> None:
+    def _count_values(self, values: int) -> None:
         self.values += values
-        require("values", self.values, MAX_VALUES)
+        limits.check("values", self.values, limits.MAX_VALUES)
 
 
 class _Reader:
-    def __init__(self, description: memoryview) -> None:
-        self._bytes = description
-        self._at = 0
+    def __init__(self, metadata: memoryview) -> None:
+        self._bytes = metadata
+        self._offset = 0
         self._values = 1
 
-    def outlines(self) -> list[Outline]:
+    def specs(self) -> list[TensorSpec]:
         (count,) = self._unpack(_COUNT)
-        require("tensors", count, MAX_TENSORS)
-        return [self._outline() for _ in range(count)]
+        limits.check("tensors", count, limits.MAX_TENSORS)
+        return [self._spec() for _ in range(count)]
 
     def payload(self, tensors: list[torch.Tensor]) -> Any:
         payload = self._value(tensors, 0)
-        if self._at != len(self._bytes):
-            raise LookupError("it goes on after its last value")
+        if self._offset != len(self._bytes):
+            raise LookupError("it has trailing bytes")
         return payload
 
-    def _outline(self) -> Outline:
-        on_gpu, dimensions, length = self._unpack(_TENSOR)
-        require("dimensions in a tensor", dimensions, MAX_DIMENSIONS)
+    def _spec(self) -> TensorSpec:
+        is_cuda, dimensions, length = self._unpack(_TENSOR)
+        limits.check("dimensions in a tensor", dimensions, limits.MAX_DIMENSIONS)
         if (name := self._take(length)) not in _DTYPES:
             raise ValueError(f"the payload has a dtype that this torch lacks: {name!r}")
         shape = struct.unpack(f"<{dimensions}Q", self._take(8 * dimensions))
-        _require_possible(shape)
-        return Outline(shape, _DTYPES[name], on_gpu)
+        _check_shape(shape)
+        return TensorSpec(shape, _DTYPES[name], is_cuda)
 
     def _value(self, tensors: list[torch.Tensor], depth: int) -> Any:
-        match letter := self._take(1):
+        match code := self._take(1):
             case b"i":
                 return self._unpack(_INTEGER)[0]
             case b"s":
@@ -242,24 +238,24 @@ class _Reader:
             case b"I":
                 return int.from_bytes(self._sized(), "little", signed=True)
             case _:
-                return _CONSTANTS[letter]
+                return _CONSTANTS[code]
 
     def _items(self, tensors: list[torch.Tensor], depth: int) -> list[Any]:
         (count,) = self._unpack(_COUNT)
         self._values += count
-        require("levels of nesting", depth + 1, MAX_DEPTH)
-        require("values", self._values, MAX_VALUES)
+        limits.check("levels of nesting", depth + 1, limits.MAX_DEPTH)
+        limits.check("values", self._values, limits.MAX_VALUES)
         return [self._value(tensors, depth + 1) for _ in range(count)]
 
     def _unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        self._at += layout.size
-        return layout.unpack_from(self._bytes, self._at - layout.size)
+        self._offset += layout.size
+        return layout.unpack_from(self._bytes, self._offset - layout.size)
 
     def _sized(self) -> bytes:
         return self._take(self._unpack(_COUNT)[0])
 
     def _take(self, count: int) -> bytes:
-        self._at += count
-        if self._at > len(self._bytes):
+        self._offset += count
+        if self._offset > len(self._bytes):
             raise LookupError("it ends too soon")
-        return self._bytes[self._at - count : self._at].tobytes()
+        return self._bytes[self._offset - count : self._offset].tobytes()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from multiworld._codec.snapshot import Snapshot
+from multiworld._codec.payload import Snapshot
 from multiworld.serving import _checks
 from multiworld.serving._errors import DeadlineError, ServingError
 from multiworld.serving._neighbours import Neighbours

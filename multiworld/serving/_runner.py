@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from multiworld._codec.snapshot import Snapshot
+from multiworld._codec.payload import Snapshot
 from multiworld.serving import _results, _streams
 from multiworld.serving._errors import StageError
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from multiworld._codec.snapshot import Snapshot
+from multiworld._codec.payload import Snapshot
 
 _POLL_PERIOD = 0.001
 _HIGH_PRIORITY = -1  # Torch then takes it from another pool than the function's ordinary streams.

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from multiworld._c10d.private.training import stored_parameters, unsaved_buffers
-from multiworld._codec.manifest import Builder, MismatchError, describe, form, twins
+from multiworld._codec.manifest import Builder, MismatchError, alias_indices, describe, tensor_spec
 from multiworld.training import _configuration
 from multiworld.training._configuration import Entries, NameOf
 
@@ -111,7 +111,7 @@ class State:
     def _buffers(self) -> dict[str, torch.Tensor]:
         """Those in no `state_dict`. Many are caches that grow, so only a like one is filled."""
         return {
-            f"{name}.{key} {form(buffer)}": buffer
+            f"{name}.{key} {tensor_spec(buffer)}": buffer
             for name, value in self._all().items()
             if isinstance(value, nn.Module)
             for key, buffer in unsaved_buffers(value).items()
@@ -127,11 +127,13 @@ class State:
             if isinstance(value, nn.Module):
                 for key, item in values[name].items():
                     is_tensor = isinstance(item, torch.Tensor)
-                    outline[f"{path}[{key!r}]"] = str(form(item)) if is_tensor else "present"
+                    outline[f"{path}[{key!r}]"] = str(tensor_spec(item)) if is_tensor else "present"
             elif isinstance(value, torch.optim.Optimizer):
                 for g, group in enumerate(value.param_groups):
                     for p, parameter in enumerate(group["params"]):
-                        outline[f"parameter {p} in group {g} of {path}"] = str(form(parameter))
+                        outline[f"parameter {p} in group {g} of {path}"] = str(
+                            tensor_spec(parameter)
+                        )
         return outline
 
     def _configuration(self) -> dict[str, str]:
@@ -147,7 +149,7 @@ class State:
         return {
             "outline": self._outline(values),
             "trees": trees,
-            "twins": twins(tensors),
+            "twins": alias_indices(tensors),
             "configuration": present,
             "initial": {key: initial.get(key, _MISSING) for key in changed},
         }, tensors
@@ -183,7 +185,7 @@ class State:
             value_tree, buffer_tree = description["trees"]
             values = builder.build(value_tree, values, "state")
             builder.build(buffer_tree, buffers, "buffers")
-            builder.require_apart(description["twins"])
+            builder.check_aliasing(description["twins"])
         except MismatchError:
             raise
         except Exception as error:  # The donor must not be left waiting, whatever is wrong.

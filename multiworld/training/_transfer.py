@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._codec.limits import MAX_METADATA_BYTES
 from multiworld._codec.manifest import MismatchError
 from multiworld.training._device import gpu_of
 from multiworld.training._state import State
@@ -18,7 +19,6 @@ _PIECE_BYTES = 8 << 20
 _BATCH_BYTES = 64 << 20
 _ALIGNMENT = 16  # Enough for every dtype.
 
-_LONGEST_MANIFEST = 256 << 20
 _TAG = 0x6D77  # Apart from the program's own messages, which mostly have small tags.
 
 _CPU = torch.device("cpu")
@@ -112,8 +112,8 @@ def send(state: State, peer: Peer) -> None:
         if gpu is None:  # The other members may have no GPU to form a communicator with.
             manifest["through_cpu"] = True
         text = json.dumps(manifest).encode()
-        if len(text) > _LONGEST_MANIFEST:
-            raise TypeError(f"all but its tensors must fit in {_LONGEST_MANIFEST} bytes")
+        if len(text) > MAX_METADATA_BYTES:
+            raise TypeError(f"all but its tensors must fit in {MAX_METADATA_BYTES} bytes")
     except dist.DistError:  # A `state_dict()` may communicate inside this replica.
         raise
     except Exception as error:  # A newcomer's arrival is no reason for this replica to stop.
@@ -134,7 +134,7 @@ def receive(state: State, peer: Peer, *, careful: bool) -> dict[str, Any]:
     """
     world, fill = peer.world, peer.fill
     length = int(fill(torch.tensor([0], device="cpu")))
-    if not 0 < length <= _LONGEST_MANIFEST:
+    if not 0 < length <= MAX_METADATA_BYTES:
         raise MismatchError(f"a manifest cannot be {length} bytes long")
     fill(torch.frombuffer(text := bytearray(length), dtype=torch.uint8))
     values, tensors, gpu = state.prepare(text, gpu_of(world))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from multiworld._codec.manifest import local
+from multiworld._codec.manifest import local_shard
 
 # In each step, this many parameters are sampled, at this many elements each.
 _PARAMETERS, _ELEMENTS = 2, 8
@@ -87,7 +87,9 @@ def gradient_readings(parameters: Sequence[tuple[str, torch.Tensor]]) -> list[Re
     pending = []
     for name, parameter in parameters:
         gradient = parameter.grad
-        gradient = torch.zeros(1, device="cpu") if gradient is None else _real(local(gradient))
+        gradient = (
+            torch.zeros(1, device="cpu") if gradient is None else _real(local_shard(gradient))
+        )
         wide = torch.promote_types(gradient.dtype, torch.float32)
         pair = torch.linalg.vector_norm(gradient, dtype=wide), gradient.sum(dtype=wide)
         pending.append((name, torch.stack(pair), max(_GRADIENT_TOLERANCE, _rounding(gradient))))
@@ -100,7 +102,7 @@ def gradient_readings(parameters: Sequence[tuple[str, torch.Tensor]]) -> list[Re
 
 def _sample(parameter: torch.Tensor) -> torch.Tensor | None:
     """A copy of some evenly spaced elements, chosen by shape alone since layouts may differ."""
-    tensor = local(parameter)
+    tensor = local_shard(parameter)
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
         return None
     if not (tensor := _real(tensor)).is_floating_point() or not tensor.numel():

@@ -221,9 +221,9 @@ def test_a_payload_that_cannot_be_accepted_breaks_the_world_with_the_reason(
 
 
 def test_limits_are_checked_before_anything_is_allocated():
-    huge, _ = payload.describe([torch.ones(1), torch.ones(1).expand(2**40)], 2**63)
+    huge, _ = payload.encode([torch.ones(1), torch.ones(1).expand(2**40)], 2**63)
     with pytest.raises(ValueError, match="too many bytes"):
-        payload.rebuild(memoryview(huge), 2**33, pytest.fail)
+        payload.decode(memoryview(huge), 2**33, pytest.fail)
 
     no_tensors, one_item = struct.pack("<I", 0), b"[" + struct.pack("<I", 1)
     for description, reason in [
@@ -233,16 +233,16 @@ def test_limits_are_checked_before_anything_is_allocated():
         (no_tensors + b"b" + struct.pack("<I", 2**32 - 1), "ends too soon"),
     ]:
         with pytest.raises(ValueError, match=reason):
-            payload.rebuild(memoryview(description), 2**33, pytest.fail)
+            payload.decode(memoryview(description), 2**33, pytest.fail)
 
 
 def test_a_damaged_description_raises_only_value_error():
     chance, refused = random.Random(0), 0
     for _ in range(3000):
-        damaged = bytearray(payload.describe(random_payload(chance), 2**20)[0])
+        damaged = bytearray(payload.encode(random_payload(chance), 2**20)[0])
         damaged[chance.randrange(min(len(damaged), 64))] = chance.choice(b"\0\1\xff{[(ts")
         try:
-            payload.rebuild(memoryview(damaged), 2**20, lambda outline: torch.empty(0))
+            payload.decode(memoryview(damaged), 2**20, lambda outline: torch.empty(0))
         except ValueError:
             refused += 1
     assert refused > 1000

@@ -32,7 +32,7 @@ def read_payload(data):
         assert sum(tensor.nbytes for tensor in allocated) <= MAX_BYTES
         return allocated[-1]
 
-    payload.rebuild(memoryview(data), MAX_BYTES, allocate)
+    payload.decode(memoryview(data), MAX_BYTES, allocate)
 
 
 def read_head(data):
@@ -79,7 +79,7 @@ PAYLOADS = [
 ]
 ENTRIES = [("0123456789abcdef", 1.5), ("a" * 200, 1.5), ("\ud800\n", 1.5), ("a", math.nan)]
 SEEDS = {
-    read_payload: [payload.describe(each, MAX_BYTES)[0] for each in PAYLOADS],
+    read_payload: [payload.encode(each, MAX_BYTES)[0] for each in PAYLOADS],
     read_head: [end.HEAD.pack(end.FORMAT, False, length) + bytes(4) for length in (4, 600)],
     read_roster: [
         *(roster._encode({roster.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
@@ -106,7 +106,7 @@ if __name__ == "__main__":
     members = [*vars(payload._Reader).values(), *vars(manifest.Builder).values()]
     for function in [
         end.description_in,
-        payload.rebuild,
+        payload.decode,
         *filter(callable, members),
         roster._decode,
         store.parse_address,

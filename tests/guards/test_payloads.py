@@ -30,4 +30,4 @@ def test_a_strided_tensor_of_a_dtype_that_torch_cannot_copy_arrives(cluster):
 def test_an_empty_tensor_of_an_impossible_shape_is_refused(shape):
     description = struct.pack("<I?BB5s3Q1sI", 1, False, 3, 5, b"uint8", *shape, b"t", 0)
     with pytest.raises(ValueError, match="impossible shape"):
-        payload.rebuild(memoryview(description), 2**20, pytest.fail)
+        payload.decode(memoryview(description), 2**20, pytest.fail)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from multiworld._codec.snapshot import Snapshot
+from multiworld._codec.payload import Snapshot
 
 from harness import Flags
 
@@ -58,7 +58,7 @@ def test_a_caller_may_change_a_request_once_the_call_has_begun(pipeline):
 
 
 def test_a_pipeline_copies_no_tensor_that_it_alone_holds(pipeline, monkeypatch):
-    monkeypatch.setattr("multiworld._codec.packing.copy", None)
+    monkeypatch.setattr("multiworld._codec.tensors._copy", None)
     pipeline.stages = 2
     pipeline.store = pipeline.cluster.start_store()
     pipeline.add(0, lambda tensor: tensor)

@@ -285,7 +285,7 @@ def test_the_odd_founder_out_is_the_one_refused(cluster):
 @pytest.mark.parametrize("fault", ["unsendable", "too long"])
 def test_state_that_can_no_longer_be_sent_stops_only_the_newcomer(cluster, monkeypatch, fault):
     store = cluster.start_store()
-    monkeypatch.setattr(_transfer, "_LONGEST_MANIFEST", 1000)
+    monkeypatch.setattr(_transfer, "MAX_METADATA_BYTES", 1000)
 
     def veteran():
         replicas = Replicas(world := join(store, 1), {"notes": []})

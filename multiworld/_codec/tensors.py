@@ -1,0 +1,58 @@
+"""The table of dtypes, and the copies that a tensor may need before it is sent."""
+
+import collections
+import re
+
+import torch
+
+from multiworld._c10d.private import storages
+
+# Every dtype of the installed torch, by a name such as "torch.float32".
+DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+
+# Torch cannot copy these dtypes, so they are copied as integers of the same size.
+_COPIED_AS = {
+    dtype: torch.uint8 if dtype.itemsize == 1 else torch.int16
+    for name, dtype in DTYPES.items()
+    if re.fullmatch(r"torch\.(u?int[1-7]|bits.*|float4.*)", name)
+}
+
+
+def pack(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a contiguous tensor with the same values, which shares their memory if it can.
+
+    The result is a new object, so reshaping `tensor` in place does not affect a pending transfer.
+    """
+    _check_storage_size(tensor)
+    tensor = tensor.detach()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    return tensor if tensor.is_contiguous() else _copy(tensor)
+
+
+def copy_shared(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Replaces each tensor with a copy if anything outside the list can reach its memory."""
+    keys = list(map(storages.identity, tensors))
+    listed = collections.Counter(keys)
+    return [
+        _copy(tensor) if storages.is_shared(tensor, listed[key]) else tensor
+        for key, tensor in zip(keys, tensors, strict=True)
+    ]
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype in _COPIED_AS:
+        return _copy(tensor.view(_COPIED_AS[tensor.dtype])).view(tensor.dtype)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _check_storage_size(tensor: torch.Tensor) -> None:
+    """A storage can be shrunk under its tensors, as FSDP does with idle parameters."""
+    if (span := tensor.numel()) == 0:
+        return
+    if not tensor.is_contiguous():
+        steps = zip(tensor.shape, tensor.stride(), strict=True)
+        span = 1 + sum((size - 1) * stride for size, stride in steps)
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    if (held := tensor.untyped_storage().nbytes()) < needed:
+        raise ValueError(f"a payload's tensor needs {needed:,} bytes, but its storage has {held:,}")
