@@ -1,4 +1,4 @@
-"""Strikes worlds, a pipeline and training with random faults, and prints counts."""
+"""Injects random faults into worlds, a serving pipeline and training, and prints counts."""
 
 import argparse
 import collections
@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-import conftest  # noqa: F401  (It prepares this process for forking.)
+import conftest  # noqa: F401  (Importing it prepares this process for forking.)
 import torch
 
 from chaos import driver
@@ -23,19 +23,19 @@ def show(counts):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m chaos", description=__doc__)
-    parser.add_argument("--faults", type=int, default=1000, help="how many to cause")
+    parser.add_argument("--faults", type=int, default=1000, help="how many faults to inject")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seconds", type=float, default=80, help="how long each seed runs")
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds to run")
     parser.add_argument("--only", nargs="+", choices=driver.WORKLOADS, default=driver.WORKLOADS)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of the tensors")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="tensors' device")
     parser.add_argument("--store", choices=["tcp", "file"], default="tcp")
     parser.add_argument(
         "--mistakes",
         type=float,
         default=0,
         metavar="SHARE",
-        help="the share of bursts with a misconfigured newcomer; any adds bad requests too",
+        help="the share of bursts with a misconfigured newcomer; above 0, also sends bad requests",
     )
     options = parser.parse_args()
     if options.device == "cuda" and options.mistakes:

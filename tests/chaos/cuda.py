@@ -12,17 +12,18 @@ import multiworld as mw
 from gpu.support import VIRTUAL, contexts, device_of, nccl_threads
 from harness import until
 
-_MOST_PROCESSES = 6  # In one workload.
+_MAX_PROCESSES = 6  # Per workload.
 _PERMANENT_THREADS = {"mw-nccl-poll", "mw-nccl-watch"}
 _REPORT_PREFIX = "virtual GPU, process "
 
 
-def start(place):
-    """Starts CUDA in this process, with all that is set up once, and returns its device."""
+def start(slot):
+    """Initialises CUDA and NCCL, so that one-time setup is no leak, and returns the device."""
     os.environ.update(NCCL_SOCKET_IFNAME="lo", CUDA_DEVICE_MAX_CONNECTIONS="32")
-    if torch.cuda.device_count() < _MOST_PROCESSES:  # NCCL lets only different hosts share a GPU.
-        os.environ.update(NCCL_HOSTID=f"chaos-{place}", NCCL_NET="Socket", NCCL_MAX_CTAS="2")
-    enter(device := device_of(place, _MOST_PROCESSES))
+    # NCCL lets two ranks share a GPU only if they appear to be on different hosts.
+    if torch.cuda.device_count() < _MAX_PROCESSES:
+        os.environ.update(NCCL_HOSTID=f"chaos-{slot}", NCCL_NET="Socket", NCCL_MAX_CTAS="2")
+    enter(device := device_of(slot, _MAX_PROCESSES))
     tensor = torch.ones(1, device=device, requires_grad=True)
     (tensor * 2).sum().backward()
     with mw.create_world("first on a GPU", 0, 1, dist.HashStore()) as world:
@@ -33,12 +34,12 @@ def start(place):
 
 
 def enter(device):
-    """Gives the calling thread a stream of its own, which no other world can hold up."""
+    """Gives the calling thread its own stream, so that another world cannot block it."""
     torch.cuda.set_device(device)
     torch.cuda.set_stream(torch.cuda.Stream())
 
 
-def holdings():
+def usage():
     counts = {"bytes of CUDA tensors": torch.cuda.memory_allocated()}
     if VIRTUAL:
         import virtual_gpu
@@ -48,7 +49,7 @@ def holdings():
 
 
 def _threads():
-    """Without the virtual GPU's, of which each of torch's streams gets one at its first use."""
+    """Thread names, except the virtual GPU's: it starts one per stream, at first use."""
     names = []
     for task in Path("/proc/self/task").iterdir():
         with contextlib.suppress(OSError):
@@ -57,7 +58,7 @@ def _threads():
 
 
 class Reports:
-    """Finds the virtual GPU's reports of misuse in the processes' output, which outlasts a kill."""
+    """Reads the virtual GPU's misuse reports from the nodes' stderr, which survives a kill."""
 
     def __init__(self, path):
         self._path, self._offset = path, 0
@@ -65,7 +66,7 @@ class Reports:
     def new(self):
         with open(self._path, "rb") as file:
             file.seek(self._offset)
-            whole_lines = b"".join(file.read().rpartition(b"\n")[:2])
-        self._offset += len(whole_lines)
-        lines = whole_lines.decode(errors="replace").splitlines()
+            complete_lines = b"".join(file.read().rpartition(b"\n")[:2])
+        self._offset += len(complete_lines)
+        lines = complete_lines.decode(errors="replace").splitlines()
         return [line for line in lines if _REPORT_PREFIX in line]

@@ -1,4 +1,4 @@
-"""Runs the troupes side by side, and has their history judged."""
+"""Runs the workloads side by side, then checks their history."""
 
 import collections
 import contextlib
@@ -8,15 +8,15 @@ import os
 import time
 
 from chaos import cuda, pipeline, training, worlds
+from chaos.checker import Checker
 from chaos.history import History
-from chaos.judge import Judge
-from chaos.troupe import FAULTS, Setting, Troupe, Workload
+from chaos.runner import FAULTS, Setting, Workload, WorkloadRunner
 
 WORKLOADS = {
-    "worlds": Workload(worlds.parts, worlds.MISTAKES),
-    "pipeline": Workload(pipeline.parts, pipeline.MISTAKES),
-    "training": Workload(training.parts, training.MISTAKES),
-    "shards": Workload(training.sharded_parts, training.SHARDED_MISTAKES, replica_size=2),
+    "worlds": Workload(worlds.programs, worlds.MISTAKES),
+    "pipeline": Workload(pipeline.programs, pipeline.MISTAKES),
+    "training": Workload(training.programs, training.MISTAKES),
+    "shards": Workload(training.sharded_programs, training.SHARDED_MISTAKES, replica_size=2),
 }
 
 
@@ -41,14 +41,14 @@ def run(
     faults=None,
     seconds=None,
     workloads=tuple(WORKLOADS),
-    patience=30,
+    timeout=30,
     device="cpu",
     store="tcp",
     mistakes=0,
 ):
-    """Until that many faults or seconds, or the first finding. It writes its files to `folder`.
+    """Runs until `faults` faults, `seconds` seconds or the first finding. Writes to `folder`.
 
-    The seed fixes each workload's sequence of faults. What they meet is up to the scheduler.
+    The seed fixes each workload's sequence of faults, but not the state that a fault hits.
     """
     end = time.monotonic() + (seconds or float("inf"))
     findings = []
@@ -57,40 +57,42 @@ def run(
         log = os.open(folder / "stderr", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         stack.callback(os.close, log)
         reports = cuda.Reports(folder / "stderr")
-        gc.freeze()  # Or each child's collector would copy every page.
+        gc.freeze()  # Otherwise each child's garbage collector would copy every page.
         stack.callback(gc.unfreeze)
-        setting = Setting(seed, patience, device, folder if store == "file" else None, mistakes)
-        troupes = [Troupe(name, WORKLOADS[name], setting, history, log) for name in workloads]
-        for troupe in troupes:
-            stack.callback(troupe.close)
+        setting = Setting(seed, timeout, device, folder if store == "file" else None, mistakes)
+        runners = [
+            WorkloadRunner(name, WORKLOADS[name], setting, history, log) for name in workloads
+        ]
+        for runner in runners:
+            stack.callback(runner.close)
 
         def wants_more():
-            done = _faults_in(troupe.counts for troupe in troupes)
+            done = _faults_in(runner.counts for runner in runners)
             return time.monotonic() < end and (faults is None or done < faults)
 
-        running = [troupe.run(wants_more) for troupe in troupes]
+        running = [runner.run(wants_more) for runner in runners]
         while running and not findings:
             time.sleep(0.002)
             running = [each for each in running if next(each, each) is not each]
             findings += [("misuse", line) for line in reports.new()]
-            for event in history.catch_up():
+            for event in history.read_new():
                 if event.kind == "finding":
                     findings.append((event.what, f"process {event.pid}: {event.text}"))
-                for troupe in troupes:
-                    troupe.hear(event)
+                for runner in runners:
+                    runner.on_event(event)
 
     counts = {}
-    for troupe in troupes:
-        judge = Judge(troupe.name, _events_of(troupe.name, history.events))
-        findings += judge.findings()
-        counts[troupe.name] = collections.Counter(troupe.counts + judge.counts)
+    for runner in runners:
+        checker = Checker(runner.name, _events_of(runner.name, history.events))
+        findings += checker.findings()
+        counts[runner.name] = collections.Counter(runner.counts + checker.counts)
     return Outcome(counts, findings)
 
 
-def _events_of(troupe, events):
-    pids = {each.victim for each in events if each.kind == "start" and each.troupe == troupe}
+def _events_of(name, events):
+    pids = {each.victim for each in events if each.kind == "start" and each.workload == name}
     return [
         each
         for each in events
-        if getattr(each, "troupe", None) == troupe or getattr(each, "victim", each.pid) in pids
+        if getattr(each, "workload", None) == name or getattr(each, "victim", each.pid) in pids
     ]

@@ -9,7 +9,7 @@ import re
 import sys
 import time
 
-import conftest  # noqa: F401  (It prepares this process for forking.)
+import conftest  # noqa: F401  (Importing it prepares this process for forking.)
 import torch
 import torch.distributed as dist
 
@@ -36,7 +36,7 @@ class _Alarms(logging.Handler):
 
 
 def _member(rank, address, seconds, finished):
-    """It has an idle world and two busy ones, founds short-lived ones, and hogs the GIL."""
+    """Keeps one idle and two busy worlds, creates short-lived ones, and hogs the GIL."""
     logging.getLogger("multiworld").addHandler(alarms := _Alarms())
     worlds = [
         mw.create_world(name, rank, _MEMBERS, address, transport=transport)

@@ -1,4 +1,4 @@
-"""What happened in a run, as the processes and the driver wrote it down."""
+"""The event log of a run, written by the driver and by the processes under test."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 
 class History:
-    """One file of JSON lines. Each is a single append, so a killed writer leaves no half of one."""
+    """A file of JSON lines. Each line is one append, so a killed writer leaves no partial line."""
 
     def __init__(self, path):
         self._out = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -15,11 +15,11 @@ class History:
         self._rest = b""
         self.events = []
 
-    def write(self, kind, **facts):
-        event = {"time": time.monotonic(), "kind": kind, "pid": os.getpid(), **facts}
+    def write(self, kind, **fields):
+        event = {"time": time.monotonic(), "kind": kind, "pid": os.getpid(), **fields}
         os.write(self._out, json.dumps(event).encode() + b"\n")
 
-    def catch_up(self):
+    def read_new(self):
         """Returns the events that are new since the last call."""
         while data := os.read(self._in, 1 << 16):
             self._rest += data

@@ -1,4 +1,4 @@
-"""What a process still holds once it has left all its worlds."""
+"""Finds resources that a process still holds after it has left all its worlds."""
 
 import contextlib
 import ctypes
@@ -14,27 +14,27 @@ from harness import resources, until
 _HEAP_ALLOWANCE = 8 << 20  # For what torch and Python set up at their first use.
 
 
-def holdings():
-    on_gpu = cuda.holdings() if torch.cuda.is_initialized() else {}
+def usage():
+    on_gpu = cuda.usage() if torch.cuda.is_initialized() else {}
     return resources() | {"bytes": _heap()} | on_gpu
 
 
 def beyond(before):
-    """What it holds more of than `before`, after a moment for background threads to let go."""
+    """Returns the usage above `before`, after giving background threads time to clean up."""
     allowed = before | {"bytes": before["bytes"] + _HEAP_ALLOWANCE}
 
     def excess():
-        return {kind: now - before[kind] for kind, now in holdings().items() if now > allowed[kind]}
+        return {kind: now - before[kind] for kind, now in usage().items() if now > allowed[kind]}
 
     mw.worlds()  # The registry keeps destroyed worlds until it is next used.
     gc.collect()
     with contextlib.suppress(AssertionError):
-        until(lambda: not excess(), patience=5)
+        until(lambda: not excess(), 5)
     return excess()
 
 
 def _heap():
-    """The bytes that malloc has handed out. Resident memory would grow with every page shared."""
+    """Bytes allocated by malloc. RSS would not do: it grows with each shared page touched."""
 
     class Info(ctypes.Structure):
         _fields_ = (("fields", ctypes.c_size_t * 10),)
@@ -42,4 +42,4 @@ def _heap():
     mallinfo = ctypes.CDLL(None).mallinfo2
     mallinfo.restype = Info
     fields = mallinfo().fields
-    return fields[4] + fields[7]  # Mapped by themselves, and in the arenas.
+    return fields[4] + fields[7]  # hblkhd (mmapped blocks) and uordblks (arenas).

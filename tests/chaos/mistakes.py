@@ -1,18 +1,18 @@
-"""What misconfigured newcomers and bad requests have in common: each must get a clear error."""
+"""Checks that a misconfigured newcomer or a bad request gets an error that names the cause."""
 
 import contextlib
 import re
 
 import multiworld as mw
 
-from chaos.actor import OPTIONS, NoClearError
+from chaos.node import OPTIONS, NoClearError
 
 
 @contextlib.contextmanager
-def refused(actor, what, kind, pattern):
+def refused(node, what, kind, pattern):
     """The block must raise a `kind` whose text matches `pattern`.
 
-    A BrokenWorldError of another kind passes through, since a fault may have come first.
+    Any other BrokenWorldError propagates, since an injected fault may have come first.
     """
     try:
         yield
@@ -23,9 +23,9 @@ def refused(actor, what, kind, pattern):
             raise NoClearError(f"{what} got {error!r}") from error
     else:
         raise NoClearError(f"{what} got no error")
-    actor.history.write("refused", what=what)
+    node.history.write("refused", what=what)
 
 
-def join_with_a_wrong_secret(actor, name, store, size):
-    with refused(actor, "a wrong secret", mw.JoinError, "secret"):
+def join_with_a_wrong_secret(node, name, store, size):
+    with refused(node, "a wrong secret", mw.JoinError, "secret"):
         mw.join_world(name, store, initial_size=size, secret="wrong", **OPTIONS).destroy()

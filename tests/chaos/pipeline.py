@@ -13,21 +13,21 @@ import torch
 import multiworld as mw
 from multiworld.serving import Client, StageError, _neighbours, serve
 
-from chaos.actor import OPTIONS, WrongResultError
 from chaos.mistakes import refused
+from chaos.node import OPTIONS, WrongResultError
 from harness import PATIENCE, until
 
 _CALLERS = 2
-_SETTINGS = OPTIONS | {"tries": 1000}  # No request here is a killer.
-_ROSTER = "multiworld/serving/p"
+_SETTINGS = OPTIONS | {"tries": 1000}  # Only injected faults kill replicas, so always retry.
+_REGISTRY_KEY = "multiworld/serving/p"
 _OVERSIZED = 7, 7, 7  # A replica acts as if it had no memory for a tensor of this shape.
 
 
-def _observe_edges(actor):
+def _observe_connections(node):
     create = _neighbours.found_async
 
     async def observed(*arguments, **options):
-        return actor.observe(await create(*arguments, **options))
+        return node.observe(await create(*arguments, **options))
 
     _neighbours.found_async = observed
 
@@ -44,32 +44,33 @@ def _limit_memory():
 
 
 def _replica(store, stage):
-    def play(actor):
+    def run(node):
         def function(tensor):
-            actor.board.whole_at[0] = time.monotonic()
-            actor.board.busy = True
+            node.shared.full_size_at[0] = time.monotonic()
+            node.shared.busy = True
             if isinstance(tensor, str):
                 return {tensor} if tensor == "return a set" else int(tensor)
             return tensor * 2 + stage
 
         def drain():
-            actor.wait()
+            node.wait()
             os.kill(os.getpid(), signal.SIGTERM)
 
-        _observe_edges(actor)
+        _observe_connections(node)
         _limit_memory()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Until it serves.
+        # Until serve() installs its own handler.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            actor.beside(drain)
+            node.spawn(drain)
             serve("p", function, store, stage=stage, stages=2, **_SETTINGS)
         except KeyboardInterrupt:
             pass
 
-    return play, 1
+    return run, 1
 
 
-async def _call_wrongly(actor, client):
-    """Each of these must fail alone, while the other callers' requests are on their way."""
+async def _call_wrongly(node, client):
+    """Sends bad requests. Each must fail without affecting the other callers' requests."""
     for what, payload, kind, pattern in itertools.cycle(
         [
             ("an oversized request", torch.zeros(_OVERSIZED), StageError, "no room"),
@@ -78,52 +79,52 @@ async def _call_wrongly(actor, client):
             ("a result that is no payload", "return a set", StageError, "set"),
         ]
     ):
-        with refused(actor, what, kind, pattern):
+        with refused(node, what, kind, pattern):
             await client.call(payload, timeout=PATIENCE / 2)
         await asyncio.sleep(0.1)
 
 
 def _client(store):
-    async def call(actor, client, lane):
-        for number in itertools.count(os.getpid() * 1000 + lane, _CALLERS):
-            began, large = time.monotonic(), number % 17 == 0 or actor.should_hurry
+    async def call(node, client, loop):
+        for number in itertools.count(os.getpid() * 1000 + loop, _CALLERS):
+            began, large = time.monotonic(), number % 17 == 0 or node.under_load
             count = 2**17 if large else number % 50
-            sent = torch.arange(number, number + count, device=actor.device)
+            sent = torch.arange(number, number + count, device=node.device)
             if not torch.equal(await client.call(sent), sent * 4 + 1):
                 raise WrongResultError(f"the answer to request {number}")
-            actor.succeeded(lane, began, large=large)
-            await asyncio.sleep(0 if actor.should_hurry else 0.04)
+            node.succeeded(loop, began, large=large)
+            await asyncio.sleep(0 if node.under_load else 0.04)
 
-    async def main(actor):
+    async def main(node):
         async with Client("p", store, timeout=10 * PATIENCE, **_SETTINGS) as client:
-            wrong = [_call_wrongly(actor, client)] if actor.makes_bad_requests else []
-            calls = asyncio.gather(*(call(actor, client, lane) for lane in range(_CALLERS)), *wrong)
-            while not (calls.done() or actor.over):
+            wrong = [_call_wrongly(node, client)] if node.makes_bad_requests else []
+            calls = asyncio.gather(*(call(node, client, loop) for loop in range(_CALLERS)), *wrong)
+            while not (calls.done() or node.over):
                 await asyncio.wait([calls], timeout=0.05)
             if not calls.cancel():
                 calls.result()
             await asyncio.gather(calls, return_exceptions=True)
 
-    def play(actor):
-        _observe_edges(actor)
-        asyncio.run(main(actor))
+    def run(node):
+        _observe_connections(node)
+        asyncio.run(main(node))
 
-    return play, _CALLERS
+    return run, _CALLERS
 
 
 def _listed(store):
-    return json.loads(store.get(_ROSTER))["members"] if store.check([_ROSTER]) else []
+    return json.loads(store.get(_REGISTRY_KEY))["members"] if store.check([_REGISTRY_KEY]) else []
 
 
-def _wrong_stages(actor, store):
-    # A store that has come back empty must first list the others again.
+def _wrong_stages(node, store):
+    # If the store restarted empty, wait until the other members have registered again.
     until(lambda: len(_listed(mw.connect_store(store))) >= 5)
-    with refused(actor, "another number of stages", ValueError, "stages=2"):
+    with refused(node, "another number of stages", ValueError, "stages=2"):
         serve("p", torch.zeros_like, store, **_SETTINGS)
 
 
-def _wrong_secret(actor, store):
-    """A worker cannot know whose secret is the wrong one, so it only warns."""
+def _wrong_secret(node, store):
+    """A worker cannot tell which side has the wrong secret, so it only warns."""
 
     def stop_at_the_warning(record):
         if "secret" in record.getMessage() and not warnings:
@@ -134,17 +135,20 @@ def _wrong_secret(actor, store):
     warnings = []
     logging.getLogger("multiworld.serving").addFilter(stop_at_the_warning)
     serve("p", torch.zeros_like, store, stages=2, secret="wrong", **_SETTINGS)
-    actor.history.write("refused", what="a wrong secret")
+    node.history.write("refused", what="a wrong secret")
 
 
 MISTAKES = _wrong_stages, _wrong_secret
 
 
 def leased_keys(store):
-    """Members that nobody saw die stay listed for a minute, and so do their edges."""
+    """Keys that may remain: a member whose death nobody saw stays registered for a minute.
+
+    So do the worlds that connected it to its peers.
+    """
     ids = [each[0] for each in _listed(store)]
-    return {key for key in store.list_keys() for each in ids if key == _ROSTER or each in key}
+    return {key for key in store.list_keys() for each in ids if key == _REGISTRY_KEY or each in key}
 
 
-def parts(store):
+def programs(store):
     return [*(_replica(store, stage) for stage in (0, 0, 1, 1)), _client(store)]

@@ -1,4 +1,4 @@
-"""A minute of chaos, and proof that each of its checks can fail."""
+"""A minute of random faults, and planted bugs that show that each check can fail."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from multiworld.serving import _pool, _roster
 from multiworld.training._attempt import Attempt
 
 from chaos import driver, false_alarms
-from chaos.actor import Actor
+from chaos.node import Node
 
 pytestmark = pytest.mark.slow
 
@@ -54,72 +54,76 @@ def swallow_failures():
     dist.all_to_all_single = swallowing
 
 
-def answer_with_the_question():
+def echo_the_request():
     settle = _pool._settle
     _pool._settle = lambda request, *_, **__: settle(request, request and request.payload)
 
 
-def forget_to_weigh():
+def skip_gradient_weighting():
     Attempt.weigh = lambda attempt, gradients: None
 
 
-def divide_by_nothing():
+def produce_nan_gradients():
     Attempt.weigh = lambda attempt, gradients: gradients.fill_(torch.nan)
 
 
-def end_a_thread():
+def crash_a_thread():
     _roster.Roster._run = lambda roster: 1 / 0
 
 
-def miscount(world):
-    if world.size >= 3 and world.rank == 1 and not HOARD:
-        HOARD.append(world.name)  # Once in each process, or the troupe would also hang.
+def fail_a_regroup(world):
+    if world.size >= 3 and world.rank == 1 and not RETAINED:
+        RETAINED.append(world.name)  # Only once per process, or the workload would also hang.
         raise mw.RegroupError("there is no majority")
 
 
 def disagree_on_the_members():
-    note_view = Actor.note_view
+    record_view = Node.record_view
 
-    def distorted(actor, world):
+    def distorted(node, world):
         if world.rank == 1 and world.epoch > 0:
-            facts = {"name": world.name, "epoch": world.epoch, "rank": 0}
-            world = types.SimpleNamespace(members=world.members[1:], **facts)
-        note_view(actor, world)
+            fields = {"name": world.name, "epoch": world.epoch, "rank": 0}
+            world = types.SimpleNamespace(members=world.members[1:], **fields)
+        record_view(node, world)
 
-    Actor.note_view = distorted
+    Node.record_view = distorted
 
 
-def break_a_neighbour(world):
+def abort_another_world(world):
     for other in mw.worlds():
         if other.name == "d" != world.name:
             other.abort()
 
 
-def forget_to_tidy(world):
+def leak_a_store_key(world):
     store = mw.connect_store(world._group.store)
     store.set(f"{world.name} {world.epoch}", "")
 
 
-HOARD = []
+RETAINED = []
 
 PLANTS = {
     "garbage as success": ("worlds", swallow_failures, "wrong result"),
-    "a wrong answer": ("pipeline", answer_with_the_question, "wrong result"),
-    "a wrong gradient": ("training", forget_to_weigh, "wrong result"),
-    "a gradient of NaN": ("training", divide_by_nothing, "wrong result"),
-    "a dead thread": ("pipeline", end_a_thread, "crash"),
-    "a needless refusal": ("worlds", after_regroup(miscount), "regroup failed"),
+    "a wrong answer": ("pipeline", echo_the_request, "wrong result"),
+    "a wrong gradient": ("training", skip_gradient_weighting, "wrong result"),
+    "a gradient of NaN": ("training", produce_nan_gradients, "wrong result"),
+    "a dead thread": ("pipeline", crash_a_thread, "crash"),
+    "a spurious regroup error": ("worlds", after_regroup(fail_a_regroup), "regroup failed"),
     "a hang": ("worlds", after_regroup(lambda _: time.sleep(100)), "hang"),
     "a crash": ("worlds", after_regroup(lambda _: os._exit(11)), "crash"),
     "a spreading failure": (
         "worlds",
-        after_regroup(break_a_neighbour),
+        after_regroup(abort_another_world),
         "healthy world broke",
     ),
     "two views": ("worlds", disagree_on_the_members, "two views"),
     "leaked descriptors": ("worlds", after_regroup(lambda _: os.dup(2)), "leak"),
-    "leaked memory": ("worlds", after_regroup(lambda _: HOARD.append(torch.empty(2**21))), "leak"),
-    "leaked keys": ("worlds", after_regroup(forget_to_tidy), "leak"),
+    "leaked memory": (
+        "worlds",
+        after_regroup(lambda _: RETAINED.append(torch.empty(2**21))),
+        "leak",
+    ),
+    "leaked keys": ("worlds", after_regroup(leak_a_store_key), "leak"),
 }
 
 
@@ -129,8 +133,8 @@ def test_a_planted_bug_is_found(cluster, tmp_path, name):
 
     def run():
         plant()
-        patience = 3 if kind == "hang" else 30
-        return driver.run(tmp_path, seed=1, faults=6, workloads=[workload], patience=patience)
+        timeout = 3 if kind == "hang" else 30
+        return driver.run(tmp_path, seed=1, faults=6, workloads=[workload], timeout=timeout)
 
     assert kind in dict(cluster.start(run).result().findings)
 
@@ -160,7 +164,7 @@ def accept_any_reduction():
 
 
 MISTAKE_PLANTS = {
-    "an admitted stranger": (ignore_secrets, "no clear error"),
+    "a wrong secret accepted": (ignore_secrets, "no clear error"),
     "an error without its cause": (give_no_reason, "no clear error"),
     "a swallowed error": (accept_any_reduction, "no clear error"),
     "harm from a newcomer": (after_regroup(leave_with_the_newcomer), "healthy member dropped"),

@@ -11,13 +11,13 @@ from torch import nn
 import multiworld as mw
 from multiworld.training import Replicas
 
-from chaos.actor import OPTIONS, WrongResultError
 from chaos.mistakes import join_with_a_wrong_secret, refused
+from chaos.node import OPTIONS, WrongResultError
 from harness import PATIENCE
 
 _REPLICAS = 3
-_BATCH = torch.arange(11, dtype=torch.float64)  # It divides among no number of replicas.
-_TALLIES = 2**17  # They make a state of 1 MiB to heal.
+_BATCH = torch.arange(11, dtype=torch.float64)  # 11 is prime, so the shares are always uneven.
+_COUNTERS = 2**17  # Makes the state 1 MiB, so that healing is a large transfer.
 
 
 class _Model(nn.Module):
@@ -31,115 +31,121 @@ class _Model(nn.Module):
 
 
 def _check(replicas, shard, thoroughly):
-    """The gradient of step s is 5 + s + shard, and each committed step adds one to a tally."""
+    """The gradient of step s is 5 + s + shard, and committing step s increments counter s."""
     done, state = replicas.step, replicas.state
     expected = -(5 + shard) * done - done * (done - 1) / 2
     if not all(abs(each - expected) < 1e-6 for each in state["model"].weight.tolist()):
         raise WrongResultError(f"{state['model'].weight} after {done} steps, not {expected}")
-    if thoroughly and not state["tallies"].cpu().equal((torch.arange(_TALLIES) < done).long()):
-        raise WrongResultError(f"the tallies after {done} steps")
+    if thoroughly and not state["counters"].cpu().equal((torch.arange(_COUNTERS) < done).long()):
+        raise WrongResultError(f"the counters after {done} steps")
 
 
-def _train(actor, world, shard, replica):
-    model, batch = _Model().to(actor.device), _BATCH.to(actor.device)
-    tallies = torch.zeros(_TALLIES, dtype=torch.int64, device=actor.device)
-    with actor.obeying:  # Torch cannot be given a group that is being destroyed.
+def _train(node, world, shard, replica):
+    model, batch = _Model().to(node.device), _BATCH.to(node.device)
+    counters = torch.zeros(_COUNTERS, dtype=torch.int64, device=node.device)
+    with node.command_lock:  # Torch must not be given a group that a command is destroying.
         if not {world, replica or world} <= set(mw.worlds()):
             return
-        replicas = Replicas(world, {"model": model, "tallies": tallies}, replica=replica)
+        replicas = Replicas(world, {"model": model, "counters": counters}, replica=replica)
         ddp = replicas.ddp(model)
     epoch = due = None
     for step in replicas.steps():
-        if actor.over:
+        if node.over:
             return
         if due not in (None, step):
             raise WrongResultError(f"step {step} came where step {due} was due")
         began, healed = time.monotonic(), due is None
         if world.epoch != epoch:
             epoch = world.epoch
-            actor.note_view(world)
+            node.record_view(world)
         _check(replicas, shard, thoroughly=healed)
-        actor.board.busy = True
+        node.shared.busy = True
         model.zero_grad()
         ddp((batch + step + shard)[replicas.share(len(_BATCH))]).backward()
         due = step
         if replicas.commit():
             due += 1
             model.weight.data -= model.weight.grad
-            tallies[step] += 1
+            counters[step] += 1
             _check(replicas, shard, thoroughly=False)
-            actor.succeeded(0, began, whole=replicas.size == _REPLICAS, large=healed and step > 0)
-            time.sleep(0 if actor.should_hurry else 0.02)
+            node.succeeded(
+                0, began, full_size=replicas.size == _REPLICAS, large=healed and step > 0
+            )
+            time.sleep(0 if node.under_load else 0.02)
 
 
-def _stay(actor, store):
-    while not actor.over:
-        world = actor.join("dp", store, _REPLICAS)
-        with actor.staying_in(world):
-            _train(actor, world, 0, None)
+def _run_replica(node, store):
+    while not node.over:
+        world = node.join("dp", store, _REPLICAS)
+        with node.membership(world):
+            _train(node, world, 0, None)
 
 
-def _stay_as_shard(actor, store, place, shard):
-    """The loss of either process ends a replica, and the other starts afresh with a new partner."""
-    while not actor.over:
+def _run_shard(node, store, slot, shard):
+    """Losing either process ends a replica. The other then starts over with a new partner."""
+    while not node.over:
         with contextlib.suppress(mw.JoinError):
-            replica = mw.create_world(f"replica{place}", shard, 2, store, **OPTIONS)
-            with actor.observe(replica):
-                if world := _join_while_whole(actor, f"shard{shard}", store, replica):
-                    with actor.staying_in(world):
-                        _train(actor, world, shard, replica)
+            replica = mw.create_world(f"replica{slot}", shard, 2, store, **OPTIONS)
+            with node.observe(replica):
+                if world := _join_while_intact(node, f"shard{shard}", store, replica):
+                    with node.membership(world):
+                        _train(node, world, shard, replica)
 
 
-def _join_while_whole(actor, name, store, replica):
-    """Half a replica is never admitted, and no launcher is here to end it."""
+def _join_while_intact(node, name, store, replica):
+    """Joins, but gives up once the replica has lost a process.
+
+    A partial replica is never admitted, and there is no launcher here to stop it.
+    """
     while replica in mw.worlds() and not (replica.error or replica.departed):
         with contextlib.suppress(mw.JoinError):
-            world = actor.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * PATIENCE)
-            # That short timeout only lets this loop poll. Replicas would also derive from it how
-            # long to wait for a slow member, and evict healthy ones on a loaded machine.
+            world = node.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * PATIENCE)
+            # The short join timeout is only for polling. Restore the long one, because Replicas
+            # derives from it how long to wait for a slow member, and would evict healthy members on
+            # a loaded machine.
             world._settings = dataclasses.replace(world._settings, **OPTIONS)
             return world
     return None
 
 
-def _step_as_newcomer(actor, world, replica=None, *, frozen=False, through_ddp=True, **options):
+def _step_as_newcomer(node, world, replica=None, *, frozen=False, through_ddp=True, **options):
     """Returns if it commits a step, which a misconfigured replica must never do."""
     model = _Model()
     model.bias.requires_grad_(not frozen)
-    state = {"model": model, "tallies": torch.zeros(_TALLIES, dtype=torch.int64)}
+    state = {"model": model, "counters": torch.zeros(_COUNTERS, dtype=torch.int64)}
     replicas = Replicas(world, state, replica=replica)
     ddp = replicas.ddp(model, **options)
     for _ in replicas.steps():
-        actor.note_view(world)
+        node.record_view(world)
         (ddp if through_ddp else model)(_BATCH[replicas.share(len(_BATCH))]).backward()
         if replicas.commit():
             return
 
 
 def _misconfigured(what, pattern, **difference):
-    def mistake(actor, store):
-        world = actor.observe(mw.join_world("dp", store, **OPTIONS))
-        with world, refused(actor, what, ValueError, pattern):
-            _step_as_newcomer(actor, world, **difference)
+    def mistake(node, store):
+        world = node.observe(mw.join_world("dp", store, **OPTIONS))
+        with world, refused(node, what, ValueError, pattern):
+            _step_as_newcomer(node, world, **difference)
 
     mistake.__name__ = what
     return mistake
 
 
-def _wrong_secret(actor, store):
-    join_with_a_wrong_secret(actor, "dp", store, _REPLICAS)
+def _wrong_secret(node, store):
+    join_with_a_wrong_secret(node, "dp", store, _REPLICAS)
 
 
-def _frozen_layer_in_one_shard(actor, store):
+def _frozen_layer_in_one_shard(node, store):
     def shard(replica):
         name, options = f"shard{replica.rank}", OPTIONS | {"timeout": 10 * PATIENCE}
-        with actor.observe(mw.join_world(name, store, **options)) as world:
+        with node.observe(mw.join_world(name, store, **options)) as world:
             if replica.rank == 0:
                 with contextlib.suppress(mw.BrokenWorldError, mw.RegroupError, ValueError):
-                    _step_as_newcomer(actor, world, replica)
+                    _step_as_newcomer(node, world, replica)
                 return
-            with refused(actor, "a frozen layer", ValueError, "does not match"):
-                _step_as_newcomer(actor, world, replica, frozen=True)
+            with refused(node, "a frozen layer", ValueError, "does not match"):
+                _step_as_newcomer(node, world, replica, frozen=True)
 
     mw.testing.run_ranks(shard, 2)
 
@@ -153,19 +159,19 @@ MISTAKES = (
 SHARDED_MISTAKES = (_frozen_layer_in_one_shard,)
 
 
-def _part(function, *arguments):
-    def play(actor):
-        actor.beside(function, actor, *arguments)
-        actor.wait()
+def _program(function, *arguments):
+    def run(node):
+        node.spawn(function, node, *arguments)
+        node.wait()
 
-    return play, 1
-
-
-def parts(store):
-    return [_part(_stay, store) for _ in range(_REPLICAS)]
+    return run, 1
 
 
-def sharded_parts(store):
+def programs(store):
+    return [_program(_run_replica, store) for _ in range(_REPLICAS)]
+
+
+def sharded_programs(store):
     return [
-        _part(_stay_as_shard, store, place, shard) for place in range(_REPLICAS) for shard in (0, 1)
+        _program(_run_shard, store, slot, shard) for slot in range(_REPLICAS) for shard in (0, 1)
     ]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-FOLDS = {
+REDUCE_FUNCTIONS = {
     "SUM": torch.add,
     "AVG": torch.add,
     "PRODUCT": torch.mul,
@@ -30,8 +30,8 @@ class Operation(NamedTuple):
     uneven: bool = False  # Whether its blocks may differ in size.
 
 
-def _fold(step, tensors):
-    total = functools.reduce(FOLDS[step.reduction], tensors)
+def _reduce(step, tensors):
+    total = functools.reduce(REDUCE_FUNCTIONS[step.reduction], tensors)
     return total / step.size if step.reduction == "AVG" else total
 
 
@@ -48,7 +48,7 @@ def _several(step, rank):
 
 
 def _reduced(step, rank, inputs):
-    return [_fold(step, column) for column in zip(*inputs, strict=True)]
+    return [_reduce(step, column) for column in zip(*inputs, strict=True)]
 
 
 def _joined(step, rank, inputs):
@@ -69,15 +69,15 @@ def _coalesced(call):
     return coalesced
 
 
-def _all_to_all_single(step, rank, inputs, outputs, **how):
+def _all_to_all_single(step, rank, inputs, outputs, **kwargs):
     splits = [[row[rank] for row in step.rows], step.rows[rank]] if step.is_uneven else []
-    return dist.all_to_all_single(*outputs, *inputs, *splits, **how)
+    return dist.all_to_all_single(*outputs, *inputs, *splits, **kwargs)
 
 
-def _all_gather_coalesced(step, rank, inputs, outputs, **how):
+def _all_gather_coalesced(step, rank, inputs, outputs, **kwargs):
     count = len(inputs)
     lists = [outputs[at : at + count] for at in range(0, len(outputs), count)]
-    return dist.all_gather_coalesced(lists, inputs, **how)
+    return dist.all_gather_coalesced(lists, inputs, **kwargs)
 
 
 def _sent_rows(step, rank):
@@ -91,7 +91,7 @@ def _received(step, rank, inputs):
 
 
 def _transfers(step, rank, inputs, outputs):
-    """This rank's part in each message: whether it sends, its tensor, the peer and the tag."""
+    """Yields (is sender, tensor, peer, tag) for each message that involves this rank."""
     inputs, outputs = iter(inputs), iter(outputs)
     for source, target, _, tag in step.messages:
         if rank == source:
@@ -119,67 +119,67 @@ def _batch(step, rank, inputs, outputs, group, async_op):
     return dist.batch_isend_irecv(batch) if batch else None
 
 
-# In these, s is the step, r the rank, i the inputs and o the outputs.
+# In the lambdas, s is the step, r the rank, i the inputs and o the outputs.
 OPERATIONS = {
     "barrier": Operation(
-        lambda s, r: [], lambda s, r, i: [], lambda s, r, i, o, **how: dist.barrier(**how)
+        lambda s, r: [], lambda s, r, i: [], lambda s, r, i, o, **kwargs: dist.barrier(**kwargs)
     ),
     "broadcast": Operation(
         _one,
         lambda s, r, i: i[s.root],
-        lambda s, r, i, o, **how: dist.broadcast(*o, group_src=s.root, **how),
+        lambda s, r, i, o, **kwargs: dist.broadcast(*o, group_src=s.root, **kwargs),
         in_place=True,
     ),
     "all_reduce": Operation(
         _one,
         _reduced,
-        lambda s, r, i, o, **how: dist.all_reduce(*o, _op(s), **how),
+        lambda s, r, i, o, **kwargs: dist.all_reduce(*o, _op(s), **kwargs),
         in_place=True,
         reduces=True,
     ),
     "reduce": Operation(
         _one,
         lambda s, r, i: _reduced(s, r, i) if r == s.root else i[r],
-        lambda s, r, i, o, **how: dist.reduce(*o, op=_op(s), group_dst=s.root, **how),
+        lambda s, r, i, o, **kwargs: dist.reduce(*o, op=_op(s), group_dst=s.root, **kwargs),
         in_place=True,
         reduces=True,
     ),
     "all_gather": Operation(
         lambda s, r: [s.rows[0][r]],
         lambda s, r, i: [each[0] for each in i],
-        lambda s, r, i, o, **how: dist.all_gather(o, *i, **how),
+        lambda s, r, i, o, **kwargs: dist.all_gather(o, *i, **kwargs),
         uneven=True,
     ),
     "all_gather_into_tensor": Operation(
-        _one, _joined, lambda s, r, i, o, **how: dist.all_gather_into_tensor(*o, *i, **how)
+        _one, _joined, lambda s, r, i, o, **kwargs: dist.all_gather_into_tensor(*o, *i, **kwargs)
     ),
     "gather": Operation(
         _one,
         lambda s, r, i: [each[0] for each in i if r == s.root],
-        lambda s, r, i, o, **how: dist.gather(*i, o or None, group_dst=s.root, **how),
+        lambda s, r, i, o, **kwargs: dist.gather(*i, o or None, group_dst=s.root, **kwargs),
     ),
     "scatter": Operation(
         lambda s, r: s.rows[0] if r == s.root else [],
         lambda s, r, i: [i[s.root][r]],
-        lambda s, r, i, o, **how: dist.scatter(*o, i or None, group_src=s.root, **how),
+        lambda s, r, i, o, **kwargs: dist.scatter(*o, i or None, group_src=s.root, **kwargs),
     ),
     "reduce_scatter": Operation(
         lambda s, r: s.rows[0],
         lambda s, r, i: [_reduced(s, r, i)[r]],
-        lambda s, r, i, o, **how: dist.reduce_scatter(*o, i, _op(s), **how),
+        lambda s, r, i, o, **kwargs: dist.reduce_scatter(*o, i, _op(s), **kwargs),
         reduces=True,
         uneven=True,
     ),
     "reduce_scatter_tensor": Operation(
         lambda s, r: [sum(s.rows[0])],
         _own_blocks,
-        lambda s, r, i, o, **how: dist.reduce_scatter_tensor(*o, *i, _op(s), **how),
+        lambda s, r, i, o, **kwargs: dist.reduce_scatter_tensor(*o, *i, _op(s), **kwargs),
         reduces=True,
     ),
     "all_to_all": Operation(
         lambda s, r: s.rows[r],
         lambda s, r, i: [each[r] for each in i],
-        lambda s, r, i, o, **how: dist.all_to_all(o, i, **how),
+        lambda s, r, i, o, **kwargs: dist.all_to_all(o, i, **kwargs),
         uneven=True,
     ),
     "all_to_all_single": Operation(
@@ -191,7 +191,7 @@ OPERATIONS = {
     "all_reduce_coalesced": Operation(
         _several,
         _reduced,
-        lambda s, r, i, o, **how: dist.all_reduce_coalesced(o, _op(s), **how),
+        lambda s, r, i, o, **kwargs: dist.all_reduce_coalesced(o, _op(s), **kwargs),
         in_place=True,
         reduces=True,
     ),

@@ -22,8 +22,8 @@ _REDUCTIONS = {
     torch.complex64: ("SUM",),
 }
 
-# The larger ones choose other schedules, and other ways for a message to cross a link.
-_MOST_ROWS = {0: 4, 1: 10, 6: 60, 300: 18, 9_000: 6, 70_000: 2}
+# Weights by row limit. Larger limits reach other schedules and transfer protocols.
+_MAX_ROWS = {0: 4, 1: 10, 6: 60, 300: 18, 9_000: 6, 70_000: 2}
 _IN_PLACE_FORMS = "all_gather_into_tensor", "reduce_scatter_tensor"
 
 
@@ -51,37 +51,37 @@ class Message(NamedTuple):
 class Step:
     """One call on every rank. `aliasing` is "none", "own block" (as NCCL allows) or "random"."""
 
-    def __init__(self, chance, size):
+    def __init__(self, rng, size):
         self.size = size
-        self.name = chance.choice(list(OPERATIONS))
+        self.name = rng.choice(list(OPERATIONS))
         self.operation = OPERATIONS[self.name]
-        self.dtype = chance.choice(list(_REDUCTIONS))
-        self.reduction = chance.choice(_REDUCTIONS[self.dtype]) if self.operation.reduces else None
-        self.root = chance.randrange(size)
-        self.async_op = chance.random() < 0.6
-        self.is_uneven = self.operation.uneven and chance.random() < 0.5
-        self.is_strided = chance.random() < 0.4
-        self.aliasing = chance.choice(["none", "random"])
-        if self.name in _IN_PLACE_FORMS and chance.random() < 0.3:
+        self.dtype = rng.choice(list(_REDUCTIONS))
+        self.reduction = rng.choice(_REDUCTIONS[self.dtype]) if self.operation.reduces else None
+        self.root = rng.randrange(size)
+        self.async_op = rng.random() < 0.6
+        self.is_uneven = self.operation.uneven and rng.random() < 0.5
+        self.is_strided = rng.random() < 0.4
+        self.aliasing = rng.choice(["none", "random"])
+        if self.name in _IN_PLACE_FORMS and rng.random() < 0.3:
             self.aliasing, self.is_strided = "own block", False
         elif self.name == "send and recv":  # Separate calls must not share memory on any backend.
             self.aliasing = "none"
-        self._row_shape = chance.choice([(), (), (1,), (3,)])
-        self._data_seed = chance.getrandbits(32)
+        self._row_shape = rng.choice([(), (), (1,), (3,)])
+        self._data_seed = rng.getrandbits(32)
 
-        (most,) = chance.choices(list(_MOST_ROWS), _MOST_ROWS.values())
+        (max_rows,) = rng.choices(list(_MAX_ROWS), _MAX_ROWS.values())
 
         def any_rows():
-            return chance.choice([most, chance.randint(0, most)])
+            return rng.choice([max_rows, rng.randint(0, max_rows)])
 
         ranks, even = range(size), any_rows()
         self.rows = [[any_rows() if self.is_uneven else even for _ in ranks] for _ in ranks]
-        self.batch_rows = [any_rows() for _ in range(chance.randint(1, 3))]
+        self.batch_rows = [any_rows() for _ in range(rng.randint(1, 3))]
         # NCCL needs every rank in a group's first batch, so a batch goes once round the ring.
         pairs = [(rank, (rank + 1) % size) for rank in ranks if size > 1]
-        pairs += [chance.sample(ranks, 2) for _ in range(chance.randrange(3)) if size > 1]
-        chance.shuffle(pairs)
-        self.messages = [Message(*pair, any_rows(), chance.randrange(3)) for pair in pairs]
+        pairs += [rng.sample(ranks, 2) for _ in range(rng.randrange(3)) if size > 1]
+        rng.shuffle(pairs)
+        self.messages = [Message(*pair, any_rows(), rng.randrange(3)) for pair in pairs]
 
         shapes = [
             [(n, *self._row_shape) for n in self.operation.input_rows(self, r)] for r in ranks
@@ -90,24 +90,24 @@ class Step:
         self.inputs, self.outputs = [], []  # Lists of views, by rank.
         for rank in ranks:
             results = self.operation.result(self, rank, blanks)
-            self._place(chance, rank, shapes[rank], [tuple(each.shape) for each in results])
+            self._place(rng, rank, shapes[rank], [tuple(each.shape) for each in results])
 
     def __repr__(self):
-        facts = self.name, self.dtype, self.reduction, f"root {self.root}", f"{self.async_op=}"
-        return " ".join(str(each) for each in facts if each)
+        fields = self.name, self.dtype, self.reduction, f"root {self.root}", f"{self.async_op=}"
+        return " ".join(str(each) for each in fields if each)
 
-    def _place(self, chance, rank, input_shapes, output_shapes):
+    def _place(self, rng, rank, input_shapes, output_shapes):
         placed = []
 
         def place(shape, is_written):
             end = max((each.end for each in placed), default=0)
-            strides = self._strides(chance, shape, is_written)
-            if self.aliasing != "random" or not placed or chance.random() < 0.5:
-                placed.append(View(shape, strides, end + chance.randrange(3)))
-            elif (other := chance.choice(placed)).shape == shape and chance.random() < 0.5:
+            strides = self._strides(rng, shape, is_written)
+            if self.aliasing != "random" or not placed or rng.random() < 0.5:
+                placed.append(View(shape, strides, end + rng.randrange(3)))
+            elif (other := rng.choice(placed)).shape == shape and rng.random() < 0.5:
                 placed.append(other)
             else:
-                shift = chance.choice([0, 1, chance.randint(0, other.end - other.offset)])
+                shift = rng.choice([0, 1, rng.randint(0, other.end - other.offset)])
                 placed.append(View(shape, strides, other.offset + shift))
             return placed[-1]
 
@@ -120,16 +120,16 @@ class Step:
         self.inputs.append(inputs)
         self.outputs.append(outputs)
 
-    def _strides(self, chance, shape, is_written):
+    def _strides(self, rng, shape, is_written):
         width = shape[1] if len(shape) > 1 else 1
         dense = width, 1
         others = [(2 * width, 1), (2 * width, 2), (1, max(shape[0], 1))]
-        if not is_written or (self.aliasing == "random" and chance.random() < 0.2):
+        if not is_written or (self.aliasing == "random" and rng.random() < 0.2):
             others.append((0, 1))  # As from `expand`.
-        return chance.choice([dense, *others] if self.is_strided else [dense])[: len(shape)]
+        return rng.choice([dense, *others] if self.is_strided else [dense])[: len(shape)]
 
     def buffer(self, rank):
-        """Its values are so small that every reduction on 4 ranks is exact in every dtype."""
+        """The initial buffer. Values are small, so reductions on 4 ranks are exact in any dtype."""
         length = max((each.end for each in self.inputs[rank] + self.outputs[rank]), default=0) + 2
         generator = torch.Generator().manual_seed(self._data_seed + rank)
         limit = 2 if self.dtype == torch.bool else {"PRODUCT": 4, "AVG": 15}.get(self.reduction, 31)
@@ -148,8 +148,8 @@ class Step:
         buffer, results = buffers[rank], self.operation.result(self, rank, inputs)
         outputs = list(zip(self.outputs[rank], results, strict=True))
         if self.operation.in_place:
-            # A tensor may be listed twice. Its rank cannot know that the peers list two different
-            # ones, and then the later result counts.
+            # A tensor may be listed twice. This rank cannot know that its peers list two different
+            # tensors, so the later result wins.
             outputs = dict(outputs).items()
         writes = [(view.of(torch.arange(len(buffer))), values) for view, values in outputs]
         for where, values in writes:
@@ -169,6 +169,6 @@ class Step:
 
 def program(seed, size, bitwise=True):
     """Rounds of steps. The asynchronous steps of a round are all pending at once."""
-    chance = random.Random(f"{seed} {size}")
-    rounds = [[Step(chance, size) for _ in range(chance.randint(1, 4))] for _ in range(10)]
+    rng = random.Random(f"{seed} {size}")
+    rounds = [[Step(rng, size) for _ in range(rng.randint(1, 4))] for _ in range(10)]
     return [[s for s in steps if bitwise or s.reduction not in _BITWISE] for steps in rounds]

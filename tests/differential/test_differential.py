@@ -1,4 +1,4 @@
-"""Random programs give the same results here, on Gloo and in plain arithmetic."""
+"""Random programs give the same results on multiworld, on Gloo and in plain arithmetic."""
 
 import collections
 import functools
@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from differential.judge import Judge, seeds
+from differential.checker import Checker, seeds
 from differential.operations import OPERATIONS
 from harness import PATIENCE, free_address
 
@@ -24,7 +24,7 @@ def run(cluster, size, chosen, **options):
         dist.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=size)
         store = dist.distributed_c10d._get_default_store()
         with mw.create_world("test", rank, size, store, **options) as world:
-            outcome = Judge(world, gloo=dist.group.WORLD).run(chosen)
+            outcome = Checker(world, gloo=dist.group.WORLD).run(chosen)
             dist.barrier()
         return outcome
 
@@ -42,16 +42,16 @@ def test_random_programs(cluster, size, transport):
         assert all(counts[row] for row in (*OPERATIONS, "overlapping", "equal on Gloo"))
 
 
-def change_an_input(call, output, tensor, *arguments, **how):
-    work = call(output, tensor, *arguments, **how)
+def change_an_input(call, output, tensor, *arguments, **kwargs):
+    work = call(output, tensor, *arguments, **kwargs)
     tensor[:1].zero_()
     return work
 
 
-def refuse_strides(call, output, tensor, *arguments, **how):
+def refuse_strides(call, output, tensor, *arguments, **kwargs):
     if not tensor.is_contiguous():
         raise ValueError("they overlap")
-    return call(output, tensor, *arguments, **how)
+    return call(output, tensor, *arguments, **kwargs)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from differential.judge import Judge, seeds
+from differential.checker import Checker, seeds
 from harness import PATIENCE
 
 SEEDS = seeds(8)
@@ -13,7 +13,7 @@ SEEDS = seeds(8)
 def test_random_programs(gpus, size, transport):
     def main(world, device):
         # NCCL has no bitwise reductions.
-        findings, _ = Judge(world, device).run(SEEDS, bitwise=transport == "host")
+        findings, _ = Checker(world, device).run(SEEDS, bitwise=transport == "host")
         world.synchronize()
         return findings
 

@@ -1,31 +1,31 @@
-"""Finds what no single process can see: two views of an epoch, and harm that no fault explains."""
+"""Checks the history for two views of one epoch, and for failures that no fault explains."""
 
 import collections
 import math
 
-from chaos.actor import HEARTBEAT_TIMEOUT
-from chaos.troupe import FAULTS
+from chaos.node import HEARTBEAT_TIMEOUT
+from chaos.workload import FAULTS
 
-_WAYS_OUT = "destroy", "evicted", "stranded", "dropped"
+_LEAVE_EVENTS = "destroy", "evicted", "no regroup", "dropped"
 
 
-class Judge:
-    """Of one troupe's events."""
+class Checker:
+    """Checks the events of one workload."""
 
-    def __init__(self, troupe, events):
+    def __init__(self, workload, events):
         self.counts = collections.Counter()
-        self._troupe = troupe
+        self._workload = workload
         self._events = collections.defaultdict(list)
         for event in sorted(events, key=lambda event: event.time):
             self._events[event.kind].append(event)
 
         self._views = {(view.member, view.epoch): view.members for view in self._all("view")}
         self._pids = {view.member: view.pid for view in self._all("view")}
-        self._places = {start.victim: start.place for start in self._all("start")}
+        self._slots = {start.victim: start.slot for start in self._all("start")}
         self._ended = {each.victim: each.time for each in self._all("finish", "exit", "kill")}
         self._misconfigured = {each.victim for each in self._all("mistake")}
         self._left = {}
-        for each in self._all(*_WAYS_OUT):
+        for each in self._all(*_LEAVE_EVENTS):
             self._left[each.member] = min(each.time, self._left.get(each.member, math.inf))
         self._aborts = {(abort.member, abort.epoch) for abort in self._all("abort")}
         self._freezes = collections.defaultdict(list)
@@ -35,19 +35,19 @@ class Judge:
             next(each for each in self._freezes[wake.victim] if each[1] == math.inf)[1] = wake.time
 
     def findings(self):
-        if rivals := list(self._rival_views()):
-            yield from rivals
-            return  # Ranks mean nothing then.
-        for kind, row, complaint, is_explained in [
+        if conflicts := list(self._conflicting_views()):
+            yield from conflicts
+            return  # With conflicting views, a rank does not identify a member.
+        for kind, row, finding, is_explained in [
             ("break", "breaks seen", "healthy world broke", self._explains_break),
             ("evicted", "evictions", "healthy member evicted", self._explains_eviction),
-            ("stranded", "regroups that had to fail", "regroup failed", self._explains_stranding),
-            ("dropped", "stays that ended early", "healthy member dropped", self._explains_drop),
+            ("no regroup", "expected regroup failures", "regroup failed", self._explains_regroup),
+            ("dropped", "members that left early", "healthy member dropped", self._explains_drop),
         ]:
             self.counts[row] = len(self._events[kind])
             for event in self._events[kind]:
                 if not is_explained(event):
-                    yield complaint, f"process {event.pid}: {event.text}"
+                    yield finding, f"process {event.pid}: {event.text}"
         self.counts.update(f"refused: {event.what}" for event in self._all("refused"))
         for event in self._all("log"):
             if "error in a background thread" in event.text or "Traceback" in event.text:
@@ -56,8 +56,12 @@ class Judge:
     def _all(self, *kinds):
         return (event for kind in kinds for event in self._events[kind])
 
-    def _rival_views(self):
-        """A name may be founded again. Views are of one world if a chain of members links them."""
+    def _conflicting_views(self):
+        """Finds epochs with two views.
+
+        A name can be reused, so two views belong to one world only if a chain of common members
+        links them. `leaders` is the union-find structure for that.
+        """
         leaders = {}
 
         def world_of(node):
@@ -76,79 +80,85 @@ class Judge:
         self.counts["joins"] = len(self._pids)
 
     def _explains_break(self, event):
-        """Whether what it blames on a member is what was done to that member."""
+        """Whether a break's cause matches a fault that was injected into the blamed members."""
         if self._was_silent(event.pid, event):
-            return True  # It wakes to find the others gone.
+            return True  # This process was frozen, and the others went on without it.
         members = self._views.get((event.member, event.epoch))
         if members is None or any(members[rank] not in self._pids for rank in event.ranks):
-            # The epoch, or the culprit's stay, ended before any program had seen it.
+            # The epoch or the culprit's membership ended before any program recorded it.
             self.counts["  with no known culprit"] += 1
             return self._follows(event, *FAULTS, "finish", "mistake")
-        if event.cause == "mismatch":  # It names both sides.
+        if event.cause == "mismatch":  # A mismatch names the ranks on both sides.
             return any(self._pids[members[rank]] in self._misconfigured for rank in event.ranks)
         if event.cause == "aborted" and "refused a payload" in event.text:
-            return "no room" in event.text  # The test's replicas have none for one request.
-        if event.cause in ("aborted", "left") and self._troupe == "shards":
-            # They pass any failure, and any half admission, on to each other's worlds.
+            # The pipeline's replicas reject one oversized request on purpose.
+            return "no room" in event.text
+        if event.cause in ("aborted", "left") and self._workload == "shards":
+            # Shards propagate any failure or partial admission to each other's worlds.
             return self._follows(event, *FAULTS, "start", "finish")
-        is_roll_call = event.cause == "aborted" and self._troupe == "training"
-        if is_roll_call and any(self._is_gone(member, event) for member in members):
-            return True  # That is how replicas tell each other of a goodbye.
-        return bool(event.ranks) and all(self._did(members[rank], event) for rank in event.ranks)
+        is_state_exchange = event.cause == "aborted" and self._workload == "training"
+        if is_state_exchange and any(self._is_gone(member, event) for member in members):
+            return True  # Replicas abort the epoch to tell each other that a member has left.
+        return bool(event.ranks) and all(
+            self._matches_fault(members[rank], event) for rank in event.ranks
+        )
 
-    def _did(self, member, event):
+    def _matches_fault(self, member, event):
         pid = self._pids[member]
         match event.cause:
-            case "exited":  # The goodbye of one that leaves as an epoch begins reaches nobody.
+            case "exited":  # A member that leaves as an epoch begins cannot notify anyone.
                 is_early = "cannot be reached" in event.text
                 return self._has_ended(pid, event) or (is_early and self._is_gone(member, event))
             case "silent" | "timeout":  # The kernel closes a dead process's sockets last.
                 return self._was_silent(pid, event) or self._has_ended(pid, event)
-            case "left":  # A replica that drains is hung up on.
+            case "left":  # Peers disconnect from a replica that is draining.
                 return self._is_gone(member, event) or self._has_ended(event.pid, event)
-            case "aborted":  # The order may be carried out just after a regroup.
+            case "aborted":  # The abort command may run just after a regroup.
                 return any((member, event.epoch - late) in self._aborts for late in (0, 1))
         return False
 
     def _explains_eviction(self, event):
         return self._was_silent(event.pid, event)
 
-    def _explains_stranding(self, event):
+    def _explains_regroup(self, event):
         if "held the state" in event.text:
-            # The loss of each holder is judged by itself. Beside a mistake, one holder is spared.
-            earlier = [each for each in self._all("whole", "mistake") if each.time < event.time]
-            return not earlier or max(earlier, key=lambda each: each.time).kind == "whole"
+            # The loss of each replica that held the state is checked separately. In a burst with a
+            # mistake one such replica is spared, so the state must survive.
+            earlier = [each for each in self._all("recovered", "mistake") if each.time < event.time]
+            return not earlier or max(earlier, key=lambda each: each.time).kind == "recovered"
         members = [view for view in self._all("view") if view.member == event.member][-1].members
-        # Those who are stranded with it, itself included, are no excuse.
-        later = {each.member for each in self._all("stranded") if each.time >= event.time}
+        # Members whose regroup fails now or later, including this one, do not count as lost.
+        later = {each.member for each in self._all("no regroup") if each.time >= event.time}
         lost = [each for each in members if each not in self._pids or self._is_gone(each, event)]
         return "no majority" in event.text and 2 * len(set(lost) - later) >= len(members)
 
     def _explains_drop(self, event):
-        """A member leaves when it is told to, and a shard when its replica has been struck."""
-        told = (each for each in self._all("destroy", "evicted") if each.member == event.member)
-        if any(told) or self._has_ended(event.pid, event) or event.pid in self._misconfigured:
+        """A member may leave on command, and a shard also after a fault in its replica."""
+        commanded = (
+            each for each in self._all("destroy", "evicted") if each.member == event.member
+        )
+        if any(commanded) or self._has_ended(event.pid, event) or event.pid in self._misconfigured:
             return True
-        replica = self._places[event.pid] // 2
-        return self._troupe == "shards" and self._follows(
+        replica = self._slots[event.pid] // 2
+        return self._workload == "shards" and self._follows(
             event,
             *FAULTS,
-            *("finish", "evicted", "stranded"),
-            only=lambda each: self._places[getattr(each, "victim", each.pid)] // 2 == replica,
+            *("finish", "evicted", "no regroup"),
+            only=lambda each: self._slots[getattr(each, "victim", each.pid)] // 2 == replica,
         )
 
     def _has_ended(self, pid, event):
         return self._ended.get(pid, math.inf) < event.time
 
     def _is_gone(self, member, event):
-        # One that is evicted has left a moment before it can write that down.
+        # An evicted member records its eviction slightly after it has left.
         has_left = self._left.get(member, math.inf) < event.time + HEARTBEAT_TIMEOUT
         pid = self._pids.get(member)
         return has_left or self._has_ended(pid, event) or pid in self._misconfigured
 
     def _burst_before(self, event):
-        """When the burst began that `event` may be an effect of. A callback can come late."""
-        times = (whole.time for whole in self._all("whole"))
+        """The start of the burst that may have caused `event`, allowing for a late callback."""
+        times = (each.time for each in self._all("recovered"))
         return max((time for time in times if time < event.time - HEARTBEAT_TIMEOUT), default=0)
 
     def _follows(self, event, *kinds, only=lambda each: True):

@@ -1,4 +1,4 @@
-"""Runs programs on a world and on Gloo, and judges both against the plain reference.
+"""Runs programs on a world and on Gloo, and checks both against the reference result.
 
 - The world must give the reference's result, bit for bit. It may instead raise a ValueError that
   names an overlap, but only where there is one, and it must then have changed and started nothing.
@@ -40,8 +40,8 @@ class Call:
         self._works = []
 
     def start(self):
-        how = {"group": self._group, "async_op": self._step.async_op}
-        started = self._step.operation.call(self._step, self._rank, *self._tensors, **how)
+        kwargs = {"group": self._group, "async_op": self._step.async_op}
+        started = self._step.operation.call(self._step, self._rank, *self._tensors, **kwargs)
         self._works = started if isinstance(started, list) else [started]
         return self
 
@@ -51,14 +51,14 @@ class Call:
             work.wait()
         buffer = self.buffer.cpu()
         if self._tensors[1] is not self._targets:
-            places = torch.arange(len(buffer))
+            indices = torch.arange(len(buffer))
             for view, output in zip(self._step.outputs[self._rank], self._tensors[1], strict=True):
-                buffer[view.of(places)] = output.cpu()
+                buffer[view.of(indices)] = output.cpu()
         return buffer
 
 
-class Judge:
-    """Every rank has one. Findings are collected, since a rank that stopped would hide others."""
+class Checker:
+    """Runs on each rank. It collects findings instead of raising, so that the peers go on."""
 
     def __init__(self, world, device="cpu", gloo=None):
         self.findings, self.counts = [], collections.Counter()
@@ -69,46 +69,46 @@ class Judge:
         warnings.simplefilter("ignore", FutureWarning)  # Torch has deprecated some of the calls.
         for seed in seeds:
             self._where = f"seed {seed}, rank {self._rank} of {self._world.size}"
-            chance = random.Random(f"{seed} {self._rank}")
+            rng = random.Random(f"{seed} {self._rank}")
             for steps in program(seed, self._world.size, bitwise):
                 calls = [(step, self._start(step)) for step in steps]
-                chance.shuffle(calls)
+                rng.shuffle(calls)
                 for step, call in calls:
-                    self._judge(step, *call)
+                    self._check(step, *call)
                 if self._gloo is not None:
                     for step in filter(_gloo_supports, steps):
                         self._compare_gloo(step)
         return self.findings, self.counts
 
-    def _find(self, step, text):
+    def _report(self, step, text):
         views = f"from {step.inputs[self._rank]} to {step.outputs[self._rank]}"
         self.findings.append(f"{self._where}: {text}: {step} {views}")
 
     def _start(self, step):
-        """After a refusal it calls again without the overlap, since the peers are waiting."""
-        place = step, self._rank, self._world.group, self._device
-        call = Call(*place)
+        """Starts a step. If that is rejected, retries without overlap, since the peers wait."""
+        arguments = step, self._rank, self._world.group, self._device
+        call = Call(*arguments)
         try:
             return call.start(), False
         except ValueError as error:
             self.counts["refused"] += 1
             if step.aliasing != "random" or not step.overlaps(self._rank):
-                self._find(step, f"a needless refusal ({error})")
+                self._report(step, f"a needless refusal ({error})")
             elif not re.search("overlap|(share|same) memory", str(error)):
-                self._find(step, f"an unclear refusal ({error})")
+                self._report(step, f"an unclear refusal ({error})")
             if not call.buffer.cpu().equal(step.buffer(self._rank)):
-                self._find(step, "a refused call changed its tensors")
-        return Call(*place, packed=True).start(), True
+                self._report(step, "a refused call changed its tensors")
+        return Call(*arguments, packed=True).start(), True
 
-    def _judge(self, step, call, was_refused):
+    def _check(self, step, call, was_refused):
         got, expected = call.finish(), step.expected(self._rank)
         self.counts[step.name] += 1
         self.counts["overlapping"] += step.overlaps(self._rank)
         if expected is None:
             if not was_refused:
-                self._find(step, "no result can be right, but the call was accepted")
+                self._report(step, "no result can be right, but the call was accepted")
         elif not got.equal(expected):
-            self._find(step, f"a wrong result at {(got != expected).nonzero()[:5, 0].tolist()}")
+            self._report(step, f"a wrong result at {(got != expected).nonzero()[:5, 0].tolist()}")
 
     def _compare_gloo(self, step):
         packed = step.is_strided or (step.aliasing == "random" and step.overlaps(self._rank))
@@ -119,7 +119,7 @@ class Judge:
         if got.equal(expected):
             self.counts["equal on Gloo"] += 1
         else:
-            self._find(step, "Gloo and the reference differ")
+            self._report(step, "Gloo and the reference differ")
 
 
 def _gloo_supports(step):
