@@ -1,6 +1,6 @@
 """Every operation against a reference, for real GPUs and for the virtual one.
 
-Each takes a world and the device of its tensors. Values are small integers, exact in every dtype.
+Each check takes a world and a device. Values are small integers, exact in every dtype.
 """
 
 import copy
@@ -32,15 +32,24 @@ def total(world, count, dtype=torch.float32):
 
 
 def reductions(world, device):
-    folds = {Op.SUM: torch.add, Op.PRODUCT: torch.mul, Op.MIN: torch.minimum, Op.MAX: torch.maximum}
+    functions = {
+        Op.SUM: torch.add,
+        Op.PRODUCT: torch.mul,
+        Op.MIN: torch.minimum,
+        Op.MAX: torch.maximum,
+    }
     logic = {Op.BAND: torch.logical_and, Op.BOR: torch.logical_or}
-    cases = [(dtype, *fold) for dtype in [*FLOATS, *INTEGERS, torch.bool] for fold in folds.items()]
-    cases += [(torch.bool, *fold) for fold in logic.items()]
+    cases = [
+        (dtype, *function)
+        for dtype in [*FLOATS, *INTEGERS, torch.bool]
+        for function in functions.items()
+    ]
+    cases += [(torch.bool, *function) for function in logic.items()]
     cases += [(dtype, Op.SUM, torch.add) for dtype in (torch.complex64, torch.complex128, *FLOAT8)]
-    for dtype, op, fold in cases:
+    for dtype, op, function in cases:
         wide = torch.float32 if dtype in FLOAT8 else dtype
         parts = [data(rank, 33, dtype=wide) for rank in range(world.size)]
-        expected = functools.reduce(fold, parts).to(dtype)
+        expected = functools.reduce(function, parts).to(dtype)
         dist.all_reduce(tensor := data(world.rank, 33, device, dtype), op, world.group)
         same(tensor, expected)
         dist.reduce(
@@ -80,7 +89,7 @@ def gathers(world, device):
     dist.all_gather_into_tensor(flat, blocks[rank].copy_(data(rank, 5)), group)
     same(flat, everything)
 
-    # One rank's list happens to lie end to end.
+    # On rank 0 only, the output tensors are adjacent in memory.
     blocks = blocks if rank == 0 else [torch.empty(5, device=device) for _ in range(size)]
     flat.zero_()
     dist.all_gather(blocks, data(rank, 5, device), group)
@@ -171,7 +180,7 @@ def coalesced(world, device):
 
 
 def strided_tensors(world, device):
-    """The output is in place however the end is awaited, and what lies between is untouched."""
+    """The output is ready after every way of waiting, and the gaps in it are untouched."""
     for finish in (
         lambda work: work.wait(),
         lambda work: work.get_future().wait(),
@@ -185,7 +194,7 @@ def strided_tensors(world, device):
 
 
 def chains(world, device):
-    """Collectives on one tensor keep their order with no wait between, through copies too."""
+    """Collectives on one tensor stay in order without waits, even those that need a copy."""
     doubling = dist._make_nccl_premul_sum(2.0)
     tensor = data(world.rank, 9, device)
     for op in (Op.SUM, doubling, doubling, Op.SUM):
@@ -230,7 +239,7 @@ def ddp(world, device):
 
 
 def fsdp(world, device):
-    """Needs `world` to be the default group's."""
+    """`world` must be the world of the default process group."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -238,8 +247,8 @@ def fsdp(world, device):
     mesh = init_device_mesh(torch.device(device).type, (world.size,))
     for module in (model[0], model[2], model):
         fully_shard(module, mesh=mesh)
-    whole = [parameter.full_tensor() for parameter in trained(model, inputs).parameters()]
-    torch.testing.assert_close(whole, list(reference.parameters()))
+    gathered = [parameter.full_tensor() for parameter in trained(model, inputs).parameters()]
+    torch.testing.assert_close(gathered, list(reference.parameters()))
 
 
 ALL = [

@@ -1,6 +1,6 @@
-"""Real processes for tests, forked from one that has already imported torch.
+"""Runs test functions in real processes, forked from one that has already imported torch.
 
-Every wait here is a generous guard against a hang. None measures speed.
+The timeouts here are generous: they catch hangs, and do not measure speed.
 """
 
 import contextlib
@@ -29,9 +29,9 @@ _PORT_BLOCK = 1000
 
 
 def _claim_ports():
-    """Ports that no other test run uses for as long as the returned socket holds its name.
+    """Reserves a block of ports against other test runs, while the returned socket is open.
 
-    They lie below the kernel's ephemeral range, so no connection takes one between choice and use.
+    The ports are below the ephemeral range, so no outgoing connection takes one before it is used.
     """
     claim = socket.socket(socket.AF_UNIX)
     for first in range(20000, 32000, _PORT_BLOCK):
@@ -93,7 +93,7 @@ def freeze():
 
 
 def end_with_parent():
-    """For a process that would otherwise run, or stay frozen, for ever if its test were killed."""
+    """Has the kernel kill this process when its parent dies, so a killed test leaves none."""
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
@@ -105,7 +105,7 @@ def run_script(source, *args, env=None, timeout=120):
 
 
 def resources():
-    """What this process holds, once the disposable threads have gone."""
+    """Counts this process's descriptors, threads and rings, once temporary threads have ended."""
 
     def threads():
         names = []
@@ -125,7 +125,7 @@ def resources():
 
 
 def memory(field="VmRSS"):
-    """Bytes, from /proc/self/status."""
+    """A memory figure from /proc/self/status, in bytes."""
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     return int(status[field].split()[0]) * 1024
 
@@ -143,10 +143,11 @@ class Flags:
         return bool(self._bytes[index])
 
     def wait(self, *indices):
-        """For the flags given, or else for all."""
+        """Waits for the given flags, or for all if none is given."""
         until(lambda: all(self._bytes[i] for i in indices or range(len(self._bytes))))
 
     def meet(self, index):
+        """A barrier: sets one flag and waits for all."""
         self.set(index)
         self.wait()
 
@@ -198,7 +199,7 @@ class Member:
 
 
 def results(members, patience=PATIENCE):
-    """Every member's result. If some fail, all their reports are shown: any may hold the cause."""
+    """Returns every member's result. Reports all failures, since any may be the root cause."""
     values, failures = [], []
     for member in members:
         try:

@@ -1,4 +1,4 @@
-"""What the tests of changing membership share."""
+"""Helpers for tests that change a world's membership."""
 
 import os
 
@@ -9,7 +9,7 @@ from harness import until
 
 
 def roll(world):
-    """Everyone's process id by rank, by way of the world's group."""
+    """Gathers the members' process ids, in rank order, through the world's group."""
     pids = torch.empty(dist.get_world_size(world.group), dtype=torch.int64)
     dist.all_gather_into_tensor(pids, torch.tensor([os.getpid()]), world.group)
     assert (world.group.rank(), world.group.size()) == (world.rank, world.size)

@@ -22,12 +22,12 @@ class Sample:
         (self.text,) = [code for code in blocks(page, "python") if marker in code]
         self.page = page
 
-    def meet_at(self, port):
-        """Stands in for the port that the text names."""
+    def use_port(self, port):
+        """Makes the sample use `port` instead of the port in its text."""
         self.port, self.address = port, f"127.0.0.1:{port}"
 
     def run(self, **context):
-        """Gives the names that the sample leaves behind."""
+        """Runs the sample, and returns its global variables."""
         source = re.sub(r"(?<=127\.0\.0\.1:)\d+|(?<=port=)\d+", str(self.port), self.text)
         assert set(re.findall(r'"([\w.-]+):\d{4,5}"', source)) <= {"127.0.0.1"}
         names = {}

@@ -26,11 +26,12 @@ from multiworld.training import Replicas
 from docs.manual import PAGES, Sample, blocks
 from harness import Flags, die, free_port, results, until
 
-COVERED = {("concepts.md", Sample("concepts.md", "import torch\n").text)}  # Runs before each.
+# Runs before each sample.
+COVERED = {("concepts.md", Sample("concepts.md", "import torch\n").text)}
 
 
 def runs(page, *markers):
-    """Gives a test the samples that have these markers, as `samples`, and the first as `sample`."""
+    """Passes a test the samples that contain these markers as `samples`, the first as `sample`."""
     found = [Sample(page, marker) for marker in markers]
     COVERED.update((page, sample.text) for sample in found)
     return pytest.mark.parametrize("samples", [found], ids=[page], indirect=True)
@@ -40,7 +41,7 @@ def runs(page, *markers):
 def samples(request):
     port = free_port()
     for sample in request.param:
-        sample.meet_at(port)
+        sample.use_port(port)
     return request.param
 
 
@@ -68,15 +69,15 @@ def test_the_workers_outlive_any_one(cluster, tmp_path, sample, victim):
         with logs[rank].open("w", buffering=1) as log, contextlib.redirect_stdout(log):
             sample.run()
 
-    def all_say(line):
+    def all_printed(line):
         return all(log.exists() and line in log.read_text() for log in logs)
 
     assert len([line for line in sample.text.splitlines() if line]) <= 10
     workers = cluster.start_ranks(main, 3)
-    until(lambda: all_say("3 workers\n"))
+    until(lambda: all_printed("3 workers\n"))
     workers[victim].kill()
     del logs[victim]
-    until(lambda: all_say("2 workers\n"))
+    until(lambda: all_printed("2 workers\n"))
 
 
 @runs("concepts.md", "new_group")
@@ -102,7 +103,7 @@ def test_creating_a_world(cluster, sample):
 def test_options_and_logs(cluster, capfd, samples):
     def main(rank):
         as_if_launched(samples[0].port, rank, 2)
-        logging.root.handlers.clear()  # Pytest's would keep basicConfig from acting.
+        logging.root.handlers.clear()  # Pytest's handlers would make basicConfig do nothing.
         for sample in samples:
             sample.run()
         dist.barrier(pair := dist.new_group())
@@ -216,7 +217,7 @@ def test_torchs_clients(cluster, tmp_path, samples):
 
 
 def regression():
-    """What the samples of training leave to the reader. The right weights are all 1."""
+    """The objects that the training samples assume. The optimal weights are all 1."""
     torch.manual_seed(0)
     model, x = nn.Linear(2, 1, bias=False), torch.randn(512, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)

@@ -16,7 +16,7 @@ from multiworld.training import Replicas
 
 from harness import die, until
 
-# Each selects another schedule, or another way for a message to cross a link.
+# Each count selects a different schedule or transfer protocol.
 COUNTS = 1, 300, 20_000, 700_001
 
 
@@ -68,7 +68,7 @@ def exchange_payloads(world):
 
 
 def share_a_world(rank, size, store, transport):
-    """The last founder dies, and a newcomer, which has rank -1, replaces it."""
+    """The highest rank dies, and a newcomer, started with rank -1, replaces it."""
     options = {"transport": transport, "secret": "shared", "heartbeat_timeout": 30}
     if rank < 0:
         world = mw.join_world("mixed", store, **options)

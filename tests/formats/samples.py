@@ -52,13 +52,13 @@ def objects():
 def conversation(cluster):
     address = cluster.start_store()
     member = cluster.start(real_member, address)
-    lines = ScriptedPeer(address).converse()
+    lines = ScriptedPeer(address).run()
     member.kill()
     return lines
 
 
 def serving_record(cluster):
-    """Of a pipeline with one worker, which is stage 1 of 2."""
+    """The store record of a pipeline with one worker, which is stage 1 of 2."""
     address = cluster.start_store()
     worker = cluster.start(lambda: serving.serve("p", abs, address, stage=1, stages=2))
     store = client_of(address)
@@ -68,7 +68,7 @@ def serving_record(cluster):
 
 
 def run_command(*arguments):
-    """Returns what it printed. Call it in a process of its own."""
+    """Runs a CLI command and returns its output. Call this in a separate process."""
     sys.argv = ["multiworld", *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as printed, contextlib.redirect_stdout(printed):
         assert not main()
@@ -111,7 +111,7 @@ def status(cluster):
 
 
 def names(cluster):
-    """What members of different releases must call a sub-world to meet in it, and its group."""
+    """The names of sub-worlds and their groups, on which different releases must agree."""
 
     def member(world):
         found = []
@@ -129,7 +129,7 @@ def names(cluster):
 
 
 def file_store(path):
-    """Leaves the file of a store in which a world has been, and a key of the program's."""
+    """Writes a file store that holds a world's record and one user key."""
     store = dist.FileStore(str(path), -1)
     store.set("kept", "value")
     mw.create_world("w", 0, 1, f"file://{path}")

@@ -1,6 +1,7 @@
-"""Plays rank 1 of a world in plain Python, and writes down each byte that a real rank 0 sends.
+"""Acts as rank 1 of a world in plain Python, and records every byte that a real rank 0 sends.
 
-Nothing here comes from the library, so what it sends and what it records are both fixed.
+The peer uses no library code, so its side of the protocol cannot drift. The labels of the recorded
+lines are part of the stored sample, and must not change.
 """
 
 import asyncio
@@ -21,12 +22,12 @@ KEY = hmac.digest(hashlib.sha256(b"multiworld secret").digest(), SECRET.encode()
 PREAMBLE = b"mwld\1\0"
 JOIN, WATCH, LINK = range(3)
 OWN_ID = 0x2121212121212121
-FOUNDING_BEAT, HEARTBEAT = b"\4", b"\3"
+BOOTSTRAP_HEARTBEAT, HEARTBEAT = b"\4", b"\3"
 LARGE = 2**20 + 1  # Too large to be sent before its receive is posted.
 
 # The type, dtype, tag, number and size of a point-to-point message.
 FRAME = struct.Struct("<BB2xiQQ")
-EAGER, OFFER, ACCEPT, DATA = range(4)
+EAGER, RTS, CTS, DATA = range(4)
 # The kind, dtype, reduction, root, elements, hash of splits, number and size of a collective.
 HEADER = struct.Struct("<BBBxiQQQQ")
 
@@ -84,8 +85,8 @@ class Connection:
 
 
 def signature(role, port, hello, challenge):
-    place = sized(b"127.0.0.1") + struct.pack("<H", port)
-    return hmac.digest(KEY, b"".join(map(sized, (role, place, hello, challenge))), "sha256")
+    address = sized(b"127.0.0.1") + struct.pack("<H", port)
+    return hmac.digest(KEY, b"".join(map(sized, (role, address, hello, challenge))), "sha256")
 
 
 class ScriptedPeer:
@@ -98,20 +99,20 @@ class ScriptedPeer:
         self._random = {}  # Bytes that differ from run to run, by name.
         self._lines = []
 
-    def converse(self):
+    def run(self):
         """Returns a line of text for each thing that rank 0 sent or stored."""
-        self._found()
+        self._bootstrap()
         watching = self._watch_each_other()
         self._reduce()
         self._exchange_messages()
-        self._note("news of an abort", watching.receive(HEARTBEAT))
-        self._note("watch of a member", self._watched.receive())
-        self._note("mail", self._watched.receive())
+        self._log("news of an abort", watching.receive(HEARTBEAT))
+        self._log("watch of a member", self._watched.receive())
+        self._log("mail", self._watched.receive())
         for connection in self._listener, *(each.socket for each in self._connections):
             connection.close()
         return self._lines
 
-    def _note(self, what, data):
+    def _log(self, what, data):
         pieces = [data]
         for name, value in self._random.items():
             pieces = [part for piece in pieces for part in _replaced(piece, value, f"<{name}>")]
@@ -125,7 +126,7 @@ class ScriptedPeer:
 
         return until(read)
 
-    def _dial(self, purpose):
+    def _connect(self, purpose):
         connection = Connection(socket.create_connection(("127.0.0.1", self._their_port)))
         self._connections.append(connection)
         fields = struct.pack("<QQQBI", 0, OWN_ID, self._their_id, 0, 0)
@@ -140,44 +141,44 @@ class ScriptedPeer:
         connection = Connection(self._listener.accept()[0])
         self._connections.append(connection)
         opening = self._port, connection.receive(), PREAMBLE + bytes(16)
-        self._note(what, opening[1][:-16])  # The rest is a nonce.
+        self._log(what, opening[1][:-16])  # The rest is a nonce.
         connection.send(opening[2])
         assert connection.receive() == signature(b"dialer", *opening)
         connection.send(b"\0" + signature(b"\0", *opening))
         return connection
 
-    def _found(self):
+    def _bootstrap(self):
         forming = self._record(0)
         self._their_id, self._their_port = struct.unpack("<3xQ13xH", forming)
-        own_place = sized(b"127.0.0.1") + struct.pack("<H", self._port)
-        self._random = {"id": forming[3:11], "address": forming[11:], "peer's address": own_place}
-        self._note("forming record", forming)
+        own_address = sized(b"127.0.0.1") + struct.pack("<H", self._port)
+        self._random = {"id": forming[3:11], "address": forming[11:], "peer's address": own_address}
+        self._log("forming record", forming)
 
-        connection = self._dial(JOIN)
-        card = struct.pack("<QQQ", OWN_ID, 0x22, 0x23) + own_place + b"\0" + sized(b"")
-        connection.send(struct.pack("<Bii?B", 0, 1, 2, False, 0) + card)
-        welcome = connection.receive(FOUNDING_BEAT)
+        connection = self._connect(JOIN)
+        member_info = struct.pack("<QQQ", OWN_ID, 0x22, 0x23) + own_address + b"\0" + sized(b"")
+        connection.send(struct.pack("<Bii?B", 0, 1, 2, False, 0) + member_info)
+        welcome = connection.receive(BOOTSTRAP_HEARTBEAT)
         self._random |= {"process": welcome[34:42], "host": welcome[42:50]}
-        self._note("welcome", welcome)
+        self._log("welcome", welcome)
 
     def _watch_each_other(self):
         self._watched = self._accept("hello of a watch")
         watch = self._watched.receive()
-        self._note("watch of an epoch", watch)
-        no_news = struct.pack("<Q?I?II", self._their_id, False, 0, False, 0, 0)
-        self._watched.send(b"\4" + watch[1:9] + sized(no_news))
+        self._log("watch of an epoch", watch)
+        empty_gossip = struct.pack("<Q?I?II", self._their_id, False, 0, False, 0, 0)
+        self._watched.send(b"\4" + watch[1:9] + sized(empty_gossip))
 
-        watching = self._dial(WATCH)
+        watching = self._connect(WATCH)
         watching.send(struct.pack("<BQQQQq", 0, 0x31, self._their_id, 0, OWN_ID, 10**9))
         assert watching.receive() == HEARTBEAT
-        self._note("first news", watching.receive(HEARTBEAT))
-        self._note("formed record", self._record(1))
+        self._log("first news", watching.receive(HEARTBEAT))
+        self._log("formed record", self._record(1))
         return watching
 
     def _reduce(self):
         link = self._accept("hello of a link for collectives")
         header = link.read(HEADER.size)
-        self._note("all_reduce", header + link.read(HEADER.unpack(header)[-1]))
+        self._log("all_reduce", header + link.read(HEADER.unpack(header)[-1]))
         link.socket.sendall(header + struct.pack("<2f", 10, 20))
 
     def _exchange_messages(self):
@@ -185,13 +186,13 @@ class ScriptedPeer:
 
         def small_message(what):
             frame = link.read(FRAME.size)
-            self._note(what, message := frame + link.read(FRAME.unpack(frame)[-1]))
+            self._log(what, message := frame + link.read(FRAME.unpack(frame)[-1]))
             return message
 
         small_message("small message")
-        self._note("offer", offer := link.read(FRAME.size))
-        link.socket.sendall(bytes([ACCEPT]) + offer[1:])
-        self._note("frame of a large message", link.read(FRAME.size))
+        self._log("offer", offer := link.read(FRAME.size))
+        link.socket.sendall(bytes([CTS]) + offer[1:])
+        self._log("frame of a large message", link.read(FRAME.size))
         assert link.read(LARGE) == bytes(LARGE)
         payload = [small_message(f"payload's {part}") for part in ("head", "tail", "tensor")]
         link.socket.sendall(b"".join(payload))

@@ -1,4 +1,4 @@
-"""This checkout beside real processes of release 0.3.0. See `make test-previous-release`."""
+"""Runs this checkout together with processes of release 0.3.0: `make test-previous-release`."""
 
 import os
 import signal
@@ -22,7 +22,7 @@ def store(request, cluster, tmp_path):
 
 @pytest.fixture(params=[0, 1], ids=["previous-leads", "current-leads"])
 def start(request, cluster, store):
-    """Starts a program. The two releases take turns by rank."""
+    """Returns a function that starts a program. Ranks alternate between the two releases."""
 
     def run_previous(*arguments):
         os.chdir(PREVIOUS)
@@ -31,7 +31,7 @@ def start(request, cluster, store):
         os.execve(sys.executable, command, environment)
 
     def run_current(program, *arguments):
-        """Like a program of its own, it prints its error and reports by its exit status."""
+        """Prints any error and reports it by exit status, as a separate program would."""
         try:
             program(*arguments)
         except BaseException:
@@ -47,10 +47,10 @@ def start(request, cluster, store):
 
 
 def test_a_shared_world(start, transport):
-    founders = [start(member.share_a_world, rank, 4, transport) for rank in range(4)]
-    assert founders.pop().status() == -signal.SIGKILL
+    members = [start(member.share_a_world, rank, 4, transport) for rank in range(4)]
+    assert members.pop().status() == -signal.SIGKILL
     newcomer = start(member.share_a_world, -1, 4, transport)
-    assert [each.status() for each in (*founders, newcomer)] == [0] * 4
+    assert [each.status() for each in (*members, newcomer)] == [0] * 4
 
 
 def test_a_training_run_refuses_the_other_release(start):

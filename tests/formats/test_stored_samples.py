@@ -1,4 +1,4 @@
-"""Today's code against the samples that release 0.3.0 wrote. They must never be written again."""
+"""Checks this code against samples written by release 0.3.0. Never regenerate the samples."""
 
 import dataclasses
 import json
@@ -22,7 +22,7 @@ def stored_json(name):
 
 
 def assert_keeps_shape(now, stored):
-    """A dict may have gained keys. Everything that was there keeps its place and its type."""
+    """Dicts may gain keys, but every stored value must keep its position and type."""
     assert type(now) is type(stored), (now, stored)
     if isinstance(stored, dict):
         for key, value in stored.items():
@@ -68,10 +68,10 @@ def test_a_worker_lists_itself_as_before(cluster):
 
 
 def test_a_worker_reads_the_serving_record(cluster):
-    """It shows that by coming to the world in which it should meet the listed worker."""
+    """The new worker must join the world that connects it to the worker in the stored record."""
     record = stored_json("serving.json")
     (listed,) = record["members"]
-    listed[3] = time.time()  # Or the entry would have expired.
+    listed[3] = time.time()  # Otherwise the entry would have expired.
     store = client_of(address := cluster.start_store())
     store.set(SERVING_KEY, json.dumps(record))
     cluster.start(lambda: serving.serve("p", abs, address, stage=0, stages=2))

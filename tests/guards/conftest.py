@@ -4,12 +4,12 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from guards.stranger import SECRET, members_at, sums_up
+from guards.outsider import SECRET, all_reduce_works, members_at
 from harness import Flags, free_address, results
 
 
 class Pair:
-    """A world of two that opens no link for messages until `finish`."""
+    """A world of two members, which open their point-to-point link only in `finish`."""
 
     def __init__(self, cluster, prepare=lambda: None, **options):
         self.address, formed, self._go = free_address(), Flags(2), Flags()
@@ -17,7 +17,7 @@ class Pair:
         def main(rank):
             prepare()
             world = mw.create_world("w", rank, 2, self.address, **{"secret": SECRET} | options)
-            assert sums_up(world)
+            assert all_reduce_works(world)
             formed.set(rank)
             self._go.wait()
             assert world.waiting == 0
@@ -25,15 +25,15 @@ class Pair:
             dist.recv(got := torch.full((8,), -1), 1 - rank, world.group)
             assert sending.wait()
             assert got.tolist() == [1 - rank] * 8
-            assert sums_up(world)
+            assert all_reduce_works(world)
             return world.stats()["transports"][1 - rank]
 
         self.members = cluster.start_ranks(main, 2)
         formed.wait()
-        self.cards = members_at(self.address)
+        self.infos = members_at(self.address)
 
     def finish(self):
-        """Checks that the world is unharmed, and gives its transports."""
+        """Checks that the world still works, and returns its transports."""
         self._go.set()
         return set(results(self.members))
 

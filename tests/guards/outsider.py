@@ -1,4 +1,4 @@
-"""What a process outside a world can learn from its store, and say at its doors."""
+"""Acts as a process outside a world: reads the world's record and connects to its listeners."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ SECRET = "correct horse battery staple"
 RECORD = "multiworld/world/w"
 JOIN, WATCH, LINK = range(3)
 ACCEPTED, UNKNOWN, WRONG_SECRET, FORMED = range(4)
-FORMING, WHOLE = range(2)
+RECORD_FORMING, RECORD_FORMED = range(2)
 NOBODY = 65534
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
@@ -29,7 +29,7 @@ def become_nobody():
     os.setuid(NOBODY)
 
 
-def sums_up(world):
+def all_reduce_works(world):
     dist.all_reduce(tensor := torch.ones(1), group=world.group)
     return tensor.item() == world.size and world.error is None
 
@@ -38,7 +38,7 @@ def sized(data):
     return struct.pack("<I", len(data)) + data
 
 
-class Card(NamedTuple):
+class MemberInfo(NamedTuple):
     id: int
     port: int
     process: int = 0
@@ -54,42 +54,43 @@ class Card(NamedTuple):
 
 def record_at(address, state):
     store = client_of(address)
-    # Any compare_set of the missing key, which is how members read it, ends a get with no bytes.
+    # Members read the key with compare_set. While the key is missing, that wakes a blocked get,
+    # which then returns no bytes, so retry.
     return until(lambda: (record := store.get(RECORD))[2:3] == bytes([state]) and record)
 
 
-def founder_at(address):
-    return Card(*struct.unpack("<3xQ13xH", record_at(address, FORMING)))
+def bootstrap_root_at(address):
+    return MemberInfo(*struct.unpack("<3xQ13xH", record_at(address, RECORD_FORMING)))
 
 
 def members_at(address):
-    record, cards = record_at(address, WHOLE), []
+    record, infos = record_at(address, RECORD_FORMED), []
     at, layout = struct.calcsize("<HBIQBiQi"), struct.Struct("<QQ8x13xHxI")
     while at < len(record):
-        member, process, port, note = layout.unpack_from(record, at)
-        cards.append(Card(member, port, process))
-        at += layout.size + note
-    return cards
+        member, process, port, metadata_size = layout.unpack_from(record, at)
+        infos.append(MemberInfo(member, port, process))
+        at += layout.size + metadata_size
+    return infos
 
 
-def connect(door):
-    if isinstance(door, tuple):
-        return socket.create_connection(door, PATIENCE)
+def connect(endpoint):
+    if isinstance(endpoint, tuple):
+        return socket.create_connection(endpoint, PATIENCE)
     connection = socket.socket(socket.AF_UNIX)
-    connection.connect(door)
+    connection.connect(endpoint)
     connection.settimeout(PATIENCE)
     return connection
 
 
 def next_frame(connection):
-    """None once the other end has hung up."""
+    """Returns None once the peer has closed the connection."""
     with contextlib.suppress(ConnectionError):
         if prefix := connection.recv(4, socket.MSG_WAITALL):
             return connection.recv(int.from_bytes(prefix, "little"), socket.MSG_WAITALL)
     return None
 
 
-def say(connection, data):
+def send(connection, data):
     with contextlib.suppress(ConnectionError):
         connection.sendall(data)
 
@@ -99,19 +100,19 @@ def hello(purpose, to, claimed=1, lane=0):
     return b"mwld" + struct.pack("<HB", 1, purpose) + sized(b"w") + fields
 
 
-def handshake(connection, greeting, secret, then=b""):
-    """The verdict, or None for a hang-up. `then` follows the proof without waiting for it."""
-    say(connection, sized(greeting))
+def handshake(connection, hello_frame, secret, then=b""):
+    """Returns the status, or None on a disconnect. `then` is sent right behind the HMAC."""
+    send(connection, sized(hello_frame))
     if (challenge := next_frame(connection)) is None:
         return None
-    door = connection.getpeername()
-    if isinstance(door, tuple):
-        place = sized(door[0].encode()) + struct.pack("<H", door[1])
+    endpoint = connection.getpeername()
+    if isinstance(endpoint, tuple):
+        location = sized(endpoint[0].encode()) + struct.pack("<H", endpoint[1])
     else:
-        place = struct.pack("<H", socket.AF_UNIX) + door
-    signed = b"".join(map(sized, (b"dialer", place, greeting, challenge)))
-    say(connection, sized(hmac.digest(key_for(secret), signed, "sha256")) + then)
-    return (verdict := next_frame(connection)) and verdict[0]
+        location = struct.pack("<H", socket.AF_UNIX) + endpoint
+    signed = b"".join(map(sized, (b"dialer", location, hello_frame, challenge)))
+    send(connection, sized(hmac.digest(key_for(secret), signed, "sha256")) + then)
+    return (status := next_frame(connection)) and status[0]
 
 
 def key_for(secret):

@@ -1,4 +1,4 @@
-"""Past a limit, a new world is refused in words that name it, and the others go on."""
+"""At a resource limit, a new world fails with an error that names it. Other worlds go on."""
 
 import contextlib
 import os
@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from guards import stranger
-from guards.stranger import sums_up
+from guards import outsider
+from guards.outsider import all_reduce_works
 from harness import PATIENCE, blame, free_address, memory, resources, results, run_script, until
 
 
@@ -28,45 +28,45 @@ def limited(kind, value):
 @contextlib.contextmanager
 def spare_descriptors(count):
     with limited(resource.RLIMIT_NOFILE, 256), contextlib.ExitStack() as held:
-        hoard = []
+        opened = []
         with contextlib.suppress(OSError):
             while True:
-                hoard.append(os.open(os.devnull, os.O_RDONLY))
-        for number, descriptor in enumerate(hoard):
+                opened.append(os.open(os.devnull, os.O_RDONLY))
+        for number, descriptor in enumerate(opened):
             os.close(descriptor) if number < count else held.callback(os.close, descriptor)
         yield
 
 
-def complaint(name, rank, size, address, **options):
-    """Why a new world did not form or work; None if it did."""
+def failure_of(name, rank, size, address, **options):
+    """Returns the error's text if a new world fails to form or work, and None otherwise."""
     try:
         with mw.create_world(name, rank, size, address, **options) as world:
-            assert sums_up(world)
+            assert all_reduce_works(world)
     except (mw.JoinError, mw.BrokenWorldError) as error:
         return str(error)
     return None
 
 
-@pytest.mark.parametrize("starved", [0, 1], ids=["founder", "applicant"])
+@pytest.mark.parametrize("starved", [0, 1], ids=["rank-0", "rank-1"])
 def test_running_out_of_descriptors_at_any_step_spares_other_worlds(cluster, starved):
     address = cluster.start_store()
 
     def main(rank):
-        old, complaints = mw.create_world("old", rank, 2, address), []
-        assert sums_up(old)
+        old, failures = mw.create_world("old", rank, 2, address), []
+        assert all_reduce_works(old)
         for spare in range(9):
             resources()
             with spare_descriptors(spare) if rank == starved else contextlib.nullcontext():
-                # With another secret it shares no line with the old world.
+                # A different secret keeps it from sharing the old world's control connections.
                 options = {"secret": "new", "join_timeout": 0.5, "heartbeat_timeout": 3}
-                complaints.append(complaint(f"new{spare}", rank, 2, address, **options))
-                assert sums_up(old)
-        assert complaint("new", rank, 2, address) is None
-        return complaints
+                failures.append(failure_of(f"new{spare}", rank, 2, address, **options))
+                assert all_reduce_works(old)
+        assert failure_of("new", rank, 2, address) is None
+        return failures
 
-    complaints = cluster.run_ranks(main, 2)[starved]
-    assert complaints[0] is not None
-    assert all(text is None or "`ulimit -n` is 256" in text for text in complaints), complaints
+    failures = cluster.run_ranks(main, 2)[starved]
+    assert failures[0] is not None
+    assert all(text is None or "`ulimit -n` is 256" in text for text in failures), failures
 
 
 def test_a_rank_0_without_descriptors_for_a_store_lives_on(cluster):
@@ -74,12 +74,12 @@ def test_a_rank_0_without_descriptors_for_a_store_lives_on(cluster):
         old = mw.create_world("old", 0, 1, dist.HashStore())
         resources()
         with spare_descriptors(spare):
-            text = complaint("new", 0, 1, address, join_timeout=PATIENCE)
-        assert sums_up(old)
-        assert complaint("new", 0, 1, address) is None
+            text = failure_of("new", 0, 1, address, join_timeout=PATIENCE)
+        assert all_reduce_works(old)
+        assert failure_of("new", 0, 1, address) is None
         return text
 
-    # A process each, since the first store of a process needs the most.
+    # Use a new process for each count, since a process's first store needs the most.
     spares = 1, 3, 6, 9, 12, 16, 24
     *refusals, last = results([cluster.start(main, spare, free_address()) for spare in spares])
     assert all("`ulimit -n` is 256" in text for text in refusals), refusals
@@ -94,7 +94,7 @@ def test_a_store_is_not_blamed_for_a_lack_of_descriptors(cluster, tmp_path):
             for store in address, file:
                 with pytest.raises(ConnectionError, match="`ulimit -n` is 256"):
                     mw.connect_store(store)
-            return complaint("w", 0, 1, file)
+            return failure_of("w", 0, 1, file)
 
     assert "`ulimit -n` is 256" in cluster.start(main).result()
 
@@ -102,14 +102,14 @@ def test_a_store_is_not_blamed_for_a_lack_of_descriptors(cluster, tmp_path):
 @contextlib.contextmanager
 def no_more_threads():
     if os.geteuid() == 0:
-        stranger.become_nobody()  # The limit does not hold for root.
+        outsider.become_nobody()  # The limit does not hold for root.
     with limited(resource.RLIMIT_NPROC, 1):
         yield "`ulimit -u` is 1 "
 
 
 @contextlib.contextmanager
 def no_more_memory(stacks=0):
-    """Room for so many threads' stacks, once those that the C library has kept are in use."""
+    """Leaves room for only `stacks` more threads, after using up the C library's cached stacks."""
     over, limit = threading.Event(), memory("VmSize") + 2**22
     with limited(resource.RLIMIT_AS, limit), contextlib.suppress(RuntimeError):
         for _ in range(100):
@@ -127,13 +127,13 @@ def test_running_out_of_threads_or_memory_spares_other_worlds(cluster, shortage,
 
     def main(rank):
         old = [] if first else [mw.create_world("old", rank, 2, address)]
-        assert all(map(sums_up, old))
+        assert all(map(all_reduce_works, old))
         if old:
             resources()
         with shortage() as limit:
-            assert limit in complaint("new", rank, 2, address)
-            assert all(map(sums_up, old))
-        return complaint("new", rank, 2, address)
+            assert limit in failure_of("new", rank, 2, address)
+            assert all(map(all_reduce_works, old))
+        return failure_of("new", rank, 2, address)
 
     assert cluster.run_ranks(main, 2) == [None, None]
 
@@ -169,10 +169,11 @@ def test_a_process_outlives_a_time_without_any_memory(cluster):
     def peer():
         world = mw.create_world("w", 0, 2, address)
         dist.barrier(world.group)
-        # This one finds the name taken, and keeps asking the members. Answering takes memory.
+        # This process finds the name taken and keeps probing the members, which need memory to
+        # answer.
         rival = cluster.start(lambda: mw.create_world("w", 0, 1, address))
         try:
-            error = until(lambda: world.error, patience=10)
+            error = until(lambda: world.error, 10)
         finally:
             rival.kill()
         world.regroup()
@@ -191,12 +192,12 @@ def test_a_store_that_gets_no_thread_names_the_limit_and_frees_its_port(cluster)
     def main():
         old, address = mw.create_world("old", 0, 1, dist.HashStore()), free_address()
         resources()
-        with no_more_memory(stacks=1) as limit:  # That one is for the join.
-            text = complaint("new", 0, 1, address)
+        with no_more_memory(stacks=1) as limit:  # The one stack is for the join's store thread.
+            text = failure_of("new", 0, 1, address)
         assert "cannot host a store" in text
         assert limit in text
-        assert sums_up(old)
-        return complaint("new", 0, 1, address)
+        assert all_reduce_works(old)
+        return failure_of("new", 0, 1, address)
 
     assert cluster.start(main).result() is None
 
@@ -218,7 +219,7 @@ def test_a_name_or_size_past_its_limit_is_refused_before_any_store_is_asked(name
 
 def test_the_longest_name_and_the_largest_size_are_accepted(cluster):
     address = free_address()
-    names = cluster.run_ranks(lambda rank: complaint("é" * 127 + "w", rank, 2, address), 2)
+    names = cluster.run_ranks(lambda rank: failure_of("é" * 127 + "w", rank, 2, address), 2)
     assert names == [None, None]
-    largest = cluster.start(lambda: complaint("w", 0, 65536, address, join_timeout=0.3)).result()
+    largest = cluster.start(lambda: failure_of("w", 0, 65536, address, join_timeout=0.3)).result()
     assert "16 and 65519 more never came" in largest

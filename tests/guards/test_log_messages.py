@@ -1,4 +1,4 @@
-"""What the library says: names stay text, and a join that waits says for whom."""
+"""Any world name is printed safely, and a slow join logs which ranks are missing."""
 
 import logging
 import re
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from guards.stranger import sums_up
+from guards.outsider import all_reduce_works
 from harness import PATIENCE, Flags, broken_by, client_of, free_address, results, until
 
 NAMES = ["../w", "w/", "%s{0}$(id)", "w\nERROR forged", "\x1b[2J\x9b", "w\0x", "w\u2028\u202e", "w"]
@@ -35,7 +35,7 @@ def test_any_name_is_a_key_of_its_own_and_printable_in_logs_and_errors(cluster):
         worlds = [mw.create_world(name, rank, 2, address) for name in NAMES]
         assert client_of(address).check([f"multiworld/world/{name}" for name in NAMES])
         for name, world in zip(NAMES, worlds, strict=True):
-            assert sums_up(world)
+            assert all_reduce_works(world)
             if rank == 0:
                 dist.recv(torch.empty(1), 1, world.group)
                 world.abort(f"because of {name}")
@@ -55,19 +55,19 @@ def test_any_name_is_a_key_of_its_own_and_printable_in_logs_and_errors(cluster):
 
 
 def test_a_join_that_waits_logs_who_is_missing(cluster):
-    address, noted = free_address(), Flags(2)
-    note = re.compile(r"world 'w' is still joining after \d+ s; rank 2 did not come yet")
+    address, logged = free_address(), Flags(2)
+    message = re.compile(r"world 'w' is still joining after \d+ s; rank 2 did not come yet")
 
     def main(rank):
         log = Log()
         with ThreadPoolExecutor() as pool:
             joining = pool.submit(mw.create_world, "w", rank, 3, address, join_timeout=PATIENCE)
             if rank < 2:
-                until(lambda: any(map(note.fullmatch, log.lines)))
-                noted.set(rank)
+                until(lambda: any(map(message.fullmatch, log.lines)))
+                logged.set(rank)
             with joining.result() as world:
-                return sums_up(world)
+                return all_reduce_works(world)
 
     early = cluster.start_ranks(main, 2)
-    noted.wait()
+    logged.wait()
     assert results([*early, cluster.start(main, 2)]) == [True] * 3

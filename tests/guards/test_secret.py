@@ -1,4 +1,4 @@
-"""Without the secret a process can do nothing to a world, and nothing gives the secret away."""
+"""A process without the secret cannot affect a world, and the secret never leaks."""
 
 import asyncio
 import contextlib
@@ -18,40 +18,52 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from guards import stranger
-from guards.stranger import JOIN, LINK, SECRET, WATCH, connect, handshake, hello, sized, sums_up
+from guards import outsider
+from guards.outsider import (
+    JOIN,
+    LINK,
+    SECRET,
+    WATCH,
+    all_reduce_works,
+    connect,
+    handshake,
+    hello,
+    sized,
+)
 from harness import Flags, broken_by, client_of, free_address, results, until
 
-SECRET_FORMS = (SECRET.encode(), SECRET.encode().hex().encode(), stranger.key_for(SECRET))
+SECRET_FORMS = (SECRET.encode(), SECRET.encode().hex().encode(), outsider.key_for(SECRET))
 
 
-def eviction_of(card, generation):
-    """Frames that tell a member that its world has gone on without it."""
-    nobody = struct.pack("<QQQIHBI", 5, 0, 0, 0, 0, 0, 0)
-    view = struct.pack("<QBiQi", generation, 1, 1, 1, 1) + nobody
-    decided = struct.pack("<BiQQIB", 9, 0, generation, 1, 0, 0) + nobody + bytes(51) + b"\1" + view
-    watch = struct.pack("<BQQQQq", 0, 1, card.id, 2**64 - 1, 5, 10**9)
+def eviction_of(info, generation):
+    """Frames that tell a member that it has been evicted."""
+    blank_member = struct.pack("<QQQIHBI", 5, 0, 0, 0, 0, 0, 0)
+    view = struct.pack("<QBiQi", generation, 1, 1, 1, 1) + blank_member
+    decided = (
+        struct.pack("<BiQQIB", 9, 0, generation, 1, 0, 0) + blank_member + bytes(51) + b"\1" + view
+    )
+    watch = struct.pack("<BQQQQq", 0, 1, info.id, 2**64 - 1, 5, 10**9)
     return sized(watch) + sized(struct.pack("<BQ", 2, 1) + sized(decided))
 
 
-def test_a_stranger_can_open_no_connection_of_any_kind(start_pair):
+def test_a_wrong_secret_opens_no_connection_of_any_kind(start_pair):
     pair = start_pair()
-    victim, peer = pair.cards
-    # Rank 0 founded the world, so its id is the generation.
-    words = {JOIN: b"", WATCH: eviction_of(victim, victim.id), LINK: bytes(4096)}
-    for door in (victim.tcp, victim.unix):
+    victim, peer = pair.infos
+    # The generation is the id of rank 0, which created the world.
+    payloads = {JOIN: b"", WATCH: eviction_of(victim, victim.id), LINK: bytes(4096)}
+    for endpoint in (victim.tcp, victim.unix):
         for guess in ("", "wrong", SECRET + " "):
-            for purpose, then in words.items():
-                with connect(door) as connection:
-                    greeting = hello(purpose, victim.id, claimed=peer.id, lane=1)
-                    assert handshake(connection, greeting, guess, then) == stranger.WRONG_SECRET
-                    assert stranger.next_frame(connection) is None
-        with connect(door) as connection:
-            assert handshake(connection, hello(WATCH, victim.id), SECRET) == stranger.ACCEPTED
+            for purpose, then in payloads.items():
+                with connect(endpoint) as connection:
+                    hello_frame = hello(purpose, victim.id, claimed=peer.id, lane=1)
+                    assert handshake(connection, hello_frame, guess, then) == outsider.WRONG_SECRET
+                    assert outsider.next_frame(connection) is None
+        with connect(endpoint) as connection:
+            assert handshake(connection, hello(WATCH, victim.id), SECRET) == outsider.ACCEPTED
     assert pair.finish() == {"shm"}
 
 
-def test_with_no_secret_the_same_words_revoke_a_world(cluster):
+def test_with_no_secret_the_same_frames_revoke_a_world(cluster):
     address = free_address()
 
     def main():
@@ -59,9 +71,9 @@ def test_with_no_secret_the_same_words_revoke_a_world(cluster):
         return str(until(lambda: world.error))
 
     member = cluster.start(main)
-    (card,) = stranger.members_at(address)
-    with connect(card.tcp) as connection:
-        handshake(connection, hello(WATCH, card.id), "", eviction_of(card, card.id))
+    (info,) = outsider.members_at(address)
+    with connect(info.tcp) as connection:
+        handshake(connection, hello(WATCH, info.id), "", eviction_of(info, info.id))
         assert "regrouped without rank 0" in member.result()
 
 
@@ -70,33 +82,36 @@ def test_the_secret_of_one_world_opens_no_other_in_the_same_process(cluster):
 
     def host():
         world = mw.create_world("w", 0, 1, ours, secret=SECRET)
-        beside = mw.create_world_async("w", 0, 1, theirs, secret="known", listed=False)
-        with asyncio.run(beside):
+        other_world = mw.create_world_async("w", 0, 1, theirs, secret="known", listed=False)
+        with asyncio.run(other_world):
             tried.wait()
         return world.error
 
     member = cluster.start(host)
-    (victim,), (neighbour,) = stranger.members_at(ours), stranger.members_at(theirs)
-    with connect(neighbour.tcp) as line:
-        words = eviction_of(victim, victim.id)
-        assert handshake(line, hello(WATCH, neighbour.id), "known", words) == stranger.ACCEPTED
+    (victim,), (neighbour,) = outsider.members_at(ours), outsider.members_at(theirs)
+    with connect(neighbour.tcp) as connection:
+        payloads = eviction_of(victim, victim.id)
+        assert (
+            handshake(connection, hello(WATCH, neighbour.id), "known", payloads)
+            == outsider.ACCEPTED
+        )
         gone = struct.pack("<BQ", 5, 1)
-        until(lambda: stranger.next_frame(line) == gone)
+        until(lambda: outsider.next_frame(connection) == gone)
     tried.set()
     assert member.result() is None
 
 
-def test_a_stranger_can_neither_join_nor_take_the_name(cluster, start_pair):
+def test_a_wrong_secret_can_neither_join_nor_take_the_name(cluster, start_pair):
     pair = start_pair()
 
-    def intrude():
+    def use_wrong_secrets():
         with pytest.raises(mw.JoinError, match="has another secret"):
             mw.join_world("w", pair.address, initial_size=1)
         with pytest.raises(mw.JoinError, match="has another secret"):
             mw.create_world("w", 0, 1, pair.address, secret="wrong")
 
-    cluster.start(intrude).result()
-    assert stranger.members_at(pair.address) == pair.cards
+    cluster.start(use_wrong_secrets).result()
+    assert outsider.members_at(pair.address) == pair.infos
     pair.finish()
 
 
@@ -112,33 +127,33 @@ def test_a_subgroup_keeps_the_default_groups_secret_unless_it_is_given_another(c
 
 
 def test_a_forged_record_cannot_put_a_relay_between_members(cluster):
-    honest, forged = free_address(), cluster.start_store()
+    genuine, forged = free_address(), cluster.start_store()
 
     def join(rank, address):
         with pytest.raises(mw.JoinError) as caught:
             mw.create_world("w", rank, 2, address, secret=SECRET)
         return str(caught.value)
 
-    cluster.start(join, 0, honest)
-    founder = stranger.founder_at(honest)
+    cluster.start(join, 0, genuine)
+    root = outsider.bootstrap_root_at(genuine)
     with socket.create_server(("127.0.0.1", 0)) as relay:
-        record = stranger.record_at(honest, stranger.FORMING)
+        record = outsider.record_at(genuine, outsider.RECORD_FORMING)
         record = record[:-2] + struct.pack("<H", relay.getsockname()[1])
-        client_of(forged).set(stranger.RECORD, record)
+        client_of(forged).set(outsider.RECORD, record)
         member = cluster.start(join, 1, forged)
-        with relay.accept()[0] as near, connect(founder.tcp) as far:
+        with relay.accept()[0] as near, connect(root.tcp) as far:
             for source, sink in [(near, far), (far, near)] * 2:
-                sink.sendall(sized(frame := stranger.next_frame(source)))
-    assert frame[0] == stranger.WRONG_SECRET
+                sink.sendall(sized(frame := outsider.next_frame(source)))
+    assert frame[0] == outsider.WRONG_SECRET
     assert "has another secret" in member.result()
 
 
-def live_a_whole_life(address, each=lambda world: None):
-    """What a rank does to found, talk, break, regroup and leave. It gives the error."""
+def full_lifecycle(address, each=lambda world: None):
+    """Returns a rank's program: create, communicate, abort, regroup, leave, return the error."""
 
     def main(rank):
         with mw.create_world("w", rank, 2, address, secret=SECRET, transport="tcp") as world:
-            assert sums_up(world)
+            assert all_reduce_works(world)
             if rank == 0:
                 dist.recv(torch.empty(1), 1, world.group)
                 world.abort("on purpose")
@@ -146,7 +161,7 @@ def live_a_whole_life(address, each=lambda world: None):
                 dist.send(torch.empty(1), 0, world.group)
             error = broken_by(dist.barrier, world.group)
             world.regroup()
-            assert sums_up(world)
+            assert all_reduce_works(world)
             each(world)
             return error
 
@@ -160,7 +175,7 @@ def test_the_secret_is_neither_on_the_wire_nor_in_the_store(cluster):
             return None
         tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, all_protocols)
         fcntl.ioctl(tap, set_flags, struct.pack("16sH22x", b"lo", up))
-        members, packets = cluster.start_ranks(live_a_whole_life(free_address()), 2), []
+        members, packets = cluster.start_ranks(full_lifecycle(free_address()), 2), []
         while select.select([tap], [], [], 0.05)[0] or any(m.process.is_alive() for m in members):
             with contextlib.suppress(BlockingIOError):
                 packets.append(tap.recv(2**16, socket.MSG_DONTWAIT))
@@ -169,8 +184,8 @@ def test_the_secret_is_neither_on_the_wire_nor_in_the_store(cluster):
 
     if (wire := cluster.start(capture).result()) is None:
         pytest.skip("this process may not make a network namespace to listen in")
-    for witness in (b"mwld", stranger.RECORD.encode(), b"on purpose"):
-        assert witness in wire
+    for marker in (b"mwld", outsider.RECORD.encode(), b"on purpose"):
+        assert marker in wire
     assert not any(form in wire for form in SECRET_FORMS)
 
 
@@ -190,7 +205,7 @@ def test_the_secret_is_in_no_log_error_repr_pickle_or_file_store(cluster, tmp_pa
                 with contextlib.suppress(TypeError, RuntimeError):
                     pickles.append(pickle.dumps(thing))
 
-        errors = [live_a_whole_life(f"file://{store}", collect)(rank)]
+        errors = [full_lifecycle(f"file://{store}", collect)(rank)]
         for bad in ({"join_timeout": 0.01}, {"transport": "none"}, {"min_size": 3}, {"x": 1}):
             with pytest.raises((mw.JoinError, ValueError, TypeError)) as caught:
                 mw.create_world(f"lonely{rank}", 0, 2, f"file://{store}", secret=SECRET, **bad)
@@ -202,5 +217,5 @@ def test_the_secret_is_in_no_log_error_repr_pickle_or_file_store(cluster, tmp_pa
 
     seen = b"".join([*cluster.run_ranks(main, 2), store.read_bytes()])
     seen += "".join(capfd.readouterr()).encode()
-    assert stranger.RECORD.encode() in seen
+    assert outsider.RECORD.encode() in seen
     assert not any(form in seen for form in SECRET_FORMS)

@@ -1,4 +1,4 @@
-"""Stray bytes, silent connections, floods of them, and other users, at a world's own doors."""
+"""Garbage, idle connections, connection floods and other users at a world's listeners."""
 
 import collections
 import contextlib
@@ -15,11 +15,11 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from guards import stranger
-from guards.stranger import SECRET, WATCH, connect, handshake, hello, say, sized, sums_up
+from guards import outsider
+from guards.outsider import SECRET, WATCH, all_reduce_works, connect, handshake, hello, send, sized
 from harness import PATIENCE, Flags, client_of, free_address, memory, results, until
 
-MOST_CONNECTIONS = 5000
+MAX_CONNECTIONS = 5000
 
 
 def with_few_descriptors():
@@ -27,19 +27,19 @@ def with_few_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (room, room))
 
 
-def flood(doors, words, started, over):
-    """Says each of `words` in turn on new connections, and keeps 300 of them open."""
+def flood(endpoints, payloads, started, over):
+    """Sends each of `payloads` in turn on a new connection, and keeps 300 connections open."""
     held = collections.deque()
-    for count in range(MOST_CONNECTIONS):
+    for count in range(MAX_CONNECTIONS):
         if count == 300:
             started.set()
         if over.is_set():
             return
         try:
-            held.append(connect(doors[count % len(doors)]))
+            held.append(connect(endpoints[count % len(endpoints)]))
         except ConnectionError:
-            return  # The doors close with their world.
-        say(held[-1], words[count // len(doors) % len(words)])
+            return  # The listeners close when the world ends.
+        send(held[-1], payloads[count // len(endpoints) % len(payloads)])
         if len(held) > 300:
             # A reset leaves no port in TIME_WAIT.
             held[0].setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
@@ -48,16 +48,18 @@ def flood(doors, words, started, over):
 
 
 def test_stray_bytes_end_only_their_own_connection(start_pair):
-    pair, chance = start_pair(), random.Random(1)
-    greeting = hello(WATCH, pair.cards[0].id)
-    strays = [b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 4, bytes(2**20), sized(greeting) * 3]
-    strays += [sized(greeting[:size]) + sized(bytes(32)) for size in range(0, len(greeting), 5)]
-    strays += [sized(chance.randbytes(size)) * 2 for size in (1, 6, 1024, 1025)]
-    for door in (pair.cards[0].tcp, pair.cards[0].unix):
+    pair, rng = start_pair(), random.Random(1)
+    hello_frame = hello(WATCH, pair.infos[0].id)
+    strays = [b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 4, bytes(2**20), sized(hello_frame) * 3]
+    strays += [
+        sized(hello_frame[:size]) + sized(bytes(32)) for size in range(0, len(hello_frame), 5)
+    ]
+    strays += [sized(rng.randbytes(size)) * 2 for size in (1, 6, 1024, 1025)]
+    for endpoint in (pair.infos[0].tcp, pair.infos[0].unix):
         for stray in strays:
-            with connect(door) as connection:
-                say(connection, stray)
-                until(lambda: stranger.next_frame(connection) is None)
+            with connect(endpoint) as connection:
+                send(connection, stray)
+                until(lambda: outsider.next_frame(connection) is None)
     pair.finish()
 
 
@@ -65,23 +67,23 @@ def test_stray_bytes_at_the_store_that_rank_0_hosts_harm_no_world(start_pair):
     pair = start_pair()
     host, port = pair.address.split(":")
     client = struct.pack("<BI", 0, 0x3C85F7CE)
-    lies = [client + bytes([query]) + b"\xff" * 32 for query in (1, 2, 3)]
-    for stray in (b"GET / HTTP/1.1\r\n\r\n", bytes(64), *lies):
+    bad_lengths = [client + bytes([query]) + b"\xff" * 32 for query in (1, 2, 3)]
+    for stray in (b"GET / HTTP/1.1\r\n\r\n", bytes(64), *bad_lengths):
         with connect((host, int(port))) as connection:
-            say(connection, stray)
+            send(connection, stray)
             connection.shutdown(socket.SHUT_WR)
-            assert stranger.next_frame(connection) is None
-    assert stranger.members_at(pair.address) == pair.cards
+            assert outsider.next_frame(connection) is None
+    assert outsider.members_at(pair.address) == pair.infos
     pair.finish()
 
 
-@pytest.mark.parametrize("speaks", [False, True], ids=["silent", "with-hellos"])
-def test_a_flood_keeps_no_link_from_opening(cluster, start_pair, transport, speaks):
+@pytest.mark.parametrize("sends_hello", [False, True], ids=["silent", "with-hellos"])
+def test_a_flood_keeps_no_link_from_opening(cluster, start_pair, transport, sends_hello):
     pair, started, over = start_pair(with_few_descriptors, transport=transport), Flags(), Flags()
-    doors = [card.tcp for card in pair.cards]
-    doors += [card.unix for card in pair.cards if transport == "auto"]
-    words = [sized(hello(WATCH, pair.cards[0].id))] if speaks else [b"", b"\x20\0"]
-    flooder = cluster.start(flood, doors, words, started, over)
+    endpoints = [info.tcp for info in pair.infos]
+    endpoints += [info.unix for info in pair.infos if transport == "auto"]
+    payloads = [sized(hello(WATCH, pair.infos[0].id))] if sends_hello else [b"", b"\x20\0"]
+    flooder = cluster.start(flood, endpoints, payloads, started, over)
     started.wait()
     assert pair.finish() == {"shm" if transport == "auto" else "tcp"}
     over.set()
@@ -94,12 +96,12 @@ def test_a_flood_keeps_no_world_from_forming(cluster):
     def main(rank):
         with_few_descriptors()
         with mw.create_world("w", rank, 4, address, secret=SECRET) as world:
-            return sums_up(world)
+            return all_reduce_works(world)
 
     members = [cluster.start(main, 0)]
-    founder = stranger.founder_at(address)
-    words = [b"", sized(hello(stranger.JOIN, founder.id))]
-    flooder = cluster.start(flood, [founder.tcp], words, started, over)
+    root = outsider.bootstrap_root_at(address)
+    payloads = [b"", sized(hello(outsider.JOIN, root.id))]
+    flooder = cluster.start(flood, [root.tcp], payloads, started, over)
     started.wait()
     members += [cluster.start(main, rank) for rank in (1, 2, 3)]
     assert results(members) == [True] * 4
@@ -107,46 +109,46 @@ def test_a_flood_keeps_no_world_from_forming(cluster):
     flooder.result()
 
 
-def test_a_member_that_is_dismissed_again_and_again_keeps_dialing(cluster):
+def test_a_member_keeps_reconnecting_to_an_overloaded_listener(cluster):
     address = cluster.start_store()
-    with socket.create_server(("127.0.0.1", 0)) as crowded:
+    with socket.create_server(("127.0.0.1", 0)) as overloaded:
         record = struct.pack("<HBQ", 1, 0, 7) + sized(b"127.0.0.1")
         client_of(address).set(
-            stranger.RECORD, record + struct.pack("<H", crowded.getsockname()[1])
+            outsider.RECORD, record + struct.pack("<H", overloaded.getsockname()[1])
         )
         cluster.start(lambda: mw.create_world("w", 0, 2, address, heartbeat_timeout=60))
-        crowded.settimeout(PATIENCE)
+        overloaded.settimeout(PATIENCE)
         for _ in range(20):
-            with crowded.accept()[0] as connection:
-                connection.sendall(sized(stranger.next_frame(connection)[:6]))
-        assert stranger.founder_at(address).id == 7
-        crowded.shutdown(socket.SHUT_RDWR)
-    until(lambda: stranger.founder_at(address).id != 7)
+            with overloaded.accept()[0] as connection:
+                connection.sendall(sized(outsider.next_frame(connection)[:6]))
+        assert outsider.bootstrap_root_at(address).id == 7
+        overloaded.shutdown(socket.SHUT_RDWR)
+    until(lambda: outsider.bootstrap_root_at(address).id != 7)
 
 
-def test_a_length_alone_claims_no_memory(cluster):
-    address, told, done = free_address(), Flags(2), Flags()
+def test_a_length_prefix_alone_allocates_no_memory(cluster):
+    address, ready, done = free_address(), Flags(2), Flags()
 
     def main():
         with mw.create_world("w", 0, 1, address):
             before = memory()
-            told.meet(0)
+            ready.meet(0)
             done.wait()
             return memory() - before
 
     member = cluster.start(main)
-    told.meet(1)
-    (card,) = stranger.members_at(address)
+    ready.meet(1)
+    (info,) = outsider.members_at(address)
     with contextlib.ExitStack() as held:
-        for _ in range(9):  # Each handshake shows that the length before it has been read.
-            line = held.enter_context(connect(card.tcp))
-            assert handshake(line, hello(WATCH, card.id), "") == stranger.ACCEPTED
-            line.sendall(struct.pack("<I", 2**26))
+        for _ in range(9):  # A finished handshake shows that the previous length prefix was read.
+            connection = held.enter_context(connect(info.tcp))
+            assert handshake(connection, hello(WATCH, info.id), "") == outsider.ACCEPTED
+            connection.sendall(struct.pack("<I", 2**26))
         done.set()
         assert member.result() < 2**24
 
 
-@stranger.needs_root
+@outsider.needs_root
 def test_another_user_cannot_reach_shared_memory_even_with_the_secret(cluster, start_pair):
     named = set(os.listdir("/dev/shm"))
     pair = start_pair()
@@ -155,26 +157,26 @@ def test_another_user_cannot_reach_shared_memory_even_with_the_secret(cluster, s
     assert rings
     assert not any("multiworld" in name for name in set(os.listdir("/dev/shm")) - named)
 
-    def pry():
-        stranger.become_nobody()
-        with connect(pair.cards[0].unix) as connection:
-            assert handshake(connection, hello(WATCH, pair.cards[0].id), SECRET) is None
+    def access_as_nobody():
+        outsider.become_nobody()
+        with connect(pair.infos[0].unix) as connection:
+            assert handshake(connection, hello(WATCH, pair.infos[0].id), SECRET) is None
         for path in ("mem", "fd", f"map_files/{rings[0].split()[0]}"):
             with pytest.raises(PermissionError):
                 os.open(process / path, os.O_RDONLY)
 
-    cluster.start(pry).result()
+    cluster.start(access_as_nobody).result()
     assert pair.finish() == {"shm"}
 
 
-@stranger.needs_root
+@outsider.needs_root
 @pytest.mark.parametrize("dialer", [0, 1], ids=["root-dials", "nobody-dials"])
 def test_members_of_different_users_share_no_memory(cluster, dialer):
     address, sent = free_address(), Flags()
 
     def main(rank):
         if rank == 1:
-            stranger.become_nobody()
+            outsider.become_nobody()
         with mw.create_world("w", rank, 2, address) as world:
             if rank == dialer:
                 dist.send(torch.ones(1), 1 - rank, world.group)
@@ -182,7 +184,7 @@ def test_members_of_different_users_share_no_memory(cluster, dialer):
             else:
                 sent.wait()
                 dist.recv(torch.empty(1), 1 - rank, world.group)
-            assert sums_up(world)
+            assert all_reduce_works(world)
             return world.stats()["transports"][1 - rank]
 
     assert cluster.run_ranks(main, 2) == ["tcp", "tcp"]

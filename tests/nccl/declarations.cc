@@ -22,7 +22,7 @@ MULTIWORLD_NCCL_FUNCTIONS(THEIR_TYPE)
 
 namespace ours = multiworld::nccl;
 
-// Our name for each of their types. One that is not listed must be the very same.
+// Maps each NVIDIA type to our declaration of it. Types that are not listed must be identical.
 template <typename Theirs>
 struct Translate : std::type_identity<Theirs> {};
 
@@ -92,7 +92,7 @@ SAME_VALUE(ours::kCudaEventBlockingSync, cudaEventBlockingSync);
 SAME_VALUE(ours::kCudaEventDisableTiming, cudaEventDisableTiming);
 SAME_VALUE(ours::kCudaCaptureModeRelaxed, cudaStreamCaptureModeRelaxed);
 
-// Our configuration is the front of theirs.
+// Our Config is a prefix of ncclConfig_t.
 #define SAME_FIELD(name)                                                       \
   static_assert(offsetof(ours::Config, name) == offsetof(ncclConfig_t, name)); \
   static_assert(std::is_same_v<decltype(ours::Config::name), decltype(ncclConfig_t::name)>)

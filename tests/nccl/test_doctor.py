@@ -1,4 +1,4 @@
-"""The doctor runs in a process of its own: the NCCL that it loads would stay for later tests."""
+"""Tests of `multiworld doctor`. Each forks, since a loaded NCCL would affect later tests."""
 
 import contextlib
 import io
@@ -7,11 +7,11 @@ import os
 from multiworld._cli import doctor
 
 
-def examine(cluster, patience=None, **environment):
+def run_doctor(cluster, timeout=None, **environment):
     def main():
         os.environ.update(environment)
-        if patience is not None:
-            doctor._SELF_TEST_PATIENCE = patience
+        if timeout is not None:
+            doctor._SELF_TEST_PATIENCE = timeout
         with contextlib.redirect_stdout(io.StringIO()) as output:
             return doctor.main(), output.getvalue()
 
@@ -19,7 +19,7 @@ def examine(cluster, patience=None, **environment):
 
 
 def test_a_healthy_machine_with_a_risky_setting(cluster):
-    status, output = examine(cluster, NCCL_LAUNCH_ORDER_IMPLICIT="1")
+    status, output = run_doctor(cluster, NCCL_LAUNCH_ORDER_IMPLICIT="1")
     assert status == 0, output
     report = [(line[:15].strip(), line[15:]) for line in output.splitlines()]
     assert {"torch", "CUDA", "NCCL", "shared memory"} <= dict(report).keys()
@@ -29,7 +29,7 @@ def test_a_healthy_machine_with_a_risky_setting(cluster):
 
 
 def test_each_problem_is_named_and_hides_no_other(cluster):
-    status, output = examine(
+    status, output = run_doctor(
         cluster, 0.0, MULTIWORLD_NCCL_LIBRARY="/no/such.so", MULTIWORLD_SOCKET_IFNAME="nonesuch"
     )
     assert status == 1

@@ -14,7 +14,7 @@ PORT = 29400
 
 
 class Site(Network):
-    """A network on whose hosts a cluster starts its processes."""
+    """A network that can start the cluster's processes on its hosts."""
 
     def __init__(self, cluster, hosts, **conditions):
         super().__init__(hosts, **conditions)

@@ -49,7 +49,7 @@ class Host:
         self.taps: list[int] = []
         self._boot_id = folder / f"boot_id.{index}"
         self._boot_id.write_text(f"{uuid.uuid4()}\n")
-        # A namespace belongs to a thread, and this one ends with the block.
+        # unshare() moves the calling thread, so use a temporary one.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             thread.submit(self._build, segments, mtu).result()
 
@@ -71,7 +71,7 @@ class Host:
         self.configure(*commands)
 
     def ip(self, segment: int = 0) -> str:
-        return f"198.18.{segment}.{self.index + 1}"  # The range that is set aside for tests.
+        return f"198.18.{segment}.{self.index + 1}"  # 198.18.0.0/15 is reserved for network tests.
 
     def ipv6(self, segment: int = 0) -> str:
         return f"fd00:{segment + 1}::{self.index + 1}"
@@ -87,10 +87,10 @@ class Host:
         )
 
     def enter(self, own_kernel: bool = True) -> None:
-        """Moves a new process here: call it first thing after a fork, or as `preexec_fn`.
+        """Moves a new process to this host. Call it right after a fork, or as `preexec_fn`.
 
-        With `own_kernel` the process sees this host's boot id, as on a machine of its own. Without,
-        it is like a container beside others.
+        With `own_kernel` the process sees this host's boot id, as on a separate machine. Otherwise
+        it shares the boot id, as containers on one machine do.
         """
         _call("setns", self._namespace, _CLONE_NEWNET)
         if own_kernel:
@@ -107,7 +107,8 @@ class Host:
 class Network:
     """`hosts` on `segments` separate Ethernets. Each frame takes `delay` seconds, one way.
 
-    Any process that is forked later may change the conditions. Raises NotAllowedError.
+    Any process forked later may change the conditions. Raises NotAllowedError if the hosts cannot
+    be created.
     """
 
     def __init__(
@@ -166,7 +167,7 @@ class Network:
         self._loss.value = share
 
     def limit_frames(self, size: int) -> None:
-        """Drops all that are larger, as a path with a wrong MTU does."""
+        """Drops all frames larger than `size`, as a path with a wrong MTU does."""
         self._largest.value = size
 
     def bytes_carried(self, segment: int = 0) -> int:
@@ -184,10 +185,10 @@ class Network:
             for host in self.hosts
             for segment, tap in enumerate(host.taps)
         }
-        chance = random.Random(0).random
-        under_way: collections.deque[tuple[float, int, bytes]] = collections.deque()
+        draw = random.Random(0).random
+        in_flight: collections.deque[tuple[float, int, bytes]] = collections.deque()
         while os.getppid() == parent:
-            pause = max(0.0, under_way[0][0] - time.monotonic()) if under_way else 1.0
+            pause = max(0.0, in_flight[0][0] - time.monotonic()) if in_flight else 1.0
             for tap in select.select(list(ports), [], [], pause)[0]:
                 segment, sender = ports[tap]
                 for frame in _waiting_frames(tap):
@@ -198,21 +199,21 @@ class Network:
                             or self._blocked[self._path(segment, sender, receiver)]
                         ):
                             continue
-                        if chance() < self._loss.value or len(frame) > self._largest.value:
+                        if draw() < self._loss.value or len(frame) > self._largest.value:
                             self._counts[self._segments] += 1
                             continue
                         self._counts[segment] += len(frame)
                         out = self.hosts[receiver].taps[segment]
-                        under_way.append((time.monotonic() + self._delay, out, frame))
+                        in_flight.append((time.monotonic() + self._delay, out, frame))
             now = time.monotonic()
-            while under_way and under_way[0][0] <= now:
-                with contextlib.suppress(OSError):  # Its interface is down.
-                    os.write(*under_way.popleft()[1:])
+            while in_flight and in_flight[0][0] <= now:
+                with contextlib.suppress(OSError):  # The receiver's interface is down.
+                    os.write(*in_flight.popleft()[1:])
 
 
 def _waiting_frames(tap: int) -> list[bytes]:
     frames = []
     with contextlib.suppress(BlockingIOError):
-        for _ in range(16):  # Then the other ports have their turn.
+        for _ in range(16):  # A limit, so that one port cannot starve the others.
             frames.append(os.read(tap, _LARGEST_FRAME))
     return frames

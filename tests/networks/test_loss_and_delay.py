@@ -1,4 +1,4 @@
-"""Networks that lose frames, or take long, with the default settings."""
+"""Worlds with default settings on networks with packet loss or high latency."""
 
 import time
 
@@ -50,7 +50,7 @@ def test_a_world_forms_works_without_alarm_regroups_and_grows(site):
     assert results(members) == [pids(members)] * 3
 
 
-def test_what_a_member_sent_just_before_its_exit_arrives_with_its_goodbye(site):
+def test_data_and_the_leave_notice_sent_just_before_an_exit_arrive(site):
     message = torch.arange(2**17 + 1)
 
     def main(rank):

@@ -59,7 +59,7 @@ def test_a_wait_for_the_data_of_a_member_that_left_ends_if_its_host_vanishes(mak
         exchange(world, 10)
         linked.meet(rank)
         if rank == 1:
-            site.limit_frames(500)  # The goodbye fits, and the message does not.
+            site.limit_frames(500)  # The leave notice fits, but the message does not.
             dist.send(torch.ones(1000), group=world.group, group_dst=0)
             return world.destroy()
         until(lambda: world.departed)
@@ -113,7 +113,12 @@ def test_one_side_of_a_partition_goes_on_and_the_other_rejoins_when_it_heals(
 @pytest.mark.parametrize(
     ("senders", "receivers", "suspects"),
     [([0], [1, 2], [0]), ([1, 2], [0], [0]), ([0], [2], [0, 2]), ([2], [1], [1, 2])],
-    ids=["mute", "deaf", "one path from the convener", "one path past the convener"],
+    ids=[
+        "cannot send",
+        "cannot receive",
+        "one path from the coordinator",
+        "one path past the coordinator",
+    ],
 )
 def test_a_one_way_partition_costs_one_member(make_site, arbiter, senders, receivers, suspects):
     """Every member still reaches the store."""

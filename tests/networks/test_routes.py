@@ -1,4 +1,4 @@
-"""Which way data takes between hosts."""
+"""Which transport and interface carry the data between hosts."""
 
 import logging
 import os

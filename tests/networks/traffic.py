@@ -1,4 +1,4 @@
-"""Checked work for worlds on real networks."""
+"""Traffic with verified results, for the network tests."""
 
 import time
 
@@ -9,14 +9,14 @@ from harness import broken_by
 
 
 def exchange(world, count):
-    """Every pair of members talks, on both of its links."""
+    """Sends data between every pair of members, on both the collective and the message link."""
     rank, size, group = world.rank, world.size, world.group
     data = torch.arange(count * size)
     dist.all_reduce(total := data + rank, group=group)
     assert torch.equal(total, data * size + sum(range(size)))
 
-    dist.all_to_all_single(dealt := torch.empty_like(data), data + rank, group=group)
-    assert torch.equal(dealt, torch.cat([data.chunk(size)[rank] + peer for peer in range(size)]))
+    dist.all_to_all_single(received := torch.empty_like(data), data + rank, group=group)
+    assert torch.equal(received, torch.cat([data.chunk(size)[rank] + peer for peer in range(size)]))
 
     peers = [peer for peer in range(size) if peer != rank]
     sends = [dist.isend(data[:count] * rank, group=group, group_dst=peer) for peer in peers]
