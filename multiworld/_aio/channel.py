@@ -4,7 +4,7 @@ import asyncio
 import weakref
 from typing import Any, NamedTuple
 
-from multiworld._aio.end import End
+from multiworld._aio.endpoint import End
 from multiworld._checks import integer
 from multiworld._codec.limits import MAX_BYTES
 from multiworld._codec.payload import encode

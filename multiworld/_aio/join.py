@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from multiworld._aio.cancelling import outlast
+from multiworld._aio.cancellation import outlast
 from multiworld._core import registry
 from multiworld._core.creation import found
 from multiworld._errors import JoinError

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from multiworld._aio.bell import conclude, when_done
-from multiworld._aio.cancelling import outlast, postpone_cancellation
+from multiworld._aio.cancellation import outlast, postpone_cancellation
+from multiworld._aio.notifier import conclude, when_done
 from multiworld._extension import C
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from multiworld._aio.cancelling import is_cancellation_due
+from multiworld._aio.cancellation import is_cancellation_due
 from multiworld._aio.wait import wait_in_place
-from multiworld._compat.worlds import Worlds
+from multiworld._compat.world_table import Worlds
 
 _SUM = dist.ReduceOp.SUM
 

@@ -10,7 +10,7 @@ import torch
 from multiworld._aio.join import create_world_async
 from multiworld._checks import Seconds, choice
 from multiworld._compat.communicator import WorldCommunicator
-from multiworld._compat.worlds import Worlds
+from multiworld._compat.world_table import Worlds
 from multiworld._core.store import join_address
 from multiworld._errors import JoinError
 

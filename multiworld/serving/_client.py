@@ -7,11 +7,11 @@ from typing import Any
 import torch.distributed as dist
 
 from multiworld._codec.payload import Snapshot
-from multiworld.serving import _checks
+from multiworld.serving import _settings
 from multiworld.serving._errors import DeadlineError, ServingError
-from multiworld.serving._neighbours import Neighbours
+from multiworld.serving._peers import Neighbours
 from multiworld.serving._pool import TRIES, Pool
-from multiworld.serving._roster import CLIENT, Member
+from multiworld.serving._registry import CLIENT, Member
 
 
 class Client:
@@ -36,11 +36,11 @@ class Client:
         tries: int = TRIES,
         **options: Any,
     ) -> None:
-        self._name = _checks.name(name)
+        self._name = _settings.name(name)
         self._store = store
-        self._timeout = _checks.seconds("timeout", timeout)
-        self._settings = _checks.edge_settings(options)
-        self._tries = _checks.integer("tries", tries, 1)
+        self._timeout = _settings.seconds("timeout", timeout)
+        self._settings = _settings.edge_settings(options)
+        self._tries = _settings.integer("tries", tries, 1)
         self._neighbours: Neighbours | None = None
 
     async def __aenter__(self) -> "Client":
@@ -86,7 +86,7 @@ class Client:
         if (neighbours := self._neighbours) is None:
             raise RuntimeError("call a Client inside its `async with` block")
         _require_loop(neighbours.loop)
-        limit = self._timeout if timeout is None else _checks.seconds("timeout", timeout)
+        limit = self._timeout if timeout is None else _settings.seconds("timeout", timeout)
         request = Snapshot(payload)
         del payload
         request.copy_shared_tensors()

@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable
 from typing import Any
 
-from multiworld.serving._edge import FAILURES, Edge, Say, Status, is_refusal, unexpected
+from multiworld.serving._connection import FAILURES, Edge, Say, Status, is_refusal, unexpected
 from multiworld.serving._errors import GivenUpError, StageError
 
 TRIES = 3

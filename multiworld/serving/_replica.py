@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from multiworld.serving._edge import Edge, Say, Status, unexpected
+from multiworld.serving._connection import Edge, Say, Status, unexpected
 from multiworld.serving._errors import ServingError, StageError
 from multiworld.serving._pool import Pool
 from multiworld.serving._runner import Runner, SuspectResultError, cannot_send

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from multiworld.serving import _checks
-from multiworld.serving._neighbours import Neighbours
+from multiworld.serving import _settings
+from multiworld.serving._peers import Neighbours
 from multiworld.serving._pool import TRIES
+from multiworld.serving._registry import Member
 from multiworld.serving._replica import Replica
-from multiworld.serving._roster import Member
 from multiworld.serving._runner import Runner
 from multiworld.serving._sigterm import on_sigterm
 
@@ -61,20 +61,20 @@ def serve(
     """
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise TypeError(f"fn must be a plain function from payload to payload, not {fn!r}")
-    if _checks.integer("stage", stage, 0) >= _checks.integer("stages", stages, 1):
+    if _settings.integer("stage", stage, 0) >= _settings.integer("stages", stages, 1):
         raise ValueError(f"stage must be below stages, which is {stages}, not {stage}")
     window = _WINDOW_PER_STAGE * (stages - stage) if max_pending is None else max_pending
-    window = _checks.integer("max_pending", window, 1)
-    patience = _checks.seconds("drain_timeout", drain_timeout)
-    settings = _checks.edge_settings(options)
+    window = _settings.integer("max_pending", window, 1)
+    patience = _settings.seconds("drain_timeout", drain_timeout)
+    settings = _settings.edge_settings(options)
     # Given to an edge, a device would start NCCL there even if only CPU tensors cross it.
     gpu = _gpu_for(settings.device)
     settings = dataclasses.replace(settings, device=None)
 
     runner = Runner(fn, stage, gpu)
-    replica = Replica(runner, stage, stages, window, _checks.integer("tries", tries, 1))
+    replica = Replica(runner, stage, stages, window, _settings.integer("tries", tries, 1))
     neighbours = Neighbours(
-        _checks.name(name),
+        _settings.name(name),
         store,
         Member.new(stage, stages),
         settings,

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
-from multiworld._aio import end
-from multiworld._aio.lane import Lane, Tag
+from multiworld._aio import endpoint
+from multiworld._aio.peer_link import Lane, Tag
 from multiworld._codec import payload
 
 from harness import Flags, blame, die, memory, results, until
@@ -189,7 +189,7 @@ def test_an_unfit_payload_is_refused_whole_and_harms_nothing(cluster):
 
 
 def head(version, length):
-    return bytearray(end.HEAD.pack(version, False, length).ljust(end.HEAD_BYTES, b"\0"))
+    return bytearray(endpoint.HEAD.pack(version, False, length).ljust(endpoint.HEAD_BYTES, b"\0"))
 
 
 @pytest.mark.parametrize(
@@ -386,7 +386,7 @@ def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(clu
     made = Flags(4)
 
     async def main(world):
-        rank, make_end = world.rank, end.End.__init__
+        rank, make_end = world.rank, endpoint.End.__init__
 
         def regroup():
             until(lambda: world.departed)
@@ -394,7 +394,7 @@ def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(clu
 
         def regroup_first(*arguments):
             """As another thread may, just after the channel has read the member's rank."""
-            monkeypatch.setattr(end.End, "__init__", make_end)
+            monkeypatch.setattr(endpoint.End, "__init__", make_end)
             regroup()
             make_end(*arguments)
 
@@ -403,7 +403,7 @@ def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(clu
         world.abort()
         world.regroup()  # So the channel must find its member again.
         if rank == 0:
-            monkeypatch.setattr(end.End, "__init__", regroup_first)
+            monkeypatch.setattr(endpoint.End, "__init__", regroup_first)
             await channel.send("for 2")
             await mw.Channel(world, 2).send("for 3")
         elif rank > 1:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.serving import _pool, _roster
+from multiworld.serving import _pool, _registry
 from multiworld.training._attempt import Attempt
 
 from chaos import driver, false_alarms
@@ -68,7 +68,7 @@ def produce_nan_gradients():
 
 
 def crash_a_thread():
-    _roster.Roster._run = lambda roster: 1 / 0
+    _registry.Roster._run = lambda roster: 1 / 0
 
 
 def fail_a_regroup(world):

@@ -15,10 +15,10 @@ from pathlib import Path
 import atheris
 import torch
 
-from multiworld._aio import end
+from multiworld._aio import endpoint
 from multiworld._codec import manifest, payload
 from multiworld._core import store
-from multiworld.serving import _roster as roster
+from multiworld.serving import _registry as roster
 from multiworld.training._state import State
 
 MAX_BYTES = 2**16
@@ -36,8 +36,8 @@ def read_payload(data):
 
 
 def read_head(data):
-    head = bytearray(data[: end.HEAD_BYTES].ljust(end.HEAD_BYTES))
-    description = end.description_in(head, MAX_BYTES)
+    head = bytearray(data[: endpoint.HEAD_BYTES].ljust(endpoint.HEAD_BYTES))
+    description = endpoint.description_in(head, MAX_BYTES)
     assert len(description) <= MAX_BYTES
     read_payload(description)
 
@@ -80,7 +80,9 @@ PAYLOADS = [
 ENTRIES = [("0123456789abcdef", 1.5), ("a" * 200, 1.5), ("\ud800\n", 1.5), ("a", math.nan)]
 SEEDS = {
     read_payload: [payload.encode(each, MAX_BYTES)[0] for each in PAYLOADS],
-    read_head: [end.HEAD.pack(end.FORMAT, False, length) + bytes(4) for length in (4, 600)],
+    read_head: [
+        endpoint.HEAD.pack(endpoint.FORMAT, False, length) + bytes(4) for length in (4, 600)
+    ],
     read_roster: [
         *(roster._encode({roster.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
         b"[" * 4000,
@@ -105,7 +107,7 @@ if __name__ == "__main__":
                 (corpus / f"seed-{choice}-{number}").write_bytes(bytes([choice]) + seed)
     members = [*vars(payload._Reader).values(), *vars(manifest.Builder).values()]
     for function in [
-        end.description_in,
+        endpoint.description_in,
         payload.decode,
         *filter(callable, members),
         roster._decode,

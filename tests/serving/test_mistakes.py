@@ -21,7 +21,7 @@ from multiworld.serving import (
     GivenUpError,
     StageError,
     _admission,
-    _neighbours,
+    _peers,
     _pool,
     serve,
 )
@@ -411,13 +411,13 @@ def test_processes_that_a_stage_forks_end_on_sigterm(pipeline):
 
 EXIT_WITH_DAEMONS = """
 import asyncio, sys, threading, time
-from multiworld.serving import Client, _roster, serve
+from multiworld.serving import Client, _registry, serve
 
 class SlowExit:
     def __del__(self, sleep=time.sleep):
         sleep(0.3)
 
-_roster._POLL_PERIOD = 0
+_registry._POLL_PERIOD = 0
 threading.Thread(target=serve, args=("p", abs, sys.argv[1]), daemon=True).start()
 loop = asyncio.new_event_loop()
 client = loop.run_until_complete(Client("p", sys.argv[1]).__aenter__())
@@ -434,7 +434,7 @@ def test_python_exits_cleanly_with_an_open_client_and_a_worker_on_a_daemon_threa
 
 def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline):
     def worker():
-        edges, found = [], _neighbours.found_async
+        edges, found = [], _peers.found_async
 
         async def observed(*arguments, **keywords):
             edges.append(await found(*arguments, **keywords))
@@ -445,7 +445,7 @@ def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline
                 edges[-1].abort("it is out of descriptors")
             return value
 
-        _neighbours.found_async = observed
+        _peers.found_async = observed
         serve("p", stage, pipeline.store)
 
     pipeline.cluster.start(worker)

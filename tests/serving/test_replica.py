@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 from multiworld.serving import _replica
-from multiworld.serving._edge import Edge, Say
+from multiworld.serving._connection import Edge, Say
 from multiworld.serving._runner import Runner
 
 from harness import PATIENCE

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from multiworld._aio import bell
-from multiworld._aio.lane import Lane, Tag
-from multiworld._aio.lock import LoopLock, ThreadLock
-from multiworld._aio.turns import Transfer, Turns
+from multiworld._aio import notifier
+from multiworld._aio.launch_order import Transfer, Turns
+from multiworld._aio.loop_lock import LoopLock, ThreadLock
+from multiworld._aio.peer_link import Lane, Tag
 from multiworld._codec import limits, payload
 from multiworld._codec.tensors import pack
 from multiworld._errors import BrokenWorldError
@@ -41,7 +41,7 @@ class Parts:
     over_nccl: Transfer | None = None
 
     async def finish(self) -> None:
-        await bell.finish(*self.on_host)
+        await notifier.finish(*self.on_host)
         if self.over_nccl is not None:
             await self.over_nccl.finish()
 
@@ -102,7 +102,7 @@ class End:
             head = bytearray(HEAD_BYTES)
             self._arrival = _Arrival(head, self._lane.recv_bytes(Tag.HEAD, head))
         arrival = self._arrival
-        await bell.finish(arrival.head_work)
+        await notifier.finish(arrival.head_work)
         if arrival.description is None:
             self._or_refuse(self._start_tail, arrival, max_bytes)
         if arrival.tail is not None:

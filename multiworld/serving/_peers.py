@@ -10,8 +10,8 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._aio.join import found_async
 from multiworld._options import Settings
-from multiworld.serving._edge import Edge
-from multiworld.serving._roster import CLIENT, Member, Roster, edge_name
+from multiworld.serving._connection import Edge
+from multiworld.serving._registry import CLIENT, Member, Roster, edge_name
 
 # Uses an edge until it breaks, or is no longer wanted.
 Attendant = Callable[[Edge], Awaitable[None]]

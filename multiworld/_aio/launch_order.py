@@ -16,9 +16,9 @@ import dataclasses
 import torch
 import torch.distributed as dist
 
-from multiworld._aio.bell import finish
-from multiworld._aio.lane import Lane, Tag
-from multiworld._aio.lock import IN_USE, LoopLock
+from multiworld._aio.loop_lock import IN_USE, LoopLock
+from multiworld._aio.notifier import finish
+from multiworld._aio.peer_link import Lane, Tag
 from multiworld._errors import BrokenWorldError
 
 
