@@ -4,7 +4,7 @@ import collections
 import math
 
 from chaos.node import HEARTBEAT_TIMEOUT
-from chaos.workload import FAULTS
+from chaos.runner import FAULTS
 
 _LEAVE_EVENTS = "destroy", "evicted", "no regroup", "dropped"
 
