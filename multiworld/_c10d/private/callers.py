@@ -1,6 +1,6 @@
-"""Refuses the calls of torch's that would end in a wrong result without a word.
+"""Guards against calls from torch that would silently give a wrong result.
 
-Their arguments look like any others, so only the stack tells them apart.
+Such a call has the same arguments as a harmless one, so each guard inspects the call stack.
 """
 
 import sys
@@ -19,7 +19,7 @@ def _frames_of(module: str) -> Iterator[FrameType]:
 
 
 def refuse_invented_objects() -> None:
-    """For a fake world that is about to make data up: torch would unpickle it."""
+    """Raises if torch would unpickle the data that a fake world is about to make up."""
     for frame in _frames_of("torch.distributed.distributed_c10d"):
         if frame.f_code.co_name in _OBJECT_RECEIVERS:
             raise ValueError(
@@ -28,8 +28,11 @@ def refuse_invented_objects() -> None:
             )
 
 
-def refuse_lone_checkpoint(world: str) -> None:
-    """For a mesh that is asked for its coordinate: a save may be about to drop the other shards."""
+def refuse_uncoordinated_save(world: str) -> None:
+    """Raises if `dcp.save` assumes a single process, and so would lose the other ranks' shards.
+
+    Call it directly from a mesh's `get_coordinate`, which the save planner uses.
+    """
     if sys._getframe(2).f_globals.get("__name__") != "torch.distributed.checkpoint.default_planner":
         return
     for frame in _frames_of("torch.distributed.checkpoint.state_dict_saver"):
@@ -42,7 +45,10 @@ def refuse_lone_checkpoint(world: str) -> None:
 
 
 def refuse_partial_resharding(world: str) -> None:
-    """For a mesh that is asked for its ranks: FSDP2 may be about to found other groups of them."""
+    """Raises if FSDP2 is about to create subgroups of the default group from a mesh's ranks.
+
+    Call it directly from a mesh's `mesh` property, where FSDP2 reads those ranks.
+    """
     if sys._getframe(2).f_code.co_name == "_get_post_forward_mesh_info":
         raise ValueError(
             "for an integer reshard_after_forward, FSDP2 makes its groups from the default group,"

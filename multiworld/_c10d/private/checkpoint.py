@@ -1,4 +1,4 @@
-"""The parts of torch.distributed.checkpoint that have no public name."""
+"""Chooses the storage for a checkpoint as torch.distributed.checkpoint does."""
 
 import os
 from typing import Any
@@ -9,7 +9,7 @@ Location = str | os.PathLike[str] | None
 
 
 def storage_for(given: Any, location: Location, *, reader: bool) -> Any:
-    """`given`, pointed at `location`, or else the reader or writer that fits `location`."""
+    """Points `given` at `location`, or creates a reader or writer if `given` is None."""
     if given is None and not location:
         raise ValueError(f"give checkpoint_id or storage_{'reader' if reader else 'writer'}")
     return _storage_setup(given, location, reader=reader)

@@ -1,4 +1,4 @@
-"""Torch's record of recent operations, which has no public way to be saved."""
+"""Saves torch's flight recorder, which has no public API for that."""
 
 import logging
 import os
@@ -11,13 +11,13 @@ from torch._C import _distributed_c10d as _native
 
 _log = logging.getLogger("multiworld")
 
-# Torch's hook for other backends names operations in a way that its analyser does not know.
+# Torch's recorder hook for third-party backends uses names that `torchfrtrace` does not know.
 _HOOK_PREFIX = "c10d:"
 _ANALYSER_NAMES = {"allreduce": "all_reduce", "allgather": "all_gather", "alltoall": "all_to_all"}
 
 
 def dump(rank: int) -> None:
-    """Writes the record where torch's NCCL backend does, for `torchfrtrace` to read."""
+    """Writes the trace to the same path as torch's NCCL backend, for `torchfrtrace` to read."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     prefix = (
         os.environ.get("TORCH_FR_DUMP_TEMP_FILE")
@@ -28,7 +28,7 @@ def dump(rank: int) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     record = pickle.loads(_native._dump_fr_trace())  # type: ignore[attr-defined, unused-ignore]
     record["entries"] = list(filter(None, map(_for_analyser, record.get("entries", ()))))
-    # One death can break several worlds, whose callbacks then write at the same time.
+    # Replace the file atomically: one failure can break several worlds, which all dump at once.
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".", delete=False) as file:
         pickle.dump(record, file)
     os.replace(file.name, path)
@@ -36,7 +36,7 @@ def dump(rank: int) -> None:
 
 
 def _for_analyser(entry: dict[str, Any]) -> dict[str, Any] | None:
-    """None for a transfer: the analyser needs its peer, which the hook does not record."""
+    """Converts an entry for `torchfrtrace`. Drops sends and receives, which lack their peer."""
     if not entry["profiling_name"].startswith(_HOOK_PREFIX):
         return entry
     if entry["is_p2p"]:

@@ -1,8 +1,8 @@
-"""Torch's backend that does nothing, which shows what torch's own layers cost."""
+"""Torch's no-op backend. Benchmarks use it to measure torch's own overhead."""
 
 import importlib
 
 
 def register() -> None:
-    """Makes "fake" a backend name."""
+    """Registers the backend under the name "fake"."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")

@@ -1,7 +1,7 @@
-"""Finds torch's objects that have sharded data over a group, when the group's ranks change.
+"""Replaces the group of torch's sharded objects when a regroup changes that group's ranks.
 
-They keep the group, which follows a regroup, while their shards stay where they were. Torch has no
-list of them and no way to tell them, so they are found through the garbage collector.
+Otherwise they would use the new ranks for shards that were placed by the old ones. Torch keeps no
+list of these objects and cannot notify them, so they are found through the garbage collector.
 """
 
 import gc
@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-# Module, class, and the attribute that holds the group.
+# The module below torch.distributed, the class, and the attribute that holds the group.
 _HOLDERS = (
     ("fsdp._fully_shard._fsdp_common", "FSDPMeshInfo", "shard_process_group"),
     ("fsdp._flat_param", "FlatParamHandle", "process_group"),
@@ -26,7 +26,7 @@ _HOLDERS = (
 def replace_groups(
     groups: Collection[dist.ProcessGroup], replacement: Callable[[], dist.ProcessGroup]
 ) -> None:
-    """Gives `replacement()` to every such object that holds one of `groups`."""
+    """Gives `replacement()` to every sharded object and plain mesh that holds one of `groups`."""
     attributes = {
         kind: attribute
         for module, name, attribute in _HOLDERS
@@ -45,7 +45,7 @@ def replace_groups(
 
 
 def _with_subclasses(kind: type[object] | None) -> Iterator[type]:
-    if kind is not None:  # It is None while another thread imports its module.
+    if kind is not None:  # A class is missing while another thread is importing its module.
         yield kind
         for subclass in kind.__subclasses__():
             yield from _with_subclasses(subclass)
@@ -60,5 +60,5 @@ def _replace_in_mesh(
     group = replacement()
     mesh._dim_group_names = [group.group_name if name in names else name for name in held]
     getattr(mesh, "_pg_registry", {})[group.group_name] = group
-    # DTensor's caches would otherwise hand this mesh out in place of an equal, new one.
+    # Make this mesh unequal to a new one of the same shape, or DTensor's caches would mix them up.
     mesh._thread_id = group.group_name

@@ -1,4 +1,4 @@
-"""Makes torch safe to use from threads that end."""
+"""Works around a crash of torch 2.11 after a thread that used DTensor has ended."""
 
 import sys
 import threading
@@ -7,10 +7,11 @@ import torch
 
 
 def prepare_for_dtensors() -> None:
-    """On a CUDA build with no GPU, DTensor has torch install a stand-in for the device.
+    """Call it on the main thread before starting other threads that may use DTensor.
 
-    Torch 2.11 keeps it in the thread that asked first, and the process crashes in a backward pass
-    once that thread has ended. So the main thread asks first.
+    On a CUDA build with no GPU, DTensor makes torch install a no-op CUDA device guard. Torch 2.11
+    stores that guard in the first thread that needs it, and crashes in a backward pass once that
+    thread has ended. The main thread outlives the others, so it installs the guard.
     """
     affected = torch.__version__ < "2.13" and "torch.distributed.tensor" in sys.modules
     if affected and threading.current_thread() is threading.main_thread():

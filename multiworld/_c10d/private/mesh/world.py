@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed import _mesh_layout
 from torch.distributed.device_mesh import DeviceMesh
 
-from multiworld._c10d.private.callers import refuse_lone_checkpoint, refuse_partial_resharding
+from multiworld._c10d.private.callers import refuse_partial_resharding, refuse_uncoordinated_save
 from multiworld._c10d.private.mesh import layout
 from multiworld._c10d.private.mesh.layout import Axes, Axis
 
@@ -161,7 +161,7 @@ class WorldMesh(DeviceMesh):
 
     def get_coordinate(self) -> tuple[int, ...] | None:
         if self._place.size > 1 and not dist.is_initialized():
-            refuse_lone_checkpoint(self._place.name)
+            refuse_uncoordinated_save(self._place.name)
         return self._coordinate_on_dim
 
     def _root(self) -> "WorldMesh":

@@ -1,4 +1,4 @@
-"""What training needs of DDP, FSDP2, modules and process groups that has no public name."""
+"""The internals of DDP, FSDP2, modules and process groups that multiworld.training needs."""
 
 from multiworld._c10d.private.training.ddp import RenewableDDP, plain_name
 from multiworld._c10d.private.training.fsdp import FsdpUnit, stored_parameters

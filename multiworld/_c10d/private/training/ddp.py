@@ -1,4 +1,4 @@
-"""DDP's reducer and buffers, which have no public names."""
+"""Access to DDP's reducer and buffer broadcast, which have no public API."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +13,12 @@ _WRAPPERS = "_checkpoint_wrapped_module", "_orig_mod"
 
 
 def plain_name(name: str) -> str:
-    """A submodule's or tensor's name without what checkpointing and compiling add to it."""
+    """Strips the parts that activation checkpointing and torch.compile add to a dotted name."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 class RenewableDDP(DistributedDataParallel):
-    """DDP that can start afresh in place, and whose forward broadcasts no buffers."""
+    """DDP whose reducer can be replaced, and which broadcasts buffers only on request."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, **options: Any) -> None:
         super().__init__(module, process_group=group, init_sync=False, **options)
@@ -28,16 +28,16 @@ class RenewableDDP(DistributedDataParallel):
             )
 
     def _renew_reducer(self, group: dist.ProcessGroup, hook: Callable[..., Any]) -> None:
-        """Replaces the reducer with one that has never run and that communicates through these."""
+        """Replaces the reducer with a new one that communicates through `group` and `hook`."""
         self._remove_autograd_hooks()
-        del self.reducer, self.logger  # Or there would be two sets of buckets for a moment.
-        self._reducer_group = group  # C++ does not keep a Python object alive.
-        visible, self.process_group = self.process_group, group
+        del self.reducer, self.logger  # Free the old buckets before allocating new ones.
+        self._reducer_group = group  # The C++ reducer does not keep the Python object alive.
+        public_group, self.process_group = self.process_group, group
         parameters, sparse = self._build_params_for_reducer()
         self._reduced_parameters: list[nn.Parameter] = parameters
         names = self._build_debug_param_to_name_mapping(parameters)
         self._ddp_init_helper(parameters, sparse, names, self.static_graph)
-        self.process_group = visible
+        self.process_group = public_group
         self._has_rebuilt_buckets = False
         if self.static_graph:
             self.static_graph = False
@@ -48,7 +48,7 @@ class RenewableDDP(DistributedDataParallel):
         return False
 
     def _wants_buffers_broadcast(self) -> bool:
-        wanted = getattr(self, "forward_sync_buffers", None)  # Its name since torch 2.13.
+        wanted = getattr(self, "forward_sync_buffers", None)  # Renamed in torch 2.13.
         return bool(self.broadcast_buffers if wanted is None else wanted)
 
     def _broadcast_buffers_now(self) -> None:

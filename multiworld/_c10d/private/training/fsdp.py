@@ -1,4 +1,4 @@
-"""FSDP2's units of parameters, and their reductions."""
+"""Access to FSDP2's parameter groups and their gradient reductions."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,11 +10,13 @@ from torch.distributed.fsdp import FSDPModule
 
 from multiworld._c10d.private.training.group import PythonGroup
 
-# Before torch 2.15, a field of FSDP2's. Since then, another name for the unsharded `grad`.
+# A field of FSDPParam before torch 2.15. From 2.15 it is only an alias of the unsharded `grad`.
 _UPCAST_GRADIENT = "unsharded_accumulated_grad"
 
 
-class _PreparedReduceScatter:
+class _HookedReduceScatter:
+    """Wraps the object that FSDP2 calls to allocate and to run a reduce-scatter."""
+
     def __init__(
         self, inner: Any, begin: Callable[[], None], prepare: Callable[[torch.Tensor], None]
     ) -> None:
@@ -30,7 +32,7 @@ class _PreparedReduceScatter:
 
 
 class FsdpUnit:
-    """The parameters that FSDP2 reduces together."""
+    """Wraps an FSDPParamGroup: the parameters whose gradients FSDP2 reduces together."""
 
     def __init__(self, unit: Any) -> None:
         self._unit = unit
@@ -41,7 +43,7 @@ class FsdpUnit:
 
     @property
     def parameters(self) -> list[nn.Parameter]:
-        """Loading a state or moving the model may replace them."""
+        """The sharded parameters. Loading a state dict or moving the model may replace them."""
         return [each.sharded_param for each in self._unit.fsdp_params]
 
     @staticmethod
@@ -50,7 +52,7 @@ class FsdpUnit:
         for module in model.modules():
             if isinstance(module, FSDPModule):
                 state: Any = module._get_fsdp_state()
-                several = getattr(state, "_fsdp_param_groups", None)
+                several = getattr(state, "_fsdp_param_groups", None)  # Torch 2.11 has only one.
                 for unit in [state._fsdp_param_group] if several is None else several:
                     units[id(unit)] = unit
         return [FsdpUnit(unit) for unit in units.values() if unit is not None]
@@ -58,13 +60,16 @@ class FsdpUnit:
     def before_reduce_scatter(
         self, begin: Callable[[], None], prepare: Callable[[torch.Tensor], None]
     ) -> None:
-        """`begin` precedes every reduction. `prepare` is not called if there is a single shard."""
+        """Calls `begin()` before every reduction, and `prepare(input)` before its reduce-scatter.
+
+        With a single shard, FSDP2 skips the reduce-scatter, so `prepare` is not called.
+        """
         unit = self._unit
         inner = unit._reduce_scatter_comm
-        unit._reduce_scatter_comm = _PreparedReduceScatter(inner, begin, prepare)
+        unit._reduce_scatter_comm = _HookedReduceScatter(inner, begin, prepare)
 
     def arguments(self) -> dict[str, object]:
-        """Those that affect the value of a reduced gradient."""
+        """The FSDP2 settings that affect the value of a reduced gradient."""
         unit = self._unit
         return {
             "param_dtype": unit.mp_policy.param_dtype,
@@ -74,30 +79,31 @@ class FsdpUnit:
         }
 
     def replicate_over(self, group: PythonGroup) -> None:
+        """Makes FSDP2 average each gradient shard over `group` after the reduce-scatter."""
         if self.replicate_group is not None:
             self._unit.mesh_info.replicate_process_group = group
-        else:  # What `set_all_reduce_hook` sets.
+        else:  # `set_all_reduce_hook` sets the same attribute.
             self._unit._all_reduce_hook = lambda shard: group.reduce_now(shard, dist.ReduceOp.AVG)
 
     @property
     def hooks(self) -> tuple[object, object]:
-        """What `set_all_reduce_hook` and `set_custom_reduce_scatter` replace."""
+        """The objects that `set_all_reduce_hook` and `set_custom_reduce_scatter` replace."""
         return self._unit._all_reduce_hook, self._unit._reduce_scatter_comm
 
     def _unsharded(self) -> list[Any]:
         return [each for each in self._unit.fsdp_params if hasattr(each, "_unsharded_param")]
 
     def unsharded_parameters(self) -> list[nn.Parameter]:
-        """Those that backward reaches. They keep their identity while they are freed."""
+        """The parameters that backward accumulates into. The objects outlive resharding."""
         return [each.unsharded_param for each in self._unsharded()]
 
     def unreduced_gradients(self) -> list[torch.Tensor]:
-        """What has accumulated under `set_requires_gradient_sync(False)`."""
+        """The gradients that have accumulated under `set_requires_gradient_sync(False)`."""
         held = [(vars(p).get(_UPCAST_GRADIENT), p.unsharded_param.grad) for p in self._unsharded()]
         return [gradient for pair in held for gradient in pair if gradient is not None]
 
     def holds_unaveraged_gradients(self) -> bool:
-        """Also true of what `set_requires_all_reduce(False)` has left."""
+        """Whether gradients remain from a backward with gradient sync or all-reduce turned off."""
         return self._unit._partial_reduce_output is not None or bool(self.unreduced_gradients())
 
     def forget_gradients(self) -> None:
@@ -112,7 +118,10 @@ class FsdpUnit:
 
 
 def stored_parameters(root: nn.Module) -> dict[str, nn.Parameter]:
-    """All parameters, tied ones under each name, and FSDP2's shards even while it has gathered."""
+    """All parameters by name. A tied parameter appears under each of its names.
+
+    FSDP2's parameters are always the shards, even while the module holds the gathered ones.
+    """
     shards = {
         id(each.unsharded_param): each.sharded_param
         for unit in FsdpUnit.all_of(root)

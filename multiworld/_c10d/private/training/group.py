@@ -1,4 +1,4 @@
-"""A process group in Python that torch's C++ and compiler accept, and a group's backend."""
+"""A process group written in Python that DDP's reducer, FSDP2 and torch.compile can call."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -13,12 +13,12 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def never_compiled(function: _Function) -> _Function:
-    """As `torch.compiler.disable`, which would import the compiler at once."""
+    """Like `torch.compiler.disable`, but does not import the compiler until the first call."""
     return cast(_Function, torch._disable_dynamo(function))
 
 
 def start_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Does for a world's group what `device=` does: its communicator forms in the background."""
+    """Binds a world's group to `device`, and creates its NCCL communicator in the background."""
     backend: Any = group._get_backend(device)
     backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
     if isinstance(backend, C.ProcessGroupMultiWorld):
@@ -27,7 +27,7 @@ def start_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
 
 
 class PythonGroup(dist.ProcessGroup):
-    """A group that torch's C++ can call, whose few collectives are blocking Python methods."""
+    """Forwards all_reduce and broadcast to blocking methods that a subclass implements."""
 
     _name = ""
 
@@ -44,13 +44,13 @@ class PythonGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         for tensor in tensors:
             self.reduce_now(tensor, opts.reduceOp)
-        return _done(tensors)
+        return _completed_work(tensors)
 
     @never_compiled
     def broadcast(self, tensors: list[torch.Tensor], opts: Any) -> dist.Work:  # type: ignore[override]
         for tensor in tensors:
             self.broadcast_now(tensor, opts.rootRank)
-        return _done(tensors)
+        return _completed_work(tensors)
 
     def getBackendName(self) -> str:
         return "multiworld"
@@ -59,12 +59,12 @@ class PythonGroup(dist.ProcessGroup):
         return self._name
 
     def register(self, name: Any) -> None:
-        """Lets functional collectives find it, for as long as it lives."""
+        """Lets functional collectives find this group by `name` for as long as the group lives."""
         self._name = name
         _native._register_process_group(name, self)
 
 
-def _done(tensors: list[torch.Tensor]) -> dist.Work:
+def _completed_work(tensors: list[torch.Tensor]) -> dist.Work:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result(tensors)
     work: dist.Work = _native._create_work_from_future(future)  # type: ignore[attr-defined, unused-ignore]

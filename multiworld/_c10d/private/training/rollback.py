@@ -1,4 +1,4 @@
-"""What an attempt at a step changes besides gradients: modules' buffers, and a scaler."""
+"""Undoes a failed training step's changes to module buffers and to a gradient scaler."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from torch import nn
 
 
 class BufferSnapshot:
-    """The buffers of some modules, whether their forward changes them in place or replaces them."""
+    """Saves and restores modules' buffers, whether forward modifies or replaces them."""
 
     def __init__(self, roots: Iterable[nn.Module]) -> None:
         modules = {id(module): module for root in roots for module in root.modules()}
@@ -22,7 +22,7 @@ class BufferSnapshot:
         self._entries = [dict(table) for table in self._tables]
         self._tensors = [t for entry in self._entries for t in entry.values() if t is not None]
         with torch.no_grad():
-            if self._tensors and _forms(self._tensors) == _forms(self._copies):
+            if self._tensors and _specs(self._tensors) == _specs(self._copies):
                 torch._foreach_copy_(self._copies, self._tensors)
             else:
                 self._copies = [tensor.clone() for tensor in self._tensors]
@@ -37,7 +37,7 @@ class BufferSnapshot:
 
 
 def _is_writable(buffer: torch.Tensor) -> bool:
-    """Torch refuses to change the others in place, so forward cannot have done so."""
+    """Torch refuses to write to expanded and inference tensors, so forward cannot change them."""
     strides = buffer.stride() if _is_dense(buffer) else ()
     is_expanded = 0 in strides and 0 in buffer.squeeze().stride()
     return not (is_expanded or buffer.is_inference())
@@ -48,7 +48,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 
 
 def unsaved_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
-    """Those that `state_dict` leaves out, if they can be sent and received."""
+    """The buffers that `state_dict` omits, except those that cannot be sent or overwritten."""
     return {
         f"{prefix}.{name}": buffer
         for prefix, module in root.named_modules()
@@ -57,11 +57,11 @@ def unsaved_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
     }
 
 
-def _forms(tensors: list[torch.Tensor]) -> list[object]:
+def _specs(tensors: list[torch.Tensor]) -> list[object]:
     return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
 
 def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
-    """Or it would refuse to unscale the gradients of the next attempt."""
+    """Resets the scaler's per-step state, or it would refuse to unscale again in the retry."""
     if scaler.is_enabled():
         scaler._per_optimizer_states.clear()
