@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from multiworld._c10d.epoch_sync import changing
 from multiworld._c10d.groups import Backend, Group
 from multiworld._checks import Seconds, seconds
+from multiworld._core.epoch_sync import changing
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._options import Settings

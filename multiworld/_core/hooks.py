@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from multiworld._c10d.epoch_sync import changing, follow
 from multiworld._c10d.groups import TorchGroup
 from multiworld._c10d.private import tables
 from multiworld._core import registry
+from multiworld._core.epoch_sync import changing, follow
 from multiworld._extension import C
 
 

@@ -1,1 +1,1 @@
-"""Device meshes over worlds, and checkpoints of what is sharded over them."""
+"""Device meshes over worlds."""
