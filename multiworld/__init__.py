@@ -1,7 +1,7 @@
 """A torch.distributed backend whose process groups, called worlds, fail alone.
 
-Every `import torch` imports this package to register the backend, so it loads its parts only when
-they are first used.
+Every `import torch` imports this package to register the backend, so each public name is imported
+only at its first use.
 """
 
 import importlib as _importlib
@@ -14,13 +14,12 @@ if _typing.TYPE_CHECKING:
     from multiworld._aio.channel import Channel
     from multiworld._aio.join import create_world_async
     from multiworld._aio.wait import wait
-    from multiworld._core.registry import get_world, world_of, worlds
     from multiworld._core.store import connect_store
     from multiworld._cpp import extension_options, get_include
     from multiworld._create import create_world, join_world
     from multiworld._errors import BrokenWorldError, EvictedError, JoinError, RegroupError
     from multiworld._options import Options
-    from multiworld._world import World
+    from multiworld._world import World, get_world, world_of, worlds
 
 __version__ = "0.4.0"
 
@@ -46,34 +45,27 @@ __all__ = [
     "worlds",
 ]
 
-_HOMES = {
-    "BrokenWorldError": "_errors",
-    "Channel": "_aio.channel",
-    "EvictedError": "_errors",
-    "JoinError": "_errors",
-    "Options": "_options",
-    "RegroupError": "_errors",
-    "World": "_world",
-    "connect_store": "_core.store",
-    "create_world": "_create",
-    "create_world_async": "_aio.join",
-    "extension_options": "_cpp",
-    "get_include": "_cpp",
-    "get_world": "_core.registry",
-    "join_world": "_create",
-    "wait": "_aio.wait",
-    "world_of": "_core.registry",
-    "worlds": "_core.registry",
+_EXPORTS = {
+    "_aio.channel": ("Channel",),
+    "_aio.join": ("create_world_async",),
+    "_aio.wait": ("wait",),
+    "_core.store": ("connect_store",),
+    "_cpp": ("extension_options", "get_include"),
+    "_create": ("create_world", "join_world"),
+    "_errors": ("BrokenWorldError", "EvictedError", "JoinError", "RegroupError"),
+    "_options": ("Options",),
+    "_world": ("World", "get_world", "world_of", "worlds"),
 }
 
 
 def __getattr__(name: str) -> object:
     if name in ("checkpoint", "testing"):
         return _importlib.import_module(f"multiworld.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'multiworld' has no attribute {name!r}")
-    globals()[name] = getattr(_importlib.import_module(f"multiworld.{_HOMES[name]}"), name)
-    return globals()[name]
+    for module, names in _EXPORTS.items():
+        if name in names:
+            globals()[name] = getattr(_importlib.import_module(f"multiworld.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'multiworld' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.stateful import Stateful
 
 from multiworld._c10d.private.checkpoint import Location, storage_for
 from multiworld._core import subworlds
-from multiworld._world import World
+from multiworld._world import World, wrap
 
 _T = TypeVar("_T")
 _State = dict[str, Any]
@@ -58,7 +58,8 @@ def async_save(
     writer = _storage(world, storage_writer, checkpoint_id, reader=False)
     copy = _together(world, lambda: _copied(_unwrapped(state_dict)))
     # The world's deadline suits a step of training. A slow disk must not break it.
-    aside = subworlds.part(world, tuple(range(world.size)), "checkpoint", patient=True)
+    ranks = tuple(range(world.size))
+    aside = wrap(subworlds.subworld(world._state, ranks, "checkpoint", use_timeout=False))
     saver = _savers.setdefault(aside, ThreadPoolExecutor(1, "mw-checkpoint"))
     return saver.submit(_on_gpu, _gpu_of(world), lambda: _write(copy, aside, writer, planner))
 

@@ -1,4 +1,4 @@
-"""What a user's C++ extension needs in order to drive a world."""
+"""Support for users' C++ extensions. Compiled ones import this module, so it must not move."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -23,7 +23,7 @@ def extension_options(builder: Literal["load", "setuptools"] = "load") -> dict[s
 
 
 def capsule(world: object) -> object:
-    """The mw::WorldPtr of `world`. Compiled extensions call this by name."""
+    """The mw::WorldPtr of `world`, for `mw::fromPython`."""
     from multiworld._extension import C
     from multiworld._world import World
 

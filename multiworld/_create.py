@@ -1,4 +1,4 @@
-"""The two ways into a world of one's own: by rank, and by its name alone."""
+"""The public ways into a world: by rank, or by the world's name alone."""
 
 import dataclasses
 from typing import Any
@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 from multiworld import _options
 from multiworld._checks import Seconds, integer
-from multiworld._core.creation import Rank, found
-from multiworld._options import Options, Settings
-from multiworld._world import World
+from multiworld._core.creation import Rank, create
+from multiworld._options import Settings
+from multiworld._world import World, wrap
 
 
 def create_world(
@@ -30,14 +30,14 @@ def create_world(
     cuda_graphs: bool | None = None,
     nccl: Any = None,
 ) -> World:
-    """Founds a world with the other processes that make this call, and returns once all have.
+    """Creates a world with the other processes that make this call, and returns once all have.
 
     Only the members call it. It needs no default group and does not disturb one. Any number of
     calls may be pending at once, on different threads.
 
     Args:
-        name: Tells this world from the others in the store and in this process.
-        rank: This member's place, from 0.
+        name: Distinguishes this world from others in the store and in this process.
+        rank: This member's rank, from 0.
         size: The number of members.
         store: Where the members meet: "host:port", "tcp://host:port", "[::1]:port",
             "file:///path", "env://" or a `dist.Store`. If nothing listens at a TCP address, rank 0
@@ -57,19 +57,19 @@ def create_world(
     Raises:
         JoinError: The world did not form.
     """
-    options = Options(
-        device=device,
-        transport=transport,
-        timeout=timeout,
-        join_timeout=join_timeout,
-        heartbeat_timeout=heartbeat_timeout,
-        min_size=min_size,
-        arbiter=arbiter,
-        secret=secret,
-        cuda_graphs=cuda_graphs,
-        nccl=nccl,
-    )
-    return found(name, rank, size, store, Settings.of(options))
+    options = {
+        "device": device,
+        "transport": transport,
+        "timeout": timeout,
+        "join_timeout": join_timeout,
+        "heartbeat_timeout": heartbeat_timeout,
+        "min_size": min_size,
+        "arbiter": arbiter,
+        "secret": secret,
+        "cuda_graphs": cuda_graphs,
+        "nccl": nccl,
+    }
+    return wrap(create(name, rank, size, store, Settings.of_keywords(options)))
 
 
 def join_world(
@@ -77,15 +77,15 @@ def join_world(
 ) -> World:
     """Joins the live world of this name, and returns once its members have called `regroup()`.
 
-    If the store knows no live world of that name, the first `initial_size` callers found one. So
+    If the store knows no live world of that name, the first `initial_size` callers create one. So
     every replica, first start or restart, can run the same line. It never hosts a store.
 
     Args:
         name: The world's name.
         store: As for `create_world`.
-        initial_size: With None, it only waits for a world that others found.
+        initial_size: With None, it only waits for a world that others create.
         **options: The keyword arguments of `create_world`. `min_size` and `arbiter` count only for
-            a world that this call founds.
+            a world that this call creates.
 
     Raises:
         JoinError: This process was not admitted within `join_timeout`.
@@ -97,4 +97,4 @@ def join_world(
         size, settings = 0, dataclasses.replace(settings, min_size=1)
     else:
         size = integer("initial_size", initial_size, lowest=1)
-    return found(name, Rank.ANY, size, store, settings)
+    return wrap(create(name, Rank.ANY, size, store, settings))

@@ -1,4 +1,4 @@
-"""The exceptions. The extension raises them by name."""
+"""The exceptions. The extension looks them up here by name."""
 
 import torch.distributed as dist
 
@@ -9,7 +9,7 @@ class BrokenWorldError(dist.DistBackendError):
     Attributes:
         world: The world's name.
         epoch: The epoch that broke.
-        ranks: Who is to blame: the first cause, not those who failed after it.
+        ranks: The culprits: those that failed first, not those that failed as a result.
         cause: "exited", "silent", "left", "timeout", "aborted", "mismatch" or "nccl".
     """
 
@@ -44,6 +44,6 @@ class WaitTimeoutError(TimeoutError, dist.DistBackendError):
     """`Work.wait(timeout)` ran out. The operation goes on, and the world is unharmed."""
 
 
-# What tracebacks show and pickles name must stay where it is.
+# Tracebacks and pickles then name the public module, which never moves.
 for _public in BrokenWorldError, JoinError, RegroupError, EvictedError:
     _public.__module__ = "multiworld"

@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from multiworld._checks import choice, integer
 
-UNSET = -(2**31)  # Leaves a field to NCCL.
+UNSET = -(2**31)  # NCCL's marker for a field that keeps its default.
 
 _TRUE = ("1", "y", "yes", "t", "true")
 _FALSE = ("0", "n", "no", "f", "false")
 _LIMITS = {"cga_cluster_size": (0, 8), "min_ctas": (1, 65536), "max_ctas": (1, 65536)}
-_HONOURED = ("blocking", "net_name", *_LIMITS)
+_SUPPORTED = ("blocking", "net_name", *_LIMITS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class NcclSettings:
     blocking_wait: bool
     timing: bool
     dump_on_break: bool
-    ignored: tuple[str, ...]  # What the user has set and this backend lacks.
+    ignored: tuple[str, ...]  # The user's settings that this backend does not support.
 
     @staticmethod
     def of(options: Any) -> "NcclSettings":
@@ -47,7 +47,7 @@ class NcclSettings:
             raise ValueError(
                 f"config.min_ctas must not exceed config.max_ctas, which is {given['max_ctas']}"
             )
-        ignored = [f"config.{name}" for name in given if name not in _HONOURED]
+        ignored = [f"config.{name}" for name in given if name not in _SUPPORTED]
         if _is_on("TORCH_NCCL_NAN_CHECK"):
             ignored.append("TORCH_NCCL_NAN_CHECK")
         return NcclSettings(
@@ -69,7 +69,7 @@ def is_nccl_options(value: object) -> bool:
 
 
 def _fields_set_in(config: Any) -> dict[str, Any]:
-    """Each torch release has other fields."""
+    """The fields are discovered, since they differ between torch releases."""
     values = {name: getattr(config, name) for name in dir(config) if not name.startswith("_")}
     return {
         name: value
@@ -91,7 +91,7 @@ def _text(variable: str) -> str:
 
 
 def _is_on(*variables: str) -> bool:
-    """The first variable that is set decides, as in torch. Without a GPU none matters."""
+    """The first variable that is set decides, as in torch. Without a GPU, all are ignored."""
     for variable in filter(_text, variables):
         if torch.cuda.device_count() > 0:
             return choice(variable, _text(variable), _TRUE + _FALSE) in _TRUE

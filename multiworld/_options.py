@@ -14,7 +14,7 @@ from multiworld._checks import Seconds, choice, integer, seconds
 from multiworld._nccl_settings import NcclSettings
 
 _CHOICES = {"transport": ("auto", "tcp", "host", "fake"), "arbiter": ("auto", "store", "majority")}
-_SHORTEST_HEARTBEAT_TIMEOUT = 0.25
+_MIN_HEARTBEAT_TIMEOUT = 0.25
 _DEVICES = '"cpu", "cuda", "cuda:N", an index or a torch.device'
 _UNITS = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
@@ -26,7 +26,7 @@ _QUANTITY = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)\s*([a-z]+)\s*")
 
 
 class _Default:
-    """Marks a default value, which the environment may override; an equal argument is kept."""
+    """Marks a default value. The environment overrides it, but not an equal explicit argument."""
 
 
 class _DefaultText(str, _Default): ...
@@ -65,20 +65,20 @@ class Options:
 
     def __post_init__(self) -> None:
         checked = Settings.of(self)
-        for name in _CHOICES:  # So that whoever reads one need not know every spelling.
+        for name in _CHOICES:  # Normalized, so that readers need not know every spelling.
             if is_given(getattr(self, name)):
                 object.__setattr__(self, name, getattr(checked, name))
         if isinstance(self.device, str):
             object.__setattr__(self, "device", str(checked.device))
 
 
-Options.__module__ = "multiworld"  # What pickles name must stay where it is.
+Options.__module__ = "multiworld"  # Pickles name the public module, which never moves.
 
-NAMES = tuple(field.name for field in dataclasses.fields(Options))
+_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 
-# Every variable that the package reads. The NCCL engine reads the last.
+# Every variable that the package reads. MULTIWORLD_NCCL_LIBRARY is read in C++.
 VARIABLES = (
-    *(f"MULTIWORLD_{name.upper()}" for name in NAMES if name not in ("device", "nccl")),
+    *(f"MULTIWORLD_{name.upper()}" for name in _DEFAULTS if name not in ("device", "nccl")),
     "MULTIWORLD_SOCKET_IFNAME",
     "MULTIWORLD_NCCL_LIBRARY",
 )
@@ -86,7 +86,7 @@ VARIABLES = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Options that are complete and checked. Times are seconds, and may be infinite."""
+    """Options that have been resolved and checked. Times are in seconds, and may be infinite."""
 
     device: torch.device | None
     transport: str
@@ -99,15 +99,23 @@ class Settings:
     interface: str
     cuda_graphs: bool
     nccl: NcclSettings
-    drop_in: bool = False  # Whether torch made the group, or the one that it is a part of.
+    drop_in: bool = False  # Whether torch made this world's group, or its parent's.
 
     @staticmethod
     def of(options: Options, group_timeout: timedelta | None = None) -> "Settings":
-        """`group_timeout` is torch's own, which stands in for timeouts that are not set."""
+        return Settings.of_keywords(vars(options), group_timeout)
+
+    @staticmethod
+    def of_keywords(given: Mapping[str, Any], group_timeout: timedelta | None = None) -> "Settings":
+        """`group_timeout` is the one that torch passes. It replaces timeouts that are not set."""
+        for name in given:
+            if name not in _DEFAULTS:
+                valid = ", ".join(_DEFAULTS)
+                raise TypeError(f"{name!r} is no setting; the valid ones are {valid}")
 
         def pick(name: str, read: Callable[[str], Any], fallback: object = None) -> tuple[str, Any]:
-            """The setting's value, and what to call it in a complaint."""
-            value, variable = getattr(options, name), f"MULTIWORLD_{name.upper()}"
+            """Returns the setting's name for error messages, and its value."""
+            value, variable = given.get(name, _DEFAULTS[name]), f"MULTIWORLD_{name.upper()}"
             if is_given(value):
                 return name, value
             text = os.environ.get(variable, "")
@@ -124,25 +132,18 @@ class Settings:
 
         heartbeat_timeout = pick("heartbeat_timeout", _duration)
         return Settings(
-            device=_device(options.device),
+            device=_device(given.get("device")),
             transport=choice(*pick("transport", str), _CHOICES["transport"]),
             timeout=seconds(*pick("timeout", _duration, group_timeout or math.inf)),
             join_timeout=seconds(*pick("join_timeout", _duration, group_timeout)),
-            heartbeat_timeout=seconds(*heartbeat_timeout, _SHORTEST_HEARTBEAT_TIMEOUT),
+            heartbeat_timeout=seconds(*heartbeat_timeout, _MIN_HEARTBEAT_TIMEOUT),
             min_size=integer(*pick("min_size", int), lowest=1),
             arbiter=choice(*pick("arbiter", str), _CHOICES["arbiter"]),
             secret=_secret(pick("secret", str, "")[1]),
             interface=os.environ.get("MULTIWORLD_SOCKET_IFNAME", "").strip(),
-            cuda_graphs=_switch(*pick("cuda_graphs", str, False)),
-            nccl=NcclSettings.of(options.nccl),
+            cuda_graphs=_boolean(*pick("cuda_graphs", str, False)),
+            nccl=NcclSettings.of(given.get("nccl")),
         )
-
-    @staticmethod
-    def of_keywords(keywords: Mapping[str, Any]) -> "Settings":
-        for name in keywords:
-            if name not in NAMES:
-                raise TypeError(f"{name!r} is no setting; the valid ones are {', '.join(NAMES)}")
-        return Settings.of(Options(**keywords))
 
 
 def is_given(value: object) -> bool:
@@ -158,7 +159,7 @@ def _duration(text: str) -> float:
     return float(text)
 
 
-def _switch(name: str, value: object) -> bool:
+def _boolean(name: str, value: object) -> bool:
     if name.startswith("MULTIWORLD_"):
         on, off = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
         return choice(name, value, on + off) in on
@@ -176,13 +177,13 @@ def _secret(value: object) -> bytes:
 def _device(value: object) -> torch.device | None:
     if value is None:
         return None
-    complaint = f"device must be {_DEVICES}, not {value!r}"
+    message = f"device must be {_DEVICES}, not {value!r}"
     if isinstance(value, bool) or not isinstance(value, torch.device | str | int):
-        raise TypeError(complaint)
+        raise TypeError(message)
     kind, colon, index = (f"cuda:{value}" if isinstance(value, int) else str(value)).partition(":")
     kind, index = kind.strip().lower(), index.strip()
     if kind not in ("cpu", "cuda") or (colon and not index.isdecimal()):
-        raise ValueError(complaint)
+        raise ValueError(message)
     if kind == "cpu":
         return torch.device(kind)
     # Checked first, since torch.device wraps an index around at 128.

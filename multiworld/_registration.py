@@ -1,6 +1,6 @@
-"""Makes "multiworld" a backend name that torch knows.
+"""Registers "multiworld" as a backend of torch.distributed.
 
-Entry points call this during `import torch`, so it imports nothing else until a group is made.
+Entry points run this during `import torch`, so it defers its imports until a group is made.
 """
 
 import contextlib
@@ -8,7 +8,7 @@ from typing import Any
 
 from multiworld import _stored
 
-BACKEND = "multiworld"
+_BACKEND = "multiworld"
 
 
 def register() -> None:
@@ -16,12 +16,12 @@ def register() -> None:
     from torch.serialization import add_safe_globals
 
     add_safe_globals([_stored.mesh])
-    if dist.is_available() and BACKEND not in dist.Backend.backend_list:
-        dist.Backend.register_backend(BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
+    if dist.is_available() and _BACKEND not in dist.Backend.backend_list:
+        dist.Backend.register_backend(_BACKEND, _create, extended_api=True, devices=["cpu", "cuda"])
 
 
 def try_to_register() -> None:
-    """Never raises, for that would break `import torch`. Making a world shows what is wrong."""
+    """Never raises, since that would break `import torch`. Creating a world shows the problem."""
     with contextlib.suppress(Exception):
         register()
 

@@ -1,4 +1,4 @@
-"""The members of a real world, as threads of one process."""
+"""Runs the members of a real world as threads of one process."""
 
 import itertools
 import threading
@@ -10,10 +10,10 @@ import torch.distributed as dist
 from multiworld._c10d.private import threads
 from multiworld._checks import integer
 from multiworld._core import registry
-from multiworld._core.creation import found
+from multiworld._core.creation import create
 from multiworld._errors import BrokenWorldError
 from multiworld._options import Settings
-from multiworld._world import World
+from multiworld._world import World, worlds, wrap
 
 _T = TypeVar("_T")
 _runs = itertools.count()
@@ -43,24 +43,26 @@ def run_ranks(
     scopes = [f"[{run}.{rank}]" for rank in range(size)]
     results: dict[int, _T] = {}
     failures: list[tuple[int, BaseException]] = []
-    # Ctrl-C in Thread.join() can mark a running thread as ended.
+    # Thread.join() is avoided, because Ctrl-C in it can mark a running thread as ended.
     ended = [threading.Event() for _ in scopes]
 
-    def play(rank: int) -> None:
+    def run_rank(rank: int) -> None:
         with registry.within(scopes[rank]):
             try:
-                results[rank] = fn(found(name, rank, size, store, settings))
+                results[rank] = fn(wrap(create(name, rank, size, store, settings)))
             except BaseException as error:
                 failures.append((rank, error))
                 _abort(scopes[rank], f"it raised {type(error).__name__}")
             finally:
-                for world in registry.worlds():
+                for world in worlds():
                     world.destroy()
                 ended[rank].set()
 
     try:
         for rank in range(size):
-            threading.Thread(target=play, args=(rank,), name=f"rank {rank}", daemon=True).start()
+            threading.Thread(
+                target=run_rank, args=(rank,), name=f"rank {rank}", daemon=True
+            ).start()
         for event in ended:
             event.wait()
     except BaseException:
@@ -69,7 +71,7 @@ def run_ranks(
         raise
     if failures:
         rank, error = min(failures, key=lambda each: isinstance(each[1], BrokenWorldError))
-        if hasattr(error, "add_note"):  # Python 3.11.
+        if hasattr(error, "add_note"):  # Python 3.10 has no notes.
             error.add_note(f"raised on rank {rank} of {size}")
         raise error
     return [results[rank] for rank in range(size)]
@@ -77,5 +79,5 @@ def run_ranks(
 
 def _abort(scope: str, reason: str) -> None:
     with registry.within(scope):
-        for world in registry.worlds():
+        for world in worlds():
             world.abort(reason)

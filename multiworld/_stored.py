@@ -1,6 +1,6 @@
-"""What pickles name. Every release must keep this module's name and read all earlier formats.
+"""How meshes are pickled. Every release must keep this module's name, and read earlier formats.
 
-`import torch` loads it, to let `torch.load` through, so it imports nothing until it is called.
+`import torch` loads this module to allow `mesh` in `torch.load`, so its imports are deferred.
 """
 
 from typing import Any
@@ -17,4 +17,9 @@ def mesh(version: int, record: dict[str, Any]) -> Any:
         )
     from multiworld._mesh.context import restore
 
-    return restore(record)
+    return restore(record, reduce_mesh)
+
+
+def reduce_mesh(record: dict[str, Any]) -> tuple[Any, ...]:
+    """The value of `__reduce__` for the mesh that `record` describes."""
+    return mesh, (MESH_FORMAT, record)

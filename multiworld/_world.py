@@ -1,9 +1,9 @@
-"""A process's membership of one world."""
+"""The public `World`, and the functions that find one."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -11,26 +11,37 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from multiworld._c10d.groups import Backend, Group
+from multiworld import _stored
+from multiworld._c10d import private
+from multiworld._c10d.groups import Backend, TorchGroup, override_default
 from multiworld._checks import Seconds, seconds
-from multiworld._core.epoch_sync import changing
+from multiworld._core import registry
+from multiworld._core.epoch_sync import changing_members
+from multiworld._core.state import WorldState
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
+from multiworld._mesh.context import make_mesh
 from multiworld._options import Settings
 
 
 class World:
-    """A named group of processes with its own ranks, links and fate.
+    """A named group of processes that has its own ranks and links, and fails on its own.
 
-    `create_world` and `world_of` give one. Any thread may use it. It lasts until `destroy()` or the
-    end of the process, whether or not a reference is kept.
+    `create_world` and `world_of` return one. Any thread may use it. It lasts until `destroy()` or
+    the end of the process, whether or not a reference is kept.
     """
 
-    def __init__(self, backend: Backend, settings: Settings, group: Group) -> None:
-        self._backend = backend
-        self._core = backend.world
-        self._settings = settings
-        self._group = group
+    def __init__(self, state: WorldState) -> None:
+        self._state = state
+        self._core = state.core
+
+    @property
+    def _backend(self) -> Backend:
+        return self._state.group.backend
+
+    @property
+    def _settings(self) -> Settings:
+        return self._state.settings
 
     @property
     def name(self) -> str:
@@ -52,17 +63,16 @@ class World:
     @property
     def device(self) -> torch.device | None:
         """The GPU that this member uses here: the one given, or that of its first CUDA tensor."""
-        index = None if isinstance(self._backend, C.FakeBackend) else self._backend.device
-        return self._settings.device if index is None else torch.device("cuda", index)
+        return self._state.device
 
     @property
     def group(self) -> dist.ProcessGroup:
         """Pass it as `group=` to any torch.distributed call, or to DDP or FSDP."""
-        return self._group.get()
+        return self._state.group.get()
 
     @property
     def members(self) -> tuple[str, ...]:
-        """Member ids by rank. An id lasts for its member's stay in the world."""
+        """Member ids by rank. A member keeps its id for as long as it is in the world."""
         return tuple(f"{member:016x}" for member, _ in self._core.epoch.members())
 
     @property
@@ -95,10 +105,10 @@ class World:
             RegroupError: Too few members, no majority, or no store. The call may be made again.
             EvictedError: The others went on without this member. Its world is destroyed.
         """
-        usual = self._core.timeout or self._settings.join_timeout
-        patience = usual if timeout is None else seconds("timeout", timeout)
-        with changing(self._group):
-            self._core.regroup(patience)
+        default = self._core.timeout or self._settings.join_timeout
+        limit = default if timeout is None else seconds("timeout", timeout)
+        with changing_members(self._state):
+            self._core.regroup(limit)
 
     def on_broken(self, callback: Callable[[BrokenWorldError], object]) -> None:
         """Calls `callback(error)` once per broken epoch, on a background thread.
@@ -119,8 +129,7 @@ class World:
 
         Pending sends and collectives may finish first, for as long as they keep moving.
         """
-        self._core.destroy()
-        self._group.release()
+        self._state.destroy()
 
     def synchronize(self, timeout: Seconds | None = None) -> None:
         """Waits on the host for every operation that this epoch, and its meshes, have issued.
@@ -130,22 +139,22 @@ class World:
             TimeoutError: `timeout` passed first. The operations go on.
         """
         deadline = time.monotonic() + (math.inf if timeout is None else seconds("timeout", timeout))
-        for world in (*self._group.mesh_parts(), self):
-            if not isinstance(world._backend, C.FakeBackend):
-                world._backend.synchronize(_time_until(deadline))
-            elif error := world.error:
+        for world in (*self._state.mesh_subworlds(self.epoch), self._state):
+            if not isinstance(backend := world.group.backend, C.FakeBackend):
+                backend.synchronize(_time_until(deadline))
+            elif error := world.core.epoch.error():
                 raise error
 
     def stats(self) -> dict[str, Any]:
-        """This member's part in the current epoch, also once that is broken. It asks no peer.
+        """This member's local statistics for the current epoch, even if that is broken.
 
         The keys are `name`, `rank`, `size` and `epoch`; the counts `operations`, `collectives`,
         `bytes_sent` and `bytes_received`; `transports`, by the rank of each peer that has been
         talked to; and `recent_operations`, which are lines for people to read, oldest first.
         """
         epoch = self._core.epoch
-        place = {"name": self.name, "rank": epoch.rank, "size": epoch.size, "epoch": epoch.number}
-        return place | epoch.stats()
+        basics = {"name": self.name, "rank": epoch.rank, "size": epoch.size, "epoch": epoch.number}
+        return basics | epoch.stats()
 
     def mesh(
         self,
@@ -155,18 +164,20 @@ class World:
     ) -> DeviceMesh:
         """A mesh over this world's members, in row-major order. One dimension unless given.
 
-        For a mesh of several dimensions every member must call this, since it founds their groups.
+        Every member must call this for a mesh of several dimensions, since it creates their groups.
         """
-        from multiworld._mesh.context import make_mesh
+        return make_mesh(self._state, device_type, mesh_shape, mesh_dim_names, _stored.reduce_mesh)
 
-        return make_mesh(self, device_type, mesh_shape, mesh_dim_names)
-
-    def as_default(self) -> AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def as_default(self) -> Iterator[None]:
         """Makes this world the default group, for the whole process, inside a `with` block.
 
         It is for the parts of torch that consult the default group whichever group they are given.
         """
-        return self._group.as_default()
+        if self._core.destroyed:
+            raise ValueError(f"world {self.name!r} has been destroyed")
+        with override_default(self.group):
+            yield
 
     def __enter__(self) -> "World":
         return self
@@ -181,7 +192,42 @@ class World:
         )
 
 
+def wrap(state: WorldState) -> World:
+    """The one public handle of a world."""
+    world: World = state.attachments.setdefault("world", World(state))
+    return world
+
+
+def worlds() -> list[World]:
+    """The worlds that this process belongs to, broken ones included, oldest first."""
+    return [wrap(state) for state in registry.worlds()]
+
+
+def get_world(name: str) -> World:
+    """The world of this name. Raises KeyError, which lists the known names."""
+    if (state := registry.find(name)) is None:
+        raise KeyError(f"no world {name!r}; this process has {[each.name for each in worlds()]}")
+    return wrap(state)
+
+
+def world_of(group: dist.ProcessGroup | None = None) -> World:
+    """The world behind a process group. None means the default group."""
+    if group is None and (group := dist.group.WORLD) is None:
+        raise ValueError("there is no default group: call init_process_group first")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"expected a process group that this process belongs to, not {group!r}")
+    for backend in private.backends_of(group):
+        if isinstance(backend, Backend):
+            if backend.world.destroyed:
+                raise ValueError(f"the group's world {backend.world.name!r} has been destroyed")
+            state = registry.lookup(backend.world)
+            if isinstance(state.group, TorchGroup) and backend is state.group.backend:
+                state.group.set(group)
+            return wrap(state)
+    raise ValueError("the group does not use the multiworld backend")
+
+
 def _time_until(deadline: float) -> timedelta:
-    """As c10d's waits take it: zero stands for no limit."""
+    """The time left, as a timeout for c10d, in which zero means no limit."""
     left = max(deadline - time.monotonic(), 1e-3)
     return timedelta(seconds=left if left < 1e9 else 0)

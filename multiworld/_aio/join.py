@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from multiworld._aio.cancellation import outlast
 from multiworld._core import registry
-from multiworld._core.creation import found
+from multiworld._core.creation import create
 from multiworld._errors import JoinError
 from multiworld._options import Settings
-from multiworld._world import World
+from multiworld._world import World, wrap
 
 _T = TypeVar("_T")
 
@@ -66,7 +66,7 @@ async def found_async(
     def join() -> World:
         scope = contextlib.nullcontext() if listed else registry.within(f"~{next(_unlisted)}")
         with scope:
-            return found(name, rank, size, store, settings, interrupt=interrupt)
+            return wrap(create(name, rank, size, store, settings, interrupt=interrupt))
 
     joining = _on_a_thread(join)
     try:

@@ -1,7 +1,7 @@
 """What `src=` and `dst=` mean on a world that `create_world` made.
 
-Torch reads them as global ranks and looks them up in a table per group, where it also looks up the
-default group's rank of this process to answer `dist.get_rank(group)`.
+Torch takes them for global ranks, and translates them through a table per group. It also answers
+`dist.get_rank(group)` by looking up this process's rank in the default group in that table.
 """
 
 import contextlib
@@ -16,20 +16,21 @@ import torch.distributed as dist
 from multiworld._c10d import private
 from multiworld._extension import C
 
-# A member with no known global rank gets a label from here up, which no user would write by chance.
-_STRANGERS = 1 << 30
+# A member whose global rank is unknown gets a number from here up, which nobody passes by accident.
+_FIRST_PLACEHOLDER = 1 << 30
 
 
-def introduction() -> bytes:
-    """Tells the other members this process's job and its global rank there, if it has them."""
-    job = _job()
+def member_metadata() -> bytes:
+    """This process's job id and global rank, for the other members. Empty without a job id."""
+    job = _job_id()
     return b"%s %d" % (job, dist.get_rank()) if job else b""
 
 
-def _job() -> bytes | None:
-    """The same in the processes of one default group, and different elsewhere.
+def _job_id() -> bytes | None:
+    """An id that exactly the processes of one default group share.
 
-    It comes from where the group's store is, since asking that store could block on a dead host.
+    It is derived from the location of that group's store. Querying the store instead could block,
+    if its host is dead.
     """
     if not dist.is_initialized():
         return None
@@ -37,37 +38,37 @@ def _job() -> bytes | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
-        local = store.host in ("localhost", "::1") or store.host.startswith("127.")
-        place = f"{socket.gethostname() if local else store.host}:{store.port}"
+        is_local = store.host in ("localhost", "::1") or store.host.startswith("127.")
+        location = f"{socket.gethostname() if is_local else store.host}:{store.port}"
     elif isinstance(store, dist.FileStore | C.FileStore):
-        place = store.path  # type: ignore[union-attr, unused-ignore]
+        location = store.path  # type: ignore[union-attr, unused-ignore]
     else:
         return None
-    job = f"{place} {dist.get_world_size()} {_default_epoch()}"
+    job = f"{location} {dist.get_world_size()} {_default_epoch()}"
     return hashlib.sha256(job.encode()).hexdigest()[:32].encode()
 
 
 def _default_epoch() -> int:
-    """A default group that regroups gives out its global ranks anew."""
+    """The default group's epoch. Each regroup of that group reassigns the global ranks."""
     default = dist.group.WORLD
     for backend in private.backends_of(default) if default else []:
         if isinstance(backend, C.ProcessGroupMultiWorld):
-            # This raises in a forked child, for which its parent's group never changes.
+            # Reading the epoch raises in a forked child, whose inherited group never changes.
             with contextlib.suppress(RuntimeError):
                 return backend.world.epoch.number
     return 0
 
 
 class RankTable(Mapping[int, int]):
-    """Maps global ranks to world ranks, and follows the default group as it comes and goes."""
+    """Maps global ranks to world ranks. It follows changes of the epoch and the default group."""
 
-    def __init__(self, world: C.World, current_labels: Callable[[], list[int]]) -> None:
+    def __init__(self, world: C.World, compute_global_ranks: Callable[[], list[int]]) -> None:
         self._world = world
-        self._current_labels = current_labels
+        self._compute_global_ranks = compute_global_ranks
         self._cached: tuple[object, dict[int, int]] = (None, {})
 
-    def __getitem__(self, label: int) -> int:
-        return self._current()[label]
+    def __getitem__(self, global_rank: int) -> int:
+        return self._current()[global_rank]
 
     def __iter__(self) -> Iterator[int]:
         return iter(self._current())
@@ -77,40 +78,40 @@ class RankTable(Mapping[int, int]):
 
     def _current(self) -> dict[int, int]:
         epoch, default = self._world.epoch, dist.group.WORLD
-        # Weak, or a destroyed default group would keep its store's port.
-        now = epoch.number, default and (weakref.ref(default), default.rank(), _default_epoch())
-        key, table = self._cached
-        if key != now:
-            table = {label: rank for rank, label in enumerate(self._current_labels())}
-            self._cached = now, table
+        # A strong reference would keep a destroyed default group alive, and its store's port open.
+        key = epoch.number, default and (weakref.ref(default), default.rank(), _default_epoch())
+        cached_key, table = self._cached
+        if key != cached_key:
+            table = {each: rank for rank, each in enumerate(self._compute_global_ranks())}
+            self._cached = key, table
         return table
 
 
-def labels(epoch: C.Epoch) -> list[int]:
-    """The members' global ranks, by world rank.
+def global_ranks(epoch: C.Epoch) -> list[int]:
+    """The members' global ranks, in the order of their world ranks.
 
-    The two are the same unless the default group gives this process another rank, or gives one
-    member the number that the world gives another. Then members of the same job go by their global
-    ranks, and the rest cannot be named by `src=` or `dst=` at all: a number that means one peer
-    here and another there must raise, not guess.
+    The two kinds of rank are equal, unless the default group gives this process another rank than
+    the world does, or gives one member the number that the world gives another. In that case the
+    members of this process's job go by their global ranks, and `src=` and `dst=` cannot name the
+    others at all: an ambiguous number must raise, not pick a peer.
     """
     default = dist.group.WORLD
     if default is None:
         return list(range(epoch.size))
-    job = _job()
-    claims: list[int | None] = []
-    for _, note in epoch.members():
-        their_job, _, rank = note.partition(b" ")
-        claims.append(int(rank) if their_job == job and rank.isdigit() else None)
-    claims[epoch.rank] = default.rank()
+    job = _job_id()
+    reported: list[int | None] = []
+    for _, metadata in epoch.members():
+        their_job, _, rank = metadata.partition(b" ")
+        reported.append(int(rank) if their_job == job and rank.isdigit() else None)
+    reported[epoch.rank] = default.rank()
     if default.rank() == epoch.rank and all(
-        claim is None or claim == rank or claim >= epoch.size for rank, claim in enumerate(claims)
+        each is None or each == rank or each >= epoch.size for rank, each in enumerate(reported)
     ):
         return list(range(epoch.size))
-    counts = Counter(claims)
+    counts = Counter(reported)
     return [
-        claim
-        if claim is not None and (counts[claim] == 1 or rank == epoch.rank)
-        else _STRANGERS + rank
-        for rank, claim in enumerate(claims)
+        each
+        if each is not None and (counts[each] == 1 or rank == epoch.rank)
+        else _FIRST_PLACEHOLDER + rank
+        for rank, each in enumerate(reported)
     ]

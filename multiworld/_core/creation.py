@@ -1,4 +1,4 @@
-"""What every way into a world ends in: the members meet, and the world is registered."""
+"""Creates or joins a world, and registers it. Every way into a world goes through `create`."""
 
 import enum
 import warnings
@@ -8,71 +8,74 @@ import torch
 import torch.distributed as dist
 
 from multiworld._c10d import ranks
-from multiworld._c10d.groups import Backend, Group, Meeting, OwnGroup
+from multiworld._c10d.groups import Backend, Group, OwnGroup, StoreSpec
 from multiworld._c10d.private import flight_recorder
 from multiworld._checks import integer
 from multiworld._core import registry
-from multiworld._core.exit import watch_for_exit
+from multiworld._core.exit import install_exit_hooks
+from multiworld._core.state import WorldState
 from multiworld._core.store import parse_store
 from multiworld._errors import JoinError
 from multiworld._extension import C
 from multiworld._options import Settings
-from multiworld._world import World
 
-GroupOf = Callable[[Backend], Group]
+GroupFactory = Callable[[Backend], Group]
 
 
 class Rank(enum.Enum):
-    ANY = -1  # Joins a live world, or else founds one of the given size, unless that is 0.
+    ANY = -1  # Joins a live world. If there is none, creates one of the given size, unless it is 0.
 
 
-def found(
+def create(
     name: str,
     rank: int | Rank,
     size: int,
-    store: Meeting,
+    store: StoreSpec,
     settings: Settings,
     *,
-    group_of: GroupOf | None = None,
+    scope: str | None = None,
+    make_group: GroupFactory | None = None,
     interrupt: Callable[[], None] | None = None,
     global_ranks: Sequence[int] = (),
     keeps_record: bool = True,
-) -> World:
+) -> WorldState:
     """Returns once this process is a member.
 
     Args:
-        group_of: Makes the world's group. The default is one that is independent of torch's own.
-        interrupt: Is called now and then during the join, and gives it up by raising.
-        global_ranks: What torch's traces call the members, if not by their ranks.
-        keeps_record: False for a world that never regroups, and so needs its key only to form.
+        scope: The registry's scope for the name. The default is the current one.
+        make_group: Makes the world's group. The default makes an `OwnGroup`.
+        interrupt: Is called periodically during the join, and cancels it by raising.
+        global_ranks: The members' numbers in torch's traces, if those are not their ranks.
+        keeps_record: False for a world that never regroups, and needs its store key only to form.
     """
     options = _core_options(name, rank, size, settings, keeps_record)
+    scope = registry.current_scope() if scope is None else scope
     fake = settings.transport == "fake"
     if settings.nccl.ignored:
         warnings.warn(f"multiworld ignores {', '.join(settings.nccl.ignored)}", stacklevel=1)
-    watch_for_exit()
-    with registry.reserving(name) as enter:
+    install_exit_hooks()
+    with registry.reserve(scope, name) as register:
         if fake:
             core = C.create_world_alone(options)
         else:
-            core = C.create_world(options, _place_of(name, store), settings.interface, interrupt)
+            core = C.create_world(options, _open_store(name, store), settings.interface, interrupt)
         try:
             backend = C.FakeBackend(core) if fake else _make_backend(core, settings, global_ranks)
-            if group_of is None:
-                group: Group = OwnGroup(backend, registry.group_name(name), store)
+            if make_group is None:
+                group: Group = OwnGroup(backend, registry.group_name(scope, name), store)
             else:
-                group = group_of(backend)
+                group = make_group(backend)
+            world = WorldState(group, settings, scope)
             if isinstance(group, OwnGroup):
                 group.get()
-            world = World(backend, settings, group)
-        except BaseException:  # Such as Ctrl-C: nobody could ever destroy this world.
+        except BaseException:  # Such as Ctrl-C. The caller gets no world that it could destroy.
             core.destroy()
             raise
-        enter(world)
+        register(world)
     return world
 
 
-def _place_of(name: str, store: Meeting) -> dist.Store | tuple[str, int]:
+def _open_store(name: str, store: StoreSpec) -> dist.Store | tuple[str, int]:
     try:
         return parse_store(store)
     except ConnectionError as error:
@@ -99,7 +102,7 @@ def _core_options(
         join_timeout=settings.join_timeout,
         heartbeat_timeout=settings.heartbeat_timeout,
         secret=settings.secret,
-        note=ranks.introduction(),
+        note=ranks.member_metadata(),
         min_size=integer("min_size", settings.min_size, lowest=1, highest=size or 1),
         arbiter=settings.arbiter,
         keeps_record=keeps_record,
@@ -128,7 +131,7 @@ def _make_backend(
     )
     backend = C.ProcessGroupMultiWorld(core, options)
     if nccl.dump_on_break:
-        # A process has one record for all its worlds, so it needs one name.
+        # One flight record covers all the worlds of a process, so a global rank names it best.
         rank = dist.get_rank() if dist.is_initialized() else core.epoch.rank
         core.on_broken(lambda _: None if backend.device is None else flight_recorder.dump(rank))
     device = settings.device

@@ -1,4 +1,4 @@
-"""The world behind a group of `init_process_group` or `new_group`."""
+"""Creates the world behind a group of `init_process_group` or `new_group`."""
 
 import dataclasses
 import uuid
@@ -7,9 +7,9 @@ from typing import Any
 import torch.distributed as dist
 
 from multiworld._c10d import private
-from multiworld._c10d.groups import Backend, TorchGroup, default_is_stand_in
+from multiworld._c10d.groups import Backend, TorchGroup, is_default_overridden
 from multiworld._core import registry
-from multiworld._core.creation import found
+from multiworld._core.creation import create
 from multiworld._nccl_settings import is_nccl_options
 from multiworld._options import Options, Settings, is_given
 
@@ -24,41 +24,41 @@ def create_backend(group: Any, options: object) -> Backend:
             f" {type(options).__name__}"
         )
     if not (isinstance(options, Options) or is_nccl_options(options)):
-        options = None  # They are another backend's: torch hands one object to all of a group's.
-    if default_is_stand_in():
+        options = None  # Torch passes one object to all of a group's backends: this is another's.
+    if is_default_overridden():
         raise ValueError(private.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
     own = options if isinstance(options, Options) else Options(nccl=options)
     settings = dataclasses.replace(Settings.of(own, group.timeout), drop_in=True)
     if parent := registry.find(_DEFAULT_WORLD):
-        settings = _inheriting(parent._settings, settings, options)
+        settings = _subgroup_settings(parent.settings, settings, options)
     rank, size, store = group.group_rank, group.group_size, group.store
-    awaits_peers = getattr(group, "enable_reconfigure", False)
-    if awaits_peers:
+    is_reconfigurable = getattr(group, "enable_reconfigure", False)
+    if is_reconfigurable:  # Each member starts alone, until `reconfigure` names its peers.
         rank, size, store = 0, 1, dist.PrefixStore(uuid.uuid4().hex, store)
         settings = dataclasses.replace(settings, min_size=1)
-    world = found(
+    world = create(
         name,
         rank,
         size,
         store,
         settings,
-        group_of=lambda made: TorchGroup(made, group.group_id),
+        make_group=lambda backend: TorchGroup(backend, group.group_id),
         global_ranks=group.global_ranks_in_group,
     )
-    if awaits_peers:
-        world.abort("the group has no members until it is reconfigured")
-    return world._backend
+    if is_reconfigurable:
+        world.core.abort(b"the group has no members until it is reconfigured")
+    return world.group.backend
 
 
-def _inheriting(parent: Settings, own: Settings, options: object) -> Settings:
-    """A subgroup must never do without the default group's secret unless it is told to."""
+def _subgroup_settings(parent: Settings, own: Settings, options: object) -> Settings:
+    """A subgroup inherits from the default group. Even with options, it keeps the secret."""
     if not isinstance(options, Options):
         nccl = parent.nccl if options is None else own.nccl
         return dataclasses.replace(
             parent, timeout=own.timeout, join_timeout=own.join_timeout, min_size=1, nccl=nccl
         )
-    if not is_given(options.min_size):  # The variable is meant for the default group's size.
+    if not is_given(options.min_size):  # MULTIWORLD_MIN_SIZE is meant for the default group.
         own = dataclasses.replace(own, min_size=1)
     if options.secret is None and parent.secret:
         return dataclasses.replace(own, secret=parent.secret)

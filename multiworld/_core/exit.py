@@ -1,6 +1,7 @@
-"""Tells an orderly end of the process, which leaves its worlds, from any other, which breaks them.
+"""Leaves all worlds when the process ends normally. Any other end breaks them.
 
-The extension sees the exit status for itself. This covers what happens before and instead of that.
+The extension handles `exit()` itself, where it sees the status. This module covers the steps that
+must come before that, and multiprocessing children, which end without it.
 """
 
 import atexit
@@ -11,42 +12,43 @@ from types import FrameType
 
 from multiworld._extension import C
 
-_watched_pid: int | None = None
+_installed_pid: int | None = None
 
 
-class _LastWord:
-    """Acts after all the `atexit` handlers, which may still use worlds.
+class _ExitHook:
+    """Runs after all `atexit` handlers, which may still use worlds.
 
-    They run latest first, but their arguments are freed only once all have run.
+    A handler of ours would run before those that were registered earlier. But `atexit` frees the
+    handlers' arguments only once all have run, so this object is passed as one.
     """
 
     def __del__(self) -> None:
-        C.stop_nccl()  # CUDA is unloaded before the worlds are left, so its work must end earlier.
+        C.stop_nccl()  # CUDA is unloaded before the worlds are left, so NCCL must stop now.
         C.stop_callbacks()
 
 
-def watch_for_exit() -> None:
-    global _watched_pid
-    if _watched_pid == os.getpid():
+def install_exit_hooks() -> None:
+    global _installed_pid
+    if _installed_pid == os.getpid():
         return
-    _watched_pid = os.getpid()
-    atexit.register(id, _LastWord())
+    _installed_pid = os.getpid()
+    atexit.register(id, _ExitHook())
     # A multiprocessing child ends in os._exit, and runs only these finalizers first.
     if multiprocessing.parent_process() is not None:
-        multiprocessing.util.Finalize(None, _after_target, exitpriority=-100)
+        multiprocessing.util.Finalize(None, _leave_if_target_succeeded, exitpriority=-100)
 
 
-def _after_target() -> None:
+def _leave_if_target_succeeded() -> None:
     if _target_succeeded():
         C.leave_all()
 
 
 def _target_succeeded() -> bool:
-    # Before Python 3.12.4, finalizers run while the target's exception is on its way out.
+    # Before Python 3.12.4, finalizers run while the target's exception is still propagating.
     error = sys.exc_info()[1]
     if error is not None:
         return isinstance(error, SystemExit) and error.code in (None, 0)
-    # Since then they run later, and only the launcher's frame knows the status.
+    # In later versions they run afterwards, and only the launcher's frame holds the status.
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_globals.get("__name__", "").startswith("multiprocessing."):
@@ -55,4 +57,4 @@ def _target_succeeded() -> bool:
             if frame.f_code.co_name in ("_launch", "main") and "code" in frame.f_locals:
                 return bool(frame.f_locals["code"] == 0)
         frame = frame.f_back
-    return False  # A spawned child, which goes on to exit with a status that the extension sees.
+    return False  # A spawned child goes on to call exit(), so the extension sees its status.

@@ -1,11 +1,11 @@
-"""What the extension calls when torch, and not this package, has driven a backend."""
+"""The functions that the extension calls. See csrc/torch/hooks.h."""
 
 from collections.abc import Callable
 
 from multiworld._c10d.groups import TorchGroup
 from multiworld._c10d.private import tables
 from multiworld._core import registry
-from multiworld._core.epoch_sync import changing, follow
+from multiworld._core.epoch_sync import changing_members, sync_epoch
 from multiworld._extension import C
 
 
@@ -14,20 +14,19 @@ def forget_batch(core: C.World) -> None:
 
 
 def change_members(core: C.World, change: Callable[[], None]) -> None:
-    with changing(registry.world_around(core)._group):
+    with changing_members(registry.lookup(core)):
         change()
 
 
 def hand_over(core: C.World, shrink: Callable[[], C.ProcessGroupMultiWorld]) -> None:
-    """For `shrink_group`, which destroys the old group and makes a new one."""
-    world = registry.world_around(core)
-    if not isinstance(world._group, TorchGroup):
-        raise ValueError(f"torch did not make the group of {world.name!r}: use world.regroup()")
-    before = core.epoch
+    """Moves a world to the new group that `shrink_group` makes in place of the old one."""
+    world = registry.lookup(core)
+    if not isinstance(world.group, TorchGroup):
+        raise ValueError(f"torch did not make the group of {core.name!r}: use world.regroup()")
     try:
         backend = shrink()
-    except BaseException:  # Torch then keeps the old group, though the new epoch may have started.
-        follow(world._group, before)
+    except BaseException:  # Torch keeps the old group, although a new epoch may have started.
+        sync_epoch(world)
         raise
-    world._group.release()
-    world._backend, world._group = backend, TorchGroup(backend, None)
+    world.release_groups()
+    world.group, world.synced_epoch = TorchGroup(backend, None), core.epoch

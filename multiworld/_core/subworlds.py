@@ -1,7 +1,6 @@
-"""Worlds that are made of some of another world's members: a mesh's groups, and splits.
+"""Worlds that are made from another world: a mesh's groups, splits and merges.
 
-They meet in their parent's store and have its settings. A merge, which is torch's inverse of a
-split, has those settings too.
+All inherit their parent's settings. Mesh groups and splits also use their parent's store.
 """
 
 import dataclasses
@@ -9,125 +8,137 @@ import hashlib
 import math
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
 import torch.distributed as dist
 
 from multiworld._c10d.groups import Backend, OwnGroup, TorchGroup
 from multiworld._c10d.private import numbering
 from multiworld._core import registry
-from multiworld._core.creation import GroupOf, found
+from multiworld._core.creation import GroupFactory, create
+from multiworld._core.state import SubworldKey, WorldState
 from multiworld._extension import C
 from multiworld._nccl_settings import NcclSettings, is_nccl_options
 from multiworld._options import Settings
-from multiworld._world import World
 
-_LONGEST_NAME = 160  # Bytes. It leaves a part's own parts room below the core's limit.
+_MAX_NAME_BYTES = 160  # Below the core's limit, to leave room for a sub-world's own sub-worlds.
 
 
-def _name_below(parent: World, suffix: str) -> str:
-    name = f"{parent.name}/{suffix}"
-    if len(name.encode()) <= _LONGEST_NAME:
+def _child_name(parent: WorldState, suffix: str) -> str:
+    name = f"{parent.core.name}/{suffix}"
+    if len(name.encode()) <= _MAX_NAME_BYTES:
         return name
-    start = name.encode()[: _LONGEST_NAME - 20].decode(errors="ignore")
+    start = name.encode()[: _MAX_NAME_BYTES - 20].decode(errors="ignore")
     return f"{start}...{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
 
-def _listed(ranks: Sequence[int]) -> str:
+def _format_ranks(ranks: Sequence[int]) -> str:
     return ",".join(map(str, ranks))
 
 
-def _found(
-    parent: World,
+def _inherit_settings(parent: WorldState, **changes: Any) -> Settings:
+    return dataclasses.replace(parent.settings, min_size=1, device=parent.device, **changes)
+
+
+def _create_child(
+    parent: WorldState,
     epoch: C.Epoch,
     suffix: str,
     ranks: Sequence[int],
     settings: Settings,
-    group_of: GroupOf,
+    make_group: GroupFactory,
     keeps_record: bool = True,
-) -> World:
-    # Ranks mean other members in other epochs, and one of those may still hold the plain name.
-    name = _name_below(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
-    settings = dataclasses.replace(settings, min_size=1, device=parent.device)
-    labels = parent._group.labels()
+) -> WorldState:
+    # In another epoch the same ranks are other members, whose world may still exist.
+    name = _child_name(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
+    global_ranks = parent.group.global_ranks()
 
-    def give_up_with_parent() -> None:
-        if error := epoch.ending():  # A dead member would never come.
+    def raise_if_parent_ended() -> None:
+        if error := epoch.ending():  # Otherwise the join would wait for a dead member.
             raise error
 
-    place = ranks.index(epoch.rank), len(ranks), parent._group.store
-    with registry.within(registry.scope_of(parent)):
-        return found(
-            name,
-            *place,
-            settings,
-            group_of=group_of,
-            interrupt=give_up_with_parent,
-            global_ranks=[labels[rank] for rank in ranks],
-            keeps_record=keeps_record,
-        )
+    return create(
+        name,
+        ranks.index(epoch.rank),
+        len(ranks),
+        parent.group.store,
+        settings,
+        scope=parent.scope,
+        make_group=make_group,
+        interrupt=raise_if_parent_ended,
+        global_ranks=[global_ranks[rank] for rank in ranks],
+        keeps_record=keeps_record,
+    )
 
 
-def mesh_group(parent: World, ranks: tuple[int, ...]) -> dist.ProcessGroup:
-    """The group of a mesh's dimension. It refuses to work once the parent's ranks have changed."""
-    if ranks != tuple(range(parent.size)):
-        return part(parent, ranks).group
-    family, backend = parent._group, parent._backend
-    if known := family.fixed.get(key := family.renumberings):
+def mesh_group(parent: WorldState, ranks: tuple[int, ...]) -> dist.ProcessGroup:
+    """The group of a mesh dimension. It refuses all calls once the parent's ranks have changed."""
+    if ranks != tuple(range(parent.core.epoch.size)):
+        return subworld(parent, ranks).group.get()
+    if known := parent.fixed_groups.get(key := parent.renumberings):
         return known.get()
-    is_part = isinstance(family, OwnGroup) and family._whole is not None
-    if is_part or not numbering.holds_only(parent.group, (C.ProcessGroupMultiWorld,)):
-        return parent.group  # The ranks of such a world never change.
+    group, backend = parent.group.get(), parent.group.backend
+    if parent.is_subworld or not numbering.holds_only(group, (C.ProcessGroupMultiWorld,)):
+        return group  # The ranks of such a world never change.
     assert isinstance(backend, C.ProcessGroupMultiWorld)
-    with registry.within(registry.scope_of(parent)):
-        name = registry.group_name(_name_below(parent, _listed(ranks)))
-    fresh = OwnGroup(backend.with_fixed_ranks(parent._core.epoch), name, None, (family, ranks))
-    group = family.fixed.setdefault(key, fresh).get()  # Another thread may have been quicker.
-    if parent._core.destroyed:
-        family.release_fixed()
+    name = registry.group_name(parent.scope, _child_name(parent, _format_ranks(ranks)))
+    fixed = OwnGroup(backend.with_fixed_ranks(parent.core.epoch), name, None, (parent.group, ranks))
+    group = parent.fixed_groups.setdefault(key, fixed).get()  # Another thread may have been first.
+    if parent.core.destroyed:
+        parent.release_fixed_groups()
     return group
 
 
-def mesh_groups(parent: World) -> list[dist.ProcessGroup]:
-    """Those that exist in this epoch."""
-    known = list(parent._group.parts.values())
-    groups = [part.group for epoch, part in known if epoch == parent.epoch]
-    return [mesh_group(parent, tuple(range(parent.size))), *groups]
+def mesh_groups(parent: WorldState) -> list[dist.ProcessGroup]:
+    """The groups of all the mesh dimensions that exist in the current epoch."""
+    epoch = parent.core.epoch
+    groups = [each.group.get() for each in parent.mesh_subworlds(epoch.number)]
+    return [mesh_group(parent, tuple(range(epoch.size))), *groups]
 
 
-def part(
-    parent: World, ranks: tuple[int, ...], purpose: str = "", *, patient: bool = False
-) -> World:
-    """The world of these members of `parent`, which all call this. It is founded at the first call.
+def subworld(
+    parent: WorldState, ranks: tuple[int, ...], purpose: str = "", *, use_timeout: bool = True
+) -> WorldState:
+    """The world of these members of `parent`, which must all call this. The first call creates it.
 
-    It breaks when its parent does, and the other way round, so that no member waits in one group
-    for a peer that has failed in another. It ends with its parent, or with its parent's epoch.
-    A `patient` one does without its parent's deadline for operations.
+    The two worlds break together, so that no member waits in one for a peer that has failed in the
+    other. The sub-world is destroyed when the parent's epoch ends. `use_timeout` says whether it
+    inherits the parent's timeout for operations.
     """
-    family, key = parent._group, (purpose, ranks)
-    if (known := family.parts.get(key)) and known[0] == parent.epoch:
-        return known[1]  # type: ignore[no-any-return]
-    with family.founding:
-        epoch = parent._core.epoch
-        for each, (number, old) in list(family.parts.items()):
-            if number != epoch.number:
-                family.parts.pop(each, None)
+    if known := parent.subworlds.get(SubworldKey(parent.core.epoch.number, ranks, purpose)):
+        return known
+    suffix = purpose or _format_ranks(ranks)
+
+    def make_group(backend: Backend) -> OwnGroup:
+        # Compiled graphs and stored DTensors may hold this name, so it does not include the epoch.
+        name = registry.group_name(parent.scope, _child_name(parent, suffix))
+        return OwnGroup(backend, name, parent.group.store, (parent.group, ranks))
+
+    with parent.subworld_lock:
+        epoch = parent.core.epoch
+        for key, old in list(parent.subworlds.items()):
+            if key.epoch != epoch.number:
+                parent.subworlds.pop(key, None)
                 old.destroy()
-        if key not in family.parts:
-            suffix = purpose or _listed(ranks)
+        if known := parent.subworlds.get(key := SubworldKey(epoch.number, ranks, purpose)):
+            return known
+        timeout = parent.settings.timeout if use_timeout else math.inf
+        settings = _inherit_settings(parent, timeout=timeout)
+        child = _create_child(parent, epoch, suffix, ranks, settings, make_group, False)
+        epoch.link_failure(child.core.epoch, list(ranks))
+        parent.subworlds[key] = child
+        if parent.core.destroyed:
+            child.destroy()
+        return child
 
-            def group_of(backend: Backend) -> OwnGroup:
-                # The same in every epoch and run, since graphs and stored DTensors may hold it.
-                name = registry.group_name(_name_below(parent, suffix))
-                return OwnGroup(backend, name, family.store, (family, ranks))
 
-            timeout = math.inf if patient else parent._settings.timeout
-            settings = dataclasses.replace(parent._settings, timeout=timeout)
-            world = _found(parent, epoch, suffix, ranks, settings, group_of, keeps_record=False)
-            epoch.link_failure(world._core.epoch, list(ranks))
-            family.parts[key] = epoch.number, world
-            if parent._core.destroyed:
-                world.destroy()
-        return family.parts[key][1]  # type: ignore[no-any-return]
+def create_dependent(parent: WorldState, name: str) -> WorldState:
+    """A world of this process alone. It outlasts regroups, and is destroyed with `parent`."""
+    child = create(name, 0, 1, dist.HashStore(), _inherit_settings(parent))
+    parent.dependents.append(child)
+    if parent.core.destroyed:
+        child.destroy()
+    return child
 
 
 def split(
@@ -138,49 +149,43 @@ def split(
     timeout: float,
     options: object,
 ) -> Backend:
-    """The backend for `ProcessGroup.split_group`: a world of its own, which fails alone."""
-    parent = registry.world_around(core)
-    family, epoch = parent._group, core.epoch
-    # Before 2.14, torch asks once per device type, with the same store.
-    if family.last_made is None or family.last_made[0] is not store:
-        # Only these members, in this epoch, are sure to have made the same splits before.
-        key = f"{_listed(ranks)}@{epoch.number}"
-        family.splits[key] += 1
-        usual = parent._settings
-        nccl = NcclSettings.of(options) if is_nccl_options(options) else usual.nccl
-        world = _found(
+    """The backend for `ProcessGroup.split_group`. Its world fails independently of the parent."""
+    parent, epoch = registry.lookup(core), core.epoch
+    # Before 2.14, torch calls this once per device type, with the same store.
+    if parent.last_split is None or parent.last_split[0] is not store:
+        # Only the same members, within one epoch, are sure to have made the same earlier splits.
+        key = f"{_format_ranks(ranks)}@{epoch.number}"
+        parent.split_counts[key] += 1
+        nccl = NcclSettings.of(options) if is_nccl_options(options) else parent.settings.nccl
+        child = _create_child(
             parent,
             epoch,
-            f"{_listed(ranks)}#{family.splits[key]}",
+            f"{_format_ranks(ranks)}#{parent.split_counts[key]}",
             ranks,
-            dataclasses.replace(usual, timeout=timeout or usual.timeout, nccl=nccl),
-            lambda backend: TorchGroup(backend, group_name, family.store),
+            _inherit_settings(parent, timeout=timeout or parent.settings.timeout, nccl=nccl),
+            lambda backend: TorchGroup(backend, group_name, parent.group.store),
         )
-        family.last_made = store, None, world._backend
-    return family.last_made[2]
+        parent.last_split = store, None, child.group.backend
+    return parent.last_split[2]
 
 
 def merge(
     core: C.World, store: dist.Store, rank: int, size: int, group_name: str, timeout: float
 ) -> Backend:
-    """The backend for `ProcessGroup.merge_remote_group`: a world of its own, which fails alone."""
-    parent = registry.world_around(core)
-    family, usual = parent._group, parent._settings
-    # Before 2.14, torch asks once per device type.
-    if family.last_made is None or family.last_made[:2] != (store, rank):
-        settings = dataclasses.replace(
-            usual, min_size=1, device=parent.device, timeout=timeout, join_timeout=timeout
+    """The backend for `ProcessGroup.merge_remote_group`. Its world fails independently too."""
+    parent = registry.lookup(core)
+    # Before 2.14, torch calls this once per device type.
+    if parent.last_split is None or parent.last_split[:2] != (store, rank):
+        # The members come from different groups and share only the store, so they cannot derive a
+        # unique name. Every merged world has the same name, and therefore a scope of its own.
+        child = create(
+            "merged",
+            rank,
+            size,
+            store,
+            _inherit_settings(parent, timeout=timeout, join_timeout=timeout),
+            scope=uuid.uuid4().hex,
+            make_group=lambda backend: TorchGroup(backend, group_name, store),
         )
-        # The members come from different groups, and share nothing but the store. So the name is
-        # the same for all merges, and cannot be listed among this process's unique names.
-        with registry.within(uuid.uuid4().hex):
-            world = found(
-                "merged",
-                rank,
-                size,
-                store,
-                settings,
-                group_of=lambda backend: TorchGroup(backend, group_name, store),
-            )
-        family.last_made = store, rank, world._backend
-    return family.last_made[2]
+        parent.last_split = store, rank, child.group.backend
+    return parent.last_split[2]

@@ -1,7 +1,6 @@
 """The mesh whose replicate dimension is the world. Pickles name `restore`, so it must stay here."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import weakref
@@ -15,7 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import multiworld as mw
 from multiworld._c10d.private.mesh.elastic import Dimension, ElasticMesh, line
 from multiworld._c10d.private.training import PythonGroup
-from multiworld._core.creation import found
+from multiworld._core.subworlds import create_dependent
+from multiworld._world import wrap
 from multiworld.training._checks import whole_number
 from multiworld.training._device import gpu_of
 from multiworld.training._quorum import Quorum
@@ -116,10 +116,7 @@ torch.serialization.add_safe_globals([restore])
 def _world_of_one(world: mw.World) -> mw.World:
     """For the mesh inside a replica of one process. It outlasts regroups, and ends with `world`."""
     name = f"{world.name[:32]}/alone{next(_serials)}"
-    settings = dataclasses.replace(world._settings, min_size=1, device=world.device)
-    alone = found(name, 0, 1, dist.HashStore(), settings)
-    world._group.adopt(alone)
-    return alone
+    return wrap(create_dependent(world._state, name))
 
 
 def make_family(

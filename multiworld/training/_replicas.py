@@ -62,7 +62,7 @@ class Replicas:
         for each in (world, replica or world):
             mw.world_of(each.group)  # Raises if it has been destroyed.
         self._world, self._replica = world, replica
-        world._group.may_hold_shards = False  # Models and state sharded over it are refused.
+        world._state.may_hold_shards = False  # Models and state sharded over it are refused.
         self._state = State({} if state is None else state)
         self._shards = Shards(world)
         self._quorum = Quorum(world, self._shards)

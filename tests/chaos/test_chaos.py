@@ -96,7 +96,7 @@ def abort_another_world(world):
 
 
 def leak_a_store_key(world):
-    store = mw.connect_store(world._group.store)
+    store = mw.connect_store(world._state.group.store)
     store.set(f"{world.name} {world.epoch}", "")
 
 

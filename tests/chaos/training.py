@@ -103,7 +103,7 @@ def _join_while_intact(node, name, store, replica):
             # The short join timeout is only for polling. Restore the long one, because Replicas
             # derives from it how long to wait for a slow member, and would evict healthy members on
             # a loaded machine.
-            world._settings = dataclasses.replace(world._settings, **OPTIONS)
+            world._state.settings = dataclasses.replace(world._settings, **OPTIONS)
             return world
     return None
 

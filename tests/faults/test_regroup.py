@@ -178,7 +178,9 @@ def test_threads_that_regroup_at_once_move_the_ranks_once(cluster, tmp_path, mon
             die()
         until(lambda: world.error)
         # This is called after the new epoch has started, and before the ranks have moved.
-        monkeypatch.setattr(world._group, "end_parts", lambda: (moving.set(), tried.wait(PATIENCE)))
+        monkeypatch.setattr(
+            world._state, "release_subworlds", lambda: (moving.set(), tried.wait(PATIENCE))
+        )
         first = threading.Thread(target=world.regroup, daemon=True)
         first.start()
         moving.wait(PATIENCE)

@@ -99,7 +99,7 @@ def test_destroyed_worlds_are_forgotten_at_a_cost_that_does_not_grow(cluster):
             make(f"brief {number % 500}").destroy()
             kept[number].destroy()
             kept[number] = make(f"kept {number}")  # Its name is free at once.
-        assert len(registry._worlds) == len(registry._keys) < 1100
+        assert len(registry._worlds) == len(registry._by_core) < 1100
         assert sum(examined) < 100 * len(examined)
         assert mw.worlds() == kept
 

@@ -13,8 +13,7 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as _native
 from torch.distributed import distributed_c10d as _c10d
 
-from multiworld._registration import BACKEND
-
+BACKEND = "multiworld"
 _DEVICE_TYPES = ("cpu", "cuda")
 
 NO_SUBGROUPS = "a world that stands in for the default group has no new_group: use world.mesh()"
