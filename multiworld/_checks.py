@@ -19,12 +19,14 @@ def integer(name: str, value: Any, *, lowest: int, highest: int | None = 65536) 
 
 
 def seconds(name: str, value: Any, shortest: float = 0.001) -> float:
+    """With a `shortest` of 0, any positive time is valid."""
     if isinstance(value, timedelta):
         value = value.total_seconds()
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be seconds or a timedelta, not {value!r}")
-    if not float(value) >= shortest:
-        raise ValueError(f"{name} must be at least {shortest} seconds, not {value}")
+    if not float(value) >= shortest or value == 0:
+        valid = f"at least {shortest} seconds" if shortest else "positive"
+        raise ValueError(f"{name} must be {valid}, not {value}")
     return float(value)
 
 
