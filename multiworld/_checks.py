@@ -18,6 +18,12 @@ def integer(name: str, value: Any, *, lowest: int, highest: int | None = 65536) 
     return operator.index(value)
 
 
+def large_integer(name: str, value: Any, *, lowest: int = 0) -> int:
+    """Checks a number that has no natural upper limit but must fit in an int64 tensor."""
+    value = integer(name, value, lowest=lowest, highest=None)
+    return integer(name, value, lowest=lowest, highest=2**62)
+
+
 def seconds(name: str, value: Any, shortest: float = 0.001) -> float:
     """With a `shortest` of 0, any positive time is valid."""
     if isinstance(value, timedelta):

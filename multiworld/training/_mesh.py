@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import multiworld as mw
 from multiworld._c10d.private.mesh.elastic import Dimension, ElasticMesh, line
 from multiworld._c10d.private.training import PythonGroup
+from multiworld._checks import integer, large_integer
 from multiworld._core.subworlds import create_dependent
 from multiworld._world import wrap
-from multiworld.training._checks import whole_number
 from multiworld.training._device import gpu_of
 from multiworld.training._quorum import Quorum
 from multiworld.training._shards import Shards, world_behind
@@ -133,10 +133,10 @@ def make_family(
         raise TypeError(f"mesh_dim_names must be a sequence of strings, not {names!r}")
     if not len(shape) == len(names) == len(set(names)):
         raise ValueError(f"a mesh of shape {shape} needs as many different names, not {names!r}")
-    whole_number("replicate_dim", replicate_dim, -len(shape), len(shape) - 1)
+    integer("replicate_dim", replicate_dim, lowest=-len(shape), highest=len(shape) - 1)
     elastic = names[replicate_dim]
     fixed = {
-        name: whole_number(f"the size of {name!r}", size, 1)
+        name: large_integer(f"the size of {name!r}", size, lowest=1)
         for name, size in zip(names, shape, strict=True)
         if name != elastic
     }

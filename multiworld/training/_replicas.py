@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 
 import multiworld as mw
 from multiworld._c10d.private.training import BufferSnapshot, forget_unscaling
+from multiworld._checks import large_integer
 from multiworld.training._attempt import Attempt, Averager
-from multiworld.training._checks import whole_number
 from multiworld.training._ddp import ElasticDDP
 from multiworld.training._device import bind_to_state
 from multiworld.training._hsdp import Hsdp, require_hsdp
@@ -142,7 +142,7 @@ class Replicas:
             ValueError: This replica's state does not match the others'. It has left the world.
             RegroupError: As from `World.regroup`, or all who held the state are gone.
         """
-        return self._steps(math.inf if total is None else whole_number("total", total, 0))
+        return self._steps(math.inf if total is None else large_integer("total", total))
 
     def batches(self, loader: "DataLoader[Any]", epochs: int | None = None) -> Iterator[Any]:
         """As `steps`, but yields this process's shares from a loader that has a `Sampler`."""
@@ -154,7 +154,7 @@ class Replicas:
                 f"this run's steps are those of {first}, so {sampler} would skip samples: for"
                 " several phases, use steps() and share()"
             )
-        total = None if epochs is None else whole_number("epochs", epochs, 0) * len(sampler)
+        total = None if epochs is None else large_integer("epochs", epochs) * len(sampler)
 
         def shares() -> Iterator[Any]:
             # If the loader raises, the traceback would keep the attempt open.
@@ -170,7 +170,7 @@ class Replicas:
 
         If the loss is the mean over that part, the gradient is that of the mean over the batch.
         """
-        return self._attempt.share(whole_number("batch_size", batch_size, 0), *self._place())
+        return self._attempt.share(large_integer("batch_size", batch_size), *self._place())
 
     def commit(self) -> bool:
         """Whether to apply the gradients. Every replica that survives gets the same answer.
@@ -204,7 +204,7 @@ class Replicas:
                 f"this state has format {state_dict.get('format')!r}, but this release of"
                 f" multiworld reads format {_FORMAT}"
             )
-        self._progress.step = whole_number("step", state_dict["step"], 0)
+        self._progress.step = large_integer("step", state_dict["step"])
 
     def __repr__(self) -> str:
         return f"<Replicas {self._world.name!r}: {self.rank} of {self.size}, step {self.step}>"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from multiworld._checks import large_integer
 from multiworld.training._attempt import split
-from multiworld.training._checks import whole_number
 
 
 class _Position(NamedTuple):
@@ -39,10 +39,10 @@ class Sampler(data.Sampler[list[int]]):
         drop_last: bool = False,
     ) -> None:
         samples = len(dataset) if isinstance(dataset, Sized) else dataset
-        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._batch_size = large_integer("batch_size", batch_size, lowest=1)
         fewest = self._batch_size if drop_last else 1
-        self._samples = whole_number("the dataset's length", samples, fewest)
-        self._seed = whole_number("seed", seed, 0)
+        self._samples = large_integer("the dataset's length", samples, lowest=fewest)
+        self._seed = large_integer("seed", seed)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._order = -1, torch.empty(0, device="cpu")
         self._start: _Position | None = None
@@ -54,7 +54,7 @@ class Sampler(data.Sampler[list[int]]):
 
     def global_batch(self, step: int) -> list[int]:
         """The indices that all replicas together train on in that step."""
-        epoch, index = divmod(whole_number("step", step, 0), len(self))
+        epoch, index = divmod(large_integer("step", step), len(self))
         start = index * self._batch_size
         stop = min(start + self._batch_size, self._samples)
         if not self._shuffle:
