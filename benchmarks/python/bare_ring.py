@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from multiworld._bench import contestants, measure
+from multiworld._bench import backends, measure
 from multiworld._bench.cases import Case
 
 MEBIBYTES = (1, 4, 16, 64)
@@ -44,9 +44,9 @@ def compare(rank: int, folder: Path) -> None:
             case = Case(operation, size << 20, rank, 2, torch.empty(0))
             rings, data = (ctypes.c_void_p(each.data_ptr()) for each in (shared, case.input))
             count = ctypes.c_size_t(len(case.input))
-            calls: dict[str, contestants.Call] = {
-                "multiworld": contestants.through_torch(group, case),
-                "mpi": contestants.through_mpi(case),
+            calls: dict[str, backends.Call] = {
+                "multiworld": backends.through_torch(group, case),
+                "mpi": backends.through_mpi(case),
                 "ring": functools.partial(library[operation], rings, rank, data, count),
             }
             ours, mpi, ring = measure.contest(calls, case, seconds=0.5).values()

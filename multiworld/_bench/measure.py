@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld._bench import contestants
+from multiworld._bench import backends
+from multiworld._bench.backends import Call, Contestant
 from multiworld._bench.cases import Case
-from multiworld._bench.contestants import Call, Contestant
 from multiworld._bench.report import Report
 from multiworld._c10d.private import no_op
 
@@ -54,12 +54,12 @@ def contest(calls: dict[str, Call], case: Case, seconds: float) -> dict[str, flo
 
 def _contestant(name: str) -> Contestant:
     if name == "mpi":
-        return contestants.through_mpi
+        return backends.through_mpi
     if name == "fake":
         no_op.register()
     group = dist.new_group(backend=name)
     assert isinstance(group, dist.ProcessGroup)
-    return functools.partial(contestants.through_torch, group)
+    return functools.partial(backends.through_torch, group)
 
 
 def _check(name: str, call: Call, case: Case) -> None:

@@ -8,16 +8,16 @@ import torch
 
 import multiworld as mw
 from multiworld._codec.manifest import MismatchError
-from multiworld.training import _roll, _transfer
+from multiworld.training import _status, _transfer
 from multiworld.training._attempt import Attempt
+from multiworld.training._comparison import DriftDetector
 from multiworld.training._device import gpu_of, mark_end_of_attempt
 from multiworld.training._quorum import Quorum
-from multiworld.training._roll import FULL_SENIORITY, Objection, Report, Standing, Verdict
 from multiworld.training._shards import Shards
 from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
+from multiworld.training._status import FULL_SENIORITY, Objection, Report, Standing, Verdict
 from multiworld.training._transfer import Peer
-from multiworld.training._values import DriftDetector
 from multiworld.training._vote import Ballot, Outcome, vote
 
 _log = logging.getLogger("multiworld.training")
@@ -92,9 +92,9 @@ class Progress:
         own = self._report(ready=True)._replace(objection=outcome.objection, value=outcome.value)
         roll = self._quorum.call_roll(own)
         own = roll[self._quorum.rank]  # It speaks for all shards.
-        if _roll.commits(own, roll):
+        if _status.commits(own, roll):
             return True
-        if (verdict := _roll.judge(own, roll)) is None:
+        if (verdict := _status.judge(own, roll)) is None:
             return False
         if verdict.must_leave:
             self._world.destroy()
@@ -136,14 +136,14 @@ class Progress:
             roll = self._quorum.call_roll(self._report(False, fingerprint))
             if any(each.ready for each in roll):
                 continue  # They have an optimizer step to take first, or a gradient to drop.
-            if not (donors := _roll.donors(roll)):
+            if not (donors := _status.donors(roll)):
                 self._world.destroy()
                 raise mw.RegroupError(
                     f"every replica that held the state of world {self._world.name!r} is gone:"
                     " restart from a checkpoint"
                 )
             rank, step = self._quorum.rank, roll[donors[0]].step
-            self._quorum.is_suspect = rank in _roll.suspects(roll)
+            self._quorum.is_suspect = rank in _status.suspects(roll)
             if rank in donors:
                 self.standing = Standing.CURRENT
             elif self.step != step:

@@ -17,8 +17,8 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.training._roll import Report, Standing
 from multiworld.training._shards import Shards, await_work
+from multiworld.training._status import Report, Standing
 from multiworld.training._transfer import Peer
 
 # It covers roll calls, votes and transfers. Replicas that differ in it refuse each other.

@@ -22,11 +22,11 @@ from multiworld.training._hsdp import Hsdp, require_hsdp
 from multiworld.training._mesh import Family, make_family
 from multiworld.training._progress import Progress
 from multiworld.training._quorum import Quorum
-from multiworld.training._roll import Standing
 from multiworld.training._sampler import Feed
 from multiworld.training._shards import Shards
 from multiworld.training._startup import BackgroundRegroup, leaving_on_error
 from multiworld.training._state import State
+from multiworld.training._status import Standing
 
 _FORMAT = 1
 _OWN_DDP_OPTIONS = "device_ids", "output_device"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import torch
 
-from multiworld.training import _values
+from multiworld.training import _comparison
+from multiworld.training._comparison import POSITIONS, Difference, DriftDetector, Reading
 from multiworld.training._quorum import Quorum
-from multiworld.training._roll import Objection
 from multiworld.training._shards import Shards
-from multiworld.training._values import POSITIONS, Difference, DriftDetector, Reading
+from multiworld.training._status import Objection
 
 _NO_INDEX = 2**62
 
@@ -46,12 +46,12 @@ def vote(quorum: Quorum, shards: Shards, ballot: Ballot, is_last: bool) -> Outco
     """
     pairs = [ballot.batch_size, -ballot.batch_size, ballot.reductions, -ballot.reductions]
     span = [-min(ballot.unaveraged, default=_NO_INDEX), max(ballot.unaveraged, default=-1)]
-    reduced = quorum.vote([*pairs, *span, *_values.encode(ballot.changes)], is_last)
+    reduced = quorum.vote([*pairs, *span, *_comparison.encode(ballot.changes)], is_last)
     if reduced is None:
         return Outcome(is_known=False, is_ready=not shards.most([len(ballot.unaveraged)])[0])
 
     first, last = -reduced[4], reduced[5]
-    drift = DriftDetector.drift(_values.differences(ballot.changes, reduced[6:]))
+    drift = DriftDetector.drift(_comparison.differences(ballot.changes, reduced[6:]))
     most, least, is_reordered, has_unaveraged, position = shards.most(
         [*reduced[:2], reduced[2] != -reduced[3], last >= 0, _position(drift, shards)]
     )
@@ -66,10 +66,10 @@ def vote(quorum: Quorum, shards: Shards, ballot: Ballot, is_last: bool) -> Outco
     if not has_unaveraged:
         return Outcome()
 
-    readings = _values.gradient_readings(ballot.trained[first : last + 1])
-    if (reduced := quorum.vote(_values.encode(readings), is_last)) is None:
+    readings = _comparison.gradient_readings(ballot.trained[first : last + 1])
+    if (reduced := quorum.vote(_comparison.encode(readings), is_last)) is None:
         return Outcome(is_known=False, is_ready=False)
-    difference = _values.greatest(_values.differences(readings, reduced))
+    difference = _comparison.greatest(_comparison.differences(readings, reduced))
     if position := shards.most([_position(difference, shards)])[0]:
         name = difference.name if difference else ""
         return Outcome(Objection.GRADIENTS, _or_zero(position), name)

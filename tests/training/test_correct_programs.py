@@ -8,8 +8,8 @@ import torch._dynamo  # DDP imports it. Once here is faster than in every forked
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from multiworld.training import Replicas, _roll
-from multiworld.training._roll import Objection, Report, Standing
+from multiworld.training import Replicas, _status
+from multiworld.training._status import Objection, Report, Standing
 
 from clients.settings import whole
 from harness import results
@@ -75,7 +75,7 @@ def test_one_replica_may_change_its_weights_to_evaluate(cluster):
 def test_a_replica_that_only_rounds_differently_is_not_blamed_for_anothers_drift():
     report = Report(Standing.CURRENT, 5, True, 0, 5, objection=Objection.DRIFT)
     roll = [report._replace(value=position) for position in (127, 1, 2, 4)]
-    assert [_roll.judge(each, roll) is not None for each in roll] == [True, False, False, False]
+    assert [_status.judge(each, roll) is not None for each in roll] == [True, False, False, False]
 
 
 class Regularized(Net):

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import multiworld as mw
-from multiworld.training import Replicas, _quorum, _roll, _transfer
-from multiworld.training._roll import Objection, Report, Standing
+from multiworld.training import Replicas, _quorum, _status, _transfer
+from multiworld.training._status import Objection, Report, Standing
 
 from clients.settings import forked
 from harness import Flags, results, until
@@ -249,15 +249,15 @@ def test_the_first_replica_stops_alone_if_its_batch_size_is_the_odd_one(cluster)
 
 def test_survivors_of_a_failed_vote_commit_only_if_they_did_the_same():
     own = Report(Standing.CURRENT, 5, True, 0, value=1)
-    assert _roll.commits(own, [own, own])
-    assert not _roll.commits(own, [own, own._replace(value=2)])
-    assert not _roll.commits(own, [own, own._replace(objection=Objection.DRIFT)])
+    assert _status.commits(own, [own, own])
+    assert not _status.commits(own, [own, own._replace(value=2)])
+    assert not _status.commits(own, [own, own._replace(objection=Objection.DRIFT)])
 
 
 def test_a_replica_that_was_just_healed_is_not_blamed_for_drift():
     senior = Report(Standing.CURRENT, 5, True, 0, 5, objection=Objection.DRIFT, value=1)
     roll = [senior, senior._replace(seniority=1, value=127), senior._replace(seniority=0, value=0)]
-    assert [_roll.judge(each, roll) is not None for each in roll] == [False, True, False]
+    assert [_status.judge(each, roll) is not None for each in roll] == [False, True, False]
 
 
 def test_a_newcomer_that_breaks_every_epoch_leaves(cluster, door):

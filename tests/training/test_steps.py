@@ -13,8 +13,8 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.nn.parallel import DistributedDataParallel
 
 import multiworld as mw
-from multiworld.training import Replicas, _roll
-from multiworld.training._roll import Report, Standing
+from multiworld.training import Replicas, _status
+from multiworld.training._status import Report, Standing
 
 from harness import Flags, die, freeze, results, until
 from training.runs import (
@@ -157,9 +157,9 @@ def test_the_rule_for_a_step_in_doubt_never_splits_the_survivors():
         Report(Standing.CURRENT, step, is_ready, 0) for step, is_ready in [(5, 1), (5, 0), (6, 0)]
     )
     for newcomers in [], [Report(Standing.NEW, 9, 0, 0)], [Report(Standing.BEHIND, 0, 0, 0)]:
-        assert _roll.commits(ready, [ready, ready, *newcomers])
-        assert _roll.commits(ready, [ready, committed, *newcomers])
-        assert not _roll.commits(ready, [ready, unready, *newcomers])
+        assert _status.commits(ready, [ready, ready, *newcomers])
+        assert _status.commits(ready, [ready, committed, *newcomers])
+        assert not _status.commits(ready, [ready, unready, *newcomers])
 
 
 def test_a_dropped_attempt_leaves_no_trace_in_buffers_or_gradients(cluster):
