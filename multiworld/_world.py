@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld import _stored
-from multiworld._c10d import private
 from multiworld._c10d.groups import Backend, TorchGroup, override_default
+from multiworld._c10d.private.backends import backends_of
 from multiworld._checks import Seconds, seconds
 from multiworld._core import registry
 from multiworld._core.epoch_sync import changing_members
@@ -216,7 +216,7 @@ def world_of(group: dist.ProcessGroup | None = None) -> World:
         raise ValueError("there is no default group: call init_process_group first")
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"expected a process group that this process belongs to, not {group!r}")
-    for backend in private.backends_of(group):
+    for backend in backends_of(group):
         if isinstance(backend, Backend):
             if backend.world.destroyed:
                 raise ValueError(f"the group's world {backend.world.name!r} has been destroyed")

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
 
-from multiworld._c10d import private, ranks
+from multiworld._c10d import ranks
 from multiworld._c10d.private import tables
+from multiworld._c10d.private.backends import make_group
 from multiworld._extension import C
 
 Backend = C.ProcessGroupMultiWorld | C.FakeBackend
@@ -35,7 +36,7 @@ def override_default(group: dist.ProcessGroup) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.callback(_override_lock.release)
         if dist.group.WORLD is not group:
-            stack.enter_context(private.standing_in(group))
+            stack.enter_context(tables.default_override(group))
             _overrides.append(group)
             stack.callback(_overrides.pop)
         yield
@@ -58,7 +59,7 @@ class Group(abc.ABC):
 
     def global_ranks(self) -> list[int]:
         """The number by which `src=` and `dst=` name each member, in rank order."""
-        return private.global_ranks(self.get()) or ranks.global_ranks(self.backend.world.epoch)
+        return tables.global_ranks(self.get()) or ranks.global_ranks(self.backend.world.epoch)
 
     def release(self) -> None:
         """Drops what the group holds on to. It may be called more than once."""
@@ -83,7 +84,7 @@ class OwnGroup(Group):
         self.parent = parent
         # Called when `destroy_process_group` has destroyed the world.
         self.on_destroyed: Callable[[], None] = self.release
-        self._group = private.make_group(backend, name, backend.world.name)
+        self._group = make_group(backend, name, backend.world.name)
         self._rank_table = ranks.RankTable(backend.world, self._compute_global_ranks)
         self._lock = threading.RLock()
         self._released = False
@@ -98,9 +99,9 @@ class OwnGroup(Group):
     def get(self) -> dist.ProcessGroup:
         with self._lock:
             if not self._released:
-                private.enlist(self._group, self._rank_table, self._on_unregistered)
+                tables.register(self._group, self._rank_table, self._on_unregistered)
                 if self._released:  # A signal handler has released it meanwhile.
-                    private.delist(self._group)
+                    tables.unregister(self._group)
         return self._group
 
     def _on_unregistered(self) -> None:
@@ -113,14 +114,14 @@ class OwnGroup(Group):
         with self._lock:
             # Another thread may have registered it while torch was clearing, leaving some entries.
             if not self._released:
-                private.delist(self._group)
+                tables.unregister(self._group)
         self.get()
 
     def release(self) -> None:
         with self._lock:
             was_released, self._released = self._released, True
             if not was_released:
-                private.delist(self._group)
+                tables.unregister(self._group)
         self.on_destroyed = self.release
         super().release()
 
@@ -139,9 +140,9 @@ class TorchGroup(Group):
     def get(self) -> dist.ProcessGroup:
         if self._group is None:
             self._group = (
-                tables.group_around(self.backend)
+                tables.group_of_backend(self.backend)
                 if self._name is None
-                else private.group_named(self._name)
+                else tables.group_named(self._name)
             )
         return self._group
 

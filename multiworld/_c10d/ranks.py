@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch.distributed as dist
 
-from multiworld._c10d import private
+from multiworld._c10d.private import tables
+from multiworld._c10d.private.backends import backends_of
 from multiworld._extension import C
 
 # A member whose global rank is unknown gets a number from here up, which nobody passes by accident.
@@ -34,7 +35,7 @@ def _job_id() -> bytes | None:
     """
     if not dist.is_initialized():
         return None
-    store = private.default_store()
+    store = tables.default_store()
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
@@ -51,7 +52,7 @@ def _job_id() -> bytes | None:
 def _default_epoch() -> int:
     """The default group's epoch. Each regroup of that group reassigns the global ranks."""
     default = dist.group.WORLD
-    for backend in private.backends_of(default) if default else []:
+    for backend in backends_of(default) if default else []:
         if isinstance(backend, C.ProcessGroupMultiWorld):
             # Reading the epoch raises in a forked child, whose inherited group never changes.
             with contextlib.suppress(RuntimeError):

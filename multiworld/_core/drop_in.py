@@ -6,8 +6,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from multiworld._c10d import private
 from multiworld._c10d.groups import Backend, TorchGroup, is_default_overridden
+from multiworld._c10d.private import tables
 from multiworld._core import registry
 from multiworld._core.creation import create
 from multiworld._nccl_settings import is_nccl_options
@@ -26,7 +26,7 @@ def create_backend(group: Any, options: object) -> Backend:
     if not (isinstance(options, Options) or is_nccl_options(options)):
         options = None  # Torch passes one object to all of a group's backends: this is another's.
     if is_default_overridden():
-        raise ValueError(private.NO_SUBGROUPS)
+        raise ValueError(tables.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
     own = options if isinstance(options, Options) else Options(nccl=options)
     settings = dataclasses.replace(Settings.of(own, group.timeout), drop_in=True)

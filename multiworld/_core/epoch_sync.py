@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import torch.distributed as dist
 
 from multiworld._c10d.groups import OwnGroup, TorchGroup, is_default_overridden
-from multiworld._c10d.private import numbering, sharded
+from multiworld._c10d.private import sharded, tables
+from multiworld._c10d.private.backends import has_only
 from multiworld._core.state import WorldState
 from multiworld._errors import RegroupError
 from multiworld._extension import C
@@ -20,7 +21,11 @@ def changing_members(world: WorldState) -> Iterator[None]:
     if world.core.destroyed:  # The call will report that. Torch may no longer know the group.
         yield
         return
-    numbering.require_ours_alone(world.group.get(), (C.ProcessGroupMultiWorld, C.FakeBackend))
+    if not has_only(world.group.get(), (C.ProcessGroupMultiWorld, C.FakeBackend)):
+        raise ValueError(
+            "a group cannot change its members while it also holds another backend. Give"
+            ' "multiworld" as its only backend, and leave TORCH_DISTRIBUTED_DEBUG=DETAIL unset'
+        )
     if world.is_subworld:
         raise ValueError(f"{name!r} is part of a mesh: regroup the mesh's world instead")
     if isinstance(world.group, TorchGroup) and is_default_overridden():
@@ -71,7 +76,7 @@ def _renumber(world: WorldState, before: C.Epoch, after: C.Epoch) -> None:
         _invalidate_shards(world, before)
     world.release_subworlds()
     C.renumber(world.group.get(), after.rank, after.size)
-    numbering.move_ranks(world.group.get(), new_ranks)
+    tables.move_ranks(world.group.get(), new_ranks)
 
 
 def _invalidate_shards(world: WorldState, before: C.Epoch) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from multiworld._c10d.groups import Backend, OwnGroup, TorchGroup
-from multiworld._c10d.private import numbering
+from multiworld._c10d.private.backends import has_only
 from multiworld._core import registry
 from multiworld._core.creation import GroupFactory, create
 from multiworld._core.state import SubworldKey, WorldState
@@ -78,7 +78,7 @@ def mesh_group(parent: WorldState, ranks: tuple[int, ...]) -> dist.ProcessGroup:
     if known := parent.fixed_groups.get(key := parent.renumberings):
         return known.get()
     group, backend = parent.group.get(), parent.group.backend
-    if parent.is_subworld or not numbering.holds_only(group, (C.ProcessGroupMultiWorld,)):
+    if parent.is_subworld or not has_only(group, (C.ProcessGroupMultiWorld,)):
         return group  # The ranks of such a world never change.
     assert isinstance(backend, C.ProcessGroupMultiWorld)
     name = registry.group_name(parent.scope, _child_name(parent, _format_ranks(ranks)))

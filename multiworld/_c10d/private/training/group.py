@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch._C import _distributed_c10d as _native
 
+from multiworld._c10d.private.backends import BACKEND, backend_for
 from multiworld._extension import C
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -19,8 +20,7 @@ def never_compiled(function: _Function) -> _Function:
 
 def start_nccl(group: dist.ProcessGroup, device: torch.device) -> None:
     """Binds a world's group to `device`, and creates its NCCL communicator in the background."""
-    backend: Any = group._get_backend(device)
-    backend = getattr(backend, "wrapped_pg", backend)  # Under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+    backend = backend_for(group, device)
     if isinstance(backend, C.ProcessGroupMultiWorld):
         backend.bind(device.index)
         backend.connect(False)
@@ -53,7 +53,7 @@ class PythonGroup(dist.ProcessGroup):
         return _completed_work(tensors)
 
     def getBackendName(self) -> str:
-        return "multiworld"
+        return BACKEND
 
     def getGroupName(self) -> str:
         return self._name
