@@ -15,7 +15,7 @@ def mesh(version: int, record: dict[str, Any]) -> Any:
             f"this mesh was stored in format {version!r}, but this release of multiworld reads"
             f" format {MESH_FORMAT}: upgrade it"
         )
-    from multiworld._mesh.context import restore
+    from multiworld._mesh import restore
 
     return restore(record, reduce_mesh)
 

@@ -20,7 +20,7 @@ from multiworld._core.epoch_sync import changing_members
 from multiworld._core.state import WorldState
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
-from multiworld._mesh.context import make_mesh
+from multiworld._mesh import make_mesh
 from multiworld._options import Settings
 
 

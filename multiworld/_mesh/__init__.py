@@ -1,1 +1,0 @@
-"""Device meshes over worlds."""
