@@ -23,7 +23,7 @@ inline bool overlap(ConstBytes left, ConstBytes right) {
          before(right.data(), left.data() + left.size());
 }
 
-// The memory from a tensor's first element to its last, and what an operation does with it.
+// The memory from a tensor's first element to its last, and whether an operation writes to it.
 struct Extent {
   Bytes memory;
   bool written = false;

@@ -12,7 +12,7 @@ using Duration = Clock::duration;
 inline constexpr Time kNever = Time::max();
 inline constexpr Duration kForever = Duration::max();
 
-// `start + span`, which saturates at kNever.
+// Returns `start + span`, saturating at kNever.
 constexpr Time later(Time start, Duration span) {
   return span >= kNever - start ? kNever : start + span;
 }
@@ -21,16 +21,16 @@ inline Time deadlineIn(Duration span) {
   return span == kForever ? kNever : later(Clock::now(), span);
 }
 
-// Both saturate at kForever.
+// These conversions saturate at kForever.
 Duration fromSeconds(double seconds);
 inline Duration fromMilliseconds(std::chrono::milliseconds span) {
   return fromSeconds(std::chrono::duration<double>(span).count());
 }
 
-// The time left as poll(2) wants it: rounded up, never negative, and -1 for kNever.
+// The remaining time as a poll(2) timeout: rounded up, never negative, and -1 for kNever.
 int millisecondsUntil(Time deadline);
 
-// "2.5 s"
+// Formats a duration for messages, as in "2.5 s".
 std::string describe(Duration span);
 
 }  // namespace multiworld

@@ -1,7 +1,7 @@
 #pragma once
 
-// The little cryptography that handshakes need. It is here, and not taken from OpenSSL, so that
-// installing needs nothing but a compiler.
+// The cryptography that handshakes need. It does not use OpenSSL, so that installing multiworld
+// needs only a compiler.
 
 #include <array>
 #include <cstdint>
@@ -15,10 +15,10 @@ using Nonce = std::array<uint8_t, 16>;
 Digest sha256(std::string_view message);
 Digest hmacSha256(const Digest& key, std::string_view message);
 
-// Takes the same time wherever the two differ.
+// Compares in constant time.
 bool sameDigest(const Digest& left, const Digest& right);
 
-// Both come from the kernel, so that forked processes do not repeat each other.
+// Random values come from the kernel, so that forked processes do not repeat each other.
 Nonce randomNonce();
 uint64_t randomId();
 

@@ -6,7 +6,7 @@
 
 namespace multiworld {
 
-// The numbers are part of the wire protocol.
+// The values of DType and Reduction are part of the wire protocol.
 enum class DType : uint8_t {
   kBool,
   kInt8,
@@ -28,7 +28,7 @@ enum class DType : uint8_t {
   kFloat8E5M2,
   kFloat8E4M3Fnuz,
   kFloat8E5M2Fnuz,
-  kOpaque,  // Bytes of any other type: they can be moved but not reduced.
+  kOpaque,  // Any other type. Its bytes can be transferred but not reduced.
   kCount,
 };
 
@@ -36,7 +36,7 @@ enum class Reduction : uint8_t { kNone, kSum, kAvg, kProduct, kMin, kMax, kAnd, 
 
 size_t sizeOf(DType dtype);
 
-// Both accept any number, since it may come from a peer.
+// Out-of-range values are allowed here, because they may come from a peer.
 std::string_view nameOf(DType dtype);
 std::string_view nameOf(Reduction reduction);
 

@@ -19,8 +19,8 @@ std::string ulimit(char flag, int resource, rlim_t unit = 1) {
                 limit.rlim_cur == RLIM_INFINITY ? "unlimited" : concat(limit.rlim_cur / unit));
 }
 
-// The settings that a user would raise to be rid of `error`.
-std::string limitsBehind(int error) {
+// Names the limits that a user can raise to avoid `error`.
+std::string describeLimits(int error) {
   switch (error) {
     case EMFILE: return ulimit('n', RLIMIT_NOFILE);
     case ENFILE: return "see `sysctl fs.file-max`";
@@ -28,7 +28,7 @@ std::string limitsBehind(int error) {
     case ENOMEM:
       return concat(ulimit('v', RLIMIT_AS, kKiB), " and ", ulimit('d', RLIMIT_DATA, kKiB),
                     "; see also `sysctl vm.max_map_count`");
-    case EAGAIN:  // No thread, or no room for its stack.
+    case EAGAIN:  // A thread, or its stack, could not be allocated.
       return concat(ulimit('u', RLIMIT_NPROC), " and ", ulimit('v', RLIMIT_AS, kKiB),
                     "; see also the cgroup's pids.max");
     default: return "";
@@ -62,7 +62,7 @@ void throwCorrupt(int peer, std::string_view what) {
 }
 
 void throwMismatch(int rank, std::string call, int otherRank, std::string otherCall) {
-  // In rank order, so that both ends describe it in the same words.
+  // Sort by rank, so that both ranks produce the same message.
   if (otherRank < rank) {
     std::swap(rank, otherRank);
     std::swap(call, otherCall);
@@ -73,7 +73,7 @@ void throwMismatch(int rank, std::string call, int otherRank, std::string otherC
 }
 
 std::system_error systemError(int error, std::string_view action) {
-  const std::string limits = limitsBehind(error);
+  const std::string limits = describeLimits(error);
   return {error, std::generic_category(),
           concat("cannot ", action, limits.empty() ? "" : concat(" (", limits, ")"))};
 }

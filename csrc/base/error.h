@@ -1,9 +1,9 @@
 #pragma once
 
-// Three kinds of error, kept apart:
-//   - A bad argument throws std::invalid_argument or TypeError at the call and harms nothing.
-//   - What breaks a world is a Failure: a value that travels to every member.
-//   - A broken invariant is a bug in this library, and trips MULTIWORLD_ASSERT.
+// There are three kinds of error:
+// - A bad argument throws std::invalid_argument or TypeError at the call, and breaks nothing.
+// - A Failure breaks a world. It is a value, and is sent to every member.
+// - A broken invariant is a bug in this library, and trips MULTIWORLD_ASSERT.
 
 #include <cstdint>
 #include <stdexcept>
@@ -14,7 +14,7 @@
 
 namespace multiworld {
 
-// The numbers are part of the wire protocol.
+// The values are part of the wire protocol.
 enum class Cause : uint8_t {
   kExited,
   kSilent,
@@ -30,16 +30,16 @@ std::string_view nameOf(Cause cause);
 
 struct Failure {
   Cause cause{};
-  std::vector<int> ranks;  // Who is to blame: the first cause, not those who failed after it.
-  std::string detail;      // A clause that names them, such as "rank 2 exited".
+  std::vector<int> ranks;  // The culprits: the root cause, not the ranks that failed as a result.
+  std::string detail;      // A clause that names the culprits, such as "rank 2 exited".
 
-  // Whether it says that `rank` has died or frozen.
+  // Whether this failure reports that `rank` has died or frozen.
   bool isLossOf(int rank) const;
 
   bool operator==(const Failure&) const = default;
 };
 
-// A Failure, with the epoch that it ended.
+// The error that callers see: a Failure, with the world and epoch that it ended.
 class BrokenWorld : public std::runtime_error {
  public:
   BrokenWorld(std::string world, uint64_t epoch, Failure failure);
@@ -59,7 +59,7 @@ struct Fault : std::runtime_error {
 // Throws the Fault for a peer whose data does not follow the protocol.
 [[noreturn]] void throwCorrupt(int peer, std::string_view what);
 
-// Throws the Fault for two ranks whose calls do not go together.
+// Throws the Fault for two ranks whose calls do not match.
 [[noreturn]] void throwMismatch(int rank, std::string call, int otherRank, std::string otherCall);
 
 // The world did not form.
@@ -87,16 +87,16 @@ struct ProtocolError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-// `action` completes "cannot ...". If a resource has run out, the message names its limit.
+// Builds the error "cannot <action>". If a resource is exhausted, the message names its limit.
 std::system_error systemError(int error, std::string_view action);
 
-// what(), except that for std::bad_alloc it names the limits on memory.
+// Returns error.what(), or for std::bad_alloc a message that names the memory limits.
 std::string explain(const std::exception& error);
 
 // Throws the systemError for errno.
 [[noreturn]] void throwErrno(std::string_view action);
 
-// Throws std::logic_error: even a bug must not end the user's process.
+// Throws std::logic_error instead of aborting, because even a bug must not end the user's process.
 [[noreturn]] void assertionFailed(const char* condition, const char* file, int line);
 
 #define MULTIWORLD_ASSERT(condition) \

@@ -12,7 +12,8 @@
 namespace multiworld {
 namespace {
 
-// Its pages are never touched. A thread for which malloc has no arena needs one per allocation.
+// The reserve's pages are never touched. It is this large because a thread without a malloc arena
+// maps at least a page for each allocation.
 constexpr size_t kReserveSize = 2 * kMiB;
 
 constexpr size_t kProbeSize = 32 * kKiB;

@@ -1,17 +1,17 @@
 #pragma once
 
-// What keeps our threads from ending a process that has run out of memory.
+// Helpers that keep background threads from aborting the process when memory runs out.
 
 namespace multiworld {
 
-// Sets aside some address space, unless that is done already. Failure is ignored.
+// Maps an emergency reserve of address space, if there is none yet. Failure is ignored.
 void reserveMemory();
 
-// Frees it, so that there is room to report the shortage.
+// Unmaps the reserve, which leaves room to report that memory has run out.
 void releaseReservedMemory();
 
-// Returns once small allocations succeed. It goes before code that would abort the process if one
-// failed: the C library's, for a thread's first use of thread-local data, and Python's.
+// Blocks until small allocations succeed. Call it before code that aborts the process on a failed
+// allocation: Python, and the C library at a thread's first use of thread-local data.
 void awaitMemory();
 
 }  // namespace multiworld

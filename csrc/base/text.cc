@@ -7,7 +7,7 @@
 namespace multiworld {
 namespace {
 
-// The length of the printable UTF-8 character that `text` starts with, or 0.
+// The length in bytes of the first UTF-8 character of `text`, or 0 if it is invalid or unprintable.
 size_t characterLength(std::string_view text) {
   const auto lead = static_cast<uint8_t>(text[0]);
   if (lead < 0x80) return lead >= 0x20 && lead != 0x7f ? 1 : 0;
@@ -19,9 +19,9 @@ size_t characterLength(std::string_view text) {
     if ((next & 0xc0) != 0x80) return 0;
     point = point << 6 | (next & 0x3f);
   }
-  constexpr uint32_t kLowest[] = {0, 0, 0xa0, 0x800, 0x10000};  // Bars C1 controls and overlongs.
+  constexpr uint32_t kLowest[] = {0, 0, 0xa0, 0x800, 0x10000};  // Rejects C1 and overlong forms.
   const bool surrogate = point >= 0xd800 && point < 0xe000;
-  // These break a line, or reverse the text that follows.
+  // Line separators and bidirectional controls could forge or reorder a log line.
   const bool layout = (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x2069);
   return point >= kLowest[length] && point <= 0x10ffff && !surrogate && !layout ? length : 0;
 }
@@ -49,9 +49,9 @@ std::string quote(std::string_view text) {
 }
 
 std::string describeRanks(std::span<const int> ranks) {
-  constexpr size_t kMostShown = 16;
+  constexpr size_t kMaxShown = 16;
   if (ranks.empty()) return "no rank";
-  const size_t shown = std::min(ranks.size(), kMostShown);
+  const size_t shown = std::min(ranks.size(), kMaxShown);
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (size_t i = 0; i < shown; ++i) {
     if (i > 0) text += i + 1 == ranks.size() ? " and " : ", ";

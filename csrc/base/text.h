@@ -14,14 +14,14 @@ std::string concat(const Parts&... parts) {
   return out.str();
 }
 
-// Makes text from a user or a peer safe to show: control characters and bytes that are not UTF-8
-// become \xNN, and whatever exceeds `limit` bytes is cut. Printable text passes unchanged.
+// Makes untrusted text safe to display. Control characters and invalid UTF-8 become \xNN, and the
+// result is truncated after `limit` bytes.
 std::string printable(std::string_view text, size_t limit = 1024);
 
-// printable(), in quotes.
+// Returns printable(text) in single quotes.
 std::string quote(std::string_view text);
 
-// "rank 2", "ranks 1, 4 and 7", or the first few and a count.
+// Returns "rank 2" or "ranks 1, 4 and 7". A long list ends with a count of the omitted ranks.
 std::string describeRanks(std::span<const int> ranks);
 
 }  // namespace multiworld

@@ -17,7 +17,7 @@
 namespace multiworld {
 namespace {
 
-// A new thread inherits the mask of the thread that starts it.
+// Blocks asynchronous signals within a scope. Threads started in that scope inherit the mask.
 class SignalsBlocked {
  public:
   SignalsBlocked() {
@@ -32,8 +32,8 @@ class SignalsBlocked {
   sigset_t before_{};
 };
 
-// The C library allocates a library's thread-local data at a thread's first use of it, and aborts
-// the process if that fails. The first use would otherwise be the throwing of std::bad_alloc.
+// The C library allocates a shared library's thread-local data on first use, and aborts the process
+// if that fails. Touch the data early, or its first use could be the throwing of std::bad_alloc.
 void allocateThreadLocals() {
   awaitMemory();
   thread_local volatile int ours = 0;

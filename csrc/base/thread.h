@@ -6,21 +6,22 @@
 
 namespace multiworld {
 
-// Starts a detached thread that takes no signals: they belong to the user's threads. Whatever
-// `body` throws is logged. Throws std::system_error if no thread can be had.
+// Starts a detached thread with asynchronous signals blocked, so that they reach the user's
+// threads. Exceptions from `body` are logged. Throws std::system_error if the thread cannot be
+// created.
 void startThread(const char* name, std::function<void()> body);
 
-// Runs `task` and logs what it throws, so that one world's trouble cannot stop a shared thread.
-// It does not throw even if memory has run out, and returns whether that is why `task` failed.
+// Runs `task` and logs its exceptions, so that an error in one world cannot stop a shared thread.
+// Never throws. Returns true if `task` ran out of memory.
 bool runLogged(const std::function<void()>& task);
 
-// Lets a long wait yield to Ctrl-C. It is called every kInterruptPeriod, with no lock held, and
-// ends the wait by throwing. May be empty.
+// A Ctrl-C check, which may be empty. A long wait calls it every kInterruptPeriod with no lock
+// held, and it ends the wait by throwing.
 using Interrupt = std::function<void()>;
 
-// For a task that may block where nothing can wake it, such as in the resolver. Runs it on a new
-// thread, and rethrows what it throws. Returns false at `deadline`. The task then goes on, as it
-// does if `interrupt` throws, so it must own all that it uses.
+// Runs an uninterruptible task, such as a DNS lookup, on a new thread, and rethrows its exception.
+// Returns false at `deadline`. The task keeps running after a timeout or an interrupt, so it must
+// own everything that it uses.
 bool runUntil(Time deadline, const Interrupt& interrupt, const char* name,
               std::function<void()> task);
 

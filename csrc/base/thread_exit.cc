@@ -5,7 +5,7 @@
 
 #include <memory>
 
-// The C library exports this, but its headers declare only the buffer.
+// The C library exports this function, but its headers declare only the buffer type.
 // NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
 extern "C" void _pthread_cleanup_push(_pthread_cleanup_buffer*, void (*)(void*), void*);
 

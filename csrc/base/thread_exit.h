@@ -2,12 +2,12 @@
 
 namespace multiworld {
 
-// From now on, if pthread_exit is called on this thread while `applies()` is true, the thread
-// sleeps until the process ends. Only a thread's first call has an effect.
+// Makes this thread sleep until the process ends if pthread_exit is called on it while `applies()`
+// is true. Only the first call on each thread has an effect.
 //
-// A finalizing interpreter calls pthread_exit on any thread that asks for the GIL. That unwinds
-// through C++ destructors, ours and torch's, which abort the process. Python sleeps like this by
-// itself from release 3.14.
+// A finalizing interpreter calls pthread_exit on any thread that asks for the GIL. The unwinding
+// runs C++ destructors, ours and torch's, that abort the process. Python 3.14 and later put such
+// threads to sleep themselves.
 void sleepInsteadOfExiting(bool (*applies)());
 
 }  // namespace multiworld

@@ -1,6 +1,6 @@
 #pragma once
 
-// Every fixed wait in the core, with its reason.
+// Every fixed timeout, period and delay of the core, with its reason.
 
 #include <chrono>
 
@@ -12,118 +12,99 @@ using std::chrono_literals::operator""us;
 using std::chrono_literals::operator""ms;
 using std::chrono_literals::operator""s;
 
-// A blocked caller looks for Ctrl-C this often: quick to a person, and rare enough to cost nothing.
-inline constexpr Duration kInterruptPeriod = 50ms;
+// ---- Failure detection and membership ----
 
-// Heartbeats per heartbeat_timeout. A freeze is then found within 1 + 1/kHeartbeatsPerTimeout
-// timeouts.
+// A frozen member is detected within (1 + 1 / kHeartbeatsPerTimeout) * heartbeat_timeout.
 inline constexpr int kHeartbeatsPerTimeout = 10;
-
-// How long members have to answer the roll call that finds who is late for a collective.
+// How long members have to answer the query that finds who is late for a collective.
 inline constexpr Duration kStragglerQueryTimeout = 250ms;
-
-// Departures and answers to a roll call are gathered this long before they are passed on, so that a
-// large world that ends all at once sends few messages.
+// Batching delay for gossip, so that a large world whose members all leave sends few messages.
 inline constexpr Duration kGossipDelay = 1ms;
-
-// A convener gives answers and goodbyes this long to arrive before it acts on their absence.
+// How long a coordinator waits for replies and leave messages before it acts on their absence.
 inline constexpr Duration kCoordinatorGracePeriod = 250ms;
-
-// A world with the majority arbiter looks this often for a store that is back and has forgotten it.
-inline constexpr Duration kRecordRefreshPeriod = 1s;
-
-// How much longer than heartbeat_timeout a data link may take to open.
-inline constexpr Duration kLinkTimeout = 30s;
-
-// A connection that has not proved itself by then is a stranger's. A slow member dials again.
-inline constexpr Duration kHandshakeTimeout = 10s;
-
-// A dialer that a crowded listener has dismissed comes back after this long.
-inline constexpr Duration kRedialPause = 5ms;
-
-// A listener rests this long when accept fails, since it would fail again at once.
-inline constexpr Duration kAcceptPause = 100ms;
-
-// A closed TCP link is asked every period whether it has delivered what it holds, up to its
-// patience. The exit of the process waits a shorter time, and leaves the rest to the kernel.
-inline constexpr Duration kLingerPeriod = 10ms;
-inline constexpr Duration kLingerTimeout = 600s;
-inline constexpr Duration kExitTimeout = 2s;
-
-// A joining member asks the store again after a tenth of the time it has waited, within these.
-inline constexpr Duration kShortestStorePause = 200us;
-inline constexpr Duration kLongestStorePause = 200ms;
-
-// Once the record names a founder, the join goes on without the store, which is asked only in case
-// another has taken over.
-inline constexpr Duration kFormingStorePause = 10ms;
-
-// Whatever accepts a connection and then says nothing for this long is no TCPStore, or is frozen.
-// A TCPStore stops to look up each new client's name, and resolvers try twice, for 5 s each.
-inline constexpr Duration kStoreTimeout = 12s;
-
-// A file store is polled this often, for its lock or for a key. A join waits so long for the lock
-// before it notes the obstacle and tries again.
-inline constexpr Duration kFileStorePause = 10ms;
-inline constexpr Duration kJoinLockTimeout = 100ms;
-
-// A member closes the control connections that it opened for a regroup once it has had nothing to
-// send for this long, by when its last messages have arrived.
+// Idle time before a regroup's connections are closed. Their last messages have arrived by then.
 inline constexpr Duration kIdleWatchTimeout = 1s;
 
-// A thread that has run out of memory waits this long before it tries again.
-inline constexpr Duration kOutOfMemoryPause = 10ms;
+// ---- Connections ----
 
-// However short a join's timeout, it gives DNS this long before it blames it.
-inline constexpr Duration kShortestLookupTimeout = 1s;
+// Unauthenticated connections are closed after this long. A slow member reconnects.
+inline constexpr Duration kHandshakeTimeout = 10s;
+// How much longer than heartbeat_timeout a data link may take to open.
+inline constexpr Duration kLinkTimeout = 30s;
+// Delay before reconnecting to a listener that had too many pending connections.
+inline constexpr Duration kRedialPause = 5ms;
+// Delay after accept(2) fails, because an immediate retry would fail too.
+inline constexpr Duration kAcceptPause = 100ms;
+// How often, and for how long, a closed TCP link is polled until its data is acknowledged.
+inline constexpr Duration kLingerPeriod = 10ms;
+inline constexpr Duration kLingerTimeout = 600s;
 
-// A store that has answered this recently is taken to be there still.
+// ---- Stores ----
+
+// Timeout of a TCP store request. Torch's server blocks while it resolves each new client's name,
+// and a resolver tries twice, for 5 s each.
+inline constexpr Duration kStoreTimeout = 12s;
+// A store that has answered this recently is assumed reachable, which saves a connection probe.
 inline constexpr Duration kStoreProbePeriod = 100ms;
+// How often a world with the majority arbiter checks whether a restarted store lacks its record.
+inline constexpr Duration kRecordRefreshPeriod = 1s;
+// How often a file store is polled for its lock or for a key.
+inline constexpr Duration kFileStorePollInterval = 10ms;
 
-// Another rank 0 may be just starting or stopping a store on the port, so it is called busy only
-// once it has been unusable for this long.
+// ---- Joining ----
+
+// A joining member polls the store at a tenth of the time it has waited, within these bounds.
+inline constexpr Duration kMinStorePollInterval = 200us;
+inline constexpr Duration kMaxStorePollInterval = 200ms;
+// The lower bound once the record names a bootstrap root. Polling then only detects a new root.
+inline constexpr Duration kFormingPollInterval = 10ms;
+// Timeout for a file store's lock. It is short so that a join that times out can blame the lock.
+inline constexpr Duration kJoinLockTimeout = 100ms;
+// The least time that DNS gets, so that a very short join timeout is not blamed on DNS.
+inline constexpr Duration kMinLookupTimeout = 1s;
+// How long a busy port or a closing record may just be another member starting or stopping.
 inline constexpr Duration kBusyPortTimeout = 1s;
-
-// Rank 0 tells waiting members who is missing at most this often, to keep a join linear.
+// The least interval between the root's lists of missing ranks, which keeps a join's cost linear.
 inline constexpr Duration kMissingRanksPeriod = 20ms;
-
-// It also shows them this often that it is running, so that they can tell whom to blame for a join
-// that times out.
+// The root's heartbeat period. A member whose join times out can then tell if the root is frozen.
 inline constexpr Duration kBootstrapHeartbeatPeriod = 100ms;
-
-// A join logs who is missing after this long, and whenever its wait has doubled. Members often
-// start some seconds apart, so only later notes are warnings.
+// A join logs the missing ranks after this long, and again whenever its wait has doubled.
 inline constexpr Duration kFirstJoinLogDelay = 2s;
+// Those log lines become warnings only after this long, since members often start seconds apart.
 inline constexpr Duration kJoinWarningDelay = 30s;
 
-// How long leaving waits for the store to forget the world, and for pending work that has stopped
-// moving. Both are courtesies: leaving needs nobody's help.
+// ---- Leaving ----
+
+// How long leaving waits for store cleanup, or for pending work that makes no progress. Both are
+// best effort: leaving must not depend on another process.
 inline constexpr Duration kLeaveTimeout = 250ms;
-
-// How long leaving waits in all for pending work that keeps moving.
+// The total time that leaving waits for pending work that does make progress.
 inline constexpr Duration kFlushTimeout = 10s;
+// The limit on each wait at process exit. The kernel delivers whatever TCP data is left.
+inline constexpr Duration kExitTimeout = 2s;
 
-// A waiter spins, then yields its core, then sleeps. Sleeping and waking cost some tens of
-// microseconds, so it is worth avoiding for about as long as a peer takes to fill a ring.
+// ---- Waiting and background threads ----
+
+// How often a blocked caller checks for Ctrl-C: prompt to a person, and too rare to cost anything.
+inline constexpr Duration kInterruptPeriod = 50ms;
+// A waiter spins, then yields, then sleeps. Sleeping and waking cost tens of microseconds, so the
+// waiter stays awake for about as long as a peer takes to fill a ring.
 inline constexpr Duration kSpinTime = 5us;
 inline constexpr Duration kYieldTime = 200us;
-
-// A yield that takes this long has lost the core to a thread that computes. The waiter then sleeps
-// instead, for at most so long before it tries again.
+// A yield this slow has lost the core to a busy thread. The waiter then sleeps instead of yielding,
+// for a backoff period of at most kMaxYieldBackoff.
 inline constexpr Duration kSlowYield = 1ms;
 inline constexpr Duration kMaxYieldBackoff = 500ms;
-
-// The progress thread serves one world this long before it turns to the next.
+// The progress thread's time slice for one world.
 inline constexpr Duration kProgressTurn = 250us;
-
-// Most operations are waited for at once, so the progress thread is not woken for each. While
-// callers are active it looks for unattended work every tick; after some quiet ticks it sleeps.
+// Most operations are waited for at once, so submitting one does not wake the progress thread. That
+// thread polls for work every tick instead, and sleeps after this many idle ticks.
 inline constexpr Duration kProgressTick = 1ms;
 inline constexpr int kQuietTicks = 20;
-
-// A callback that has run this long no longer holds up those of other worlds, and a thread that
-// was started for that reason ends after this much idleness.
+// After a callback has run this long, a spare thread takes over the callbacks of other worlds.
 inline constexpr Duration kSlowCallback = 10ms;
 inline constexpr Duration kSpareThreadIdleTimeout = 1s;
+// Delay before a thread that ran out of memory tries again.
+inline constexpr Duration kOutOfMemoryPause = 10ms;
 
 }  // namespace multiworld

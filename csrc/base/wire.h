@@ -1,7 +1,7 @@
 #pragma once
 
 // The encoding of handshakes, control messages and store records: fixed-width little-endian
-// integers and length-prefixed text and lists. A Reader trusts nothing it is given.
+// integers, and length-prefixed text and lists.
 
 #include <array>
 #include <bit>
@@ -60,7 +60,8 @@ std::string encode(const Fields&... fields) {
   return Writer().put(fields...).take();
 }
 
-// Throws ProtocolError on anything that no Writer could have made. An enum must end in kCount.
+// Decodes untrusted bytes, and throws ProtocolError if they are malformed. Every enum that it reads
+// must end with kCount.
 class Reader {
  public:
   explicit Reader(std::string_view bytes) : bytes_(bytes) {}

@@ -32,7 +32,7 @@ const sockaddr_in6& asV6(const sockaddr* address) {
   return *reinterpret_cast<const sockaddr_in6*>(address);
 }
 
-// ::ffff:a.b.c.d becomes a.b.c.d, since an IPv6 socket cannot listen on it alone.
+// Converts ::ffff:a.b.c.d to a.b.c.d, because an IPv6-only socket cannot bind a mapped address.
 Address unmapped(const sockaddr* address, socklen_t length) {
   if (address->sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&asV6(address).sin6_addr)) {
     return {address, length};
@@ -66,7 +66,7 @@ std::vector<Address> lookUp(const std::string& host, uint16_t port, int flags) {
   return found;
 }
 
-// One address for each interface that is up: IPv4 if it has one.
+// Maps each interface that is up to one of its addresses, preferring IPv4.
 std::map<std::string, std::string> interfaces() {
   ifaddrs* first = nullptr;
   if (getifaddrs(&first) != 0) throwErrno("list the network interfaces");

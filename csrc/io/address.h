@@ -16,13 +16,13 @@ class Address {
   Address() = default;
   Address(const sockaddr* address, socklen_t length);
 
-  // A numeric address only, so this never blocks.
+  // Accepts only a numeric address, and so never blocks.
   static std::optional<Address> parse(const std::string& ip, uint16_t port);
 
-  // Asks the resolver, which may block. IPv4 comes first. Empty if the name is unknown.
+  // Resolves `host`, which may block. IPv4 addresses come first. Empty if the name is unknown.
   static std::vector<Address> resolve(const std::string& host, uint16_t port);
 
-  // A name that only processes in the same network namespace reach, and that leaves no file.
+  // An abstract Unix address. It leaves no file, and is visible only in this network namespace.
   static Address abstract(const std::string& name);
 
   // The address that `socket` is bound to.
@@ -41,17 +41,17 @@ class Address {
   socklen_t length_ = 0;
 };
 
-// "10.0.0.1:29500" or "[::1]:29500".
+// Returns "10.0.0.1:29500" or "[::1]:29500".
 std::string joinHostPort(const std::string& host, uint16_t port);
 
-// The IP address of a network interface, whose name may be in any case. Throws
-// std::invalid_argument, listing the valid names.
+// The IP address of a network interface, whose name is case-insensitive. Throws
+// std::invalid_argument with a list of the valid names.
 std::string ipOfInterface(const std::string& name);
 
 // The local IP address of the route to `host`, if there is one. No packet is sent to `host`.
 std::optional<std::string> ipTowards(const std::string& host);
 
-// The IP address that this machine's name stands for, or loopback if that is none of its own.
+// The local IP address of the route to this machine's host name, or loopback if there is none.
 std::string ipOfThisHost();
 
 }  // namespace multiworld

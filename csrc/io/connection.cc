@@ -12,10 +12,10 @@ namespace multiworld {
 namespace {
 
 constexpr size_t kPrefixSize = sizeof(uint32_t);
-constexpr size_t kFirstRoom = 4 * kKiB;
+constexpr size_t kInitialBufferSize = 4 * kKiB;
 
-// One busy peer must not keep the loop from the others.
-constexpr int kReadsPerTurn = 64;
+// The limit keeps one busy peer from starving the loop's other sockets.
+constexpr int kMaxReadsPerEvent = 64;
 
 }  // namespace
 
@@ -23,48 +23,48 @@ struct Connection::State : std::enable_shared_from_this<State> {
   State(EventLoop& loop, Fd socket) : loop(loop), socket(std::move(socket)) {}
 
   void watch() {
-    watching = {};
+    subscription = {};
     watchingWrites = !outbound.empty();
-    watching = loop.watch(socket.get(), watchingWrites ? EPOLLIN | EPOLLOUT : EPOLLIN,
-                          [self = shared_from_this()] {
-                            self->flush(-1);
-                            self->read();
-                          });
+    subscription = loop.watch(socket.get(), watchingWrites ? EPOLLIN | EPOLLOUT : EPOLLIN,
+                              [self = shared_from_this()] {
+                                self->flush(-1);
+                                self->read();
+                              });
   }
 
   void flush(int pass) {
     if (!outbound.empty()) {
       const std::array parts{std::as_bytes(std::span(outbound))};
       const Moved sent = sendSome(socket, parts, pass);
-      // Reading reports the end, once it has passed on the peer's last words.
+      // read() reports a write error, after it has delivered the peer's remaining frames.
       if (!sent && writeError == 0) writeError = errno;
       outbound.erase(0, sent.value_or(outbound.size()));
     }
-    if (watching && watchingWrites == outbound.empty()) watch();
+    if (subscription && watchingWrites == outbound.empty()) watch();
   }
 
   void read() {
-    for (int turn = 0; turn < kReadsPerTurn && watching; ++turn) {
-      const Bytes room = std::as_writable_bytes(std::span(inbound)).subspan(filled);
-      const Moved got = receiveSome(socket, room, &passed);
+    for (int reads = 0; reads < kMaxReadsPerEvent && subscription; ++reads) {
+      const Bytes unfilled = std::as_writable_bytes(std::span(inbound)).subspan(filled);
+      const Moved got = receiveSome(socket, unfilled, &passed);
       if (!got) return end(writeError != 0 ? writeError : errno);
       if (*got == 0) return;
       filled += *got;
       if (filled < inbound.size()) continue;
       try {
         const size_t size = Reader(inbound).get<uint32_t>();
-        const bool isWhole = size > 0 && filled == kPrefixSize + size;
-        isWhole ? deliver() : makeRoom(size);
+        const bool isComplete = size > 0 && filled == kPrefixSize + size;
+        isComplete ? deliver() : growBuffer(size);
       } catch (const ProtocolError&) {
         return end(EPROTO);
       }
     }
   }
 
-  // Room grows with what has arrived, so that a length alone cannot claim memory.
-  void makeRoom(size_t size) {
+  // The buffer grows with the bytes received, so a false length cannot cause a large allocation.
+  void growBuffer(size_t size) {
     if (size == 0 || size > handlers->frameLimit) throw ProtocolError("a frame has a bad length");
-    inbound.resize(std::min(kPrefixSize + size, std::max(kFirstRoom, 2 * filled)));
+    inbound.resize(std::min(kPrefixSize + size, std::max(kInitialBufferSize, 2 * filled)));
   }
 
   void deliver() {
@@ -74,20 +74,20 @@ struct Connection::State : std::enable_shared_from_this<State> {
   }
 
   void end(int error) {
-    if (!watching) return;
-    watching = {};
+    if (!subscription) return;
+    subscription = {};
     std::shared_ptr(handlers)->onEnd(error);
   }
 
   EventLoop& loop;
   Fd socket;
   Fd passed;
-  std::shared_ptr<const Handlers> handlers;  // Copied for a call, which may replace them.
-  Subscription watching;                     // Empty once the connection is over.
+  std::shared_ptr<const Handlers> handlers;  // Each call holds a copy: it may replace them.
+  Subscription subscription;                 // Empty once the connection is over.
   bool watchingWrites = false;
   int writeError = 0;
   std::string outbound;
-  std::string inbound = std::string(kPrefixSize, '\0');  // Never reaches past this frame.
+  std::string inbound = std::string(kPrefixSize, '\0');  // Never longer than the current frame.
   size_t filled = 0;
 };
 
@@ -126,7 +126,7 @@ Fd Connection::takePassed() {
 Fd Connection::release() {
   if (!state_) return {};
   const auto state = std::move(state_);
-  state->watching = {};
+  state->subscription = {};
   return std::move(state->socket);
 }
 

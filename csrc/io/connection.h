@@ -12,13 +12,13 @@ namespace multiworld {
 
 // Length-prefixed frames over a socket that an EventLoop serves. Guarded by the loop's lock.
 //
-// Handlers are called only by the loop, never from inside a method, and may move or destroy the
-// Connection. Nothing beyond the current frame is read, so the socket can be released for other
-// use between two frames.
+// Only the loop calls the handlers, never a method of this class, and a handler may move or destroy
+// the Connection. Reads stop at the end of the current frame, so the socket can be released for
+// another use between frames.
 class Connection {
  public:
   struct Handlers {
-    // Throws ProtocolError to end the connection.
+    // May throw ProtocolError to end the connection.
     std::function<void(std::string_view frame)> onFrame;
     // Called at most once, with errno: 0 for an orderly close, EPROTO for a bad frame.
     std::function<void(int error)> onEnd;
@@ -35,17 +35,17 @@ class Connection {
 
   void setHandlers(Handlers handlers);
 
-  // Never blocks: what the socket does not take is queued. A descriptor can be passed only on a
-  // Unix socket with nothing queued.
+  // Never blocks: bytes that the socket cannot take yet are queued. `pass` is a descriptor to send
+  // along, which works only on a Unix socket with an empty queue.
   void send(std::string_view frame, int pass = -1);
 
-  // Whether frames are waiting for the peer to read earlier ones.
+  // Whether frames are queued because the peer has not read earlier ones.
   bool backedUp() const;
 
-  // The descriptor that the peer last passed, if any.
+  // Takes the last descriptor that the peer sent, if any.
   Fd takePassed();
 
-  // Stops all handlers and gives the socket up.
+  // Stops the handlers and returns the socket.
   Fd release();
 
  private:

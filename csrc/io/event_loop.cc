@@ -15,7 +15,7 @@ Subscription EventLoop::watch(int fd, uint32_t events, std::function<void()> han
   watchers_[id] = std::make_shared<std::function<void()>>(std::move(handler));
   return Subscription([this, fd, id] {
     poller_.forget(fd);
-    watchers_.extract(id);  // Unlike erase, this destroys the handler once the map is whole again.
+    watchers_.extract(id);  // Unlike erase, destroys the handler once the map is consistent.
   });
 }
 
@@ -32,7 +32,7 @@ Subscription EventLoop::onOutOfMemory(std::function<void()> handler) {
   return Subscription([this, id] { outOfMemoryHandlers_.extract(id); });
 }
 
-// A handler may end any subscription, so this goes by id.
+// Iterates by id, because a handler may end any subscription and so invalidate iterators.
 void EventLoop::reportOutOfMemory() {
   ranOutOfMemory_ = false;
   for (auto next = outOfMemoryHandlers_.begin(); next != outOfMemoryHandlers_.end();) {
@@ -62,8 +62,8 @@ void EventLoop::run() {
 
     const Time now = Clock::now();
     if (timers_.empty() || timers_.begin()->first.first > now) continue;
-    // The process may have been stopped since the wait above, so look again, after reading the
-    // clock. The rounds are bounded, or a flood could keep timers from ever running.
+    // The process may have been stopped since the wait above, so poll again now that the clock has
+    // been read. The rounds are bounded so that a flood of input cannot starve the timers.
     for (size_t rounds = watchers_.size() / buffer.size() + 1; rounds > 0; --rounds) {
       dispatch(poller_.wait(buffer, 0));
     }

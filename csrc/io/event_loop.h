@@ -14,7 +14,8 @@
 
 namespace multiworld {
 
-// Ends a registration when it is destroyed or overwritten.
+// Runs a function when it is destroyed or overwritten. It cancels a registration, and also serves
+// as a scope guard.
 class [[nodiscard]] Subscription {
  public:
   Subscription() = default;
@@ -25,7 +26,7 @@ class [[nodiscard]] Subscription {
     return *this;
   }
   ~Subscription() {
-    if (end_) runLogged(end_);  // Ending one may need memory, and a destructor must not throw.
+    if (end_) runLogged(end_);  // end_ may allocate, and a destructor must not throw.
   }
 
   explicit operator bool() const { return static_cast<bool>(end_); }
@@ -34,11 +35,11 @@ class [[nodiscard]] Subscription {
   std::function<void()> end_;
 };
 
-// A thread that serves sockets and timers, and the one lock that guards all they touch.
+// A thread that serves sockets and timers, and the lock that guards everything its handlers touch.
 //
-// Handlers run under the lock and must not block. Other threads take the lock and then use the same
-// objects directly, so what they send is in the kernel by the time they return. Every method but
-// lock() needs the lock, as does ending a Subscription. A handler may end its own.
+// Handlers run under the lock and must not block. Other threads take the lock and use the same
+// objects directly, so what they send has reached the kernel when they return. Every method except
+// lock() needs the lock, and so does ending a Subscription. A handler may end its own.
 //
 // The thread runs until the process ends, so a loop is never destroyed.
 class EventLoop {
@@ -59,8 +60,8 @@ class EventLoop {
     return at(deadlineIn(delay), std::move(handler));
   }
 
-  // Runs `handler` after any handler has run out of memory, and so may have lost a message. It is
-  // run again if it runs out of memory too.
+  // Runs `handler` after any other handler has run out of memory, which may have lost a message. If
+  // `handler` runs out of memory too, it is run again.
   Subscription onOutOfMemory(std::function<void()> handler);
 
  private:

@@ -19,10 +19,10 @@ std::atomic<uint32_t> generation = 0;
 
 struct Registry {
   std::mutex mutex;         // Held across fork.
-  std::vector<bool> owned;  // By descriptor.
+  std::vector<bool> owned;  // Indexed by descriptor.
 };
 
-// Never destroyed: detached threads use it until the process is gone.
+// The registry is never destroyed, because detached threads use it until the process ends.
 Registry& registry() {
   static auto* const instance = new Registry;
   return *instance;

@@ -8,10 +8,11 @@
 
 namespace multiworld {
 
-// An owned descriptor that forked children do not keep.
+// An owned file descriptor that forked children do not inherit.
 //
-// Peers learn of a death from closed sockets, so a DataLoader worker that held its parent's would
-// hide it. In a child every Fd refers to /dev/null; the number stays taken, so closing it is safe.
+// Peers detect a death by its closed sockets, so a DataLoader worker that kept its parent's sockets
+// would hide the death. In a child, every Fd refers to /dev/null instead. The number stays in use,
+// so closing it remains safe.
 class Fd {
  public:
   Fd() = default;
@@ -19,11 +20,11 @@ class Fd {
   Fd& operator=(Fd&& other) noexcept;
   ~Fd() { reset(); }
 
-  // Owns what `create` returns. No fork can come between the two. If `create` returns -1, the
-  // result is empty and errno is kept.
+  // Takes ownership of the descriptor that `create` returns, atomically with respect to fork. If
+  // `create` returns -1, the result is empty and errno is preserved.
   static Fd tryOpen(const std::function<int()>& create);
 
-  // The same, but throws std::system_error. `action` completes "cannot ...".
+  // Like tryOpen, but throws the std::system_error "cannot <action>" on failure.
   static Fd open(std::string_view action, const std::function<int()>& create);
 
   int get() const { return fd_; }
@@ -31,19 +32,20 @@ class Fd {
 
   void reset();
 
-  // Gives the descriptor up without closing it.
+  // Gives up ownership without closing the descriptor.
   int release();
 
  private:
   int fd_ = -1;
 };
 
-// Throws std::system_error unless `count` more descriptors can be opened just now. It goes before a
-// library that would hang or abort without them. `action` completes "cannot ...".
+// Throws the std::system_error "cannot <action>" unless `count` more descriptors can be opened
+// right now. Call it before a library that would hang or abort without them.
 void requireDescriptors(size_t count, std::string_view action);
 
-// Grows by one in a forked child. An object made under another value is the parent's: its threads
-// do not exist here and its locks may be held for ever, so it must be neither used nor destroyed.
+// A counter that is incremented in each forked child. An object created under another value belongs
+// to the parent. Its threads do not exist in the child and its locks may be held forever, so the
+// child must neither use nor destroy it.
 uint32_t forkGeneration();
 
 }  // namespace multiworld

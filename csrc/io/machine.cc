@@ -29,7 +29,7 @@ size_t descriptorLimit() {
   return limit.rlim_cur;
 }
 
-bool overcommitsNever() {
+bool isOvercommitDisabled() {
   int policy = 0;
   return !(std::ifstream("/proc/sys/vm/overcommit_memory") >> policy) || policy == 2;
 }

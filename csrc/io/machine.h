@@ -5,19 +5,19 @@
 
 namespace multiworld {
 
-// The same for all processes under one running kernel, and different elsewhere.
+// Identifies the running kernel: two processes get the same id only if they share one.
 uint64_t hostId();
 
-// The cores that this process may run on.
+// The number of cores that this process may run on.
 int usableCores();
 
 // How many descriptors this process may have open.
 size_t descriptorLimit();
 
-// Also true if that cannot be told.
-bool overcommitsNever();
+// Whether the kernel refuses to overcommit memory. True if the setting cannot be read.
+bool isOvercommitDisabled();
 
-// Tells the core that this is a spin loop.
+// Hints to the CPU that the caller is spinning.
 inline void relaxCore() {
 #ifdef __x86_64__
   __builtin_ia32_pause();

@@ -10,15 +10,16 @@
 namespace multiworld {
 namespace {
 
-constexpr uint64_t kBellToken = ~uint64_t{0};
+constexpr uint64_t kWakeToken = ~uint64_t{0};
 
 }  // namespace
 
 Poller::Poller()
     : epoll_(Fd::open("create an epoll set", [] { return epoll_create1(EPOLL_CLOEXEC); })),
-      bell_(Fd::open("create an eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {
-  // Every write is an edge, so the counter never needs reading.
-  watch(bell_.get(), EPOLLIN | EPOLLET, kBellToken);
+      wakeFd_(
+          Fd::open("create an eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); })) {
+  // Edge-triggered: every write raises an event, so the eventfd never has to be read.
+  watch(wakeFd_.get(), EPOLLIN | EPOLLET, kWakeToken);
 }
 
 void Poller::watch(int fd, uint32_t events, uint64_t token) const {
@@ -34,7 +35,7 @@ void Poller::forget(int fd) const {
 }
 
 void Poller::wake() const {
-  eventfd_write(bell_.get(), 1);
+  eventfd_write(wakeFd_.get(), 1);
 }
 
 std::span<epoll_event> Poller::wait(Events& buffer, int milliseconds) const {
@@ -42,7 +43,7 @@ std::span<epoll_event> Poller::wait(Events& buffer, int milliseconds) const {
       epoll_wait(epoll_.get(), buffer.data(), static_cast<int>(buffer.size()), milliseconds);
   if (count < 0 && errno != EINTR) throwErrno("wait for events");
   auto* const end = std::remove_if(buffer.data(), buffer.data() + std::max(count, 0),
-                                   [](epoll_event event) { return event.data.u64 == kBellToken; });
+                                   [](epoll_event event) { return event.data.u64 == kWakeToken; });
   return {buffer.data(), end};
 }
 

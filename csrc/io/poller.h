@@ -10,7 +10,7 @@
 
 namespace multiworld {
 
-// An epoll set that any thread can wake. It is readable whenever wait() would return at once, so
+// An epoll set that any thread can wake. fd() is readable whenever wait() would return at once, so
 // one poller can watch another.
 class Poller {
  public:
@@ -24,15 +24,15 @@ class Poller {
   void watch(int fd, uint32_t events, uint64_t token) const;
   void forget(int fd) const;
 
-  // Ends a wait() that is under way, or else the next one.
+  // Ends the current wait(), or the next one if none is in progress.
   void wake() const;
 
-  // The events that are ready within `milliseconds`, stored in `buffer`. -1 waits without limit.
+  // Waits up to `milliseconds`, or forever if that is -1. Returns the ready events, in `buffer`.
   std::span<epoll_event> wait(Events& buffer, int milliseconds) const;
 
  private:
   Fd epoll_;
-  Fd bell_;
+  Fd wakeFd_;
 };
 
 }  // namespace multiworld

@@ -24,9 +24,9 @@ SharedMemory::~SharedMemory() {
 Fd SharedMemory::allocate(size_t size) {
   Fd file = Fd::open("create shared memory",
                      [] { return memfd_create("multiworld", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
-  // Pages normally come when they are first touched, like any others. Where the kernel refuses to
-  // overcommit, one that it cannot give would be a SIGBUS, so there they are taken now.
-  static const bool strict = overcommitsNever();
+  // Pages are normally allocated on first touch. With overcommit disabled, a failure at that point
+  // would be a SIGBUS, so the pages are allocated up front.
+  static const bool strict = isOvercommitDisabled();
   const auto length = static_cast<off_t>(size);
   while ((strict ? fallocate(file.get(), 0, 0, length) : ftruncate(file.get(), length)) != 0) {
     if (errno != EINTR) throwErrno("reserve shared memory");

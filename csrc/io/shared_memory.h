@@ -8,8 +8,8 @@
 
 namespace multiworld {
 
-// A mapping of memory that has no name, so that a crash leaves nothing behind, and whose size is
-// sealed, so that touching it never raises SIGBUS. Forked children do not get it.
+// A mapping of a memfd. The memory has no name, so a crash leaves nothing behind, and its size is
+// sealed, so an access never raises SIGBUS. Forked children do not inherit the mapping.
 class SharedMemory {
  public:
   SharedMemory() = default;
@@ -17,10 +17,10 @@ class SharedMemory {
   SharedMemory& operator=(SharedMemory&& other) noexcept;
   ~SharedMemory();
 
-  // A file of zeros for map(). Throws std::system_error.
+  // Creates a zero-filled memfd for map(). Throws std::system_error.
   static Fd allocate(size_t size);
 
-  // Throws std::system_error, or ProtocolError if `file` is not what allocate(size) gives.
+  // Throws std::system_error, or ProtocolError if `file` is not a sealed memfd of `size` bytes.
   static SharedMemory map(const Fd& file, size_t size);
 
   Bytes bytes() const { return bytes_; }

@@ -19,7 +19,7 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-void enable(const Fd& socket, int level, int option, int value = 1) {
+void setOption(const Fd& socket, int level, int option, int value = 1) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
 }
 
@@ -27,14 +27,14 @@ Fd newSocket(const Address& address) {
   Fd fd = Fd::open("open a socket",
                    [&] { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); });
   if (address.family() != AF_UNIX) {
-    enable(fd, IPPROTO_TCP, TCP_NODELAY);  // Accepted sockets inherit it.
-    // On dialers too, or the port that one leaves in TIME_WAIT could not host a store.
-    enable(fd, SOL_SOCKET, SO_REUSEADDR);
+    setOption(fd, IPPROTO_TCP, TCP_NODELAY);  // Accepted sockets inherit it.
+    // Outgoing sockets need this too, or their ports could not host a store while in TIME_WAIT.
+    setOption(fd, SOL_SOCKET, SO_REUSEADDR);
   }
   return fd;
 }
 
-Moved outcome(ssize_t result) {
+Moved toResult(ssize_t result) {
   if (result >= 0) return static_cast<size_t>(result);
   return errno == EAGAIN || errno == EINTR ? Moved(0) : std::nullopt;
 }
@@ -43,7 +43,7 @@ Moved outcome(ssize_t result) {
 struct alignas(cmsghdr) Rights {
   void attachTo(msghdr& message) {
     message.msg_control = space.data();
-    message.msg_controllen = CMSG_LEN(sizeof(int));  // No padding for a second one to fit in.
+    message.msg_controllen = CMSG_LEN(sizeof(int));  // No padding that a second fd could use.
   }
 
   std::array<std::byte, CMSG_SPACE(sizeof(int))> space{};
@@ -76,7 +76,7 @@ ssize_t receiveWithRights(const Fd& socket, Bytes into, Fd& passed) {
 
 Fd listenOn(const Address& address) {
   Fd fd = newSocket(address);
-  if (address.family() == AF_INET6) enable(fd, IPPROTO_IPV6, IPV6_V6ONLY);
+  if (address.family() == AF_INET6) setOption(fd, IPPROTO_IPV6, IPV6_V6ONLY);
   if (bind(fd.get(), address.raw(), address.length()) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
     throwErrno(address.family() == AF_UNIX
                    ? "listen on a Unix socket"
@@ -109,7 +109,7 @@ Fd acceptFrom(const Fd& listener) {
 
 Fd connectTo(const Address& address) {
   Fd fd = newSocket(address);
-  // An interrupted connect goes on in the background too.
+  // After EINTR, as after EINPROGRESS, the connect continues in the background.
   if (connect(fd.get(), address.raw(), address.length()) != 0 && errno != EINPROGRESS &&
       errno != EINTR) {
     fd.reset();
@@ -150,7 +150,7 @@ Moved sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass) {
     header->cmsg_len = CMSG_LEN(sizeof pass);
     std::memcpy(CMSG_DATA(header), &pass, sizeof pass);
   }
-  return outcome(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
+  return toResult(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
 }
 
 Moved receiveSome(const Fd& socket, Bytes into, Fd* passed) {
@@ -160,7 +160,7 @@ Moved receiveSome(const Fd& socket, Bytes into, Fd* passed) {
     errno = 0;
     return std::nullopt;
   }
-  return outcome(result);
+  return toResult(result);
 }
 
 bool allDelivered(const Fd& socket) {
@@ -170,12 +170,12 @@ bool allDelivered(const Fd& socket) {
 
 void giveUpIfSilent(const Fd& socket, Duration timeout) {
   using std::chrono::milliseconds;
-  // Probes go out once a second, and the loss of one must not be enough.
+  // Probes are sent once a second. The lower bound keeps one lost probe from ending the connection.
   const auto limit = std::clamp<Duration>(timeout, std::chrono::seconds(4), std::chrono::hours(24));
-  enable(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit / milliseconds(1)));
-  enable(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
-  enable(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  enable(socket, SOL_SOCKET, SO_KEEPALIVE);
+  setOption(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit / milliseconds(1)));
+  setOption(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
+  setOption(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+  setOption(socket, SOL_SOCKET, SO_KEEPALIVE);
 }
 
 }  // namespace multiworld

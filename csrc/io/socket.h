@@ -15,36 +15,36 @@ namespace multiworld {
 // Throws std::system_error.
 Fd listenOn(const Address& address);
 
-// Empty, with errno set, if there is nothing to accept or accepting failed.
+// Returns an empty Fd, with errno set, if no connection is pending or accept(2) fails.
 Fd acceptFrom(const Fd& listener);
 
-// Starts to connect. Empty, with errno set, if the peer cannot be reached; a later failure shows
-// on the first read or write. Throws std::system_error if no socket can be had.
+// Starts connecting. Returns an empty Fd, with errno set, on an immediate failure; a later failure
+// shows at the first read or write. Throws std::system_error if the socket cannot be created.
 Fd connectTo(const Address& address);
 
-// Whether a connection that connectTo started is up. One to a free port of this host can meet
-// itself, which does not count.
+// Whether a connection started by connectTo is established. Connecting to an unused local port can
+// result in a TCP self-connection, which does not count.
 bool isConnected(const Fd& socket);
 
 // Whether the other end of a Unix socket belongs to this process's user.
 bool peerIsSameUser(const Fd& socket);
 
-// How many bytes moved, which is 0 if the call would block; or nothing, with errno set, if the
-// connection is over. errno is then 0 for an orderly close.
+// The number of bytes transferred, which is 0 if the call would block. Empty, with errno set, if
+// the connection has ended; errno is 0 for an orderly close.
 using Moved = std::optional<size_t>;
 
-// On a Unix socket, `pass` travels with the first byte and arrives in `passed`.
+// On a Unix socket, the descriptor `pass` is sent with the first byte and received in `passed`.
 Moved sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass = -1);
 Moved receiveSome(const Fd& socket, Bytes into, Fd* passed = nullptr);
 
 // Whether the peer has acknowledged everything written to a TCP socket.
 bool allDelivered(const Fd& socket);
 
-// Has the kernel probe a TCP peer, and end the connection once that has not answered for about
-// `patience`. A peer that reads nothing for so long counts as silent too.
+// Enables TCP keepalive, so that the kernel ends the connection once the peer has not answered for
+// about `timeout`. A peer that reads nothing for that long is treated the same way.
 void giveUpIfSilent(const Fd& socket, Duration timeout);
 
-// Whether any socket of this process, ours or not, listens on that TCP port.
+// Whether any socket of this process, including those of other libraries, listens on `port`.
 bool listensOn(uint16_t port);
 
 }  // namespace multiworld

@@ -65,7 +65,7 @@ struct RecordWatcher::Desk {
           report.record && report.record->state == store::WorldRecord::State::kForming;
       const Duration pause =
           std::clamp((Clock::now() - start) / 10,
-                     forming ? kFormingStorePause : kShortestStorePause, kLongestStorePause);
+                     forming ? kFormingPollInterval : kMinStorePollInterval, kMaxStorePollInterval);
       changed.wait_for(lock, pause, [this] { return !onReport || toReplace; });
     }
     const bool erase = withdraw && wrote;

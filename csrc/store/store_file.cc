@@ -116,7 +116,8 @@ class StoreFile::Handle {
     const bool isLocal =
         fstatfs(fd_.get(), &system) == 0 &&
         std::ranges::count(kLocalFileSystems, static_cast<uint32_t>(system.f_type)) > 0;
-    for (Duration pause = kShortestStorePause;; pause = std::min(2 * pause, kFileStorePause)) {
+    for (Duration pause = kMinStorePollInterval;;
+         pause = std::min(2 * pause, kFileStorePollInterval)) {
       if (flock(fd_.get(), (isLocal ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0) return;
       if (errno != EWOULDBLOCK && errno != EINTR) fail("lock");
       if (Clock::now() >= deadline) {

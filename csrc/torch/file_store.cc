@@ -98,7 +98,7 @@ std::string FileStore::await(const std::string& key, Time deadline) const {
       C10_THROW_ERROR(DistStoreError, concat("Timeout waiting for key ", quote(key),
                                              " in the store ", quote(path())));
     }
-    std::this_thread::sleep_for(kFileStorePause);
+    std::this_thread::sleep_for(kFileStorePollInterval);
   }
 }
 

@@ -143,7 +143,7 @@ std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d:
 std::string lookUpWithin(const LookupLimit& limit, const std::string& what,
                          std::function<std::string()> lookUp) {
   const auto ip = std::make_shared<std::string>();
-  const Time deadline = std::max(limit.deadline, deadlineIn(kShortestLookupTimeout));
+  const Time deadline = std::max(limit.deadline, deadlineIn(kMinLookupTimeout));
   if (runUntil(deadline, limit.interrupt, "mw-store",
                [ip, lookUp = std::move(lookUp)] { *ip = lookUp(); })) {
     return *ip;

@@ -38,17 +38,17 @@ TEST(Text, ListsRanks) {
   EXPECT_TRUE(describeRanks(std::vector<int>(100)).ends_with("0, 0 and 84 more"));
 }
 
-TEST(Wire, RefusesEveryTruncationAndLyingLength) {
-  const std::string whole = encode(Cause::kLeft, std::string("text"), std::vector{1, 2});
+TEST(Wire, RejectsTruncatedMessagesAndFalseLengths) {
+  const std::string message = encode(Cause::kLeft, std::string("text"), std::vector{1, 2});
   const auto read = [](std::string_view bytes) {
     Reader in(bytes);
     return std::tuple{in.get<Cause>(), in.get<std::string>(), in.get<std::vector<int>>()};
   };
-  EXPECT_EQ(read(whole), std::tuple(Cause::kLeft, "text", std::vector{1, 2}));
-  for (size_t size = 0; size < whole.size(); ++size) {
-    EXPECT_THROW(read(whole.substr(0, size)), ProtocolError);
+  EXPECT_EQ(read(message), std::tuple(Cause::kLeft, "text", std::vector{1, 2}));
+  for (size_t size = 0; size < message.size(); ++size) {
+    EXPECT_THROW(read(message.substr(0, size)), ProtocolError);
   }
-  EXPECT_THROW(read(encode(Cause::kCount) + whole.substr(1)), ProtocolError);
+  EXPECT_THROW(read(encode(Cause::kCount) + message.substr(1)), ProtocolError);
   EXPECT_THROW(Reader("\xff\xff\xff\xff").get<std::vector<int>>(), ProtocolError);
 }
 
