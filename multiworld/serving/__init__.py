@@ -1,8 +1,9 @@
 """A pipeline of replicated stages that loses no request when a worker dies.
 
-Each pair of a caller and a replica of the next stage is a world of its own, an *edge*. A caller
-keeps each request until it is answered, so a death costs only that replica's edges, and what was on
-them is sent to another. Answers go back the way that their requests came.
+A *caller* is a client or a worker that sends requests to the next stage. It has a *connection*, a
+world of two, to each replica of that stage, so a death breaks only the dead replica's connections.
+The caller keeps each request until it is answered, and retries it on another replica if its
+connection breaks. Answers return over the connections that carried the request.
 """
 
 from multiworld.serving._client import Client

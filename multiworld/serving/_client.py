@@ -1,4 +1,4 @@
-"""The way into a pipeline."""
+"""The client of a pipeline."""
 
 import asyncio
 from datetime import timedelta
@@ -6,24 +6,25 @@ from typing import Any
 
 import torch.distributed as dist
 
+from multiworld._checks import integer, seconds
 from multiworld._codec.payload import Snapshot
-from multiworld.serving import _settings
-from multiworld.serving._errors import DeadlineError, ServingError
-from multiworld.serving._peers import Neighbours
-from multiworld.serving._pool import TRIES, Pool
-from multiworld.serving._registry import CLIENT, Member
+from multiworld.serving._errors import DeadlineError
+from multiworld.serving._peers import PeerManager
+from multiworld.serving._pool import TRIES, ReplicaPool
+from multiworld.serving._record import CLIENT, Member
+from multiworld.serving._settings import connection_settings, pipeline_name
 
 
 class Client:
     """Calls the pipeline `name`, inside an `async with` block.
 
-    Any number of tasks of that block's event loop may share it. Neither the store nor any replica
-    need be there yet.
+    Any number of tasks on that block's event loop may share the client. Neither the store nor any
+    replica has to be running yet.
 
     Args:
         store: As for `serve`.
-        timeout: The deadline of a call that gives none. It may be `math.inf`.
-        tries: How many replicas of stage 0 a request may be lost with before it is given up.
+        timeout: The default timeout of a call. It may be `math.inf`.
+        tries: How many replicas of stage 0 one request may take down before it is given up.
         **options: As for `create_world`, such as `heartbeat_timeout` and `secret`.
     """
 
@@ -36,68 +37,68 @@ class Client:
         tries: int = TRIES,
         **options: Any,
     ) -> None:
-        self._name = _settings.name(name)
+        self._name = pipeline_name(name)
         self._store = store
-        self._timeout = _settings.seconds("timeout", timeout)
-        self._settings = _settings.edge_settings(options)
-        self._tries = _settings.integer("tries", tries, 1)
-        self._neighbours: Neighbours | None = None
+        self._timeout = seconds("timeout", timeout, shortest=0)
+        self._settings = connection_settings(options)
+        self._tries = integer("tries", tries, lowest=1, highest=None)
+        self._peers: PeerManager | None = None
 
     async def __aenter__(self) -> "Client":
-        if self._neighbours is not None:
+        if self._peers is not None:
             raise RuntimeError("this client is open already")
-        self._pool = Pool(0, self._tries)
-        me, attend = Member.new(CLIENT, 0), self._pool.attend
-        neighbours = Neighbours(self._name, self._store, me, self._settings, attend_replica=attend)
-        self._neighbours = neighbours
+        self._pool = ReplicaPool(0, self._tries)
+        me, handle = Member.new(CLIENT, 0), self._pool.handle
+        peers = PeerManager(self._name, self._store, me, self._settings, handle_replica=handle)
+        self._peers = peers
         try:
-            await neighbours.open()
+            await peers.open()
         except BaseException:
-            self._neighbours = None
+            self._peers = None
             raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        if (neighbours := self._neighbours) is None:
+        if (peers := self._peers) is None:
             return
-        if neighbours.loop.is_closed():  # Its calls and its edges have ended with that loop.
-            self._neighbours = None
+        if peers.loop.is_closed():  # The calls and connections have ended with that loop.
+            self._peers = None
             return
-        _require_loop(neighbours.loop)
-        pool, self._neighbours = self._pool, None
+        _require_loop(peers.loop)
+        pool, self._peers = self._pool, None
         try:
-            await neighbours.close()
+            await peers.close()
         finally:
-            pool.fail_waiting(lambda: ServingError("the client was closed during the call"))
+            pool.fail_waiting("the client was closed during the call")
 
     async def call(self, payload: Any, *, timeout: float | timedelta | None = None) -> Any:
-        """Passes `payload` through every stage, and returns what the last one made of it.
+        """Passes `payload` through every stage, and returns the last stage's result.
 
         The call waits while the replicas are full or a stage has none. It sends the payload as it
         was when the call began to run, so it copies each tensor that anything else still holds.
 
         Raises:
             StageError: A stage's function raised, or a stage could not accept a payload.
-            GivenUpError: The request was lost with too many replicas.
+            GivenUpError: Too many replicas were lost while they had the request.
             DeadlineError: `timeout` passed.
             TypeError, ValueError: A `Channel` cannot carry the payload.
             RuntimeError: The client is not open, or was opened on another event loop.
         """
-        if (neighbours := self._neighbours) is None:
+        if (peers := self._peers) is None:
             raise RuntimeError("call a Client inside its `async with` block")
-        _require_loop(neighbours.loop)
-        limit = self._timeout if timeout is None else _settings.seconds("timeout", timeout)
+        _require_loop(peers.loop)
+        limit = self._timeout if timeout is None else seconds("timeout", timeout, shortest=0)
         request = Snapshot(payload)
         del payload
         request.copy_shared_tensors()
         try:
             return await self._pool.call(request, limit)
         except TimeoutError:
-            stage = self._pool.missing
-            why = "its replicas are busy" if stage is None else f"stage {stage} has no replica"
-            if stage is not None and neighbours.trouble:
-                why += f" ({neighbours.trouble})"
-            text = f"pipeline {self._name!r} did not answer within {limit:g} s: {why}"
+            stage = self._pool.missing_stage
+            reason = "its replicas are busy" if stage is None else f"stage {stage} has no replica"
+            if stage is not None and peers.last_error:
+                reason += f" ({peers.last_error})"
+            text = f"pipeline {self._name!r} did not answer within {limit:g} s: {reason}"
             raise DeadlineError(text, stage) from None
 
 

@@ -1,4 +1,4 @@
-"""What a caller and a replica say to each other. The roster's format covers these messages too."""
+"""The messages between a caller and a replica. They are part of serving's released format."""
 
 import asyncio
 import contextlib
@@ -10,37 +10,37 @@ import multiworld as mw
 from multiworld.serving._errors import GivenUpError, StageError
 
 
-class Say(enum.IntEnum):
-    """The first item of a message. The comments list the others."""
+class MessageType(enum.IntEnum):
+    """The first item of a message, which is a tuple. The comments list the remaining items."""
 
     # From the caller.
-    CALL = 0  # The request's number; whether it has been lost before; its payload.
-    CANCEL = 1  # The number.
-    NOTED = 2  # Answers RUNNING.
+    CALL = 0  # Request number, whether the request was lost with a replica before, payload.
+    CANCEL = 1  # Request number.
+    ACK = 2  # Acknowledges RUNNING.
 
-    # From the replica. Each CALL gets one of the first three.
-    RESULT = 3  # The number; the payload.
-    FAILURE = 4  # The number; a key of FAILURES; the error's message; its stage.
-    DROPPED = 5  # The number.
-    RUNNING = 6  # The number of a request that was lost before, or None once its run is over.
+    # From the replica. Each CALL is answered with a RESULT, a FAILURE or a DROPPED.
+    RESULT = 3  # Request number, payload.
+    FAILURE = 4  # Request number, key of ERROR_TYPES, error message, stage.
+    DROPPED = 5  # Request number.
+    RUNNING = 6  # Number of the once-lost request that is about to run, or None after its run.
     STATUS = 7  # The fields of Status.
 
 
-FAILURES = {kind.__name__: kind for kind in (StageError, GivenUpError)}
+ERROR_TYPES = {kind.__name__: kind for kind in (StageError, GivenUpError)}
 
 
 class Status(NamedTuple):
     window: int = 0  # How many unanswered requests this caller may have at the replica.
-    others: int = 0  # How many its other callers have there.
-    missing: int | None = None  # A later stage of which the replica can reach no replica.
+    other_load: int = 0  # How many unanswered requests the replica has from its other callers.
+    missing_stage: int | None = None  # A later stage that has no reachable replica.
     draining: bool = False
 
 
-class Edge:
+class Connection:
     """The world of one caller and one replica. Only `recv` reports that it has broken."""
 
-    def __init__(self, world: mw.World, peer: str) -> None:
-        self.peer = peer  # The id of the member at the other end, which outlasts the edge.
+    def __init__(self, world: mw.World, peer_id: str) -> None:
+        self.peer_id = peer_id  # Stays the same if the peer reconnects.
         self.abort = world.abort
         self._channel = mw.Channel(world, 1 - world.rank)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -62,7 +62,7 @@ class Edge:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether an end broke the edge because it could not accept a payload.
+    """Whether one end aborted the connection because it could not accept a payload.
 
     Only the text of an abort reaches the other end. A channel uses these words in every release.
     """
@@ -70,5 +70,5 @@ def is_refusal(error: Exception) -> bool:
     return isinstance(error, mw.BrokenWorldError) and words in str(error)
 
 
-def unexpected(message: object) -> ValueError:
-    return ValueError(f"a message makes no sense: {message!r:.200}")
+def invalid_message(message: object) -> ValueError:
+    return ValueError(f"received an invalid message: {message!r:.200}")

@@ -1,4 +1,4 @@
-"""The ways in which a call can end without a result."""
+"""The errors of a call to a pipeline."""
 
 
 class ServingError(RuntimeError):
@@ -25,6 +25,6 @@ class DeadlineError(ServingError, TimeoutError):
     """The call's timeout passed. `stage` is set if a stage had no replica."""
 
 
-# What tracebacks show and pickles name must stay where it is.
+# Pickles and tracebacks must name the public module, so that this private one can move.
 for _public in ServingError, StageError, GivenUpError, DeadlineError:
     _public.__module__ = "multiworld.serving"

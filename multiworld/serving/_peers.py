@@ -1,4 +1,4 @@
-"""Keeps an edge to each member of the stages before and after this one."""
+"""Keeps a connection to each member of the previous stage and of the next one."""
 
 import asyncio
 import functools
@@ -10,20 +10,21 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._aio.join import found_async
 from multiworld._options import Settings
-from multiworld.serving._connection import Edge
-from multiworld.serving._registry import CLIENT, Member, Roster, edge_name
+from multiworld.serving._connection import Connection
+from multiworld.serving._record import CLIENT, Member, connection_name
+from multiworld.serving._registry import ServiceRegistry
 
-# Uses an edge until it breaks, or is no longer wanted.
-Attendant = Callable[[Edge], Awaitable[None]]
+# Uses a connection until it breaks or is no longer needed.
+Handler = Callable[[Connection], Awaitable[None]]
 
 _log = logging.getLogger("multiworld.serving")
 
 
-class Neighbours:
-    """Both ends of an edge see each other in the roster, and so both ask for its world.
+class PeerManager:
+    """Both ends of a connection find each other in the registry, and both then create its world.
 
-    An edge that fails to form, or breaks, is formed anew while its other end stays listed. Set
-    `attend_caller` to None to form no more edges to the stage before.
+    A connection that fails or breaks is opened again for as long as the peer stays registered.
+    Setting `handle_caller` to None stops new connections to the previous stage.
     """
 
     def __init__(
@@ -33,63 +34,60 @@ class Neighbours:
         me: Member,
         settings: Settings,
         *,
-        attend_caller: Attendant | None = None,
-        attend_replica: Attendant | None = None,
+        handle_caller: Handler | None = None,
+        handle_replica: Handler | None = None,
     ) -> None:
-        self.attend_caller = attend_caller
-        self._attend_replica = attend_replica
+        self.handle_caller = handle_caller
+        self._handle_replica = handle_replica
         self._pipeline = pipeline
         self._me = me
         self._settings = settings
-        self._stages = me.stages  # A client learns it from the roster, and has 0 until then.
-        self._roster = Roster(
+        self._stages = me.stages  # A client has 0 until it learns the number from the registry.
+        self._registry = ServiceRegistry(
             pipeline,
             store,
             me,
             settings.heartbeat_timeout,
-            on_visit=functools.partial(self._from_roster, self._on_visit),
-            on_refusal=functools.partial(self._from_roster, self._on_refusal),
+            on_poll=functools.partial(self._call_on_loop, self._on_poll),
+            on_refusal=lambda reason: self._call_on_loop(self.refusal.set_result, reason),
         )
-        self._edges: dict[Member, asyncio.Task[None]] = {}
-        self._forming: set[Member] = set()
+        self._tasks: dict[Member, asyncio.Task[None]] = {}  # Each owns the connection to its key.
+        self._connecting: set[Member] = set()
         self._warning = ""
         self._closed = False
 
     @property
-    def trouble(self) -> str:
-        """What may be keeping neighbours away."""
-        return self._roster.trouble or self._warning
+    def last_error(self) -> str:
+        """The likely reason if peers are missing, or an empty string."""
+        return self._registry.last_error or self._warning
 
     async def open(self) -> None:
         self.loop = asyncio.get_running_loop()
-        # Gets the reason if this worker may not join the pipeline.
+        # Completes with the reason if this worker may not join the pipeline.
         self.refusal: asyncio.Future[str] = self.loop.create_future()
-        await asyncio.to_thread(self._roster.open)
-        self._roster.start()
+        await asyncio.to_thread(self._registry.open)
+        self._registry.start()
 
     async def close(self) -> None:
         self._closed = True
         try:
-            for task in self._edges.values():
+            for task in self._tasks.values():
                 task.cancel()
-            await asyncio.gather(*self._edges.values(), return_exceptions=True)
+            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
         finally:
-            await _clean_up(self._roster.close)
+            await _clean_up(self._registry.close)
 
-    def _from_roster(self, handler: Callable[..., None], *arguments: object) -> None:
+    def _call_on_loop(self, function: Callable[..., None], *arguments: object) -> None:
         try:
-            self.loop.call_soon_threadsafe(handler, *arguments)
-        except RuntimeError:  # The loop has closed, so this member can form no more edges.
-            self._roster.stop()
+            self.loop.call_soon_threadsafe(function, *arguments)
+        except RuntimeError:  # The loop has closed, so this member can open no more connections.
+            self._registry.stop()
 
-    def _on_refusal(self, reason: str) -> None:
-        self.refusal.set_result(reason)
-
-    def _on_visit(self, store: dist.Store, members: list[Member]) -> None:
+    def _on_poll(self, store: dist.Store, members: list[Member]) -> None:
         if self._closed:
             return
-        for member in self._forming.difference(members):
-            self._edges[member].cancel()
+        for member in self._connecting.difference(members):
+            self._tasks[member].cancel()
         lengths = {member.stages for member in members if member.stage != CLIENT}
         if self._me.stage == CLIENT:
             self._choose_stages(lengths)
@@ -97,52 +95,49 @@ class Neighbours:
             listed = " and ".join(f"stages={each}" for each in sorted(lengths))
             self._warn(f"its workers disagree on the number of stages: {listed}")
         for member in members:
-            fits = member.stage == CLIENT or member.stages == self._stages
-            if fits and self._me.adjoins(member) and member not in self._edges:
-                self._connect(store, member)
+            compatible = member.stage == CLIENT or member.stages == self._stages
+            if compatible and self._me.is_adjacent(member) and member not in self._tasks:
+                self._add_peer(store, member)
 
     def _choose_stages(self, listed: set[int]) -> None:
-        """A client uses workers of one length, and none if it cannot tell which is the right one.
+        """A client uses workers of one pipeline length, and none if that length is ambiguous.
 
-        A roster can hold two, since workers of release 0.3.0 list themselves without a check.
+        Two lengths can be listed, since workers of release 0.3.0 register without a check.
         """
-        connected = {member.stages for member in self._edges.keys() - self._forming}
+        connected = {member.stages for member in self._tasks.keys() - self._connecting}
         if self._stages not in listed | connected:
             self._stages = min(listed) if len(listed) == 1 else 0
 
-    def _connect(self, store: dist.Store, member: Member) -> None:
-        attend = self._attend_replica if self._me.calls(member) else self.attend_caller
-        if attend is not None:
-            task = self._edges[member] = asyncio.create_task(self._keep(store, member, attend))
-            task.add_done_callback(lambda _: self._edges.pop(member))
+    def _add_peer(self, store: dist.Store, peer: Member) -> None:
+        handle = self._handle_replica if self._me.calls(peer) else self.handle_caller
+        if handle is not None:
+            task = self._tasks[peer] = asyncio.create_task(self._run(store, peer, handle))
+            task.add_done_callback(lambda _: self._tasks.pop(peer))
 
-    async def _keep(self, store: dist.Store, member: Member, attend: Attendant) -> None:
-        if (world := await self._form(store, member)) is None:
-            return
+    async def _run(self, store: dist.Store, peer: Member, handle: Handler) -> None:
+        role = "a client" if peer.stage == CLIENT else f"a replica of stage {peer.stage}"
+        name, rank = connection_name(self._pipeline, self._me, peer), int(self._me.calls(peer))
+        self._connecting.add(peer)
         try:
-            await attend(Edge(world, member.id))
+            # The world is unlisted, since both of its ends may be in one process.
+            world = await found_async(name, rank, 2, store, self._settings, listed=False)
+        except (RuntimeError, ValueError) as error:
+            self._warn(f"cannot connect to {role}: {error}")
+            return
+        finally:
+            self._connecting.remove(peer)
+        try:
+            await handle(Connection(world, peer.id))
         except mw.BrokenWorldError as error:
             if error.cause != "left":
-                _log.info("pipeline %r lost %s", self._pipeline, _title(member))
+                _log.info("pipeline %r lost %s", self._pipeline, role)
             if error.cause == "exited":
-                self._roster.strike(member)
+                self._registry.evict(peer)
         except Exception as error:
-            _log.exception("pipeline %r gives up its edge to %s", self._pipeline, _title(member))
+            _log.exception("pipeline %r aborts its connection to %s", self._pipeline, role)
             world.abort(repr(error))
         finally:
             await _clean_up(world.destroy)
-
-    async def _form(self, store: dist.Store, member: Member) -> mw.World | None:
-        name, rank = edge_name(self._pipeline, self._me, member), int(self._me.calls(member))
-        self._forming.add(member)
-        try:
-            # Unlisted, since both ends may be in one process.
-            return await found_async(name, rank, 2, store, self._settings, listed=False)
-        except (RuntimeError, ValueError) as error:
-            self._warn(f"no edge to {_title(member)}: {error}")
-            return None
-        finally:
-            self._forming.remove(member)
 
     def _warn(self, warning: str) -> None:
         if warning != self._warning:
@@ -151,14 +146,10 @@ class Neighbours:
 
 
 async def _clean_up(action: Callable[[], None]) -> None:
-    """On a thread, as a frozen store or peer can hold it up. Cancelling does not call it off."""
+    """Runs `action` even if cancelled, and on a thread, as a frozen store or peer can block it."""
     try:
         done = asyncio.get_running_loop().run_in_executor(None, action)
     except RuntimeError:  # Python is exiting, and its executors take no more work.
         action()
     else:
         await asyncio.shield(done)
-
-
-def _title(member: Member) -> str:
-    return "a client" if member.stage == CLIENT else f"a replica of stage {member.stage}"

@@ -1,214 +1,154 @@
-"""The list of a pipeline's members, which each of them keeps up in the store.
+"""Service discovery: each member holds a lease in the pipeline's record, and polls that record.
 
-It only introduces members to each other. Whether one is alive is a matter of its edges, so a roster
-that is lost, stale or wrongly pruned stops no traffic: a member that finds itself missing writes
-itself in again. That is also why it does no harm if the hosts' clocks disagree.
+The record only introduces members to each other; their connections decide who is alive. A member
+that finds its entry missing writes it again. So traffic goes on if the record is lost or stale, or
+is wrongly pruned because the hosts' clocks disagree.
 """
 
 import atexit
 import contextlib
-import json
 import logging
-import math
 import queue
-import re
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._extension import C
 from multiworld.serving._admission import Admission, RefusedError
+from multiworld.serving._record import CLIENT, Entries, Member, connection_name, decode, encode
 
-FORMAT = 1
-CLIENT = -1  # A client's stage.
-
-# A new replica must be found, and its edges formed, well within a second.
+# A new replica must be found, and connected to, well within a second.
 _POLL_PERIOD = 0.2
-# Entries expire only if nobody saw their member die. Renewals are rare, since a FileStore grows.
+# A lease runs out only if nobody saw its member die. It is long since each write grows a FileStore.
 LEASE = 60.0
-# A store that was given as an object cannot reconnect, and torch logs each of its failures.
-_PAUSE_FOR_GIVEN_STORE = 10.0
+# A store that was passed as an object cannot reconnect, and torch logs each of its failures.
+_STORE_OBJECT_BACKOFF = 10.0
 
-_NOTHING = "multiworld: no value"
-_WORLD_RECORDS = "multiworld/world/"
-
-_ID = re.compile(r"[0-9a-z]{1,32}")
+_ABSENT = "multiworld: no value"
 
 _log = logging.getLogger("multiworld.serving")
 
 
-class Member(NamedTuple):
-    id: str
-    stage: int
-    stages: int  # A client does not know, and says 0.
-
-    @staticmethod
-    def new(stage: int, stages: int) -> "Member":
-        return Member(secrets.token_hex(8), stage, stages)
-
-    def calls(self, other: "Member") -> bool:
-        return other.stage == self.stage + 1 and self.stages in (0, other.stages)
-
-    def adjoins(self, other: "Member") -> bool:
-        return self.calls(other) or other.calls(self)
-
-
-def edge_name(pipeline: str, one: Member, other: Member) -> str:
-    caller, replica = (one, other) if one.calls(other) else (other, one)
-    return f"serving/{pipeline}/{caller.id}-{replica.id}"
-
-
-_Entries = dict[Member, float]  # With the time of the last renewal.
-
-
-def _encode(entries: _Entries) -> str:
-    members = [[*member, renewed] for member, renewed in entries.items()]
-    return json.dumps({"format": FORMAT, "members": members}, separators=(",", ":"))
-
-
-def _decode(text: str) -> _Entries:
-    found = "is"
-    try:
-        record = json.loads(text)
-        if (version := record["format"]) == FORMAT:
-            listed = {Member(str(i), int(s), int(n)): float(t) for i, s, n, t in record["members"]}
-            # Anyone may write to a store, and an id becomes part of the names of worlds.
-            return {m: t for m, t in listed.items() if _ID.fullmatch(m.id) and math.isfinite(t)}
-        if isinstance(version, int):
-            found = f"is in format {version},"
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        pass
-    raise ValueError(
-        f"its roster {found} not in format {FORMAT}, the one that multiworld {mw.__version__} reads"
-    )
-
-
-def _workers(entries: _Entries) -> _Entries:
-    """Without those that have expired."""
+def _unexpired_workers(entries: Entries) -> Entries:
     oldest = time.time() - LEASE
     return {member: t for member, t in entries.items() if member.stage != CLIENT and t > oldest}
 
 
-class Roster:
-    """Visits the store from a thread of its own, since a frozen store blocks whoever calls it.
+class ServiceRegistry:
+    """Polls the store from its own thread, since a frozen store blocks its caller.
 
-    `on_visit(store, members)` is called on that thread, after each visit that finds this member
-    listed. So is `on_refusal(reason)`, once, if this member is a worker that may not join.
-    `timeout` is how long a listed worker may be silent before it no longer keeps this one out.
+    That thread calls `on_poll(store, members)` after each poll that finds this member registered,
+    or `on_refusal(reason)`, once, if this member is a worker that may not join.
     """
 
     def __init__(
         self,
         pipeline: str,
-        place: str | dist.Store,
+        store: str | dist.Store,
         me: Member,
-        timeout: float,
+        probe_timeout: float,
         *,
-        on_visit: Callable[[dist.Store, list[Member]], object],
+        on_poll: Callable[[dist.Store, list[Member]], object],
         on_refusal: Callable[[str], object],
     ) -> None:
-        self.trouble = ""  # Why the last visit failed, if it did.
+        self.last_error = ""  # Empty unless the latest poll failed.
         self._pipeline = pipeline
         self._key = f"multiworld/serving/{pipeline}"
-        self._place = place
+        self._store_spec = store
         self._me = me
-        self._admission = Admission[Member](me.stages, timeout)
-        self._admission.admitted = me.stage == CLIENT
-        self._on_visit = on_visit
+        self._admission = Admission(me.stages, probe_timeout)
+        self._admitted = me.stage == CLIENT
+        self._on_poll = on_poll
         self._on_refusal = on_refusal
-        self._dead: queue.SimpleQueue[Member] = queue.SimpleQueue()
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="mw-roster", daemon=True)
+        self._evicted: queue.SimpleQueue[Member] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="mw-registry", daemon=True)
         self._store: dist.Store | None = None
-        self._last: tuple[str, _Entries] = "", {}
+        self._cached: tuple[str, Entries] = "", {}
 
     def open(self) -> None:
-        """Raises for an address that makes no sense. The store need not be there yet."""
+        """Raises for an invalid address. The store need not be running yet."""
         with contextlib.suppress(ConnectionError):
             self._store = self._connect()
 
-    def _connect(self) -> dist.Store:
-        # Torch's FileStore would spoil its file for the others if this member died during a write.
-        return C.with_own_file_store(mw.connect_store(self._place))
-
     def start(self) -> None:
-        # A daemon thread that returns from a call of torch's while Python exits aborts the process.
+        # A daemon thread that returns from a torch call while Python exits aborts the process.
         atexit.register(self.close)
         self._thread.start()
 
-    def strike(self, member: Member) -> None:
-        self._dead.put(member)
+    def evict(self, member: Member) -> None:
+        """Has the next poll remove a dead member's entry."""
+        self._evicted.put(member)
 
     def stop(self) -> None:
-        self._closing.set()
+        self._stopping.set()
 
     def close(self) -> None:
-        """Waits a moment for this member's entry to be removed."""
-        if self._thread.is_alive():  # It is not in a forked child.
+        """Stops polling, and waits briefly for this member's entry to be removed."""
+        if self._thread.is_alive():  # A forked child does not have the thread.
             self.stop()
             self._thread.join(1.0)
 
+    def _connect(self) -> dist.Store:
+        # Torch's FileStore would corrupt the shared file if this member died during a write.
+        return C.with_own_file_store(mw.connect_store(self._store_spec))
+
     def _run(self) -> None:
-        while not self._closing.is_set():
-            pause = _POLL_PERIOD
+        while not self._stopping.is_set():
+            delay = _POLL_PERIOD
             try:
                 self._store = self._store or self._connect()
-                members = self._visit(self._store)
+                entries = self._poll(self._store) if self._admitted else self._register(self._store)
             except RefusedError as refusal:
                 self._on_refusal(f"this worker cannot join pipeline {self._pipeline!r}: {refusal}")
                 break
             except (OSError, RuntimeError, ValueError) as error:
-                self._report(error)
-                if isinstance(self._place, dist.Store):
-                    pause = _PAUSE_FOR_GIVEN_STORE
+                self._on_error(error)
+                if isinstance(self._store_spec, dist.Store):
+                    delay = _STORE_OBJECT_BACKOFF
             else:
-                self.trouble = ""
-                if self._admission.admitted:
-                    self._on_visit(self._store, members)
-            self._closing.wait(pause)
+                self.last_error = ""
+                if self._admitted:
+                    self._on_poll(self._store, list(entries))
+            self._stopping.wait(delay)
         with contextlib.suppress(RuntimeError, ValueError):
-            if self._store is not None and self._admission.admitted:
-                self._rewrite(self._store, {self._me, *self._take_dead()})
+            if self._store is not None and self._admitted:
+                self._update(self._store, {self._me, *self._take_evicted()})
         self._store = None
         atexit.unregister(self.close)
 
-    def _report(self, error: Exception) -> None:
-        is_new, self.trouble = not self.trouble, str(error).partition("\n")[0]
+    def _on_error(self, error: Exception) -> None:
+        is_new, self.last_error = not self.last_error, str(error).partition("\n")[0]
         if is_new:
-            _log.warning("pipeline %r can find no new members: %r", self._pipeline, self.trouble)
+            _log.warning("pipeline %r can find no new members: %r", self._pipeline, self.last_error)
         if not isinstance(error, ValueError):
             self._store = None
-            self._admission.in_doubt = True
+            self._admission.record_in_doubt = True
 
-    def _take_dead(self) -> set[Member]:
-        return {self._dead.get() for _ in range(self._dead.qsize())}
+    def _take_evicted(self) -> set[Member]:
+        return {self._evicted.get() for _ in range(self._evicted.qsize())}
 
-    def _visit(self, store: dist.Store) -> list[Member]:
-        if not self._admission.admitted:
-            return list(self._apply(store))
+    def _poll(self, store: dist.Store) -> Entries:
         _, entries = self._read(store)
-        self._admission.review(_workers(entries), self._me in entries, time.monotonic())
-        dead = self._take_dead() & entries.keys()
-        if dead or abs(time.time() - entries.get(self._me, 0)) > LEASE / 3:
-            entries = self._rewrite(store, dead)
-        return list(entries)
+        self._admission.recheck(_unexpired_workers(entries), self._me in entries, time.monotonic())
+        evicted = self._take_evicted() & entries.keys()
+        must_renew = abs(time.time() - entries.get(self._me, 0)) > LEASE / 3
+        return self._update(store, evicted) if evicted or must_renew else entries
 
-    def _read(self, store: dist.Store) -> tuple[str, _Entries]:
-        # Unlike get, this does not wait for a key that is missing.
-        text = store.compare_set(self._key, _NOTHING, _NOTHING).decode()
-        if text == _NOTHING:
+    def _read(self, store: dist.Store) -> tuple[str, Entries]:
+        # Unlike get, compare_set does not wait for a missing key.
+        text = store.compare_set(self._key, _ABSENT, _ABSENT).decode()
+        if text == _ABSENT:
             return "", {}
-        if text != self._last[0]:
-            self._last = text, _decode(text)
-        return self._last
+        if text != self._cached[0]:
+            self._cached = text, decode(text)
+        return self._cached
 
-    def _apply(self, store: dist.Store) -> _Entries:
-        """Lists this worker if it may join. The check and the write are one step for the store."""
+    def _register(self, store: dist.Store) -> Entries:
+        """Adds this worker if no other conflicts with it, atomically. Otherwise probes those."""
         admission = self._admission
         while True:
             try:
@@ -216,58 +156,56 @@ class Roster:
             except ValueError as error:
                 remedy = f"If no member is left, delete the key {self._key!r} from the store"
                 raise RefusedError(f"{error}. {remedy}") from None
-            workers = _workers(listed)
-            if not (obstacles := admission.obstacles(workers, time.monotonic())):
-                silent = {each for each in workers if admission.has_probed(each)}
-                if (entries := self._try_rewrite(store, old, listed, silent)) is not None:
-                    admission.admit(_workers(entries), time.monotonic())
-                    return entries
+            workers = _unexpired_workers(listed)
+            if conflicts := admission.conflicts(workers, time.monotonic()):
+                due = round(time.time() - LEASE / 2, 1)  # Overdue for renewal, but not expired.
+                backdated = {m: min(listed[m], due) for m in conflicts if m not in admission.probes}
+                if not backdated or self._compare_set(store, old, listed | backdated):
+                    admission.on_probed(backdated, time.monotonic())
+                    return {}
                 continue
-            due = round(time.time() - LEASE / 2, 1)  # Overdue for renewal, and not yet expired.
-            backdated = {m: min(listed[m], due) for m in obstacles if not admission.has_probed(m)}
-            if not backdated or self._replace(store, old, listed | backdated):
-                admission.probed(backdated, time.monotonic())
-                return {}
+            silent = workers.keys() & admission.probes
+            if (entries := self._try_update(store, old, listed, silent)) is not None:
+                self._admitted = True
+                admission.on_registered(_unexpired_workers(entries), time.monotonic())
+                return entries
 
-    def _rewrite(self, store: dist.Store, gone: set[Member]) -> _Entries:
-        while (entries := self._try_rewrite(store, *self._read(store), gone)) is None:
+    def _update(self, store: dist.Store, gone: set[Member]) -> Entries:
+        while (entries := self._try_update(store, *self._read(store), gone)) is None:
             pass
         return entries
 
-    def _try_rewrite(
-        self, store: dist.Store, old: str, listed: _Entries, gone: set[Member]
-    ) -> _Entries | None:
-        """Renews this member's entry, and drops those who are `gone` or have expired.
+    def _try_update(
+        self, store: dist.Store, old: str, listed: Entries, gone: set[Member]
+    ) -> Entries | None:
+        """Renews this member's lease, and drops the members that are `gone` or have expired.
 
-        Returns None if the record has changed since it was `old`.
+        Returns None, and changes nothing, if the record is no longer `old`.
         """
         now = round(time.time(), 1)
-        entries = {
-            member: renewed
-            for member, renewed in (listed | {self._me: now}).items()
-            if member not in gone and renewed > now - LEASE
-        }
-        if not self._replace(store, old, entries):
+        renewed = listed | {self._me: now}
+        entries = {m: t for m, t in renewed.items() if m not in gone and t > now - LEASE}
+        if not self._compare_set(store, old, entries):
             return None
-        self._erase_edges(store, listed.keys() - entries.keys(), listed)
+        self._delete_worlds(store, listed.keys() - entries.keys(), listed)
         if not entries:
             store.delete_key(self._key)
         return entries
 
-    def _replace(self, store: dist.Store, old: str, entries: _Entries) -> bool:
-        new = _encode(entries)
+    def _compare_set(self, store: dist.Store, old: str, entries: Entries) -> bool:
+        new = encode(entries)
         return store.compare_set(self._key, old, new) == new.encode()
 
-    def _erase_edges(self, store: dist.Store, gone: set[Member], others: Iterable[Member]) -> None:
-        """A world's last member erases its record, but both ends of an edge may have died."""
+    def _delete_worlds(self, store: dist.Store, gone: set[Member], peers: Iterable[Member]) -> None:
+        """A world's last member deletes its record, but both ends of a connection may have died."""
         keys = {
-            _WORLD_RECORDS + edge_name(self._pipeline, member, other)
+            C.RECORD_PREFIX + connection_name(self._pipeline, member, peer)
             for member in gone
-            for other in filter(member.adjoins, others)
+            for peer in filter(member.is_adjacent, peers)
         }
-        # A member may also have died while it formed an edge to one that was no longer listed.
+        # A member may also have died while it connected to one that was no longer listed.
         if dead := {member.id for member in gone - {self._me}}:
-            prefix = f"{_WORLD_RECORDS}serving/{self._pipeline}/"
+            prefix = f"{C.RECORD_PREFIX}serving/{self._pipeline}/"
             with contextlib.suppress(RuntimeError):  # Not every store can list its keys.
                 # Torch's `list_keys` holds the GIL, so a frozen store would stop all traffic.
                 for raw, _ in C.read_records(store):

@@ -1,7 +1,7 @@
-"""Runs a stage's function on the thread that called `serve`, for an event loop on another.
+"""Runs a stage's function on the thread that called `serve`, for an event loop on another thread.
 
-That way the function keeps what the user has set for the thread, such as `torch.no_grad()`, and the
-loop moves the next request and the last result while it runs.
+The function thus keeps the user's thread-local state, such as `torch.no_grad()`, and the loop can
+transfer the next request and the previous result while the function runs.
 """
 
 import asyncio
@@ -15,77 +15,80 @@ from typing import Any
 
 import torch
 
+import multiworld as mw
 from multiworld._codec.payload import Snapshot
-from multiworld.serving import _results, _streams
+from multiworld.serving import _streams
 from multiworld.serving._errors import StageError
 
-# A signal that another thread takes does not end the main thread's wait, so it looks up this often.
+# A signal delivered to another thread does not wake the main one, which therefore wakes this often.
 _SIGNAL_PERIOD = 0.25
 
-_LONGEST_TEXT = 2**15
+_MAX_ERROR_LENGTH = 2**15
 
 
 class SuspectResultError(Exception):
-    """The function returned, but a world that it may have used on a GPU has broken meanwhile."""
+    """A world on a GPU broke under the function. An aborted kernel leaves garbage, not an error."""
 
 
 @dataclasses.dataclass(slots=True)
 class _Job:
     request: list[Any]
-    around: AbstractContextManager[None]
+    context: AbstractContextManager[None]  # Entered around the function.
     done: asyncio.Future[None]
-    wanted: bool = True
+    cancelled: bool = False
     result: Snapshot | None = None
     completion: tuple[torch.device, torch.cuda.Event] | None = None
-    worlds: _results.GpuWorlds | None = None
+    # The epoch of each healthy world that the function may have used.
+    epochs: dict[mw.World, int] = dataclasses.field(default_factory=dict)
     failure: str | None = None
 
 
 class Runner:
     def __init__(self, function: Callable[[Any], Any], stage: int, gpu: int | None = None) -> None:
-        self.transfers = _streams.TransferStream()
+        self.transfer_stream = _streams.TransferStream()
         self._function = function
         self._stage = stage
         self._gpu = gpu
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._places = asyncio.Semaphore(2)  # One job runs, and the next is at hand.
+        self._slots = asyncio.Semaphore(2)  # One job runs while the next is queued.
 
-    async def run(self, request: list[Any], around: AbstractContextManager[None]) -> Any:
-        """For the loop. A cancelled call ends only once the function is clear of it.
+    async def run(self, request: list[Any], context: AbstractContextManager[None]) -> Any:
+        """Called on the loop. If cancelled, it still waits until the job has run or been skipped.
 
-        The payload is taken out of `request`, so that no reference to it is left here and the
-        function can return its tensors without a copy. The CUDA tensors of the result are complete,
-        and so valid on every stream.
+        The payload is popped from `request`, so that no reference remains here and the function can
+        return its tensors without a copy. The result's CUDA tensors are valid on every stream.
         """
-        self.transfers.start_for(request)
-        async with self._places:
-            job = _Job(request, around, asyncio.get_running_loop().create_future())
+        self.transfer_stream.activate_for(request)
+        async with self._slots:
+            job = _Job(request, context, asyncio.get_running_loop().create_future())
             self._jobs.put(job)
             try:
                 await asyncio.shield(job.done)
             except asyncio.CancelledError:
-                job.wanted = False
+                job.cancelled = True
                 await asyncio.shield(job.done)
                 raise
         if job.completion is not None:
-            self.transfers.start_for(job.result)
+            self.transfer_stream.activate_for(job.result)
             try:
-                await self.transfers.wait_for(*job.completion)
+                await self.transfer_stream.wait_for(*job.completion)
             except RuntimeError as error:  # One of the function's kernels has failed.
-                job.failure = self._describe(error)
+                job.failure = self._format(error)
         if job.failure is not None:
             raise StageError(job.failure, self._stage)
-        if job.worlds is not None and (world := job.worlds.first_broken()) is not None:
-            raise SuspectResultError(f"world {world.name!r} broke while a result was computed")
+        for world, epoch in job.epochs.items():
+            on_gpu = world.device is not None and world.device.type == "cuda"
+            if on_gpu and (world.error or world.epoch != epoch):
+                raise SuspectResultError(f"world {world.name!r} broke while a result was computed")
         return job.result
 
     def stop(self) -> None:
         self._jobs.put(None)
 
-    def work(self) -> None:
-        """For the user's thread, until `stop`. Raises the function's error if a world has failed.
+    def run_jobs(self) -> None:
+        """Runs on the user's thread until `stop`, or until the function reports a failed world.
 
-        That ends the replica, since every later request would fail in the same way.
+        That error is raised and ends the replica, since every later request would fail too.
         """
         while True:
             try:
@@ -94,41 +97,56 @@ class Runner:
                 continue
             if job is None:
                 return
-            if job.wanted:
-                self._do(job)
+            if not job.cancelled:
+                self._execute(job)
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 job.done.get_loop().call_soon_threadsafe(job.done.set_result, None)
-            del job  # Its tensors need not stay until the next request.
+            del job  # Frees its tensors before the wait for the next request.
 
-    def _do(self, job: _Job) -> None:
-        with job.around:
+    def _execute(self, job: _Job) -> None:
+        with job.context:
             try:
-                self._compute(job)
+                self._call_function(job)
             except Exception as error:
-                if _results.is_world_failure(error):
+                if _is_world_failure(error):
                     raise
-                job.failure = self._describe(error)
+                job.failure = self._format(error)
 
-    def _compute(self, job: _Job) -> None:
-        _streams.use_on_current_stream(job.request)
-        job.worlds = _results.GpuWorlds()
+    def _call_function(self, job: _Job) -> None:
+        _streams.record_current_stream(job.request)
+        job.epochs = _healthy_epochs()
         returned = self._function(job.request.pop())
         try:
             job.result = Snapshot(returned)
             del returned
             _streams.wait_for_copies_to_host(job.result, self._gpu)
             job.result.copy_shared_tensors()  # The next request may reuse a buffer.
-        except (TypeError, ValueError) as unfit:
-            job.failure = cannot_send(self._stage, unfit)
+        except (TypeError, ValueError) as error:
+            job.failure = cannot_send(self._stage, error)
             return
-        job.worlds.note_return()
+        job.epochs |= _healthy_epochs()  # The function may have created or regrouped a world.
         job.completion = _streams.record_completion(job.result)
 
-    def _describe(self, error: Exception) -> str:
-        summary = "".join(traceback.format_exception_only(error)).strip()[:_LONGEST_TEXT]
-        trace = "".join(traceback.format_exception(error))[-_LONGEST_TEXT:]
+    def _format(self, error: Exception) -> str:
+        summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_ERROR_LENGTH]
+        trace = "".join(traceback.format_exception(error))[-_MAX_ERROR_LENGTH:]
         return f"stage {self._stage} raised {summary}\n\n{trace}"
 
 
-def cannot_send(stage: int, unfit: Exception) -> str:
-    return f"stage {stage} returned what cannot be sent: {unfit}"
+def cannot_send(stage: int, error: Exception) -> str:
+    return f"stage {stage} returned what cannot be sent: {error}"
+
+
+def _healthy_epochs() -> dict[mw.World, int]:
+    return {world: world.epoch for world in mw.worlds() if world.error is None}
+
+
+def _is_world_failure(error: BaseException | None) -> bool:
+    """Whether `error` reports a failed world, or was raised `from` such an error."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if isinstance(error, mw.BrokenWorldError | mw.RegroupError):
+            return True
+        seen.add(id(error))
+        error = error.__cause__
+    return False

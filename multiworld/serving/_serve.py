@@ -1,4 +1,4 @@
-"""The life of a worker: from its arguments, through its two threads, to its drain."""
+"""A worker: its function runs on the calling thread, and its connections on an event loop."""
 
 import asyncio
 import atexit
@@ -13,16 +13,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from multiworld.serving import _settings
-from multiworld.serving._peers import Neighbours
+from multiworld._checks import integer, seconds
+from multiworld.serving._peers import PeerManager
 from multiworld.serving._pool import TRIES
-from multiworld.serving._registry import Member
+from multiworld.serving._record import Member
 from multiworld.serving._replica import Replica
 from multiworld.serving._runner import Runner
+from multiworld.serving._settings import connection_settings, pipeline_name
 from multiworld.serving._sigterm import on_sigterm
 
 _WINDOW_PER_STAGE = 8
-# How long Python's exit waits for the edges of a worker that runs on a daemon thread.
+# How long Python's exit waits for a worker on a daemon thread to close its connections.
 _EXIT_TIMEOUT = 5.0
 
 
@@ -47,11 +48,11 @@ def serve(
     Args:
         store: Where the members meet, in any of the forms of `create_world`. No worker hosts it.
         stage: This replica's stage, from 0.
-        stages: How many the pipeline has.
-        max_pending: How many unanswered requests each caller may have here or beyond. The default
-            is 8 for this stage and for each later one.
-        tries: How many replicas of the next stage a request may be lost with before it is given up.
-        drain_timeout: How long a drain may take. What is unanswered by then is retried elsewhere.
+        stages: The number of stages in the pipeline.
+        max_pending: How many unanswered requests each caller may have at this replica or at later
+            stages. The default is 8 for this stage, plus 8 for each later one.
+        tries: How many replicas of the next stage one request may take down before it is given up.
+        drain_timeout: How long a drain may take. Unanswered requests are then retried elsewhere.
         **options: As for `create_world`, such as `heartbeat_timeout`, `secret` and `device`.
 
     Raises:
@@ -61,55 +62,58 @@ def serve(
     """
     if not callable(fn) or inspect.iscoroutinefunction(fn):
         raise TypeError(f"fn must be a plain function from payload to payload, not {fn!r}")
-    if _settings.integer("stage", stage, 0) >= _settings.integer("stages", stages, 1):
+    stage = integer("stage", stage, lowest=0, highest=None)
+    stages = integer("stages", stages, lowest=1, highest=None)
+    if stage >= stages:
         raise ValueError(f"stage must be below stages, which is {stages}, not {stage}")
     window = _WINDOW_PER_STAGE * (stages - stage) if max_pending is None else max_pending
-    window = _settings.integer("max_pending", window, 1)
-    patience = _settings.seconds("drain_timeout", drain_timeout)
-    settings = _settings.edge_settings(options)
-    # Given to an edge, a device would start NCCL there even if only CPU tensors cross it.
+    window = integer("max_pending", window, lowest=1, highest=None)
+    tries = integer("tries", tries, lowest=1, highest=None)
+    drain_seconds = seconds("drain_timeout", drain_timeout, shortest=0)
+    settings = connection_settings(options)
+    # A connection with a device would start NCCL even if it carried only CPU tensors.
     gpu = _gpu_for(settings.device)
     settings = dataclasses.replace(settings, device=None)
 
     runner = Runner(fn, stage, gpu)
-    replica = Replica(runner, stage, stages, window, _settings.integer("tries", tries, 1))
-    neighbours = Neighbours(
-        _settings.name(name),
+    replica = Replica(runner, stage, stages, window, tries)
+    peers = PeerManager(
+        pipeline_name(name),
         store,
         Member.new(stage, stages),
         settings,
-        attend_caller=replica.attend,
-        attend_replica=replica.next_stage.attend if replica.next_stage else None,
+        handle_caller=replica.handle,
+        handle_replica=replica.next_stage.handle if replica.next_stage else None,
     )
-    drain, quit_now = _Flag(), _Flag()
+    drain, stop = _ThreadSafeEvent(), _ThreadSafeEvent()
 
-    async def live() -> None:
+    async def drain_on_request() -> None:
         await drain.wait()
-        neighbours.attend_caller = None
-        await asyncio.wait([asyncio.create_task(replica.drain())], timeout=patience)
+        peers.handle_caller = None
+        await asyncio.wait([asyncio.create_task(replica.drain())], timeout=drain_seconds)
 
-    async def run_edges() -> None:
+    async def run_connections() -> None:
         if gpu is not None and gpu != torch.cuda.current_device():
             torch.cuda.set_device(gpu)
-        await neighbours.open()
+        await peers.open()
         try:
-            endings: list[asyncio.Future[Any]] = [neighbours.refusal]
-            endings += asyncio.create_task(live()), asyncio.create_task(quit_now.wait())
+            endings: list[asyncio.Future[Any]] = [peers.refusal]
+            endings += map(asyncio.create_task, (drain_on_request(), stop.wait()))
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await neighbours.close()
-        if neighbours.refusal.done():
-            raise ValueError(neighbours.refusal.result())
+            await peers.close()
+        if peers.refusal.done():
+            raise ValueError(peers.refusal.result())
 
-    with on_sigterm(drain.set), _loop_beside(run_edges(), stop=quit_now.set, then=runner.stop):
-        runner.work()
+    with on_sigterm(drain.set), _loop_thread(run_connections(), stop.set, runner.stop):
+        runner.run_jobs()
 
 
 @contextlib.contextmanager
-def _loop_beside(
-    main: Coroutine[Any, Any, None], stop: Callable[[], None], then: Callable[[], None]
+def _loop_thread(
+    main: Coroutine[Any, Any, None], stop: Callable[[], None], on_end: Callable[[], None]
 ) -> Iterator[None]:
-    """Runs `main` on another thread. The end of the block stops it, and raises its error."""
+    """Runs `main`, then `on_end`, on a thread. Leaving the block stops it and raises its error."""
     errors: list[BaseException] = []
     exiting = False
 
@@ -119,7 +123,7 @@ def _loop_beside(
         except BaseException as error:
             errors.append(error)
         if not exiting:
-            then()
+            on_end()
 
     def at_exit() -> None:
         """A daemon thread that returns from torch while Python exits aborts the process."""
@@ -141,8 +145,8 @@ def _loop_beside(
         raise errors[0]
 
 
-class _Flag:
-    """Any thread, or a signal handler, sets it for one event loop, which need not exist yet."""
+class _ThreadSafeEvent:
+    """An event that any thread or signal handler may set, even before the waiter's loop exists."""
 
     def __init__(self) -> None:
         self._set = False

@@ -1,4 +1,4 @@
-"""Handles SIGTERM in this process, and not in those that it forks."""
+"""Handles SIGTERM in this process, and restores the previous handler in forked children."""
 
 import contextlib
 import os
@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# What each handler that is installed here has replaced, oldest first.
+# Each handler that `on_sigterm` has installed, with the one that it replaced, oldest first.
 _replaced: list[tuple[Callable[..., None], Any]] = []
 _forking = threading.local()
 
@@ -22,18 +22,18 @@ def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
     def handler(*_: object) -> None:
         action()
 
-    before = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-    _replaced.append((handler, before))
+    previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
+    _replaced.append((handler, previous))
     try:
         signal.signal(signal.SIGTERM, handler)
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous)
         _replaced.pop()
 
 
 def _block() -> None:
-    """A signal that reached the child before its handler was restored would be lost."""
+    """Blocks SIGTERM during a fork: the child would lose it until its handler is restored."""
     _forking.must_unblock = bool(_replaced) and signal.SIGTERM not in signal.pthread_sigmask(
         signal.SIG_BLOCK, [signal.SIGTERM]
     )
@@ -45,9 +45,9 @@ def _unblock() -> None:
 
 
 def _restore_in_child() -> None:
-    for handler, before in reversed(_replaced):
+    for handler, previous in reversed(_replaced):
         if signal.getsignal(signal.SIGTERM) is handler:
-            signal.signal(signal.SIGTERM, before)
+            signal.signal(signal.SIGTERM, previous)
     _unblock()
 
 

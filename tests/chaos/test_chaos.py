@@ -55,8 +55,8 @@ def swallow_failures():
 
 
 def echo_the_request():
-    settle = _pool._settle
-    _pool._settle = lambda request, *_, **__: settle(request, request and request.payload)
+    complete = _pool._complete
+    _pool._complete = lambda request, *_, **__: complete(request, request and request.payload)
 
 
 def skip_gradient_weighting():
@@ -68,7 +68,7 @@ def produce_nan_gradients():
 
 
 def crash_a_thread():
-    _registry.Roster._run = lambda roster: 1 / 0
+    _registry.ServiceRegistry._run = lambda registry: 1 / 0
 
 
 def fail_a_regroup(world):

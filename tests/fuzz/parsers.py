@@ -3,7 +3,7 @@
     python tests/fuzz/parsers.py CORPUS -max_total_time=60
 
 The first byte of an input chooses the parser. Each may raise ValueError and nothing else. An
-address is only parsed: it is never resolved or dialed.
+address is only parsed: it is never resolved or connected to.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ import torch
 from multiworld._aio import endpoint
 from multiworld._codec import manifest, payload
 from multiworld._core import store
-from multiworld.serving import _registry as roster
+from multiworld.serving import _record as record
 from multiworld.training._state import State
 
 MAX_BYTES = 2**16
@@ -27,8 +27,8 @@ MAX_BYTES = 2**16
 def read_payload(data):
     allocated = []
 
-    def allocate(outline):
-        allocated.append(torch.empty(outline.shape, dtype=outline.dtype))
+    def allocate(spec):
+        allocated.append(torch.empty(spec.shape, dtype=spec.dtype))
         assert sum(tensor.nbytes for tensor in allocated) <= MAX_BYTES
         return allocated[-1]
 
@@ -42,17 +42,17 @@ def read_head(data):
     read_payload(description)
 
 
-def read_roster(data):
-    entries = roster._decode(data.decode())
+def read_serving_record(data):
+    entries = record.decode(data.decode())
     try:
-        assert roster._decode(roster._encode(entries)) == entries
+        assert record.decode(record.encode(entries)) == entries
         for member, renewed in entries.items():
-            name = roster.edge_name("pipeline", member, member)
+            name = record.connection_name("pipeline", member, member)
             assert name.isprintable()
             assert len(name.encode()) <= 255
             assert math.isfinite(renewed)
     except ValueError as error:
-        raise AssertionError("it accepted a roster that it cannot use") from error
+        raise AssertionError("it accepted a record that it cannot use") from error
 
 
 def read_address(data):
@@ -83,8 +83,8 @@ SEEDS = {
     read_head: [
         endpoint.HEAD.pack(endpoint.FORMAT, False, length) + bytes(4) for length in (4, 600)
     ],
-    read_roster: [
-        *(roster._encode({roster.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
+    read_serving_record: [
+        *(record.encode({record.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
         b"[" * 4000,
     ],
     read_address: [b"host:1", b"tcp://[::1]:29500"],
@@ -110,7 +110,7 @@ if __name__ == "__main__":
         endpoint.description_in,
         payload.decode,
         *filter(callable, members),
-        roster._decode,
+        record.decode,
         store.parse_address,
     ]:
         atheris.instrument_func(function)

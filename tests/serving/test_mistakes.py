@@ -88,7 +88,7 @@ def test_of_workers_that_race_only_those_of_one_length_remain(pipeline):
 
 
 def test_the_entries_of_dead_workers_do_not_keep_out_another_length(pipeline, monkeypatch):
-    monkeypatch.setattr(_admission, "_SHORTEST_TIMEOUT", 0)
+    monkeypatch.setattr(_admission, "_MIN_PROBE_TIMEOUT", 0)
     old = pipeline.add(1, stages=2)
     wait_until_listed(pipeline, [(1, 2)])
     old.kill()
@@ -97,7 +97,7 @@ def test_the_entries_of_dead_workers_do_not_keep_out_another_length(pipeline, mo
 
 
 def test_a_worker_that_got_in_while_the_others_were_away_gives_way(pipeline, monkeypatch):
-    monkeypatch.setattr(_admission, "_SHORTEST_TIMEOUT", 0)
+    monkeypatch.setattr(_admission, "_MIN_PROBE_TIMEOUT", 0)
     first = pipeline.add(0, stages=2)
     wait_until_listed(pipeline, [(0, 2)])
     first.signal(signal.SIGSTOP)
@@ -115,7 +115,7 @@ def test_a_client_never_mixes_lengths_though_a_worker_lists_itself_unchecked(pip
     workers, start = [pipeline.add(0), pipeline.add(1)], Flags()
 
     def unchecked():
-        _admission.Admission.obstacles = lambda *_: []
+        _admission.Admission.conflicts = lambda *_: []
         start.wait()
         serve("p", pipeline.sign, pipeline.store)
 
@@ -310,7 +310,7 @@ def test_a_replica_whose_world_breaks_retires_and_another_answers(pipeline, styl
 
 
 def test_a_replica_that_fails_every_request_gets_few_until_it_recovers(pipeline, monkeypatch):
-    monkeypatch.setattr(_pool, "_FIRST_EJECTION", 0.5)
+    monkeypatch.setattr(_pool, "_MIN_EJECTION", 0.5)
     broken, hold, mended = Flags(), Flags(), Flags()
 
     def healthy(payload):
@@ -355,8 +355,8 @@ def test_a_function_retires_its_replica_with_system_exit(pipeline):
 
 
 def test_bad_requests_never_eject_the_last_replica(pipeline, monkeypatch):
-    monkeypatch.setattr(_pool, "_FIRST_EJECTION", PATIENCE)
-    monkeypatch.setattr(_pool, "_LONGEST_EJECTION", PATIENCE)
+    monkeypatch.setattr(_pool, "_MIN_EJECTION", PATIENCE)
+    monkeypatch.setattr(_pool, "_MAX_EJECTION", PATIENCE)
     pipeline.add(0, abs)
 
     async def main(client):
@@ -382,7 +382,7 @@ def test_a_client_refuses_another_event_loop_at_once(pipeline):
         client = asyncio.run(pipeline.client().__aenter__())
         with pytest.raises(RuntimeError, match="loop that opened this Client has closed"):
             asyncio.run(client.call(-1, timeout=2))
-        until(lambda: "mw-roster" not in [thread.name for thread in threading.enumerate()])
+        until(lambda: "mw-registry" not in [thread.name for thread in threading.enumerate()])
         asyncio.run(client.__aexit__())
         return listed(client_of(pipeline.store))
 
