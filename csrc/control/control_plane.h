@@ -15,13 +15,14 @@
 
 namespace multiworld::control {
 
-// The control thread, and what it keeps for all the worlds of a process. It never copies a tensor,
-// takes the GIL, or calls CUDA or a store, so nothing can delay a heartbeat. It is never destroyed.
+// The control thread, and the services that it runs for all the worlds of a process. The thread
+// never copies a tensor, takes the GIL, or calls CUDA or a store, so nothing can delay a heartbeat.
+// The plane is never destroyed.
 struct ControlPlane {
   const uint64_t process = randomId();
   const uint64_t host = hostId();
 
-  // Its lock guards the rest.
+  // The loop's lock guards every member below.
   EventLoop& loop = *new EventLoop("mw-control");
   net::Listener listener{loop};
   net::HeartbeatMonitor heartbeatMonitor{loop};
@@ -29,15 +30,9 @@ struct ControlPlane {
   net::GracefulCloser closer{loop};
   store::RecordRefresher recordRefresher{loop};
 
-  // How many worlds that were left are still removing their records. The exit waits briefly for
-  // them.
+  // How many closed worlds are still removing their records. Process exit waits briefly for them.
   int storeCleanups = 0;
   std::condition_variable storeCleanupEnded;
 };
-
-// Where a process accepts shared-memory links.
-inline Address localAddressOf(uint64_t process) {
-  return Address::abstract(concat("multiworld/", std::hex, process));
-}
 
 }  // namespace multiworld::control

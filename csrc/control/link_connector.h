@@ -3,73 +3,79 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <utility>
 
 #include "control/local_member.h"
-#include "io/shared_memory.h"
 #include "net/dialer.h"
+#include "transport/transport.h"
 
 namespace multiworld::control {
 
-// Two members have one link per lane, so that neither kind of traffic can hold up the other.
+// Two members have one link per lane, so that neither kind of traffic can block the other.
 enum class Lane : uint8_t { kCollectives, kMessages, kCount };
 
-// What a data link is built from. With no socket, the link could not be opened and never will be.
+// This member's end of a link. An empty socket means that the link failed to open, which is final.
 struct LinkEnd {
   int peer = 0;
   Lane lane{};
   Fd socket{};
-  SharedMemory memory{};  // Empty for TCP.
-  bool dialed = false;    // True at exactly one of the two ends.
+  transport::LinkFactory makeLink{};
 };
 
-// Opens the data links of one epoch, each on first use. Guarded by the loop's lock.
-//
-// Either end may dial. If both do, the lower rank's dial wins. Shared memory is tried first with a
-// peer on the same host; whatever goes wrong with it, TCP is next.
+// Opens the links of one epoch, each on first use, trying the transports in order. Either end may
+// dial; if both do, the lower rank's connection is kept. Guarded by the loop's lock.
 class LinkConnector {
  public:
   struct Handlers {
-    // Called once for each link that was asked for or that a peer opened.
+    // Called once for each link that open() requested or that a peer opened.
     std::function<void(LinkEnd)> onLink;
-    // This process lacks what a link needs.
+    // This process lacks a resource that a link needs, such as a descriptor.
     std::function<void(const std::string& why)> onError;
-    // A peer could not be dialed. It may simply have left.
+    // No transport could connect to the peer, which may simply have left.
     std::function<void(int peer, const std::string& why)> onUnreachable;
   };
 
-  LinkConnector(LocalMember& localMember, const View& view, int rank, Handlers handlers);
+  LinkConnector(LocalMember& localMember, const View& view, int rank, Handlers handlers,
+                transport::Transports transports = transport::registry());
 
   void open(int peer, Lane lane);
 
-  // `peer` has left, so it will not dial any more.
+  // Reports that `peer` has left, so no connection from it is worth waiting for.
   void departed(int peer);
 
  private:
   using Id = std::pair<int, Lane>;
-  enum class Stage : uint8_t { kNone, kDialing, kYielded, kDialed, kSettled };
 
-  struct Slot {
-    Stage stage = Stage::kNone;
-    bool departed = false;
-    std::unique_ptr<net::Dialer> dial;
-    SharedMemory memory;
-    Subscription deadline;
+  enum class State : uint8_t {
+    kIdle,
+    kDialing,
+    kAwaitingPeer,  // Both ends dialed, and the peer's connection is the one to keep.
+    kDialed,        // Open, over this member's connection.
+    kDone,          // Open, over the peer's connection; or failed.
   };
 
-  void dial(Id id, bool shared);
+  struct Slot {
+    State state = State::kIdle;
+    bool departed = false;
+    size_t nextTransport = 0;
+    std::unique_ptr<net::Dialer> dialer{};
+    transport::LinkFactory makeLink{};  // From the offer that is being dialed.
+    Subscription deadline{};
+  };
+
+  void dialNext(Id id, const std::string& lastError);
   void onDialed(Id id, net::Dialer::Result result);
   void onIncoming(net::IncomingConnection incoming);
   void onSlow(Id id);
   void giveUp(Id id, const std::string& why);
-  void settle(LinkEnd end);
+  void finish(LinkEnd end, State state = State::kDone);
 
   LocalMember& localMember_;
   const View& view_;
   const int rank_;
   const Handlers handlers_;
+  const transport::Transports transports_;
   std::map<Id, Slot> slots_;
   Subscription incoming_;
 };

@@ -1,9 +1,7 @@
 #include "control/local_member.h"
 
-#include <atomic>
-#include <system_error>
-
-#include "base/log.h"
+#include "base/text.h"
+#include "transport/transport.h"
 
 namespace multiworld::control {
 
@@ -14,25 +12,24 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
       heartbeatTimeout_(options.heartbeatTimeout),
       info_{options.id, plane.process, plane.host, options.ip, 0, false, options.metadata} {
   const auto address = Address::parse(options.ip, 0);
-  if (!address && !isAlone())
+  if (!address && !isAlone()) {
     throw std::invalid_argument(quote(options.ip) + " is not an IP address");
+  }
 
   const auto lock = plane_.loop.lock();
-  Registrations presence;
-  if (address) info_.port = presence.doors.emplace_back(plane_.listener.door(*address))->port();
-  if (address && options.sharesMemory) {
-    try {
-      presence.doors.push_back(plane_.listener.door(localAddressOf(plane_.process)));
-      info_.sharesMemory = true;
-    } catch (const std::system_error& error) {
-      warnOfNoSharedMemory(error.what());
+  Registrations made;  // If anything below throws, this is destroyed under the lock.
+  if (address) {
+    info_.port = made.sockets.emplace_back(plane_.listener.door(*address))->port();
+    info_.sharesMemory = options.sharesMemory;
+    for (const transport::Transport* transport : transport::registry()) {
+      made.sockets.push_back(transport->listen(plane_.listener, info_));
     }
   }
-  presence.withListener = plane_.listener.add(
+  made.withListener = plane_.listener.add(
       info_.id,
       {world_, key_, [this](net::IncomingConnection incoming) { route(std::move(incoming)); }});
-  presence.withHeartbeatSender = plane_.heartbeatSender.add(info_.id, key_);
-  registrations_ = std::move(presence);
+  made.withHeartbeatSender = plane_.heartbeatSender.add(info_.id, key_);
+  registrations_ = std::move(made);
 }
 
 LocalMember::~LocalMember() {
@@ -50,13 +47,14 @@ Subscription LocalMember::takeJoiners(Handler handler) {
   return Subscription([this] { onJoiner_ = nullptr; });
 }
 
-Subscription LocalMember::takeLinks(uint64_t epoch, Handler handler) {
+Subscription LocalMember::acceptLinks(uint64_t epoch, Handler handler) {
   onLink_[epoch] = std::move(handler);
-  Subscription taking([this, epoch] { onLink_.erase(epoch); });
+  Subscription subscription([this, epoch] { onLink_.erase(epoch); });
   nextEpoch_ = epoch + 1;
-  for (auto& [wanted, incoming] : std::exchange(registrations_.earlyLinks, {}))
+  for (auto& [linkEpoch, incoming] : std::exchange(registrations_.earlyLinks, {})) {
     route(std::move(incoming));
-  return taking;
+  }
+  return subscription;
 }
 
 void LocalMember::route(net::IncomingConnection incoming) {
@@ -73,12 +71,6 @@ void LocalMember::route(net::IncomingConnection incoming) {
   } else {
     std::move(incoming).refuse(net::HandshakeStatus::kUnknown);
   }
-}
-
-void warnOfNoSharedMemory(const std::string& why) {
-  static std::atomic<bool> warned = false;
-  if (warned.exchange(true)) return;
-  logLine(LogLevel::kWarning, "using TCP, which is slower, instead of shared memory: " + why);
 }
 
 }  // namespace multiworld::control

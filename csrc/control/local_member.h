@@ -13,8 +13,8 @@ namespace multiworld::control {
 
 class Session;
 
-// Hears what a seat's sessions find. It is called under the loop's lock, from inside a session, and
-// must not call back into one.
+// Receives the events of a member's sessions. A session calls it under the loop's lock, and it must
+// not call back into any session.
 class Observer {
  public:
   virtual ~Observer() = default;
@@ -24,24 +24,25 @@ class Observer {
   virtual void onLoss(const Session& session, int peer, net::LossReason loss) = 0;
   virtual void onSevered(const Session& session, int peer) = 0;
 
-  // Returns whether the goodbye may say that this member never voted on the next view.
+  // Returns whether the leave message may state that this member never voted on the next view.
   virtual bool onLeave(const Session& session) = 0;
 };
 
 struct MemberOptions {
   std::string world;
   std::string secret{};
-  std::string ip{};  // The one address to listen on and to advertise. Without one, it is alone.
+  std::string ip{};  // The address to listen on and to advertise. Empty: the member has no peers.
   bool sharesMemory = true;
   Duration heartbeatTimeout{};
   std::string metadata{};
   MemberId id = randomId();
 };
 
-// One member's place in its process, from before it joins until it has left: its identity, its
-// listeners, and the routing of those who dial it.
+// This process's member of one world, from before it joins until it has left. It holds the member's
+// identity and listening sockets, and routes incoming connections by their purpose.
 //
-// The constructor and destructor take the loop's lock. The accessors need none; the rest needs it.
+// The constructor and destructor take the loop's lock. The accessors of constant state need no
+// lock. For every other method, the caller holds it.
 class LocalMember {
  public:
   using Handler = std::function<void(net::IncomingConnection)>;
@@ -66,16 +67,16 @@ class LocalMember {
   Observer* observer() const { return observer_; }
   Subscription observe(Observer& observer);
 
-  // Without a handler, would-be founders are told that the world has formed.
+  // Handles bootstrap connections. Without a handler, they are refused with kFormed.
   Subscription takeJoiners(Handler handler);
 
-  // Links that came before their epoch started here are handed over at once.
-  Subscription takeLinks(uint64_t epoch, Handler handler);
+  // Handles the links of `epoch`. Those that arrived before this call are handed over at once.
+  Subscription acceptLinks(uint64_t epoch, Handler handler);
 
  private:
-  // What the seat holds in the plane. It is made and destroyed under the lock.
+  // What this member has registered with the control plane. Made and destroyed under the lock.
   struct Registrations {
-    std::vector<std::shared_ptr<net::Listener::ListenSocket>> doors;
+    std::vector<std::shared_ptr<net::Listener::ListenSocket>> sockets;
     Subscription withListener;
     Subscription withHeartbeatSender;
     std::multimap<uint64_t, net::IncomingConnection> earlyLinks;  // By epoch.
@@ -94,8 +95,5 @@ class LocalMember {
   std::map<uint64_t, Handler> onLink_;  // By epoch.
   uint64_t nextEpoch_ = 0;
 };
-
-// Says, once per process, that links use TCP where they could have used shared memory.
-void warnOfNoSharedMemory(const std::string& why);
 
 }  // namespace multiworld::control

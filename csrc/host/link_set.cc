@@ -1,9 +1,6 @@
 #include "host/link_set.h"
 
-#include "io/socket.h"
 #include "transport/loop_link.h"
-#include "transport/shm/shm_link.h"
-#include "transport/tcp/tcp_link.h"
 
 namespace multiworld::host {
 
@@ -33,24 +30,21 @@ std::vector<int> LinkSet::takeDelivered() {
     const std::lock_guard lock(mutex_);
     ends.swap(delivered_);
   }
-  std::vector<int> correspondents;
-  for (auto& [peer, lane, socket, memory, dialed] : ends) {
+  std::vector<int> peers;
+  for (auto& [peer, lane, socket, makeLink] : ends) {
     const uint64_t key = keyOf(peer, lane);
-    constexpr uint32_t kIncoming = EPOLLIN | EPOLLRDHUP | EPOLLET;
-    if (!socket) {
-      links_[key] = std::make_unique<transport::ClosedLink>();
-    } else if (memory) {
-      poller()->watch(socket.get(), kIncoming, key);
-      links_[key] =
-          std::make_unique<transport::ShmLink>(peer, std::move(socket), std::move(memory), dialed);
+    if (socket) {
+      std::unique_ptr<Link> link = makeLink(std::move(socket));
+      const uint32_t writable = link->needsPolling() ? uint32_t{EPOLLOUT} : 0;
+      poller()->watch(link->socket().get(), EPOLLIN | EPOLLRDHUP | EPOLLET | writable, key);
+      needsPolling_ |= link->needsPolling();
+      links_[key] = std::move(link);
     } else {
-      poller()->watch(socket.get(), kIncoming | EPOLLOUT, key);
-      links_[key] = std::make_unique<transport::TcpLink>(std::move(socket));
-      hasTcp_ = true;
+      links_[key] = std::make_unique<transport::ClosedLink>();
     }
-    if (lane == Lane::kMessages) correspondents.push_back(peer);
+    if (lane == Lane::kMessages) peers.push_back(peer);
   }
-  return correspondents;
+  return peers;
 }
 
 const std::shared_ptr<Poller>& LinkSet::poller() {
@@ -75,10 +69,9 @@ void LinkSet::harvest() {
 }
 
 void LinkSet::probeDeparted() {
-  if (!hasTcp_) return;
   for (const auto& [key, link] : links_) {
-    if (link && link->kind() == "tcp" && session_.status().hasLeft(peerOf(key))) {
-      giveUpIfSilent(link->socket(), session_.heartbeatTimeout());
+    if (link && session_.status().hasLeft(peerOf(key))) {
+      link->onPeerLeft(session_.heartbeatTimeout());
     }
   }
 }
@@ -98,7 +91,7 @@ std::vector<Fd> LinkSet::close() {
   closedTraffic_ = traffic();
   std::vector<Fd> sockets;
   for (auto& [key, link] : std::exchange(links_, {})) {
-    if (link && link->kind() == "tcp") sockets.push_back(std::move(link->socket()));
+    if (Fd socket = link ? link->releaseUnflushed() : Fd()) sockets.push_back(std::move(socket));
   }
   const std::lock_guard lock(mutex_);
   closed_ = true;

@@ -19,41 +19,46 @@ using transport::Link;
 struct Traffic {
   uint64_t bytesSent = 0;
   uint64_t bytesReceived = 0;
-  std::map<int, std::string> transports;  // By peer, for the links that were opened.
+  std::map<int, std::string> transports;  // Link::kind() by peer, for the links that were opened.
 };
 
-// The data links of one epoch, and the poller that watches them. Both are made on first use, so an
-// idle world holds no descriptor. Guarded by the engine's lock, except where noted.
+// The links of one epoch, and the poller that watches them. Both are made on first use, so an idle
+// world holds no descriptor. Guarded by the engine's lock, except where noted.
 class LinkSet {
  public:
   explicit LinkSet(control::Session& session) : session_(session) {}
 
-  // Null until the link is open. The first call asks for it.
+  // Returns null until the link is open. The first call asks the control thread to open it.
   Link* find(int peer, Lane lane);
 
-  // For the control thread, without the engine's lock: a link to take in, and a call to a sleeper.
+  // Queues a connection for takeDelivered(). The control thread calls it without the engine's lock.
   void deliver(control::LinkEnd end);
+
+  // Wakes the thread that sleeps on the poller. Needs no lock.
   void wake();
 
-  // Takes in the delivered links, and returns the peers whose kMessages link is new.
+  // Builds links from the delivered connections. Returns the peers whose kMessages link is new.
   std::vector<int> takeDelivered();
 
-  // Shared, since a waiter sleeps on it without the lock.
+  // The pointer is shared because a waiter sleeps on the poller without the engine's lock.
   const std::shared_ptr<Poller>& poller();
   bool hasPoller() const { return poller_ != nullptr; }
 
-  // Hands the links their events. Only TCP links need that in order to move data.
+  // Passes the poller's events to their links.
   void dispatch(std::span<const epoll_event> events);
-  void harvest();
-  bool hasTcp() const { return hasTcp_; }
 
-  // No heartbeat covers a member that has left, so if its host vanishes, only the kernel can end
-  // the TCP links that still wait for its data.
+  // Dispatches the events that are ready now, without blocking.
+  void harvest();
+
+  // Whether Link::needsPolling() holds for any link.
+  bool hasTcp() const { return needsPolling_; }
+
+  // Calls Link::onPeerLeft() on the links to members that have left.
   void probeDeparted();
 
   Traffic traffic() const;
 
-  // Closes everything, and takes no more. Returns the sockets of the TCP links.
+  // Destroys the links and ignores later deliveries. Returns the sockets that may hold unsent data.
   std::vector<Fd> close();
 
  private:
@@ -62,10 +67,10 @@ class LinkSet {
 
   control::Session& session_;
   std::unordered_map<uint64_t, std::unique_ptr<Link>> links_;  // Null while opening.
-  bool hasTcp_ = false;
+  bool needsPolling_ = false;
   Traffic closedTraffic_;
 
-  std::mutex mutex_;  // Guards the next two, and changes to poller_.
+  std::mutex mutex_;  // Guards delivered_, closed_, and changes to poller_.
   std::vector<control::LinkEnd> delivered_;
   bool closed_ = false;
   std::shared_ptr<Poller> poller_;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/bytes.h"
+#include "base/clock.h"
 #include "io/fd.h"
 
 namespace multiworld::transport {
@@ -42,8 +43,20 @@ class Link {
   // this call raises none, so try once more before sleeping.
   virtual void expect(bool /*readable*/, bool /*writable*/) {}
 
-  // Takes the edge-triggered epoll events of socket().
+  // Receives the edge-triggered epoll events of socket().
   virtual void onEvents(uint32_t /*events*/) {}
+
+  // Whether data moves only after onEvents() has reported the socket readable or writable. A thread
+  // that spins on such a link must keep polling. Other links use events only for wake-ups and EOF.
+  virtual bool needsPolling() const { return false; }
+
+  // The peer has left the world, so heartbeats no longer cover it. If its host now vanishes, the
+  // link must end by itself within about `timeout`. May be called more than once.
+  virtual void onPeerLeft(Duration /*timeout*/) {}
+
+  // Called before a leaving member destroys the link. If closing the socket could drop data that
+  // was written, returns the socket, to be kept open until the peer has acknowledged that data.
+  virtual Fd releaseUnflushed() { return {}; }
 
   // The peer takes nothing more.
   bool writeEnded() const { return writeEnded_; }
@@ -51,7 +64,7 @@ class Link {
   // The peer sends nothing more, and a read or peek has found the last of what it sent.
   bool readEnded() const { return readEnded_; }
 
-  Fd& socket() { return socket_; }
+  const Fd& socket() const { return socket_; }
 
   uint64_t bytesWritten() const { return written_; }
   uint64_t bytesRead() const { return read_; }

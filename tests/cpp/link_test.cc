@@ -1,25 +1,21 @@
-// One suite for every kind of link.
+// One suite for the links of every registered transport.
 
 #include <gtest/gtest.h>
 #include <poll.h>
-#include <sys/epoll.h>
 #include <sys/mman.h>
 
 #include <random>
 
-#include "io/socket.h"
+#include "control/link_connector.h"
 #include "support.h"
 #include "transport/copy.h"
 #include "transport/p2p_endpoint.h"
-#include "transport/shm/shm_link.h"
-#include "transport/tcp/tcp_link.h"
+#include "transport/shm/shm_transport.h"
 
 namespace multiworld::transport {
 namespace {
 
-constexpr size_t kSharedSize = 4 * kKiB + 2 * 64 * kKiB;
-
-// Hands `link` the events of its socket. Returns whether there were any within `patience`.
+// Passes the events of its socket to `link`. Returns whether there were any within `timeout` ms.
 bool notify(Link& link, int16_t wanted, int timeout = 0) {
   pollfd watched{link.socket().get(), static_cast<int16_t>(wanted | POLLRDHUP), 0};
   if (poll(&watched, 1, timeout) <= 0) return false;
@@ -27,27 +23,56 @@ bool notify(Link& link, int16_t wanted, int timeout = 0) {
   return true;
 }
 
-class LinkTest : public ::testing::TestWithParam<std::string> {
- protected:
-  LinkTest() {
-    const bool tcp = GetParam() == "tcp";
-    const Fd listener = listenOn(tcp ? *Address::parse("127.0.0.1", 0)
-                                     : Address::abstract(concat("multiworld-test/", randomId())));
-    Fd dialer = connectTo(Address::of(listener.get()));
-    Fd acceptor;
-    testing::eventually([&] { return static_cast<bool>(acceptor = acceptFrom(listener)); });
-    if (tcp) {
-      near = std::make_unique<TcpLink>(std::move(dialer));
-      far = std::make_unique<TcpLink>(std::move(acceptor));
-    } else {
-      near = std::make_unique<ShmLink>(1, std::move(dialer), map(), true);
-      far = std::make_unique<ShmLink>(0, std::move(acceptor), map(), false);
+// Opens a link from rank 0 to rank 1, through the real handshake. Returns its ends by rank, which
+// are null if it failed.
+std::array<std::unique_ptr<Link>, 2> openLink(Transports ofDialer, Transports ofAcceptor) {
+  control::ControlPlane& plane = Runtime::get().plane;
+  const auto options = [] {
+    return control::MemberOptions{
+        .world = "w", .ip = "127.0.0.1", .heartbeatTimeout = testing::kTestTimeout};
+  };
+  control::LocalMember first(plane, options());
+  control::LocalMember second(plane, options());
+  View view{0, {first.info(), second.info()}};
+  view.members.resize(64, second.info());  // A crowded host gets small rings, which wrap often.
+
+  std::array<std::unique_ptr<Link>, 2> links;
+  bool finished = false;
+  std::condition_variable changed;
+  const control::LinkConnector::Handlers handlers{
+      [&](control::LinkEnd end) {
+        if (end.socket) links.at(1 - end.peer) = end.makeLink(std::move(end.socket));
+        finished = end.peer == 1;  // The dialer's end comes last.
+        changed.notify_one();
+      },
+      [](const std::string& why) { ADD_FAILURE() << why; }, [](int, const std::string&) {}};
+  auto lock = plane.loop.lock();
+  control::LinkConnector dialer(first, view, 0, handlers, ofDialer);
+  const control::LinkConnector acceptor(second, view, 1, handlers, ofAcceptor);
+  dialer.open(1, control::Lane::kMessages);
+  EXPECT_TRUE(changed.wait_for(lock, testing::kTestTimeout, [&] { return finished; }));
+  return links;
+}
+
+TEST(Transports, TheFirstThatBothEndsHaveIsUsed) {
+  for (Transports common = registry(); !common.empty(); common = common.subspan(1)) {
+    for (const auto& link : openLink(registry(), common)) {
+      ASSERT_NE(link, nullptr);
+      EXPECT_EQ(link->kind(), common.front()->name());
     }
   }
+  for (const auto& link : openLink(registry(), {})) EXPECT_EQ(link, nullptr);
+}
 
-  SharedMemory map() const { return SharedMemory::map(file_, kSharedSize); }
+class LinkTest : public ::testing::TestWithParam<const Transport*> {
+ protected:
+  void SetUp() override {
+    auto links = openLink({&GetParam(), 1}, registry());
+    near = std::move(links[0]);
+    far = std::move(links[1]);
+    ASSERT_TRUE(near && far);
+  }
 
-  const Fd file_ = SharedMemory::allocate(kSharedSize);
   std::unique_ptr<Link> near;
   std::unique_ptr<Link> far;
 };
@@ -158,7 +183,8 @@ TEST_P(SharedLinkTest, ALoanThatIsRefusedHalfWayGoesOnThroughTheRing) {
 // Two members' messages over the link, moved only when a test says so.
 class MailTest : public LinkTest {
  protected:
-  MailTest() {
+  void SetUp() override {
+    ASSERT_NO_FATAL_FAILURE(LinkTest::SetUp());
     sender.attach(1, *near);
     receiver.attach(0, *far);
   }
@@ -296,9 +322,14 @@ TEST_P(LinkTest, AFrameThatLiesIsAFaultOfItsSender) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Every, LinkTest, ::testing::Values("shm", "tcp"));
-INSTANTIATE_TEST_SUITE_P(Every, SharedLinkTest, ::testing::Values("shm"));
-INSTANTIATE_TEST_SUITE_P(Every, MailTest, ::testing::Values("shm", "tcp"));
+const auto kNameOfTransport = [](const auto& test) { return std::string(test.param->name()); };
+const ShmTransport kShm;
+
+INSTANTIATE_TEST_SUITE_P(Every, LinkTest, ::testing::ValuesIn(registry().begin(), registry().end()),
+                         kNameOfTransport);
+INSTANTIATE_TEST_SUITE_P(Every, MailTest, ::testing::ValuesIn(registry().begin(), registry().end()),
+                         kNameOfTransport);
+INSTANTIATE_TEST_SUITE_P(Only, SharedLinkTest, ::testing::Values(&kShm), kNameOfTransport);
 
 TEST(Ring, AnImpossiblePositionIsAFault) {
   RingHeader header{};

@@ -5,6 +5,8 @@
 
 #include "io/socket.h"
 #include "target.h"
+#include "transport/shm/shm_link.h"
+#include "transport/tcp/tcp_link.h"
 #include "world/world.h"
 
 namespace multiworld::fuzz {
@@ -22,11 +24,18 @@ class Member {
     world_->destroy();
   }
 
+  // Gives the member a link over `socket`: through `memory` if there is any, or else TCP's.
   void link(Lane lane, Fd socket, SharedMemory memory = {}) {
+    const auto makeLink = [&](Fd own) -> std::unique_ptr<transport::Link> {
+      if (!memory) return std::make_unique<transport::TcpLink>(std::move(own));
+      return std::make_unique<transport::ShmLink>(1 - rank_, std::move(own), std::move(memory),
+                                                  rank_ == 0);
+    };
     auto lock = Runtime::get().plane.loop.lock();
-    engine().onLink({1 - rank_, lane, std::move(socket), std::move(memory), rank_ == 0});
+    engine().onLink({1 - rank_, lane, std::move(socket), makeLink});
     lock.unlock();
-    // This makes the engine take the link in, or its first operation would ask for another.
+    // Any call makes the engine build the link. Otherwise its first operation would ask for
+    // another.
     transport::Message unposted(false, 1 - rank_, 0, DType::kUInt8, {});
     engine().cancel(unposted);
   }

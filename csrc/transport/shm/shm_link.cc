@@ -11,8 +11,6 @@
 namespace multiworld::transport {
 namespace {
 
-constexpr size_t kHeaderPage = 4 * kKiB;
-
 // A call returns after this much, so that an exchange reads while the data is still in cache.
 constexpr size_t kBurst = 128 * kKiB;
 
@@ -24,14 +22,15 @@ struct Direction {
   RingHeader ring;
   CmaHeader loans;
 };
-static_assert(2 * sizeof(Direction) <= kHeaderPage);
+static_assert(2 * sizeof(Direction) <= ShmLink::kHeaderBytes);
 
 Direction& directionOf(const SharedMemory& memory, int index) {
   return reinterpret_cast<Direction*>(memory.bytes().data())[index];
 }
 
 RingSide sideOf(RingSide::Role role, const SharedMemory& memory, int index, int peer) {
-  return {role, directionOf(memory, index).ring, memory.bytes().subspan(kHeaderPage), index, peer};
+  return {role, directionOf(memory, index).ring, memory.bytes().subspan(ShmLink::kHeaderBytes),
+          index, peer};
 }
 
 // The kernel's word for it, in this process's own numbering.

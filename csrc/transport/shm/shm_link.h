@@ -16,11 +16,14 @@ namespace multiworld::transport {
 // closed.
 class ShmLink final : public Link {
  public:
+  static constexpr std::string_view kKind = "shm";
+  static constexpr size_t kHeaderBytes = 4 * kKiB;
+
   // `memory` is a page of counters and then the chunks of the two rings. `first` differs at the two
   // ends.
   ShmLink(int peer, Fd socket, SharedMemory memory, bool first);
 
-  std::string_view kind() const override { return "shm"; }
+  std::string_view kind() const override { return kKind; }
   size_t write(ConstBytes head, ConstBytes body) override;
   size_t lend(ConstBytes head, ConstBytes body) override;
   size_t read(Bytes into) override;

@@ -6,8 +6,6 @@
 #include <array>
 #include <cstring>
 
-#include "io/socket.h"
-
 namespace multiworld::transport {
 namespace {
 

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "io/socket.h"
 #include "transport/link.h"
 
 namespace multiworld::transport {
@@ -10,14 +11,19 @@ namespace multiworld::transport {
 // call in that direction until onEvents says otherwise.
 class TcpLink final : public Link {
  public:
+  static constexpr std::string_view kKind = "tcp";
+
   explicit TcpLink(Fd socket);
 
-  std::string_view kind() const override { return "tcp"; }
+  std::string_view kind() const override { return kKind; }
   size_t write(ConstBytes head, ConstBytes body) override;
   size_t read(Bytes into) override;
   ConstBytes peek(size_t element) override;
   void consume(size_t count) override;
   void onEvents(uint32_t events) override;
+  bool needsPolling() const override { return true; }
+  void onPeerLeft(Duration timeout) override { giveUpIfSilent(socket_, timeout); }
+  Fd releaseUnflushed() override { return std::move(socket_); }
 
  private:
   size_t receive(Bytes into);
