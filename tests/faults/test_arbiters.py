@@ -1,4 +1,4 @@
-"""What each arbiter survives, and who holds a world's name."""
+"""Which failures each arbiter survives, and which world owns a name."""
 
 import signal
 import time
@@ -21,7 +21,7 @@ from harness import (
 from regrouping import pids, recover, roll
 
 
-def test_the_survivors_of_the_stores_host_need_no_outside_process(cluster):
+def test_a_world_regroups_after_the_member_that_hosts_the_store_dies(cluster):
     def main(world):
         for size in (5, 4, 3):
             if world.rank == 0:
@@ -89,7 +89,7 @@ def test_the_majority_is_counted_over_the_whole_old_view(cluster, size, dead, re
     assert results(survivors) == [2 if regroups else 0] * len(survivors)
 
 
-def test_leavers_cost_the_others_neither_an_error_nor_their_majority(cluster):
+def test_members_that_leave_cause_no_error_and_no_loss_of_majority(cluster):
     ready = Flags(5)
 
     def main(world):
@@ -133,7 +133,7 @@ def test_a_lost_store_stops_the_store_arbiter_and_nothing_else(cluster):
     results(members)
 
 
-def test_a_majority_announces_itself_to_a_store_that_is_back(cluster):
+def test_a_majority_republishes_its_record_when_the_store_is_back(cluster):
     address, ready, regrouped = free_address(), Flags(3), Flags()
 
     def main(rank):
@@ -159,7 +159,7 @@ def await_record(cluster, address, state, size):
     """Waits until the store has world "w" in that state, and of that size."""
 
     def is_there(store):
-        # Any compare_set on a missing key wakes this, which then gives no bytes.
+        # A compare_set on the missing key wakes this get, which then returns no bytes.
         record = C.describe_record(store.get("multiworld/world/w"))
         return record and (record["state"], len(record["members"])) == (state, size)
 
@@ -171,20 +171,20 @@ def await_record(cluster, address, state, size):
 
 
 def test_a_majority_takes_its_name_back_from_a_newcomer_that_found_the_store_empty(cluster):
-    address, founded = cluster.start_store(), Flags()
+    address, created = cluster.start_store(), Flags()
 
     def join(initial_size):
         return mw.join_world("w", address, initial_size=initial_size, arbiter="majority")
 
     def member():
         world = join(1)
-        founded.set()
+        created.set()
         until(lambda: world.waiting)
         world.regroup()
         return roll(world)
 
     members = [cluster.start(member)]
-    founded.wait()
+    created.wait()
     members[0].signal(signal.SIGSTOP)
     cluster.store.kill()
     cluster.start_store(address)
@@ -194,7 +194,7 @@ def test_a_majority_takes_its_name_back_from_a_newcomer_that_found_the_store_emp
     assert results(members) == [pids(members)] * 2
 
 
-def test_a_broken_majority_announces_itself_though_its_two_lowest_ranks_are_dead(cluster):
+def test_a_broken_majority_republishes_its_record_though_its_two_lowest_ranks_are_dead(cluster):
     address, ready, killed = free_address(), Flags(5), Flags()
 
     def main(rank):
@@ -214,26 +214,27 @@ def test_a_broken_majority_announces_itself_though_its_two_lowest_ranks_are_dead
 
 
 def test_a_member_that_admits_its_successor_and_leaves_hands_over_the_name(cluster):
-    address, applied, frozen, left = cluster.start_store(), Flags(), Flags(), Flags()
+    address, join_requested, frozen, left = cluster.start_store(), Flags(), Flags(), Flags()
 
     def member():
         world = mw.join_world("w", address, initial_size=1, arbiter="majority")
         until(lambda: world.waiting)
-        applied.set()
+        join_requested.set()
         frozen.wait()
-        time.sleep(1.5)  # Its periodic look at the store then holds up the new record.
+        time.sleep(1.5)  # Its periodic store call now blocks, ahead of the new record.
         world.regroup()
         world.destroy()
         left.set()
         time.sleep(PATIENCE)
 
     def successor():
-        mw.join_world("w", client_of(address))  # It never looks at a given store by itself.
+        # A store that is passed as an object is never polled.
+        mw.join_world("w", client_of(address))
         time.sleep(PATIENCE)
 
     cluster.start(member)
     cluster.start(successor)
-    applied.wait()
+    join_requested.wait()
     cluster.store.signal(signal.SIGSTOP)
     frozen.set()
     left.wait()
@@ -241,13 +242,13 @@ def test_a_member_that_admits_its_successor_and_leaves_hands_over_the_name(clust
     await_record(cluster, address, "formed", 2)
 
 
-def test_a_member_whose_name_was_taken_while_it_slept_is_evicted(cluster):
+def test_a_member_whose_name_was_taken_while_it_was_frozen_is_evicted(cluster):
     address, taken = cluster.start_store(), Flags()
 
     def join():
         return mw.join_world("w", address, initial_size=1, heartbeat_timeout=1)
 
-    def sleeper():
+    def frozen_member():
         world = join()
         freeze()
         world.abort()
@@ -255,31 +256,32 @@ def test_a_member_whose_name_was_taken_while_it_slept_is_evicted(cluster):
             world.regroup()
         return roll(join())
 
-    def usurper():
+    def new_owner():
         world = join()
         taken.set()
         until(lambda: world.waiting)
         world.regroup()
         return roll(world)
 
-    members = [cluster.start(sleeper)]
+    members = [cluster.start(frozen_member)]
     members[0].wait_until_frozen()
-    members.insert(0, cluster.start(usurper))
+    members.insert(0, cluster.start(new_owner))
     taken.wait()
     members[1].signal(signal.SIGCONT)
     assert results(members) == [pids(members)] * 2
 
 
 def test_a_view_that_only_the_store_knows_keeps_no_newcomer_out(cluster):
-    """A store may take a write and lose its answer. Then the old epoch goes on."""
+    """A store may apply a write whose reply is lost. The old epoch then goes on."""
     address, ready = cluster.start_store(), Flags(2)
 
     def main(rank):
         world = mw.create_world("w", rank, 2, address, arbiter="store")
         if rank == 0:
             store, key = client_of(address), "multiworld/world/w"
-            until(lambda: store.get(key)[2] == 1)  # Its state is "formed".
-            store.set(key, store.get(key)[:20] + b"\x01" + store.get(key)[21:])  # Its epoch.
+            until(lambda: store.get(key)[2] == 1)  # The record's state is "formed".
+            # Byte 20 is the low byte of the record's epoch.
+            store.set(key, store.get(key)[:20] + b"\x01" + store.get(key)[21:])
         ready.set(rank)
         while world.size < 3:
             until(lambda: world.rank != 0 or world.waiting)

@@ -1,4 +1,4 @@
-"""A user's callback that blocks holds up neither a failure nor another world."""
+"""A user's callback that blocks delays neither failure propagation nor other worlds."""
 
 import threading
 
@@ -21,7 +21,7 @@ def test_a_death_reaches_the_groups_of_a_mesh_past_blocked_callbacks(cluster):
         ready.meet(world.rank)
         if world.rank == 3:
             die()
-        # Ranks 0 and 1 wait for each other, in a group that the dead rank is no member of.
+        # Ranks 0 and 1 wait for each other in a group that does not contain the dead rank.
         error = broken_by(dist.recv, torch.ones(1), group=row, group_src=1 - row.rank())
         never.set()
         return error.cause, blame(world.error)

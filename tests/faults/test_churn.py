@@ -22,16 +22,16 @@ from harness import (
 from regrouping import recover, roll
 
 
-def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, meeting):
+def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, world_args):
     def main(rank):
-        world = mw.create_world("w", rank, 3, **meeting)
-        store = client_of(meeting["store"])
+        world = mw.create_world("w", rank, 3, **world_args)
+        store = client_of(world_args["store"])
         for epoch in range(60):
             world.abort()
             world.regroup()
             linked[epoch].meet(rank)
             assert (world.epoch, len(roll(world))) == (epoch + 1, 3)
-            rolled[epoch].meet(rank)
+            gathered[epoch].meet(rank)
             if epoch == 10:  # Every link of the epoch is open, and nobody has moved on.
                 before, keys = resources(), store.num_keys()
                 counted.meet(rank)
@@ -39,26 +39,26 @@ def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, meeting):
         until(lambda: all(now <= before[kind] for kind, now in resources().items()))
         finished.meet(rank)
 
-    linked, rolled = ([Flags(3) for _ in range(60)] for _ in range(2))
+    linked, gathered = ([Flags(3) for _ in range(60)] for _ in range(2))
     counted, finished = Flags(3), Flags(3)
     cluster.run_ranks(main, 3)
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_failures_during_regroups_never_give_two_views(cluster, meeting, tmp_path, seed):
-    """Members regroup without pause while conveners, others and newcomers are killed or stopped."""
-    chance = random.Random(seed)
+def test_failures_during_regroups_never_give_two_views(cluster, world_args, tmp_path, seed):
+    """Members regroup nonstop while coordinators, others and newcomers are killed or frozen."""
+    rng = random.Random(seed)
 
     def main():
         with (tmp_path / str(os.getpid())).open("w", buffering=1) as log:
             while True:
                 try:
-                    with mw.join_world("w", initial_size=5, **meeting) as world:
-                        carry_on(world, log)
+                    with mw.join_world("w", initial_size=5, **world_args) as world:
+                        regroup_forever(world, log)
                 except (mw.EvictedError, mw.JoinError):
                     continue
 
-    def carry_on(world, log):
+    def regroup_forever(world, log):
         while True:
             print(world.epoch, *world.members, file=log)
             try:
@@ -70,7 +70,7 @@ def test_failures_during_regroups_never_give_two_views(cluster, meeting, tmp_pat
                 pass
             world.regroup()
 
-    def holders(count):
+    def await_epoch_of_size(count):
         """Waits until that many live members have logged a new epoch of that size."""
         logs = [tmp_path / str(member.process.pid) for member in members]
         sizes = {log: log.stat().st_size if log.exists() else 0 for log in logs}
@@ -83,15 +83,15 @@ def test_failures_during_regroups_never_give_two_views(cluster, meeting, tmp_pat
 
     members = [cluster.start(main) for _ in range(5)]
     for _ in range(5):
-        holders(5)
-        victim = members.pop(chance.choice([0, 0, 1, 4]))
+        await_epoch_of_size(5)
+        victim = members.pop(rng.choice([0, 0, 1, 4]))
         members.append(cluster.start(main))
-        time.sleep(chance.random() * 0.02)
-        if chance.random() < 0.3:
+        time.sleep(rng.random() * 0.02)
+        if rng.random() < 0.3:
             victim.signal(signal.SIGSTOP)
-            holders(5)
+            await_epoch_of_size(5)
         victim.kill()
-    holders(5)
+    await_epoch_of_size(5)
 
     views = {}
     for log in tmp_path.iterdir():
@@ -100,20 +100,20 @@ def test_failures_during_regroups_never_give_two_views(cluster, meeting, tmp_pat
     assert len(views) > 10
 
 
-def test_the_connections_of_a_regroup_are_closed_afterwards(cluster, meeting):
-    size = 6  # The smallest at which some members are not neighbours.
-    counted, settled = Flags(size), Flags(size)
+def test_the_connections_of_a_regroup_are_closed_afterwards(cluster, world_args):
+    size = 6  # The smallest size at which not all members watch each other.
+    counted, closed = Flags(size), Flags(size)
 
     def main(rank):
-        world = mw.create_world("w", rank, size, **meeting | {"heartbeat_timeout": 60})
+        world = mw.create_world("w", rank, size, **world_args | {"heartbeat_timeout": 60})
         formed.meet(rank)
         before = resources()["descriptors"]
         counted.meet(rank)
         world.abort()
         world.regroup()
-        world.regroup()  # This one changes nothing.
+        world.regroup()  # The second regroup changes nothing.
         until(lambda: resources()["descriptors"] <= before, patience=20)
-        settled.meet(rank)
+        closed.meet(rank)
         if rank == size - 1:
             die()
         return len(recover(world))

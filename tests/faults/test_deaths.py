@@ -14,7 +14,7 @@ import multiworld as mw
 
 from harness import Flags, blame, broken_by, die, free_address, freeze, results, until
 
-ENDS = pytest.mark.parametrize(("end", "cause"), [(die, "exited"), (freeze, "silent")])
+KILL_OR_FREEZE = pytest.mark.parametrize(("fault", "cause"), [(die, "exited"), (freeze, "silent")])
 
 
 def reduce_for_ever(world, count):
@@ -23,25 +23,25 @@ def reduce_for_ever(world, count):
         assert (tensor == world.size).all()
 
 
-@ENDS
+@KILL_OR_FREEZE
 @pytest.mark.parametrize(("size", "victim", "count"), [(4, 2, 1), (4, 0, 500_000), (9, 5, 100)])
-def test_every_survivor_names_the_victim(cluster, transport, end, cause, size, victim, count):
+def test_every_survivor_names_the_victim(cluster, transport, fault, cause, size, victim, count):
     def main(world):
         dist.barrier(world.group)
         if world.rank == victim:
-            threading.Timer(0.05, end).start()
+            threading.Timer(0.05, fault).start()
         error = broken_by(reduce_for_ever, world, count)
         assert (error.world, error.epoch) == ("test", 0)
         assert f"rank {victim}" in str(error)
-        # It dies of the error, as a program that does not catch it would.
+        # Exit at once, as a program that does not catch the error would.
         os._exit(0 if blame(error) == (cause, (victim,)) else 1)
 
     members = cluster.start_world(main, size, transport=transport, heartbeat_timeout=1)
     assert [m.status() for rank, m in enumerate(members) if rank != victim] == [0] * (size - 1)
 
 
-@ENDS
-def test_an_idle_world_breaks_too(cluster, end, cause):
+@KILL_OR_FREEZE
+def test_an_idle_world_breaks_too(cluster, fault, cause):
     ready = Flags(7)
 
     def main(world):
@@ -49,7 +49,7 @@ def test_an_idle_world_breaks_too(cluster, end, cause):
         world.on_broken(lambda error: seen.append((blame(error), threading.current_thread())))
         ready.meet(world.rank)
         if world.rank == 3:
-            end()
+            fault()
         until(lambda: seen)
         world.on_broken(lambda error: seen.append((blame(error), threading.current_thread())))
         until(lambda: len(seen) == 2)
@@ -61,8 +61,8 @@ def test_an_idle_world_breaks_too(cluster, end, cause):
     assert results(members[:3] + members[4:]) == [[(cause, (3,))] * 4] * 6
 
 
-@ENDS
-def test_only_the_victims_worlds_break_and_a_replacement_joins(cluster, end, cause):
+@KILL_OR_FREEZE
+def test_only_the_victims_worlds_break_and_a_replacement_joins(cluster, fault, cause):
     address = free_address()
 
     def echo(name, rounds):
@@ -72,7 +72,7 @@ def test_only_the_victims_worlds_break_and_a_replacement_joins(cluster, end, cau
             dist.send(tensor + 1, 0, world.group)
         if name == "doomed":
             dist.recv(torch.empty(1), 0, world.group)
-            end()
+            fault()
 
     def ask(world):
         dist.send(torch.ones(1000), 1, world.group)
@@ -118,7 +118,7 @@ def test_a_forked_child_does_not_hide_a_death(cluster, transport):
         dist.send(torch.ones(1), 1, world.group)
         return blame(broken_by(reduce_for_ever, world, 1))
 
-    # With no heartbeats to fall back on, only closed sockets can tell.
+    # Without heartbeats, only the closed sockets can reveal the death.
     survivor, _ = cluster.start_world(main, 2, transport=transport, heartbeat_timeout=3600)
     try:
         assert survivor.result(patience=30) == ("exited", (1,))
@@ -141,7 +141,7 @@ def test_a_frozen_member_that_wakes_learns_that_it_was_blamed(cluster):
     assert members[1].result() == ("silent", (1,))
 
 
-def test_a_job_that_is_suspended_as_a_whole_goes_on(cluster):
+def test_a_job_survives_being_suspended_and_resumed(cluster):
     flags = Flags(4)
 
     def main(world):
@@ -160,7 +160,7 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on(cluster):
     assert results(members) == [None] * 3
 
 
-def test_a_quiet_sender_is_not_a_silent_one(cluster):
+def test_a_slow_sender_is_not_reported_as_silent(cluster):
     def main(world):
         tensor = torch.zeros(1)
         if world.rank == 0:
@@ -192,9 +192,9 @@ def test_a_freeze_is_noticed_after_all_the_neighbours_have_left(cluster):
 def test_a_restarted_sender_never_passes_partial_data_as_success(cluster, transport):
     address, count = free_address(), 2**22
 
-    def trainer(life):
+    def trainer(attempt):
         world = mw.create_world("weights", 1, 2, address, transport=transport)
-        threading.Timer(0.003 * life, die).start()
+        threading.Timer(0.003 * attempt, die).start()
         for version in range(10**6):
             dist.broadcast(torch.full((count,), float(version)), 1, world.group)
 
@@ -211,7 +211,9 @@ def test_a_restarted_sender_never_passes_partial_data_as_success(cluster, transp
         return blamed
 
     serving = cluster.start(server)
-    assert [cluster.start(trainer, life).status() for life in range(20)] == [-signal.SIGKILL] * 20
+    assert [cluster.start(trainer, attempt).status() for attempt in range(20)] == [
+        -signal.SIGKILL
+    ] * 20
     assert serving.result() == [("exited", (1,))] * 20
 
 

@@ -62,18 +62,18 @@ def test_all_name_the_rank_that_never_came_and_can_try_again(cluster, missing):
     assert cluster.run_ranks(main, 4) == [True] * 4
 
 
-def test_a_world_that_a_quick_member_breaks_has_formed_for_the_slow_too(cluster, caplog):
-    """Of six ranks, only the opposite one can link up without the frozen one."""
+def test_slow_members_still_join_a_world_that_a_fast_member_has_aborted(cluster, caplog):
+    """Of six ranks, only rank 0 can finish joining without the frozen rank 3."""
     address = free_address()
     caplog.set_level(logging.INFO, "multiworld")
 
-    def freeze_once_applied():
+    def freeze_after_the_join_request():
         until(lambda: "; rank 5 did not come yet" in caplog.text)
         freeze()
 
     def main(rank):
         if rank == 3:
-            threading.Thread(target=freeze_once_applied).start()
+            threading.Thread(target=freeze_after_the_join_request).start()
         world = mw.create_world("w", rank, 6, address, heartbeat_timeout=PATIENCE)
         if rank == 0:
             world.abort()
@@ -84,17 +84,17 @@ def test_a_world_that_a_quick_member_breaks_has_formed_for_the_slow_too(cluster,
     assert results([*members, cluster.start(main, 5)]) == [("aborted", (0,))] * 5
 
 
-@pytest.mark.parametrize("end", [die, freeze])
+@pytest.mark.parametrize("fault", [die, freeze])
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_rank_that_ends_at_any_stage_of_joining_is_named(cluster, victim, end):
-    """The victim's end sweeps over the whole join, which takes a few milliseconds."""
+def test_a_rank_that_fails_at_any_stage_of_joining_is_named(cluster, victim, fault):
+    """The delays sweep the fault over the whole join, which takes a few milliseconds."""
     options = {"join_timeout": 2, "heartbeat_timeout": 1}
 
     store = cluster.start_store()
 
     def doomed(name, delay, others):
         others.wait()
-        threading.Timer(delay, end).start()
+        threading.Timer(delay, fault).start()
         mw.create_world(name, victim, 3, store, **options)
         time.sleep(60)
 
@@ -120,19 +120,19 @@ def test_a_rank_that_ends_at_any_stage_of_joining_is_named(cluster, victim, end)
     results(members)
 
 
-@pytest.mark.parametrize("end", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_rank_0_that_ends_while_waiting_can_be_replaced(cluster, end):
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_rank_0_that_fails_while_waiting_can_be_replaced(cluster, fault):
     store = cluster.start_store()
 
     def main(rank):
         return works(mw.create_world("w", rank, 3, store, heartbeat_timeout=1))
 
-    first, patient = cluster.start(main, 0), cluster.start(main, 1)
+    first, waiting = cluster.start(main, 0), cluster.start(main, 1)
     cluster.start(lambda: client_of(store).wait([RECORD])).result()
     time.sleep(0.2)
-    first.signal(end)
-    first.wait_until_frozen() if end == signal.SIGSTOP else first.status()
-    assert results([patient, cluster.start(main, 0), cluster.start(main, 2)]) == [True] * 3
+    first.signal(fault)
+    first.wait_until_frozen() if fault == signal.SIGSTOP else first.status()
+    assert results([waiting, cluster.start(main, 0), cluster.start(main, 2)]) == [True] * 3
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -140,7 +140,7 @@ def test_ctrl_c_cancels_a_join_and_frees_its_name_and_port(cluster, rank):
     port, cancelled = free_port(), Flags()
     address = f"127.0.0.1:{port}"
 
-    def impatient():
+    def interrupted():
         mw.create_world("warm", 0, 1, free_address()).destroy()
         before = resources()
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -155,21 +155,21 @@ def test_ctrl_c_cancels_a_join_and_frees_its_name_and_port(cluster, rank):
         cancelled.wait()
         return works(mw.create_world("w", 1 - rank, 2, address))
 
-    assert results([cluster.start(impatient), cluster.start(peer)]) == [True, True]
+    assert results([cluster.start(interrupted), cluster.start(peer)]) == [True, True]
 
 
 @pytest.mark.parametrize(
-    ("claims", "complaint"),
+    ("requests", "expected"),
     [
         ([(0, 3), (1, 2)], "disagree on its size: rank 0 says 3 and rank 1 says 2"),
         ([(0, 3), (1, 3), (1, 3)], "rank 1 is claimed twice"),
         ([(0, 2), (0, 2)], "rank 0 is claimed twice"),
     ],
 )
-def test_members_that_disagree_are_all_told(cluster, claims, complaint):
+def test_members_that_disagree_are_all_told(cluster, requests, expected):
     address = free_address()
-    members = [cluster.start(join_error, "w", *claim, address) for claim in claims]
-    assert all(complaint in message for message in results(members))
+    members = [cluster.start(join_error, "w", *request, address) for request in requests]
+    assert all(expected in message for message in results(members))
 
 
 def test_the_wrong_secret_is_refused_and_harms_nobody(cluster):
@@ -179,11 +179,11 @@ def test_the_wrong_secret_is_refused_and_harms_nobody(cluster):
         os.environ["MULTIWORLD_SECRET"] = secret
         return works(mw.create_world("w", rank, 2, address))
 
-    founder = cluster.start(main, 0, "right")
+    root = cluster.start(main, 0, "right")
     for secret in ("wrong", None):
         message = cluster.start(lambda s: join_error("w", 1, 2, address, secret=s), secret).result()
         assert "has another secret" in message
-    assert results([founder, cluster.start(main, 1, "right")]) == [True, True]
+    assert results([root, cluster.start(main, 1, "right")]) == [True, True]
 
 
 def test_another_release_is_named(cluster):

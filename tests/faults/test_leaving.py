@@ -1,4 +1,4 @@
-"""A member goes in good order, or its process ends."""
+"""A member leaves gracefully, or its process exits."""
 
 import multiprocessing
 import os
@@ -35,7 +35,7 @@ def test_what_a_leaver_sent_arrives_and_the_others_go_on(cluster, transport):
     assert cluster.run_world(main, 3, transport=transport)[:2] == [("left", (2,))] * 2
 
 
-NEEDS = {
+OPERATIONS = {
     "send": lambda group: dist.isend(torch.ones(2**20), 1, group),
     "recv": lambda group: dist.irecv(torch.ones(1), 1, group),
     "any source": lambda group: dist.irecv(torch.ones(1), group=group),
@@ -43,9 +43,9 @@ NEEDS = {
 }
 
 
-@pytest.mark.parametrize("need", NEEDS)
+@pytest.mark.parametrize("operation", OPERATIONS)
 @pytest.mark.parametrize("pending", [True, False])
-def test_an_operation_that_needs_a_leaver_breaks_the_world(cluster, transport, need, pending):
+def test_an_operation_that_needs_a_leaver_breaks_the_world(cluster, transport, operation, pending):
     posted = Flags()
 
     def main(world):
@@ -55,7 +55,7 @@ def test_an_operation_that_needs_a_leaver_breaks_the_world(cluster, transport, n
             return world.destroy()
         until(lambda: pending or world.departed)
         assert world.error is None
-        work = NEEDS[need](world.group)
+        work = OPERATIONS[operation](world.group)
         posted.set()
         return blame(broken_by(work.wait))
 
@@ -75,7 +75,7 @@ def test_members_that_finish_at_different_times_break_nothing(cluster, transport
     cluster.run_ranks(main, 7)
 
 
-def fate_of_peer(address):
+def how_the_peer_ended(address):
     world = mw.create_world("w", 0, 2, address, heartbeat_timeout=3600)
     until(lambda: world.departed or world.error)
     return world.error.cause if world.error else "left"
@@ -96,18 +96,18 @@ while world.stats()["operations"] < 22:
 
 
 @pytest.mark.parametrize(
-    ("ending", "status", "fate"),
+    ("ending", "status", "cause"),
     [
         ("pass", 0, "left"),
         ("raise ValueError", 1, "exited"),
         ("if not os.fork(): sys.exit(0)\nassert os.wait()[1] == 0; sys.exit(4)", 4, "exited"),
     ],
 )
-def test_the_end_of_a_script_with_work_pending(cluster, ending, status, fate):
+def test_the_end_of_a_script_with_work_pending(cluster, ending, status, cause):
     address = free_address()
-    watcher = cluster.start(fate_of_peer, address)
+    watcher = cluster.start(how_the_peer_ended, address)
     ended = run_script(SCRIPT + ending, address)
-    assert (ended.returncode, watcher.result()) == (status, fate), ended.stderr
+    assert (ended.returncode, watcher.result()) == (status, cause), ended.stderr
     assert "atexit ran" in ended.stdout
 
 
@@ -135,7 +135,7 @@ def test_many_exits_with_async_work_on_temporaries():
 
 
 @pytest.mark.parametrize(
-    ("ending", "fate"),
+    ("ending", "cause"),
     [
         (lambda: None, "left"),
         (sys.exit, "left"),
@@ -144,15 +144,15 @@ def test_many_exits_with_async_work_on_temporaries():
         (lambda: os._exit(0), "exited"),
     ],
 )
-def test_the_end_of_a_multiprocessing_target(cluster, ending, fate):
+def test_the_end_of_a_multiprocessing_target(cluster, ending, cause):
     address = free_address()
-    watcher = cluster.start(fate_of_peer, address)
+    watcher = cluster.start(how_the_peer_ended, address)
     process = multiprocessing.get_context("fork").Process(
         target=lambda: (mw.create_world("w", 1, 2, address), ending())
     )
     process.start()
     process.join(PATIENCE)
-    assert watcher.result() == fate
+    assert watcher.result() == cause
 
 
 def test_a_forked_child_has_no_part_in_its_parents_worlds(cluster, transport):
@@ -207,7 +207,7 @@ world = mw.create_world("w", 0, 1, dist.HashStore())
     ],
     ids=["on_broken", "future"],
 )
-def test_a_callback_that_never_returns_does_not_spoil_the_exit(start):
+def test_a_callback_that_never_returns_does_not_prevent_a_clean_exit(start):
     done = run_script(f"""
 import threading, time, torch, torch.distributed as dist, multiworld as mw
 

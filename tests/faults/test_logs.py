@@ -1,4 +1,4 @@
-"""What the logger "multiworld" says of breaks and regroups."""
+"""The log lines for breaks and regroups."""
 
 import logging
 
@@ -12,7 +12,11 @@ from harness import Flags, broken_by, die, free_address, results, until
 
 @pytest.fixture
 def logged(caplog):
-    """Returns all lines so far. An abort goes the same way as they do, and so comes after them."""
+    """Returns a function that gives all lines logged so far.
+
+    Logging is asynchronous but ordered, so the function aborts a marker world and waits for that
+    line.
+    """
     caplog.set_level(logging.INFO, "multiworld")
 
     def lines():
@@ -69,7 +73,7 @@ def test_a_break_and_a_regroup_are_one_line_each(cluster, logged):
     assert results([first, last, cluster.start(newcomer)]) == [lines(0), lines(1), []]
 
 
-def test_a_goodbye_is_no_cause_for_a_warning(cluster, logged):
+def test_a_member_that_leaves_causes_no_warning(cluster, logged):
     def main(world):
         if world.rank == 0:
             broken_by(dist.barrier, world.group)

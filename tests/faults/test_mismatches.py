@@ -1,4 +1,4 @@
-"""Ranks make calls that do not go together."""
+"""Ranks make calls that do not match."""
 
 import itertools
 import random
@@ -45,9 +45,9 @@ CALLS = {
 
 @pytest.mark.parametrize("size", [2, 3, 6])
 def test_different_calls_fail_on_every_rank_and_show_both(cluster, transport, size):
-    chance, address = random.Random(size), free_address()
-    pairs = chance.sample(list(itertools.permutations(CALLS, 2)), 240 // size)
-    cases = [(usual, odd, chance.randrange(size)) for usual, odd in pairs]
+    rng, address = random.Random(size), free_address()
+    pairs = rng.sample(list(itertools.permutations(CALLS, 2)), 240 // size)
+    cases = [(usual, odd, rng.randrange(size)) for usual, odd in pairs]
 
     def main(rank):
         for usual, odd, odd_rank in cases:

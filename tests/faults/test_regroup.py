@@ -1,4 +1,4 @@
-"""Worlds that shrink in place, and the groups that follow them."""
+"""Worlds that shrink in place, and the process groups that are renumbered with them."""
 
 import os
 import signal
@@ -23,18 +23,20 @@ from harness import (
 from regrouping import pids, roll
 
 
-@pytest.mark.parametrize("end", [die, freeze])
+@pytest.mark.parametrize("fault", [die, freeze])
 @pytest.mark.parametrize("victim", [0, 2])
-def test_survivors_keep_their_order_and_their_objects(cluster, meeting, transport, victim, end):
+def test_survivors_keep_their_order_and_their_objects(
+    cluster, world_args, transport, victim, fault
+):
     ready = Flags(4)
 
     def main(rank):
-        world = mw.create_world("w", rank, 4, transport=transport, **meeting)
+        world = mw.create_world("w", rank, 4, transport=transport, **world_args)
         group, before, broken = world.group, world.members, []
         world.on_broken(broken.append)
         ready.meet(rank)
         if rank == victim:
-            end()
+            fault()
         assert broken_by(dist.barrier, group).ranks == (victim,)
         world.regroup()
         assert (world.epoch, world.error, world.departed) == (1, None, ())
@@ -51,9 +53,9 @@ def test_survivors_keep_their_order_and_their_objects(cluster, meeting, transpor
     assert results(survivors) == [pids(survivors)] * 3
 
 
-def test_regrouping_for_nothing_keeps_the_epoch_and_its_messages(cluster, meeting):
+def test_a_regroup_without_changes_keeps_the_epoch_and_its_messages(cluster, world_args):
     def main(rank):
-        world = mw.create_world("w", rank, 3, **meeting)
+        world = mw.create_world("w", rank, 3, **world_args)
         dist.send(torch.tensor([rank]), (rank + 1) % 3, world.group)
         for _ in range(50):
             world.regroup()
@@ -83,11 +85,11 @@ def test_nothing_of_an_old_epoch_reaches_a_new_one(cluster, transport):
 
 
 @pytest.mark.parametrize("hung", [0, 2])
-def test_a_member_whose_program_hangs_drops_out_at_the_deadline(cluster, meeting, hung):
+def test_a_member_whose_program_hangs_drops_out_at_the_deadline(cluster, world_args, hung):
     done = Flags()
 
     def main(rank):
-        world = mw.create_world("w", rank, 3, **meeting)
+        world = mw.create_world("w", rank, 3, **world_args)
         if rank == hung:
             until(lambda: world.error)
             with pytest.raises(mw.EvictedError):
@@ -177,7 +179,7 @@ def test_threads_that_regroup_at_once_move_the_ranks_once(cluster, tmp_path, mon
         if rank == 0:
             die()
         until(lambda: world.error)
-        # This is called after the new epoch has started, and before the ranks have moved.
+        # This hook runs after the new epoch has started, and before the ranks are renumbered.
         monkeypatch.setattr(
             world._state, "release_subworlds", lambda: (moving.set(), tried.wait(PATIENCE))
         )

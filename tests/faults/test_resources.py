@@ -1,4 +1,4 @@
-"""Nothing grows with worlds, past or present, or with the size of a tensor."""
+"""Resource usage grows neither with the number of worlds nor with the size of a tensor."""
 
 import signal
 import threading
@@ -54,7 +54,7 @@ def test_500_worlds_leave_nothing_behind(cluster):
     hub = cluster.start(main)
     for first in range(0, total, 2):
         assert cluster.start(peer, first).status() == -signal.SIGKILL
-    assert hub.result() < 24 * 1024  # The objects that were kept.
+    assert hub.result() < 24 * 1024  # Allows for the objects in `kept`.
 
 
 def test_idle_worlds_add_no_thread_or_descriptor_and_use_no_cpu(cluster):

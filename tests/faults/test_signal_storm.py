@@ -1,4 +1,4 @@
-"""A profiler's or a timer's signals interrupt system calls, and must change nothing."""
+"""Signals from a profiler or timer interrupt system calls, and must have no other effect."""
 
 import signal
 import socket
@@ -14,7 +14,7 @@ from harness import Flags
 
 
 @pytest.mark.parametrize("kind", ["tcp", "file"])
-def test_a_whole_life_under_a_storm_of_signals(cluster, tmp_path, transport, kind):
+def test_a_worlds_lifecycle_under_a_signal_storm(cluster, tmp_path, transport, kind):
     store = cluster.start_store() if kind == "tcp" else f"file://{tmp_path}/store"
     summed = [Flags(2) for _ in range(3)]
 
@@ -58,7 +58,7 @@ def test_a_store_that_is_slow_to_connect_is_not_taken_for_absent(cluster):
         signal.setitimer(signal.ITIMER_REAL, 0)
         store.set("key", "value")
 
-    # While this connection fills the backlog, the kernel ignores others until they try again.
+    # While this connection fills the backlog, the kernel drops other SYNs until they are resent.
     with listener, socket.create_connection((host, port)):
         server, client = cluster.start(serve), cluster.start(connect)
         client.result()

@@ -1,4 +1,4 @@
-"""A member is alive but late, or gives up."""
+"""A member is alive but late, or aborts the world."""
 
 import os
 import signal
@@ -87,8 +87,8 @@ def test_another_thread_ends_a_wait_for_a_frozen_peer(cluster, transport, method
                 pool.submit(broken_by, dist.recv, torch.empty(1), 1, world.group),
             ]
             until(lambda: world.stats()["operations"] == 3)
-            enders = [pool.submit(getattr(world, method)) for _ in range(2)]
-            assert [ender.result() for ender in enders] == [None, None]
+            calls = [pool.submit(getattr(world, method)) for _ in range(2)]
+            assert [call.result() for call in calls] == [None, None]
             getattr(world, method)()
             return [blame(waiter.result()) for waiter in waiters]
 

@@ -1,4 +1,4 @@
-"""Torch's own interfaces for changing a group's members and hearing of its failure."""
+"""Torch's own APIs for shrinking and reconfiguring a group, and its abort hooks."""
 
 import pytest
 import torch
@@ -31,7 +31,8 @@ def test_shrink_group_needs_no_majority(cluster, flags):
             die()
         until(lambda: world.error)
         old, group = dist.group.WORLD, dist.shrink_group([0, 1, 3], shrink_flags=flags)
-        with pytest.raises(ValueError, match="has been shrunk"):  # A sharded model may hold it.
+        # A sharded model may still hold the old group.
+        with pytest.raises(ValueError, match="has been shrunk"):
             old.allreduce([torch.ones(1)])
         assert mw.world_of() is world
         assert (world.group, world.epoch, world.error) == (group, 1, None)
@@ -95,7 +96,7 @@ def test_members_that_shrink_to_different_lists_are_told_and_their_group_follows
 
 @since_2_14
 @pytest.mark.parametrize("collection", [list, set])
-def test_reconfigure_founds_shrinks_and_grows(cluster, collection):
+def test_reconfigure_creates_shrinks_and_grows(cluster, collection):
     address = cluster.start_store()
     rounds = [(2, 0, 1), (1, 2), (3, 1, 2)]
 

@@ -1,7 +1,8 @@
 """Ranks with CUDA tensors, on real GPUs or under tests/virtual_gpu/run.
 
-The ranks are forked, so this process must never start CUDA. With a GPU for each rank, each has its
-own. Otherwise they share one and pose as different hosts, so NCCL connects them by sockets.
+The ranks are forked, so this process must never initialise CUDA. Each rank gets its own GPU if
+there are enough. Otherwise they share one and pose as different hosts, so that NCCL connects them
+by sockets.
 """
 
 import contextlib
@@ -119,7 +120,7 @@ def gpus(gpu_count, cluster):
 
 @pytest.fixture(scope="session")
 def run_apart(gpu_count):
-    """`Gpus.run_ranks`, for fixtures that serve several tests."""
+    """Like `Gpus.run_ranks`, but usable in fixtures that several tests share."""
 
     def run(*args, **options):
         with contextlib.closing(Cluster()) as processes, _stacks_on_failure():
@@ -130,14 +131,14 @@ def run_apart(gpu_count):
 
 @pytest.fixture
 def finding(request):
-    """Notes what real NCCL was seen to do, where either answer is acceptable."""
+    """Records an observation of real NCCL, where either behaviour is acceptable."""
 
-    def note(text):
+    def record(text):
         _findings.append(f"{request.node.name}: {text}")
         if folder := request.config.getoption("results", None):
             results_file.append(folder, "finding", _findings[-1])
 
-    return note
+    return record
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -1,4 +1,4 @@
-"""What the tests with CUDA tensors share. All of it works on real GPUs and on the virtual GPU."""
+"""Helpers for tests with CUDA tensors. All work on real GPUs and on the virtual GPU."""
 
 import concurrent.futures
 import contextlib
@@ -15,13 +15,12 @@ VIRTUAL = "VIRTUAL_GPU" in os.environ
 LONG = datetime.timedelta(seconds=30)
 MODES = ["blocking", "nonblocking"]
 COUNT = 1 << 20
-CYCLES = (
-    100_000_000  # For torch.cuda._sleep: some tens of milliseconds, in which the host runs ahead.
-)
+# For torch.cuda._sleep: some tens of milliseconds, in which the host runs ahead.
+CYCLES = 100_000_000
 
 
 def device_of(rank, size):
-    """Where there are enough GPUs it is neither 0 nor the rank, which faulty code would assume."""
+    """With enough GPUs, a rank's index differs from the rank, to catch code that assumes so."""
     count = torch.cuda.device_count()
     return torch.device("cuda", (rank + 1) % count if count >= size else count - 1)
 
@@ -49,7 +48,7 @@ def reduce_async(world, tensor):
 
 
 def warm(world, device):
-    """Connects all_reduce, and ranks 0 and 1 both ways, so that later calls launch at once.
+    """Makes NCCL connect all_reduce, and ranks 0 and 1 both ways, so later calls do not block.
 
     NCCL connects each algorithm at its first use, and the size of a tensor chooses the algorithm.
     """
@@ -66,7 +65,7 @@ def warm(world, device):
 
 
 def eventually(condition, seconds):
-    """Whether `condition()` comes true in time, for questions that may have either answer."""
+    """Whether `condition()` becomes true in time. Unlike `until`, a timeout is no failure."""
     deadline = time.monotonic() + seconds
     while not (answer := condition()) and time.monotonic() < deadline:
         time.sleep(0.002)
@@ -74,7 +73,7 @@ def eventually(condition, seconds):
 
 
 def in_background(device, action):
-    """Runs `action()` on a thread that does not hold up the end of the process."""
+    """Runs `action()` on a daemon thread, and returns a future."""
     future = concurrent.futures.Future()
 
     def run():
@@ -102,7 +101,7 @@ def assert_no_misuse():
 
 
 def set_knob(name, value):
-    """Makes a rare timing certain on the virtual GPU, and does nothing on a real one."""
+    """Sets a knob of the virtual GPU, to force a rare timing. Does nothing on a real GPU."""
     if VIRTUAL:
         import virtual_gpu
 

@@ -1,4 +1,4 @@
-"""CUDA tensors that overlap or are resized, and groups that outlast their ranks."""
+"""CUDA tensors that overlap or are resized, and batches and models that outlive a regroup."""
 
 import pytest
 import torch

@@ -18,7 +18,7 @@ from harness import blame, broken_by, free_address
 
 
 def stream_order(world, device):
-    """Inputs that are still being made, on a side stream, and memory that is reused at once."""
+    """Uses inputs still being computed on a side stream, and memory that is reused at once."""
     count = 1 << 20
     source = data(world.rank, count, device)
     output = torch.empty(count * world.size, device=device)
@@ -41,7 +41,7 @@ CHECKS = [*gpu_checks.ALL, stream_order]
 
 
 def run_checks(checks, size, transport, folder, address, rank, device):
-    """Leaves a report per check and rank, which is empty for a pass."""
+    """Writes one report per check and rank. An empty report means a pass."""
     keeper = mw.create_world("keeper", rank, size, address)
     for check in checks:
         name, report = check.__name__, ""
@@ -62,7 +62,7 @@ def run_checks(checks, size, transport, folder, address, rank, device):
 def reports(request, run_apart, tmp_path_factory):
     """Starting CUDA is slow, so one set of processes runs all the checks, each in a new world.
 
-    If they hang or crash, a second set goes on after the check that they were in.
+    If they hang or crash, a second set resumes after the check that was running.
     """
     size, transport = int(request.param[0]), request.param[2:]
     folder, left = tmp_path_factory.mktemp("reports"), list(CHECKS)

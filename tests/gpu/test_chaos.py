@@ -1,4 +1,4 @@
-"""A short chaos run with CUDA tensors, and proof that its checks of the GPU can fail."""
+"""A short chaos run with CUDA tensors, and planted bugs that its GPU checks must find."""
 
 import ctypes
 
@@ -29,7 +29,8 @@ def read_too_early():
         tensor.add_(1)
         with torch.cuda.stream(torch.cuda.Stream()):
             tensor.clone()
-    virtual_gpu.take_complaints()  # So only the judge sees it, and the whole run does not fail.
+    # Clear the report, so that only the chaos driver sees it and pytest's run does not fail.
+    virtual_gpu.take_complaints()
 
 
 def leak_a_stream():

@@ -29,7 +29,7 @@ def state_on(world, factor):
 
 
 def join(library, rank, size, address, device):
-    """The world, and the library's functions bound to it. Only torch's need a default group."""
+    """Returns the world and a lookup for the library's functions. Torch's need a default group."""
     if library == "multiworld":
         world = mw.create_world("test", rank, size, address)
         return world, lambda name: functools.partial(getattr(mw.checkpoint, name), world=world)
@@ -48,7 +48,7 @@ def test_save_async_save_and_load_at_another_size(gpus, tmp_path, saver, loader)
         options = {"per_thread_copy_ahead": 0} if saver == "torch" else {}
         writer = dcp.FileSystemWriter(tmp_path / "3", **options)
         saving = function("async_save")(state := state_on(world, 3), storage_writer=writer)
-        for tensor in state.values():  # Training goes on, and must not reach the checkpoint.
+        for tensor in state.values():  # Later updates must not reach the checkpoint.
             tensor.add_(1)
         assert torch.equal(state["rows"].full_tensor().cpu(), WEIGHTS * 3 + 1)
         saving.result()
@@ -59,9 +59,9 @@ def test_save_async_save_and_load_at_another_size(gpus, tmp_path, saver, loader)
         for factor in (2, 3):
             function("load")(state := state_on(world, 0), checkpoint_id=tmp_path / str(factor))
             for name, tensor in state.items():
-                whole = tensor if name == "plain" else tensor.full_tensor()
-                assert whole.device == device
-                assert torch.equal(whole.cpu(), WEIGHTS * factor), name
+                full = tensor if name == "plain" else tensor.full_tensor()
+                assert full.device == device
+                assert torch.equal(full.cpu(), WEIGHTS * factor), name
         dist.barrier(world.group)
 
     gpus.run_ranks(save, 3)

@@ -37,8 +37,8 @@ FIRST_CALLS = {
 
 
 def stall_inside_nccl(folder):
-    """Makes this process stop in NCCL's initialization, after the others have entered theirs."""
-    # Real NCCL first reads this file, and nobody writes to the pipe.
+    """Blocks this process in NCCL's initialization, after the others have entered theirs."""
+    # Real NCCL starts by reading this file, and blocks because nobody writes to the pipe.
     os.mkfifo(pipe := folder / "nccl.conf")
     os.environ["NCCL_CONF_FILE"] = str(pipe)
     set_knob("hold_init", 1)
@@ -78,7 +78,8 @@ def test_a_failure_while_connecting(gpus, finding, tmp_path, mode, what, failure
 
     *members, victim = gpus.start_ranks(main, 3)
     calling.wait()
-    time.sleep(0.5 if VIRTUAL else 2)  # No call tells that a thread is blocked inside NCCL.
+    # There is no way to detect that a thread is blocked inside NCCL.
+    time.sleep(0.5 if VIRTUAL else 2)
     if failure == "abort":
         abort.set()
     else:

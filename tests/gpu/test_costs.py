@@ -19,7 +19,7 @@ from harness import ROOT, free_address, until
 @pytest.mark.hardware
 @pytest.mark.timeout(150)
 def test_the_benchmark_beside_torchs_backend(gpu_count, finding):
-    """It reports the figures of `make bench-gpu`, and judges none of them."""
+    """Reports the figures of `make bench-gpu`, without asserting anything about them."""
     if gpu_count < 2 and "GPU_TESTS_CANNOT_SHARE" in os.environ:
         pytest.skip("NCCL ranks cannot share a GPU here")
     command = [sys.executable, ROOT / "benchmarks/python/gpu.py", "--ranks", "2"]
@@ -31,7 +31,7 @@ def test_the_benchmark_beside_torchs_backend(gpu_count, finding):
                 finding(line.rstrip())
             assert run.wait() == 0
         finally:
-            with contextlib.suppress(ProcessLookupError):  # Its ranks must not keep the GPU busy.
+            with contextlib.suppress(ProcessLookupError):  # Leave no rank running on the GPU.
                 os.killpg(run.pid, signal.SIGKILL)
 
 

@@ -12,14 +12,14 @@ from harness import ROOT
 
 pytestmark = pytest.mark.slow
 
-# It saves a GPT-2 with random weights and a token for each byte, then runs the example on it.
+# This script saves a GPT-2 with random weights and byte tokens, then runs the example on it.
 TINY_PIPELINE = """
 import runpy, sys
 import tokenizers, transformers
 
 _, folder, script = sys.argv
 alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-vocabulary = {letter: index for index, letter in enumerate(alphabet)}
+vocabulary = {char: index for index, char in enumerate(alphabet)}
 transformers.GPT2Tokenizer(vocabulary, []).save_pretrained(folder)
 sizes = {"vocab_size": 257, "n_embd": 16, "n_layer": 3, "n_head": 2, "n_positions": 64}
 config = transformers.GPT2Config(**sizes, bos_token_id=256, eos_token_id=256)
@@ -48,7 +48,7 @@ def output_of(*arguments, **environment):
 
 
 def require(package):
-    """As `importorskip`, without the import, which could start CUDA in this process."""
+    """Like `importorskip`, but without the import, which could initialise CUDA here."""
     if importlib.util.find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
 

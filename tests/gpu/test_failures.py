@@ -1,4 +1,4 @@
-"""Broken worlds with CUDA tensors, and the worlds beside them."""
+"""Broken worlds with CUDA tensors, and their effect on other worlds of the process."""
 
 import threading
 import time
@@ -14,8 +14,8 @@ from gpu.support import COUNT, LONG, is_tearing_down, reduce_async, warm
 from harness import Flags, blame, broken_by, die, free_address, freeze, until
 
 
-@pytest.mark.parametrize(("end", "cause"), [(die, "exited"), (freeze, "silent")])
-def test_an_end_in_mid_collective(gpus, end, cause):
+@pytest.mark.parametrize(("fault", "cause"), [(die, "exited"), (freeze, "silent")])
+def test_a_kill_or_freeze_in_mid_collective(gpus, fault, cause):
     launched = Flags(2)
     address = free_address()
 
@@ -24,7 +24,7 @@ def test_an_end_in_mid_collective(gpus, end, cause):
         tensor = data(world.rank, COUNT, device)
         if world.rank == 2:
             launched.wait()
-            end()
+            fault()
         work = reduce_async(world, tensor)
         work.wait()
         launched.set(world.rank)
@@ -103,7 +103,7 @@ def test_healthy_worlds_keep_launching(gpus, finding, ending):
         lost, message, summed = (data(rank, count, device) for count in (COUNT, COUNT, 1))
         for world in worlds:
             warm(world, device)
-        summed.fill_(1)  # A kernel's first launch could wait for the receive.
+        summed.fill_(1)  # Load the kernel now: its first launch could wait for the receive.
         if rank == 0:
             until((receive := dist.irecv(message, 1, waiting.group)).get_future().done)
             if ending == "destroy":
@@ -138,7 +138,7 @@ def test_healthy_worlds_keep_launching(gpus, finding, ending):
 
 
 def test_creating_a_world_during_a_pending_receive(gpus, finding):
-    """It may have to wait for that receive. It must not wedge either world."""
+    """Creating the world may have to wait for the receive, but must not deadlock either world."""
     address = free_address()
     tried = Flags(2)
 
@@ -149,7 +149,7 @@ def test_creating_a_world_during_a_pending_receive(gpus, finding):
             until(dist.irecv(message, 1, waiting.group).get_future().done)
         fresh = mw.create_world("fresh", rank, 2, address)
 
-        # On a thread, since CUDA could hold up the call itself.
+        # Use a thread, since CUDA could block the call itself.
         thread = threading.Thread(target=lambda: reduce_async(fresh, summed).wait(LONG))
         thread.start()
         thread.join(8)

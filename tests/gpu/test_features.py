@@ -197,7 +197,7 @@ def test_a_bad_value_of_a_variable_is_refused(gpu_count, monkeypatch):
         mw.Options()
 
 
-def test_in_a_group_of_torchs_a_first_collective_returns_with_its_launch(gpus):
+def test_with_init_process_group_the_first_collective_is_launched_when_it_returns(gpus):
     address = f"tcp://{free_address()}"
 
     def main(rank, device):
@@ -212,7 +212,7 @@ def test_in_a_group_of_torchs_a_first_collective_returns_with_its_launch(gpus):
     gpus.run_ranks(main, 2)
 
 
-def test_a_receive_that_nobody_waited_for_does_not_spoil_the_end(gpus):
+def test_a_receive_that_nobody_waited_for_does_not_prevent_a_clean_exit(gpus):
     address, posted = f"tcp://{free_address()}", Flags()
 
     def main(rank, device):

@@ -1,4 +1,4 @@
-"""Operations inside CUDA graphs, and graphs beside a world."""
+"""Operations captured in CUDA graphs, and captures while a world is active."""
 
 import pytest
 import torch
@@ -132,7 +132,7 @@ def test_a_death_ends_a_replay_and_the_old_graph_cannot_pass_for_a_new_one(gpus)
 
 
 @pytest.mark.virtual
-def test_polling_spoils_neither_a_capture_nor_the_world(gpus):
+def test_polling_breaks_neither_a_capture_nor_the_world(gpus):
     def main(world, device):
         works(world)
         graph, tensor = torch.cuda.CUDAGraph(), ones(4)

@@ -76,8 +76,8 @@ def train_with_fsdp_over_tensor_parallel(world, mesh, device):
     fully_shard(model, mesh=mesh["dp"])
     gpu_checks.trained(model, inputs.chunk(2)[mesh.get_local_rank("dp")])
     assert model[0].weight.to_local().shape == (4, 8)
-    whole = [parameter.full_tensor() for parameter in model.parameters()]
-    torch.testing.assert_close(whole, list(reference.parameters()))
+    gathered = [parameter.full_tensor() for parameter in model.parameters()]
+    torch.testing.assert_close(gathered, list(reference.parameters()))
 
 
 def test_fsdp_over_tensor_parallel_with_device_id(gpus):
@@ -127,7 +127,8 @@ def test_overlapping_worlds_make_no_context_on_another_device(gpus, chosen_by):
             dist.all_reduce(tensor := data(world.rank, 9, device), group=group)
             same(tensor, total(world, 9))
             gpu_checks.transfers(world, device)
-            # In torch 2.11 any CUDA future makes a context on the current device, with no backend.
+            # In torch 2.11 any CUDA future creates a context on the current device, whatever the
+            # backend.
             if chosen_by == "set_device" or torch.__version__ >= "2.14":
                 gpu_checks.futures(world, device)
             dist.broadcast_object_list(box := [process], group=group, group_src=1, device=device)

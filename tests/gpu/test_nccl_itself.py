@@ -1,6 +1,7 @@
-"""What the engine's design assumes of NCCL, asked of NCCL directly.
+"""Checks the engine's assumptions about NCCL by calling NCCL directly.
 
-The assertions are what the engine relies on. The findings are what it is ready for either way.
+Assertions cover behaviour that the engine relies on. Findings record behaviour that it handles
+either way.
 """
 
 import ctypes
@@ -34,7 +35,7 @@ class Config(ctypes.Structure):
     )
 
 
-class Meeting:
+class SharedId:
     """Carries one unique id from rank 0 to the others."""
 
     def __init__(self):
@@ -43,31 +44,31 @@ class Meeting:
 
 
 class Comm:
-    def __init__(self, meeting, rank, size, blocking=False, connect=True):
+    def __init__(self, shared_id, rank, size, blocking=False, connect=True):
         self.nccl = ctypes.CDLL(C.load_nccl()[0])
         self.stream = torch.cuda.Stream()
         self.tensor = torch.ones(1024, device="cuda")
         torch.cuda.synchronize()
         if rank == 0:
-            assert self.nccl.ncclGetUniqueId(ctypes.byref(meeting.id)) == SUCCESS
-            meeting.ready.set()
-        meeting.ready.wait()
+            assert self.nccl.ncclGetUniqueId(ctypes.byref(shared_id.id)) == SUCCESS
+            shared_id.ready.set()
+        shared_id.ready.wait()
         self.handle = ctypes.c_void_p()
         config = Config(ctypes.sizeof(Config), 0xCAFEBEEF, 21700, blocking, UNSET, UNSET, UNSET)
-        self._arguments = ctypes.byref(self.handle), size, meeting.id, rank, ctypes.byref(config)
+        self._arguments = ctypes.byref(self.handle), size, shared_id.id, rank, ctypes.byref(config)
         if connect:
             self.init()
             self.all_reduce().synchronize()
 
     def init(self):
-        self.settle(self.nccl.ncclCommInitRankConfig(*self._arguments))
+        self.wait_for(self.nccl.ncclCommInitRankConfig(*self._arguments))
 
     def state(self):
         state = ctypes.c_int()
         assert self.nccl.ncclCommGetAsyncError(self.handle, ctypes.byref(state)) == SUCCESS
         return state.value
 
-    def settle(self, result):
+    def wait_for(self, result):
         while result == IN_PROGRESS:
             result = self.state()
         if result != SUCCESS:
@@ -76,7 +77,7 @@ class Comm:
     def _launch(self, function, buffers, last):
         pointers = [ctypes.c_void_p(self.tensor.data_ptr())] * buffers
         count, stream = ctypes.c_size_t(len(self.tensor)), ctypes.c_void_p(self.stream.cuda_stream)
-        self.settle(function(*pointers, count, FLOAT32, last, self.handle, stream))
+        self.wait_for(function(*pointers, count, FLOAT32, last, self.handle, stream))
         return self.stream.record_event()
 
     def all_reduce(self):
@@ -90,7 +91,7 @@ class Comm:
         self.nccl.ncclCommAbort(self.handle)
 
     def revoke(self):
-        self.settle(self.nccl.ncclCommRevoke(self.handle, 0))
+        self.wait_for(self.nccl.ncclCommRevoke(self.handle, 0))
 
 
 def test_two_ranks_can_share_a_gpu_under_torchs_backend(gpus, gpu_count):
@@ -109,7 +110,7 @@ def test_two_ranks_can_share_a_gpu_under_torchs_backend(gpus, gpu_count):
         return total
 
     members = gpus.start_ranks(main, 2, sockets=True, check=False, set_device=False)
-    started.wait()  # The first start of CUDA on a machine is slow, and says nothing of sharing.
+    started.wait()  # Do not time the first CUDA start on a machine, which is slow.
     assert gpus.results(members, patience=20) == [[2.0]] * 2
 
 
@@ -117,10 +118,10 @@ def test_two_ranks_can_share_a_gpu_under_torchs_backend(gpus, gpu_count):
 @pytest.mark.parametrize("call", ["send", "all_reduce", "init"])
 def test_an_abort_releases_a_thread_that_is_connecting(gpus, finding, call):
     """The engine aborts a blocking communicator inside an open group, which delays the freeing."""
-    meeting, finished = Meeting(), Flags()
+    shared_id, finished = SharedId(), Flags()
 
     def main(rank, device):
-        comm = Comm(meeting, rank, 2, blocking=True, connect=False)
+        comm = Comm(shared_id, rank, 2, blocking=True, connect=False)
         if call != "init":
             comm.init()
         if rank == 0:
@@ -150,7 +151,7 @@ def test_an_abort_releases_a_thread_that_is_connecting(gpus, finding, call):
 @pytest.mark.parametrize("how", ["abort_in_an_open_group", "abort", "revoke"])
 def test_stopping_one_communicator_while_another_receives(gpus, finding, how):
     """The engine keeps the abort's group open, so only then must other launches go on."""
-    meetings = [Meeting() for _ in range(3)]
+    shared_ids = [SharedId() for _ in range(3)]
     checked, finished = Flags(), Flags()
 
     def stop(comm):
@@ -162,7 +163,7 @@ def test_stopping_one_communicator_while_another_receives(gpus, finding, how):
         return comm.nccl.ncclGroupEnd()
 
     def main(rank, device):
-        doomed, waiting, busy = (Comm(meeting, rank, 2) for meeting in meetings)
+        doomed, waiting, busy = (Comm(shared_id, rank, 2) for shared_id in shared_ids)
         waiting.transfer(rank).synchronize()
         if rank == 1:
             summed = busy.all_reduce()
@@ -192,10 +193,10 @@ def test_stopping_one_communicator_while_another_receives(gpus, finding, how):
 
 @pytest.mark.hardware
 def test_shrinking_after_a_remote_error(gpus, finding):
-    meeting, launched = Meeting(), Flags()
+    shared_id, launched = SharedId(), Flags()
 
     def main(rank, device):
-        comm = Comm(meeting, rank, 2)
+        comm = Comm(shared_id, rank, 2)
         if rank == 1:
             launched.wait()
             die()
@@ -216,12 +217,12 @@ def test_shrinking_after_a_remote_error(gpus, finding):
 
 @pytest.mark.hardware
 def test_the_cost_of_nonblocking_mode(gpus, finding):
-    meetings, finished = [Meeting(), Meeting()], Flags(2)
+    shared_ids, finished = [SharedId(), SharedId()], Flags(2)
 
     def main(rank, device):
         costs = []
-        for meeting, blocking in zip(meetings, (True, False), strict=True):
-            comm = Comm(meeting, rank, 2, blocking)
+        for shared_id, blocking in zip(shared_ids, (True, False), strict=True):
+            comm = Comm(shared_id, rank, 2, blocking)
             start = time.perf_counter()
             for _ in range(100):
                 last = comm.all_reduce()

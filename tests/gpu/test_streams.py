@@ -30,7 +30,7 @@ def test_two_groups_launch_in_the_order_of_their_calls(gpus, mode):
             for index, (world, tensor) in enumerate(zip(worlds, tensors, strict=True)):
                 set_knob("launch_delay_us", 20_000 * (index == rank))
                 reduce_async(world, tensor)
-                time.sleep(0.002)  # A thread of NCCL's has read the knob by then.
+                time.sleep(0.002)  # Gives NCCL's thread time to read the knob.
             torch.cuda.synchronize()
             for tensor in tensors:
                 same(tensor, total(worlds[0], COUNT))
@@ -64,7 +64,7 @@ def test_a_device_synchronize_can_replace_wait(gpus, mode):
 @pytest.mark.parametrize("batched", [False, True], ids=["alone", "batched"])
 @pytest.mark.parametrize("dropper", [0, 1], ids=["receiver", "sender"])
 def test_a_tensor_of_another_stream_may_be_dropped(gpus, dropper, batched):
-    """The allocator would give its memory to the next tensor of the stream that made it."""
+    """Unless told of the use, the allocator reuses the memory on the stream that allocated it."""
     overwritten = Flags()
 
     def main(world, device):
@@ -110,7 +110,7 @@ def test_a_future_waits_for_no_later_operation(gpus):
         if world.rank == 0:
             until(transfer(message, 1, world.group).get_future().done)
         earlier.get_future().wait()
-        dist.barrier(world.group)  # It waits for the current stream.
+        dist.barrier(world.group)  # A barrier waits for the current stream.
         if world.rank == 1:
             transfer(message, 0, world.group)
         world.synchronize()

@@ -17,11 +17,11 @@ EXPECTED_FAILURES = {
     "test_monitored_barrier_allreduce_hang_wait_all_ranks": "the wait timed out",
 }
 
-# It writes to a buffer during that buffer's all_reduce, on purpose. The virtual GPU reports that
-# under backend="nccl" too, unless the all_reduce happens to be known as finished.
+# This test writes to a buffer during that buffer's all_reduce, on purpose. The virtual GPU reports
+# the race under backend="nccl" too, unless the all_reduce is already known to be done.
 RACES = "test_ddp_buffer_hook_allreduce_return_future"
 
-# It trains a large convolutional network many times, which is too slow on the virtual GPU.
+# This test trains a large convolutional network many times: too slow on the virtual GPU.
 TOO_LONG = "test_ddp_uneven_inputs"
 
 

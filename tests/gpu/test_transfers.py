@@ -1,4 +1,4 @@
-"""A send and its receive need only their two ends, and block nothing else."""
+"""A send and its receive involve only those two ranks, and block nothing else."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""For the tests that steer the virtual GPU, to bring about what hardware does only by chance."""
+"""Helpers for tests that use the virtual GPU's knobs to force timings that are rare on hardware."""
 
 import datetime
 import importlib
@@ -40,7 +40,7 @@ def reduce_async(world, tensor=None):
 
 
 def transfer(world, tensor, tag=0):
-    """From rank 1 to rank 0."""
+    """Starts a transfer from rank 1 to rank 0."""
     return (dist.isend if world.rank else dist.irecv)(tensor, 1 - world.rank, world.group, tag)
 
 
@@ -53,13 +53,14 @@ def batch(world, *operations):
 
 
 def works(world):
+    """Asserts that an all_reduce gives the right result."""
     dist.all_reduce(tensor := data(world.rank, 9), group=world.group)
     world.synchronize()
     gpu_checks.same(tensor, gpu_checks.total(world, 9))
 
 
 def warm(world):
-    """Connects `reduce_async` and `transfer`, which takes two communicators."""
+    """Sets up the two communicators that `reduce_async` and `transfer` use."""
     works(world)
     if world.rank < 2:
         transfer(world, ones(1))

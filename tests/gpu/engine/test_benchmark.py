@@ -1,4 +1,4 @@
-"""The C++ benchmark of the NCCL engine, so that it works when a GPU is at hand."""
+"""Runs the NCCL engine's C++ benchmark on the virtual GPU, so that it is ready for a real one."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The work that a call causes, counted. benchmarks/python/gpu.py has the times."""
+"""Counts the CUDA and NCCL calls behind an operation. benchmarks/python/gpu.py times them."""
 
 import contextlib
 import threading
@@ -43,17 +43,17 @@ def test_equal_lists_take_one_call_of_nccl_and_match_the_flat_form(gpus):
         rank, group = world.rank, world.group
         names = "ReduceScatter", "AllGather", "Reduce", "Broadcast"
         with counting(*(f"calls.nccl{name}" for name in names)) as growth:
-            whole, part = data(rank, 12), ones(4)
+            full, shard = data(rank, 12), ones(4)
             blocks = [ones(4) for _ in range(3)]
             if rank == 0:
-                dist.reduce_scatter_tensor(part, whole, group=group)
-                dist.all_gather_into_tensor(whole, part, group)
+                dist.reduce_scatter_tensor(shard, full, group=group)
+                dist.all_gather_into_tensor(full, shard, group)
             else:
-                dist.reduce_scatter(part, [block.clone() for block in whole.chunk(3)], group=group)
-                dist.all_gather(blocks, part, group)
+                dist.reduce_scatter(shard, [block.clone() for block in full.chunk(3)], group=group)
+                dist.all_gather(blocks, shard, group)
             world.synchronize()
         assert growth == [1, 1, 0, 0]
-        same(whole if rank == 0 else torch.cat(blocks), total(world, 12))
+        same(full if rank == 0 else torch.cat(blocks), total(world, 12))
 
     gpus.run_world(main, 3)
 
@@ -74,7 +74,7 @@ def test_premul_sum_makes_no_copy(gpus, on_device):
 
 
 def test_ranks_may_differ_in_memory_format(gpus):
-    """That is why a channels-last tensor goes through a copy."""
+    """This is the reason why a channels-last tensor is copied first."""
 
     def main(world, device):
         layout = torch.channels_last if world.rank else torch.contiguous_format

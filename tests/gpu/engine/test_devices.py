@@ -81,7 +81,8 @@ def test_members_may_share_a_gpu_through_the_host_or_as_other_hosts(gpus, route)
         if route == "auto":
             os.environ["NCCL_HOSTID"] = f"host{world.rank}"
         elif world.rank == 2:
-            return dist.all_reduce(data(2, 9).cpu(), group=world.group)  # It uses no GPU here.
+            # This rank uses a CPU tensor.
+            return dist.all_reduce(data(2, 9).cpu(), group=world.group)
         return works(world)
 
     gpus.run_world(main, 3, transport=route, check=False)
@@ -101,7 +102,7 @@ def test_versions_that_differ(gpus):
     ("library", "words"),
     [("old", r"2\.27\.3 .* too old"), ("/no/such.so", "cannot load"), ("libm.so.6", "lacks nccl")],
 )
-def test_a_library_that_will_not_do(gpus, library, words):
+def test_an_unusable_library_is_refused(gpus, library, words):
     def main(world, device):
         if world.rank == 1:
             if library == "old":
@@ -174,7 +175,7 @@ def test_the_doctor_warns_of_multicast_slots(gpu_count, monkeypatch):
 
 @pytest.mark.parametrize(("old", "topic"), [(0, 1), (1, 0), (1, 2), (1, 3)])
 def test_a_member_of_release_0_3_0_is_refused_by_name(gpus, old, topic):
-    """It plays the old member by sending the first message that one would."""
+    """Imitates a member of release 0.3.0 by sending the first message that it would send."""
 
     def main(world, device):
         if world.rank == old:

@@ -1,4 +1,4 @@
-"""Deaths, aborts, errors and mismatches, and the worlds beside them."""
+"""Deaths, aborts, errors and mismatches, and their effect on other worlds of the process."""
 
 import gc
 import os
@@ -34,15 +34,15 @@ from harness import Flags, blame, broken_by, die, free_address, freeze, results,
 pytestmark = pytest.mark.virtual
 
 
-@pytest.mark.parametrize(("end", "cause"), [(die, "exited"), (freeze, "silent")])
-def test_a_silent_end_in_mid_collective_is_never_a_success(gpus, end, cause):
+@pytest.mark.parametrize(("fault", "cause"), [(die, "exited"), (freeze, "silent")])
+def test_a_kill_or_freeze_in_mid_collective_is_never_a_success(gpus, fault, cause):
     running = Flags(2)
 
     def main(world, device):
         warm(world)
         if world.rank == 2:
             running.wait()
-            end()
+            fault()
         work = reduce_async(world, tensor := data(world.rank, 9))
         result = work.get_future_result()
         until(lambda: gpu["kernels"] == 1)
@@ -87,8 +87,8 @@ def test_a_kernel_that_ends_cleanly_over_a_peers_garbage_is_no_success(gpus, col
     assert gpus.run_world(main, 2) == [("aborted", (1,))] * 2
 
 
-@pytest.mark.parametrize("trouble", ["abort", "network_error"])
-def test_a_teardown_waits_for_the_other_worlds_and_holds_up_nobody(gpus, trouble):
+@pytest.mark.parametrize("fault", ["abort", "network_error"])
+def test_a_teardown_waits_for_other_worlds_without_blocking_them(gpus, fault):
     address = free_address()
     checked = Flags()
 
@@ -107,12 +107,12 @@ def test_a_teardown_waits_for_the_other_worlds_and_holds_up_nobody(gpus, trouble
         receive = transfer(waiting, tensor := ones(5))
         stuck = reduce_async(doomed)
         until(lambda: gpu["kernels"] == 2)
-        if trouble == "abort":
+        if fault == "abort":
             doomed.abort()
         else:
             gpu["network_error"] = 1
-        assert failure_of(stuck) == ("aborted" if trouble == "abort" else "nccl", (0,))
-        assert trouble == "abort" or "perhaps for another world" in str(doomed.error)
+        assert failure_of(stuck) == ("aborted" if fault == "abort" else "nccl", (0,))
+        assert fault == "abort" or "perhaps for another world" in str(doomed.error)
         doomed.destroy()
         until(lambda: gpu["kernels"] == 1)
         reduce_async(busy).wait(LONG)
@@ -173,8 +173,8 @@ def test_an_abort_releases_a_launch_that_is_stuck_inside_nccl(gpus, monkeypatch,
     assert gpus.run_world(main, 2) == ["aborted"] * 2
 
 
-@pytest.mark.parametrize("stage", ["introduction", "init", "first broadcast"])
-@pytest.mark.parametrize("ignored", [False, True], ids=["obeyed", "ignored"])
+@pytest.mark.parametrize("stage", ["id exchange", "init", "first broadcast"])
+@pytest.mark.parametrize("ignored", [False, True], ids=["abort honoured", "abort ignored"])
 def test_connecting_blocks_no_caller_and_can_be_aborted(gpus, stage, ignored):
     address = free_address()
 
@@ -190,7 +190,7 @@ def test_connecting_blocks_no_caller_and_can_be_aborted(gpus, stage, ignored):
             until(lambda: stage != "first broadcast" or gpu["calls.ncclBroadcast"] > groups)
         elif stage == "init":
             dist.broadcast(ones(1), 0, slow.group, async_op=True)
-        until(lambda: gpu["communicators_made"] == (1 if stage == "introduction" else 2))
+        until(lambda: gpu["communicators_made"] == (1 if stage == "id exchange" else 2))
         works(other)
         dist.barrier(other.group)
         if rank == 0:
@@ -329,7 +329,7 @@ def test_a_transfer_that_crosses_a_collective_does_not_swap_data_with_it(
             lambda: batch(world, operation) if batched else transfer(world, message),
         ]
         first, _ = [call() for call in (calls[::-1] if world.rank == early else calls)]
-        if not batched:  # It has a communicator of its own.
+        if not batched:  # A single transfer has its own communicator.
             world.synchronize()
             return same(message, data(1, 4))
         if world.rank == 0:

@@ -76,7 +76,7 @@ def test_a_barrier_waits_for_the_current_stream_and_earlier_collectives(gpus, bu
     gpus.run_ranks(main, 2)
 
 
-def test_tensors_outlive_a_dropped_work_and_no_more(gpus):
+def test_tensors_of_a_dropped_work_are_freed_when_it_ends(gpus):
     def main(world, device):
         gpu["hold_kernels"] = 1
         storage = StorageWeakRef((tensor := ones(9)).untyped_storage())
@@ -106,7 +106,7 @@ def test_a_collective_waits_for_room_among_the_kernels_in_flight(gpus):
         works(world)
         tensors = [data(world.rank, 9) + i for i in range(100)]
         gpu["hold_kernels"] = 1
-        # Longer than a transfer would wait for room.
+        # Longer than a transfer would wait for a free slot.
         threading.Timer(1.5, gpu.__setitem__, ("hold_kernels", 0)).start()
         for tensor in tensors:
             reduce_async(world, tensor)
@@ -183,7 +183,7 @@ def test_what_was_sent_arrives_after_its_sender_has_left(gpus):
 
     def main(world, device):
         dist.all_reduce(ones(1), group=world.group)
-        world.synchronize()  # Or its kernel could be held too.
+        world.synchronize()  # Otherwise `hold_kernels` could catch that kernel too.
         if world.rank == 0:
             gpu["hold_kernels"] = 1
             work = dist.isend(data(0, 99_999), group=world.group, group_dst=1)
@@ -219,7 +219,7 @@ def test_leaving_waits_for_a_synchronous_call_that_a_slow_peer_has_yet_to_make(g
         if world.rank == 0:
             dist.all_reduce(tensor, group=world.group)
             return world.destroy()
-        time.sleep(1)  # Longer than leaving waits for an operation that nobody counts on.
+        time.sleep(1)  # Longer than destroy() waits for an operation that nobody has waited on.
         return works(world)
 
     gpus.run_world(main, 2)

@@ -21,8 +21,8 @@ from harness import Flags, blame, broken_by, die, freeze, results, until
 pytestmark = pytest.mark.virtual
 
 
-@pytest.mark.parametrize("end", [die, freeze])
-def test_survivors_get_a_fresh_communicator(gpus, end):
+@pytest.mark.parametrize("fault", [die, freeze])
+def test_survivors_get_a_fresh_communicator(gpus, fault):
     running = Flags(3)
 
     def main(world, device):
@@ -30,7 +30,7 @@ def test_survivors_get_a_fresh_communicator(gpus, end):
         dist.barrier(world.group)
         if world.rank == 1:
             running.wait(0, 2)
-            end()
+            fault()
         stuck = reduce_async(world, data(world.rank, 9))
         until(lambda: gpu["kernels"] == 1)
         running.set(world.rank)
@@ -47,18 +47,18 @@ def test_survivors_get_a_fresh_communicator(gpus, end):
 
 
 def test_a_newcomer_joins_a_fresh_communicator(gpus, cluster):
-    address, founded = cluster.start_store(), Flags(2)
+    address, created = cluster.start_store(), Flags(2)
 
     def main(index, device):
         if index == 2:
-            founded.wait()
+            created.wait()
         world = mw.join_world("w", address, initial_size=2)
         if index < 2:
             works(world)
-            founded.set(index)
+            created.set(index)
             until(lambda: world.waiting)
             world.regroup()
-        # Rank 1 takes part in forming it without a call of its own.
+        # Rank 1 makes no call here, but must still help to create the new communicator.
         if world.rank != 1:
             move = dist.irecv if world.rank else dist.isend
             batch(world, (move, tensor := data(world.rank, 5), 2 - world.rank))
@@ -112,15 +112,15 @@ def test_no_message_of_an_old_epoch_reaches_a_new_one(gpus):
 
 
 def test_an_admission_lets_a_launched_collective_finish(gpus, cluster):
-    address, founded = cluster.start_store(), Flags(2)
+    address, created = cluster.start_store(), Flags(2)
 
     def main(index, device):
         if index == 2:
-            founded.wait()
+            created.wait()
             return works(mw.join_world("w", address))
         world = mw.join_world("w", address, initial_size=2)
         works(world)
-        founded.set(index)
+        created.set(index)
         until(lambda: world.waiting)
         # The host is ahead of the GPU, as after a synchronous call on a busy stream.
         gpu["hold_kernels"] = 1
@@ -144,7 +144,7 @@ LEARN_OF_A_FAILURE = {
 
 
 @pytest.mark.parametrize("how", LEARN_OF_A_FAILURE)
-def test_a_dying_kernel_spoils_no_tensor_that_is_used_again(gpus, how):
+def test_an_aborted_kernel_does_not_corrupt_a_reused_tensor(gpus, how):
     def main(world, device):
         works(world)
         dist.barrier(world.group)

@@ -59,7 +59,7 @@ def test_any_mix_of_single_and_batched_ends_matches(gpus, seed):
                     (dist.isend, data(rank, 2), destination),
                 )
                 received.append((extra, data(source, 2)))
-            # Sometimes all ranks agree on the form, which changes the directions' modes.
+            # Sometimes all ranks pick the same form, which can move a pair to another communicator.
             if (shared if shared.random() < 0.5 else own).random() < 0.5:
                 batch(world, *operations)
             else:
@@ -148,7 +148,7 @@ def test_a_result_is_not_taken_from_a_later_transfer_on_another_communicator(gpu
         batch(world, (operation, ones(1), 1 - world.rank)).wait(LONG)
         warm(world)
         if world.rank == 0:
-            gpu["hold_kernels"] = 1  # So the sender's kernel ends, and the receiver's does not.
+            gpu["hold_kernels"] = 1  # The sender's kernel ends, but the receiver's does not.
         first = transfer(world, ones(1))
         second = batch(world, (operation, ones(1), 1 - world.rank))
         if world.rank == 1:

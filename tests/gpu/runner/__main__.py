@@ -25,7 +25,7 @@ MARGIN = 10
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--results", type=Path, required=True, help="the folder to write to")
-    parser.add_argument("--previous", type=Path, help="an earlier run's folder, to go on from")
+    parser.add_argument("--previous", type=Path, help="an earlier run's folder, to resume from")
     parser.add_argument("--seconds", type=float, default=540, help="for the build and the tests")
     stages = [*order.STAGES]
     parser.add_argument("--stages", nargs="+", choices=[*stages, "failed"], default=stages)
@@ -64,8 +64,8 @@ class Runner:
                 print(line, flush=True)
 
     def run_python(self, *arguments):
-        """Returns whether it succeeded in time. No process that it has started outlives it."""
-        # Unbuffered also holds for C's stdout, to which NCCL writes its warnings.
+        """Runs Python, kills all that it started, and returns whether it succeeded in time."""
+        # PYTHONUNBUFFERED also applies to C's stdout, where NCCL writes its warnings.
         environment = {"NCCL_DEBUG": "WARN", **os.environ, "PYTHONUNBUFFERED": "1"}
         with (self._folder / LOG).open("a") as log:
             process = subprocess.Popen(

@@ -1,6 +1,6 @@
 """The order in which `make test-gpu` runs the tests: the most valuable findings first.
 
-Each entry is the start of a test's id, below tests/gpu.
+Each entry is a prefix of test ids, relative to tests/gpu.
 """
 
 PROBE = "test_nccl_itself.py::test_two_ranks_can_share_a_gpu_under_torchs_backend"
@@ -8,7 +8,7 @@ PROBE = "test_nccl_itself.py::test_two_ranks_can_share_a_gpu_under_torchs_backen
 STAGES = {
     "1": [
         "test_calls.py::test_against_a_reference[2-auto",
-        "test_failures.py::test_an_end_in_mid_collective",
+        "test_failures.py::test_a_kill_or_freeze_in_mid_collective",
         "test_failures.py::test_healthy_worlds_keep_launching",
         "test_timeouts.py::test_a_timeout_fires_while_another_thread_waits_in_cuda",
         "test_training.py::test_the_training_sample_survives_a_kill_and_a_join",

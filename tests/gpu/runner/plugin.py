@@ -7,10 +7,10 @@ import pytest
 
 from gpu.runner import order, results
 
-# A test that hangs takes this many seconds from the others. A `timeout` mark allows more.
-USUAL_LIMIT = 75
+# The default time limit per test, in seconds. A `timeout` mark overrides it.
+DEFAULT_LIMIT = 75
 # With less time left, a test would be cut off while its ranks still start CUDA.
-LEAST_TIME = 10
+MIN_TIME_LEFT = 10
 
 
 def pytest_addoption(parser):
@@ -41,7 +41,8 @@ class Schedule:
 
         def is_chosen(item):
             name = name_of(item)
-            file = name.partition("::")[0]  # It has failed as a whole if it could not be imported.
+            # A file that cannot be imported is recorded under its own name.
+            file = name.partition("::")[0]
             return (
                 name in {order.PROBE, *failed}
                 or file in failed
@@ -60,13 +61,13 @@ class Schedule:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item):
         name, left = name_of(item), item.config.getoption("deadline") - time.monotonic()
-        if left < LEAST_TIME:
+        if left < MIN_TIME_LEFT:
             self._out_of_time.append(name)
             item.add_marker(pytest.mark.skip(reason="no time is left"))
             return (yield)
 
         own = item.get_closest_marker("timeout")
-        limit = min(own.args[0] if own else USUAL_LIMIT, left)
+        limit = min(own.args[0] if own else DEFAULT_LIMIT, left)
         item.add_marker(pytest.mark.timeout(limit), append=False)
         print(f"\n===== {name} =====")
         results.append(self._folder, "started", name)

@@ -9,7 +9,7 @@ def append(folder, kind, *parts):
 
 
 def failed(folder):
-    """The tests that did not pass when they last ran. One that was killed has only started."""
+    """The tests that did not pass in their last run. A killed test has only a "started" line."""
     names = set()
     for line in (folder / FILE).read_text().splitlines():
         kind, name, *_ = [*line.split(": "), ""]

@@ -67,13 +67,13 @@ OTHER = "test_a.py::test_other"
 def test_the_order_the_stages_and_what_failed(checkout):
     for name in (OTHER, THIRD, order.PROBE, FIRST):
         checkout.add(name)
-    checkout.add(SECOND, "assert os.path.exists('mended'), os.environ['NCCL_DEBUG']")
+    checkout.add(SECOND, "assert os.path.exists('fixed'), os.environ['NCCL_DEBUG']")
     probe, first, third, other = (("passed", name) for name in (order.PROBE, FIRST, THIRD, OTHER))
 
     assert checkout.run() == (1, [probe, first, ("FAILED", SECOND), third, other])
     assert f"AssertionError: {os.environ.get('NCCL_DEBUG', 'WARN')}" in checkout.read("out/log.txt")
     assert checkout.run("--stages", "1", "3") == (0, [probe, first, third])
-    (checkout.root / "mended").touch()
+    (checkout.root / "fixed").touch()
     again = checkout.run("--stages", "failed", "--previous", "out", folder="next")
     assert again == (0, [probe, ("passed", SECOND)])
     assert checkout.run("--stages", "failed", folder="next") == (0, [probe])
@@ -113,7 +113,7 @@ def test_a_hung_test_is_cut_off_and_a_failed_probe_leaves_what_can_still_run(che
     checkout.add(order.PROBE, "assert False")
     checkout.add(FIRST, ranks(0, 2), "gpus")
     checkout.add(SECOND, f"assert {ranks(transport, 2)} == ['host'] * 2", "gpus")
-    # It moves the deadline, so that this test need not guess how long the imports take.
+    # This made-up test moves the deadline, so that nothing depends on how long imports take.
     checkout.add(
         THIRD, f"finding('seen'); {ranks(0, 1)}; shorten(request)", "gpus, finding, request"
     )
@@ -142,7 +142,7 @@ SHORTEN = """
 def shorten(request):
     from gpu.runner import plugin
 
-    plugin.LEAST_TIME = 0.1
+    plugin.MIN_TIME_LEFT = 0.1
     request.config.option.deadline = time.monotonic() + 10
 """
 
