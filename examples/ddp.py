@@ -1,4 +1,4 @@
-"""An ordinary DDP script. It does not import multiworld: only the backend's name says so.
+"""An ordinary DDP script. It selects multiworld by the backend's name, without importing it.
 
 torchrun --nproc-per-node=2 examples/ddp.py
 """

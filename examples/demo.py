@@ -34,7 +34,7 @@ BATCH_SIZE = 4
 FRONT_END, REPLICA = 0, 1
 
 
-def meet(name: str, rank: int, store: str, device: torch.device) -> mw.World:
+def create_pair(name: str, rank: int, store: str, device: torch.device) -> mw.World:
     return mw.create_world(name, rank, 2, store, device=device, heartbeat_timeout=HEARTBEAT_TIMEOUT)
 
 
@@ -44,7 +44,7 @@ def run_replica(
     use_device(device)
     classifier.model.to(device)
     go.wait()
-    with meet(name, REPLICA, store, device) as world:
+    with create_pair(name, REPLICA, store, device) as world:
         shape = torch.empty(2, dtype=torch.int64)
         while True:
             dist.recv(shape, FRONT_END, world.group)
@@ -69,7 +69,7 @@ class FrontEnd:
         self.expected = [classifier.logits(batch).cpu() for batch in self.batches]
         self.numbers = itertools.count()
         self.retries: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self.answers: dict[int, bool] = {}  # By batch number: whether it was right.
+        self.answers: dict[int, bool] = {}  # Maps a batch number to whether it was right.
         self.answered_by: dict[str, int] = {}
         self.failures: queue.SimpleQueue[tuple[float, int, mw.BrokenWorldError]] = (
             queue.SimpleQueue()
@@ -78,7 +78,7 @@ class FrontEnd:
         self.threads: list[threading.Thread] = []
 
     def add_replica(self, name: str) -> None:
-        world = meet(name, FRONT_END, self.store, self.device)
+        world = create_pair(name, FRONT_END, self.store, self.device)
         self.answered_by[name] = 0
         self.threads.append(threading.Thread(target=self.feed, args=(world,), daemon=True))
         self.threads[-1].start()
@@ -113,7 +113,7 @@ class FrontEnd:
         self.answered_by[world.name] += 1
 
     def serve(self, batches: int) -> None:
-        """Returns once that many more are answered."""
+        """Returns once `batches` more batches have been answered."""
         goal = len(self.answers) + batches
         while len(self.answers) < goal:
             if not any(thread.is_alive() for thread in self.threads):
@@ -128,29 +128,31 @@ class FrontEnd:
         return next(self.numbers)
 
 
-def play(
-    front: FrontEnd, replicas: dict[str, tuple[int, Event]], say: Callable[[str], None]
+def run_scenario(
+    front: FrontEnd, replicas: dict[str, tuple[int, Event]], report: Callable[[str], None]
 ) -> None:
     def start(name: str) -> None:
         began = time.perf_counter()
         replicas[name][1].set()
         front.add_replica(name)
-        say(f"replica {name} joins, in a new world that formed in {ms(began, time.perf_counter())}")
+        report(
+            f"replica {name} joins, in a new world that formed in {ms(began, time.perf_counter())}"
+        )
 
-    def strike(name: str, how: signal.Signals, verb: str) -> None:
+    def inject_fault(name: str, how: signal.Signals, verb: str) -> None:
         front.serve(max(30, len(front.batches)))
-        say(f"replica {name} is {verb} ({how.name}), after {len(front.answers)} answers")
-        struck, before = time.perf_counter(), len(front.answers)
+        report(f"replica {name} is {verb} ({how.name}), after {len(front.answers)} answers")
+        signalled, before = time.perf_counter(), len(front.answers)
         os.kill(replicas[name][0], how)
         noticed, number, error = front.failures.get(timeout=60)
-        say(f"  {ms(struck, noticed)} later: {error}")
+        report(f"  {ms(signalled, noticed)} later: {error}")
         others = len(front.answers) - before
-        say(f"  batch {number} goes to another replica; {others} were answered meanwhile")
+        report(f"  batch {number} goes to another replica; {others} were answered meanwhile")
 
     for name in "ABC":
         start(name)
-    strike("A", signal.SIGKILL, "killed")
-    strike("B", signal.SIGSTOP, "frozen")
+    inject_fault("A", signal.SIGKILL, "killed")
+    inject_fault("B", signal.SIGSTOP, "frozen")
     start("D")
     while front.answered_by["D"] < 10:
         front.serve(1)
@@ -195,10 +197,11 @@ def main() -> None:
         try:
             for process in processes.values():
                 process.start()
-            front = FrontEnd(store, classifier, own, batches)  # After the forks: it starts CUDA.
+            # Create this after the forks, because it initialises CUDA.
+            front = FrontEnd(store, classifier, own, batches)
             began = time.perf_counter()
             replicas = {name: (processes[name].pid or 0, go) for name, go in signals.items()}
-            play(
+            run_scenario(
                 front, replicas, lambda line: print(f"{time.perf_counter() - began:7.3f} s  {line}")
             )
             asked = front.finish()

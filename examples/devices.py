@@ -13,14 +13,15 @@ def add_device_option(parser: argparse.ArgumentParser) -> None:
 
 
 def choose_devices(kind: str, roles: Sequence[Hashable]) -> list[torch.device]:
-    """One device for each process. Those that have the same role never meet in a world.
+    """Returns a device for each process. Processes with the same role never share a world.
 
     NCCL needs only the members of each world to have different GPUs. This function does not start
     CUDA, so the caller may still fork.
     """
     if kind == "cpu":
         return [torch.device("cpu")] * len(roles)
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or `is_available()` would start CUDA.
+    # Otherwise `is_available()` would start CUDA.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     if (count := torch.cuda.device_count()) == 0:
         sys.exit(f"--device cuda needs a GPU, and torch {torch.__version__} sees none")
     distinct = list(dict.fromkeys(roles))
@@ -36,6 +37,6 @@ def choose_devices(kind: str, roles: Sequence[Hashable]) -> list[torch.device]:
 
 
 def use_device(device: torch.device) -> None:
-    """Starts CUDA, if that is what the device needs. Fork before this, never after."""
+    """Initialises CUDA if the device is a GPU. Fork before this call, never after."""
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -70,7 +70,7 @@ async def generate(
 ) -> tuple[list[torch.Tensor], Answers]:
     answers: Answers = []
     served: Counter[str] = Counter()
-    mishaps = [
+    events = [
         ("killing middle-a", workers["middle-a"].process.kill),
         ("adding middle-c", workers["middle-c"].wanted.set),
         ("killing first-a, the only one of its stage", workers["first-a"].process.kill),
@@ -86,7 +86,7 @@ async def generate(
             answers.append((tokens, answer["tensor"]))
             served.update(answer["path"])
             tokens = torch.cat([tokens, answer["tensor"].argmax(-1)], dim=1)
-            for moment, (title, action) in zip(moments, mishaps, strict=True):
+            for moment, (title, action) in zip(moments, events, strict=True):
                 if moment == len(answers):
                     print(f"after {moment} calls: {title}", flush=True)
                     action()
@@ -109,14 +109,14 @@ def main() -> None:
     os.environ.setdefault("MULTIWORLD_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    # With this attention, a block is causal without being given a mask.
+    # With SDPA attention, a block is causal without being given a mask.
     model = transformers.AutoModelForCausalLM.from_pretrained(
         arguments.model, attn_implementation="sdpa"
     )
     with tempfile.TemporaryDirectory() as folder:
         store = f"file://{folder}/store"
-        places = zip(WORKERS, devices, strict=True)
-        workers = {name: Worker(name, model, store, device) for name, device in places}
+        assignments = zip(WORKERS, devices, strict=True)
+        workers = {name: Worker(name, model, store, device) for name, device in assignments}
         for name in ("first-a", "middle-a", "middle-b", "last"):
             workers[name].wanted.set()
 

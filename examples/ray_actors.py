@@ -30,7 +30,7 @@ class Worker:
 
 
 def main() -> None:
-    # A cluster of this machine alone, on loopback. Ray reads both when it is imported.
+    # Keep Ray on loopback, without usage reports. Ray reads both variables at import.
     os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
@@ -47,7 +47,8 @@ def main() -> None:
 
         workers = [actor.remote() for _ in range(SIZE)]
         form_and_sum(workers)
-        victim = workers.pop()  # If its handle were dropped, Ray might end it in good order first.
+        # Keep the handle: without it, Ray might stop the actor cleanly first.
+        victim = workers.pop()
         ray.kill(victim)
         print(ray.get([worker.total.remote() for worker in workers]))
         form_and_sum([*workers, actor.remote()])

@@ -103,7 +103,7 @@ def main() -> None:
     steps = arguments.epochs * len(loader)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
-    # Last, since the others wait from a newcomer's admission until its first step.
+    # Join last, because the others wait from a newcomer's admission until its first step.
     world = mw.join_world(f"shard{shard}", arguments.store, initial_size=arguments.replicas)
     replicas = Replicas(world, {"model": model, "optimizer": optimizer, "lr": scheduler})
     parallel = replicas.hsdp(model) if is_sharded else replicas.ddp(model)
@@ -117,9 +117,9 @@ def main() -> None:
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             scheduler.step()
-            place = {"pid": os.getpid(), "replicas": replicas.size, "time": time.time()}
+            origin = {"pid": os.getpid(), "replicas": replicas.size, "time": time.time()}
             progress = {"step": replicas.step, "of": steps, "samples": len(text)}
-            line = json.dumps(place | progress | {"loss": loss.item()})
+            line = json.dumps(origin | progress | {"loss": loss.item()})
             print(f"{line}\n", end="", flush=True)  # In one write, so that lines never mix.
             if replicas.size < arguments.replicas and replicas.step < steps:
                 wait_for_newcomer(world, arguments.wait)

@@ -24,7 +24,8 @@ from devices import add_device_option, choose_devices
 from matplotlib.figure import Figure
 
 HEARTBEAT_TIMEOUT = 2
-FAILURES = [(0.15, "killed"), (0.4, "frozen"), (0.65, "killed")]  # Once this much is done.
+# Each fault, with the share of steps after which it is injected.
+FAILURES = [(0.15, "killed"), (0.4, "frozen"), (0.65, "killed")]
 TOLERANCE = 1e-6  # Between the losses of two runs in float64, which differ in the order of sums.
 
 Record = dict[str, Any]
@@ -36,7 +37,7 @@ def free_address() -> str:
 
 
 def fail(pid: int, how: str) -> None:
-    """Its torchrun restarts it: a frozen one once it has woken and found that it is out."""
+    """Kills or freezes a process. Torchrun restarts it, a frozen one after its eviction."""
     os.kill(pid, signal.SIGKILL if how == "killed" else signal.SIGSTOP)
 
     def wake() -> None:
@@ -65,7 +66,7 @@ def run(
 
     records: list[Record] = []
     failures: dict[float, str] = {}
-    whole_from = 0
+    full_size_since = 0
     reader, writer = os.pipe()
     with contextlib.ExitStack() as stack:
         processes = []
@@ -77,15 +78,15 @@ def run(
         for line in stack.enter_context(open(reader)):
             records.append(record := json.loads(line))
             if record["replicas"] < replicas:
-                whole_from = record["step"]
-            is_calm = record["step"] > whole_from + 10
-            if planned and is_calm and record["step"] >= planned[0][0] * record["of"]:
-                failures[time.time()], whole_from = (how := planned.pop(0)[1]), record["step"]
+                full_size_since = record["step"]
+            is_stable = record["step"] > full_size_since + 10
+            if planned and is_stable and record["step"] >= planned[0][0] * record["of"]:
+                failures[time.time()], full_size_since = (how := planned.pop(0)[1]), record["step"]
                 fail(record["pid"], how)
             last = [each for each in records[-999:] if each["step"] == record["of"]]
             if len(last) == record["replicas"] * shards:
                 break
-        # One that is still restarting would find no run to join, and wait to found another.
+        # The wait is bounded: a replica that is still restarting would wait to start a new run.
         for process in processes[1:]:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(10)

@@ -52,11 +52,11 @@ def serve(address: str, versions: int) -> None:
             with contextlib.suppress(mw.BrokenWorldError):  # Then the next transfer fails too.
                 stream(model, version, world, 0)  # A restarted trainer resumes from these.
             while version < versions:
-                # Into a spare model, so that half a transfer is never served.
+                # Receive into a spare model, so that a partial transfer is never served.
                 spare, received = copy.deepcopy(model), torch.tensor(-1)
                 with contextlib.suppress(mw.BrokenWorldError):
                     received.fill_(stream(spare, version, world, trainer))
-                # A transfer may succeed on some ranks only. All switch, or none.
+                # A transfer may succeed on only some ranks, so agree on whether to switch.
                 dist.all_reduce(received, dist.ReduceOp.MIN)
                 if received < 0:
                     break
@@ -92,7 +92,7 @@ def train(address: str, versions: int, servers: int, crash_in: int | None) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("role", choices=["server", "trainer"])
-    parser.add_argument("--address", default="127.0.0.1:29600", help="of the server's rank 0")
+    parser.add_argument("--address", default="127.0.0.1:29600", help="the address of server rank 0")
     parser.add_argument("--versions", type=int, default=5, help="both jobs end after this many")
     parser.add_argument("--servers", type=int, default=2, help="the size of the server's job")
     parser.add_argument("--crash-in", type=int, metavar="VERSION", help="die while sending it")

@@ -1,5 +1,5 @@
-// What the hardware allows between two processes: a ring each way, and nothing else. It checks
-// nothing, never sleeps, and hangs for ever if its peer dies.
+// A minimal shared-memory ring in each direction between two processes, as a hardware baseline.
+// It checks nothing, never sleeps, and hangs if its peer dies.
 
 #include <algorithm>
 #include <atomic>
@@ -11,7 +11,7 @@ namespace {
 constexpr size_t kSlots = 8;
 constexpr size_t kPiece = size_t{16} * 1024;  // In floats.
 
-// Zeroed memory is a valid start.
+// Zeroed memory is a valid empty ring.
 struct Ring {
   alignas(128) std::atomic<size_t> written;
   alignas(128) std::atomic<size_t> read;
@@ -40,7 +40,7 @@ void inPieces(float* data, size_t count, const auto& action) {
 
 }  // namespace
 
-// `rings` are two, and each rank writes to its own.
+// `rings` points to two rings. Each rank writes to rings[rank].
 extern "C" {
 
 size_t shared_bytes() {

@@ -1,4 +1,4 @@
-"""multiworld and MPI beside the bare ring of bare_ring.cc, which shows what the hardware allows.
+"""Compares multiworld and MPI with the minimal ring of bare_ring.cc, a hardware baseline.
 
 mpiexec -n 2 python benchmarks/python/bare_ring.py
 """

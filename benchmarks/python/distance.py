@@ -17,12 +17,12 @@ DEFAULTS = ["--rivals", "gloo", "--sizes", "4,64K,1M,2M,16M"]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--milliseconds", type=float, default=10, help="there and back")
+    parser.add_argument("--milliseconds", type=float, default=10, help="round-trip time")
     arguments, flags = parser.parse_known_args()
     sys.path.append(str(Path(__file__).parents[2] / "tests"))
     hosts = importlib.import_module("networks.hosts")
 
-    # Large frames, or the switch would be all that is measured.
+    # Use large frames, or the user-space switch would dominate the result.
     with hosts.Network(2, delay=arguments.milliseconds / 2e3, mtu=65000) as network:
         shared = {"MASTER_ADDR": network.hosts[0].ip(), "MASTER_PORT": "29500", "WORLD_SIZE": "2"}
         shared |= {"GLOO_SOCKET_IFNAME": "eth0", "MULTIWORLD_SOCKET_IFNAME": "eth0"}

@@ -1,4 +1,4 @@
-"""A 4-byte round trip between two local processes through asyncio, beside blocking calls.
+"""A 4-byte round trip between two local processes: asyncio against blocking calls.
 
 python benchmarks/python/drop_in.py [--uvloop]
 """
@@ -53,7 +53,7 @@ async def measure(rank: int, ports: list[int]) -> None:
         assert work is not None
         await mw.wait(work)
 
-    contestants: dict[str, tuple[Step, Step]] = {
+    variants: dict[str, tuple[Step, Step]] = {
         "Gloo, blocking": (
             blocking(lambda: dist.send(tensor, peer)),
             blocking(lambda: dist.recv(tensor, peer)),
@@ -69,10 +69,10 @@ async def measure(rank: int, ports: list[int]) -> None:
         "mw.wait": (lambda: wait_for(dist.isend), lambda: wait_for(dist.irecv)),
         "Channel": (lambda: channel.send(tensor), channel.recv),
     }
-    # They take turns, so that a noisy moment hits them alike.
-    times: dict[str, list[float]] = {name: [] for name in contestants}
+    # Interleave the variants, so that noise affects all of them equally.
+    times: dict[str, list[float]] = {name: [] for name in variants}
     for _ in range(ROUNDS):
-        for name, steps in contestants.items():
+        for name, steps in variants.items():
             times[name].append(await seconds_per_trip(steps[rank], steps[peer]))
 
     if rank == 0:

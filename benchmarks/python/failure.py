@@ -1,4 +1,4 @@
-"""How soon members learn of a failure, and what it costs the healthy worlds of their processes.
+"""How soon members detect a failure, and how it delays the healthy worlds of their processes.
 
 python benchmarks/python/failure.py
 """
@@ -24,9 +24,9 @@ HEARTBEAT_TIMEOUT = 0.5
 
 
 def member(rank: int, size: int, store: str, report: Connection) -> None:
-    """Waits in a doomed world. Ranks 0 and 1 also keep a second world busy."""
+    """Waits in the world that will break. Ranks 0 and 1 also keep a second world busy."""
     doomed = mw.create_world("doomed", rank, size, store, heartbeat_timeout=HEARTBEAT_TIMEOUT)
-    beats: list[float] = []
+    completions: list[float] = []
 
     def keep_busy() -> None:
         with mw.create_world("healthy", rank, 2, store) as healthy:
@@ -34,7 +34,7 @@ def member(rank: int, size: int, store: str, report: Connection) -> None:
             while not stop:
                 stop += doomed not in mw.worlds()
                 dist.all_reduce(stop, group=healthy.group)
-                beats.append(time.monotonic())
+                completions.append(time.monotonic())
                 time.sleep(0.001)
 
     busy = threading.Thread(target=keep_busy if rank < 2 else None)
@@ -45,10 +45,10 @@ def member(rank: int, size: int, store: str, report: Connection) -> None:
         dist.recv(torch.empty(1), size - 1 - (rank == size - 1), doomed.group)
     except mw.BrokenWorldError:
         noticed = time.monotonic()
-    time.sleep(0.1)  # Leaving takes processor time from those who have yet to notice.
+    time.sleep(0.1)  # Leaving would take CPU time from members that have not noticed yet.
     doomed.destroy()
     busy.join()
-    report.send((noticed, beats))
+    report.send((noticed, completions))
 
 
 def trial(size: int, how: signal.Signals) -> tuple[float, float, float]:
@@ -65,15 +65,17 @@ def trial(size: int, how: signal.Signals) -> tuple[float, float, float]:
         for reader, _ in pipes:
             reader.recv()
         time.sleep(0.3)
-        struck = time.monotonic()
+        signalled = time.monotonic()
         os.kill(members[-1].pid or 0, how)
         reports = [reader.recv() for reader, _ in pipes[:-1]]
         members[-1].kill()
         for process in members:
             process.join()
-    noticed = [when - struck for when, _ in reports]
-    beats = reports[0][1]
-    gaps = [after - before for before, after in itertools.pairwise(beats) if after > struck]
+    noticed = [when - signalled for when, _ in reports]
+    completions = reports[0][1]
+    gaps = [
+        after - before for before, after in itertools.pairwise(completions) if after > signalled
+    ]
     return min(noticed), max(noticed), max(gaps)
 
 

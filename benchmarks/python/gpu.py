@@ -1,4 +1,4 @@
-"""Operations on CUDA tensors, beside torch's NCCL backend in the same run.
+"""Times operations on CUDA tensors against torch's NCCL backend, in the same run.
 
 python benchmarks/python/gpu.py [--ranks N] [--largest BYTES]
 
@@ -24,43 +24,43 @@ import multiworld as mw
 SIZES = {"4 KiB": 2**12, "1 MiB": 2**20, "16 MiB": 2**24, "256 MiB": 2**28}
 ROUNDS = 41
 LARGEST_SHARED = 2**20
-CALLS = 24  # Fewer than a world keeps in flight, so that the host's time is its own.
+CALLS = 24  # Below a world's limit of kernels in flight, so no call waits for the GPU.
 STEP_CYCLES = 20_000_000  # Keeps the GPU busy for 10 to 20 ms, as a training step would.
 
 Group = dist.ProcessGroup
 Operation = Callable[[torch.Tensor, torch.Tensor, Group, bool], object]
 
 
-def transfer(whole: torch.Tensor, _: torch.Tensor, group: Group, later: bool) -> object:
+def transfer(full: torch.Tensor, _: torch.Tensor, group: Group, async_op: bool) -> object:
     """From each even rank to the next."""
     rank = group.rank()
     if rank ^ 1 >= group.size():
         return None
-    work = (dist.irecv if rank & 1 else dist.isend)(whole, rank ^ 1, group)
-    return work if later or work is None else work.wait()
+    work = (dist.irecv if rank & 1 else dist.isend)(full, rank ^ 1, group)
+    return work if async_op or work is None else work.wait()
 
 
 OPERATIONS: dict[str, Operation] = {
-    "all_reduce": lambda whole, _, group, later: dist.all_reduce(
-        whole, group=group, async_op=later
+    "all_reduce": lambda full, _, group, async_op: dist.all_reduce(
+        full, group=group, async_op=async_op
     ),
-    "all_gather": lambda whole, part, group, later: dist.all_gather_into_tensor(
-        whole, part, group, later
+    "all_gather": lambda full, shard, group, async_op: dist.all_gather_into_tensor(
+        full, shard, group, async_op
     ),
-    "reduce_scatter": lambda whole, part, group, later: dist.reduce_scatter_tensor(
-        part, whole, group=group, async_op=later
+    "reduce_scatter": lambda full, shard, group, async_op: dist.reduce_scatter_tensor(
+        shard, full, group=group, async_op=async_op
     ),
     "send, recv": transfer,
 }
 
 
-def calls(operation: Operation, whole: torch.Tensor, async_op: bool, group: Group) -> list[float]:
-    """Seconds per call: until the GPU is done, until the call returns, and of its thread's CPU."""
-    part = torch.zeros(len(whole) // group.size(), device=whole.device)
+def calls(operation: Operation, full: torch.Tensor, async_op: bool, group: Group) -> list[float]:
+    """Seconds per call: until the GPU is done, until the call returns, and of host CPU time."""
+    shard = torch.zeros(len(full) // group.size(), device=full.device)
     torch.cuda.synchronize()
     dist.barrier()
     start, cpu_start = time.perf_counter(), time.thread_time()
-    works = [operation(whole, part, group, async_op) for _ in range(CALLS)]
+    works = [operation(full, shard, group, async_op) for _ in range(CALLS)]
     issued, cpu = time.perf_counter(), time.thread_time()
     for work in works:
         if isinstance(work, dist.Work):
@@ -92,7 +92,7 @@ def end_of_step(tensor: torch.Tensor, group: Group) -> list[float]:
 
 
 def compare(title: str, groups: list[Group], one_round: Callable[[Group], list[float]]) -> None:
-    """The groups take turns, so that a noisy moment hits them alike. The first round connects."""
+    """Interleaves the groups, so that noise affects both equally. The first round is a warm-up."""
     rounds = [[one_round(group) for group in groups] for _ in range(ROUNDS + 1)][1:]
     dist.all_reduce(slowest := torch.tensor(rounds, dtype=torch.float64), dist.ReduceOp.MAX)
     line = f"{title:<31}"
@@ -121,10 +121,10 @@ def measure(rank: int, ranks: int, largest: int, store: str) -> None:
         for label, size in SIZES.items():
             if size > largest:
                 break
-            whole = torch.zeros(size // 4 // ranks * ranks, device="cuda")
+            full = torch.zeros(size // 4 // ranks * ranks, device="cuda")
             for async_op in (False, True):
                 title = f"{name:<15}{label:>8}{'async' if async_op else 'sync':>8}"
-                compare(title, groups, functools.partial(calls, operation, whole, async_op))
+                compare(title, groups, functools.partial(calls, operation, full, async_op))
     small = torch.zeros(1, device="cuda")
     compare("from a step's end to the host", groups, functools.partial(end_of_step, small))
     dist.destroy_process_group()

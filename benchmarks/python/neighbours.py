@@ -1,4 +1,4 @@
-"""What the other worlds of a process cost a busy one: many idle ones, and one with a huge transfer.
+"""How other worlds of a process slow a busy one: many idle worlds, or one huge transfer.
 
 python benchmarks/python/neighbours.py
 """
@@ -25,31 +25,31 @@ def round_trip(world: mw.World, tensor: torch.Tensor) -> float:
     return time.perf_counter() - start
 
 
-def usual_round_trip(world: mw.World) -> float:
+def median_round_trip(world: mw.World) -> float:
     tensor = torch.zeros(1)
     return statistics.median(round_trip(world, tensor) for _ in range(20000))
 
 
-def holdings() -> tuple[int, int]:
+def usage() -> tuple[int, int]:
     """Resident bytes, and descriptors."""
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return pages * resource.getpagesize(), len(os.listdir("/proc/self/fd"))
 
 
 def beside_idle_worlds(busy: mw.World, store: dist.Store, count: int) -> list[str]:
-    alone, before = usual_round_trip(busy), holdings()
+    alone, before = median_round_trip(busy), usage()
     idle = [mw.create_world(f"idle {index}", busy.rank, 2, store) for index in range(count)]
-    made = holdings()
+    made = usage()
     for world in idle:
         dist.barrier(world.group)
-    used, beside = holdings(), usual_round_trip(busy)
+    used, beside = usage(), median_round_trip(busy)
     time.sleep(0.2)
     start = time.process_time()
     time.sleep(3)
     load = (time.process_time() - start) / 3
     for world in idle:
         world.destroy()
-    alone = (alone + usual_round_trip(busy)) / 2
+    alone = (alone + median_round_trip(busy)) / 2
 
     def each(now: tuple[int, int]) -> str:
         memory, descriptors = ((a - b) / count for a, b in zip(now, before, strict=True))
@@ -72,7 +72,7 @@ def beside_a_transfer(busy: mw.World, store: dist.Store) -> list[str]:
             future = work.get_future()
             going_on.fill_(1)
             while going_on:
-                going_on.fill_(not future.done())  # Rank 0 sends first, so its word counts.
+                going_on.fill_(not future.done())  # Rank 0 sends first, so its value decides.
                 times.append(round_trip(busy, going_on))
             work.wait()
         rate = 8 * huge.nbytes / (time.perf_counter() - start) / 1e9
@@ -85,8 +85,8 @@ def beside_a_transfer(busy: mw.World, store: dist.Store) -> list[str]:
 
 def measure(rank: int, path: str, count: int) -> list[str]:
     torch.set_num_threads(1)
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     store = dist.FileStore(path, -1)
     with mw.create_world("busy", rank, 2, store) as busy:
         return beside_idle_worlds(busy, store, count) + beside_a_transfer(busy, store)

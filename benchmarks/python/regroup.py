@@ -1,4 +1,4 @@
-"""What changing a local world's members costs, and making one beside making a Gloo group.
+"""Times regroups of a local world, and creating a world against creating a Gloo group.
 
 python benchmarks/python/regroup.py
 """
@@ -19,7 +19,7 @@ import torch.distributed as dist
 import multiworld as mw
 
 FORK = multiprocessing.get_context("fork")
-Report = Callable[[float, float], None]  # When something began and ended, on one member.
+Report = Callable[[float, float], None]  # Takes one member's start and end times.
 
 
 def reduce_once(group: dist.ProcessGroup) -> None:
@@ -60,7 +60,7 @@ def create(rank: int, size: int, store: str, backend: str, report: Report) -> No
     dist.init_process_group(
         "gloo", store=dist.TCPStore(host, int(port)), rank=rank, world_size=size
     )
-    reduce_once(dist.new_group(backend=backend))  # Loads whatever a first group loads.
+    reduce_once(dist.new_group(backend=backend))  # A warm-up.
     dist.barrier()
     began = time.monotonic()
     reduce_once(dist.new_group(backend=backend))
@@ -78,7 +78,7 @@ def serve(listener: socket.socket) -> None:
 
 
 def trial(member: Callable[[int, int, str, str, Report], None], size: int, variant: str) -> float:
-    """From the first member's beginning to the last one's end."""
+    """Seconds from the earliest start to the latest end among the members."""
     times: SimpleQueue[tuple[float, float]] = FORK.SimpleQueue()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         store = f"127.0.0.1:{listener.getsockname()[1]}"
@@ -87,7 +87,7 @@ def trial(member: Callable[[int, int, str, str, Report], None], size: int, varia
 
     def run(rank: int) -> None:
         member(rank, size, store, variant, lambda began, ended: times.put((began, ended)))
-        time.sleep(0.3)  # An exit takes processor time from those who are still measuring.
+        time.sleep(0.3)  # An exit would take CPU time from members that are still measuring.
 
     processes = [FORK.Process(target=run, args=(rank,)) for rank in range(size)]
     for process in processes:
