@@ -11,7 +11,7 @@ import time
 import torch
 
 import multiworld as mw
-from multiworld.serving import Client, StageError, _neighbours, serve
+from multiworld.serving import Client, StageError, _peers, serve
 
 from chaos.mistakes import refused
 from chaos.node import OPTIONS, WrongResultError
@@ -24,12 +24,12 @@ _OVERSIZED = 7, 7, 7  # A replica acts as if it had no memory for a tensor of th
 
 
 def _observe_connections(node):
-    create = _neighbours.found_async
+    create = _peers.found_async
 
     async def observed(*arguments, **options):
         return node.observe(await create(*arguments, **options))
 
-    _neighbours.found_async = observed
+    _peers.found_async = observed
 
 
 def _limit_memory():
