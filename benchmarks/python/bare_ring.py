@@ -45,11 +45,11 @@ def compare(rank: int, folder: Path) -> None:
             rings, data = (ctypes.c_void_p(each.data_ptr()) for each in (shared, case.input))
             count = ctypes.c_size_t(len(case.input))
             calls: dict[str, backends.Call] = {
-                "multiworld": backends.through_torch(group, case),
-                "mpi": backends.through_mpi(case),
+                "multiworld": backends.torch_call(group, case),
+                "mpi": backends.mpi_call(case),
                 "ring": functools.partial(library[operation], rings, rank, data, count),
             }
-            ours, mpi, ring = measure.contest(calls, case, seconds=0.5).values()
+            ours, mpi, ring = measure.measure(calls, case, seconds=0.5).values()
             if rank == 0:
                 times = "".join(f"{seconds * 1e6:>12.0f}" for seconds in (ours, mpi, ring))
                 ratios = f"{ours / ring:>14.2f}{mpi / ours:>12.2f}{mpi / ring:>12.2f}"

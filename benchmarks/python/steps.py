@@ -1,4 +1,4 @@
-"""A training step of a model of 25 million parameters on two local ranks, beside Gloo.
+"""Times a training step of a 25-million-parameter model on two local ranks, against Gloo.
 
 python benchmarks/python/steps.py
 """
@@ -36,34 +36,26 @@ KINDS: dict[str, Callable[[torch.nn.Sequential], torch.nn.Module]] = {
 }
 
 
-def stepper(model: torch.nn.Module, rows: int) -> Callable[[], float]:
-    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(rows, WIDTH)
-
-    def step() -> float:
-        start = time.perf_counter()
-        optimizer.zero_grad()
-        model(batch).square().mean().backward()
-        optimizer.step()
-        return time.perf_counter() - start
-
-    return step
-
-
 def measure(backend: str, rank: int, folder: str, kind: str, rows: int) -> float:
-    """The median milliseconds of a step. The backends take turns.
+    """Returns the median milliseconds per step. The backends alternate, step by step.
 
-    Each has processes of its own. Two models on one heap make one of them pay for all the page
-    faults, which hides a difference as large as the backends'.
+    Each backend has its own processes. With two models on one heap, one pays for all the page
+    faults, and that effect is as large as the difference between the backends.
     """
     torch.set_num_threads(1)
     dist.init_process_group(backend, f"file://{folder}/{backend}{kind}", rank=rank, world_size=2)
-    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
-    step = stepper(KINDS[kind](model), rows)
+    layers = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)))
+    model = KINDS[kind](layers)
+    optimizer, batch = torch.optim.SGD(model.parameters(), lr=1e-3), torch.randn(rows, WIDTH)
     times = []
     for turn in BACKENDS * (WARM_UP + ROUNDS):
         NEXT_TURN.wait()
         if turn == backend:
-            times.append(step())
+            start = time.perf_counter()
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+            times.append(time.perf_counter() - start)
     dist.destroy_process_group()
     return statistics.median(times[WARM_UP:]) * 1e3
 

@@ -1,8 +1,8 @@
-"""What fault-tolerant training costs: per step, per failure, and to heal a newcomer.
+"""Measures what fault-tolerant training costs per step, per failure, and to heal a newcomer.
 
 python benchmarks/python/training.py [steps] [failures] [healing]
 
-With --torchft it measures an installed torchft-nightly too. That listens on every interface, so:
+--torchft also measures an installed torchft-nightly. It listens on every interface, so isolate it:
 unshare -rn sh -c 'ip link set lo up && python benchmarks/python/training.py --torchft'
 """
 
@@ -31,8 +31,8 @@ FORK = multiprocessing.get_context("fork")
 STEP_SECONDS = 0.02
 RESTART_SECONDS = 2.0
 
-Work = Callable[[nn.Module, int], None]  # Forward and backward on that many samples.
-Steps = Iterator[int]  # Each item is one attempt at a step: how many samples it committed here.
+Work = Callable[[nn.Module, int], None]  # Runs forward and backward on that many samples.
+Steps = Iterator[int]  # Yields the number of samples that this replica committed in each attempt.
 
 
 @contextlib.contextmanager
@@ -64,7 +64,7 @@ def host_store(port: int) -> dist.TCPStore:
 
 
 class Trainers:
-    """Each method is one way to train, on a model of its own."""
+    """The training loops to compare: `plain`, `ours` and `torchft`. Each has its own model."""
 
     def __init__(self, size: int, batch: int, width: int, work: Work) -> None:
         self.size, self.batch, self.width, self.work = size, batch, width, work
@@ -135,7 +135,7 @@ class Trainers:
 
     @staticmethod
     def _torchft_transport() -> Any:
-        """Its own would advertise the host's name, which a network namespace cannot reach."""
+        """The default transport advertises the host's name, which the namespace cannot reach."""
         from torchft.checkpointing import HTTPTransport
 
         transport = HTTPTransport(timeout=timedelta(seconds=60), num_chunks=0)
@@ -145,7 +145,7 @@ class Trainers:
 
 
 def cost_per_step(arguments: argparse.Namespace) -> None:
-    """Two replicas compute, taking turns among all the ways so that noise hits each alike."""
+    """Times two busy replicas. The training loops alternate, so that noise affects all equally."""
 
     def work(model: nn.Module, samples: int) -> None:
         model(torch.ones(samples, 512)).mean().backward()
@@ -153,15 +153,15 @@ def cost_per_step(arguments: argparse.Namespace) -> None:
     def replica(rank: int) -> None:
         store = dist.TCPStore("127.0.0.1", trainers.store)
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-        ways = {
+        loops = {
             "plain DDP on multiworld": trainers.plain(dist.new_group(backend="multiworld")),
             "the same again": trainers.plain(dist.new_group(backend="multiworld")),
             "Replicas": trainers.ours(),
             "Replicas, uneven shares": trainers.ours("uneven", 1),
             "plain DDP on Gloo": trainers.plain(None),
         } | ({"torchft": trainers.torchft()} if arguments.torchft else {})
-        rounds: dict[str, list[float]] = {name: [] for name in ways}
-        for _, (name, steps) in itertools.product(range(arguments.rounds + 1), ways.items()):
+        rounds: dict[str, list[float]] = {name: [] for name in loops}
+        for _, (name, steps) in itertools.product(range(arguments.rounds + 1), loops.items()):
             next(steps)
             began = time.perf_counter()
             for _ in range(4):
@@ -184,8 +184,8 @@ def cost_per_step(arguments: argparse.Namespace) -> None:
             process.join()
 
 
-def cost_of_failures(way: str, failures: int, period: float) -> None:
-    """Three replicas mostly sleep, as for a GPU, so that a lost one is lost capacity."""
+def cost_of_failures(loop: str, failures: int, period: float) -> None:
+    """Times three replicas that sleep as if waiting for a GPU, so that a death costs capacity."""
 
     def work(model: nn.Module, samples: int) -> None:
         loss = model(torch.ones(samples, 128)).mean()
@@ -193,7 +193,7 @@ def cost_of_failures(way: str, failures: int, period: float) -> None:
         loss.backward()
 
     def replica(index: int) -> None:
-        for samples in getattr(trainers, way)():
+        for samples in getattr(trainers, loop)():
             if samples:
                 log.send((index, time.monotonic(), samples))
 
@@ -208,7 +208,7 @@ def cost_of_failures(way: str, failures: int, period: float) -> None:
     trainers, (source, log) = Trainers(3, 24, 128, work), FORK.Pipe(duplex=False)
     commits: list[tuple[int, float, int]] = []
     with processes() as start:
-        start(trainers.serve, way == "torchft")
+        start(trainers.serve, loop == "torchft")
         members = [start(replica, index) for index in range(3)]
         while len({index for index, _, _ in commits}) < 3:
             commits.append(source.recv())
@@ -222,17 +222,17 @@ def cost_of_failures(way: str, failures: int, period: float) -> None:
 
     gaps = list(itertools.pairwise(moment for index, moment, _ in commits if index == 0))
 
-    def longest(start: float, stop: float) -> str:
-        """Of the gaps between commits that begin in this time."""
+    def longest_gap(start: float, stop: float) -> str:
+        """Formats the longest gap between commits that begins in this interval, in ms."""
         return f"{max((b - a for a, b in gaps if start <= a < stop), default=0) * 1e3:.0f}"
 
     usual = statistics.median(b - a for a, b in gaps) * 1e3
-    at_kill = [longest(kill - 0.1, kill + RESTART_SECONDS) for kill in kills]
-    at_join = [longest(kill + RESTART_SECONDS, kill + period / 2) for kill in kills]
-    # Spread over the run, so that the machine's drift is in both rates.
+    at_kill = [longest_gap(kill - 0.1, kill + RESTART_SECONDS) for kill in kills]
+    at_join = [longest_gap(kill + RESTART_SECONDS, kill + period / 2) for kill in kills]
+    # Sample the fault-free rate throughout the run, so that the machine's drift affects both rates.
     fault_free = rate(*((kill + period / 2, kill + period) for kill in kills))
     print(
-        f"  {way:<8} usual step {usual:.1f} ms; across a kill {', '.join(at_kill)};"
+        f"  {loop:<8} usual step {usual:.1f} ms; across a kill {', '.join(at_kill)};"
         f" longest after a restart {', '.join(at_join)};"
         f" throughput {rate((kills[0], end)) / fault_free:.1%} of fault-free",
         flush=True,
@@ -280,7 +280,7 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["MULTIWORLD_SOCKET_IFNAME"] = "lo"
     os.environ.setdefault("RUST_LOG", "off")
     torch.set_num_threads(1)
-    torch.optim.SGD([torch.zeros(1)])  # Its first use imports much, which each fork would repeat.
+    torch.optim.SGD([torch.zeros(1)])  # Does its slow imports once, and not in every fork.
 
     if "steps" in arguments.parts:
         cost_per_step(arguments)
@@ -288,8 +288,8 @@ def main() -> None:
         print(
             f"3 replicas, a kill every {arguments.period} s, a restart {RESTART_SECONDS} s later:"
         )
-        for way in ["ours"] + ["torchft"] * arguments.torchft:
-            cost_of_failures(way, arguments.failures, arguments.period)
+        for loop in ["ours"] + ["torchft"] * arguments.torchft:
+            cost_of_failures(loop, arguments.failures, arguments.period)
     if "healing" in arguments.parts:
         print("Healing 512 MiB in 128 tensors:", flush=True)
         for transport in "auto", "tcp":

@@ -1,1 +1,1 @@
-"""`multiworld bench`: this backend beside others, in the same processes and by turns."""
+"""`multiworld bench`: times this backend and its rivals alternately, in the same processes."""

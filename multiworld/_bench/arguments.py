@@ -1,4 +1,4 @@
-"""The command's flags. This imports no torch, so that `--help` is quick."""
+"""The command's flags. This module must not import torch, so that `--help` stays fast."""
 
 import argparse
 import contextlib
@@ -15,46 +15,46 @@ OPERATIONS = (
     "all_gather",
     "reduce_scatter",
     "all_to_all",
-    "new_group",  # Makes one, has it do an all_reduce, and destroys it.
+    "new_group",  # Creates a group, runs one all_reduce on it, and destroys it.
 )
 RIVALS = ("gloo", "mpi", "nccl", "fake")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--ranks", type=_ranks, default=2, help="local processes; a launcher's count overrides it")
     add(
         "--operations",
-        type=_some_of(OPERATIONS),
+        type=_subset_of(OPERATIONS),
         default=["round_trip", "all_reduce"],
         help=f"some of {','.join(OPERATIONS)}",
     )
     add("--sizes", type=_sizes, default="4,1K,64K,1M,16M,64M", help="bytes (%(default)s)")
     add(
         "--rivals",
-        type=_some_of(RIVALS),
+        type=_subset_of(RIVALS),
         help=f"some of {','.join(RIVALS)} (all that can run here); fake moves no data",
     )
     add(
         "--dtype",
-        type=_word,
+        type=_normalized,
         choices=["float32", "float64", "float16", "bfloat16"],
         default="float32",
     )
-    add("--device", type=_word, choices=["cpu", "cuda"], default="cpu")
-    add("--transport", type=_word, choices=["auto", "tcp", "host"], default="auto")
+    add("--device", type=_normalized, choices=["cpu", "cuda"], default="cpu")
+    add("--transport", type=_normalized, choices=["auto", "tcp", "host"], default="auto")
     add("--seconds", type=_seconds, default=0.5, help="per row and backend (%(default)s)")
-    add("--json", type=_new_file, metavar="FILE", help="write the results there")
-    add("--plot", type=_new_file, metavar="FILE", help="draw them there; needs matplotlib")
+    add("--json", type=_output_file, metavar="FILE", help="write the results there")
+    add("--plot", type=_output_file, metavar="FILE", help="draw them there; needs matplotlib")
 
 
-def describe_size(size: int) -> str:
+def format_size(size: int) -> str:
     unit = max((unit for unit in _UNITS if size % _UNITS[unit] == 0), key=_UNITS.__getitem__)
     return f"{size // _UNITS[unit]} {unit}{'iB' if unit else 'B'}"
 
 
-def _word(text: str) -> str:
+def _normalized(text: str) -> str:
     return text.strip().lower()
 
 
@@ -83,9 +83,9 @@ def _sizes(text: str) -> list[int]:
     return sizes
 
 
-def _some_of(valid: tuple[str, ...]) -> Callable[[str], list[str]]:
+def _subset_of(valid: tuple[str, ...]) -> Callable[[str], list[str]]:
     def parse(text: str) -> list[str]:
-        words = [_word(word) for word in text.split(",") if word.strip()]
+        words = [_normalized(word) for word in text.split(",") if word.strip()]
         for word in words:
             if word not in valid:
                 raise argparse.ArgumentTypeError(f"{word!r} is not one of {', '.join(valid)}")
@@ -94,8 +94,8 @@ def _some_of(valid: tuple[str, ...]) -> Callable[[str], list[str]]:
     return parse
 
 
-def _new_file(text: str) -> Path:
-    """Checked now, and not after minutes of measuring."""
+def _output_file(text: str) -> Path:
+    """Checks that the file can be written, so that minutes of measuring are not lost."""
     path = Path(text)
     allowed = os.access(path if os.path.exists(path) else path.parent, os.W_OK)
     if not allowed or not path.parent.is_dir() or path.is_dir():

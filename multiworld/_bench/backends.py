@@ -1,4 +1,4 @@
-"""How each backend runs a case."""
+"""Turns a case into a call without arguments, through torch.distributed or through mpi4py."""
 
 import functools
 import importlib
@@ -11,26 +11,26 @@ import torch.distributed as dist
 from multiworld._bench.cases import Case
 
 Call = Callable[[], object]
-Contestant = Callable[[Case], Call]
+Backend = Callable[[Case], Call]
 
-# Torch 2.13 renamed these, and warns of the old names.
+# Torch 2.13 renamed these, and warns when the old names are used.
 _all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def through_torch(group: dist.ProcessGroup, case: Case) -> Call:
+def torch_call(group: dist.ProcessGroup, case: Case) -> Call:
     bind = functools.partial
-    given, taken, partner = case.input, case.output, case.partner
+    source, target, partner = case.input, case.output, case.partner
     calls: dict[str, Call] = {
         "round_trip": _round_trip(
-            case, bind(dist.send, given, partner, group), bind(dist.recv, given, partner, group)
+            case, bind(dist.send, source, partner, group), bind(dist.recv, source, partner, group)
         ),
-        "broadcast": bind(dist.broadcast, given, 0, group),
-        "all_reduce": bind(dist.all_reduce, given, group=group),
-        "all_gather": bind(_all_gather, taken, given, group),
-        "reduce_scatter": bind(_reduce_scatter, taken, given, group=group),
-        "all_to_all": bind(dist.all_to_all_single, taken, given, group=group),
-        "new_group": bind(_in_new_group, dist.get_backend(group), given),
+        "broadcast": bind(dist.broadcast, source, 0, group),
+        "all_reduce": bind(dist.all_reduce, source, group=group),
+        "all_gather": bind(_all_gather, target, source, group),
+        "reduce_scatter": bind(_reduce_scatter, target, source, group=group),
+        "all_to_all": bind(dist.all_to_all_single, target, source, group=group),
+        "new_group": bind(_in_new_group, dist.get_backend(group), source),
     }
     return calls[case.operation]
 
@@ -39,33 +39,33 @@ def _in_new_group(backend: str, tensor: torch.Tensor) -> None:
     group = dist.new_group(backend=backend)
     assert isinstance(group, dist.ProcessGroup)
     dist.all_reduce(tensor, group=group)
-    _ = tensor[0].item()  # Waits for a GPU.
+    _ = tensor[0].item()  # On a GPU, this waits for the kernel.
     dist.destroy_process_group(group)
 
 
-def through_mpi(case: Case) -> Call:
+def mpi_call(case: Case) -> Call:
     mpi = importlib.import_module("mpi4py.MPI")
     bind, world = functools.partial, mpi.COMM_WORLD
     kind = mpi.FLOAT if case.input.dtype == torch.float32 else mpi.DOUBLE
-    given, taken = (
+    source, target = (
         (mpi.buffer.fromaddress(each.data_ptr(), each.nbytes), kind)
         for each in (case.input, case.output)
     )
 
     def in_new_group() -> None:
         fresh = world.Dup()
-        fresh.Allreduce(mpi.IN_PLACE, given)
+        fresh.Allreduce(mpi.IN_PLACE, source)
         fresh.Free()
 
     calls: dict[str, Call] = {
         "round_trip": _round_trip(
-            case, bind(world.Send, given, case.partner), bind(world.Recv, given, case.partner)
+            case, bind(world.Send, source, case.partner), bind(world.Recv, source, case.partner)
         ),
-        "broadcast": bind(world.Bcast, given, 0),
-        "all_reduce": bind(world.Allreduce, mpi.IN_PLACE, given),
-        "all_gather": bind(world.Allgather, given, taken),
-        "reduce_scatter": bind(world.Reduce_scatter_block, given, taken),
-        "all_to_all": bind(world.Alltoall, given, taken),
+        "broadcast": bind(world.Bcast, source, 0),
+        "all_reduce": bind(world.Allreduce, mpi.IN_PLACE, source),
+        "all_gather": bind(world.Allgather, source, target),
+        "reduce_scatter": bind(world.Reduce_scatter_block, source, target),
+        "all_to_all": bind(world.Alltoall, source, target),
         "new_group": in_new_group,
     }
     return calls[case.operation]

@@ -1,8 +1,8 @@
-"""The buffers of one operation at one size, and what they must hold after it."""
+"""The buffers of one operation at one size, and the check of its result."""
 
 import torch
 
-_PERIOD = 7  # Values stay small, so that their sums are exact in 16 bits.
+_PERIOD = 7  # Values repeat with this period. They are small, so their sums are exact in 16 bits.
 
 
 class Case:
@@ -14,20 +14,17 @@ class Case:
         self._block = max(size // like.itemsize // blocks, 1)
         self.size = self._block * blocks * like.itemsize
         self.input = like.new_zeros(self._block * (1 if operation == "all_gather" else blocks))
-        self.output = self.input
-        if blocks > 1:
-            self.output = like.new_zeros(
-                self._block * (1 if operation == "reduce_scatter" else blocks)
-            )
+        outputs = 1 if operation == "reduce_scatter" else blocks
+        self.output = like.new_zeros(self._block * outputs) if blocks > 1 else self.input
 
     @property
     def partner(self) -> int | None:
-        """For a round trip. Its even rank sends first."""
+        """The peer in a round trip, or None for the last of an odd number of ranks."""
         return self.rank ^ 1 if self.rank ^ 1 < self.ranks else None
 
     @property
     def bus_bytes(self) -> float:
-        """What the busiest link carries one way, by the convention of nccl-tests."""
+        """The bytes that the busiest link carries one way, by the convention of nccl-tests."""
         others = (self.ranks - 1) / self.ranks
         factors = {"round_trip": 2, "broadcast": 1, "all_reduce": 2 * others}
         factors["new_group"] = factors["all_reduce"]
@@ -39,10 +36,10 @@ class Case:
             block.copy_(self._values(self.rank, index))
 
     def clear(self) -> None:
-        """Zeros can be summed again and again."""
+        """Zeroes the input, so that repeated in-place sums cannot overflow."""
         self.input.zero_()
 
-    def is_right(self) -> bool:
+    def is_correct(self) -> bool:
         blocks = enumerate(self.output.split(self._block))
         return all(torch.equal(block, self._expected(index)) for index, block in blocks)
 

@@ -1,4 +1,4 @@
-"""Starts the ranks, unless a launcher has, and settles who takes part."""
+"""Selects the rival backends, and starts the ranks unless a launcher already has."""
 
 import argparse
 import importlib.util
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from multiworld._bench.arguments import RIVALS
 from multiworld._bench.measure import run_rank
-from multiworld._bench.report import WATCHED, check_plot
+from multiworld._bench.report import SHOW_PROGRESS, check_plot
 
 _STORE = "_MULTIWORLD_BENCH_STORE"  # Set for the ranks that this command starts.
 
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     arguments.rivals = _rivals(arguments, under_torchrun)
 
     if under_torchrun:
-        run_rank(arguments, "env://", *_place_from_launcher())
+        run_rank(arguments, "env://", *_rank_and_size_from_launcher())
     elif _STORE not in os.environ:
         return _start_ranks(arguments)
     elif "mpi" in arguments.rivals:
@@ -44,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _place_from_launcher() -> tuple[int, int]:
+def _rank_and_size_from_launcher() -> tuple[int, int]:
     rank, ranks = (os.environ.get(name, "").strip() for name in ("RANK", "WORLD_SIZE"))
     if not rank.isdecimal() or not ranks.isdecimal():
         raise ValueError(f"a launcher must set RANK and WORLD_SIZE, not {rank!r} and {ranks!r}")
@@ -54,16 +54,16 @@ def _place_from_launcher() -> tuple[int, int]:
 
 
 def _rivals(arguments: argparse.Namespace, under_torchrun: bool) -> list[str]:
-    obstacles = {name: _obstacle(name, arguments, under_torchrun) for name in RIVALS}
+    reasons = {name: _why_unavailable(name, arguments, under_torchrun) for name in RIVALS}
     if arguments.rivals is None:
-        return [name for name in RIVALS if not obstacles[name]]
+        return [name for name in RIVALS if not reasons[name]]
     for name in arguments.rivals:
-        if obstacles[name]:
-            raise ValueError(f"{name} cannot take part: {obstacles[name]}")
+        if reasons[name]:
+            raise ValueError(f"{name} cannot take part: {reasons[name]}")
     return list(arguments.rivals)
 
 
-def _obstacle(rival: str, arguments: argparse.Namespace, under_torchrun: bool) -> str | None:
+def _why_unavailable(rival: str, arguments: argparse.Namespace, under_torchrun: bool) -> str | None:
     if rival == "nccl" and not (arguments.device == "cuda" and dist.is_nccl_available()):
         return "it needs --device cuda, and a torch with NCCL"
     if rival in ("gloo", "mpi") and arguments.device != "cpu":
@@ -86,19 +86,19 @@ def _mpiexec() -> str | None:
 def _start_ranks(arguments: argparse.Namespace) -> int:
     command = [sys.executable, "-m", "multiworld", *sys.argv[1:]]
     with tempfile.TemporaryDirectory() as folder:
-        shared = {"GLOO_SOCKET_IFNAME": "lo", "MULTIWORLD_SOCKET_IFNAME": "lo", **os.environ}
-        shared[_STORE] = f"file://{folder}/store"
+        environ = {"GLOO_SOCKET_IFNAME": "lo", "MULTIWORLD_SOCKET_IFNAME": "lo", **os.environ}
+        environ[_STORE] = f"file://{folder}/store"
         if sys.stderr.isatty():
-            shared[WATCHED] = "1"
+            environ[SHOW_PROGRESS] = "1"
         if "mpi" in arguments.rivals:
             command = [_mpiexec() or "", "-n", str(arguments.ranks), *command]
-            return _supervise([subprocess.Popen(command, env=shared)])
+            return _supervise([subprocess.Popen(command, env=environ)])
         ranks = map(str, range(arguments.ranks))
-        return _supervise([subprocess.Popen(command, env=shared | {"RANK": r}) for r in ranks])
+        return _supervise([subprocess.Popen(command, env=environ | {"RANK": r}) for r in ranks])
 
 
 def _supervise(processes: list[subprocess.Popen[bytes]]) -> int:
-    """When one fails the rest are ended, since other backends would wait for it."""
+    """Waits for all processes. If one fails, ends the rest, which rival backends would block."""
     try:
         while True:
             statuses = [process.poll() for process in processes]

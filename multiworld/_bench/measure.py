@@ -1,4 +1,4 @@
-"""What each rank does."""
+"""The benchmark's main loop, which every rank runs."""
 
 import argparse
 import functools
@@ -10,8 +10,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld._bench import backends
-from multiworld._bench.backends import Call, Contestant
+from multiworld._bench.backends import Backend, Call, mpi_call, torch_call
 from multiworld._bench.cases import Case
 from multiworld._bench.report import Report
 from multiworld._c10d.private import no_op
@@ -25,7 +24,7 @@ def run_rank(arguments: argparse.Namespace, store: str, rank: int, ranks: int) -
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", rank)) % torch.cuda.device_count())
     options = mw.Options(transport=arguments.transport, min_size=1)
     dist.init_process_group("multiworld", store, rank=rank, world_size=ranks, pg_options=options)
-    field = {name: _contestant(name) for name in ("multiworld", *arguments.rivals)}
+    backends = {name: _create_backend(name) for name in ("multiworld", *arguments.rivals)}
     like = torch.empty(0, dtype=getattr(torch, arguments.dtype), device=arguments.device)
 
     report = Report(arguments, ranks) if rank == 0 else None
@@ -33,9 +32,9 @@ def run_rank(arguments: argparse.Namespace, store: str, rank: int, ranks: int) -
         for size in arguments.sizes:
             case = Case(operation, size, rank, ranks, like)
             if report:
-                report.announce(case)
-            calls = {name: contestant(case) for name, contestant in field.items()}
-            times = contest(calls, case, arguments.seconds)
+                report.show_progress(case)
+            calls = {name: backend(case) for name, backend in backends.items()}
+            times = measure(calls, case, arguments.seconds)
             if report:
                 report.add(case, times)
     dist.destroy_process_group()
@@ -43,56 +42,53 @@ def run_rank(arguments: argparse.Namespace, store: str, rank: int, ranks: int) -
         report.finish()
 
 
-def contest(calls: dict[str, Call], case: Case, seconds: float) -> dict[str, float]:
-    """Checks each one's result, and then times it."""
+def measure(calls: dict[str, Call], case: Case, seconds: float) -> dict[str, float]:
+    """Checks each backend's result, and returns its median seconds per call.
+
+    The backends alternate over several rounds, so that noise affects them equally.
+    """
+
+    def synchronize() -> None:
+        if case.input.is_cuda:
+            torch.cuda.synchronize()
+
+    def timed(call: Call, count: int) -> float:
+        dist.barrier()
+        call()
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        synchronize()
+        return _max_over_ranks(time.perf_counter() - start) / count
+
     for name, call in calls.items():
         if name != "fake":
             _check(name, call, case)
     case.clear()
-    return _race(calls, seconds, case.input.is_cuda)
+    counts = {name: int(seconds / _ROUNDS / timed(call, 2)) + 1 for name, call in calls.items()}
+    rounds = [{name: timed(calls[name], counts[name]) for name in calls} for _ in range(_ROUNDS)]
+    return {name: statistics.median(times[name] for times in rounds) for name in calls}
 
 
-def _contestant(name: str) -> Contestant:
+def _create_backend(name: str) -> Backend:
     if name == "mpi":
-        return backends.through_mpi
+        return mpi_call
     if name == "fake":
         no_op.register()
     group = dist.new_group(backend=name)
     assert isinstance(group, dist.ProcessGroup)
-    return functools.partial(backends.through_torch, group)
+    return functools.partial(torch_call, group)
 
 
 def _check(name: str, call: Call, case: Case) -> None:
     case.fill()
     call()
-    if _largest(not case.is_right()):
+    if _max_over_ranks(not case.is_correct()):
         raise RuntimeError(f"{name} gave a wrong result for {case.operation} of {case.size} bytes")
 
 
-def _race(calls: dict[str, Call], seconds: float, on_gpu: bool) -> dict[str, float]:
-    """Each one's median time per call. They take turns, so that a noisy moment hits them alike."""
-
-    def lap(call: Call, count: int) -> float:
-        dist.barrier()
-        call()
-        _drain(on_gpu)
-        start = time.perf_counter()
-        for _ in range(count):
-            call()
-        _drain(on_gpu)
-        return _largest(time.perf_counter() - start) / count
-
-    counts = {name: int(seconds / _ROUNDS / lap(call, 2)) + 1 for name, call in calls.items()}
-    rounds = [{name: lap(calls[name], counts[name]) for name in calls} for _ in range(_ROUNDS)]
-    return {name: statistics.median(times[name] for times in rounds) for name in calls}
-
-
-def _drain(on_gpu: bool) -> None:
-    if on_gpu:
-        torch.cuda.synchronize()
-
-
-def _largest(value: float) -> float:
+def _max_over_ranks(value: float) -> float:
     tensor = torch.tensor(float(value), dtype=torch.float64)
     dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor.item()

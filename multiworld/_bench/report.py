@@ -1,4 +1,4 @@
-"""The table, the JSON file and the plot."""
+"""Presents the results as a table, a JSON file and a plot."""
 
 import argparse
 import importlib.util
@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 import multiworld as mw
-from multiworld._bench.arguments import describe_size
+from multiworld._bench.arguments import format_size
 from multiworld._bench.cases import Case
 
 _FORMAT = 1
-WATCHED = "_MULTIWORLD_BENCH_WATCHED"  # Set where mpiexec's pipes may hide a terminal.
+# Tells the ranks that stderr ends at a terminal, which mpiexec's pipes would hide from them.
+SHOW_PROGRESS = "_MULTIWORLD_BENCH_WATCHED"
 
 
 def check_plot(path: Path) -> None:
@@ -33,33 +34,33 @@ class Report:
     def __init__(self, arguments: argparse.Namespace, ranks: int) -> None:
         self._arguments = arguments
         self._rows: list[dict[str, Any]] = []
-        self._setting = {
+        self._setup = {
             "ranks": ranks,
             **{key: getattr(arguments, key) for key in ("dtype", "device", "transport")},
             "multiworld": mw.__version__,
             "torch": str(torch.__version__),
-            "processor": torch.cuda.get_device_name() if arguments.device == "cuda" else _cpu(),
+            "processor": torch.cuda.get_device_name()
+            if arguments.device == "cuda"
+            else _cpu_model(),
             "cores": len(os.sched_getaffinity(0)),
         }
-        print("#", ", ".join(f"{key} {value}" for key, value in self._setting.items()))
+        print("#", ", ".join(f"{key} {value}" for key, value in self._setup.items()))
         print("# time in us, busbw in GB/s, ratio = that backend's time / multiworld's")
         rivals = arguments.rivals
         print(f"{'':<25}{'multiworld':>19}" + "".join(f"{name:>27}" for name in rivals))
         pair = f"{'time':>11}{'busbw':>8}"
         print(f"{'operation':<15}{'size':>10}{pair}" + f"{pair}{'ratio':>8}" * len(rivals))
 
-    def announce(self, case: Case) -> None:
-        if sys.stderr.isatty() or WATCHED in os.environ:
+    def show_progress(self, case: Case) -> None:
+        if sys.stderr.isatty() or SHOW_PROGRESS in os.environ:
             total = len(self._arguments.operations) * len(self._arguments.sizes)
-            progress = (
-                f"[{len(self._rows) + 1}/{total}] {case.operation} {describe_size(case.size)}"
-            )
+            progress = f"[{len(self._rows) + 1}/{total}] {case.operation} {format_size(case.size)}"
             print(f"{progress:<40}", end="\r", file=sys.stderr, flush=True)
 
     def add(self, case: Case, times: dict[str, float]) -> None:
         row = {"operation": case.operation, "bytes": case.size, "bus_bytes": case.bus_bytes}
         self._rows.append({**row, "seconds": times})
-        line = f"{case.operation:<15}{describe_size(case.size):>10}"
+        line = f"{case.operation:<15}{format_size(case.size):>10}"
         for name, seconds in times.items():
             bandwidth = "-" if name == "fake" else f"{case.bus_bytes / seconds / 1e9:.2f}"
             line += f"{seconds * 1e6:>11.1f}{bandwidth:>8}"
@@ -68,7 +69,7 @@ class Report:
 
     def finish(self) -> None:
         if self._arguments.json:
-            everything = {"format": _FORMAT, **self._setting, "rows": self._rows}
+            everything = {"format": _FORMAT, **self._setup, "rows": self._rows}
             self._arguments.json.write_text(json.dumps(everything, indent=1) + "\n")
         if self._arguments.plot:
             self._draw(self._arguments.plot)
@@ -86,10 +87,8 @@ class Report:
             for name in rows[0]["seconds"]:
                 times = [row["seconds"][name] * 1e6 for row in rows]
                 panel.loglog(sizes, times, ":" if name == "fake" else "o-", label=name)
-            panel.set_xticks(
-                sizes, [describe_size(size) for size in sizes], fontsize=8, rotation=45
-            )
-            panel.set_title(f"{operation}, {self._setting['ranks']} ranks")
+            panel.set_xticks(sizes, [format_size(size) for size in sizes], fontsize=8, rotation=45)
+            panel.set_title(f"{operation}, {self._setup['ranks']} ranks")
             panel.minorticks_off()
             panel.grid(alpha=0.3)
         panels[0].set_ylabel("microseconds per call")
@@ -97,7 +96,7 @@ class Report:
         figure.savefig(path)
 
 
-def _cpu() -> str:
+def _cpu_model() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
     return next(names, platform.machine())

@@ -1,7 +1,7 @@
-"""The PEP 517 backend: setuptools, without the downloads that an offline machine cannot make.
+"""The PEP 517 backend. It wraps setuptools, and avoids downloads so that offline installs work.
 
-Torch depends on setuptools, so where torch is installed there is one to borrow. CMake is asked for
-only if none is on the PATH.
+Torch depends on setuptools, so the target environment usually has a copy to use. CMake is a build
+requirement only if none is on the PATH.
 """
 
 import importlib
@@ -19,7 +19,7 @@ _find_package = runpy.run_path(str(Path(__file__).with_name("target.py")))["find
 
 
 def _installed_setuptools() -> Path | None:
-    """The site-packages folder of a setuptools that is new enough."""
+    """Returns the site-packages folder of an installed setuptools, if that is new enough."""
     package: Path | None = _find_package("setuptools")
     if package is None:
         return None
@@ -29,9 +29,11 @@ def _installed_setuptools() -> Path | None:
 
 
 def _has_cmake() -> bool:
-    # One that pip installed into the hidden environment is on the PATH but cannot start.
+    # Under build isolation, a cmake that pip installed is on the PATH but cannot start.
     cmake = shutil.which("cmake")
-    return bool(cmake) and not subprocess.run(["cmake", "--version"], capture_output=True).returncode
+    return (
+        bool(cmake) and not subprocess.run(["cmake", "--version"], capture_output=True).returncode
+    )
 
 
 def get_requires_for_build_sdist(config_settings: object = None) -> list[str]:

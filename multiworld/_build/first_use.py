@@ -18,7 +18,7 @@ _LAYERS = ("torch", "python")
 
 
 def build(native: Path, extension: Path) -> Path:
-    """The path of the cached extension, built first if need be.
+    """Returns the path of the cached extension, and builds it first if it is missing.
 
     `native` holds the core library and the sources. `extension` is the path within the cache.
     """
@@ -61,7 +61,7 @@ def _compile(sources: Path, core: Path, scratch: Path) -> Path:
     flags += [f"-isystem{folder}" for folder in includes]
 
     def compile_layer(layer: str) -> Path:
-        # Torch's headers take most of the time, so each folder is one unit, as it is for CMake.
+        # Torch's headers take most of the time, so each folder is one translation unit.
         unit = scratch / f"{layer}.cc"
         files = sorted((sources / layer).glob("*.cc"))
         unit.write_text("".join(f'#include "{layer}/{file.name}"\n' for file in files))

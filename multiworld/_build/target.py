@@ -1,6 +1,6 @@
 """Finds the torch to build for, and names a build after it.
 
-A binary that was made for one torch cannot be loaded into another. Nothing here imports torch or
+A binary built for one torch cannot be loaded into another. This module must not import torch or
 the rest of this package, since setup.py and the build backend run it too.
 """
 
@@ -19,9 +19,9 @@ print(spec.origin or "" if spec else "")
 
 
 def find_package(name: str) -> Path | None:
-    """The folder of a package in the environment that is being installed into.
+    """Returns the folder of a package in the environment that pip is installing into.
 
-    pip hides that environment from a build through two variables, but still runs its interpreter.
+    Build isolation hides that environment through two variables, but still uses its interpreter.
     """
     hidden = {"PYTHONPATH", "PYTHONNOUSERSITE"}
     unhidden = {key: value for key, value in os.environ.items() if key not in hidden}
@@ -34,11 +34,11 @@ def find_package(name: str) -> Path | None:
 
 
 def stamp(torch: Path) -> str:
-    """Tells the torch in this folder from every other build, such as torch-2.13.0+cpu-cf30153c."""
-    facts = runpy.run_path(str(torch / "version.py"))
-    return f"torch-{facts['__version__']}-{facts['git_version'][:8]}"
+    """Returns a unique name for the torch in this folder, such as torch-2.13.0+cpu-cf30153c."""
+    version = runpy.run_path(str(torch / "version.py"))
+    return f"torch-{version['__version__']}-{version['git_version'][:8]}"
 
 
 def extension_path(torch: Path) -> Path:
-    """Where the extension for this torch and this Python lies, below a folder of builds."""
+    """Returns the extension's path for this torch and Python, relative to a folder of builds."""
     return Path(stamp(torch), "_C" + sysconfig.get_config_var("EXT_SUFFIX"))

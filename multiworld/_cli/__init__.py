@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import multiworld
-from multiworld._bench.arguments import declare
+from multiworld._bench.arguments import add_arguments
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -17,7 +17,9 @@ def make_parser() -> argparse.ArgumentParser:
     status = commands.add_parser("status", help="list the worlds in a store")
     status.add_argument("store", metavar="STORE", help="HOST:PORT, file:///path or env://")
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")
-    declare(commands.add_parser("bench", help="measure this backend beside Gloo, MPI and NCCL"))
+    add_arguments(
+        commands.add_parser("bench", help="measure this backend beside Gloo, MPI and NCCL")
+    )
     return parser
 
 
@@ -32,7 +34,7 @@ def main() -> int:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    """Imports a command only now, since that may have to build the extension."""
+    """Imports only the chosen command, since importing one may have to build the extension."""
     if arguments.command == "doctor":
         from multiworld._cli.doctor import main as doctor
 

@@ -1,4 +1,4 @@
-"""`multiworld doctor`: what this machine offers to a world, and whether one works on it."""
+"""`multiworld doctor`: reports this machine's set-up, and tests a two-process world on it."""
 
 import functools
 import os
@@ -14,10 +14,10 @@ import multiworld
 from multiworld._extension import C
 from multiworld._options import VARIABLES, Options
 
-_SELF_TEST_PATIENCE = 120.0
+_SELF_TEST_TIMEOUT = 120.0
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
-# Each variable, the values that do harm, and how.
+# Each entry is an environment variable, its harmful values, and their effect.
 _HAZARDS = [
     ("NCCL_LAUNCH_ORDER_IMPLICIT", {"1"}, "a stuck world holds up the kernels of all the others"),
     ("CUDA_LAUNCH_BLOCKING", {"1"}, "a call blocks until its peers have made theirs"),
@@ -28,18 +28,18 @@ _HAZARDS = [
 
 
 def main() -> int:
-    """Prints the report. The status is 1 if something is wrong, and warnings do not count."""
+    """Prints the report. Returns 1 if a check failed. Warnings do not count as failures."""
     healthy = True
-    for subject, examine in _examinations():
+    for subject, check in _checks():
         try:
-            finding = examine()
+            result = check()
         except (OSError, RuntimeError, ValueError) as error:
-            healthy, finding = False, f"FAILED: {error}"
-        print(f"{subject:<15}{finding}", flush=True)
+            healthy, result = False, f"FAILED: {error}"
+        print(f"{subject:<15}{result}", flush=True)
     return 0 if healthy else 1
 
 
-def _examinations() -> Iterator[tuple[str, Callable[[], str]]]:
+def _checks() -> Iterator[tuple[str, Callable[[], str]]]:
     yield "multiworld", lambda: multiworld.__version__
     yield "torch", lambda: f"{torch.__version__}, Python {sys.version.split()[0]}"
     yield "CUDA", _cuda
@@ -71,13 +71,13 @@ def _nccl() -> str:
 def _shared_memory() -> str:
     try:
         os.close(os.memfd_create("multiworld-doctor"))
-        ours = "memfd works"
+        memfd = "memfd works"
     except OSError as error:
-        ours = f"memfd is refused ({error.strerror}), so members on one host use TCP"
+        memfd = f"memfd is refused ({error.strerror}), so members on one host use TCP"
     if not os.path.isdir("/dev/shm"):
-        return f"{ours}; /dev/shm, which NCCL needs, is missing"
+        return f"{memfd}; /dev/shm, which NCCL needs, is missing"
     free = shutil.disk_usage("/dev/shm").free >> 20
-    return f"{ours}; /dev/shm, which only NCCL uses, has {free} MiB free"
+    return f"{memfd}; /dev/shm, which only NCCL uses, has {free} MiB free"
 
 
 def _address() -> str:
@@ -94,7 +94,7 @@ def _address() -> str:
 
 
 def _settings() -> str:
-    Options()  # Checks the environment.
+    Options()  # Raises if an environment variable has an invalid value.
     given = {name: text for name in VARIABLES if (text := os.environ.get(name, "").strip())}
     if "MULTIWORLD_SECRET" in given:
         given["MULTIWORLD_SECRET"] = "(hidden)"
@@ -130,21 +130,15 @@ def _self_tests() -> list[str]:
 
 
 def _self_test(kind: str) -> str:
-    # The user's settings for worlds are left out, since they may name other machines.
-    kept = {"MULTIWORLD_NCCL_LIBRARY"}
+    # The user's MULTIWORLD_* settings are dropped, since they may name other machines.
     environment = {
         name: value
         for name, value in os.environ.items()
-        if name in kept or not name.startswith("MULTIWORLD_")
+        if name == "MULTIWORLD_NCCL_LIBRARY" or not name.startswith("MULTIWORLD_")
     } | {"MULTIWORLD_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
-        command = [
-            sys.executable,
-            "-m",
-            "multiworld._cli.self_test",
-            kind,
-            f"file://{folder}/store",
-        ]
+        store = f"file://{folder}/store"
+        command = [sys.executable, "-m", "multiworld._cli.self_test", kind, store]
         survivor, victim = (
             subprocess.Popen(
                 [*command, rank], env=environment, stdout=subprocess.PIPE, stderr=errors, text=True
@@ -153,10 +147,10 @@ def _self_test(kind: str) -> str:
         )
         with survivor, victim:
             try:
-                report = survivor.communicate(timeout=_SELF_TEST_PATIENCE)[0]
+                report = survivor.communicate(timeout=_SELF_TEST_TIMEOUT)[0]
             except subprocess.TimeoutExpired:
                 report = ""
-                errors.write(f"no result after {_SELF_TEST_PATIENCE:.0f} s")
+                errors.write(f"no result after {_SELF_TEST_TIMEOUT:.0f} s")
             finally:
                 survivor.kill()
                 victim.kill()

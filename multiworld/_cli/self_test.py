@@ -1,4 +1,4 @@
-"""One of the two processes of the doctor's self-test. Rank 1 dies, and rank 0 reports."""
+"""The doctor's self-test. After an all_reduce rank 1 kills itself, and rank 0 must notice."""
 
 import os
 import signal
@@ -21,12 +21,12 @@ def _main(kind: str, store: str, rank: int) -> None:
         sys.exit("all_reduce gave a wrong sum")
     route = "NCCL" if kind == "nccl" else world.stats()["transports"][1 - rank]
 
-    signal_tensor = torch.zeros(1)
+    go_ahead = torch.zeros(1)
     if rank == 1:
-        dist.recv(signal_tensor, group=world.group, group_src=0)
+        dist.recv(go_ahead, group=world.group, group_src=0)
         os.kill(os.getpid(), signal.SIGKILL)
     try:
-        dist.send(signal_tensor, group=world.group, group_dst=1)
+        dist.send(go_ahead, group=world.group, group_dst=1)
         dist.all_reduce(tensor, group=world.group)
         world.synchronize()
     except mw.BrokenWorldError as error:

@@ -1,4 +1,4 @@
-"""`multiworld status`: the worlds in a store, as their members last recorded them."""
+"""`multiworld status`: lists the worlds in a store, as their members last recorded them."""
 
 import json
 from typing import Any
@@ -18,7 +18,7 @@ _UNREADABLE: dict[str, Any] = {
 
 
 def show(address: str, as_json: bool) -> None:
-    if (path := path_of(address)) and not path.is_file():  # Connecting would make one.
+    if (path := path_of(address)) and not path.is_file():  # Connecting would create the file.
         raise ValueError(f"there is no store at {address!r}")
     worlds = _worlds_in(connect_store(address))
     print(json.dumps(worlds, indent=2) if as_json else _table(worlds))
@@ -27,7 +27,7 @@ def show(address: str, as_json: bool) -> None:
 def _worlds_in(store: dist.Store) -> list[dict[str, Any]]:
     worlds = []
     for key, value in sorted(C.read_records(store)):
-        # The groups that torch makes keep their records below a prefix.
+        # Groups that torch creates use a PrefixStore, so their keys have a prefix.
         prefix, _, name = _text(key).partition(C.RECORD_PREFIX)
         record = C.describe_record(value) or dict(_UNREADABLE)
         record["members"] = [
@@ -43,7 +43,7 @@ def _text(data: bytes) -> str:
 
 
 def _cell(value: object) -> str:
-    """Anyone can write to a store. Quoted, their text cannot steer a terminal or fake a row."""
+    """Quotes unusual text. Anyone can write to a store, and could inject escape codes or rows."""
     if value is None:
         return "-"
     text = str(value)
@@ -55,9 +55,9 @@ def _table(worlds: list[dict[str, Any]]) -> str:
         return "No worlds."
     rows = [["WORLD", "STATE", "EPOCH", "ARBITER", "WAITING", "RANK", "MEMBER", "ADDRESS"]]
     for world in worlds:
-        facts = [_cell(world[key]) for key in ("name", "state", "epoch", "arbiter", "waiting")]
+        columns = [_cell(world[key]) for key in ("name", "state", "epoch", "arbiter", "waiting")]
         for member in world["members"] or [dict.fromkeys(("rank", "id", "address"))]:
-            rows.append([*facts, *map(_cell, member.values())])
-            facts = [""] * len(facts)
+            rows.append([*columns, *map(_cell, member.values())])
+            columns = [""] * len(columns)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,4 +1,4 @@
-"""`multiworld store`: torch's TCPStore, in a process that is no member of any world."""
+"""`multiworld store`: serves torch's TCPStore from a process that is not a member of any world."""
 
 import os
 import signal
@@ -15,21 +15,21 @@ def serve(address: str) -> None:
     address = join_address(host, port)
     try:
         candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        # IPv4 first, as members try them.
-        family, *_, place = min(candidates, key=lambda each: each[0] != socket.AF_INET)
-        listener = socket.create_server(place[:2], family=family, backlog=socket.SOMAXCONN)
+        # Prefer IPv4, as members do when they connect.
+        family, *_, sockaddr = min(candidates, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(sockaddr[:2], family=family, backlog=socket.SOMAXCONN)
     except OSError as error:
         raise OSError(f"cannot listen on {address}: {error.strerror}") from None
 
-    # Whichever thread takes a signal, Python writes to this pipe.
-    stopped, stopping = os.pipe()
-    os.set_blocking(stopping, False)
-    signal.set_wakeup_fd(stopping)
+    # Python writes to this pipe on a signal, even if one of the store's threads receives it.
+    read_end, write_end = os.pipe()
+    os.set_blocking(write_end, False)
+    signal.set_wakeup_fd(write_end)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
 
     store = dist.TCPStore(
-        str(place[0]),
+        str(sockaddr[0]),
         port,
         is_master=True,
         wait_for_workers=False,
@@ -37,4 +37,4 @@ def serve(address: str) -> None:
     )
     store.set(C.STANDALONE_KEY, "1")
     print(f"Serving a store on {address}", flush=True)
-    os.read(stopped, 1)
+    os.read(read_end, 1)

@@ -11,7 +11,7 @@ def run_doctor(cluster, timeout=None, **environment):
     def main():
         os.environ.update(environment)
         if timeout is not None:
-            doctor._SELF_TEST_PATIENCE = timeout
+            doctor._SELF_TEST_TIMEOUT = timeout
         with contextlib.redirect_stdout(io.StringIO()) as output:
             return doctor.main(), output.getvalue()
 

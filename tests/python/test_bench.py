@@ -50,7 +50,7 @@ def test_it_runs_under_torchrun_with_an_odd_number_of_ranks():
 def test_an_operation_that_does_nothing_fails_the_check(operation):
     case = Case(operation, 64, 1, 2, torch.empty(0))
     case.fill()
-    assert not case.is_right()
+    assert not case.is_correct()
 
 
 @pytest.mark.parametrize(
