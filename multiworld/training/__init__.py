@@ -1,6 +1,6 @@
-"""Data-parallel training that outlives its workers.
+"""Fault-tolerant data-parallel training.
 
-A run with failures takes the same steps, on the same batches, as a run without.
+A run in which replicas fail takes the same steps, on the same batches, as a run without failures.
 """
 
 from multiworld.training._replicas import Replicas

@@ -1,19 +1,21 @@
-"""One try at a step, as the code that averages gradients sees it."""
+"""One attempt at a step, and the interface between it and the DDP and HSDP wrappers."""
 
 import contextlib
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
+from multiworld._c10d.private.training import PythonGroup
 from multiworld.training._configuration import Entries, NameOf
 
 
 def split(total: int, index: int, count: int) -> slice:
-    """One of `count` consecutive parts. The first ones take the remainder."""
+    """Returns part `index` of `count` consecutive parts. The first parts take the remainder."""
     each, extra = divmod(total, count)
     start = index * each + min(index, extra)
     return slice(start, start + each + (index < extra))
@@ -21,7 +23,7 @@ def split(total: int, index: int, count: int) -> slice:
 
 def _rescale(tensor: torch.Tensor, factor: float) -> None:
     if factor == 0:
-        tensor.zero_()  # The mean of no samples is NaN.
+        tensor.zero_()  # A mean over no samples is NaN, which multiplying would keep.
     elif factor != 1:
         tensor.mul_(factor)
 
@@ -36,51 +38,55 @@ def remove_hooks(handles: list[RemovableHandle]) -> None:
 
 
 class Averager(Protocol):
-    """Averages one model's gradients over the replicas. Users hold these, hence the names."""
+    """Averages a model's gradients. The methods are private because users hold the DDP wrapper."""
 
     def _describe(self, name_of: NameOf) -> Entries:
-        """All that decides which of its gradients are averaged with which of another replica."""
+        """Yields the configuration that decides which gradients are averaged with which."""
 
     def _begin_attempt(self) -> None:
-        """An attempt begins, perhaps with other members."""
+        """Prepares for an attempt. The members may have changed since the last one."""
 
     def _finish_attempt(self) -> None:
-        """The last chance to communicate before the vote."""
+        """Runs any communication that must precede the vote."""
 
-    def _forget_attempt(self) -> None:
-        """The attempt is dropped."""
+    def _discard_attempt(self) -> None:
+        """Frees what a dropped attempt has accumulated."""
 
     def _unreduced_gradients(self) -> Iterable[torch.Tensor]:
-        """What has been accumulated here and not yet weighted."""
+        """Returns the gradients that have accumulated locally and are not weighted yet."""
 
     def _accumulating_parameters(self) -> Iterable[torch.Tensor]:
-        """The tensors in whose gradients a backward accumulates."""
+        """Returns the tensors whose `grad` a backward accumulates into."""
 
     def _averaged_parameters(self) -> set[int]:
-        """The ids of the parameters whose gradients it has averaged in this attempt."""
+        """Returns the ids of the parameters whose gradients this attempt has averaged."""
 
     def _is_bypassed(self) -> bool:
-        """Whether a backward of this attempt has run through its model after its last average."""
+        """Returns whether a backward has run through the model since its last average."""
 
 
 class Attempt:
-    """Its weight turns the plain average of all processes' gradients into the batch's mean."""
+    """Weights the gradients of the current attempt, and records which of them are averaged.
+
+    Shares of a batch may be uneven, so each process scales its gradients by the relative size of
+    its share. The plain average over all processes is then the mean over the batch.
+    """
 
     def __init__(self, world: mw.World) -> None:
-        self._world = world
+        self.world = world
         self.averagers: list[Averager] = []
         self.is_open = False
-        self._zeroing_hooks: list[RemovableHandle] = []  # See `_reweigh`.
+        self._zeroing_hooks: list[RemovableHandle] = []  # See `_set_weight`.
         self.reset()
 
     def reset(self) -> None:
         remove_hooks(self._zeroing_hooks)
         self.batch_size, self._weight = 0, 1.0
-        self.reductions = 0  # How many averages over the replicas have begun.
-        self.digest = 0  # Of what they averaged, in which order.
-        self.has_unaveraged = False  # As of the last call of `unaveraged`.
-        self._unweighed: set[int] = set()  # Sizes of the batches that await a backward.
-        self._confused: set[int] = set()  # Those that one backward took a single weight for.
+        self.reductions = 0  # How many averages over the replicas have started.
+        self.digest = 0  # Identifies what they averaged, and in which order.
+        self.has_unaveraged = False  # Set by `find_unaveraged`.
+        self._pending_sizes: set[int] = set()  # The sizes of the batches that await a backward.
+        self._conflicting_sizes: set[int] = set()  # Different sizes that shared one backward.
 
     def begin(self) -> None:
         self.is_open = True
@@ -89,22 +95,27 @@ class Attempt:
             each._begin_attempt()
 
     def finish(self) -> None:
-        # Also if they divide alike now, or the first change of members would end the run.
-        if self._confused:
+        # Raise even if the weights happen to be equal: with other members they would not be.
+        if self._conflicting_sizes:
             raise ValueError(
-                f"batches of {sorted(self._confused)} samples were shared out for one backward,"
-                " which can weight only one: follow each share() with its backward, and share out"
-                " what is only evaluated under torch.no_grad()"
+                f"batches of {sorted(self._conflicting_sizes)} samples were shared out for one"
+                " backward, which can weight only one: follow each share() with its backward, and"
+                " share out what is only evaluated under torch.no_grad()"
             )
         for each in self.averagers:
             each._finish_attempt()
 
-    def record(self, *what: int) -> None:
-        """Notes what is averaged. Two reductions of one size match even if they should not."""
-        self.digest = zlib.crc32(repr(what).encode(), self.digest)
+    def discard(self) -> None:
+        remove_hooks(self._zeroing_hooks)
+        for each in self.averagers:
+            each._discard_attempt()
 
-    def unaveraged(self, trained: Sequence[tuple[str, torch.Tensor]]) -> list[int]:
-        """The indices of the parameters with gradients that were not averaged in this attempt."""
+    def record(self, *identifiers: int) -> None:
+        """Adds to the digest. The backend cannot tell apart two reductions of the same size."""
+        self.digest = zlib.crc32(repr(identifiers).encode(), self.digest)
+
+    def find_unaveraged(self, trained: Sequence[tuple[str, torch.Tensor]]) -> list[int]:
+        """Returns the indices of the parameters whose gradients this attempt has not averaged."""
         averaged = set[int]().union(*(each._averaged_parameters() for each in self.averagers))
         indices = [
             index
@@ -117,40 +128,36 @@ class Attempt:
     def is_bypassed(self) -> bool:
         return any(each._is_bypassed() for each in self.averagers)
 
-    def forget(self) -> None:
-        remove_hooks(self._zeroing_hooks)
-        for each in self.averagers:
-            each._forget_attempt()
-
     def share(self, total: int, index: int, count: int) -> slice:
+        """Returns this process's share of a batch, and sets the weight for the next backward."""
         mine = split(total, index, count)
         if self.is_open and total:
             self.batch_size += total
-            held = [gradient for each in self.averagers for gradient in each._unreduced_gradients()]
-            if held:  # A backward has run, without averaging.
-                self._unweighed.clear()
+            unreduced = [grad for each in self.averagers for grad in each._unreduced_gradients()]
+            if unreduced:  # The earlier batches have had their backward, without an average.
+                self._pending_sizes.clear()
             if torch.is_grad_enabled():
-                self._unweighed.add(total)
-            elif self._unweighed:  # An evaluation, between another share and its backward.
+                self._pending_sizes.add(total)
+            elif self._pending_sizes:  # An evaluation must not change a pending batch's weight.
                 return mine
-            self._reweigh((mine.stop - mine.start) * count / total, held)
+            self._set_weight((mine.stop - mine.start) * count / total, unreduced)
         return mine
 
-    def weigh(self, gradients: torch.Tensor) -> None:
-        """Prepares them for a plain average."""
-        if len(self._unweighed) > 1:
-            self._confused |= self._unweighed
-        self._unweighed.clear()
+    def apply_weight(self, gradients: torch.Tensor) -> None:
+        """Scales the gradients in place, just before they are averaged."""
+        if len(self._pending_sizes) > 1:
+            self._conflicting_sizes |= self._pending_sizes
+        self._pending_sizes.clear()
         _rescale(gradients, self._weight)
 
-    def _reweigh(self, weight: float, held: list[torch.Tensor]) -> None:
-        """Micro-batches may be split unlike each other, yet their sum is weighted only once."""
+    def _set_weight(self, weight: float, unreduced: list[torch.Tensor]) -> None:
+        """Rescales earlier micro-batches' gradients, since only the last weight will be applied."""
         remove_hooks(self._zeroing_hooks)
         if weight == self._weight:
             return
-        if held and weight == 0:
-            # A weight of zero would erase the held gradients, so the empty share's own are zeroed
-            # instead. It has some if a term of the loss reads the parameters directly.
+        if unreduced and weight == 0:
+            # A weight of zero would erase those gradients, so zero the empty share's own instead.
+            # An empty share has gradients if a term of the loss reads the parameters directly.
             self._zeroing_hooks += (
                 parameter.register_hook(_zeroed)
                 for each in self.averagers
@@ -158,15 +165,33 @@ class Attempt:
                 if parameter.requires_grad
             )
             return
-        for gradient in held:
+        for gradient in unreduced:
             _rescale(gradient, self._weight / weight)
         self._weight = weight
 
     @contextlib.contextmanager
     def tolerating_failure(self) -> Iterator[None]:
-        """Holds back an error of the broken world, since `commit()` will then say no."""
+        """Suppresses the errors of a broken world, which `commit()` reports by returning False."""
         try:
             yield
-        except RuntimeError:  # Futures wrap what their callbacks raise.
-            if not (self.is_open and self._world.error):
+        except RuntimeError:  # A future wraps the errors of its callbacks in this type.
+            if not (self.is_open and self.world.error):
                 raise
+
+
+class AttemptGroup(PythonGroup):
+    """The base of the groups given to DDP and FSDP2. Its rank and size follow the world's."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self._world, self._attempt = attempt.world, attempt
+        super().__init__()
+
+    def rank(self) -> int:
+        return self._world.rank
+
+    def size(self) -> int:
+        return self._world.size
+
+    def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
+        with self._attempt.tolerating_failure():
+            dist.all_reduce(tensor, op, self._world.group)

@@ -1,4 +1,4 @@
-"""Callbacks for a broken world that end with their object. A world's own last as long as it."""
+"""Weak `on_broken` callbacks. `World.on_broken` would keep an object alive as long as the world."""
 
 import weakref
 from collections.abc import Callable
@@ -12,7 +12,7 @@ _methods = weakref.WeakKeyDictionary()
 
 
 def on_broken(world: mw.World, method: _Callback) -> None:
-    """As `world.on_broken`, but a world gets one callback however many objects watch it."""
+    """Registers a bound method weakly. The world itself gets one callback for all such methods."""
     fresh: list[weakref.WeakMethod[_Callback]] = []
     methods = _methods.setdefault(world, fresh)
     methods[:] = [*(each for each in methods if each() is not None), weakref.WeakMethod(method)]

@@ -1,7 +1,7 @@
-"""Numbers that stand for a replica's weights and gradients, and their comparison between replicas.
+"""Compares samples of the weights, and summaries of the gradients, between replicas.
 
-Replicas on different hardware round differently, so the comparison has a tolerance. It needs only
-the greatest and the least of each number, which one all_reduce with MAX yields.
+Different hardware rounds differently, so the comparison has a tolerance. It needs only the maximum
+and the minimum of each number, and one all_reduce with MAX yields both.
 """
 
 import math
@@ -13,55 +13,55 @@ import torch
 
 from multiworld._codec.manifest import local_shard
 
-# In each step, this many parameters are sampled, at this many elements each.
+# Each step samples this many parameters, and this many elements of each.
 _PARAMETERS, _ELEMENTS = 2, 8
 
-# A change of weights may differ by this fraction of the greatest change in its sample.
+# The changes of a weight may differ by this fraction of the largest change in its sample.
 _CHANGE_TOLERANCE = 0.1
-# A gradient's norm and sum may differ by this fraction of their size.
+# A gradient's norm and sum may differ by this fraction of their magnitude.
 _GRADIENT_TOLERANCE = 1e-3
-# Either may also differ by this many units in the last place.
-_ROUNDING = 4
+# Weights and gradients may also differ by this many units in the last place.
+_ROUNDING_ULPS = 4
 
-POSITIONS = 128  # `position` is always below it.
-_ABSENT = -math.inf  # It loses every MAX.
-
-
-def _sortable(bits: Iterable[int]) -> list[int]:
-    """Turns the bits of doubles into integers that sort as the doubles do, and back."""
-    return [each if each >= 0 else each ^ (2**63 - 1) for each in bits]
+POSITIONS = 128  # The exclusive upper bound of `Difference.position`.
+_ABSENT = -math.inf  # The identity of MAX.
 
 
-class Reading(NamedTuple):
-    """One number on this replica. It takes no part in the comparison unless it is finite."""
+class Measurement(NamedTuple):
+    """One number on this replica. It is left out of the comparison unless it is finite."""
 
-    name: str = ""  # Of the parameter.
+    name: str = ""  # The parameter's name.
     value: float = math.nan
     tolerance: float = 0
 
 
 class Difference(NamedTuple):
     name: str
-    position: int  # Of this replica's value, from 1 at the least. It is 0 if there is none.
-    excess: float  # The spread over the tolerance.
+    position: int  # This replica's value, scaled from 1 (minimum) to 127 (maximum). 0 if absent.
+    excess: float  # The spread between the replicas, divided by the tolerance.
 
 
-def encode(readings: Sequence[Reading]) -> list[int]:
-    """For an all_reduce with MAX. With the greatest tolerance, all reach the same conclusion."""
+def _sortable(bits: Iterable[int]) -> list[int]:
+    """Maps the bits of doubles to integers that sort as the doubles do. It is its own inverse."""
+    return [each if each >= 0 else each ^ (2**63 - 1) for each in bits]
+
+
+def encode(measurements: Sequence[Measurement]) -> list[int]:
+    """Encodes for an all_reduce with MAX. The tolerances are reduced too, so that all agree."""
     numbers: list[float] = []
-    for _, value, tolerance in readings:
+    for _, value, tolerance in measurements:
         numbers += (value, -value, tolerance) if math.isfinite(value + tolerance) else [_ABSENT] * 3
     return _sortable(array("q", array("d", numbers).tobytes()))
 
 
-def differences(readings: Sequence[Reading], reduced: Sequence[int]) -> list[Difference | None]:
-    """For each reading, how the replicas differ in it, if by more than rounding explains."""
+def differences(own: Sequence[Measurement], reduced: Sequence[int]) -> list[Difference | None]:
+    """Returns how the replicas differ in each measurement, or None if within its tolerance."""
     numbers = array("d", array("q", _sortable(reduced)).tobytes())
     found: list[Difference | None] = []
-    for index, (name, own, _) in enumerate(readings):
-        most, minus_least, tolerance = numbers[3 * index : 3 * index + 3]
-        if (spread := most + minus_least) > tolerance:
-            fraction = (own + minus_least) / spread
+    for index, (name, value, _) in enumerate(own):
+        high, minus_low, tolerance = numbers[3 * index : 3 * index + 3]
+        if (spread := high + minus_low) > tolerance:
+            fraction = (value + minus_low) / spread
             position = 1 + round(fraction * (POSITIONS - 2)) if 0 <= fraction <= 1 else 0
             found.append(Difference(name, position, spread / (tolerance or math.ulp(0))))
         else:
@@ -69,43 +69,50 @@ def differences(readings: Sequence[Reading], reduced: Sequence[int]) -> list[Dif
     return found
 
 
-def greatest(found: Sequence[Difference | None]) -> Difference | None:
+def largest(found: Sequence[Difference | None]) -> Difference | None:
     return max(filter(None, found), key=lambda each: each.excess, default=None)
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def find_drift(found: Sequence[Difference | None]) -> Difference | None:
+    """Returns the largest difference in the first parameter with two or more differing elements.
+
+    One element is not enough: rounding can flip a gradient's sign, which some optimizers follow.
+    """
+    samples = (found[start : start + _ELEMENTS] for start in range(0, len(found), _ELEMENTS))
+    return next((largest(sample) for sample in samples if sum(map(bool, sample)) > 1), None)
+
+
+def _real_values(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.coalesce().values() if tensor.is_sparse else tensor
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _rounding(tensor: torch.Tensor) -> float:
-    return _ROUNDING * torch.finfo(tensor.dtype).eps
+    return _ROUNDING_ULPS * torch.finfo(tensor.dtype).eps
 
 
-def gradient_readings(parameters: Sequence[tuple[str, torch.Tensor]]) -> list[Reading]:
-    """The norm and the sum of each gradient. A missing one counts as zero."""
+def measure_gradients(parameters: Sequence[tuple[str, torch.Tensor]]) -> list[Measurement]:
+    """Measures the norm and the sum of each gradient. A missing gradient counts as zero."""
     pending = []
     for name, parameter in parameters:
-        gradient = parameter.grad
-        gradient = (
-            torch.zeros(1, device="cpu") if gradient is None else _real(local_shard(gradient))
-        )
+        gradient = torch.zeros(1, device="cpu") if parameter.grad is None else parameter.grad
+        gradient = _real_values(local_shard(gradient))
         wide = torch.promote_types(gradient.dtype, torch.float32)
         pair = torch.linalg.vector_norm(gradient, dtype=wide), gradient.sum(dtype=wide)
         pending.append((name, torch.stack(pair), max(_GRADIENT_TOLERANCE, _rounding(gradient))))
-    readings = []
-    for name, stacked, fraction in pending:  # Apart, so that the host waits for a GPU only once.
+    measured = []
+    for name, stacked, fraction in pending:  # A second loop, so the host waits for a GPU only once.
         norm, total = stacked.tolist()
-        readings += [Reading(name, each, fraction * (norm + abs(total))) for each in (norm, total)]
-    return readings
+        measured += [Measurement(name, x, fraction * (norm + abs(total))) for x in (norm, total)]
+    return measured
 
 
 def _sample(parameter: torch.Tensor) -> torch.Tensor | None:
-    """A copy of some evenly spaced elements, chosen by shape alone since layouts may differ."""
+    """Copies some evenly spaced elements. The shape alone selects them, as strides may differ."""
     tensor = local_shard(parameter)
     if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
         return None
-    if not (tensor := _real(tensor)).is_floating_point() or not tensor.numel():
+    if not (tensor := _real_values(tensor)).is_floating_point() or not tensor.numel():
         return None
     while tensor.ndim > 1:
         tensor = tensor.diagonal() if min(tensor.shape[:2]) > 1 else tensor.flatten(0, 1)
@@ -114,10 +121,10 @@ def _sample(parameter: torch.Tensor) -> torch.Tensor | None:
 
 
 class DriftDetector:
-    """Finds replicas whose weights change differently, whatever the reason.
+    """Measures how each step changes the weights, to find replicas that update them differently.
 
-    It compares one step's change and not the weights, in which rounding errors add up. Each step
-    samples other parameters.
+    The weights themselves cannot be compared, because rounding errors add up in them. The sampled
+    parameters rotate from step to step.
     """
 
     def __init__(self) -> None:
@@ -126,9 +133,9 @@ class DriftDetector:
         self._changes: list[tuple[str, torch.Tensor | None, torch.Tensor | None]] = []
 
     def observe(self, step: int, parameters: Sequence[tuple[str, torch.Tensor]]) -> None:
-        """Samples the weights that a step's gradients belong to.
+        """Samples the weights. Call it after the step's backward.
 
-        Earlier they may rightly differ: one replica may have merged LoRA adapters to evaluate.
+        Between steps the weights may validly differ, as when one replica merges LoRA adapters.
         """
         if step == self._step:
             return
@@ -138,24 +145,16 @@ class DriftDetector:
         chosen = [parameters[index % len(parameters)] for index in indices]
         self._step, self._before = step, [(name, each, _sample(each)) for name, each in chosen]
 
-    def readings(self) -> list[Reading]:
-        """How the last step changed the sampled weights. Their number is always the same."""
-        readings = [Reading()] * (_PARAMETERS * _ELEMENTS)
+    def measurements(self) -> list[Measurement]:
+        """Returns the previous step's changes of the sampled weights, padded to a fixed length."""
+        measured = [Measurement()] * (_PARAMETERS * _ELEMENTS)
         for index, (name, before, after) in enumerate(self._changes):
             if before is None or after is None:
                 continue
             pairs = list(zip(before.tolist(), after.tolist(), strict=False))
             slack = _CHANGE_TOLERANCE * max(abs(new - old) for old, new in pairs)
-            size = max(torch.finfo(after.dtype).tiny, *(abs(old) for old, _ in pairs))
-            tolerance = slack + _rounding(after) * size
-            for place, (old, new) in enumerate(pairs, index * _ELEMENTS):
-                readings[place] = Reading(name, new - old, tolerance)
-        return readings
-
-    @staticmethod
-    def drift(found: Sequence[Difference | None]) -> Difference | None:
-        """One element alone does not count: rounding can flip the sign that some optimizers use."""
-        for start in range(0, len(found), _ELEMENTS):
-            if sum(map(bool, sample := found[start : start + _ELEMENTS])) > 1:
-                return greatest(sample)
-        return None
+            magnitude = max(torch.finfo(after.dtype).tiny, *(abs(old) for old, _ in pairs))
+            tolerance = slack + _rounding(after) * magnitude
+            for slot, (old, new) in enumerate(pairs, index * _ELEMENTS):
+                measured[slot] = Measurement(name, new - old, tolerance)
+        return measured

@@ -1,7 +1,7 @@
-"""Describes all that decides which gradients are averaged with which, and what they update.
+"""Describes the configuration that decides which gradients are averaged, and what they update.
 
-A newcomer compares its description with its donor's. The entries are text, and name a parameter by
-its place in the state, since two parameters of one shape are otherwise indistinguishable.
+A newcomer compares its description with its donor's, so the text of the entries is part of the
+protocol. They name parameters by their path in the state, since shapes do not tell them apart.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -14,28 +14,33 @@ from multiworld._c10d.private.training import plain_name, stored_parameters
 
 NameOf = Callable[[torch.Tensor], str]
 Entries = Iterator[tuple[str, str]]
+Describer = Callable[[NameOf], Entries]
 
 
 def named_parameters(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """The parameters of a state. One that is tied or listed twice appears under each name."""
+    """Returns a state's parameters. One that is tied or listed twice appears under each name."""
     named: dict[str, torch.Tensor] = {}
     for key, value in sorted(values.items()):
         if isinstance(value, nn.Module):
             for name, parameter in stored_parameters(value).items():
                 named[f"state[{key!r}].{plain_name(name)}"] = parameter
-        elif isinstance(value, nn.Parameter) or _is_trained_leaf(value):
+        elif isinstance(value, nn.Parameter) or (
+            isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+        ):
             named[f"state[{key!r}]"] = value
     return named
 
 
-def _is_trained_leaf(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+def optimized_parameters(key: str, value: object) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yields the parameters of `state[key]` with their names, if that value is an optimizer."""
+    if isinstance(value, torch.optim.Optimizer):
+        for g, group in enumerate(value.param_groups):
+            for p, parameter in enumerate(group["params"]):
+                yield f"parameter {p} in group {g} of state[{key!r}]", parameter
 
 
-def describe(
-    values: Mapping[str, Any], averagers: list[Callable[[NameOf], Entries]]
-) -> dict[str, str]:
-    """`averagers` describe the models that were given to `ddp()` and `hsdp()`."""
+def describe(values: Mapping[str, Any], describers: list[Describer]) -> dict[str, str]:
+    """Describes a state. `describers` add the entries of the DDP and HSDP wrappers."""
     named = named_parameters(values)
     first_names = {id(parameter): name for name, parameter in reversed(named.items())}
 
@@ -49,17 +54,14 @@ def describe(
     for key, value in values.items():
         if isinstance(value, nn.Module):
             entries.update(_layers(value, f"state[{key!r}]"))
-        elif isinstance(value, torch.optim.Optimizer):
-            for g, group in enumerate(value.param_groups):
-                for p, parameter in enumerate(group["params"]):
-                    entries[f"parameter {p} in group {g} of state[{key!r}]"] = name_of(parameter)
-    for each in averagers:
+        entries.update((name, name_of(each)) for name, each in optimized_parameters(key, value))
+    for each in describers:
         entries.update(each(name_of))
     return entries
 
 
 def _layers(root: nn.Module, path: str) -> Entries:
-    """Torch's own layers and their arguments. Other modules may hold what rightly differs."""
+    """Describes the layers of `torch.nn` only: other modules' attributes may validly differ."""
     for name, module in root.named_modules():
         kind = next(each for each in type(module).__mro__ if _is_torch_layer(each))
         if kind is not nn.Module:

@@ -1,4 +1,4 @@
-"""Torch's DDP, on a world whose members change."""
+"""Adapts torch's DDP to a world whose members change."""
 
 import contextlib
 import weakref
@@ -15,12 +15,11 @@ from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
 from multiworld._c10d.private.training import RenewableDDP, never_compiled, plain_name
-from multiworld.training._attempt import Attempt, remove_hooks
+from multiworld.training._attempt import Attempt, AttemptGroup, remove_hooks
 from multiworld.training._configuration import Entries, NameOf
-from multiworld.training._world_group import WorldGroup
 
-# These communicate behind the comm hook's back, or choose what the world decides.
-_REFUSED = {
+# These options either communicate outside the comm hook or set something that the world decides.
+_UNSUPPORTED_OPTIONS = {
     "delay_all_reduce_named_params",
     "device_mesh",
     "init_sync",
@@ -31,64 +30,60 @@ _REFUSED = {
 }
 
 
-class _ReducerGroup(WorldGroup):
-    """Carries the reducer's own bookkeeping. Gradients go through the comm hook."""
+class _ReducerGroup(AttemptGroup):
+    """Carries the reducer's own collectives, while the gradients go through the comm hook.
 
-    def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
-        """Which parameters were used, at the end of backward."""
-        with self._attempt.tolerating_failure():
-            dist.all_reduce(tensor, op, self._world.group)
+    The reducer broadcasts the bucket order in forward, and reduces its used-parameter map last.
+    """
 
     def broadcast_now(self, tensor: torch.Tensor, source: int) -> None:
-        """The order of the buckets, in forward. An aborted kernel's garbage would crash it."""
         dist.broadcast(tensor, group=self._world.group, group_src=source)
-        self._world.synchronize()
+        self._world.synchronize()  # The garbage from an aborted kernel would crash the reducer.
 
 
 class ElasticDDP(RenewableDDP):
-    """Every epoch gets a new reducer, on all members.
+    """A DDP that replaces its reducer on all members in every epoch.
 
-    A reducer rebuilds its buckets once, with a broadcast, so a newcomer's could not work with those
-    that have run. One whose backward has failed also keeps the old size as its divisor.
-
-    A reducer leaves out frozen parameters, so unfreezing one of those brings a new reducer too.
+    A reducer rebuilds its buckets once, with a broadcast, so a newcomer's reducer cannot work with
+    reducers that have run. After a failed backward, a reducer also keeps dividing by the old size.
+    A reducer leaves out frozen parameters, so it is also replaced when one of them is unfrozen.
     """
 
-    def __init__(self, module: nn.Module, world: mw.World, attempt: Attempt, **options: Any):
-        if refused := sorted(_REFUSED.intersection(options)):
+    def __init__(self, module: nn.Module, attempt: Attempt, **options: Any):
+        if refused := sorted(_UNSUPPORTED_OPTIONS.intersection(options)):
             raise ValueError(f"replicas.ddp() cannot take {', '.join(refused)}")
-        super().__init__(module, world.group, **options)
-        self._world, self._attempt = world, attempt
-        self._users_hook: Callable[[dist.GradBucket], Future[torch.Tensor]] | None = None
+        super().__init__(module, attempt.world.group, **options)
+        self._world, self._attempt = attempt.world, attempt
+        self._user_hook: Callable[[dist.GradBucket], Future[torch.Tensor]] | None = None
         self._hook_name = "none"
         self._index = len(attempt.averagers)
-        self._has_averaged = False  # In this attempt.
-        self._accumulated: set[int] = set()  # Ids of parameters, since they were last averaged.
+        self._has_averaged = False  # Whether the current attempt has averaged the gradients.
+        self._accumulated: set[int] = set()  # Ids of parameters with gradients added since then.
         self._handles: list[RemovableHandle] = []
         weakref.finalize(self, remove_hooks, self._handles)
         self._renew()
-        self._epoch = -1  # Healing may yet change which parameters require a gradient.
+        self._epoch = -1  # Renew again at the first attempt: healing may change `requires_grad`.
 
     @never_compiled
     def _renew(self) -> None:
         self._epoch = self._world.epoch
         self._pending: list[tuple[Callable[[], object], torch.Tensor, Future[torch.Tensor]]] = []
         self._is_accumulating = False
-        ddp = weakref.proxy(self)  # The garbage collector cannot see into the reducer.
-        group = _ReducerGroup(self._world, self._attempt)
-        note = self._accumulated.add
+        ddp = weakref.proxy(self)  # A cycle through the C++ reducer would never be collected.
+        group = _ReducerGroup(self._attempt)
+        mark = self._accumulated.add
         remove_hooks(self._handles)
         with self._with_a_trained_parameter():
             self._renew_reducer(group, lambda _, bucket: ddp._average(bucket))
-            self._left_out = [each for each in self.parameters() if not each.requires_grad]
+            self._frozen = [each for each in self.parameters() if not each.requires_grad]
             self._handles += (
-                each.register_post_accumulate_grad_hook(lambda parameter: note(id(parameter)))
+                each.register_post_accumulate_grad_hook(lambda parameter: mark(id(parameter)))
                 for each in self._reduced_parameters
             )
 
     @contextlib.contextmanager
     def _with_a_trained_parameter(self) -> Iterator[None]:
-        """A reducer needs one, but a program may keep the whole model frozen between its uses."""
+        """Unfreezes one parameter if all are frozen, since a reducer cannot be built without."""
         if any(each.requires_grad for each in self.parameters()):
             yield
             return
@@ -100,7 +95,7 @@ class ElasticDDP(RenewableDDP):
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
         if torch.is_grad_enabled():
-            if any(each.requires_grad for each in self._left_out):
+            if any(each.requires_grad for each in self._frozen):
                 self._renew()
             self._is_accumulating |= not self.require_backward_grad_sync
         try:
@@ -108,28 +103,28 @@ class ElasticDDP(RenewableDDP):
         except mw.BrokenWorldError:
             if not self._attempt.is_open:
                 raise
-        self._renew()  # It was rebuilding its buckets, which a new one does not do at first.
+        self._renew()  # The bucket rebuild failed. A new reducer skips it in its first forward.
         return super().forward(*inputs, **keywords)
 
     def register_comm_hook(self, state: object, hook: Callable[..., Future[torch.Tensor]]) -> None:
-        """As in torch. The hook gets weighted gradients, and must average them."""
+        """Registers a hook as in torch. The hook gets weighted gradients, and must average them."""
         if isinstance(state, PowerSGDState | PostLocalSGDState):
             raise ValueError(
                 f"a {type(state).__name__} differs between replicas and is not healed, so the run"
                 " would end at the first change of members"
             )
-        if self._users_hook is not None:
+        if self._user_hook is not None:
             raise RuntimeError("a comm hook has been registered already")
-        self._users_hook = lambda bucket: hook(state, bucket)
+        self._user_hook = lambda bucket: hook(state, bucket)
         self._hook_name = getattr(hook, "__name__", type(hook).__name__)
 
     def _average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        """Starts the bucket's all_reduce. The last call waits for all, as DDP is about to.
+        """The comm hook. Starts a bucket's all_reduce, and after the last bucket waits for all.
 
-        That needs no callback, so no other thread has to wake and take the GIL.
+        DDP would wait then anyway. Unlike a callback, this needs no other thread to take the GIL.
         """
         gradients = bucket.buffer()
-        self._attempt.weigh(gradients)
+        self._attempt.apply_weight(gradients)
         self._attempt.reductions += 1
         self._attempt.record(self._index, bucket.index())
         result: Future[torch.Tensor] = Future(
@@ -147,28 +142,29 @@ class ElasticDDP(RenewableDDP):
         return result
 
     def _start(self, bucket: dist.GradBucket) -> Callable[[], object]:
+        """Starts to average the bucket, and returns a function that waits for the result."""
         gradients = bucket.buffer()
         with self._attempt.tolerating_failure():
-            if self._users_hook is None:
+            if self._user_hook is None:
                 work = dist.all_reduce(gradients, dist.ReduceOp.AVG, self._world.group, True)
                 return work.wait  # type: ignore[no-any-return, union-attr, unused-ignore]
-            future = self._users_hook(bucket)
+            future = self._user_hook(bucket)
             return lambda: gradients.copy_(future.wait())
         return lambda: None
 
     def _describe(self, name_of: NameOf) -> Entries:
-        title, ignored = f"DDP {self._index}", self.parameters_to_ignore
-        yield f"the comm hook of {title}", self._hook_name
+        label, ignored = f"DDP {self._index}", self.parameters_to_ignore
+        yield f"the comm hook of {label}", self._hook_name
         for index, (name, each) in enumerate(self.module.named_parameters()):
-            # A bucket holds a gradient in the order of its parameter's memory.
+            # Strides matter because a bucket stores a gradient in its parameter's memory order.
             strides = [
                 step for step, size in zip(each.stride(), each.shape, strict=True) if size > 1
             ]
-            manner = "ignored" if name in ignored else f"with strides {strides}"
-            yield f"parameter {index} of {title}", f"{name_of(each)} {manner}"
+            usage = "ignored" if name in ignored else f"with strides {strides}"
+            yield f"parameter {index} of {label}", f"{name_of(each)} {usage}"
         buffers = self.module.named_buffers() if self._wants_buffers_broadcast() else ()
         for index, (name, buffer) in enumerate(pair for pair in buffers if pair[0] not in ignored):
-            yield f"buffer {index} of {title}", f"{plain_name(name)} of {buffer.dtype}"
+            yield f"buffer {index} of {label}", f"{plain_name(name)} of {buffer.dtype}"
 
     def _begin_attempt(self) -> None:
         self._has_averaged = False
@@ -177,11 +173,11 @@ class ElasticDDP(RenewableDDP):
             self._renew()
 
     def _finish_attempt(self) -> None:
-        """Torch does this before the next forward. Here it makes all replicas equal donors."""
+        """Broadcasts the buffers now and not in the next forward, so any replica can be a donor."""
         self._broadcast_buffers_now()
 
-    def _forget_attempt(self) -> None:
-        """The next epoch's reducer has nothing to forget."""
+    def _discard_attempt(self) -> None:
+        """Does nothing, since the next attempt runs in a new epoch, with a new reducer."""
 
     def _unreduced_gradients(self) -> list[torch.Tensor]:
         parameters = self.parameters() if self._is_accumulating else ()

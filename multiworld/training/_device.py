@@ -1,4 +1,4 @@
-"""The GPU that a replica uses in its world."""
+"""Chooses the GPU on which a replica communicates."""
 
 import itertools
 
@@ -18,9 +18,8 @@ def gpu_of(world: mw.World) -> torch.device | None:
 def bind_to_state(world: mw.World, state: State) -> None:
     """Binds the world to the GPU of the state's models, and starts to form its communicator.
 
-    A transfer of state then knows which GPU to use, and the communicator for the gradients forms
-    meanwhile. Only parameters and buffers count: all replicas have those, while any other CUDA
-    tensor may exist in the donor alone.
+    The state transfer needs this GPU, and overlaps with the communicator's set-up. Only parameters
+    and buffers count: every replica has them, while other tensors may exist only on a donor.
     """
     averaged = (each for model in state.models for each in model.parameters() if each.requires_grad)
     devices = {each.device for each in averaged if each.is_cuda}
@@ -39,10 +38,10 @@ def bind_to_state(world: mw.World, state: State) -> None:
 
 
 def mark_end_of_attempt(world: mw.World) -> None:
-    """Makes a replica that has skipped a collective cause a mismatch, and not an endless wait.
+    """Issues a marker collective per device, so that a skipped collective cannot cause a hang.
 
-    CPU and CUDA collectives are matched separately, so the vote alone would never meet the others'
-    gradients. Neither call blocks, since the others may be waiting in either kind.
+    CPU and CUDA collectives are matched separately, so the CPU vote would never mismatch with a
+    peer's CUDA all_reduce. Neither marker blocks, since peers may be waiting on either device.
     """
     if world.size > 1:
         for device in torch.device("cpu"), gpu_of(world):

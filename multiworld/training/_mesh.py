@@ -1,4 +1,4 @@
-"""The mesh whose replicate dimension is the world. Pickles name `restore`, so it must stay here."""
+"""Builds the mesh whose replicate dimension is the world. Pickles name `restore`: never move it."""
 
 import contextlib
 import itertools
@@ -19,21 +19,21 @@ from multiworld._core.subworlds import create_dependent
 from multiworld._world import wrap
 from multiworld.training._device import gpu_of
 from multiworld.training._quorum import Quorum
-from multiworld.training._shards import Shards, world_behind
+from multiworld.training._shards import Shards, world_or_none
 
 _FORMAT = 1
 
-_serials = itertools.count()
-_families: "weakref.WeakValueDictionary[int, Family]" = weakref.WeakValueDictionary()
+_ids = itertools.count()
+_roots: "weakref.WeakValueDictionary[int, MeshRoot]" = weakref.WeakValueDictionary()
 
 
 class _FlatGroup(PythonGroup):
-    """Some ranks of every replica. It reduces inside each replica, and then across them."""
+    """The group of a flattened dimension. It reduces within each replica, then across them."""
 
     def __init__(self, world: mw.World, quorum: Quorum, inner: dist.ProcessGroup) -> None:
         self._world, self._quorum, self._inner = world, quorum, inner
         super().__init__()
-        self.register(f"multiworld-flat-{next(_serials)}")
+        self.register(f"multiworld-flat-{next(_ids)}")
 
     def rank(self) -> int:
         return self._quorum.rank * self._inner.size() + self._inner.rank()
@@ -42,7 +42,7 @@ class _FlatGroup(PythonGroup):
         return self._world.size * self._inner.size()
 
     def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
-        """It fails on all of these ranks of a replica or on none, so that they stay in step."""
+        """Fails on all of a replica's ranks or on none, so that their later calls still match."""
         if op == dist.ReduceOp.PREMUL_SUM:
             raise ValueError("a flattened elastic dimension has no PREMUL_SUM")
         dist.all_reduce(tensor, op, self._inner)
@@ -57,8 +57,8 @@ class _FlatGroup(PythonGroup):
             self._world.synchronize()
 
 
-class Family:
-    """A mesh and all that is sliced or flattened from it."""
+class MeshRoot:
+    """The state that an elastic mesh shares with every mesh sliced or flattened from it."""
 
     def __init__(
         self, world: mw.World, quorum: Quorum, inner: DeviceMesh, dimensions: tuple[Dimension, ...]
@@ -67,13 +67,13 @@ class Family:
         self.flattened: dict[str, Dimension] = {}
         self._flat_groups: dict[tuple[str, ...], _FlatGroup] = {}
         self.root = ElasticMesh(self, dimensions, is_root=True)
-        self.outline = {
+        self.outline = {  # Identifies the mesh in pickles.
             "world": world.name,
             "device_type": inner.device_type,
             "names": self.root.mesh_dim_names,
             "shape": tuple(-1 if d.elastic else inner[d.name].size() for d in dimensions),
         }
-        _families[next(_serials)] = self
+        _roots[next(_ids)] = self
 
     def place(self) -> tuple[int, int]:
         return self._quorum.rank, self.world.size
@@ -93,33 +93,31 @@ class Family:
 
 
 def restore(version: int, outline: dict[str, Any], view: Sequence[Sequence[Any]]) -> DeviceMesh:
-    """The stored slice of the like mesh that this process has made."""
+    """Unpickles a mesh, as a slice of the newest live mesh that has the same outline."""
     if version != _FORMAT:
         raise ValueError(
             f"this mesh was stored in format {version!r}, but this release of multiworld reads"
             f" format {_FORMAT}: upgrade it"
         )
-    live = [each for each in list(_families.values()) if each.world in mw.worlds()]
-    like = [each for each in live if each.outline == outline]
-    if not like:
+    live = [each for each in list(_roots.values()) if each.world in mw.worlds()]
+    matches = [each for each in live if each.outline == outline]
+    if not matches:
         raise ValueError(f"call replicas.mesh() before loading this mesh, which is {outline}")
-    family, dimensions = like[-1], [Dimension._make(each) for each in view]
-    family.flattened |= {
-        each.name: each for each in dimensions if each.name not in outline["names"]
-    }
-    return family.root[tuple(each.name for each in dimensions)]
+    owner, dimensions = matches[-1], [Dimension._make(each) for each in view]
+    owner.flattened |= {each.name: each for each in dimensions if each.name not in outline["names"]}
+    return owner.root[tuple(each.name for each in dimensions)]
 
 
 torch.serialization.add_safe_globals([restore])
 
 
 def _world_of_one(world: mw.World) -> mw.World:
-    """For the mesh inside a replica of one process. It outlasts regroups, and ends with `world`."""
-    name = f"{world.name[:32]}/alone{next(_serials)}"
+    """Creates the inner world of a one-process replica. It lives until `world` is destroyed."""
+    name = f"{world.name[:32]}/alone{next(_ids)}"
     return wrap(create_dependent(world._state, name))
 
 
-def make_family(
+def create_mesh(
     world: mw.World,
     quorum: Quorum,
     shards: Shards,
@@ -128,7 +126,7 @@ def make_family(
     shape: Sequence[int],
     names: Sequence[str],
     replicate_dim: int,
-) -> Family:
+) -> MeshRoot:
     if isinstance(names, str) or not all(isinstance(name, str) for name in names):
         raise TypeError(f"mesh_dim_names must be a sequence of strings, not {names!r}")
     if not len(shape) == len(names) == len(set(names)):
@@ -142,7 +140,7 @@ def make_family(
     }
     sizes, inner_names = tuple(fixed.values()) or (1,), tuple(fixed) or (elastic,)
 
-    # DTensor and FSDP put their shards on the current device, and the world must average them.
+    # DTensor and FSDP2 put their shards on the current device, which must be the world's GPU.
     if device_type.strip().lower() == "cuda" and (gpu := gpu_of(world)) is not None:
         torch.cuda.set_device(gpu)
     if math.prod(sizes) == 1:
@@ -154,13 +152,13 @@ def make_family(
                 f"the dimensions {fixed} need a replica of {math.prod(sizes)} processes: the"
                 " default group, or the world given to Replicas as replica="
             )
-        replica = world_behind(group)
-        shards.include([group])
-        quorum.await_shards()
+        replica = world_or_none(group)
+        shards.add_mesh([group])
+        quorum.wait_for_shards()
     if replica is None:
         inner = init_device_mesh(device_type.strip().lower(), sizes, mesh_dim_names=inner_names)
     else:
         inner = replica.mesh(device_type, sizes, inner_names)
-    shards.include(inner.get_all_groups())
+    shards.add_mesh(inner.get_all_groups())
     dimensions = (Dimension(name, name == elastic, (name,) * (name in fixed)) for name in names)
-    return Family(world, quorum, inner, tuple(dimensions))
+    return MeshRoot(world, quorum, inner, tuple(dimensions))

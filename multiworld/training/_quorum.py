@@ -1,11 +1,11 @@
-"""The exchanges by which replicas agree: a vote on every step, and a roll call after a change.
+"""The collectives by which replicas agree: a vote per step, and a status exchange after a change.
 
-A collective can succeed on some members and fail on others, so no failure here is final: whoever
-sees one breaks the epoch, and all meet again at a roll call.
+A collective can succeed on some members and fail on others, so no failure here is final. A replica
+that sees one aborts the epoch, which brings all replicas to a status exchange.
 
-Each shard of a replica has its own world, with the same shard of the other replicas. After every
-exchange the shards compare results, and it counts only if it succeeded in all their worlds alike.
-To the rest of the protocol a replica is therefore one process.
+Each shard of a replica has its own world, with the same shard of the other replicas. After each
+collective the shards compare results, and it counts only if it succeeded in all their worlds. The
+rest of the protocol can therefore treat a replica as one process.
 """
 
 import math
@@ -17,125 +17,133 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.training._shards import Shards, await_work
-from multiworld.training._status import Report, Standing
+from multiworld.training._shards import Shards, wait_polling
+from multiworld.training._status import Status, SyncState
 from multiworld.training._transfer import Peer
 
-# It covers roll calls, votes and transfers. Replicas that differ in it refuse each other.
+# The version of status exchanges, votes and transfers. Replicas that differ refuse each other.
 PROTOCOL = 2
+# In every version, a status exchange starts with an all_gather of this many integers per member.
+_HEADER_LENGTH = 9
 
-# So many failures in a row, with nobody coming or going, are the program's and will not stop.
-_MOST_FUTILE_EPOCHS = 20
-# The replicas that most likely cause them leave after this many, so that the others can go on.
-_MOST_FUTILE_EPOCHS_OF_A_SUSPECT = 10
+# After this many failed epochs in a row among the same members, the program must be the cause.
+_MAX_FAILED_EPOCHS = 20
+# The replicas that are the likeliest cause leave earlier, so that the others can continue.
+_MAX_FAILED_EPOCHS_OF_SUSPECT = 10
 
-# Shards that are merely slow catch up within this many seconds. See `_attend`.
-_SHARD_PATIENCE = 0.25
+# Seconds after which the other shards of a replica are assumed to be blocked, and not just slow.
+_SHARD_GRACE_PERIOD = 0.25
 
 
-class _Answer(NamedTuple):
+class _Message(NamedTuple):
+    """What one process sends in a status exchange. The order of the fields is the wire format."""
+
     protocol: int
     shard: int
     shards: int
-    seat: int  # The rank of its first shard, which orders the replicas in every world.
-    replica: int
-    report: Report
-
-
-# In every protocol a roll call begins with an all_gather of an answer's first nine numbers.
-_HEADER = 9
+    leader_rank: int  # The world rank of shard 0, by which every world orders the replicas.
+    leader_id: int  # The member id of shard 0, which identifies the replica.
+    status: Status
 
 
 class Quorum:
     def __init__(self, world: mw.World, shards: Shards) -> None:
         self._world, self._shards = world, shards
-        self.unsettled = True  # Whether a roll call is due. The same on all shards of a replica.
-        self._admitting = False
-        self._may_have_halves = True  # Whether some shard's world has regrouped since a roll call.
-        self._spoken_epoch = world.epoch
-        self._latecomer_epoch = -1  # The last that this process broke to admit a waiting shard.
-        self._called_epoch = -1
-        self._rank = 0  # This and the next are as of `_called_epoch`.
-        self._world_ranks: list[int] = []
-        self._peers_epoch = -1  # The epoch in which the replicas had those ranks.
-        self._futile: tuple[tuple[str, ...], int] = (), 0
-        self.is_suspect = world.epoch > 0  # Until a roll call, one that has joined a live world.
+        self.needs_sync = True  # Whether a status exchange is due. Equal on all of the shards.
+        self._needs_regroup = False  # Whether to regroup before it, even if the world is healthy.
+        # After any shard's world regroups, a new replica may have only some of its shards admitted.
+        self._may_have_partial_replicas = True
+        self._active_epoch = world.epoch  # Collectives that ran in another epoch count as failed.
+        self._late_shard_epoch = -1  # The last epoch that this process aborted to admit a shard.
+        self._synced_epoch = -1  # The epoch in which the last status exchange ended.
+        self._rank = 0  # This replica's rank in `_synced_epoch`.
+        self._world_ranks: list[int] = []  # Maps replica ranks to ranks in `_world_ranks_epoch`.
+        self._world_ranks_epoch = -1
+        self._failed_epochs = 0  # In a row, all among `_failed_members`.
+        self._failed_members: tuple[str, ...] = ()
+        self.is_suspect = world.epoch > 0  # A newcomer is one until its first status exchange.
 
     @property
     def rank(self) -> int:
-        """This replica's place. The worlds of its shards may each have admitted it elsewhere."""
-        return self._rank if self._called_epoch == self._world.epoch else self._world.rank
+        """This replica's rank, which may differ from the ranks of its shards in their worlds."""
+        return self._rank if self._synced_epoch == self._world.epoch else self._world.rank
 
     def peer(self, replica: int) -> Peer:
-        """That replica's shard in this world, as of the last roll call."""
-        return Peer(self._world, self._peers_epoch, self._world_ranks[replica])
+        """Returns that replica's shard in this world, as of the last status exchange."""
+        return Peer(self._world, self._world_ranks_epoch, self._world_ranks[replica])
 
-    def look_for_change(self) -> None:
-        """Saves an attempt that is sure to fail. Shards might not all see what one does."""
+    def check_membership(self) -> None:
+        """Requests a sync if the members have changed, which saves an attempt that would fail.
+
+        A replica of several shards skips this, since its shards might not all see the change yet.
+        """
         world = self._world
-        if self._shards.count == 1 and not self.unsettled:
-            if world.epoch != self._called_epoch:
-                self.unsettled = True
+        if self._shards.count == 1 and not self.needs_sync:
+            if world.epoch != self._synced_epoch:
+                self.needs_sync = True
             elif world.error or world.departed:
-                self.give_up("a member has left")
+                self.abort("a member has left")
 
-    def give_up(self, reason: str) -> None:
-        """Brings every replica to a roll call."""
-        self.unsettled = True
-        if self._world.epoch == self._spoken_epoch:
+    def abort(self, reason: str) -> None:
+        """Brings every replica to a status exchange by breaking the epoch."""
+        self.needs_sync = True
+        if self._world.epoch == self._active_epoch:
             self._world.abort(reason)
 
-    def reconvene(self) -> None:
-        """For a result that all are getting. An abort could keep it from some, who might commit."""
-        self.unsettled = self._admitting = True
+    def request_regroup(self) -> None:
+        """Schedules a status exchange after a vote whose result sends every replica there.
 
-    def together(self, action: Callable[[], object], failure: str) -> bool:
-        """Whether `action`, and all earlier communication, succeeded on every shard."""
+        An abort could keep that result from some replicas, which might then commit.
+        """
+        self.needs_sync = self._needs_regroup = True
+
+    def try_on_all_shards(self, action: Callable[[], object], abort_reason: str) -> bool:
+        """Runs `action`. Returns whether it and all earlier communication succeeded everywhere."""
         failed = not self._succeeds(action)
-        # After a failure too, since it puts the current stream behind the aborted kernels.
+        # This is needed after a failure too: it orders the current stream after aborted kernels.
         failed |= not self._succeeds(self._world.synchronize)
         self._shards.synchronize()
-        if self._shards.most([failed])[0]:
-            self.give_up(failure)
+        if self._shards.max([failed])[0]:
+            self.abort(abort_reason)
             return False
         return True
 
-    def vote(self, values: Sequence[int], is_last: bool) -> list[int] | None:
-        """The greatest of each value in this shard's world, or None if any shard lacks its own."""
+    def vote(self, values: Sequence[int], is_last_step: bool) -> list[int] | None:
+        """Returns each value's maximum over this world, or None if any shard's vote failed."""
         world = self._world
-        ballot = torch.tensor([world.waiting, is_last, *values], dtype=torch.int64, device="cpu")
+        numbers = [world.waiting, is_last_step, *values]
+        ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         counted = self._succeeds(lambda: dist.all_reduce(ballot, dist.ReduceOp.MAX, world.group))
         waiting, last, *reduced = ballot.tolist()
-        failed, incomplete, last = self._shards.most([not counted, not waiting, bool(last)])
+        failed, lacks_newcomer, last = self._shards.max([not counted, not waiting, bool(last)])
         if failed:
-            self.give_up("a vote failed")
+            self.abort("a vote failed")
             return None
-        self._admitting = not incomplete
-        # After the last step a roll call keeps all at hand, in case this vote failed elsewhere.
-        self.unsettled = bool(self._admitting or last)
+        self._needs_regroup = not lacks_newcomer  # Admit once a newcomer waits in every world.
+        # The last step ends with a sync, so that nobody leaves while another's vote is in doubt.
+        self.needs_sync = bool(self._needs_regroup or last)
         return reduced
 
-    def note_progress(self) -> None:
-        """A step has committed, so the failures before it were not futile."""
-        self._futile = (), 0
+    def reset_failed_epochs(self) -> None:
+        self._failed_epochs = 0
 
-    def call_roll(self, own: Report) -> list[Report]:
-        """Regroups until every replica has answered, and returns the answers by rank."""
+    def exchange_status(self, own: Status) -> list[Status]:
+        """Regroups until every replica has reported, and returns the statuses by replica rank."""
         while True:
-            if self._world.error or self._admitting:
+            if self._world.error or self._needs_regroup:
                 self._regroup()
-            if (roll := self._try_roll(own)) is not None:
-                return roll
-            self.give_up("a roll call failed")
+            if (statuses := self._try_exchange(own)) is not None:
+                return statuses
+            self.abort("a status exchange failed")
 
-    def adjourn(self) -> None:
-        """Whoever gets past this knows that nobody is still at the roll call, unless it fails."""
+    def finish_sync(self) -> None:
+        """Waits until all replicas have left the exchange. The next step notices a failure here."""
         self._succeeds(lambda: dist.barrier(self._world.group))
-        self.unsettled = False
+        self.needs_sync = False
 
-    def await_shards(self) -> None:
+    def wait_for_shards(self) -> None:
         """Returns once every shard of this replica has been admitted to its world."""
-        self._shards.most([0], self._attend)
+        self._shards.max([0], self._service_world)
 
     def _succeeds(self, action: Callable[[], object]) -> bool:
         try:
@@ -144,121 +152,126 @@ class Quorum:
             if error.world != self._world.name:
                 raise
             return False
-        return self._world.epoch == self._spoken_epoch
+        return self._world.epoch == self._active_epoch
 
     def _regroup(self) -> None:
         world = self._world
         if error := world.error:
-            members, count = self._futile
-            self._futile = world.members, count + 1 if members == world.members else 1
-            if self._futile[1] > _MOST_FUTILE_EPOCHS:
+            members = world.members
+            self._failed_epochs = self._failed_epochs + 1 if members == self._failed_members else 1
+            self._failed_members = members
+            if self._failed_epochs > _MAX_FAILED_EPOCHS:
                 raise error
-            if self.is_suspect and self._futile[1] > _MOST_FUTILE_EPOCHS_OF_A_SUSPECT:
+            if self.is_suspect and self._failed_epochs > _MAX_FAILED_EPOCHS_OF_SUSPECT:
                 world.destroy()
                 raise ValueError(
-                    f"this replica has left world {world.name!r}, since {self._futile[1]} epochs in"
-                    " a row failed and it is the likeliest cause: it is the newest, or it averages"
-                    " unlike most. All replicas must make the same collective calls. The last"
-                    f" failure: {error}"
+                    f"this replica has left world {world.name!r}, since {self._failed_epochs}"
+                    " epochs in a row failed and it is the likeliest cause: it is the newest, or it"
+                    " averages unlike most. All replicas must make the same collective calls. The"
+                    f" last failure: {error}"
                 ) from error
-        self._admitting, self._may_have_halves = False, True
-        world.regroup(self._latecomer_timeout() if world.epoch == self._latecomer_epoch else None)
+        self._needs_regroup, self._may_have_partial_replicas = False, True
+        world.regroup(self._late_shard_timeout() if world.epoch == self._late_shard_epoch else None)
 
-    def _latecomer_timeout(self) -> float:
-        """How long a regroup that admits a waiting shard waits for members that do not call it.
+    def _late_shard_timeout(self) -> float:
+        """Returns how long a regroup that admits a late shard waits for members that do not call.
 
-        Such a member has not even made its `Replicas`. It may be waiting for a shard of its own,
-        which another world cannot admit for the same reason, so it must give way well before the
-        waiting shards give up. Higher shards wait longer, so that only one replica gives way.
+        Such a member has no `Replicas` yet. It may be waiting for a shard of its own that another
+        world cannot admit for the same reason. Evicting it breaks this deadlock, and must happen
+        well before the late shards time out. Higher shards wait longer, so only one replica goes.
         """
         settings, shards = self._world._settings, self._shards
         usual = settings.timeout if settings.timeout < math.inf else settings.join_timeout
-        first = max(min(settings.join_timeout / 10, 30), settings.heartbeat_timeout)
-        return min(first * (1 + 4 * shards.index / shards.count), usual)
+        shortest = max(min(settings.join_timeout / 10, 30), settings.heartbeat_timeout)
+        return min(shortest * (1 + 4 * shards.index / shards.count), usual)
 
-    def _attend(self, waited: float) -> None:
-        """Keeps this shard's world moving while it waits for the other shards.
+    def _service_world(self, waited: float) -> None:
+        """Takes part in this world's regroups while this shard waits for the replica's others.
 
-        They may be waiting for a replica whose shard in this world is regrouping, or is yet to be
-        admitted: a new replica answers nothing until all its shards are in.
+        They may be waiting for a replica whose shard in this world is regrouping or has yet to be
+        admitted: a new replica reports no status until all its shards are members.
         """
-        self._admit_latecomers(waited)
-        if waited > _SHARD_PATIENCE and self._world.error:
+        self._admit_late_shards(waited)
+        if waited > _SHARD_GRACE_PERIOD and self._world.error:
             self._regroup()
 
-    def _admit_latecomers(self, waited: float) -> None:
-        # Otherwise all are known to be whole, and a long wait is for one that is being healed.
-        if self._may_have_halves and waited > _SHARD_PATIENCE and self._world.waiting:
-            self._latecomer_epoch = self._world.epoch
+    def _admit_late_shards(self, waited: float) -> None:
+        # If all replicas are known to be complete, a long wait only means that one is healing.
+        if self._may_have_partial_replicas and waited > _SHARD_GRACE_PERIOD and self._world.waiting:
+            self._late_shard_epoch = self._world.epoch
             self._world.abort("a shard of a new replica waits to be admitted")
 
-    def _try_roll(self, own: Report) -> list[Report] | None:
+    def _try_exchange(self, own: Status) -> list[Status] | None:
         world, shards = self._world, self._shards
-        identity = [world.rank, int(world.members[world.rank], 16) >> 1]
-        self._may_have_halves = world.epoch != self._called_epoch
-        seat, replica, regrouped, *attempt = shards.most(
-            [*(identity if shards.index == 0 else [0, 0]), self._may_have_halves, *own[4:]],
-            self._attend,
+        member_id = int(world.members[world.rank], 16) >> 1  # It must fit in an int64.
+        leader = [world.rank, member_id] if shards.index == 0 else [0, 0]
+        self._may_have_partial_replicas = world.epoch != self._synced_epoch
+        leader_rank, leader_id, regrouped, *last_attempt = shards.max(
+            [*leader, self._may_have_partial_replicas, *own[4:]], self._service_world
         )
-        own = Report(*own[:4], *attempt)  # The shards' last attempts may have differed.
-        self._may_have_halves |= bool(regrouped)
+        own = Status(*own[:4], *last_attempt)  # These fields may differ between the shards.
+        self._may_have_partial_replicas |= bool(regrouped)
 
-        self._spoken_epoch, epoch, own_rank = world.epoch, world.epoch, world.rank
-        mine = _Answer(PROTOCOL, shards.index, shards.count, seat, replica, own)
-        answers = self._gather(mine, self._admit_latecomers if shards.count > 1 else None)
-        order = sorted(range(len(answers)), key=lambda rank: answers[rank][3:])
-        digest = zlib.crc32(repr([answers[rank][3:] for rank in order]).encode())
-        failed, most, least = shards.most([not answers, digest, -digest], self._attend)
-        if failed or most != -least:
+        self._active_epoch, epoch, world_rank = world.epoch, world.epoch, world.rank
+        mine = _Message(PROTOCOL, shards.index, shards.count, leader_rank, leader_id, own)
+        messages = self._all_gather(mine)
+        # The exchange counts only if all shards have heard the same from the same replicas.
+        order = sorted(range(len(messages)), key=lambda rank: messages[rank][3:])
+        digest = zlib.crc32(repr([messages[rank][3:] for rank in order]).encode())
+        failed, high, minus_low = shards.max([not messages, digest, -digest], self._service_world)
+        if failed or high != -minus_low:
             return None
-        if world.epoch != epoch:  # To the others, this is a failure just after the roll call.
-            self._spoken_epoch = world.epoch
-            world.abort("a shard regrouped during a roll call")
-        self._called_epoch, self._world_ranks = world.epoch, order
-        self._peers_epoch = epoch
-        self._rank = order.index(own_rank)
-        if answers.count(mine) > 1:  # The twins of a fake world have nothing to give each other.
-            return [own._replace(standing=Standing.CURRENT)] * len(answers)
-        return [answers[rank].report for rank in order]
+        if world.epoch != epoch:  # The other shards see this as a failure just after the exchange.
+            self._active_epoch = world.epoch
+            world.abort("a shard regrouped during a status exchange")
+        self._synced_epoch, self._rank = world.epoch, order.index(world_rank)
+        self._world_ranks_epoch, self._world_ranks = epoch, order
+        if messages.count(mine) > 1:  # A fake world echoes this message, and has nobody to heal.
+            return [own._replace(sync_state=SyncState.CURRENT)] * len(messages)
+        return [messages[rank].status for rank in order]
 
-    def _gather(self, mine: _Answer, meanwhile: Callable[[float], None] | None) -> list[_Answer]:
-        """All answers, or none if the epoch broke or a member does not belong here."""
+    def _all_gather(self, mine: _Message) -> list[_Message]:
+        """Returns all members' messages, or none if the epoch broke or a member is incompatible."""
 
         def gather(numbers: list[int]) -> list[list[int]]:
             row = torch.tensor(numbers, dtype=torch.int64, device="cpu")
             rows = [torch.empty_like(row) for _ in range(self._world.size)]
-            await_work(dist.all_gather(rows, row, self._world.group, async_op=True), meanwhile)
+            work = dist.all_gather(rows, row, self._world.group, async_op=True)
+            wait_polling(work, self._admit_late_shards if self._shards.count > 1 else None)
             return [each.tolist() for each in rows]
 
-        def answer(numbers: list[int]) -> _Answer:
-            return _Answer._make([*numbers[:5], Report(*numbers[5:])])
+        def decode(numbers: list[int]) -> _Message:
+            return _Message._make([*numbers[:5], Status(*numbers[5:])])
 
-        own = [*mine[:-1], *mine.report]
+        encoded = [*mine[:-1], *mine.status]
         try:
-            headers = gather(own[:_HEADER])
-            if not self._fit_together(mine, [answer(each) for each in headers]):
+            headers = gather(encoded[:_HEADER_LENGTH])
+            if not self._check_compatible(mine, [decode(each) for each in headers]):
                 return []
-            rests = gather(own[_HEADER:])
+            bodies = gather(encoded[_HEADER_LENGTH:])
         except mw.BrokenWorldError:
-            if not self._world.error:  # This process has left it, so no roll call can succeed.
+            if not self._world.error:  # This process has left the world, so retrying is pointless.
                 raise
             return []
-        return [answer(header + rest) for header, rest in zip(headers, rests, strict=False)]
+        return [decode(header + body) for header, body in zip(headers, bodies, strict=False)]
 
-    def _fit_together(self, mine: _Answer, answers: list[_Answer]) -> bool:
-        """Whether the members are the same shard of like replicas. One that is not leaves."""
-        model = max(answers, key=lambda each: each.report.standing == Standing.CURRENT)
-        if mine.protocol != model.protocol:
+    def _check_compatible(self, mine: _Message, messages: list[_Message]) -> bool:
+        """Returns whether all members have the same protocol, shard index and number of shards.
+
+        If this process is the one that differs, it leaves the world and raises.
+        """
+        reference = max(messages, key=lambda each: each.status.sync_state == SyncState.CURRENT)
+        if mine.protocol != reference.protocol:
             problem = (
-                f"it speaks protocol {mine.protocol}, and the others {model.protocol}. All replicas"
-                " need the same release of multiworld"
+                f"it speaks protocol {mine.protocol}, and the others {reference.protocol}. All"
+                " replicas need the same release of multiworld"
             )
-        elif mine[:3] != model[:3]:
+        elif mine[:3] != reference[:3]:
             problem = (
                 f"it is shard {mine.shard} of {mine.shards}, and the others are shard"
-                f" {model.shard} of {model.shards}. Each shard needs a world of its own"
+                f" {reference.shard} of {reference.shards}. Each shard needs a world of its own"
             )
         else:
-            return all(each[:3] == model[:3] for each in answers)
+            return all(each[:3] == reference[:3] for each in messages)
         self._world.destroy()
         raise ValueError(f"this process cannot train in world {self._world.name!r}: {problem}")

@@ -12,20 +12,20 @@ from multiworld.training._attempt import split
 
 class _Position(NamedTuple):
     step: int
-    part: int
-    parts: int
+    rank: int  # Among the `size` processes that divide the batch.
+    size: int
 
 
 class Sampler(data.Sampler[list[int]]):
     """A `batch_sampler` for a `DataLoader` that `Replicas.batches` runs.
 
-    It holds no state to heal or save: the step says which epoch and batch are next.
+    It has no state to heal or save, since the step number determines the epoch and the batch.
 
     Args:
         dataset: The dataset, or its length.
-        batch_size: The global one. Each process loads its share.
-        shuffle: Whether every epoch has an order of its own.
-        seed: Of those orders. It must be the same on all replicas.
+        batch_size: The global batch size. Each process loads only its share.
+        shuffle: Whether to shuffle the samples anew in every epoch.
+        seed: The seed for shuffling. It must be the same on all replicas.
         drop_last: Whether to leave out an epoch's last batch if it is short.
     """
 
@@ -44,16 +44,16 @@ class Sampler(data.Sampler[list[int]]):
         self._samples = large_integer("the dataset's length", samples, lowest=fewest)
         self._seed = large_integer("seed", seed)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._order = -1, torch.empty(0, device="cpu")
-        self._start: _Position | None = None
+        self._order = -1, torch.empty(0, device="cpu")  # The last epoch used, and its permutation.
+        self._start: _Position | None = None  # Set only while `Prefetcher` starts the loader.
 
     def __len__(self) -> int:
-        """The number of steps in an epoch."""
-        whole, rest = divmod(self._samples, self._batch_size)
-        return whole + (rest > 0 and not self._drop_last)
+        """Returns the number of steps in an epoch."""
+        full, rest = divmod(self._samples, self._batch_size)
+        return full + (rest > 0 and not self._drop_last)
 
     def global_batch(self, step: int) -> list[int]:
-        """The indices that all replicas together train on in that step."""
+        """Returns the indices that all replicas together train on in that step."""
         epoch, index = divmod(large_integer("step", step), len(self))
         start = index * self._batch_size
         stop = min(start + self._batch_size, self._samples)
@@ -72,8 +72,8 @@ class Sampler(data.Sampler[list[int]]):
     def _rest_of_epoch(self, start: _Position) -> Iterator[list[int]]:
         for step in range(start.step, (start.step // len(self) + 1) * len(self)):
             batch = self.global_batch(step)
-            # Nothing can be collated from no samples, so one is loaded and then cut off.
-            yield batch[split(len(batch), start.part, start.parts)] or batch[:1]
+            # An empty share cannot be collated, so it loads one sample that `Prefetcher` removes.
+            yield batch[split(len(batch), start.rank, start.size)] or batch[:1]
 
     def __repr__(self) -> str:
         return (
@@ -82,8 +82,8 @@ class Sampler(data.Sampler[list[int]]):
         )
 
 
-class Feed:
-    """Lets a loader fetch ahead, and restarts it when it has fetched the wrong batches."""
+class Prefetcher:
+    """Lets a loader fetch ahead, and restarts it when a step repeats or the members change."""
 
     def __init__(self, loader: "data.DataLoader[Any]") -> None:
         sampler = getattr(loader, "batch_sampler", None)
@@ -95,10 +95,10 @@ class Feed:
         self._batches: Iterator[Any] = iter(())
         self._next: _Position | None = None
 
-    def fetch(self, step: int, part: int, parts: int) -> Any:
-        position = _Position(step, part, parts)
+    def fetch(self, step: int, rank: int, size: int) -> Any:
+        position = _Position(step, rank, size)
         if position != self._next or step % len(self.sampler) == 0:
-            self._batches = iter(())  # Its workers end before the new ones start.
+            self._batches = iter(())  # This ends the old workers before the new ones start.
             self.sampler._start = position
             try:
                 self._batches = iter(self._loader)
@@ -106,16 +106,16 @@ class Feed:
                 self.sampler._start = None
         self._next = position._replace(step=step + 1)
         batch = next(self._batches)
-        return batch if part < len(self.sampler.global_batch(step)) else _emptied(batch)
+        return batch if rank < len(self.sampler.global_batch(step)) else _emptied(batch)
 
 
 def _emptied(batch: Any) -> Any:
-    """A collated batch of one sample, without it."""
+    """Removes the sample from a collated batch of one, and keeps the batch's structure."""
     if isinstance(batch, Mapping):
         return {key: _emptied(value) for key, value in batch.items()}
     if not isinstance(batch, list | tuple):
         return batch[:0] if getattr(batch, "ndim", 0) else batch
     if len(batch) == 1 and not isinstance(batch[0], torch.Tensor | Mapping | list | tuple):
-        return batch[:0]  # What cannot be stacked is collated as a list of samples.
+        return batch[:0]  # Values that cannot be stacked are collated as a list of samples.
     fields = [_emptied(each) for each in batch]
     return batch._make(fields) if hasattr(batch, "_make") else type(batch)(fields)

@@ -1,4 +1,4 @@
-"""Keeps a new replica from holding up the others before its first step."""
+"""Keeps a new replica from blocking the others before its first step."""
 
 import contextlib
 import threading
@@ -12,7 +12,7 @@ from multiworld.training._callbacks import on_broken
 
 @contextlib.contextmanager
 def leaving_on_error(world: mw.World) -> Iterator[None]:
-    """Surrounds the checks before a first step. The others would wait for one that fails them."""
+    """Leaves the world if a start-up check raises, or the others would wait for this replica."""
     try:
         yield
     except Exception:
@@ -22,15 +22,16 @@ def leaving_on_error(world: mw.World) -> Iterator[None]:
 
 
 class BackgroundRegroup:
-    """Takes part in regroups while the program starts up, if the replica may have other processes.
+    """Takes part in regroups while the program starts up, if the replica may have several shards.
 
-    The program may be waiting in a collective for one of those that has not been admitted yet. Its
+    The program may be blocked in a collective with a shard that has not been admitted yet. That
     admission can depend on another new replica, which in turn needs this world to regroup.
     """
 
     def __init__(self, world: mw.World, replica: mw.World | None) -> None:
         self._world = world
-        self._lock = threading.RLock()  # Held during a regroup. A signal handler may enter again.
+        # Held during a regroup, here or by the caller. It is reentrant for signal handlers' sake.
+        self.lock = threading.RLock()
         self._is_active = True
         self._eviction: mw.EvictedError | None = None
         group = replica.group if replica else dist.group.WORLD
@@ -38,23 +39,17 @@ class BackgroundRegroup:
             on_broken(world, self._regroup)
 
     def _regroup(self, _: mw.BrokenWorldError) -> None:
-        # After any other failure, the first step regroups again and reports it.
-        with self._lock, contextlib.suppress(mw.RegroupError, ValueError):
+        # Only an eviction is final. After another error, the first step regroups again.
+        with self.lock, contextlib.suppress(mw.RegroupError, ValueError):
             try:
                 if self._is_active and self._world.error:
                     self._world.regroup()
             except mw.EvictedError as error:
                 self._eviction = error
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """Surrounds code that regroups for itself."""
-        with self._lock:
-            yield
-
     def stop(self) -> None:
         """Waits for a regroup that is under way. Raises if this process has been evicted."""
         self._is_active = False
-        with self._lock:
+        with self.lock:
             if self._eviction is not None:
                 raise self._eviction

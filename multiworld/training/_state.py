@@ -1,9 +1,9 @@
-"""Everything that a newcomer needs from the others, and what it must have in common with them."""
+"""The training state: what a newcomer copies from a donor, and what must match before it can."""
 
 import contextlib
 import json
 import zlib
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from multiworld._c10d.private.training import stored_parameters, unsaved_buffers
 from multiworld._codec.manifest import Builder, MismatchError, alias_indices, describe, tensor_spec
 from multiworld.training import _configuration
-from multiworld.training._configuration import Entries, NameOf
+from multiworld.training._configuration import Describer, named_parameters, optimized_parameters
 
 _MISSING = "missing"
 
@@ -23,7 +23,7 @@ def _is_stateful(value: object) -> bool:
 
 
 def _undo_casts(optimizer: torch.optim.Optimizer, loaded: Mapping[str, Any]) -> None:
-    """Loading casts state to its parameter's dtype, so it would no longer be the donor's."""
+    """Restores the donor's dtypes, which `load_state_dict` casts to those of the parameters."""
     saved = loaded.get("state", {})
     for group, theirs in zip(optimizer.param_groups, loaded.get("param_groups", ()), strict=False):
         for parameter, index in zip(group["params"], theirs["params"], strict=False):
@@ -34,8 +34,8 @@ def _undo_casts(optimizer: torch.optim.Optimizer, loaded: Mapping[str, Any]) -> 
                     own[key] = value.to(own[key].device)
 
 
-def _require_alike(ours: dict[str, str], theirs: dict[str, str], initial: dict[str, str]) -> None:
-    """An entry may also be as in `initial`, where "missing" stands for one that was."""
+def _require_match(ours: dict[str, str], theirs: dict[str, str], initial: dict[str, str]) -> None:
+    """Raises unless each of our entries equals either the donor's present or its initial one."""
     for key in ours | theirs:
         here, there = (each.get(key, _MISSING) for each in (ours, theirs))
         if here not in (there, initial.get(key)):
@@ -51,38 +51,36 @@ def _first_gpu(values: dict[str, Any]) -> torch.device | None:
 
 class State:
     def __init__(self, entries: MutableMapping[str, Any]) -> None:
-        self.entries = entries  # The user's own object, which may grow until the first step.
-        self.models: list[nn.Module] = []  # Those whose gradients are averaged.
-        self.settings: dict[str, str] = {}  # Never sent for use, only to be compared.
-        self.describers: list[Callable[[NameOf], Entries]] = []  # One for each of `models`.
-        # The configuration at the start of the run. A program may change it later, as by freezing
-        # a layer at some step, and a newcomer that runs the same program has not done so yet.
+        self.entries = entries  # The user's own mapping, which may grow until the first step.
+        self.models: list[nn.Module] = []  # The models given to `ddp()` and `hsdp()`.
+        self.describers: list[Describer] = []  # One for each of `models`.
+        self.settings: dict[str, str] = {}  # Compared with the donor's, but never copied.
+        # The configuration at the start of the run. A program may change it later, for example by
+        # freezing a layer at some step, and a newcomer with the same program has not done so yet.
         self._initial: dict[str, str] | None = None
-        self._donors: tuple[dict[str, str], dict[str, str]] = {}, {}  # Present and initial.
+        # The donor's present and initial configuration, kept from `prepare` for `load`.
+        self._received: tuple[dict[str, str], dict[str, str]] = {}, {}
 
     def modules(self) -> list[nn.Module]:
         return [each for each in self._all().values() if isinstance(each, nn.Module)]
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        for value in self._all().values():
+        for key, value in self._all().items():
             if isinstance(value, nn.Module):
                 yield from value.parameters()
-            elif isinstance(value, torch.optim.Optimizer):
-                yield from (each for group in value.param_groups for each in group["params"])
+            yield from (parameter for _, parameter in optimized_parameters(key, value))
 
-    def trained(self) -> list[tuple[str, torch.Tensor]]:
-        """The parameters whose gradients are applied, by name, in the same order on every replica.
+    def trained_parameters(self) -> list[tuple[str, torch.Tensor]]:
+        """Returns the parameters that a step updates, by name, in the same order on every replica.
 
-        If the state has optimizers, a module that is neither in one nor averaged is not trained.
+        If the state has optimizers, parameters that are neither optimized nor averaged are omitted.
         """
         values = self._all()
-        names = {id(p): (name, p) for name, p in _configuration.named_parameters(values).items()}
+        names = {id(p): (name, p) for name, p in named_parameters(values).items()}
         optimized = {
-            id(parameter): (f"parameter {p} in group {g} of state[{key!r}]", parameter)
+            id(parameter): (name, parameter)
             for key, value in sorted(values.items())
-            if isinstance(value, torch.optim.Optimizer)
-            for g, group in enumerate(value.param_groups)
-            for p, parameter in enumerate(group["params"])
+            for name, parameter in optimized_parameters(key, value)
         }
         averaged = {id(p) for model in self.models for p in stored_parameters(model).values()}
         wanted = averaged | optimized.keys() if optimized else names.keys()
@@ -90,7 +88,7 @@ class State:
         return [pair for key, pair in names.items() if key in wanted] + others
 
     def _all(self) -> dict[str, Any]:
-        """The entries, and any model that is missing from them and would drift apart."""
+        """Returns the entries, plus any wrapped model that they lack, which must be healed too."""
         if not all(isinstance(name, str) for name in self.entries):
             raise TypeError(f"the keys of state must be strings, not {list(self.entries)}")
         listed = [each for each in self.entries.values() if isinstance(each, nn.Module)]
@@ -102,14 +100,14 @@ class State:
         }
 
     def _values(self) -> dict[str, Any]:
-        # Sorted, since `state_dict()` may run collectives inside the replica.
+        # All shards need the same order, since `state_dict()` may run collectives among them.
         return {
             name: value.state_dict() if _is_stateful(value) else value
             for name, value in sorted(self._all().items())
         }
 
     def _buffers(self) -> dict[str, torch.Tensor]:
-        """Those in no `state_dict`. Many are caches that grow, so only a like one is filled."""
+        """Returns the non-persistent buffers. Caches grow, so the key includes the shape."""
         return {
             f"{name}.{key} {tensor_spec(buffer)}": buffer
             for name, value in self._all().items()
@@ -117,37 +115,33 @@ class State:
             for key, buffer in unsaved_buffers(value).items()
         }
 
-    def _outline(self, values: dict[str, Any]) -> dict[str, str]:
-        """What training does not change. Tensors are compared one by one as well."""
-        outline = dict(self.settings)
+    def _schema(self, values: dict[str, Any]) -> dict[str, str]:
+        """Describes what training never changes. `Builder` also compares each tensor."""
+        schema = dict(self.settings)
         for name, value in self._all().items():
             path = f"state[{name!r}]"
-            is_tuner = isinstance(value, torch.optim.Optimizer | LRScheduler)
-            outline[path] = type(value).__name__ if is_tuner else "present"
+            type_matters = isinstance(value, torch.optim.Optimizer | LRScheduler)
+            schema[path] = type(value).__name__ if type_matters else "present"
             if isinstance(value, nn.Module):
                 for key, item in values[name].items():
                     is_tensor = isinstance(item, torch.Tensor)
-                    outline[f"{path}[{key!r}]"] = str(tensor_spec(item)) if is_tensor else "present"
-            elif isinstance(value, torch.optim.Optimizer):
-                for g, group in enumerate(value.param_groups):
-                    for p, parameter in enumerate(group["params"]):
-                        outline[f"parameter {p} in group {g} of {path}"] = str(
-                            tensor_spec(parameter)
-                        )
-        return outline
+                    schema[f"{path}[{key!r}]"] = str(tensor_spec(item)) if is_tensor else "present"
+            for key, parameter in optimized_parameters(name, value):
+                schema[key] = str(tensor_spec(parameter))
+        return schema
 
     def _configuration(self) -> dict[str, str]:
         return _configuration.describe(self._all(), self.describers)
 
     def pack(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
-        """A description, and the tensors themselves, not copies."""
+        """Returns the manifest and the tensors to send. The tensors are not copies."""
         values, tensors = self._values(), list[torch.Tensor]()
         trees = [describe(values, "state", tensors), describe(self._buffers(), "buffers", tensors)]
         present = self._configuration()
         initial = self._initial = self._initial or present
         changed = [key for key in initial | present if initial.get(key) != present.get(key)]
         return {
-            "outline": self._outline(values),
+            "outline": self._schema(values),
             "trees": trees,
             "twins": alias_indices(tensors),
             "configuration": present,
@@ -155,7 +149,7 @@ class State:
         }, tensors
 
     def fingerprint(self) -> int:
-        """It is taken before the first step, and so fixes the initial configuration."""
+        """Returns a digest of the schema and configuration, and records the latter as initial."""
         self._initial = None
         manifest, _ = self.pack()
         compared = manifest["outline"], manifest["configuration"]
@@ -164,24 +158,25 @@ class State:
     def prepare(
         self, manifest: bytes | bytearray, gpu: torch.device | None
     ) -> tuple[dict[str, Any], list[torch.Tensor], torch.device | None]:
-        """The values to `load` once the tensors have been filled. It changes nothing yet.
+        """Checks a donor's manifest without changing the state. `gpu` is the world's, if any.
 
-        `gpu` is the world's, if it has one. The third result is the GPU through which the CUDA
-        tensors will arrive, or None if they come as CPU tensors.
+        Returns the values for `load`, the tensors to receive into first, and the GPU through which
+        CUDA tensors will arrive. That GPU is None if they arrive as CPU tensors.
         """
         values, buffers = self._values(), self._buffers()
         gpu = gpu or _first_gpu(values)
-        ours, builder = self._outline(values), Builder(self.parameters(), gpu)
+        ours, builder = self._schema(values), Builder(self.parameters(), gpu)
         configuration = self._configuration()
         try:
             description = json.loads(manifest)
             if "error" in description:
                 raise MismatchError(f"theirs cannot be sent: {description['error']}")
-            _require_alike(ours, description["outline"], {})
+            _require_match(ours, description["outline"], {})
             present = description.get("configuration", configuration)
             initial = description.get("initial", {})
-            _require_alike(configuration, present, initial)
-            self._donors = present, {k: v for k, v in (present | initial).items() if v != _MISSING}
+            _require_match(configuration, present, initial)
+            full_initial = {k: v for k, v in (present | initial).items() if v != _MISSING}
+            self._received = present, full_initial
             value_tree, buffer_tree = description["trees"]
             values = builder.build(value_tree, values, "state")
             builder.build(buffer_tree, buffers, "buffers")
@@ -207,7 +202,7 @@ class State:
                 own[:] = value
             elif own is not value:
                 self.entries[name] = value
-        present, self._initial = self._donors
-        for name, parameter in _configuration.named_parameters(self._all()).items():
+        present, self._initial = self._received
+        for name, parameter in named_parameters(self._all()).items():
             if (wanted := present.get(f"{name}.requires_grad")) is not None:
                 parameter.requires_grad_(wanted == "True")

@@ -1,137 +1,144 @@
-"""What replicas tell each other after a regroup, and what follows from it. No I/O."""
+"""The status that replicas exchange after a regroup, and the decisions that follow from it.
+
+Every replica sees the same list of statuses, so these pure functions give all the same result.
+"""
 
 import enum
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-# Replicas that have committed this many steps are trusted alike, however long each has run.
-FULL_SENIORITY = 100
+# Seniority stops growing here, so that long-running replicas have an equal vote.
+MAX_SENIORITY = 100
 
-# Replicas changed a weight alike if their positions, from 1 to 127, are this close. Hardware that
-# rounds differently gives them positions that are near each other, but not equal.
+# Drift positions (1 to 127) that are this close count as equal. Hardware that rounds differently
+# yields positions that are near each other but not identical.
 _DRIFT_MARGIN = 31
 
 
-class Standing(enum.IntEnum):
-    BEHIND = 0  # Its state is older than one that it has heard of, or half overwritten.
-    NEW = 1  # It has the state that its process started with.
+class SyncState(enum.IntEnum):
+    """How a replica's training state relates to that of the run."""
+
+    STALE = 0  # Known to be at the wrong step, and perhaps partly overwritten by a transfer.
+    NEW = 1  # Still the state that the process started with.
     CURRENT = 2
 
 
-class Objection(enum.IntEnum):
-    """Why a replica that waits in `commit()` will not commit, and what it reports as `value`."""
+class Divergence(enum.IntEnum):
+    """How the replicas differed in a step. Each comment says what `Status.value` then holds."""
 
-    NONE = 0  # A digest of its batch size and its reductions.
-    BATCH_SIZE = 1  # Its batch size.
-    REDUCTIONS = 2  # A digest of which gradients it averaged, in which order.
-    DRIFT = 3  # Where the change of a sampled weight lies between the replicas' extremes.
-    GRADIENTS = 4  # The same for a gradient that some replica has not averaged.
-    BYPASSED = 5  # Nothing. It ran a backward that DDP did not average, and then caused a mismatch.
+    NONE = 0  # A digest of the batch size and the reductions.
+    BATCH_SIZE = 1  # The batch size.
+    REDUCTIONS = 2  # A digest of which gradients were averaged, in which order.
+    DRIFT = 3  # The position of a sampled weight's change between the replicas' extremes.
+    GRADIENTS = 4  # The position of a gradient that some replica has not averaged.
+    BYPASSED = 5  # Unused. This replica ran a backward outside DDP, and then caused a mismatch.
 
 
-class Report(NamedTuple):
-    """One replica's answer to a roll call."""
+class Status(NamedTuple):
+    """What one replica reports in a status exchange. The order of the fields is the wire format."""
 
-    standing: int
-    step: int  # How many steps it has committed.
-    ready: int  # Whether it has finished an attempt at the next, and waits in `commit()`.
-    fingerprint: int  # Of the shape of its state.
-    seniority: int = 0  # How many of those steps it took itself, up to `FULL_SENIORITY`.
-    reductions: int = 0  # How many averages `ddp()` and `hsdp()` began in its last attempt.
+    sync_state: int
+    step: int  # The number of committed steps.
+    ready: int  # Whether it has finished an attempt at the next step and waits in `commit()`.
+    fingerprint: int  # A digest of the schema and the configuration of its state.
+    seniority: int = 0  # How many steps it has committed itself, up to `MAX_SENIORITY`.
+    reductions: int = 0  # How many averages `ddp()` and `hsdp()` started in its last attempt.
     unaveraged: int = 0  # Whether that attempt ended with gradients that they had not averaged.
-    objection: int = Objection.NONE
-    value: int = 0
+    divergence: int = Divergence.NONE
+    value: int = 0  # See `Divergence`.
 
 
-def commits(own: Report, roll: Sequence[Report]) -> bool:
-    """Whether a replica that is ready applies its gradient.
+class Fault(NamedTuple):
+    """The finding that a replica caused a divergence."""
 
-    A replica commits on a vote only if all were ready and agreed. So committing when all survivors
-    are ready and agree is consistent with one that committed, acted on it and died.
+    must_leave: bool  # False if all replicas are at fault. They then keep their world.
+    expected: int = 0  # The `Status.value` of the correct replicas.
+
+
+def _current(statuses: Sequence[Status]) -> list[Status]:
+    return [each for each in statuses if each.sync_state == SyncState.CURRENT]
+
+
+def _most_senior(statuses: Sequence[Status]) -> list[Status]:
+    seniority = max(each.seniority for each in statuses)
+    return [each for each in statuses if each.seniority == seniority]
+
+
+def _majority_value(statuses: Sequence[Status], margin: int = 0) -> tuple[int, bool]:
+    """Returns the most common value among the most senior replicas, and whether most have it.
+
+    Only the most senior count, so that no number of newcomers can outvote a run. Values that differ
+    by at most `margin` count as equal. In a tie, the lowest rank wins.
     """
-    current = [each for each in roll if each.standing == Standing.CURRENT]
-    if any(each.step > own.step for each in current):
-        return True
-    return all(
-        each.ready and not each.objection and (each.step, each.value) == (own.step, own.value)
-        for each in current
-    )
-
-
-def donors(roll: Sequence[Report]) -> list[int]:
-    """The replicas whose state all are to have. There are none if it is lost.
-
-    Those that have trained go before any that has just started, even from a later checkpoint. Among
-    the new, one is chosen: of those at the latest step, the first with the commonest fingerprint.
-    """
-    best = max((each.standing, each.step) for each in roll)
-    leaders = [rank for rank, each in enumerate(roll) if (each.standing, each.step) == best]
-    if best[0] != Standing.NEW:
-        return leaders if best[0] == Standing.CURRENT else []
-    shapes = Counter(each.fingerprint for each in roll)
-    return [max(leaders, key=lambda rank: shapes[roll[rank].fingerprint])]
-
-
-def _most_senior(reports: Sequence[Report]) -> list[Report]:
-    seniority = max(each.seniority for each in reports)
-    return [each for each in reports if each.seniority == seniority]
-
-
-def prevailing(reports: Sequence[Report], margin: int = 0) -> tuple[int, bool]:
-    """The commonest value among the most senior replicas, and whether most of them have it.
-
-    Seniority counts first, so that no number of newcomers can outvote a run. Values that differ by
-    at most `margin` count as equal, and in a tie the first wins.
-    """
-    values = [each.value for each in _most_senior(reports)]
+    values = [each.value for each in _most_senior(statuses)]
     counts = {value: sum(abs(other - value) <= margin for other in values) for value in values}
     value = max(counts, key=counts.__getitem__)
     return value, 2 * counts[value] > len(values)
 
 
-class Verdict(NamedTuple):
-    """A replica is at fault."""
+def should_commit(own: Status, statuses: Sequence[Status]) -> bool:
+    """Decides whether a ready replica applies its gradients, when the vote did not decide.
 
-    must_leave: bool  # Otherwise all are at fault, and they keep their world.
-    expected: int = 0  # The value of those that are not.
-
-
-def judge(own: Report, roll: Sequence[Report]) -> Verdict | None:
-    """Whether a replica that objected to a step is the cause.
-
-    If some replicas missed the vote, none is: the next attempt will find the same difference.
+    A vote commits only if all replicas are ready and agree. So if all survivors are ready and
+    agree, a dead replica may have committed, and committing is the only consistent choice.
     """
-    current = [each for each in roll if each.standing == Standing.CURRENT]
-    if own.objection == Objection.BYPASSED:
-        # It is at fault if half of the replicas that are as senior averaged what it did not.
+    current = _current(statuses)
+    return any(each.step > own.step for each in current) or all(
+        each.ready and not each.divergence and (each.step, each.value) == (own.step, own.value)
+        for each in current
+    )
+
+
+def select_donors(statuses: Sequence[Status]) -> list[int]:
+    """Returns the ranks whose state the others must copy, or none if the state is lost.
+
+    Replicas that have trained take priority over new ones, even over one with a later checkpoint.
+    If all are new, the only donor is the first at the latest step with the most common fingerprint.
+    """
+    best = max((each.sync_state, each.step) for each in statuses)
+    ranks = [rank for rank, each in enumerate(statuses) if (each.sync_state, each.step) == best]
+    if best[0] != SyncState.NEW:
+        return ranks if best[0] == SyncState.CURRENT else []
+    fingerprints = Counter(each.fingerprint for each in statuses)
+    return [max(ranks, key=lambda rank: fingerprints[statuses[rank].fingerprint])]
+
+
+def find_fault(own: Status, statuses: Sequence[Status]) -> Fault | None:
+    """Decides whether this replica caused the divergence that it reports.
+
+    If some replicas missed the vote, nobody is blamed: the next attempt will diverge again.
+    """
+    current = _current(statuses)
+    if own.divergence == Divergence.BYPASSED:
+        # This replica is at fault if half of those that are at least as senior averaged more.
         peers = [each for each in current if each.seniority >= own.seniority]
         averaged = sum(
             each.reductions > (own.reductions if each.unaveraged else 0) for each in peers
         )
-        return Verdict(True) if 2 * averaged >= len(peers) else None
-    if not own.objection or any(each.objection != own.objection for each in current):
+        return Fault(must_leave=True) if 2 * averaged >= len(peers) else None
+    if not own.divergence or any(each.divergence != own.divergence for each in current):
         return None
-    if own.objection == Objection.GRADIENTS and not all(
+    if own.divergence == Divergence.GRADIENTS and not all(
         each.unaveraged for each in _most_senior(current)
     ):
-        # Some senior replica averaged everything, so those that did not are at fault.
-        return Verdict(True) if own.unaveraged else None
-    if own.objection in (Objection.DRIFT, Objection.GRADIENTS):
-        if not own.value:  # It has no number to compare, as after healing.
+        # Some senior replica averaged every gradient, so those that did not are at fault.
+        return Fault(must_leave=True) if own.unaveraged else None
+    if own.divergence in (Divergence.DRIFT, Divergence.GRADIENTS):
+        if not own.value:  # This replica has no position to compare, for example after healing.
             return None
         current = [each for each in current if each.value]
-    margin = _DRIFT_MARGIN if own.objection == Objection.DRIFT else 0
-    expected, is_majority = prevailing(current, margin)
-    if own.objection == Objection.GRADIENTS and not is_majority:
-        return Verdict(False)
-    return None if abs(own.value - expected) <= margin else Verdict(True, expected)
+    margin = _DRIFT_MARGIN if own.divergence == Divergence.DRIFT else 0
+    expected, is_majority = _majority_value(current, margin)
+    if own.divergence == Divergence.GRADIENTS and not is_majority:
+        return Fault(must_leave=False)
+    return None if abs(own.value - expected) <= margin else Fault(True, expected)
 
 
-def suspects(roll: Sequence[Report]) -> list[int]:
-    """The replicas that leave first if every epoch fails: the newest, or else the odd ones out."""
-    seniorities = [each.seniority for each in roll]
+def select_suspects(statuses: Sequence[Status]) -> list[int]:
+    """Returns the ranks that leave first if every epoch fails: the newest, or else the minority."""
+    seniorities = [each.seniority for each in statuses]
     if (least := min(seniorities)) != max(seniorities):
         return [rank for rank, each in enumerate(seniorities) if each == least]
-    expected, _ = prevailing([each for each in roll if each.standing == Standing.CURRENT] or roll)
-    return [rank for rank, each in enumerate(roll) if each.value != expected]
+    expected, _ = _majority_value(_current(statuses) or statuses)
+    return [rank for rank, each in enumerate(statuses) if each.value != expected]

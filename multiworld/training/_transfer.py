@@ -13,19 +13,19 @@ from multiworld._codec.manifest import MismatchError
 from multiworld.training._device import gpu_of
 from multiworld.training._state import State
 
-# The most that one message carries.
+# Larger tensors are split into messages of at most this size.
 _PIECE_BYTES = 8 << 20
-# The most that a receiver holds on its GPU before it waits to learn that the data is valid.
+# How much unverified data a receiver buffers on its GPU before it synchronizes.
 _BATCH_BYTES = 64 << 20
 _ALIGNMENT = 16  # Enough for every dtype.
 
-_TAG = 0x6D77  # Apart from the program's own messages, which mostly have small tags.
+_TAG = 0x6D77  # Avoids the program's own messages, which mostly have small tags.
 
 _CPU = torch.device("cpu")
 
 
 def _pieces(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    """Cuts by shape alone, since the two sides may differ in layout."""
+    """Splits tensors by shape alone, since the sender's and the receiver's strides may differ."""
     for tensor in tensors:
         if tensor.nbytes > _PIECE_BYTES:
             rows = _PIECE_BYTES // tensor[0].nbytes
@@ -39,7 +39,7 @@ def _padded_size(piece: torch.Tensor) -> int:
 
 
 class _Route:
-    """One device through which some pieces travel, and a buffer there for those that need a copy.
+    """A device through which pieces travel, with a staging buffer for those that need a copy.
 
     On a GPU, copies and transfers all follow the order of the current stream. So the buffer may be
     reused as soon as the call that reads it has returned.
@@ -53,14 +53,14 @@ class _Route:
         self._used = 0
 
     def is_direct(self, piece: torch.Tensor) -> bool:
-        """Whether the piece can be sent or received where it lies."""
+        """Returns whether the piece can be sent or received in place, without staging."""
         return piece.device == self._device and piece.is_contiguous()
 
     def has_room_for(self, piece: torch.Tensor) -> bool:
         return self._used + piece.nbytes <= self._capacity
 
     def reserve(self, piece: torch.Tensor) -> torch.Tensor:
-        """An unused part of the buffer, with the shape and dtype of the piece."""
+        """Returns an unused part of the buffer, with the shape and dtype of the piece."""
         if self._buffer is None:
             self._buffer = torch.empty(self._capacity, dtype=torch.uint8, device=self._device)
         start, self._used = self._used, self._used + _padded_size(piece)
@@ -73,7 +73,7 @@ class _Route:
 def _routed(
     tensors: list[torch.Tensor], gpu: torch.device | None, gpu_limit: int
 ) -> list[tuple[torch.Tensor, _Route]]:
-    """The pieces in order. Those on any GPU go through `gpu`, or without one through the CPU."""
+    """Returns each piece with its route. CUDA pieces use `gpu`, or the CPU if that is None."""
     pieces = list(_pieces(tensors))
     on_host = _Route(_CPU, _PIECE_BYTES, pieces)
     on_gpu = on_host if gpu is None else _Route(gpu, gpu_limit, [p for p in pieces if p.is_cuda])
@@ -81,7 +81,7 @@ def _routed(
 
 
 class Peer:
-    """Another member of one epoch. A later epoch may give its rank to someone else."""
+    """Another member, pinned to one epoch since a later one may give its rank to someone else."""
 
     def __init__(self, world: mw.World, epoch: int, rank: int) -> None:
         self.world, self._epoch, self._rank = world, epoch, rank
@@ -91,21 +91,21 @@ class Peer:
         dist.send(tensor, group=self.world.group, group_dst=self._rank, tag=tag)
         self._require_epoch()
 
-    def fill(self, tensor: torch.Tensor, tag: int = _TAG) -> torch.Tensor:
+    def recv(self, tensor: torch.Tensor, tag: int = _TAG) -> torch.Tensor:
         self._require_epoch()
         dist.recv(tensor, group=self.world.group, group_src=self._rank, tag=tag)
         self._require_epoch()
         return tensor
 
     def _require_epoch(self) -> None:
-        """Breaks a later epoch, so that no stray message is left for its transfers to receive."""
+        """Raises if the epoch has changed, and aborts the new one to discard any stray message."""
         if self.world.epoch != self._epoch:
             reason = "another thread regrouped during a transfer of state"
             self.world.abort(reason)
             raise mw.BrokenWorldError(reason, self.world.name, self._epoch)
 
 
-def send(state: State, peer: Peer) -> None:
+def send_state(state: State, peer: Peer) -> None:
     gpu = gpu_of(peer.world)
     try:
         manifest, tensors = state.pack()
@@ -116,7 +116,7 @@ def send(state: State, peer: Peer) -> None:
             raise TypeError(f"all but its tensors must fit in {MAX_METADATA_BYTES} bytes")
     except dist.DistError:  # A `state_dict()` may communicate inside this replica.
         raise
-    except Exception as error:  # A newcomer's arrival is no reason for this replica to stop.
+    except Exception as error:  # Only the newcomer fails. The donor keeps training.
         text, tensors = json.dumps({"error": f"{type(error).__name__}: {error}"}).encode(), []
     peer.send(torch.tensor([len(text)], device="cpu"))
     peer.send(torch.frombuffer(bytearray(text), dtype=torch.uint8))
@@ -126,17 +126,17 @@ def send(state: State, peer: Peer) -> None:
         route.release_all()
 
 
-def receive(state: State, peer: Peer, *, careful: bool) -> dict[str, Any]:
-    """Fills the state's tensors, and returns the values for `State.load`.
+def receive_state(state: State, peer: Peer, *, keep_valid: bool) -> dict[str, Any]:
+    """Receives into the state's tensors, and returns the values for `State.load`.
 
-    They are valid once `world.synchronize()` has returned. A receive that fails leaves garbage. If
-    `careful`, every element is left either old or new.
+    The data is valid once `world.synchronize()` has returned. A failed transfer leaves garbage,
+    unless `keep_valid` is set: then every element keeps its old value or has its new one.
     """
-    world, fill = peer.world, peer.fill
-    length = int(fill(torch.tensor([0], device="cpu")))
+    world, recv = peer.world, peer.recv
+    length = int(recv(torch.tensor([0], device="cpu")))
     if not 0 < length <= MAX_METADATA_BYTES:
         raise MismatchError(f"a manifest cannot be {length} bytes long")
-    fill(torch.frombuffer(text := bytearray(length), dtype=torch.uint8))
+    recv(torch.frombuffer(text := bytearray(length), dtype=torch.uint8))
     values, tensors, gpu = state.prepare(text, gpu_of(world))
     unverified: list[tuple[torch.Tensor, torch.Tensor]] = []  # Pieces, and their data as received.
 
@@ -146,18 +146,18 @@ def receive(state: State, peer: Peer, *, careful: bool) -> dict[str, Any]:
             piece.copy_(received)
         unverified.clear()
 
-    for piece, route in _routed(tensors, gpu, _BATCH_BYTES if careful else _PIECE_BYTES):
-        if careful and piece.is_cuda and gpu is not None:
+    for piece, route in _routed(tensors, gpu, _BATCH_BYTES if keep_valid else _PIECE_BYTES):
+        if keep_valid and piece.is_cuda and gpu is not None:
             # A receive on a GPU returns before its result is known, and may deliver garbage.
             if not route.has_room_for(piece):
                 verify_and_store()
                 route.release_all()
-            unverified.append((piece, fill(route.reserve(piece), route.tag)))
-        elif careful or not route.is_direct(piece):
-            piece.copy_(fill(route.reserve(piece), route.tag))
+            unverified.append((piece, recv(route.reserve(piece), route.tag)))
+        elif keep_valid or not route.is_direct(piece):
+            piece.copy_(recv(route.reserve(piece), route.tag))
             route.release_all()
         else:
-            fill(piece, route.tag)
+            recv(piece, route.tag)
     if unverified:
         verify_and_store()
     return values

@@ -60,11 +60,11 @@ def echo_the_request():
 
 
 def skip_gradient_weighting():
-    Attempt.weigh = lambda attempt, gradients: None
+    Attempt.apply_weight = lambda attempt, gradients: None
 
 
 def produce_nan_gradients():
-    Attempt.weigh = lambda attempt, gradients: gradients.fill_(torch.nan)
+    Attempt.apply_weight = lambda attempt, gradients: gradients.fill_(torch.nan)
 
 
 def crash_a_thread():

@@ -19,22 +19,23 @@ from multiworld.training import Replicas, _transfer
 from docs.manual import Sample
 from harness import Flags, die, free_address, free_port, until
 from training.runs import (
-    Door,
+    JoinGate,
     Net,
-    alone,
     assert_fault_free,
     batch,
     ddp_replicas,
+    in_subprocess,
     join,
     loss_of,
-    outcome,
-    state_of,
+    raises_if,
+    snapshot,
     train,
+    training_state,
 )
 
 
 def net_on(device, seed=0):
-    """It takes the batches of `train`, which are on the CPU."""
+    """Returns a model on `device` that accepts the CPU batches of `train`."""
     model = Net(seed).to(device)
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].to(device))
     return model
@@ -51,7 +52,7 @@ def test_the_training_sample_survives_a_kill_and_a_join(gpus, cluster):
             before(step)
             return batch(step).to(device), batch(step + steps)[:, :3].to(device)
 
-        state = state_of(Net(seed).to(device))
+        state = training_state(Net(seed).to(device))
         names = {"global_batch": global_batch, "loss_fn": nn.functional.mse_loss}
         return state | names | {"scheduler": state["lr"]}
 
@@ -62,7 +63,7 @@ def test_the_training_sample_survives_a_kill_and_a_join(gpus, cluster):
             names["loss_fn"](names["model"](x), y).backward()
             names["optimizer"].step()
             names["scheduler"].step()
-        return outcome(names)
+        return snapshot(names)
 
     def main(rank, device):
         sizes = []
@@ -80,14 +81,14 @@ def test_the_training_sample_survives_a_kill_and_a_join(gpus, cluster):
         names = sample.run(**problem(device, int(is_newcomer), before))
         assert names["world"].device == device
         assert sizes == [3] * 3 if is_newcomer else sizes[0] == sizes[-1] == 3 > min(sizes)
-        return outcome(names)
+        return snapshot(names)
 
     cluster.start_store(sample.address)
     members = gpus.start_ranks(main, 4)
     first, *others = gpus.results([members[rank] for rank in (0, 1, 3)])
     assert members[2].status() == -signal.SIGKILL
     assert others == [first, first]
-    assert first == pytest.approx(alone(without_faults), rel=1e-7, abs=1e-10)
+    assert first == pytest.approx(in_subprocess(without_faults), rel=1e-7, abs=1e-10)
 
 
 @pytest.mark.virtual
@@ -113,7 +114,7 @@ def test_a_step_whose_kernel_was_aborted_over_garbage_is_dropped(gpus):
 
         assert [committed for *_, committed in train(replicas, ddp, 4, at)] == [1, 1, 0, 1, 1]
         assert (world.device, world.epoch) == (device, 1)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(gpus.results(gpus.start_world(main, 3)[:2]), 4)
 
@@ -129,7 +130,7 @@ def test_a_failed_commit_leaves_the_stream_behind_the_aborted_kernels(gpus):
         (replicas := Replicas(world)).ddp(nn.BatchNorm1d(1))
         total = torch.ones(4096, device=device)
         next(steps := replicas.steps())
-        dist.all_reduce(total, group=world.group)  # The first of a kind needs the peer to connect.
+        dist.all_reduce(total, group=world.group)  # The first one needs the peer, to connect.
         world.synchronize()
         if world.rank == 1:
             running.wait()
@@ -149,7 +150,7 @@ def test_a_failed_commit_leaves_the_stream_behind_the_aborted_kernels(gpus):
     assert gpus.results(gpus.start_world(main, 2)[:1]) == [0]
 
 
-def test_a_replica_that_bypasses_ddp_stops_alone_and_holds_nobody(gpus):
+def test_a_replica_that_bypasses_ddp_stops_alone_and_blocks_nobody(gpus):
     def main(world, device):
         rank, (replicas, ddp) = world.rank, ddp_replicas(world, net_on(device))
         if rank == 0:
@@ -157,7 +158,7 @@ def test_a_replica_that_bypasses_ddp_stops_alone_and_holds_nobody(gpus):
                 train(replicas, ddp.module, 3)
             return None
         train(replicas, ddp, 3, lambda *_: torch.cuda.current_stream().synchronize())
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(gpus.run_world(main, 3)[1:], 3)
 
@@ -178,11 +179,8 @@ def test_cuda_gradients_and_weights_are_compared_by_value(gpus):
 
         with pytest.raises(ValueError, match="never averaged"):
             run(False, 0.1)
-        if rank == 0:
-            run(True, 0.1)
-        else:
-            with pytest.raises(ValueError, match="weights drift"):
-                run(True, 0.2)
+        with raises_if(rank == 1, "weights drift"):
+            run(True, 0.2 if rank else 0.1)
         return replicas.step
 
     assert gpus.run_world(main, 2) == [3, 1]
@@ -194,18 +192,15 @@ def test_a_replica_with_another_transport_for_cuda_tensors_is_refused(gpus):
     def main(rank, device):
         world = mw.create_world("dp", rank, 2, address, transport="host" if rank else "auto")
         replicas, ddp = ddp_replicas(world, net_on(device))
-        if rank == 0:
+        with raises_if(rank == 1, "CUDA tensors is the host here, but NCCL there"):
             return train(replicas, ddp, 1)
-        with pytest.raises(ValueError, match="CUDA tensors is the host here, but NCCL there"):
-            train(replicas, ddp, 1)
-        return None
 
     assert gpus.run_ranks(main, 2)[0] == [(0, 1, True)]
 
 
 @pytest.mark.slow
 def test_hsdp_with_tensor_parallelism_survives_a_kill_and_a_join(gpus, cluster):
-    store, door = cluster.start_store(), Door()
+    gate = JoinGate(store := cluster.start_store())
     addresses = [free_address() for _ in range(3)]
     survivor, victim, newcomer = range(3)
 
@@ -215,7 +210,7 @@ def test_hsdp_with_tensor_parallelism_survives_a_kill_and_a_join(gpus, cluster):
             "multiworld", f"tcp://{addresses[replica]}", rank=shard, world_size=4
         )
         if replica == newcomer:
-            door.wait()
+            gate.wait()
         world = join(store, None if replica == newcomer else 2, f"shard{shard}")
         model, replicas = Net(seed=replica // 2).to(device), Replicas(world)
         mesh = replicas.mesh("cuda", (2, 2, 2), ("replicate", "shard", "tp"))
@@ -224,16 +219,16 @@ def test_hsdp_with_tensor_parallelism_survives_a_kill_and_a_join(gpus, cluster):
         parallelize_module(model, mesh["tp"], plan)
         for module in *model.children(), model:
             fully_shard(module, mesh=mesh["shard"])
-        replicas.state.update(state_of(replicas.hsdp(model)))
+        replicas.state.update(training_state(replicas.hsdp(model)))
 
         if replica == victim:
             with pytest.raises(RuntimeError):
                 train(replicas, model, 5, lambda *at: (shard, *at) == (3, "forward", 1) and die())
             return replicas.step
-        attempts = train(replicas, model, 5, door.admit(world))
+        attempts = train(replicas, model, 5, gate.admit(world))
         assert attempts[-2:] == [(3, 2, True), (4, 2, True)]
         assert attempts[:-2] == [(0, 2, 1), (1, 2, 0), (1, 1, 1), (2, 1, 1)] * (replica == survivor)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     members = gpus.start_ranks(main, 12)
     assert_fault_free(gpus.results(members[:4] + members[8:], 180), 5)
@@ -254,7 +249,7 @@ def test_a_mesh_puts_its_shards_on_the_device_of_the_world(gpus):
 
 
 def heal_a_newcomer(gpus, store, make_state, after_a_step, **options):
-    """Two founders take a step, and a third replica joins. `make_state` also gives a last check."""
+    """Two replicas take a step, then a third joins. `make_state` returns a state and a check."""
     wanted = Flags()
 
     def main(rank, device):
@@ -286,8 +281,8 @@ def test_cuda_tensors_that_only_the_donor_has_arrive_without_a_communicator(gpus
     def add_a_tensor(state, device):
         state["late"]["x"] = torch.arange(4, device=device).view(2, 2).T
 
-    outcomes = heal_a_newcomer(gpus, cluster.start_store(), make_state, add_a_tensor)
-    assert outcomes == [(None, True, [[0, 2], [1, 3]])] * 3
+    snapshots = heal_a_newcomer(gpus, cluster.start_store(), make_state, add_a_tensor)
+    assert snapshots == [(None, True, [[0, 2], [1, 3]])] * 3
 
 
 @pytest.fixture
@@ -297,7 +292,7 @@ def small_pieces(monkeypatch):
 
 
 def numbers(device, start=0):
-    """32 pieces, or four batches."""
+    """Returns 32 KiB of numbers, which `small_pieces` splits into 32 pieces, or four batches."""
     return torch.arange(start, start + 64 * 128, dtype=torch.float32, device=device).view(64, 128)
 
 
@@ -308,8 +303,8 @@ def test_state_on_other_devices_and_with_strides_goes_through_the_models_gpu(
 
     def make_state(rank, device):
         other = torch.device("cuda", (device.index + 1) % gpu_count)
-        places = {"other": other, "own": device, "host": "cpu"}
-        tensors = {name: numbers(place, rank // 2).T for name, place in places.items()}
+        ranks = {"other": other, "own": device, "host": "cpu"}
+        tensors = {name: numbers(place, rank // 2).T for name, place in ranks.items()}
 
         def check(world):
             assert world.device == device
@@ -318,15 +313,15 @@ def test_state_on_other_devices_and_with_strides_goes_through_the_models_gpu(
 
         return tensors | {"model": nn.Linear(1, 1, device=device)}, check
 
-    outcomes = heal_a_newcomer(
+    snapshots = heal_a_newcomer(
         gpus, cluster.start_store(), make_state, lambda *_: None, check=False
     )
-    assert outcomes == [[True] * 3] * 3
+    assert snapshots == [[True] * 3] * 3
 
 
 @pytest.mark.parametrize("route", ["auto", "host"])
-def test_a_founder_verifies_state_in_batches_of_bounded_size(gpus, small_pieces, route):
-    """The current device stays 0, and must get no context."""
+def test_an_initial_replica_verifies_state_in_batches_of_bounded_size(gpus, small_pieces, route):
+    """The current device stays cuda:0, and a rank on another GPU must create no context there."""
     address, kinds = free_address(), (torch.bool, torch.cdouble, torch.half)
 
     def main(rank, device):
@@ -340,7 +335,7 @@ def test_a_founder_verifies_state_in_batches_of_bounded_size(gpus, small_pieces,
         before = torch.cuda.memory_allocated(device)
         for _ in replicas.steps(1):
             assert torch.cuda.max_memory_allocated(device) - before <= 8192
-            assert next(waits) <= 6  # Four batches, the rest, and the end of the transfer.
+            assert next(waits) <= 6  # Four batches, the remainder, and the end of the transfer.
             ddp(torch.ones(1, device=device)).backward()
             assert replicas.commit()
         assert not any(each.any() for each in state["odd"])
@@ -349,7 +344,7 @@ def test_a_founder_verifies_state_in_batches_of_bounded_size(gpus, small_pieces,
     assert gpus.run_ranks(main, 2, set_device=False) == [True, True]
 
 
-def test_a_founder_whose_donor_dies_keeps_every_element_old_or_new(
+def test_an_initial_replica_whose_donor_dies_keeps_every_element_old_or_new(
     gpus, cluster, small_pieces, monkeypatch
 ):
     store, waiting = cluster.start_store(), Flags()
@@ -366,13 +361,13 @@ def test_a_founder_whose_donor_dies_keeps_every_element_old_or_new(
                 die()
             send(tensor, **options)
 
-        def recv_and_tell(tensor, **options):
+        def recv_and_signal(tensor, **options):
             recv(tensor, **options)
-            if tensor.is_cuda and next(received) == 15:  # Four of this batch will never come.
+            if tensor.is_cuda and next(received) == 15:  # Four pieces of this batch are never sent.
                 waiting.set()
 
         monkeypatch.setattr(dist, "send", send_twelve_pieces)
-        monkeypatch.setattr(dist, "recv", recv_and_tell)
+        monkeypatch.setattr(dist, "recv", recv_and_signal)
         for _ in (replicas := Replicas(world, {"model": model})).steps(1):
             assert replicas.commit()
         return (model.weights - numbers(device)).cpu().view(4, -1).unique(dim=1).tolist()

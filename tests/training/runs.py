@@ -1,4 +1,4 @@
-"""A small training problem, its fault-free answer, and replicas that work on it."""
+"""A small training problem, its fault-free result, and helpers that run it with faults."""
 
 import contextlib
 import itertools
@@ -21,7 +21,7 @@ from multiworld.training import Replicas
 from clients.settings import random, whole
 from harness import Cluster, Flags, die, until
 
-BATCH = 11  # It divides among no number of replicas.
+BATCH = 11  # A prime, so that the replicas' shares are always uneven.
 SMALL_BUCKETS = {"bucket_cap_mb": 0.0002}
 
 
@@ -38,7 +38,7 @@ class Net(nn.Module):
         return self.last(self.second(self.first(x).tanh()).tanh())
 
 
-def state_of(model):
+def training_state(model):
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 3 / (3 + step))
     return {"model": model, "optimizer": optimizer, "lr": scheduler}
@@ -58,8 +58,8 @@ def apply(state):
     state["lr"].step()
 
 
-def outcome(state):
-    """Weights, optimizer state and learning rate, as lists that a pipe can carry."""
+def snapshot(state):
+    """Returns the weights, the optimizer's state and the learning rate as one list of numbers."""
     tensors = [*state["model"].parameters()]
     for parameter in state["model"].parameters():
         moments = state["optimizer"].state.get(parameter, {})
@@ -68,31 +68,31 @@ def outcome(state):
     return [*(x for each in values for x in each), state["optimizer"].param_groups[0]["lr"]]
 
 
-def alone(function, *args):
-    """Runs it in a process of its own: after a backward here, forked ranks could run none."""
+def in_subprocess(function, *args):
+    """A backward in this process would break autograd in every rank that is forked later."""
     with contextlib.closing(Cluster()) as cluster:
         return cluster.start(function, *args).result()
 
 
 def fault_free(steps, batches=batch, **model):
     def run():
-        state = state_of(Net(**model))
+        state = training_state(Net(**model))
         for step in range(steps):
             state["optimizer"].zero_grad()
             loss_of(state["model"](batches(step))).backward()
             apply(state)
-        return outcome(state)
+        return snapshot(state)
 
-    return alone(run)
+    return in_subprocess(run)
 
 
-def assert_fault_free(outcomes, steps, **problem):
-    assert all(each == outcomes[0] for each in outcomes), "the replicas differ"
-    assert outcomes[0] == pytest.approx(fault_free(steps, **problem), rel=1e-7, abs=1e-10)
+def assert_fault_free(snapshots, steps, **problem):
+    assert all(each == snapshots[0] for each in snapshots), "the replicas differ"
+    assert snapshots[0] == pytest.approx(fault_free(steps, **problem), rel=1e-7, abs=1e-10)
 
 
 def train(replicas, model, steps, at=lambda point, step: None, is_over=lambda step: False):
-    """Calls `at` at each point of a step. Returns every attempt as (step, replicas, committed)."""
+    """Trains, calling `at(point, step)` on the way. Returns (step, size, committed) per attempt."""
     state, attempts = replicas.state, []
     for step in replicas.steps(steps):
         if is_over(step):
@@ -111,13 +111,26 @@ def train(replicas, model, steps, at=lambda point, step: None, is_over=lambda st
     return attempts
 
 
+def commit_one_step(replicas, action):
+    """Runs `action` in each attempt until a step commits. Returns the results of `commit()`."""
+    return [(action(), replicas.commit())[1] for _ in replicas.steps(1)]
+
+
+def raises_if(condition, message, kind=ValueError):
+    return pytest.raises(kind, match=message) if condition else contextlib.nullcontext()
+
+
+def solo_world():
+    return mw.create_world("solo", 0, 1, dist.HashStore())
+
+
 def in_backward(model, action):
-    """Runs `action` when the later layers' buckets are under way and the first's is not."""
+    """Runs `action` after the later layers' buckets have started, and before the first layer's."""
     model.first.weight.register_hook(lambda gradient: action())
 
 
 def ddp_replicas(world, model=None, **options):
-    state = state_of(model or Net())
+    state = training_state(model or Net())
     replicas = Replicas(world, state)
     return replicas, replicas.ddp(state["model"], **SMALL_BUCKETS, **options)
 
@@ -138,11 +151,11 @@ def resume(replicas, folder, **options):
     set_state_dict(replicas.state["model"], replicas.state["optimizer"], **parts)
 
 
-class Journal:
-    """Lines of integers that processes append, and that outlast them."""
+class CommitLog:
+    """A file to which processes append lines of integers, and which survives their death."""
 
     def __init__(self, folder):
-        self._path = Path(folder) / "journal"
+        self._path = Path(folder) / "log"
         self._path.touch()
 
     def write(self, *numbers):
@@ -152,43 +165,43 @@ class Journal:
     def read(self):
         return [tuple(map(int, line.split())) for line in self._path.read_text().split("\n")[:-1]]
 
-    def await_step_by(self, members):
-        """Until each has begun a line with its process id."""
+    def wait_for_commit_by(self, members):
+        """Waits until each member has logged a new commit with `record_commit`."""
         seen = len(self.read())
         pids = {member.process.pid for member in members}
         until(lambda: pids <= {line[0] for line in self.read()[seen:]})
 
-    def note(self, point, step):
+    def record_commit(self, point, step):
         if point == "commit":
             self.write(os.getpid(), step)
 
 
-def strike(member, chance):
-    """Kills or freezes it at some moment of the next few steps."""
-    time.sleep(chance.random() * 0.02)
-    member.signal(signal.SIGSTOP if chance.random() < 0.25 else signal.SIGKILL)
+def kill_or_freeze(member, rng):
+    """Kills or freezes the member at a random moment within the next few steps."""
+    time.sleep(rng.random() * 0.02)
+    member.signal(signal.SIGSTOP if rng.random() < 0.25 else signal.SIGKILL)
 
 
-class Ending:
+class StopStep:
     """The step at which an open-ended run stops, chosen while it runs."""
 
     def __init__(self):
         self._step = memoryview(mmap.mmap(-1, 8)).cast("q")
 
-    def has_come(self, step):
+    def is_reached(self, step):
         return step == self._step[0] > 0
 
-    def set(self, journal, members):
-        """One stopped member holds all back, so that none can pass the step meanwhile."""
+    def set(self, log, members):
+        """Picks a future step. Freezing one member meanwhile keeps all from running past it."""
         members[0].signal(signal.SIGSTOP)
         members[0].wait_until_frozen()
-        self._step[0] = max(step for _, step in journal.read()) + 4
+        self._step[0] = max(step for _, step in log.read()) + 4
         members[0].signal(signal.SIGCONT)
         return self._step[0]
 
 
 def die_in_transfer(monkeypatch, after=10):
-    """Ends this process once it has sent or received that many messages."""
+    """Kills this process once it has sent or received `after` messages."""
     count = itertools.count(1)
     for name in "send", "recv":
 
@@ -199,22 +212,23 @@ def die_in_transfer(monkeypatch, after=10):
             monkeypatch.setattr(dist, name, counted)
 
 
-class Door:
-    """Keeps newcomers out until step 2, and holds that step until they wait."""
+class JoinGate:
+    """Holds newcomers back until step 2, and holds that step until they have asked to join."""
 
-    def __init__(self):
-        self._open, self._has_held = Flags(), False
+    def __init__(self, store):
+        self._store, self._open, self._has_held = store, Flags(), False
 
     def wait(self, *_):
         self._open.wait()
 
-    def join(self, store, initial_size=None):
+    def join(self, initial_size=None):
+        """Joins the world. Without `initial_size`, the caller is a newcomer and waits first."""
         if initial_size is None:
             self.wait()
-        return join(store, initial_size)
+        return join(self._store, initial_size)
 
     def admit(self, world, count=1):
-        """An `at` for `train`."""
+        """Returns an `at` callback for `train` that opens the gate for `count` newcomers."""
 
         def at(point, step):
             if (point, step) == ("start", 2) and not self._has_held:

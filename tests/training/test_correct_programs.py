@@ -4,16 +4,15 @@ import contextlib
 
 import pytest
 import torch
-import torch._dynamo  # DDP imports it. Once here is faster than in every forked rank.
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from multiworld.training import Replicas, _status
-from multiworld.training._status import Objection, Report, Standing
+from multiworld.training._status import Divergence, Status, SyncState
 
 from clients.settings import whole
 from harness import results
-from training.runs import BATCH, Net, alone, batch, loss_of
+from training.runs import BATCH, Net, batch, in_subprocess, loss_of
 
 
 def weights(model):
@@ -26,14 +25,12 @@ def freeze_at_first(model, step):
 
 
 def freeze_between_steps(model, step):
-    """As GANs do, whose models each need gradients only in their own phase."""
+    """Imitates a GAN, in which each model needs gradients only during its own phase."""
     model.requires_grad_(step >= 0)
 
 
 @pytest.mark.parametrize("schedule", [freeze_at_first, freeze_between_steps])
-def test_layers_may_be_unfrozen_after_they_were_wrapped(cluster, door, schedule):
-    store = cluster.start_store()
-
+def test_layers_may_be_unfrozen_after_they_were_wrapped(cluster, gate, schedule):
     def run(model, forward, steps, share=lambda size: slice(None), commit=lambda: True):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         schedule(model, -1)
@@ -47,13 +44,13 @@ def test_layers_may_be_unfrozen_after_they_were_wrapped(cluster, door, schedule)
         return weights(model)
 
     def main(initial_size):
-        replicas = Replicas(world := door.join(store, initial_size))
+        replicas = Replicas(world := gate.join(initial_size))
         ddp = replicas.ddp(model := Net(), find_unused_parameters=True)
-        steps = (door.admit(world)("start", step) or step for step in replicas.steps(5))
+        steps = (gate.admit(world)("start", step) or step for step in replicas.steps(5))
         return run(model, ddp, steps, replicas.share, replicas.commit)
 
     first, second = results([cluster.start(main, size) for size in (1, None)])
-    assert first == second == pytest.approx(alone(lambda: run(net := Net(), net, range(5))))
+    assert first == second == pytest.approx(in_subprocess(lambda: run(net := Net(), net, range(5))))
 
 
 def test_one_replica_may_change_its_weights_to_evaluate(cluster):
@@ -73,9 +70,14 @@ def test_one_replica_may_change_its_weights_to_evaluate(cluster):
 
 
 def test_a_replica_that_only_rounds_differently_is_not_blamed_for_anothers_drift():
-    report = Report(Standing.CURRENT, 5, True, 0, 5, objection=Objection.DRIFT)
-    roll = [report._replace(value=position) for position in (127, 1, 2, 4)]
-    assert [_status.judge(each, roll) is not None for each in roll] == [True, False, False, False]
+    status = Status(SyncState.CURRENT, 5, True, 0, 5, divergence=Divergence.DRIFT)
+    statuses = [status._replace(value=position) for position in (127, 1, 2, 4)]
+    assert [_status.find_fault(each, statuses) is not None for each in statuses] == [
+        True,
+        False,
+        False,
+        False,
+    ]
 
 
 class Regularized(Net):
@@ -106,4 +108,4 @@ def test_an_empty_share_adds_nothing_to_accumulated_gradients(cluster, is_sharde
         (model := Regularized())(batch(0)).backward()
         return model.first.weight.grad.flatten().tolist()
 
-    assert cluster.run_world(main, 2) == [pytest.approx(alone(expected))] * 2
+    assert cluster.run_world(main, 2) == [pytest.approx(in_subprocess(expected))] * 2

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch._dynamo  # DDP imports it. Once here is faster than in every forked rank.
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 import multiworld as mw
 from multiworld.training import Replicas, _quorum, _status, _transfer
-from multiworld.training._status import Objection, Report, Standing
+from multiworld.training._status import Divergence, Status, SyncState
 
 from clients.settings import forked
 from harness import Flags, results, until
@@ -21,16 +20,19 @@ from training.runs import (
     Net,
     assert_fault_free,
     batch,
+    commit_one_step,
     ddp_replicas,
     loss_of,
-    outcome,
-    state_of,
+    raises_if,
+    snapshot,
+    solo_world,
     train,
+    training_state,
 )
 
 
-class Twins(nn.Module):
-    """Its layers have one shape, so no collective notices if they change places."""
+class Symmetric(nn.Module):
+    """Both layers have the same shape, so no collective can notice if they are swapped."""
 
     def __init__(self, layers="ab", buffers="xy"):
         super().__init__()
@@ -44,8 +46,8 @@ class Twins(nn.Module):
         return self.b(self.activation(self.a(x)))
 
 
-def twins(world, difference=None):
-    model = Twins(
+def symmetric_replicas(world, difference=None):
+    model = Symmetric(
         "ba" if difference == "order" else "ab", "yx" if difference == "buffers" else "xy"
     )
     model.a.requires_grad_(difference != "frozen")
@@ -67,7 +69,7 @@ def twins(world, difference=None):
     return replicas, ddp
 
 
-COMPLAINTS = {
+ERRORS = {
     "frozen": r"state\['model'\].a.weight.requires_grad is False here, but True there",
     "order": r"parameter 0 of DDP 0 is .*b.weight .* here, but .*a.weight",
     "strides": r"strides \[1, 6\] here, but .* strides \[6, 1\] there",
@@ -79,94 +81,77 @@ COMPLAINTS = {
 }
 
 
-def test_newcomers_that_would_average_other_gradients_are_refused(cluster, door):
-    store = cluster.start_store()
-
-    def good(initial_size, difference=None):
-        replicas, ddp = twins(world := door.join(store, initial_size), difference)
-        attempts = train(replicas, ddp, 5, door.admit(world, len(COMPLAINTS) + 1))
+def test_newcomers_that_would_average_other_gradients_are_refused(cluster, gate):
+    def matching(initial_size, difference=None):
+        replicas, ddp = symmetric_replicas(world := gate.join(initial_size), difference)
+        attempts = train(replicas, ddp, 5, gate.admit(world, len(ERRORS) + 1))
         assert attempts[-2:] == [(3, 2, True), (4, 2, True)]
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
-    def odd(difference):
-        replicas, ddp = twins(door.join(store), difference)
-        with pytest.raises(ValueError, match=f"does not match.*{COMPLAINTS[difference]}"):
+    def differing(difference):
+        replicas, ddp = symmetric_replicas(gate.join(), difference)
+        with pytest.raises(ValueError, match=f"does not match.*{ERRORS[difference]}"):
             train(replicas, ddp, 5)
         assert mw.worlds() == []
 
-    members = [cluster.start(good, 1), cluster.start(good, None, "checkpointing")]
-    veteran, newcomer, *_ = results(members + [cluster.start(odd, each) for each in COMPLAINTS])
-    assert veteran == newcomer
+    members = [cluster.start(matching, 1), cluster.start(matching, None, "checkpointing")]
+    incumbent, newcomer, *_ = results(members + [cluster.start(differing, each) for each in ERRORS])
+    assert incumbent == newcomer
 
 
-def test_newcomers_whose_fsdp2_would_average_other_gradients_are_refused(cluster, door):
-    store = cluster.start_store()
-    complaints = {
+def test_newcomers_whose_fsdp2_would_average_other_gradients_are_refused(cluster, gate):
+    errors = {
         "units": r"parameter 0 in unit 0 of HSDP 0 is .*b.weight here, but .*a.weight there",
         "policy": "reduce_dtype of unit 0 of HSDP 0 is torch.float32 here, but None there",
     }
 
     def main(difference):
-        replicas = Replicas(world := door.join(store, None if difference else 1))
-        mesh, model = replicas.mesh("cpu", (1, 1), ("replicate", "shard"))["shard"], Twins()
+        replicas = Replicas(world := gate.join(None if difference else 1))
+        mesh, model = replicas.mesh("cpu", (1, 1), ("replicate", "shard"))["shard"], Symmetric()
         policy = MixedPrecisionPolicy(
             reduce_dtype=torch.float32 if difference == "policy" else None
         )
         for module in model.a if difference == "units" else model.b, model:
             fully_shard(module, mesh=mesh, mp_policy=policy)
-        replicas.state.update(state_of(replicas.hsdp(model)))
-        if not difference:
-            return train(replicas, model, 4, door.admit(world, len(complaints)))[-1]
-        with pytest.raises(ValueError, match=complaints[difference]):
-            train(replicas, model, 4)
-        return None
+        replicas.state.update(training_state(replicas.hsdp(model)))
+        with raises_if(difference, errors.get(difference)):
+            return train(replicas, model, 4, gate.admit(world, len(errors)))[-1]
 
-    assert results([cluster.start(main, each) for each in (None, *complaints)])[0] == (3, 1, True)
+    assert results([cluster.start(main, each) for each in (None, *errors)])[0] == (3, 1, True)
 
 
-def test_a_layer_that_the_program_froze_meanwhile_is_frozen_in_a_newcomer(cluster, door):
-    store = cluster.start_store()
-
+def test_a_layer_that_the_program_froze_meanwhile_is_frozen_in_a_newcomer(cluster, gate):
     def main(initial_size, starts_frozen=False):
         (model := Net()).first.requires_grad_(not starts_frozen)
-        world = door.join(store, initial_size)
+        world = gate.join(initial_size)
         replicas, ddp = ddp_replicas(world, model, find_unused_parameters=True)
 
         def at(*here):
-            door.admit(world, 2)(*here)
+            gate.admit(world, 2)(*here)
             if here == ("start", 1):
                 model.first.requires_grad_(False)
 
         assert train(replicas, ddp, 5, at)[-2:] == [(3, 3, True), (4, 3, True)]
-        return [each.requires_grad for each in model.parameters()], outcome(replicas.state)
+        return [each.requires_grad for each in model.parameters()], snapshot(replicas.state)
 
     members = [cluster.start(main, *each) for each in [(1,), (None,), (None, True)]]
     first, *others = results(members)
     assert others == [first, first]
 
 
-def test_newcomers_whose_weights_drift_cannot_outvote_the_run(cluster, door):
-    store = cluster.start_store()
-
+def test_newcomers_whose_weights_drift_cannot_outvote_the_run(cluster, gate):
     def main(initial_size):
         model = Net()
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1 if initial_size else 0.2)
-        replicas = Replicas(world := door.join(store, initial_size))  # The optimizer is missing.
+        replicas = Replicas(world := gate.join(initial_size))  # The optimizer is missing.
         ddp = replicas.ddp(model)
-
-        def run():
+        with raises_if(not initial_size, r"drift from the others': step 3 changed .*model"):
             for step in replicas.steps(6):
-                door.admit(world, 2)("start", step)
+                gate.admit(world, 2)("start", step)
                 optimizer.zero_grad()
                 loss_of(ddp(batch(step)[replicas.share(BATCH)])).backward()
                 if replicas.commit():
                     optimizer.step()
-
-        if initial_size:
-            run()
-        else:
-            with pytest.raises(ValueError, match=r"drift from the others': step 3 changed .*model"):
-                run()
         return replicas.step, len(mw.worlds())
 
     members = [cluster.start(main, size) for size in (1, None, None)]
@@ -198,35 +183,23 @@ def test_two_models_of_one_shape_are_not_averaged_with_each_other(cluster):
         rank, replicas = world.rank, Replicas(world)
         models = [replicas.ddp(nn.Linear(1, 1)) for _ in range(2)]
 
-        def step():
+        def backward():
             for model in models[::-1] if rank == 0 else models:
                 model(torch.ones(1)).backward()
-            return replicas.commit()
 
-        if rank:
-            return [step() for _ in replicas.steps(1)]
-        with pytest.raises(ValueError, match="averaged other gradients than the others"):
-            [step() for _ in replicas.steps(1)]
-        return None
+        with raises_if(rank == 0, "averaged other gradients than the others"):
+            return commit_one_step(replicas, backward)
 
     assert cluster.run_world(main, 3) == [None, [False, True], [False, True]]
 
 
 def test_fsdp2_does_not_average_one_parameter_with_another(cluster):
     def main(world):
-        rank, replicas, model = world.rank, Replicas(world), Twins()
+        rank, replicas, model = world.rank, Replicas(world), Symmetric()
         model.forward = model.b.forward if rank == 0 else model.a.forward
         replicas.hsdp(fully_shard(model, mesh=replicas.mesh("cpu", (3, 1), ("replicate", "shard"))))
-
-        def step():
-            model(batch(0)).sum().backward()
-            return replicas.commit()
-
-        if rank:
-            return [step() for _ in replicas.steps(1)]
-        with pytest.raises(ValueError, match="averaged other gradients than the others"):
-            [step() for _ in replicas.steps(1)]
-        return None
+        with raises_if(rank == 0, "averaged other gradients than the others"):
+            return commit_one_step(replicas, lambda: model(batch(0)).sum().backward())
 
     assert cluster.run_world(main, 3) == [None, [False, True], [False, True]]
 
@@ -234,42 +207,41 @@ def test_fsdp2_does_not_average_one_parameter_with_another(cluster):
 def test_the_first_replica_stops_alone_if_its_batch_size_is_the_odd_one(cluster):
     def main(world):
         replicas, size = Replicas(world), 8 if world.rank else 9
-
-        def run():
-            return [(replicas.share(size), replicas.commit())[1] for _ in replicas.steps(1)]
-
-        if size == 8:
-            return run()
-        with pytest.raises(ValueError, match="a batch of 9 in step 0, but the others of 8"):
-            run()
-        return None
+        with raises_if(size == 9, "a batch of 9 in step 0, but the others of 8"):
+            return commit_one_step(replicas, lambda: replicas.share(size))
 
     assert cluster.run_world(main, 3) == [None, [False, True], [False, True]]
 
 
 def test_survivors_of_a_failed_vote_commit_only_if_they_did_the_same():
-    own = Report(Standing.CURRENT, 5, True, 0, value=1)
-    assert _status.commits(own, [own, own])
-    assert not _status.commits(own, [own, own._replace(value=2)])
-    assert not _status.commits(own, [own, own._replace(objection=Objection.DRIFT)])
+    own = Status(SyncState.CURRENT, 5, True, 0, value=1)
+    assert _status.should_commit(own, [own, own])
+    assert not _status.should_commit(own, [own, own._replace(value=2)])
+    assert not _status.should_commit(own, [own, own._replace(divergence=Divergence.DRIFT)])
 
 
 def test_a_replica_that_was_just_healed_is_not_blamed_for_drift():
-    senior = Report(Standing.CURRENT, 5, True, 0, 5, objection=Objection.DRIFT, value=1)
-    roll = [senior, senior._replace(seniority=1, value=127), senior._replace(seniority=0, value=0)]
-    assert [_status.judge(each, roll) is not None for each in roll] == [False, True, False]
+    senior = Status(SyncState.CURRENT, 5, True, 0, 5, divergence=Divergence.DRIFT, value=1)
+    statuses = [
+        senior,
+        senior._replace(seniority=1, value=127),
+        senior._replace(seniority=0, value=0),
+    ]
+    assert [_status.find_fault(each, statuses) is not None for each in statuses] == [
+        False,
+        True,
+        False,
+    ]
 
 
-def test_a_newcomer_that_breaks_every_epoch_leaves(cluster, door):
-    store = cluster.start_store()
-
-    def veteran():
-        replicas, ddp = ddp_replicas(world := door.join(store, 1))
-        assert train(replicas, ddp, 5, door.admit(world))[-1] == (4, 1, True)
-        return outcome(replicas.state)
+def test_a_newcomer_that_breaks_every_epoch_leaves(cluster, gate):
+    def incumbent():
+        replicas, ddp = ddp_replicas(world := gate.join(1))
+        assert train(replicas, ddp, 5, gate.admit(world))[-1] == (4, 1, True)
+        return snapshot(replicas.state)
 
     def newcomer():
-        replicas, ddp = ddp_replicas(world := door.join(store))
+        replicas, ddp = ddp_replicas(world := gate.join())
 
         def at(point, step):
             dist.all_reduce(torch.ones(1), group=world.group, async_op=True)
@@ -277,37 +249,28 @@ def test_a_newcomer_that_breaks_every_epoch_leaves(cluster, door):
         with pytest.raises(ValueError, match=r"has left world 'dp', since 11 epochs.*all_reduce"):
             train(replicas, ddp, 5, at)
 
-    assert_fault_free(results([cluster.start(veteran), cluster.start(newcomer)])[:1], 5)
+    assert_fault_free(results([cluster.start(incumbent), cluster.start(newcomer)])[:1], 5)
 
 
-def test_a_founder_with_another_number_of_micro_batches_leaves(cluster):
+def test_an_initial_replica_with_another_number_of_micro_batches_leaves(cluster):
     def main(world):
         rank, replicas = world.rank, Replicas(world)
         ddp = replicas.ddp(nn.Linear(1, 1))
-
-        def run():
+        with raises_if(rank == 0, "same collective calls"):
             for _ in replicas.steps(1):
                 for _ in range(1 if rank else 2):
                     ddp(torch.ones(1)).backward()
                 replicas.commit()
-
-        if rank:
-            run()
-        else:
-            with pytest.raises(ValueError, match="same collective calls"):
-                run()
         return replicas.step
 
     assert cluster.run_world(main, 3) == [0, 1, 1]
 
 
-def test_a_newcomer_of_another_protocol_is_refused_by_name(cluster, door, monkeypatch):
-    store = cluster.start_store()
-
+def test_a_newcomer_of_another_protocol_is_refused_by_name(cluster, gate, monkeypatch):
     def main(initial_size):
-        replicas = Replicas(world := door.join(store, initial_size))
+        replicas = Replicas(world := gate.join(initial_size))
         if initial_size:
-            at = door.admit(world)
+            at = gate.admit(world)
             return [at("start", step) or replicas.commit() for step in replicas.steps(4)]
         monkeypatch.setattr(_quorum, "PROTOCOL", 1)
         with pytest.raises(ValueError, match="speaks protocol 1, and the others 2"):
@@ -318,8 +281,8 @@ def test_a_newcomer_of_another_protocol_is_refused_by_name(cluster, door, monkey
 
 
 @pytest.mark.parametrize("broken", ["donor", "newcomer"])
-def test_a_state_dict_that_raises_stops_only_the_newcomer(cluster, door, broken):
-    store, finished = cluster.start_store(), Flags()
+def test_a_state_dict_that_raises_stops_only_the_newcomer(cluster, gate, broken):
+    finished = Flags()
 
     class Fragile(nn.Module):
         def state_dict(self):
@@ -328,24 +291,24 @@ def test_a_state_dict_that_raises_stops_only_the_newcomer(cluster, door, broken)
     def main(initial_size):
         fragile = Fragile()
         fragile.divisor = int(bool(initial_size) or broken == "donor")
-        replicas = Replicas(world := door.join(store, initial_size), {"fragile": fragile})
+        replicas = Replicas(world := gate.join(initial_size), {"fragile": fragile})
         if initial_size:
             for step in replicas.steps(4):
                 fragile.divisor = int(broken == "newcomer")
-                door.admit(world)("start", step)
+                gate.admit(world)("start", step)
                 assert replicas.commit()
             finished.set()
         else:
             with pytest.raises((ValueError, ZeroDivisionError), match="division by zero"):
                 next(replicas.steps())
-            finished.wait()  # The others do not need this process to end.
+            finished.wait()  # The others must finish while this process is still alive.
 
     results([cluster.start(main, size) for size in (1, None)])
 
 
 @forked
 def test_state_that_is_sharded_over_the_replicas_is_refused():
-    replicas = Replicas(mw.create_world("solo", 0, 1, dist.HashStore()))
+    replicas = Replicas(solo_world())
     mesh = replicas.mesh("cpu", (1,), ("replicate",))
     replicas.state["table"] = DTensor.from_local(torch.ones(2), mesh, [Shard(0)])
     with pytest.raises(TypeError, match=r"state\['table'\] is placed as .*Shard.*Replicate\(\)"):

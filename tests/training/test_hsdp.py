@@ -22,9 +22,9 @@ from multiworld.training import Replicas
 from harness import Flags, die, free_address, freeze, results, until
 from training.runs import (
     BATCH,
-    Ending,
-    Journal,
+    CommitLog,
     Net,
+    StopStep,
     apply,
     assert_fault_free,
     batch,
@@ -32,21 +32,20 @@ from training.runs import (
     die_in_transfer,
     fault_free,
     join,
+    kill_or_freeze,
     loss_of,
-    outcome,
     resume,
-    state_of,
-    strike,
+    snapshot,
     train,
+    training_state,
 )
 
 NAMES = "replicate", "shard", "tp"
 
 
 @pytest.fixture
-def start_replica(cluster):
+def start_replica(cluster, store):
     """Runs `function(world, shard)` in the processes of a new replica, as one torchrun would."""
-    store = cluster.start_store()
 
     def start(function, initial_size=None, shards=2, backend="multiworld", before=None):
         address = free_address()
@@ -72,7 +71,7 @@ def sharded(world, model=None, over=("shard",), shape=(2, 2), **options):
         parallelize_module(model, mesh["tp"], plan)
     for module in *model.children(), model:
         fully_shard(module, mesh=mesh[over], **options)
-    replicas.state.update(state_of(model))
+    replicas.state.update(training_state(model))
     return replicas, replicas.hsdp(model), mesh
 
 
@@ -98,7 +97,7 @@ def test_losing_one_rank_drops_its_whole_replica(start_replica, backend, end, ov
         assert attempts == [(0, 3, True), (1, 3, False), *((n, 2, True) for n in (1, 2, 3))]
         assert mesh.shape == (2, 2)
         done.set(2 * index + shard)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     def victim(world, shard):
         replicas, model, _ = sharded(world, over=over)
@@ -106,7 +105,7 @@ def test_losing_one_rank_drops_its_whole_replica(start_replica, backend, end, ov
             train(replicas, model, 4, lambda *here: here == ("forward", 1) and end())
         with pytest.raises(RuntimeError):
             train(replicas, model, 4)
-        if backend == "multiworld":  # Then the others do not even need it to exit.
+        if backend == "multiworld":  # The survivors must finish while this process is still alive.
             done.wait()
         return replicas.step
 
@@ -142,22 +141,20 @@ def test_all_shards_agree_when_one_world_breaks_around_the_vote(start_replica, m
             monkeypatch.setattr(dist, "all_reduce", lose_the_result)
         attempts = train(replicas, model, 3, at)
         assert [step for step, *_ in attempts].count(1) == (2 if when == "before" else 1)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     members = flat(start_replica(lambda *place, i=i: main(*place, i), 2) for i in range(2))
     assert_fault_free(results(members), 3)
 
 
-def test_a_replica_may_be_a_world_and_need_no_default_group(cluster):
-    store = cluster.start_store()
-
+def test_a_replica_may_be_a_world_and_need_no_default_group(cluster, store):
     def main(rank):
         replica = mw.create_world(f"replica{rank // 2}", rank % 2, 2, store)
         replicas = Replicas(join(store, 2, f"shard{replica.rank}"), replica=replica)
         model = fully_shard(Net(), mesh=replicas.mesh("cpu", (2, 2), NAMES[:2]))
-        replicas.state.update(state_of(replicas.hsdp(model)))
+        replicas.state.update(training_state(replicas.hsdp(model)))
         train(replicas, model, 3, lambda *here: (rank, *here) == (3, "backward", 1) and die())
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(results(cluster.start_ranks(main, 4)[:2]), 3)
 
@@ -176,55 +173,55 @@ def test_a_mesh_of_only_the_elastic_dimension_follows_a_regroup(cluster):
     assert cluster.run_world(main, 3) == [None, (2, 0, 2), (2, 1, 2)]
 
 
-def test_a_replica_rejoins_and_its_donor_dies_in_the_transfer(start_replica, door, monkeypatch):
-    def veteran(world, shard):
+def test_a_replica_rejoins_and_its_donor_dies_in_the_transfer(start_replica, gate, monkeypatch):
+    def incumbent(world, shard):
         replicas, model, _ = sharded(world)
 
         def at(*here):
-            door.admit(world)(*here)
+            gate.admit(world)(*here)
             if (world.epoch, replicas.rank, shard) == (0, 0, 1):
                 die_in_transfer(monkeypatch)
 
         assert all(committed for *_, committed in train(replicas, model, 6, at))
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     def newcomer(world, shard):
         replicas, model, _ = sharded(world, Net(seed=4))
         assert train(replicas, model, 6) == [(step, 2, True) for step in (3, 4, 5)]
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
-    veterans = [start_replica(veteran, 2) for _ in range(2)]
-    rejoined = start_replica(newcomer, before=door.wait)
-    (survivor,) = (each for each in veterans if each[1].status() == 0)
+    incumbents = [start_replica(incumbent, 2) for _ in range(2)]
+    rejoined = start_replica(newcomer, before=gate.wait)
+    (survivor,) = (each for each in incumbents if each[1].status() == 0)
     assert_fault_free(results(survivor + rejoined), 6)
 
 
 def test_shards_that_are_admitted_apart_and_in_different_orders(start_replica):
-    """A failure admits one shard of each of two replicas, whose other shards come only later."""
+    """A regroup admits one shard of each of two new replicas. Their other shards join later."""
     half_admitted = Flags(2)
 
-    def main(world, shard, is_veteran=False):
-        replicas, model, _ = sharded(world, Net(seed=not is_veteran))
-        places = []
+    def main(world, shard, is_incumbent=False):
+        replicas, model, _ = sharded(world, Net(seed=not is_incumbent))
+        ranks = []
 
         def at(point, step):
             if (point, step, world.epoch) == ("start", 0, 0):
                 until(lambda: world.waiting)
                 half_admitted.meet(shard)
                 world.abort()
-            places.append((replicas.rank, world.rank))
+            ranks.append((replicas.rank, world.rank))
 
         assert train(replicas, model, 4, at)[-4:] == [(step, 3, True) for step in range(4)]
-        return places[-1], outcome(replicas.state)
+        return ranks[-1], snapshot(replicas.state)
 
     def arrive(late):
         return lambda shard: shard == late and (half_admitted.wait(), time.sleep(0.3))
 
     members = start_replica(lambda *place: main(*place, True), 1)
     members += flat(start_replica(main, before=arrive(late)) for late in (1, 0))
-    places, outcomes = zip(*results(members), strict=True)
-    assert places == ((0, 0), (0, 0), (1, 1), (1, 2), (2, 2), (2, 1))
-    assert_fault_free(outcomes, 4)
+    ranks, snapshots = zip(*results(members), strict=True)
+    assert ranks == ((0, 0), (0, 0), (1, 1), (1, 2), (2, 2), (2, 1))
+    assert_fault_free(snapshots, 4)
 
 
 @pytest.mark.slow
@@ -245,7 +242,7 @@ def test_fsdp2_over_tensor_parallel_shrinks_and_grows(start_replica, over):
         assert train(replicas, model, 4, at)[-1] == (3, 2, True)
         assert model.first.weight.device_mesh.shape == (1, 2, 2)[-1 - len(over) :]
         assert mesh.shape == (2, 2, 2)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     def start(role, initial_size, **options):
         return start_replica(lambda *place: main(*place, role), initial_size, 4, **options)
@@ -259,7 +256,7 @@ def test_micro_batches_accumulate_without_a_mesh_of_ours(start_replica):
     def main(world, shard):
         model = Net()
         fully_shard(model.second), fully_shard(model)
-        replicas = Replicas(world, state_of(model))
+        replicas = Replicas(world, training_state(model))
         replicas.hsdp(model)
         for step in replicas.steps(3):
             replicas.state["optimizer"].zero_grad()
@@ -271,7 +268,7 @@ def test_micro_batches_accumulate_without_a_mesh_of_ours(start_replica):
                     world.abort()
             if replicas.commit():
                 apply(replicas.state)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(results(flat(start_replica(main, 2) for _ in range(2))), 3)
 
@@ -281,37 +278,37 @@ def test_replicas_of_one_shard_in_mixed_precision(cluster):
         policy = MixedPrecisionPolicy(param_dtype=torch.float32, reduce_dtype=torch.float16)
         replicas, model, _ = sharded(world, shape=(3, 1), mp_policy=policy)
         train(replicas, model, 3, lambda *here: (world.rank, *here) == (2, "forward", 1) and die())
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     first, second = results(cluster.start_world(main, 3)[:2])
     assert first == second == pytest.approx(fault_free(3), abs=2e-3)
 
 
-def test_a_replica_of_another_size_or_shape_is_refused_whole(start_replica, door):
-    def veteran(world, shard):
+def test_a_replica_of_another_size_or_shape_is_refused_whole(start_replica, gate):
+    def incumbent(world, shard):
         replicas, model, _ = sharded(world)
-        attempts = train(replicas, model, 4, door.admit(world, 2 - shard))
+        attempts = train(replicas, model, 4, gate.admit(world, 2 - shard))
         assert attempts == [(step, 1, True) for step in range(4)]
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
-    def refused(complaints, **options):
+    def refused(errors, **options):
         def main(world, shard):
-            with pytest.raises(ValueError, match=complaints):
+            with pytest.raises(ValueError, match=errors):
                 train(*sharded(world, **options)[:2], 4)
 
         return main
 
-    veterans = start_replica(veteran, 1)
+    incumbents = start_replica(incumbent, 1)
     narrow = start_replica(
         refused("shard 0 of 1, and the others are shard 0 of 2", shape=(2, 1)),
         shards=1,
-        before=door.wait,
+        before=gate.wait,
     )
     wide = start_replica(
-        refused(r"does not match.*first.weight", model=Net(width=9)), before=door.wait
+        refused(r"does not match.*first.weight", model=Net(width=9)), before=gate.wait
     )
     results(narrow + wide)
-    assert_fault_free(results(veterans), 4)
+    assert_fault_free(results(incumbents), 4)
 
 
 @pytest.mark.parametrize("backend", ["multiworld", "gloo"])
@@ -375,7 +372,7 @@ def test_a_checkpoint_of_one_replica_resumes_on_three(start_replica, tmp_path, o
         replicas, model, _ = sharded(world, Net(seed=1), over, (3, 1))
         resume(replicas, tmp_path)
         assert train(replicas, model, 4) == [(2, 3, True), (3, 3, True)]
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     results(flat(start_replica(first_run, 2) for _ in range(2)))
     assert_fault_free(results(flat(start_replica(second_run, 3, 1) for _ in range(3))), 4)
@@ -383,19 +380,19 @@ def test_a_checkpoint_of_one_replica_resumes_on_three(start_replica, tmp_path, o
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_kills_freezes_and_joins_of_single_ranks_at_random_moments(start_replica, tmp_path, seed):
-    journal, chance, ending = Journal(tmp_path), random.Random(seed), Ending()
+    log, rng, stop = CommitLog(tmp_path), random.Random(seed), StopStep()
 
     def main(world, shard):
         replicas, model, _ = sharded(world, Net(seed=world.epoch))
-        train(replicas, model, None, journal.note, ending.has_come)
-        return outcome(replicas.state)
+        train(replicas, model, None, log.record_commit, stop.is_reached)
+        return snapshot(replicas.state)
 
     replicas = [start_replica(main, 2) for _ in range(2)]
     for _ in range(4):
-        journal.await_step_by(flat(replicas))
-        victim = replicas.pop(chance.randrange(2))
+        log.wait_for_commit_by(flat(replicas))
+        victim = replicas.pop(rng.randrange(2))
         replicas.append(start_replica(main))
-        strike(chance.choice(victim), chance)
-    journal.await_step_by(flat(replicas))
-    steps = ending.set(journal, flat(replicas))
+        kill_or_freeze(rng.choice(victim), rng)
+    log.wait_for_commit_by(flat(replicas))
+    steps = stop.set(log, flat(replicas))
     assert_fault_free(results(flat(replicas)), steps)

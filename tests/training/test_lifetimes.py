@@ -1,4 +1,4 @@
-"""What `Replicas` makes for itself has its world's settings, and does not outlast its use."""
+"""The worlds, callbacks and hooks that `Replicas` creates inherit settings and do not leak."""
 
 import gc
 import os
@@ -28,16 +28,16 @@ def test_the_world_inside_a_mesh_has_the_settings_and_the_lifetime_of_the_elasti
 
 def test_a_replica_that_joins_again_and_again_leaves_no_callbacks(cluster):
     def main(replica):
-        callbacks, on_broken, gone = [], replica.on_broken, []
+        callbacks, on_broken, references = [], replica.on_broken, []
         replica.on_broken = lambda callback: (callbacks.append(callback), on_broken(callback))
         for _ in range(3):
             with mw.create_world("dp", 0, 1, dist.HashStore()) as world:
                 replicas = Replicas(world, replica=replica)
                 replicas.mesh("cpu", (1, 2), ("replicate", "shard"))
-                gone.append(weakref.ref(replicas._shards))
+                references.append(weakref.ref(replicas._shards))
         del replicas
         gc.collect()
-        return len(callbacks), [each() for each in gone]
+        return len(callbacks), [each() for each in references]
 
     assert cluster.run_world(main, 2) == [(1, [None] * 3)] * 2
 

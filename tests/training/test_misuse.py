@@ -1,4 +1,4 @@
-"""Mistakes get an error that names them."""
+"""Misuse of the API raises an error that names the mistake."""
 
 import re
 
@@ -15,28 +15,24 @@ from multiworld.training import Replicas, Sampler
 
 from clients.settings import forked
 from harness import ROOT, Flags, until
-from training.runs import Net, batch, ddp_replicas, train
-
-
-def solo():
-    return mw.create_world("solo", 0, 1, dist.HashStore())
+from training.runs import Net, batch, ddp_replicas, raises_if, solo_world, train
 
 
 @forked
 def test_a_destroyed_world_is_refused():
-    (world := solo()).destroy()
-    for call in (lambda: Replicas(world), lambda: Replicas(solo(), replica=world)):
+    (world := solo_world()).destroy()
+    for call in (lambda: Replicas(world), lambda: Replicas(solo_world(), replica=world)):
         with pytest.raises(ValueError, match="'solo' has been destroyed"):
             call()
 
 
 @forked
 def test_bad_arguments_leave_the_run_unharmed():
-    world = solo()
+    world = solo_world()
     replicas, ddp = ddp_replicas(world)
     loader = DataLoader(range(4), batch_sampler=Sampler(4, 2))
     low_rank = PowerSGDState(world.group)
-    for error, complaint, call in [
+    for error, message, call in [
         (TypeError, "must be a multiworld.World", lambda: Replicas(world.group)),
         (TypeError, "state must be a dict", lambda: Replicas(world, Net())),
         (TypeError, "must be another", lambda: Replicas(world, replica=world)),
@@ -61,7 +57,7 @@ def test_bad_arguments_leave_the_run_unharmed():
         (TypeError, "sequence of strings", lambda: replicas.mesh("cpu", (1,), "a")),
         (ValueError, "replicate_dim must be", lambda: replicas.mesh("cpu", (1,), ("a",), 1)),
     ]:
-        with pytest.raises(error, match=complaint):
+        with pytest.raises(error, match=message):
             call()
     assert train(replicas, ddp, 2) == [(0, 1, True), (1, 1, True)]
     with pytest.raises(RuntimeError, match="before the first step"):
@@ -72,7 +68,7 @@ def test_bad_arguments_leave_the_run_unharmed():
 
 @forked
 def test_a_loop_that_never_commits_does_not_spin():
-    replicas = Replicas(solo())
+    replicas = Replicas(solo_world())
     with pytest.raises(RuntimeError, match=r"step 0 ended without replicas.commit\(\)"):
         list(replicas.steps(3))
     assert [step for step in replicas.steps(2) if replicas.commit()] == [0, 1]
@@ -80,7 +76,7 @@ def test_a_loop_that_never_commits_does_not_spin():
 
 @forked
 def test_an_exception_in_the_loop_drops_the_attempt():
-    replicas = Replicas(solo(), {"norm": (norm := nn.BatchNorm1d(2))})
+    replicas = Replicas(solo_world(), {"norm": (norm := nn.BatchNorm1d(2))})
 
     def fail():
         for _ in replicas.steps():
@@ -94,7 +90,7 @@ def test_an_exception_in_the_loop_drops_the_attempt():
 
 @forked
 def test_fsdp2_is_not_left_to_train_without_our_average():
-    replicas = Replicas(solo())
+    replicas = Replicas(solo_world())
     mesh = replicas.mesh("cpu", (1, 1), ("replicate", "shard"))
     replicas.state["model"] = fully_shard(Net(), mesh=mesh)
     with pytest.raises(RuntimeError, match=r"call replicas.hsdp\(model\)"):
@@ -110,8 +106,8 @@ def test_fsdp2_is_not_left_to_train_without_our_average():
 
 
 @forked
-def test_buffers_that_cannot_be_written_outlast_a_drop():
-    model, world = nn.Module(), solo()
+def test_buffers_that_cannot_be_written_survive_a_dropped_attempt():
+    model, world = nn.Module(), solo_world()
     model.register_buffer("expanded", torch.ones(1).expand(3))
     with torch.inference_mode():
         model.register_buffer("cache", torch.ones(3), persistent=False)
@@ -125,7 +121,7 @@ def test_buffers_that_cannot_be_written_outlast_a_drop():
 
 @forked
 def test_batches_of_two_sizes_for_one_backward_are_refused():
-    replicas, ddp = ddp_replicas(solo())
+    replicas, ddp = ddp_replicas(solo_world())
     next(steps := replicas.steps(1))
     sum(ddp(batch(0)[replicas.share(size)]).mean() for size in (4, 6)).backward()
     with pytest.raises(ValueError, match=r"batches of \[4, 6\] samples"):
@@ -134,7 +130,7 @@ def test_batches_of_two_sizes_for_one_backward_are_refused():
     assert train(replicas, ddp, 1) == [(0, 1, True)]
 
 
-def test_a_replica_whose_commit_raises_does_not_hold_the_others(cluster):
+def test_a_replica_whose_commit_raises_does_not_block_the_others(cluster):
     dropped = Flags()
 
     def main(world):
@@ -176,15 +172,8 @@ def test_a_failure_that_repeats_itself_ends_the_run(cluster):
 def test_a_replica_with_another_batch_size_is_the_only_one_to_stop(cluster):
     def main(world):
         replicas, size = Replicas(world), 9 if world.rank == 2 else 8
-
-        def run():
+        with raises_if(size == 9, "a batch of 9 in step 0, but the first one of 8"):
             return [(replicas.share(size).stop, replicas.commit()) for _ in replicas.steps(1)]
-
-        if size == 8:
-            return run()
-        with pytest.raises(ValueError, match=r"a batch of 9 in step 0, but the first one of 8"):
-            run()
-        return None
 
     assert cluster.run_world(main, 3)[:2] == [[(3, False), (4, True)], [(6, False), (8, True)]]
 

@@ -1,4 +1,4 @@
-"""Loaders whose every sample is committed once per epoch."""
+"""With a `Sampler`, every sample is committed exactly once per epoch."""
 
 import collections
 import random
@@ -11,16 +11,25 @@ from multiworld.training import Replicas, Sampler
 
 from clients.settings import random as noise
 from harness import die, results, until
-from training.runs import Journal, apply, assert_fault_free, ddp_replicas, join, loss_of, outcome
+from training.runs import (
+    CommitLog,
+    apply,
+    assert_fault_free,
+    ddp_replicas,
+    join,
+    loss_of,
+    raises_if,
+    snapshot,
+)
 
 SAMPLES = noise(0, 23, 6).double()
 
 
 def test_an_epoch_has_every_sample_once_and_an_order_of_its_own():
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(50):
-        samples, size = chance.randint(12, 60), chance.randint(1, 70)
-        sampler = Sampler(range(samples), size, seed=chance.randrange(99))
+        samples, size = rng.randint(12, 60), rng.randint(1, 70)
+        sampler = Sampler(range(samples), size, seed=rng.randrange(99))
         steps = len(sampler)
         first, second = (
             [i for step in range(e * steps, (e + 1) * steps) for i in sampler.global_batch(step)]
@@ -38,8 +47,8 @@ def test_an_epoch_has_every_sample_once_and_an_order_of_its_own():
     [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}],
     ids=["no workers", "workers", "persistent workers"],
 )
-def test_one_replica_is_killed_and_restarted(cluster, tmp_path, options):
-    store, journal, epochs = cluster.start_store(), Journal(tmp_path), 3
+def test_one_replica_is_killed_and_restarted(cluster, store, tmp_path, options):
+    log, epochs = CommitLog(tmp_path), 3
     sampler = Sampler(SAMPLES, 7, seed=3)  # The last batch has fewer samples than replicas.
 
     def main(initial_size, fatal_step=None):
@@ -57,16 +66,16 @@ def test_one_replica_is_killed_and_restarted(cluster, tmp_path, options):
             loss.backward()
             if replicas.commit():
                 apply(replicas.state)
-                journal.write(step, *numbers.tolist())
+                log.write(step, *numbers.tolist())
         assert (replicas.step, replicas.size) == (epochs * len(sampler), 3)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     victim, *members = (cluster.start(main, 3, step) for step in (2, None, None))
-    until(lambda: any(step == 2 for step, *_ in journal.read()))
+    until(lambda: any(step == 2 for step, *_ in log.read()))
     assert victim.status() == -9
-    outcomes = results([*members, cluster.start(main, 3)])
-    assert_fault_free(outcomes, 12, batches=lambda step: SAMPLES[sampler.global_batch(step)])
-    seen = collections.Counter((step // 4, n) for step, *numbers in journal.read() for n in numbers)
+    snapshots = results([*members, cluster.start(main, 3)])
+    assert_fault_free(snapshots, 12, batches=lambda step: SAMPLES[sampler.global_batch(step)])
+    seen = collections.Counter((step // 4, n) for step, *numbers in log.read() for n in numbers)
     assert seen == {(epoch, n): 1 for epoch in range(epochs) for n in range(len(SAMPLES))}
 
 
@@ -96,7 +105,7 @@ def test_an_empty_share_keeps_what_a_collator_says_of_the_whole_batch(cluster):
     assert cluster.run_world(main, 2) == [[5], []]
 
 
-def test_a_run_has_one_sampler_and_outlasts_its_loaders_error(cluster):
+def test_a_run_has_one_sampler_and_survives_its_loaders_error(cluster):
     def main(world):
         replicas, dataset = Replicas(world), [0, 1]
         loader = DataLoader(dataset, batch_sampler=Sampler(3, 1, shuffle=False))
@@ -104,7 +113,7 @@ def test_a_run_has_one_sampler_and_outlasts_its_loaders_error(cluster):
             [replicas.commit() for _ in replicas.batches(loader, 1)]
         dataset.append(2)
         assert [int(each) for each in replicas.batches(loader, 1) if replicas.commit()] == [2]
-        del caught  # Its traceback has held the first loop until now.
+        del caught  # Its traceback has kept the first loop's generator alive until now.
         with pytest.raises(ValueError, match=r"steps are those of Sampler\(3, 1"):
             replicas.batches(DataLoader(dataset, batch_sampler=Sampler(3, 2)))
 
@@ -115,10 +124,7 @@ def test_a_replica_with_another_order_is_refused(cluster):
     def main(world):
         replicas = Replicas(world)
         loader = DataLoader(range(8), batch_sampler=Sampler(8, 4, seed=world.rank // 2))
-        if world.rank < 2:
+        with raises_if(world.rank == 2, r"the sampler is .*seed=1.* here, but .*seed=0"):
             return [len(each) for each in replicas.batches(loader, 1) if replicas.commit()]
-        with pytest.raises(ValueError, match=r"the sampler is .*seed=1.* here, but .*seed=0"):
-            next(replicas.batches(loader))
-        return None
 
     assert cluster.run_world(main, 3)[:2] == [[2, 2]] * 2

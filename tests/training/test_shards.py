@@ -1,4 +1,4 @@
-"""The shards of a replica keep each other's worlds moving."""
+"""A shard keeps taking part in its world's regroups while it waits for its replica's others."""
 
 import time
 
@@ -20,17 +20,17 @@ def replicas_of(store, rank, count):
     return world, Replicas(world, {"weight": torch.zeros(1)}, replica=inner)
 
 
-def test_a_break_that_one_replica_meets_before_a_roll_call_and_another_in_it(cluster):
-    store, calling = cluster.start_store(), Flags(2)
+def test_an_abort_before_one_replicas_status_exchange_and_during_anothers(cluster, store):
+    exchanging = Flags(2)
 
     def main(rank):
         world, replicas = replicas_of(store, rank, 2)
-        for _ in replicas.steps(1):  # A roll call follows the last step.
+        for _ in replicas.steps(1):  # A status exchange follows the last step.
             assert replicas.commit()
             if rank < 2:
-                calling.set(rank)
+                exchanging.set(rank)
             elif rank == 2:
-                calling.wait()
+                exchanging.wait()
                 time.sleep(0.2)
                 world.abort()
         return replicas.step
@@ -39,9 +39,9 @@ def test_a_break_that_one_replica_meets_before_a_roll_call_and_another_in_it(clu
 
 
 @pytest.mark.parametrize("waits", ["before Replicas", "after Replicas"])
-def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, waits):
-    """Each is in a collective of its own, and so in the way of the other's admission."""
-    store, half_admitted = cluster.start_store(), Flags(2)
+def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, store, waits):
+    """Each admitted shard is blocked in its replica's barrier, delaying the other's admission."""
+    half_admitted = Flags(2)
     options = {"heartbeat_timeout": 2, "join_timeout": 20}
 
     def run(replicas):
@@ -49,8 +49,8 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, wa
             replicas.commit()
         return replicas.size
 
-    def veteran(shard):
-        inner = mw.create_world("veteran", shard, 2, store)
+    def incumbent(shard):
+        inner = mw.create_world("incumbent", shard, 2, store)
         world = join(store, 1, f"shard{shard}", **options)
         replicas = Replicas(world, replica=inner)
         next(steps := replicas.steps())
@@ -72,17 +72,17 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, wa
             dist.barrier(inner.group)
             return run(replicas or Replicas(world, replica=inner))
         except (mw.EvictedError, mw.BrokenWorldError):
-            return "gave way"
+            return "evicted"
 
     admitted = Flags(2)
-    members = cluster.start_ranks(veteran, 2)
+    members = cluster.start_ranks(incumbent, 2)
     members += [cluster.start(newcomer, *divmod(rank, 2)) for rank in range(4)]
-    expected = [3] * 6 if waits == "after Replicas" else [2, 2, "gave way", "gave way", 2, 2]
+    expected = [3] * 6 if waits == "after Replicas" else [2, 2, "evicted", "evicted", 2, 2]
     assert results(members) == expected
 
 
-def test_a_blocked_callback_does_not_keep_half_a_replica_in_the_run(cluster):
-    store, finished = cluster.start_store(), Flags(2)
+def test_a_blocked_callback_does_not_keep_half_a_replica_in_the_run(cluster, store):
+    finished = Flags(2)
 
     def main(rank):
         replica, shard = divmod(rank, 2)
@@ -109,9 +109,7 @@ def test_a_blocked_callback_does_not_keep_half_a_replica_in_the_run(cluster):
     assert results(cluster.start_ranks(main, 4)[:3]) == [3, 3, 1]
 
 
-def test_a_shard_that_leaves_its_world_drops_only_its_own_replica(cluster):
-    store = cluster.start_store()
-
+def test_a_shard_that_leaves_its_world_drops_only_its_own_replica(cluster, store):
     def train(world, replicas, leaves):
         for step in replicas.steps(3):
             if leaves and step == 1:
@@ -129,7 +127,7 @@ def test_a_shard_that_leaves_its_world_drops_only_its_own_replica(cluster):
     assert cluster.run_ranks(main, 6) == [(3, 2)] * 4 + [None] * 2
 
 
-def test_a_replica_that_leaves_its_world_in_a_step_is_told_so(cluster):
+def test_a_replica_that_leaves_its_world_in_a_step_gets_an_error(cluster):
     def main(world):
         replicas = Replicas(world)
         next(steps := replicas.steps())

@@ -1,4 +1,4 @@
-"""Steps that commit everywhere or nowhere, with DDP."""
+"""With DDP, a step commits on every surviving replica or on none."""
 
 import contextlib
 import os
@@ -14,30 +14,30 @@ from torch.nn.parallel import DistributedDataParallel
 
 import multiworld as mw
 from multiworld.training import Replicas, _status
-from multiworld.training._status import Report, Standing
+from multiworld.training._status import Status, SyncState
 
 from harness import Flags, die, freeze, results, until
 from training.runs import (
     BATCH,
-    Ending,
-    Journal,
+    CommitLog,
     Net,
-    alone,
+    StopStep,
     apply,
     assert_fault_free,
     batch,
     ddp_replicas,
     in_backward,
+    in_subprocess,
     join,
+    kill_or_freeze,
     loss_of,
-    outcome,
-    state_of,
-    strike,
+    snapshot,
     train,
+    training_state,
 )
 
 
-def test_founders_start_from_the_first_ones_weights_and_match_one_process(cluster):
+def test_replicas_start_from_the_first_ones_weights_and_match_one_process(cluster):
     def main(world):
         replicas, ddp = ddp_replicas(world, Net(seed=world.rank))
         assert isinstance(ddp, DistributedDataParallel)
@@ -45,7 +45,7 @@ def test_founders_start_from_the_first_ones_weights_and_match_one_process(cluste
         assert train(replicas, ddp, 4) == [(step, 3, True) for step in range(4)]
         assert train(replicas, ddp, 6) == [(4, 3, True), (5, 3, True)]
         assert (replicas.step, world.epoch) == (6, 0)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(cluster.run_world(main, 3), 6)
 
@@ -63,7 +63,7 @@ def test_buckets_are_under_way_before_backward_ends(cluster):
         ddp.register_comm_hook(world.group, hook)
         train(replicas, ddp, 2, lambda point, step: point == "start" and events.clear())
         assert events[0] == events[-1] == "bucket"
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(cluster.run_world(main, 2), 2)
 
@@ -84,7 +84,7 @@ def test_a_death_in_backward_drops_the_step_and_the_next_has_the_right_divisor(
         attempts = train(replicas, ddp, 6)
         assert attempts[fatal_step:][:2] == [(fatal_step, 3, False), (fatal_step, 2, True)]
         assert len(attempts) == 7
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     first, _, last = cluster.start_world(main, 3)
     assert_fault_free(results([first, last]), 6, spare=bool(options))
@@ -116,18 +116,18 @@ def test_survivors_give_the_same_answers_wherever_the_first_replica_ends(
         )
         assert len(attempts) <= 5
         done.set(rank)
-        done.wait(1, 2)  # Neither may need the other to exit.
-        return [step for step, _, committed in attempts if committed], outcome(replicas.state)
+        done.wait(1, 2)  # Each survivor must finish while the other is still alive.
+        return [step for step, _, committed in attempts if committed], snapshot(replicas.state)
 
     members = cluster.start_world(main, 3, heartbeat_timeout=1)
-    steps, outcomes = zip(*results(members[1:]), strict=True)
+    steps, snapshots = zip(*results(members[1:]), strict=True)
     assert steps == ([0, 1, 2, 3],) * 2
-    assert_fault_free(outcomes, 4)
+    assert_fault_free(snapshots, 4)
 
 
 @pytest.mark.parametrize("steps", [3, 5], ids=["last step", "earlier step"])
-@pytest.mark.parametrize("witness", ["survives", "dies"])
-def test_replicas_whose_vote_failed_commit_if_another_did(cluster, monkeypatch, witness, steps):
+@pytest.mark.parametrize("committer", ["survives", "dies"])
+def test_replicas_whose_vote_failed_commit_if_another_did(cluster, monkeypatch, committer, steps):
     def main(world):
         rank, all_reduce = world.rank, dist.all_reduce
         replicas, ddp = ddp_replicas(world)
@@ -142,24 +142,24 @@ def test_replicas_whose_vote_failed_commit_if_another_did(cluster, monkeypatch, 
 
         def after_commit(*here):
             if (rank, *here) == (0, "commit", 2):
-                die() if witness == "dies" else world.abort()
+                die() if committer == "dies" else world.abort()
 
         monkeypatch.setattr(dist, "all_reduce", lose_the_result)
         assert all(committed for *_, committed in train(replicas, ddp, steps, after_commit))
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     voted = Flags(3)
-    assert_fault_free(results(cluster.start_world(main, 3)[witness == "dies" :]), steps)
+    assert_fault_free(results(cluster.start_world(main, 3)[committer == "dies" :]), steps)
 
 
 def test_the_rule_for_a_step_in_doubt_never_splits_the_survivors():
     ready, unready, committed = (
-        Report(Standing.CURRENT, step, is_ready, 0) for step, is_ready in [(5, 1), (5, 0), (6, 0)]
+        Status(SyncState.CURRENT, step, is_ready, 0) for step, is_ready in [(5, 1), (5, 0), (6, 0)]
     )
-    for newcomers in [], [Report(Standing.NEW, 9, 0, 0)], [Report(Standing.BEHIND, 0, 0, 0)]:
-        assert _status.commits(ready, [ready, ready, *newcomers])
-        assert _status.commits(ready, [ready, committed, *newcomers])
-        assert not _status.commits(ready, [ready, unready, *newcomers])
+    for newcomers in [], [Status(SyncState.NEW, 9, 0, 0)], [Status(SyncState.STALE, 0, 0, 0)]:
+        assert _status.should_commit(ready, [ready, ready, *newcomers])
+        assert _status.should_commit(ready, [ready, committed, *newcomers])
+        assert not _status.should_commit(ready, [ready, unready, *newcomers])
 
 
 def test_a_dropped_attempt_leaves_no_trace_in_buffers_or_gradients(cluster):
@@ -207,7 +207,7 @@ def test_micro_batches_of_any_size_accumulate_to_the_mean(cluster, sync_each):
                     (loss * len(micro) / BATCH).backward()
             if replicas.commit():
                 apply(replicas.state)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     first, _, *others = cluster.start_world(main, 4)
     assert_fault_free(results([first, *others]), 3)
@@ -223,14 +223,16 @@ def test_an_evaluation_inside_a_step_leaves_its_weights_alone(cluster):
                     ddp(batch(step)[replicas.share(4)])
 
         train(replicas, ddp, 2, evaluate)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(cluster.run_world(main, 2), 2)
 
 
 def test_mixed_precision_with_a_scaler_that_unscales_before_the_vote(cluster):
     def run(world=None):
-        state = state_of(Net().float()) | {"scaler": torch.amp.GradScaler("cpu", growth_interval=2)}
+        state = training_state(Net().float()) | {
+            "scaler": torch.amp.GradScaler("cpu", growth_interval=2)
+        }
         model, optimizer, scaler = state["model"], state["optimizer"], state["scaler"]
         replicas = world and Replicas(world, state)
         ddp = replicas.ddp(model) if world else model
@@ -250,17 +252,17 @@ def test_mixed_precision_with_a_scaler_that_unscales_before_the_vote(cluster):
         return scaler.get_scale(), model.last.bias.tolist()
 
     first, second = results(cluster.start_world(run, 3)[:2])
-    scale, bias = alone(run)
+    scale, bias = in_subprocess(run)
     assert first == second == (scale, pytest.approx(bias, abs=2e-3))
 
 
 @pytest.mark.slow
 def test_a_compiled_model_outlives_a_death_while_buckets_are_rebuilt(cluster):
     def main(world):
-        rank, replicas = world.rank, Replicas(world, state_of(Net()))
+        rank, replicas = world.rank, Replicas(world, training_state(Net()))
         ddp = torch.compile(replicas.ddp(replicas.state["model"]), backend="eager")
         train(replicas, ddp, 4, lambda *here: (rank, *here) == (0, "start", 1) and die())
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(results(cluster.start_world(main, 3)[1:]), 4)
 
@@ -295,7 +297,7 @@ def test_a_comm_hook_and_the_programs_own_collectives_may_fail(cluster):
             loss_of(ddp(batch(step)[replicas.share(BATCH)])).backward()
             if replicas.commit():
                 apply(replicas.state)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(results(cluster.start_world(main, 4)[:2]), 4)
 
@@ -307,13 +309,13 @@ def test_a_replica_may_leave_between_steps(cluster):
             with world:
                 return train(replicas, ddp, 2)
         train(replicas, ddp, 5)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(cluster.run_world(main, 3)[1:], 5)
 
 
-def test_a_replica_that_was_frozen_learns_that_it_is_out(cluster):
-    moved_on, told = Flags(), Flags()
+def test_a_replica_that_was_frozen_learns_that_it_was_evicted(cluster):
+    moved_on, notified = Flags(), Flags()
 
     def main(world):
         replicas, ddp = ddp_replicas(world)
@@ -323,36 +325,35 @@ def test_a_replica_that_was_frozen_learns_that_it_is_out(cluster):
             return replicas.step
         train(replicas, ddp, 4)
         moved_on.set()
-        told.wait()
-        return outcome(replicas.state)
+        notified.wait()
+        return snapshot(replicas.state)
 
     first, frozen, last = cluster.start_world(main, 3, heartbeat_timeout=1)
     moved_on.wait()
     frozen.signal(signal.SIGCONT)
     assert frozen.result() == 1
-    told.set()
+    notified.set()
     assert_fault_free(results([first, last]), 4)
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2))])
-def test_kills_freezes_and_joins_at_random_moments(cluster, tmp_path, seed):
-    store, journal, chance = cluster.start_store(), Journal(tmp_path), random.Random(seed)
-    ending = Ending()
+def test_kills_freezes_and_joins_at_random_moments(cluster, store, tmp_path, seed):
+    log, rng, stop = CommitLog(tmp_path), random.Random(seed), StopStep()
 
     def main(initial_size):
         model = Net(seed=0 if initial_size else os.getpid())
         replicas, ddp = ddp_replicas(join(store, initial_size, heartbeat_timeout=1), model)
-        train(replicas, ddp, None, journal.note, ending.has_come)
-        return outcome(replicas.state)
+        train(replicas, ddp, None, log.record_commit, stop.is_reached)
+        return snapshot(replicas.state)
 
     members = [cluster.start(main, 3) for _ in range(3)]
     for _ in range(6):
-        journal.await_step_by(members)
-        victim = members.pop(chance.randrange(3))
+        log.wait_for_commit_by(members)
+        victim = members.pop(rng.randrange(3))
         members.append(cluster.start(main, None))
-        strike(victim, chance)
-    journal.await_step_by(members)
-    steps = ending.set(journal, members)
+        kill_or_freeze(victim, rng)
+    log.wait_for_commit_by(members)
+    steps = stop.set(log, members)
     assert_fault_free(results(members), steps)
 
 

@@ -1,4 +1,4 @@
-"""What release 0.3.0 wrote on torch 2.13. These files must never be written again."""
+"""Loads files that release 0.3.0 wrote on torch 2.13. Never regenerate them."""
 
 from pathlib import Path
 

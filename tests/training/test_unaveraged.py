@@ -4,7 +4,6 @@ import contextlib
 
 import pytest
 import torch
-import torch._dynamo  # DDP imports it. Once here is faster than in every forked rank.
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -20,11 +19,14 @@ from training.runs import (
     apply,
     assert_fault_free,
     batch,
+    commit_one_step,
     ddp_replicas,
     loss_of,
-    outcome,
-    state_of,
+    raises_if,
+    snapshot,
+    solo_world,
     train,
+    training_state,
 )
 
 
@@ -51,11 +53,10 @@ MISTAKES = [bypass, end_without_sync, add_a_loss]
 
 
 def attempt(replicas, action):
+    """Runs `action` on this replica's share in one attempt, and returns what `commit()` says."""
     with contextlib.closing(replicas.steps()) as steps:
-        for step in steps:
-            action(batch(step)[replicas.share(BATCH)])
-            return replicas.commit()
-    return None
+        action(batch(next(steps))[replicas.share(BATCH)])
+        return replicas.commit()
 
 
 def test_if_all_make_the_mistake_all_raise_and_nothing_is_lost(cluster):
@@ -65,7 +66,7 @@ def test_if_all_make_the_mistake_all_raise_and_nothing_is_lost(cluster):
             with pytest.raises(ValueError, match=r"of state\['model'\].* was never averaged"):
                 attempt(replicas, lambda x: mistake(ddp, x))  # noqa: B023
         assert train(replicas, ddp, 2) == [(0, 2, True), (1, 2, True)]
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(cluster.run_world(main, 2), 2)
 
@@ -79,7 +80,7 @@ def test_the_one_replica_that_makes_the_mistake_stops_alone(cluster, mistake):
                 attempt(replicas, lambda x: mistake(ddp, x))
             return mw.worlds()
         assert train(replicas, ddp, 2) == [(0, 2, False), (0, 1, True), (1, 1, True)]
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     worlds, survivor = cluster.run_world(main, 2)
     assert worlds == []
@@ -102,7 +103,7 @@ def test_parameters_outside_the_wrapped_module_count_if_they_are_trained(cluster
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_a_program_may_average_for_itself(cluster, is_wrapped):
     def main(world):
-        rank, replicas = world.rank, Replicas(world, state_of(model := Net()))
+        rank, replicas = world.rank, Replicas(world, training_state(model := Net()))
         ddp = replicas.ddp(model) if is_wrapped else model
         for step in replicas.steps(3):
             model.zero_grad()
@@ -116,14 +117,14 @@ def test_a_program_may_average_for_itself(cluster, is_wrapped):
                     dist.all_reduce(parameter.grad, group=world.group)
             if replicas.commit():
                 apply(replicas.state)
-        return outcome(replicas.state)
+        return snapshot(replicas.state)
 
     assert_fault_free(results(cluster.start_world(main, 3)[1:]), 3)
 
 
 def test_gradients_that_could_not_be_compared_do_not_commit(cluster, monkeypatch):
     def main(world):
-        replicas, all_reduce = Replicas(world, state_of(model := Net())), dist.all_reduce
+        replicas, all_reduce = Replicas(world, training_state(model := Net())), dist.all_reduce
 
         def fail_the_first_vote(*args, **kwargs):
             if world.epoch == 0:
@@ -138,13 +139,13 @@ def test_gradients_that_could_not_be_compared_do_not_commit(cluster, monkeypatch
 
 @forked
 def test_a_replica_that_is_alone_has_nothing_to_average():
-    replicas, ddp = ddp_replicas(mw.create_world("solo", 0, 1, dist.HashStore()))
+    replicas, ddp = ddp_replicas(solo_world())
     assert attempt(replicas, lambda x: bypass(ddp, x))
 
 
 @forked
 def test_gradients_that_fsdp2_still_holds_are_refused():
-    replicas = Replicas(mw.create_world("solo", 0, 1, dist.HashStore()))
+    replicas = Replicas(solo_world())
     model = fully_shard(Net(), mesh=replicas.mesh("cpu", (1, 1), ("replicate", "shard")))
     replicas.hsdp(model)
     for require in model.set_requires_gradient_sync, model.set_requires_all_reduce:
@@ -155,9 +156,7 @@ def test_gradients_that_fsdp2_still_holds_are_refused():
     assert attempt(replicas, lambda x: backward(model, x))
 
 
-def test_all_shards_raise_if_one_holds_a_gradient_that_was_never_averaged(cluster):
-    store = cluster.start_store()
-
+def test_all_shards_raise_if_one_holds_a_gradient_that_was_never_averaged(cluster, store):
     def main(rank):
         replica, shard = divmod(rank, 2)
         inner = mw.create_world(f"replica{replica}", shard, 2, store)
@@ -165,14 +164,10 @@ def test_all_shards_raise_if_one_holds_a_gradient_that_was_never_averaged(cluste
         weight = nn.Parameter(torch.ones(2))
         replicas = Replicas(world, {"weight": weight}, replica=inner)
 
-        def step():
+        def backward():
             weight.grad = torch.full((2,), 2.0 if rank == 1 else 1.0)
-            return replicas.commit()
 
-        if replica:
-            return [step() for _ in replicas.steps(1)]
-        with pytest.raises((ValueError, mw.BrokenWorldError), match="never averaged"):
-            [step() for _ in replicas.steps(1)]
-        return None
+        with raises_if(replica == 0, "never averaged", (ValueError, mw.BrokenWorldError)):
+            return commit_one_step(replicas, backward)
 
     assert cluster.run_ranks(main, 6) == [None] * 2 + [[False, True]] * 4
