@@ -1,1 +1,1 @@
-"""Worlds on an asyncio event loop."""
+"""Asyncio support: `wait`, `create_world_async` and `Channel`."""

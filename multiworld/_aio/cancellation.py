@@ -1,42 +1,42 @@
-"""For steps that a cancellation must not cut in half."""
+"""Lets a task finish a step that its cancellation must not interrupt."""
 
 import asyncio
 import contextlib
 from typing import Any
 
-_reprieved: set[asyncio.Task[Any]] = set()  # Their cancellation is postponed, and about to strike.
+_deferred: set[asyncio.Task[Any]] = set()  # Tasks that are about to be cancelled again.
 
 
-async def outlast(future: asyncio.Future[Any]) -> None:
-    """Waits for `future` however often the task is cancelled. The caller was cancelled already."""
+async def wait_uncancellable(future: asyncio.Future[Any]) -> None:
+    """Swallows cancellations, so call it only in a task that is handling an earlier one."""
     while not future.done():
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([future])
 
 
-def postpone_cancellation() -> None:
-    """Has a cancellation that the current task just caught strike again when it next waits.
+def defer_cancellation() -> None:
+    """Delivers a cancellation that the current task has just caught again, at its next wait.
 
-    Calling `cancel()` at once will not do. It would discard the result of a task that is about to
-    return, and would escape from an `asyncio.timeout` block that is about to end.
+    An immediate `cancel()` would discard the result of a task that is about to return, and would
+    escape from an `asyncio.timeout` block that is about to end.
     """
     task = asyncio.current_task()
     assert task is not None
     counted: Any = task if hasattr(task, "uncancel") else None  # Python 3.10 keeps no count.
     requests = counted.cancelling() if counted else 0
 
-    def strike() -> None:
-        _reprieved.discard(task)
+    def cancel_again() -> None:
+        _deferred.discard(task)
         if counted:
-            if counted.cancelling() < requests:
+            if counted.cancelling() < requests:  # An `asyncio.timeout` block has withdrawn it.
                 return
             counted.uncancel()
         task.cancel()
 
-    _reprieved.add(task)
-    task.get_loop().call_soon(strike)
+    _deferred.add(task)
+    task.get_loop().call_soon(cancel_again)
 
 
-def is_cancellation_due() -> bool:
-    """If so, yield before posting a receive, or a steady stream would postpone it for ever."""
-    return bool(_reprieved) and asyncio.current_task() in _reprieved
+def has_deferred_cancellation() -> bool:
+    """If true, yield before posting a receive. A steady stream could otherwise defer it forever."""
+    return bool(_deferred) and asyncio.current_task() in _deferred

@@ -1,26 +1,19 @@
 """Self-describing messages between two members."""
 
-import asyncio
-import weakref
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from multiworld._aio.endpoint import End
+from multiworld._aio.endpoint import Endpoint
 from multiworld._checks import integer
 from multiworld._codec.limits import MAX_BYTES
 from multiworld._codec.payload import encode
 from multiworld._errors import BrokenWorldError
+from multiworld._extension import C
 from multiworld._world import World
 
-# By epoch and rank. Channels to one peer share an end, since a payload may be half received.
-_ends: weakref.WeakKeyDictionary[World, dict[tuple[int, int], End]] = weakref.WeakKeyDictionary()
-
-
-class _Route(NamedTuple):
-    """Where a channel's member was last found."""
-
-    epoch: int
-    rank: int
-    end: End | None
+# By epoch and rank. Channels to one peer share an endpoint, since a payload may be half received.
+# An endpoint must not refer to its `World`, or that would never be freed.
+_endpoints: WeakKeyDictionary[World, dict[tuple[int, int], Endpoint]] = WeakKeyDictionary()
 
 
 class Channel:
@@ -47,57 +40,45 @@ class Channel:
             raise ValueError(f"peer must be another member, and {peer} is this one's rank")
         self._member, _ = epoch.members()[rank]
         self._max_bytes = integer("max_bytes", max_bytes, lowest=1, highest=2**63)
-        self._route = _Route(epoch.number, rank, None)
+        self._endpoint = _shared_endpoint(world, epoch, rank)
 
     async def send(self, payload: Any) -> None:
         """Returns once the payload's tensors may be changed again.
 
         For a large payload, or one with CUDA tensors, that is when the peer has received it. A call
-        that is cancelled once it has started still sends the payload, whole.
+        that is cancelled once it has started still sends the whole payload.
 
         Raises:
-            TypeError, ValueError: The payload is unfit or too large. Nothing was sent.
+            TypeError, ValueError: The payload is unsupported or too large. Nothing was sent.
             BrokenWorldError: The world is broken, or the peer has left.
         """
-        description, tensors = encode(payload, self._max_bytes)
-        await self._current_end().send(self._world, description, tensors).finish()
+        metadata, tensors = encode(payload, self._max_bytes)
+        await self._current_endpoint().start_send(metadata, tensors).wait()
 
     async def recv(self) -> Any:
-        """The next payload. If the call is cancelled, the payload is kept for the next one.
+        """Returns the next payload. If the call is cancelled, the next call gets that payload.
 
         Raises:
             BrokenWorldError: The world is broken, or the peer has left and all that it sent has
                 been received. A payload that this end cannot accept breaks the world.
         """
-        end = self._current_end()
-        async with end.receiving:
-            try:
-                return await end.receive(self._world, self._max_bytes)
-            except asyncio.CancelledError:
-                end.pause()
-                raise
+        return await self._current_endpoint().receive(self._world, self._max_bytes)
 
-    def _current_end(self) -> End:
-        """The end that leads to this channel's member. An end never leaves its epoch."""
-        world, (number, rank, end) = self._world, self._route
-        while (epoch := world._core.epoch).number != number or end is None:
+    def _current_endpoint(self) -> Endpoint:
+        """Looks up the peer's new rank if the world has regrouped since the last call."""
+        world, endpoint = self._world, self._endpoint
+        while (epoch := world._core.epoch).number != (last := endpoint.link.epoch.number):
             members = [member for member, _ in epoch.members()]
             if self._member not in members:
-                gone = f"world {world.name!r} has regrouped without rank {rank}"
-                raise BrokenWorldError(gone, world.name, number, (rank,), "left")
-            number, rank = epoch.number, members.index(self._member)
-            if (end := _shared_end(world, number, rank)) is not None:
-                self._route = _Route(number, rank, end)
-        return end
+                gone = f"world {world.name!r} has regrouped without rank {endpoint.link.peer}"
+                raise BrokenWorldError(gone, world.name, last, (endpoint.link.peer,), "left")
+            endpoint = self._endpoint = _shared_endpoint(world, epoch, members.index(self._member))
+        return endpoint
 
 
-def _shared_end(world: World, epoch: int, rank: int) -> End | None:
-    """None if that epoch has ended, since `rank` may then be another member's."""
-    end = End(world, rank)
-    if world.epoch != epoch:
-        return None
-    ends = _ends.setdefault(world, {})
-    for key in list(ends):
-        if key[0] < epoch:
-            ends.pop(key, None)
-    return ends.setdefault((epoch, rank), end)
+def _shared_endpoint(world: World, epoch: C.Epoch, rank: int) -> Endpoint:
+    endpoints = _endpoints.setdefault(world, {})
+    for key in list(endpoints):
+        if key[0] < epoch.number:
+            endpoints.pop(key, None)
+    return endpoints.setdefault((epoch.number, rank), Endpoint(world, epoch, rank))

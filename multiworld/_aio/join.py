@@ -1,4 +1,4 @@
-"""`await mw.create_world_async(...)`."""
+"""Creates a world without blocking the event loop."""
 
 import asyncio
 import concurrent.futures
@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from multiworld._aio.cancellation import outlast
+from multiworld._aio.cancellation import wait_uncancellable
 from multiworld._core import registry
 from multiworld._core.creation import create
 from multiworld._errors import JoinError
@@ -22,7 +22,7 @@ from multiworld._world import World, wrap
 
 _T = TypeVar("_T")
 
-_unlisted = itertools.count()
+_unlisted_ids = itertools.count()
 
 
 async def create_world_async(
@@ -34,19 +34,20 @@ async def create_world_async(
     listed: bool = True,
     **options: Any,
 ) -> World:
-    """`create_world`, with the same arguments, for an event loop.
+    """Like `create_world`, with the same arguments, but does not block the event loop.
 
     Any number of calls may be pending. By the time a cancelled one raises, its name and any port
     that it opened are free.
 
     Args:
         listed: With False, `worlds()` and `get_world` do not show the world, and its name need not
-            be unique in this process. It is for the worlds that a library keeps to itself.
+            be unique in this process. This is meant for a library's internal worlds.
     """
-    return await found_async(name, rank, size, store, Settings.of_keywords(options), listed=listed)
+    settings = Settings.of_keywords(options)
+    return await create_from_settings(name, rank, size, store, settings, listed=listed)
 
 
-async def found_async(
+async def create_from_settings(
     name: str,
     rank: int,
     size: int,
@@ -55,8 +56,10 @@ async def found_async(
     *,
     listed: bool,
 ) -> World:
-    """`create_world_async`, for a caller that has resolved its settings already."""
-    settings = _on_this_threads_device(settings)
+    """Like `create_world_async`, for a caller that has already resolved its settings."""
+    if settings.device == torch.device("cuda"):  # The joining thread has another current device.
+        device = torch.device("cuda", torch.cuda.current_device())
+        settings = dataclasses.replace(settings, device=device)
     cancelled = threading.Event()
 
     def interrupt() -> None:
@@ -64,31 +67,24 @@ async def found_async(
             raise JoinError("the join was cancelled")
 
     def join() -> World:
-        scope = contextlib.nullcontext() if listed else registry.within(f"~{next(_unlisted)}")
+        scope = contextlib.nullcontext() if listed else registry.within(f"~{next(_unlisted_ids)}")
         with scope:
             return wrap(create(name, rank, size, store, settings, interrupt=interrupt))
 
-    joining = _on_a_thread(join)
+    joining = _run_in_thread(join)
     try:
         await asyncio.wait([joining])
     except asyncio.CancelledError:
         cancelled.set()
-        await outlast(joining)
+        await wait_uncancellable(joining)
         if joining.exception() is None:
-            await outlast(_on_a_thread(joining.result().destroy))
+            await wait_uncancellable(_run_in_thread(joining.result().destroy))
         raise
     return joining.result()
 
 
-def _on_this_threads_device(settings: Settings) -> Settings:
-    """A bare "cuda" means the current device of this thread, not of the one that joins."""
-    if settings.device != torch.device("cuda"):
-        return settings
-    return dataclasses.replace(settings, device=torch.device("cuda", torch.cuda.current_device()))
-
-
-def _on_a_thread(function: Callable[[], _T]) -> asyncio.Future[_T]:
-    """Not in the loop's executor, where joins that wait for each other would fill every place."""
+def _run_in_thread(function: Callable[[], _T]) -> asyncio.Future[_T]:
+    """Avoids the loop's executor, which joins that wait for each other could exhaust."""
     outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
 

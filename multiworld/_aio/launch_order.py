@@ -1,11 +1,12 @@
-"""Makes a channel's two ends launch their NCCL transfers in one order, and only when both are set.
+"""Makes both ends of a channel launch their NCCL transfers in one order, once both are ready.
 
-A send that is launched before its receiver asks for it occupies the GPU for as long as it waits,
-and holds up every wait for the whole device. So the lower rank leads: it launches a transfer once
-the receiving end has made room (READY), and tells the other end which way it went (GO). That end
-launches in the order of the GOs. Each direction has a stream of its own, but streams can share a
-hardware queue. There, two ends that both launched a send first would each wait for ever for the
-receive behind the other's send.
+A send that is launched before its receive occupies the GPU while it waits, and blocks every
+device-wide synchronization. The order matters too: each direction has its own stream, but streams
+can share a hardware queue, where two ends that both launched a send first would deadlock.
+
+So the lower rank is the leader. It launches a receive at once, and a send when the follower has
+allocated the tensors and sent READY. It then sends LAUNCHED with the transfer's direction, and the
+follower launches in the order of those messages.
 """
 
 import asyncio
@@ -17,88 +18,88 @@ import torch
 import torch.distributed as dist
 
 from multiworld._aio.loop_lock import IN_USE, LoopLock
-from multiworld._aio.notifier import finish
-from multiworld._aio.peer_link import Lane, Tag
+from multiworld._aio.notifier import wait_all
+from multiworld._aio.peer_link import PeerLink, Tag
 from multiworld._errors import BrokenWorldError
 
 
 @dataclasses.dataclass
-class Transfer:
+class NcclTransfer:
     """The CUDA tensors of one payload."""
 
     tensors: list[torch.Tensor]
-    stream: torch.cuda.Stream  # Of the call, on which the tensors are made or used.
-    settled: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
+    stream: torch.cuda.Stream  # The stream that was current in `send` or `recv`.
+    dequeued: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
     works: list[dist.Work] = dataclasses.field(default_factory=list)
-    error: BrokenWorldError | None = None  # Why it was never launched.
+    error: BrokenWorldError | None = None  # Set if the transfer could not be launched.
 
-    async def finish(self) -> None:
-        """Cancelling it does nothing to the transfer, on which the peer counts."""
-        await self.settled.wait()
+    async def wait(self) -> None:
+        """Cancelling the wait does not affect the transfer, since the peer relies on it."""
+        await self.dequeued.wait()
         if self.error is not None:
-            # The original would gain a traceback, through which this transfer would keep its world.
+            # Raising the original would give it a traceback, and that would keep the world alive.
             raise copy.copy(self.error)
-        await finish(*self.works)
+        await wait_all(*self.works)
 
 
-class Turns:
-    def __init__(self, lane: Lane, leads: bool) -> None:
-        self._lane = lane
-        self._leads = leads
-        self._listening = LoopLock()  # First come, first served, which keeps payloads in order.
-        self._unlaunched = {way: collections.deque[Transfer]() for way in (False, True)}
+class LaunchOrder:
+    def __init__(self, link: PeerLink, is_leader: bool) -> None:
+        self._link = link
+        self._is_leader = is_leader
+        self._receive_lock = LoopLock()  # It is fair, which keeps payloads in order.
+        self._queues = {outgoing: collections.deque[NcclTransfer]() for outgoing in (False, True)}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def require_this_loop(self) -> None:
-        """The transfers that wait for their launch must all belong to one event loop."""
+    def check_loop(self) -> None:
+        """All queued transfers must belong to one event loop."""
         if any(task.get_loop() is not asyncio.get_running_loop() for task in list(self._tasks)):
             raise RuntimeError(IN_USE)
 
-    def start(self, outgoing: bool, tensors: list[torch.Tensor]) -> Transfer:
-        transfer = Transfer(tensors, torch.cuda.current_stream(tensors[0].device))
-        self._unlaunched[outgoing].append(transfer)
-        task = asyncio.create_task(self._lead(outgoing) if self._leads else self._follow(outgoing))
+    def enqueue(self, outgoing: bool, tensors: list[torch.Tensor]) -> NcclTransfer:
+        transfer = NcclTransfer(tensors, torch.cuda.current_stream(tensors[0].device))
+        self._queues[outgoing].append(transfer)
+        task = asyncio.create_task((self._lead if self._is_leader else self._follow)(outgoing))
         self._tasks.add(task)
-        task.add_done_callback(self._after_turn)
+        task.add_done_callback(self._on_done)
         return transfer
 
-    def _after_turn(self, task: asyncio.Task[None]) -> None:
-        """A turn that is missed puts the two ends out of step, so it fails every later one."""
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        """A missed launch puts the two ends out of step, so it fails every queued transfer."""
         self._tasks.remove(task)
         error = "its event loop ended" if task.cancelled() else task.exception()
         if error is None:
             return
         if not isinstance(error, BrokenWorldError):
-            error = self._lane.abort(f"it could not launch a payload's CUDA tensors: {error}")
-        for queue in self._unlaunched.values():
+            error = self._link.abort(f"it could not launch a payload's CUDA tensors: {error}")
+        for queue in self._queues.values():
             while queue:
                 transfer = queue.popleft()
                 transfer.error = error
-                transfer.settled.set()
+                transfer.dequeued.set()
 
     async def _lead(self, outgoing: bool) -> None:
         if outgoing:
-            async with self._listening:
-                await self._hear(Tag.READY)
+            async with self._receive_lock:
+                await self._recv_byte(Tag.READY)
         self._launch_next(outgoing)
-        self._lane.send_bytes(Tag.GO, bytearray([outgoing]))
+        self._link.send_bytes(Tag.LAUNCHED, bytearray([outgoing]))
 
     async def _follow(self, outgoing: bool) -> None:
         if not outgoing:
-            self._lane.send_bytes(Tag.READY, bytearray(1))
-        # There is one GO for each transfer, but the next may be for another's.
-        async with self._listening:
-            leader_sends = await self._hear(Tag.GO)
+            self._link.send_bytes(Tag.READY, bytearray(1))
+        # Each transfer has one LAUNCHED, but the next to arrive may be for the other direction.
+        async with self._receive_lock:
+            leader_sends = await self._recv_byte(Tag.LAUNCHED)
             self._launch_next(not leader_sends)
 
-    async def _hear(self, tag: Tag) -> int:
-        word = bytearray(1)
-        await finish(self._lane.recv_bytes(tag, word))
-        return word[0]
+    async def _recv_byte(self, tag: Tag) -> int:
+        buffer = bytearray(1)
+        await wait_all(self._link.recv_bytes(tag, buffer))
+        return buffer[0]
 
     def _launch_next(self, outgoing: bool) -> None:
-        transfer = self._unlaunched[outgoing][0]
-        # By itself, the stream's scope would end by making a context on this thread's device.
+        transfer = self._queues[outgoing][0]
+        # Without the device guard, the stream guard would create a context on this thread's device.
         with torch.cuda.device(transfer.stream.device), torch.cuda.stream(transfer.stream):
-            transfer.works = self._lane.move(outgoing, transfer.tensors)
-        self._unlaunched[outgoing].popleft().settled.set()
+            transfer.works = self._link.transfer(outgoing, transfer.tensors)
+        self._queues[outgoing].popleft().dequeued.set()

@@ -1,17 +1,15 @@
-"""The locks of a channel's end, which event loops and threads share."""
+"""An asyncio lock that different event loops can use in turn."""
 
 import asyncio
-import contextlib
 import threading
-from collections.abc import Iterator
 
 IN_USE = "the channel to this peer is in use on another event loop"
 
 
 class LoopLock:
-    """Serves one loop after another. An `asyncio.Lock` stays with the first that waits for it.
+    """Unlike an `asyncio.Lock`, this lock does not stay bound to the first loop that awaits it.
 
-    While a task holds it or waits for it, the tasks of other loops get a RuntimeError.
+    While a task holds or awaits the lock, tasks of other loops get a RuntimeError.
     """
 
     def __init__(self) -> None:
@@ -33,32 +31,13 @@ class LoopLock:
         try:
             await self._lock.acquire()
         except BaseException:
-            self._leave()
+            self._remove_user()
             raise
 
     async def __aexit__(self, *exception: object) -> None:
         self._lock.release()
-        self._leave()
+        self._remove_user()
 
-    def _leave(self) -> None:
+    def _remove_user(self) -> None:
         with self._mutex:
             self._users -= 1
-
-
-class ThreadLock:
-    """Raises where a plain lock would deadlock: in a signal handler that interrupted its holder."""
-
-    def __init__(self) -> None:
-        self._mutex = threading.RLock()
-        self._held = False
-
-    @contextlib.contextmanager
-    def hold(self) -> Iterator[None]:
-        with self._mutex:
-            if self._held:
-                raise RuntimeError("this call interrupted another on the channel to this peer")
-            try:
-                self._held = True
-                yield
-            finally:
-                self._held = False

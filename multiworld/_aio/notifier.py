@@ -1,7 +1,6 @@
-"""Turns the end of a Work into an event of the running loop."""
+"""Wakes the running event loop when a Work completes."""
 
 import asyncio
-import itertools
 import weakref
 from datetime import timedelta
 
@@ -9,54 +8,52 @@ import torch.distributed as dist
 
 from multiworld._extension import C
 
-# Given a timeout, CUDA work waits for its data on the host, and does not merely order a stream.
-_ON_THE_HOST = timedelta(days=365)
+# With a timeout, waiting for CUDA work blocks the host. Without one, it only orders a stream.
+_HOST_WAIT = timedelta(days=365)
 
 
-class _Listener:
-    """One loop's eventfd. The loop's selector owns this object, so both go when the loop closes."""
+class _Notifier:
+    """One loop's eventfd. The loop's selector owns this object, and frees it on closing."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._bell = C.Bell()
-        self._tokens = itertools.count()
-        self._futures: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self._bell.fileno(), self._on_ring)
+        self._eventfd = C.Bell()
+        self._futures: dict[int, asyncio.Future[None]] = {}  # By their ids.
+        loop.add_reader(self._eventfd.fileno(), self._on_readable)
 
     def watch(self, work: dist.Work) -> asyncio.Future[None]:
-        token = next(self._tokens)
-        self._bell.watch(work, token)
-        future = self._futures[token] = self._loop.create_future()
+        future = self._loop.create_future()
+        self._eventfd.watch(work, id(future))
+        self._futures[id(future)] = future
         return future
 
-    def _on_ring(self) -> None:
-        for token in self._bell.take():
-            future = self._futures.pop(token, None)
+    def _on_readable(self) -> None:
+        for key in self._eventfd.take():
+            future = self._futures.pop(key, None)
             if future is not None and not future.done():
                 future.set_result(None)
 
 
-# By the id of the loop, which cannot be reused while its listener holds it.
-_listeners: weakref.WeakValueDictionary[int, _Listener] = weakref.WeakValueDictionary()
+# By the id of the loop, which cannot be reused while the notifier holds that loop.
+_notifiers: weakref.WeakValueDictionary[int, _Notifier] = weakref.WeakValueDictionary()
 
 
 def when_done(work: dist.Work) -> asyncio.Future[None]:
-    """Completes once `work` has succeeded or failed. Cancelling it does nothing to the work."""
+    """Completes once `work` has succeeded or failed. Cancelling it does not affect the work."""
     loop = asyncio.get_running_loop()
-    listener = _listeners.get(id(loop))
-    if listener is None:
-        listener = _listeners[id(loop)] = _Listener(loop)
-    return listener.watch(work)
+    if (notifier := _notifiers.get(id(loop))) is None:
+        notifier = _notifiers[id(loop)] = _Notifier(loop)
+    return notifier.watch(work)
 
 
-def conclude(work: dist.Work) -> None:
-    """Raises the error of work that is done. If it returns, the data is valid."""
-    work.wait(_ON_THE_HOST)
+def check_result(work: dist.Work) -> None:
+    """Raises the error of completed work. If it returns, the work's data is valid."""
+    work.wait(_HOST_WAIT)
 
 
-async def finish(*works: dist.Work) -> None:
-    """Waits for each, and raises the first error. Cancelling it does nothing to the work."""
+async def wait_all(*works: dist.Work) -> None:
+    """Waits for each work and raises the first error. Cancelling it does not affect the works."""
     for work in works:
         if not work.is_completed():
             await when_done(work)
-        conclude(work)
+        check_result(work)

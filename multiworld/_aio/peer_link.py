@@ -1,4 +1,4 @@
-"""The messages between a channel's two ends, and the tags that keep their kinds apart."""
+"""The point-to-point messages under a channel."""
 
 import enum
 
@@ -11,45 +11,46 @@ from multiworld._world import World
 
 
 class Tag(enum.IntEnum):
-    """Just above those that the core reserves."""
+    """The tag of each kind of message. They follow the range that the core reserves."""
 
-    HEAD = -(2**31) + 64
-    TAIL = enum.auto()
+    HEADER = -(2**31) + 64
+    OVERFLOW = enum.auto()
     TENSOR = enum.auto()
     READY = enum.auto()
-    GO = enum.auto()
+    LAUNCHED = enum.auto()
 
 
-class Lane:
-    """Starts sends to, and receives from, one rank of one epoch."""
+class PeerLink:
+    """Starts transfers with one rank of one epoch. After a regroup they fail, as ranks change."""
 
-    def __init__(self, world: World, peer: int) -> None:
+    def __init__(self, world: World, epoch: C.Epoch, peer: int) -> None:
         assert isinstance(world._backend, C.ProcessGroupMultiWorld)
         self._backend = world._backend
-        self._epoch = world._core.epoch
+        self.epoch = epoch
         self.peer = peer
 
     def send_bytes(self, tag: Tag, data: bytearray) -> dist.Work:
-        return self._start(True, tag, _tensor_over(data))
+        return self._start(True, tag, torch.frombuffer(data, dtype=torch.uint8))
 
-    def recv_bytes(self, tag: Tag, room: bytearray | memoryview) -> dist.Work:
-        return self._start(False, tag, _tensor_over(room))
+    def recv_bytes(self, tag: Tag, buffer: bytearray | memoryview) -> dist.Work:
+        return self._start(False, tag, torch.frombuffer(buffer, dtype=torch.uint8))
 
-    def move(self, outgoing: bool, tensors: list[torch.Tensor]) -> list[dist.Work]:
+    def transfer(self, outgoing: bool, tensors: list[torch.Tensor]) -> list[dist.Work]:
         return [self._start(outgoing, Tag.TENSOR, tensor) for tensor in tensors]
 
+    def bind_gpu(self, tensors: list[torch.Tensor]) -> None:
+        """Binds the world to the tensors' GPU, so that a wrong device raises before any send."""
+        gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+        if len(gpus) > 1:  # Binding to one of them would make later payloads fail too.
+            raise ValueError(f"a payload may have tensors on one GPU, not on GPUs {sorted(gpus)}")
+        for gpu in gpus:
+            self._backend.bind(gpu)
+
     def abort(self, reason: str) -> BrokenWorldError:
-        """Breaks the lane's epoch, and never a later one. Gives the error to raise."""
-        self._epoch.abort(reason.encode(errors="backslashreplace"))
-        name = self._backend.world.name
-        return self._epoch.error() or BrokenWorldError(
-            f"world {name!r}: {reason}", name, self._epoch.number
-        )
+        """Breaks this link's epoch, never a later one, and returns the error to raise."""
+        self.epoch.abort(reason.encode(errors="backslashreplace"))
+        name, number = self._backend.world.name, self.epoch.number
+        return self.epoch.error() or BrokenWorldError(f"world {name!r}: {reason}", name, number)
 
     def _start(self, outgoing: bool, tag: Tag, tensor: torch.Tensor) -> dist.Work:
-        """The work fails if the world has regrouped, since the rank may be another member's."""
-        return self._backend.transfer(self._epoch, outgoing, self.peer, tag, tensor)
-
-
-def _tensor_over(data: bytearray | memoryview) -> torch.Tensor:
-    return torch.frombuffer(data, dtype=torch.uint8)
+        return self._backend.transfer(self.epoch, outgoing, self.peer, tag, tensor)

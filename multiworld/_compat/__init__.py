@@ -1,1 +1,1 @@
-"""What lets programs written for cisco-open/pymultiworld 0.2.3 run unchanged."""
+"""The API of cisco-open/pymultiworld 0.2.3, so that programs written for it run unchanged."""

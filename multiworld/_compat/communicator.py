@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from multiworld._aio.cancellation import is_cancellation_due
-from multiworld._aio.wait import wait_in_place
-from multiworld._compat.world_table import Worlds
+from multiworld._aio.cancellation import has_deferred_cancellation
+from multiworld._aio.wait import wait_for_work
+from multiworld._compat.world_table import WorldTable
 
 _SUM = dist.ReduceOp.SUM
 
@@ -17,15 +17,15 @@ _SUM = dist.ReduceOp.SUM
 class WorldCommunicator:
     """Operations on the worlds of a `WorldManager`, whose `communicator` it is.
 
-    Each raises `BrokenWorldException` if its world is broken, removed or unknown. Cancelling one is
-    as for `multiworld.wait`.
+    Each operation raises `BrokenWorldException` if its world is broken, removed or unknown, and
+    handles cancellation as `multiworld.wait` does.
     """
 
-    def __init__(self, worlds: Worlds) -> None:
+    def __init__(self, worlds: WorldTable) -> None:
         self._worlds = worlds
 
     def is_broken(self, world_name: str) -> bool:
-        """Also True for a name that is unknown or removed, and once a peer has left."""
+        """True if the world is broken, unknown or removed, or if one of its members has left."""
         world = self._worlds.get(world_name)
         return world is None or world._core.destroyed or bool(world.error or world.departed)
 
@@ -78,7 +78,7 @@ class WorldCommunicator:
         await self._run(name, lambda g: start(*arguments, group=g, async_op=True, **keywords))
 
     async def _run(self, name: str, start: Callable[[dist.ProcessGroup], dist.Work]) -> None:
-        if is_cancellation_due():
+        if has_deferred_cancellation():
             await asyncio.sleep(0)
         if (world := self._worlds.get(name)) is None:
             error = self._worlds.error_for(name)
@@ -91,9 +91,9 @@ class WorldCommunicator:
                     raise
                 error = broken
             else:
-                # The original always yields, and programs that run a task per world count on it.
-                return await wait_in_place(work, take_turns=True)
-        await asyncio.sleep(0)  # Or a program that retries would shut out the task that joins.
+                # pymultiworld always yields, and programs with a task per world rely on that.
+                return await wait_for_work(work, always_yield=True)
+        await asyncio.sleep(0)  # Otherwise a retry loop would starve the task that joins the world.
         raise error
 
 

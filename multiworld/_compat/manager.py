@@ -10,12 +10,12 @@ import torch
 from multiworld._aio.join import create_world_async
 from multiworld._checks import Seconds, choice
 from multiworld._compat.communicator import WorldCommunicator
-from multiworld._compat.world_table import Worlds
+from multiworld._compat.world_table import WorldTable
 from multiworld._core.store import join_address
 from multiworld._errors import JoinError
 
 _BACKENDS = ("gloo", "nccl", "multiworld")
-_UNNAMED = "unnamed"  # The original's default world is called "", and no world here may be.
+_UNNAMED = "unnamed"  # pymultiworld names its default world "", which is not a valid name here.
 _CPU = torch.device("cpu")
 
 
@@ -27,10 +27,10 @@ class WorldManager:
 
     def __init__(self, enable_monitor: bool = True) -> None:
         # There is no lock, so that a signal handler or another thread may remove worlds.
-        self._worlds = Worlds()
+        self._worlds = WorldTable()
         self._joins: dict[str, asyncio.Task[None]] = {}
-        # The end of every join that may still hold its name, removed ones included.
-        self._endings: dict[concurrent.futures.Future[None], str] = {}
+        # A future per unfinished join, with its world name. A removed join may still hold the name.
+        self._unfinished: dict[concurrent.futures.Future[None], str] = {}
         self._communicator = WorldCommunicator(self._worlds)
 
     @property
@@ -62,14 +62,14 @@ class WorldManager:
             raise ValueError(f"world {world_name!r} already exists")
         self._worlds.remove(world_name)
 
-        # The original has no regroup, so MULTIWORLD_MIN_SIZE is meant for other worlds.
+        # pymultiworld has no regroup, so MULTIWORLD_MIN_SIZE is meant for other worlds.
         options: dict[str, Any] = {"join_timeout": timeout, "min_size": 1}
         if backend != "gloo":
             options["device"] = device
         elif torch.cuda.is_available():
             options["transport"] = "host"
         store = join_address(addr, port)
-        earlier = [ending for ending, name in self._endings.copy().items() if name == world_name]
+        earlier = [done for done, name in self._unfinished.copy().items() if name == world_name]
 
         async def join() -> None:
             if earlier:
@@ -77,25 +77,25 @@ class WorldManager:
             name = _UNNAMED if world_name == "" else world_name
             world = await create_world_async(name, rank, world_size, store, **options)
             self._worlds.add(world_name, world)
-            if self._joins.get(world_name) is not task:  # Its cancellation is still on its way.
+            if self._joins.get(world_name) is not task:  # Removed, but not yet cancelled.
                 self._worlds.remove(world_name)
                 raise asyncio.CancelledError
 
-        ending: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._endings[ending] = world_name
+        done: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._unfinished[done] = world_name
         task = self._joins[world_name] = asyncio.create_task(join())
         try:
             await task
         except asyncio.CancelledError:
             if self._joins.get(world_name) is not task:
                 raise JoinError(f"world {world_name!r} was removed while it formed") from None
-            self._worlds.remove(world_name)  # It may have formed just before.
+            self._worlds.remove(world_name)  # It may have formed just before the cancellation.
             raise
         finally:
             if self._joins.get(world_name) is task:
                 self._joins.pop(world_name, None)
-            del self._endings[ending]
-            ending.set_result(None)
+            del self._unfinished[done]
+            done.set_result(None)
 
     def remove_world(self, world_name: str) -> None:
         """Leaves a world and frees its name. Its pending calls raise `BrokenWorldException`."""
@@ -103,7 +103,7 @@ class WorldManager:
             raise ValueError(f"world {world_name!r} does not exist")
 
     def cleanup(self) -> None:
-        """Leaves every world. Unlike the original, it does not end the process."""
+        """Leaves every world. Unlike in pymultiworld, it does not end the process."""
         for name in {*self._worlds.names(), *self._joins}:
             self._remove(name)
 

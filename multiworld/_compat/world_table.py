@@ -7,7 +7,7 @@ from multiworld._errors import BrokenWorldError
 from multiworld._world import World
 
 # Programs need not remove a broken world, so only this many errors are kept.
-_REMEMBERED_ERRORS = 4096
+_MAX_ERRORS = 4096
 
 
 @dataclasses.dataclass(eq=False)
@@ -15,10 +15,10 @@ class _Entry:
     state: World | BrokenWorldError
 
 
-class Worlds:
-    """Frees a world when it breaks, as the original does, and keeps only its error.
+class WorldTable:
+    """Destroys a world when it breaks, as pymultiworld does, and keeps only its error.
 
-    Threads and signal handlers share it without a lock: each step is one operation on a dict.
+    Threads and signal handlers share the table without a lock: each step is one dict operation.
     """
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Worlds:
         return state if isinstance(state, World) else None
 
     def error_for(self, name: str) -> BrokenWorldError:
-        """What a call raises if `get` has no world for it."""
+        """Returns the error that a call raises if `get` finds no world."""
         if isinstance(state := self._state_of(name), BrokenWorldError):
             return copy.copy(state)  # Raising the stored error would keep the caller's frames.
         return BrokenWorldError(f"world {name!r} is unknown or has been removed", name)
@@ -60,7 +60,7 @@ class Worlds:
         return None if entry is None else entry.state
 
     def _forget_old_errors(self) -> None:
-        if len(self._entries) > _REMEMBERED_ERRORS:
+        if len(self._entries) > _MAX_ERRORS:
             freed = [name for name in self.names() if self.get(name) is None]
-            for name in freed[:-_REMEMBERED_ERRORS]:
+            for name in freed[:-_MAX_ERRORS]:
                 self._entries.pop(name, None)

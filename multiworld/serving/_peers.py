@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld._aio.join import found_async
+from multiworld._aio.join import create_from_settings
 from multiworld._options import Settings
 from multiworld.serving._connection import Connection
 from multiworld.serving._record import CLIENT, Member, connection_name
@@ -120,7 +120,7 @@ class PeerManager:
         self._connecting.add(peer)
         try:
             # The world is unlisted, since both of its ends may be in one process.
-            world = await found_async(name, rank, 2, store, self._settings, listed=False)
+            world = await create_from_settings(name, rank, 2, store, self._settings, listed=False)
         except (RuntimeError, ValueError) as error:
             self._warn(f"cannot connect to {role}: {error}")
             return

@@ -1,4 +1,4 @@
-"""`mw.Channel`, and the descriptions of its payloads."""
+"""`mw.Channel`, and the encoding of its payloads."""
 
 import asyncio
 import collections
@@ -17,7 +17,7 @@ from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
 from multiworld._aio import endpoint
-from multiworld._aio.peer_link import Lane, Tag
+from multiworld._aio.peer_link import PeerLink, Tag
 from multiworld._codec import payload
 
 from harness import Flags, blame, die, memory, results, until
@@ -25,20 +25,20 @@ from harness import Flags, blame, die, memory, results, until
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64, torch.uint8]
 
 
-def random_payload(chance, depth=0):
-    kind = chance.randrange(7 if depth < 4 else 4)
+def random_payload(rng, depth=0):
+    kind = rng.randrange(7 if depth < 4 else 4)
     if kind == 0:
-        shape = [chance.randrange(6) for _ in range(chance.randrange(4))]
-        tensor = torch.arange(math.prod(shape)).add(chance.randrange(9)).reshape(shape)
-        tensor = tensor.to(chance.choice(DTYPES))
-        return tensor.transpose(0, -1) if chance.random() < 0.3 else tensor
+        shape = [rng.randrange(6) for _ in range(rng.randrange(4))]
+        tensor = torch.arange(math.prod(shape)).add(rng.randrange(9)).reshape(shape)
+        tensor = tensor.to(rng.choice(DTYPES))
+        return tensor.transpose(0, -1) if rng.random() < 0.3 else tensor
     if kind == 1:
-        return chance.choice([None, True, False, -0.5, math.inf, 2 + 3j, "", "é\0\ud800", b"\xff"])
+        return rng.choice([None, True, False, -0.5, math.inf, 2 + 3j, "", "é\0\ud800", b"\xff"])
     if kind == 2:
-        return chance.choice([1, -1]) * 2 ** chance.choice([0, 62, 63, 64, 200]) - (depth & 1)
+        return rng.choice([1, -1]) * 2 ** rng.choice([0, 62, 63, 64, 200]) - (depth & 1)
     if kind == 3:
-        return chance.randbytes(chance.choice([1, 480, 500, 5000]))
-    items = [random_payload(chance, depth + 1) for _ in range(chance.randrange(4))]
+        return rng.randbytes(rng.choice([1, 480, 500, 5000]))
+    items = [random_payload(rng, depth + 1) for _ in range(rng.randrange(4))]
     return [items, tuple(items), dict(zip(["a", 7, (None, 1.5)], items, strict=False))][kind - 4]
 
 
@@ -64,8 +64,8 @@ def on_channels(cluster, main, run=asyncio.run, **options):
 
 def test_random_payloads_cross_both_ways_at_once(cluster, run, transport):
     def payloads(rank):
-        chance = random.Random(rank)
-        return [random_payload(chance) for _ in range(300)] + [torch.arange(2**18), nested(64)]
+        rng = random.Random(rank)
+        return [random_payload(rng) for _ in range(300)] + [torch.arange(2**18), nested(64)]
 
     async def main(world, channel):
         sends = [asyncio.create_task(channel.send(each)) for each in payloads(world.rank)]
@@ -118,13 +118,13 @@ def test_cancelled_calls_lose_nothing_even_through_new_channels(cluster):
         return number, bytes(number % 3 * 2**20), torch.full((number % 4 * 2**17,), number)
 
     async def main(world, channel):
-        chance, timeouts = random.Random(0), 0
+        rng, timeouts = random.Random(0), 0
         for number in range(48):
             while True:
                 channel = mw.Channel(world, 1 - world.rank)
                 call = channel.recv() if world.rank else channel.send(numbered(number))
                 try:
-                    got = await asyncio.wait_for(call, chance.choice([1e-5, 3e-4, 2e-3]))
+                    got = await asyncio.wait_for(call, rng.choice([1e-5, 3e-4, 2e-3]))
                 except asyncio.TimeoutError:
                     timeouts += 1
                     if world.rank:
@@ -155,13 +155,13 @@ def test_a_cancelled_receive_does_not_need_the_peer_to_stay(cluster):
     assert cluster.run_world(lambda world: asyncio.run(main(world)), 3) == [1, 0, None]
 
 
-def test_an_unfit_payload_is_refused_whole_and_harms_nothing(cluster):
+def test_an_invalid_payload_is_rejected_before_anything_is_sent(cluster):
     loop = []
     loop.append(loop)
     freed = torch.ones(4, 4)
     strided = freed.T[1:]
     freed.untyped_storage().resize_(8)
-    unfit = [
+    invalid = [
         ({1}, TypeError, "cannot hold a set"),
         (np.ones(2), TypeError, "cannot hold a ndarray"),
         (torch.eye(2).to_sparse(), TypeError, "must be dense"),
@@ -179,7 +179,7 @@ def test_an_unfit_payload_is_refused_whole_and_harms_nothing(cluster):
         for peer, kind in [(world.rank, ValueError), (2, ValueError), ("1", TypeError)]:
             with pytest.raises(kind, match="peer must be"):
                 mw.Channel(world, peer)
-        for value, kind, text in unfit:
+        for value, kind, text in invalid:
             with pytest.raises(kind, match=text):
                 await channel.send([torch.ones(1), value])
         await channel.send("fine")
@@ -188,17 +188,19 @@ def test_an_unfit_payload_is_refused_whole_and_harms_nothing(cluster):
     assert results(on_channels(cluster, main)) == ["fine", "fine"]
 
 
-def head(version, length):
-    return bytearray(endpoint.HEAD.pack(version, False, length).ljust(endpoint.HEAD_BYTES, b"\0"))
+def header(version, length):
+    return bytearray(
+        endpoint.HEADER.pack(version, False, length).ljust(endpoint.HEADER_BYTES, b"\0")
+    )
 
 
 @pytest.mark.parametrize(
     ("forged", "reason"),
     [
         (None, "too many bytes: 4,0"),
-        (head(2, 1), "format 2"),
-        (head(1, 2**32 - 1), "bytes outside tensors"),
-        (head(1, 5), "corrupt"),
+        (header(2, 1), "format 2"),
+        (header(1, 2**32 - 1), "bytes outside tensors"),
+        (header(1, 5), "corrupt"),
     ],
 )
 def test_a_payload_that_cannot_be_accepted_breaks_the_world_with_the_reason(
@@ -208,7 +210,7 @@ def test_a_payload_that_cannot_be_accepted_breaks_the_world_with_the_reason(
         if world.rank == 1:
             channel = mw.Channel(world, 0, max_bytes=1000)
         elif forged:
-            Lane(world, 1).send_bytes(Tag.HEAD, forged)
+            PeerLink(world, world._core.epoch, 1).send_bytes(Tag.HEADER, forged)
         else:
             await channel.send(torch.ones(1000))  # The refusal may come before its tensor is sent.
         await channel.recv()
@@ -226,23 +228,23 @@ def test_limits_are_checked_before_anything_is_allocated():
         payload.decode(memoryview(huge), 2**33, pytest.fail)
 
     no_tensors, one_item = struct.pack("<I", 0), b"[" + struct.pack("<I", 1)
-    for description, reason in [
+    for metadata, reason in [
         (struct.pack("<I", 2**32 - 1), "too many tensors"),
         (no_tensors + b"[" + struct.pack("<I", 2**32 - 1), "too many values"),
         (no_tensors + one_item * 10000, "levels of nesting"),
         (no_tensors + b"b" + struct.pack("<I", 2**32 - 1), "ends too soon"),
     ]:
         with pytest.raises(ValueError, match=reason):
-            payload.decode(memoryview(description), 2**33, pytest.fail)
+            payload.decode(memoryview(metadata), 2**33, pytest.fail)
 
 
-def test_a_damaged_description_raises_only_value_error():
-    chance, refused = random.Random(0), 0
+def test_corrupt_metadata_raises_only_value_error():
+    rng, refused = random.Random(0), 0
     for _ in range(3000):
-        damaged = bytearray(payload.encode(random_payload(chance), 2**20)[0])
-        damaged[chance.randrange(min(len(damaged), 64))] = chance.choice(b"\0\1\xff{[(ts")
+        corrupt = bytearray(payload.encode(random_payload(rng), 2**20)[0])
+        corrupt[rng.randrange(min(len(corrupt), 64))] = rng.choice(b"\0\1\xff{[(ts")
         try:
-            payload.decode(memoryview(damaged), 2**20, lambda outline: torch.empty(0))
+            payload.decode(memoryview(corrupt), 2**20, lambda spec: torch.empty(0))
         except ValueError:
             refused += 1
     assert refused > 1000
@@ -303,7 +305,7 @@ def test_a_channel_serves_one_loop_after_another_but_not_two_at_once(cluster):
             calls = channel.recv(), channel.recv(), channel.send("a"), channel.send("b")
             assert (await asyncio.gather(*calls))[:2] == ["a", "b"]
 
-        async def intrude():
+        async def use_from_a_second_loop():
             receive = asyncio.create_task(channel.recv())
             await asyncio.sleep(0)
             with pytest.raises(RuntimeError, match="another event loop"):
@@ -313,7 +315,7 @@ def test_a_channel_serves_one_loop_after_another_but_not_two_at_once(cluster):
         for _ in range(2):
             asyncio.run(ask_twice())
         if world.rank == 0:
-            asyncio.run(intrude())
+            asyncio.run(use_from_a_second_loop())
         dist.barrier(world.group)
 
     cluster.run_world(main, 2)
@@ -344,7 +346,7 @@ def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
     async def main(world, channel):
         if world.rank == 1:
             return [await channel.recv() for _ in range(2)]
-        move, refused = Lane.move, []
+        transfer, refused = PeerLink.transfer, []
 
         def handler(*_):
             with pytest.raises(RuntimeError, match="interrupted another"):
@@ -353,12 +355,12 @@ def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
 
         def interrupted(*arguments):
             signal.raise_signal(signal.SIGUSR1)
-            return move(*arguments)
+            return transfer(*arguments)
 
         signal.signal(signal.SIGUSR1, handler)
-        Lane.move = interrupted
+        PeerLink.transfer = interrupted
         await channel.send("outer")
-        Lane.move = move
+        PeerLink.transfer = transfer
         await channel.send("next")
         return refused
 
@@ -386,24 +388,24 @@ def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(clu
     made = Flags(4)
 
     async def main(world):
-        rank, make_end = world.rank, endpoint.End.__init__
+        rank, init = world.rank, endpoint.Endpoint.__init__
 
         def regroup():
             until(lambda: world.departed)
             world.regroup()
 
         def regroup_first(*arguments):
-            """As another thread may, just after the channel has read the member's rank."""
-            monkeypatch.setattr(endpoint.End, "__init__", make_end)
+            """Regroups as another thread might, just after the channel has read the peer's rank."""
+            monkeypatch.setattr(endpoint.Endpoint, "__init__", init)
             regroup()
-            make_end(*arguments)
+            init(*arguments)
 
         channel = mw.Channel(world, 2) if rank == 0 else None
         made.meet(rank)
         world.abort()
-        world.regroup()  # So the channel must find its member again.
+        world.regroup()  # The channel must now look up its peer's rank again.
         if rank == 0:
-            monkeypatch.setattr(endpoint.End, "__init__", regroup_first)
+            monkeypatch.setattr(endpoint.Endpoint, "__init__", regroup_first)
             await channel.send("for 2")
             await mw.Channel(world, 2).send("for 3")
         elif rank > 1:

@@ -35,11 +35,11 @@ def read_payload(data):
     payload.decode(memoryview(data), MAX_BYTES, allocate)
 
 
-def read_head(data):
-    head = bytearray(data[: endpoint.HEAD_BYTES].ljust(endpoint.HEAD_BYTES))
-    description = endpoint.description_in(head, MAX_BYTES)
-    assert len(description) <= MAX_BYTES
-    read_payload(description)
+def read_header(data):
+    header = bytearray(data[: endpoint.HEADER_BYTES].ljust(endpoint.HEADER_BYTES))
+    metadata = endpoint.parse_header(header, MAX_BYTES)
+    assert len(metadata) <= MAX_BYTES
+    read_payload(metadata)
 
 
 def read_serving_record(data):
@@ -80,8 +80,8 @@ PAYLOADS = [
 ENTRIES = [("0123456789abcdef", 1.5), ("a" * 200, 1.5), ("\ud800\n", 1.5), ("a", math.nan)]
 SEEDS = {
     read_payload: [payload.encode(each, MAX_BYTES)[0] for each in PAYLOADS],
-    read_head: [
-        endpoint.HEAD.pack(endpoint.FORMAT, False, length) + bytes(4) for length in (4, 600)
+    read_header: [
+        endpoint.HEADER.pack(endpoint.FORMAT, False, length) + bytes(4) for length in (4, 600)
     ],
     read_serving_record: [
         *(record.encode({record.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
@@ -107,7 +107,7 @@ if __name__ == "__main__":
                 (corpus / f"seed-{choice}-{number}").write_bytes(bytes([choice]) + seed)
     members = [*vars(payload._Reader).values(), *vars(manifest.Builder).values()]
     for function in [
-        endpoint.description_in,
+        endpoint.parse_header,
         payload.decode,
         *filter(callable, members),
         record.decode,

@@ -28,6 +28,6 @@ def test_a_strided_tensor_of_a_dtype_that_torch_cannot_copy_arrives(cluster):
 
 @pytest.mark.parametrize("shape", [(0, 2**64 - 1, 1), (0, 2**62, 2**62), (2**62, 2**62, 0)])
 def test_an_empty_tensor_of_an_impossible_shape_is_refused(shape):
-    description = struct.pack("<I?BB5s3Q1sI", 1, False, 3, 5, b"uint8", *shape, b"t", 0)
+    metadata = struct.pack("<I?BB5s3Q1sI", 1, False, 3, 5, b"uint8", *shape, b"t", 0)
     with pytest.raises(ValueError, match="impossible shape"):
-        payload.decode(memoryview(description), 2**20, pytest.fail)
+        payload.decode(memoryview(metadata), 2**20, pytest.fail)

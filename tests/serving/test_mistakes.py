@@ -434,7 +434,7 @@ def test_python_exits_cleanly_with_an_open_client_and_a_worker_on_a_daemon_threa
 
 def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline):
     def worker():
-        edges, found = [], _peers.found_async
+        edges, found = [], _peers.create_from_settings
 
         async def observed(*arguments, **keywords):
             edges.append(await found(*arguments, **keywords))
@@ -445,7 +445,7 @@ def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline
                 edges[-1].abort("it is out of descriptors")
             return value
 
-        _peers.found_async = observed
+        _peers.create_from_settings = observed
         serve("p", stage, pipeline.store)
 
     pipeline.cluster.start(worker)
