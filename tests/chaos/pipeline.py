@@ -24,12 +24,12 @@ _OVERSIZED = 7, 7, 7  # A replica acts as if it had no memory for a tensor of th
 
 
 def _observe_connections(node):
-    create = _peers.found_async
+    create = _peers.create_from_settings
 
     async def observed(*arguments, **options):
         return node.observe(await create(*arguments, **options))
 
-    _peers.found_async = observed
+    _peers.create_from_settings = observed
 
 
 def _limit_memory():
