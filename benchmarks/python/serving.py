@@ -4,7 +4,7 @@ python benchmarks/python/serving.py cost [--workload NAME] [--rounds N]
 python benchmarks/python/serving.py faults [--plot FILE]
 
 `cost` compares its throughput with the same stages in one plain group, where requests have a fixed
-shape and route, and nothing is kept or retried. `faults` follows it through a kill and a join.
+shape and route, and nothing is kept or retried. `faults` measures it during a kill and a join.
 """
 
 import argparse
@@ -58,7 +58,7 @@ def nothing() -> list[Stage]:
     return [lambda tensor: tensor] * 3
 
 
-# With the number of requests in a round.
+# Each workload's stages, and the number of requests in a round.
 WORKLOADS = {
     "accelerator": (accelerator, 200),
     "transformer": (transformer, 32),
@@ -66,41 +66,41 @@ WORKLOADS = {
 }
 
 
-class Crew:
-    """The workers of one run, and an account of the CPU time spent outside their stages."""
+class WorkerGroup:
+    """The workers of one run, and the CPU time that each has spent inside its stage."""
 
     def __init__(self, store: str) -> None:
         self.store = store
-        self.workers: list[BaseProcess] = []
+        self.processes: list[BaseProcess] = []
         self._in_stages = FORK.RawArray(ctypes.c_double, 8)
 
     def start(self, work: Callable[[Stage], object], stage: Stage) -> None:
-        place = len(self.workers)
+        index = len(self.processes)
 
         def metered(tensor: torch.Tensor) -> torch.Tensor:
             start = time.thread_time()
             tensor = stage(tensor)
-            self._in_stages[place] += time.thread_time() - start
+            self._in_stages[index] += time.thread_time() - start
             return tensor
 
-        self.workers.append(FORK.Process(target=work, args=(metered,)))
-        self.workers[-1].start()
+        self.processes.append(FORK.Process(target=work, args=(metered,)))
+        self.processes[-1].start()
 
     def clocks(self) -> tuple[float, float]:
-        """The time, and the CPU time that this process and its workers have spent on overheads."""
+        """The wall time, and the CPU time of this process and its workers outside the stages."""
         # This is how clock_getcpuclockid names another process's clock.
-        used = [time.clock_gettime(~(each.pid or 0) << 3 | 2) for each in self.workers]
+        used = [time.clock_gettime(~(each.pid or 0) << 3 | 2) for each in self.processes]
         return time.perf_counter(), time.process_time() + sum(used) - sum(self._in_stages[:])
 
 
 @contextlib.contextmanager
-def hiring() -> Iterator[Crew]:
+def worker_group() -> Iterator[WorkerGroup]:
     with tempfile.TemporaryDirectory() as folder:
-        crew = Crew(f"file://{folder}/store")
+        workers = WorkerGroup(f"file://{folder}/store")
         try:
-            yield crew
+            yield workers
         finally:
-            for worker in crew.workers:
+            for worker in workers.processes:
                 worker.kill()
                 worker.join()
 
@@ -120,18 +120,18 @@ def in_plain_group(stages: list[Stage], count: int) -> Round:
     routes = [([4], [1, 2]), ([0], [3]), ([0], [3]), ([1, 2], [4])]
 
     def work(rank: int, stage: Stage) -> None:
-        group = mw.create_world("plain", rank, 5, crew.store).group
+        group = mw.create_world("plain", rank, 5, workers.store).group
         sources, destinations = map(itertools.cycle, routes[rank])
 
-        def ask() -> tuple[torch.Tensor, Any]:
+        def post_receive() -> tuple[torch.Tensor, Any]:
             tensor = torch.empty(SHAPE)
             return tensor, dist.irecv(tensor, next(sources), group)
 
         # As in the pipeline, the next request and the last result move while the stage runs.
-        coming = ask()
+        pending = post_receive()
         with contextlib.suppress(mw.BrokenWorldError):
             for destination in destinations:
-                (tensor, receive), coming = coming, ask()
+                (tensor, receive), pending = pending, post_receive()
                 receive.wait()
                 dist.isend(stage(tensor), destination, group)
 
@@ -143,14 +143,14 @@ def in_plain_group(stages: list[Stage], count: int) -> Round:
             if number < count:
                 dist.isend(request, 0, group)
 
-    with hiring() as crew:
+    with worker_group() as workers:
         for rank, stage in enumerate(STAGE_OF_WORKER):
-            crew.start(functools.partial(work, rank), stages[stage])
-        with mw.create_world("plain", 4, 5, crew.store) as world:
+            workers.start(functools.partial(work, rank), stages[stage])
+        with mw.create_world("plain", 4, 5, workers.store) as world:
             drive(world.group, 4)
-            start = crew.clocks()
+            start = workers.clocks()
             drive(world.group, count)
-            return Round.between(start, crew.clocks(), count)
+            return Round.between(start, workers.clocks(), count)
 
 
 def in_pipeline(stages: list[Stage], count: int) -> Round:
@@ -164,18 +164,18 @@ def in_pipeline(stages: list[Stage], count: int) -> Round:
         await asyncio.gather(*(call() for _ in range(OUTSTANDING)))
 
     async def measure() -> Round:
-        async with Client("bench", crew.store) as client:
+        async with Client("bench", workers.store) as client:
             await client.call(torch.randn(SHAPE))
-            await asyncio.sleep(0.4)  # For the second replica's edges.
+            await asyncio.sleep(0.4)  # Lets the second replica connect.
             await drive(client, 4)
-            start = crew.clocks()
+            start = workers.clocks()
             await drive(client, count)
-            return Round.between(start, crew.clocks(), count)
+            return Round.between(start, workers.clocks(), count)
 
-    with hiring() as crew:
+    with worker_group() as workers:
         for stage in STAGE_OF_WORKER:
-            work = functools.partial(serve, "bench", store=crew.store, stage=stage, stages=3)
-            crew.start(work, stages[stage])
+            work = functools.partial(serve, "bench", store=workers.store, stage=stage, stages=3)
+            workers.start(work, stages[stage])
         return asyncio.run(measure())
 
 
@@ -185,10 +185,10 @@ def cost(workload: str, rounds: int) -> None:
     plain: list[Round] = []
     served: list[Round] = []
     for number in range(rounds):
-        # They take turns to go first, so that a drift in the machine's speed hits them alike.
-        turns = [(in_plain_group, plain), (in_pipeline, served)]
-        for run, results in turns[:: -1 if number % 2 else 1]:
-            results.append(run(stages, count))
+        # The order alternates, so that a drift in the machine's speed affects both alike.
+        variants = [(in_plain_group, plain), (in_pipeline, served)]
+        for measure, results in variants[:: -1 if number % 2 else 1]:
+            results.append(measure(stages, count))
     for title, results in [("plain group", plain), ("pipeline", served)]:
         rate = statistics.mean(each.rate for each in results)
         overhead = statistics.mean(each.overhead for each in results) * 1e3
@@ -200,18 +200,18 @@ def cost(workload: str, rounds: int) -> None:
 
 def faults(plot: str | None) -> None:
     stages, joining = accelerator(), FORK.Event()
-    answered: list[tuple[float, int, list[int]]] = []  # When, which request, and by whom.
+    answered: list[tuple[float, int, list[int]]] = []  # Time, request number, path of workers.
     events: dict[str, float] = {}
     numbers = itertools.count()
 
-    def work(place: int, stage: int, function: Stage) -> None:
+    def work(index: int, stage: int, function: Stage) -> None:
         def step(payload: Any) -> Any:
             number, path, tensor = payload
-            return number, [*path, place], function(tensor)
+            return number, [*path, index], function(tensor)
 
-        if place == len(STAGE_OF_WORKER):
+        if index == len(STAGE_OF_WORKER):
             joining.wait()
-        serve("bench", step, crew.store, stage=stage, stages=3)
+        serve("bench", step, workers.store, stage=stage, stages=3)
 
     async def drive() -> None:
         async def call() -> None:
@@ -220,20 +220,20 @@ def faults(plot: str | None) -> None:
                 assert number == sent
                 answered.append((time.perf_counter() - start, number, path))
 
-        async with Client("bench", crew.store) as client:
+        async with Client("bench", workers.store) as client:
             await client.call((0, [], request := torch.randn(SHAPE)))
             await asyncio.sleep(0.4)
             start = time.perf_counter()
             calls = asyncio.gather(*(call() for _ in range(OUTSTANDING)))
-            for title, action in [("kill", crew.workers[1].kill), ("join", joining.set)]:
+            for title, action in [("kill", workers.processes[1].kill), ("join", joining.set)]:
                 await asyncio.sleep(3)
                 events[title] = time.perf_counter() - start
                 action()
             await calls
 
-    with hiring() as crew:
-        for place, stage in enumerate([*STAGE_OF_WORKER, 1]):
-            crew.start(functools.partial(work, place, stage), stages[stage])
+    with worker_group() as workers:
+        for index, stage in enumerate([*STAGE_OF_WORKER, 1]):
+            workers.start(functools.partial(work, index, stage), stages[stage])
         asyncio.run(drive())
 
     times = [moment for moment, _, _ in answered]

@@ -4,7 +4,7 @@ import pytest
 import uvloop
 
 import multiworld._aio.channel
-import multiworld.manager  # noqa: F401  (Loaded once here, not in every forked rank.)
+import multiworld.manager  # noqa: F401  (Imported once here, not in every forked rank.)
 
 
 @pytest.fixture(params=[asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])

@@ -156,8 +156,8 @@ def test_a_cancelled_receive_does_not_need_the_peer_to_stay(cluster):
 
 
 def test_an_invalid_payload_is_rejected_before_anything_is_sent(cluster):
-    loop = []
-    loop.append(loop)
+    cycle = []
+    cycle.append(cycle)
     freed = torch.ones(4, 4)
     strided = freed.T[1:]
     freed.untyped_storage().resize_(8)
@@ -169,7 +169,7 @@ def test_an_invalid_payload_is_rejected_before_anything_is_sent(cluster):
         (freed, ValueError, "needs 64 bytes, but its storage has 8"),
         (strided, ValueError, "needs 64 bytes, but its storage has 8"),
         (nested(64), ValueError, "levels of nesting: 65"),
-        (loop, ValueError, "levels of nesting"),
+        (cycle, ValueError, "levels of nesting"),
         ([None] * 2**20, ValueError, "too many values"),
         ([torch.ones(1)] * 2**14, ValueError, "too many tensors"),
         (torch.ones(1).expand(2**31), ValueError, "the limit is 8,589,934,592"),

@@ -230,7 +230,7 @@ def test_a_name_is_free_at_once_however_many_joins_of_it_were_removed(cluster):
 
 
 def test_a_broken_world_is_freed_and_its_error_is_kept(cluster, monkeypatch):
-    monkeypatch.setenv("MULTIWORLD_MIN_SIZE", "3")  # It is meant for other worlds.
+    monkeypatch.setenv("MULTIWORLD_MIN_SIZE", "3")  # A manager's worlds must ignore it.
     port, joined_both = free_port(), Flags(2)
 
     def port_is_free():

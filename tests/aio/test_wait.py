@@ -90,7 +90,7 @@ def test_idle_waits_need_no_thread_and_leave_the_loop_asleep(cluster):
     cluster.run_world(lambda world: asyncio.run(main(world)), 2)
 
 
-def test_many_loops_at_once_and_in_turn_leak_nothing(cluster, run):
+def test_many_loops_at_once_and_in_sequence_leak_nothing(cluster, run):
     def main(world):
         async def echo(tag):
             for number in range(10):
@@ -146,30 +146,30 @@ async def by_timeout(wait, delay):
     assert asyncio.current_task().cancelling() == 0
 
 
-WAYS = [by_wait_for, by_cancel] + [by_timeout] * (sys.version_info >= (3, 11))
+CANCELLERS = [by_wait_for, by_cancel] + [by_timeout] * (sys.version_info >= (3, 11))
 
 
-@pytest.mark.parametrize("give_up", WAYS)
+@pytest.mark.parametrize("cancel", CANCELLERS)
 @pytest.mark.parametrize("size", [1, 2**19])
-def test_receives_that_are_cancelled_at_any_moment_lose_nothing(cluster, give_up, size):
-    gave_up = Flags()
+def test_receives_that_are_cancelled_at_any_moment_lose_nothing(cluster, cancel, size):
+    was_cancelled = Flags()
 
     async def main(world):
-        chance, abandoned = random.Random(world.rank), []
+        rng, abandoned = random.Random(world.rank), []
         for number in range(60):
             if world.rank == 1:
-                gave_up.wait()  # Or a receiver that starts late might find every message there.
-                time.sleep(chance.choice([0, 0.001, 0.003]))
+                was_cancelled.wait()  # Otherwise a late receiver might never have to wait.
+                time.sleep(rng.choice([0, 0.001, 0.003]))
                 isend(world, torch.full((size,), number)).wait()
                 continue
             while True:
                 tensor = torch.full((size,), -1)
                 try:
-                    await give_up(mw.wait(irecv(world, tensor)), chance.choice([0, 1e-4, 1e-3]))
+                    await cancel(mw.wait(irecv(world, tensor)), rng.choice([0, 1e-4, 1e-3]))
                     break
                 except (asyncio.TimeoutError, asyncio.CancelledError):
                     abandoned = [*abandoned[-10:], tensor]
-                    gave_up.set()
+                    was_cancelled.set()
             assert tensor.eq(number).all()
             assert all(each[0] == each[-1] == -1 for each in abandoned)
         dist.barrier(world.group)
@@ -217,17 +217,17 @@ def test_a_message_that_has_begun_to_arrive_is_delivered_and_then_the_task_is_ca
 
 
 def test_other_work_goes_on_when_its_wait_is_cancelled(cluster):
-    gave_up = Flags()
+    was_cancelled = Flags()
 
     async def main(world):
         if world.rank == 1:
-            gave_up.wait()
+            was_cancelled.wait()
         tensor = torch.ones(1)
         work = dist.all_reduce(tensor, group=world.group, async_op=True)
         if world.rank == 0:
             with pytest.raises(asyncio.TimeoutError):
                 await asyncio.wait_for(mw.wait(work), 0.01)
-            gave_up.set()
+            was_cancelled.set()
         await mw.wait(work)
         return tensor.item()
 

@@ -2,7 +2,7 @@
 
     python tests/fuzz/parsers.py CORPUS -max_total_time=60
 
-The first byte of an input chooses the parser. Each may raise ValueError and nothing else. An
+The first byte of an input chooses the parser. A parser may raise only ValueError. An
 address is only parsed: it is never resolved or connected to.
 """
 

@@ -93,23 +93,23 @@ def test_payloads_cross_both_ways_at_once_through_cancellations(gpus, route):
         return [torch.full((2, number * size), rank + number, device=device).T for size in sizes]
 
     async def main(world, device):
-        channel, chance = mw.Channel(world, 1 - world.rank), random.Random(world.rank)
+        channel, rng = mw.Channel(world, 1 - world.rank), random.Random(world.rank)
 
-        async def briefly(call):
+        async def cancel_soon(call):
             task = asyncio.create_task(call)
             await asyncio.sleep(0)
-            await asyncio.wait([task], timeout=chance.choice([0, 0.001, 0.01]))
+            await asyncio.wait([task], timeout=rng.choice([0, 0.001, 0.01]))
             task.cancel()
             await asyncio.wait([task])
             return None if task.cancelled() else task.result()
 
         async def send_all():
             for number in range(40):
-                await briefly(channel.send(numbered(world.rank, number, device)))
+                await cancel_soon(channel.send(numbered(world.rank, number, device)))
 
         async def receive_all():
             for number in range(40):
-                while (got := await briefly(channel.recv())) is None:
+                while (got := await cancel_soon(channel.recv())) is None:
                     pass
                 torch.testing.assert_close(got, numbered(1 - world.rank, number, device))
 
@@ -121,7 +121,7 @@ def test_payloads_cross_both_ways_at_once_through_cancellations(gpus, route):
 
 
 def test_a_channel_keeps_to_the_stream_of_the_call_and_the_device_of_the_world(gpus):
-    """The transfer is launched later, from a task whose current stream and device are others."""
+    """The transfer is launched later, from a task with another current stream and device."""
     address = free_address()
 
     async def main(rank, device):
@@ -142,7 +142,7 @@ def test_a_channel_keeps_to_the_stream_of_the_call_and_the_device_of_the_world(g
 
 @pytest.mark.virtual
 @pytest.mark.parametrize("sender", [0, 1])
-def test_neither_an_idle_receiver_nor_an_unheard_sender_parks_a_kernel(gpus, sender):
+def test_neither_an_idle_receiver_nor_a_waiting_sender_parks_a_kernel(gpus, sender):
     checked = Flags(2)
 
     async def main(world, device):

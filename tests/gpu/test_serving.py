@@ -28,6 +28,10 @@ def store(tmp_path):
     return f"file://{tmp_path}/store"
 
 
+def connect(store, **options):
+    return Client("p", store, timeout=PATIENCE / 2, **options)
+
+
 def drain(gpus, workers):
     for worker in workers:
         worker.signal(signal.SIGTERM)
@@ -47,7 +51,7 @@ def test_a_pipeline_loses_no_request_when_a_stage_dies(gpus, store):
     stages, doomed, client = [0, 1, 1], 2, 3
 
     async def call_until_one_is_left(device):
-        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+        async with connect(store) as pipeline:
 
             async def call(number):
                 sent = torch.full((number + 1,), number, device=device)
@@ -81,8 +85,8 @@ def test_a_pipeline_loses_no_request_when_a_stage_dies(gpus, store):
 def test_transfers_do_not_wait_for_the_kernels_of_other_requests(gpus, store):
     """One request's kernels wait behind a receive in another world, until the client sends there.
 
-    Meanwhile the answer before it must leave, and the request after it must arrive. That one must
-    not be given the memory of a tensor that the waiting kernels have yet to read.
+    Meanwhile the previous answer must be sent, and the next request must arrive. That request must
+    not reuse the memory of a tensor that the waiting kernels have yet to read.
     """
     address, flags = free_address(), Flags(4)
     before_began, client_is_blocked, stuck_returned, after_began = range(4)
@@ -111,13 +115,13 @@ def test_transfers_do_not_wait_for_the_kernels_of_other_requests(gpus, store):
     async def client(gate, device):
         tens, twenties = (torch.full((4,), value, device=device) for value in (10.0, 20.0))
         async with Client("p", store, timeout=PATIENCE / 4) as pipeline:
-            for _ in range(2):  # Only the first one arrives on the function's own stream.
+            for _ in range(2):  # Only the first request arrives on the function's own stream.
                 await pipeline.call(("keep", tens))
             before, stuck = (
                 asyncio.create_task(pipeline.call((name, None))) for name in ("before", "stuck")
             )
             await until_set(flags, before_began)
-            flags.set(client_is_blocked)  # So the first answer cannot leave just yet.
+            flags.set(client_is_blocked)  # A blocked loop keeps the first answer from being sent.
             flags.wait(stuck_returned)
             await before
             after = asyncio.create_task(pipeline.call(("after", twenties)))
@@ -137,10 +141,10 @@ def test_transfers_do_not_wait_for_the_kernels_of_other_requests(gpus, store):
 
 @pytest.mark.parametrize("route", ["auto", "host"])
 def test_stages_on_a_given_device_serve_a_client_that_uses_none(gpus, store, route):
-    """The results are computed late, and the stages' current device is not theirs."""
+    """The kernels end after the function returns, and `device` is not the current device."""
 
     async def client():
-        async with Client("p", store, timeout=PATIENCE / 2, transport=route) as pipeline:
+        async with connect(store, transport=route) as pipeline:
             answers = await asyncio.gather(*(pipeline.call(torch.tensor([n])) for n in range(6)))
             with pytest.raises(StageError, match="too many levels of nesting"):
                 await pipeline.call(None)
@@ -173,7 +177,7 @@ def test_stages_on_a_given_device_serve_a_client_that_uses_none(gpus, store, rou
 @pytest.mark.parametrize("place", ["cuda", "pinned"])
 def test_a_function_may_return_a_buffer_that_a_late_kernel_fills(gpus, store, place):
     async def client():
-        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+        async with connect(store) as pipeline:
             answers = await asyncio.gather(*map(pipeline.call, range(1, 9)))
             return [each.unique().item() for each in answers]
 
@@ -197,7 +201,7 @@ def test_a_function_may_return_a_buffer_that_a_late_kernel_fills(gpus, store, pl
 @pytest.mark.virtual
 def test_a_kernel_that_fails_after_the_function_has_returned_is_the_stages_error(gpus, store):
     async def client():
-        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+        async with connect(store) as pipeline:
             with pytest.raises(StageError, match=r"stage 0 raised .*CUDA error"):
                 await pipeline.call(1)
             return await pipeline.call(0)
@@ -220,7 +224,7 @@ def test_a_kernel_that_fails_after_the_function_has_returned_is_the_stages_error
 @needs_nccl
 def test_a_request_on_a_device_that_its_replica_cannot_use_fails_alone(gpus, store):
     async def client(device):
-        async with Client("p", store, timeout=PATIENCE / 2, tries=1) as pipeline:
+        async with connect(store, tries=1) as pipeline:
             calls = map(pipeline.call, [torch.ones(1, device=device), -1, -2])
             error, *others = await asyncio.gather(*calls, return_exceptions=True)
         assert isinstance(error, StageError)
@@ -243,7 +247,7 @@ def test_a_result_whose_kernels_were_aborted_is_never_an_answer(gpus, store, mad
     follower, spare, client = 1, 2, 3
 
     async def call(device):
-        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+        async with connect(store) as pipeline:
             return [(await pipeline.call(torch.ones(1, device=device))).item() for _ in range(2)]
 
     def main(rank, device):
@@ -283,7 +287,7 @@ def test_a_worker_ends_though_a_results_kernel_waits_behind_a_receive(gpus, stor
     address, ended = free_address(), Flags()
 
     async def client():
-        async with Client("p", store, timeout=PATIENCE / 2) as pipeline:
+        async with connect(store) as pipeline:
             call = asyncio.create_task(pipeline.call(None))
             await until_set(ended, 0)
             call.cancel()

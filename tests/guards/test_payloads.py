@@ -1,4 +1,4 @@
-"""Payloads at the edge of what torch can hold."""
+"""Payloads with dtypes and shapes that torch barely supports."""
 
 import asyncio
 import struct

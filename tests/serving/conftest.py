@@ -12,14 +12,14 @@ from multiworld.serving import Client, serve
 from harness import PATIENCE, Flags, free_address
 
 
-def sign(payload):
-    """A stage that adds one to a tensor, and its process id to a list."""
+def stamp(payload):
+    """A stage that adds one to a tensor and appends its process id to a list."""
     tensor, path = payload
     return tensor + 1, [*path, os.getpid()]
 
 
 class Pipeline:
-    sign = staticmethod(sign)
+    stamp = staticmethod(stamp)
 
     def __init__(self, cluster):
         self.cluster = cluster
@@ -37,8 +37,8 @@ class Pipeline:
 
         return self.cluster.start(main)
 
-    def add(self, stage=0, fn=sign, *, held=False, **options):
-        """Starts a worker. One that is `held` waits for its `release()`."""
+    def add(self, stage=0, fn=stamp, *, held=False, **options):
+        """Starts a worker. A `held` worker does not serve until its `release()` is called."""
         options = {"stage": stage, "stages": self.stages} | self.options | options
         released = Flags()
 
@@ -61,7 +61,7 @@ class Pipeline:
         return self.start(main, **options).result()
 
     def start(self, main, **options):
-        """Runs `main(client)` in a process of its own, so that this one starts no threads."""
+        """Runs `main(client)` in a child. The test's process forks, so it must have no threads."""
 
         async def with_client():
             async with self.client(**options) as client:
@@ -73,7 +73,7 @@ class Pipeline:
         return Client("p", self.store, **{"timeout": PATIENCE / 2} | self.options | options)
 
     async def path_of(self, client, number=0, **options):
-        """Makes a call through stages that `sign`, and returns who served it."""
+        """Makes a call through `stamp` stages, and returns the pid of each worker on its path."""
         sent = torch.full((number % 7 * 1000,), number)
         tensor, path = await client.call((sent, []), **options)
         assert torch.equal(tensor, sent + self.stages)
@@ -81,11 +81,14 @@ class Pipeline:
 
     @contextlib.asynccontextmanager
     async def traffic(self, client, callers=8):
-        """Calls without pause, and all calls must succeed. Gives a way to await workers' part."""
-        numbers, seen, going = itertools.count(), set(), True
+        """Makes calls continuously, all of which must succeed.
+
+        Yields `served_by(*workers)`, which waits until each of them has served another call.
+        """
+        numbers, seen, running = itertools.count(), set(), True
 
         async def call():
-            while going:
+            while running:
                 seen.update(await self.path_of(client, next(numbers)))
 
         async def served_by(*workers):
@@ -96,7 +99,7 @@ class Pipeline:
 
         calls = asyncio.gather(*(call() for _ in range(callers)))
         yield lambda *workers: asyncio.wait_for(served_by(*workers), PATIENCE / 2)
-        going = False
+        running = False
         await calls
 
 

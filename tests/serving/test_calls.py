@@ -1,4 +1,4 @@
-"""Healthy pipelines: meeting, routing, back-pressure, errors and deadlines."""
+"""Healthy pipelines: discovery, routing, back-pressure, errors and deadlines."""
 
 import asyncio
 import collections
@@ -20,7 +20,7 @@ from multiworld.serving import Client, DeadlineError, GivenUpError, ServingError
 from harness import Flags, client_of, free_address
 
 
-async def all_of(pipeline, client, *workers):
+async def wait_for_all(pipeline, client, *workers):
     async with pipeline.traffic(client) as served_by:
         await served_by(*workers)
 
@@ -66,25 +66,27 @@ def test_an_error_goes_to_its_caller_and_breaks_nothing(pipeline):
     pipeline.stages = 3
     pipeline.start_store()
 
-    def moody(stage, payload):
+    def flaky(stage, payload):
         if payload == ("raise", stage):
             raise KeyError("no such word \udc80")
-        return {object()} if payload == ("unfit", stage) else payload
+        return {object()} if payload == ("invalid", stage) else payload
 
     for stage in range(3):
-        pipeline.add(stage, functools.partial(moody, stage))
+        pipeline.add(stage, functools.partial(flaky, stage))
 
     async def main(client):
-        payloads = [(kind, stage) for kind in ("raise", "unfit", "fine") for stage in range(3)]
+        payloads = [(kind, stage) for kind in ("raise", "invalid", "fine") for stage in range(3)]
         calls = map(client.call, [*payloads, {1}, None])
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         for stage in range(3):
-            raised, unfit, fine = outcomes[stage:9:3]
-            assert type(raised) is type(unfit) is StageError
-            assert raised.stage == unfit.stage == pickle.loads(pickle.dumps(raised)).stage == stage
+            raised, invalid, fine = outcomes[stage:9:3]
+            assert type(raised) is type(invalid) is StageError
+            assert (
+                raised.stage == invalid.stage == pickle.loads(pickle.dumps(raised)).stage == stage
+            )
             assert str(raised).startswith(f"stage {stage} raised KeyError: 'no such word")
-            assert "in moody" in str(raised)
-            assert "cannot hold a set" in str(unfit)
+            assert "in flaky" in str(raised)
+            assert "cannot hold a set" in str(invalid)
             assert fine == ("fine", stage)
         assert isinstance(outcomes[9], TypeError)
         assert outcomes[10] is None
@@ -99,8 +101,8 @@ def test_calls_wait_for_a_stage_and_the_deadline_names_it(pipeline, absent):
     workers = [pipeline.add(stage, held=stage == absent) for stage in range(3)]
 
     async def main(client):
-        patient = asyncio.create_task(pipeline.path_of(client))
-        while True:  # The earlier stages may be still starting.
+        waiting = asyncio.create_task(pipeline.path_of(client))
+        while True:  # The earlier stages may still be starting.
             with pytest.raises(DeadlineError, match=r"within 0.1 s: stage \d has no") as caught:
                 await client.call(None, timeout=0.1)
             assert isinstance(caught.value, TimeoutError)
@@ -108,36 +110,36 @@ def test_calls_wait_for_a_stage_and_the_deadline_names_it(pipeline, absent):
             if caught.value.stage == absent:
                 break
         workers[absent].release()
-        return await patient
+        return await waiting
 
     assert pipeline.run(main) == [worker.process.pid for worker in workers]
 
 
 def test_requests_avoid_a_replica_that_is_busy_even_with_another_clients_work(pipeline):
     pipeline.start_store()
-    stuck, let_go = Flags(), Flags()
+    stuck, unblock = Flags(), Flags()
 
     def stage(payload):
         if payload == os.getpid():
             stuck.set()
-            let_go.wait()
-        return os.getpid() if isinstance(payload, int) else pipeline.sign(payload)
+            unblock.wait()
+        return os.getpid() if isinstance(payload, int) else pipeline.stamp(payload)
 
     busy, free = workers = [pipeline.add(0, stage) for _ in range(2)]
 
     async def main(client):
         async with pipeline.client() as other:
-            await all_of(pipeline, client, *workers)
-            await all_of(pipeline, other, *workers)
+            await wait_for_all(pipeline, client, *workers)
+            await wait_for_all(pipeline, other, *workers)
             await asyncio.sleep(0.1)
-            # Two go to each. One would tie with stale news of a single call at the free replica.
-            hogs = [asyncio.create_task(other.call(busy.process.pid)) for _ in range(4)]
+            # Each replica gets two. A load of one could tie with a stale status of the free one.
+            blockers = [asyncio.create_task(other.call(busy.process.pid)) for _ in range(4)]
             while not stuck.is_set():
                 await asyncio.sleep(0.01)
-            await asyncio.sleep(0.2)  # For the news of it.
+            await asyncio.sleep(0.2)  # Lets the status reach the clients.
             served = [await each.call(0) for each in [client] * 10 + [other] * 10]
-            let_go.set()
-            await asyncio.gather(*hogs)
+            unblock.set()
+            await asyncio.gather(*blockers)
             return set(served)
 
     assert pipeline.run(main) == {free.process.pid}
@@ -145,10 +147,10 @@ def test_requests_avoid_a_replica_that_is_busy_even_with_another_clients_work(pi
 
 def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline):
     pipeline.start_store()
-    let_go = Flags()
+    unblock = Flags()
 
     def slow(payload):
-        let_go.wait()
+        unblock.wait()
         return "slow"
 
     pipeline.add(0, lambda payload: payload and slow(payload), max_pending=3)
@@ -160,20 +162,20 @@ def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline):
         await asyncio.sleep(0.05)
         newcomer.release()
         await asyncio.gather(*calls[3:])
-        let_go.set()
+        unblock.set()
         return collections.Counter(await asyncio.gather(*calls))
 
     assert pipeline.run(main) == {"slow": 3, "new": 47}
 
 
-def test_a_call_that_is_given_up_by_its_caller_is_not_run_and_frees_its_place(pipeline):
+def test_a_call_that_times_out_is_not_run_and_frees_its_slot(pipeline):
     pipeline.stages = 2
     pipeline.start_store()
-    let_go, ran = Flags(), []
+    unblock, ran = Flags(), []
 
     def last(payload):
         if payload == "block":
-            let_go.wait()
+            unblock.wait()
         ran.append(payload)
         return list(ran)
 
@@ -188,16 +190,16 @@ def test_a_call_that_is_given_up_by_its_caller_is_not_run_and_frees_its_place(pi
             for error in await asyncio.gather(*late, return_exceptions=True):
                 assert isinstance(error, DeadlineError)
                 assert str(error).endswith("its replicas are busy")
-        await asyncio.sleep(0.3)  # For the cancellations to arrive.
-        let_go.set()
+        await asyncio.sleep(0.3)  # Lets the cancellations arrive.
+        unblock.set()
         await blocked
         return await client.call("last")
 
     assert pipeline.run(main) == ["first", "block", "last"]
 
 
-@pytest.mark.parametrize("fate", ["answered", "raised", "unfit", "late"])
-def test_tensors_are_freed_without_the_garbage_collector(pipeline, fate):
+@pytest.mark.parametrize("outcome", ["answered", "raised", "invalid", "late"])
+def test_tensors_are_freed_without_the_garbage_collector(pipeline, outcome):
     pipeline.stages = 2
     pipeline.start_store()
     seen = weakref.WeakValueDictionary()
@@ -212,10 +214,10 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, fate):
         if isinstance(payload, int):
             return payload + len(seen)
         tracked(payload)
-        if last and fate == "raised":
+        if last and outcome == "raised":
             raise MemoryError
-        time.sleep(0.03 * (last and fate == "late"))
-        return [payload, object()] if last and fate == "unfit" else payload
+        time.sleep(0.03 * (last and outcome == "late"))
+        return [payload, object()] if last and outcome == "invalid" else payload
 
     for index in range(2):
         pipeline.add(index, functools.partial(stage, index == 1))
@@ -225,7 +227,9 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, fate):
         await client.call(0)
         for _ in range(3):
             with contextlib.suppress(ServingError):
-                await client.call(tracked(torch.ones(1)), timeout=0.01 if fate == "late" else None)
+                await client.call(
+                    tracked(torch.ones(1)), timeout=0.01 if outcome == "late" else None
+                )
         for _ in range(1000):
             if (held := (await client.call(0), len(seen))) == (0, 0):
                 break
@@ -254,21 +258,21 @@ def test_closing_a_client_ends_its_calls(pipeline):
 
 
 @pytest.mark.parametrize(
-    ("obstacle", "reason"),
+    ("problem", "reason"),
     [
         ("no store", "no store answers"),
         ("secret", "secret"),
         ("format", "is in format 2, not in format 1"),
     ],
 )
-def test_the_deadline_says_what_keeps_replicas_away(pipeline, obstacle, reason):
-    if obstacle != "no store":
+def test_the_deadline_error_says_why_no_replica_is_connected(pipeline, problem, reason):
+    if problem != "no store":
         pipeline.start_store()
-    if obstacle == "secret":
+    if problem == "secret":
         pipeline.add(secret="another")
 
     async def main(_):
-        if obstacle == "format":
+        if problem == "format":
             client_of(pipeline.store).set("multiworld/serving/p", '{"format": 2}')
         async with pipeline.client() as client:
             for _ in range(200):

@@ -49,7 +49,7 @@ def test_a_caller_may_change_a_request_once_the_call_has_begun(pipeline):
             request["n"] = number
             calls.append(asyncio.create_task(client.call(request)))
             await asyncio.sleep(0)
-        with pytest.raises(TypeError, match="cannot hold a set"):  # Though there is no replica.
+        with pytest.raises(TypeError, match="cannot hold a set"):  # Even without a replica.
             await client.call({1})
         worker.release()
         return await asyncio.gather(*calls)
@@ -70,7 +70,7 @@ def test_a_pipeline_copies_no_tensor_that_it_alone_holds(pipeline, monkeypatch):
     assert pipeline.run(main) == (3,)
 
 
-# Each gives a tensor to send, and something else through which its memory can be changed.
+# Each function returns a tensor to send, and another object that can change the tensor's memory.
 HELD = {
     "itself": lambda x: (x, x),
     "base": lambda x: (x[1:], x),
@@ -102,13 +102,13 @@ def copied(make):
 def test_a_tensor_is_copied_only_if_something_else_can_reach_its_memory(mode):
     kept = []
 
-    def held(way):
-        sent, other = way(torch.ones(4))
+    def held(case):
+        sent, other = case(torch.ones(4))
         kept.append(other)
         return sent
 
     with mode():
-        for name, way in HELD.items():
-            assert copied(lambda way=way: held(way)) == {True}, name
-        for name, way in FRESH.items():
-            assert copied(lambda way=way: way(torch.ones(4))) == {False}, name
+        for name, case in HELD.items():
+            assert copied(lambda case=case: held(case)) == {True}, name
+        for name, case in FRESH.items():
+            assert copied(lambda case=case: case(torch.ones(4))) == {False}, name

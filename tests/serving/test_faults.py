@@ -1,4 +1,4 @@
-"""Pipelines whose workers, clients and store come and go."""
+"""Pipelines whose workers, clients and store fail, leave and join."""
 
 import asyncio
 import concurrent.futures
@@ -41,10 +41,10 @@ def test_under_traffic_add_a_worker_drain_one_and_kill_one(pipeline, transport):
             await served_by(*ends, drained, killed)
             added.release()
             await served_by(added, drained, killed)
-            pipeline.signal(drained, signal.SIGTERM)
+            pipeline.stampal(drained, signal.SIGTERM)
             await eventually(lambda: is_gone(drained))
             await served_by(added, killed)
-            pipeline.signal(killed, signal.SIGKILL)
+            pipeline.stampal(killed, signal.SIGKILL)
             await eventually(lambda: is_gone(killed))
             await served_by(added)
 
@@ -55,8 +55,8 @@ def test_under_traffic_add_a_worker_drain_one_and_kill_one(pipeline, transport):
 def test_every_worker_of_every_stage_is_replaced_under_two_clients(pipeline):
     pipeline.stages = 3
     pipeline.start_store()
-    chance = random.Random(0)
-    stages = chance.sample([0, 1, 2] * 3, 9)
+    rng = random.Random(0)
+    stages = rng.sample([0, 1, 2] * 3, 9)
     alive = {stage: [pipeline.add(stage) for _ in range(2)] for stage in range(3)}
     spares = [pipeline.add(stage, held=True) for stage in stages]
 
@@ -64,10 +64,10 @@ def test_every_worker_of_every_stage_is_replaced_under_two_clients(pipeline):
         async with pipeline.client() as other, pipeline.traffic(other), pipeline.traffic(client):
             await pipeline.path_of(client)
             for stage, spare in zip(stages, spares, strict=True):
-                pipeline.signal(alive[stage].pop(0), signal.SIGKILL)
+                pipeline.stampal(alive[stage].pop(0), signal.SIGKILL)
                 alive[stage].append(spare)
                 spare.release()
-                await asyncio.sleep(chance.uniform(0, 0.3))
+                await asyncio.sleep(rng.uniform(0, 0.3))
                 await pipeline.path_of(client)
 
     pipeline.run(main)
@@ -81,23 +81,23 @@ def test_a_frozen_worker_loses_its_requests_and_serves_again_when_it_wakes(pipel
     async def main(client):
         async with pipeline.traffic(client) as served_by:
             await served_by(first, frozen, other)
-            pipeline.signal(frozen, signal.SIGSTOP)
+            pipeline.stampal(frozen, signal.SIGSTOP)
         async with pipeline.traffic(client) as served_by:
             await served_by(other)
-            pipeline.signal(frozen, signal.SIGCONT)
+            pipeline.stampal(frozen, signal.SIGCONT)
             await served_by(frozen)
 
     pipeline.run(main)
 
 
 @pytest.mark.parametrize(("end", "stage"), [(die, 1), (sys.exit, 0)])
-def test_a_killer_request_is_given_up_and_those_queued_with_it_are_not(pipeline, end, stage):
+def test_a_poison_request_is_given_up_and_those_queued_with_it_are_not(pipeline, end, stage):
     pipeline.stages = 2
     pipeline.start_store()
 
     def fragile(payload):
         time.sleep(0.005)
-        return end() if payload == "poison" else pipeline.sign(payload)
+        return end() if payload == "poison" else pipeline.stamp(payload)
 
     workers = [pipeline.add(stage, fragile) for _ in range(4)]
     pipeline.add(1 - stage, lambda payload: payload if payload == "poison" else fragile(payload))
@@ -148,7 +148,7 @@ def test_sigterm_finishes_what_was_accepted_and_runs_nothing_twice(pipeline):
         await client.call(None)
         calls = [asyncio.create_task(client.call(None)) for _ in range(8)]
         await calls[0]
-        pipeline.signal(worker, signal.SIGTERM)
+        pipeline.stampal(worker, signal.SIGTERM)
         assert await asyncio.gather(*calls) == [worker.process.pid] * 8
         with pytest.raises(DeadlineError, match="stage 0 has no replica"):
             await client.call(None, timeout=0.1)
@@ -162,26 +162,26 @@ def test_a_drain_is_held_up_by_neither_a_blocked_client_nor_a_stuck_stage(pipeli
     pipeline.start_store()
     first = pipeline.add(0, lambda payload: payload, drain_timeout=0.2)
     second = pipeline.add(0, lambda payload: payload, held=True)
-    let_go, stuck = Flags(), Flags()
-    pipeline.add(1, lambda payload: payload and (stuck.set(), let_go.wait(), payload)[2])
+    unblock, stuck = Flags(), Flags()
+    pipeline.add(1, lambda payload: payload and (stuck.set(), unblock.wait(), payload)[2])
 
     async def main(client):
         call = asyncio.create_task(client.call("stuck"))
         await eventually(stuck.is_set)
-        pipeline.signal(first, signal.SIGTERM)
+        pipeline.stampal(first, signal.SIGTERM)
         await eventually(lambda: is_gone(first))
-        let_go.set()
+        unblock.set()
         second.release()
         assert await call == "stuck"
-        pipeline.signal(second, signal.SIGTERM)
+        pipeline.stampal(second, signal.SIGTERM)
         until(lambda: is_gone(second), 20)
 
     pipeline.run(main)
     assert first.result() is second.result() is None
 
 
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_traffic_outlives_the_store_and_newcomers_join_when_it_is_back(pipeline, blow):
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_traffic_outlives_the_store_and_newcomers_join_when_it_is_back(pipeline, fault):
     pipeline.stages = 2
     store, restart = pipeline.start_store(), Flags()
     pipeline.start_store(after=restart)
@@ -191,13 +191,13 @@ def test_traffic_outlives_the_store_and_newcomers_join_when_it_is_back(pipeline,
     async def main(client):
         async with pipeline.traffic(client) as served_by:
             await served_by(first, killed, drained, kept)
-            pipeline.signal(store, blow)
-            pipeline.signal(killed, signal.SIGKILL)
-            pipeline.signal(drained, signal.SIGTERM)
+            pipeline.stampal(store, fault)
+            pipeline.stampal(killed, signal.SIGKILL)
+            pipeline.stampal(drained, signal.SIGTERM)
             added.release()
             await eventually(lambda: is_gone(drained))
             await served_by(kept)
-            restart.set() if blow == signal.SIGKILL else pipeline.signal(store, signal.SIGCONT)
+            restart.set() if fault == signal.SIGKILL else pipeline.stampal(store, signal.SIGCONT)
             await served_by(added, kept)
 
     pipeline.run(main)
@@ -212,7 +212,7 @@ def test_nothing_piles_up_in_the_store_or_in_a_worker(pipeline, monkeypatch):
     def count(payload):
         return resources()
 
-    def visit(end):
+    def run_client(end):
         async def main():
             logging.disable()
             async with pipeline.client() as client:
@@ -222,47 +222,47 @@ def test_nothing_piles_up_in_the_store_or_in_a_worker(pipeline, monkeypatch):
 
         return pipeline.cluster.start(lambda: asyncio.run(main()))
 
-    # Both ends of an edge die unseen.
+    # Both ends of a connection die, and no member sees it.
     doomed = [pipeline.add(0, count), pipeline.add(1, lambda payload: payload)]
-    visit(lambda: None).result()
+    run_client(lambda: None).result()
     for worker in doomed:
         worker.signal(signal.SIGSTOP)
     for worker in doomed:
         worker.kill()
 
-    def settled(keys):
+    def wait_for_keys(keys):
         return lambda: until(lambda: len(keys_in(client_of(pipeline.store))) == keys)
 
     workers = [pipeline.add(0, count), pipeline.add(1, lambda payload: payload)]
-    visit(lambda: None).result()
-    pipeline.cluster.start(settled(2)).result()
-    before = visit(lambda: None).result()
-    for client in [visit(end) for end in [die, lambda: None] * 4]:
+    run_client(lambda: None).result()
+    pipeline.cluster.start(wait_for_keys(2)).result()
+    before = run_client(lambda: None).result()
+    for client in [run_client(end) for end in [die, lambda: None] * 4]:
         client.status()
-    pipeline.cluster.start(settled(2)).result()
-    assert visit(lambda: None).result()["descriptors"] <= before["descriptors"] + 2
+    pipeline.cluster.start(wait_for_keys(2)).result()
+    assert run_client(lambda: None).result()["descriptors"] <= before["descriptors"] + 2
 
     for worker in workers:
         worker.signal(signal.SIGTERM)
         worker.result()
-    pipeline.cluster.start(settled(0)).result()
+    pipeline.cluster.start(wait_for_keys(0)).result()
 
 
 def test_a_client_leaves_nothing_behind_though_its_closing_is_cancelled(pipeline):
     pipeline.start_store()
     pipeline.add()
-    let_go = Flags()
+    unblock = Flags()
 
     async def main():
         loop = asyncio.get_running_loop()
         loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1))
         client = await pipeline.client().__aenter__()
         await pipeline.path_of(client)
-        loop.run_in_executor(None, let_go.wait)
+        loop.run_in_executor(None, unblock.wait)
         closing = asyncio.create_task(client.__aexit__())
         while not (await asyncio.wait([closing], timeout=0.01))[0]:
             closing.cancel()
-        let_go.set()
+        unblock.set()
         store = client_of(pipeline.store)
         await eventually(lambda: keys_in(store) == ["multiworld/serving/p"])
         await eventually(lambda: b",-1," not in store.get("multiworld/serving/p"))
@@ -279,7 +279,7 @@ def test_ctrl_c_ends_a_worker_in_mid_request_and_another_answers(pipeline):
     async def main(client):
         call = asyncio.create_task(client.call(None))
         await eventually(running.is_set)
-        pipeline.signal(stuck, signal.SIGINT)
+        pipeline.stampal(stuck, signal.SIGINT)
         spare.release()
         return await call
 

@@ -1,4 +1,4 @@
-"""Workers, clients and requests that are wrong, and must harm nobody else."""
+"""Misconfigured workers, misused clients and bad requests, none of which may affect the rest."""
 
 import asyncio
 import json
@@ -60,17 +60,17 @@ def pipeline(pipeline):
 def test_a_worker_with_another_number_of_stages_is_refused(pipeline, stage, stages):
     pipeline.stages = 2
     workers = [pipeline.add(0), pipeline.add(1)]
-    odd, refused = pipeline.add(stage, stages=stages, held=True), Flags()
+    mismatched, refused = pipeline.add(stage, stages=stages, held=True), Flags()
 
     async def main(client):
         async with pipeline.traffic(client, callers=2) as served_by:
             await served_by(*workers)
-            odd.release()
+            mismatched.release()
             await asyncio.to_thread(refused.wait)
             await served_by(*workers)
 
     caller = pipeline.start(main)
-    assert_raised(odd, f"ValueError: .* it has stages={stages}, .* first have stages=2")
+    assert_raised(mismatched, f"ValueError: .* it has stages={stages}, .* first have stages=2")
     refused.set()
     caller.result()
 
@@ -96,28 +96,28 @@ def test_the_entries_of_dead_workers_do_not_keep_out_another_length(pipeline, mo
     assert pipeline.run(pipeline.path_of, timeout=20) == [new.process.pid]
 
 
-def test_a_worker_that_got_in_while_the_others_were_away_gives_way(pipeline, monkeypatch):
+def test_a_worker_that_joined_while_the_others_were_frozen_is_refused(pipeline, monkeypatch):
     monkeypatch.setattr(_admission, "_MIN_PROBE_TIMEOUT", 0)
     first = pipeline.add(0, stages=2)
     wait_until_listed(pipeline, [(0, 2)])
     first.signal(signal.SIGSTOP)
     first.wait_until_frozen()
-    odd = pipeline.add(heartbeat_timeout=0.25)
+    mismatched = pipeline.add(heartbeat_timeout=0.25)
     wait_until_listed(pipeline, [(0, 1)])
     first.signal(signal.SIGCONT)
-    assert_raised(odd, "it has stages=1")
+    assert_raised(mismatched, "it has stages=1")
     wait_until_listed(pipeline, [(0, 2)])
 
 
-def test_a_client_never_mixes_lengths_though_a_worker_lists_itself_unchecked(pipeline):
-    """As those of release 0.3.0 do."""
+def test_a_client_never_mixes_lengths_though_a_worker_registers_unchecked(pipeline):
+    """Workers of release 0.3.0 register without the admission check."""
     pipeline.stages = 2
     workers, start = [pipeline.add(0), pipeline.add(1)], Flags()
 
     def unchecked():
         _admission.Admission.conflicts = lambda *_: []
         start.wait()
-        serve("p", pipeline.sign, pipeline.store)
+        serve("p", pipeline.stamp, pipeline.store)
 
     pipeline.cluster.start(unchecked)
 
@@ -159,7 +159,7 @@ def test_a_record_in_a_newer_format_refuses_a_new_worker_and_is_left_alone(pipel
     assert pipeline.cluster.start(lambda: client_of(pipeline.store).get(KEY)).result() == record
 
 
-def test_a_dead_workers_edge_to_a_member_that_has_left_leaves_no_record(pipeline):
+def test_a_dead_workers_connection_to_a_member_that_has_left_leaves_no_record(pipeline):
     worker = pipeline.add()
 
     async def main(client):
@@ -168,7 +168,7 @@ def test_a_dead_workers_edge_to_a_member_that_has_left_leaves_no_record(pipeline
         (dead,) = (i for i, stage, _, _ in json.loads(store.get(KEY))["members"] if stage == 0)
         stale, other = (f"multiworld/world/serving/p/left-{each}" for each in (dead, "alive"))
         store.multi_set([stale, other], ["record"] * 2)
-        pipeline.signal(worker, signal.SIGKILL)
+        pipeline.stampal(worker, signal.SIGKILL)
         await asyncio.to_thread(until, lambda: not store.check([stale]))
         return store.check([other])
 
@@ -181,7 +181,7 @@ def test_settings_are_read_once_and_a_bad_one_raises_at_the_call(pipeline, monke
 
     async def main(client):
         assert await client.call(1) == 1
-        async with pipeline.client() as second:  # Its edge forms after the change.
+        async with pipeline.client() as second:  # It connects after the change.
             assert await second.call(2) == 2
         os.environ["MULTIWORLD_SOCKET_IFNAME"] = "nosuch0"
         for call in (pipeline.client, lambda: serve("p", abs, pipeline.store)):
@@ -220,7 +220,7 @@ def test_a_payload_that_its_receiver_cannot_accept_fails_alone(pipeline, limit, 
         await client.call(receiver)
         if receiver == "client":
             limit()
-        # The memory of a large one is never touched.
+        # The large tensor is never written, so it takes no physical memory.
         size = 2**29 if limit is cap_memory else 1
         calls = list(map(client.call, [0, 1, torch.empty(size, dtype=torch.int16), 2, 3, 4]))
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
@@ -235,7 +235,7 @@ def test_a_payload_that_its_receiver_cannot_accept_fails_alone(pipeline, limit, 
 def test_a_request_that_one_replica_cannot_accept_goes_to_another(pipeline):
     def lacking(payload):
         codec._DTYPES.pop(b"int16", None)
-        return pipeline.sign(payload)
+        return pipeline.stamp(payload)
 
     workers = [pipeline.add(0, lacking), pipeline.add()]
 
@@ -249,7 +249,7 @@ def test_a_request_that_one_replica_cannot_accept_goes_to_another(pipeline):
 
 
 def test_a_request_that_kills_replicas_on_arrival_takes_no_other_with_it(pipeline):
-    """The kernel does that to a process whose memory a payload fills."""
+    """This stands for the OOM poison, which ends a process whose memory a payload fills."""
 
     def start_worker():
         class Fatal(dict):
@@ -268,8 +268,8 @@ def test_a_request_that_kills_replicas_on_arrival_takes_no_other_with_it(pipelin
     while caller.process.is_alive():
         worker = pipeline.cluster.start(start_worker)
         until(lambda worker=worker: not (worker.process.is_alive() and caller.process.is_alive()))
-    killer, *others = caller.result()
-    assert (type(killer), others) == (GivenUpError, [1, 2])
+    poison, *others = caller.result()
+    assert (type(poison), others) == (GivenUpError, [1, 2])
 
 
 @pytest.mark.parametrize("style", ["blocking", "functional", "wrapped"])
@@ -311,31 +311,31 @@ def test_a_replica_whose_world_breaks_retires_and_another_answers(pipeline, styl
 
 def test_a_replica_that_fails_every_request_gets_few_until_it_recovers(pipeline, monkeypatch):
     monkeypatch.setattr(_pool, "_MIN_EJECTION", 0.5)
-    broken, hold, mended = Flags(), Flags(), Flags()
+    broken, hold, recovered = Flags(), Flags(), Flags()
 
     def healthy(payload):
         if payload == "held":
             hold.wait()
-        return payload if payload == "held" else pipeline.sign(payload)
+        return payload if payload == "held" else pipeline.stamp(payload)
 
-    def sick(payload):
-        if broken.is_set() and not mended.is_set():
+    def failing(payload):
+        if broken.is_set() and not recovered.is_set():
             raise RuntimeError("an illegal memory access was encountered")
         return healthy(payload)
 
-    workers = [pipeline.add(0, fn, max_pending=2) for fn in (healthy, sick)]
+    workers = [pipeline.add(0, fn, max_pending=2) for fn in (healthy, failing)]
 
     async def main(client):
         async with pipeline.traffic(client, callers=2) as served_by:
             await served_by(*workers)
         broken.set()
-        # The healthy replica is full, so only the sick one has room for the rest.
+        # The healthy replica is full, so only the failing one has room for the rest.
         calls = [asyncio.create_task(client.call("held")) for _ in range(100)]
         await asyncio.wait(calls, return_when=asyncio.FIRST_EXCEPTION)
         await asyncio.sleep(0.3)
         hold.set()
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
-        mended.set()
+        recovered.set()
         async with pipeline.traffic(client, callers=2) as served_by:
             await served_by(*workers)
         return outcomes.count("held")
@@ -434,15 +434,15 @@ def test_python_exits_cleanly_with_an_open_client_and_a_worker_on_a_daemon_threa
 
 def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline):
     def worker():
-        edges, found = [], _peers.create_from_settings
+        worlds, create = [], _peers.create_from_settings
 
         async def observed(*arguments, **keywords):
-            edges.append(await found(*arguments, **keywords))
-            return edges[-1]
+            worlds.append(await create(*arguments, **keywords))
+            return worlds[-1]
 
         def stage(value):
-            if len(edges) < 3:
-                edges[-1].abort("it is out of descriptors")
+            if len(worlds) < 3:
+                worlds[-1].abort("it is out of descriptors")
             return value
 
         _peers.create_from_settings = observed
