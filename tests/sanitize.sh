@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# The core under Clang's sanitizers. It needs neither Python nor torch.
+# Tests the C++ core under Clang's sanitizers. It needs neither Python nor torch.
 #
-#   sanitize.sh build                     builds it for ASan with UBSan, and for TSan
+#   sanitize.sh build                     builds the core for ASan with UBSan, and for TSan
 #   sanitize.sh test                      runs the C++ tests in both, then each fuzzer briefly
-#   sanitize.sh fuzz SECONDS [TARGET...]  runs fuzzers, each for so long, and keeps their corpora
+#   sanitize.sh fuzz SECONDS [TARGET...]  runs each fuzzer for SECONDS, and keeps its corpus
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -12,7 +12,7 @@ THREAD=build/thread
 FUZZER=$ADDRESS/tests/fuzz/multiworld_fuzz
 export UBSAN_OPTIONS=print_stacktrace=1 TSAN_OPTIONS=halt_on_error=1
 
-# Compiling costs more than running, hence no optimiser and one unit per folder.
+# Compiling takes longer than running, so this uses no optimiser and one unity file per folder.
 build() {
   local newest
   newest=$(compgen -c clang++- | sort -V | tail -1 || true)

@@ -8,34 +8,32 @@
 
 namespace multiworld::control {
 
-// What has become of an epoch and its members, for any thread to read without a lock. Only the
-// epoch's Session writes it.
+// Whether an epoch has ended, and which members have left it. Any thread may read this without a
+// lock. Only the epoch's Session writes it.
 class EpochStatus {
  public:
   using Error = std::shared_ptr<const BrokenWorld>;
 
   explicit EpochStatus(int size) : departed_(size) {}
 
-  // Whether the epoch is over here: revoked, or left by this member. It never turns back.
+  // Whether the epoch has been revoked, or this member has left it. Once true, it stays true.
   bool ended() const { return ended_.load(); }
 
-  // What pending and later operations fail with. Null until ended().
+  // The error that pending and future operations fail with. Null until ended().
   Error ending() const { return ended() ? error_ : nullptr; }
 
-  // The same, but null if this member left an epoch that was whole.
+  // The error that revoked the epoch. Null if the epoch is live, or if this member left it first.
   Error breakage() const { return ended() && revoked_ ? error_ : nullptr; }
 
-  // About how many newcomers wait to be admitted.
+  // The number of newcomers that wait for admission, as far as gossip has reported.
   int waiting() const { return waiting_.load(); }
 
   bool hasLeft(int rank) const { return departed_[rank].load(); }
 
   std::vector<int> departed() const {
     std::vector<int> ranks;
-    int rank = 0;
-    for (const auto& hasLeft : departed_) {
-      if (hasLeft) ranks.push_back(rank);
-      ++rank;
+    for (int rank = 0; rank < std::ssize(departed_); ++rank) {
+      if (hasLeft(rank)) ranks.push_back(rank);
     }
     return ranks;
   }
@@ -52,7 +50,7 @@ class EpochStatus {
 
   std::vector<std::atomic<bool>> departed_;
   std::atomic<int> waiting_ = 0;
-  Error error_;  // This and revoked_ are published by ended_.
+  Error error_;  // error_ and revoked_ are written before ended_, and read only after it.
   bool revoked_ = false;
   std::atomic<bool> ended_ = false;
 };

@@ -12,18 +12,17 @@ MembershipDriver::MembershipDriver(std::shared_ptr<LocalMember> localMember)
       node_(localMember_->info(), localMember_->heartbeatTimeout()) {
   const auto lock = plane_.loop.lock();
   observing_ = localMember_->observe(*this);
-  messenger_.emplace(
-      *localMember_,
-      MembershipMessenger::Handlers{[this](MembershipMessage message) {
-                                      node_.receive(std::move(message));
-                                      stepSoon();
-                                    },
-                                    [this](MemberId id) {
-                                      lost_.erase(id);
-                                      node_.onReached(id);
-                                      stepSoon();
-                                    },
-                                    [this](MemberId id, net::LossReason loss) { lose(id, loss); }});
+  const auto onMessage = [this](MembershipMessage message) {
+    node_.receive(std::move(message));
+    stepSoon();
+  };
+  const auto onReached = [this](MemberId id) {
+    lost_.erase(id);
+    node_.onReached(id);
+    stepSoon();
+  };
+  const auto onLost = std::bind_front(&MembershipDriver::markLost, this);
+  messenger_.emplace(*localMember_, MembershipMessenger::Handlers{onMessage, onReached, onLost});
 }
 
 MembershipDriver::~MembershipDriver() {
@@ -38,29 +37,30 @@ std::shared_ptr<LocalMember> MembershipDriver::localMember() {
 
 void MembershipDriver::apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
   onAdmitted_ = std::move(onAdmitted);
-  node_.apply(std::move(view));
+  node_.requestJoin(std::move(view));
   stepSoon();
 }
 
 void MembershipDriver::enter(ViewPtr view, std::shared_ptr<store::Store> store, bool keepsRecord) {
   const auto lock = plane_.loop.lock();
   if (!messenger_) return;
-  node_.localMember(view);
+  node_.installView(view);
   stepSoon();
   if (!store) return;
-  recorded_ = view->config.generation;
-  RecordPublisher& directory = publisher_.emplace(*localMember_, std::move(store));
-  if (!keepsRecord) return;  // close() still removes a record that a founder of release 0.3 wrote.
-  if (view->config.arbiter == Arbiter::kMajority && !directory.revivableAt().empty()) {
+  recordGeneration_ = view->config.generation;
+  RecordPublisher& publisher = publisher_.emplace(*localMember_, std::move(store));
+  if (!keepsRecord) return;  // close() still removes a record that a member of release 0.3 wrote.
+  if (view->config.arbiter == Arbiter::kMajority && !publisher.revivableAt().empty()) {
     refreshing_ =
-        plane_.recordRefresher.add(directory.revivableAt(), [&](std::function<void()> onRestored) {
-          if (!keepsTheRecord()) return false;
-          directory.publish(node_.view(), session_->status().waiting(), std::move(onRestored));
+        plane_.recordRefresher.add(publisher.revivableAt(), [&](std::function<void()> onRestored) {
+          if (!isRecordKeeper()) return false;
+          publisher.publish(node_.view(), session_->status().waiting(), std::move(onRestored));
           return true;
         });
   }
-  // Until the record names them all, the death of the founder would look like that of the world.
-  if (view->config.generation == localMember_->info().id) directory.publish(std::move(view), 0);
+  // The bootstrap root, whose id is the generation, publishes the first view at once. While the
+  // record names only the root, the root's death would look like the end of the whole world.
+  if (view->config.generation == localMember_->info().id) publisher.publish(std::move(view), 0);
 }
 
 void MembershipDriver::awaitRecord() {
@@ -71,7 +71,7 @@ void MembershipDriver::awaitRecord() {
 ViewPtr MembershipDriver::regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt) {
   auto lock = plane_.loop.lock();
   if (messenger_ && node_.view()->epoch == epoch) {
-    node_.call(deadline);
+    node_.beginCall(deadline);
     step();
   }
   while (!changed_.wait_for(lock, kInterruptPeriod,
@@ -81,7 +81,7 @@ ViewPtr MembershipDriver::regroup(uint64_t epoch, Time deadline, const Interrupt
       if (interrupt) interrupt();
     } catch (...) {
       lock.lock();
-      node_.withdraw();
+      node_.cancelCall();
       stepSoon();
       throw;
     }
@@ -103,7 +103,7 @@ void MembershipDriver::retire() {
   const auto lock = plane_.loop.lock();
   messenger_.reset();
   timer_ = {};
-  pruning_ = {};
+  pruneTimer_ = {};
   refreshing_ = {};
   changed_.notify_all();
 }
@@ -115,13 +115,13 @@ void MembershipDriver::close(bool isBroken) {
   std::shared_ptr<LocalMember> localMember = std::move(localMember_);
   if (!localMember) return;
   lock.unlock();
-  localMember.reset();
+  localMember.reset();  // Its destructor takes the loop's lock.
   if (!publisher_) return;
-  // The store may have frozen with the member that broke the world. But the port of one that this
-  // process serves must be free when the program goes on.
+  // In a broken world, the store may have frozen along with the culprit, so do not wait for it. The
+  // exception is a store that this process serves, whose port must be free when close() returns.
   const bool waits = !isBroken || publisher_->isServedHere();
   lock.lock();
-  runLogged([this] { publisher_->close(recorded_); });
+  runLogged([this] { publisher_->close(recordGeneration_); });
   if (waits) publisher_->await(lock);
 }
 
@@ -131,15 +131,15 @@ bool MembershipDriver::isCurrent(const Session& session) const {
          view->config == session.view().config;
 }
 
-// That falls to the lowest rank that is still there.
-bool MembershipDriver::keepsTheRecord() const {
+// The lowest rank that is neither lost nor departed keeps the world's record up to date.
+bool MembershipDriver::isRecordKeeper() const {
   if (session_ == nullptr || !isCurrent(*session_)) return false;
-  if (session_->view().config.generation != recorded_) return false;
+  if (session_->view().config.generation != recordGeneration_) return false;
   const EpochStatus& status = session_->status();
   for (int rank = 0; rank < session_->rank(); ++rank) {
     const bool blamed = status.ended() && status.ending()->failure.isLossOf(rank);
-    if (!blamed && !status.hasLeft(rank) && !lost_.contains(session_->view().members[rank].id))
-      return false;
+    const bool lost = lost_.contains(session_->view().members[rank].id);
+    if (!blamed && !lost && !status.hasLeft(rank)) return false;
   }
   return true;
 }
@@ -148,10 +148,10 @@ void MembershipDriver::onStart(Session& session) {
   session_ = &session;
   pendingJoins_ = {session.rank()};
   lost_.clear();
-  // Under the store arbiter, the record is where the view came from.
+  // Only a view that Paxos chose needs publishing. The store arbiter's is in the record already.
   const View& view = session.view();
   if (publisher_ && view.epoch > 0 && view.config.arbiter == Arbiter::kMajority &&
-      keepsTheRecord()) {
+      isRecordKeeper()) {
     runLogged([this] { publisher_->publish(node_.view(), 0); });
   }
   stepSoon();
@@ -164,14 +164,14 @@ void MembershipDriver::onGossip(const Session& session, const GossipUpdate& upda
   stepSoon();
 }
 
-void MembershipDriver::onLoss(const Session& session, int peer, net::LossReason loss) {
-  // A member that is gone from an epoch may only have moved on to the next.
-  if (isCurrent(session) && loss != net::LossReason::kGone)
-    lose(session.view().members[peer].id, loss);
+void MembershipDriver::onLoss(const Session& session, int peer, net::LossReason reason) {
+  // kGone is no loss here: a member that is gone from this epoch may have moved to the next.
+  if (!isCurrent(session) || reason == net::LossReason::kGone) return;
+  markLost(session.view().members[peer].id, reason);
 }
 
 void MembershipDriver::onSevered(const Session& session, int peer) {
-  if (isCurrent(session)) node_.sever(peer);
+  if (isCurrent(session)) node_.onConflict(peer);
 }
 
 bool MembershipDriver::onLeave(const Session& session) {
@@ -179,14 +179,15 @@ bool MembershipDriver::onLeave(const Session& session) {
   return !messenger_ && isCurrent(session) && node_.mayAbstain();
 }
 
-void MembershipDriver::lose(MemberId id, net::LossReason loss) {
-  const bool dead = loss == net::LossReason::kClosed || loss == net::LossReason::kGone;
+void MembershipDriver::markLost(MemberId id, net::LossReason reason) {
+  const bool dead = reason == net::LossReason::kClosed || reason == net::LossReason::kGone;
   if (node_.view() && node_.view()->rankOf(id) >= 0) lost_.insert(id);
   node_.onLost(id, dead ? MemberState::kDead : MemberState::kSilent);
   stepSoon();
 }
 
-// All that has come in by then is handled in one step.
+// Defers the step to the loop. That batches events, and keeps the Observer methods from calling
+// back into the session.
 void MembershipDriver::stepSoon() {
   if (messenger_) timer_ = plane_.loop.at(Time{}, [this] { step(); });
 }
@@ -196,27 +197,25 @@ void MembershipDriver::step() {
   const MembershipNode::Actions actions = node_.step(Clock::now());
   const Time next = node_.nextStep();
   timer_ = next == kNever ? Subscription() : plane_.loop.at(next, [this] { step(); });
-  // A convener has watched every member, and each has watched it.
-  pruning_ = !node_.isIdle() ? Subscription() : plane_.loop.after(kIdleWatchTimeout, [this] {
-    messenger_->prune([this](MemberId id) { return node_.isJoiner(id); });
+  // A coordinator watches every member, and each watches it. Close those connections once idle.
+  pruneTimer_ = !node_.isIdle() ? Subscription() : plane_.loop.after(kIdleWatchTimeout, [this] {
+    messenger_->prune([this](MemberId id) { return node_.joiners().contains(id); });
   });
 
   for (const MemberInfo& member : actions.watches) messenger_->watch(member);
   for (const auto& [member, message] : actions.messages) messenger_->send(member, message);
   if (!node_.isCalling()) changed_.notify_all();
-  if (onAdmitted_ && (node_.role() == Role::kMember || node_.role() == Role::kEvicted)) {
-    std::exchange(onAdmitted_, nullptr)(node_.view());
-  }
-  if (actions.forStore) askStore(actions.forStore);
+  if (onAdmitted_ && node_.hasJoined()) std::exchange(onAdmitted_, nullptr)(node_.view());
+  if (actions.storeProposal) proposeToStore(actions.storeProposal);
   if (session_ != nullptr) reportToSession();
 }
 
-void MembershipDriver::askStore(const ViewPtr& proposal) {
+void MembershipDriver::proposeToStore(const ViewPtr& proposal) {
   const auto done = [this, epoch = proposal->epoch - 1](ViewPtr view, const Refusal& failure) {
     view ? node_.onStoreView(std::move(view)) : node_.onStoreFailure(epoch, failure);
     stepSoon();
   };
-  if (!publisher_) return done(nullptr, {"the convener is still joining"});
+  if (!publisher_) return done(nullptr, {"the coordinator is still joining"});
   try {
     publisher_->propose(proposal, done);
   } catch (const std::system_error& error) {
@@ -227,14 +226,15 @@ void MembershipDriver::askStore(const ViewPtr& proposal) {
 void MembershipDriver::reportToSession() {
   const int rank = session_->rank();
   if (node_.role() == Role::kEvicted) {
-    return session_->learn(
+    return session_->applyGossip(
         {Failure{Cause::kTimeout, {rank}, concat("the others regrouped without rank ", rank)}});
   }
-  // The council may be an epoch ahead, if a view was chosen after the regroup had given up. The
-  // program must hear of newcomers all the same, or it would never call again.
-  if (pendingJoins_.waiting == node_.joiners()) return;
-  pendingJoins_ = {rank, pendingJoins_.serial + 1, static_cast<uint32_t>(node_.joiners())};
-  session_->learn({.pendingJoins = {pendingJoins_}});
+  // Do not require isCurrent() here. The node is an epoch ahead of the session if a view was chosen
+  // after regroup() gave up. The program must hear of newcomers, or it may never call again.
+  const auto waiting = static_cast<uint32_t>(node_.joiners().size());
+  if (pendingJoins_.waiting == waiting) return;
+  pendingJoins_ = {rank, pendingJoins_.version + 1, waiting};
+  session_->applyGossip({.pendingJoins = {pendingJoins_}});
   if (publisher_) publisher_->publish(node_.view(), session_->status().waiting());
 }
 

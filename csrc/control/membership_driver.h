@@ -13,54 +13,57 @@
 
 namespace multiworld::control {
 
-// Runs a seat's MembershipNode on the control thread: it gives it letters, time, the store and what
-// the sessions find. So a member votes and convenes whether or not its program is in regroup().
+// Runs one member's MembershipNode on the control thread. It feeds the node with messages, time,
+// the store's answers and the sessions' events, and carries out the node's actions. So the member
+// votes and coordinates whether or not its program is in regroup().
 //
-// The methods take the loop's lock, except where noted.
+// Unless noted, the methods take the loop's lock.
 class MembershipDriver final : private Observer {
  public:
   explicit MembershipDriver(std::shared_ptr<LocalMember> localMember);
   MembershipDriver(MembershipDriver&&) = delete;
   ~MembershipDriver() override;
 
-  // Null once closed.
+  // Returns null once the driver has stopped.
   std::shared_ptr<LocalMember> localMember();
 
-  // For a newcomer's Rendezvous; these need the lock. `onAdmitted` may be empty. It gets the latest
-  // view, which may already have left this member out again.
+  // Asks the members of `view` to admit this newcomer, or cancels the request if `view` is null.
+  // The caller holds the loop's lock. `onAdmitted` may be empty. It gets the latest view, which may
+  // already have evicted this member again.
   void apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted);
 
-  // This member belongs to `view`, which it had from founding or from its user. Without a store the
-  // world keeps the one it has. Without `keepsRecord`, the view is not written to the store.
+  // Adopts a view from the rendezvous, or one that the user forces. If `store` is null, the world
+  // keeps its current store. Unless `keepsRecord`, the view is not written to the store.
   void enter(ViewPtr view, std::shared_ptr<store::Store> store = nullptr, bool keepsRecord = true);
 
-  // Gives the store a moment to take the view that this member has founded.
+  // Waits briefly for the first view to be written to the store.
   void awaitRecord();
 
-  // Returns the view after `epoch`, or null if nothing has to change. Throws RegroupError, with a
-  // clause that says why, or what `interrupt` throws.
+  // Returns the view that follows `epoch`, or null if no change is needed. Throws RegroupError or
+  // EvictedError with a clause that gives the reason, or whatever `interrupt` throws.
   ViewPtr regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt);
 
-  // Takes no further part. It must come before the last session's goodbye, which says so.
+  // Stops taking part in view changes. Call this before the last session leaves: only a member that
+  // can no longer vote may abstain.
   void retire();
 
-  // After that goodbye: gives up the seat, and tidies the store. If the world is broken, it does
-  // not wait for a store that another process serves.
+  // Releases the LocalMember and cleans up the store. Call this after the last session has left. If
+  // `isBroken`, it does not wait for a store that another process serves.
   void close(bool isBroken);
 
  private:
   void onStart(Session& session) override;
   void onGossip(const Session& session, const GossipUpdate& update) override;
-  void onLoss(const Session& session, int peer, net::LossReason loss) override;
+  void onLoss(const Session& session, int peer, net::LossReason reason) override;
   void onSevered(const Session& session, int peer) override;
   bool onLeave(const Session& session) override;
 
   bool isCurrent(const Session& session) const;
-  bool keepsTheRecord() const;
-  void lose(MemberId id, net::LossReason loss);
+  bool isRecordKeeper() const;
+  void markLost(MemberId id, net::LossReason reason);
   void stepSoon();
   void step();
-  void askStore(const ViewPtr& proposal);
+  void proposeToStore(const ViewPtr& proposal);
   void reportToSession();
 
   ControlPlane& plane_;
@@ -69,16 +72,16 @@ class MembershipDriver final : private Observer {
   std::shared_ptr<LocalMember> localMember_;
   MembershipNode node_;
   Subscription observing_;
-  std::optional<MembershipMessenger> messenger_;  // Empty once retired.
+  std::optional<MembershipMessenger> messenger_;  // Empty once the driver has stopped.
   std::optional<RecordPublisher> publisher_;
-  uint64_t recorded_ = 0;  // The generation that its record is of. An imposed view has another.
+  uint64_t recordGeneration_ = 0;  // A forced view has another generation, and no record.
   Subscription refreshing_;
   Subscription timer_;
-  Subscription pruning_;
+  Subscription pruneTimer_;
   std::function<void(const ViewPtr&)> onAdmitted_;
-  Session* session_ = nullptr;  // The latest, until it is left.
-  PendingJoins pendingJoins_;   // What that session has been told.
-  std::set<MemberId> lost_;     // Its members that this one has failed to reach.
+  Session* session_ = nullptr;  // The latest session, until this member leaves it.
+  PendingJoins pendingJoins_;   // The count of joiners that was last reported to session_.
+  std::set<MemberId> lost_;     // The members of its view that this member has failed to reach.
   std::condition_variable changed_;
 };
 

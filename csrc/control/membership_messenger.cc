@@ -11,28 +11,27 @@ MembershipMessenger::MembershipMessenger(LocalMember& localMember, Handlers hand
     : localMember_(localMember), handlers_(std::move(handlers)) {
   published_ = localMember_.plane().heartbeatSender.publish(
       {localMember_.info().id, net::kAnyEpoch}, [](MemberId) { return std::string(); },
-      [this](std::string_view mail) { handlers_.onMessage(MembershipMessage::decode(mail)); });
+      [this](std::string_view bytes) { handlers_.onMessage(MembershipMessage::decode(bytes)); });
 }
 
 void MembershipMessenger::watch(const MemberInfo& member) {
   const MemberId id = member.id;
   if (watches_.contains(id)) return;
+  const auto onConfirmed = [this, id](std::string_view) {
+    confirmed_.insert(id);
+    handlers_.onReached(id);
+  };
+  const auto onLoss = [this, id](net::LossReason reason, const std::string&) {
+    watches_.erase(id);
+    confirmed_.erase(id);
+    handlers_.onLost(id, reason);
+  };
   try {
-    watches_.emplace(id, localMember_.plane().heartbeatMonitor.watch(
-                             member, localMember_.key(),
-                             {localMember_.hello(net::Purpose::kWatch, id, net::kAnyEpoch),
-                              localMember_.heartbeatTimeout(),
-                              [this, id](std::string_view) {
-                                confirmed_.insert(id);
-                                handlers_.onReached(id);
-                              },
-                              [this, id](net::LossReason loss, const std::string&) {
-                                watches_.erase(id);
-                                confirmed_.erase(id);
-                                handlers_.onLost(id, loss);
-                              }}));
+    const net::Hello hello = localMember_.hello(net::Purpose::kWatch, id, net::kAnyEpoch);
+    watches_[id] = localMember_.plane().heartbeatMonitor.watch(
+        member, localMember_.key(), {hello, localMember_.heartbeatTimeout(), onConfirmed, onLoss});
   } catch (const std::system_error& error) {
-    // That is no fault of the member's, so it is not reported as lost. Letters are sent again.
+    // The failure is local, so the member is not reported as lost. The protocol retries.
     logLine(LogLevel::kWarning, concat("world ", quote(localMember_.world()), ": ", error.what()));
   }
 }

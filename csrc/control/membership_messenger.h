@@ -9,11 +9,11 @@
 
 namespace multiworld::control {
 
-// Carries a seat's letters, over the lines that heartbeats use. To write to a member is to watch
-// its seat, so the sender learns if it is lost. Guarded by the loop's lock.
+// Sends and receives one member's membership messages over the control connections. Sending to a
+// member also watches it, so that the sender learns of its loss. Guarded by the loop's lock.
 class MembershipMessenger {
  public:
-  // The loop calls them.
+  // The handlers run on the loop.
   struct Handlers {
     std::function<void(MembershipMessage)> onMessage;
     std::function<void(MemberId)> onReached;
@@ -26,8 +26,8 @@ class MembershipMessenger {
   void watch(const MemberInfo& member);
   void send(const MemberInfo& member, const MembershipMessage& message);
 
-  // Ends the watches that `isNeeded` rejects. Those that are not confirmed yet stay, since their
-  // letters may not have left.
+  // Ends the watches that `isNeeded` rejects. Unconfirmed watches stay, because their messages may
+  // still be queued.
   void prune(const std::function<bool(MemberId)>& isNeeded);
 
  private:

@@ -25,10 +25,11 @@ void Session::start(Handlers handlers) {
   const auto lock = plane_.loop.lock();
   handlers_ = std::move(handlers);
   const std::vector<int> neighbours = neighboursOf(rank_, gossip_.departed());
-  unwatching_ = unheard_ = {neighbours.begin(), neighbours.end()};
+  notWatchingUs_ = unconfirmed_ = {neighbours.begin(), neighbours.end()};
 
-  registrations_.published = plane_.heartbeatSender.publish(
-      {localMember_->info().id, view_.epoch}, [this](MemberId watcher) { return greet(watcher); });
+  registrations_.published =
+      plane_.heartbeatSender.publish({localMember_->info().id, view_.epoch},
+                                     [this](MemberId watcher) { return onNewWatcher(watcher); });
   registrations_.outOfMemory = plane_.loop.onOutOfMemory([this] { onOutOfMemory(); });
   registrations_.connector = std::make_unique<LinkConnector>(
       *localMember_, view_, rank_,
@@ -41,19 +42,19 @@ void Session::start(Handlers handlers) {
 
 void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
   auto lock = plane_.loop.lock();
-  // Even after a failure this waits for the neighbours who can still come, or they would find this
-  // member gone and blame it instead of the culprit.
+  // Even after a failure, wait briefly for the neighbours that can still connect. Otherwise they
+  // would find this member gone, and blame it instead of the culprit.
   for (;;) {
     if (!localMember_) throw JoinError("this member has left it");
-    std::set<int> unlinked = unheard_;
-    unlinked.insert(unwatching_.begin(), unwatching_.end());
-    isLinked_ = unlinked.empty();
-    if (isLinked_) return;  // A failure now belongs to the world, not to the join.
+    std::set<int> missing = unconfirmed_;
+    missing.insert(notWatchingUs_.begin(), notWatchingUs_.end());
+    isConnected_ = missing.empty();
+    if (isConnected_) return;  // Even if the epoch is revoked, the join has succeeded.
 
     if (status_.ended()) deadline = std::min(deadline, deadlineIn(kLeaveTimeout));
-    if (std::ranges::includes(lost_, unlinked) || Clock::now() >= deadline) {
-      if (gossip_.failedInUse()) return;  // So does this one: a quicker member has had the world.
-      const int peer = *unlinked.begin();
+    if (std::ranges::includes(lost_, missing) || Clock::now() >= deadline) {
+      if (gossip_.failedInUse()) return;  // A faster member has already used the epoch.
+      const int peer = *missing.begin();
       status_.hasLeft(peer)
           ? fail(Cause::kLeft, peer, "gave up joining")
           : fail(Cause::kTimeout, peer, concat("did not connect to rank ", rank_));
@@ -61,7 +62,7 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
       throw JoinError(status_.ending()->failure.detail + (shortage.empty() ? "" : "; " + shortage));
     }
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
-                        [this] { return std::exchange(joinerHasNews_, false); });
+                        [this] { return std::exchange(waiterSignalled_, false); });
     lock.unlock();
     if (interrupt) interrupt();
     lock.lock();
@@ -74,21 +75,21 @@ void Session::revoke(Failure failure) {
 }
 
 void Session::revokeLocked(Failure failure) {
-  if (active()) learn({.failure = std::move(failure), .inUse = isLinked_});
+  if (active()) applyGossip({.failure = std::move(failure), .inUse = isConnected_});
 }
 
 void Session::leave(std::vector<Fd> unflushed) {
-  std::shared_ptr<LocalMember>
-      localMember;  // Its destructor takes the lock, so it must outlive ours.
+  // Declared before `lock`, because the LocalMember's destructor takes the same lock.
+  std::shared_ptr<LocalMember> localMember;
   const auto lock = plane_.loop.lock();
   for (Fd& socket : unflushed) plane_.closer.close(std::move(socket));
   if (!localMember_) return;
   if (registrations_.published) {
-    GossipUpdate goodbye{.departed = {rank_}};
-    if (localMember_->observer() != nullptr && localMember_->observer()->onLeave(*this))
-      goodbye.abstained = {rank_};
-    gossip_.learn(goodbye, 0);
-    tell();
+    GossipUpdate update{.departed = {rank_}};
+    Observer* observer = localMember_->observer();
+    if (observer != nullptr && observer->onLeave(*this)) update.abstained = {rank_};
+    gossip_.merge(update, 0);
+    flushGossip();
   }
   const char* why = superseded_ ? "this member has regrouped since" : "this member has left it";
   status_.end({world_, view_.epoch, {Cause::kLeft, {rank_}, why}}, false);
@@ -110,78 +111,77 @@ void Session::reportLostLink(int peer) {
 void Session::reportOverdue(uint64_t number, std::vector<int> awaited, std::string what) {
   const auto lock = plane_.loop.lock();
   if (!active() || registrations_.stragglerQuery) return;
-  learn(gossip_.stragglerQueryFor(number));
+  applyGossip(gossip_.newStragglerQuery(number));
   registrations_.stragglerQuery = plane_.loop.after(
       kStragglerQueryTimeout, [this, awaited = std::move(awaited), what = std::move(what)] {
-        const std::vector<int> late = gossip_.absent();
+        const std::vector<int> late = gossip_.stragglers();
         const std::string detail =
             late.empty()
                 ? concat(what, " on rank ", rank_, ", waiting for ", describeRanks(awaited))
                 : concat(what, ": ", describeRanks(late), " did not call it");
-        learn({.failure = Failure{Cause::kTimeout, late.empty() ? awaited : late, detail},
-               .inUse = true});
+        applyGossip({.failure = Failure{Cause::kTimeout, late.empty() ? awaited : late, detail},
+                     .inUse = true});
       });
 }
 
-std::string Session::greet(MemberId watcher) {
-  unwatching_.erase(view_.rankOf(watcher));
-  wakeJoiner();
-  return seal(gossip_.everything());
+std::string Session::onNewWatcher(MemberId watcher) {
+  notWatchingUs_.erase(view_.rankOf(watcher));
+  wakeWaiter();
+  return encodeGossip(gossip_.snapshot());
 }
 
 void Session::watchNeighbours() {
   if (localMember_->isAlone()) return;
   for (const int peer : neighboursOf(rank_, gossip_.departed())) {
     if (status_.ended() || registrations_.watches.contains(peer)) continue;
-    if (!unheard_.contains(peer)) standIns_.insert(peer);
+    if (!unconfirmed_.contains(peer)) replacements_.insert(peer);
     const MemberInfo& info = view_.members[peer];
     try {
       registrations_.watches[peer] = plane_.heartbeatMonitor.watch(
           info, localMember_->key(),
           {localMember_->hello(net::Purpose::kWatch, info.id, view_.epoch), heartbeatTimeout_,
-           [this, peer](std::string_view bytes) { onGossip(peer, bytes); },
-           [this, peer](net::LossReason loss, const std::string& why) {
-             onLoss(peer, loss, why);
-           }});
+           std::bind_front(&Session::onGossip, this, peer),
+           std::bind_front(&Session::onLoss, this, peer)});
     } catch (const std::system_error& error) {
       fail(Cause::kAborted, rank_, error.what());
     }
   }
 }
 
-// A watch names only a member and an epoch's number, which views of two generations may share.
-std::string Session::seal(const GossipUpdate& update) const {
+// Prefixes the generation. A watch names only a member and an epoch number, and two members that
+// were forced into different views may agree on both.
+std::string Session::encodeGossip(const GossipUpdate& update) const {
   return encode(view_.config.generation) + update.encode();
 }
 
-void Session::onGossip(int peer, std::string_view sealed) {
-  if (Reader(sealed).get<uint64_t>() != view_.config.generation) {
+void Session::onGossip(int peer, std::string_view bytes) {
+  if (Reader(bytes).get<uint64_t>() != view_.config.generation) {
     lost_.insert(peer);
-    wakeJoiner();
+    wakeWaiter();
     if (Observer* observer = localMember_->observer()) observer->onSevered(*this, peer);
-    return learn(
+    return applyGossip(
         {Failure{Cause::kMismatch,
                  {std::min(rank_, peer), std::max(rank_, peer)},
                  concat("rank ", peer, " has another list of members than rank ", rank_)}});
   }
-  const GossipUpdate update = GossipUpdate::decode(sealed.substr(sizeof(uint64_t)), view_.size());
-  standIns_.erase(peer);
-  if (unheard_.erase(peer) > 0) wakeJoiner();
-  learn(update);
+  const GossipUpdate update = GossipUpdate::decode(bytes.substr(sizeof(uint64_t)), view_.size());
+  replacements_.erase(peer);
+  if (unconfirmed_.erase(peer) > 0) wakeWaiter();
+  applyGossip(update);
 }
 
-void Session::onLoss(int peer, net::LossReason loss, const std::string& why) {
+void Session::onLoss(int peer, net::LossReason reason, const std::string& why) {
   const MemberInfo& info = view_.members[peer];
   lost_.insert(peer);
-  wakeJoiner();
-  if (Observer* observer = localMember_->observer()) observer->onLoss(*this, peer, loss);
-  if (loss == net::LossReason::kSilent) {
+  wakeWaiter();
+  if (Observer* observer = localMember_->observer()) observer->onLoss(*this, peer, reason);
+  if (reason == net::LossReason::kSilent) {
     fail(Cause::kSilent, peer, "has been silent for " + describe(heartbeatTimeout_));
-  } else if (standIns_.contains(peer)) {
-    // It was gone before we came to watch it, and its goodbye may have been lost with the members
-    // between us. Had it died, any neighbour it still had would have revoked the epoch.
-    learn({.departed = {peer}});
-  } else if (loss == net::LossReason::kGone) {
+  } else if (replacements_.contains(peer)) {
+    // The peer was gone before this watch began, and its leave may have been lost with the members
+    // between us. Had it crashed, one of its own neighbours would have revoked the epoch.
+    applyGossip({.departed = {peer}});
+  } else if (reason == net::LossReason::kGone) {
     fail(Cause::kLeft, peer, "gave up joining");
   } else if (!why.empty()) {
     fail(Cause::kExited, peer,
@@ -191,47 +191,49 @@ void Session::onLoss(int peer, net::LossReason loss, const std::string& why) {
   }
 }
 
+// Blames `peer` for a lost data link, unless gossip explains the loss first. The wait is longer
+// than it takes to detect a frozen member, since one may be holding up the gossip.
 void Session::suspect(int peer, const std::string& why) {
   if (!active() || status_.hasLeft(peer) || registrations_.suspicions.contains(peer)) return;
-  // Longer than it takes to find a frozen member, who might be the one holding up the news.
-  const Time status = later(deadlineIn(heartbeatTimeout_), heartbeatTimeout_);
-  registrations_.suspicions[peer] = plane_.loop.at(status, [this, peer, why] {
+  const Time deadline = later(deadlineIn(heartbeatTimeout_), heartbeatTimeout_);
+  registrations_.suspicions[peer] = plane_.loop.at(deadline, [this, peer, why] {
     if (status_.ended()) return;
     if (Observer* observer = localMember_->observer()) observer->onSevered(*this, peer);
     fail(Cause::kExited, peer, concat("has no data link to rank ", rank_, " (", why, ")"));
   });
 }
 
-void Session::fail(Cause cause, int culprit, const std::string& predicate) {
-  learn({Failure{cause, {culprit}, concat("rank ", culprit, " ", predicate)}});
+void Session::fail(Cause cause, int culprit, const std::string& what) {
+  applyGossip({Failure{cause, {culprit}, concat("rank ", culprit, " ", what)}});
 }
 
-// The handler that failed may have been inside learn(), so its last steps are repeated.
+// The allocation may have failed inside applyGossip(), after the failure was merged but before it
+// was acted on. A second merge would find nothing new, so the remaining steps are repeated here.
 void Session::onOutOfMemory() {
   fail(Cause::kAborted, rank_, explain(std::bad_alloc()));
-  const GossipUpdate all = gossip_.everything();
+  const GossipUpdate all = gossip_.snapshot();
   if (!all.failure) return;
-  plane_.heartbeatSender.tell({localMember_->info().id, view_.epoch}, seal(all));
+  broadcast(all);
   status_.end({world_, view_.epoch, *all.failure}, true);
-  wakeJoiner();
+  wakeWaiter();
   handlers_.onStatusChange();
 }
 
-void Session::learn(const GossipUpdate& update) {
-  const GossipUpdate fresh = gossip_.learn(update, collectivesCalled());
+void Session::applyGossip(const GossipUpdate& update) {
+  const GossipUpdate fresh = gossip_.merge(update, collectivesCalled());
   if (fresh.empty()) return;
 
-  // A failure goes out before anyone here can see it, so that a process which exits on the error
-  // has named the culprit before its own sockets close. Other news is gathered for a moment.
+  // A failure must be sent before any local thread can see it. A process that exits on the error
+  // has then named the culprit before its own sockets close. Other updates are batched.
   if (fresh.failure) {
-    tell();
-  } else if (!registrations_.telling) {
-    registrations_.telling = plane_.loop.after(kGossipDelay, [this] { tell(); });
+    flushGossip();
+  } else if (!registrations_.gossipTimer) {
+    registrations_.gossipTimer = plane_.loop.after(kGossipDelay, [this] { flushGossip(); });
   }
 
   for (const int peer : fresh.departed) {
-    // News of a first neighbour's goodbye can overtake its confirmation of our watch.
-    if (!status_.ended() && !fresh.failure) unheard_.erase(peer);
+    // A neighbour's leave, relayed by others, can arrive before its confirmation of our watch.
+    if (!status_.ended() && !fresh.failure) unconfirmed_.erase(peer);
     lost_.insert(peer);
     registrations_.watches.erase(peer);
     registrations_.suspicions.erase(peer);
@@ -244,19 +246,23 @@ void Session::learn(const GossipUpdate& update) {
   if (Observer* observer = localMember_->observer()) observer->onGossip(*this, fresh);
   if (!fresh.departed.empty()) watchNeighbours();
   if (fresh.failure || !fresh.departed.empty()) {
-    wakeJoiner();
+    wakeWaiter();
     handlers_.onStatusChange();
   }
 }
 
-void Session::wakeJoiner() {
-  joinerHasNews_ = true;
+void Session::wakeWaiter() {
+  waiterSignalled_ = true;
   changed_.notify_all();
 }
 
-void Session::tell() {
-  registrations_.telling = {};
-  plane_.heartbeatSender.tell({localMember_->info().id, view_.epoch}, seal(gossip_.takeUnsent()));
+void Session::flushGossip() {
+  registrations_.gossipTimer = {};
+  broadcast(gossip_.takeUnsent());
+}
+
+void Session::broadcast(const GossipUpdate& update) {
+  plane_.heartbeatSender.broadcast({localMember_->info().id, view_.epoch}, encodeGossip(update));
 }
 
 }  // namespace multiworld::control

@@ -17,15 +17,15 @@
 
 namespace multiworld::control {
 
-// One member's part in one epoch, on the control plane: it watches its neighbours, passes on news,
-// opens data links, and decides the epoch's EpochStatus. Engines report to it and read the
-// EpochStatus.
+// One member's control-plane state for one epoch. It watches the member's neighbours, forwards
+// gossip, opens data links, and decides when the epoch is revoked. The engines report problems to
+// it, and read the outcome from its EpochStatus.
 //
-// Any thread may call any method; those that need the loop's lock take it. None waits for a peer,
-// except awaitNeighbours.
+// Any thread may call any method. Unless noted, a method takes the loop's lock if it needs it. Only
+// awaitNeighbours() waits for a peer.
 class Session {
  public:
-  // Called under the loop's lock, so they must not block or call the session.
+  // The handlers run under the loop's lock, so they must not block or call the session.
   struct Handlers {
     std::function<void(LinkEnd)> onLink;
     std::function<void()> onStatusChange;  // The epoch was revoked, or a member left.
@@ -42,62 +42,65 @@ class Session {
 
   void start(Handlers handlers);
 
-  // Returns once this member and its neighbours watch each other, so that no later death or goodbye
-  // can go unheard; or once the epoch has broken in the hands of another. Throws JoinError.
+  // Waits until this member and its neighbours watch each other, after which no crash or leave can
+  // go unnoticed. Throws JoinError if they do not. It also returns if a faster member has already
+  // used the epoch and revoked it: that is a failure of the world, not of the join.
   void awaitNeighbours(Time deadline, const Interrupt& interrupt);
 
-  // Breaks the epoch for every member, unless it is over already.
+  // Revokes the epoch for every member, unless it has already ended.
   void revoke(Failure failure);
   void revokeLocked(Failure failure);  // For a caller that holds the loop's lock.
 
-  // Says goodbye and lets go of the seat. No handler runs afterwards. `unflushed` are TCP links
-  // whose data must still reach the peers.
+  // Tells the other members that this one leaves, and releases the LocalMember. No handler runs
+  // afterwards. `unflushed` are TCP links to close once their data has been delivered.
   void leave(std::vector<Fd> unflushed = {});
 
-  // The world has moved on to a later epoch, which is what leave() will now say to pending work.
+  // Notes that the world has moved to a later epoch. leave() then gives that as the reason.
   void supersede() { superseded_ = true; }
 
-  // Records news that this member has made, and passes it on. It needs the loop's lock.
-  void learn(const GossipUpdate& update);
+  // Merges `update`, and forwards and acts on what is new in it. The caller holds the loop's lock.
+  void applyGossip(const GossipUpdate& update);
 
   void openLink(int peer, Lane lane);
 
-  // An operation needs `peer`, whose link has ended. That alone blames nobody: the peer may have
-  // left, or closed the link because someone else failed. The control plane normally knows why.
+  // Reports that an operation needs `peer`, whose link has closed. The peer is not blamed yet: it
+  // may have left, or be reacting to another member's failure. Gossip normally says which.
   void reportLostLink(int peer);
 
-  // Counts a collective that this member has called, and returns its number, from 1.
+  // Counts a collective that this member has called, and returns its number. The first is 1.
   uint64_t numberCollective() { return called_.fetch_add(1, std::memory_order_relaxed) + 1; }
   uint64_t collectivesCalled() const { return called_.load(std::memory_order_relaxed); }
 
-  // Collective `number` has timed out. Revokes the epoch after a roll call, which finds who is
-  // late; if nobody is, `awaited` are blamed. `what` is a clause such as "barrier #4 timed out
-  // after 2 s".
+  // Reports that collective `number` has timed out. After a StragglerQuery, the epoch is revoked.
+  // The culprits are the ranks that have not called the collective, or `awaited` if all have.
+  // `what` is a clause such as "barrier #4 timed out after 2 s".
   void reportOverdue(uint64_t number, std::vector<int> awaited, std::string what);
 
  private:
-  // What the session holds in the plane. It is made and destroyed under the lock.
+  // The session's watches, timers and handlers in the control plane. They must be created and
+  // destroyed under the loop's lock.
   struct Registrations {
     Subscription published;
     std::map<int, net::HeartbeatMonitor::Handle> watches;
     std::map<int, Subscription> suspicions;
-    Subscription telling;
+    Subscription gossipTimer;
     Subscription stragglerQuery;
     Subscription outOfMemory;
     std::unique_ptr<LinkConnector> connector;
   };
 
   bool active() const { return localMember_ && !status_.ended(); }
-  std::string greet(MemberId watcher);
+  std::string onNewWatcher(MemberId watcher);
   void watchNeighbours();
-  std::string seal(const GossipUpdate& update) const;
-  void onGossip(int peer, std::string_view sealed);
-  void onLoss(int peer, net::LossReason loss, const std::string& why);
+  std::string encodeGossip(const GossipUpdate& update) const;
+  void onGossip(int peer, std::string_view bytes);
+  void onLoss(int peer, net::LossReason reason, const std::string& why);
   void suspect(int peer, const std::string& why);
-  void fail(Cause cause, int culprit, const std::string& predicate);
+  void fail(Cause cause, int culprit, const std::string& what);
   void onOutOfMemory();
-  void wakeJoiner();
-  void tell();
+  void wakeWaiter();
+  void flushGossip();
+  void broadcast(const GossipUpdate& update);
 
   ControlPlane& plane_;
   const std::string world_;
@@ -113,12 +116,12 @@ class Session {
   Handlers handlers_;
   GossipState gossip_;
   Registrations registrations_;
-  std::set<int> unheard_;     // First neighbours that have not confirmed our watch.
-  std::set<int> unwatching_;  // First neighbours that do not watch us yet.
-  std::set<int> standIns_;    // Later neighbours that have not confirmed our watch.
-  std::set<int> lost_;        // Members known to have died, frozen or left.
-  bool isLinked_ = false;     // With all first neighbours, so the program has the epoch.
-  bool joinerHasNews_ = false;
+  std::set<int> unconfirmed_;    // Initial neighbours that have not confirmed our watch.
+  std::set<int> notWatchingUs_;  // Initial neighbours that do not watch this member yet.
+  std::set<int> replacements_;   // Replacements for departed neighbours, until they confirm.
+  std::set<int> lost_;           // Members known to have died, frozen or left.
+  bool isConnected_ = false;     // awaitNeighbours() has succeeded, so the epoch is in use.
+  bool waiterSignalled_ = false;
   std::condition_variable changed_;
 };
 

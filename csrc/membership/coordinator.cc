@@ -9,217 +9,219 @@ namespace multiworld {
 
 using Kind = MembershipMessage::Kind;
 
-Coordinator::Coordinator(ViewPtr view, int rank, Duration timeout, const PeerStates& known)
+Coordinator::Coordinator(ViewPtr view, int rank, Duration heartbeatTimeout, const PeerStates& peers)
     : view_(std::move(view)),
       rank_(rank),
-      timeout_(timeout),
-      known_(known),
-      guests_(view_->size()) {}
+      heartbeatTimeout_(heartbeatTimeout),
+      peers_(peers),
+      calls_(view_->size()) {}
 
 void Coordinator::receive(const MembershipMessage& message, Time now) {
   if (message.kind == Kind::kCheckIn) return onCheckIn(message.rank, message.checkIn, now);
   highestRound_ = std::max(highestRound_, message.ballot.round);
-  if (!campaign_ || campaign_->hear(message)) return;
-  // Rivals pause for different and growing times, so that one of them gets through.
-  campaign_.reset();
-  const uint64_t scatter = (view_->members[rank_].id ^ highestRound_) * 0x9e3779b97f4a7c15 >> 58;
-  nextProposal_ = now + std::min<Duration>(timeout_, 200us * (1 + scatter) * (1 << defeats_));
-  defeats_ = std::min(defeats_ + 1, 10);
+  if (!proposer_ || proposer_->onVote(message)) return;
+  // Preempted. Back off exponentially, with jitter, so that one of the duelling proposers finishes.
+  proposer_.reset();
+  const uint64_t jitter = (view_->members[rank_].id ^ highestRound_) * 0x9e3779b97f4a7c15 >> 58;
+  nextProposal_ =
+      now + std::min<Duration>(heartbeatTimeout_, 200us * (1 + jitter) * (1 << preemptions_));
+  preemptions_ = std::min(preemptions_ + 1, 10);
 }
 
 void Coordinator::onCheckIn(int rank, const CheckIn& checkIn, Time now) {
-  Guest& guest = guests_[rank];
-  if (guest.checkIn && checkIn.call < guest.checkIn->call) return;
-  if (checkIn.calling && guest.farewell && guest.farewell->checkIn.call == checkIn.call) {
-    output_.messages.emplace_back(rank, *guest.farewell);
+  Call& call = calls_[rank];
+  if (call.checkIn && checkIn.callId < call.checkIn->callId) return;
+  if (checkIn.calling && call.result && call.result->checkIn.callId == checkIn.callId) {
+    output_.messages.emplace_back(rank, *call.result);
     return;
   }
-  // A reminder after the deadline has no patience left, and must not move the deadline up to now.
-  if (!guest.checkIn || !guest.checkIn->calling || guest.checkIn->call != checkIn.call) {
-    guest.deadline = later(now, checkIn.timeout);
+  // Only a call's first check-in sets its deadline. A retry after the deadline carries a timeout of
+  // zero, and would keep moving the deadline to the present.
+  if (!call.isCalling() || call.checkIn->callId != checkIn.callId) {
+    call.deadline = later(now, checkIn.timeout);
   }
-  guest.checkIn = checkIn;
-  if (checkIn.calling && checkIn.chosen)
-    output_.messages.emplace_back(rank, MembershipMessage{Kind::kNoted});
+  call.checkIn = checkIn;
+  if (checkIn.calling && checkIn.toContact) output_.messages.push_back({rank, {Kind::kAck}});
 }
 
 void Coordinator::onStoreFailure(const Refusal& failure) {
   awaitingStore_ = false;
-  refuse(kNever, failure.isFinal ? failure.why : "no store: " + failure.why, failure.isFinal);
+  refuseCalls(kNever, failure.isFinal ? failure.why : "no store: " + failure.why, failure.isFinal);
 }
 
 void Coordinator::step(Time now) {
   nextStep_ = kNever;
-  countVotes();
-  const auto isWanted = [this] {
-    for (int rank = 0; rank < view_->size(); ++rank) {
-      const Guest& guest = guests_[rank];
-      if (guest.isCalling() && guest.checkIn->chosen && !known_.lost.contains(rank)) return true;
-    }
-    return false;
-  };
+  tallyVotes();
   if (!output_.chosen && isWanted()) {
-    if (!convened_) nextSummons_ = convened_.emplace(now);
-    if (hasCome(nextSummons_, now)) {
-      summon();
-      nextStep_ = std::min(nextStep_, nextSummons_ = later(now, timeout_));
+    if (!activeSince_) nextPoll_ = activeSince_.emplace(now);
+    if (isDue(nextPoll_, now)) {
+      poll();
+      nextPoll_ = later(now, heartbeatTimeout_);
+      nextStep_ = std::min(nextStep_, nextPoll_);
     }
-    deliberate(now);
+    maybePropose(now);
     if (isWanted()) return;
   }
-  // What was heard goes stale while nobody acts on it, so the next summons starts afresh.
-  if (convened_) {
-    for (Guest& guest : guests_) guest.checkIn.reset();
+  // Go idle. The check-ins would be stale by the next view change, which polls for new ones.
+  if (activeSince_) {
+    for (Call& call : calls_) call.checkIn.reset();
   }
-  convened_.reset();
-  campaign_.reset();
+  activeSince_.reset();
+  proposer_.reset();
   nextProposal_ = {};
   nextStep_ = kNever;
 }
 
-// The dead are asked too: one that has only moved on to a later epoch answers with its view.
-void Coordinator::summon() {
+// Whether a reachable caller of regroup() has chosen this coordinator.
+bool Coordinator::isWanted() const {
   for (int rank = 0; rank < view_->size(); ++rank) {
-    if (known_.abstained.contains(rank)) continue;
-    if (!guests_[rank].isCalling() || known_.lost.contains(rank)) {
-      output_.messages.emplace_back(rank, MembershipMessage{Kind::kPoll});
+    const Call& call = calls_[rank];
+    if (call.isCalling() && call.checkIn->toContact && !peers_.lost.contains(rank)) return true;
+  }
+  return false;
+}
+
+// Lost members are polled too: one that has only moved to a later epoch replies with its view.
+void Coordinator::poll() {
+  for (int rank = 0; rank < view_->size(); ++rank) {
+    if (peers_.abstained.contains(rank)) continue;
+    if (!calls_[rank].isCalling() || peers_.lost.contains(rank)) {
+      output_.messages.push_back({rank, {Kind::kPoll}});
     }
   }
 }
 
 std::vector<Participant> Coordinator::participants() const {
-  std::vector<Participant> all(guests_.size());
+  std::vector<Participant> all(calls_.size());
   for (size_t rank = 0; rank < all.size(); ++rank) {
-    if (const auto& checkIn = guests_[rank].checkIn) {
-      all[rank] = {checkIn->calling ? MemberState::kCalling : MemberState::kBusy, false, &*checkIn};
+    if (const auto& checkIn = calls_[rank].checkIn) {
+      all[rank] = {checkIn->calling ? MemberState::kCalling : MemberState::kNotCalling, false,
+                   &*checkIn};
     }
   }
-  for (const int rank : known_.suspected) all[rank].suspected = true;
-  for (const auto& [rank, state] : known_.lost) all[rank].state = state;
-  for (const int rank : known_.abstained) all[rank].state = MemberState::kDead;
+  for (const int rank : peers_.suspected) all[rank].suspected = true;
+  for (const auto& [rank, state] : peers_.lost) all[rank].state = state;
+  for (const int rank : peers_.abstained) all[rank].state = MemberState::kDead;
   return all;
 }
 
-std::vector<bool> Coordinator::electorate() const {
-  std::vector<bool> voters(guests_.size(), true);
-  for (const int rank : known_.abstained) voters[rank] = false;
-  return voters;
+std::vector<bool> Coordinator::voters() const {
+  std::vector<bool> isVoter(calls_.size(), true);
+  for (const int rank : peers_.abstained) isVoter[rank] = false;
+  return isVoter;
 }
 
-// Whether so many have died that no majority can ever be had.
-bool Coordinator::isHopeless(Time now) {
-  std::vector<bool> living(guests_.size(), true);
-  for (const auto& [rank, state] : known_.lost) living[rank] = state != MemberState::kDead;
-  if (view_->config.arbiter == Arbiter::kStore || isMajority(living, electorate())) {
-    hopelessSince_.reset();
+// Whether so many voters are dead that Paxos can never finish. That must hold for a grace period,
+// because the abstention of a member that has left may still be on its way.
+bool Coordinator::isQuorumLost(Time now) {
+  std::vector<bool> living(calls_.size(), true);
+  for (const auto& [rank, state] : peers_.lost) living[rank] = state != MemberState::kDead;
+  if (view_->config.arbiter == Arbiter::kStore || isMajority(living, voters())) {
+    quorumLostSince_.reset();
     return false;
   }
-  if (!hopelessSince_) hopelessSince_ = now;
-  return hasCome(*hopelessSince_ + kCoordinatorGracePeriod, now);
+  if (!quorumLostSince_) quorumLostSince_ = now;
+  return isDue(*quorumLostSince_ + kCoordinatorGracePeriod, now);
 }
 
-void Coordinator::deliberate(Time now) {
+void Coordinator::maybePropose(Time now) {
   const auto noMajority = [this] {
     std::vector<int> lost;
-    for (const auto& [rank, state] : known_.lost) {
-      if (!known_.abstained.contains(rank)) lost.push_back(rank);
+    for (const auto& [rank, state] : peers_.lost) {
+      if (!peers_.abstained.contains(rank)) lost.push_back(rank);
     }
     return concat(
-        "no majority of its ", guests_.size() - known_.abstained.size(), " members: ",
+        "no majority of its ", calls_.size() - peers_.abstained.size(), " members: ",
         lost.empty() ? "the vote did not finish" : describeRanks(lost) + " cannot be reached");
   };
-  if (isHopeless(now)) return refuse(kNever, noMajority());
+  if (isQuorumLost(now)) return refuseCalls(kNever, noMajority());
 
   const Time deadline =
-      std::max(earliestDeadline(), convened_.value_or(now) + kCoordinatorGracePeriod);
-  // A proposal that was made at the deadline still gets the time to be decided.
-  const bool proposed = awaitingStore_ || campaign_ || nextProposal_ != Time{};
-  if (proposed && hasCome(later(deadline, timeout_), now)) {
-    refuse(now - timeout_, awaitingStore_ ? "no store: it does not answer" : noMajority());
+      std::max(earliestDeadline(), activeSince_.value_or(now) + kCoordinatorGracePeriod);
+  // A proposal in flight gets one heartbeat timeout past the deadline, since it may have been made
+  // only at the deadline, when the members that had not called were left out.
+  const bool proposed = awaitingStore_ || proposer_ || nextProposal_ != Time{};
+  if (proposed && isDue(later(deadline, heartbeatTimeout_), now)) {
+    refuseCalls(now - heartbeatTimeout_,
+                awaitingStore_ ? "no store: it does not answer" : noMajority());
     nextStep_ = now;
     return;
   }
-  if (awaitingStore_ || !hasCome(nextProposal_, now)) return;
-  campaign_.reset();
+  if (awaitingStore_ || !isDue(nextProposal_, now)) return;
+  proposer_.reset();
 
-  const bool overdue = hasCome(deadline, now);
+  const bool overdue = isDue(deadline, now);
   const bool graceOver =
-      silentSince_ && hasCome(later(later(*silentSince_, timeout_), timeout_), now);
+      silentSince_ && isDue(later(later(*silentSince_, heartbeatTimeout_), heartbeatTimeout_), now);
+  using enum Selection::Decision;
   Selection selection = select(*view_, participants(), overdue, graceOver);
-  if (selection.decision == Selection::Decision::kPropose) {
-    return propose(std::move(selection.proposal), now);
-  }
+  if (selection.decision == kPropose) return propose(std::move(selection.proposal), now);
   nextProposal_ = {};
-  if (selection.decision == Selection::Decision::kUnchanged) {
+  if (selection.decision == kUnchanged) {
     silentSince_.reset();
-    return dismiss(kNever, {Kind::kUnchanged});
+    return endCalls(kNever, {Kind::kUnchanged});
   }
-  if (selection.decision == Selection::Decision::kWaitForSilent && !silentSince_) {
-    silentSince_ = nextStep_ = now;
-  }
+  if (selection.decision == kWaitForSilent && !silentSince_) silentSince_ = nextStep_ = now;
   if (overdue) {
-    refuse(now, selection.obstacle);
+    refuseCalls(now, selection.reason);
     nextStep_ = now;
   }
 }
 
 void Coordinator::propose(ViewPtr proposal, Time now) {
-  nextStep_ = now;  // To set the timers of a proposal.
+  nextStep_ = now;  // The next step schedules the proposal's timeouts.
   if (view_->config.arbiter == Arbiter::kStore) {
     awaitingStore_ = true;
-    output_.forStore = std::move(proposal);
+    output_.storeProposal = std::move(proposal);
     return;
   }
   const Ballot ballot{++highestRound_, rank_};
-  campaign_.emplace(ballot, std::move(proposal), view_->size());
-  nextProposal_ = later(now, timeout_ / 2);
-  for (int rank = 0; rank < view_->size(); ++rank) {
-    if (!known_.lost.contains(rank) && !known_.abstained.contains(rank)) {
-      output_.messages.emplace_back(rank, MembershipMessage{Kind::kPrepare, {}, ballot});
-    }
+  proposer_.emplace(ballot, std::move(proposal), view_->size());
+  nextProposal_ = later(now, heartbeatTimeout_ / 2);
+  sendToVoters({Kind::kPrepare, {}, ballot});
+}
+
+void Coordinator::tallyVotes() {
+  if (!proposer_) return;
+  const Proposer::Result result = proposer_->tally(voters());
+  if (result == Proposer::Result::kPrepared) {
+    sendToVoters({Kind::kAccept, {}, proposer_->ballot(), {}, proposer_->value()});
+  } else if (result == Proposer::Result::kChosen) {
+    output_.chosen = proposer_->value();
   }
 }
 
-void Coordinator::countVotes() {
-  const auto step = campaign_ ? campaign_->count(electorate()) : Campaign::Step::kNone;
-  if (!campaign_ || step == Campaign::Step::kNone) return;
-  if (step == Campaign::Step::kChosen) {
-    output_.chosen = campaign_->value();
-    return;
-  }
+void Coordinator::sendToVoters(const MembershipMessage& message) {
   for (int rank = 0; rank < view_->size(); ++rank) {
-    if (!known_.lost.contains(rank) && !known_.abstained.contains(rank)) {
-      output_.messages.emplace_back(
-          rank, MembershipMessage{Kind::kAccept, {}, campaign_->ballot(), {}, campaign_->value()});
-    }
+    if (peers_.isAvailable(rank)) output_.messages.emplace_back(rank, message);
   }
 }
 
-// Ends the calls whose deadlines are no later than `expiredBy`.
-void Coordinator::dismiss(Time expiredBy, const MembershipMessage& farewell) {
+// Sends `result` to the callers whose deadlines are no later than `expiredBy`. kNever means all.
+void Coordinator::endCalls(Time expiredBy, const MembershipMessage& result) {
   for (int rank = 0; rank < view_->size(); ++rank) {
-    Guest& guest = guests_[rank];
-    if (!guest.checkIn || !guest.checkIn->calling || guest.deadline > expiredBy) continue;
-    guest.checkIn->calling = false;
-    guest.farewell.emplace(farewell).checkIn.call = guest.checkIn->call;
-    output_.messages.emplace_back(rank, *guest.farewell);
+    Call& call = calls_[rank];
+    if (!call.isCalling() || call.deadline > expiredBy) continue;
+    call.checkIn->calling = false;
+    call.result.emplace(result).checkIn.callId = call.checkIn->callId;
+    output_.messages.emplace_back(rank, *call.result);
   }
 }
 
-void Coordinator::refuse(Time expiredBy, const std::string& why, bool isFinal) {
-  dismiss(expiredBy, {.kind = Kind::kRefused, .refusal = {why, isFinal}});
+void Coordinator::refuseCalls(Time expiredBy, const std::string& why, bool isFinal) {
+  endCalls(expiredBy, {.kind = Kind::kRefused, .refusal = {why, isFinal}});
 }
 
 Time Coordinator::earliestDeadline() const {
   Time earliest = kNever;
-  for (const Guest& guest : guests_) {
-    if (guest.isCalling()) earliest = std::min(earliest, guest.deadline);
+  for (const Call& call : calls_) {
+    if (call.isCalling()) earliest = std::min(earliest, call.deadline);
   }
   return earliest;
 }
 
-// If not, the next step is no later than that.
-bool Coordinator::hasCome(Time when, Time now) {
+// Returns whether `when` has been reached. If it has not, this also schedules a step for then.
+bool Coordinator::isDue(Time when, Time now) {
   if (when > now) nextStep_ = std::min(nextStep_, when);
   return when <= now;
 }

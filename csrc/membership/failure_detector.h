@@ -7,42 +7,43 @@
 
 namespace multiworld {
 
-// Measures the silence of one peer process, on behalf of all the worlds shared with it.
+// Measures how long one peer process has been silent, for all the worlds shared with it.
 //
-// Only time in which this process was itself running counts. A job that is suspended as a whole, or
-// a member that wakes from a freeze, therefore accuses nobody for what it could not have heard.
+// Only time in which this process was running counts. So after a job is suspended as a whole, or
+// this process alone freezes, it does not blame peers for heartbeats that it could not have read.
 class FailureDetector {
  public:
-  explicit FailureDetector(Time now) : heard_(now) {}
+  explicit FailureDetector(Time now) : lastHeard_(now) {}
 
-  // A world that allows `timeout` of silence now relies on this detector.
-  void require(Duration timeout, Time now) {
-    if (timeout >= shortest_) return;
-    shortest_ = timeout;
-    heard_ = now;  // Until now the peer was allowed to beat more slowly.
+  // Adds the heartbeat timeout of one world. The shortest determines the heartbeat interval.
+  void addTimeout(Duration timeout, Time now) {
+    if (timeout >= shortestTimeout_) return;
+    shortestTimeout_ = timeout;
+    lastHeard_ = now;  // Restart the count: the peer was on a longer interval until now.
   }
 
   // How often the peer must send something.
-  Duration beat() const { return shortest_ / kHeartbeatsPerTimeout; }
+  Duration interval() const { return shortestTimeout_ / kHeartbeatsPerTimeout; }
 
-  void heard(Time now) { heard_ = now; }
+  void onHeartbeat(Time now) { lastHeard_ = now; }
 
-  // Returns how long the peer has certainly been silent: it may have run for a whole beat after its
-  // last message. Call it again at nextCheck().
+  // Returns how long the peer has certainly been silent. That excludes one interval, since the peer
+  // may have run for so long after its last message. Call this again at nextCheck().
   Duration check(Time now) {
-    if (now > later(next_, beat())) heard_ = std::min(now, heard_ + (now - next_));
-    const Time due = later(later(heard_, beat()), shortest_);
-    next_ = later(now, beat());
-    if (due > now) next_ = std::min(next_, due);
-    return now - heard_ - beat();
+    const bool wasPaused = now > later(nextCheck_, interval());
+    if (wasPaused) lastHeard_ = std::min(now, lastHeard_ + (now - nextCheck_));
+    const Time due = later(later(lastHeard_, interval()), shortestTimeout_);
+    nextCheck_ = later(now, interval());
+    if (due > now) nextCheck_ = std::min(nextCheck_, due);
+    return now - lastHeard_ - interval();
   }
 
-  Time nextCheck() const { return next_; }
+  Time nextCheck() const { return nextCheck_; }
 
  private:
-  Duration shortest_ = kForever;
-  Time heard_;
-  Time next_ = kNever;
+  Duration shortestTimeout_ = kForever;
+  Time lastHeard_;
+  Time nextCheck_ = kNever;
 };
 
 }  // namespace multiworld

@@ -23,38 +23,38 @@ std::string GossipUpdate::encode() const {
   out.put(departed, stragglerQuery.has_value());
   if (stragglerQuery) out.put(stragglerQuery->number, stragglerQuery->present);
   out.put(abstained, static_cast<uint32_t>(pendingJoins.size()));
-  for (const PendingJoins& pendingJoins : pendingJoins)
-    out.put(pendingJoins.rank, pendingJoins.serial, pendingJoins.waiting);
+  for (const PendingJoins& joins : pendingJoins) out.put(joins.rank, joins.version, joins.waiting);
   return out.take();
 }
 
 GossipUpdate GossipUpdate::decode(std::string_view bytes, int size) {
-  constexpr size_t kLongestDetail = 4096;
+  constexpr size_t kMaxDetailSize = 4096;
   Reader in(bytes);
   GossipUpdate update;
   if (in.get<bool>()) {
     update.failure = Failure{in.get<Cause>(), readRanks(in, size),
-                             printable(in.get<std::string>(), kLongestDetail)};
+                             printable(in.get<std::string>(), kMaxDetailSize)};
     update.inUse = in.get<bool>();
   }
   update.departed = readRanks(in, size);
   if (in.get<bool>()) {
-    StragglerQuery& call = update.stragglerQuery.emplace(StragglerQuery{});
-    in.into(call.number, call.present);
-    if (call.present.size() != bitmapBytes(size)) throw ProtocolError("a roll call has a bad size");
+    StragglerQuery& query = update.stragglerQuery.emplace(StragglerQuery{});
+    in.into(query.number, query.present);
+    if (query.present.size() != bitmapBytes(size))
+      throw ProtocolError("a straggler query has a bad size");
   }
   update.abstained = readRanks(in, size);
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    PendingJoins& pendingJoins = update.pendingJoins.emplace_back();
-    in.into(pendingJoins.rank, pendingJoins.serial, pendingJoins.waiting);
-    if (pendingJoins.rank < 0 || pendingJoins.rank >= size || pendingJoins.waiting > kMaxMembers) {
+    PendingJoins& joins = update.pendingJoins.emplace_back();
+    in.into(joins.rank, joins.version, joins.waiting);
+    if (joins.rank < 0 || joins.rank >= size || joins.waiting > kMaxMembers) {
       throw ProtocolError("a count of newcomers is impossible");
     }
   }
   return update;
 }
 
-GossipUpdate GossipState::learn(const GossipUpdate& update, uint64_t called) {
+GossipUpdate GossipState::merge(const GossipUpdate& update, uint64_t called) {
   GossipUpdate fresh;
   for (const int rank : update.departed) {
     if (departed_[rank]) continue;
@@ -67,27 +67,27 @@ GossipUpdate GossipState::learn(const GossipUpdate& update, uint64_t called) {
     fresh.abstained.push_back(rank);
     unsent_.abstained.push_back(rank);
   }
-  for (const PendingJoins& pendingJoins : update.pendingJoins) {
-    if (pendingJoins.serial <= pendingJoins_[pendingJoins.rank].serial) continue;
-    fresh.pendingJoins.push_back(pendingJoins_[pendingJoins.rank] = pendingJoins);
-    unsent_.pendingJoins.push_back(pendingJoins);
+  for (const PendingJoins& joins : update.pendingJoins) {
+    if (joins.version <= pendingJoins_[joins.rank].version) continue;
+    fresh.pendingJoins.push_back(pendingJoins_[joins.rank] = joins);
+    unsent_.pendingJoins.push_back(joins);
   }
   if (update.failure && !failure_) {
     fresh.failure = unsent_.failure = failure_ = update.failure;
     unsent_.inUse = inUse_ = update.inUse;
   }
-  if (update.stragglerQuery && !failure_ && answer(*update.stragglerQuery, called)) {
+  if (update.stragglerQuery && !failure_ && mergeQuery(*update.stragglerQuery, called)) {
     fresh.stragglerQuery = unsent_.stragglerQuery = stragglerQuery_;
   }
   return fresh;
 }
 
-// Calls for different collectives merge into one for the earliest: whoever has called a later one
-// has called that too.
-bool GossipState::answer(const StragglerQuery& call, uint64_t called) {
-  StragglerQuery merged = stragglerQuery_.value_or(call);
-  merged.number = std::min(merged.number, call.number);
-  for (size_t i = 0; i < merged.present.size(); ++i) merged.present[i] |= call.present[i];
+// Adds this member's answer, and returns whether the query changed. Queries for different
+// collectives merge into one for the earliest, since calling a later one implies calling that one.
+bool GossipState::mergeQuery(const StragglerQuery& query, uint64_t called) {
+  StragglerQuery merged = stragglerQuery_.value_or(query);
+  merged.number = std::min(merged.number, query.number);
+  for (size_t i = 0; i < merged.present.size(); ++i) merged.present[i] |= query.present[i];
   if (called >= merged.number) merged.present[rank_ / 8] |= 1U << rank_ % 8;
   return std::exchange(stragglerQuery_, merged) != merged;
 }
@@ -96,32 +96,31 @@ GossipUpdate GossipState::takeUnsent() {
   return std::exchange(unsent_, {});
 }
 
-GossipUpdate GossipState::everything() const {
-  GossipUpdate update{failure_, {},    stragglerQuery_, {abstained_.begin(), abstained_.end()},
-                      {},       inUse_};
-  for (const auto& [rank, pendingJoins] : pendingJoins_)
-    update.pendingJoins.push_back(pendingJoins);
+GossipUpdate GossipState::snapshot() const {
+  GossipUpdate update{.failure = failure_, .stragglerQuery = stragglerQuery_, .inUse = inUse_};
+  update.abstained.assign(abstained_.begin(), abstained_.end());
+  for (const auto& [rank, joins] : pendingJoins_) update.pendingJoins.push_back(joins);
   for (int rank = 0; std::cmp_less(rank, departed_.size()); ++rank) {
     if (departed_[rank]) update.departed.push_back(rank);
   }
   return update;
 }
 
-GossipUpdate GossipState::stragglerQueryFor(uint64_t number) const {
-  return {.stragglerQuery =
-              StragglerQuery{number, std::vector<uint8_t>(bitmapBytes(departed_.size()))}};
+GossipUpdate GossipState::newStragglerQuery(uint64_t number) const {
+  const std::vector<uint8_t> nobody(bitmapBytes(departed_.size()));
+  return {.stragglerQuery = StragglerQuery{number, nobody}};
 }
 
 int GossipState::waiting() const {
   uint64_t total = 0;
-  for (const auto& [rank, pendingJoins] : pendingJoins_) {
+  for (const auto& [rank, joins] : pendingJoins_) {
     const bool lost = failure_ && failure_->isLossOf(rank);
-    if (!lost && !departed_[rank]) total += pendingJoins.waiting;
+    if (!lost && !departed_[rank]) total += joins.waiting;
   }
   return static_cast<int>(std::min<uint64_t>(total, kMaxMembers));
 }
 
-std::vector<int> GossipState::absent() const {
+std::vector<int> GossipState::stragglers() const {
   std::vector<int> ranks;
   for (int rank = 0; stragglerQuery_ && std::cmp_less(rank, departed_.size()); ++rank) {
     const bool present = (stragglerQuery_->present[rank / 8] >> rank % 8 & 1) != 0;

@@ -12,8 +12,8 @@
 
 namespace multiworld {
 
-// Who has called collective `number`. A member whose collective times out starts one, because the
-// peer it was waiting for may only have been waiting for someone else.
+// Collects the ranks that have called collective `number`. A member starts a query when its
+// collective times out, because the peer that it waits for may itself be waiting for the straggler.
 struct StragglerQuery {
   uint64_t number = 0;
   std::vector<uint8_t> present;  // One bit per rank.
@@ -21,23 +21,24 @@ struct StragglerQuery {
   bool operator==(const StragglerQuery&) const = default;
 };
 
-// How many newcomers wait at one member. The report with the higher serial number is the later.
+// How many newcomers have asked member `rank` to admit them. The highest version is the latest.
 struct PendingJoins {
   int rank = 0;
-  uint64_t serial = 0;
+  uint64_t version = 0;
   uint32_t waiting = 0;
 
   bool operator==(const PendingJoins&) const = default;
 };
 
-// Facts about an epoch, as they pass from member to member.
+// Facts about one epoch, in the form that members send each other.
 struct GossipUpdate {
   std::optional<Failure> failure{};
-  std::vector<int> departed{};
+  std::vector<int> departed{};  // The ranks that left in good order.
   std::optional<StragglerQuery> stragglerQuery{};
-  std::vector<int> abstained{};  // They left without ever voting on the next view.
+  std::vector<int> abstained{};  // The ranks that left without voting on the next view (paxos.h).
   std::vector<PendingJoins> pendingJoins{};
-  bool inUse = false;  // Of the failure: it came of what a program did with the epoch.
+  // Whether `failure` arose while a program was using the epoch, rather than during its start.
+  bool inUse = false;
 
   bool empty() const { return *this == GossipUpdate{}; }
 
@@ -46,36 +47,36 @@ struct GossipUpdate {
   bool operator==(const GossipUpdate&) const = default;
 };
 
-// What one member knows of its epoch. Facts only accumulate and each is passed on once, so a flood
-// ends by itself, needs no agreement, and reaches everyone over any connected overlay.
+// What one member knows about its epoch. Facts only accumulate, and each is forwarded once. So
+// flooding needs no agreement, ends by itself, and reaches every member of a connected overlay.
 class GossipState {
  public:
   GossipState(int rank, int size) : rank_(rank), departed_(size) {}
 
-  // Records `news`, from a peer or from this member, and returns the part that was new. The first
-  // failure is kept for good. `called` is how many collectives this member has called.
-  GossipUpdate learn(const GossipUpdate& update, uint64_t called);
+  // Merges an update, from a peer or from this member, and returns the part that was new. The first
+  // failure wins. `called` is the number of collectives that this member has called.
+  GossipUpdate merge(const GossipUpdate& update, uint64_t called);
 
-  // What this member has learned since the last call, to pass on.
+  // Returns the facts that were merged since the last call, for forwarding.
   GossipUpdate takeUnsent();
 
-  // All of it, for a new watcher.
-  GossipUpdate everything() const;
+  // Returns all known facts, for a new watcher.
+  GossipUpdate snapshot() const;
 
-  // The news that starts a roll call.
-  GossipUpdate stragglerQueryFor(uint64_t number) const;
+  // Returns the update that starts a query for collective `number`.
+  GossipUpdate newStragglerQuery(uint64_t number) const;
 
-  // Those who have neither answered the roll call nor left.
-  std::vector<int> absent() const;
+  // The ranks that have neither confirmed the queried collective nor left.
+  std::vector<int> stragglers() const;
 
-  // The newcomers who wait at members not known to be gone.
+  // The number of newcomers that wait for admission at members that are neither lost nor gone.
   int waiting() const;
 
   const std::vector<bool>& departed() const { return departed_; }
   bool failedInUse() const { return inUse_; }
 
  private:
-  bool answer(const StragglerQuery& call, uint64_t called);
+  bool mergeQuery(const StragglerQuery& query, uint64_t called);
 
   int rank_;
   std::optional<Failure> failure_;

@@ -10,81 +10,79 @@ namespace {
 
 using Kind = MembershipMessage::Kind;
 
-// A contact is reminded twice per heartbeat timeout, and passed over after this many in vain.
-constexpr int kMostUnanswered = 3;
+// Requests are retried twice per heartbeat timeout. After this many retries without an answer, the
+// contact is suspected and the next rank takes its place.
+constexpr int kMaxUnanswered = 3;
 
-// When the lowest ranks are lost, this many more at most are watched at the same time, so that a
-// long run of frozen ones does not cost a timeout each.
-constexpr int kMostUnderstudies = 64;
+// For each rank that a node has skipped, it watches one more candidate beyond its contact, up to
+// this many. A long run of frozen ranks then does not cost one heartbeat timeout per rank.
+constexpr int kMaxStandbyWatches = 64;
 
-// After its deadline, a call waits this many heartbeat timeouts for a convener's last word.
-constexpr int kOvertime = 2;
+// The coordinator enforces a call's deadline. If its result has not arrived this many heartbeat
+// timeouts after the deadline, the caller gives up by itself.
+constexpr int kDecisionTimeouts = 2;
 
 }  // namespace
 
-void MembershipNode::localMember(ViewPtr view) {
-  if (role_ == Role::kOutsider || role_ == Role::kJoiner ||
-      view_->config.generation != view->config.generation) {
-    enter(std::move(view));
-  }
+void MembershipNode::installView(ViewPtr view) {
+  if (!hasJoined() || !isOwnWorld(view->config.generation)) switchView(std::move(view));
 }
 
-void MembershipNode::apply(ViewPtr view) {
-  if (role_ == Role::kMember || role_ == Role::kEvicted) return;
+void MembershipNode::requestJoin(ViewPtr view) {
+  if (hasJoined()) return;
   if (!view) {
-    role_ = Role::kOutsider;
+    role_ = Role::kDetached;
     view_.reset();
-    nextReminder_ = kNever;
-  } else if (!view_ || view_->config.generation != view->config.generation ||
-             view->epoch > view_->epoch) {
-    enter(std::move(view));
+    nextRetry_ = kNever;
+  } else if (!isOwnWorld(view->config.generation) || view->epoch > view_->epoch) {
+    switchView(std::move(view));
   }
 }
 
-void MembershipNode::call(Time deadline) {
+void MembershipNode::beginCall(Time deadline) {
   if (role_ != Role::kMember) return;
-  ++calls_;
+  ++callId_;
   deadline_ = deadline;
   refusal_.reset();
   changed_ = true;
 }
 
-void MembershipNode::withdraw() {
+void MembershipNode::cancelCall() {
   if (isCalling()) endCall(Refusal{"the call was given up"});
 }
 
 void MembershipNode::endCall(std::optional<Refusal> refusal) {
   deadline_.reset();
   refusal_ = std::move(refusal);
-  nextReminder_ = kNever;
+  nextRetry_ = kNever;
   unanswered_ = 0;
   changed_ = true;
 }
 
 void MembershipNode::onReached(MemberId id) {
-  if (view_ && known_.lost.erase(view_->rankOf(id)) > 0) changed_ = true;
+  if (view_ && peers_.lost.erase(view_->rankOf(id)) > 0) changed_ = true;
 }
 
-void MembershipNode::onLost(MemberId id, MemberState how) {
+void MembershipNode::onLost(MemberId id, MemberState state) {
   if (joiners_.erase(id) > 0) changed_ = true;
   const int rank = view_ ? view_->rankOf(id) : -1;
   if (rank < 0 || rank == rank_) return;
-  changed_ |= known_.lost.insert_or_assign(rank, how).second;
+  changed_ |= peers_.lost.insert_or_assign(rank, state).second;
 }
 
 void MembershipNode::onRevoked(const Failure& failure) {
   broken_ = changed_ = true;
   for (const int rank : failure.ranks) {
-    if (rank != rank_ && failure.isLossOf(rank)) known_.suspected.insert(rank);
+    if (rank != rank_ && failure.isLossOf(rank)) peers_.suspected.insert(rank);
   }
 }
 
 void MembershipNode::onAbstained(int rank) {
-  if (rank != rank_) known_.abstained.insert(rank);
+  if (rank != rank_) peers_.abstained.insert(rank);
 }
 
-void MembershipNode::sever(int rank) {
-  changed_ |= known_.severed.insert(rank).second;
+void MembershipNode::onConflict(int rank) {
+  changed_ |= peers_.conflicting.insert(rank).second;
 }
 
 void MembershipNode::onStoreFailure(uint64_t epoch, const Refusal& failure) {
@@ -92,60 +90,60 @@ void MembershipNode::onStoreFailure(uint64_t epoch, const Refusal& failure) {
 }
 
 MembershipNode::Actions MembershipNode::step(Time now) {
-  // Letters to itself go through the inbox too.
+  // Messages from this node to itself go through the inbox too, so repeat until it stays empty.
   do {
-    for (; !inbox_.empty(); inbox_.pop_front()) open(inbox_.front(), now);
-    pursue(now);
+    for (; !inbox_.empty(); inbox_.pop_front()) handle(inbox_.front(), now);
+    sendUpdates(now);
     runCoordinator(now);
   } while (!inbox_.empty());
   return std::exchange(actions_, {});
 }
 
 Time MembershipNode::nextStep() const {
-  return std::min(nextReminder_, coordinator_ ? coordinator_->nextStep() : kNever);
+  return std::min(nextRetry_, coordinator_ ? coordinator_->nextStep() : kNever);
 }
 
-void MembershipNode::open(const MembershipMessage& message, Time now) {
-  if (message.kind == Kind::kDecided) return learn(message.view, false);
-  const bool sameWorld = view_ && message.generation == view_->config.generation;
-  const bool inside = role_ == Role::kMember || role_ == Role::kEvicted;
-  if (message.kind == Kind::kAsk || (inside && sameWorld && message.epoch < view_->epoch)) {
+void MembershipNode::handle(const MembershipMessage& message, Time now) {
+  if (message.kind == Kind::kDecided) return learnView(message.view, false);
+  const bool sameWorld = isOwnWorld(message.generation);
+  const bool senderIsBehind = hasJoined() && sameWorld && message.epoch < view_->epoch;
+  if (message.kind == Kind::kViewRequest || senderIsBehind) {
     if (view_) send(message.from, {.kind = Kind::kDecided, .view = view_});
-  } else if (!inside && message.kind == Kind::kNoted) {
+  } else if (!hasJoined() && message.kind == Kind::kAck) {
     unanswered_ = 0;
-  } else if (!inside || (sameWorld && message.epoch > view_->epoch)) {
-    send(message.from, {Kind::kAsk});  // It may be a member of a view that it has not seen.
+  } else if (!hasJoined() || (sameWorld && message.epoch > view_->epoch)) {
+    send(message.from, {Kind::kViewRequest});  // This node may be in a view that it has not seen.
   } else if (sameWorld && role_ == Role::kMember) {
-    openAsMember(message, now);
+    handleAsMember(message, now);
   }
 }
 
-void MembershipNode::openAsMember(const MembershipMessage& message, Time now) {
-  if (message.kind == Kind::kApply) {
+void MembershipNode::handleAsMember(const MembershipMessage& message, Time now) {
+  if (message.kind == Kind::kJoinRequest) {
     if (view_->rankOf(message.from.id) >= 0 || joiners_.size() >= kMaxMembers) return;
     changed_ |= joiners_.emplace(message.from.id, message.from).second;
-    return send(message.from, {Kind::kNoted});
+    return send(message.from, {Kind::kAck});
   }
   const int rank = message.rank;
   if (rank < 0 || rank >= view_->size() || view_->members[rank].id != message.from.id) return;
-  known_.suspected.erase(rank);
+  peers_.suspected.erase(rank);
   if (rank == contact_) unanswered_ = 0;
-  // It can be heard. It stays lost until it can be reached as well.
-  if (known_.lost.contains(rank)) actions_.watches.push_back(message.from);
+  // A partition may be one-way, so a lost sender stays lost until a new watch reaches it.
+  if (peers_.lost.contains(rank)) actions_.watches.push_back(message.from);
 
   switch (message.kind) {
-    case Kind::kPoll: summoners_.insert(rank); return checkInWith(rank, now);
+    case Kind::kPoll: subscribers_.insert(rank); return checkInWith(rank, now);
     case Kind::kUnchanged:
     case Kind::kRefused:
-      if (!isCalling() || message.checkIn.call != calls_) return;
+      if (!isCalling() || message.checkIn.callId != callId_) return;
       if (message.kind == Kind::kUnchanged) return endCall(std::nullopt);
-      // A convener that this member only answered may be worse off than the one it chose.
+      // Only the contact's refusal counts: another coordinator may fail where the contact succeeds.
       if (rank == contact_) endCall(message.refusal);
       return;
     case Kind::kPrepare:
-    case Kind::kAccept: return send(message.from, acceptor_.answer(message));
+    case Kind::kAccept: return send(message.from, acceptor_.handle(message));
     case Kind::kCheckIn:
-      if (!coordinator_) coordinator_.emplace(view_, rank_, timeout_, known_);
+      if (!coordinator_) coordinator_.emplace(view_, rank_, heartbeatTimeout_, peers_);
       [[fallthrough]];
     case Kind::kPromise:
     case Kind::kAccepted:
@@ -155,34 +153,30 @@ void MembershipNode::openAsMember(const MembershipMessage& message, Time now) {
   }
 }
 
-// With `announce`, this member had the view from the arbiter, so perhaps nobody else knows it.
-void MembershipNode::learn(ViewPtr view, bool announce) {
-  const bool isForMe = view->rankOf(self_.id) >= 0;
-  if (role_ == Role::kOutsider ? !isForMe
-                               : role_ == Role::kEvicted || view->epoch <= view_->epoch ||
-                                     view->config.generation != view_->config.generation) {
-    return;
-  }
-  std::map<MemberId, MemberInfo> audience;
+// Switches to `view` if it is newer, and forwards it. `fromArbiter` means that this node may be the
+// only one that knows the view, so it must tell all the old and the new members.
+void MembershipNode::learnView(ViewPtr view, bool fromArbiter) {
+  const bool isNewer = isOwnWorld(view->config.generation) && view->epoch > view_->epoch;
+  const bool applies = role_ == Role::kDetached ? view->rankOf(self_.id) >= 0 : isNewer;
+  if (!applies || role_ == Role::kEvicted) return;
+
+  std::map<MemberId, MemberInfo> recipients;
   if (role_ == Role::kMember) {
-    const auto invite = [&audience](const MemberInfo& info) { audience.emplace(info.id, info); };
+    recipients = joiners_;
+    const auto add = [&recipients](const MemberInfo& info) { recipients.emplace(info.id, info); };
+    const bool toAll = fromArbiter || (coordinator_ && coordinator_->isActive());
     for (int rank = 0; rank < view_->size(); ++rank) {
-      const bool follows = summoners_.contains(rank) || rank == contact_;
-      const bool everyone = announce || (coordinator_ && coordinator_->isConvened());
-      const auto lost = known_.lost.find(rank);
-      const bool gone = known_.abstained.contains(rank) ||
-                        (lost != known_.lost.end() && lost->second == MemberState::kDead);
-      if ((everyone || follows) && !gone) invite(view_->members[rank]);
+      const bool isWaiting = toAll || subscribers_.contains(rank) || rank == contact_;
+      if (isWaiting && !peers_.isDead(rank)) add(view_->members[rank]);
     }
-    for (const auto& [id, joiner] : joiners_) invite(joiner);
-    if (announce) std::ranges::for_each(view->members, invite);
-    audience.erase(self_.id);
+    if (fromArbiter) std::ranges::for_each(view->members, add);
+    recipients.erase(self_.id);
   }
-  enter(std::move(view));
-  for (const auto& [id, info] : audience) send(info, {.kind = Kind::kDecided, .view = view_});
+  switchView(std::move(view));
+  for (const auto& [id, info] : recipients) send(info, {.kind = Kind::kDecided, .view = view_});
 }
 
-void MembershipNode::enter(ViewPtr view) {
+void MembershipNode::switchView(ViewPtr view) {
   view_ = std::move(view);
   rank_ = view_->rankOf(self_.id);
   if (rank_ >= 0) {
@@ -196,54 +190,59 @@ void MembershipNode::enter(ViewPtr view) {
   endCall(std::nullopt);
   coordinator_.reset();
   broken_ = changed_ = false;
-  known_ = {};
+  peers_ = {};
   acceptor_ = {};
   contact_ = -1;
-  summoners_.clear();
+  subscribers_.clear();
 }
 
-// Keeps the contact, and the other conveners, up to date.
-void MembershipNode::pursue(Time now) {
-  if (deadline_ && now >= later(*deadline_, kOvertime * timeout_ + kCoordinatorGracePeriod)) {
+// Sends check-ins or the join request: to all subscribers after a change, and to the contact when a
+// retry is due.
+void MembershipNode::sendUpdates(Time now) {
+  if (deadline_ &&
+      now >= later(*deadline_, kDecisionTimeouts * heartbeatTimeout_ + kCoordinatorGracePeriod)) {
     endCall(Refusal{concat("no decision came from rank ", contact_)});
   }
-  const bool remind = (isCalling() || role_ == Role::kJoiner) && reviewContact(now);
+  const bool retry = (isCalling() || role_ == Role::kJoiner) && reviewContact(now);
   const bool changed = std::exchange(changed_, false);
-  if (role_ == Role::kJoiner && (changed || remind)) {
-    send(view_->members[contact_], {Kind::kApply});
-  } else if (role_ == Role::kMember && (changed || remind)) {
-    if (isCalling()) summoners_.insert(contact_);
-    for (const int rank : summoners_) {
+  if (!changed && !retry) return;
+  if (role_ == Role::kJoiner) {
+    send(view_->members[contact_], {Kind::kJoinRequest});
+  } else if (role_ == Role::kMember) {
+    if (isCalling()) subscribers_.insert(contact_);
+    for (const int rank : subscribers_) {
       if (changed || rank == contact_) checkInWith(rank, now);
     }
   }
 }
 
-// Returns whether a reminder is due.
+// Replaces the contact if necessary, and returns whether a retry is due. Each retry also watches
+// the silent members again, in case they have recovered.
 bool MembershipNode::reviewContact(Time now) {
-  const bool remind = now >= nextReminder_;
-  if (remind) {
-    if (++unanswered_ >= kMostUnanswered && contact_ != rank_) known_.suspected.insert(contact_);
-    for (const auto& [rank, how] : known_.lost) {
-      if (how == MemberState::kSilent) actions_.watches.push_back(view_->members[rank]);
+  const bool retry = now >= nextRetry_;
+  if (retry) {
+    if (++unanswered_ >= kMaxUnanswered && contact_ != rank_) peers_.suspected.insert(contact_);
+    for (const auto& [rank, state] : peers_.lost) {
+      if (state == MemberState::kSilent) actions_.watches.push_back(view_->members[rank]);
     }
   }
   const int before = contact_;
   chooseContact();
   changed_ |= contact_ != before;
-  if (remind || nextReminder_ == kNever) nextReminder_ = later(now, timeout_ / 2);
-  return remind;
+  if (retry || nextRetry_ == kNever) nextRetry_ = later(now, heartbeatTimeout_ / 2);
+  return retry;
 }
 
 void MembershipNode::chooseContact() {
-  const auto isPassedOver = [this](int rank) {
-    return rank != rank_ && (known_.lost.contains(rank) || known_.suspected.contains(rank) ||
-                             known_.abstained.contains(rank) || known_.severed.contains(rank));
+  const auto isSkipped = [this](int rank) {
+    return rank != rank_ && (!peers_.isAvailable(rank) || peers_.suspected.contains(rank) ||
+                             peers_.conflicting.contains(rank));
   };
   int rank = 0;
-  while (rank < view_->size() && isPassedOver(rank)) ++rank;
-  if (rank == view_->size()) {  // Only a newcomer runs out. It starts over at its next reminder.
-    if (unanswered_ > 0) known_ = {};
+  while (rank < view_->size() && isSkipped(rank)) ++rank;
+  if (rank == view_->size()) {
+    // A member never skips itself, so only a newcomer runs out. It starts over at its next retry.
+    if (unanswered_ > 0) peers_ = {};
     unanswered_ = 0;
     return;
   }
@@ -251,17 +250,17 @@ void MembershipNode::chooseContact() {
   contact_ = rank;
   unanswered_ = 0;
   const int end =
-      std::min(rank + std::min(rank, kMostUnderstudies), rank_ < 0 ? view_->size() : rank_);
+      std::min(rank + std::min(rank, kMaxStandbyWatches), rank_ < 0 ? view_->size() : rank_);
   while (++rank < end) {
-    if (!isPassedOver(rank)) actions_.watches.push_back(view_->members[rank]);
+    if (!isSkipped(rank)) actions_.watches.push_back(view_->members[rank]);
   }
 }
 
 void MembershipNode::checkInWith(int rank, Time now) {
-  CheckIn checkIn{calls_, isCalling(), rank == contact_, broken_};
+  CheckIn checkIn{callId_, isCalling(), rank == contact_, broken_};
   if (deadline_) checkIn.timeout = std::max(*deadline_, now) - now;
-  checkIn.accused.assign(known_.severed.begin(), known_.severed.end());
-  for (const auto& [other, how] : known_.lost) checkIn.accused.push_back(other);
+  checkIn.unreachable.assign(peers_.conflicting.begin(), peers_.conflicting.end());
+  for (const auto& [other, state] : peers_.lost) checkIn.unreachable.push_back(other);
   for (const auto& [id, joiner] : joiners_) checkIn.joiners.push_back(joiner);
   send(view_->members[rank], {Kind::kCheckIn, std::move(checkIn)});
 }
@@ -271,8 +270,8 @@ void MembershipNode::runCoordinator(Time now) {
   coordinator_->step(now);
   Coordinator::Output output = coordinator_->takeOutput();
   for (auto& [rank, message] : output.messages) send(view_->members[rank], std::move(message));
-  if (output.forStore) actions_.forStore = std::move(output.forStore);
-  if (output.chosen) learn(std::move(output.chosen), true);
+  if (output.storeProposal) actions_.storeProposal = std::move(output.storeProposal);
+  if (output.chosen) learnView(std::move(output.chosen), true);
 }
 
 void MembershipNode::send(const MemberInfo& to, MembershipMessage message) {

@@ -1,19 +1,20 @@
 #pragma once
 
-// How one member, or newcomer, takes part in choosing views. It does no I/O: time and events come
-// in as arguments, and what must be done comes out of step().
+// The view-change protocol, as the state machine of one member or newcomer. It does no I/O: time
+// and events come in as arguments, and step() returns the actions that the caller must carry out.
 //
-//   1. A member whose program calls regroup() checks in with the lowest rank that it believes to be
-//      alive, who thereby becomes a Coordinator and summons the rest.
-//   2. The convener selects a proposal (selection.h), and the arbiter picks one proposal per epoch:
-//      the store, or a majority (paxos.h). Safety rests on that alone.
-//   3. Whoever learns a view tells those it knows to be waiting. A letter from an earlier epoch is
-//      answered with the current view, which is how the slow catch up and the evicted find out.
+//   1. A member whose program calls regroup() checks in with its contact: the lowest rank that it
+//      believes to be alive. The contact then acts as Coordinator, and polls the other members.
+//   2. The coordinator selects a proposal (selection.h) and submits it to the arbiter, which is the
+//      store or a majority (paxos.h). The arbiter picks at most one view per epoch. That is the
+//      only safety invariant, so a wrong suspicion or a rival coordinator cannot split the world.
+//   3. A node that learns the new view sends it to the nodes that it knows to be waiting. It also
+//      replies with its view to any message from an earlier epoch. That is how slow members catch
+//      up, and how evicted ones find out.
 //
-// A newcomer applies to the lowest rank that it can reach, who names it in its check-ins.
+// A newcomer sends a join request to its contact, which lists the newcomer in its check-ins.
 //
-// Letters may be lost when a watch is, so everything that matters is sent again until it is
-// answered.
+// Messages are lost when a connection fails, so every request is retried until it is answered.
 
 #include <algorithm>
 #include <deque>
@@ -31,72 +32,78 @@ namespace multiworld {
 class MembershipNode {
  public:
   struct Actions {
-    std::vector<std::pair<MemberInfo, MembershipMessage>>
-        messages;                     // Sending one also watches its recipient.
-    std::vector<MemberInfo> watches;  // Report with onReached and onLost.
-    ViewPtr forStore;                 // Report with onStoreView or onStoreFailure.
+    // To send a message, the caller must also watch its recipient.
+    std::vector<std::pair<MemberInfo, MembershipMessage>> messages;
+    std::vector<MemberInfo> watches;  // Report their liveness with onReached() and onLost().
+    ViewPtr storeProposal;            // Report the result with onStoreView() or onStoreFailure().
   };
 
-  enum class Role : uint8_t { kOutsider, kJoiner, kMember, kEvicted };
+  enum class Role : uint8_t { kDetached, kJoiner, kMember, kEvicted };
 
-  // `patience` is the heartbeat timeout.
-  MembershipNode(MemberInfo self, Duration timeout)
-      : self_(std::move(self)), timeout_(std::min<Duration>(timeout, std::chrono::hours(24))) {}
+  // The timeout is capped so that its multiples cannot overflow.
+  MembershipNode(MemberInfo self, Duration heartbeatTimeout)
+      : self_(std::move(self)),
+        heartbeatTimeout_(std::min<Duration>(heartbeatTimeout, std::chrono::hours(24))) {}
   MembershipNode(MembershipNode&&) = delete;
 
   Role role() const { return role_; }
+  bool hasJoined() const { return role_ == Role::kMember || role_ == Role::kEvicted; }
 
-  // The latest that this member knows of. Null for an outsider.
+  // The latest view that this node knows. Null while it is detached.
   const ViewPtr& view() const { return view_; }
 
-  // Makes this a member of a view that came about in another way: by founding, say.
-  void localMember(ViewPtr view);
+  // Adopts a view from outside this protocol: a world's first view, or one that the user forces.
+  // A node that has already joined that world ignores it, since its own view is at least as new.
+  void installView(ViewPtr view);
 
-  // Asks to join the world whose latest known view this is. Null withdraws.
-  void apply(ViewPtr view);
+  // Asks the members of `view`, a world's latest known view, for admission. Null cancels.
+  void requestJoin(ViewPtr view);
 
-  // The program calls regroup(). The call is over when isCalling() turns false: then the view has
-  // changed, or refusal() says why not, or else nothing needed to change.
-  void call(Time deadline);
-  void withdraw();
+  // Starts a call of regroup(), which is over when isCalling() turns false. Then either view() has
+  // changed, or refusal() says why it could not, or no change was needed.
+  void beginCall(Time deadline);
+  void cancelCall();
   bool isCalling() const { return deadline_.has_value(); }
   const std::optional<Refusal>& refusal() const { return refusal_; }
 
   void receive(MembershipMessage message) { inbox_.push_back(std::move(message)); }
   void onReached(MemberId id);
-  void onLost(MemberId id, MemberState how);
+  void onLost(MemberId id, MemberState state);
 
-  // What the current epoch's session has found. Each takes a rank.
+  // Events from the Session of the current epoch.
   void onRevoked(const Failure& failure);
   void onAbstained(int rank);
-  void sever(int rank);
+  void onConflict(int rank);
 
-  // The store's answer to the proposal of `epoch`.
-  void onStoreView(ViewPtr view) { learn(std::move(view), true); }
+  // The store arbiter's answer to a proposal. `epoch` is the epoch in which it was made.
+  void onStoreView(ViewPtr view) { learnView(std::move(view), true); }
   void onStoreFailure(uint64_t epoch, const Refusal& failure);
 
-  // Call it after any of the above, and at nextStep().
+  // Call this after any of the events above, and at nextStep().
   Actions step(Time now);
   Time nextStep() const;
 
-  size_t joiners() const { return joiners_.size(); }
+  // The newcomers that have asked this member to admit them.
+  const std::map<MemberId, MemberInfo>& joiners() const { return joiners_; }
 
-  // Whether it needs to watch nobody but applicants. The next letter to a member watches it again.
+  // Whether this node has no view change under way. It then needs to watch only its joiners.
   bool isIdle() const {
-    return role_ != Role::kJoiner && !isCalling() && !(coordinator_ && coordinator_->isConvened());
+    return role_ != Role::kJoiner && !isCalling() && !(coordinator_ && coordinator_->isActive());
   }
-  bool isJoiner(MemberId id) const { return joiners_.contains(id); }
 
-  // Whether this member may still declare that it never voted on the next view.
+  // Whether this member has not voted on the next view, and so may abstain when it leaves.
   bool mayAbstain() const { return !acceptor_.hasVoted(); }
 
  private:
-  void open(const MembershipMessage& message, Time now);
-  void openAsMember(const MembershipMessage& message, Time now);
-  void learn(ViewPtr view, bool announce);
-  void enter(ViewPtr view);
+  bool isOwnWorld(uint64_t generation) const {
+    return view_ && view_->config.generation == generation;
+  }
+  void handle(const MembershipMessage& message, Time now);
+  void handleAsMember(const MembershipMessage& message, Time now);
+  void learnView(ViewPtr view, bool fromArbiter);
+  void switchView(ViewPtr view);
   void endCall(std::optional<Refusal> refusal);
-  void pursue(Time now);
+  void sendUpdates(Time now);
   bool reviewContact(Time now);
   void chooseContact();
   void checkInWith(int rank, Time now);
@@ -104,29 +111,29 @@ class MembershipNode {
   void send(const MemberInfo& to, MembershipMessage message);
 
   const MemberInfo self_;
-  const Duration timeout_;
-  Role role_ = Role::kOutsider;
+  const Duration heartbeatTimeout_;
+  Role role_ = Role::kDetached;
   ViewPtr view_;
   std::deque<MembershipMessage> inbox_;
   Actions actions_;
   std::map<MemberId, MemberInfo> joiners_;
 
-  // The program's call.
-  uint64_t calls_ = 0;
+  // The program's latest call of regroup(). It has a deadline while it lasts.
+  uint64_t callId_ = 0;
   std::optional<Time> deadline_;
   std::optional<Refusal> refusal_;
 
-  // For the current view.
+  // The state of the current epoch, which switchView() resets.
   int rank_ = -1;
   bool broken_ = false;
-  PeerStates known_;
+  PeerStates peers_;
   Acceptor acceptor_;
   std::optional<Coordinator> coordinator_;
-  int contact_ = -1;         // The chosen convener, or whom a newcomer has applied to.
-  std::set<int> summoners_;  // The conveners that follow this member's standing.
-  bool changed_ = false;     // They have yet to hear of a change.
-  int unanswered_ = 0;
-  Time nextReminder_ = kNever;
+  int contact_ = -1;  // The rank that this node sends its check-ins or its join request to.
+  std::set<int> subscribers_;  // The coordinators that get a check-in after each change of state.
+  bool changed_ = false;       // The state has changed since the last check-ins.
+  int unanswered_ = 0;         // Retries since the contact last sent anything.
+  Time nextRetry_ = kNever;
 };
 
 }  // namespace multiworld

@@ -10,8 +10,9 @@ std::string MembershipMessage::encode() const {
   Writer out;
   from.write(out.put(kind, rank, generation, epoch, refusal.why, refusal.isFinal));
   out.put(ballot.round, ballot.proposer, accepted.round, accepted.proposer);
-  out.put(checkIn.call, checkIn.calling, checkIn.chosen, checkIn.broken, checkIn.timeout.count(),
-          checkIn.accused, static_cast<uint32_t>(checkIn.joiners.size()));
+  out.put(checkIn.callId, checkIn.calling, checkIn.toContact, checkIn.broken,
+          checkIn.timeout.count(), checkIn.unreachable,
+          static_cast<uint32_t>(checkIn.joiners.size()));
   for (const MemberInfo& joiner : checkIn.joiners) joiner.write(out);
   out.put(view != nullptr);
   if (view) view->write(out);
@@ -29,15 +30,15 @@ MembershipMessage MembershipMessage::decode(std::string_view bytes) {
           message.accepted.proposer);
 
   CheckIn& checkIn = message.checkIn;
-  in.into(checkIn.call, checkIn.calling, checkIn.chosen, checkIn.broken);
+  in.into(checkIn.callId, checkIn.calling, checkIn.toContact, checkIn.broken);
   checkIn.timeout = std::max(Duration(in.get<Duration::rep>()), Duration::zero());
-  checkIn.accused = readRanks(in, kMaxMembers);
+  checkIn.unreachable = readRanks(in, kMaxMembers);
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
     checkIn.joiners.push_back(MemberInfo::read(in));
   }
   if (in.get<bool>()) message.view = std::make_shared<const View>(View::read(in));
   if (!message.view && (message.kind == Kind::kDecided || message.kind == Kind::kAccept)) {
-    throw ProtocolError("a letter lacks its view");
+    throw ProtocolError("a membership message lacks its view");
   }
   return message;
 }

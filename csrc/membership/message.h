@@ -1,6 +1,6 @@
 #pragma once
 
-// What members, and those who would be, send each other to choose the next view.
+// The messages of the view-change protocol, which membership_node.h describes.
 
 #include <compare>
 #include <cstdint>
@@ -13,7 +13,7 @@
 
 namespace multiworld {
 
-// A Paxos ballot. Two proposers never share one.
+// A Paxos ballot number. The proposer's rank makes it unique.
 struct Ballot {
   uint64_t round = 0;
   int proposer = 0;
@@ -21,40 +21,41 @@ struct Ballot {
   auto operator<=>(const Ballot&) const = default;
 };
 
-// What a member tells a convener about itself.
+// The state that a member reports to a coordinator.
 struct CheckIn {
-  uint64_t call = 0;     // Counts its calls of regroup().
-  bool calling = false;  // It is in that call now.
-  bool chosen = false;   // It wants this convener to act, and is not only answering a summons.
-  bool broken = false;   // Its epoch is revoked.
-  Duration timeout{};
-  std::vector<int> accused{};         // Those it cannot hear or reach.
-  std::vector<MemberInfo> joiners{};  // The newcomers who wait at it.
+  uint64_t callId = 0;     // The number of the sender's latest call of regroup().
+  bool calling = false;    // The sender's program is still in that call.
+  bool toContact = false;  // The sender chose this coordinator, and is not just answering a poll.
+  bool broken = false;     // The sender's epoch is revoked.
+  Duration timeout{};      // The time left until the call's deadline.
+  std::vector<int> unreachable{};     // The ranks that the sender has lost or conflicts with.
+  std::vector<MemberInfo> joiners{};  // The newcomers that have asked the sender to admit them.
 };
 
 // Why a call of regroup() ended without a decision.
 struct Refusal {
   std::string why{};
-  bool isFinal = false;  // The world has lost its name, so no later call can succeed.
+  bool isFinal = false;  // Another world has taken the name, so no later call can succeed.
 };
 
 struct MembershipMessage {
   enum class Kind : uint8_t {
-    // To a convener:
+    // To a coordinator. In both Paxos replies, `ballot` is the highest ballot that the sender has
+    // promised, so a request was granted if that equals the requested one.
     kCheckIn,
-    kPromise,   // ballot: the highest promised. If that is the one asked for: accepted and view.
-    kAccepted,  // ballot: the highest promised, which is the one asked for if it was accepted.
-    // From a convener:
-    kPoll,       // Check in, whether or not you are calling.
-    kNoted,      // Your check-in has come.
-    kUnchanged,  // checkIn.call is over: the view stays.
-    kRefused,    // checkIn.call is over: refusal says why.
-    kPrepare,    // ballot
-    kAccept,     // ballot, view
-    // Between any two:
-    kDecided,  // view: the sender's. It is also the answer to every letter from an earlier epoch.
-    kAsk,      // The sender has had a letter from an epoch that it does not know.
-    kApply,    // From a newcomer, who has seen the view of this epoch.
+    kPromise,   // Paxos phase 1b. `view` is the value last accepted, in the ballot `accepted`.
+    kAccepted,  // Paxos phase 2b.
+    // From a coordinator:
+    kPoll,       // Asks for a check-in, even from a member that is not in regroup().
+    kAck,        // Acknowledges a kCheckIn. Any member also acknowledges a kJoinRequest with it.
+    kUnchanged,  // Ends the call `checkIn.callId`: the view needs no change.
+    kRefused,    // Ends the call `checkIn.callId` with `refusal`.
+    kPrepare,    // Paxos phase 1a, for `ballot`.
+    kAccept,     // Paxos phase 2a, for `ballot` and `view`.
+    // Between any two nodes:
+    kDecided,      // Announces `view`. It is also the reply to any message from an earlier epoch.
+    kViewRequest,  // Asks for a kDecided, after a message from an epoch unknown to the sender.
+    kJoinRequest,  // From a newcomer that has seen the view of `epoch`.
     kCount,
   };
 
@@ -65,9 +66,9 @@ struct MembershipMessage {
   ViewPtr view{};
   Refusal refusal{};
 
-  // The envelope.
+  // The sender and its current view. MembershipNode fills these in for every kind.
   MemberInfo from{};
-  int rank = -1;  // The sender's, in its epoch.
+  int rank = -1;  // -1 if the sender is not in that view.
   uint64_t generation = 0;
   uint64_t epoch = 0;
 

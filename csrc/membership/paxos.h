@@ -2,10 +2,13 @@
 
 // The majority arbiter: single-decree Paxos among the members of the old view.
 //
-// A quorum is a majority of the whole old view, the dead included, since they may have voted before
-// they died. Only members who left in good order without ever voting are not counted. That is safe
-// even though proposers know of different ones: every quorum is then a majority of those who remain
-// once all of them are taken out, so any two quorums meet.
+// A quorum is a majority of the voters. Dead members remain voters, because they may have voted
+// before they died. The only members that are not voters are those that abstained: they left, and
+// declared that they had never voted.
+//
+// Proposers may know of different abstainers, and that is safe. No abstainer is in any quorum, so
+// every quorum is also a majority of the members that remain once all abstainers are removed. Any
+// two quorums therefore intersect.
 
 #include <utility>
 #include <vector>
@@ -17,18 +20,17 @@ namespace multiworld {
 
 class Acceptor {
  public:
-  // The answer to a kPrepare or a kAccept.
-  MembershipMessage answer(const MembershipMessage& request) {
+  // Returns the reply to a kPrepare or a kAccept.
+  MembershipMessage handle(const MembershipMessage& request) {
+    using enum MembershipMessage::Kind;
     const bool granted = request.ballot >= promised_;
     if (granted) promised_ = request.ballot;
-    if (request.kind == MembershipMessage::Kind::kPrepare) {
-      return {MembershipMessage::Kind::kPromise, {}, promised_, accepted_, value_};
-    }
+    if (request.kind == kPrepare) return {kPromise, {}, promised_, accepted_, value_};
     if (granted) {
       accepted_ = request.ballot;
       value_ = request.view;
     }
-    return {MembershipMessage::Kind::kAccepted, {}, promised_};
+    return {kAccepted, {}, promised_};
   }
 
   bool hasVoted() const { return promised_.round > 0; }
@@ -39,24 +41,23 @@ class Acceptor {
   ViewPtr value_;
 };
 
-// One ballot, from its kPrepare until it is chosen or abandoned.
-class Campaign {
+// Runs one ballot, from its kPrepare until its value is chosen or the ballot is abandoned.
+class Proposer {
  public:
-  enum class Step : uint8_t { kNone, kAskToAccept, kChosen };
+  enum class Result : uint8_t { kPending, kPrepared, kChosen };
 
-  Campaign(Ballot ballot, ViewPtr proposal, int size)
+  Proposer(Ballot ballot, ViewPtr proposal, int size)
       : ballot_(ballot), value_(std::move(proposal)), votes_(size) {}
 
   Ballot ballot() const { return ballot_; }
   const ViewPtr& value() const { return value_; }
 
-  // Takes a kPromise or a kAccepted. Returns false if it shows that the ballot has been outbid.
-  bool hear(const MembershipMessage& vote) {
-    const auto expected =
-        accepting_ ? MembershipMessage::Kind::kAccepted : MembershipMessage::Kind::kPromise;
-    if (vote.ballot == ballot_ && vote.kind == expected) {
+  // Records a kPromise or a kAccepted. Returns false if a higher ballot has preempted this one.
+  bool onVote(const MembershipMessage& vote) {
+    using enum MembershipMessage::Kind;
+    if (vote.ballot == ballot_ && vote.kind == (accepting_ ? kAccepted : kPromise)) {
       votes_[vote.rank] = true;
-      // A view that may have been chosen already takes the place of our own.
+      // A value that was accepted earlier may have been chosen, so it replaces the proposal.
       if (!accepting_ && vote.view && vote.accepted > highestAccepted_) {
         highestAccepted_ = vote.accepted;
         value_ = vote.view;
@@ -65,11 +66,11 @@ class Campaign {
     return vote.ballot <= ballot_;
   }
 
-  // What follows from the votes so far. Each step is returned once.
-  Step count(const std::vector<bool>& electorate) {
-    if (!isMajority(votes_, electorate)) return Step::kNone;
+  // Reports each phase's quorum once. After kPrepared, the caller must send kAccept.
+  Result tally(const std::vector<bool>& voters) {
+    if (!isMajority(votes_, voters)) return Result::kPending;
     votes_.assign(votes_.size(), false);
-    return std::exchange(accepting_, true) ? Step::kChosen : Step::kAskToAccept;
+    return std::exchange(accepting_, true) ? Result::kChosen : Result::kPrepared;
   }
 
  private:
@@ -77,7 +78,7 @@ class Campaign {
   ViewPtr value_;
   Ballot highestAccepted_;
   bool accepting_ = false;
-  std::vector<bool> votes_;
+  std::vector<bool> votes_;  // The current phase's, by rank.
 };
 
 }  // namespace multiworld

@@ -9,15 +9,16 @@
 namespace multiworld {
 namespace {
 
-// Two members who cannot reach each other would break every new epoch, so one of them must go. The
-// member in the most such conflicts goes first: one that is cut off accuses many, and is accused.
-void settleConflicts(const std::vector<Participant>& participants, std::vector<bool>& kept) {
+// Two members that cannot reach each other would break every new epoch, so one must be dropped from
+// `kept`. The member with the most conflicts goes first, because a partitioned member conflicts
+// with many. Ties go against the member that more others accuse, and then against the higher rank.
+void resolveConflicts(const std::vector<Participant>& participants, std::vector<bool>& kept) {
   const int size = static_cast<int>(kept.size());
   std::map<int, std::set<int>> conflicts;
   std::map<int, int> accusers;
   for (int rank = 0; rank < size; ++rank) {
     if (!kept[rank]) continue;
-    for (const int accused : participants[rank].checkIn->accused) {
+    for (const int accused : participants[rank].checkIn->unreachable) {
       if (accused >= size || accused == rank || !kept[accused]) continue;
       conflicts[rank].insert(accused);
       conflicts[accused].insert(rank);
@@ -36,15 +37,16 @@ void settleConflicts(const std::vector<Participant>& participants, std::vector<b
   }
 }
 
-// Survivors keep their order, and newcomers follow.
-View successor(const View& view, const std::vector<Participant>& participants,
-               const std::vector<bool>& kept) {
+// Survivors keep their order. They are followed by the newcomers that were reported by a survivor,
+// or by a member that is left out only because it has not called regroup().
+View nextView(const View& view, const std::vector<Participant>& participants,
+              const std::vector<bool>& kept) {
   View next{view.epoch + 1, {}, view.config};
   for (int rank = 0; rank < view.size(); ++rank) {
     if (kept[rank]) next.members.push_back(view.members[rank]);
   }
   for (int rank = 0; rank < view.size(); ++rank) {
-    if (!kept[rank] && participants[rank].state != MemberState::kBusy) continue;
+    if (!kept[rank] && participants[rank].state != MemberState::kNotCalling) continue;
     for (const MemberInfo& joiner : participants[rank].checkIn->joiners) {
       const bool isNew = view.rankOf(joiner.id) < 0 && next.rankOf(joiner.id) < 0;
       if (isNew && next.size() < kMaxMembers) next.members.push_back(joiner);
@@ -55,12 +57,12 @@ View successor(const View& view, const std::vector<Participant>& participants,
 
 }  // namespace
 
-bool isMajority(const std::vector<bool>& voters, const std::vector<bool>& electorate) {
+bool isMajority(const std::vector<bool>& votes, const std::vector<bool>& voters) {
   int balance = 0;
   int tieBreak = 0;
-  for (size_t rank = 0; rank < electorate.size(); ++rank) {
-    if (!electorate[rank]) continue;
-    balance += voters[rank] ? 1 : -1;
+  for (size_t rank = 0; rank < voters.size(); ++rank) {
+    if (!voters[rank]) continue;
+    balance += votes[rank] ? 1 : -1;
     if (tieBreak == 0) tieBreak = balance;
   }
   return (balance != 0 ? balance : tieBreak) > 0;
@@ -79,7 +81,7 @@ Selection select(const View& view, const std::vector<Participant>& participants,
     calling[rank] = participants[rank].state == MemberState::kCalling;
     if (!calling[rank]) continue;
     broken = broken || participants[rank].checkIn->broken;
-    for (const int other : participants[rank].checkIn->accused) {
+    for (const int other : participants[rank].checkIn->unreachable) {
       if (other < size) accused[other] = true;
     }
   }
@@ -88,22 +90,22 @@ Selection select(const View& view, const std::vector<Participant>& participants,
   std::vector<int> silent;
   for (int rank = 0; rank < size; ++rank) {
     const MemberState state = participants[rank].state;
-    const bool unheard = state == MemberState::kUnheard;
-    // The convener's own watch would take another whole timeout to find what others know.
-    const bool writtenOff = accused[rank] || participants[rank].suspected;
-    if (state == MemberState::kBusy || (unheard && !writtenOff)) expected.push_back(rank);
-    if (state == MemberState::kSilent || unheard) silent.push_back(rank);
+    const bool unknown = state == MemberState::kUnknown;
+    // Trust the others' reports: the coordinator's own watch would need another heartbeat timeout.
+    const bool presumedLost = accused[rank] || participants[rank].suspected;
+    if (state == MemberState::kNotCalling || (unknown && !presumedLost)) expected.push_back(rank);
+    if (state == MemberState::kSilent || unknown) silent.push_back(rank);
   }
   if (!expected.empty() && !overdue) {
     return {kWait, describeRanks(expected) + " did not call regroup()"};
   }
-  // It may be this side that is cut off, and then the other should be the first to propose.
+  // The callers may be the minority side of a partition. Give the majority time to propose first.
   if (!silent.empty() && !graceOver && !isMajority(calling, notDead)) {
     return {kWaitForSilent, concat("no majority: ", describeRanks(silent), " cannot be heard")};
   }
 
-  settleConflicts(participants, calling);
-  View next = successor(view, participants, calling);
+  resolveConflicts(participants, calling);
+  View next = nextView(view, participants, calling);
   if (next.size() < view.config.minSize) {
     return {kWait, concat("too few members: ", next.size(), " remain and min_size is ",
                           view.config.minSize)};

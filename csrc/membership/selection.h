@@ -1,6 +1,6 @@
 #pragma once
 
-// The rules for what to propose as the next view. Nothing here bears on safety: whatever is
+// The policy for what to propose as the next view. Safety does not depend on it: whatever is
 // proposed, the arbiter picks one view per epoch.
 
 #include <cstdint>
@@ -12,34 +12,35 @@
 namespace multiworld {
 
 enum class MemberState : uint8_t {
-  kUnheard,
-  kBusy,  // Alive, but its program has not called regroup().
-  kCalling,
-  kSilent,
-  kDead,  // Its process or its seat is gone.
+  kUnknown,     // Has not checked in.
+  kNotCalling,  // Has checked in, but its program is not in regroup().
+  kCalling,     // Has checked in from regroup().
+  kSilent,      // Missed its heartbeats or cannot be reached. It may be alive.
+  kDead,        // Its process has exited, or it has left the world.
 };
 
-// What a convener knows of one member.
+// What a coordinator knows about one member.
 struct Participant {
-  MemberState state = MemberState::kUnheard;
-  bool suspected = false;  // Blamed, at second hand, for the end of the epoch.
-  const CheckIn* checkIn = nullptr;
+  MemberState state = MemberState::kUnknown;
+  bool suspected = false;            // See PeerStates::suspected.
+  const CheckIn* checkIn = nullptr;  // Never null in the states kNotCalling and kCalling.
 };
 
-// Whether `voters` are more than half of `electorate`, or exactly half with its lowest rank among
-// them. Both have one flag per rank. Any two such sets meet.
-bool isMajority(const std::vector<bool>& voters, const std::vector<bool>& electorate);
+// Whether `votes` include more than half of `voters`, or exactly half and the lowest-ranked voter.
+// Both have one flag per rank. Any two such majorities intersect.
+bool isMajority(const std::vector<bool>& votes, const std::vector<bool>& voters);
 
 struct Selection {
   enum class Decision : uint8_t { kWait, kWaitForSilent, kUnchanged, kPropose };
 
   Decision decision{};
-  std::string obstacle{};  // For both kinds of waiting.
-  ViewPtr proposal{};
+  std::string reason{};  // For kWait and kWaitForSilent.
+  ViewPtr proposal{};    // For kPropose.
 };
 
-// With `overdue`, members that have not called are left out. With `graceOver`, so are silent ones
-// even if those who called are no majority.
+// Proposes the callers of regroup() and the newcomers. It waits for live members that have not
+// called, until `overdue`. If the callers are a minority of the members that may be alive, it also
+// waits for the silent ones, until `graceOver`.
 Selection select(const View& view, const std::vector<Participant>& participants, bool overdue,
                  bool graceOver);
 

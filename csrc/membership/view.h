@@ -12,40 +12,41 @@ namespace multiworld {
 
 inline constexpr int kMaxMembers = 65536;
 
-// Drawn at random for each join, so a restarted process is a newcomer.
+// A member's id is drawn at random for each join, so a restarted process counts as a newcomer.
 using MemberId = uint64_t;
 
 // Who a member is and how to reach it.
 struct MemberInfo {
   MemberId id = 0;
-  uint64_t process = 0;  // Random; also names the process's Unix socket.
+  uint64_t process = 0;  // A random id, which also names the process's Unix socket.
   uint64_t host = 0;
   std::string ip{};
   uint16_t port = 0;
   bool sharesMemory = false;
-  std::string metadata{};  // For the layers above; the core does not read it.
+  std::string metadata{};  // Opaque to the core, which carries it for the layers above.
 
   void write(Writer& out) const;
   static MemberInfo read(Reader& in);
   bool operator==(const MemberInfo&) const = default;
 };
 
-// What picks one proposal per epoch. The numbers are part of the wire and store formats.
+// The consensus mechanism that picks one next view per epoch: a compare-and-set on the store, or
+// Paxos among the members. The numbers are part of the wire and store formats.
 enum class Arbiter : uint8_t { kStore, kMajority, kCount };
 
 std::string_view nameOf(Arbiter arbiter);
 
-// What is fixed when a world is founded. A second arbiter, even as a fallback, could pick a second
-// view.
+// The settings that are fixed when a world is created. The arbiter is one of them because a second
+// arbiter, even as a fallback, could pick a second view for the same epoch.
 struct WorldConfig {
-  uint64_t generation = 0;  // Tells this world from others of the same name.
+  uint64_t generation = 0;  // Distinguishes this world from others of the same name.
   Arbiter arbiter{};
   int minSize = 1;
 
   bool operator==(const WorldConfig&) const = default;
 };
 
-// One epoch's membership, by rank. It never changes.
+// The immutable membership of one epoch. A member's rank is its index in `members`.
 struct View {
   uint64_t epoch = 0;
   std::vector<MemberInfo> members;
@@ -53,7 +54,7 @@ struct View {
 
   int size() const { return static_cast<int>(members.size()); }
 
-  // -1 for a stranger.
+  // Returns -1 if `id` is not a member.
   int rankOf(MemberId id) const;
 
   void write(Writer& out) const;

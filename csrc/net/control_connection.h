@@ -1,11 +1,12 @@
 #pragma once
 
-// A line is the connection over which one process watches members in another. It serves all the
-// worlds that the two share under one secret, so heartbeats do not grow with worlds.
+// A control connection carries heartbeats, gossip and membership messages between two processes.
+// Each of its watches monitors one member of the other process. All worlds with the same secret
+// share the connection, so the number of heartbeats does not grow with the number of worlds.
 //
-// The watcher dials, and only the watcher hangs up. Everything that a watched member has to say
-// travels in order on that one connection, so its goodbye or its revoke always arrives before the
-// EOF of its exit. Lookout is the watching end and HeartbeatSender the watched end.
+// The watcher (HeartbeatMonitor) dials, and only the watcher closes the connection. The watched
+// side (HeartbeatSender) sends all its gossip in order on this one connection. So a member's leave
+// or revoke always arrives before the EOF from its exit, which is then not mistaken for a crash.
 
 #include <cstdint>
 
@@ -14,21 +15,21 @@
 namespace multiworld::net {
 
 enum class ControlFrame : uint8_t {
-  // From the watcher:
+  // From the watcher, with the fields that follow the type:
   kWatch,       // watch id, member, epoch, watching member, heartbeat interval in nanoseconds
   kUnwatch,     // watch id
-  kMembership,  // watch id, bytes for the watched member
-  // From the watched:
+  kMembership,  // watch id, MembershipMessage for the watched member
+  // From the watched side:
   kHeartbeat,
-  kGossip,  // watch id, GossipUpdate; the first holds all the member knows, and confirms the watch
-  kGone,    // watch id: the member or its epoch is not here, or no longer
+  kGossip,  // watch id, GossipUpdate. The first is a full snapshot, and confirms the watch.
+  kGone,    // watch id. Ends the watch: the member or its epoch does not exist in this process.
   kCount,
 };
 
-// A watch with this epoch is of a member's seat, which outlasts its epochs.
+// A watch with this epoch monitors the member itself, and so outlasts the member's epochs.
 inline constexpr uint64_t kAnyEpoch = ~uint64_t{0};
 
-// Room for the view of the largest world.
+// Large enough for the view of the largest world.
 inline constexpr size_t kControlFrameLimit = 64 * kMiB;
 
 }  // namespace multiworld::net

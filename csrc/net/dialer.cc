@@ -10,12 +10,12 @@
 namespace multiworld::net {
 
 Dialer::Dialer(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key,
-               Done done, Fd pass)
+               Done done, Fd fdToPass)
     : loop_(loop),
       address_(address),
       hello_(std::move(hello)),
       key_(key),
-      pass_(std::move(pass)),
+      fdToPass_(std::move(fdToPass)),
       done_(std::move(done)) {
   connect();
 }
@@ -37,7 +37,8 @@ void Dialer::connect() {
     error = EACCES;
   }
   if (!socket) {
-    pause_ = loop_.after({}, [this, error] { onEnd(error); });
+    // Report the error from the loop, because `done_` must not run inside the constructor.
+    timer_ = loop_.after({}, [this, error] { onEnd(error); });
     return;
   }
   connection_ = Connection(loop_, std::move(socket),
@@ -56,30 +57,30 @@ void Dialer::reconnect() {
 }
 
 void Dialer::onFrame(std::string_view frame) {
-  if (frame == dismissal()) {
+  if (frame == busyFrame()) {
     connection_ = {};
-    pause_ = loop_.after(kRedialPause, [this] { reconnect(); });
+    timer_ = loop_.after(kRedialPause, [this] { reconnect(); });
   } else if (transcript_) {
-    const HandshakeStatus status = transcript_->readStatus(frame);
-    finish({status,
-            {},
-            false,
-            status == HandshakeStatus::kAccepted ? std::move(connection_) : Connection()});
+    Result result{transcript_->readStatus(frame)};
+    if (result.status == HandshakeStatus::kAccepted) result.connection = std::move(connection_);
+    finish(std::move(result));
   } else if (const uint16_t version = versionOf(frame); version != kProtocolVersion) {
     finish({HandshakeStatus::kIncompatible,
             concat("it speaks protocol ", version, " and this release ", kProtocolVersion)});
   } else if (address_) {
-    connection_.send(transcript_.emplace(key_, *address_, sentHello_, frame).proof(), pass_.get());
+    connection_.send(transcript_.emplace(key_, *address_, sentHello_, frame).proof(),
+                     fdToPass_.get());
   }
 }
 
 void Dialer::onEnd(int error) {
-  // A hang-up may have overtaken a dismissal. An acceptor that has exited refuses the next attempt.
-  const bool hungUp = error == 0 || error == ECONNRESET || error == EPIPE;
-  if (hungUp && --attemptsLeft_ > 0) return reconnect();
+  // A busy listener's reset can overtake its Busy frame, so a close does not prove that the peer is
+  // dead. Try again: if the peer has exited, the next attempt is refused.
+  const bool closedByPeer = error == 0 || error == ECONNRESET || error == EPIPE;
+  if (closedByPeer && --attemptsLeft_ > 0) return reconnect();
   finish({HandshakeStatus::kUnreachable,
           error == 0 ? "Connection closed" : std::generic_category().message(error),
-          hungUp || error == ECONNREFUSED});
+          closedByPeer || error == ECONNREFUSED});
 }
 
 void Dialer::finish(Result result) {

@@ -10,28 +10,28 @@
 
 namespace multiworld::net {
 
-// The dialer's side of a handshake. Destroying it hangs up. Guarded by the loop's lock.
-//
-// It has no deadline: its owner knows how long the peer may take.
+// Connects to a Listener and runs the client side of the handshake. Destroying it closes the
+// connection. It has no timeout: the owner sets one. Guarded by the loop's lock.
 class Dialer {
  public:
   struct Result {
     HandshakeStatus status{};
     std::string why{};           // For kUnreachable and kIncompatible.
-    bool nobodyListens = false;  // For kUnreachable: its host said so.
-    Connection connection{};     // For kAccepted. Give it handlers, or release it, at once.
+    bool nobodyListens = false;  // For kUnreachable: the connection was refused or closed.
+    Connection connection{};     // For kAccepted. Set its handlers or release it at once.
   };
 
-  // Why a result other than kAccepted is final, as a predicate; empty if it is not.
+  // Describes a failure that no retry can fix, as a phrase that follows the peer's name, such as
+  // "has another secret". Returns an empty string for any other result.
   static std::string objection(const Result& result);
 
   // Called once, by the loop. It may destroy the Dialer.
   using Done = std::function<void(Result)>;
 
-  // An empty `address` is unreachable. `pass` goes to the acceptor with the proof. Throws
-  // std::system_error if no socket can be had.
+  // An empty `address` results in kUnreachable. `fdToPass` is sent to the listener with the proof.
+  // Throws std::system_error if no socket can be created.
   Dialer(EventLoop& loop, std::optional<Address> address, Hello hello, const Key& key, Done done,
-         Fd pass = {});
+         Fd fdToPass = {});
   Dialer(Dialer&&) = delete;
 
  private:
@@ -45,13 +45,13 @@ class Dialer {
   const std::optional<Address> address_;
   const Hello hello_;
   const Key key_;
-  const Fd pass_;
+  const Fd fdToPass_;
   Done done_;
   int attemptsLeft_ = 3;
   std::string sentHello_;
   std::optional<Transcript> transcript_;
   Connection connection_;
-  Subscription pause_;
+  Subscription timer_;
 };
 
 }  // namespace multiworld::net

@@ -17,8 +17,8 @@ void GracefulCloser::await(EventLoop::Lock& lock, Time deadline) {
   emptied_.wait_until(lock, deadline, [this] { return entries_.empty(); });
 }
 
-// The kernel has no event for an emptied send queue, so this polls. It discards input meanwhile:
-// with none unread, even an exit leaves the kernel to finish the delivery.
+// This polls because the kernel has no event for an empty send queue. It also discards input: if
+// the process exits with no unread input, the kernel finishes the delivery instead of resetting.
 void GracefulCloser::check(int fd) {
   Entry& entry = entries_.at(fd);
   std::array<std::byte, 16 * kKiB> discarded{};

@@ -7,16 +7,16 @@
 
 namespace multiworld::net {
 
-// Closes the TCP links of a member that has left, without losing what it sent. A plain close would
-// reset the connection, and drop the data still queued, as soon as the peer sent anything.
-// Guarded by the loop's lock.
+// Closes the TCP links of a member that has left, once the data that it sent has been delivered.
+// After a plain close(), any input from the peer would reset the connection and drop the data still
+// queued. Guarded by the loop's lock.
 class GracefulCloser {
  public:
   explicit GracefulCloser(EventLoop& loop) : loop_(loop) {}
 
   void close(Fd socket);
 
-  // Waits until all is delivered or `deadline` passes.
+  // Waits until every socket has been closed, or until `deadline`.
   void await(EventLoop::Lock& lock, Time deadline);
 
  private:

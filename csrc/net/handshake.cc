@@ -12,8 +12,8 @@ uint16_t readPreamble(Reader& in) {
   return in.get<uint16_t>();
 }
 
-// An IPv6 address also holds an interface's number, which differs from host to host.
-std::string placeOf(const Address& address) {
+// Both sides must sign the same bytes, so this drops the IPv6 scope id, which is local to a host.
+std::string canonicalAddress(const Address& address) {
   if (address.family() == AF_UNIX) return std::string(address.bytes());
   const std::string ip = address.ip();
   return encode(ip.substr(0, ip.find('%')), address.port());
@@ -48,16 +48,16 @@ std::string newChallenge() {
   return encode(kMagic, kProtocolVersion, randomNonce());
 }
 
-std::string dismissal() {
+std::string busyFrame() {
   return encode(kMagic, kProtocolVersion);
 }
 
-Transcript::Transcript(const Key& key, const Address& acceptor, std::string_view hello,
+Transcript::Transcript(const Key& key, const Address& listener, std::string_view hello,
                        std::string_view challenge)
-    : key_(key), opening_(encode(placeOf(acceptor), hello, challenge)) {}
+    : key_(key), signedBytes_(encode(canonicalAddress(listener), hello, challenge)) {}
 
 Digest Transcript::sign(std::string_view role) const {
-  return hmacSha256(key_, encode(role) + opening_);
+  return hmacSha256(key_, encode(role) + signedBytes_);
 }
 
 std::string Transcript::proof() const {
@@ -75,10 +75,10 @@ std::string Transcript::signStatus(HandshakeStatus status) const {
 HandshakeStatus Transcript::readStatus(std::string_view frame) const {
   Reader in(frame);
   const auto status = in.get<HandshakeStatus>();
-  if (status == HandshakeStatus::kUnknown)
-    return status;  // Then the acceptor has no key to sign with.
-  return sameDigest(in.get<Digest>(), sign(encode(status))) ? status
-                                                            : HandshakeStatus::kWrongSecret;
+  // A listener that does not know the member has no key to sign with.
+  const bool valid =
+      status == HandshakeStatus::kUnknown || sameDigest(in.get<Digest>(), sign(encode(status)));
+  return valid ? status : HandshakeStatus::kWrongSecret;
 }
 
 std::string Transcript::refusal(HandshakeStatus status) {

@@ -1,19 +1,21 @@
 #pragma once
 
-// How every connection starts:
+// The challenge-response handshake that opens every connection:
 //
-//   dialer                                       acceptor
-//     Hello: version, world, epoch, whom, nonce  ->
-//                                                <-  Challenge: version, nonce
-//     Proof: HMAC(key, "dialer" + both)          ->
-//                                                <-  HandshakeStatus, HMAC(key, verdict + both)
+//   Dialer                                            Listener
+//     Hello: version, world, epoch, member, nonce  ->
+//                                                  <-  Challenge: version, nonce
+//     Proof: HMAC(key, "dialer" + transcript)      ->
+//                                                  <-  status, HMAC(key, status + transcript)
 //
-// The key is derived from the secret, and neither crosses the wire. The dialer proves itself first,
-// so a stranger who merely connects learns nothing to guess the secret against. Both proofs also
-// cover the acceptor's address. Otherwise anyone could write an address of their own into the
-// store, relay the handshake, and own the connection from then on.
+// The key is derived from the secret, and neither is ever sent. The dialer proves itself first, so
+// an attacker who merely connects gets no HMAC against which to guess the secret.
 //
-// In place of either of its frames, an acceptor with too many strangers may send a Dismissal.
+// The transcript is the listener's address, the Hello and the Challenge. Without the address, an
+// attacker could write their own address into the store, relay the handshake to the real listener,
+// and then control the connection.
+//
+// The listener may send Busy in place of either of its frames. The dialer then connects again.
 
 #include <cstdint>
 #include <string>
@@ -25,9 +27,8 @@
 
 namespace multiworld::net {
 
-// Raise it with any change to what members send each other, on any connection. The first six bytes
-// of Hello and Challenge keep their meaning for ever, so that any two releases can tell they
-// differ.
+// Increment this with any change to what members send each other. The first six bytes of Hello and
+// Challenge (magic and version) must never change, so that any two releases can detect a mismatch.
 inline constexpr uint16_t kProtocolVersion = 1;
 
 inline constexpr size_t kHandshakeFrameLimit = 1024;
@@ -43,35 +44,35 @@ struct Hello {
   uint64_t epoch = 0;
   MemberId from = 0;
   MemberId to = 0;
-  uint8_t lane = 0;          // For a link.
-  uint32_t sharedBytes = 0;  // For a link: the size of the memory passed with the proof, if any.
+  uint8_t lane = 0;          // For kLink.
+  uint32_t sharedBytes = 0;  // For kLink: the size of any shared memory passed with the proof.
 };
 
 enum class HandshakeStatus : uint8_t {
   kAccepted,
-  kUnknown,      // No such member, world or epoch here.
-  kWrongSecret,  // Also what a dialer concludes when the acceptor's proof is wrong.
-  kFormed,       // The world takes no more founding members.
-  kCrossed,      // The acceptor is dialing the same link, and its dial wins.
-  kNoMemory,     // The acceptor cannot map the shared memory.
-  // The dialer's own conclusions:
+  kUnknown,      // The listener has no such member, world or epoch.
+  kWrongSecret,  // The proof of either side is wrong.
+  kFormed,       // For kJoin: the world's bootstrap is already over.
+  kCrossed,      // For kLink: both sides are dialing, and the other connection wins.
+  kNoMemory,     // For kLink: the listener cannot map the shared memory.
+  // The dialer's local results, which are never sent:
   kIncompatible,
   kUnreachable,
   kCount,
 };
 
-// The version that a Hello or a Challenge was written by. Throws ProtocolError for anything else.
+// Returns the protocol version of a Hello or a Challenge. Throws ProtocolError for other frames.
 uint16_t versionOf(std::string_view frame);
 
 std::string encodeHello(const Hello& hello);
 Hello decodeHello(std::string_view frame);
 std::string newChallenge();
-std::string dismissal();
+std::string busyFrame();
 
-// The rest of a handshake, which both sides compute from its first two frames.
+// Creates and checks the last two frames of a handshake. Both sides build the same transcript.
 class Transcript {
  public:
-  Transcript(const Key& key, const Address& acceptor, std::string_view hello,
+  Transcript(const Key& key, const Address& listener, std::string_view hello,
              std::string_view challenge);
 
   std::string proof() const;
@@ -80,14 +81,14 @@ class Transcript {
   std::string signStatus(HandshakeStatus status) const;
   HandshakeStatus readStatus(std::string_view frame) const;
 
-  // A verdict for a dialer that has not proved itself.
+  // An unsigned status frame, for a dialer that has not been authenticated.
   static std::string refusal(HandshakeStatus status);
 
  private:
   Digest sign(std::string_view role) const;
 
   Key key_;
-  std::string opening_;
+  std::string signedBytes_;
 };
 
 }  // namespace multiworld::net

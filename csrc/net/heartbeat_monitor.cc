@@ -9,52 +9,57 @@
 
 namespace multiworld::net {
 
+// A watch's handler may drop the last reference to its connection. So each method that the loop
+// calls holds a reference, `self`, until it returns.
 class HeartbeatMonitor::ControlConnection : public std::enable_shared_from_this<ControlConnection> {
  public:
-  ControlConnection(HeartbeatMonitor& heartbeatMonitor, Route route, const Hello& hello)
-      : monitor_(heartbeatMonitor), route_(std::move(route)), detector_(Clock::now()) {
+  ControlConnection(HeartbeatMonitor& monitor, Route route, const Hello& hello)
+      : monitor_(monitor), route_(std::move(route)), detector_(Clock::now()) {
     dial(hello);
   }
 
-  ~ControlConnection() { retire(); }
+  ~ControlConnection() { close(); }
 
   void add(uint64_t id, Watch watch) {
-    detector_.require(watch.timeout, Clock::now());
+    detector_.addTimeout(watch.timeout, Clock::now());
     timer_ = monitor_.loop_.after({}, [this] { check(); });
     Watch& added = watches_.emplace(id, std::move(watch)).first->second;
-    if (connection_) announce(id, added);
+    if (connection_) sendWatch(id, added);
   }
 
   void remove(uint64_t id) {
     if (watches_.erase(id) > 0 && connection_) connection_.send(encode(ControlFrame::kUnwatch, id));
   }
 
-  void send(uint64_t id, std::string mail) {
+  void send(uint64_t id, std::string message) {
     const auto watch = watches_.find(id);
     if (watch == watches_.end()) return;
-    if (!connection_) return watch->second.unsent.push_back(std::move(mail));
-    connection_.send(encode(ControlFrame::kMembership, id, mail));
+    if (!connection_) return watch->second.unsent.push_back(std::move(message));
+    connection_.send(encode(ControlFrame::kMembership, id, message));
   }
 
  private:
-  // The handshake names one member, whose key then stands for every world with the same secret.
+  // The handshake names one member, but authenticates all the watches with the same key.
   void dial(const Hello& hello) {
     const auto& [process, ip, port, key] = route_;
     dialer_ = std::make_unique<Dialer>(
         monitor_.loop_, Address::parse(ip, port), hello, key,
-        [this, named = hello.to](Dialer::Result result) { onDialed(named, std::move(result)); });
+        [this, dialed = hello.to](Dialer::Result result) { onDialed(dialed, std::move(result)); });
   }
 
-  void onDialed(MemberId named, Dialer::Result result) {
+  void onDialed(MemberId dialed, Dialer::Result result) {
     const auto self = shared_from_this();
     dialer_.reset();
-    if (result.status == HandshakeStatus::kAccepted) return open(std::move(result.connection));
+    if (result.status == HandshakeStatus::kAccepted)
+      return onConnected(std::move(result.connection));
     if (result.status != HandshakeStatus::kUnknown) {
       return end(result.nobodyListens ? LossReason::kClosed : LossReason::kUnreachable, result.why);
     }
 
-    lose(LossReason::kGone, {}, [named](const Watch& watch) { return watch.hello.to == named; });
-    if (watches_.empty()) return retire();
+    // The member named in the handshake is gone, but others may remain. Dial again for them.
+    failWatches(LossReason::kGone, {},
+                [dialed](const Watch& watch) { return watch.hello.to == dialed; });
+    if (watches_.empty()) return close();
     try {
       dial(watches_.begin()->second.hello);
     } catch (const std::system_error& error) {
@@ -62,34 +67,33 @@ class HeartbeatMonitor::ControlConnection : public std::enable_shared_from_this<
     }
   }
 
-  void open(Connection connection) {
-    detector_.heard(Clock::now());
+  void onConnected(Connection connection) {
+    detector_.onHeartbeat(Clock::now());
     connection_ = std::move(connection);
     connection_.setHandlers({[this](std::string_view frame) { onFrame(frame); },
                              [this](int) { end(LossReason::kClosed, {}); }, kControlFrameLimit});
-    for (auto& [id, watch] : watches_) announce(id, watch);
+    for (auto& [id, watch] : watches_) sendWatch(id, watch);
   }
 
-  void announce(uint64_t id, Watch& watch) {
+  void sendWatch(uint64_t id, Watch& watch) {
     connection_.send(encode(ControlFrame::kWatch, id, watch.hello.to, watch.hello.epoch,
-                            watch.hello.from, detector_.beat().count()));
-    for (std::string& mail : std::exchange(watch.unsent, {})) send(id, std::move(mail));
+                            watch.hello.from, detector_.interval().count()));
+    for (std::string& message : std::exchange(watch.unsent, {})) send(id, std::move(message));
   }
 
   void onFrame(std::string_view frame) {
     const auto self = shared_from_this();
-    detector_.heard(Clock::now());
+    detector_.onHeartbeat(Clock::now());
     Reader in(frame);
     const auto type = in.get<ControlFrame>();
     if (type == ControlFrame::kHeartbeat) return;
-    if (type != ControlFrame::kGossip && type != ControlFrame::kGone)
-      throw ProtocolError("a stray frame");
+    const bool isGone = type == ControlFrame::kGone;
+    if (!isGone && type != ControlFrame::kGossip) throw ProtocolError("an unexpected frame");
 
     const auto found = watches_.find(in.get<uint64_t>());
-    if (found == watches_.end()) return;  // It crossed our kUnwatch.
-    if (type == ControlFrame::kGone)
-      return watches_.extract(found).mapped().onLoss(LossReason::kGone, {});
-    const auto onGossip = found->second.onGossip;
+    if (found == watches_.end()) return;  // The frame was sent before our kUnwatch arrived.
+    if (isGone) return watches_.extract(found).mapped().onLoss(LossReason::kGone, {});
+    const auto onGossip = found->second.onGossip;  // A copy, since it may end its own watch.
     onGossip(in.get<std::string>());
   }
 
@@ -97,20 +101,20 @@ class HeartbeatMonitor::ControlConnection : public std::enable_shared_from_this<
     const auto self = shared_from_this();
     const Duration silence = detector_.check(Clock::now());
     timer_ = monitor_.loop_.at(detector_.nextCheck(), [this] { check(); });
-    if (silence < detector_.beat()) return;
-    lose(LossReason::kSilent, {},
-         [silence](const Watch& watch) { return silence >= watch.timeout; });
-    if (watches_.empty()) retire();
+    if (silence < detector_.interval()) return;
+    failWatches(LossReason::kSilent, {},
+                [silence](const Watch& watch) { return silence >= watch.timeout; });
+    if (watches_.empty()) close();
   }
 
-  void end(LossReason loss, const std::string& why) {
+  void end(LossReason reason, const std::string& why) {
     const auto self = shared_from_this();
-    retire();
-    lose(loss, why, [](const Watch&) { return true; });
+    close();
+    failWatches(reason, why, [](const Watch&) { return true; });
   }
 
-  // Handlers change `watches_`, so this goes by id.
-  void lose(LossReason loss, const std::string& why, const auto& affected) {
+  // Collects the ids first, because the handlers may add and remove watches.
+  void failWatches(LossReason reason, const std::string& why, const auto& affected) {
     std::vector<uint64_t> ids;
     for (const auto& [id, watch] : watches_) {
       if (affected(watch)) ids.push_back(id);
@@ -119,14 +123,14 @@ class HeartbeatMonitor::ControlConnection : public std::enable_shared_from_this<
       const auto entry = watches_.extract(id);
       if (!entry) continue;
       if (connection_) connection_.send(encode(ControlFrame::kUnwatch, id));
-      entry.mapped().onLoss(loss, why);
+      entry.mapped().onLoss(reason, why);
     }
   }
 
-  // Hangs up, and leaves the route to a new line.
-  void retire() {
-    if (std::exchange(retired_, true)) return;
-    monitor_.lines_.erase(route_);
+  // Closes the socket. The next watch on this route opens a new connection.
+  void close() {
+    if (std::exchange(closed_, true)) return;
+    monitor_.connections_.erase(route_);
     dialer_.reset();
     connection_ = {};
     timer_ = {};
@@ -139,21 +143,21 @@ class HeartbeatMonitor::ControlConnection : public std::enable_shared_from_this<
   std::unique_ptr<Dialer> dialer_;
   Connection connection_;
   Subscription timer_;
-  bool retired_ = false;
+  bool closed_ = false;
 };
 
 HeartbeatMonitor::Handle HeartbeatMonitor::watch(const MemberInfo& target, const Key& key,
                                                  Watch watch) {
   const Route route(target.process, target.ip, target.port, key);
-  const auto found = lines_.find(route);
-  const auto line = found != lines_.end()
-                        ? found->second.lock()
-                        : std::make_shared<ControlConnection>(*this, route, watch.hello);
-  lines_[route] = line;
+  const auto found = connections_.find(route);
+  const auto connection = found != connections_.end()
+                              ? found->second.lock()
+                              : std::make_shared<ControlConnection>(*this, route, watch.hello);
+  connections_[route] = connection;
   const uint64_t id = nextWatch_++;
-  line->add(id, std::move(watch));
-  return {Subscription([line, id] { line->remove(id); }),
-          [line, id](std::string mail) { line->send(id, std::move(mail)); }};
+  connection->add(id, std::move(watch));
+  return {Subscription([connection, id] { connection->remove(id); }),
+          [connection, id](std::string message) { connection->send(id, std::move(message)); }};
 }
 
 }  // namespace multiworld::net

@@ -12,47 +12,46 @@
 
 namespace multiworld::net {
 
-// How a watched member was lost.
+// Why a watch has ended.
 enum class LossReason : uint8_t {
-  kClosed,       // Its process closed the line without a goodbye, or no longer listens.
-  kUnreachable,  // No line to its process could be opened.
-  kSilent,       // Its process sent nothing for the timeout.
-  kGone,         // Its process is there, and says that the member is not.
+  kClosed,       // The member's process closed the connection, or no longer listens.
+  kUnreachable,  // No connection to its process could be opened.
+  kSilent,       // Its process sent nothing for the heartbeat timeout.
+  kGone,         // Its process is alive, but does not have the member or the epoch.
 };
 
-// The watching end of all of this process's lines (control_connection.h). Guarded by the loop's
-// lock.
+// The watching side of this process's control connections (control_connection.h). It opens them on
+// demand, and reports members that exit or fall silent. Guarded by the loop's lock.
 class HeartbeatMonitor {
   class ControlConnection;
 
  public:
-  // The loop calls the handlers. They may start and end watches.
+  // The handlers run on the loop, and may start and end watches.
   struct Watch {
     Hello hello;  // Who watches whom, in which world and epoch.
     Duration timeout;
     std::function<void(std::string_view update)> onGossip;
-    std::function<void(LossReason loss, const std::string& why)> onLoss;  // Ends the watch.
-    std::vector<std::string> unsent{};  // Mail that waits for the line to open.
+    std::function<void(LossReason reason, const std::string& why)> onLoss;  // Ends the watch.
+    std::vector<std::string> unsent{};  // Messages queued until the connection is open.
   };
 
-  // Ends its watch when it is destroyed.
+  // Destroying the handle ends the watch.
   struct Handle {
     Subscription subscription;
-    // Sends bytes to the watched member, in order. They may be lost if the watch is.
-    std::function<void(std::string mail)> send;
+    // Sends a message to the watched member. Messages arrive in order, unless the watch ends.
+    std::function<void(std::string message)> send;
   };
 
   explicit HeartbeatMonitor(EventLoop& loop) : loop_(loop) {}
 
-  // Throws std::system_error if a new line is needed and no socket can be had.
+  // Throws std::system_error if it needs a new connection and cannot create a socket.
   Handle watch(const MemberInfo& target, const Key& key, Watch watch);
 
  private:
   using Route = std::tuple<uint64_t, std::string, uint16_t, Key>;  // Process, IP, port and key.
 
   EventLoop& loop_;
-  std::map<Route, std::weak_ptr<ControlConnection>>
-      lines_;  // Those in working order. Watches own them.
+  std::map<Route, std::weak_ptr<ControlConnection>> connections_;  // Owned by their watches.
   uint64_t nextWatch_ = 0;
 };
 

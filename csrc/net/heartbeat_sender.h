@@ -12,67 +12,69 @@
 
 namespace multiworld::net {
 
-// The watched end of all of this process's lines (control_connection.h): it sends heartbeats, and
-// each member's news to those who watch it. Guarded by the loop's lock.
+// The watched side of this process's control connections (control_connection.h). It sends
+// heartbeats, and sends each local member's gossip to its watchers. Guarded by the loop's lock.
 class HeartbeatSender {
  public:
-  // A member, and one of its epochs.
+  // What a watch monitors: a member, and one of its epochs or kAnyEpoch.
   using Subject = std::pair<MemberId, uint64_t>;
 
-  // Told of each new watcher; returns all the news so far.
-  using Greeter = std::function<std::string(MemberId watcher)>;
+  // Called for each new watcher. Returns the snapshot to send to it.
+  using WatchHandler = std::function<std::string(MemberId watcher)>;
 
-  // Takes what a watcher has sent. Throws ProtocolError to end the line.
-  using MessageHandler = std::function<void(std::string_view mail)>;
+  // Handles a message from a watcher. It may throw ProtocolError to close the connection.
+  using MessageHandler = std::function<void(std::string_view message)>;
 
   explicit HeartbeatSender(EventLoop& loop) : loop_(loop) {}
 
-  // Takes over a line whose dialer has proved that it holds `key`.
+  // Takes over a connection whose dialer has proved that it holds `key`.
   void adopt(Connection connection, const Key& key);
 
-  // Makes a member known. Watchers who come before it has started their epoch wait for publish().
+  // Registers a local member. A watch of an epoch that it has yet to start waits for publish().
   Subscription add(MemberId member, const Key& key);
 
-  // Starts to answer for an epoch of an enrolled member.
-  Subscription publish(Subject subject, Greeter greeter, MessageHandler onMessage = {});
+  // Confirms the watches of `subject`, whose member must be registered. When the subscription ends,
+  // the watchers get kGone.
+  Subscription publish(Subject subject, WatchHandler onWatch, MessageHandler onMessage = {});
 
-  void tell(Subject subject, std::string_view update);
+  // Sends gossip to the watchers of a published subject.
+  void broadcast(Subject subject, std::string_view update);
 
  private:
-  using WatchId = std::pair<uint64_t, uint64_t>;  // The line, and the id that its dialer chose.
+  using WatchId = std::pair<uint64_t, uint64_t>;  // The client's id, and its own id for the watch.
 
   struct Member {
     Key key;
-    uint64_t nextEpoch = 0;
+    uint64_t nextEpoch = 0;  // An earlier epoch that has no topic is over.
   };
 
   struct Topic {
-    Greeter greeter;  // Empty until published.
+    WatchHandler onWatch;  // Empty until published.
     MessageHandler onMessage;
-    std::map<WatchId, MemberId> watchers;  // With who they are.
+    std::map<WatchId, MemberId> watchers;  // The member behind each watch.
   };
 
-  struct ControlConnection {
+  struct Client {
     Connection connection;
     Key key{};
-    Duration interval = kForever;
+    Duration interval = kForever;  // The shortest that any of its watches has asked for.
     Subscription timer;
     std::unordered_map<uint64_t, Subject> watches;
   };
 
-  void onFrame(uint64_t lineId, std::string_view frame);
+  void onFrame(uint64_t clientId, std::string_view frame);
   void addWatch(WatchId id, Reader& in);
   void removeWatch(WatchId id);
-  void dropLine(uint64_t lineId);
-  void beat(ControlConnection& line);
-  void sendNews(WatchId id, std::string_view update);
+  void dropClient(uint64_t clientId);
+  void sendHeartbeat(Client& client);
+  void sendGossip(WatchId id, std::string_view update);
   void close(Subject subject);
 
   EventLoop& loop_;
   std::unordered_map<MemberId, Member> members_;
   std::map<Subject, Topic> topics_;
-  std::unordered_map<uint64_t, ControlConnection> lines_;
-  uint64_t nextLine_ = 0;
+  std::unordered_map<uint64_t, Client> clients_;
+  uint64_t nextClientId_ = 0;
 };
 
 }  // namespace multiworld::net

@@ -11,8 +11,8 @@
 namespace multiworld::net {
 namespace {
 
-// Unfinished handshakes are limited, so that they cannot use up the descriptors of the process.
-size_t mostStrangers() {
+// Limits unfinished handshakes, so that unauthenticated clients cannot use up our descriptors.
+size_t maxPendingConnections() {
   return std::clamp<size_t>(descriptorLimit() / 8, 4, 256);
 }
 
@@ -41,24 +41,24 @@ Listener::ListenSocket::ListenSocket(Listener& listener, const Address& address)
 }
 
 void Listener::ListenSocket::listen() {
-  waiting_ = listener_.loop_.watch(socket_.get(), EPOLLIN, [this] { accept(); });
+  wakeup_ = listener_.loop_.watch(socket_.get(), EPOLLIN, [this] { accept(); });
 }
 
 void Listener::ListenSocket::accept() {
   if (Fd socket = acceptFrom(socket_)) {
     if (address_.family() == AF_UNIX && !peerIsSameUser(socket)) return;
-    listener_.greet(std::move(socket), address_);
+    listener_.startHandshake(std::move(socket), address_);
   } else if (const int error = errno; error != EAGAIN && error != ECONNABORTED) {
-    listener_.onShortage(error);
-    waiting_ = listener_.loop_.after(kAcceptPause, [this] { listen(); });
+    listener_.onAcceptError(error);
+    wakeup_ = listener_.loop_.after(kAcceptPause, [this] { listen(); });
   }
 }
 
 std::shared_ptr<Listener::ListenSocket> Listener::door(const Address& address) {
-  auto& known = doors_[std::string(address.bytes())];
-  std::shared_ptr<ListenSocket> door = known.lock();
-  if (!door) known = door = std::make_shared<ListenSocket>(*this, address);
-  return door;
+  auto& known = sockets_[std::string(address.bytes())];
+  std::shared_ptr<ListenSocket> socket = known.lock();
+  if (!socket) known = socket = std::make_shared<ListenSocket>(*this, address);
+  return socket;
 }
 
 Subscription Listener::add(MemberId id, Registration registration) {
@@ -67,64 +67,62 @@ Subscription Listener::add(MemberId id, Registration registration) {
 }
 
 std::string Listener::shortage() const {
-  if (Clock::now() >= shortageEnds_) return "";
-  return systemError(shortageError_, "accept a connection").what();
+  if (Clock::now() >= errorExpiry_) return "";
+  return systemError(lastError_, "accept a connection").what();
 }
 
-void Listener::onShortage(int error) {
+void Listener::onAcceptError(int error) {
   const bool isNew = shortage().empty();
-  shortageError_ = error;
-  shortageEnds_ = deadlineIn(10 * kAcceptPause);
+  lastError_ = error;
+  errorExpiry_ = deadlineIn(10 * kAcceptPause);
   if (isNew) logLine(LogLevel::kWarning, shortage());
 }
 
-// A member says hello at once, so the silent go first.
-void Listener::makeRoom() {
-  const auto silent = std::ranges::find_if(
-      strangers_, [](const auto& entry) { return entry.second.hello.empty(); });
-  dismiss((silent != strangers_.end() ? silent : strangers_.begin())->first);
+// The dialer may be a real member. Busy tells it to dial again, rather than report us as dead.
+void Listener::closeAsBusy(uint64_t id) {
+  pending_.extract(id).mapped().connection.send(busyFrame());
 }
 
-// It may be a member after all, who must not take this for a death.
-void Listener::dismiss(uint64_t id) {
-  strangers_.extract(id).mapped().connection.send(dismissal());
-}
-
-void Listener::greet(Fd socket, const Address& door) {
-  if (strangers_.size() >= mostStrangers()) makeRoom();
-  const uint64_t id = nextStranger_++;
+void Listener::startHandshake(Fd socket, const Address& localAddress) {
+  if (pending_.size() >= maxPendingConnections()) {
+    // A real member sends its Hello at once, so prefer to drop a connection that has sent nothing.
+    const auto silent = std::ranges::find_if(
+        pending_, [](const auto& entry) { return entry.second.hello.empty(); });
+    closeAsBusy((silent != pending_.end() ? silent : pending_.begin())->first);
+  }
+  const uint64_t id = nextId_++;
   Connection connection(loop_, std::move(socket),
                         {[this, id](std::string_view frame) { onFrame(id, frame); },
-                         [this, id](int) { strangers_.erase(id); }, kHandshakeFrameLimit});
-  PendingConnection& stranger = strangers_[id];
-  stranger.connection = std::move(connection);
-  stranger.door = door;
-  stranger.deadline = loop_.after(kHandshakeTimeout, [this, id] { dismiss(id); });
+                         [this, id](int) { pending_.erase(id); }, kHandshakeFrameLimit});
+  PendingConnection& pending = pending_[id];
+  pending.connection = std::move(connection);
+  pending.localAddress = localAddress;
+  pending.deadline = loop_.after(kHandshakeTimeout, [this, id] { closeAsBusy(id); });
 }
 
 void Listener::onFrame(uint64_t id, std::string_view frame) {
-  PendingConnection& stranger = strangers_.at(id);
-  if (!stranger.hello.empty()) return judge(std::move(strangers_.extract(id).mapped()), frame);
+  PendingConnection& pending = pending_.at(id);
+  if (!pending.hello.empty()) return authenticate(std::move(pending_.extract(id).mapped()), frame);
 
   const bool compatible = versionOf(frame) == kProtocolVersion;
-  stranger.hello = frame;
-  stranger.challenge = newChallenge();
-  stranger.connection.send(stranger.challenge);  // It tells another release our version, too.
-  if (!compatible) strangers_.erase(id);
+  pending.hello = frame;
+  pending.challenge = newChallenge();
+  pending.connection.send(pending.challenge);  // An incompatible dialer needs our version too.
+  if (!compatible) pending_.erase(id);
 }
 
-void Listener::judge(PendingConnection stranger, std::string_view proof) {
-  Hello hello = decodeHello(stranger.hello);
+void Listener::authenticate(PendingConnection pending, std::string_view proof) {
+  Hello hello = decodeHello(pending.hello);
   const auto found = registrations_.find(hello.to);
   if (found == registrations_.end() || found->second.world != hello.world) {
-    return stranger.connection.send(Transcript::refusal(HandshakeStatus::kUnknown));
+    return pending.connection.send(Transcript::refusal(HandshakeStatus::kUnknown));
   }
-  Transcript transcript(found->second.key, stranger.door, stranger.hello, stranger.challenge);
+  Transcript transcript(found->second.key, pending.localAddress, pending.hello, pending.challenge);
   if (!transcript.verify(proof)) {
-    return stranger.connection.send(Transcript::refusal(HandshakeStatus::kWrongSecret));
+    return pending.connection.send(Transcript::refusal(HandshakeStatus::kWrongSecret));
   }
   found->second.onIncoming(
-      IncomingConnection(std::move(hello), std::move(transcript), std::move(stranger.connection)));
+      IncomingConnection(std::move(hello), std::move(transcript), std::move(pending.connection)));
 }
 
 }  // namespace multiworld::net

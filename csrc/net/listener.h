@@ -12,7 +12,7 @@
 
 namespace multiworld::net {
 
-// A dialer that has proved it holds the secret, and waits for its verdict.
+// A connection whose dialer has been authenticated, and now waits to be accepted or refused.
 class IncomingConnection {
  public:
   IncomingConnection(Hello hello, Transcript transcript, Connection connection);
@@ -20,7 +20,7 @@ class IncomingConnection {
   const Hello& hello() const { return hello_; }
   Fd takePassed() { return connection_.takePassed(); }
 
-  // Give the result handlers, or release it, at once.
+  // The caller must set the result's handlers or release it at once.
   Connection accept() &&;
   void refuse(HandshakeStatus status) &&;
 
@@ -30,11 +30,11 @@ class IncomingConnection {
   Connection connection_;
 };
 
-// Listens for all the members in this process, and takes the acceptor's side of their handshakes.
-// Guarded by the loop's lock.
+// Accepts connections for all the members in this process, runs the server side of the handshake,
+// and hands each authenticated connection to the member that it names. Guarded by the loop's lock.
 class Listener {
  public:
-  // A listening socket, which closes with its last user.
+  // A listening socket. The members that listen on the same address share its ownership.
   class ListenSocket {
    public:
     ListenSocket(Listener& listener, const Address& address);
@@ -47,7 +47,7 @@ class Listener {
     Listener& listener_;
     const Fd socket_;
     const Address address_;
-    Subscription waiting_;  // For a connection, or for the end of a pause.
+    Subscription wakeup_;  // The socket's readiness, or the retry timer after an accept error.
   };
 
   struct Registration {
@@ -58,37 +58,37 @@ class Listener {
 
   explicit Listener(EventLoop& loop) : loop_(loop) {}
 
-  // The door on `address`, whose port, if it has one, is 0. Throws std::system_error.
+  // Returns the socket that listens on `address`, and opens it if there is none. An IP address must
+  // have port 0. Throws std::system_error.
   std::shared_ptr<ListenSocket> door(const Address& address);
 
   Subscription add(MemberId id, Registration registration);
 
-  // Why connections cannot be accepted just now, as a clause; empty if they can.
+  // Describes a recent failure of accept(), such as running out of descriptors. Empty if none.
   std::string shortage() const;
 
  private:
   struct PendingConnection {
     Connection connection;
-    Address door;
+    Address localAddress;
     Subscription deadline;
     std::string hello;
     std::string challenge;
   };
 
-  void greet(Fd socket, const Address& door);
-  void onShortage(int error);
-  void makeRoom();
-  void dismiss(uint64_t id);
+  void startHandshake(Fd socket, const Address& localAddress);
+  void onAcceptError(int error);
+  void closeAsBusy(uint64_t id);
   void onFrame(uint64_t id, std::string_view frame);
-  void judge(PendingConnection stranger, std::string_view proof);
+  void authenticate(PendingConnection pending, std::string_view proof);
 
   EventLoop& loop_;
-  std::map<std::string, std::weak_ptr<ListenSocket>> doors_;  // By the bytes of the address.
+  std::map<std::string, std::weak_ptr<ListenSocket>> sockets_;  // By the bytes of the address.
   std::unordered_map<MemberId, Registration> registrations_;
-  std::map<uint64_t, PendingConnection> strangers_;  // Oldest first.
-  uint64_t nextStranger_ = 0;
-  int shortageError_ = 0;
-  Time shortageEnds_;
+  std::map<uint64_t, PendingConnection> pending_;  // Unfinished handshakes, oldest first.
+  uint64_t nextId_ = 0;
+  int lastError_ = 0;
+  Time errorExpiry_;
 };
 
 }  // namespace multiworld::net

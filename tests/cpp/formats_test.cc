@@ -60,8 +60,8 @@ TEST(Formats, EnumsKeepTheirNumbers) {
   }
   {
     using enum MembershipMessage::Kind;
-    EXPECT_TRUE(countFromZero(kCheckIn, kPromise, kAccepted, kPoll, kNoted, kUnchanged, kRefused,
-                              kPrepare, kAccept, kDecided, kAsk, kApply));
+    EXPECT_TRUE(countFromZero(kCheckIn, kPromise, kAccepted, kPoll, kAck, kUnchanged, kRefused,
+                              kPrepare, kAccept, kDecided, kViewRequest, kJoinRequest));
   }
   {
     using enum Cause;
@@ -110,7 +110,7 @@ TEST(Formats, Handshake) {
   const net::Hello read = net::decodeHello(hello);
   EXPECT_TRUE(net::encodeHello(read).starts_with(fields));
   EXPECT_EQ(hex(net::newChallenge().substr(0, 6)), "6d776c640100");
-  EXPECT_EQ(hex(net::dismissal()), "6d776c640100");
+  EXPECT_EQ(hex(net::busyFrame()), "6d776c640100");
   EXPECT_EQ(hex(net::Transcript::refusal(HandshakeStatus::kUnknown)),
             "010000000000000000000000000000000000000000000000000000000000000000");
 
@@ -126,7 +126,7 @@ TEST(Formats, Handshake) {
             "04f773030abab249aa9e585096201473c5ec55fba013bd64d7a734a5d1cf663e7a");
 }
 
-// Also checks that the bytes are read back as what they were made from.
+// Also checks that the record survives a round trip.
 std::string hexOf(const WorldRecord& record) {
   const std::string bytes = record.encode();
   EXPECT_EQ(WorldRecord::decode(bytes).value().encode(), bytes);
@@ -146,7 +146,7 @@ TEST(Formats, Records) {
             "0100021100000000000000000000000000");
 }
 
-TEST(Formats, Letters) {
+TEST(Formats, MembershipMessages) {
   const MembershipMessage full{
       MembershipMessage::Kind::kPromise,
       {0x41, true, false, true, std::chrono::seconds(2), {1, 0}, {kSecond}},
@@ -168,7 +168,7 @@ TEST(Formats, Letters) {
             "151401050000006a6f62203021000000000000002200000000000000230000000000000007000000"
             "666430303a3a3225240000000000");
   EXPECT_EQ(MembershipMessage::decode(full.encode()).encode(), full.encode());
-  EXPECT_EQ(hex(MembershipMessage{MembershipMessage::Kind::kApply}.encode()),
+  EXPECT_EQ(hex(MembershipMessage{MembershipMessage::Kind::kJoinRequest}.encode()),
             "0bffffffff0000000000000000000000000000000000000000000000000000000000000000000000"
             "00000000000000000000000000000000000000000000000000000000000000000000000000000000"
             "000000000000000000000000000000000000000000000000000000000000000000");

@@ -1,5 +1,5 @@
 // Worlds that break, end and change while they are in use. Each buffer is freed as soon as its
-// operation is done, so a sanitizer sees whatever touches one later.
+// operation is done, so that a sanitizer reports any later access.
 
 #include <gtest/gtest.h>
 
@@ -24,8 +24,9 @@ class LifecycleTest : public OverEitherTransport {
   ~LifecycleTest() override { setLogSink(nullptr); }
 };
 
-// An all_reduce, beside a message round the ring. Success must mean the right values.
-std::optional<Failure> trade(const Epoch& epoch, size_t count) {
+// Runs an all_reduce while sending a message around the ring, and returns the first failure. Each
+// operation that succeeds must have produced the right values.
+std::optional<Failure> communicate(const Epoch& epoch, size_t count) {
   const int size = epoch.size();
   std::vector<int> sums(count, 1);
   std::vector<int> sent(count, 7);
@@ -40,15 +41,15 @@ std::optional<Failure> trade(const Epoch& epoch, size_t count) {
   return failures[0] ? failures[0] : failures[1] ? failures[1] : failures[2];
 }
 
-// Trades until that fails, while another thread of rank 2 waits a while and then calls `act`.
-Failure tradeUntil(World& world, int trial, const std::function<void()>& act) {
+// Repeats communicate() until it fails. After a delay, another thread of rank 2 calls `act`.
+Failure communicateUntilFailure(World& world, int trial, const std::function<void()>& act) {
   const auto epoch = world.epoch();
   const std::jthread actor([&] {
     std::this_thread::sleep_for(trial * trial * 100us);
     if (epoch->rank() == 2) act();
   });
   for (;;) {
-    if (const auto failure = trade(*epoch, std::array{4, 50000, 300000}[trial % 3]))
+    if (const auto failure = communicate(*epoch, std::array{4, 50000, 300000}[trial % 3]))
       return *failure;
   }
 }
@@ -56,16 +57,17 @@ Failure tradeUntil(World& world, int trial, const std::function<void()>& act) {
 TEST_P(LifecycleTest, AnAbortAtAnyMomentEndsInAnErrorAndNeverInWrongData) {
   for (int trial = 0; trial < 24; ++trial) {
     runWorld(ofSize(4), [trial](World& world) {
-      const auto announced = std::make_shared<std::atomic<int>>(0);
-      world.onBroken([announced](const BrokenWorld&) { ++*announced; });
-      EXPECT_EQ(tradeUntil(world, trial, [&] { world.abort(""); }),
+      const auto callbacks = std::make_shared<std::atomic<int>>(0);
+      world.onBroken([callbacks](const BrokenWorld&) { ++*callbacks; });
+      EXPECT_EQ(communicateUntilFailure(world, trial, [&] { world.abort(""); }),
                 (Failure{Cause::kAborted, {2}, "rank 2 aborted it"}));
-      EXPECT_TRUE(eventually([&] { return *announced == 1; }));
+      EXPECT_TRUE(eventually([&] { return *callbacks == 1; }));
     });
   }
 }
 
-// Or the program could reuse a buffer that a peer, which has not heard yet, is still served from.
+// Otherwise the program could reuse a buffer that is still being sent to a peer that has not yet
+// learned of the failure.
 TEST_P(LifecycleTest, NothingIsPendingOnceTheProgramCanKnowOfABreak) {
   for (int trial = 0; trial < 10; ++trial) {
     std::latch posted(4);
@@ -90,7 +92,7 @@ TEST_P(LifecycleTest, ADestroyAtAnyMomentFailsWhatIsPending) {
   for (int trial = 0; trial < 18; ++trial) {
     std::latch failed(3);
     runWorld(ofSize(3), [&](World& world) {
-      const Failure failure = tradeUntil(world, trial, [&] { world.destroy(); });
+      const Failure failure = communicateUntilFailure(world, trial, [&] { world.destroy(); });
       EXPECT_EQ(failure.cause, Cause::kLeft) << failure.detail;
       EXPECT_EQ(failure.ranks, std::vector{2}) << failure.detail;
       failed.arrive_and_wait();
@@ -104,18 +106,19 @@ TEST_P(LifecycleTest, MembersRegroupAfterEachBreak) {
     options.arbiter = arbiter;
     runWorld(options, [](World& world) {
       for (int trial = 0; trial < 6; ++trial) {
-        EXPECT_EQ(tradeUntil(world, trial, [&] { world.abort(""); }).cause, Cause::kAborted);
+        EXPECT_EQ(communicateUntilFailure(world, trial, [&] { world.abort(""); }).cause,
+                  Cause::kAborted);
         world.regroup(kTestTimeout);
       }
       EXPECT_EQ(world.epoch()->size(), 3);
-      EXPECT_EQ(trade(*world.epoch(), 1000), std::nullopt);
+      EXPECT_EQ(communicate(*world.epoch(), 1000), std::nullopt);
     });
   }
 }
 
 TEST_P(LifecycleTest, NewcomersAreAdmittedAndOthersLeave) {
   const auto store = std::make_shared<MemoryStore>();
-  std::latch traded(5);
+  std::latch finished(5);
   const auto member = [&] {
     Options options = ofSize(2);
     options.rank = rendezvous::kAnyRank;
@@ -124,12 +127,12 @@ TEST_P(LifecycleTest, NewcomersAreAdmittedAndOthersLeave) {
       if (world->epoch()->size() < 5) world->regroup(kTestTimeout);
       return world->epoch()->size() == 5;
     }));
-    EXPECT_EQ(trade(*world->epoch(), 20000), std::nullopt);
-    traded.arrive_and_wait();
+    EXPECT_EQ(communicate(*world->epoch(), 20000), std::nullopt);
+    finished.arrive_and_wait();
     if (world->epoch()->rank() >= 2) {
       world->regroup(kTestTimeout);
       EXPECT_EQ(world->epoch()->size(), 3);
-      EXPECT_EQ(trade(*world->epoch(), 20000), std::nullopt);
+      EXPECT_EQ(communicate(*world->epoch(), 20000), std::nullopt);
     }
     world->destroy();
   };
@@ -152,7 +155,7 @@ TEST_P(LifecycleTest, ADestroyEndsARegroupThatWaits) {
   });
 }
 
-TEST_P(LifecycleTest, JoinsThatAreGivenUpLeaveTheNameFree) {
+TEST_P(LifecycleTest, JoinsThatTimeOutLeaveTheNameFree) {
   const auto store = std::make_shared<MemoryStore>();
   for (int trial = 0; trial < 8; ++trial) {
     std::vector<std::jthread> members;
@@ -166,7 +169,8 @@ TEST_P(LifecycleTest, JoinsThatAreGivenUpLeaveTheNameFree) {
     }
   }
   runWorld(
-      ofSize(4), [](World& world) { EXPECT_EQ(trade(*world.epoch(), 4), std::nullopt); }, store);
+      ofSize(4), [](World& world) { EXPECT_EQ(communicate(*world.epoch(), 4), std::nullopt); },
+      store);
 }
 
 TEST_P(LifecycleTest, AJoinThatRunsOutOfMemoryNamesTheLimit) {

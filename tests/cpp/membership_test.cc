@@ -25,94 +25,94 @@ TEST(Neighbours, AreMutualWhileNobodyIsGone) {
   }
 }
 
-// Passes news from `origin` to its watchers, and on, until nobody has anything to add.
-void flood(std::vector<GossipState>& ledgers, const std::vector<bool>& gone, int origin,
+// Forwards gossip from `origin` along the watches, until no member learns anything new.
+void flood(std::vector<GossipState>& states, const std::vector<bool>& gone, int origin,
            const std::vector<uint64_t>& called) {
-  const int size = static_cast<int>(ledgers.size());
+  const int size = static_cast<int>(states.size());
   std::vector<std::vector<int>> watchers(size);
   for (int rank = 0; rank < size; ++rank) {
     if (gone[rank]) continue;
     for (const int watched : neighboursOf(rank, gone)) watchers[watched].push_back(rank);
   }
-  for (std::deque<int> tellers{origin}; !tellers.empty(); tellers.pop_front()) {
+  for (std::deque<int> senders{origin}; !senders.empty(); senders.pop_front()) {
     const GossipUpdate update =
-        GossipUpdate::decode(ledgers[tellers.front()].takeUnsent().encode(), size);
-    for (const int watcher : watchers[tellers.front()]) {
-      if (!ledgers[watcher].learn(update, called[watcher]).empty()) tellers.push_back(watcher);
+        GossipUpdate::decode(states[senders.front()].takeUnsent().encode(), size);
+    for (const int watcher : watchers[senders.front()]) {
+      if (!states[watcher].merge(update, called[watcher]).empty()) senders.push_back(watcher);
     }
   }
 }
 
-std::vector<GossipState> ledgersFor(int size) {
-  std::vector<GossipState> ledgers;
-  for (int rank = 0; rank < size; ++rank) ledgers.emplace_back(rank, size);
-  return ledgers;
+std::vector<GossipState> statesFor(int size) {
+  std::vector<GossipState> states;
+  for (int rank = 0; rank < size; ++rank) states.emplace_back(rank, size);
+  return states;
 }
 
 TEST(GossipState, AFailureReachesAllWhoRemainHoweverManyHaveGone) {
-  std::mt19937 chance(1);
+  std::mt19937 random(1);
   for (int trial = 0; trial < 200; ++trial) {
-    const int size = 2 + static_cast<int>(chance() % 100);
+    const int size = 2 + static_cast<int>(random() % 100);
     std::vector<bool> gone(size);
-    for (int rank = 1; rank < size; ++rank) gone[rank] = chance() % 10 < trial % 10U;
-    auto ledgers = ledgersFor(size);
+    for (int rank = 1; rank < size; ++rank) gone[rank] = random() % 10 < trial % 10U;
+    auto states = statesFor(size);
     const Failure first{Cause::kSilent, {1}, "first"};
-    ledgers[0].learn({first}, 0);
-    flood(ledgers, gone, 0, std::vector<uint64_t>(size));
+    states[0].merge({first}, 0);
+    flood(states, gone, 0, std::vector<uint64_t>(size));
     for (int rank = 0; rank < size; ++rank) {
       if (gone[rank]) continue;
-      EXPECT_TRUE(ledgers[rank].learn({Failure{Cause::kExited, {0}, "second"}}, 0).empty());
-      EXPECT_EQ(ledgers[rank].everything().failure, first);
+      EXPECT_TRUE(states[rank].merge({Failure{Cause::kExited, {0}, "second"}}, 0).empty());
+      EXPECT_EQ(states[rank].snapshot().failure, first);
     }
   }
 }
 
-TEST(GossipState, ARollCallFindsThoseWhoHaveNotCalled) {
-  auto ledgers = ledgersFor(50);
+TEST(GossipState, AStragglerQueryFindsTheRanksThatHaveNotCalled) {
+  auto states = statesFor(50);
   std::vector<uint64_t> called(50, 7);
   called[3] = called[41] = 6;
   called[9] = 12;
-  ledgers[20].learn(ledgers[20].stragglerQueryFor(7), 7);
-  flood(ledgers, std::vector<bool>(50), 20, called);
-  EXPECT_EQ(ledgers[20].absent(), (std::vector{3, 41}));
+  states[20].merge(states[20].newStragglerQuery(7), 7);
+  flood(states, std::vector<bool>(50), 20, called);
+  EXPECT_EQ(states[20].stragglers(), (std::vector{3, 41}));
 }
 
-TEST(GossipState, RefusesNewsOfRanksOutsideTheWorld) {
+TEST(GossipState, RejectsRanksOutsideTheWorld) {
   EXPECT_THROW(GossipUpdate::decode(GossipUpdate{.departed = {4}}.encode(), 4), ProtocolError);
-  EXPECT_THROW(GossipUpdate::decode(GossipState(0, 100).stragglerQueryFor(1).encode(), 4),
+  EXPECT_THROW(GossipUpdate::decode(GossipState(0, 100).newStragglerQuery(1).encode(), 4),
                ProtocolError);
 }
 
-// When a detector that last heard at `start` first reports `timeout` of silence.
-Time accusation(FailureDetector& detector, Time now, Duration timeout) {
+// Runs `detector` from `now`, and returns when it first reports `timeout` of silence.
+Time detectionTime(FailureDetector& detector, Time now, Duration timeout) {
   while (detector.check(now) < timeout) now = detector.nextCheck();
   return now;
 }
 
-TEST(FailureDetector, AccusesOneBeatAfterTheTimeout) {
+TEST(FailureDetector, FiresOneIntervalAfterTheTimeout) {
   const Time start{1000s};
   FailureDetector detector(start);
-  detector.require(5s, start);
+  detector.addTimeout(5s, start);
   detector.check(start);
-  detector.heard(start + 123ms);
-  EXPECT_EQ(accusation(detector, start + 500ms, 5s), start + 123ms + 5500ms);
+  detector.onHeartbeat(start + 123ms);
+  EXPECT_EQ(detectionTime(detector, start + 500ms, 5s), start + 123ms + 5500ms);
 }
 
 TEST(FailureDetector, DoesNotCountItsOwnPause) {
   const Time start{1000s};
   FailureDetector detector(start);
-  detector.require(5s, start);
+  detector.addTimeout(5s, start);
   detector.check(start);
-  EXPECT_EQ(accusation(detector, start + 60s, 5s), start + 65s);
+  EXPECT_EQ(detectionTime(detector, start + 60s, 5s), start + 65s);
 }
 
 TEST(FailureDetector, AShorterTimeoutDoesNotApplyToThePast) {
   const Time start{1000s};
   FailureDetector detector(start);
-  detector.require(100s, start);
+  detector.addTimeout(100s, start);
   detector.check(start);
-  detector.require(1s, start + 9s);
-  EXPECT_EQ(accusation(detector, start + 9s, 1s), start + 10100ms);
+  detector.addTimeout(1s, start + 9s);
+  EXPECT_EQ(detectionTime(detector, start + 9s, 1s), start + 10100ms);
 }
 
 }  // namespace

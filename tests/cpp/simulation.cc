@@ -11,7 +11,7 @@ namespace {
 
 using Role = MembershipNode::Role;
 
-constexpr Duration kRegroupTimeout = 6 * kHeartbeat;
+constexpr Duration kRegroupTimeout = 6 * kHeartbeatTimeout;
 
 }  // namespace
 
@@ -22,14 +22,14 @@ void Simulation::trace(const auto&... parts) const {
 }
 
 Simulation::Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize, Bug bug)
-    : chance_(seed), bug_(bug) {
+    : random_(seed), bug_(bug) {
   View first{0, {}, {1, arbiter, minSize}};
   for (int index = 0; index < size; ++index) {
     first.members.push_back(nodes_.emplace_back(std::make_unique<Node>(index + 1))->info);
   }
   stored_ = views_[0] = std::make_shared<const View>(std::move(first));
   for (int index = 0; index < size; ++index) {
-    nodes_[index]->node.localMember(stored_);
+    nodes_[index]->protocol.installView(stored_);
     step(index);
   }
   runFor(10 * latency_);
@@ -39,30 +39,32 @@ Simulation::Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize, Bu
 void Simulation::crash(int node) {
   trace(node, " ends");
   nodes_[node]->alive = false;
-  examineWatchersOf(node);
+  checkWatchersOf(node);
 }
 
 void Simulation::leave(int index) {
   const Node& node = *nodes_[index];
   if (!node.alive || node.pausedUntil > now_) return;
-  if (node.node.role() == Role::kMember) {
-    const ViewPtr view = node.node.view();
-    const bool abstains = node.node.mayAbstain();
-    // Those who have not started the epoch miss the goodbye, and must count the leaver as lost.
-    const auto listens = [&](const MemberInfo& info) {
-      return nodes_[indexOf(info)]->adopted == view;
+  if (node.protocol.role() == Role::kMember) {
+    const ViewPtr view = node.protocol.view();
+    const bool abstains = node.protocol.mayAbstain();
+    // Members that have not started the epoch miss the leave, and must count this one as lost.
+    const auto hasStarted = [&](const MemberInfo& info) {
+      return nodes_[indexOf(info)]->started == view;
     };
-    if (abstains && std::ranges::all_of(view->members, listens))
+    if (abstains && std::ranges::all_of(view->members, hasStarted))
       abstainers_[view->epoch].insert(index);
     for (const MemberInfo& member : view->members) {
       Node& other = *nodes_[indexOf(member)];
-      if (other.adopted == view) other.neighbours.erase(index);  // A goodbye breaks nothing.
-      tell(indexOf(member), upTo(latency_), [=, rank = view->rankOf(node.info.id)](Node& told) {
-        if (abstains && told.node.view() == view) told.node.onAbstained(rank);
-      });
+      if (other.started == view) other.neighbours.erase(index);  // A leave revokes nothing.
+      deliver(indexOf(member), upTo(latency_),
+              [=, rank = view->rankOf(node.info.id)](Node& receiver) {
+                if (abstains && receiver.protocol.view() == view)
+                  receiver.protocol.onAbstained(rank);
+              });
     }
-    // Sooner or later an operation needs it.
-    after(upTo(kHeartbeat), [this, view] { revoke(view->epoch, {Cause::kLeft, {}, {}}); });
+    // Eventually an operation needs the member that left, and that revokes the epoch.
+    after(upTo(kHeartbeatTimeout), [this, view] { revoke(view->epoch, {Cause::kLeft, {}, {}}); });
   }
   crash(index);
 }
@@ -72,10 +74,10 @@ void Simulation::pause(int index, Duration span) {
   if (node.pausedUntil > now_) return;
   trace(index, " pauses for ", describe(span));
   node.pausedUntil = now_ + span;
-  examineWatchersOf(index);
+  checkWatchersOf(index);
   after(span, [this, index, &node] {
     for (const auto& event : std::exchange(node.backlog, {})) event();
-    examineWatchersOf(index);
+    checkWatchersOf(index);
   });
 }
 
@@ -83,24 +85,24 @@ void Simulation::cut(int from, int to) {
   if (from == to) return;
   trace(from, " is cut from ", to);
   cuts_.emplace(from, to);
-  examine(to, from);
+  checkWatch(to, from);
 }
 
 void Simulation::heal() {
   trace("the network heals");
   storeWorks_ = true;
   latency_ = 1ms;
-  for (const auto& [from, to] : std::exchange(cuts_, {})) examine(to, from);
+  for (const auto& [from, to] : std::exchange(cuts_, {})) checkWatch(to, from);
 }
 
 void Simulation::addNewcomer() {
   const int index = static_cast<int>(nodes_.size());
   nodes_.push_back(std::make_unique<Node>(index + 1));
   const auto poll = [this, index](const auto& again) -> void {
-    tell(index, upTo(kHeartbeat), [this, again](Node& node) {
-      // Under the majority arbiter the members keep the store's copy up to date.
-      if (storeWorks_) node.node.apply(latest());
-      if (!node.adopted) again(again);
+    deliver(index, upTo(kHeartbeatTimeout), [this, again](Node& node) {
+      // The record holds the latest view under either arbiter, since the members publish it.
+      if (storeWorks_) node.protocol.requestJoin(latest());
+      if (!node.started) again(again);
     });
   };
   poll(poll);
@@ -108,21 +110,21 @@ void Simulation::addNewcomer() {
 
 void Simulation::callRegroup(int index) {
   Node& caller = *nodes_[index];
-  if (caller.hung || caller.node.isCalling() || std::exchange(caller.callPending, true)) return;
-  const Duration delay = caller.node.refusal() ? kHeartbeat : 5 * latency_;
-  tell(index, upTo(delay), [this, view = caller.adopted](Node& node) {
+  if (caller.hung || caller.protocol.isCalling() || std::exchange(caller.callPending, true)) return;
+  const Duration delay = caller.protocol.refusal() ? kHeartbeatTimeout : 5 * latency_;
+  deliver(index, upTo(delay), [this, view = caller.started](Node& node) {
     node.callPending = false;
-    if (node.adopted == view) node.node.call(now_ + kRegroupTimeout);
+    if (node.started == view) node.protocol.beginCall(now_ + kRegroupTimeout);
   });
 }
 
 void Simulation::runFor(Duration span) {
   const Time end = now_ + span;
-  for (int atOneMoment = 0; !events_.empty() && !violation_; ++atOneMoment) {
+  for (int eventsAtOnce = 0; !events_.empty() && !violation_; ++eventsAtOnce) {
     const Time when = events_.begin()->first.first;
     if (when > end) break;
-    if (std::exchange(now_, when) != when) atOneMoment = 0;
-    require(atOneMoment < 100000, "time stands still");
+    if (std::exchange(now_, when) != when) eventsAtOnce = 0;
+    require(eventsAtOnce < 100000, "time stands still");
     fingerprint_ = fingerprint_ * 31 + when.time_since_epoch().count();
     events_.extract(events_.begin()).mapped()();
   }
@@ -133,30 +135,31 @@ void Simulation::after(Duration delay, std::function<void()> event) {
   events_.emplace(std::pair(now_ + delay, nextEvent_++), std::move(event));
 }
 
-void Simulation::tell(int index, Duration delay, std::function<void(Node&)> event) {
+// Runs `event` on a node after `delay`, and then steps the node. A pause defers it.
+void Simulation::deliver(int index, Duration delay, std::function<void(Node&)> event) {
   after(delay, [this, index, event = std::move(event)] {
     Node& node = *nodes_[index];
-    const auto happen = [this, index, event, &node] {
+    const auto run = [this, index, event, &node] {
       if (!node.alive) return;
       event(node);
       step(index);
     };
-    node.pausedUntil > now_ ? node.backlog.emplace_back(happen), void() : happen();
+    node.pausedUntil > now_ ? node.backlog.emplace_back(run), void() : run();
   });
 }
 
 void Simulation::step(int index) {
   Node& node = *nodes_[index];
-  MembershipNode::Actions actions = node.node.step(now_);
-  if (node.node.view()) record(node.node.view());
+  MembershipNode::Actions actions = node.protocol.step(now_);
+  if (node.protocol.view()) checkView(node.protocol.view());
   for (const MemberInfo& info : actions.watches) watch(index, indexOf(info));
   for (auto& [info, message] : actions.messages) send(index, indexOf(info), std::move(message));
-  if (actions.forStore) askStore(index, std::move(actions.forStore));
-  follow(index);
+  if (actions.storeProposal) proposeToStore(index, std::move(actions.storeProposal));
+  runProgram(index);
 
-  if (const Time next = node.node.nextStep(); next < node.timer) {
+  if (const Time next = node.protocol.nextStep(); next < node.timer) {
     node.timer = next;
-    tell(index, std::max(next, now_) - now_, [next](Node& woken) {
+    deliver(index, std::max(next, now_) - now_, [next](Node& woken) {
       if (woken.timer == next) woken.timer = kNever;
     });
   }
@@ -166,8 +169,8 @@ void Simulation::send(int from, int to, MembershipMessage message) {
   Node& sender = *nodes_[from];
   ++sender.cost.messages;
   trace(from, " sends ", to, " kind ", static_cast<int>(message.kind), " in epoch ", message.epoch,
-        message.checkIn.calling ? ", calling" : "", message.checkIn.chosen ? ", chosen " : " ",
-        message.refusal.why);
+        message.checkIn.calling ? ", calling" : "",
+        message.checkIn.toContact ? ", to its contact " : " ", message.refusal.why);
   if (message.rank >= 0) {
     require(views_.at(message.epoch)->members.at(message.rank).id == sender.info.id,
             "a member acts in an epoch that it does not belong to");
@@ -176,27 +179,28 @@ void Simulation::send(int from, int to, MembershipMessage message) {
     message.view.reset();
   watch(from, to);
   if (isCut(from, to)) return;
-  Time& incoming = sender.lastArrival[to];
-  incoming = std::max(incoming, now_ + upTo(latency_));
+  Time& arrival = sender.lastArrival[to];
+  arrival = std::max(arrival, now_ + upTo(latency_));
   const bool mayDieWithSender = below(2) == 0;
-  tell(to, incoming - now_, [&sender, mayDieWithSender, message = std::move(message)](Node& node) {
-    if (sender.alive || !mayDieWithSender) node.node.receive(message);
-  });
+  deliver(to, arrival - now_,
+          [&sender, mayDieWithSender, message = std::move(message)](Node& node) {
+            if (sender.alive || !mayDieWithSender) node.protocol.receive(message);
+          });
 }
 
 void Simulation::watch(int from, int to) {
   if (!nodes_[from]->watching.emplace(to, false).second) return;
   ++nodes_[from]->cost.watches;
   nodes_[to]->watchers.insert(from);
-  examine(from, to);
+  checkWatch(from, to);
 }
 
-void Simulation::examineWatchersOf(int node) {
-  for (const int watcher : nodes_[node]->watchers) examine(watcher, node);
+void Simulation::checkWatchersOf(int node) {
+  for (const int watcher : nodes_[node]->watchers) checkWatch(watcher, node);
 }
 
-// Does what heartbeats and sockets would do for one watch, after either end has changed.
-void Simulation::examine(int from, int to) {
+// Models the heartbeats and the socket of one watch. Call this whenever either end has changed.
+void Simulation::checkWatch(int from, int to) {
   if (!nodes_[from]->watching.contains(to)) return;
   const Node& target = *nodes_[to];
   const auto isSilent = [this, from, to, &target] {
@@ -206,100 +210,103 @@ void Simulation::examine(int from, int to) {
            (target.alive && target.pausedUntil > now_);
   };
   const bool wasSilent = isSilent();
-  tell(from, upTo(latency_) + (wasSilent ? kHeartbeat : Duration()),
-       [=, this, &target](Node& node) {
-         const auto watch = node.watching.find(to);
-         if (watch == node.watching.end()) return;
-         if (isSilent())
-           return wasSilent ? lose(from, to, MemberState::kSilent) : examine(from, to);
-         if (!target.alive) return lose(from, to, MemberState::kDead);
-         if (!std::exchange(watch->second, true)) node.node.onReached(target.info.id);
-       });
+  deliver(from, upTo(latency_) + (wasSilent ? kHeartbeatTimeout : Duration()),
+          [=, this, &target](Node& node) {
+            const auto watch = node.watching.find(to);
+            if (watch == node.watching.end()) return;
+            if (isSilent())
+              return wasSilent ? loseWatch(from, to, MemberState::kSilent) : checkWatch(from, to);
+            if (!target.alive) return loseWatch(from, to, MemberState::kDead);
+            if (!std::exchange(watch->second, true)) node.protocol.onReached(target.info.id);
+          });
 }
 
-void Simulation::lose(int from, int to, MemberState how) {
+void Simulation::loseWatch(int from, int to, MemberState state) {
   Node& node = *nodes_[from];
   trace(from, " loses ", to);
   node.watching.erase(to);
   nodes_[to]->watchers.erase(from);
-  node.node.onLost(nodes_[to]->info.id, how);
-  if (node.node.role() != Role::kMember) return;
-  const int rank = node.node.view()->rankOf(nodes_[to]->info.id);
-  if (bug_ == Bug::kDeadDoNotCount && how == MemberState::kDead && rank >= 0) {
-    node.node.onAbstained(rank);
+  node.protocol.onLost(nodes_[to]->info.id, state);
+  if (node.protocol.role() != Role::kMember) return;
+  const int rank = node.protocol.view()->rankOf(nodes_[to]->info.id);
+  if (bug_ == Bug::kDeadAbstain && state == MemberState::kDead && rank >= 0) {
+    node.protocol.onAbstained(rank);
   }
   if (node.neighbours.erase(to) == 0) return;
-  const Failure failure{how == MemberState::kDead ? Cause::kExited : Cause::kSilent, {rank}, {}};
-  if (!std::exchange(node.broken, true)) node.node.onRevoked(failure);
-  revoke(node.adopted->epoch, failure);
+  const Failure failure{state == MemberState::kDead ? Cause::kExited : Cause::kSilent, {rank}, {}};
+  if (!std::exchange(node.broken, true)) node.protocol.onRevoked(failure);
+  revoke(node.started->epoch, failure);
 }
 
-// The flood of a revoke, which the tests of GossipState cover. It costs a letter to each neighbour.
+// Models a revoke's gossip, at one message per neighbour. membership_test.cc tests the real one.
 void Simulation::revoke(uint64_t epoch, const Failure& failure) {
   if (!revoked_.insert(epoch).second) return;
   for (const MemberInfo& member : views_.at(epoch)->members) {
-    tell(indexOf(member), upTo(3 * latency_), [=](Node& node) {
-      if (!node.adopted || node.adopted->epoch != epoch || node.node.view() != node.adopted) return;
+    deliver(indexOf(member), upTo(3 * latency_), [=](Node& node) {
+      if (!node.started || node.started->epoch != epoch || node.protocol.view() != node.started)
+        return;
       node.cost.messages += node.neighbours.size();
-      if (!std::exchange(node.broken, true)) node.node.onRevoked(failure);
+      if (!std::exchange(node.broken, true)) node.protocol.onRevoked(failure);
     });
   }
 }
 
-void Simulation::askStore(int index, ViewPtr proposal) {
+void Simulation::proposeToStore(int index, ViewPtr proposal) {
   nodes_[index]->cost.storeCalls += 3;  // Read, compare and set, read.
   after(upTo(2 * latency_), [this, index, proposal = std::move(proposal)] {
     const bool follows = stored_->epoch + 1 == proposal->epoch || bug_ == Bug::kStoreDoesNotCompare;
-    // A store that fails may have taken the write all the same.
-    if (follows && (storeWorks_ || below(4) == 0)) record(stored_ = proposal);
-    tell(index, upTo(latency_), [answer = storeWorks_ ? stored_ : nullptr, proposal](Node& node) {
-      answer ? node.node.onStoreView(answer)
-             : node.node.onStoreFailure(proposal->epoch - 1, {"it is down"});
-    });
+    // A store call that fails may still have written.
+    if (follows && (storeWorks_ || below(4) == 0)) checkView(stored_ = proposal);
+    deliver(index, upTo(latency_),
+            [answer = storeWorks_ ? stored_ : nullptr, proposal](Node& node) {
+              answer ? node.protocol.onStoreView(answer)
+                     : node.protocol.onStoreFailure(proposal->epoch - 1, {"it is down"});
+            });
   });
 }
 
-// What the node's program does: it regroups when its epoch is broken or someone is waiting.
-void Simulation::follow(int index) {
+// Models the node's program, which regroups when its epoch is broken or a newcomer is waiting.
+void Simulation::runProgram(int index) {
   Node& node = *nodes_[index];
-  if (node.node.role() == Role::kEvicted && node.alive) return crash(index);  // It destroys.
-  if (node.node.role() != Role::kMember) return;
-  if (node.node.view() != node.adopted) adopt(index);
+  if (node.protocol.role() == Role::kEvicted && node.alive) return crash(index);  // It exits.
+  if (node.protocol.role() != Role::kMember) return;
+  if (node.protocol.view() != node.started) startEpoch(index);
   if (node.broken) callRegroup(index);
-  if (node.node.joiners() > 0 && !node.node.isCalling() && !node.callPending) {
-    for (const MemberInfo& member : node.adopted->members) callRegroup(indexOf(member));
+  if (!node.protocol.joiners().empty() && !node.protocol.isCalling() && !node.callPending) {
+    for (const MemberInfo& member : node.started->members) callRegroup(indexOf(member));
   }
 }
 
-void Simulation::adopt(int index) {
+void Simulation::startEpoch(int index) {
   Node& node = *nodes_[index];
-  require(!node.adopted || node.adopted->epoch + 1 == node.node.view()->epoch,
+  require(!node.started || node.started->epoch + 1 == node.protocol.view()->epoch,
           "a member skipped an epoch, or came back after it was removed");
-  node.adopted = node.node.view();
-  trace(index, " starts epoch ", node.adopted->epoch, " of size ", node.adopted->size(),
+  node.started = node.protocol.view();
+  trace(index, " starts epoch ", node.started->epoch, " of size ", node.started->size(),
         node.hung ? ", hung" : "");
   node.neighbours.clear();
-  const int rank = node.adopted->rankOf(node.info.id);
-  for (const int other : neighboursOf(rank, std::vector<bool>(node.adopted->size()))) {
-    const int neighbour = indexOf(node.adopted->members[other]);
+  const int rank = node.started->rankOf(node.info.id);
+  for (const int other : neighboursOf(rank, std::vector<bool>(node.started->size()))) {
+    const int neighbour = indexOf(node.started->members[other]);
     node.neighbours.insert(neighbour);
     watch(index, neighbour);
   }
-  node.broken = revoked_.contains(node.adopted->epoch);
-  if (node.broken) node.node.onRevoked({Cause::kAborted, {}, {}});
+  node.broken = revoked_.contains(node.started->epoch);
+  if (node.broken) node.protocol.onRevoked({Cause::kAborted, {}, {}});
 
-  // A neighbour that never starts the epoch breaks it. The member is then still inside its regroup
-  // or join, which goes another round even if its program is about to hang.
-  tell(index, 2 * kHeartbeat, [this, view = node.adopted](Node& waiter) {
-    const auto isLate = [&](int other) { return nodes_[other]->adopted != view; };
-    if (waiter.adopted == view && std::ranges::any_of(waiter.neighbours, isLate)) {
+  // The epoch is revoked if a neighbour never starts it. The member is then still inside its
+  // regroup or join, so it runs another round even if its program hangs afterwards.
+  deliver(index, 2 * kHeartbeatTimeout, [this, view = node.started](Node& waiter) {
+    const auto isLate = [&](int other) { return nodes_[other]->started != view; };
+    if (waiter.started == view && std::ranges::any_of(waiter.neighbours, isLate)) {
       revoke(view->epoch, {Cause::kTimeout, {}, {}});
-      if (waiter.hung && !waiter.node.isCalling()) waiter.node.call(now_ + kRegroupTimeout);
+      if (waiter.hung && !waiter.protocol.isCalling())
+        waiter.protocol.beginCall(now_ + kRegroupTimeout);
     }
   });
 }
 
-void Simulation::record(const ViewPtr& view) {
+void Simulation::checkView(const ViewPtr& view) {
   const auto [entry, isNew] = views_.emplace(view->epoch, view);
   if (!isNew) {
     if (entry->second == view) return;
@@ -318,42 +325,41 @@ void Simulation::record(const ViewPtr& view) {
 }
 
 std::optional<std::string> Simulation::stall() const {
-  // A majority, or a store whose answer was lost, may have chosen a view that nobody alive has
-  // heard of. It is for the earlier one's members to bring it back, once they have a reason to
-  // regroup.
+  // A majority, or a store whose reply was lost, may have chosen a view that no live node knows.
+  // The previous view's members recover it only when they next regroup, so check their progress.
   ViewPtr current = latest();
-  const auto holdsIt = [&](const auto& node) { return node->alive && node->adopted == current; };
+  const auto holdsIt = [&](const auto& node) { return node->alive && node->started == current; };
   while (current->epoch > 0 && std::ranges::none_of(nodes_, holdsIt)) {
     current = views_.at(current->epoch - 1);
   }
   const View& view = *current;
   std::vector<bool> living(view.size());
-  std::vector<bool> electorate(view.size(), true);
-  int able = 0;
+  std::vector<bool> voters(view.size(), true);
+  int responsive = 0;
   int waiting = 0;
-  bool settled = !revoked_.contains(view.epoch);
+  bool stable = !revoked_.contains(view.epoch);
   for (int index = 0; index < std::ssize(nodes_); ++index) {
     const Node& node = *nodes_[index];
     const int rank = view.rankOf(node.info.id);
     if (rank >= 0) {
       living[rank] = node.alive;
-      electorate[rank] =
+      voters[rank] =
           !abstainers_.contains(view.epoch) || !abstainers_.at(view.epoch).contains(index);
-      able += node.alive && !node.hung ? 1 : 0;
-      settled = settled && node.alive && node.adopted == current;
-    } else if (node.alive && !node.adopted) {
+      responsive += node.alive && !node.hung ? 1 : 0;
+      stable = stable && node.alive && node.started == current;
+    } else if (node.alive && !node.started) {
       ++waiting;
     }
   }
-  const bool allowed = able > 0 && able + waiting >= view.config.minSize &&
-                       (view.config.arbiter == Arbiter::kStore || isMajority(living, electorate));
-  if (!allowed || (settled && waiting == 0)) return std::nullopt;
-  return concat("no progress from epoch ", view.epoch, ", with ", able, " of ", view.size(),
+  const bool allowed = responsive > 0 && responsive + waiting >= view.config.minSize &&
+                       (view.config.arbiter == Arbiter::kStore || isMajority(living, voters));
+  if (!allowed || (stable && waiting == 0)) return std::nullopt;
+  return concat("no progress from epoch ", view.epoch, ", with ", responsive, " of ", view.size(),
                 " members able and ", waiting, " waiting");
 }
 
-void Simulation::require(bool condition, const std::string& complaint) {
-  if (!condition && !violation_) violation_ = complaint;
+void Simulation::require(bool condition, const std::string& message) {
+  if (!condition && !violation_) violation_ = message;
 }
 
 }  // namespace multiworld::simulation

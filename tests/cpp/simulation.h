@@ -1,9 +1,10 @@
 #pragma once
 
-// A deterministic world of real Councils, with a simulated clock, network, store and programs.
+// A deterministic simulation of real MembershipNodes. The clock, network, store and programs are
+// simulated, and the same seed gives the same run.
 //
-// The network keeps the order of letters between two members, and promises nothing else: a loss may
-// overtake a letter, and letters on a cut path vanish. The same seed gives the same run.
+// The network guarantees only the order of messages between two nodes. The report of a node's loss
+// may overtake its messages, and messages on a cut path are dropped.
 
 #include <cstdint>
 #include <functional>
@@ -20,18 +21,18 @@
 
 namespace multiworld::simulation {
 
-inline constexpr Duration kHeartbeat = 1s;
+inline constexpr Duration kHeartbeatTimeout = 1s;
 
 inline constexpr Time kStart{1000s};
 
-// Whether runs print what happens.
+// Whether a run prints its events.
 inline bool tracing = false;
 
-// Mistakes that the checks must catch. Each is made by lying to the real code.
+// Planted bugs that the safety checks must catch. Each feeds false input to the real code.
 enum class Bug : uint8_t {
   kNone,
-  kDeadDoNotCount,   // A member that died is passed off as one that never voted.
-  kAcceptorsForget,  // Promises hide the view that their sender has accepted.
+  kDeadAbstain,      // A dead member is reported as having abstained, which shrinks the quorum.
+  kAcceptorsForget,  // A promise omits the view that its sender has accepted.
   kStoreDoesNotCompare,
 };
 
@@ -44,28 +45,28 @@ struct Cost {
 class Simulation {
  public:
   struct Node {
-    explicit Node(MemberId id) : info{.id = id}, node(info, kHeartbeat) {}
+    explicit Node(MemberId id) : info{.id = id}, protocol(info, kHeartbeatTimeout) {}
 
     const MemberInfo info;
-    MembershipNode node;
+    MembershipNode protocol;
     bool alive = true;
     bool hung = false;  // Its program never calls regroup().
     bool broken = false;
     bool callPending = false;
     Time pausedUntil{};
     Time timer = kNever;
-    ViewPtr adopted;
-    std::map<int, bool> watching;  // Whether each watch is confirmed.
+    ViewPtr started;               // The view of the last epoch that its program has started.
+    std::map<int, bool> watching;  // The watched nodes, and whether each watch is confirmed.
     std::map<int, Time> lastArrival;
     std::set<int> neighbours;
     std::set<int> watchers;
-    std::vector<std::function<void()>> backlog;  // What came while it was paused.
+    std::vector<std::function<void()>> backlog;  // The events that arrived during a pause.
     Cost cost;
   };
 
   Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize = 1, Bug bug = Bug::kNone);
 
-  // Faults and other events, at the present moment. They take indices of nodes.
+  // These inject a fault or another event at the current time. Nodes are given by index, not rank.
   void crash(int node);
   void leave(int node);
   void pause(int node, Duration span);
@@ -78,12 +79,13 @@ class Simulation {
 
   void runFor(Duration span);
 
-  // What is wrong, if anything: a broken promise at any time, and for the second, a lack of
-  // progress although the arbiter allows it. Call that one long after heal().
+  // The first violation of safety, if any.
   const std::optional<std::string>& violation() const { return violation_; }
+
+  // Describes a lack of progress that the arbiter does not excuse. Call this long after heal().
   std::optional<std::string> stall() const;
 
-  uint64_t below(uint64_t bound) { return chance_() % bound; }
+  uint64_t below(uint64_t bound) { return random_() % bound; }
   Duration upTo(Duration longest) { return Duration(below(longest.count()) + 1); }
 
   const std::vector<std::unique_ptr<Node>>& nodes() const { return nodes_; }
@@ -94,23 +96,23 @@ class Simulation {
   static int indexOf(const MemberInfo& info) { return static_cast<int>(info.id) - 1; }
 
   void after(Duration delay, std::function<void()> event);
-  void tell(int node, Duration delay, std::function<void(Node&)> event);
+  void deliver(int node, Duration delay, std::function<void(Node&)> event);
   void step(int node);
   void send(int from, int to, MembershipMessage message);
   void watch(int from, int to);
-  void examine(int from, int to);
-  void examineWatchersOf(int node);
-  void lose(int from, int to, MemberState how);
+  void checkWatch(int from, int to);
+  void checkWatchersOf(int node);
+  void loseWatch(int from, int to, MemberState state);
   void revoke(uint64_t epoch, const Failure& failure);
-  void askStore(int node, ViewPtr proposal);
-  void follow(int node);
-  void adopt(int node);
-  void record(const ViewPtr& view);
+  void proposeToStore(int node, ViewPtr proposal);
+  void runProgram(int node);
+  void startEpoch(int node);
+  void checkView(const ViewPtr& view);
   bool isCut(int from, int to) const { return cuts_.contains({from, to}); }
   void trace(const auto&... parts) const;
-  void require(bool condition, const std::string& complaint);
+  void require(bool condition, const std::string& message);
 
-  std::mt19937_64 chance_;
+  std::mt19937_64 random_;
   const Bug bug_;
   Time now_ = kStart;
   std::map<std::pair<Time, uint64_t>, std::function<void()>> events_;
@@ -122,7 +124,7 @@ class Simulation {
   ViewPtr stored_;
   std::set<uint64_t> revoked_;
 
-  std::map<uint64_t, ViewPtr> views_;  // The first that any node held, by epoch.
+  std::map<uint64_t, ViewPtr> views_;  // The first view of each epoch that any node held.
   std::map<uint64_t, std::set<int>> abstainers_;
   std::optional<std::string> violation_;
   uint64_t fingerprint_ = 0;

@@ -1,4 +1,5 @@
-// Each end of each kind of control connection, with the input for its peer.
+// Targets for both sides of the handshake, the bootstrap and the control connections. The input is
+// what the other side sends.
 
 #include <poll.h>
 
@@ -22,16 +23,17 @@ using namespace net;
 using namespace rendezvous;
 using namespace store;
 
-constexpr MemberId kOwn = 2;
+constexpr MemberId kLocalId = 2;
 
-// It keeps the doors open from one input to the next.
+// One member serves all inputs, so that its listening sockets stay open.
 LocalMember& localMember() {
-  static LocalMember& kept = *new LocalMember(
-      Runtime::get().plane, {.world = "w", .ip = "127.0.0.1", .heartbeatTimeout = 60s, .id = kOwn});
+  static LocalMember& kept =
+      *new LocalMember(Runtime::get().plane,
+                       {.world = "w", .ip = "127.0.0.1", .heartbeatTimeout = 60s, .id = kLocalId});
   return kept;
 }
 
-Address localDoor() {
+Address localAddress() {
   return localAddressOf(localMember().plane().process);
 }
 
@@ -48,8 +50,8 @@ std::string encodeWith(const auto& last, const Fields&... fields) {
   return out.take();
 }
 
-// Holds the loop's lock, so declare it before whatever that guards.
-class Scene {
+// A Harness holds the loop's lock, so declare it before any object that the lock guards.
+class Harness {
  public:
   ControlPlane& plane = localMember().plane();
 
@@ -64,27 +66,27 @@ class Scene {
     unlocked([this] { ended_.acquire(); });
   }
 
-  // Dials the seat with its secret, and plays `input` to it.
-  void playDialer(Purpose purpose, std::string_view input) {
+  // Dials the local member with the right secret, and sends it the pieces of `input` as frames.
+  void sendAsDialer(Purpose purpose, std::string_view input) {
     Fd socket;
-    const Dialer dial(plane.loop, localDoor(), localMember().hello(purpose, kOwn, 0),
-                      localMember().key(), [&](Dialer::Result result) {
-                        socket = result.connection.release();
-                        end();
-                      });
+    const Dialer dialer(plane.loop, localAddress(), localMember().hello(purpose, kLocalId, 0),
+                        localMember().key(), [&](Dialer::Result result) {
+                          socket = result.connection.release();
+                          end();
+                        });
     awaitEnd();
     if (!socket) return;
     unlocked([&] {
       sendAndFinish(socket, framesOf(input));
-      awaitHangUp(socket);
+      awaitClose(socket);
     });
   }
 
-  // A member with the secret, who plays `input` to whoever dials it.
-  MemberInfo playAcceptor(std::string_view input) {
+  // Registers a member that has the right secret, and sends `input` to whoever dials it.
+  MemberInfo sendAsListener(std::string_view input) {
     MemberInfo info = localMember().info();
     ++info.id;
-    acceptor_ = plane.listener.add(
+    registration_ = plane.listener.add(
         info.id, {"w", localMember().key(), [this, input](IncomingConnection incoming) {
                     accepted_ = std::move(incoming).accept().release();
                     sendAndFinish(accepted_, framesOf(input));
@@ -92,10 +94,10 @@ class Scene {
     return info;
   }
 
-  ~Scene() { abandon(std::move(accepted_)); }
+  ~Harness() { closeWithReset(std::move(accepted_)); }
 
   // Closes a socket by a reset, so that a long run does not fill the host's ports with TIME_WAIT.
-  static void abandon(Fd socket) {
+  static void closeWithReset(Fd socket) {
     const linger none{1, 0};
     setsockopt(socket.get(), SOL_SOCKET, SO_LINGER, &none, sizeof none);
   }
@@ -103,7 +105,7 @@ class Scene {
  private:
   EventLoop::Lock lock_ = plane.loop.lock();
   std::counting_semaphore<> ended_{0};
-  Subscription acceptor_;
+  Subscription registration_;
   Fd accepted_;
 };
 
@@ -114,70 +116,70 @@ Fd awaitConnection(const Fd& listener) {
   return acceptFrom(listener);
 }
 
-// The acceptor's side of a handshake, on raw bytes.
-const Target kDoor(
-    "door",
+// The listener's side of the handshake. The input is not split into frames.
+const Target kListener(
+    "listener",
     [] {
       const std::string hello = encodeHello({Purpose::kLink, "w", 0, 1, 1});
       return Inputs{encode(hello, encode(Digest{})), "GET / HTTP/1.1\r\n\r\n"};
     },
     [](std::string_view input) {
-      Scene scene;
-      const Subscription guarded = scene.plane.listener.add(
+      Harness harness;
+      const Subscription registration = harness.plane.listener.add(
           1, {"w", keyFor("secret"), [](IncomingConnection) { MULTIWORLD_ASSERT(false); }});
-      scene.unlocked([&] {
-        const Fd socket = connectTo(localDoor());
+      harness.unlocked([&] {
+        const Fd socket = connectTo(localAddress());
         sendAndFinish(socket, input);
-        awaitHangUp(socket);
+        awaitClose(socket);
       });
     });
 
-// The dialer's side. When it dials again, nobody listens.
-const Target kDial(
-    "dial",
+// The dialer's side of the handshake. The socket stops listening, so that a retry fails at once.
+const Target kDialer(
+    "dialer",
     [] {
       return Inputs{encode(newChallenge(), Transcript::refusal(HandshakeStatus::kAccepted)),
-                    encode(dismissal())};
+                    encode(busyFrame())};
     },
     [](std::string_view input) {
-      Scene scene;
+      Harness harness;
       const Address address = Address::abstract(concat("multiworld-fuzz/", randomId()));
       Fd listener = listenOn(address);
-      const Dialer dial(scene.plane.loop, address, {}, keyFor("secret"),
-                        [&](Dialer::Result result) {
-                          MULTIWORLD_ASSERT(result.status != HandshakeStatus::kAccepted);
-                          scene.end();
-                        });
+      const Dialer dialer(harness.plane.loop, address, {}, keyFor("secret"),
+                          [&](Dialer::Result result) {
+                            MULTIWORLD_ASSERT(result.status != HandshakeStatus::kAccepted);
+                            harness.end();
+                          });
       const Fd socket = awaitConnection(listener);
       listener.reset();
       sendAndFinish(socket, input);
-      scene.awaitEnd();
+      harness.awaitEnd();
     });
 
-const Target kFounder(
-    "founder",
+const Target kBootstrapRoot(
+    "bootstrap_root",
     [] {
-      const auto apply = [](int rank) {
+      const auto joinRequest = [](int rank) {
         return encodeWith(MemberInfo{.id = 9}, BootstrapFrame::kApply, rank, 2, true,
                           Arbiter::kStore);
       };
-      return Inputs{joined({"0", apply(1)}), joined({"1", apply(kAnyRank)})};
+      return Inputs{joined({"0", joinRequest(1)}), joined({"1", joinRequest(kAnyRank)})};
     },
     [](std::string_view input) {
       const auto pieces = piecesOf(input);
       if (pieces.size() < 2) return;
-      Scene scene;
+      Harness harness;
       BootstrapState state{{pieces[0] == "1" ? kAnyRank : 0, pieces[0] == "2" ? 3 : 2}};
-      const BootstrapRoot gathering(localMember(), state, [] {});
-      scene.playDialer(Purpose::kJoin, input.substr(pieces[1].data() - input.data()));
+      const BootstrapRoot root(localMember(), state, [] {});
+      harness.sendAsDialer(Purpose::kJoin, input.substr(pieces[1].data() - input.data()));
       if (state.view) {
         MULTIWORLD_ASSERT(state.view->size() == state.request.size);
         MULTIWORLD_ASSERT(state.view->members[0] == localMember().info());
       }
     });
 
-const Target kJoiner(
-    "applicant",
+const Target kBootstrapClient(
+    "bootstrap_client",
     [] {
       return Inputs{joined({encode(BootstrapFrame::kHeartbeat),
                             encode(BootstrapFrame::kMissingRanks, std::vector{2}, std::vector{0}),
@@ -185,49 +187,49 @@ const Target kJoiner(
                     encode(BootstrapFrame::kReject, std::string("no"))};
     },
     [](std::string_view input) {
-      Scene scene;
+      Harness harness;
       BootstrapState state{{1, 3}};
-      const BootstrapClient application(localMember(), scene.playAcceptor(input), state, [&] {
-        if (application.stage() == BootstrapClient::Stage::kEnded) scene.end();
+      const BootstrapClient client(localMember(), harness.sendAsListener(input), state, [&] {
+        if (client.stage() == BootstrapClient::Stage::kEnded) harness.end();
       });
-      scene.awaitEnd();
-      MULTIWORLD_ASSERT(!state.view || state.view->rankOf(kOwn) == 1);
+      harness.awaitEnd();
+      MULTIWORLD_ASSERT(!state.view || state.view->rankOf(kLocalId) == 1);
     });
 
-const Target kBeacon(
-    "beacon",
+const Target kHeartbeatSender(
+    "heartbeat_sender",
     [] {
       const auto watch = [](uint64_t id, uint64_t epoch) {
-        return encode(ControlFrame::kWatch, id, kOwn, epoch, MemberId{9}, Duration(1s).count());
+        return encode(ControlFrame::kWatch, id, kLocalId, epoch, MemberId{9}, Duration(1s).count());
       };
       return Inputs{joined({watch(1, 1), watch(2, 0), watch(3, 2),
-                            encode(ControlFrame::kMembership, uint64_t{1}, std::string("mail")),
+                            encode(ControlFrame::kMembership, uint64_t{1}, std::string("message")),
                             encode(ControlFrame::kUnwatch, uint64_t{3})})};
     },
     [](std::string_view input) {
-      Scene scene;
-      const Subscription published = scene.plane.heartbeatSender.publish(
-          {kOwn, 1}, [](MemberId) { return "news"; }, [](std::string_view) {});
-      scene.playDialer(Purpose::kWatch, input);
+      Harness harness;
+      const Subscription published = harness.plane.heartbeatSender.publish(
+          {kLocalId, 1}, [](MemberId) { return "gossip"; }, [](std::string_view) {});
+      harness.sendAsDialer(Purpose::kWatch, input);
     });
 
 // A HeartbeatMonitor numbers its watches from 0.
-const Target kLookout(
-    "lookout",
+const Target kHeartbeatMonitor(
+    "heartbeat_monitor",
     [] {
       return Inputs{joined({encode(ControlFrame::kHeartbeat),
-                            encode(ControlFrame::kGossip, uint64_t{0}, std::string("news")),
+                            encode(ControlFrame::kGossip, uint64_t{0}, std::string("gossip")),
                             encode(ControlFrame::kGone, uint64_t{0})})};
     },
     [](std::string_view input) {
-      Scene scene;
-      HeartbeatMonitor heartbeatMonitor(scene.plane.loop);
-      const MemberInfo info = scene.playAcceptor(input);
+      Harness harness;
+      HeartbeatMonitor heartbeatMonitor(harness.plane.loop);
+      const MemberInfo info = harness.sendAsListener(input);
       const HeartbeatMonitor::Handle handle = heartbeatMonitor.watch(
           info, localMember().key(),
           {localMember().hello(Purpose::kWatch, info.id, 0), 60s, [](std::string_view) {},
-           [&](LossReason, const std::string&) { scene.end(); }});
-      scene.awaitEnd();
+           [&](LossReason, const std::string&) { harness.end(); }});
+      harness.awaitEnd();
     });
 
 // The replies of a TCPStore.
@@ -252,7 +254,7 @@ const Target kStore(
       } catch (const JoinError&) {
       } catch (const TcpStoreClient::Absent&) {
       }
-      Scene::abandon(served.get());
+      Harness::closeWithReset(served.get());
     });
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Parsers that need no socket, each with the code that acts on what it has read.
+// Targets for the parsers that need no socket. Each also runs the code that uses the parsed value.
 
 #include <deque>
 
@@ -43,59 +43,60 @@ const Target kRecord(
       }
     });
 
-// A world that is alone reads the handles and then refuses them, so it dials nobody.
-World& loneWorld() {
+// A world without peers parses the handles and then rejects them, so it never dials an address.
+World& standaloneWorld() {
   static const auto world = World::createAlone({.name = "w"});
   return *world;
 }
 
 const Target kHandles(
-    "handles", [] { return Inputs{joined({loneWorld().handle(), loneWorld().handle()})}; },
+    "handles",
+    [] { return Inputs{joined({standaloneWorld().handle(), standaloneWorld().handle()})}; },
     [](std::string_view input) {
       const auto pieces = piecesOf(input);
       try {
-        loneWorld().reconfigure(1, {pieces.begin(), pieces.end()}, 1s);
+        standaloneWorld().reconfigure(1, {pieces.begin(), pieces.end()}, 1s);
         MULTIWORLD_ASSERT(false);
       } catch (const std::invalid_argument&) {
       }
     });
 
-constexpr int kNewsSize = 11;
+constexpr int kWorldSize = 11;
 
 const Target kGossip(
-    "news",
+    "gossip",
     [] {
       return Inputs{joined(
-          {GossipState(0, kNewsSize).stragglerQueryFor(4).encode(),
+          {GossipState(0, kWorldSize).newStragglerQuery(4).encode(),
            GossipUpdate{.departed = {2}, .abstained = {2}, .pendingJoins = {{3, 1, 5}}}.encode(),
            GossipUpdate{Failure{Cause::kSilent, {3}, "rank 3 has been silent"}}.encode()})};
     },
     [](std::string_view input) {
-      GossipState gossip(1, kNewsSize);
+      GossipState gossip(1, kWorldSize);
       for (const std::string_view piece : piecesOf(input)) {
         try {
-          gossip.learn(GossipUpdate::decode(piece, kNewsSize), 4);
+          gossip.merge(GossipUpdate::decode(piece, kWorldSize), 4);
         } catch (const ProtocolError&) {
           continue;
         }
-        MULTIWORLD_ASSERT(gossip.waiting() >= 0 && gossip.absent().size() <= kNewsSize);
-        // What a member passes on must not make its watchers hang up.
-        GossipUpdate::decode(gossip.takeUnsent().encode(), kNewsSize);
-        GossipUpdate::decode(gossip.everything().encode(), kNewsSize);
+        MULTIWORLD_ASSERT(gossip.waiting() >= 0 && gossip.stragglers().size() <= kWorldSize);
+        // Forwarded gossip must be valid, or the watchers would close their connections.
+        GossipUpdate::decode(gossip.takeUnsent().encode(), kWorldSize);
+        GossipUpdate::decode(gossip.snapshot().encode(), kWorldSize);
       }
     });
 
-// Member `id` of three, or else a newcomer, who has called regroup().
+// A node that has called regroup() in a world of three. Any id above 3 is a newcomer.
 struct Caller : MembershipNode {
   Caller(MemberId id, Arbiter arbiter) : MembershipNode({.id = id}, 1s) {
     const auto view = std::make_shared<const View>(viewOfSize(3, arbiter));
-    view->rankOf(id) >= 0 ? localMember(view) : apply(view);
-    call(Time(10s));
+    view->rankOf(id) >= 0 ? installView(view) : requestJoin(view);
+    beginCall(Time(10s));
   }
 };
 
-// What each of four gets while a newcomer is admitted. The first piece says who it is.
-Inputs lettersOfARegroup() {
+// One seed per node: its index, then the messages that it receives while a newcomer is admitted.
+Inputs messagesOfARegroup() {
   std::deque<Caller> callers;
   std::vector<Inputs> messages;
   for (MemberId id = 1; id <= 4; ++id) {
@@ -113,14 +114,14 @@ Inputs lettersOfARegroup() {
   return {joined(messages[0]), joined(messages[1]), joined(messages[2]), joined(messages[3])};
 }
 
-const Target kLetters("letters", lettersOfARegroup, [](std::string_view input) {
+const Target kMembership("membership", messagesOfARegroup, [](std::string_view input) {
   const unsigned who = input.empty() ? 0 : input[0] & 7;
   Caller caller(who % 4 + 1, who < 4 ? Arbiter::kMajority : Arbiter::kStore);
   Time now;
   const auto step = [&](Duration pause) {
     const MembershipNode::Actions actions = caller.step(now += pause);
     for (const auto& [to, message] : actions.messages) MembershipMessage::decode(message.encode());
-    if (actions.forStore) caller.onStoreView(actions.forStore);
+    if (actions.storeProposal) caller.onStoreView(actions.storeProposal);
     caller.nextStep();
   };
   for (const std::string_view piece : piecesOf(input)) {

@@ -20,7 +20,7 @@
 namespace multiworld::fuzz {
 namespace {
 
-constexpr std::string_view kMark = "\n--\n";
+constexpr std::string_view kSeparator = "\n--\n";
 
 const Target* chosen = nullptr;
 
@@ -34,7 +34,7 @@ void awaitEvent(const Fd& socket, int16_t event) {
   poll(&watched, 1, -1);
 }
 
-// A broken world is the right answer to bad input.
+// Any warning is a failure, except that of a broken world: that is the right response to bad input.
 void failOnWarning(LogLevel level, const std::string& line) {
   if (level < LogLevel::kWarning || line.starts_with("world 'w' broke")) return;
   std::cerr << line << '\n';
@@ -66,15 +66,15 @@ Target::Target(const char* name, std::function<Inputs()> seeds, void (*run)(std:
 
 std::string joined(const Inputs& pieces) {
   std::string input;
-  for (const std::string& piece : pieces) input.append(piece).append(kMark);
+  for (const std::string& piece : pieces) input.append(piece).append(kSeparator);
   return input;
 }
 
 std::vector<std::string_view> piecesOf(std::string_view input) {
   std::vector<std::string_view> pieces;
   while (!input.empty()) {
-    pieces.push_back(input.substr(0, input.find(kMark)));
-    input.remove_prefix(std::min(input.size(), pieces.back().size() + kMark.size()));
+    pieces.push_back(input.substr(0, input.find(kSeparator)));
+    input.remove_prefix(std::min(input.size(), pieces.back().size() + kSeparator.size()));
   }
   return pieces;
 }
@@ -94,7 +94,7 @@ void sendAndFinish(const Fd& socket, std::string_view bytes) {
   shutdown(socket.get(), SHUT_WR);
 }
 
-void awaitHangUp(const Fd& socket) {
+void awaitClose(const Fd& socket) {
   std::array<std::byte, 4096> ignored{};
   while (receiveSome(socket, ignored)) awaitEvent(socket, POLLIN);
 }

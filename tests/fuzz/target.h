@@ -19,29 +19,29 @@ namespace multiworld::fuzz {
 
 using Inputs = std::vector<std::string>;
 
-// Registers itself.
+// Constructing a Target registers it under `name`.
 struct Target {
   Target(const char* name, std::function<Inputs()> seeds, void (*run)(std::string_view));
 
-  std::function<Inputs()> seeds;  // Valid inputs, from the real writers.
+  std::function<Inputs()> seeds;  // Returns valid inputs, made by the real encoders.
   void (*run)(std::string_view input);
 };
 
-// An input of several pieces has a mark between them, which survives mutations that would spoil a
-// length.
+// The pieces of an input are delimited by a separator, which survives mutation better than a length
+// prefix would.
 std::string joined(const Inputs& pieces);
 std::vector<std::string_view> piecesOf(std::string_view input);
 
 // Two connected Unix sockets.
 std::pair<Fd, Fd> socketPair();
 
-// Writes as much as the other end takes, and then the end of the stream.
+// Writes as much as the peer accepts, and then shuts down the sending side.
 void sendAndFinish(const Fd& socket, std::string_view bytes);
 
-// Reads until the other end hangs up.
-void awaitHangUp(const Fd& socket);
+// Discards input until the peer closes the connection.
+void awaitClose(const Fd& socket);
 
-// Members 1 to `size`, who have no address.
+// A view whose members have the ids 1 to `size`, and no addresses.
 View viewOfSize(int size, Arbiter arbiter = Arbiter::kMajority);
 
 }  // namespace multiworld::fuzz
