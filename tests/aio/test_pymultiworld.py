@@ -18,6 +18,11 @@ from multiworld.manager import WorldManager
 from harness import Flags, die, free_address, free_port, results, until
 
 
+@pytest.fixture
+def port():
+    return free_port()
+
+
 async def joined(rank, size, port, name="w", **arguments):
     manager = WorldManager()
     await manager.initialize_world(name, rank, size, port=port, **arguments)
@@ -98,9 +103,7 @@ def test_many_worlds_at_once_and_one_breaks_alone_while_the_loop_is_blocked(clus
     assert results(start(cluster, main, 3)[:2]) == [(1, False), None]
 
 
-def test_removing_a_world_ends_its_receive_and_frees_its_name(cluster):
-    port = free_port()
-
+def test_removing_a_world_ends_its_receive_and_frees_its_name(cluster, port):
     async def main(rank):
         manager, c = await joined(rank, 2, port)
         with pytest.raises(ValueError, match="already exists"):
@@ -128,9 +131,7 @@ def test_removing_a_world_ends_its_receive_and_frees_its_name(cluster):
     assert results(start(cluster, main, 2)) == [2, 2]
 
 
-def test_a_join_can_be_cancelled_removed_or_time_out(cluster):
-    port = free_port()
-
+def test_a_join_can_be_cancelled_removed_or_time_out(cluster, port):
     async def main(_):
         manager = WorldManager()
         with pytest.raises(asyncio.TimeoutError):
@@ -171,9 +172,7 @@ def test_the_join_timeout_does_not_bound_a_receive_and_a_cancelled_one_loses_not
     assert results(start(cluster, main, 2))[0] == (0, 1)
 
 
-def test_a_task_whose_calls_never_wait_does_not_starve_the_others(cluster):
-    port = free_port()
-
+def test_a_task_whose_calls_never_wait_does_not_starve_the_others(cluster, port):
     async def main(_):
         (_, c), order = await joined(0, 1, port), []
 
@@ -188,9 +187,7 @@ def test_a_task_whose_calls_never_wait_does_not_starve_the_others(cluster):
     assert results(start(cluster, main, 1)) == ["ababab"]
 
 
-def test_a_receiving_task_can_be_cancelled_though_its_messages_never_run_out(cluster):
-    port = free_port()
-
+def test_a_receiving_task_can_be_cancelled_though_its_messages_never_run_out(cluster, port):
     async def main(rank):
         (_, c), received = await joined(rank, 2, port), []
 
@@ -214,9 +211,7 @@ def test_a_receiving_task_can_be_cancelled_though_its_messages_never_run_out(clu
     assert results(start(cluster, main, 2))[0] == list(range(50))
 
 
-def test_a_name_is_free_at_once_however_many_joins_of_it_were_removed(cluster):
-    port = free_port()
-
+def test_a_name_is_free_at_once_however_many_joins_of_it_were_removed(cluster, port):
     async def main(_):
         manager, removed = WorldManager(), []
         for pause in (0.06, 0):
@@ -254,9 +249,7 @@ def test_a_broken_world_is_freed_and_its_error_is_kept(cluster, monkeypatch):
 
 
 @pytest.mark.parametrize("caller", ["signal handler", "thread"])
-def test_cleanup_from_outside_the_loop_ends_a_pending_join(cluster, caller):
-    port = free_port()
-
+def test_cleanup_from_outside_the_loop_ends_a_pending_join(cluster, caller, port):
     async def main(_):
         manager = WorldManager()
         if caller == "thread":

@@ -81,9 +81,8 @@ def test_an_error_goes_to_its_caller_and_breaks_nothing(pipeline):
         for stage in range(3):
             raised, invalid, fine = outcomes[stage:9:3]
             assert type(raised) is type(invalid) is StageError
-            assert (
-                raised.stage == invalid.stage == pickle.loads(pickle.dumps(raised)).stage == stage
-            )
+            assert raised.stage == invalid.stage == stage
+            assert pickle.loads(pickle.dumps(raised)).stage == stage
             assert str(raised).startswith(f"stage {stage} raised KeyError: 'no such word")
             assert "in flaky" in str(raised)
             assert "cannot hold a set" in str(invalid)
@@ -198,8 +197,8 @@ def test_a_call_that_times_out_is_not_run_and_frees_its_slot(pipeline):
     assert pipeline.run(main) == ["first", "block", "last"]
 
 
-@pytest.mark.parametrize("outcome", ["answered", "raised", "invalid", "late"])
-def test_tensors_are_freed_without_the_garbage_collector(pipeline, outcome):
+@pytest.mark.parametrize("case", ["answered", "raised", "invalid", "late"])
+def test_tensors_are_freed_without_the_garbage_collector(pipeline, case):
     pipeline.stages = 2
     pipeline.start_store()
     seen = weakref.WeakValueDictionary()
@@ -214,10 +213,10 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, outcome):
         if isinstance(payload, int):
             return payload + len(seen)
         tracked(payload)
-        if last and outcome == "raised":
+        if last and case == "raised":
             raise MemoryError
-        time.sleep(0.03 * (last and outcome == "late"))
-        return [payload, object()] if last and outcome == "invalid" else payload
+        time.sleep(0.03 * (last and case == "late"))
+        return [payload, object()] if last and case == "invalid" else payload
 
     for index in range(2):
         pipeline.add(index, functools.partial(stage, index == 1))
@@ -227,9 +226,7 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, outcome):
         await client.call(0)
         for _ in range(3):
             with contextlib.suppress(ServingError):
-                await client.call(
-                    tracked(torch.ones(1)), timeout=0.01 if outcome == "late" else None
-                )
+                await client.call(tracked(torch.ones(1)), timeout=0.01 if case == "late" else None)
         for _ in range(1000):
             if (held := (await client.call(0), len(seen))) == (0, 0):
                 break
