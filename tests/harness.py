@@ -104,22 +104,20 @@ def run_script(source, *args, env=None, timeout=120):
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
 
 
+def thread_names():
+    names = []
+    for task in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # The thread has ended.
+            names.append((task / "comm").read_text().strip())
+    return names
+
+
 def resources():
     """Counts this process's descriptors, threads and rings, once temporary threads have ended."""
-
-    def threads():
-        names = []
-        for task in Path("/proc/self/task").iterdir():
-            try:
-                names.append((task / "comm").read_text().strip())
-            except OSError:
-                continue
-        return names
-
-    until(lambda: "mw-store" not in threads() and threads().count("mw-callbacks") <= 2)
+    until(lambda: "mw-store" not in thread_names() and thread_names().count("mw-callbacks") <= 2)
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
-        "threads": len(threads()),
+        "threads": len(thread_names()),
         "rings": Path("/proc/self/maps").read_text().count("memfd:multiworld"),
     }
 

@@ -1,8 +1,6 @@
 """What a run with `--device cuda` adds: a GPU for each process, and the virtual GPU's checks."""
 
-import contextlib
 import os
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -10,7 +8,7 @@ import torch.distributed as dist
 import multiworld as mw
 
 from gpu.support import VIRTUAL, contexts, device_of, nccl_threads
-from harness import until
+from harness import thread_names, until
 
 _MAX_PROCESSES = 6  # Per workload.
 _PERMANENT_THREADS = {"mw-nccl-poll", "mw-nccl-watch"}
@@ -50,11 +48,7 @@ def usage():
 
 def _threads():
     """Thread names, except the virtual GPU's: it starts one per stream, at first use."""
-    names = []
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            names.append((task / "comm").read_text().strip())
-    return [name for name in names if name != "virtual-gpu"]
+    return [name for name in thread_names() if name != "virtual-gpu"]
 
 
 class Reports:

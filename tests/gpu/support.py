@@ -1,15 +1,15 @@
 """Helpers for tests with CUDA tensors. All work on real GPUs and on the virtual GPU."""
 
 import concurrent.futures
-import contextlib
 import datetime
 import os
 import threading
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
+
+from harness import thread_names
 
 VIRTUAL = "VIRTUAL_GPU" in os.environ
 LONG = datetime.timedelta(seconds=30)
@@ -32,11 +32,7 @@ def contexts():
 
 def nccl_threads():
     """The names of the NCCL engine's threads in this process."""
-    names = []
-    for task in Path("/proc/self/task").iterdir():
-        with contextlib.suppress(OSError):
-            names.append((task / "comm").read_text().strip())
-    return [name for name in names if name.startswith("mw-nccl")]
+    return [name for name in thread_names() if name.startswith("mw-nccl")]
 
 
 def is_tearing_down():
