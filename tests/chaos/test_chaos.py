@@ -54,9 +54,13 @@ def swallow_failures():
     dist.all_to_all_single = swallowing
 
 
-def echo_the_request():
+def corrupt_results():
     complete = _pool._complete
-    _pool._complete = lambda request, *_, **__: complete(request, request and request.payload)
+
+    def corrupting(request, result=None, error=None):
+        complete(request, None if result is None else result + 1, error)
+
+    _pool._complete = corrupting
 
 
 def skip_gradient_weighting():
@@ -104,7 +108,7 @@ RETAINED = []
 
 PLANTS = {
     "garbage as success": ("worlds", swallow_failures, "wrong result"),
-    "a wrong answer": ("pipeline", echo_the_request, "wrong result"),
+    "a wrong answer": ("pipeline", corrupt_results, "wrong result"),
     "a wrong gradient": ("training", skip_gradient_weighting, "wrong result"),
     "a gradient of NaN": ("training", produce_nan_gradients, "wrong result"),
     "a dead thread": ("pipeline", crash_a_thread, "crash"),
