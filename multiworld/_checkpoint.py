@@ -1,8 +1,8 @@
 """torch.distributed.checkpoint on any world, whether or not there is a default group.
 
-With none, torch's own functions ignore `process_group=`: every member writes as rank 0. These run
-torch's planners and storage over the world instead, so the files are torch's and either side loads
-the other's. As in torch, plans travel between the members as pickles.
+Without a default group, torch's functions ignore `process_group=` and every member writes as rank
+0. The functions here run torch's planners and storage over the world instead, so each side can load
+the other's checkpoints. As in torch, the members exchange their plans as pickles.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ from multiworld._world import World, wrap
 _T = TypeVar("_T")
 _State = dict[str, Any]
 
-# One thread per world, so that all members run their saves in one order.
+# One thread per world, so that all members run their background saves in the same order.
 _savers: weakref.WeakKeyDictionary[World, Executor] = weakref.WeakKeyDictionary()
 
 
@@ -37,10 +37,10 @@ def save(
     storage_writer: dcp.StorageWriter | None = None,
     planner: dcp.SavePlanner | None = None,
 ) -> dcp.Metadata:
-    """As `dcp.save`. Every member calls it, and if it fails on one, it raises on all."""
+    """Like `dcp.save`. Every member calls it, and a failure on one member raises on all."""
     writer = _storage(world, storage_writer, checkpoint_id, reader=False)
-    plain = _together(world, lambda: _unwrapped(state_dict))
-    return _on_gpu(_gpu_of(world), lambda: _write(plain, world, writer, planner))
+    plain = _run_on_all(world, lambda: _to_state_dicts(state_dict))
+    return _write(plain, world, writer, planner, _gpu_of(world))
 
 
 def async_save(
@@ -53,15 +53,15 @@ def async_save(
 ) -> Future[dcp.Metadata]:
     """Copies the state to CPU memory, and saves the copy in the background.
 
-    The members coordinate through a world of their own, so training on `world` can go on.
+    The members coordinate through a separate world, so training on `world` can continue.
     """
     writer = _storage(world, storage_writer, checkpoint_id, reader=False)
-    copy = _together(world, lambda: _copied(_unwrapped(state_dict)))
-    # The world's deadline suits a step of training. A slow disk must not break it.
+    copy = _run_on_all(world, lambda: _stage(_to_state_dicts(state_dict)))
+    # The sub-world has no timeout, because a slow disk must not break the training world.
     ranks = tuple(range(world.size))
-    aside = wrap(subworlds.subworld(world._state, ranks, "checkpoint", use_timeout=False))
-    saver = _savers.setdefault(aside, ThreadPoolExecutor(1, "mw-checkpoint"))
-    return saver.submit(_on_gpu, _gpu_of(world), lambda: _write(copy, aside, writer, planner))
+    subworld = wrap(subworlds.subworld(world._state, ranks, "checkpoint", use_timeout=False))
+    saver = _savers.setdefault(subworld, ThreadPoolExecutor(1, "mw-checkpoint"))
+    return saver.submit(_write, copy, subworld, writer, planner, _gpu_of(world))
 
 
 def load(
@@ -72,11 +72,11 @@ def load(
     storage_reader: dcp.StorageReader | None = None,
     planner: dcp.LoadPlanner | None = None,
 ) -> None:
-    """As `dcp.load`: fills `state_dict` in place. If it fails on one member, it raises on all."""
+    """Like `dcp.load`: fills `state_dict` in place. A failure on one member raises on all."""
     reader = _storage(world, storage_reader, checkpoint_id, reader=True)
-    plain = _together(world, lambda: _unwrapped(state_dict))
+    plain = _run_on_all(world, lambda: _to_state_dicts(state_dict))
     _read(plain, world, reader, planner)
-    _together(world, lambda: _put_back(plain, state_dict))
+    _run_on_all(world, lambda: _load_state_dicts(plain, state_dict))
 
 
 def _gpu_of(world: World) -> int:
@@ -86,29 +86,23 @@ def _gpu_of(world: World) -> int:
     return torch.cuda.current_device() if torch.cuda.is_initialized() else -1
 
 
-def _on_gpu(index: int, step: Callable[[], _T]) -> _T:
-    """Torch's writer makes a context on the current GPU, and waits only for that one's copies."""
-    with torch.cuda.device(index):
-        return step()
-
-
 def _storage(world: World, given: object, location: Location, *, reader: bool) -> Any:
     if not isinstance(world, World):
         raise TypeError(f"expected a multiworld.World, not {world!r}")
     if world._settings.transport == "fake":
-        raise ValueError("a fake world has nobody to hold the other shards of a checkpoint")
-    return _together(world, lambda: storage_for(given, location, reader=reader))
+        raise ValueError("a fake world has no peers to hold the other shards of a checkpoint")
+    return _run_on_all(world, lambda: storage_for(given, location, reader=reader))
 
 
-def _unwrapped(state: _State) -> _State:
-    # Sorted, since `state_dict()` may run collectives.
+def _to_state_dicts(state: _State) -> _State:
+    # All members must use the same order, because `state_dict()` may run collectives.
     return {
         key: state[key].state_dict() if isinstance(state[key], Stateful) else state[key]
         for key in sorted(state)
     }
 
 
-def _put_back(plain: _State, state: _State) -> None:
+def _load_state_dicts(plain: _State, state: _State) -> None:
     for key in sorted(state):
         if isinstance(state[key], Stateful):
             state[key].load_state_dict(plain[key])
@@ -116,7 +110,7 @@ def _put_back(plain: _State, state: _State) -> None:
             state[key] = plain[key]
 
 
-def _copied(state: _State) -> _State:
+def _stage(state: _State) -> _State:
     stager = staging.DefaultStager(staging.StagingOptions(False, False, False, False))
     try:
         return cast(_State, stager.stage(state))
@@ -124,75 +118,79 @@ def _copied(state: _State) -> _State:
         stager.close()
 
 
-def _together(world: World, step: Callable[[], _T]) -> _T:
+def _run_on_all(world: World, step: Callable[[], _T]) -> _T:
     """Runs `step` on every member. A failure anywhere raises everywhere."""
-    problems: list[str | None] = [None] * world.size
+    errors: list[str | None] = [None] * world.size
     try:
         result = step()
     except (Exception, dcp.CheckpointException) as error:
-        dist.all_gather_object(problems, f"{type(error).__name__}: {error}", world.group)
+        dist.all_gather_object(errors, f"{type(error).__name__}: {error}", world.group)
         raise
-    dist.all_gather_object(problems, None, world.group)
-    for rank, problem in enumerate(problems):
-        if problem is not None:
+    dist.all_gather_object(errors, None, world.group)
+    for rank, message in enumerate(errors):
+        if message is not None:
             raise RuntimeError(
-                f"the checkpoint failed on rank {rank} of world {world.name!r}: {problem}"
+                f"the checkpoint failed on rank {rank} of world {world.name!r}: {message}"
             )
     return result
 
 
-def _gathered(world: World, value: object) -> list[Any]:
+def _gather(world: World, value: object) -> list[Any]:
     values: list[Any] | None = [None] * world.size if world.rank == 0 else None
     dist.gather_object(value, values, group=world.group, group_dst=0)
     return values or []
 
 
-def _own_plan(
-    world: World, propose: Callable[[], _T], decide: Callable[[list[_T]], list[_T]]
+def _exchange_plans(
+    world: World, local_plan: Callable[[], _T], global_plan: Callable[[list[_T]], list[_T]]
 ) -> _T:
-    """Every member proposes a plan, and rank 0 decides on each one's."""
-    proposals = _gathered(world, _together(world, propose))
-    plans = _together(world, lambda: decide(proposals) if world.rank == 0 else None)
+    """Rank 0 turns the members' local plans into final ones. Returns this member's."""
+    local_plans = _gather(world, _run_on_all(world, local_plan))
+    plans = _run_on_all(world, lambda: global_plan(local_plans) if world.rank == 0 else None)
     own: list[Any] = [None]
     dist.scatter_object_list(own, plans, group=world.group, group_src=0)
     return cast(_T, own[0])
 
 
-def _accepted(method: Callable[..., object], **keywords: object) -> dict[str, Any]:
-    """Torch passes these only to storage that has `**kwargs`, since older classes have not."""
+def _optional(method: Callable[..., object], **keywords: object) -> dict[str, Any]:
+    """Like torch, omits `keywords` for older storage classes, whose methods lack `**kwargs`."""
     return keywords if "kwargs" in inspect.signature(method).parameters else {}
 
 
 def _write(
-    state: _State, world: World, writer: dcp.StorageWriter, given: dcp.SavePlanner | None
+    state: _State, world: World, writer: dcp.StorageWriter, given: dcp.SavePlanner | None, gpu: int
 ) -> dcp.Metadata:
-    planner, leads = given or dcp.DefaultSavePlanner(), world.rank == 0
+    planner, is_root = given or dcp.DefaultSavePlanner(), world.rank == 0
     metadata: list[Any] = [None]
 
-    def propose() -> dcp.SavePlan:
-        planner.set_up_planner(state, storage_meta=writer.storage_meta(), is_coordinator=leads)
+    def local_plan() -> dcp.SavePlan:
+        planner.set_up_planner(state, storage_meta=writer.storage_meta(), is_coordinator=is_root)
         set_up = writer.set_up_storage_writer
-        set_up(leads, **_accepted(set_up, rank=world.rank, use_collectives=True))
+        set_up(is_root, **_optional(set_up, rank=world.rank, use_collectives=True))
         return writer.prepare_local_plan(planner.create_local_plan())
 
-    def decide(proposals: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
-        plans, metadata[0] = planner.create_global_plan(proposals)
+    def global_plan(local_plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        plans, metadata[0] = planner.create_global_plan(local_plans)
         return writer.prepare_global_plan(plans)
 
-    plan = _own_plan(world, propose, decide)
-    written = _together(world, lambda: writer.write_data(planner.finish_plan(plan), planner).wait())
-    results = _gathered(world, written)
-    _together(world, lambda: writer.finish(metadata[0], results) if leads else None)
-    dist.broadcast_object_list(metadata, group=world.group, group_src=0)
+    # Torch's writer creates a context on the current GPU, and waits only for that GPU's copies.
+    with torch.cuda.device(gpu):
+        plan = _exchange_plans(world, local_plan, global_plan)
+        written = _run_on_all(
+            world, lambda: writer.write_data(planner.finish_plan(plan), planner).wait()
+        )
+        results = _gather(world, written)
+        _run_on_all(world, lambda: writer.finish(metadata[0], results) if is_root else None)
+        dist.broadcast_object_list(metadata, group=world.group, group_src=0)
     return cast(dcp.Metadata, metadata[0])
 
 
-def _metadata(reader: dcp.StorageReader, rank: int) -> tuple[dcp.Metadata, bool]:
-    """Also says whether it is common to all. A save with `use_collectives=False` has one each."""
+def _read_metadata(reader: dcp.StorageReader, rank: int) -> tuple[dcp.Metadata, bool]:
+    """The flag is False for per-rank metadata, which `use_collectives=False` writes."""
     try:
         return reader.read_metadata(), True
     except Exception:
-        with contextlib.suppress(Exception):  # The first error is the one that explains.
+        with contextlib.suppress(Exception):  # If this fails too, raise the first error.
             return reader.read_metadata(rank=rank), False
         raise
 
@@ -200,16 +198,17 @@ def _metadata(reader: dcp.StorageReader, rank: int) -> tuple[dcp.Metadata, bool]
 def _read(
     state: _State, world: World, reader: dcp.StorageReader, given: dcp.LoadPlanner | None
 ) -> None:
-    planner, leads = given or dcp.DefaultLoadPlanner(), world.rank == 0
+    planner, is_root = given or dcp.DefaultLoadPlanner(), world.rank == 0
 
-    def propose() -> dcp.LoadPlan:
-        metadata, common = _metadata(reader, world.rank)
-        planner.set_up_planner(state, metadata, leads)
+    def local_plan() -> dcp.LoadPlan:
+        metadata, is_shared = _read_metadata(reader, world.rank)
+        planner.set_up_planner(state, metadata, is_root)
         set_up = reader.set_up_storage_reader
-        set_up(metadata, leads, **_accepted(set_up, rank=world.rank, use_collectives=common))
+        set_up(metadata, is_root, **_optional(set_up, rank=world.rank, use_collectives=is_shared))
         return reader.prepare_local_plan(planner.create_local_plan())
 
-    plan = _own_plan(
-        world, propose, lambda plans: reader.prepare_global_plan(planner.create_global_plan(plans))
-    )
-    _together(world, lambda: reader.read_data(planner.finish_plan(plan), planner).wait())
+    def global_plan(local_plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return reader.prepare_global_plan(planner.create_global_plan(local_plans))
+
+    plan = _exchange_plans(world, local_plan, global_plan)
+    _run_on_all(world, lambda: reader.read_data(planner.finish_plan(plan), planner).wait())

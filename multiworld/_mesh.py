@@ -1,6 +1,5 @@
-"""Meshes over a world's members. A mesh names its world, and finds it again at every use."""
+"""Creates and restores the meshes of `World.mesh`, and connects them to their world."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from multiworld._c10d.groups import OwnGroup
 from multiworld._c10d.private.mesh import layout
 from multiworld._c10d.private.mesh.layout import Axes
-from multiworld._c10d.private.mesh.world import WorldMesh
+from multiworld._c10d.private.mesh.world import WorldMesh, restore_mesh
 from multiworld._checks import choice
 from multiworld._core import registry, subworlds
 from multiworld._core.state import WorldState
@@ -19,30 +18,32 @@ from multiworld._core.state import WorldState
 # Turns a mesh's record into the value of its `__reduce__`.
 Reducer = Callable[[dict[str, Any]], tuple[Any, ...]]
 
-_ranks_along = functools.lru_cache(maxsize=256)(layout.ranks_along)
 
+class MeshContext:
+    """Finds a mesh's world by name at every use, and checks that the mesh still fits that world."""
 
-class _Place:
     def __init__(self, world: WorldState, reducer: Reducer) -> None:
-        self._scope = registry.lookup(world.core).scope  # It raises for a destroyed world.
+        self._scope = registry.lookup(world.core).scope  # Raises if the world is destroyed.
         self._reducer = reducer
         epoch = world.core.epoch
         self.name, self.rank, self.size = world.core.name, epoch.rank, epoch.size
-        self.identity = repr((self._scope, self.name))
         self._member, self._reorderings = epoch.members()[self.rank][0], world.reorderings
-        # Torch's caches must not give a mesh from before a reordering in place of a later one.
-        self.version = f"{self.rank}.{self._reorderings}" if self._reorderings else str(self.rank)
-        self.independent = isinstance(world.group, OwnGroup)  # Of the default group.
+        self.world_id = repr((self._scope, self.name))
+        # Meshes from before and after a change of ranks must be unequal for torch's caches.
+        suffix = f".{self._reorderings}" if self._reorderings else ""
+        self.cache_key = f"{self.world_id} {self.rank}{suffix}"
+        # True if the world's processes may differ from those of the default group.
+        self.independent = isinstance(world.group, OwnGroup)
 
     def _world(self) -> WorldState:
         world = _world_for(self.name, self.size, self._scope)
         epoch = world.core.epoch
         if epoch.rank != self.rank:
             raise ValueError(
-                f"this mesh is that of rank {self.rank} in world {self.name!r}, where this process"
+                f"this mesh was made for rank {self.rank} of world {self.name!r}, but this process"
                 f" now has rank {epoch.rank}: make a new one with world.mesh()"
             )
-        # Those whose rank has changed raise above, and this member would wait for them.
+        # Members whose rank has changed raise above. Raise here too, or we would wait for them.
         if world.reorderings != self._reorderings and self._member in dict(epoch.members()):
             raise ValueError(
                 f"other members of world {self.name!r} have changed their ranks since this mesh"
@@ -50,33 +51,31 @@ class _Place:
             )
         return world
 
-    def require_current(self) -> None:
-        """Raises if the world has renumbered its members. Without a world, no shard can stray."""
+    def check_current(self) -> None:
+        """Raises if the world's ranks have changed. A mesh without a world is harmless."""
         if registry.find(self.name, self._scope) is not None:
             self._world()
 
-    def labels(self) -> list[int]:
+    def global_ranks(self) -> list[int]:
         return self._world().group.global_ranks()
 
     def group_names(self, axes: Axes) -> list[str]:
-        world = self._world()
-        return [
-            subworlds.mesh_group(world, _ranks_along(axis, self.rank)).group_name for axis in axes
-        ]
+        """Names this member's group along each axis, and creates the groups that are missing."""
+        world, members = self._world(), [layout.ranks_along(axis, self.rank) for axis in axes]
+        return [subworlds.mesh_group(world, ranks).group_name for ranks in members]
 
     def groups(self) -> dict[str, dist.ProcessGroup]:
         return {group.group_name: group for group in subworlds.mesh_groups(self._world())}
 
-    def found_together(self, axes: Axes) -> None:
-        """Founds the groups of `axes`. Every member of the world calls it."""
+    def create_groups(self, axes: Axes) -> None:
+        """Creates the groups along `axes`. Every member of the world must call it."""
         self.group_names(axes)
-        if any(len(_ranks_along(axis, self.rank)) < self.size for axis in axes):
-            # Or the member that hosts the store could leave while others are still meeting there.
+        if any(len(layout.ranks_along(axis, self.rank)) < self.size for axis in axes):
+            # The member that hosts the store must not exit while other groups are still forming.
             dist.barrier(self._world().group.get())
 
-    def reduce(self, device_type: str, shapes: dict[str, Any]) -> tuple[Any, ...]:
-        record = {"world": self.name, "size": self.size, "device_type": device_type, **shapes}
-        return self._reducer(record)
+    def reduce(self, description: dict[str, Any]) -> tuple[Any, ...]:
+        return self._reducer({"world": self.name, "size": self.size, **description})
 
 
 def _world_for(name: str, size: int, scope: str | None = None) -> WorldState:
@@ -111,17 +110,17 @@ def make_mesh(
     names: Sequence[str] | None,
     reducer: Reducer,
 ) -> DeviceMesh:
-    place = _Place(world, reducer)
-    axes = layout.row_major((place.size,) if shape is None else shape, place.size)
+    context = MeshContext(world, reducer)
+    axes = layout.row_major((context.size,) if shape is None else shape, context.size)
     device_type = _checked_device_type(device_type)
-    mesh = WorldMesh(place, device_type, axes, _checked_names(names, len(axes)))
+    mesh = WorldMesh(context, device_type, axes, _checked_names(names, len(axes)))
     # DTensor and FSDP put their shards on the current device.
     if device_type == "cuda" and world.device is not None and world.device.index is not None:
         torch.cuda.set_device(world.device)
-    place.found_together(axes)
+    context.create_groups(axes)
     return mesh
 
 
 def restore(record: dict[str, Any], reducer: Reducer) -> DeviceMesh:
-    place = _Place(_world_for(record["world"], record["size"]), reducer)
-    return WorldMesh.restored(place, _checked_device_type(record["device_type"]), record)
+    context = MeshContext(_world_for(record["world"], record["size"]), reducer)
+    return restore_mesh(context, _checked_device_type(record["device_type"]), record)

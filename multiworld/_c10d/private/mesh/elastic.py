@@ -1,4 +1,4 @@
-"""A DeviceMesh with a dimension that runs across replicas, and so changes its size."""
+"""A DeviceMesh with an elastic dimension, which spans replicas and so changes its size."""
 
 import math
 from typing import Any, NamedTuple, Protocol
@@ -8,120 +8,106 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from multiworld._c10d.private.mesh.world import _axes_of, _layout_of
+from multiworld._c10d.private.mesh.base import CustomMesh, axes_of
 
 
 class Dimension(NamedTuple):
-    """Crosses the replicas if `elastic`, and inside each the dimensions named in `fixed`."""
+    """Spans all replicas if `elastic`, and the `fixed` dimensions of each replica's own mesh."""
 
     name: str
     elastic: bool
     fixed: tuple[str, ...]
 
 
-class Family(Protocol):
-    """What a mesh shares with its slices."""
+class MeshRoot(Protocol):
+    """The state that a mesh shares with its slices. `multiworld.training` implements it."""
+
+    inner: DeviceMesh  # The mesh inside this replica.
+    flattened: dict[str, Dimension]
 
     @property
-    def inner(self) -> DeviceMesh: ...
-    @property
     def root(self) -> DeviceMesh: ...
-    @property
-    def flattened(self) -> dict[str, Dimension]: ...
     def place(self) -> tuple[int, int]: ...
     def group(self, dimension: Dimension) -> dist.ProcessGroup: ...
     def reduce(self, dimensions: tuple[Dimension, ...]) -> tuple[Any, ...]: ...
 
 
 def line(inner: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
-    """Some dimensions of `inner` as one. Its members all make the first call."""
+    """Flattens some dimensions of `inner`. The first call for these names is collective."""
     return inner[names] if len(names) == 1 else inner[names]._flatten()
 
 
-class ElasticMesh(DeviceMesh):
-    """Answers for all replicas, but its layout is that of one, with 1 for the elastic size.
+class ElasticMesh(CustomMesh):
+    """Reports sizes and coordinates over all replicas, but has the layout of a single replica.
 
-    Torch hashes meshes, joins them and places shards by the layout, so none of that ever changes.
-    A slice with no elastic dimension is a slice of the replica's own mesh.
+    Torch hashes meshes, concatenates them and places shards by their layout, which therefore must
+    never change. A slice with no elastic dimension is a slice of the replica's own mesh.
     """
 
-    def __init__(self, family: Family, dimensions: tuple[Dimension, ...], is_root: bool) -> None:
-        self._family, self._dimensions = family, dimensions
-        inner = family.inner
-        self._lines = [line(inner, each.fixed) if each.fixed else None for each in dimensions]
-        axes = tuple(() if each is None else _axes_of(each._layout)[0] for each in self._lines)
-        super().__init__(
-            inner.device_type,
-            mesh_dim_names=tuple(each.name for each in dimensions),
-            _init_backend=False,
-            _rank=inner.get_rank(),
-            _layout=_layout_of(axes),
-            _rank_map=inner._rank_map,
-            _root_mesh=None if is_root else family.root,
-        )
-        # FSDP2 joins only meshes that agree on the first. Equality reads both.
-        self._flatten_rank_map, self._thread_id = inner._flatten_rank_map, id(family)
-        self._dim_group_names = [family.group(each).group_name for each in dimensions]
+    def __init__(self, shared: MeshRoot, dimensions: tuple[Dimension, ...], is_root: bool) -> None:
+        self._shared, self._dimensions = shared, dimensions
+        inner = shared.inner
+        self._fixed = [line(inner, each.fixed) if each.fixed else None for each in dimensions]
+        axes = tuple(() if each is None else axes_of(each._layout)[0] for each in self._fixed)
+        names, root = tuple(each.name for each in dimensions), None if is_root else shared.root
+        rank_map, rank_ids = inner._rank_map, inner._flatten_rank_map
+        super().__init__(inner.device_type, axes, names, root, rank_map, rank_ids, id(shared))
+        self._dim_group_names = [shared.group(each).group_name for each in dimensions]
         self._pg_registry = {group.group_name: group for group in self.get_all_groups()}
 
-    def _index(self, mesh_dim: int | str | None) -> int:
-        if mesh_dim is None and self.ndim > 1:
-            raise RuntimeError(f"a mesh of {self.ndim} dimensions needs mesh_dim")
-        return self._get_mesh_dim_by_name(mesh_dim) if isinstance(mesh_dim, str) else mesh_dim or 0
-
     def _is_flattened_elsewhere(self, name: object) -> bool:
-        return name in self._family.flattened and name not in (self.mesh_dim_names or ())
+        return name in self._shared.flattened and name not in (self.mesh_dim_names or ())
 
-    def _place_along(self, index: int) -> tuple[int, int]:
-        rank, size = self._family.place() if self._dimensions[index].elastic else (0, 1)
-        if (fixed := self._lines[index]) is None:
+    def _rank_and_size(self, index: int) -> tuple[int, int]:
+        rank, size = self._shared.place() if self._dimensions[index].elastic else (0, 1)
+        if (fixed := self._fixed[index]) is None:
             return rank, size
         return rank * fixed.size() + fixed.get_local_rank(), size * fixed.size()
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self._place_along(index)[1] for index in range(self.ndim))
+        return tuple(self._rank_and_size(index)[1] for index in range(self.ndim))
 
     def size(self, mesh_dim: int | None = None) -> int:
-        return math.prod(self.shape) if mesh_dim is None else self._place_along(mesh_dim)[1]
+        return math.prod(self.shape) if mesh_dim is None else self._rank_and_size(mesh_dim)[1]
 
     @property
     def mesh(self) -> torch.Tensor:
-        """This replica's ranks: the others have no global ranks here."""
+        """Holds only this replica's ranks, because other replicas have no global ranks here."""
         names = sum((each.fixed for each in self._dimensions), ())
         own = torch.tensor([self.get_rank()], device="cpu")
-        ranks = self._family.inner[names].mesh if names else own
+        ranks = self._shared.inner[names].mesh if names else own
         return ranks.to(torch.int).reshape(self._layout.top_level_sizes)
 
     def get_rank(self) -> int:
-        return self._family.inner.get_rank()
+        return self._shared.inner.get_rank()
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
         if isinstance(mesh_dim, str) and self._is_flattened_elsewhere(mesh_dim):
             return self[mesh_dim].get_local_rank()
-        return self._place_along(self._index(mesh_dim))[0]
+        return self._rank_and_size(self._dim_index(mesh_dim))[0]
 
     def get_coordinate(self) -> tuple[int, ...]:
-        return tuple(self._place_along(index)[0] for index in range(self.ndim))
+        return tuple(self._rank_and_size(index)[0] for index in range(self.ndim))
 
     def get_group(self, mesh_dim: int | str | None = None) -> dist.ProcessGroup:
         if isinstance(mesh_dim, str) and self._is_flattened_elsewhere(mesh_dim):
             return self[mesh_dim].get_group()
-        return self._family.group(self._dimensions[self._index(mesh_dim)])
+        return self._shared.group(self._dimensions[self._dim_index(mesh_dim)])
 
     def __getitem__(self, mesh_dim_names: str | tuple[str, ...]) -> DeviceMesh:
         names = (mesh_dim_names,) if isinstance(mesh_dim_names, str) else tuple(mesh_dim_names)
         if names == self.mesh_dim_names:
             return self
-        known = {each.name: each for each in self._dimensions} | self._family.flattened
+        known = {each.name: each for each in self._dimensions} | self._shared.flattened
         if not names or any(name not in known for name in names):
             raise KeyError(f"{names} are not all among this mesh's dimensions, {list(known)}")
         chosen = tuple(known[name] for name in names)
         if not any(each.elastic for each in chosen):
-            return self._family.inner[names]
+            return self._shared.inner[names]
         if sum(each.elastic for each in chosen) > 1:
             raise KeyError(f"the dimensions {names} overlap")
-        return ElasticMesh(self._family, chosen, is_root=False)
+        return ElasticMesh(self._shared, chosen, is_root=False)
 
     def _flatten(
         self, mesh_dim_name: str | None = None, backend_override: Any = None
@@ -131,12 +117,12 @@ class ElasticMesh(DeviceMesh):
         name = mesh_dim_name or "_".join(each.name for each in self._dimensions)
         if self.mesh_dim_names == (name,):
             return self
-        family = self._family
+        shared = self._shared
         flat = Dimension(name, True, sum((each.fixed for each in self._dimensions), ()))
-        if name in (family.root.mesh_dim_names or ()) or family.flattened.get(name, flat) != flat:
-            raise ValueError(f"{family.root} has another dimension named {name!r}")
-        family.flattened[name] = flat
-        return family.root[name]
+        if name in (shared.root.mesh_dim_names or ()) or shared.flattened.get(name, flat) != flat:
+            raise ValueError(f"{shared.root} has another dimension named {name!r}")
+        shared.flattened[name] = flat
+        return shared.root[name]
 
     def _unflatten(self, *arguments: Any, **keywords: Any) -> DeviceMesh:
         raise NotImplementedError("slice the elastic dimension off before unflattening a mesh")
@@ -148,15 +134,12 @@ class ElasticMesh(DeviceMesh):
         )
         return f"ElasticMesh(({sizes}), {self.device_type!r})"
 
-    def __deepcopy__(self, memo: object) -> "ElasticMesh":
-        return self
-
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return self._family.reduce(self._dimensions)
+        return self._shared.reduce(self._dimensions)
 
 
 def differs_between_replicas(tensor: DTensor) -> bool:
-    """Whether it is sharded or partial along an elastic dimension."""
+    """Whether `tensor` is sharded or partial along an elastic dimension."""
     mesh = tensor.device_mesh
     return isinstance(mesh, ElasticMesh) and any(
         dimension.elastic and not placement.is_replicate()

@@ -1,9 +1,10 @@
-"""The arithmetic of meshes, in a form that does not depend on the version of torch.
+"""The rank arithmetic of meshes, independent of torch's version.
 
 An axis is one dimension of a mesh, as (size, stride) pairs over the world's ranks, outermost first.
-It has several pairs if it was flattened from dimensions that are not neighbours.
+It has several pairs if it was flattened from dimensions that are not adjacent.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -22,7 +23,7 @@ def row_major(shape: Sequence[int], members: int) -> Axes:
     return tuple(((size, math.prod(sizes[i + 1 :])),) for i, size in enumerate(sizes))
 
 
-def flattened(axes: Axes) -> Axis:
+def flatten(axes: Axes) -> Axis:
     pairs: list[tuple[int, int]] = []
     for size, stride in sum(axes, ()):
         if pairs and pairs[-1][1] == size * stride:
@@ -32,18 +33,11 @@ def flattened(axes: Axes) -> Axis:
     return tuple(pairs)
 
 
+@functools.lru_cache(maxsize=256)
 def ranks_along(axis: Axis, rank: int) -> tuple[int, ...]:
-    """The ranks on the line through `rank`, in order."""
+    """The ranks in the group of `rank` along `axis`, in order."""
     ranks = [rank]
     for size, stride in axis:
         own = rank // stride % size if size > 1 else 0
         ranks = [start + (step - own) * stride for start in ranks for step in range(size)]
     return tuple(ranks)
-
-
-def index_along(axis: Axis, rank: int) -> int:
-    index = 0
-    for size, stride in axis:
-        if size > 1:
-            index = index * size + rank // stride % size
-    return index

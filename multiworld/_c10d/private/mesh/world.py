@@ -7,59 +7,36 @@ from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.distributed import _mesh_layout
 from torch.distributed.device_mesh import DeviceMesh
 
-from multiworld._c10d.private.callers import refuse_partial_resharding, refuse_uncoordinated_save
+from multiworld._c10d.private import callers
 from multiworld._c10d.private.mesh import layout
-from multiworld._c10d.private.mesh.layout import Axes, Axis
+from multiworld._c10d.private.mesh.base import CustomMesh, Names, axes_of, torch_layout_of
+from multiworld._c10d.private.mesh.layout import Axes
 
-Names = tuple[str, ...] | None
 
+class Context(Protocol):
+    """What a mesh needs of its world. `multiworld._mesh` implements and documents it."""
 
-class Place(Protocol):
-    """One member's place in a world that is known by name."""
+    name: str
+    rank: int
+    size: int
+    world_id: str
+    cache_key: str
+    independent: bool
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def identity(self) -> str: ...
-    @property
-    def version(self) -> str: ...
-    @property
-    def independent(self) -> bool: ...
-    @property
-    def rank(self) -> int: ...
-    @property
-    def size(self) -> int: ...
-    def require_current(self) -> None: ...
-    def labels(self) -> list[int]: ...
+    def check_current(self) -> None: ...
+    def global_ranks(self) -> list[int]: ...
     def group_names(self, axes: Axes) -> list[str]: ...
     def groups(self) -> dict[str, dist.ProcessGroup]: ...
-    def found_together(self, axes: Axes) -> None: ...
-    def reduce(self, device_type: str, shapes: dict[str, Any]) -> tuple[Any, ...]: ...
-
-
-def _layout_of(axes: Axes) -> Any:
-    module: Any = _mesh_layout
-    pairs = [tuple(zip(*axis or [(1, 1)], strict=True)) for axis in axes]
-    if hasattr(module, "_FlatLayout"):
-        return module._MeshLayout([module._FlatLayout(*pair) for pair in pairs])
-    # Torch 2.11 wants plain numbers where a dimension has one stride.
-    sizes, strides = (
-        [each[0] if len(each) == 1 else each for each in side] for side in zip(*pairs, strict=True)
-    )
-    return module._MeshLayout(tuple(sizes), tuple(strides))
-
-
-def _axes_of(torch_layout: Any) -> Axes:
-    return tuple(tuple(torch_layout[i].sizes_and_strides) for i in range(len(torch_layout)))
+    def create_groups(self, axes: Axes) -> None: ...
+    def reduce(self, description: dict[str, Any]) -> tuple[Any, ...]: ...
 
 
 @functools.lru_cache(maxsize=64)
-def _marks(identity: str, size: int) -> tuple[int, ...]:
-    """Stand-ins for ranks: above any real one, within an int32, and each drawn anew per world."""
-    return tuple(random.Random(identity).sample(range(1 << 30, 1 << 31), size))
+def _rank_ids(world_id: str, size: int) -> tuple[int, ...]:
+    """Placeholder ranks that differ between worlds. They exceed any real rank, and fit an int32."""
+    return tuple(random.Random(world_id).sample(range(1 << 30, 1 << 31), size))
 
 
 def _refuse_override(overrides: Sequence[tuple[object, object]]) -> None:
@@ -69,63 +46,53 @@ def _refuse_override(overrides: Sequence[tuple[object, object]]) -> None:
         )
 
 
-class WorldMesh(DeviceMesh):
-    """Holds no group: it looks its world up by name whenever torch asks for one.
+class WorldMesh(CustomMesh):
+    """Holds no process group, but looks its world up by name whenever torch asks for one.
 
-    Torch caches sharding decisions and compiled graphs by mesh equality, which ignores groups. So
-    the two fields that equality does read and that nothing else needs, `_flatten_rank_map` and
-    `_thread_id`, identify the world and this member's rank in it.
+    Properties replace the fields in which a plain mesh stores its ranks and groups.
     """
 
     def __init__(
         self,
-        place: Place,
+        context: Context,
         device_type: str,
         axes: Axes,
         names: Names,
-        root: "WorldMesh | None" = None,
+        root: DeviceMesh | None = None,
     ) -> None:
-        torch_layout = _layout_of(axes)
-        self._place, self._axes = place, _axes_of(torch_layout)
-        self._flatten_rank_map = marks = _marks(place.identity, place.size)
+        self._context = context
+        self._ids = _rank_ids(context.world_id, context.size)
         super().__init__(
-            device_type,
-            mesh_dim_names=names,
-            _init_backend=False,
-            _rank=self.get_rank(),
-            _layout=torch_layout,
-            _rank_map=self._rank_map,
-            _root_mesh=root,
+            device_type, axes, names, root, self._rank_map, self._ids, context.cache_key
         )
-        self._flatten_rank_map = marks
-        self._thread_id = f"{place.identity} {place.version}"  # type: ignore[assignment]
 
     @property
     def _rank_map(self) -> torch.Tensor:
-        """For the plain mesh that FSDP2 joins two of ours into, where only this reaches.
+        """The placeholder ranks, but with the real global rank for this process.
 
-        That mesh finds its coordinate by the global rank, and still differs from world to world.
+        FSDP2 concatenates two of our meshes into a plain one, which inherits this map. That mesh
+        finds its coordinate by the global rank, and the placeholders keep it unique to the world.
         """
-        marks = list(self._flatten_rank_map)
-        marks[self._place.rank] = self.get_rank()
-        return torch.tensor(marks, dtype=torch.int, device="cpu")
+        ranks = list(self._ids)
+        ranks[self._context.rank] = self.get_rank()
+        return torch.tensor(ranks, dtype=torch.int, device="cpu")
 
     @_rank_map.setter
     def _rank_map(self, value: torch.Tensor) -> None:
-        """It follows the default group, so there is nothing to keep."""
+        """Ignores the assignment in torch's constructor."""
 
     @property
     def _pg_registry(self) -> dict[str, dist.ProcessGroup]:
-        return self._place.groups()
+        return self._context.groups()
 
     @_pg_registry.setter
     def _pg_registry(self, value: dict[str, dist.ProcessGroup]) -> None:
-        """The world has the groups."""
+        """Ignores the assignment in torch's constructor."""
 
     @property
     def _coordinate_on_dim(self) -> tuple[int, ...] | None:
-        """Optimizers and checkpoints ask a mesh for this and for no group, so it is checked too."""
-        self._place.require_current()
+        """Raises on a stale mesh. Optimizers and checkpoints read this, but ask for no group."""
+        self._context.check_current()
         return self._coordinate
 
     @_coordinate_on_dim.setter
@@ -134,51 +101,41 @@ class WorldMesh(DeviceMesh):
 
     @property
     def _dim_group_names(self) -> list[Any]:  # type: ignore[override]
-        return self._place.group_names(self._axes)
+        return self._context.group_names(self._axes)
 
     @property
     def mesh(self) -> torch.Tensor:
-        if self._place.independent:
-            refuse_partial_resharding(self._place.name)
-        labels = self._place.labels()
-        ranks = layout.ranks_along(sum(self._axes, ()), self._place.rank)
-        mine = torch.tensor([labels[rank] for rank in ranks], dtype=torch.int, device="cpu")
-        return mine.view(self.shape)
+        if self._context.independent:
+            callers.refuse_partial_resharding(self._context.name)
+        global_ranks = self._context.global_ranks()
+        ranks = layout.ranks_along(sum(self._axes, ()), self._context.rank)
+        members = [global_ranks[rank] for rank in ranks]
+        return torch.tensor(members, dtype=torch.int, device="cpu").view(self.shape)
 
     def get_rank(self) -> int:
-        return dist.get_rank() if dist.is_initialized() else self._place.rank
+        return dist.get_rank() if dist.is_initialized() else self._context.rank
 
     def get_local_rank(self, mesh_dim: int | str | None = None) -> int:
-        if mesh_dim is None and self.ndim > 1:
-            raise RuntimeError(f"a mesh of {self.ndim} dimensions needs mesh_dim")
-        if not isinstance(mesh_dim, str):
-            axis = self._axes[mesh_dim or 0]
-        elif mesh_dim in (flattened := self._root()._flatten_mapping):
-            axis = _axes_of(flattened[mesh_dim]._layout)[0]
-        else:
-            axis = self._axes[self._get_mesh_dim_by_name(mesh_dim)]
-        return layout.index_along(axis, self._place.rank)
+        flattened, rank = self._get_root_mesh()._flatten_mapping, self._context.rank
+        if isinstance(mesh_dim, str) and mesh_dim in flattened:
+            return flattened[mesh_dim].get_local_rank()
+        return layout.ranks_along(self._axes[self._dim_index(mesh_dim)], rank).index(rank)
 
     def get_coordinate(self) -> tuple[int, ...] | None:
-        if self._place.size > 1 and not dist.is_initialized():
-            refuse_uncoordinated_save(self._place.name)
+        if self._context.size > 1 and not dist.is_initialized():
+            callers.refuse_uncoordinated_save(self._context.name)
         return self._coordinate_on_dim
 
-    def _root(self) -> "WorldMesh":
-        root = self._get_root_mesh()
-        assert isinstance(root, WorldMesh)
-        return root
-
     def _derive(self, axes: Axes, names: Names) -> "WorldMesh":
-        return WorldMesh(self._place, self._device_type, axes, names, self._root())
+        return WorldMesh(self._context, self._device_type, axes, names, self._get_root_mesh())
 
     def _create_sub_mesh(self, layout: Any, submesh_dim_names: tuple[str, ...]) -> DeviceMesh:
-        return self._derive(_axes_of(layout), submesh_dim_names)
+        return self._derive(axes_of(layout), submesh_dim_names)
 
     def _flatten(
         self, mesh_dim_name: str | None = None, backend_override: Any = None
     ) -> DeviceMesh:
-        """Dynamo traces this, and lets it use only the members that a plain mesh has."""
+        """Dynamo traces this method, and allows it only the members that a plain mesh has."""
         if not self._mesh_dim_names:
             raise RuntimeError("cannot flatten a mesh that has no mesh_dim_names")
         name = mesh_dim_name or "_".join(self._mesh_dim_names)
@@ -191,12 +148,12 @@ class WorldMesh(DeviceMesh):
         self, mesh_dim_name: str, backend_override: Any = (None, None)
     ) -> None:
         _refuse_override([backend_override])
-        root, name = self._root(), mesh_dim_name
-        flat = self._derive((layout.flattened(self._axes),), (name,))
+        root, name = self._get_root_mesh(), mesh_dim_name
+        flat = self._derive((layout.flatten(self._axes),), (name,))
         if name in (root._mesh_dim_names or ()) or root._flatten_mapping.get(name, flat) != flat:
             raise ValueError(f"{root} has another dimension named {name!r}")
         if name not in root._flatten_mapping:
-            self._place.found_together(flat._axes)
+            self._context.create_groups(flat._axes)
             root._flatten_mapping[name] = flat
 
     def _create_unflatten_mesh(
@@ -209,35 +166,31 @@ class WorldMesh(DeviceMesh):
         _refuse_override(backend_override)
         inner = layout.row_major(mesh_sizes, self.size(dim))
         axes, names = list(self._axes), list(self._mesh_dim_names or ())
-        axes[dim : dim + 1] = _axes_of(self._layout[dim].composition(_layout_of(inner)))
+        axes[dim : dim + 1] = axes_of(self._layout[dim].composition(torch_layout_of(inner)))
         names[dim : dim + 1] = mesh_dim_names
-        self._place.found_together(tuple(axes))
+        self._context.create_groups(tuple(axes))
         return self._derive(tuple(axes), tuple(names))
 
     def __repr__(self) -> str:
-        return f"{super().__repr__()[:-1]}, world={self._place.name!r})"
-
-    def __deepcopy__(self, memo: object) -> "WorldMesh":
-        return self
+        return f"{super().__repr__()[:-1]}, world={self._context.name!r})"
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        root = self._root()
-        flattened: dict[str, Axis] = {
-            name: _axes_of(flat._layout)[0] for name, flat in root._flatten_mapping.items()
-        }
-        shapes = {
+        root = self._get_root_mesh()
+        flattened = {name: axes_of(flat._layout)[0] for name, flat in root._flatten_mapping.items()}
+        description = {
+            "device_type": self._device_type,
             "shape": tuple(root.shape),
             "names": root._mesh_dim_names,
             "flattened": flattened,
             "view": None if self is root else (self._axes, self._mesh_dim_names),
         }
-        return self._place.reduce(self._device_type, shapes)
+        return self._context.reduce(description)
 
-    @staticmethod
-    def restored(place: Place, device_type: str, shapes: dict[str, Any]) -> "WorldMesh":
-        """The inverse of pickling. It founds no group, since the other members may not call it."""
-        axes = layout.row_major(shapes["shape"], place.size)
-        root = WorldMesh(place, device_type, axes, shapes["names"])
-        for name, axis in shapes["flattened"].items():
-            root._flatten_mapping[name] = root._derive((axis,), (name,))
-        return root if shapes["view"] is None else root._derive(*shapes["view"])
+
+def restore_mesh(context: Context, device_type: str, record: dict[str, Any]) -> WorldMesh:
+    """Unpickles a mesh. It creates no group, because the other members may not be loading it."""
+    axes = layout.row_major(record["shape"], context.size)
+    root = WorldMesh(context, device_type, axes, record["names"])
+    for name, axis in record["flattened"].items():
+        root._flatten_mapping[name] = root._derive((axis,), (name,))
+    return root if record["view"] is None else root._derive(*record["view"])
