@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from multiworld._c10d import ranks
 from multiworld._c10d.groups import Backend, Group, OwnGroup, StoreSpec
-from multiworld._c10d.private import flight_recorder
+from multiworld._c10d.private import flight_recorder, versions
 from multiworld._checks import integer
 from multiworld._core import registry
 from multiworld._core.exit import install_exit_hooks
@@ -53,6 +53,7 @@ def create(
     fake = settings.transport == "fake"
     if settings.nccl.ignored:
         warnings.warn(f"multiworld ignores {', '.join(settings.nccl.ignored)}", stacklevel=1)
+    versions.warn_if_untested()
     install_exit_hooks()
     with registry.reserve(scope, name) as register:
         if fake:
