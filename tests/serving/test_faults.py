@@ -41,10 +41,10 @@ def test_under_traffic_add_a_worker_drain_one_and_kill_one(pipeline, transport):
             await served_by(*ends, drained, killed)
             added.release()
             await served_by(added, drained, killed)
-            pipeline.stampal(drained, signal.SIGTERM)
+            pipeline.signal(drained, signal.SIGTERM)
             await eventually(lambda: is_gone(drained))
             await served_by(added, killed)
-            pipeline.stampal(killed, signal.SIGKILL)
+            pipeline.signal(killed, signal.SIGKILL)
             await eventually(lambda: is_gone(killed))
             await served_by(added)
 
@@ -64,7 +64,7 @@ def test_every_worker_of_every_stage_is_replaced_under_two_clients(pipeline):
         async with pipeline.client() as other, pipeline.traffic(other), pipeline.traffic(client):
             await pipeline.path_of(client)
             for stage, spare in zip(stages, spares, strict=True):
-                pipeline.stampal(alive[stage].pop(0), signal.SIGKILL)
+                pipeline.signal(alive[stage].pop(0), signal.SIGKILL)
                 alive[stage].append(spare)
                 spare.release()
                 await asyncio.sleep(rng.uniform(0, 0.3))
@@ -81,10 +81,10 @@ def test_a_frozen_worker_loses_its_requests_and_serves_again_when_it_wakes(pipel
     async def main(client):
         async with pipeline.traffic(client) as served_by:
             await served_by(first, frozen, other)
-            pipeline.stampal(frozen, signal.SIGSTOP)
+            pipeline.signal(frozen, signal.SIGSTOP)
         async with pipeline.traffic(client) as served_by:
             await served_by(other)
-            pipeline.stampal(frozen, signal.SIGCONT)
+            pipeline.signal(frozen, signal.SIGCONT)
             await served_by(frozen)
 
     pipeline.run(main)
@@ -148,7 +148,7 @@ def test_sigterm_finishes_what_was_accepted_and_runs_nothing_twice(pipeline):
         await client.call(None)
         calls = [asyncio.create_task(client.call(None)) for _ in range(8)]
         await calls[0]
-        pipeline.stampal(worker, signal.SIGTERM)
+        pipeline.signal(worker, signal.SIGTERM)
         assert await asyncio.gather(*calls) == [worker.process.pid] * 8
         with pytest.raises(DeadlineError, match="stage 0 has no replica"):
             await client.call(None, timeout=0.1)
@@ -168,12 +168,12 @@ def test_a_drain_is_held_up_by_neither_a_blocked_client_nor_a_stuck_stage(pipeli
     async def main(client):
         call = asyncio.create_task(client.call("stuck"))
         await eventually(stuck.is_set)
-        pipeline.stampal(first, signal.SIGTERM)
+        pipeline.signal(first, signal.SIGTERM)
         await eventually(lambda: is_gone(first))
         unblock.set()
         second.release()
         assert await call == "stuck"
-        pipeline.stampal(second, signal.SIGTERM)
+        pipeline.signal(second, signal.SIGTERM)
         until(lambda: is_gone(second), 20)
 
     pipeline.run(main)
@@ -191,13 +191,13 @@ def test_traffic_outlives_the_store_and_newcomers_join_when_it_is_back(pipeline,
     async def main(client):
         async with pipeline.traffic(client) as served_by:
             await served_by(first, killed, drained, kept)
-            pipeline.stampal(store, fault)
-            pipeline.stampal(killed, signal.SIGKILL)
-            pipeline.stampal(drained, signal.SIGTERM)
+            pipeline.signal(store, fault)
+            pipeline.signal(killed, signal.SIGKILL)
+            pipeline.signal(drained, signal.SIGTERM)
             added.release()
             await eventually(lambda: is_gone(drained))
             await served_by(kept)
-            restart.set() if fault == signal.SIGKILL else pipeline.stampal(store, signal.SIGCONT)
+            restart.set() if fault == signal.SIGKILL else pipeline.signal(store, signal.SIGCONT)
             await served_by(added, kept)
 
     pipeline.run(main)
@@ -279,7 +279,7 @@ def test_ctrl_c_ends_a_worker_in_mid_request_and_another_answers(pipeline):
     async def main(client):
         call = asyncio.create_task(client.call(None))
         await eventually(running.is_set)
-        pipeline.stampal(stuck, signal.SIGINT)
+        pipeline.signal(stuck, signal.SIGINT)
         spare.release()
         return await call
 

@@ -168,7 +168,7 @@ def test_a_dead_workers_connection_to_a_member_that_has_left_leaves_no_record(pi
         (dead,) = (i for i, stage, _, _ in json.loads(store.get(KEY))["members"] if stage == 0)
         stale, other = (f"multiworld/world/serving/p/left-{each}" for each in (dead, "alive"))
         store.multi_set([stale, other], ["record"] * 2)
-        pipeline.stampal(worker, signal.SIGKILL)
+        pipeline.signal(worker, signal.SIGKILL)
         await asyncio.to_thread(until, lambda: not store.check([stale]))
         return store.check([other])
 
