@@ -22,30 +22,34 @@ Schedule scheduleFor(const Call& call, Team team) {
     case Kind::kAllGather: return allGather(team, call.own, call.received);
     case Kind::kReduceScatter: return reduceScatter(team, call.sent, call.own, reducer());
     case Kind::kAllToAll: return allToAll(team, call.sent, call.received);
-    case Kind::kBroadcast: return opened(team, broadcast(team, call.own, call.root));
-    case Kind::kReduce: return opened(team, reduce(team, call.own, reducer(), call.root));
-    case Kind::kGather: return opened(team, gather(team, call.own, call.received, call.root));
-    case Kind::kScatter: return opened(team, scatter(team, call.sent, call.own, call.root));
+    case Kind::kBroadcast: return withMismatchCheck(team, broadcast(team, call.own, call.root));
+    case Kind::kReduce:
+      return withMismatchCheck(team, reduce(team, call.own, reducer(), call.root));
+    case Kind::kGather:
+      return withMismatchCheck(team, gather(team, call.own, call.received, call.root));
+    case Kind::kScatter:
+      return withMismatchCheck(team, scatter(team, call.sent, call.own, call.root));
     default: return barrier(team);
   }
 }
 
 std::vector<Bytes> split(Bytes data, int parts) {
-  constexpr size_t kLine = 64;
-  const size_t share = (data.size() + parts * kLine - 1) / (parts * kLine) * kLine;
+  constexpr size_t kCacheLine = 64;
+  const size_t share = (data.size() + parts * kCacheLine - 1) / (parts * kCacheLine) * kCacheLine;
   std::vector<Bytes> blocks(parts);
-  for (size_t part = 0; part < blocks.size(); ++part)
+  for (size_t part = 0; part < blocks.size(); ++part) {
     blocks[part] = slice(data, part * share, share);
+  }
   return blocks;
 }
 
-Bytes slice(Bytes data, size_t offset, size_t most) {
+Bytes slice(Bytes data, size_t offset, size_t limit) {
   const Bytes rest = data.subspan(std::min(offset, data.size()));
-  return rest.first(std::min(most, rest.size()));
+  return rest.first(std::min(limit, rest.size()));
 }
 
-std::vector<Receive> foldFromAll(Team team, ConstBytes own, std::byte* partial, std::byte* output,
-                                 const Reducer& reducer) {
+std::vector<Receive> reduceFromAll(Team team, ConstBytes own, std::byte* partial, std::byte* output,
+                                   const Reducer& reducer) {
   const Kernels& kernels = reducer.kernels;
   std::vector<Receive> receives;
   for (int distance = 1; distance < team.size; ++distance) {

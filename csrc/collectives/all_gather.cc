@@ -1,5 +1,5 @@
-// Every rank sends its block straight to every other. That is no more bytes than a ring moves, in
-// one step instead of size - 1, and no rank waits for another to pass data on.
+// Every rank sends its block directly to every other. That moves no more bytes than the ring
+// algorithm, in one step instead of size - 1, and no rank waits for another to forward data.
 
 #include "collectives/algorithms.h"
 

@@ -1,24 +1,25 @@
-// Small data goes by doubling, in log2(size) steps. Large data is reduce-scattered and then
-// all-gathered, which moves the fewest bytes. For two ranks one exchange is best on both counts.
+// Small data uses recursive doubling, in log2(size) steps. Large data uses a reduce-scatter and an
+// all-gather, which move the fewest bytes. For two ranks, a single exchange is best at any size.
 
 #include "collectives/algorithms.h"
 
 namespace multiworld::collectives {
 namespace {
 
-// Partial results cross the wire here, so for 16-bit floats the whole exchange is in float32.
+// Recursive doubling sends partial results, so 16-bit floats are exchanged as float32 throughout.
 Schedule widenedDoubling(Team team, Bytes data, Reducer reducer) {
   const size_t count = data.size() / reducer.kernels.size;
   std::vector<std::byte> wide(count * reducer.kernels.partialSize);
   reducer.kernels.widen(wide.data(), data.data(), count);
-  Schedule inner = doubling(team, wide, Reducer::of(DType::kFloat32, reducer.reduction, team.size));
+  Schedule inner =
+      recursiveDoubling(team, wide, Reducer::of(DType::kFloat32, reducer.reduction, team.size));
   while (const Step* step = inner.next()) co_yield *step;
   reducer.kernels.narrow(data.data(), wide.data(), count);
 }
 
-// On one host it goes in segments, so that a block is sent on while it is still in cache. Copying
-// it from there costs less than lending it.
-Schedule scatterThenGather(Team team, Bytes data, Reducer reducer) {
+// On one host the data goes in segments, so that a reduced block is still in cache when it is sent.
+// Copying it from the cache is faster than a zero-copy send.
+Schedule reduceScatterAllGather(Team team, Bytes data, Reducer reducer) {
   constexpr size_t kCachedBlock = 128 * kKiB;
   const size_t segment = team.oneHost ? kCachedBlock * team.size : data.size();
   for (size_t offset = 0; offset < data.size(); offset += segment) {
@@ -33,9 +34,10 @@ Schedule scatterThenGather(Team team, Bytes data, Reducer reducer) {
 }  // namespace
 
 Schedule allReduce(Team team, Bytes data, Reducer reducer) {
-  if (team.size <= 2) return doubling(team, data, reducer);
-  if (data.size() > kSmallCollective) return scatterThenGather(team, data, reducer);
-  return reducer.widens() ? widenedDoubling(team, data, reducer) : doubling(team, data, reducer);
+  if (team.size <= 2) return recursiveDoubling(team, data, reducer);
+  if (data.size() > kSmallCollectiveBytes) return reduceScatterAllGather(team, data, reducer);
+  return reducer.widens() ? widenedDoubling(team, data, reducer)
+                          : recursiveDoubling(team, data, reducer);
 }
 
 }  // namespace multiworld::collectives

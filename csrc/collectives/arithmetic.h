@@ -8,9 +8,9 @@
 
 namespace multiworld::collectives {
 
-// While it lives, this thread rounds to nearest and keeps denormals. Those modes belong to a
-// thread, a program may change them (torch.set_flush_denormal does), and ranks must agree to the
-// bit whichever thread reduces.
+// While this guard lives, the thread rounds to nearest and keeps denormals. Those modes are per
+// thread and a program may change them (torch.set_flush_denormal does), but ranks must get
+// identical bits whichever thread reduces.
 class StandardArithmetic {
  public:
   StandardArithmetic() {

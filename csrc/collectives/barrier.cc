@@ -5,14 +5,14 @@
 namespace multiworld::collectives {
 
 Schedule barrier(Team team) {
-  return doubling(team, {}, {});
+  return recursiveDoubling(team, {}, {});
 }
 
-// In a small world, empty messages fill the first step out to all pairs, which adds no latency. In
-// a large one that would take too many links, so a barrier comes first.
-Schedule opened(Team team, Schedule schedule) {
-  constexpr int kLargestDenseTeam = 4;
-  if (team.size > kLargestDenseTeam) {
+// In a small team, empty messages extend the first step to all pairs of ranks, which adds no
+// latency. In a large team that would open too many links, so a barrier runs first.
+Schedule withMismatchCheck(Team team, Schedule schedule) {
+  constexpr int kMaxAllPairsTeam = 4;
+  if (team.size > kMaxAllPairsTeam) {
     Schedule opening = barrier(team);
     while (const Step* step = opening.next()) co_yield *step;
   } else {

@@ -50,14 +50,14 @@ struct Call {
   std::optional<DType> original{};
 };
 
-// What must be the same in every rank's call. It travels with each of the call's messages.
+// The arguments that must be equal on all ranks. Every message of the collective carries them.
 struct Signature {
   Kind kind{};
   DType dtype{};
   Reduction reduction{};
   uint8_t unused = 0;
   int32_t root = -1;
-  uint64_t count = 0;   // Elements, in all the blocks that every rank knows of.
+  uint64_t count = 0;   // The number of elements, in the blocks whose sizes every rank knows.
   uint64_t splits = 0;  // A hash of the blocks' sizes, if they differ.
 
   static Signature of(const Call& call);

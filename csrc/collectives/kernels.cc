@@ -13,7 +13,7 @@ Kernels kernelsFor(DType dtype, Reduction reduction) {
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     return avx512Kernels(dtype, reduction);
   }
-  // Every processor with AVX2 and FMA has F16C, which not every compiler can ask about.
+  // Every processor with AVX2 and FMA has F16C, which some compilers cannot test for.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     return avx2Kernels(dtype, reduction);
   }

@@ -1,5 +1,5 @@
 // Compiled with -mavx512bw -mavx512dq, and called only where the processor has them. Only the
-// 16-bit floats gain by it: the other kernels wait for memory.
+// 16-bit floats benefit: the other kernels are bound by memory bandwidth.
 
 #ifdef __x86_64__
 

@@ -1,8 +1,8 @@
 #pragma once
 
 // The kernels, written once with the compiler's vector types and compiled once per instruction set.
-// Everything here has internal linkage and calls no inline library code, so the linker cannot hand
-// one build's instructions to another's caller.
+// Everything here has internal linkage and calls no inline library code, so the linker cannot
+// substitute, say, an AVX-512 copy of a function in the portable build.
 
 #ifdef __AVX2__
 #include <immintrin.h>
@@ -28,7 +28,7 @@ using Floats = Vector<float>;
 using Words = Vector<uint32_t>;
 using HalfWords = Vector<uint16_t, kVectorBytes / 2>;
 
-// A format says how elements lie in memory (Stored) and in what type they are computed (Value).
+// A format gives the vector types of its elements in memory (Stored) and in arithmetic (Value).
 template <typename T>
 struct Plain {
   using Element = T;
@@ -49,7 +49,7 @@ struct BFloat16 {
 
   static Stored narrow(Value value) { return __builtin_convertvector(round(value) >> 16, Stored); }
 
-  // The result is in the high half of each word.
+  // Rounds to nearest even. The result is in the high half of each word.
   static Words round(Value value) {
     const auto bits = __builtin_bit_cast(Words, value);
     return bits + 0x7fff + (bits >> 16 & 1);
@@ -110,7 +110,8 @@ struct Float16 {
 template <typename V>
 constexpr bool kIsFloating = __is_same(V, Floats) || __is_same(V, Vector<double>);
 
-// Which of two NaNs survives depends on the instruction, and ranks must agree to the bit.
+// Replaces every NaN with one bit pattern. Which of two NaN operands survives depends on the
+// instruction, and all ranks must get identical bits.
 template <typename V>
 V canonical(V value) {
   if constexpr (kIsFloating<V>) {
@@ -120,7 +121,7 @@ V canonical(V value) {
   }
 }
 
-// kProduct of complex numbers, whose parts alternate.
+// The product of complex numbers, whose real and imaginary parts alternate in the lanes.
 struct ComplexProduct {
   template <typename V>
   static V apply(V a, V b) {
@@ -138,7 +139,7 @@ struct Lanewise {
   template <typename V>
   static V apply(V a, V b) {
     using enum Reduction;
-    // NOLINTBEGIN(misc-redundant-expression): a != a finds NaN, which wins as it does in torch.
+    // NOLINTBEGIN(misc-redundant-expression): a != a finds NaN, which propagates as in torch.
     if constexpr (kReduction == kSum) return a + b;
     if constexpr (kReduction == kProduct) return a * b;
     if constexpr (kReduction == kMin) return ((a < b) | (a != a)) ? a : b;
@@ -150,13 +151,13 @@ struct Lanewise {
   }
 };
 
-// These two move `lanes` elements, which is a constant in the main loops.
+// load() and store() move `lanes` elements. In the main loops, inlining makes that a constant.
 template <typename Format>
 [[gnu::always_inline]] inline auto load(const std::byte* from, size_t at, size_t lanes) {
   constexpr size_t kSize = sizeof(typename Format::Element);
-  // What a peer wrote is in another core's cache, too far for the processor's own look-ahead.
-  constexpr size_t kAhead = 1024;
-  __builtin_prefetch(from + at * kSize + kAhead);
+  // A peer's data is in another core's cache, whose latency the hardware prefetcher does not hide.
+  constexpr size_t kPrefetchDistance = 1024;
+  __builtin_prefetch(from + at * kSize + kPrefetchDistance);
   typename Format::Stored stored{};
   __builtin_memcpy(&stored, from + at * kSize, lanes * kSize);
   return Format::widen(stored);
@@ -178,10 +179,10 @@ template <typename Format>
   if (at < count) body(at, count - at);
 }
 
-// The same as load, `apply` and store for bfloat16, at twice the speed: a word holds two elements,
-// which a shift and a mask turn into floats without moving them between lanes.
-[[gnu::always_inline]] inline Vector<uint16_t> inPairs(Vector<uint16_t> a, Vector<uint16_t> b,
-                                                       const auto& apply) {
+// Applies an operation to bfloat16s twice as fast as widen() and narrow(). A word holds two
+// elements, which a shift and a mask turn into floats without moving them between lanes.
+[[gnu::always_inline]] inline Vector<uint16_t> applyToPairs(Vector<uint16_t> a, Vector<uint16_t> b,
+                                                            const auto& apply) {
   constexpr uint32_t kHigh = 0xffff0000;
   const auto half = [&](Words left, Words right) {
     return BFloat16::round(
@@ -202,7 +203,7 @@ template <typename Op, typename Out, typename A, typename B, size_t kParts = 1>
       using Raw = Plain<uint16_t>;
       forEachVector<Raw>(count, [=](size_t at, size_t lanes) {
         store<Raw>(out, at, lanes,
-                   inPairs(load<Raw>(a, at, lanes), load<Raw>(b, at, lanes), apply));
+                   applyToPairs(load<Raw>(a, at, lanes), load<Raw>(b, at, lanes), apply));
       });
     } else {
       forEachVector<Out>(count * kParts, [=](size_t at, size_t lanes) {
@@ -222,7 +223,7 @@ template <typename Out, typename In>
       count, [=](size_t at, size_t lanes) { store<Out>(out, at, lanes, load<In>(in, at, lanes)); });
 }
 
-// For results that are exact in the elements' own format. An element has kParts lanes.
+// Kernels whose partial results stay in the elements' own format. An element has kParts lanes.
 template <typename Op, typename Format, size_t kParts = 1>
 Kernels exact() {
   constexpr Combine kAll = combine<Op, Format, Format, Format, kParts>;
@@ -230,6 +231,7 @@ Kernels exact() {
   return {kSize, kSize, {{kAll, kAll}, {kAll, kAll}}, nullptr, nullptr};
 }
 
+// Kernels for an operation that rounds. For 16-bit floats, partial results are float32.
 template <typename Op, typename Format>
 Kernels rounded() {
   if constexpr (sizeof(typename Format::Element) > 2) {
@@ -245,7 +247,7 @@ Kernels rounded() {
   }
 }
 
-constexpr Kernels kMeaningless{};
+constexpr Kernels kUnsupported{};
 
 template <typename Format>
 Kernels floating(Reduction reduction) {
@@ -256,7 +258,7 @@ Kernels floating(Reduction reduction) {
     case kProduct: return rounded<Lanewise<kProduct>, Format>();
     case kMin: return exact<Lanewise<kMin>, Format>();
     case kMax: return exact<Lanewise<kMax>, Format>();
-    default: return kMeaningless;
+    default: return kUnsupported;
   }
 }
 
@@ -264,10 +266,10 @@ template <typename T>
 Kernels complex(Reduction reduction) {
   using enum Reduction;
   if (reduction == kProduct) return exact<ComplexProduct, Plain<T>, 2>();
-  return reduction == kSum || reduction == kAvg ? floating<Plain<T>>(reduction) : kMeaningless;
+  return reduction == kSum || reduction == kAvg ? floating<Plain<T>>(reduction) : kUnsupported;
 }
 
-// Arithmetic is done in `Bits`, the unsigned twin of T, where overflow wraps as it does in torch.
+// Arithmetic is done in `Bits`, the unsigned counterpart of T, where overflow wraps as in torch.
 template <typename T, typename Bits = T>
 Kernels integral(Reduction reduction) {
   using enum Reduction;
@@ -279,7 +281,7 @@ Kernels integral(Reduction reduction) {
     case kAnd: return exact<Lanewise<kAnd>, Plain<Bits>>();
     case kOr: return exact<Lanewise<kOr>, Plain<Bits>>();
     case kXor: return exact<Lanewise<kXor>, Plain<Bits>>();
-    default: return kMeaningless;
+    default: return kUnsupported;
   }
 }
 
@@ -301,7 +303,7 @@ inline Kernels select(DType dtype, Reduction reduction) {
     case DType::kFloat64: return floating<Plain<double>>(reduction);
     case DType::kComplex64: return complex<float>(reduction);
     case DType::kComplex128: return complex<double>(reduction);
-    default: return kMeaningless;
+    default: return kUnsupported;
   }
 }
 

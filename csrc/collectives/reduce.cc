@@ -1,12 +1,12 @@
-// Small data goes straight to the root. Large data is reduce-scattered and then gathered, a segment
-// at a time through scratch memory, so that the other ranks' data stays as it was.
+// Small data goes directly to the root. Large data uses a reduce-scatter and a gather, one segment
+// at a time. The other ranks reduce into scratch memory, so that their input is not modified.
 
 #include "collectives/algorithms.h"
 
 namespace multiworld::collectives {
 namespace {
 
-Schedule straightToRoot(Team team, Bytes data, Reducer reducer, int root) {
+Schedule directReduce(Team team, Bytes data, Reducer reducer, int root) {
   if (team.rank != root) {
     const Send send{root, data};
     co_yield {.sends = {&send, 1}};
@@ -16,12 +16,12 @@ Schedule straightToRoot(Team team, Bytes data, Reducer reducer, int root) {
   if (reducer.widens() && team.size > 2) {
     scratch.resize(data.size() / reducer.kernels.size * reducer.kernels.partialSize);
   }
-  const std::vector<Receive> receives =
-      foldFromAll(team, data, scratch.empty() ? data.data() : scratch.data(), data.data(), reducer);
+  const std::vector<Receive> receives = reduceFromAll(
+      team, data, scratch.empty() ? data.data() : scratch.data(), data.data(), reducer);
   co_yield {.receives = receives};
 }
 
-Schedule scatterThenGather(Team team, Bytes data, Reducer reducer, int root) {
+Schedule reduceScatterGather(Team team, Bytes data, Reducer reducer, int root) {
   std::vector<std::byte> scratch;
   const size_t segment = kScratchBytes * team.size;
   for (size_t offset = 0; offset < data.size(); offset += segment) {
@@ -41,9 +41,9 @@ Schedule scatterThenGather(Team team, Bytes data, Reducer reducer, int root) {
 }  // namespace
 
 Schedule reduce(Team team, Bytes data, Reducer reducer, int root) {
-  const bool small = team.size <= 2 || data.size() <= kSmallCollective;
-  return small ? straightToRoot(team, data, reducer, root)
-               : scatterThenGather(team, data, reducer, root);
+  const bool small = team.size <= 2 || data.size() <= kSmallCollectiveBytes;
+  return small ? directReduce(team, data, reducer, root)
+               : reduceScatterGather(team, data, reducer, root);
 }
 
 }  // namespace multiworld::collectives

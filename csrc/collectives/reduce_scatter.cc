@@ -1,6 +1,6 @@
-// Every rank sends each block straight to its owner, who folds the arrivals together in a fixed
-// order. Partial results never travel, so they can be wider than the data at no cost on the wire;
-// they then need scratch memory, and the blocks go in segments that fit it.
+// Every rank sends each block directly to the rank that owns it, which reduces the blocks in a
+// fixed order. Partial results are never sent, so they can be wider than the data at no cost on the
+// wire. Wider results need scratch memory, and the blocks then go in segments that fit it.
 
 #include <algorithm>
 #include <memory>
@@ -32,8 +32,8 @@ Schedule reduceScatter(Team team, Blocks inputs, Bytes output, Reducer reducer) 
     }
     std::byte* const result = slice(output, offset, segment).data();
     const std::vector<Receive> receives =
-        foldFromAll(team, slice(inputs[team.rank], offset, segment),
-                    scratch ? scratch.get() : result, result, reducer);
+        reduceFromAll(team, slice(inputs[team.rank], offset, segment),
+                      scratch ? scratch.get() : result, result, reducer);
     co_yield {sends, receives};
     offset += segment;
   } while (offset < longest);

@@ -1,7 +1,7 @@
 #pragma once
 
 // A collective is a coroutine that yields Steps. It reads like blocking code but does no I/O, so an
-// engine can run it a piece at a time, from any thread, and drop it half way.
+// engine can run it a piece at a time, from any thread, and destroy it half way.
 
 #include <coroutine>
 #include <span>
@@ -16,33 +16,33 @@ struct Send {
   int peer = 0;
   ConstBytes data{};
 
-  // Its receiver only copies it, and this rank is busy receiving too. One copy by the receiver then
-  // beats two that run side by side.
+  // Use Link::writeZeroCopy(). That pays if the receiver does not reduce the data and this rank is
+  // busy receiving too: one copy by the receiver is then faster than two copies in parallel.
   bool zeroCopy = false;
 };
 
-// How incoming elements are combined with local ones as they arrive.
+// How incoming elements are reduced with the local `operand` as they arrive.
 struct ReduceSpec {
   Combine combine = nullptr;
   const std::byte* operand = nullptr;
-  uint8_t incomingSize = 1;  // These three are the sizes of an element.
+  uint8_t incomingSize = 1;  // These three sizes are in bytes per element.
   uint8_t operandSize = 1;
   uint8_t resultSize = 1;
-  bool incomingFirst = false;  // Two ranks that compute the same result use the same order.
+  bool incomingFirst = false;  // The operand order, which ranks with a common result must share.
   int divisor = 1;
 };
 
 struct Receive {
   int peer = 0;
   std::byte* into = nullptr;
-  size_t bytes = 0;   // As sent.
-  ReduceSpec fold{};  // Without one, the bytes are copied.
+  size_t bytes = 0;     // The size on the wire.
+  ReduceSpec reduce{};  // If `combine` is null, the bytes are just copied.
 };
 
-// Transfers that run at the same time, with at most one send to and one receive from each peer. The
-// step is over when all are. Two rules order them, byte for byte:
-//   - A folding receive stays behind the receive before it, whose result it may use.
-//   - A step's only receive stays behind its only send, if it overwrites that data.
+// Transfers that run concurrently, with at most one send to and one receive from each peer. The
+// step ends when all have finished. Two rules order them, at the granularity of bytes:
+//   - A reducing receive never overtakes the previous receive, whose result may be its operand.
+//   - A receive never overtakes the step's only send, if it overwrites the data being sent.
 struct Step {
   std::span<const Send> sends{};
   std::span<const Receive> receives{};
@@ -79,7 +79,7 @@ class Schedule {
     if (handle_) handle_.destroy();
   }
 
-  // Null after the last.
+  // Returns null after the last step.
   const Step* next() {
     handle_.resume();
     return handle_.done() ? nullptr : &handle_.promise().step;

@@ -10,28 +10,30 @@
 namespace multiworld::host {
 namespace {
 
-// How much of one receive's folding, and of a local copy, is done before other work gets a turn.
-// In smaller pieces memcpy is a third slower on some processors.
-constexpr size_t kFoldBurst = 128 * kKiB;
+// How many bytes a receive reduces, or a local copy moves, before other work gets a turn. With
+// smaller pieces, memcpy is a third slower on some processors.
+constexpr size_t kReduceBurst = 128 * kKiB;
 constexpr size_t kCopyBurst = kMiB;
 
-// Folds up to `most` incoming bytes, straight out of the link, after `done` earlier ones.
-size_t fold(Link& link, const collectives::Receive& receive, size_t done, size_t most) {
-  const collectives::ReduceSpec& how = receive.fold;
-  const size_t first = done / how.incomingSize;
-  const size_t end = first + std::min(most, kFoldBurst) / how.incomingSize;
+// Reduces up to `limit` incoming bytes directly from the link's buffer, `done` bytes into the
+// receive. Returns the number of bytes consumed.
+size_t reduceFromLink(Link& link, const collectives::Receive& receive, size_t done, size_t limit) {
+  const collectives::ReduceSpec& spec = receive.reduce;
+  const size_t first = done / spec.incomingSize;
+  const size_t end = first + std::min(limit, kReduceBurst) / spec.incomingSize;
   size_t at = first;
   while (at < end) {
-    const ConstBytes incoming = link.peek(how.incomingSize);
+    const ConstBytes incoming = link.peek(spec.incomingSize);
     if (incoming.empty()) break;
-    const size_t count = std::min(incoming.size() / how.incomingSize, end - at);
-    const std::byte* const operand = how.operand + at * how.operandSize;
-    how.combine(receive.into + at * how.resultSize, how.incomingFirst ? incoming.data() : operand,
-                how.incomingFirst ? operand : incoming.data(), count, how.divisor);
-    link.consume(count * how.incomingSize);
+    const size_t count = std::min(incoming.size() / spec.incomingSize, end - at);
+    const std::byte* const operand = spec.operand + at * spec.operandSize;
+    spec.combine(receive.into + at * spec.resultSize,
+                 spec.incomingFirst ? incoming.data() : operand,
+                 spec.incomingFirst ? operand : incoming.data(), count, spec.divisor);
+    link.consume(count * spec.incomingSize);
     at += count;
   }
-  return (at - first) * how.incomingSize;
+  return (at - first) * spec.incomingSize;
 }
 
 }  // namespace
@@ -58,14 +60,14 @@ bool Executor::advance() {
   return moved;
 }
 
-// Takes the front collective's next step, or finishes it and leaves step_ null.
+// Starts the next step of the front collective. If it has none, finishes it and leaves step_ null.
 void Executor::beginStep() {
   Collective& collective = *queue_.front();
   sends_.clear();
   receives_.clear();
   step_ = collective.schedule.next();
   if (step_ == nullptr) {
-    collective.schedule = {};  // Its scratch memory need not last as long as the user's handle.
+    collective.schedule = {};  // Frees scratch memory now: the user may keep the operation.
     collective.finish();
     queue_.pop_front();
     return;
@@ -99,18 +101,18 @@ bool Executor::receive(size_t index) {
   }
   const collectives::Receive& receive = step_->receives[index];
   const size_t done = transfer.bodyMoved();
-  if (const size_t most = receivable(index) - done; most > 0) {
-    transfer.moved += receive.fold.combine != nullptr
-                          ? fold(*transfer.link, receive, done, most)
-                          : transfer.link->read({receive.into + done, most});
+  if (const size_t limit = receivable(index) - done; limit > 0) {
+    transfer.moved += receive.reduce.combine != nullptr
+                          ? reduceFromLink(*transfer.link, receive, done, limit)
+                          : transfer.link->read({receive.into + done, limit});
   }
   return transfer.moved > before;
 }
 
-// How far a receive may go now, by the two rules of a Step.
+// The offset up to which a receive may proceed now, under the two ordering rules of Step.
 size_t Executor::receivable(size_t index) const {
   const collectives::Receive& receive = step_->receives[index];
-  if (receive.fold.combine != nullptr && index > 0) return receives_[index - 1].bodyMoved();
+  if (receive.reduce.combine != nullptr && index > 0) return receives_[index - 1].bodyMoved();
   if (sends_.size() == 1 && step_->sends[0].data.data() == receive.into && !sends_[0].done()) {
     return std::min(receive.bytes, sends_[0].bodyMoved());
   }
@@ -140,17 +142,17 @@ bool Executor::copy() {
   const ConstBytes rest = step_->copyFrom.subspan(copied_);
   if (rest.empty()) return false;
   const ConstBytes piece = rest.first(std::min(rest.size(), kCopyBurst));
-  transport::copyPiece(step_->copyTo + copied_, piece, rest.size());
+  transport::copyToBuffer(step_->copyTo + copied_, piece, rest.size());
   copied_ += piece.size();
   return true;
 }
 
 void Executor::expect() {
   for (const Transfer& send : sends_) {
-    if (send.link != nullptr && !send.done()) send.link->expect(false, true);
+    if (send.link != nullptr && !send.done()) send.link->requestWakeup(false, true);
   }
   for (const Transfer& receive : receives_) {
-    if (receive.link != nullptr && !receive.done()) receive.link->expect(true, false);
+    if (receive.link != nullptr && !receive.done()) receive.link->requestWakeup(true, false);
   }
 }
 

@@ -11,29 +11,31 @@
 
 namespace multiworld::host {
 
+// One call of a collective, and the schedule that carries it out.
 struct Collective : Operation {
-  // Throws TypeError.
+  // Throws TypeError if the reduction is not defined for the dtype.
   Collective(collectives::Call made, collectives::Team team)
       : call(std::move(made)),
         signature(collectives::Signature::of(call)),
         schedule(scheduleFor(call, team)) {}
 
-  // Such as "collective 7, barrier()".
+  // Such as "barrier() as collective 7".
   std::string describe() const;
 
   const collectives::Call call;
   const collectives::Signature signature;
   collectives::Schedule schedule;
-  uint64_t number = 0;  // Among the host's. Ranks may interleave these and NCCL's differently.
-  uint64_t roll = 0;    // Among all the epoch's, for a roll call.
-  bool held = false;    // Its inputs are not ready, so it and all after it wait.
+  uint64_t number = 0;  // Counts host collectives only: ranks may interleave NCCL's differently.
+  uint64_t roll = 0;    // Counts all the epoch's collectives, for a StragglerQuery.
+  bool held = false;    // The inputs are not ready, so this collective and all later ones wait.
 };
 
 // Runs an epoch's collectives over its kCollectives links, one at a time and in order.
 //
-// Every rank derives the same messages from the same call, so a link needs no matching and no
-// buffering: a message waits in it until its step comes. It finishes the collectives that succeed.
-// After it has thrown, destroy it and fail the rest. Guarded by the engine's lock.
+// Every rank derives the same messages from the same call, so there is no matching or buffering: a
+// message stays in its link until its step begins. The executor finishes only the collectives that
+// succeed. If a method throws, the owner must destroy the executor and fail the others. Guarded by
+// the engine's lock.
 class Executor {
  public:
   Executor(int rank, LinkSet& links) : rank_(rank), links_(links) {}
@@ -43,15 +45,17 @@ class Executor {
   // Moves a bounded amount on each link of the current step. Returns whether anything moved.
   bool advance();
 
-  // Link::expect, for everything that advance() could do more with.
+  // Calls Link::requestWakeup() for every event that would let advance() make progress.
   void expect();
 
-  // The peers that the current step waits for, and those of them whose links have ended.
+  // The peers that the current step waits for.
   std::vector<int> awaited() const;
+
+  // Those of the awaited peers whose links have ended.
   std::vector<int> stranded() const;
 
  private:
-  // Precedes every message.
+  // Precedes every message on the wire.
   struct Header {
     collectives::Signature signature;
     uint64_t number = 0;
@@ -63,7 +67,7 @@ class Executor {
     size_t bytes = 0;
     Header header{};
     Link* link = nullptr;
-    size_t moved = 0;  // The header included.
+    size_t moved = 0;  // Bytes of the header and the body together.
 
     bool done() const { return moved == sizeof header + bytes; }
     size_t bodyMoved() const { return moved - std::min(moved, sizeof header); }
@@ -81,7 +85,7 @@ class Executor {
   LinkSet& links_;
   std::deque<std::shared_ptr<Collective>> queue_;
 
-  // The current step, of the front of queue_.
+  // The current step of queue_.front().
   const collectives::Step* step_ = nullptr;
   std::vector<Transfer> sends_;
   std::vector<Transfer> receives_;

@@ -10,8 +10,8 @@
 
 namespace multiworld::host {
 
-// The operations that a program has started in one epoch, on either engine: how many, and the last
-// few. They are put into words only when someone asks. Any thread may use it, under any lock.
+// Counts the operations that a program has started in one epoch, on either engine, and keeps the
+// last few. They are formatted only on request. Any thread may call any method, under any lock.
 class FlightRecorder {
  public:
   // `Kind` is an Operation with a describe().
@@ -25,8 +25,8 @@ class FlightRecorder {
 
   uint64_t count() const;
 
-  // Oldest first, such as "barrier() as collective 7: failed". Calls made after the epoch ended are
-  // not among them, so that they cannot push out those that tell why.
+  // The last operations, oldest first, such as "barrier() as collective 7: failed". The engines do
+  // not add calls made after the epoch ended, which would push out the ones that explain its end.
   std::vector<std::string> recent() const;
 
  private:
@@ -35,7 +35,7 @@ class FlightRecorder {
     std::string (*describe)(const Operation&) = nullptr;
   };
 
-  mutable std::mutex mutex_;  // Guards the rest.
+  mutable std::mutex mutex_;  // Guards every member below.
   std::array<Entry, 16> entries_;
   uint64_t count_ = 0;
 };

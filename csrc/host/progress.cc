@@ -32,7 +32,7 @@ void Progress::serveNow(Id id) {
 
 void Progress::serveSoon(Id id) {
   const std::lock_guard lock(mutex_);
-  soon_.push_back(id);
+  nextTickClients_.push_back(id);
   if (nextTick_ != kNever) return;
   nextTick_ = deadlineIn(kProgressTick);
   if (std::exchange(asleep_, false)) poller_.wake();
@@ -45,7 +45,7 @@ void Progress::setAlarm(Id id, Time alarm) {
   if (alarm != kNever) alarms_.emplace(alarm, id);
 }
 
-std::vector<Progress::Id> Progress::awaitTurns() {
+std::vector<Progress::Id> Progress::awaitReady() {
   std::unique_lock lock(mutex_);
   const Time until = std::min(nextTick_, alarms_.empty() ? kNever : alarms_.begin()->first);
   const int timeout = ready_.empty() ? millisecondsUntil(until) : 0;
@@ -59,31 +59,33 @@ std::vector<Progress::Id> Progress::awaitTurns() {
   for (const epoll_event event : events) ready_.insert(Id{event.data.u64});
   const Time now = Clock::now();
   if (now >= nextTick_) {
-    // Credit has to be earned, or a long wait would keep it ticking with its looks for Ctrl-C.
-    ticksLeft_ = soon_.empty() ? ticksLeft_ - 1 : std::min(2 * ticksLeft_ + 1, kQuietTicks);
+    // The allowance grows only over a run of busy ticks. Otherwise a long wait, which calls
+    // serveSoon() each time that it checks for Ctrl-C, would keep this thread ticking.
+    ticksLeft_ =
+        nextTickClients_.empty() ? ticksLeft_ - 1 : std::min(2 * ticksLeft_ + 1, kQuietTicks);
     nextTick_ = ticksLeft_ > 0 ? now + kProgressTick : kNever;
-    ready_.insert(soon_.begin(), soon_.end());
-    soon_.clear();
+    ready_.insert(nextTickClients_.begin(), nextTickClients_.end());
+    nextTickClients_.clear();
   }
   while (!alarms_.empty() && alarms_.begin()->first <= now) {
     const Id id = alarms_.begin()->second;
     ready_.insert(id);
     setAlarm(id, kNever);
   }
-  const std::set<Id> turns = std::exchange(ready_, {});
-  return {turns.begin(), turns.end()};
+  const std::set<Id> ready = std::exchange(ready_, {});
+  return {ready.begin(), ready.end()};
 }
 
 void Progress::run() {
-  // A round that ran out of memory may have lost events and alarms, so the next serves everyone.
-  for (bool starved = false;;) {
-    if (starved) awaitMemory();
-    starved = runLogged([this, starved] {
-      if (starved) {
+  // A round that ran out of memory may have lost events and alarms, so the next serves all clients.
+  for (bool outOfMemory = false;;) {
+    if (outOfMemory) awaitMemory();
+    outOfMemory = runLogged([this, outOfMemory] {
+      if (outOfMemory) {
         const std::lock_guard lock(mutex_);
         for (const auto& [id, entry] : clients_) ready_.insert(id);
       }
-      for (const Id id : awaitTurns()) serve(id);
+      for (const Id id : awaitReady()) serve(id);
     });
   }
 }
@@ -96,7 +98,7 @@ void Progress::serve(Id id) {
   lock.unlock();
   Time alarm = kNever;
   if (runLogged([&] { alarm = client->serve(); })) alarm = deadlineIn(kOutOfMemoryPause);
-  client.reset();  // It may be the last owner, and a client withdraws as it dies.
+  client.reset();  // Before locking: if this is the last owner, the destructor takes mutex_.
   lock.lock();
   setAlarm(id, alarm);
 }

@@ -13,8 +13,9 @@
 
 namespace multiworld::host {
 
-// The one thread that moves the data nobody is waiting for, in all the worlds of a process. It
-// gives each a short turn, and sleeps when none has anything to do. It is never destroyed.
+// The progress thread. It advances the operations that no caller is waiting for, in all the worlds
+// of a process. It gives each client a short turn, and sleeps while all are idle. It is never
+// destroyed.
 //
 // Any thread may call any method, under any lock.
 class Progress {
@@ -25,7 +26,7 @@ class Progress {
    public:
     virtual ~Client() = default;
 
-    // Does a turn's work, and returns when it wants the next one even if nothing happens.
+    // Does one turn of work. Returns the time at which to be served again if no event comes first.
     virtual Time serve() = 0;
   };
 
@@ -37,10 +38,11 @@ class Progress {
 
   void serveNow(Id id);
 
-  // Within kProgressTick. While such calls keep coming they cost no system call.
+  // Serves the client within kProgressTick. Frequent calls cost no system call, because the thread
+  // is then ticking already.
   void serveSoon(Id id);
 
-  // Once, when `fd` is readable.
+  // Serves the client once, when `fd` becomes readable.
   void serveOn(Id id, int fd) const { poller_.watch(fd, EPOLLIN | EPOLLONESHOT, id); }
 
  private:
@@ -51,19 +53,19 @@ class Progress {
 
   void run();
   void serve(Id id);
-  std::vector<Id> awaitTurns();
+  std::vector<Id> awaitReady();
   void setAlarm(Id id, Time alarm);
 
   const Poller poller_;
 
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;  // Guards every member below.
   std::unordered_map<Id, Entry> clients_;
   Id nextId_ = 0;
   std::set<Id> ready_;
-  std::vector<Id> soon_;
+  std::vector<Id> nextTickClients_;
   std::set<std::pair<Time, Id>> alarms_;
   Time nextTick_ = kNever;
-  int ticksLeft_ = 0;
+  int ticksLeft_ = 0;  // How many idle ticks may pass before the thread stops ticking.
   bool asleep_ = false;
 };
 

@@ -6,23 +6,24 @@
 
 namespace multiworld::host {
 
-// Judges whether yielding the core pays. Among threads that wait as we do, it is the quickest way
-// to take turns. But one that computes keeps the core for a whole time slice, while a sleeper that
-// is woken takes it back at once. So a slow yield starts a holiday, which grows while they recur.
+// Decides whether a waiting thread should yield its core or sleep. Among threads that all wait,
+// yielding is the fastest way to take turns. But a thread that computes keeps the core for a whole
+// time slice, whereas a sleeper gets it back as soon as it is woken. So after a slow yield the
+// waiter sleeps instead, and backs off for longer if slow yields recur.
 class YieldPolicy {
  public:
-  bool pays(Time now) const { return now >= holidayEnd_; }
+  bool pays(Time now) const { return now >= backoffEnd_; }
 
   void onYield(Time before, Time after) {
     if (after - before < kSlowYield) return;
-    const bool recurs = before < holidayEnd_ + std::max(holiday_, 5 * kSlowYield);
-    holiday_ = recurs ? std::min(4 * holiday_, kMaxYieldBackoff) : kSlowYield;
-    holidayEnd_ = after + holiday_;
+    const bool recurs = before < backoffEnd_ + std::max(backoff_, 5 * kSlowYield);
+    backoff_ = recurs ? std::min(4 * backoff_, kMaxYieldBackoff) : kSlowYield;
+    backoffEnd_ = after + backoff_;
   }
 
  private:
-  Duration holiday_{};
-  Time holidayEnd_;
+  Duration backoff_{};
+  Time backoffEnd_;
 };
 
 }  // namespace multiworld::host

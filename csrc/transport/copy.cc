@@ -10,7 +10,8 @@
 namespace multiworld::transport {
 namespace {
 
-// AMD's cores may lie on different dies, between which a line moves slower than through memory.
+// AMD's cores may be on different dies, and moving a cache line between dies is slower than going
+// through memory.
 bool hasDistantCaches() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");
@@ -19,19 +20,21 @@ bool hasDistantCaches() {
 #endif
 }
 
-void copy(std::byte* to, ConstBytes piece, [[maybe_unused]] bool streams) {
+void copy(std::byte* to, ConstBytes piece, [[maybe_unused]] bool nonTemporal) {
   size_t done = 0;
 #ifdef __SSE2__
-  constexpr size_t kLine = 64;
-  constexpr size_t kAhead = 2 * kKiB;
-  if (streams && piece.size() >= kLine) {
-    done = -reinterpret_cast<uintptr_t>(to) % kLine;
+  constexpr size_t kCacheLine = 64;
+  constexpr size_t kPrefetchDistance = 2 * kKiB;
+  if (nonTemporal && piece.size() >= kCacheLine) {
+    done = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
     std::memcpy(to, piece.data(), done);
-    for (; done + kLine <= piece.size(); done += kLine) {
-      // Not past the piece, where a peer may be writing.
-      if (done + kAhead < piece.size()) __builtin_prefetch(&piece[done + kAhead], 0, 2);
-      // All the loads come first. One that follows a streaming store to the same offset in another
-      // page is taken to depend on it, and the copy is then twenty times slower.
+    for (; done + kCacheLine <= piece.size(); done += kCacheLine) {
+      // Never prefetch past the piece: a peer may be writing there.
+      if (done + kPrefetchDistance < piece.size())
+        __builtin_prefetch(&piece[done + kPrefetchDistance], 0, 2);
+      // Do all the loads first. The processor assumes that a load depends on an earlier
+      // non-temporal store to the same offset in any page (4K aliasing), which makes the copy 20
+      // times slower.
       const auto* const source = reinterpret_cast<const __m128i*>(&piece[done]);
       const __m128i line[] = {_mm_loadu_si128(source), _mm_loadu_si128(source + 1),
                               _mm_loadu_si128(source + 2), _mm_loadu_si128(source + 3)};
@@ -39,7 +42,7 @@ void copy(std::byte* to, ConstBytes piece, [[maybe_unused]] bool streams) {
 #pragma GCC unroll 4
       for (const __m128i& part : line) _mm_stream_si128(target++, part);
     }
-    _mm_sfence();  // No lock or atomic is promised to order these stores.
+    _mm_sfence();  // Locks and atomics are not guaranteed to order non-temporal stores.
   }
 #endif
   std::memcpy(to + done, piece.data() + done, piece.size() - done);
@@ -47,11 +50,11 @@ void copy(std::byte* to, ConstBytes piece, [[maybe_unused]] bool streams) {
 
 }  // namespace
 
-void copyPiece(std::byte* to, ConstBytes piece, size_t remaining) {
-  copy(to, piece, remaining > kBeyondCache);
+void copyToBuffer(std::byte* to, ConstBytes piece, size_t remaining) {
+  copy(to, piece, remaining > kCacheBypassBytes);
 }
 
-void copyToReader(std::byte* to, ConstBytes piece, size_t remaining) {
+void copyToRing(std::byte* to, ConstBytes piece, size_t remaining) {
   copy(to, piece, remaining > kMiB && hasDistantCaches());
 }
 

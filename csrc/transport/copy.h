@@ -1,20 +1,21 @@
 #pragma once
 
-// memcpy sees only one piece of a long transfer, and so pulls every line of the destination into
-// the cache before overwriting it. These know the `remaining` bytes, this piece included, and
-// stream straight to memory where that pays.
+// Copies for long transfers that move in pieces. memcpy sees only one piece, so it loads every
+// cache line of the destination before overwriting it. These functions know how many bytes are
+// `remaining` in the transfer, this piece included, and use non-temporal stores where that is
+// faster.
 
 #include "base/bytes.h"
 
 namespace multiworld::transport {
 
-// What is written with this much still to follow will have left the cache before anyone reads it.
-inline constexpr size_t kBeyondCache = 4 * kMiB;
+// Data that is followed by more than this will be evicted from the cache before anyone reads it.
+inline constexpr size_t kCacheBypassBytes = 4 * kMiB;
 
-// Into a caller's buffer.
-void copyPiece(std::byte* to, ConstBytes piece, size_t remaining);
+// Copies into a caller's buffer.
+void copyToBuffer(std::byte* to, ConstBytes piece, size_t remaining);
 
-// Into a ring while data flows one way only, so that all of it lies in the reader's cache.
-void copyToReader(std::byte* to, ConstBytes piece, size_t remaining);
+// Copies into a ring during one-way traffic, when the ring's cache lines all belong to the reader.
+void copyToRing(std::byte* to, ConstBytes piece, size_t remaining);
 
 }  // namespace multiworld::transport

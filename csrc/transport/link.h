@@ -10,38 +10,39 @@
 
 namespace multiworld::transport {
 
-// The largest element that Link::peek must keep in one piece.
-inline constexpr size_t kLargestElement = 16;
+// The largest element (complex128) that Link::peek() must be able to return in one piece.
+inline constexpr size_t kMaxElementSize = 16;
 
-// A reliable stream of bytes in each direction between two members. No method blocks, and each call
-// moves a bounded amount, 1 MiB at most. One thread uses it at a time.
+// A reliable byte stream in each direction between two members. No method blocks, and no call moves
+// more than 1 MiB. Only one thread may use a link at a time.
 class Link {
  public:
   Link() = default;
   Link(Link&&) = delete;
   virtual ~Link() = default;
 
+  // The transport's name, as stats() reports it.
   virtual std::string_view kind() const = 0;
 
-  // Takes as much of `head` and then `body` as it can, and returns how much that was.
+  // Writes as much of `head` and then `body` as fits. Returns the number of bytes written.
   virtual size_t write(ConstBytes head, ConstBytes body) = 0;
 
-  // The same for a `body` that the peer may read where it lies. Until the link has taken all of it
-  // or is destroyed, it must stay as it is, and the only thing written must be the rest of it,
-  // here.
-  virtual size_t lend(ConstBytes head, ConstBytes body) { return write(head, body); }
+  // Like write(), but the peer may read `body` in place. Until all of it is reported written, or
+  // the link is destroyed, `body` must not change, and every write must be a call of this method
+  // with what remains.
+  virtual size_t writeZeroCopy(ConstBytes head, ConstBytes body) { return write(head, body); }
 
-  // Fills the start of `into`, which is not empty, and returns how much that was.
+  // Reads into the start of `into`, which must not be empty. Returns the number of bytes read.
   virtual size_t read(Bytes into) = 0;
 
-  // Shows the next bytes where they lie: at least `element` of them, or none. They stay valid and
-  // unread until consume().
+  // Returns the next bytes without copying them: at least `element` bytes, or none. They stay valid
+  // and unread until consume().
   virtual ConstBytes peek(size_t element) = 0;
   virtual void consume(size_t count) = 0;
 
-  // Asks for an event on socket() when there is more to read, or room to write. What came before
-  // this call raises none, so try once more before sleeping.
-  virtual void expect(bool /*readable*/, bool /*writable*/) {}
+  // Requests an event on socket() when there is more to read, or room to write. Earlier changes
+  // raise no event, so the caller must try to read or write once more before it sleeps.
+  virtual void requestWakeup(bool /*readable*/, bool /*writable*/) {}
 
   // Receives the edge-triggered epoll events of socket().
   virtual void onEvents(uint32_t /*events*/) {}
@@ -58,10 +59,10 @@ class Link {
   // was written, returns the socket, to be kept open until the peer has acknowledged that data.
   virtual Fd releaseUnflushed() { return {}; }
 
-  // The peer takes nothing more.
+  // Whether the peer has closed, so that nothing more can be written.
   bool writeEnded() const { return writeEnded_; }
 
-  // The peer sends nothing more, and a read or peek has found the last of what it sent.
+  // Whether the peer has closed, and a read or peek has reached the end of its data.
   bool readEnded() const { return readEnded_; }
 
   const Fd& socket() const { return socket_; }
@@ -77,7 +78,7 @@ class Link {
   bool readEnded_ = false;
 };
 
-// Stands for a link that could not be opened.
+// A placeholder for a link that could not be opened.
 class ClosedLink final : public Link {
  public:
   ClosedLink() { writeEnded_ = readEnded_ = true; }
@@ -89,14 +90,14 @@ class ClosedLink final : public Link {
   void consume(size_t /*count*/) override {}
 };
 
-// Writes what is left of a header and its body, of which `done` bytes are out already. Returns
-// whether anything moved.
+// Continues to write a header and its body. `done` counts the bytes of both that have been written.
+// Returns whether it grew.
 inline bool writeFramed(Link& link, ConstBytes head, ConstBytes body, size_t& done,
-                        bool lends = false) {
+                        bool zeroCopy = false) {
   const size_t headDone = std::min(done, head.size());
   head = head.subspan(headDone);
   body = body.subspan(done - headDone);
-  const size_t count = lends ? link.lend(head, body) : link.write(head, body);
+  const size_t count = zeroCopy ? link.writeZeroCopy(head, body) : link.write(head, body);
   done += count;
   return count > 0;
 }

@@ -7,7 +7,7 @@
 
 namespace multiworld::transport {
 
-// A member's link to itself: what is written is what is read.
+// A member's link to itself, which reads back what was written to it.
 class LoopLink final : public Link {
  public:
   std::string_view kind() const override { return "self"; }

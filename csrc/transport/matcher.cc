@@ -26,22 +26,22 @@ auto older(auto& table, auto left, auto right) {
 
 }  // namespace
 
-Matcher::Early Matcher::post(const MessagePtr& receive) {
+Matcher::Match Matcher::post(const MessagePtr& receive) {
   const int tag = receive->tag;
-  auto found = oldest(parcels_, tag, receive->peer);
+  auto found = oldest(unexpected_, tag, receive->peer);
   if (receive->peer == kAnySource) {
-    for (auto first = parcels_.lower_bound({tag, 0, 0});
-         first != parcels_.end() && tagOf(first) == tag;
-         first = parcels_.lower_bound({tag, sourceOf(first) + 1, 0})) {
-      found = older(parcels_, found, first);
+    for (auto first = unexpected_.lower_bound({tag, 0, 0});
+         first != unexpected_.end() && tagOf(first) == tag;
+         first = unexpected_.lower_bound({tag, sourceOf(first) + 1, 0})) {
+      found = older(unexpected_, found, first);
     }
   }
-  if (found == parcels_.end()) {
-    receives_.emplace(std::tuple(tag, receive->peer, age_++), receive);
+  if (found == unexpected_.end()) {
+    receives_.emplace(std::tuple(tag, receive->peer, nextSequence_++), receive);
     return {};
   }
   const int source = sourceOf(found);
-  return {source, std::move(parcels_.extract(found).mapped())};
+  return {source, std::move(unexpected_.extract(found).mapped())};
 }
 
 MessagePtr Matcher::match(int source, int tag) {
@@ -50,12 +50,12 @@ MessagePtr Matcher::match(int source, int tag) {
   return found == receives_.end() ? nullptr : std::move(receives_.extract(found).mapped());
 }
 
-void Matcher::keep(int source, std::shared_ptr<UnexpectedMessage> parcel) {
-  const int tag = parcel->frame.tag;
-  parcels_.emplace(std::tuple(tag, source, age_++), std::move(parcel));
+void Matcher::addUnexpected(int source, std::shared_ptr<UnexpectedMessage> unexpected) {
+  const int tag = unexpected->frame.tag;
+  unexpected_.emplace(std::tuple(tag, source, nextSequence_++), std::move(unexpected));
 }
 
-bool Matcher::withdraw(const Message& receive) {
+bool Matcher::cancel(const Message& receive) {
   return std::erase_if(receives_, [&receive](const auto& entry) {
            return entry.second.get() == &receive;
          }) > 0;
@@ -68,8 +68,8 @@ bool Matcher::awaits(int source) const {
 
 std::vector<int> Matcher::sourcesOf(int tag) const {
   std::vector<int> sources;
-  for (auto entry = parcels_.lower_bound({tag, 0, 0});
-       entry != parcels_.end() && tagOf(entry) == tag; ++entry) {
+  for (auto entry = unexpected_.lower_bound({tag, 0, 0});
+       entry != unexpected_.end() && tagOf(entry) == tag; ++entry) {
     sources.push_back(sourceOf(entry));
   }
   return sources;

@@ -10,41 +10,42 @@
 
 namespace multiworld::transport {
 
-// Pairs messages with receives by source and tag, oldest first on both sides.
+// The queues of posted receives and of unexpected messages. Matches them by source and tag, oldest
+// first on both sides.
 class Matcher {
  public:
-  struct Early {
+  struct Match {
     int source = 0;
-    std::shared_ptr<UnexpectedMessage> parcel;
+    std::shared_ptr<UnexpectedMessage> unexpected;
   };
 
-  // The oldest waiting message that `receive` matches. If there is none, the parcel is null and
-  // `receive` waits here.
-  Early post(const MessagePtr& receive);
+  // Removes and returns the oldest unexpected message that matches `receive`. If there is none,
+  // queues `receive` and returns a null `unexpected`.
+  Match post(const MessagePtr& receive);
 
-  // The oldest waiting receive for a message, or null.
+  // Removes and returns the oldest posted receive that matches, or null.
   MessagePtr match(int source, int tag);
 
-  // Keeps a message for which match() found nothing.
-  void keep(int source, std::shared_ptr<UnexpectedMessage> parcel);
+  // Queues a message for which match() found nothing.
+  void addUnexpected(int source, std::shared_ptr<UnexpectedMessage> unexpected);
 
-  // Takes `receive` back. False if it is not waiting here.
-  bool withdraw(const Message& receive);
+  // Removes `receive`. Returns false if it was not queued.
+  bool cancel(const Message& receive);
 
-  // Whether a receive that names exactly `source`, which may be kAnySource, is waiting.
+  // Whether a queued receive names exactly `source`, which may be kAnySource.
   bool awaits(int source) const;
 
-  // The source of each waiting message with `tag`.
+  // The source of each unexpected message with `tag`.
   std::vector<int> sourcesOf(int tag) const;
 
  private:
-  // Keyed by tag, source and age, so that the oldest match is one search away.
+  // Keyed by tag, source and sequence number, so that one lookup finds the oldest match.
   template <typename T>
   using Table = std::map<std::tuple<int, int, uint64_t>, T>;
 
   Table<MessagePtr> receives_;
-  Table<std::shared_ptr<UnexpectedMessage>> parcels_;
-  uint64_t age_ = 0;
+  Table<std::shared_ptr<UnexpectedMessage>> unexpected_;
+  uint64_t nextSequence_ = 0;
 };
 
 }  // namespace multiworld::transport

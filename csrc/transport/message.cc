@@ -18,7 +18,7 @@ std::string Message::describe() const {
   return describeCall(outgoing, dtype, buffer.size(), peer, tag);
 }
 
-void checkFit(const Message& receive, int rank, const Frame& frame, int source) {
+void checkMatch(const Message& receive, int rank, const Frame& frame, int source) {
   if (frame.dtype == receive.dtype && frame.bytes == receive.buffer.size()) return;
   // NOLINTNEXTLINE(readability-suspicious-call-argument): the sender is named first.
   throwMismatch(source, describeCall(true, frame.dtype, frame.bytes, rank, frame.tag), rank,

@@ -1,16 +1,20 @@
 #pragma once
 
-// Point-to-point messages, and their frames on a link.
+// Point-to-point messages, and the frames that carry them over a link. There are two protocols, as
+// in MPI:
 //
-// A small message is sent at once (kEager) against the sender's credit, which bounds what a
-// receiver may have to hold for receives it has not posted. Any other is only announced (kOffer)
-// and follows (kData) once a receive has matched it (kAccept). A receiver can therefore always read
-// on, and no message ever waits behind one that nobody wants yet.
+//   - Eager. A small message is sent at once (kEager) and uses up some of the sender's credit,
+//   which
+//     bounds what the receiver must buffer for receives that it has not posted yet.
+//   - Rendezvous. For any other message, the sender first sends a request to send (kRts). The data
+//     (kData) follows once a receive has matched it and answered clear to send (kCts).
 //
-// Offer and acceptance would cost a large message a round trip, so a receive that is posted first
-// accepts the peer's next offer in advance (kInvite), if that turns out to be what it expects.
-// Should the receive be cancelled, that message comes all the same and is held, and no other is
-// invited meanwhile.
+// A receiver can therefore always keep reading, and no message waits behind an unmatched one.
+//
+// To save the rendezvous its round trip, a receive that is posted first sends an early CTS
+// (kEarlyCts). It answers the peer's next RTS, provided that the tag, dtype and size agree. If that
+// receive is cancelled, the data still comes and is buffered, and no further early CTS is sent
+// until another receive takes it.
 
 #include <climits>
 #include <cstdint>
@@ -25,21 +29,22 @@ namespace multiworld::transport {
 
 inline constexpr int kAnySource = -1;
 
-// Those below are for the engines' own messages.
+// Lower tags are reserved for the engines' own messages.
 inline constexpr int kLowestUserTag = INT_MIN + 64;
 
 inline constexpr size_t kEagerLimit = kMiB;
 inline constexpr size_t kCreditWindow = 4 * kMiB;
 
-// This bounds what a cancelled receive leaves held. Beside more, a round trip hardly counts.
-inline constexpr size_t kLargestInvited = 64 * kMiB;
+// Bounds what a cancelled receive can leave buffered. Above it, a round trip is negligible.
+inline constexpr size_t kMaxEarlyCtsBytes = 64 * kMiB;
 
-// What an eager message costs besides its bytes: about what it takes to keep one.
+// The credit that an eager message costs on top of its size: about the overhead of buffering it.
 inline constexpr size_t kMessageCharge = 256;
 
-// Further sends to the same peer wait in the sender until one of these is accepted.
+// The most unanswered RTS frames per peer. Further sends wait in the sender.
 inline constexpr size_t kMaxOffers = 65536;
 
+// A send or a receive.
 struct Message : Operation {
   Message(bool outgoing, int peer, int tag, DType dtype, Bytes buffer)
       : outgoing(outgoing), peer(peer), tag(tag), dtype(dtype), buffer(buffer) {}
@@ -48,10 +53,10 @@ struct Message : Operation {
   std::string describe() const;
 
   const bool outgoing;
-  int peer;  // A receive from kAnySource learns its source here.
+  int peer;  // For a receive from kAnySource, set to the source once it has matched.
   const int tag;
   const DType dtype;
-  Bytes buffer;  // Fixed once the message is posted.
+  Bytes buffer;  // Must not change once the message is posted.
 };
 
 using MessagePtr = std::shared_ptr<Message>;
@@ -63,22 +68,22 @@ struct Frame {
   DType dtype{};
   uint16_t unused = 0;
   int32_t tag = 0;
-  uint64_t offer = 0;  // Its number on this link.
+  uint64_t rtsId = 0;  // Counts the RTS frames on this link. CTS and data frames refer to it.
   uint64_t bytes = 0;  // The size of the message, or of the credit.
 
-  bool invites(const Frame& offered) const {
-    return offer == offered.offer && tag == offered.tag && dtype == offered.dtype &&
-           bytes == offered.bytes;
+  // Whether this early CTS answers `rts`.
+  bool clears(const Frame& rts) const {
+    return rtsId == rts.rtsId && tag == rts.tag && dtype == rts.dtype && bytes == rts.bytes;
   }
 };
 
-// A message that arrived, or was offered, before its receive.
+// An eager message or an RTS that arrived before its receive was posted.
 struct UnexpectedMessage {
   Frame frame;
-  std::unique_ptr<std::byte[]> data{};  // Null for an offer that has yet to be accepted.
+  std::unique_ptr<std::byte[]> data{};  // Null for an RTS that has not been answered.
 };
 
-// Throws the Fault for a mismatch unless `frame`, from rank `source`, fits `receive` exactly.
-void checkFit(const Message& receive, int rank, const Frame& frame, int source);
+// Throws a mismatch Fault unless `frame`, from rank `source`, has the dtype and size of `receive`.
+void checkMatch(const Message& receive, int rank, const Frame& frame, int source);
 
 }  // namespace multiworld::transport

@@ -4,51 +4,51 @@ namespace multiworld::transport {
 
 void P2pEndpoint::post(const MessagePtr& message) {
   if (!message->outgoing) {
-    const auto [source, parcel] = matcher_.post(message);
-    if (parcel) return route(source).inbox.claim(*parcel, message);
-    if (message->peer != kAnySource) route(message->peer).inbox.invite(*message);
+    const auto [source, unexpected] = matcher_.post(message);
+    if (unexpected) return channel(source).recvQueue.claim(*unexpected, message);
+    if (message->peer != kAnySource) channel(message->peer).recvQueue.sendEarlyCts(*message);
     return;
   }
-  Route& to = route(message->peer);
-  // A member that only sends has had no reason to read the credit it was given back.
+  Channel& to = channel(message->peer);
+  // A member that only sends may not have read its link lately, so returned credit may be waiting.
   constexpr int kReadsForCredit = 16;
   for (int reads = 0; reads < kReadsForCredit && to.link != nullptr; ++reads) {
-    if (!to.outbox.lacksCreditFor(message->buffer.size()) || !to.inbox.read(*to.link)) break;
+    if (!to.sendQueue.lacksCreditFor(message->buffer.size()) || !to.recvQueue.read(*to.link)) break;
   }
-  to.outbox.send(message);
+  to.sendQueue.send(message);
 }
 
 bool P2pEndpoint::cancel(Message& receive) {
-  if (!matcher_.withdraw(receive)) return false;
+  if (!matcher_.cancel(receive)) return false;
   receive.finish(std::make_exception_ptr(Cancelled()));
   return true;
 }
 
 bool P2pEndpoint::advance() {
   bool moved = false;
-  for (auto& [peer, route] : routes_) {
-    if (route.link == nullptr) continue;
-    moved |= route.outbox.write(*route.link);
-    moved |= route.inbox.read(*route.link);
+  for (auto& [peer, channel] : channels_) {
+    if (channel.link == nullptr) continue;
+    moved |= channel.sendQueue.write(*channel.link);
+    moved |= channel.recvQueue.read(*channel.link);
   }
   return moved;
 }
 
 void P2pEndpoint::expect() {
-  for (auto& [peer, route] : routes_) {
-    if (route.link != nullptr) route.link->expect(true, route.outbox.hasFrames());
+  for (auto& [peer, channel] : channels_) {
+    if (channel.link != nullptr) channel.link->requestWakeup(true, channel.sendQueue.hasFrames());
   }
 }
 
 std::vector<int> P2pEndpoint::stranded() const {
   std::vector<int> peers;
-  for (const auto& [peer, route] : routes_) {
-    if (route.link == nullptr) continue;
-    const bool cannotSend = route.link->writeEnded() && route.outbox.isSending();
-    const bool cannotHear =
-        route.link->readEnded() &&
-        (route.outbox.isOffering() || route.inbox.isReceiving() || matcher_.awaits(peer));
-    if (cannotSend || cannotHear) peers.push_back(peer);
+  for (const auto& [peer, channel] : channels_) {
+    if (channel.link == nullptr) continue;
+    const bool cannotSend = channel.link->writeEnded() && channel.sendQueue.isSending();
+    const bool cannotReceive =
+        channel.link->readEnded() && (channel.sendQueue.isAwaitingCts() ||
+                                      channel.recvQueue.isReceiving() || matcher_.awaits(peer));
+    if (cannotSend || cannotReceive) peers.push_back(peer);
   }
   return peers;
 }

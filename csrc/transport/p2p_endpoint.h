@@ -9,24 +9,25 @@
 
 namespace multiworld::transport {
 
-// One member's point-to-point traffic with all its peers. It finishes the messages that succeed.
-// After it has thrown, destroy it and fail the rest. One thread uses it at a time.
+// One member's point-to-point traffic with all its peers. The endpoint finishes only the messages
+// that succeed or are cancelled. If a method throws, the owner must destroy the endpoint and fail
+// the other messages. Only one thread may use it at a time.
 class P2pEndpoint {
  public:
   explicit P2pEndpoint(int rank) : rank_(rank) {}
 
-  // Messages for a peer wait until its link is here. The link must outlive the mailbox.
-  void attach(int peer, Link& link) { route(peer).link = &link; }
+  // Messages for a peer are queued until its link is attached. The link must outlive the endpoint.
+  void attach(int peer, Link& link) { channel(peer).link = &link; }
 
   void post(const MessagePtr& message);
 
-  // Cancels a receive that no message has matched yet. False for anything else.
+  // Cancels a receive that no message has matched yet. Returns false for anything else.
   bool cancel(Message& receive);
 
   // Reads and writes a bounded amount on every link. Returns whether anything moved.
   bool advance();
 
-  // Link::expect, for everything that advance() could do more with.
+  // Calls Link::requestWakeup() for every event that would let advance() make progress.
   void expect();
 
   // The peers whose links have ended while a message still needs them.
@@ -35,23 +36,26 @@ class P2pEndpoint {
   // Whether a receive from any source is waiting.
   bool awaitsAnyone() const { return matcher_.awaits(kAnySource); }
 
+  // The source of each unexpected message with `tag`.
   std::vector<int> sourcesOf(int tag) const { return matcher_.sourcesOf(tag); }
 
  private:
-  struct Route {
-    Route(int rank, int peer, Matcher& matcher)
-        : outbox(peer), inbox(rank, peer, matcher, outbox) {}
+  struct Channel {
+    Channel(int rank, int peer, Matcher& matcher)
+        : sendQueue(peer), recvQueue(rank, peer, matcher, sendQueue) {}
 
     Link* link = nullptr;
-    SendQueue outbox;
-    RecvQueue inbox;
+    SendQueue sendQueue;
+    RecvQueue recvQueue;
   };
 
-  Route& route(int peer) { return routes_.try_emplace(peer, rank_, peer, matcher_).first->second; }
+  Channel& channel(int peer) {
+    return channels_.try_emplace(peer, rank_, peer, matcher_).first->second;
+  }
 
   const int rank_;
   Matcher matcher_;
-  std::map<int, Route> routes_;
+  std::map<int, Channel> channels_;
 };
 
 }  // namespace multiworld::transport

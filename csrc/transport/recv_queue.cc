@@ -27,111 +27,113 @@ bool RecvQueue::read(Link& link) {
 void RecvQueue::onHeader() {
   switch (frame_.type) {
     case FrameType::kEager: return onEager();
-    case FrameType::kOffer: return onOffer();
+    case FrameType::kOffer: return onRts();
     case FrameType::kData:
-      if (auto entry = accepted_.extract(frame_.offer)) return beginBody(std::move(entry.mapped()));
-      throwCorrupt(peer_, "it sent a message that was never accepted");
-    case FrameType::kAccept: return outbox_.onAccept(frame_.offer);
-    case FrameType::kCredit: return outbox_.onCredit(frame_.bytes);
-    case FrameType::kInvite: return outbox_.onInvite(frame_);
+      if (auto entry = awaitingData_.extract(frame_.rtsId))
+        return beginBody(std::move(entry.mapped()));
+      throwCorrupt(peer_, "it sent data without a CTS");
+    case FrameType::kAccept: return sendQueue_.onCts(frame_.rtsId);
+    case FrameType::kCredit: return sendQueue_.onCredit(frame_.bytes);
+    case FrameType::kInvite: return sendQueue_.onEarlyCts(frame_);
   }
   throwCorrupt(peer_, "a frame is of no known type");
 }
 
 void RecvQueue::onEager() {
-  if (frame_.bytes > kEagerLimit || charged_ + frame_.bytes + kMessageCharge > kCreditWindow) {
+  if (frame_.bytes > kEagerLimit || creditUsed_ + frame_.bytes + kMessageCharge > kCreditWindow) {
     throwCorrupt(peer_, "it sent more than its credit");
   }
-  charged_ += frame_.bytes + kMessageCharge;
-  beginBody(findLanding(true));
+  creditUsed_ += frame_.bytes + kMessageCharge;
+  beginBody(findTarget(true));
 }
 
-void RecvQueue::onOffer() {
-  if (frame_.offer != nextOffer_++) throwCorrupt(peer_, "an offer is out of turn");
-  const std::optional<Frame> invitation = std::exchange(invitation_, std::nullopt);
-  if (invitation && invitation->invites(frame_)) {
-    const RecvTarget& landing = accepted_[frame_.offer] = findLanding(true);
-    holdsInvited_ = landing.parcel != nullptr;
+void RecvQueue::onRts() {
+  if (frame_.rtsId != nextRtsId_++) throwCorrupt(peer_, "an RTS is out of sequence");
+  const std::optional<Frame> earlyCts = std::exchange(earlyCts_, std::nullopt);
+  if (earlyCts && earlyCts->clears(frame_)) {
+    const RecvTarget& target = awaitingData_[frame_.rtsId] = findTarget(true);
+    hasOrphan_ = target.unexpected != nullptr;
     return;
   }
-  if (++openOffers_ > kMaxOffers) throwCorrupt(peer_, "it offered too many messages");
-  if (const MessagePtr receive = findLanding(false).receive) accept(frame_.offer, receive);
+  if (++unansweredRts_ > kMaxOffers) throwCorrupt(peer_, "it sent too many RTS frames");
+  if (const MessagePtr receive = findTarget(false).receive) sendCts(frame_.rtsId, receive);
 }
 
-RecvQueue::RecvTarget RecvQueue::findLanding(bool comesAnyway) {
+RecvQueue::RecvTarget RecvQueue::findTarget(bool dataFollows) {
   if (MessagePtr receive = matcher_.match(peer_, frame_.tag)) {
     bind(*receive, frame_);
     return {.receive = std::move(receive)};
   }
-  auto parcel = std::make_shared<UnexpectedMessage>(UnexpectedMessage{frame_});
-  if (comesAnyway) parcel->data = std::make_unique_for_overwrite<std::byte[]>(frame_.bytes);
-  matcher_.keep(peer_, parcel);
-  return {.parcel = std::move(parcel)};
+  auto unexpected = std::make_shared<UnexpectedMessage>(UnexpectedMessage{frame_});
+  if (dataFollows) unexpected->data = std::make_unique_for_overwrite<std::byte[]>(frame_.bytes);
+  matcher_.addUnexpected(peer_, unexpected);
+  return {.unexpected = std::move(unexpected)};
 }
 
-void RecvQueue::beginBody(RecvTarget landing) {
-  landing_ = std::move(landing);
-  const auto& [receive, parcel] = landing_;
-  unread_ = receive ? receive->buffer : Bytes(parcel->data.get(), parcel->frame.bytes);
+void RecvQueue::beginBody(RecvTarget target) {
+  target_ = std::move(target);
+  const auto& [receive, unexpected] = target_;
+  unread_ = receive ? receive->buffer : Bytes(unexpected->data.get(), unexpected->frame.bytes);
 }
 
 void RecvQueue::onBody() {
   headerRead_ = 0;
-  if (const MessagePtr receive = std::exchange(landing_, {}).receive) deliver(*receive, frame_);
+  if (const MessagePtr receive = std::exchange(target_, {}).receive) deliver(*receive, frame_);
 }
 
-// What has come of it is copied, and the rest goes straight to the receive.
-void RecvQueue::claim(const UnexpectedMessage& parcel, const MessagePtr& receive) {
-  bind(*receive, parcel.frame);
-  if (!parcel.data) return accept(parcel.frame.offer, receive);
-  if (parcel.frame.type == FrameType::kOffer) {
-    holdsInvited_ = false;
-    if (const auto entry = accepted_.find(parcel.frame.offer); entry != accepted_.end()) {
+// Copies the data that has been buffered so far. The rest is read straight into the receive.
+void RecvQueue::claim(const UnexpectedMessage& unexpected, const MessagePtr& receive) {
+  bind(*receive, unexpected.frame);
+  if (!unexpected.data) return sendCts(unexpected.frame.rtsId, receive);
+  if (unexpected.frame.type == FrameType::kOffer) {
+    hasOrphan_ = false;
+    if (const auto entry = awaitingData_.find(unexpected.frame.rtsId);
+        entry != awaitingData_.end()) {
       entry->second = {receive};
       return;
     }
   }
-  const bool isWhole = landing_.parcel.get() != &parcel;
-  const size_t arrived = parcel.frame.bytes - (isWhole ? 0 : unread_.size());
-  std::copy_n(parcel.data.get(), arrived, receive->buffer.data());
-  if (isWhole) return deliver(*receive, parcel.frame);
-  landing_ = {receive};
+  const bool isComplete = target_.unexpected.get() != &unexpected;
+  const size_t arrived = unexpected.frame.bytes - (isComplete ? 0 : unread_.size());
+  std::copy_n(unexpected.data.get(), arrived, receive->buffer.data());
+  if (isComplete) return deliver(*receive, unexpected.frame);
+  target_ = {receive};
   unread_ = receive->buffer.subspan(arrived);
 }
 
-void RecvQueue::invite(const Message& receive) {
+void RecvQueue::sendEarlyCts(const Message& receive) {
   const size_t bytes = receive.buffer.size();
-  if (invitation_ || holdsInvited_ || bytes <= kEagerLimit || bytes > kLargestInvited) return;
-  invitation_ = {.type = FrameType::kInvite,
-                 .dtype = receive.dtype,
-                 .tag = receive.tag,
-                 .offer = nextOffer_,
-                 .bytes = bytes};
-  outbox_.reply(*invitation_);
+  if (earlyCts_ || hasOrphan_ || bytes <= kEagerLimit || bytes > kMaxEarlyCtsBytes) return;
+  earlyCts_ = {.type = FrameType::kInvite,
+               .dtype = receive.dtype,
+               .tag = receive.tag,
+               .rtsId = nextRtsId_,
+               .bytes = bytes};
+  sendQueue_.sendControl(*earlyCts_);
 }
 
 bool RecvQueue::isReceiving() const {
-  return landing_.receive || std::ranges::any_of(accepted_, [](const auto& entry) {
+  return target_.receive || std::ranges::any_of(awaitingData_, [](const auto& entry) {
            return entry.second.receive != nullptr;
          });
 }
 
 void RecvQueue::bind(Message& receive, const Frame& frame) const {
-  checkFit(receive, rank_, frame, peer_);
+  checkMatch(receive, rank_, frame, peer_);
   receive.peer = peer_;
 }
 
-void RecvQueue::accept(uint64_t offer, const MessagePtr& receive) {
-  accepted_.emplace(offer, RecvTarget{receive});
-  --openOffers_;
-  outbox_.reply({.type = FrameType::kAccept, .offer = offer});
+void RecvQueue::sendCts(uint64_t rtsId, const MessagePtr& receive) {
+  awaitingData_.emplace(rtsId, RecvTarget{receive});
+  --unansweredRts_;
+  sendQueue_.sendControl({.type = FrameType::kAccept, .rtsId = rtsId});
 }
 
 void RecvQueue::deliver(Message& receive, const Frame& frame) {
-  if (frame.type == FrameType::kEager) owed_ += frame.bytes + kMessageCharge;
-  if (owed_ >= kCreditWindow / 4) {
-    outbox_.reply({.type = FrameType::kCredit, .bytes = owed_});
-    charged_ -= std::exchange(owed_, 0);
+  if (frame.type == FrameType::kEager) creditToReturn_ += frame.bytes + kMessageCharge;
+  if (creditToReturn_ >= kCreditWindow / 4) {
+    sendQueue_.sendControl({.type = FrameType::kCredit, .bytes = creditToReturn_});
+    creditUsed_ -= std::exchange(creditToReturn_, 0);
   }
   receive.finish();
 }

@@ -10,59 +10,60 @@
 
 namespace multiworld::transport {
 
-// Reads the frames from one peer (message.h), and puts each message straight into its receive, or
-// aside if there is none yet. Throws Fault for a message that does not fit and for corrupt frames.
+// Reads the frames from one peer (message.h). A message goes straight into the buffer of its
+// receive, or into a temporary one if it is unexpected. Throws Fault for a mismatch or a corrupt
+// frame.
 class RecvQueue {
  public:
-  RecvQueue(int rank, int peer, Matcher& matcher, SendQueue& outbox)
-      : rank_(rank), peer_(peer), matcher_(matcher), outbox_(outbox) {}
+  RecvQueue(int rank, int peer, Matcher& matcher, SendQueue& sendQueue)
+      : rank_(rank), peer_(peer), matcher_(matcher), sendQueue_(sendQueue) {}
 
-  // Reads within one frame. Returns whether anything moved.
+  // Reads part or all of one frame. Returns whether anything moved.
   bool read(Link& link);
 
-  // Gives `receive` the parcel that the matcher found for it.
-  void claim(const UnexpectedMessage& parcel, const MessagePtr& receive);
+  // Hands `receive` the unexpected message that it has matched.
+  void claim(const UnexpectedMessage& unexpected, const MessagePtr& receive);
 
-  // For a receive that has found no parcel.
-  void invite(const Message& receive);
+  // Sends an early CTS, if one is allowed, for a receive that has matched nothing yet.
+  void sendEarlyCts(const Message& receive);
 
   // Whether a receive is matched with a message whose bytes have yet to come.
   bool isReceiving() const;
 
  private:
-  // Where the bytes of a message go: to one of the two.
+  // Where a message's data goes. Exactly one member is set.
   struct RecvTarget {
     MessagePtr receive{};
-    std::shared_ptr<UnexpectedMessage> parcel{};
+    std::shared_ptr<UnexpectedMessage> unexpected{};
   };
 
   void onHeader();
   void onEager();
-  void onOffer();
+  void onRts();
   void onBody();
-  RecvTarget findLanding(bool comesAnyway);
-  void beginBody(RecvTarget landing);
+  RecvTarget findTarget(bool dataFollows);
+  void beginBody(RecvTarget target);
   void bind(Message& receive, const Frame& frame) const;
-  void accept(uint64_t offer, const MessagePtr& receive);
+  void sendCts(uint64_t rtsId, const MessagePtr& receive);
   void deliver(Message& receive, const Frame& frame);
 
   const int rank_;
   const int peer_;
   Matcher& matcher_;
-  SendQueue& outbox_;
+  SendQueue& sendQueue_;
 
   Frame frame_;
   size_t headerRead_ = 0;
-  RecvTarget landing_;
-  Bytes unread_;  // The rest of the body, in landing_.
+  RecvTarget target_;
+  Bytes unread_;  // The part of target_'s buffer that is still to be filled.
 
-  std::unordered_map<uint64_t, RecvTarget> accepted_;
-  std::optional<Frame> invitation_;  // For the next offer.
-  bool holdsInvited_ = false;        // A parcel was invited by a receive that has gone.
-  uint64_t nextOffer_ = 0;
-  size_t openOffers_ = 0;
-  size_t charged_ = 0;  // Credit that the peer has spent and not been given back.
-  size_t owed_ = 0;     // The part of it whose messages are delivered.
+  std::unordered_map<uint64_t, RecvTarget> awaitingData_;  // By RTS id.
+  std::optional<Frame> earlyCts_;                          // Sent for the peer's next RTS.
+  bool hasOrphan_ = false;  // A message is buffered for an early CTS whose receive is gone.
+  uint64_t nextRtsId_ = 0;
+  size_t unansweredRts_ = 0;
+  size_t creditUsed_ = 0;      // Credit that the peer has spent and not got back.
+  size_t creditToReturn_ = 0;  // The part of creditUsed_ whose messages have been delivered.
 };
 
 }  // namespace multiworld::transport

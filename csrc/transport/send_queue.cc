@@ -7,8 +7,8 @@
 namespace multiworld::transport {
 
 void SendQueue::send(MessagePtr message) {
-  if (offered_.size() < kMaxOffers) return start(std::move(message));
-  held_.push_back(std::move(message));
+  if (awaitingCts_.size() < kMaxOffers) return start(std::move(message));
+  backlog_.push_back(std::move(message));
 }
 
 void SendQueue::start(MessagePtr message) {
@@ -20,35 +20,34 @@ void SendQueue::start(MessagePtr message) {
     queue_.push_back({frame, std::move(message)});
   } else {
     frame.type = FrameType::kOffer;
-    frame.offer = nextOffer_++;
+    frame.rtsId = nextRtsId_++;
     queue_.push_back({frame, nullptr});
-    if (invitation_ && invitation_->invites(frame))
-      return queueData(frame.offer, std::move(message));
-    offered_.emplace(frame.offer, Queued{frame, std::move(message)});
+    if (earlyCts_ && earlyCts_->clears(frame)) return queueData(frame.rtsId, std::move(message));
+    awaitingCts_.emplace(frame.rtsId, Queued{frame, std::move(message)});
   }
 }
 
-void SendQueue::queueData(uint64_t offer, MessagePtr message) {
-  queue_.push_back({{.type = FrameType::kData, .offer = offer}, std::move(message)});
+void SendQueue::queueData(uint64_t rtsId, MessagePtr message) {
+  queue_.push_back({{.type = FrameType::kData, .rtsId = rtsId}, std::move(message)});
 }
 
-void SendQueue::onInvite(const Frame& invitation) {
-  if (invitation.offer == nextOffer_) {
-    invitation_ = invitation;
+void SendQueue::onEarlyCts(const Frame& earlyCts) {
+  if (earlyCts.rtsId == nextRtsId_) {
+    earlyCts_ = earlyCts;
     return;
   }
-  // It crossed the offer on the way, and so comes before any kAccept of that.
-  const auto entry = offered_.find(invitation.offer);
-  if (entry == offered_.end()) throwCorrupt(peer_, "it invited an offer out of turn");
-  if (invitation.invites(entry->second.frame)) onAccept(invitation.offer);
+  // The early CTS crossed its RTS on the wire. No ordinary CTS can have answered that RTS yet.
+  const auto entry = awaitingCts_.find(earlyCts.rtsId);
+  if (entry == awaitingCts_.end()) throwCorrupt(peer_, "an early CTS is out of sequence");
+  if (earlyCts.clears(entry->second.frame)) onCts(earlyCts.rtsId);
 }
 
-void SendQueue::onAccept(uint64_t offer) {
-  auto entry = offered_.extract(offer);
-  if (!entry) throwCorrupt(peer_, "it accepted a message that was never offered");
-  queueData(offer, std::move(entry.mapped().body));
-  for (; !held_.empty() && offered_.size() < kMaxOffers; held_.pop_front()) {
-    start(std::move(held_.front()));
+void SendQueue::onCts(uint64_t rtsId) {
+  auto entry = awaitingCts_.extract(rtsId);
+  if (!entry) throwCorrupt(peer_, "it sent a CTS without an RTS");
+  queueData(rtsId, std::move(entry.mapped().body));
+  for (; !backlog_.empty() && awaitingCts_.size() < kMaxOffers; backlog_.pop_front()) {
+    start(std::move(backlog_.front()));
   }
 }
 

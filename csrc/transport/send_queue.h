@@ -9,33 +9,32 @@
 
 namespace multiworld::transport {
 
-// The frames on their way to one peer (message.h). A send finishes when its last byte is in the
-// link.
+// Writes the frames for one peer (message.h). A send finishes once its last byte is written.
 class SendQueue {
  public:
   explicit SendQueue(int peer) : peer_(peer) {}
 
-  // Whether a message of this size would be offered only for lack of credit.
+  // Whether a message of this size would be sent eagerly if there were more credit.
   bool lacksCreditFor(size_t bytes) const {
     return bytes <= kEagerLimit && bytes + kMessageCharge > credit_;
   }
 
   void send(MessagePtr message);
 
-  // For the RecvQueue: a frame with no body to send, and the kinds of frame that it has received.
-  void reply(const Frame& frame) { queue_.push_back({frame, nullptr}); }
-  void onAccept(uint64_t offer);
+  // The RecvQueue calls these to send a frame without a body, and to pass on those that it reads.
+  void sendControl(const Frame& frame) { queue_.push_back({frame, nullptr}); }
+  void onCts(uint64_t rtsId);
   void onCredit(uint64_t bytes);
-  void onInvite(const Frame& invitation);
+  void onEarlyCts(const Frame& earlyCts);
 
-  // Returns whether anything moved.
+  // Writes part or all of one frame. Returns whether anything moved.
   bool write(Link& link);
 
   bool hasFrames() const { return !queue_.empty(); }
 
-  // Whether a send has bytes left to write, and whether one waits for the peer to accept it.
+  // Whether a send has data left to write.
   bool isSending() const;
-  bool isOffering() const { return !offered_.empty(); }
+  bool isAwaitingCts() const { return !awaitingCts_.empty(); }
 
  private:
   struct Queued {
@@ -44,16 +43,16 @@ class SendQueue {
   };
 
   void start(MessagePtr message);
-  void queueData(uint64_t offer, MessagePtr message);
+  void queueData(uint64_t rtsId, MessagePtr message);
 
   const int peer_;
   size_t credit_ = kCreditWindow;
   std::deque<Queued> queue_;
-  size_t written_ = 0;  // Of the front of queue_.
-  std::unordered_map<uint64_t, Queued> offered_;
-  std::optional<Frame> invitation_;  // For an offer that is not made yet.
-  uint64_t nextOffer_ = 0;
-  std::deque<MessagePtr> held_;  // Only while offered_ is full.
+  size_t written_ = 0;  // Bytes of queue_.front() written so far.
+  std::unordered_map<uint64_t, Queued> awaitingCts_;
+  std::optional<Frame> earlyCts_;  // Received for an RTS that has not been sent yet.
+  uint64_t nextRtsId_ = 0;
+  std::deque<MessagePtr> backlog_;  // Sends that wait because awaitingCts_ is full.
 };
 
 }  // namespace multiworld::transport

@@ -12,61 +12,61 @@
 namespace multiworld::transport {
 namespace {
 
-class LoanTest : public ::testing::Test {
+class CmaTest : public ::testing::Test {
  protected:
   void SetUp() override {
-    lender->lend(bytesOf(lent));
+    sender->post(bytesOf(value));
     uint64_t got = 0;
-    if (borrower.take(bytesOf(got), sizeof got) == 0) GTEST_SKIP() << "process_vm_readv is denied";
-    ASSERT_EQ(got, lent);
-    ASSERT_EQ(lender->collect(), sizeof got);
-    ASSERT_FALSE(lender->isOpen());
+    if (receiver.read(bytesOf(got), sizeof got) == 0) GTEST_SKIP() << "process_vm_readv is denied";
+    ASSERT_EQ(got, value);
+    ASSERT_EQ(sender->collect(), sizeof got);
+    ASSERT_FALSE(sender->isPending());
   }
 
-  size_t take(CmaReceiver& by) {
+  size_t read(CmaReceiver& reader) {
     uint64_t got = 0;
-    return by.take(bytesOf(got), by.offered());
+    return reader.read(bytesOf(got), reader.available());
   }
 
-  CmaHeader desk{};
-  std::optional<CmaSender> lender{std::in_place, desk, 1};
-  CmaReceiver borrower{desk, getpid()};
-  uint64_t lent = 42;
+  CmaHeader header{};
+  std::optional<CmaSender> sender{std::in_place, header, 1};
+  CmaReceiver receiver{header, getpid()};
+  uint64_t value = 42;
 };
 
-TEST_F(LoanTest, WhatWasTakenBackCannotBeRead) {
-  lender->lend(bytesOf(lent));
-  lender.reset();
-  EXPECT_EQ(take(borrower), 0U);
-  EXPECT_EQ(borrower.offered(), 0U);
+TEST_F(CmaTest, AWithdrawnBufferCannotBeRead) {
+  sender->post(bytesOf(value));
+  sender.reset();
+  EXPECT_EQ(read(receiver), 0U);
+  EXPECT_EQ(receiver.available(), 0U);
 }
 
-TEST_F(LoanTest, AReadThatFailsIsARefusal) {
+TEST_F(CmaTest, AReadThatFailsIsARefusal) {
   void* const closed = mmap(nullptr, 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  lender->lend({static_cast<std::byte*>(closed), sizeof lent});
-  EXPECT_EQ(take(borrower), 0U);
-  EXPECT_EQ(lender->collect(), 0U);
-  EXPECT_TRUE(lender->isRefused());
-  EXPECT_FALSE(lender->isOpen());
+  sender->post({static_cast<std::byte*>(closed), sizeof value});
+  EXPECT_EQ(read(receiver), 0U);
+  EXPECT_EQ(sender->collect(), 0U);
+  EXPECT_TRUE(sender->isRefused());
+  EXPECT_FALSE(sender->isPending());
   munmap(closed, 4096);
 }
 
-// The child has the same addresses, but not the seal of a lender that was made after the fork.
-TEST_F(LoanTest, AnotherProcessWithTheLendersIdIsNotBelieved) {
-  const pid_t stranger = fork();
-  if (stranger == 0) _exit(static_cast<int>(sleep(60)));
-  lender.emplace(desk, 1);
-  lender->lend(bytesOf(lent));
-  CmaReceiver misled(desk, stranger);
-  EXPECT_EQ(take(misled), 0U);
-  kill(stranger, SIGKILL);
-  waitpid(stranger, nullptr, 0);
+// The child has the same addresses, but not the cookie of a sender that was made after the fork.
+TEST_F(CmaTest, AnotherProcessWithTheSendersIdIsRejected) {
+  const pid_t other = fork();
+  if (other == 0) _exit(static_cast<int>(sleep(60)));
+  sender.emplace(header, 1);
+  sender->post(bytesOf(value));
+  CmaReceiver misled(header, other);
+  EXPECT_EQ(read(misled), 0U);
+  kill(other, SIGKILL);
+  waitpid(other, nullptr, 0);
 }
 
-TEST_F(LoanTest, TakingMoreThanWasLentIsAFault) {
-  lender->lend(bytesOf(lent));
-  desk.taken += sizeof lent + 1;
-  EXPECT_THROW(lender->collect(), Fault);
+TEST_F(CmaTest, ReadingMoreThanWasPostedIsAFault) {
+  sender->post(bytesOf(value));
+  header.taken += sizeof value + 1;
+  EXPECT_THROW(sender->collect(), Fault);
 }
 
 }  // namespace

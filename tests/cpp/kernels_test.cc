@@ -12,15 +12,15 @@ namespace {
 
 using testing::bytesIn;
 
-// Random bits hold NaNs, infinities and subnormals. Ranks with different processors, and pieces cut
-// in different places, must still agree.
+// Results must not depend on the processor, or on how the data is cut into pieces. Random bits
+// cover NaNs, infinities and subnormals.
 void expectPortableBits(Kernels (*build)(DType, Reduction)) {
   constexpr size_t kCount = 20011;
-  std::mt19937 chance(1);
+  std::mt19937 random(1);
   std::vector<std::byte> a(16 * kCount + 1);
   std::vector<std::byte> b(a.size());
   for (auto* bytes : {&a, &b}) {
-    for (std::byte& byte : *bytes) byte = static_cast<std::byte>(chance());
+    for (std::byte& byte : *bytes) byte = static_cast<std::byte>(random());
   }
   int compared = 0;
   for (uint8_t dtype = 0; dtype < static_cast<uint8_t>(DType::kCount); ++dtype) {
@@ -35,7 +35,7 @@ void expectPortableBits(Kernels (*build)(DType, Reduction)) {
         std::vector<std::byte> pieces(a.size());
         best.combine[form / 2][form % 2](&whole[1], &a[1], &b[1], kCount, divisor);
         for (size_t at = 0, count = 0; at < kCount; at += count) {
-          count = std::min<size_t>(chance() % 50, kCount - at);
+          count = std::min<size_t>(random() % 50, kCount - at);
           portable.combine[form / 2][form % 2](&pieces[1 + at * outSize], &a[1 + at * aSize],
                                                &b[1 + at * best.size], count, divisor);
         }

@@ -77,41 +77,41 @@ class LinkTest : public ::testing::TestWithParam<const Transport*> {
   std::unique_ptr<Link> far;
 };
 
-std::vector<std::byte> noise(size_t size, std::mt19937& chance) {
+std::vector<std::byte> randomBytes(size_t size, std::mt19937& random) {
   std::vector<std::byte> bytes(size);
-  for (std::byte& byte : bytes) byte = static_cast<std::byte>(chance());
+  for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
   return bytes;
 }
 
-// One direction of a link, written and read in random cuts and ways.
+// One direction of a link, written and read in random sizes and by random methods.
 struct Stream {
-  Stream(Link& from, Link& to, std::mt19937& chance) : from(from), to(to), chance(chance) {}
+  Stream(Link& from, Link& to, std::mt19937& random) : from(from), to(to), random(random) {}
 
-  Bytes some(Bytes bytes) {
-    return bytes.first(std::min<size_t>(bytes.size(), 1 + chance() % (1U << chance() % 19)));
+  Bytes randomPrefix(Bytes bytes) {
+    return bytes.first(std::min<size_t>(bytes.size(), 1 + random() % (1U << random() % 19)));
   }
 
   void write() {
     if (done == head.size() + body.size()) {
-      head = unsent.first(std::min<size_t>(chance() % 50, unsent.size()));
-      body = some(unsent.subspan(head.size()));
+      head = unsent.first(std::min<size_t>(random() % 50, unsent.size()));
+      body = randomPrefix(unsent.subspan(head.size()));
       unsent = unsent.subspan(head.size() + body.size());
-      lends = chance() % 2 == 0;
+      zeroCopy = random() % 2 == 0;
       done = 0;
     }
     notify(from, POLLOUT);
-    if (done < head.size() + body.size()) writeFramed(from, head, body, done, lends);
+    if (done < head.size() + body.size()) writeFramed(from, head, body, done, zeroCopy);
   }
 
-  // A peek ends all lending, so the first half is only read.
+  // A peek turns CMA off for good, so the first half of the stream uses only read().
   void read() {
     if (unread.empty()) return;
     notify(to, POLLIN);
-    if (chance() % 2 == 0 || unread.size() < kLargestElement || unread.size() > sent.size() / 2) {
-      unread = unread.subspan(to.read(some(unread)));
-    } else if (const ConstBytes seen = to.peek(kLargestElement); !seen.empty()) {
-      ASSERT_GE(seen.size(), kLargestElement);
-      const Bytes piece = some(unread.first(seen.size()));
+    if (random() % 2 == 0 || unread.size() < kMaxElementSize || unread.size() > sent.size() / 2) {
+      unread = unread.subspan(to.read(randomPrefix(unread)));
+    } else if (const ConstBytes seen = to.peek(kMaxElementSize); !seen.empty()) {
+      ASSERT_GE(seen.size(), kMaxElementSize);
+      const Bytes piece = randomPrefix(unread.first(seen.size()));
       std::copy_n(seen.begin(), piece.size(), piece.begin());
       to.consume(piece.size());
       unread = unread.subspan(piece.size());
@@ -120,37 +120,37 @@ struct Stream {
 
   Link& from;
   Link& to;
-  std::mt19937& chance;
-  std::vector<std::byte> sent = noise(4 * kMiB, chance);
+  std::mt19937& random;
+  std::vector<std::byte> sent = randomBytes(4 * kMiB, random);
   std::vector<std::byte> received = std::vector<std::byte>(sent.size());
   Bytes unsent = sent;
   Bytes unread = received;
   Bytes head{};
   Bytes body{};
   size_t done = 0;
-  bool lends = false;
+  bool zeroCopy = false;
 };
 
-// Both ways at once, so that rings trade their chunks.
-TEST_P(LinkTest, CarriesStreamsHoweverTheyAreCut) {
-  std::mt19937 chance(1);
-  Stream there(*near, *far, chance);
-  Stream back(*far, *near, chance);
+// Both ways at once, so that the rings swap chunks.
+TEST_P(LinkTest, CarriesStreamsInPiecesOfAnySize) {
+  std::mt19937 random(1);
+  Stream there(*near, *far, random);
+  Stream back(*far, *near, random);
   for (const Time deadline = deadlineIn(testing::kTestTimeout);
        !there.unread.empty() || !back.unread.empty();) {
     ASSERT_LT(Clock::now(), deadline);
-    Stream& stream = chance() % 2 == 0 ? there : back;
-    chance() % 2 == 0 ? stream.write() : stream.read();
+    Stream& stream = random() % 2 == 0 ? there : back;
+    random() % 2 == 0 ? stream.write() : stream.read();
   }
   EXPECT_TRUE(there.received == there.sent);
   EXPECT_TRUE(back.received == back.sent);
 }
 
-using SharedLinkTest = LinkTest;
+using ShmLinkTest = LinkTest;
 
-TEST_P(SharedLinkTest, ALoanThatIsRefusedHalfWayGoesOnThroughTheRing) {
-  std::mt19937 chance(1);
-  const std::vector<std::byte> sent = noise(256 * kKiB, chance);
+TEST_P(ShmLinkTest, ACmaTransferThatFailsHalfWayContinuesThroughTheRing) {
+  std::mt19937 random(1);
+  const std::vector<std::byte> sent = randomBytes(256 * kKiB, random);
   std::vector<std::byte> received(sent.size());
   void* const pages =
       mmap(nullptr, sent.size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -159,16 +159,16 @@ TEST_P(SharedLinkTest, ALoanThatIsRefusedHalfWayGoesOnThroughTheRing) {
 
   size_t done = 0;
   writeFramed(*near, {}, body, done, true);
-  ASSERT_EQ(done, 0U) << "it was not lent";
+  ASSERT_EQ(done, 0U) << "CMA was not used";
   Bytes unread = received;
   unread = unread.subspan(far->read(unread.first(1001)));
 
-  // The next read stops in the middle, and none of it may count.
+  // The next read hits an unreadable page half way, and must be discarded as a whole.
   const Bytes closed = body.subspan(body.size() / 2);
   ASSERT_EQ(mprotect(closed.data(), closed.size(), PROT_NONE), 0);
-  near->expect(false, true);
+  near->requestWakeup(false, true);
   EXPECT_EQ(far->read(unread), 0U);
-  EXPECT_TRUE(unread.size() == sent.size() || notify(*near, POLLIN)) << "the lender sleeps on";
+  EXPECT_TRUE(unread.size() == sent.size() || notify(*near, POLLIN)) << "the sender was not woken";
   ASSERT_EQ(mprotect(closed.data(), closed.size(), PROT_READ), 0);
 
   for (int turn = 0; turn < 100 && !unread.empty(); ++turn) {
@@ -180,8 +180,8 @@ TEST_P(SharedLinkTest, ALoanThatIsRefusedHalfWayGoesOnThroughTheRing) {
   munmap(pages, sent.size());
 }
 
-// Two members' messages over the link, moved only when a test says so.
-class MailTest : public LinkTest {
+// Two endpoints on the link, which make progress only when the test advances them.
+class P2pTest : public LinkTest {
  protected:
   void SetUp() override {
     ASSERT_NO_FATAL_FAILURE(LinkTest::SetUp());
@@ -189,16 +189,16 @@ class MailTest : public LinkTest {
     receiver.attach(0, *far);
   }
 
-  static MessagePtr post(P2pEndpoint& box, bool outgoing, int tag, Bytes buffer) {
+  static MessagePtr post(P2pEndpoint& endpoint, bool outgoing, int tag, Bytes buffer) {
     auto message =
         std::make_shared<Message>(outgoing, outgoing ? 1 : 0, tag, DType::kUInt8, buffer);
-    box.post(message);
+    endpoint.post(message);
     return message;
   }
 
-  void advance(P2pEndpoint& box) {
-    notify(&box == &sender ? *near : *far, POLLIN | POLLOUT);
-    box.advance();
+  void advance(P2pEndpoint& endpoint) {
+    notify(&endpoint == &sender ? *near : *far, POLLIN | POLLOUT);
+    endpoint.advance();
   }
 
   void finish(const MessagePtr& message) {
@@ -211,29 +211,29 @@ class MailTest : public LinkTest {
 
   P2pEndpoint sender{0};
   P2pEndpoint receiver{1};
-  std::mt19937 chance{1};
-  std::vector<std::byte> sent = noise(kEagerLimit + 1, chance);
+  std::mt19937 random{1};
+  std::vector<std::byte> sent = randomBytes(kEagerLimit + 1, random);
   std::vector<std::byte> received = std::vector<std::byte>(sent.size());
 };
 
-TEST_P(MailTest, AReceiveThatIsPostedFirstCostsNoRoundTrip) {
+TEST_P(P2pTest, AReceiveThatIsPostedFirstCostsNoRoundTrip) {
   for (const bool crosses : {false, true}) {
     const MessagePtr receive = post(receiver, false, 7, received);
     const uint64_t before = near->bytesRead();
     advance(receiver);
-    const auto hearInvitation = [&] {
+    const auto awaitEarlyCts = [&] {
       testing::eventually([&] { return advance(sender), near->bytesRead() > before; });
     };
-    if (!crosses) hearInvitation();
+    if (!crosses) awaitEarlyCts();
     const MessagePtr send = post(sender, true, 7, sent);
     finish(receive);
     EXPECT_TRUE(send->done());
     EXPECT_TRUE(received == sent);
-    EXPECT_EQ(far->bytesWritten(), before + sizeof(Frame)) << "it sent more than the invitation";
+    EXPECT_EQ(far->bytesWritten(), before + sizeof(Frame)) << "it sent more than the early CTS";
   }
 }
 
-TEST_P(MailTest, AnInvitedMessageOutlastsItsCancelledReceive) {
+TEST_P(P2pTest, AMessageSentOnAnEarlyCtsOutlastsItsCancelledReceive) {
   for (const size_t arrived : {size_t{0}, size_t{1}, sent.size()}) {
     ASSERT_TRUE(receiver.cancel(*post(receiver, false, 7, received)));
     std::ranges::fill(received, std::byte{});
@@ -247,12 +247,13 @@ TEST_P(MailTest, AnInvitedMessageOutlastsItsCancelledReceive) {
   }
 }
 
-TEST_P(MailTest, CancelledReceivesLetOnlyOneMessageIn) {
+TEST_P(P2pTest, CancelledReceivesBufferOnlyOneMessage) {
   ASSERT_TRUE(receiver.cancel(*post(receiver, false, 1, received)));
   finish(post(sender, true, 1, sent));
   ASSERT_TRUE(receiver.cancel(*post(receiver, false, 2, received)));
   const MessagePtr second = post(sender, true, 2, sent);
-  for (int trip = 0; trip < 2; ++trip) {  // Had it been invited, it would be ahead of the last.
+  // If an early CTS had cleared `second`, its data would have gone out within these round trips.
+  for (int trip = 0; trip < 2; ++trip) {
     int word = 0;
     post(sender, true, 3, bytesOf(word));
     finish(post(receiver, false, 3, bytesOf(word)));
@@ -269,8 +270,8 @@ TEST_P(MailTest, CancelledReceivesLetOnlyOneMessageIn) {
   }
 }
 
-TEST_P(MailTest, AnInvitationIsNotForAnotherTag) {
-  std::vector<std::byte> other = noise(sent.size(), chance);
+TEST_P(P2pTest, AnEarlyCtsDoesNotClearAnotherTag) {
+  std::vector<std::byte> other = randomBytes(sent.size(), random);
   const MessagePtr receive = post(receiver, false, 7, received);
   const MessagePtr unwanted = post(sender, true, 8, other);
   post(sender, true, 7, sent);
@@ -283,7 +284,7 @@ TEST_P(MailTest, AnInvitationIsNotForAnotherTag) {
 
 TEST_P(LinkTest, WakesASleeperAndDeliversWhatCameBeforeTheEnd) {
   uint64_t word = 42;
-  far->expect(true, false);
+  far->requestWakeup(true, false);
   EXPECT_FALSE(notify(*far, POLLIN));
   EXPECT_EQ(near->write(bytesOf(word), {}), sizeof word);
   EXPECT_TRUE(notify(*far, POLLIN, 60000));
@@ -299,23 +300,23 @@ TEST_P(LinkTest, WakesASleeperAndDeliversWhatCameBeforeTheEnd) {
   EXPECT_TRUE(far->readEnded());
 }
 
-TEST_P(LinkTest, AFrameThatLiesIsAFaultOfItsSender) {
-  const Frame lies[] = {{.type = FrameType::kEager, .bytes = uint64_t{1} << 60},
-                        {.type = FrameType::kData, .offer = 3},
-                        {.type = FrameType::kAccept, .offer = 3},
-                        {.type = FrameType::kCredit, .bytes = 1},
-                        {.type = FrameType::kOffer, .offer = 3},
-                        {.type = FrameType::kInvite, .offer = 3},
-                        {.type = FrameType{99}}};
-  for (Frame lie : lies) {
+TEST_P(LinkTest, AnInvalidFrameIsAFaultOfItsSender) {
+  const Frame badFrames[] = {{.type = FrameType::kEager, .bytes = uint64_t{1} << 60},
+                             {.type = FrameType::kData, .rtsId = 3},
+                             {.type = FrameType::kAccept, .rtsId = 3},
+                             {.type = FrameType::kCredit, .bytes = 1},
+                             {.type = FrameType::kOffer, .rtsId = 3},
+                             {.type = FrameType::kInvite, .rtsId = 3},
+                             {.type = FrameType{99}}};
+  for (Frame frame : badFrames) {
     P2pEndpoint endpoint(1);
     endpoint.attach(0, *far);
-    far->expect(true, false);
-    near->write(bytesOf(lie), {});
+    far->requestWakeup(true, false);
+    near->write(bytesOf(frame), {});
     notify(*far, POLLIN, 60000);
     try {
       endpoint.advance();
-      ADD_FAILURE() << "frame " << static_cast<int>(lie.type) << " was believed";
+      ADD_FAILURE() << "frame " << static_cast<int>(frame.type) << " was accepted";
     } catch (const Fault& fault) {
       EXPECT_EQ(fault.failure.ranks, std::vector{0});
     }
@@ -327,9 +328,9 @@ const ShmTransport kShm;
 
 INSTANTIATE_TEST_SUITE_P(Every, LinkTest, ::testing::ValuesIn(registry().begin(), registry().end()),
                          kNameOfTransport);
-INSTANTIATE_TEST_SUITE_P(Every, MailTest, ::testing::ValuesIn(registry().begin(), registry().end()),
+INSTANTIATE_TEST_SUITE_P(Every, P2pTest, ::testing::ValuesIn(registry().begin(), registry().end()),
                          kNameOfTransport);
-INSTANTIATE_TEST_SUITE_P(Only, SharedLinkTest, ::testing::Values(&kShm), kNameOfTransport);
+INSTANTIATE_TEST_SUITE_P(Only, ShmLinkTest, ::testing::Values(&kShm), kNameOfTransport);
 
 TEST(Ring, AnImpossiblePositionIsAFault) {
   RingHeader header{};
@@ -341,15 +342,15 @@ TEST(Ring, AnImpossiblePositionIsAFault) {
 }
 
 TEST(Copy, IsExactAtAnyAlignmentAndLength) {
-  std::mt19937 chance(1);
-  const std::vector<std::byte> source = noise(8 * kKiB, chance);
+  std::mt19937 random(1);
+  const std::vector<std::byte> source = randomBytes(8 * kKiB, random);
   for (int trial = 0; trial < 500; ++trial) {
-    const auto piece = std::span(source).subspan(chance() % 64, chance() % (1U << chance() % 13));
-    const size_t at = chance() % 64;
+    const auto piece = std::span(source).subspan(random() % 64, random() % (1U << random() % 13));
+    const size_t at = random() % 64;
     std::vector<std::byte> expected(source.size());
     std::vector<std::byte> copy(source.size());
     std::ranges::copy(piece, &expected[at]);
-    copyPiece(&copy[at], piece, 2 * kBeyondCache);
+    copyToBuffer(&copy[at], piece, 2 * kCacheBypassBytes);
     ASSERT_TRUE(copy == expected) << trial;
   }
 }

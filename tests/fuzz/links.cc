@@ -1,4 +1,4 @@
-// Data links, under the whole host engine. Nothing here knows the layout of a frame or of a ring.
+// Fuzzes links through the whole host engine, without knowing the layout of frames or rings.
 
 #include <algorithm>
 #include <list>
@@ -14,7 +14,7 @@ namespace {
 
 using control::Lane;
 
-// One of two members, whose links are given to it.
+// One member of a world of two. The fuzzer supplies its links, in place of the control plane.
 class Member {
  public:
   explicit Member(int rank)
@@ -58,14 +58,14 @@ class Member {
     run({kBarrier});
   }
 
-  // A send and a receive that are too large to go unannounced.
+  // A send and a receive that are too large for the eager protocol.
   void startLarge() {
     static std::array<std::array<std::byte, 2 * transport::kEagerLimit>, 3> buffers;
     message(false, 1 - rank_, 4, buffers[rank_]);
     message(true, 1 - rank_, 4, buffers[2]);
   }
 
-  // Returns whether all have finished. Whatever fails must fail as a broken world.
+  // Returns whether all operations have finished. The only error allowed is BrokenWorld.
   bool advance() {
     std::erase_if(pending_, [this](const auto& operation) {
       if (!engine().poll(*operation)) return false;
@@ -100,8 +100,8 @@ class Member {
 constexpr std::array kLanes = {Lane::kCollectives, Lane::kMessages};
 constexpr size_t kSmallBuffer = 24;
 
-// Bad bytes may simply stall an operation, which is for its timeout to find.
-constexpr int kMostTurns = 16;
+// Corrupt input may just stall an operation. In real use, its timeout would end it.
+constexpr int kMaxTurns = 16;
 
 // Gives `member` links over sockets, and returns their other ends.
 std::array<Fd, 2> tap(Member& member) {
@@ -121,8 +121,8 @@ std::string relay(const Fd& from, const Fd& to) {
   return bytes;
 }
 
-// What an honest rank 1 first sends on each lane.
-Inputs honestStreams() {
+// The seed input: the first bytes that a correct rank 1 sends on each lane.
+Inputs validStreams() {
   Member first(0);
   Member second(1);
   const std::array taps = {tap(first), tap(second)};
@@ -131,7 +131,7 @@ Inputs honestStreams() {
   first.startLarge();
   second.startLarge();
   Inputs streams(kLanes.size());
-  for (int turn = 0; turn < kMostTurns; ++turn) {
+  for (int turn = 0; turn < kMaxTurns; ++turn) {
     first.advance();
     for (size_t lane = 0; lane < kLanes.size(); ++lane) {
       relay(taps[0][lane], taps[1][lane]);
@@ -142,7 +142,7 @@ Inputs honestStreams() {
   return {joined({streams[0], streams[1].substr(0, 512)})};
 }
 
-const Target kFrames("frames", honestStreams, [](std::string_view input) {
+const Target kFrames("frames", validStreams, [](std::string_view input) {
   auto streams = piecesOf(input);
   streams.resize(kLanes.size());
   Member member(0);
@@ -150,13 +150,13 @@ const Target kFrames("frames", honestStreams, [](std::string_view input) {
   member.start(kSmallBuffer);
   member.startLarge();
   for (size_t lane = 0; lane < kLanes.size(); ++lane) sendAndFinish(taps[lane], streams[lane]);
-  for (int turn = 0; turn < kMostTurns && !member.advance(); ++turn) {
+  for (int turn = 0; turn < kMaxTurns && !member.advance(); ++turn) {
   }
 });
 
-// Two honest members, and a third party that scribbles on their shared memory. The first byte
-// chooses the size of their buffers, and each further piece is a turn and a lane, an offset, and
-// the bytes to put there.
+// Runs two correct members while corrupting their shared memory. The input's first byte chooses the
+// size of their buffers. Each further piece holds a turn and a lane, an offset, and the bytes to
+// write there.
 const Target kRings(
     "rings",
     [] {
@@ -183,7 +183,7 @@ const Target kRings(
       }
       const size_t size = kSizes[input.empty() ? 0 : input[0] & 3];
       first.start(size);
-      for (int turn = 0; turn < kMostTurns; ++turn) {
+      for (int turn = 0; turn < kMaxTurns; ++turn) {
         for (const std::string_view piece : pieces) {
           if (piece.size() <= 5 || (piece[0] >> 1 & 7) != turn) continue;
           const size_t offset = Reader(piece.substr(1)).get<uint32_t>() % kShared;

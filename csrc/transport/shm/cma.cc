@@ -12,59 +12,60 @@
 namespace multiworld::transport {
 namespace {
 
-constexpr size_t kLargestRead = kMiB;
+constexpr size_t kMaxCmaRead = kMiB;
 
 iovec remote(uint64_t address, size_t size) {
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): it is another process's, and never dereferenced.
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): another process's address, never dereferenced.
   return {reinterpret_cast<void*>(address), size};
 }
 
 }  // namespace
 
-CmaSender::CmaSender(CmaHeader& desk, int peer) : desk_(desk), peer_(peer) {
-  desk_.sealAddress = reinterpret_cast<uintptr_t>(&desk_.seal);
-  desk_.seal = randomId() | 1;
+CmaSender::CmaSender(CmaHeader& header, int peer) : header_(header), peer_(peer) {
+  header_.sealAddress = reinterpret_cast<uintptr_t>(&header_.seal);
+  header_.seal = randomId() | 1;
 }
 
-// An exchange, so that no later write to the bytes can be seen before it.
+// exchange() is a full barrier: no later write to the buffer is seen before the cookie is gone.
 CmaSender::~CmaSender() {
-  desk_.seal.exchange(0);
+  header_.seal.exchange(0);
 }
 
-void CmaSender::lend(ConstBytes bytes) {
-  desk_.end = reinterpret_cast<uintptr_t>(bytes.data() + bytes.size());
-  desk_.lent = lent_ += bytes.size();
+void CmaSender::post(ConstBytes bytes) {
+  header_.end = reinterpret_cast<uintptr_t>(bytes.data() + bytes.size());
+  header_.posted = posted_ += bytes.size();
 }
 
 size_t CmaSender::collect() {
-  refused_ = desk_.refused != 0;  // First, since the count is final once this is set.
-  const uint64_t count = desk_.taken - taken_;
-  if (count > lent_ - taken_) throwCorrupt(peer_, "it took more than it was lent");
+  refused_ = header_.refused != 0;  // Loaded first: once it is set, `taken` is final.
+  const uint64_t count = header_.taken - taken_;
+  if (count > posted_ - taken_) throwCorrupt(peer_, "it read more than was posted");
   taken_ += count;
-  if (refused_) lent_ = taken_;
+  if (refused_) posted_ = taken_;
   return count;
 }
 
-size_t CmaReceiver::take(Bytes into, size_t offered) {
-  const size_t count = std::min({into.size(), offered, kLargestRead});
-  uint64_t seal = 0;
-  const std::array here{iovec{into.data(), count}, iovec{&seal, sizeof seal}};
-  const std::array there{remote(desk_.end - offered, count),
-                         remote(desk_.sealAddress, sizeof seal)};
-  const ssize_t got =
-      process_vm_readv(cmaSender_, here.data(), here.size(), there.data(), there.size(), 0);
-  // An update that changes nothing, so that it cannot be seen before the copy.
-  if (!std::cmp_equal(got, count + sizeof seal) || seal == 0 || desk_.seal.fetch_or(0) != seal) {
+size_t CmaReceiver::read(Bytes into, size_t available) {
+  const size_t count = std::min({into.size(), available, kMaxCmaRead});
+  uint64_t cookie = 0;
+  const std::array localParts{iovec{into.data(), count}, iovec{&cookie, sizeof cookie}};
+  const std::array remoteParts{remote(header_.end - available, count),
+                               remote(header_.sealAddress, sizeof cookie)};
+  const ssize_t got = process_vm_readv(sender_, localParts.data(), localParts.size(),
+                                       remoteParts.data(), remoteParts.size(), 0);
+  // fetch_or(0) is a load that cannot be reordered before the copy.
+  if (!std::cmp_equal(got, count + sizeof cookie) || cookie == 0 ||
+      header_.seal.fetch_or(0) != cookie) {
     refuse();
     return 0;
   }
-  desk_.taken = taken_ += count;
+  header_.taken = taken_ += count;
   return count;
 }
 
 void CmaReceiver::refuse() {
   refused_ = true;
-  desk_.refused = 1;
+  header_.refused = 1;
 }
 
 }  // namespace multiworld::transport

@@ -1,15 +1,16 @@
 #pragma once
 
-// One copy instead of two between processes of one host: the sender lends its bytes where they lie,
-// and the receiver reads them with process_vm_readv. Nobody ever writes into a peer.
+// Cross-memory attach (CMA) moves data between processes of one host with one copy instead of two.
+// The sender posts the address of its buffer, and the receiver reads it with process_vm_readv. No
+// process ever writes into another.
 //
-// The first read is the probe. If any fails, as it does where ptrace is restricted, the borrower
-// refuses loans for good and the lender sends the rest through its ring.
+// There is no separate probe. If a read fails, as it does where ptrace is restricted, the receiver
+// refuses CMA for the life of the link, and the sender sends the rest through its ring.
 //
-// A lender that fails takes its bytes back without waiting for anyone, and may then reuse them; one
-// that dies leaves its process id to a stranger. So every read also fetches a random *seal* through
-// the lender's own mapping of the shared page, and counts only if that is the seal that stands in
-// the page afterwards.
+// A read may return the wrong data in two ways. A sender whose operation fails withdraws its buffer
+// without waiting, and may then reuse it. And after a sender dies, another process may get its id.
+// So every read also fetches a random cookie through the sender's mapping of the shared page. The
+// read is valid only if the page still holds that cookie afterwards.
 
 #include <sys/types.h>
 
@@ -20,10 +21,11 @@
 
 namespace multiworld::transport {
 
-// The shared state of one direction. Zeroed memory is a valid start. Counts are totals in bytes.
+// The shared state of one direction, which starts as zeros. `posted` and `taken` are running totals
+// in bytes. The sender writes the first group of fields, and the receiver the second.
 struct CmaHeader {
-  alignas(128) std::atomic<uint64_t> lent;
-  std::atomic<uint64_t> end;  // The lender's address just past what is lent.
+  alignas(128) std::atomic<uint64_t> posted;
+  std::atomic<uint64_t> end;  // The end of the posted buffer, as the sender's address.
   std::atomic<uint64_t> seal;
   std::atomic<uint64_t> sealAddress;
 
@@ -33,44 +35,45 @@ struct CmaHeader {
 
 class CmaSender {
  public:
-  CmaSender(CmaHeader& desk, int peer);
+  CmaSender(CmaHeader& header, int peer);
   CmaSender(CmaSender&&) = delete;
-  ~CmaSender();  // Takes back what is lent.
+  ~CmaSender();  // Withdraws the posted buffer.
 
-  bool isOpen() const { return taken_ < lent_; }
+  bool isPending() const { return taken_ < posted_; }
   bool isRefused() const { return refused_; }
 
-  // Only while no loan is open.
-  void lend(ConstBytes bytes);
+  // Lets the receiver read `bytes`. No other buffer may be pending.
+  void post(ConstBytes bytes);
 
-  // How much more of the open loan has been taken. A refusal closes it.
+  // Returns how many bytes the receiver has read since the last call. After a refusal, the buffer
+  // is no longer pending.
   size_t collect();
 
  private:
-  CmaHeader& desk_;
+  CmaHeader& header_;
   const int peer_;
-  uint64_t lent_ = 0;
+  uint64_t posted_ = 0;
   uint64_t taken_ = 0;
   bool refused_ = false;
 };
 
 class CmaReceiver {
  public:
-  // `lender` is 0 if this process cannot see it.
-  CmaReceiver(CmaHeader& desk, pid_t lender) : desk_(desk), cmaSender_(lender) {}
+  // `sender` is 0 if that process is in a PID namespace that this one cannot see.
+  CmaReceiver(CmaHeader& header, pid_t sender) : header_(header), sender_(sender) {}
 
-  // How much is lent and not yet taken.
-  size_t offered() const { return refused_ ? 0 : desk_.lent.load() - taken_; }
+  // How many posted bytes are still unread.
+  size_t available() const { return refused_ ? 0 : header_.posted.load() - taken_; }
 
-  // Fills the start of `into` from the `offered` bytes, and returns how much that was; or refuses,
-  // and returns 0.
-  size_t take(Bytes into, size_t offered);
+  // Reads into the start of `into`, given the last result of available(). Returns the number of
+  // bytes read. If the read fails, calls refuse() and returns 0.
+  size_t read(Bytes into, size_t available);
 
   void refuse();
 
  private:
-  CmaHeader& desk_;
-  const pid_t cmaSender_;
+  CmaHeader& header_;
+  const pid_t sender_;
   uint64_t taken_ = 0;
   bool refused_ = false;
 };

@@ -1,13 +1,13 @@
 #pragma once
 
-// A ring of bytes with one writer and one reader, who may be in different processes. It holds no
-// lock, so either may die at any instruction, and each side keeps its own position privately, so
-// nothing the other writes can send it out of bounds.
+// A lock-free ring buffer of bytes with one writer and one reader, which may be different
+// processes. Either may die at any instruction. Each side keeps a private copy of its own position,
+// so nothing that the other writes to shared memory can cause an access out of bounds.
 //
-// The two rings of a link draw on one pool of chunks, and a table says which chunk stands in each
-// slot of a ring. That lets a process write its next bytes into the chunk that it has just read,
-// which is in its own cache. In fixed rings every line crosses between the cores twice, once full
-// and once empty; here, while data flows both ways, it never travels empty.
+// The two rings of a link share one pool of chunks, and a table maps each slot of a ring to a
+// chunk. A process can therefore write into the chunk that it has just read, which is in its own
+// cache. With fixed rings every cache line would move between the cores twice, once full and once
+// empty. Here it moves only full, as long as data flows both ways.
 
 #include <algorithm>
 #include <array>
@@ -22,31 +22,31 @@ namespace multiworld::transport {
 
 inline constexpr size_t kRingSlots = 16;
 
-// What one side of a ring tells the other. The fields have their own pairs of cache lines, since
-// processors fetch lines in pairs.
+// What one side of a ring publishes to the other. Each field has 128 bytes to itself, because
+// processors fetch cache lines in pairs.
 struct RingCursor {
   alignas(128) std::atomic<uint64_t> position;
   alignas(128) std::atomic<uint32_t> asleep;
 };
 
-// Zeroed memory is a valid start.
+// The shared state of a ring, which starts as zeros.
 struct RingHeader {
   RingCursor writer;
   RingCursor reader;
 
-  // By slot: the number of its chunk, XOR that of the chunk it began with. The writer may change
+  // For each slot, the index of its chunk XOR the index of its initial chunk. The writer may change
   // the entry of an empty slot, and the reader that of a slot that it has read to the end.
   alignas(128) std::array<std::atomic<uint8_t>, kRingSlots> chunks;
 };
 
-// One side of a ring. For the writer the usable bytes are the free ones, and for the reader the
-// filled ones; otherwise the two are alike.
+// The writer's or the reader's side of a ring. "Usable" bytes are the free ones for the writer, and
+// the filled ones for the reader.
 class RingSide {
  public:
   enum class Role : uint8_t { kWriter, kReader };
 
-  // The size of `pool` is a power of two, and ring 0 or 1 begins with that half of it. `peer` is
-  // blamed for an impossible position.
+  // The size of `pool` is a power of two. Ring 0 starts with its first half, and ring 1 with its
+  // second. If the other side publishes an impossible position, the Fault blames `peer`.
   RingSide(Role role, RingHeader& header, Bytes pool, int ring, int peer)
       : header_(header),
         own_(role == Role::kWriter ? header.writer : header.reader),
@@ -58,38 +58,38 @@ class RingSide {
         lead_(role == Role::kWriter ? size_ : 0),
         peer_(peer) {}
 
-  // How many bytes are usable. Touches the other side's cache line only if fewer than `wanted` are
-  // known to be.
+  // Returns how many bytes are usable. Loads the other side's position, which may miss the cache,
+  // only if fewer than `wanted` bytes are known to be usable.
   size_t usable(size_t wanted) {
     if (limit_ - position_ < wanted) {
-      // Otherwise a reader would miss the cache twice in a row, here and then at the bytes.
+      // A reader prefetches the data, so that this cache miss overlaps with that of the position.
       if (lead_ == 0) __builtin_prefetch(addressOf(limit_));
-      const uint64_t limit = other_.position.load() + lead_;
-      if (limit - position_ > size_) throwCorrupt(peer_, "a ring position is impossible");
-      limit_ = limit;
+      const uint64_t newLimit = other_.position.load() + lead_;
+      if (newLimit - position_ > size_) throwCorrupt(peer_, "a ring position is impossible");
+      limit_ = newLimit;
     }
     return limit_ - position_;
   }
 
-  // The next usable bytes that lie in one chunk, `most` at most.
-  Bytes next(size_t most) {
-    most = std::min(most, chunkSize_ - offset());
-    const size_t count = std::min(most, usable(most));
+  // Returns up to `limit` usable bytes, all within one chunk.
+  Bytes next(size_t limit) {
+    limit = std::min(limit, chunkSize_ - offset());
+    const size_t count = std::min(limit, usable(limit));
     return {addressOf(position_), count};
   }
 
-  // The usable byte that lies `distance` ahead.
+  // The usable byte at `distance` from this side's position.
   std::byte at(size_t distance) const { return *addressOf(position_ + distance); }
 
-  // How far into its chunk this side is.
+  // This side's offset within its current chunk.
   size_t offset() const { return position_ & (chunkSize_ - 1); }
   size_t chunkSize() const { return chunkSize_; }
 
   void advance(size_t count) { position_ += count; }
 
-  // For a reader that has just come to the end of a chunk, before it publishes that: trades it for
-  // the next empty chunk of `writer`, unless that has been traded for already.
-  void passChunkTo(RingSide& writer) {
+  // Swaps the chunk that this reader has just finished with the next empty chunk of `writer` that
+  // has not been swapped yet, if there is one. Must be called before publish().
+  void swapChunkWith(RingSide& writer) {
     const uint64_t target = std::max(writer.warmUntil_, roundUp(writer.position_));
     const size_t needed = target + chunkSize_ - writer.position_;
     if (writer.usable(needed) < needed) return;
@@ -100,20 +100,21 @@ class RingSide {
     writer.warmUntil_ = target + chunkSize_;
   }
 
-  // Shows the other side what was advanced; a reader does so only at the end of a chunk. Returns
-  // true if the other is asleep and must be woken.
+  // Publishes this side's position; a reader does so only at the end of a chunk. Returns true if
+  // the other side is asleep and must be woken.
   //
-  // This stores the position and then loads the flag; a sleeper stores the flag and then loads the
-  // position. All four are sequentially consistent, so at least one side sees the other.
+  // No wake-up is lost: this stores the position and then loads `asleep`, while a sleeper stores
+  // `asleep` and then loads the position. All four accesses are sequentially consistent, so at
+  // least one side sees the other's store.
   [[nodiscard]] bool publish() {
     own_.position.store(position_);
-    return takeSleeper();
+    return clearPeerAsleep();
   }
-  [[nodiscard]] bool takeSleeper() {
+  [[nodiscard]] bool clearPeerAsleep() {
     return other_.asleep.load() != 0 && other_.asleep.exchange(0) != 0;
   }
 
-  void announceSleep() { own_.asleep.store(1); }
+  void setAsleep() { own_.asleep.store(1); }
 
  private:
   uint64_t roundUp(uint64_t position) const {
@@ -123,7 +124,7 @@ class RingSide {
     return (position >> std::countr_zero(chunkSize_)) % kRingSlots;
   }
 
-  // The positions order these two.
+  // Relaxed accesses to the table are enough, because the published positions order them.
   size_t chunkAt(uint64_t position) const {
     const size_t slot = slotAt(position);
     const size_t entry = header_.chunks[slot].load(std::memory_order_relaxed);
@@ -149,7 +150,7 @@ class RingSide {
   const int peer_;
   uint64_t position_ = 0;
   uint64_t limit_ = 0;
-  uint64_t warmUntil_ = 0;  // For a writer: its chunks up to here came from its own reader.
+  uint64_t warmUntil_ = 0;  // A writer's chunks up to this position came from its own reader.
 };
 
 }  // namespace multiworld::transport

@@ -11,16 +11,16 @@
 namespace multiworld::transport {
 namespace {
 
-// A call returns after this much, so that an exchange reads while the data is still in cache.
-constexpr size_t kBurst = 128 * kKiB;
+// A read or write returns after this much, so that in two-way traffic data is read while in cache.
+constexpr size_t kMaxBurst = 128 * kKiB;
 
-// Below this, the system call and the wait for the peer cost more than the copy that they save.
-// Beyond the cache, the rings' streaming copies beat the kernel's.
-constexpr size_t kSmallestLoan = 48 * kKiB;
+// Below this size, CMA's system call and the wait for the peer cost more than the copy they save.
+// Above kCacheBypassBytes, the ring's non-temporal copies are faster than the kernel's copy.
+constexpr size_t kMinCmaBytes = 48 * kKiB;
 
 struct Direction {
   RingHeader ring;
-  CmaHeader loans;
+  CmaHeader cma;
 };
 static_assert(2 * sizeof(Direction) <= ShmLink::kHeaderBytes);
 
@@ -33,8 +33,8 @@ RingSide sideOf(RingSide::Role role, const SharedMemory& memory, int index, int 
           index, peer};
 }
 
-// The kernel's word for it, in this process's own numbering.
-pid_t processBehind(const Fd& socket) {
+// The peer's process id according to the kernel, in this process's PID namespace.
+pid_t peerPid(const Fd& socket) {
   ucred peer{};
   socklen_t length = sizeof peer;
   getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &length);
@@ -43,19 +43,19 @@ pid_t processBehind(const Fd& socket) {
 
 }  // namespace
 
-ShmLink::ShmLink(int peer, Fd socket, SharedMemory memory, bool first)
+ShmLink::ShmLink(int peer, Fd socket, SharedMemory memory, bool isDialer)
     : memory_(std::move(memory)),
-      out_(sideOf(RingSide::Role::kWriter, memory_, first ? 0 : 1, peer)),
-      in_(sideOf(RingSide::Role::kReader, memory_, first ? 1 : 0, peer)),
-      cmaSender_(directionOf(memory_, first ? 0 : 1).loans, peer),
-      cmaReceiver_(directionOf(memory_, first ? 1 : 0).loans, processBehind(socket)) {
+      out_(sideOf(RingSide::Role::kWriter, memory_, isDialer ? 0 : 1, peer)),
+      in_(sideOf(RingSide::Role::kReader, memory_, isDialer ? 1 : 0, peer)),
+      cmaSender_(directionOf(memory_, isDialer ? 0 : 1).cma, peer),
+      cmaReceiver_(directionOf(memory_, isDialer ? 1 : 0).cma, peerPid(socket)) {
   socket_ = std::move(socket);
 }
 
 // Each chunk is published as it fills, so that the two ends copy at the same time.
 size_t ShmLink::write(ConstBytes head, ConstBytes body) {
   if (writeEnded_) return 0;
-  // In an exchange a writer can be one ring ahead of its reading, but not two.
+  // In two-way traffic, writes may run one ring ahead of reads, but never two.
   const bool isOneWay = written_ - writtenAtLastRead_ > 2 * kRingSlots * out_.chunkSize();
   size_t total = 0;
   while (!(head.empty() && body.empty())) {
@@ -63,7 +63,7 @@ size_t ShmLink::write(ConstBytes head, ConstBytes body) {
     const Bytes room = out_.next(part.size());
     if (room.empty()) break;
     if (isOneWay) {
-      copyToReader(room.data(), part.first(room.size()), part.size());
+      copyToRing(room.data(), part.first(room.size()), part.size());
     } else {
       std::memcpy(room.data(), part.data(), room.size());
     }
@@ -72,65 +72,65 @@ size_t ShmLink::write(ConstBytes head, ConstBytes body) {
     total += room.size();
     if (out_.offset() != 0) continue;
     wakeIf(out_.publish());
-    if (total >= kBurst) break;
+    if (total >= kMaxBurst) break;
   }
   if (total > 0 && out_.offset() != 0) wakeIf(out_.publish());
   written_ += total;
   return total;
 }
 
-size_t ShmLink::lend(ConstBytes head, ConstBytes body) {
-  if (cmaSender_.isOpen()) {
+size_t ShmLink::writeZeroCopy(ConstBytes head, ConstBytes body) {
+  if (cmaSender_.isPending()) {
     const size_t count = cmaSender_.collect();
     written_ += count;
-    if (count > 0 || cmaSender_.isOpen()) return count;
+    if (count > 0 || cmaSender_.isPending()) return count;
   }
-  const bool pays = body.size() >= kSmallestLoan && body.size() <= kBeyondCache;
-  if (!pays || cmaSender_.isRefused()) return write(head, body);
+  const bool useCma = body.size() >= kMinCmaBytes && body.size() <= kCacheBypassBytes;
+  if (!useCma || cmaSender_.isRefused()) return write(head, body);
   const size_t count = write(head, {});
   if (count == head.size() && !writeEnded_) {
-    cmaSender_.lend(body);
-    wakeIf(out_.takeSleeper());
+    cmaSender_.post(body);
+    wakeIf(out_.clearPeerAsleep());
   }
   return count;
 }
 
 size_t ShmLink::read(Bytes into) {
   size_t total = 0;
-  while (total < std::min(into.size(), kBurst)) {
+  while (total < std::min(into.size(), kMaxBurst)) {
     const size_t remaining = into.size() - total;
     const Bytes piece = in_.next(remaining);
     if (piece.empty()) break;
-    copyPiece(into.data() + total, piece, remaining);
+    copyToBuffer(into.data() + total, piece, remaining);
     consume(piece.size());
     total += piece.size();
   }
-  if (total == 0) total = borrow(into);
+  if (total == 0) total = readCma(into);
   if (total == 0) readEnded_ = writeEnded_;
   return total;
 }
 
-size_t ShmLink::borrow(Bytes into) {
-  const size_t offered = cmaReceiver_.offered();
-  if (offered == 0 || in_.usable(1) > 0) return 0;
-  const size_t count = cmaReceiver_.take(into, offered);
+size_t ShmLink::readCma(Bytes into) {
+  const size_t available = cmaReceiver_.available();
+  if (available == 0 || in_.usable(1) > 0) return 0;
+  const size_t count = cmaReceiver_.read(into, available);
   read_ += count;
-  wakeIf(in_.takeSleeper());
+  wakeIf(in_.clearPeerAsleep());
   return count;
 }
 
 ConstBytes ShmLink::peek(size_t element) {
   if (in_.usable(element) < element) {
-    if (cmaReceiver_.offered() > 0 && in_.usable(element) < element) {
-      cmaReceiver_.refuse();  // Lent bytes cannot be shown where they lie.
-      wakeIf(in_.takeSleeper());
+    if (cmaReceiver_.available() > 0 && in_.usable(element) < element) {
+      cmaReceiver_.refuse();  // peek() cannot point into another process.
+      wakeIf(in_.clearPeerAsleep());
     }
     readEnded_ = writeEnded_;
     return {};
   }
   if (const Bytes piece = in_.next(in_.chunkSize()); piece.size() >= element) return piece;
-  for (size_t i = 0; i < element; ++i) straddler_.at(i) = in_.at(i);
-  return {straddler_.data(), element};
+  for (size_t i = 0; i < element; ++i) splitElement_.at(i) = in_.at(i);
+  return {splitElement_.data(), element};
 }
 
 void ShmLink::consume(size_t count) {
@@ -139,7 +139,7 @@ void ShmLink::consume(size_t count) {
   if (const size_t rest = in_.chunkSize() - in_.offset(); count >= rest) {
     in_.advance(rest);
     count -= rest;
-    in_.passChunkTo(out_);
+    in_.swapChunkWith(out_);
     wakeIf(in_.publish());
   }
   in_.advance(count);
@@ -147,20 +147,20 @@ void ShmLink::consume(size_t count) {
 
 void ShmLink::wakeIf(bool asleep) {
   if (!asleep) return;
-  const std::byte bell{};
-  const std::array parts{ConstBytes(&bell, 1)};
-  sendSome(socket_, parts);  // If it fails, the peer has rings pending or is gone.
+  const std::byte wakeup{};
+  const std::array parts{ConstBytes(&wakeup, 1)};
+  sendSome(socket_, parts);  // If this fails, the peer has wake-ups pending or is gone.
 }
 
-void ShmLink::expect(bool readable, bool writable) {
-  if (readable) in_.announceSleep();
-  if (writable) out_.announceSleep();
+void ShmLink::requestWakeup(bool readable, bool writable) {
+  if (readable) in_.setAsleep();
+  if (writable) out_.setAsleep();
 }
 
 void ShmLink::onEvents(uint32_t events) {
-  // Each bell answers one announcement, so an honest peer leaves only a few here.
-  std::array<std::byte, 256> bells{};
-  if (!receiveSome(socket_, bells) || (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0) {
+  // The peer sends one byte per request for a wake-up, so one read drains the socket.
+  std::array<std::byte, 256> wakeups{};
+  if (!receiveSome(socket_, wakeups) || (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0) {
     writeEnded_ = true;
   }
 }

@@ -12,28 +12,27 @@ namespace multiworld::transport {
 // A link through two rings in shared memory. Its Unix socket carries only wake-ups and EOF, so
 // while both ends are awake a message costs no system call.
 //
-// In the stream, a loan follows all that is in the ring, and nothing follows a loan until it is
-// closed.
+// Large zero-copy writes bypass the ring (cma.h). To keep the stream in order, the reader empties
+// the ring before it reads a posted buffer, and the writer adds nothing while one is pending.
 class ShmLink final : public Link {
  public:
   static constexpr std::string_view kKind = "shm";
   static constexpr size_t kHeaderBytes = 4 * kKiB;
 
-  // `memory` is a page of counters and then the chunks of the two rings. `first` differs at the two
-  // ends.
-  ShmLink(int peer, Fd socket, SharedMemory memory, bool first);
+  // `memory` holds kHeaderBytes of counters, then the rings' chunks. The dialer writes to ring 0.
+  ShmLink(int peer, Fd socket, SharedMemory memory, bool isDialer);
 
   std::string_view kind() const override { return kKind; }
   size_t write(ConstBytes head, ConstBytes body) override;
-  size_t lend(ConstBytes head, ConstBytes body) override;
+  size_t writeZeroCopy(ConstBytes head, ConstBytes body) override;
   size_t read(Bytes into) override;
   ConstBytes peek(size_t element) override;
   void consume(size_t count) override;
-  void expect(bool readable, bool writable) override;
+  void requestWakeup(bool readable, bool writable) override;
   void onEvents(uint32_t events) override;
 
  private:
-  size_t borrow(Bytes into);
+  size_t readCma(Bytes into);
   void wakeIf(bool asleep);
 
   const SharedMemory memory_;
@@ -42,7 +41,7 @@ class ShmLink final : public Link {
   CmaSender cmaSender_;
   CmaReceiver cmaReceiver_;
   uint64_t writtenAtLastRead_ = 0;
-  std::array<std::byte, kLargestElement> straddler_{};  // An element that lies in two chunks.
+  std::array<std::byte, kMaxElementSize> splitElement_{};  // For peek() across two chunks.
 };
 
 }  // namespace multiworld::transport

@@ -11,22 +11,23 @@ namespace {
 
 constexpr size_t kBufferSize = 256 * kKiB;
 
-// The most that one call moves. The reader then starts on the first part while it is in cache.
-constexpr size_t kMostPerCall = 256 * kKiB;
+// Limiting each call lets the reader start on the first part while that is still in cache.
+constexpr size_t kMaxBytesPerCall = 256 * kKiB;
 
-// Reads from this size up go straight to their destination.
-constexpr size_t kDirectRead = 8 * kKiB;
+// Reads of at least this size bypass the link's buffer.
+constexpr size_t kMinDirectRead = 8 * kKiB;
 
 }  // namespace
 
 TcpLink::TcpLink(Fd socket)
-    : buffer_(std::make_unique_for_overwrite<std::byte[]>(kBufferSize)), staged_(buffer_.get(), 0) {
+    : buffer_(std::make_unique_for_overwrite<std::byte[]>(kBufferSize)),
+      buffered_(buffer_.get(), 0) {
   socket_ = std::move(socket);
 }
 
 size_t TcpLink::write(ConstBytes head, ConstBytes body) {
   if (!writable_ || writeEnded_) return 0;
-  const std::array parts{head, body.first(std::min(body.size(), kMostPerCall - head.size()))};
+  const std::array parts{head, body.first(std::min(body.size(), kMaxBytesPerCall - head.size()))};
   const Moved sent = sendSome(socket_, parts);
   writeEnded_ = !sent;
   writable_ = sent > 0;
@@ -38,43 +39,45 @@ size_t TcpLink::receive(Bytes into) {
   if (!readable_ || readEnded_) return 0;
   const Moved got = receiveSome(socket_, into);
   readEnded_ = !got;
-  // A short read has emptied the socket, but no further event will come for an EOF behind it.
+  // A short read means that the socket is empty. After a hang-up, read again all the same: no
+  // further event will report the EOF.
   readable_ = got == into.size() || hungUp_;
   read_ += got.value_or(0);
   return got.value_or(0);
 }
 
-void TcpLink::stage(size_t most) {
-  const size_t kept = staged_.size();
-  std::memmove(buffer_.get(), staged_.data(), kept);
-  staged_ = {buffer_.get(), kept + receive({buffer_.get() + kept, most - kept})};
+void TcpLink::fillBuffer(size_t limit) {
+  const size_t kept = buffered_.size();
+  std::memmove(buffer_.get(), buffered_.data(), kept);
+  buffered_ = {buffer_.get(), kept + receive({buffer_.get() + kept, limit - kept})};
 }
 
 size_t TcpLink::read(Bytes into) {
-  if (staged_.empty()) {
-    if (into.size() >= kDirectRead) return receive(into.first(std::min(into.size(), kMostPerCall)));
-    stage(kDirectRead);
+  if (buffered_.empty()) {
+    if (into.size() >= kMinDirectRead)
+      return receive(into.first(std::min(into.size(), kMaxBytesPerCall)));
+    fillBuffer(kMinDirectRead);
   }
-  const size_t count = std::min(into.size(), staged_.size());
-  std::memcpy(into.data(), staged_.data(), count);
+  const size_t count = std::min(into.size(), buffered_.size());
+  std::memcpy(into.data(), buffered_.data(), count);
   consume(count);
   return count;
 }
 
 ConstBytes TcpLink::peek(size_t element) {
-  if (staged_.size() < element) stage(kBufferSize);
-  return staged_.size() < element ? ConstBytes() : staged_;
+  if (buffered_.size() < element) fillBuffer(kBufferSize);
+  return buffered_.size() < element ? ConstBytes() : buffered_;
 }
 
 void TcpLink::consume(size_t count) {
-  staged_ = staged_.subspan(count);
+  buffered_ = buffered_.subspan(count);
 }
 
 void TcpLink::onEvents(uint32_t events) {
   hungUp_ = hungUp_ || (events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
   readable_ = readable_ || hungUp_ || (events & EPOLLIN) != 0;
   writable_ = writable_ || (events & EPOLLOUT) != 0;
-  writeEnded_ = writeEnded_ || hungUp_;  // Members never close one direction alone.
+  writeEnded_ = writeEnded_ || hungUp_;  // Members never half-close a connection.
 }
 
 }  // namespace multiworld::transport

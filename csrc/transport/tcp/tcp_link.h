@@ -7,8 +7,8 @@
 
 namespace multiworld::transport {
 
-// A link over a TCP socket. It remembers when the socket ran dry or filled up, and makes no system
-// call in that direction until onEvents says otherwise.
+// A link over a TCP socket. Once a read or write would block, the link makes no further system call
+// in that direction until onEvents() reports the socket ready.
 class TcpLink final : public Link {
  public:
   static constexpr std::string_view kKind = "tcp";
@@ -27,11 +27,11 @@ class TcpLink final : public Link {
 
  private:
   size_t receive(Bytes into);
-  void stage(size_t most);
+  void fillBuffer(size_t limit);
 
-  // Holds what is to be reduced, and lets a header and a small body come in one system call.
+  // Holds the bytes for peek(), and lets one system call read a header together with a small body.
   const std::unique_ptr<std::byte[]> buffer_;
-  Bytes staged_;  // The unread part of buffer_.
+  Bytes buffered_;  // The unread part of buffer_.
   bool readable_ = true;
   bool writable_ = true;
   bool hungUp_ = false;
