@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from multiworld._c10d.private.training import plain_name, stored_parameters
+from multiworld._c10d.private.training import stored_parameters, unwrapped_name
 
 NameOf = Callable[[torch.Tensor], str]
 Entries = Iterator[tuple[str, str]]
@@ -23,7 +23,7 @@ def named_parameters(values: Mapping[str, Any]) -> dict[str, torch.Tensor]:
     for key, value in sorted(values.items()):
         if isinstance(value, nn.Module):
             for name, parameter in stored_parameters(value).items():
-                named[f"state[{key!r}].{plain_name(name)}"] = parameter
+                named[f"state[{key!r}].{unwrapped_name(name)}"] = parameter
         elif isinstance(value, nn.Parameter) or (
             isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
         ):
@@ -71,7 +71,10 @@ def _layers(root: nn.Module, path: str) -> Entries:
                 for each in sorted(constants)
                 if isinstance(value := vars(module).get(each), int | float | str | tuple)
             )
-            yield f"layer {path}.{plain_name(name)}".rstrip("."), f"{kind.__name__}({arguments})"
+            yield (
+                f"layer {path}.{unwrapped_name(name)}".rstrip("."),
+                f"{kind.__name__}({arguments})",
+            )
 
 
 def _is_torch_layer(kind: type) -> bool:

@@ -14,7 +14,7 @@ from torch.futures import Future
 from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
-from multiworld._c10d.private.training import RenewableDDP, never_compiled, plain_name
+from multiworld._c10d.private.training import ReplaceableReducerDDP, never_compiled, unwrapped_name
 from multiworld.training._attempt import Attempt, AttemptGroup, remove_hooks
 from multiworld.training._configuration import Entries, NameOf
 
@@ -41,7 +41,7 @@ class _ReducerGroup(AttemptGroup):
         self._world.synchronize()  # The garbage from an aborted kernel would crash the reducer.
 
 
-class ElasticDDP(RenewableDDP):
+class ElasticDDP(ReplaceableReducerDDP):
     """A DDP that replaces its reducer on all members in every epoch.
 
     A reducer rebuilds its buckets once, with a broadcast, so a newcomer's reducer cannot work with
@@ -74,7 +74,7 @@ class ElasticDDP(RenewableDDP):
         mark = self._accumulated.add
         remove_hooks(self._handles)
         with self._with_a_trained_parameter():
-            self._renew_reducer(group, lambda _, bucket: ddp._average(bucket))
+            self._replace_reducer(group, lambda _, bucket: ddp._average(bucket))
             self._frozen = [each for each in self.parameters() if not each.requires_grad]
             self._handles += (
                 each.register_post_accumulate_grad_hook(lambda parameter: mark(id(parameter)))
@@ -164,7 +164,7 @@ class ElasticDDP(RenewableDDP):
             yield f"parameter {index} of {label}", f"{name_of(each)} {usage}"
         buffers = self.module.named_buffers() if self._wants_buffers_broadcast() else ()
         for index, (name, buffer) in enumerate(pair for pair in buffers if pair[0] not in ignored):
-            yield f"buffer {index} of {label}", f"{plain_name(name)} of {buffer.dtype}"
+            yield f"buffer {index} of {label}", f"{unwrapped_name(name)} of {buffer.dtype}"
 
     def _begin_attempt(self) -> None:
         self._has_averaged = False

@@ -115,7 +115,7 @@ class Hsdp:
 
     def _discard_attempt(self) -> None:
         for unit in self._units:
-            unit.forget_gradients()
+            unit.clear_gradients()
 
     def _unreduced_gradients(self) -> list[torch.Tensor]:
         return [gradient for unit in self._units for gradient in unit.unreduced_gradients()]

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import multiworld as mw
-from multiworld._c10d.private.mesh.elastic import Dimension, ElasticMesh, line
+from multiworld._c10d.private.mesh.elastic import Dimension, ElasticMesh, flat_submesh
 from multiworld._c10d.private.training import PythonGroup
 from multiworld._checks import integer, large_integer
 from multiworld._core.subworlds import create_dependent
@@ -75,13 +75,13 @@ class MeshRoot:
         }
         _roots[next(_ids)] = self
 
-    def place(self) -> tuple[int, int]:
+    def replica_position(self) -> tuple[int, int]:
         return self._quorum.rank, self.world.size
 
     def group(self, dimension: Dimension) -> dist.ProcessGroup:
         if not dimension.fixed:
             return self.world.group
-        inner = line(self.inner, dimension.fixed).get_group()
+        inner = flat_submesh(self.inner, dimension.fixed).get_group()
         if not dimension.elastic:
             return inner
         if dimension.fixed not in self._flat_groups:

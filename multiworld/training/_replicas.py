@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import multiworld as mw
-from multiworld._c10d.private.training import BufferSnapshot, forget_unscaling
+from multiworld._c10d.private.training import BufferSnapshot, reset_scaler
 from multiworld._checks import large_integer
 from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._ddp import ElasticDDP
@@ -282,7 +282,7 @@ class Replicas:
         self._clear_gradients()
         for value in self.state.values():
             if isinstance(value, torch.amp.GradScaler):
-                forget_unscaling(value)
+                reset_scaler(value)
 
     def _clear_gradients(self) -> None:
         for parameter in *self._state.parameters(), *(p for _, p in self._progress.trained):

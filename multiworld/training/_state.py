@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from multiworld._c10d.private.training import stored_parameters, unsaved_buffers
+from multiworld._c10d.private.training import non_persistent_buffers, stored_parameters
 from multiworld._codec.manifest import Builder, MismatchError, alias_indices, describe, tensor_spec
 from multiworld.training import _configuration
 from multiworld.training._configuration import Describer, named_parameters, optimized_parameters
@@ -112,7 +112,7 @@ class State:
             f"{name}.{key} {tensor_spec(buffer)}": buffer
             for name, value in self._all().items()
             if isinstance(value, nn.Module)
-            for key, buffer in unsaved_buffers(value).items()
+            for key, buffer in non_persistent_buffers(value).items()
         }
 
     def _schema(self, values: dict[str, Any]) -> dict[str, str]:

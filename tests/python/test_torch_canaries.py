@@ -310,7 +310,7 @@ def test_a_mesh_that_changes_its_size():
     class Root:
         inner, flattened, replicas = torch_cube(), {}, 2
 
-        def place(self):
+        def replica_position(self):
             return 1, self.replicas
 
         def group(self, dimension):
@@ -342,7 +342,7 @@ def test_a_group_in_python():
 @canary("training/ddp.py", "these steps replace DDP's reducer, and leave nothing of the old one")
 def test_replacing_the_reducer(static_graph):
     calls, group = [], RecordingGroup()
-    model = training.RenewableDDP(nn.Linear(2, 2), group, static_graph=static_graph)
+    model = training.ReplaceableReducerDDP(nn.Linear(2, 2), group, static_graph=static_graph)
 
     def hook(generation, _, bucket):
         calls.append(generation)
@@ -350,7 +350,7 @@ def test_replacing_the_reducer(static_graph):
         return future
 
     for generation in range(2):
-        model._renew_reducer(group, functools.partial(hook, generation))
+        model._replace_reducer(group, functools.partial(hook, generation))
         assert not model._has_rebuilt_buckets
         for _ in range(3):
             model(torch.ones(2)).sum().backward()
@@ -362,7 +362,7 @@ def test_replacing_the_reducer(static_graph):
 def test_ddp_buffers():
     broadcasts, group = [], RecordingGroup()
     group.broadcast_now = lambda tensor, source: broadcasts.append(tensor.dtype)
-    model = training.RenewableDDP(nn.BatchNorm1d(2), group)
+    model = training.ReplaceableReducerDDP(nn.BatchNorm1d(2), group)
     model(torch.ones(2, 2))
     assert broadcasts == []
     model._broadcast_buffers_now()
@@ -372,7 +372,7 @@ def test_ddp_buffers():
 @canary("training/ddp.py", "wrappers add only the known parts to a parameter's name")
 def test_the_names_of_wrapped_parameters():
     model = nn.Sequential(torch.compile(checkpoint_wrapper(nn.Linear(2, 2)), backend="eager"))
-    names = [training.plain_name(name) for name, _ in model.named_parameters()]
+    names = [training.unwrapped_name(name) for name, _ in model.named_parameters()]
     assert names == ["0.weight", "0.bias"]
 
 
@@ -398,7 +398,7 @@ def test_hooking_fsdp2(shape):
 
 @pytest.mark.parametrize("switch", ["set_requires_gradient_sync", "set_requires_all_reduce"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@canary("training/fsdp.py", "FSDP2 keeps unreduced gradients only where `forget_gradients` looks")
+@canary("training/fsdp.py", "FSDP2 keeps unreduced gradients only where `clear_gradients` looks")
 def test_fsdp2s_unreduced_gradients(switch, dtype):
     mesh = fake_world(size=4).mesh("cpu", (2, 2), ("replicate", "shard"))
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -407,7 +407,7 @@ def test_fsdp2s_unreduced_gradients(switch, dtype):
     getattr(model, switch)(False)
     model(torch.ones(2)).sum().backward()
     assert unit.holds_unaveraged_gradients()
-    unit.forget_gradients()
+    unit.clear_gradients()
     getattr(model, switch)(True)
     model(torch.ones(2)).sum().backward()
     assert not unit.holds_unaveraged_gradients()
@@ -421,7 +421,7 @@ def test_fsdp2s_unreduced_gradients(switch, dtype):
 def test_rolling_back_a_step():
     model, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu")
     model.register_buffer("count", torch.zeros(1), persistent=False)
-    assert list(training.unsaved_buffers(model)) == [".count"]
+    assert list(training.non_persistent_buffers(model)) == [".count"]
     snapshot, optimizer = training.BufferSnapshot([model]), torch.optim.SGD(model.parameters())
     for _ in range(2):
         snapshot.take()
@@ -429,7 +429,7 @@ def test_rolling_back_a_step():
         scaler.scale(model(torch.ones(2)).sum()).backward()
         scaler.unscale_(optimizer)
         snapshot.restore()
-        training.forget_unscaling(scaler)
+        training.reset_scaler(scaler)
         assert model.count.item() == 0
 
 

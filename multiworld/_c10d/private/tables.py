@@ -12,7 +12,7 @@ from torch.distributed import distributed_c10d as _c10d
 
 from multiworld._c10d.private.backends import BACKEND, DEVICE_TYPES, backends_of
 
-NO_SUBGROUPS = "a world that stands in for the default group has no new_group: use world.mesh()"
+NO_SUBGROUPS = "a world that overrides the default group has no new_group: use world.mesh()"
 
 # Placeholders for members that have no global rank. No user would pass such a number by accident.
 _placeholder_ranks = itertools.count(3 << 29)

@@ -27,12 +27,12 @@ class MeshRoot(Protocol):
 
     @property
     def root(self) -> DeviceMesh: ...
-    def place(self) -> tuple[int, int]: ...
+    def replica_position(self) -> tuple[int, int]: ...  # This replica's rank, and how many exist.
     def group(self, dimension: Dimension) -> dist.ProcessGroup: ...
     def reduce(self, dimensions: tuple[Dimension, ...]) -> tuple[Any, ...]: ...
 
 
-def line(inner: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
+def flat_submesh(inner: DeviceMesh, names: tuple[str, ...]) -> DeviceMesh:
     """Flattens some dimensions of `inner`. The first call for these names is collective."""
     return inner[names] if len(names) == 1 else inner[names]._flatten()
 
@@ -47,7 +47,7 @@ class ElasticMesh(CustomMesh):
     def __init__(self, shared: MeshRoot, dimensions: tuple[Dimension, ...], is_root: bool) -> None:
         self._shared, self._dimensions = shared, dimensions
         inner = shared.inner
-        self._fixed = [line(inner, each.fixed) if each.fixed else None for each in dimensions]
+        self._fixed = [flat_submesh(inner, dim.fixed) if dim.fixed else None for dim in dimensions]
         axes = tuple(() if each is None else axes_of(each._layout)[0] for each in self._fixed)
         names, root = tuple(each.name for each in dimensions), None if is_root else shared.root
         rank_map, rank_ids = inner._rank_map, inner._flatten_rank_map
@@ -59,7 +59,7 @@ class ElasticMesh(CustomMesh):
         return name in self._shared.flattened and name not in (self.mesh_dim_names or ())
 
     def _rank_and_size(self, index: int) -> tuple[int, int]:
-        rank, size = self._shared.place() if self._dimensions[index].elastic else (0, 1)
+        rank, size = self._shared.replica_position() if self._dimensions[index].elastic else (0, 1)
         if (fixed := self._fixed[index]) is None:
             return rank, size
         return rank * fixed.size() + fixed.get_local_rank(), size * fixed.size()

@@ -12,12 +12,12 @@ _BROADCAST_BYTES = 32 << 20
 _WRAPPERS = "_checkpoint_wrapped_module", "_orig_mod"
 
 
-def plain_name(name: str) -> str:
+def unwrapped_name(name: str) -> str:
     """Strips the parts that activation checkpointing and torch.compile add to a dotted name."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-class RenewableDDP(DistributedDataParallel):
+class ReplaceableReducerDDP(DistributedDataParallel):
     """DDP whose reducer can be replaced, and which broadcasts buffers only on request."""
 
     def __init__(self, module: nn.Module, group: dist.ProcessGroup, **options: Any) -> None:
@@ -27,7 +27,7 @@ class RenewableDDP(DistributedDataParallel):
                 "DDP's Python reducer bypasses comm hooks: choose another optimize_ddp"
             )
 
-    def _renew_reducer(self, group: dist.ProcessGroup, hook: Callable[..., Any]) -> None:
+    def _replace_reducer(self, group: dist.ProcessGroup, hook: Callable[..., Any]) -> None:
         """Replaces the reducer with a new one that communicates through `group` and `hook`."""
         self._remove_autograd_hooks()
         del self.reducer, self.logger  # Free the old buckets before allocating new ones.

@@ -106,7 +106,7 @@ class FsdpUnit:
         """Whether gradients remain from a backward with gradient sync or all-reduce turned off."""
         return self._unit._partial_reduce_output is not None or bool(self.unreduced_gradients())
 
-    def forget_gradients(self) -> None:
+    def clear_gradients(self) -> None:
         self._unit._partial_reduce_output = None
         getattr(self._unit, "_partial_reduce_output_layout", {}).clear()  # From torch 2.15.
         for each in self._unsharded():

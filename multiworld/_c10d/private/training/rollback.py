@@ -47,7 +47,7 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
 
 
-def unsaved_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
+def non_persistent_buffers(root: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that `state_dict` omits, except those that cannot be sent or overwritten."""
     return {
         f"{prefix}.{name}": buffer
@@ -61,7 +61,7 @@ def _specs(tensors: list[torch.Tensor]) -> list[object]:
     return [(tensor.shape, tensor.dtype, tensor.device) for tensor in tensors]
 
 
-def forget_unscaling(scaler: torch.amp.GradScaler) -> None:
+def reset_scaler(scaler: torch.amp.GradScaler) -> None:
     """Resets the scaler's per-step state, or it would refuse to unscale again in the retry."""
     if scaler.is_enabled():
         scaler._per_optimizer_states.clear()
