@@ -1,11 +1,11 @@
-"""The ways in which a world can stand to the default group, and a model to train in each."""
+"""The settings in which a world relates to the default group, and a small model to train."""
 
 import contextlib
 import copy
 import functools
 
 import torch
-import torch._dynamo  # Optimizers import it. Once here is faster than in every forked rank.
+import torch._dynamo  # Optimizers need it. Importing it here saves time in every forked rank.
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -14,11 +14,18 @@ import multiworld as mw
 
 from harness import Cluster, free_address
 
-SETTINGS = ["default", "alone", "default_before", "default_after", "default_destroyed", "strangers"]
+SETTINGS = [
+    "default",
+    "alone",
+    "default_before",
+    "default_after",
+    "default_destroyed",
+    "separate_jobs",
+]
 
 
 def join(setting, rank, size, addresses):
-    """The world, and its group as a program would have kept it from the start."""
+    """Returns the world, and a reference to its group from before the default group changes."""
 
     def init(backend, global_rank):
         dist.init_process_group(backend, f"tcp://{addresses[0]}", rank=global_rank, world_size=size)
@@ -28,7 +35,7 @@ def join(setting, rank, size, addresses):
         return mw.world_of(), dist.group.WORLD
     if setting in ("default_before", "default_destroyed"):
         init("gloo", (rank + 1) % size)
-    if setting == "strangers":  # Each member is rank 0 of a job of its own.
+    if setting == "separate_jobs":  # Each member is rank 0 of a job of its own.
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     world = mw.create_world("test", rank, size, addresses[1])
     group = world.group
@@ -49,7 +56,7 @@ def run_in(cluster, setting, client, size):
         result = client(world, group)
         dist.barrier(group)
         if dist.is_initialized():
-            expected = {"default": rank, "strangers": 0}.get(setting, (rank + 1) % size)
+            expected = {"default": rank, "separate_jobs": 0}.get(setting, (rank + 1) % size)
             assert dist.get_rank() == expected
             dist.barrier()
             dist.destroy_process_group()
@@ -59,7 +66,7 @@ def run_in(cluster, setting, client, size):
 
 
 def forked(test):
-    """For a test that runs backward: autograd may start threads, and then refuses later forks."""
+    """Runs a test in a child process. After backward, autograd may refuse to run in a fork."""
 
     @functools.wraps(test)
     def run(**arguments):
@@ -70,7 +77,7 @@ def forked(test):
 
 
 def needs_default(world):
-    """Uses the helper only where torch cannot do without."""
+    """Makes `world` the default group only if there is none."""
     return contextlib.nullcontext() if dist.is_initialized() else world.as_default()
 
 
@@ -87,7 +94,7 @@ def mlp(seed=0):
 
 
 def train(model, share=0, shares=1, steps=range(3)):
-    """Trains on one of the equal shares of each batch."""
+    """Splits each batch into `shares` equal parts, and trains on part number `share`."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in steps:
         optimizer.zero_grad()
@@ -100,10 +107,10 @@ def trained_alone(model, **options):
     return train(copy.deepcopy(model), **options)
 
 
-def whole(tensor):
+def full_tensor(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_same_weights(model, reference, **tolerance):
     for actual, expected in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(whole(actual), whole(expected), **tolerance)
+        torch.testing.assert_close(full_tensor(actual), full_tensor(expected), **tolerance)

@@ -1,4 +1,4 @@
-"""What mw.checkpoint does about failures and unusual storage. See test_sharding for its data."""
+"""mw.checkpoint with failures and unusual storage. test_sharding.py checks the saved data."""
 
 import time
 
@@ -28,14 +28,14 @@ def test_a_save_that_fails_on_one_member_fails_on_all(tmp_path):
 
 
 def test_a_load_that_fails_on_one_member_fails_on_all(tmp_path):
-    class Picky(torch.nn.Linear):
+    class FailsToLoad(torch.nn.Linear):
         def load_state_dict(self, state):
             raise KeyError("not mine")
 
     def member(world):
         with pytest.raises(FileNotFoundError, match=r"nowhere/\.metadata"):
             mw.checkpoint.load({}, world, checkpoint_id=tmp_path / "nowhere")
-        state = {"model": (Picky if world.rank == 1 else torch.nn.Linear)(2, 2)}
+        state = {"model": (FailsToLoad if world.rank == 1 else torch.nn.Linear)(2, 2)}
         mw.checkpoint.save(state, world, checkpoint_id=tmp_path)
         with pytest.raises((KeyError, RuntimeError), match="not mine"):
             mw.checkpoint.load(state, world, checkpoint_id=tmp_path)
@@ -63,7 +63,7 @@ def test_storage_with_the_older_signatures(tmp_path):
     assert mw.testing.run_ranks(member, 2) == [2, 1]
 
 
-def test_a_background_save_may_outlast_the_deadline_of_its_world(tmp_path):
+def test_a_background_save_may_outlast_the_timeout_of_its_world(tmp_path):
     class SlowDisk(dcp.FileSystemWriter):
         def finish(self, metadata, results):
             time.sleep(3)

@@ -1,4 +1,4 @@
-"""DDP and its relatives, in every setting, against one process that sees all the data."""
+"""DDP, ZeRO and FSDP1 in every setting, compared with one process that sees all the data."""
 
 import copy
 
@@ -28,7 +28,7 @@ from harness import Flags, blame, broken_by, die, free_address, results
 
 
 def plain(world, group):
-    # Each rank starts from other weights, and small buckets are rebuilt in the second step.
+    # Each rank starts from different weights, and small buckets are rebuilt in the second step.
     model = DDP(mlp(seed=world.rank), process_group=group, bucket_cap_mb=1e-4)
     assert_same_weights(train(model, world.rank, world.size), trained_alone(mlp()))
 
@@ -133,11 +133,11 @@ CLIENTS = [
 
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_data_parallel(cluster, setting):
-    run_in(cluster, setting, lambda *place: [client(*place) for client in CLIENTS], 3)
+    run_in(cluster, setting, lambda *args: [client(*args) for client in CLIENTS], 3)
 
 
-def test_two_worlds_train_apart_and_one_outlives_the_other(cluster):
-    address, doomed = free_address(), Flags()
+def test_two_worlds_train_independently_and_one_outlives_the_other(cluster):
+    address, may_die = free_address(), Flags()
 
     def hub():
         left, right = (mw.create_world(name, 0, 2, address) for name in ("left", "right"))
@@ -146,7 +146,7 @@ def test_two_worlds_train_apart_and_one_outlives_the_other(cluster):
             for model in models:
                 train(model, 0, 2, [step])
         assert_same_weights(models[0], trained_alone(mlp(0), steps=range(2)))
-        doomed.set()
+        may_die.set()
         assert blame(broken_by(train, models[0], 0, 2, [2])) == ("exited", (1,))
         train(models[1], 0, 2, range(2, 5))
         assert right.error is None
@@ -156,7 +156,7 @@ def test_two_worlds_train_apart_and_one_outlives_the_other(cluster):
         world = mw.create_world(name, 1, 2, address)
         train(DDP(mlp(9), process_group=world.group), 1, 2, range(steps))
         if name == "left":
-            doomed.wait()
+            may_die.wait()
             die()
 
     cluster.start(spoke, "left", 2)
@@ -164,7 +164,7 @@ def test_two_worlds_train_apart_and_one_outlives_the_other(cluster):
 
 
 def test_sparse_all_reduce():
-    def entries(rank):  # Rank 0 has none, and the others repeat an index.
+    def entries(rank):  # Rank 0 has no entries, and the others repeat an index.
         indices = torch.tensor([[1] * rank + [rank] * rank], dtype=torch.long)
         return torch.sparse_coo_tensor(
             indices, random(rank, 2 * rank, 2), (4, 2), check_invariants=True

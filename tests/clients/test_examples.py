@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch._dynamo  # Optimizers import it. Once here is faster than in every forked rank.
+import torch._dynamo  # Optimizers need it. Importing it here saves time in every forked rank.
 from torch.distributed import checkpoint as dcp
 from torch.utils import cpp_extension
 
@@ -23,7 +23,7 @@ EXAMPLES = ROOT / "examples"
 
 
 def output_of(*command, **environment):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # For ninja.
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # Extensions need ninja.
     environment = os.environ | {"PATH": path} | {k: str(v) for k, v in environment.items()}
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=280)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
@@ -44,18 +44,18 @@ def test_a_trainer_crashes_and_reconnects_to_the_server(cluster, tmp_path):
 
         return cluster.start_ranks(rank_of_job, 2)
 
-    calm, stormy = free_address(), free_address()
-    results(job("calm", calm, "server") + job("trainer", calm, "trainer"))
+    healthy, faulty = free_address(), free_address()
+    results(job("healthy", healthy, "server") + job("trainer", healthy, "trainer"))
     expected = re.findall(r"version \d answers \S+", (tmp_path / "trainer0").read_text())
     assert len({line.split()[-1] for line in expected}) == 5
 
-    servers = job("stormy", stormy, "server")
+    servers = job("faulty", faulty, "server")
     for version in "3", "3", "5":
-        crashing, _ = job("crash", stormy, "trainer", "--crash-in", version)
+        crashing, _ = job("crash", faulty, "trainer", "--crash-in", version)
         assert crashing.status() == -signal.SIGKILL
-    results(servers + job("last", stormy, "trainer"))
+    results(servers + job("last", faulty, "trainer"))
     for rank in range(2):
-        log = (tmp_path / f"stormy{rank}").read_text()
+        log = (tmp_path / f"faulty{rank}").read_text()
         assert re.findall(r"version \d answers \S+", log) == expected
         kept = re.findall(r"(version \d) still( answers \S+) after: .*rank 2 exited", log)
         assert ["".join(each) for each in kept] == [expected[1], expected[1], expected[3]]
@@ -97,7 +97,7 @@ def test_ray_actors(tmp_path):
     isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
     if subprocess.run(["env", *isolated, "sh", "true"], capture_output=True).returncode != 0:
         pytest.skip("needs unshare, ip and the right to make a network namespace")
-    # Its workers are nice by default, and would starve beside other tests.
+    # Ray lowers its workers' priority by default, so they would starve beside other tests.
     script = EXAMPLES / "ray_actors.py"
     output = output_of(
         *isolated, "sh", sys.executable, script, HOME=tmp_path, RAY_worker_niceness=0

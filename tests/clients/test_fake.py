@@ -1,4 +1,4 @@
-"""transport="fake": one rank of many, alone, among imagined twins."""
+"""transport="fake": one rank runs alone, and assumes that its peers make the same calls."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ def unset(*shape):
 
 
 def collectives(world):
-    """What every collective gives when all ranks make the same calls with the same tensors."""
+    """Yields every collective's result when all ranks make the same calls with the same tensors."""
     group, data = world.group, torch.arange(6.0).view(3, 2)
     for dtype in torch.float32, torch.bfloat16, torch.int8, torch.bool, torch.complex64:
         for op in Op.SUM, Op.AVG, Op.PRODUCT, Op.MIN, Op.MAX, Op.BAND, Op.BOR, Op.BXOR:
@@ -74,26 +74,26 @@ def collectives(world):
         dist.all_reduce(first := data.clone(), group=group)
         dist.all_reduce(second := data + 1, group=group)
     yield [first, second]
-    dist.all_gather_object(outputs := [None] * 3, "twin", group)
+    dist.all_gather_object(outputs := [None] * 3, "same", group)
     yield repr(outputs)
     dist.barrier(group)
 
 
-def test_results_are_those_of_a_real_world_of_twins(world):
+def test_results_are_those_of_a_real_world_of_identical_ranks(world):
     real = mw.testing.run_ranks(lambda each: list(collectives(each)), 3)[world.rank]
-    for index, (played, expected) in enumerate(zip(collectives(world), real, strict=True)):
+    for index, (faked, expected) in enumerate(zip(collectives(world), real, strict=True)):
         if isinstance(expected, str):
-            assert played == expected
+            assert faked == expected
         else:
-            torch.testing.assert_close(played, expected, msg=f"result {index}: {played}")
+            torch.testing.assert_close(faked, expected, msg=f"result {index}: {faked}")
 
 
-def test_what_only_a_peer_knows_arrives_as_zeros(world):
+def test_data_from_a_peer_arrives_as_zeros(world):
     group = world.group
-    scattered, received, anyones, broadcast, uneven = tensors = list(unset(5, 2))
+    scattered, received, from_any, broadcast, uneven = tensors = list(unset(5, 2))
     dist.scatter(scattered, src=0, group=group)
     assert dist.recv(received, src=0, group=group) == 0
-    assert dist.recv(anyones, group=group) == 2
+    assert dist.recv(from_any, group=group) == 2
     dist.broadcast(broadcast, src=2, group=group)
     dist.all_gather([uneven, unset(1), unset(1)], torch.ones(1), group)
     assert torch.stack(tensors).tolist() == [[0, 0]] * 5
@@ -124,7 +124,7 @@ def test_bad_arguments_are_refused_as_by_a_real_world(world):
 
 
 @forked
-def test_ddp_among_twins_trains_like_one_process():
+def test_ddp_in_a_fake_world_trains_like_one_process():
     world = fake()
     model = DDP(mlp(), process_group=world.group, bucket_cap_mb=1e-4)
     assert_same_weights(train(model), train(mlp()))
@@ -155,7 +155,7 @@ def test_distribute_tensor(world):
 def test_abort_exercises_error_handling():
     world = fake()
     errors, model = [], DDP(mlp(), process_group=world.group)
-    part = mw.world_of(world.mesh("cpu", (3, 1)).get_group(1))
+    subworld = mw.world_of(world.mesh("cpu", (3, 1)).get_group(1))
     world.on_broken(errors.append)
     loss = model(torch.ones(1, 6)).sum()
     world.abort("a drill")
@@ -163,7 +163,7 @@ def test_abort_exercises_error_handling():
     work = dist.all_reduce(torch.ones(1), group=world.group, async_op=True)
     assert "a drill" in str(broken_by(work.wait))
     assert blame(until(lambda: errors)[0]) == blame(world.error)
-    assert until(lambda: part.error).cause == "aborted"
+    assert until(lambda: subworld.error).cause == "aborted"
 
 
 def test_a_fake_default_group(cluster):

@@ -126,7 +126,7 @@ def test_every_way_to_make_a_group(cluster, default):
 
 
 def test_what_registering_does_to_a_job_on_gloo():
-    """Before 2.14, any registered backend sets off a flaw of torch's. docs/install.md has it."""
+    """Before torch 2.14, registering any backend triggers a bug that docs/install.md describes."""
     source = """if True:
         import multiworld, torch.distributed as dist
         for backend in "gloo", "cpu:gloo":

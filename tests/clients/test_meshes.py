@@ -1,4 +1,4 @@
-"""Meshes name worlds. They slice and flatten as torch's do, and outlive the process."""
+"""The meshes of `world.mesh`: slicing, pickling, equality, failures and regrouping."""
 
 import copy
 import io
@@ -26,7 +26,7 @@ def fake(name="dry", rank=1, size=4):
     return mw.create_world(name, rank, size, None, transport="fake")
 
 
-def split(data, mesh, *placements):
+def distribute(data, mesh, *placements):
     return distribute_tensor(data, mesh, placements, src_data_rank=None)
 
 
@@ -48,11 +48,11 @@ def test_slices_match_those_of_torch_on_gloo(cluster):
     address, names = free_address(), ("a", "b", "c")
 
     def described(mesh, rank):
-        lines = [[None] * mesh.size(dim) for dim in range(mesh.ndim)]
-        for dim, line in enumerate(lines):
-            dist.all_gather_object(line, rank, mesh.get_group(dim))
+        members = [[None] * mesh.size(dim) for dim in range(mesh.ndim)]
+        for dim, ranks in enumerate(members):
+            dist.all_gather_object(ranks, rank, mesh.get_group(dim))
         local = [mesh.get_local_rank(name) for name in mesh.mesh_dim_names]
-        return mesh.mesh.tolist(), tuple(mesh.get_coordinate()), local, mesh.mesh_dim_names, lines
+        return mesh.mesh.tolist(), tuple(mesh.get_coordinate()), local, mesh.mesh_dim_names, members
 
     def member(rank):
         world = mw.create_world("cube", rank, 8, address)
@@ -74,7 +74,7 @@ def test_meshes_and_dtensors_survive_copying(cluster, setting):
         mesh, data = world.mesh("cpu", (2, 2), ("dp", "tp")), random(0, 4, 4)
         assert mesh.get_coordinate() == divmod(world.rank, 2)
         assert mesh.mesh[mesh.get_coordinate()] == mesh.get_rank()
-        tensors = split(data, mesh, Shard(0), Shard(1)), split(data, mesh["tp"], Shard(0))
+        tensors = distribute(data, mesh, Shard(0), Shard(1)), distribute(data, mesh["tp"], Shard(0))
         for clone in COPIES:
             for tensor in tensors:
                 assert torch.equal((clone(tensor) + tensor).full_tensor(), data * 2)
@@ -91,7 +91,7 @@ def test_a_later_run_loads_dtensors_into_its_world_of_the_same_name(cluster, tmp
 
     def first(world):
         mesh = world.mesh("cpu", (2, 2), ("dp", "tp"))
-        torch.save(split(data, mesh, Shard(0), Shard(1)), tmp_path / str(world.rank))
+        torch.save(distribute(data, mesh, Shard(0), Shard(1)), tmp_path / str(world.rank))
 
     def later(world):
         tensor = torch.load(tmp_path / str(world.rank))
@@ -104,7 +104,7 @@ def test_a_later_run_loads_dtensors_into_its_world_of_the_same_name(cluster, tmp
 
 
 def test_format_1_still_loads():
-    """Written by release 0.3.0 on torch 2.13. These files must never be written again."""
+    """Release 0.3.0 wrote the files on torch 2.13. They must never be regenerated."""
 
     def member(world):
         root, apart = pickle.loads((STORED / "meshes-format-1.pickle").read_bytes())
@@ -184,7 +184,7 @@ def test_equal_shapes_of_different_worlds_are_not_confused(cluster):
 
 
 def test_meshes_that_fsdp_joins_are_not_confused_either():
-    # Torch compares meshes by 32-bit ranks. These names are alike to 29 bits of a CRC.
+    # Torch compares meshes by 32-bit ranks. The CRCs of these two names share 29 bits.
     with fake("f7fbc4ba") as one, fake("a0bfd9e2") as two:
         assert one.mesh("cpu") != two.mesh("cpu")
         for world in one, two:
@@ -204,7 +204,7 @@ def test_threads_each_have_their_own_mesh():
         mesh = world.mesh("cpu", (2, 2), ("replicate", "shard"))
         model = train(fully_shard(models[world.rank], mesh=mesh), world.rank, world.size)
         assert_same_weights(model, train(mlp()))
-        rows = split(torch.arange(4.0), mesh, Replicate(), Replicate()) * 2
+        rows = distribute(torch.arange(4.0), mesh, Replicate(), Replicate()) * 2
         return rows.redistribute(mesh, [Shard(0), Shard(0)]).to_local().item()
 
     assert mw.testing.run_ranks(member, 4) == [0, 2, 4, 6]
@@ -218,7 +218,7 @@ def test_a_death_reaches_every_group_of_the_mesh(cluster):
         formed.meet(world.rank)
         if world.rank == 3:
             die()
-        if world.rank == 0:  # It waits for a live peer, in a group that rank 3 is not in.
+        if world.rank == 0:  # Rank 0 waits for a live peer, in a group without rank 3.
             error = broken_by(dist.recv, torch.ones(1), group=mesh.get_group("tp"), group_src=1)
             assert blame(error) == ("exited", ())
         assert blame(until(lambda: world.error)) == ("exited", (3,))
@@ -230,7 +230,7 @@ def test_a_death_reaches_every_group_of_the_mesh(cluster):
 
 
 def test_meshes_after_a_regroup(cluster):
-    """Rank 0 freezes while it hosts two of the mesh's groups, and a newcomer makes up for it."""
+    """Rank 0 freezes while it hosts two of the mesh's groups, and a newcomer replaces it."""
     address, formed, shrunk = cluster.start_store(), Flags(4), Flags()
     options = {"heartbeat_timeout": 2, "join_timeout": 30}
 
@@ -239,7 +239,7 @@ def test_meshes_after_a_regroup(cluster):
         own = torch.tensor(10**world.rank)
         return mesh, [functional.all_reduce(own, "sum", (mesh, dim)).item() for dim in range(2)]
 
-    def founder(rank):
+    def initial_member(rank):
         world = mw.create_world("square", rank, 4, address, **options)
         old, _ = sums(world)
         formed.meet(rank)
@@ -261,7 +261,7 @@ def test_meshes_after_a_regroup(cluster):
         shrunk.wait()
         return sums(mw.join_world("square", address, **options))[1], mw.worlds()[-1].name
 
-    assert results([*cluster.start_ranks(founder, 4)[1:], cluster.start(newcomer)]) == [
+    assert results([*cluster.start_ranks(initial_member, 4)[1:], cluster.start(newcomer)]) == [
         ([101, 11], "square/0,1@2"),
         ([1010, 11], "square/0,1@2"),
         ([101, 1100], "square/2,3@2"),
@@ -270,10 +270,10 @@ def test_meshes_after_a_regroup(cluster):
 
 
 def test_shards_of_a_renumbered_member_are_refused(cluster, tmp_path):
-    """Rank 0 is replaced. The world has its size again, but no survivor's shard is in its place."""
+    """Rank 0 is replaced. The world regains its size, but every survivor has a different rank."""
     address, shrunk = cluster.start_store(), Flags()
 
-    def founder(rank):
+    def initial_member(rank):
         world = mw.create_world("line", rank, 3, address)
         model = train(fully_shard(mlp(), mesh=world.mesh("cpu")), steps=[0])
         mw.checkpoint.save({"model": model}, world, checkpoint_id=tmp_path)
@@ -288,21 +288,21 @@ def test_shards_of_a_renumbered_member_are_refused(cluster, tmp_path):
             torch.optim.SGD(model.parameters()).step()
         with pytest.raises(ValueError, match="make a new one"):
             mw.checkpoint.load({"model": model}, world, checkpoint_id=tmp_path)
-        return start_afresh(world)
+        return load_into_new_model(world)
 
     def newcomer():
         shrunk.wait()
         world = mw.join_world("line", address)
         with pytest.raises(RuntimeError, match="make a new one"):
-            start_afresh(world)
-        start_afresh(world)
+            load_into_new_model(world)
+        load_into_new_model(world)
 
-    def start_afresh(world):
+    def load_into_new_model(world):
         model = fully_shard(mlp(seed=1), mesh=world.mesh("cpu"))
         mw.checkpoint.load({"model": model}, world, checkpoint_id=tmp_path)
         assert_same_weights(model, train(mlp(), steps=[0]))
 
-    results([*cluster.start_ranks(founder, 3), cluster.start(newcomer)])
+    results([*cluster.start_ranks(initial_member, 3), cluster.start(newcomer)])
 
 
 def test_a_mesh_stops_forming_when_its_world_breaks():

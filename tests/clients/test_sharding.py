@@ -136,7 +136,7 @@ def full_state_dicts(world, group):
 
 def checkpoints(folder, world, group):
     def assert_holds(name, load, steps):
-        """Into another sharding, so that every rank reads what others wrote."""
+        """Loads into another sharding, so that every rank reads what others wrote."""
         other = sharded(mlp(seed=7), world.mesh("cpu", (2, 2), ("replicate", "shard")))
         state = {"model": other, "step": -1}
         load(state, checkpoint_id=folder / name)
@@ -168,9 +168,9 @@ def checkpoints(folder, world, group):
     assert_holds("torch", our_load, 2)
 
     with world.as_default():  # Each rank writes metadata of its own.
-        dcp.save(state, checkpoint_id=folder / "apart", use_collectives=False)
+        dcp.save(state, checkpoint_id=folder / "per_rank", use_collectives=False)
     other = sharded(mlp(seed=7), world.mesh("cpu"))
-    our_load({"model": other}, checkpoint_id=folder / "apart")
+    our_load({"model": other}, checkpoint_id=folder / "per_rank")
     assert_same_weights(other, model, atol=0, rtol=0)
 
 
@@ -191,7 +191,7 @@ def test_sharding(cluster, setting, tmp_path):
     clients = CLIENTS + [
         functools.partial(client, tmp_path) for client in (fsdp2_with_tensor_parallel, checkpoints)
     ]
-    run_in(cluster, setting, lambda *place: [client(*place) for client in clients], 4)
+    run_in(cluster, setting, lambda *args: [client(*args) for client in clients], 4)
 
 
 def compiled(backend, world, group):
@@ -215,7 +215,7 @@ def compiled(backend, world, group):
         total = functional.all_reduce(total, "sum", mesh._flatten())
         return functional.all_reduce(total, "sum", mesh.get_group("tp")) + mesh.get_local_rank(1)
 
-    if torch.__version__ >= "2.13":  # Before, Dynamo does not know a subclass of DeviceMesh.
+    if torch.__version__ >= "2.13":  # Older Dynamo cannot trace a subclass of DeviceMesh.
         assert with_mesh(torch.ones(1)).tolist() == [8 + world.rank]
 
 
@@ -232,13 +232,13 @@ def test_compile_with_inductor(cluster, monkeypatch):
 
 def test_checkpoint_of_a_subgroup_without_global_rank_0(cluster, tmp_path):
     def client(world, group):
-        part = dist.new_group([1, 2])
+        subgroup = dist.new_group([1, 2])
         if world.rank == 0:
             return
-        mesh = mw.world_of(part).mesh("cpu")
+        mesh = mw.world_of(subgroup).mesh("cpu")
         model, other = sharded(mlp(), mesh), sharded(mlp(seed=1), mesh)
-        dcp.save({"model": model}, checkpoint_id=tmp_path, process_group=part)
-        dcp.load({"model": other}, checkpoint_id=tmp_path, process_group=part)
+        dcp.save({"model": model}, checkpoint_id=tmp_path, process_group=subgroup)
+        dcp.load({"model": other}, checkpoint_id=tmp_path, process_group=subgroup)
         assert mesh.mesh.tolist() == [1, 2]
         assert_same_weights(other, mlp(), atol=0, rtol=0)
 

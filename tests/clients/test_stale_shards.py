@@ -1,4 +1,4 @@
-"""Whatever is sharded by a world's ranks raises once a regroup has changed them."""
+"""Objects that are sharded over a world raise once a regroup has changed the world's ranks."""
 
 import pytest
 import torch
@@ -24,7 +24,7 @@ def sharded(mesh):
     return model
 
 
-def is_right(model):
+def is_correct(model):
     with torch.no_grad():
         return model(random(0, 2, 6)).allclose(mlp()(random(0, 2, 6)))
 
@@ -53,7 +53,7 @@ def test_after_a_shrink_on_every_kind_of_mesh(cluster):
         models.append(FullyShardedDataParallel(mlp(), world.group, **wrapping))
         optimizer = ZeroRedundancyOptimizer(mlp().parameters(), torch.optim.SGD, lr=0.1)
         kept = meshes[0].get_group()
-        assert all(is_right(model) for model in models)
+        assert all(is_correct(model) for model in models)
         assert [sum_of_ones(mesh) for mesh in meshes] == [3] * 4
         ready.meet(rank)
         if rank == 1:
@@ -64,17 +64,17 @@ def test_after_a_shrink_on_every_kind_of_mesh(cluster):
 
         for model in models:
             with pytest.raises(ValueError, match=f"{STALE}: it had 3 members and has 2"):
-                is_right(model)
+                is_correct(model)
         for mesh in meshes:
             with pytest.raises(ValueError, match=f"{STALE}|to have 3 members"):
                 sum_of_ones(mesh)
-        with pytest.raises(ValueError):  # noqa: PT011 (Torch's own, for a group without ranks.)
+        with pytest.raises(ValueError):  # noqa: PT011 (The message is torch's.)
             optimizer.step()
         with pytest.raises(ValueError, match=STALE):
             kept.allreduce([torch.ones(1)])
 
-        assert is_right(sharded(world.mesh("cpu")))
-        assert is_right(sharded(None))
+        assert is_correct(sharded(world.mesh("cpu")))
+        assert is_correct(sharded(None))
         dist.barrier()
         return world.error, default.error
 
@@ -83,25 +83,25 @@ def test_after_a_shrink_on_every_kind_of_mesh(cluster):
 
 @pytest.mark.parametrize("victim", [1, 2])
 def test_after_a_replacement_it_depends_on_whether_a_survivor_has_moved(cluster, victim):
-    """Rank 0 keeps its rank either way, and must not wait for a peer that has been refused."""
+    """Rank 0 keeps its rank either way, and must not wait for a peer whose call has raised."""
     address, ready = cluster.start_store(), Flags(3)
 
     def torch_mesh(world):
         with world.as_default():
             return DeviceMesh.from_group(world.group, "cpu")
 
-    def go_on(world):
+    def check_new_meshes(world):
         with world.as_default():
             assert sum_of_ones(torch_mesh(world)) == 3
         assert sum_of_ones(world.mesh("cpu")) == 3
-        return is_right(sharded(world.mesh("cpu")))
+        return is_correct(sharded(world.mesh("cpu")))
 
-    def founder(rank):
+    def initial_member(rank):
         world = mw.create_world("test", rank, 3, address)
         model = sharded(mesh := world.mesh("cpu"))
         assert sum_of_ones(mesh) == 3
-        assert is_right(model)
-        assert go_on(world)
+        assert is_correct(model)
+        assert check_new_meshes(world)
         ready.meet(rank)
         if rank == victim:
             die()
@@ -109,22 +109,22 @@ def test_after_a_replacement_it_depends_on_whether_a_survivor_has_moved(cluster,
         while world.epoch == 0 or world.size < 3:
             world.regroup()
         if victim == 2:
-            assert is_right(model)
+            assert is_correct(model)
         else:
             with pytest.raises(ValueError, match=f"{STALE}: rank 2 has become rank 1"):
-                is_right(model)
+                is_correct(model)
             with pytest.raises(ValueError, match="make a new one"):
                 sum_of_ones(mesh)
-        return go_on(world)
+        return check_new_meshes(world)
 
     def newcomer():
         ready.wait()
         world = mw.join_world("test", address)
         while world.size < 3:
             world.regroup()
-        assert victim == 1 or is_right(sharded(world.mesh("cpu")))
-        return go_on(world)
+        assert victim == 1 or is_correct(sharded(world.mesh("cpu")))
+        return check_new_meshes(world)
 
-    founders = cluster.start_ranks(founder, 3)
-    founders.pop(victim).status()
-    assert results([*founders, cluster.start(newcomer)]) == [True] * 3
+    members = cluster.start_ranks(initial_member, 3)
+    members.pop(victim).status()
+    assert results([*members, cluster.start(newcomer)]) == [True] * 3

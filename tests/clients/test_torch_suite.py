@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-# The tests that check the backend's name, and a part of what each must fail with.
-CHECK_THE_NAME = {
+# The tests that depend on the backend's name, each with a part of its expected error.
+EXPECTED_FAILURES = {
     # DDP logs the name of the group's BackendType, which is CUSTOM for every plugin.
     "test_ddp_logging_data_cpu": "'custom' != 'multiworld'",
 }
 if torch.__version__ < "2.14":
-    # There dist.monitored_barrier refuses any backend that is not named "gloo".
+    # Before torch 2.14, dist.monitored_barrier refuses any backend that is not named "gloo".
     for suffix in "gloo", "gloo_subgroup", "failure_order", "wait_all_ranks":
-        CHECK_THE_NAME[f"test_monitored_barrier_{suffix}"] = "only implemented for GLOO"
+        EXPECTED_FAILURES[f"test_monitored_barrier_{suffix}"] = "only implemented for GLOO"
 
 
 @pytest.mark.timeout(900)
@@ -26,7 +26,7 @@ def test_torch_suite():
     assert done.returncode == 0, done.stderr[-4000:]
     outcomes = json.loads(done.stdout.splitlines()[-1])
 
-    for name, reason in CHECK_THE_NAME.items():
+    for name, reason in EXPECTED_FAILURES.items():
         assert reason in outcomes.pop(name), name
     needs_gpu = (
         "skipped: multi-gpu",

@@ -27,7 +27,7 @@ from pathlib import Path
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 import torch
-import torch._dynamo  # Once here is faster than in every rank.
+import torch._dynamo  # Importing it here saves time in every forked rank.
 import torch.distributed as dist
 from torch.testing._internal import common_distributed, common_utils
 
@@ -35,12 +35,12 @@ import multiworld._core.drop_in  # noqa: F401
 
 SUITE = "torch.testing._internal.distributed.distributed_test"
 SKIPS = {skip.exit_code: name for name, skip in common_distributed.TEST_SKIPS.items()}
-AT_ONCE = 4  # The suite's own barrier sleeps for most of a test's time.
-PATIENCE = 120
+PARALLEL_TESTS = 4  # The suite's own barrier sleeps for most of a test's time.
+HANG_TIMEOUT = 120
 
-# Their bodies do nothing useful unless the suite believes that it runs on Gloo. They use only the
-# default group, so they still test the backend that this script gives it.
-TOLD_IT_IS_GLOO = "test_accumulate_gradients_no_sync"
+# These tests check nothing unless the suite believes that it runs on Gloo. They use only the
+# default group, so they still exercise the backend that this script gives that group.
+NEEDS_GLOO_NAME = "test_accumulate_gradients_no_sync"
 
 fork = multiprocessing.get_context("fork")
 
@@ -67,7 +67,7 @@ def choose(pattern, cuda):
 
 
 def replace_nccl_by(backend):
-    """Tests use CUDA tensors only if told that they run on NCCL, and then make groups of it."""
+    """Redirects the suite's NCCL groups: it uses CUDA tensors only if the backend is "nccl"."""
 
     def redirect(function):
         @functools.wraps(function)
@@ -82,14 +82,14 @@ def replace_nccl_by(backend):
     dist.init_process_group = redirect(dist.init_process_group)
 
 
-def play(backend, module, name, rank, size, folder):
-    torch.set_num_threads(1)  # Or autograd's threads race to renew torch's pool after the fork.
-    told = "nccl" if module.BACKEND == "nccl" else backend
-    os.environ.update(BACKEND=told, WORLD_SIZE=str(size), TEMP_DIR=str(folder))
+def run_rank(backend, module, name, rank, size, folder):
+    torch.set_num_threads(1)  # Otherwise autograd's threads race to rebuild the pool after a fork.
+    reported = "nccl" if module.BACKEND == "nccl" else backend
+    os.environ.update(BACKEND=reported, WORLD_SIZE=str(size), TEMP_DIR=str(folder))
     sys.modules[SUITE], module.INIT_METHOD = module, f"file://{folder}/second_store"
-    if told == "nccl":
+    if reported == "nccl":
         replace_nccl_by(backend)
-    elif not name.startswith(TOLD_IT_IS_GLOO):
+    elif not name.startswith(NEEDS_GLOO_NAME):
         module.BACKEND = backend
     case = type("Case", (module.TestDistBackend, module.DistributedTest._DistTestBase), {})(name)
     case.rank, case.file_name = rank, str(folder / "store")
@@ -97,11 +97,11 @@ def play(backend, module, name, rank, size, folder):
         seconds = module.CUSTOM_PG_TIMEOUT.get(name, module.default_pg_timeout)
         timeout = timedelta(seconds=seconds)
         dist.init_process_group(backend, case.init_method, timeout, size, rank)
-        if backend != "nccl":  # Its barrier would bind a device before the test has chosen one.
+        if backend != "nccl":  # NCCL's barrier would bind a device before the test chooses one.
             dist.barrier()
         common_utils.set_rng_seed()
         getattr(case, name)()
-        case._barrier(timeout=PATIENCE)
+        case._barrier(timeout=HANG_TIMEOUT)
         dist.destroy_process_group()
         if "VIRTUAL_GPU" in os.environ:
             complaints = importlib.import_module("virtual_gpu").take_complaints()
@@ -119,13 +119,13 @@ def outcome_of(backend, module, name, size):
         for needed in "barrier", "test_dir", "init_dir":
             (folder / needed).mkdir()
         ranks = [
-            fork.Process(target=play, args=(backend, module, name, rank, size, folder))
+            fork.Process(target=run_rank, args=(backend, module, name, rank, size, folder))
             for rank in range(size)
         ]
         for process in ranks:
             process.start()
         running = {process.sentinel: process for process in ranks}
-        while running and (ended := multiprocessing.connection.wait(running, PATIENCE)):
+        while running and (ended := multiprocessing.connection.wait(running, HANG_TIMEOUT)):
             process = running.pop(ended[0])
             process.join()
             if process.exitcode != 0:
@@ -136,7 +136,7 @@ def outcome_of(backend, module, name, size):
         codes = {process.exitcode for process in ranks}
         if codes == {0}:
             return "passed"
-        if skips := codes & SKIPS.keys():  # The first to skip may take the others down.
+        if skips := codes & SKIPS.keys():  # The first rank to skip may make the others fail.
             return f"skipped: {SKIPS[skips.pop()]}"
         reports = [file.read_text() for file in sorted(folder.glob("error-*"))]
         return "\n".join([f"failed with exit codes {codes}", *reports])
@@ -158,9 +158,9 @@ def main(backend, pattern, cuda):
         if "gloo" in feature:
             feature.add(backend)
     waiting, running, outcomes = list(choose(pattern, cuda).items()), {}, {}
-    gc.freeze()  # Or each forked rank would copy every page that a collection visits.
+    gc.freeze()  # Otherwise each forked rank would copy every page that a collection visits.
     while waiting or running:
-        while waiting and len(running) < AT_ONCE:
+        while waiting and len(running) < PARALLEL_TESTS:
             name, (module, size) = waiting.pop()
             ours, theirs = fork.Pipe(duplex=False)
             fork.Process(target=supervise, args=(backend, module, name, size, theirs)).start()

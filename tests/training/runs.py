@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 import multiworld as mw
 from multiworld.training import Replicas
 
-from clients.settings import random, whole
+from clients.settings import full_tensor, random
 from harness import Cluster, Flags, die, until
 
 BATCH = 11  # A prime, so that the replicas' shares are always uneven.
@@ -64,7 +64,7 @@ def snapshot(state):
     for parameter in state["model"].parameters():
         moments = state["optimizer"].state.get(parameter, {})
         tensors += [moments[key] for key in sorted(moments)]
-    values = [whole(tensor.detach()).flatten().tolist() for tensor in tensors]
+    values = [full_tensor(tensor.detach()).flatten().tolist() for tensor in tensors]
     return [*(x for each in values for x in each), state["optimizer"].param_groups[0]["lr"]]
 
 

@@ -10,13 +10,13 @@ from torch.distributed.fsdp import fully_shard
 from multiworld.training import Replicas, _status
 from multiworld.training._status import Divergence, Status, SyncState
 
-from clients.settings import whole
+from clients.settings import full_tensor
 from harness import results
 from training.runs import BATCH, Net, batch, in_subprocess, loss_of
 
 
 def weights(model):
-    return [x for each in model.parameters() for x in whole(each.detach()).flatten().tolist()]
+    return [x for each in model.parameters() for x in full_tensor(each.detach()).flatten().tolist()]
 
 
 def freeze_at_first(model, step):
@@ -102,7 +102,7 @@ def test_an_empty_share_adds_nothing_to_accumulated_gradients(cluster, is_sharde
                 with contextlib.nullcontext() if is_sharded or index == 3 else wrapped.no_sync():
                     (wrapped(micro[replicas.share(len(micro))]) * len(micro) / BATCH).backward()
             assert replicas.commit()
-        return whole(model.first.weight.grad).flatten().tolist()
+        return full_tensor(model.first.weight.grad).flatten().tolist()
 
     def expected():
         (model := Regularized())(batch(0)).backward()
