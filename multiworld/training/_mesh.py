@@ -111,12 +111,6 @@ def restore(version: int, outline: dict[str, Any], view: Sequence[Sequence[Any]]
 torch.serialization.add_safe_globals([restore])
 
 
-def _world_of_one(world: mw.World) -> mw.World:
-    """Creates the inner world of a one-process replica. It lives until `world` is destroyed."""
-    name = f"{world.name[:32]}/alone{next(_ids)}"
-    return wrap(create_dependent(world._state, name))
-
-
 def create_mesh(
     world: mw.World,
     quorum: Quorum,
@@ -144,7 +138,8 @@ def create_mesh(
     if device_type.strip().lower() == "cuda" and (gpu := gpu_of(world)) is not None:
         torch.cuda.set_device(gpu)
     if math.prod(sizes) == 1:
-        replica = _world_of_one(world)
+        # The inner mesh still needs a world. This one survives regroups, and ends with `world`.
+        replica = wrap(create_dependent(world._state, f"{world.name[:32]}/alone{next(_ids)}"))
     else:
         group = replica.group if replica else dist.group.WORLD
         if group is None or group is world.group or group.size() != math.prod(sizes):

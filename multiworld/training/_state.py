@@ -62,10 +62,10 @@ class State:
         self._received: tuple[dict[str, str], dict[str, str]] = {}, {}
 
     def modules(self) -> list[nn.Module]:
-        return [each for each in self._all().values() if isinstance(each, nn.Module)]
+        return [each for each in self._all_entries().values() if isinstance(each, nn.Module)]
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        for key, value in self._all().items():
+        for key, value in self._all_entries().items():
             if isinstance(value, nn.Module):
                 yield from value.parameters()
             yield from (parameter for _, parameter in optimized_parameters(key, value))
@@ -75,7 +75,7 @@ class State:
 
         If the state has optimizers, parameters that are neither optimized nor averaged are omitted.
         """
-        values = self._all()
+        values = self._all_entries()
         names = {id(p): (name, p) for name, p in named_parameters(values).items()}
         optimized = {
             id(parameter): (name, parameter)
@@ -87,7 +87,7 @@ class State:
         others = [pair for key, pair in optimized.items() if key not in names]
         return [pair for key, pair in names.items() if key in wanted] + others
 
-    def _all(self) -> dict[str, Any]:
+    def _all_entries(self) -> dict[str, Any]:
         """Returns the entries, plus any wrapped model that they lack, which must be healed too."""
         if not all(isinstance(name, str) for name in self.entries):
             raise TypeError(f"the keys of state must be strings, not {list(self.entries)}")
@@ -99,18 +99,18 @@ class State:
             if not covered.issuperset(map(id, model.parameters()))
         }
 
-    def _values(self) -> dict[str, Any]:
+    def _state_dicts(self) -> dict[str, Any]:
         # All shards need the same order, since `state_dict()` may run collectives among them.
         return {
             name: value.state_dict() if _is_stateful(value) else value
-            for name, value in sorted(self._all().items())
+            for name, value in sorted(self._all_entries().items())
         }
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         """Returns the non-persistent buffers. Caches grow, so the key includes the shape."""
         return {
             f"{name}.{key} {tensor_spec(buffer)}": buffer
-            for name, value in self._all().items()
+            for name, value in self._all_entries().items()
             if isinstance(value, nn.Module)
             for key, buffer in non_persistent_buffers(value).items()
         }
@@ -118,7 +118,7 @@ class State:
     def _schema(self, values: dict[str, Any]) -> dict[str, str]:
         """Describes what training never changes. `Builder` also compares each tensor."""
         schema = dict(self.settings)
-        for name, value in self._all().items():
+        for name, value in self._all_entries().items():
             path = f"state[{name!r}]"
             type_matters = isinstance(value, torch.optim.Optimizer | LRScheduler)
             schema[path] = type(value).__name__ if type_matters else "present"
@@ -130,14 +130,14 @@ class State:
                 schema[key] = str(tensor_spec(parameter))
         return schema
 
-    def _configuration(self) -> dict[str, str]:
-        return _configuration.describe(self._all(), self.describers)
+    def _describe(self) -> dict[str, str]:
+        return _configuration.describe(self._all_entries(), self.describers)
 
     def pack(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
         """Returns the manifest and the tensors to send. The tensors are not copies."""
-        values, tensors = self._values(), list[torch.Tensor]()
+        values, tensors = self._state_dicts(), list[torch.Tensor]()
         trees = [describe(values, "state", tensors), describe(self._buffers(), "buffers", tensors)]
-        present = self._configuration()
+        present = self._describe()
         initial = self._initial = self._initial or present
         changed = [key for key in initial | present if initial.get(key) != present.get(key)]
         return {
@@ -163,10 +163,10 @@ class State:
         Returns the values for `load`, the tensors to receive into first, and the GPU through which
         CUDA tensors will arrive. That GPU is None if they arrive as CPU tensors.
         """
-        values, buffers = self._values(), self._buffers()
+        values, buffers = self._state_dicts(), self._buffers()
         gpu = gpu or _first_gpu(values)
         ours, builder = self._schema(values), Builder(self.parameters(), gpu)
-        configuration = self._configuration()
+        configuration = self._describe()
         try:
             description = json.loads(manifest)
             if "error" in description:
@@ -189,7 +189,7 @@ class State:
         return values, builder.tensors, None if description.get("through_cpu") else gpu
 
     def load(self, values: Mapping[str, Any]) -> None:
-        for name, own in sorted(self._all().items()):
+        for name, own in sorted(self._all_entries().items()):
             value = values[name]
             if _is_stateful(own):
                 own.load_state_dict(value)
@@ -203,6 +203,6 @@ class State:
             elif own is not value:
                 self.entries[name] = value
         present, self._initial = self._received
-        for name, parameter in named_parameters(self._all()).items():
+        for name, parameter in named_parameters(self._all_entries()).items():
             if (wanted := present.get(f"{name}.requires_grad")) is not None:
                 parameter.requires_grad_(wanted == "True")
