@@ -198,16 +198,18 @@ def test_a_replica_rejoins_and_its_donor_dies_in_the_transfer(start_replica, gat
 
 def test_shards_that_are_admitted_apart_and_in_different_orders(start_replica):
     """A regroup admits one shard of each of two new replicas. Their other shards join later."""
-    half_admitted = Flags(2)
+    applied, half_admitted = Flags(2), Flags(2)
 
     def main(world, shard, is_incumbent=False):
+        if not is_incumbent:
+            half_admitted.set(shard)
         replicas, model, _ = sharded(world, Net(seed=not is_incumbent))
         ranks = []
 
         def at(point, step):
             if (point, step, world.epoch) == ("start", 0, 0):
                 until(lambda: world.waiting)
-                half_admitted.meet(shard)
+                applied.meet(shard)
                 world.abort()
             ranks.append((replicas.rank, world.rank))
 
