@@ -281,8 +281,8 @@ def test_cuda_tensors_that_only_the_donor_has_arrive_without_a_communicator(gpus
     def add_a_tensor(state, device):
         state["late"]["x"] = torch.arange(4, device=device).view(2, 2).T
 
-    snapshots = heal_a_newcomer(gpus, cluster.start_store(), make_state, add_a_tensor)
-    assert snapshots == [(None, True, [[0, 2], [1, 3]])] * 3
+    checked = heal_a_newcomer(gpus, cluster.start_store(), make_state, add_a_tensor)
+    assert checked == [(None, True, [[0, 2], [1, 3]])] * 3
 
 
 @pytest.fixture
@@ -303,8 +303,8 @@ def test_state_on_other_devices_and_with_strides_goes_through_the_models_gpu(
 
     def make_state(rank, device):
         other = torch.device("cuda", (device.index + 1) % gpu_count)
-        ranks = {"other": other, "own": device, "host": "cpu"}
-        tensors = {name: numbers(place, rank // 2).T for name, place in ranks.items()}
+        devices = {"other": other, "own": device, "host": "cpu"}
+        tensors = {name: numbers(place, rank // 2).T for name, place in devices.items()}
 
         def check(world):
             assert world.device == device
@@ -313,10 +313,8 @@ def test_state_on_other_devices_and_with_strides_goes_through_the_models_gpu(
 
         return tensors | {"model": nn.Linear(1, 1, device=device)}, check
 
-    snapshots = heal_a_newcomer(
-        gpus, cluster.start_store(), make_state, lambda *_: None, check=False
-    )
-    assert snapshots == [[True] * 3] * 3
+    checked = heal_a_newcomer(gpus, cluster.start_store(), make_state, lambda *_: None, check=False)
+    assert checked == [[True] * 3] * 3
 
 
 @pytest.mark.parametrize("route", ["auto", "host"])
