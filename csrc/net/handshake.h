@@ -45,7 +45,7 @@ struct Hello {
   MemberId from = 0;
   MemberId to = 0;
   uint8_t lane = 0;          // For kLink.
-  uint32_t sharedBytes = 0;  // For kLink: the size of any shared memory passed with the proof.
+  uint32_t sharedBytes = 0;  // For kLink: transport::Offer::code, which selects the transport.
 };
 
 enum class HandshakeStatus : uint8_t {
@@ -54,7 +54,7 @@ enum class HandshakeStatus : uint8_t {
   kWrongSecret,  // The proof of either side is wrong.
   kFormed,       // For kJoin: the world's bootstrap is already over.
   kCrossed,      // For kLink: both sides are dialing, and the other connection wins.
-  kNoMemory,     // For kLink: the listener cannot map the shared memory.
+  kNoMemory,     // For kLink: none of the listener's transports accepts the offer.
   // The dialer's local results, which are never sent:
   kIncompatible,
   kUnreachable,

@@ -13,6 +13,7 @@
 #include "rendezvous/bootstrap_root.h"
 #include "store/tcp_store_client.h"
 #include "target.h"
+#include "transport/shm/shm_transport.h"
 #include "world/runtime.h"
 
 namespace multiworld::fuzz {
@@ -34,7 +35,7 @@ LocalMember& localMember() {
 }
 
 Address localAddress() {
-  return localAddressOf(localMember().plane().process);
+  return transport::ShmTransport::addressOf(localMember().plane().process);
 }
 
 std::string framesOf(std::string_view input) {
