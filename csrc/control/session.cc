@@ -61,8 +61,7 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
       const std::string shortage = plane_.listener.shortage();
       throw JoinError(status_.ending()->failure.detail + (shortage.empty() ? "" : "; " + shortage));
     }
-    changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
-                        [this] { return std::exchange(waiterSignalled_, false); });
+    changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)));
     lock.unlock();
     if (interrupt) interrupt();
     lock.lock();
@@ -126,7 +125,7 @@ void Session::reportOverdue(uint64_t number, std::vector<int> awaited, std::stri
 
 std::string Session::onNewWatcher(MemberId watcher) {
   notWatchingUs_.erase(view_.rankOf(watcher));
-  wakeWaiter();
+  changed_.notify_all();
   return encodeGossip(gossip_.snapshot());
 }
 
@@ -157,7 +156,7 @@ std::string Session::encodeGossip(const GossipUpdate& update) const {
 void Session::onGossip(int peer, std::string_view bytes) {
   if (Reader(bytes).get<uint64_t>() != view_.config.generation) {
     lost_.insert(peer);
-    wakeWaiter();
+    changed_.notify_all();
     if (Observer* observer = localMember_->observer()) observer->onSevered(*this, peer);
     return applyGossip(
         {Failure{Cause::kMismatch,
@@ -166,14 +165,14 @@ void Session::onGossip(int peer, std::string_view bytes) {
   }
   const GossipUpdate update = GossipUpdate::decode(bytes.substr(sizeof(uint64_t)), view_.size());
   replacements_.erase(peer);
-  if (unconfirmed_.erase(peer) > 0) wakeWaiter();
+  if (unconfirmed_.erase(peer) > 0) changed_.notify_all();
   applyGossip(update);
 }
 
 void Session::onLoss(int peer, net::LossReason reason, const std::string& why) {
   const MemberInfo& info = view_.members[peer];
   lost_.insert(peer);
-  wakeWaiter();
+  changed_.notify_all();
   if (Observer* observer = localMember_->observer()) observer->onLoss(*this, peer, reason);
   if (reason == net::LossReason::kSilent) {
     fail(Cause::kSilent, peer, "has been silent for " + describe(heartbeatTimeout_));
@@ -215,7 +214,7 @@ void Session::onOutOfMemory() {
   if (!all.failure) return;
   broadcast(all);
   status_.end({world_, view_.epoch, *all.failure}, true);
-  wakeWaiter();
+  changed_.notify_all();
   handlers_.onStatusChange();
 }
 
@@ -246,14 +245,9 @@ void Session::applyGossip(const GossipUpdate& update) {
   if (Observer* observer = localMember_->observer()) observer->onGossip(*this, fresh);
   if (!fresh.departed.empty()) watchNeighbours();
   if (fresh.failure || !fresh.departed.empty()) {
-    wakeWaiter();
+    changed_.notify_all();
     handlers_.onStatusChange();
   }
-}
-
-void Session::wakeWaiter() {
-  waiterSignalled_ = true;
-  changed_.notify_all();
 }
 
 void Session::flushGossip() {

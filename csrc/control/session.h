@@ -98,7 +98,6 @@ class Session {
   void suspect(int peer, const std::string& why);
   void fail(Cause cause, int culprit, const std::string& what);
   void onOutOfMemory();
-  void wakeWaiter();
   void flushGossip();
   void broadcast(const GossipUpdate& update);
 
@@ -116,13 +115,12 @@ class Session {
   Handlers handlers_;
   GossipState gossip_;
   Registrations registrations_;
-  std::set<int> unconfirmed_;    // Initial neighbours that have not confirmed our watch.
-  std::set<int> notWatchingUs_;  // Initial neighbours that do not watch this member yet.
-  std::set<int> replacements_;   // Replacements for departed neighbours, until they confirm.
-  std::set<int> lost_;           // Members known to have died, frozen or left.
-  bool isConnected_ = false;     // awaitNeighbours() has succeeded, so the epoch is in use.
-  bool waiterSignalled_ = false;
-  std::condition_variable changed_;
+  std::set<int> unconfirmed_;        // Initial neighbours that have not confirmed our watch.
+  std::set<int> notWatchingUs_;      // Initial neighbours that do not watch this member yet.
+  std::set<int> replacements_;       // Replacements for departed neighbours, until they confirm.
+  std::set<int> lost_;               // Members known to have died, frozen or left.
+  bool isConnected_ = false;         // awaitNeighbours() has succeeded, so the epoch is in use.
+  std::condition_variable changed_;  // Wakes awaitNeighbours().
 };
 
 }  // namespace multiworld::control
