@@ -241,7 +241,9 @@ void MembershipNode::chooseContact() {
   int rank = 0;
   while (rank < view_->size() && isSkipped(rank)) ++rank;
   if (rank == view_->size()) {
-    // A member never skips itself, so only a newcomer runs out. It starts over at its next retry.
+    // A member never skips itself, so only a newcomer runs out. It keeps its contact, or takes rank
+    // 0 if it has none yet, and starts over at its next retry.
+    contact_ = std::max(contact_, 0);
     if (unanswered_ > 0) peers_ = {};
     unanswered_ = 0;
     return;

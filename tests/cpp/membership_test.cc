@@ -5,6 +5,7 @@
 
 #include "membership/failure_detector.h"
 #include "membership/gossip.h"
+#include "membership/membership_node.h"
 #include "membership/neighbours.h"
 
 namespace multiworld {
@@ -81,6 +82,16 @@ TEST(GossipState, RejectsRanksOutsideTheWorld) {
   EXPECT_THROW(GossipUpdate::decode(GossipUpdate{.departed = {4}}.encode(), 4), ProtocolError);
   EXPECT_THROW(GossipUpdate::decode(GossipState(0, 100).newStragglerQuery(1).encode(), 4),
                ProtocolError);
+}
+
+// The control loop batches events, so a loss can arrive before the first step in a new view.
+TEST(MembershipNode, ANewcomerHasAContactEvenIfEveryMemberIsLostAtOnce) {
+  MembershipNode node({.id = 2}, 1s);
+  node.requestJoin(std::make_shared<const View>(View{0, {{.id = 1}}}));
+  node.onLost(1, MemberState::kSilent);
+  const MembershipNode::Actions actions = node.step(Time(1s));
+  ASSERT_EQ(actions.messages.size(), 1U);
+  EXPECT_EQ(actions.messages[0].first.id, 1U);
 }
 
 // Runs `detector` from `now`, and returns when it first reports `timeout` of silence.
