@@ -15,7 +15,7 @@ from multiworld import _stored
 from multiworld._c10d.groups import Backend, TorchGroup, override_default
 from multiworld._c10d.private.backends import backends_of
 from multiworld._checks import Seconds, seconds
-from multiworld._core import registry
+from multiworld._core import hooks, registry  # noqa: F401 (importing hooks installs them)
 from multiworld._core.epoch_sync import changing_members
 from multiworld._core.state import WorldState
 from multiworld._errors import BrokenWorldError

@@ -1,17 +1,12 @@
 #include "nccl/watchdog.h"
 #include "python/bindings.h"
+#include "torch/fake_backend.h"
 #include "torch/process_group.h"
 
 namespace multiworld::python {
 namespace {
 
 using Group = ProcessGroupMultiWorld;
-
-void releasingGil(const std::function<void()>& wait) {
-  std::optional<ReleasedGil> released;
-  if (PyGILState_Check() != 0) released.emplace();
-  wait();
-}
 
 // Before 2.14, torch's split_group deep-copies a backend's options, which its own base class
 // cannot.
@@ -63,7 +58,6 @@ void bindNccl(py::module_& module) {
 }  // namespace
 
 void bindBackend(py::module_& module) {
-  withoutInterpreter = releasingGil;
   bindGpuOptions(module);
   bindNccl(module);
 
@@ -99,6 +93,13 @@ void bindBackend(py::module_& module) {
       // Torch calls this on those who stay out of a new group. Every world has a communicator of
       // its own, so they have no part to play.
       .def("perform_nocolor_split", [](Group& /*group*/, const py::object& /*device*/) {});
+
+  py::class_<FakeBackend, c10::intrusive_ptr<FakeBackend>>(module, "FakeBackend", base)
+      .def(py::init<std::shared_ptr<World>>())
+      .def_property_readonly("world", &FakeBackend::world)
+      .def_property_readonly("options", &FakeBackend::getBackendOptions)
+      .def("get_error", &FakeBackend::getError)
+      .def("_set_default_timeout", &FakeBackend::setTimeout);
 
   module.def(
       "cancel",

@@ -119,7 +119,7 @@ void bindWorld(py::module_& module) {
            [](World& world, py::object callback) {
              world.onBroken([held = shareAcrossThreads(std::move(callback))](const auto& error) {
                const py::gil_scoped_acquire gil;
-               callUnattended(*held, toPython(error));
+               callUserCode(*held, py::make_tuple(toPython(error)));
              });
            })
       .def(

@@ -1,7 +1,7 @@
 #pragma once
 
-// The parts of the extension module. multiworld/_C.pyi describes it; users see only the Python
-// layer.
+// The parts of the extension module, which only the Python package uses. multiworld/_C.pyi declares
+// what they bind.
 
 #include <pybind11/chrono.h>
 #include <pybind11/stl.h>
@@ -13,9 +13,9 @@ namespace multiworld::python {
 
 using WithoutGil = py::call_guard<ReleasedGil>;
 
+void bindHooks(py::module_& module);
 void bindWorlds(py::module_& module);
 void bindBackend(py::module_& module);
-void bindGroups(py::module_& module);
 void bindStores(py::module_& module);
 void bindExtensions(py::module_& module);
 void bindAsyncio(py::module_& module);

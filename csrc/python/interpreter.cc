@@ -5,11 +5,8 @@
 
 #include <array>
 
-#include "base/log.h"
 #include "base/thread_exit.h"
 #include "torch/errors.h"
-#include "torch/interpreter_hooks.h"
-#include "world/world.h"
 
 namespace multiworld::python {
 namespace {
@@ -26,7 +23,7 @@ py::tuple argumentsOf(const mw::BrokenWorldError& error) {
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)
   try {
     if (thrown) std::rethrow_exception(thrown);
-  } catch (const mw::BrokenWorldError& error) {  // Ours, or a copy that an extension throws.
+  } catch (const mw::BrokenWorldError& error) {  // A user's extension may throw one too.
     PyErr_SetObject(errorType("BrokenWorldError").ptr(), argumentsOf(error).ptr());
   } catch (const WaitTimeout& error) {
     PyErr_SetString(errorType("WaitTimeoutError").ptr(), error.what_without_backtrace());
@@ -41,9 +38,9 @@ void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-v
   }
 }
 
-// The class to put in a python_error. Autograd restores one twice. From Python 3.12 each time makes
-// the instance at once, which is a SystemError while the first is pending. So this subclass drops
-// what is pending, and makes an instance of its base.
+// The exception class to store in a python_error. Autograd restores a python_error twice. From
+// Python 3.12 each restore creates the instance at once, which is a SystemError while the first is
+// pending. So this subclass clears the pending error, and creates an instance of its base.
 py::object restorableType() {
   py::object base = errorType("BrokenWorldError");
   if constexpr (PY_VERSION_HEX < 0x030C0000) return base;
@@ -61,9 +58,16 @@ py::object restorableType() {
   return py::reinterpret_borrow<py::object>(subclass);
 }
 
-// Autograd turns every C++ exception but torch's python_error into a plain RuntimeError. This one
-// holds arguments, not an instance, whose traceback would keep the user's frames alive for ever.
-std::exception_ptr forFuture(std::exception_ptr thrown) {
+}  // namespace
+
+void registerExceptionTranslator() {
+  py::register_exception_translator(translate);
+}
+
+// Autograd turns every C++ exception but torch's python_error into a plain RuntimeError. The
+// python_error holds the arguments, because an instance's traceback would keep the user's frames
+// alive for ever.
+std::exception_ptr wrapFutureError(std::exception_ptr thrown) {
   try {
     std::rethrow_exception(thrown);
   } catch (const BrokenWorldError& error) {
@@ -78,57 +82,14 @@ std::exception_ptr forFuture(std::exception_ptr thrown) {
   }
 }
 
-void forgetBatch(World& world) {
-  const py::gil_scoped_acquire gil;
-  py::module_::import("multiworld._core.hooks").attr("forget_batch")(world.shared_from_this());
-}
-
-// Has the hook `name` call `action`, which may wait for peers.
-void surround(const char* name, World& world, const auto& action) {
-  const py::gil_scoped_acquire gil;
-  const py::cpp_function callable([&action] { return action(); }, py::call_guard<ReleasedGil>());
-  py::module_::import("multiworld._core.hooks").attr(name)(world.shared_from_this(), callable);
-}
-
-py::handle logLineInPython;  // Never freed.
-
-// Lines come from any thread and under any lock, so a callback thread takes the GIL for them.
-void logThroughPython(LogLevel level, const std::string& line) {
-  constexpr size_t kLongestLine = 8192;
-  Runtime* const runtime = Runtime::existing();
-  if (runtime == nullptr) return;
-  runtime->callbacks.post(runtime, [level, line] {
-    const py::gil_scoped_acquire gil;
-    callUnattended(logLineInPython,
-                   py::make_tuple(static_cast<int>(level), printable(line, kLongestLine)));
-  });
-}
-
-}  // namespace
-
-void connectInterpreter() {
-  py::register_exception_translator(translate);
-  interpreterHooks = {
-      .onCall = prepareThread,
-      .interrupt = checkSignals,
-      .forFuture = forFuture,
-      .forgetBatch = forgetBatch,
-      .changeMembers = [](World& world,
-                          const auto& change) { surround("change_members", world, change); },
-      .handOver = [](World& world, const auto& shrink) { surround("hand_over", world, shrink); },
-  };
-  logLineInPython = py::object(py::module_::import("multiworld._core.log").attr("relay")).release();
-  setLogSink(logThroughPython);
-}
-
 void prepareThread() {
   sleepInsteadOfExiting([] { return Py_IsInitialized() == 0; });
 }
 
 void checkSignals() {
   if (gettid() != getpid()) {
-    // A daemon thread stops here once the interpreter is finalizing, since what it goes on to use
-    // is about to be destroyed.
+    // Only the main thread runs signal handlers. A daemon thread stops here once the interpreter is
+    // finalizing, since what it would use next is about to be destroyed.
     while (Py_IsInitialized() == 0) pause();
     return;
   }
@@ -136,8 +97,8 @@ void checkSignals() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
-void callUnattended(py::handle callback, py::handle argument) {
-  PyObject* const result = PyObject_CallOneArg(callback.ptr(), argument.ptr());
+void callUserCode(py::handle callback, const py::tuple& arguments) {
+  PyObject* const result = PyObject_CallObject(callback.ptr(), arguments.ptr());
   result != nullptr ? Py_DECREF(result) : PyErr_WriteUnraisable(callback.ptr());
 }
 

@@ -1,20 +1,24 @@
 #pragma once
 
-// Where the threads and errors of the layers below meet Python's.
+// Helpers for the GIL, signals and exceptions.
 
 #include <torch/csrc/utils/pybind.h>
 
+#include <exception>
 #include <memory>
 
 #include "base/error.h"
 
 namespace multiworld::python {
 
-// Routes exceptions, log lines and Ctrl-C between the core and the interpreter.
-void connectInterpreter();
+// Makes the core's exceptions raise their counterparts in multiworld/_errors.py.
+void registerExceptionTranslator();
 
-// Lets the calling thread outlast the interpreter, as a daemon thread may, without aborting the
-// process when it asks for the GIL again.
+// See Hooks::wrapFutureError.
+std::exception_ptr wrapFutureError(std::exception_ptr thrown);
+
+// Lets the calling thread outlive the interpreter, as a daemon thread may. When it next asks for
+// the GIL, it then sleeps instead of aborting the process.
 void prepareThread();
 
 // Releases the GIL for as long as it lives.
@@ -26,16 +30,16 @@ class ReleasedGil {
   py::gil_scoped_release released_;
 };
 
-// Throws if a signal handler does. Call it without the GIL.
+// Runs Python's pending signal handlers, and throws what they raise. Call it without the GIL.
 void checkSignals();
 
-// Calls user code, whose exceptions have nowhere to go. Needs the GIL.
-void callUnattended(py::handle callback, py::handle argument);
+// Calls user code on a background thread, and reports its exception as unraisable. Needs the GIL.
+void callUserCode(py::handle callback, const py::tuple& arguments);
 
-// A multiworld.BrokenWorldError. Needs the GIL.
+// Makes a multiworld.BrokenWorldError. Needs the GIL.
 py::object toPython(const BrokenWorld& error);
 
-// A reference that any thread may drop.
+// Returns a reference that any thread may drop, with or without the GIL.
 std::shared_ptr<py::object> shareAcrossThreads(py::object object);
 
 }  // namespace multiworld::python

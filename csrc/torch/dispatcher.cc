@@ -195,7 +195,7 @@ Dispatcher::WorkPtr Dispatcher::submit(const std::shared_ptr<Epoch>& epoch, cons
   if (!task.launched.done()) {
     // A captured launch that came after the end of the capture would run at once.
     const bool evenIfConnecting = captured || (options_.dropIn && task.collectiveCount > 0);
-    withoutInterpreter([&] {
+    hooks.withoutGil([&] {
       if (evenIfConnecting) return job->awaitLaunch();
       Deadline().await(
           [&task](Time until) { return nccl::Engine::awaitPromptLaunch(task, until); });
@@ -212,7 +212,7 @@ Dispatcher::WorkPtr Dispatcher::submit(const std::shared_ptr<Epoch>& epoch, cons
 void Dispatcher::dropBatch() {
   if (openBatch() == nullptr) return;
   takeBatch();
-  interpreterHooks.forgetBatch(world_);
+  hooks.forgetBatch(world_);
 }
 
 void Dispatcher::abandonBatch() {
@@ -294,7 +294,7 @@ void Dispatcher::drainGpu() {
   const std::shared_ptr<nccl::Engine> engine = epoch->ncclIfStarted();
   if (!engine) return;
   const gpu::DeviceScope scope(device_);
-  withoutInterpreter([&] {
+  hooks.withoutGil([&] {
     const Deadline unlimited;
     awaitCurrentStream(*epoch, unlimited);
     for (const nccl::TaskPtr& task : engine->open()) {

@@ -31,7 +31,7 @@ c10::intrusive_ptr<c10::ivalue::Future> DoneWork::getFuture() {
   }
   auto future = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), devices);
   const auto error = exception();
-  error ? future->setError(interpreterHooks.forFuture(error)) : future->markCompleted(outputs_);
+  error ? future->setError(hooks.wrapFutureError(error)) : future->markCompleted(outputs_);
   return future;
 }
 

@@ -5,15 +5,14 @@
 #include "torch/arguments.h"
 #include "torch/done_work.h"
 #include "torch/fake_values.h"
+#include "torch/hooks.h"
 #include "torch/requests.h"
 #include "torch/split.h"
 
 namespace multiworld {
 
-FakeBackend::FakeBackend(std::shared_ptr<World> world, void (*beforeInventing)())
-    : c10d::Backend(world->epoch()->rank(), world->epoch()->size()),
-      world_(std::move(world)),
-      beforeInventing_(beforeInventing) {
+FakeBackend::FakeBackend(std::shared_ptr<World> world)
+    : c10d::Backend(world->epoch()->rank(), world->epoch()->size()), world_(std::move(world)) {
   init();
 }
 
@@ -43,7 +42,7 @@ FakeBackend::WorkPtr FakeBackend::recv(Tensors& tensors, int source, int tag) {
   const auto fill = [&](auto&&, int, int size) {
     checkedRank(source, size, "source");
     Staging().output(arguments::only(tensors));
-    beforeInventing_();
+    hooks.beforeFakeData();
     tensors[0].zero_();
   };
   return play(c10d::OpType::RECV, "multiworld:recv", tensors, fill, source);
@@ -73,7 +72,7 @@ FakeBackend::WorkPtr FakeBackend::broadcast(Tensors& tensors, const c10d::Broadc
                 check.broadcast(arguments::rootTensor(arguments::only(tensors), opts.rootTensor),
                                 opts.rootRank);
                 if (rank == opts.rootRank) return;
-                beforeInventing_();
+                hooks.beforeFakeData();
                 fake::clearNan(tensors[0]);
               });
 }
@@ -133,7 +132,7 @@ FakeBackend::WorkPtr FakeBackend::scatter(Tensors& outputs, TensorLists& inputs,
               [&](auto&& check, int rank, int) {
                 check.scatter(arguments::only(outputs), all, opts.rootRank);
                 if (rank == opts.rootRank) return fake::deliverToAll(all[rank], outputs);
-                beforeInventing_();
+                hooks.beforeFakeData();
                 outputs[0].zero_();
               });
 }

@@ -20,8 +20,7 @@ class FakeBackend final : public c10d::Backend {
   using Tensors = std::vector<at::Tensor>;
   using TensorLists = std::vector<Tensors>;
 
-  // `beforeInventing` is called before data is made up that only a peer could know. It may throw.
-  FakeBackend(std::shared_ptr<World> world, void (*beforeInventing)());
+  explicit FakeBackend(std::shared_ptr<World> world);
 
   const std::shared_ptr<World>& world() const { return world_; }
 
@@ -85,7 +84,6 @@ class FakeBackend final : public c10d::Backend {
                std::optional<int> source = std::nullopt);
 
   const std::shared_ptr<World> world_;
-  void (*const beforeInventing_)();
 };
 
 }  // namespace multiworld

@@ -5,7 +5,7 @@
 
 #include "base/text.h"
 #include "base/timing.h"
-#include "torch/interpreter_hooks.h"
+#include "torch/hooks.h"
 
 namespace multiworld {
 namespace {
@@ -71,7 +71,7 @@ bool FileStore::countUser(int change) const {
 auto FileStore::withFile(Time deadline, const auto& call) const {
   // In a forked child, a thread of the parent may have been using file_.
   const auto file = generation_ == forkGeneration() ? file_ : StoreFile::at(path());
-  for (;; interpreterHooks.interrupt()) {
+  for (;; hooks.interrupt()) {
     try {
       return call(*file, std::min(deadline, deadlineIn(kInterruptPeriod)));
     } catch (const StoreFile::Locked& error) {
@@ -90,7 +90,7 @@ FileStore::Value FileStore::update(const std::string& key,
 }
 
 std::string FileStore::await(const std::string& key, Time deadline) const {
-  for (;; interpreterHooks.interrupt()) {
+  for (;; hooks.interrupt()) {
     const Value value = withFile(
         deadline, [&](StoreFile& file, Time until) { return file.read("/" + key, until); });
     if (value) return *value;

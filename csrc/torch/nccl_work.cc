@@ -54,7 +54,7 @@ float NcclWork::getDuration() const {
 }
 
 bool NcclWork::wait(std::chrono::milliseconds timeout) {
-  withoutInterpreter([&] {
+  hooks.withoutGil([&] {
     const bool forResult = timeout.count() != 0 || blockingWait_;
     forResult ? job_->awaitResult(Deadline(timeout)) : job_->awaitLaunch();
     job_->orderCurrentStream();
@@ -63,7 +63,7 @@ bool NcclWork::wait(std::chrono::milliseconds timeout) {
   Work::synchronize();  // NOLINT(bugprone-parent-virtual-call): torch's own bookkeeping.
   const std::exception_ptr error = job_->error();
   if (!error) return true;
-  interpreterHooks.interrupt();
+  hooks.interrupt();
   std::rethrow_exception(error);
 }
 
@@ -75,7 +75,7 @@ void NcclWork::abort() {
 c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFuture() {
   // A collective's future is complete on return, as in torch. Callbacks that start further
   // collectives then run in program order, which is the same on every rank.
-  if (job_->task().number != 0) withoutInterpreter([this] { job_->awaitLaunch(); });
+  if (job_->task().number != 0) hooks.withoutGil([this] { job_->awaitLaunch(); });
 
   std::unique_lock lock(mutex_);
   if (future_) return future_;
@@ -85,10 +85,10 @@ c10::intrusive_ptr<c10::ivalue::Future> NcclWork::getFuture() {
 
   const auto complete = [job = job_, future, outputs = outputs_] {
     try {
-      withoutInterpreter([&] { job->awaitLaunch(); });
+      hooks.withoutGil([&] { job->awaitLaunch(); });
       if (!job->error()) return job->complete(*future, outputs);
       job->orderCurrentStream();
-      future->setError(interpreterHooks.forFuture(job->error()));
+      future->setError(hooks.wrapFutureError(job->error()));
     } catch (const std::exception&) {
       future->setErrorIfNeeded(std::current_exception());
     }

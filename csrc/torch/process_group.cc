@@ -68,7 +68,7 @@ c10::intrusive_ptr<Group> Group::withFixedRanks(const Epoch& epoch) {
 }
 
 std::shared_ptr<Epoch> Group::epoch() {
-  interpreterHooks.onCall();
+  hooks.onCall();
   if (succeeded_) {
     throw std::invalid_argument(
         "this group has been shrunk: use the one that shrink_group returned");

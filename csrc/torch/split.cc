@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "torch/hooks.h"
 #include "torch/process_group.h"
 
 namespace multiworld {
@@ -12,8 +13,7 @@ c10::intrusive_ptr<c10d::Backend> splitWorld(
   const std::shared_ptr<Epoch> epoch = parent->epoch();
   for (const int rank : ranks) checkedRank(rank, epoch->size(), "member of a split");
   if (std::ranges::count(ranks, epoch->rank()) == 0) return nullptr;
-  MULTIWORLD_ASSERT(splitHook != nullptr);
-  return splitHook(parent, store, ranks, options);
+  return hooks.split(*parent, store, ranks, options);
 }
 
 c10::intrusive_ptr<c10d::Backend> ProcessGroupMultiWorld::split(
@@ -26,8 +26,7 @@ c10::intrusive_ptr<c10d::Backend> ProcessGroupMultiWorld::split(
 c10::intrusive_ptr<c10d::Backend> ProcessGroupMultiWorld::merge(
     const c10::intrusive_ptr<c10d::Store>& store,
     const c10::intrusive_ptr<c10d::Backend::Options>& opts, const int& rank, const int& size) {
-  MULTIWORLD_ASSERT(mergeHook != nullptr);
-  return mergeHook(world(), store, rank, size, opts);
+  return hooks.merge(*world(), store, rank, size, *opts);
 }
 
 }  // namespace multiworld

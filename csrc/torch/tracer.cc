@@ -188,7 +188,7 @@ void Tracer::record(const Epoch& epoch, const CallInfo& call, nccl::Task& task) 
   }
   const std::shared_ptr<Recorder> recorder = recorder_;
   lock.unlock();
-  withoutInterpreter([&] { recorder->add(call, task); });
+  hooks.withoutGil([&] { recorder->add(call, task); });
 }
 
 #else

@@ -5,20 +5,15 @@
 #include <algorithm>
 #include <chrono>
 #include <exception>
-#include <functional>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include "base/operation.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "torch/errors.h"
-#include "torch/interpreter_hooks.h"
+#include "torch/hooks.h"
 
 namespace multiworld {
-
-// Runs `wait` without the interpreter's lock, which some of torch's bindings keep. Set once.
-inline void (*withoutInterpreter)(const std::function<void()>& wait) =
-    [](const std::function<void()>& wait) { wait(); };
 
 // The limit of one wait, which may be for several things.
 class Deadline {
@@ -27,7 +22,7 @@ class Deadline {
   explicit Deadline(std::chrono::milliseconds timeout = {})
       : span_(timeout.count() == 0 ? kForever : fromMilliseconds(std::max(timeout, 0ms))),
         deadline_(deadlineIn(span_)) {
-    interpreterHooks.onCall();
+    hooks.onCall();
   }
 
   // Repeats `waitUntil(time)` until it returns true. Throws WaitTimeout, or what Ctrl-C does, after
@@ -39,7 +34,7 @@ class Deadline {
                                  "; the operation is still pending"));
       }
       try {
-        interpreterHooks.interrupt();
+        hooks.interrupt();
       } catch (...) {
         onInterrupt();
         throw;

@@ -93,7 +93,7 @@ bool HostWork::wait(std::chrono::milliseconds timeout) {
   if (endProfile_) endProfile_();
   synchronize();
   if (!error) return true;
-  interpreterHooks.interrupt();
+  hooks.interrupt();
   std::rethrow_exception(error);
 }
 
@@ -138,7 +138,7 @@ c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
     std::optional<gpu::DeviceScope> scope;
     if (device) scope.emplace(*device);
     const auto future = std::move(held);
-    error ? future->setError(interpreterHooks.forFuture(error)) : future->markCompleted(outputs);
+    error ? future->setError(hooks.wrapFutureError(error)) : future->markCompleted(outputs);
   });
   return future;
 }

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from multiworld._c10d.groups import Backend, TorchGroup, is_default_overridden
 from multiworld._c10d.private import tables
-from multiworld._core import registry
+from multiworld._core import hooks, registry  # noqa: F401 (importing hooks installs them)
 from multiworld._core.creation import create
 from multiworld._nccl_settings import is_nccl_options
 from multiworld._options import Options, Settings, is_given

@@ -1,24 +1,21 @@
-"""The functions that the extension calls. See csrc/torch/hooks.h."""
+"""Installs the Python functions that the extension calls. csrc/torch/hooks.h says when it does."""
 
+import logging
 from collections.abc import Callable
 
 from multiworld._c10d.groups import TorchGroup
-from multiworld._c10d.private import tables
-from multiworld._core import registry
+from multiworld._c10d.private import callers, tables
+from multiworld._core import registry, subworlds
 from multiworld._core.epoch_sync import changing_members, sync_epoch
 from multiworld._extension import C
 
 
-def forget_batch(core: C.World) -> None:
-    tables.forget_batch(core)
-
-
-def change_members(core: C.World, change: Callable[[], None]) -> None:
+def _change_members(core: C.World, change: Callable[[], None]) -> None:
     with changing_members(registry.lookup(core)):
         change()
 
 
-def hand_over(core: C.World, shrink: Callable[[], C.ProcessGroupMultiWorld]) -> None:
+def _hand_over(core: C.World, shrink: Callable[[], C.ProcessGroupMultiWorld]) -> None:
     """Moves a world to the new group that `shrink_group` makes in place of the old one."""
     world = registry.lookup(core)
     if not isinstance(world.group, TorchGroup):
@@ -30,3 +27,16 @@ def hand_over(core: C.World, shrink: Callable[[], C.ProcessGroupMultiWorld]) -> 
         raise
     world.release_groups()
     world.group, world.synced_epoch = TorchGroup(backend, None), core.epoch
+
+
+C.install_hooks(
+    # The logger has no handler or level of its own. So until a program configures logging, warnings
+    # go to stderr and the other lines are dropped.
+    log=logging.getLogger("multiworld").log,
+    forget_batch=tables.forget_batch,
+    change_members=_change_members,
+    hand_over=_hand_over,
+    split=subworlds.split,
+    merge=subworlds.merge,
+    before_fake_data=callers.refuse_invented_objects,
+)

@@ -31,8 +31,6 @@ def read_package():
     for path in [*ROOT.glob("multiworld/**/*.py"), ROOT / "multiworld/_C.pyi"]:
         name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
         sources[name.removesuffix(".__init__")] = path.read_text()
-    for shim in "_log", "_hooks", "_parts", "_torch_private", "_torch_private.callers":
-        del sources[f"multiworld.{shim}"]
     return sources
 
 

@@ -1,8 +1,9 @@
-// The members of ProcessGroupMultiWorld behind torch's own interfaces for fault tolerance.
+// Implements c10d's own interfaces for fault tolerance: shrink, reconfigure and abort hooks.
 
 #include <map>
 
 #include "torch/done_work.h"
+#include "torch/hooks.h"
 #include "torch/process_group.h"
 
 namespace multiworld {
@@ -17,12 +18,12 @@ constexpr int kShrinkAbort = 1;  // torch.distributed's SHRINK_ABORT.
 c10::intrusive_ptr<c10d::Backend> Group::shrink(
     const std::vector<int64_t>& excluded, int flags,
     const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
-  // The old group keeps its numbers, since torch has yet to read them.
+  // The old group is not renumbered, since torch reads its rank and size after this call.
   c10::intrusive_ptr<Group> successor;
-  interpreterHooks.handOver(*world_, [&] {
+  hooks.handOver(*world_, [&] {
     if (flags == kShrinkAbort) world_->abort("it is shrinking");
     if (opts) setTimeout(opts->timeout);
-    world_->shrink(excluded, world_->timeout(), interpreterHooks.interrupt);
+    world_->shrink(excluded, world_->timeout(), hooks.interrupt);
     successor = c10::make_intrusive<Group>(world_, dispatcher_.options());
     if (const auto device = dispatcher_.device()) successor->dispatcher_.bind(*device);
     successor->dispatcher_.connect(false);
@@ -40,9 +41,8 @@ Group::WorkPtr Group::reconfigure(const c10d::ReconfigureOptions& opts) {
              opts.handles);
   if (!std::holds_alternative<std::vector<std::string>>(opts.handles)) std::ranges::sort(handles);
   const Duration timeout = opts.timeout ? fromMilliseconds(*opts.timeout) : world_->timeout();
-  interpreterHooks.changeMembers(*world_, [&] {
-    world_->reconfigure(opts.uuid, handles, timeout, interpreterHooks.interrupt);
-  });
+  hooks.changeMembers(*world_,
+                      [&] { world_->reconfigure(opts.uuid, handles, timeout, hooks.interrupt); });
   return c10::make_intrusive<DoneWork>(rank_, c10d::OpType::UNKNOWN, nullptr, Tensors(), nullptr);
 }
 
@@ -50,7 +50,7 @@ Group::WorkPtr Group::reconfigure(const c10d::ReconfigureOptions& opts) {
 
 #ifdef C10D_BACKEND_HAS_HOOKS
 
-// Copying or dropping a hook may need the GIL, so under the lock only pointers to them move.
+// Copying or dropping a hook may need the GIL, so only pointers to hooks are moved under the lock.
 struct Group::AbortHooks {
   using Hook = std::shared_ptr<const c10d::AbortHook>;
 
@@ -63,9 +63,9 @@ struct Group::AbortHooks {
 
   void run() {
     std::unique_lock lock(mutex);
-    const auto hooks = byId;
+    const auto snapshot = byId;
     lock.unlock();
-    for (const auto& [id, hook] : hooks) runLogged(*hook);
+    for (const auto& [id, hook] : snapshot) runLogged(*hook);
   }
 
   std::mutex mutex;
@@ -76,7 +76,8 @@ void Group::registerAbortHook(int64_t id, c10d::AbortHook hook) {
   const bool isFirst = !abortHooks_;
   if (isFirst) abortHooks_ = std::make_shared<AbortHooks>();
   abortHooks_->exchange(id, std::make_shared<const c10d::AbortHook>(std::move(hook)));
-  if (isFirst) world_->onBroken([hooks = abortHooks_](const BrokenWorld&) { hooks->run(); });
+  if (isFirst)
+    world_->onBroken([registered = abortHooks_](const BrokenWorld&) { registered->run(); });
 }
 
 void Group::unregisterAbortHook(int64_t id) {

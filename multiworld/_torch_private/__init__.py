@@ -1,1 +1,0 @@
-"""The former path of this module, which extensions built before it moved still import."""
