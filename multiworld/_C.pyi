@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -6,27 +6,10 @@ import torch
 import torch.distributed as dist
 
 from multiworld._errors import BrokenWorldError
+from multiworld._options import Settings
 
 RECORD_PREFIX: str
 STANDALONE_KEY: str
-
-class Options:
-    def __init__(
-        self,
-        *,
-        name: str,
-        rank: int,
-        size: int,
-        shared_memory: bool,
-        timeout: float,
-        join_timeout: float,
-        heartbeat_timeout: float,
-        secret: bytes,
-        note: bytes,
-        min_size: int = 1,
-        arbiter: str = "auto",
-        keeps_record: bool = True,
-    ) -> None: ...
 
 class Epoch:
     @property
@@ -42,7 +25,6 @@ class Epoch:
     def error(self) -> BrokenWorldError | None: ...
     def ending(self) -> BrokenWorldError | None: ...
     def abort(self, reason: bytes) -> None: ...
-    def link_failure(self, subworld: Epoch, ranks: list[int]) -> None: ...
     def stats(self) -> dict[str, Any]: ...
 
 class World:
@@ -54,33 +36,15 @@ class World:
     def destroyed(self) -> bool: ...
     @property
     def timeout(self) -> float | None: ...
-    def regroup(self, patience: float) -> None: ...
+    def regroup(self, timeout: float) -> None: ...
     def on_broken(self, callback: Callable[[BrokenWorldError], object]) -> None: ...
     def abort(self, reason: bytes) -> None: ...
+    def add_subworld(self, child: World, epoch: Epoch, ranks: Sequence[int]) -> None: ...
+    def add_dependent(self, child: World) -> None: ...
     def destroy(self) -> None: ...
 
-class GpuOptions:
-    def __init__(
-        self,
-        *,
-        staged: bool,
-        graphs: bool,
-        blocking_wait: bool,
-        timing: bool,
-        drop_in: bool,
-        connect_timeout: float,
-        global_ranks: list[int],
-        high_priority: bool,
-        blocking: bool,
-        relays: bool,
-        cga_cluster_size: int,
-        min_ctas: int,
-        max_ctas: int,
-        net_name: str,
-    ) -> None: ...
-
 class ProcessGroupMultiWorld:
-    def __init__(self, world: World, options: GpuOptions) -> None: ...
+    def __init__(self, world: World, settings: Settings, global_ranks: Sequence[int]) -> None: ...
     @property
     def world(self) -> World: ...
     @property
@@ -105,10 +69,15 @@ class Bell:
     def take(self) -> list[int]: ...
 
 def create_world(
-    options: Options,
-    store: dist.Store | tuple[str, int],
-    interface: str,
-    interrupt: Callable[[], None] | None = None,
+    name: str,
+    rank: int,
+    size: int,
+    store: dist.Store | tuple[str, int] | None,
+    settings: Settings,
+    metadata: bytes,
+    keeps_record: bool,
+    interrupt: Callable[[], None] | None,
+    /,
 ) -> World: ...
 
 class FileStore(dist.Store):
@@ -122,7 +91,6 @@ def describe_record(record: bytes) -> dict[str, Any] | None: ...
 def store_answers(host: str, port: int) -> bool: ...
 def install_hooks(**functions: Callable[..., object]) -> None: ...
 def renumber(group: dist.ProcessGroup, rank: int, size: int) -> None: ...
-def create_world_alone(options: Options) -> World: ...
 def make_capsule(world: World, group: dist.ProcessGroup) -> object: ...
 def cancel(work: dist.Work) -> bool: ...
 def stop_receive(work: dist.Work) -> bool: ...

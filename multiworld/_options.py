@@ -86,7 +86,10 @@ VARIABLES = (
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Options that have been resolved and checked. Times are in seconds, and may be infinite."""
+    """Options that have been resolved and checked. Times are in seconds, and may be infinite.
+
+    The bindings in csrc/python read these fields, and those of `NcclSettings`, by name.
+    """
 
     device: torch.device | None
     transport: str

@@ -129,7 +129,8 @@ class World:
 
         Pending sends and collectives may finish first, for as long as they keep moving.
         """
-        self._state.destroy()
+        self._core.destroy()
+        self._state.release()
 
     def synchronize(self, timeout: Seconds | None = None) -> None:
         """Waits on the host for every operation that this epoch, and its meshes, have issued.

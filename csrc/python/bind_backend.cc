@@ -8,8 +8,8 @@ namespace {
 
 using Group = ProcessGroupMultiWorld;
 
-// Before 2.14, torch's split_group deep-copies a backend's options, which its own base class
-// cannot.
+// Before 2.14, torch's split_group deep-copies a backend's options, but its own Options class does
+// not support that.
 struct CopyableOptions : c10d::Backend::Options {
   explicit CopyableOptions(const Options& options) : Options(options) {}
 };
@@ -18,27 +18,22 @@ auto copyOf(const c10d::Backend::Options& options) {
   return c10::make_intrusive<CopyableOptions>(options);
 }
 
-void bindGpuOptions(py::module_& module) {
-  py::class_<GpuOptions>(module, "GpuOptions")
-      .def(py::init([](bool staged, bool graphs, bool blockingWait, bool timing, bool dropIn,
-                       double connectTimeout, std::vector<uint64_t> globalRanks, bool highPriority,
-                       bool blocking, bool relays, int cgaClusterSize, int minCtas, int maxCtas,
-                       std::string netName) {
-             return GpuOptions{staged,
-                               graphs,
-                               blockingWait,
-                               timing,
-                               dropIn,
-                               fromSeconds(connectTimeout),
-                               std::move(globalRanks),
-                               {highPriority, blocking, cgaClusterSize, minCtas, maxCtas,
-                                std::move(netName), relays}};
-           }),
-           py::kw_only(), py::arg("staged"), py::arg("graphs"), py::arg("blocking_wait"),
-           py::arg("timing"), py::arg("drop_in"), py::arg("connect_timeout"),
-           py::arg("global_ranks"), py::arg("high_priority"), py::arg("blocking"),
-           py::arg("relays"), py::arg("cga_cluster_size"), py::arg("min_ctas"), py::arg("max_ctas"),
-           py::arg("net_name"));
+GpuOptions gpuOptionsOf(py::handle settings, std::vector<uint64_t> globalRanks) {
+  const py::object nccl = settings.attr("nccl");
+  return {.stagedThroughHost = attribute<std::string>(settings, "transport") == "host",
+          .allowsGraphs = attribute<bool>(settings, "cuda_graphs"),
+          .blockingWait = attribute<bool>(nccl, "blocking_wait"),
+          .timing = attribute<bool>(nccl, "timing"),
+          .dropIn = attribute<bool>(settings, "drop_in"),
+          .connectTimeout = fromSeconds(attribute<double>(settings, "join_timeout")),
+          .globalRanks = std::move(globalRanks),
+          .nccl = {.highPriority = attribute<bool>(nccl, "high_priority"),
+                   .blocking = attribute<bool>(nccl, "blocking"),
+                   .cgaClusterSize = attribute<int>(nccl, "cga_cluster_size"),
+                   .minCTAs = attribute<int>(nccl, "min_ctas"),
+                   .maxCTAs = attribute<int>(nccl, "max_ctas"),
+                   .netName = attribute<std::string>(nccl, "net_name"),
+                   .relaysThroughNeighbours = attribute<bool>(nccl, "relays")}};
 }
 
 void bindNccl(py::module_& module) {
@@ -58,7 +53,6 @@ void bindNccl(py::module_& module) {
 }  // namespace
 
 void bindBackend(py::module_& module) {
-  bindGpuOptions(module);
   bindNccl(module);
 
   const py::object base = py::module_::import("torch._C._distributed_c10d").attr("Backend");
@@ -66,18 +60,21 @@ void bindBackend(py::module_& module) {
                                                                    base.attr("Options"))
       .def("__deepcopy__",
            [](const CopyableOptions& options, py::handle /*memo*/) { return copyOf(options); });
-  py::class_<ProcessGroupMultiWorld, c10::intrusive_ptr<ProcessGroupMultiWorld>>(
-      module, "ProcessGroupMultiWorld", base)
-      .def(py::init<std::shared_ptr<World>, GpuOptions>())
-      .def_property_readonly("world", &ProcessGroupMultiWorld::world)
+  py::class_<Group, c10::intrusive_ptr<Group>>(module, "ProcessGroupMultiWorld", base)
+      .def(py::init(
+          [](std::shared_ptr<World> world, py::handle settings, std::vector<uint64_t> globalRanks) {
+            return c10::make_intrusive<Group>(std::move(world),
+                                              gpuOptionsOf(settings, std::move(globalRanks)));
+          }))
+      .def_property_readonly("world", &Group::world)
       .def(
           "abandon_batch", [](Group& group) { group.dispatcher().abandonBatch(); }, WithoutGil())
       .def("with_fixed_ranks", &Group::withFixedRanks)
       .def("transfer", &Group::transfer, WithoutGil())
       .def_property_readonly("options",
                              [](Group& group) { return copyOf(*group.getBackendOptions()); })
-      .def("get_error", &ProcessGroupMultiWorld::getError)
-      .def("_set_default_timeout", &ProcessGroupMultiWorld::setTimeout)
+      .def("get_error", &Group::getError)
+      .def("_set_default_timeout", &Group::setTimeout)
       .def_property_readonly("device", [](Group& group) { return group.dispatcher().device(); })
       .def(
           "bind", [](Group& group, int device) { group.dispatcher().bind(device); }, WithoutGil())
@@ -90,8 +87,8 @@ void bindBackend(py::module_& module) {
             group.dispatcher().synchronize(Deadline(timeout));
           },
           WithoutGil())
-      // Torch calls this on those who stay out of a new group. Every world has a communicator of
-      // its own, so they have no part to play.
+      // Torch calls this on the ranks that stay out of a new group. Every world creates its own
+      // communicator, so they have nothing to do.
       .def("perform_nocolor_split", [](Group& /*group*/, const py::object& /*device*/) {});
 
   py::class_<FakeBackend, c10::intrusive_ptr<FakeBackend>>(module, "FakeBackend", base)

@@ -8,29 +8,8 @@
 namespace multiworld::python {
 namespace {
 
-// A given store, or a host and a port.
-using Meeting = std::variant<std::pair<std::string, uint16_t>, c10::intrusive_ptr<c10d::Store>>;
-
-// `interrupt` is None, or is called now and then and gives the join up by raising.
-std::shared_ptr<World> createWorld(Options options, const Meeting& meeting,
-                                   const std::string& interface, py::handle interrupt) {
-  options.validate();
-  const auto checkInterrupts = [interrupt] {
-    checkSignals();
-    if (interrupt.is_none()) return;
-    const py::gil_scoped_acquire gil;
-    interrupt();
-  };
-  const LookupLimit limit{deadlineIn(options.joinTimeout), checkInterrupts};
-  const auto* address = std::get_if<0>(&meeting);
-  StoreEndpoint point = explainingJoinErrors(options.name, [&] {
-    return address != nullptr
-               ? meetAt(address->first, address->second, options.rank == 0, interface, limit)
-               : meetAt(std::get<1>(meeting), interface, limit);
-  });
-  options.ip = point.ip;
-  return World::create(options, std::move(point.store), checkInterrupts);
-}
+// A store, or the host and port of a TCP store.
+using StoreSpec = std::variant<std::pair<std::string, uint16_t>, c10::intrusive_ptr<c10d::Store>>;
 
 std::optional<Arbiter> arbiterNamed(const std::string& name) {
   for (const Arbiter arbiter : {Arbiter::kStore, Arbiter::kMajority}) {
@@ -39,43 +18,53 @@ std::optional<Arbiter> arbiterNamed(const std::string& name) {
   return std::nullopt;
 }
 
-py::object errorOrNone(const control::EpochStatus::Error& error) {
-  return error ? toPython(*error) : py::none();
+// Without a store, the world is fake. `interrupt` is None, or is called periodically and cancels
+// the join by raising.
+std::shared_ptr<World> createWorld(std::string name, int rank, int size,
+                                   const std::optional<StoreSpec>& store, py::handle settings,
+                                   std::string metadata, bool keepsRecord, py::handle interrupt) {
+  Options options{.name = std::move(name),
+                  .rank = rank,
+                  .size = size,
+                  .sharedMemory = attribute<std::string>(settings, "transport") != "tcp",
+                  .timeout = fromSeconds(attribute<double>(settings, "timeout")),
+                  .joinTimeout = fromSeconds(attribute<double>(settings, "join_timeout")),
+                  .heartbeatTimeout = fromSeconds(attribute<double>(settings, "heartbeat_timeout")),
+                  .minSize = attribute<int>(settings, "min_size"),
+                  .arbiter = arbiterNamed(attribute<std::string>(settings, "arbiter")),
+                  .secret = attribute<std::string>(settings, "secret"),
+                  .metadata = std::move(metadata),
+                  .keepsRecord = keepsRecord};
+  const auto interface = attribute<std::string>(settings, "interface");
+  const ReleasedGil released;
+  if (!store) return World::createAlone(options);
+
+  options.validate();  // Before rank 0 starts hosting a store.
+  const auto checkInterrupts = [interrupt] {
+    checkSignals();
+    if (interrupt.is_none()) return;
+    const py::gil_scoped_acquire gil;
+    interrupt();
+  };
+  const LookupLimit limit{deadlineIn(options.joinTimeout), checkInterrupts};
+  const auto* address = std::get_if<0>(&*store);
+  StoreEndpoint endpoint = explainingJoinErrors(options.name, [&] {
+    return address != nullptr
+               ? meetAt(address->first, address->second, options.rank == 0, interface, limit)
+               : meetAt(std::get<1>(*store), interface, limit);
+  });
+  options.ip = endpoint.ip;
+  return World::create(options, std::move(endpoint.store), checkInterrupts);
 }
 
-void bindOptions(py::module_& module) {
-  py::class_<Options>(module, "Options")
-      .def(py::init([](std::string name, int rank, int size, bool sharedMemory, double timeout,
-                       double joinTimeout, double heartbeatTimeout, std::string secret,
-                       std::string metadata, int minSize, const std::string& arbiter,
-                       bool keepsRecord) {
-             return Options{.name = std::move(name),
-                            .rank = rank,
-                            .size = size,
-                            .sharedMemory = sharedMemory,
-                            .timeout = fromSeconds(timeout),
-                            .joinTimeout = fromSeconds(joinTimeout),
-                            .heartbeatTimeout = fromSeconds(heartbeatTimeout),
-                            .minSize = minSize,
-                            .arbiter = arbiterNamed(arbiter),
-                            .secret = std::move(secret),
-                            .metadata = std::move(metadata),
-                            .keepsRecord = keepsRecord};
-           }),
-           py::kw_only(), py::arg("name"), py::arg("rank"), py::arg("size"),
-           py::arg("shared_memory"), py::arg("timeout"), py::arg("join_timeout"),
-           py::arg("heartbeat_timeout"), py::arg("secret"), py::arg("note"),
-           py::arg("min_size") = 1, py::arg("arbiter") = "auto", py::arg("keeps_record") = true);
-}
-
-// Once the epoch has ended, the question waits for the engine's lock.
-template <auto kQuestion>
-py::object askWithoutGil(const Epoch& epoch) {
+// Once the epoch has ended, these getters wait for the engine's lock, so they run without the GIL.
+template <auto kGetter>
+py::object errorOrNone(const Epoch& epoch) {
   if (!epoch.status().ended()) return py::none();
   std::optional<ReleasedGil> released(std::in_place);
-  const control::EpochStatus::Error error = (epoch.*kQuestion)();
+  const control::EpochStatus::Error error = (epoch.*kGetter)();
   released.reset();
-  return errorOrNone(error);
+  return error ? toPython(*error) : py::none();
 }
 
 void bindEpoch(py::module_& module) {
@@ -93,10 +82,9 @@ void bindEpoch(py::module_& module) {
            })
       .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.status().waiting(); })
       .def("departed", [](const Epoch& epoch) { return epoch.status().departed(); })
-      .def("error", askWithoutGil<&Epoch::breakage>)
-      .def("ending", askWithoutGil<&Epoch::ending>)
+      .def("error", errorOrNone<&Epoch::breakage>)
+      .def("ending", errorOrNone<&Epoch::ending>)
       .def("abort", &Epoch::abort, WithoutGil())
-      .def("link_failure", &Epoch::linkFailure, WithoutGil())
       .def("stats", [](const Epoch& epoch) {
         std::optional<ReleasedGil> released(std::in_place);
         const host::Stats stats = epoch.host().stats();
@@ -134,13 +122,13 @@ void bindWorld(py::module_& module) {
                        ? std::nullopt
                        : std::optional(std::chrono::duration<double>(timeout).count());
           })
+      .def("add_subworld", &World::addSubworld, WithoutGil())
+      .def("add_dependent", &World::addDependent, WithoutGil())
       .def("abort", &World::abort, WithoutGil())
       .def("destroy", &World::destroy, WithoutGil());
 
-  module.def("create_world", &createWorld, py::arg("options"), py::arg("store"),
-             py::arg("interface"), py::arg("interrupt") = py::none(), WithoutGil());
+  module.def("create_world", &createWorld);
   module.def("renumber", &renumber);
-  module.def("create_world_alone", &World::createAlone, WithoutGil());
 }
 
 void bindExit(py::module_& module) {
@@ -164,7 +152,6 @@ void bindExit(py::module_& module) {
 }  // namespace
 
 void bindWorlds(py::module_& module) {
-  bindOptions(module);
   bindEpoch(module);
   bindWorld(module);
   bindExit(module);

@@ -13,6 +13,12 @@ namespace multiworld::python {
 
 using WithoutGil = py::call_guard<ReleasedGil>;
 
+// Reads an attribute of a Python object, such as one of the package's Settings. Needs the GIL.
+template <typename T>
+T attribute(py::handle object, const char* name) {
+  return object.attr(name).cast<T>();
+}
+
 void bindHooks(py::module_& module);
 void bindWorlds(py::module_& module);
 void bindBackend(py::module_& module);

@@ -45,7 +45,13 @@ void World::changeMembers(const std::function<void()>& change) {
   }
   const Subscription turn([this] { regrouping_ = false; });
   const std::shared_ptr<Epoch> before = epoch();
-  change();
+  try {
+    change();
+  } catch (...) {
+    destroyExpiredChildren();  // A change that fails may still have started an epoch.
+    throw;
+  }
+  destroyExpiredChildren();
   const std::shared_ptr<Epoch> after = epoch();
   if (after == before) return;
   logLine(LogLevel::kInfo,

@@ -157,13 +157,44 @@ void World::abort(const std::string& reason) {
   if (!runtime_.isInherited()) epoch()->abort(reason);
 }
 
+void World::addSubworld(const std::shared_ptr<World>& child, Epoch& epoch,
+                        const std::vector<int>& ranks) {
+  epoch.linkFailure(*child->epoch(), ranks);
+  addChild({child, epoch.view().epoch});
+}
+
+void World::addDependent(const std::shared_ptr<World>& child) {
+  addChild({child, std::nullopt});
+}
+
+void World::addChild(Child child) {
+  std::unique_lock lock(mutex_);
+  children_.push_back(std::move(child));
+  lock.unlock();
+  destroyExpiredChildren();  // Another thread may have regrouped or destroyed this world meanwhile.
+}
+
+void World::destroyExpiredChildren() {  // NOLINT(misc-no-recursion): children have children.
+  std::vector<Child> expired;
+  std::unique_lock lock(mutex_);
+  std::erase_if(children_, [&](const Child& child) {
+    if (!destroyed_ && (!child.epoch || child.epoch == epoch_->view().epoch)) return false;
+    expired.push_back(child);
+    return true;
+  });
+  lock.unlock();
+  for (const Child& child : expired) {
+    if (const auto world = child.world.lock()) world->destroy();
+  }
+}
+
 void World::leave(Time since) {
   const std::lock_guard changing(changing_);
   if (membership_) membership_->retire();
   epoch()->leave(since);
 }
 
-void World::destroy() {
+void World::destroy() {  // NOLINT(misc-no-recursion)
   if (runtime_.isInherited()) return;
   const auto self = shared_from_this();
   std::vector<OnBroken> released;  // Outside the locks: they are user code.
@@ -171,6 +202,7 @@ void World::destroy() {
   leave(Clock::now());
   if (membership_) membership_->close(epoch()->status().breakage() != nullptr);
   runtime_.remove(self);
+  destroyExpiredChildren();
   const std::lock_guard lock(mutex_);
   released.swap(onBroken_);
 }

@@ -65,6 +65,15 @@ class World : public std::enable_shared_from_this<World> {
   void shrink(const std::vector<int64_t>& excluded, Duration timeout,
               const Interrupt& interrupt = {});
 
+  // Makes `child` a sub-world of `epoch`, which is an epoch of this world. The two break together,
+  // and `child` is destroyed when that epoch is replaced or this world is destroyed. `ranks` holds
+  // the rank in `epoch` of each of the child's members.
+  void addSubworld(const std::shared_ptr<World>& child, Epoch& epoch,
+                   const std::vector<int>& ranks);
+
+  // Destroys `child` when this world is destroyed. The two still break independently.
+  void addDependent(const std::shared_ptr<World>& child);
+
   // Says goodbye, and touches no store. The member decided to leave at `since`.
   void leave(Time since);
 
@@ -73,6 +82,11 @@ class World : public std::enable_shared_from_this<World> {
   bool destroyed() const { return destroyed_; }
 
  private:
+  struct Child {
+    std::weak_ptr<World> world;
+    std::optional<uint64_t> epoch;  // Empty for a dependent, which outlasts epochs.
+  };
+
   explicit World(const Options& options)
       : runtime_(Runtime::get()), name_(options.name), timeout_(options.timeout) {}
 
@@ -87,6 +101,9 @@ class World : public std::enable_shared_from_this<World> {
 
   // Runs `change`, which may start epochs, and logs the outcome. A second thread is refused.
   void changeMembers(const std::function<void()>& change);
+
+  void addChild(Child child);
+  void destroyExpiredChildren();
 
   void announce(const control::EpochStatus::Error& error);
   void schedule(const OnBroken& callback);
@@ -105,6 +122,7 @@ class World : public std::enable_shared_from_this<World> {
   std::optional<uint64_t> lastNumber_;  // Of reconfigure().
   control::EpochStatus::Error announced_;
   std::vector<OnBroken> onBroken_;
+  std::vector<Child> children_;
 };
 
 // Runs a part of joining `world`, and turns whatever keeps it from forming into a JoinError that

@@ -106,8 +106,6 @@ class OwnGroup(Group):
 
     def _on_unregistered(self) -> None:
         """Torch has destroyed this group, or has cleared all its tables with the default group."""
-        if self.parent is not None and self.parent[0].backend.world.destroyed:
-            self.backend.world.destroy()
         if self.backend.world.destroyed:
             self.on_destroyed()
             return

@@ -48,7 +48,14 @@ def create(
         global_ranks: The members' numbers in torch's traces, if those are not their ranks.
         keeps_record: False for a world that never regroups, and needs its store key only to form.
     """
-    options = _core_options(name, rank, size, settings, keeps_record)
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    name.encode()  # Raises a ValueError for a lone surrogate.
+    if isinstance(rank, Rank):
+        rank = rank.value
+    else:
+        size = integer("size", size, lowest=1)
+        rank = integer("rank", rank, lowest=0, highest=size - 1)
     scope = registry.current_scope() if scope is None else scope
     fake = settings.transport == "fake"
     if settings.nccl.ignored:
@@ -56,10 +63,9 @@ def create(
     versions.warn_if_untested()
     install_exit_hooks()
     with registry.reserve(scope, name) as register:
-        if fake:
-            core = C.create_world_alone(options)
-        else:
-            core = C.create_world(options, _open_store(name, store), settings.interface, interrupt)
+        opened = None if fake else _open_store(name, store)
+        metadata = ranks.member_metadata()
+        core = C.create_world(name, rank, size, opened, settings, metadata, keeps_record, interrupt)
         try:
             backend = C.FakeBackend(core) if fake else _make_backend(core, settings, global_ranks)
             if make_group is None:
@@ -83,55 +89,11 @@ def _open_store(name: str, store: StoreSpec) -> dist.Store | tuple[str, int]:
         raise JoinError(f"world {name!r} did not form: {error}") from None
 
 
-def _core_options(
-    name: str, rank: int | Rank, size: int, settings: Settings, keeps_record: bool
-) -> C.Options:
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}")
-    name.encode()  # Raises a ValueError for a lone surrogate.
-    if isinstance(rank, Rank):
-        place: int = rank.value
-    else:
-        size = integer("size", size, lowest=1)
-        place = integer("rank", rank, lowest=0, highest=size - 1)
-    return C.Options(
-        name=name,
-        rank=place,
-        size=size,
-        shared_memory=settings.transport != "tcp",
-        timeout=settings.timeout,
-        join_timeout=settings.join_timeout,
-        heartbeat_timeout=settings.heartbeat_timeout,
-        secret=settings.secret,
-        note=ranks.member_metadata(),
-        min_size=integer("min_size", settings.min_size, lowest=1, highest=size or 1),
-        arbiter=settings.arbiter,
-        keeps_record=keeps_record,
-    )
-
-
 def _make_backend(
     core: C.World, settings: Settings, global_ranks: Sequence[int]
 ) -> C.ProcessGroupMultiWorld:
-    nccl = settings.nccl
-    options = C.GpuOptions(
-        staged=settings.transport == "host",
-        graphs=settings.cuda_graphs,
-        blocking_wait=nccl.blocking_wait,
-        timing=nccl.timing,
-        drop_in=settings.drop_in,
-        connect_timeout=settings.join_timeout,
-        global_ranks=list(global_ranks),
-        high_priority=nccl.high_priority,
-        blocking=nccl.blocking,
-        relays=nccl.relays,
-        cga_cluster_size=nccl.cga_cluster_size,
-        min_ctas=nccl.min_ctas,
-        max_ctas=nccl.max_ctas,
-        net_name=nccl.net_name,
-    )
-    backend = C.ProcessGroupMultiWorld(core, options)
-    if nccl.dump_on_break:
+    backend = C.ProcessGroupMultiWorld(core, settings, global_ranks)
+    if settings.nccl.dump_on_break:
         # One flight record covers all the worlds of a process, so a global rank names it best.
         rank = dist.get_rank() if dist.is_initialized() else core.epoch.rank
         core.on_broken(lambda _: None if backend.device is None else flight_recorder.dump(rank))

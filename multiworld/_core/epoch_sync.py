@@ -74,7 +74,7 @@ def _renumber(world: WorldState, before: C.Epoch, after: C.Epoch) -> None:
     world.reorderings += has_moved
     if has_moved or after.size != before.size:
         _invalidate_shards(world, before)
-    world.release_subworlds()
+    world.release_subworlds(except_epoch=after.number)
     C.renumber(world.group.get(), after.rank, after.size)
     tables.move_ranks(world.group.get(), new_ranks)
 

@@ -44,7 +44,8 @@ class WorldState:
         # The group that sharded objects were given at the last renumbering. It refuses every call.
         self.stale_group: OwnGroup | None = None
 
-        # The worlds that are made from this one. See subworlds.py.
+        # The worlds that are made from this one (subworlds.py). The core destroys them on time, so
+        # they are listed here only to be found again, and to have their groups released.
         self.subworlds: dict[SubworldKey, WorldState] = {}
         self.subworld_lock = threading.RLock()  # Held while one is being created.
         self.dependents: list[WorldState] = []
@@ -70,15 +71,11 @@ class WorldState:
         known = list(self.subworlds.items())
         return [each for key, each in known if not key.purpose and epoch in (None, key.epoch)]
 
-    def destroy(self) -> None:
-        self.core.destroy()
-        self.release()
-
     def release(self) -> None:
         """Cleans up after the world has been destroyed. It may be called more than once."""
         self.release_groups()
         for dependent in list(self.dependents):
-            dependent.destroy()
+            dependent.release()
         self.attachments.clear()
 
     def release_groups(self) -> None:
@@ -98,6 +95,7 @@ class WorldState:
         if previous is not None:
             previous.release()
 
-    def release_subworlds(self) -> None:
-        for subworld in list(self.subworlds.values()):
-            subworld.destroy()
+    def release_subworlds(self, except_epoch: int | None = None) -> None:
+        for key, subworld in list(self.subworlds.items()):
+            if key.epoch != except_epoch:
+                subworld.release()

@@ -119,16 +119,16 @@ def subworld(
         for key, old in list(parent.subworlds.items()):
             if key.epoch != epoch.number:
                 parent.subworlds.pop(key, None)
-                old.destroy()
+                old.release()
         if known := parent.subworlds.get(key := SubworldKey(epoch.number, ranks, purpose)):
             return known
         timeout = parent.settings.timeout if use_timeout else math.inf
         settings = _inherit_settings(parent, timeout=timeout)
         child = _create_child(parent, epoch, suffix, ranks, settings, make_group, False)
-        epoch.link_failure(child.core.epoch, list(ranks))
+        parent.core.add_subworld(child.core, epoch, ranks)
         parent.subworlds[key] = child
-        if parent.core.destroyed:
-            child.destroy()
+        if child.core.destroyed:  # Another thread has regrouped or destroyed the parent.
+            child.release()
         return child
 
 
@@ -136,8 +136,7 @@ def create_dependent(parent: WorldState, name: str) -> WorldState:
     """A world of this process alone. It outlasts regroups, and is destroyed with `parent`."""
     child = create(name, 0, 1, dist.HashStore(), _inherit_settings(parent))
     parent.dependents.append(child)
-    if parent.core.destroyed:
-        child.destroy()
+    parent.core.add_dependent(child.core)
     return child
 
 

@@ -181,7 +181,7 @@ def test_threads_that_regroup_at_once_move_the_ranks_once(cluster, tmp_path, mon
         until(lambda: world.error)
         # This hook runs after the new epoch has started, and before the ranks are renumbered.
         monkeypatch.setattr(
-            world._state, "release_subworlds", lambda: (moving.set(), tried.wait(PATIENCE))
+            world._state, "release_subworlds", lambda **_: (moving.set(), tried.wait(PATIENCE))
         )
         first = threading.Thread(target=world.regroup, daemon=True)
         first.start()
