@@ -1,4 +1,4 @@
-// What multiworld/_aio needs: to wake an event loop without the GIL, and to cancel a receive.
+// Support for multiworld/_aio: waking an event loop without the GIL, and cancelling a receive.
 
 #include <sys/eventfd.h>
 
@@ -17,24 +17,24 @@ const Job* soleJobOf(const c10d::Work& work) {
   return host != nullptr && host->jobs().size() == 1 ? host->jobs()[0].get() : nullptr;
 }
 
-// A descriptor for an event loop's selector, which turns readable when work is done.
-class Bell : public std::enable_shared_from_this<Bell> {
+// A descriptor for an event loop's selector. It becomes readable when watched work is done.
+class Notifier : public std::enable_shared_from_this<Notifier> {
  public:
   using Token = uint64_t;
 
   int fd() const { return fd_.get(); }
 
   void watch(c10d::Work& work, Token token) {
-    const auto ring = [bell = weak_from_this(), token] {
-      if (const auto alive = bell.lock()) alive->ring(token);
+    const auto done = [weak = weak_from_this(), token] {
+      if (const auto alive = weak.lock()) alive->notify(token);
     };
     const Job* job = soleJobOf(work);
     if (job == nullptr || job->needsUnpacking()) {
-      return work.getFutureResult()->addCallback([ring](c10::ivalue::Future&) { ring(); });
+      return work.getFutureResult()->addCallback([done](c10::ivalue::Future&) { done(); });
     }
-    // With nothing left to do afterwards, the thread that finishes the operation rings by itself.
+    // No output needs unpacking, so the thread that finishes the operation can notify directly.
     job->startNow();
-    job->operation().whenDone(ring);
+    job->operation().whenDone(done);
     job->epoch().host().proceedUnattended();
   }
 
@@ -47,7 +47,7 @@ class Bell : public std::enable_shared_from_this<Bell> {
   }
 
  private:
-  void ring(Token token) {
+  void notify(Token token) {
     std::unique_lock lock(mutex_);
     done_.push_back(token);
     if (done_.size() > 1) return;
@@ -61,8 +61,8 @@ class Bell : public std::enable_shared_from_this<Bell> {
   std::vector<Token> done_;
 };
 
-// Returns false, and does nothing, unless `work` is a receive. Otherwise it is soon done: it has
-// been withdrawn, or its message is arriving, or it is NCCL's and its world has been aborted.
+// Makes a receive finish soon: it is withdrawn, or its message is already arriving, or it runs on
+// NCCL and its world is aborted. Returns false if `work` is not a receive.
 bool stopReceive(c10d::Work& work) {
   if (const Job* job = soleJobOf(work)) {
     job->cancel();
@@ -78,11 +78,11 @@ bool stopReceive(c10d::Work& work) {
 }  // namespace
 
 void bindAsyncio(py::module_& module) {
-  py::class_<Bell, std::shared_ptr<Bell>>(module, "Bell")
+  py::class_<Notifier, std::shared_ptr<Notifier>>(module, "Notifier")
       .def(py::init())
-      .def("fileno", &Bell::fd)
-      .def("watch", &Bell::watch, WithoutGil())
-      .def("take", &Bell::take);
+      .def("fileno", &Notifier::fd)
+      .def("watch", &Notifier::watch, WithoutGil())
+      .def("take", &Notifier::take);
 
   module.def("stop_receive", &stopReceive, WithoutGil());
 }

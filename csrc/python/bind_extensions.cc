@@ -1,4 +1,4 @@
-// The other side of include/multiworld: what a user's C++ extension is given.
+// Implements the public headers in include/multiworld, for users' C++ extensions.
 
 #include "include/multiworld/python.h"
 #include "python/bindings.h"
@@ -8,7 +8,6 @@
 namespace multiworld::python {
 namespace {
 
-// What a user's extension holds.
 class PublicWorld final : public mw::World {
  public:
   PublicWorld(std::shared_ptr<multiworld::World> world,

@@ -37,7 +37,7 @@ std::shared_ptr<World> createWorld(std::string name, int rank, int size,
                   .keepsRecord = keepsRecord};
   const auto interface = attribute<std::string>(settings, "interface");
   const ReleasedGil released;
-  if (!store) return World::createAlone(options);
+  if (!store) return World::createFake(options);
 
   options.validate();  // Before rank 0 starts hosting a store.
   const auto checkInterrupts = [interrupt] {
@@ -48,7 +48,7 @@ std::shared_ptr<World> createWorld(std::string name, int rank, int size,
   };
   const LookupLimit limit{deadlineIn(options.joinTimeout), checkInterrupts};
   const auto* address = std::get_if<0>(&*store);
-  StoreEndpoint endpoint = explainingJoinErrors(options.name, [&] {
+  StoreEndpoint endpoint = withJoinErrors(options.name, [&] {
     return address != nullptr
                ? meetAt(address->first, address->second, options.rank == 0, interface, limit)
                : meetAt(std::get<1>(*store), interface, limit);

@@ -11,9 +11,8 @@
 namespace multiworld {
 namespace {
 
-// The equation "the sum of stride * x over all terms equals a distance", in which each x is an
-// integer within its own bounds. Two views share a byte if the difference of their indices solves
-// it.
+// The linear equation sum(stride[i] * x[i]) == distance, in which each x[i] is a bounded integer.
+// Two views share a byte if some difference of their indices solves it.
 class IndexEquation {
  public:
   void add(int64_t stride, int64_t lowest, int64_t highest) {
@@ -24,7 +23,7 @@ class IndexEquation {
   }
 
   // Views of one dense tensor take a few steps per dimension. If a contrived layout takes more than
-  // kMostSteps, the answer is yes, so that the call is refused.
+  // kMaxSteps, the answer is yes, so that the call is refused.
   bool hasSolution(int64_t distance) {
     Term sum;
     for (const auto& [stride, bounds] : bounds_) {
@@ -39,7 +38,7 @@ class IndexEquation {
   }
 
  private:
-  static constexpr int kMostSteps = 1 << 24;
+  static constexpr int kMaxSteps = 1 << 24;
 
   struct Term {
     int64_t stride = 0;
@@ -47,17 +46,18 @@ class IndexEquation {
     int64_t high = 0;
     int64_t restLow = 0;  // The least and the most that the terms with smaller strides add.
     int64_t restHigh = 0;
-    int64_t divisor = 0;  // Of any sum of this term and those.
+    int64_t divisor = 0;  // Divides every sum of this term and those with smaller strides.
   };
 
-  // Tries each value of the largest of the first `count` terms that the others can make up for.
+  // Solves for the first `count` terms. Tries each value of the term with the largest stride whose
+  // remainder is within the range of the other terms.
   bool solve(size_t count, int64_t distance) {  // NOLINT(misc-no-recursion)
     if (count == 0) return distance == 0;
     const Term& term = terms_[count - 1];
     if (term.divisor != 0 && distance % term.divisor != 0) return false;
     const int64_t last = std::min(term.high, (distance - term.restLow) / term.stride);
     for (int64_t x = std::max(term.low, (distance - term.restHigh) / term.stride); x <= last; ++x) {
-      if (++steps_ > kMostSteps || solve(count - 1, distance - x * term.stride)) return true;
+      if (++steps_ > kMaxSteps || solve(count - 1, distance - x * term.stride)) return true;
     }
     return false;
   }
@@ -98,12 +98,12 @@ Access::Access(const at::Tensor& tensor, bool written)
     throw std::invalid_argument(concat("a tensor needs ", needed, " bytes of its storage, which ",
                                        "has been resized to ", storage.nbytes()));
   }
-  // This gives a lazy clone its own memory, so `base` is read after it.
+  // data_ptr() gives a lazy clone its own memory, so `base` must be read afterwards.
   extent = {{static_cast<std::byte*>(tensor.data_ptr()), bytes}, written};
   base = storage.data();
 }
 
-// If two indices name one element, they differ first in some dimension.
+// Looks for two indices with the same address, trying each dimension as the first that differs.
 bool overlapsItself(const Access& access) {
   const auto& sizes = access.sizes;
   for (size_t first = 0; first < sizes.size(); ++first) {

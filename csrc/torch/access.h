@@ -1,6 +1,6 @@
 #pragma once
 
-// Which memory an operation uses, and whether two uses collide.
+// Which memory an operation uses, and whether two uses overlap.
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
@@ -16,10 +16,11 @@ struct Access {
   // Throws std::invalid_argument if the tensor's storage does not hold all its elements.
   Access(const at::Tensor& tensor, bool written);
 
-  // Whether the storage has been given other memory since, as by resize_() or share_memory_().
+  // Whether the storage has been reallocated since construction, as by resize_() or
+  // share_memory_().
   bool hasMoved() const { return storage.data() != base; }
 
-  c10::Storage storage;  // Not the tensor, which `t.data = other` can point elsewhere.
+  c10::Storage storage;  // Held instead of the tensor, since `t.data = other` can repoint that.
   const void* base;
   Extent extent;
 
@@ -29,7 +30,7 @@ struct Access {
   int64_t itemSize;
 };
 
-// Whether two elements of one tensor are in the same memory.
+// Whether two elements of one tensor are at the same address.
 bool overlapsItself(const Access& access);
 
 // An access, and the index of the operation that makes it.
@@ -38,8 +39,8 @@ struct Operand {
   const Access* access;
 };
 
-// Calls `report` for each pair that has a byte in common and of which one or both are written.
-// Views that only interleave, such as the columns of a matrix, have none in common.
+// Calls `report` for each pair of operands that share a byte, if at least one is written.
+// Views that only interleave, such as the columns of a matrix, share none.
 void forEachConflict(std::vector<Operand> operands,
                      c10::function_ref<void(const Operand&, const Operand&)> report);
 

@@ -10,7 +10,8 @@
 
 namespace multiworld {
 
-// The size and the ranks of one epoch, by which data has been sharded. Any thread may use it.
+// Remembers the size and the ranks of the epoch in which data was sharded, to refuse calls once
+// they have changed. Any thread may use it.
 class FixedRanks {
  public:
   FixedRanks(std::string world, const View& view) : world_(std::move(world)), checked_(view.epoch) {
@@ -18,7 +19,7 @@ class FixedRanks {
   }
 
   // Throws std::invalid_argument unless `view` has the same size and no member has another rank in
-  // it. Every survivor gets the same answer, so none waits for one that was refused.
+  // it. Every survivor gets the same answer, so none waits for a peer that was refused.
   void require(const View& view) {
     if (view.epoch == checked_) return;
     if (view.size() != std::ssize(ranks_)) {
@@ -35,9 +36,9 @@ class FixedRanks {
 
  private:
   [[noreturn]] void refuse(const std::string& change) const {
-    throw std::invalid_argument(concat(
-        "this group belongs to a mesh or a sharded model from before ", "world ", quote(world_),
-        " regrouped: ", change, ". Make a new mesh, and shard the model again"));
+    throw std::invalid_argument(
+        concat("this group belongs to a mesh or a sharded model from before world ", quote(world_),
+               " regrouped: ", change, ". Make a new mesh, and shard the model again"));
   }
 
   const std::string world_;

@@ -4,7 +4,7 @@
 
 namespace multiworld {
 
-// Gives a group of ours, and its backends, the rank and size of a new epoch.
+// Sets the rank and size of one of our groups, and of its backends, to those of a new epoch.
 void renumber(c10d::ProcessGroup& group, int rank, int size);
 
 }  // namespace multiworld

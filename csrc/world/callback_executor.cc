@@ -13,9 +13,9 @@ namespace {
 
 thread_local bool onPoolThread = false;
 
-// For a step that cannot be given up: tasks are posted by destructors, and a strand that lost its
-// place in the queue would never run again.
-void withReserve(const auto& allocate) {
+// Retries an allocation that must not fail: destructors post tasks, and a strand that is missing
+// from the queue would never run again.
+void retryAllocation(const auto& allocate) {
   for (;; awaitMemory()) {
     try {
       return allocate();
@@ -29,7 +29,7 @@ void withReserve(const auto& allocate) {
 
 CallbackExecutor::CallbackExecutor() {
   const std::lock_guard lock(mutex_);
-  for (int i = 0; i < kUsualThreads; ++i) addThread();
+  for (int i = 0; i < kMinThreads; ++i) addThread();
 }
 
 bool CallbackExecutor::isCurrentThread() {
@@ -40,7 +40,7 @@ void CallbackExecutor::post(Strand strand, Task task) {
   const std::lock_guard lock(mutex_);
   if (stopped_) return abandoned_.push_back(std::move(task));
   const bool wasIdle = !strands_.contains(strand);
-  withReserve([&] { strands_[strand].push_back(std::move(task)); });
+  retryAllocation([&] { strands_[strand].push_back(std::move(task)); });
   if (!wasIdle) return;
   makeRunnable(strand);
   if (threads_ == running_) addThread();
@@ -48,7 +48,7 @@ void CallbackExecutor::post(Strand strand, Task task) {
 }
 
 void CallbackExecutor::makeRunnable(Strand strand) {
-  withReserve([&] { runnable_.push_back(strand); });
+  retryAllocation([&] { runnable_.push_back(strand); });
 }
 
 void CallbackExecutor::stop(Time deadline) {
@@ -67,16 +67,16 @@ void CallbackExecutor::addThread() {
   }
 }
 
-// False if this thread is no longer needed.
-bool CallbackExecutor::awaitTurn(std::unique_lock<std::mutex>& lock) {
+// Waits until this thread should run a task. Returns false if the thread is no longer needed.
+bool CallbackExecutor::awaitTask(std::unique_lock<std::mutex>& lock) {
   for (;;) {
     if (!runnable_.empty() && !stopped_) {
       if (running_ == 0 || Clock::now() >= lastStart_ + kSlowCallback) return true;
       posted_.wait_until(lock, lastStart_ + kSlowCallback);
-    } else if (threads_ <= kUsualThreads) {
+    } else if (threads_ <= kMinThreads) {
       posted_.wait(lock);
     } else if (posted_.wait_for(lock, kSpareThreadIdleTimeout) == std::cv_status::timeout &&
-               runnable_.empty() && threads_ > kUsualThreads) {
+               runnable_.empty() && threads_ > kMinThreads) {
       return false;
     }
   }
@@ -86,7 +86,7 @@ void CallbackExecutor::work() {
   onPoolThread = true;
   sleepInsteadOfExiting([] { return true; });
   std::unique_lock lock(mutex_);
-  while (awaitTurn(lock)) {
+  while (awaitTask(lock)) {
     const Strand strand = runnable_.front();
     runnable_.pop_front();
     std::deque<Task>& tasks = strands_.at(strand);
@@ -106,7 +106,7 @@ void CallbackExecutor::work() {
     lock.lock();
 
     --running_;
-    lastStart_ = {};  // Whatever else is running has been overtaken already, so go straight on.
+    lastStart_ = {};  // Any other running task is known to be slow, so do not wait for it.
     if (!tasks.empty()) {
       makeRunnable(strand);
     } else if (strands_.erase(strand); strands_.empty()) {

@@ -15,8 +15,8 @@ namespace multiworld {
 // destroyed.
 //
 // Tasks of one strand run one at a time and in order. Normally one thread runs all strands while a
-// second stands by; when a task takes long, that one takes over, so that a blocked callback in one
-// world holds up no other. There is one thread for each strand that is blocked, however many are.
+// second stands by. When a task is slow, the standby takes over, so that a blocked callback in one
+// world delays no other world. The pool grows by one thread per blocked strand, without limit.
 class CallbackExecutor {
  public:
   using Strand = const void*;
@@ -25,31 +25,31 @@ class CallbackExecutor {
   CallbackExecutor();
   ~CallbackExecutor() = delete;
 
-  // Blocks only while no memory at all can be had, and is safe under any lock. Tasks are run, and
+  // Safe under any lock. Blocks only while the process is out of memory. Tasks are run, and
   // destroyed, on the pool's threads.
   void post(Strand strand, Task task);
 
-  // Waits, until `deadline`, for what was posted. Later tasks are neither run nor destroyed: the
+  // Waits until `deadline` for the posted tasks. Later tasks are neither run nor destroyed: the
   // interpreter that they need is going away.
   void stop(Time deadline);
 
   static bool isCurrentThread();
 
  private:
-  static constexpr int kUsualThreads = 2;
+  static constexpr int kMinThreads = 2;
 
   void work();
-  bool awaitTurn(std::unique_lock<std::mutex>& lock);
+  bool awaitTask(std::unique_lock<std::mutex>& lock);
   void addThread();
   void makeRunnable(Strand strand);
 
-  std::mutex mutex_;                                      // Guards the rest.
-  std::unordered_map<Strand, std::deque<Task>> strands_;  // Those with a task queued or running.
+  std::mutex mutex_;                                      // Guards the fields below.
+  std::unordered_map<Strand, std::deque<Task>> strands_;  // With a task queued or running.
   std::deque<Strand> runnable_;
   std::deque<Task> abandoned_;
   int threads_ = 0;
   int running_ = 0;
-  Time lastStart_;
+  Time lastStart_;  // When the newest running task started.
   bool stopped_ = false;
   std::condition_variable posted_;
   std::condition_variable drained_;

@@ -1,4 +1,4 @@
-// The members of World that move it to an epoch whose members the caller names.
+// The methods of World that move it to an epoch whose members the caller names.
 
 #include <algorithm>
 #include <cstring>
@@ -27,7 +27,7 @@ std::string fromHex(std::string_view text) {
   return bytes;
 }
 
-// Nobody hosts a store on behalf of such a view, so its arbiter is the majority.
+// No store holds a record of such a view, so its arbiter is the majority.
 View viewOf(const std::vector<std::string>& handles) {
   View view{0, {}, {0, Arbiter::kMajority}};
   for (const std::string& handle : handles) {
@@ -56,16 +56,16 @@ std::string World::handle() const {
   return toHex(out.take());
 }
 
-void World::reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration timeout,
+void World::reconfigure(uint64_t uuid, const std::vector<std::string>& handles, Duration timeout,
                         const Interrupt& interrupt) {
   View view = viewOf(handles);
   if (!membership_ || std::ranges::count(handles, handle()) == 0) {
     throw std::invalid_argument("the handles must include this member's current one");
   }
-  if (const std::lock_guard lock(mutex_); std::exchange(lastNumber_, number) == number) {
-    throw std::invalid_argument(concat("the uuid ", number, " has been used already"));
+  if (const std::lock_guard lock(mutex_); std::exchange(lastUuid_, uuid) == uuid) {
+    throw std::invalid_argument(concat("the uuid ", uuid, " has been used already"));
   }
-  forceView(std::move(view), number, timeout, interrupt);
+  forceView(std::move(view), uuid, timeout, interrupt);
 }
 
 void World::shrink(const std::vector<int64_t>& excluded, Duration timeout,
@@ -82,8 +82,8 @@ void World::shrink(const std::vector<int64_t>& excluded, Duration timeout,
   forceView(std::move(view), before.config.generation, timeout, interrupt);
 }
 
-// No arbiter has chosen this view, so it gets a generation that only those share who have chosen
-// the very same.
+// No arbiter has chosen this view. Its generation is therefore a hash of the view, so that only
+// members that were given the same view can connect to each other.
 void World::forceView(View view, uint64_t salt, Duration timeout, const Interrupt& interrupt) {
   Writer out;
   view.write(out.put(salt));
@@ -91,7 +91,7 @@ void World::forceView(View view, uint64_t salt, Duration timeout, const Interrup
 
   changeMembers([&] {
     membership_->enter(std::make_shared<const View>(view));
-    if (const auto failure = tryEpoch(view, deadlineIn(timeout), interrupt)) {
+    if (const auto failure = startAndConnectEpoch(view, deadlineIn(timeout), interrupt)) {
       throw RegroupError(concat("world ", quote(name_), " was not reconfigured: ", *failure));
     }
   });

@@ -8,8 +8,8 @@
 namespace multiworld {
 
 void Options::validate() const {
-  const auto require = [](bool condition, const auto&... complaint) {
-    if (!condition) throw std::invalid_argument(concat(complaint...));
+  const auto require = [](bool condition, const auto&... message) {
+    if (!condition) throw std::invalid_argument(concat(message...));
   };
   require(!name.empty() && name.size() <= kMaxNameSize, "a world's name must be 1 to ",
           kMaxNameSize, " bytes long, not ", name.size());
@@ -19,7 +19,7 @@ void Options::validate() const {
   require(size >= (open ? 0 : 1) && size <= kMaxMembers, "size must be 1 to ", kMaxMembers,
           ", not ", size);
   require(open || (rank >= 0 && rank < size), "rank must be 0 to ", size - 1, ", not ", rank);
-  require(metadata.size() <= kMaxMetadataSize, "a note must not exceed ", kMaxMetadataSize,
+  require(metadata.size() <= kMaxMetadataSize, "metadata must not exceed ", kMaxMetadataSize,
           " bytes");
   require(timeout > Duration::zero() && joinTimeout > Duration::zero() &&
               heartbeatTimeout > Duration::zero(),

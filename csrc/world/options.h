@@ -13,8 +13,10 @@ inline constexpr size_t kMaxMetadataSize = 256;
 
 struct Options {
   std::string name;
-  int rank = 0;                  // Or control::kAnyRank, to join a live world or else found one...
-  int size = 1;                  // ...of this size, unless it is 0.
+  // With kAnyRank, the process joins a live world. If there is none, it takes part in creating one
+  // of `size` members, unless `size` is 0.
+  int rank = 0;
+  int size = 1;
   std::string ip = "127.0.0.1";  // The one address to listen on and to advertise.
   bool sharedMemory = true;
   Duration timeout = kForever;  // For one operation.

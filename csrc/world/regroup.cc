@@ -1,4 +1,4 @@
-// The members of World that move it to the epoch that its arbiter chooses.
+// The methods of World that move it to the epoch that its arbiter chooses.
 
 #include <unordered_set>
 
@@ -8,10 +8,11 @@
 namespace multiworld {
 namespace {
 
-// A new epoch that fails before it has linked up leads to another round, up to this many.
-constexpr int kMostRounds = 10;
+// A new epoch that fails before its neighbours have connected starts another round, up to this
+// many.
+constexpr int kMaxRounds = 10;
 
-// Such as "rank 2 of epoch 0 went, 1 joined".
+// For example, "rank 2 of epoch 0 went, 1 joined".
 std::string describeChange(const View& before, const View& after) {
   std::unordered_set<MemberId> present;
   for (const MemberInfo& member : after.members) present.insert(member.id);
@@ -30,7 +31,7 @@ void World::regroup(Duration timeout, const Interrupt& interrupt) {
     return concat("world ", quote(name_), " did not regroup: ", why.what());
   };
   try {
-    changeMembers([&] { membership_ ? goRounds(timeout, interrupt) : regroupAlone(); });
+    changeMembers([&] { membership_ ? runRegroupRounds(timeout, interrupt) : regroupFake(); });
   } catch (const EvictedError& error) {
     destroy();
     throw EvictedError(explain(error));
@@ -43,7 +44,7 @@ void World::changeMembers(const std::function<void()>& change) {
   if (regrouping_.exchange(true)) {
     throw RegroupError("another thread of this member is regrouping it");
   }
-  const Subscription turn([this] { regrouping_ = false; });
+  const Subscription clearFlag([this] { regrouping_ = false; });
   const std::shared_ptr<Epoch> before = epoch();
   try {
     change();
@@ -60,23 +61,23 @@ void World::changeMembers(const std::function<void()>& change) {
                  describeChange(before->view(), after->view())));
 }
 
-void World::goRounds(Duration timeout, const Interrupt& interrupt) {
+void World::runRegroupRounds(Duration timeout, const Interrupt& interrupt) {
   for (int round = 1;; ++round) {
     const ViewPtr view =
         membership_->regroup(epoch()->view().epoch, deadlineIn(timeout), interrupt);
-    const auto failure = view ? tryEpoch(*view, std::nullopt, interrupt) : std::nullopt;
+    const auto failure = view ? startAndConnectEpoch(*view, std::nullopt, interrupt) : std::nullopt;
     if (!failure) return;
-    if (round == kMostRounds) {
+    if (round == kMaxRounds) {
       throw RegroupError(concat(round, " new epochs in a row failed; in the last, ", *failure));
     }
   }
 }
 
-// Its imaginary members all come back.
-void World::regroupAlone() {
+// A fake world has no peers, so the next epoch keeps the same view.
+void World::regroupFake() {
   const std::shared_ptr<Epoch> before = epoch();
   if (!before->status().ended()) return;
-  const std::lock_guard changing(changing_);
+  const std::lock_guard transition(transitionMutex_);
   if (destroyed_) throw RegroupError("this member has left it");
   View view = before->view();
   ++view.epoch;

@@ -13,12 +13,13 @@ namespace {
 
 std::atomic<Runtime*> current = nullptr;
 
-// Guards the creation of a runtime. A child gets a new one, since its parent's may have been held.
-std::mutex* creation = new std::mutex;
+// Guards the creation of a runtime. A forked child gets a new mutex, since another thread may have
+// held the parent's at the fork.
+std::mutex* creationMutex = new std::mutex;
 [[maybe_unused]] const int kForkHandler =
-    pthread_atfork(nullptr, nullptr, [] { creation = new std::mutex; });
+    pthread_atfork(nullptr, nullptr, [] { creationMutex = new std::mutex; });
 
-struct Parts {
+struct Services {
   uint32_t generation = forkGeneration();
   control::ControlPlane* plane = nullptr;
   host::Progress* progress = nullptr;
@@ -39,15 +40,15 @@ Runtime* Runtime::existing() {
 }
 
 Runtime& Runtime::get() {
-  const std::lock_guard lock(*creation);
+  const std::lock_guard lock(*creationMutex);
   if (existing() == nullptr) {
-    // If one part gets no thread, those that did are kept for the next attempt.
-    static Parts parts;
-    if (parts.generation != forkGeneration()) parts = {};
-    if (parts.plane == nullptr) parts.plane = new control::ControlPlane;
-    if (parts.progress == nullptr) parts.progress = new host::Progress;
-    if (parts.callbacks == nullptr) parts.callbacks = new CallbackExecutor;
-    current = new Runtime(*parts.plane, *parts.progress, *parts.callbacks);
+    // If one service cannot start its thread, those that did are kept for the next attempt.
+    static Services services;
+    if (services.generation != forkGeneration()) services = {};
+    if (services.plane == nullptr) services.plane = new control::ControlPlane;
+    if (services.progress == nullptr) services.progress = new host::Progress;
+    if (services.callbacks == nullptr) services.callbacks = new CallbackExecutor;
+    current = new Runtime(*services.plane, *services.progress, *services.callbacks);
     on_exit(onExit, nullptr);
   }
   return *current;

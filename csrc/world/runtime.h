@@ -4,7 +4,6 @@
 #include <memory>
 #include <mutex>
 #include <set>
-#include <vector>
 
 #include "control/control_plane.h"
 #include "host/progress.h"
@@ -14,7 +13,8 @@ namespace multiworld {
 
 class World;
 
-// What all the worlds of a process share: three kinds of thread, and the list of live worlds.
+// What all the worlds of a process share: the control, progress and callback threads, and the list
+// of live worlds.
 //
 // It starts with the first world and is never destroyed. A forked child starts its own, and leaves
 // its parent's untouched.
@@ -28,12 +28,12 @@ class Runtime {
   // True in a forked child, for the runtime of its parent.
   bool isInherited() const { return generation_ != forkGeneration(); }
 
-  // A world lives until it is destroyed, whoever else still refers to it.
+  // The runtime keeps a world alive until it is destroyed, even if nothing else refers to it.
   void add(std::shared_ptr<World> world);
   void remove(const std::shared_ptr<World>& world);
 
-  // Leaves every world in good order, without touching a store. This runs by itself when the
-  // process exits with status 0; any other end is a death to the peers.
+  // Leaves every world in good order, without touching a store. This runs automatically when the
+  // process exits with status 0. The peers see any other exit as a failure.
   void leaveAll();
 
   // Waits briefly for destroyed worlds to remove their records. Stale records do no harm.
@@ -51,7 +51,7 @@ class Runtime {
       : plane(plane), progress(progress), callbacks(callbacks) {}
 
   const uint32_t generation_ = forkGeneration();
-  Time cleanupDeadline_ = kNever;  // One for all the steps of an exit. Guarded by the loop's lock.
+  Time cleanupDeadline_ = kNever;  // Shared by all steps of an exit. Guarded by the loop's lock.
   std::mutex mutex_;               // Guards worlds_.
   std::set<std::shared_ptr<World>> worlds_;
 };

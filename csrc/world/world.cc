@@ -6,7 +6,7 @@
 namespace multiworld {
 namespace {
 
-// A goodbye is how worlds normally end, and a member needs no warning of its own abort.
+// Leaving is how worlds normally end, and a member needs no warning about its own abort.
 LogLevel levelOf(const Failure& failure, int rank) {
   const bool isOwnAbort = failure.cause == Cause::kAborted && failure.ranks == std::vector{rank};
   return isOwnAbort || failure.cause == Cause::kLeft ? LogLevel::kInfo : LogLevel::kWarning;
@@ -18,14 +18,14 @@ std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<sto
                                      const Interrupt& interrupt) {
   options.validate();
   const Time deadline = deadlineIn(options.joinTimeout);
-  return explainingJoinErrors(options.name, [&] {
+  return withJoinErrors(options.name, [&] {
     for (;;) {
       std::shared_ptr<World> world(new World(options));
       try {
         world->join(options, store, deadline, interrupt);
       } catch (const EvictedError&) {
         if (Clock::now() >= deadline) throw;
-        continue;  // Its program has not seen the world yet, so it can come again as new.
+        continue;  // The program has not seen this world yet, so join again as a new member.
       }
       world->runtime_.add(world);
       return world;
@@ -33,7 +33,7 @@ std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<sto
   });
 }
 
-std::shared_ptr<World> World::createAlone(const Options& options) {
+std::shared_ptr<World> World::createFake(const Options& options) {
   options.validate();
   std::shared_ptr<World> world(new World(options));
   const auto localMember = std::make_shared<control::LocalMember>(
@@ -49,9 +49,9 @@ std::shared_ptr<World> World::createAlone(const Options& options) {
 
 World::~World() {
   if (runtime_.isInherited()) {
-    (void)membership_.release();  // NOLINT(bugprone-unused-return-value): it is the parent's.
+    (void)membership_.release();  // NOLINT(bugprone-unused-return-value): the parent owns it.
   } else if (epoch_) {
-    // After a failed join. Its handlers must not outlive the members below.
+    // A failed join has not left its epoch, whose handlers must not outlive this object's fields.
     runLogged([this] { leave({}); });
   }
 }
@@ -70,24 +70,25 @@ void World::join(const Options& options, std::shared_ptr<store::Store> store, Ti
       rendezvous.meet(store, options.keepsRecord, deadline, interrupt));
   membership_->enter(view, std::move(store), options.keepsRecord);
 
-  const auto failure =
-      tryEpoch(*view, request.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
+  const auto failure = startAndConnectEpoch(
+      *view, request.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
   membership_->awaitRecord();
   if (failure && !request.isOpen()) throw JoinError(*failure);
-  if (failure) goRounds(options.joinTimeout, interrupt);
+  if (failure) runRegroupRounds(options.joinTimeout, interrupt);
 }
 
-// The old epoch is left only now, so that the lines which the two share stay open.
+// The old epoch is left after the new one has started, so that the control connections that both
+// use stay open.
 void World::startEpoch(std::shared_ptr<control::LocalMember> localMember, View view) {
   const int rank = view.rankOf(localMember->info().id);
   auto fresh = std::make_shared<Epoch>(runtime_, std::move(localMember), std::move(view),
                                        [this, rank](const control::EpochStatus::Error& error) {
                                          logLine(levelOf(error->failure, rank), error->what());
-                                         announce(error);
+                                         notifyBroken(error);
                                        });
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Epoch> old = std::exchange(epoch_, std::move(fresh));
-  replaced_ = old;
+  previousEpoch_ = old;
   lock.unlock();
   if (!old) return;
   // The host runs ahead of a GPU, so even a synchronous call may not have run yet.
@@ -96,14 +97,15 @@ void World::startEpoch(std::shared_ptr<control::LocalMember> localMember, View v
   old->leave({});
 }
 
-// Starts an epoch and waits for its neighbours. Returns why they did not all come, if so.
-std::optional<std::string> World::tryEpoch(const View& view, std::optional<Time> deadline,
-                                           const Interrupt& interrupt) {
+// Starts an epoch and waits for its neighbours. If some do not connect, returns the reason.
+std::optional<std::string> World::startAndConnectEpoch(const View& view,
+                                                       std::optional<Time> deadline,
+                                                       const Interrupt& interrupt) {
   {
-    const std::lock_guard changing(changing_);
+    const std::lock_guard transition(transitionMutex_);
     const auto localMember = membership_->localMember();
     if (!localMember) throw RegroupError("this member has left it");
-    // Time enough for the heartbeats to find a frozen neighbour, and so to name it.
+    // Long enough for the failure detector to find a frozen neighbour, so that it can be named.
     const Duration timeout = localMember->heartbeatTimeout();
     if (!deadline) deadline = later(deadlineIn(timeout), timeout);
     startEpoch(localMember, view);
@@ -133,21 +135,20 @@ std::shared_ptr<Epoch> World::epoch() const {
 void World::onBroken(OnBroken callback) {
   epoch();  // Throws in a forked child.
   const std::lock_guard lock(mutex_);
-  if (announced_ && announced_->epoch >= epoch_->view().epoch) schedule(callback);
+  if (lastError_ && lastError_->epoch >= epoch_->view().epoch) postCallback(callback, lastError_);
   if (!destroyed_) onBroken_.push_back(std::move(callback));
 }
 
-void World::announce(const control::EpochStatus::Error& error) {
+void World::notifyBroken(const control::EpochStatus::Error& error) {
   const std::lock_guard lock(mutex_);
-  const auto later = std::exchange(announced_, error);
-  for (const OnBroken& callback : onBroken_) schedule(callback);
-  if (later && later->epoch > error->epoch) announced_ = later;
+  for (const OnBroken& callback : onBroken_) postCallback(callback, error);
+  if (!lastError_ || lastError_->epoch <= error->epoch) lastError_ = error;
 }
 
-void World::schedule(const OnBroken& callback) {
-  const bool isCurrent = epoch_ && epoch_->view().epoch == announced_->epoch;
-  const std::weak_ptr<Epoch> weak = isCurrent ? epoch_ : replaced_;
-  runtime_.callbacks.post(this, [callback, error = announced_, weak] {
+void World::postCallback(const OnBroken& callback, const control::EpochStatus::Error& error) {
+  const bool isCurrent = epoch_ && epoch_->view().epoch == error->epoch;
+  const std::weak_ptr<Epoch> weak = isCurrent ? epoch_ : previousEpoch_;
+  runtime_.callbacks.post(this, [callback, error, weak] {
     if (const auto epoch = weak.lock()) epoch->settle();  // See Epoch::breakage().
     callback(*error);
   });
@@ -189,7 +190,7 @@ void World::destroyExpiredChildren() {  // NOLINT(misc-no-recursion): children h
 }
 
 void World::leave(Time since) {
-  const std::lock_guard changing(changing_);
+  const std::lock_guard transition(transitionMutex_);
   if (membership_) membership_->retire();
   epoch()->leave(since);
 }
@@ -197,7 +198,7 @@ void World::leave(Time since) {
 void World::destroy() {  // NOLINT(misc-no-recursion)
   if (runtime_.isInherited()) return;
   const auto self = shared_from_this();
-  std::vector<OnBroken> released;  // Outside the locks: they are user code.
+  std::vector<OnBroken> released;  // Destroyed outside the locks, since they hold user code.
   destroyed_ = true;
   leave(Clock::now());
   if (membership_) membership_->close(epoch()->status().breakage() != nullptr);

@@ -17,51 +17,51 @@
 
 namespace multiworld {
 
-// This process's membership of a named group with its own ranks, links and fate. Any thread may use
-// it. In a forked child it belongs to the parent: destroy() and abort() do nothing, and the rest
-// throws.
+// This process's membership of a named group that has its own ranks and links, and fails on its
+// own. Any thread may use it. In a forked child it still belongs to the parent: destroy() and
+// abort() do nothing there, and the other methods throw.
 class World : public std::enable_shared_from_this<World> {
  public:
   using OnBroken = std::function<void(const BrokenWorld&)>;
 
-  // Returns once this member is in: when the founders have met, or it has been admitted. Throws
-  // JoinError, std::invalid_argument, or whatever `interrupt` throws.
+  // Returns once this process is a member: the first view has formed, or a live world has admitted
+  // it. Throws JoinError, std::invalid_argument, or whatever `interrupt` throws.
   static std::shared_ptr<World> create(const Options& options, std::shared_ptr<store::Store> store,
                                        const Interrupt& interrupt = {});
 
-  // A world whose other members are imaginary: it has their ranks and a fate, but reaches nobody,
-  // and its engines must not be used.
-  static std::shared_ptr<World> createAlone(const Options& options);
+  // Creates a world whose other members do not exist. It has ranks and can break, but it connects
+  // to nobody, and its engines must not be used.
+  static std::shared_ptr<World> createFake(const Options& options);
 
   ~World();
 
   const std::string& name() const { return name_; }
 
-  // The current epoch, and after destroy() the last.
+  // The current epoch. After destroy(), the last one.
   std::shared_ptr<Epoch> epoch() const;
 
   Duration timeout() const { return timeout_; }
   void setTimeout(Duration timeout) { timeout_ = timeout; }
 
-  // Calls `callback` on a callback thread whenever an epoch is revoked, and soon if the current one
-  // has been.
+  // Calls `callback` on a callback thread whenever an epoch is revoked. That includes the current
+  // epoch, if it has been revoked already.
   void onBroken(OnBroken callback);
 
-  // Breaks the world for every member. Never waits for one.
+  // Breaks the world for every member. Never waits for a peer.
   void abort(const std::string& reason);
 
-  // Moves to the next epoch with the other members that call this within `patience`, and with the
-  // waiting newcomers. Keeps the epoch if it is whole and nothing would change. Throws
+  // Moves to the next epoch with the other members that call this within `timeout`, and with the
+  // waiting newcomers. Keeps the epoch if it is healthy and nothing would change. Throws
   // RegroupError. An EvictedError destroys the world.
   void regroup(Duration timeout, const Interrupt& interrupt = {});
 
-  // For callers that choose the members themselves: each hands its handle to all the others, and
-  // all call reconfigure() with the same list, by rank, and a number not used before.
+  // For callers that choose the members themselves. Each member gives its handle to all the others.
+  // All then call reconfigure() with the handles in rank order, and a `uuid` not used before.
   std::string handle() const;
-  void reconfigure(uint64_t number, const std::vector<std::string>& handles, Duration timeout,
+  void reconfigure(uint64_t uuid, const std::vector<std::string>& handles, Duration timeout,
                    const Interrupt& interrupt = {});
 
-  // The same without handles, for callers that have agreed whom to leave out.
+  // Like reconfigure(), for callers that have agreed on the ranks to exclude.
   void shrink(const std::vector<int64_t>& excluded, Duration timeout,
               const Interrupt& interrupt = {});
 
@@ -74,7 +74,8 @@ class World : public std::enable_shared_from_this<World> {
   // Destroys `child` when this world is destroyed. The two still break independently.
   void addDependent(const std::shared_ptr<World>& child);
 
-  // Says goodbye, and touches no store. The member decided to leave at `since`.
+  // Flushes and tells the peers that this member leaves, without touching the store. `since` is
+  // when the member decided to leave: the flush's timeouts count from then.
   void leave(Time since);
 
   // Leaves in good order and frees everything. Needs no peer's help, and may be repeated.
@@ -93,46 +94,47 @@ class World : public std::enable_shared_from_this<World> {
   void join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
             const Interrupt& interrupt);
   void startEpoch(std::shared_ptr<control::LocalMember> localMember, View view);
-  std::optional<std::string> tryEpoch(const View& view, std::optional<Time> deadline,
-                                      const Interrupt& interrupt);
+  std::optional<std::string> startAndConnectEpoch(const View& view, std::optional<Time> deadline,
+                                                  const Interrupt& interrupt);
   void forceView(View view, uint64_t salt, Duration timeout, const Interrupt& interrupt);
-  void goRounds(Duration timeout, const Interrupt& interrupt);
-  void regroupAlone();
+  void runRegroupRounds(Duration timeout, const Interrupt& interrupt);
+  void regroupFake();
 
-  // Runs `change`, which may start epochs, and logs the outcome. A second thread is refused.
+  // Runs `change`, which may start epochs, and logs the outcome. Throws RegroupError if
+  // another thread is in this function.
   void changeMembers(const std::function<void()>& change);
 
   void addChild(Child child);
   void destroyExpiredChildren();
 
-  void announce(const control::EpochStatus::Error& error);
-  void schedule(const OnBroken& callback);
+  void notifyBroken(const control::EpochStatus::Error& error);
+  void postCallback(const OnBroken& callback, const control::EpochStatus::Error& error);
 
   Runtime& runtime_;
   const std::string name_;
   std::atomic<Duration> timeout_;
   std::atomic<bool> destroyed_ = false;
-  std::unique_ptr<control::MembershipDriver> membership_;  // A world that is alone has none.
+  std::unique_ptr<control::MembershipDriver> membership_;  // Null in a fake world.
   std::atomic<bool> regrouping_ = false;
-  std::mutex changing_;  // Held while an epoch is started or the last one left.
+  std::mutex transitionMutex_;  // Held while starting an epoch, and while leaving the last.
 
-  mutable std::mutex mutex_;  // Guards the rest. Only the callback pool's lock is taken under it.
+  // Guards the fields below. Only the callback executor's lock is taken under it.
+  mutable std::mutex mutex_;
   std::shared_ptr<Epoch> epoch_;
-  std::weak_ptr<Epoch> replaced_;       // It can still break until it has been left.
-  std::optional<uint64_t> lastNumber_;  // Of reconfigure().
-  control::EpochStatus::Error announced_;
+  std::weak_ptr<Epoch> previousEpoch_;     // It can still break until it has been left.
+  std::optional<uint64_t> lastUuid_;       // From the last call of reconfigure().
+  control::EpochStatus::Error lastError_;  // The failure of the latest epoch that has broken.
   std::vector<OnBroken> onBroken_;
   std::vector<Child> children_;
 };
 
-// Runs a part of joining `world`, and turns whatever keeps it from forming into a JoinError that
-// names it.
-auto explainingJoinErrors(const std::string& world, const auto& part) {
+// Runs a step of joining `world`, and turns its failures into a JoinError that names the world.
+auto withJoinErrors(const std::string& world, const auto& step) {
   const auto failed = [&world](const std::exception& why) {
     return JoinError(concat("world ", quote(world), " did not form: ", explain(why)));
   };
   try {
-    return part();
+    return step();
   } catch (const JoinError& error) {
     throw failed(error);
   } catch (const RegroupError& error) {

@@ -17,7 +17,7 @@ class _Notifier:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._eventfd = C.Bell()
+        self._eventfd = C.Notifier()
         self._futures: dict[int, asyncio.Future[None]] = {}  # By their ids.
         loop.add_reader(self._eventfd.fileno(), self._on_readable)
 

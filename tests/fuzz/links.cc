@@ -18,7 +18,7 @@ using control::Lane;
 class Member {
  public:
   explicit Member(int rank)
-      : rank_(rank), world_(World::createAlone({.name = "w", .rank = rank, .size = 2})) {}
+      : rank_(rank), world_(World::createFake({.name = "w", .rank = rank, .size = 2})) {}
   ~Member() {
     world_->abort("");
     world_->destroy();

@@ -45,7 +45,7 @@ const Target kRecord(
 
 // A world without peers parses the handles and then rejects them, so it never dials an address.
 World& standaloneWorld() {
-  static const auto world = World::createAlone({.name = "w"});
+  static const auto world = World::createFake({.name = "w"});
   return *world;
 }
 
