@@ -1,6 +1,7 @@
-"""Groups, torch's tables of them, and the tools that look at them."""
+"""Process groups, their entries in torch's tables, and the tools that read those."""
 
 import socket
+import threading
 import weakref
 from datetime import timedelta
 from functools import partial
@@ -12,6 +13,7 @@ import torch.distributed._functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import multiworld as mw
+from multiworld._core import subworlds
 
 from clients.settings import SETTINGS, assert_same_weights, mlp, run_in, train, trained_alone
 from harness import blame, broken_by, free_address, free_port, results, until
@@ -44,12 +46,12 @@ def objects(world, group):
 
 def global_ranks(world, group):
     """`src=` reaches the member that torch's own table names, and nothing else."""
-    labels = dist.get_process_group_ranks(group)
-    assert labels[world.rank] == (dist.get_rank() if dist.is_initialized() else world.rank)
+    members = dist.get_process_group_ranks(group)
+    assert members[world.rank] == (dist.get_rank() if dist.is_initialized() else world.rank)
     tensor = torch.tensor(world.rank)
-    dist.broadcast(tensor, src=labels[1], group=group)
+    dist.broadcast(tensor, src=members[1], group=group)
     assert tensor == 1
-    for wrong in set(range(4)) - set(labels):
+    for wrong in set(range(4)) - set(members):
         with pytest.raises(ValueError, match=r"not part of group|must be a rank of the world"):
             dist.broadcast(tensor, src=wrong, group=group)
 
@@ -86,7 +88,7 @@ def profiler(folder, world, group):
         dist.all_reduce(torch.ones(5, 7), group=group)
     (event,) = [event for event in profile.events() if event.name == "multiworld:all_reduce"]
     assert event.input_shapes == [[5, 7]]
-    with world.as_default(), torch.profiler.profile() as profile:  # It lists torch's groups.
+    with world.as_default(), torch.profiler.profile() as profile:  # It reads torch's tables.
         dist.barrier()
     profile.export_chrome_trace(str(trace := folder / str(world.rank)))
     assert "multiworld:barrier" in trace.read_text()
@@ -128,7 +130,7 @@ def test_splits_that_share_a_name_stay_apart():
 def test_a_newcomer_takes_part_in_splits(cluster):
     address = cluster.start_store()
 
-    def founder():
+    def first_member():
         world = mw.create_world("growing", 0, 1, address, join_timeout=30)
         world.group.split_group([0], group_name="all")
         until(lambda: world.waiting)
@@ -139,7 +141,7 @@ def test_a_newcomer_takes_part_in_splits(cluster):
         world = mw.join_world("growing", address, join_timeout=30)
         return total(1, world.group.split_group([0, 1], group_name="all"))
 
-    assert results([cluster.start(founder), cluster.start(newcomer)]) == [2, 2]
+    assert results([cluster.start(first_member), cluster.start(newcomer)]) == [2, 2]
 
 
 def test_monitored_barrier_names_the_late_rank():
@@ -226,6 +228,33 @@ def test_destroy_process_group_ends_a_world_and_its_mesh_groups(cluster, default
             assert mw.worlds() == []
 
     cluster.run_ranks(member, 2)
+
+
+def test_the_core_destroys_a_meshs_worlds_with_their_parent(cluster):
+    def member():
+        init_alone()
+        group = dist.new_group()
+        parent = mw.world_of(group)._state
+        child = subworlds.subworld(parent, (0,), "child")
+        grandchild = subworlds.subworld(child, (0,), "grandchild")
+        dependent = subworlds.create_dependent(parent, "dependent")
+        dist.destroy_process_group(group)  # Torch calls the backend, and no Python code of ours.
+        return [each.core.destroyed for each in (child, grandchild, dependent)]
+
+    assert cluster.start(member).result() == [True] * 3
+
+
+def test_a_regroup_destroys_the_old_epochs_mesh_worlds_and_synchronize_ignores_them():
+    def member(world):
+        row = mw.world_of(world.mesh("cpu", (2, 1)).get_group(1))
+        formed.wait()
+        world.abort()
+        world.regroup()
+        assert row._core.destroyed
+        world.synchronize()
+
+    formed = threading.Barrier(2)
+    mw.testing.run_ranks(member, 2)
 
 
 def test_as_default(cluster):

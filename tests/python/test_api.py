@@ -1,4 +1,4 @@
-"""The public names, and what they say to bad arguments."""
+"""The public API, and its errors for bad arguments."""
 
 import math
 import pickle
@@ -40,7 +40,7 @@ def test_a_worlds_attributes(cluster):
     assert len(set(first)) == 2
 
 
-def test_errors_are_torchs_kind_and_survive_pickling():
+def test_errors_subclass_torchs_and_survive_pickling():
     assert issubclass(mw.EvictedError, mw.RegroupError)
     for kind in (mw.BrokenWorldError, mw.JoinError, mw.RegroupError):
         assert issubclass(kind, dist.DistBackendError)
@@ -50,7 +50,7 @@ def test_errors_are_torchs_kind_and_survive_pickling():
 
 
 @pytest.mark.parametrize(
-    ("change", "error", "complaint"),
+    ("change", "error", "message"),
     [
         ({"name": ""}, ValueError, "1 to 255 bytes"),
         ({"name": "x" * 256}, ValueError, "1 to 255 bytes"),
@@ -79,9 +79,9 @@ def test_errors_are_torchs_kind_and_survive_pickling():
         ({"device": "toaster"}, ValueError, "device must be"),
     ],
 )
-def test_bad_arguments_to_create_world(monkeypatch, change, error, complaint):
+def test_bad_arguments_to_create_world(monkeypatch, change, error, message):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
-    with pytest.raises(error, match=complaint):
+    with pytest.raises(error, match=message):
         mw.create_world(**{"name": "w", "rank": 0, "size": 2, "store": free_address()} | change)
     assert mw.worlds() == []
 
@@ -96,7 +96,7 @@ def test_destroyed_worlds_are_forgotten_at_a_cost_that_does_not_grow(cluster):
 
         kept = [make(f"kept {number}") for number in range(1000)]
         for number in range(1000):
-            make(f"brief {number % 500}").destroy()
+            make(f"short-lived {number % 500}").destroy()
             kept[number].destroy()
             kept[number] = make(f"kept {number}")  # Its name is free at once.
         assert len(registry._worlds) == len(registry._by_core) < 1100
@@ -111,7 +111,7 @@ def test_bad_arguments_to_operations_leave_the_world_healthy(cluster):
         g, one, two = world.group, torch.ones(1), torch.ones(2)
         freed = torch.ones(4)
         freed.untyped_storage().resize_(0)
-        for error, complaint, call in [
+        for error, message, call in [
             (ValueError, "0 to 1, not 2", lambda: g.send([one], 2, 0)),
             (ValueError, "0 to 1, not -1", lambda: g.recv([one], -1, 0)),
             (ValueError, "0 to 1, not 5", lambda: g.broadcast(one, 5)),
@@ -128,7 +128,7 @@ def test_bad_arguments_to_operations_leave_the_world_healthy(cluster):
             (TypeError, "no meaning", lambda: g.allreduce([one], dist.ReduceOp.BAND)),
         ]:
             if world.rank == 0:
-                with pytest.raises(error, match=complaint):
+                with pytest.raises(error, match=message):
                     call()
         dist.all_reduce(one, group=g)
         return one.item(), world.error

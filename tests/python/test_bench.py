@@ -54,7 +54,7 @@ def test_an_operation_that_does_nothing_fails_the_check(operation):
 
 
 @pytest.mark.parametrize(
-    ("variables", "flags", "complaint"),
+    ("variables", "flags", "message"),
     [
         ({}, ["--sizes", "1X"], "'1X' is no size"),
         ({}, ["--sizes", "9999999999999G"], "more than this machine's memory"),
@@ -66,9 +66,9 @@ def test_an_operation_that_does_nothing_fails_the_check(operation):
         ({"WORLD_SIZE": "2", "RANK": ""}, [], "must set RANK and WORLD_SIZE"),
     ],
 )
-def test_mistakes_are_named_before_anything_starts(cluster, capfd, variables, flags, complaint):
+def test_bad_flags_are_reported_before_anything_starts(cluster, capfd, variables, flags, message):
     if "--plot" in flags and not importlib.util.find_spec("matplotlib"):
-        complaint = "pip install matplotlib"
+        message = "pip install matplotlib"
 
     def bench():
         os.environ.update(variables)
@@ -80,5 +80,5 @@ def test_mistakes_are_named_before_anything_starts(cluster, capfd, variables, fl
 
     assert cluster.start(bench).result() in (1, 2)
     printed = capfd.readouterr()
-    assert complaint in printed.err
+    assert message in printed.err
     assert not printed.out

@@ -98,9 +98,9 @@ def test_records_of_format_1_are_read(command, tmp_path):
     ]
 
 
-def test_mistakes_get_one_line(cluster, command, tmp_path):
+def test_errors_are_reported_in_one_line(cluster, command, tmp_path):
     with socket.create_server(("127.0.0.1", free_port())) as busy:
-        for arguments, complaint in [
+        for arguments, message in [
             (("status", f"127.0.0.1:{free_port()}"), "no store answers at 127.0.0.1"),
             (("status", f"file://{tmp_path}/none"), "there is no store at"),
             (("store", "--listen", "nonsense"), "must be HOST:PORT"),
@@ -108,11 +108,11 @@ def test_mistakes_get_one_line(cluster, command, tmp_path):
         ]:
             code, output, errors = cluster.start(command, *arguments).result()
             assert (code, output, errors.count("\n")) == (1, "", 1)
-            assert complaint in errors
+            assert message in errors
     assert not (tmp_path / "none").exists()
 
 
-def test_what_anyone_wrote_to_a_store_stays_text(command, tmp_path):
+def test_untrusted_store_contents_are_escaped(command, tmp_path):
     def forming(ip):
         return bytes.fromhex(f"0100 00 0700000000000000 {len(ip):02x}000000 {ip.hex()} 5000")
 

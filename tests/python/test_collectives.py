@@ -94,11 +94,11 @@ def test_one_world_mixes_shared_memory_and_tcp(cluster):
 
 
 LIBC = ctypes.CDLL(None)
-PROBED = ctypes.c_char()  # At one address in every forked process.
+PROBED = ctypes.c_char()  # It has the same address in every forked process.
 
 
 def drop_ptrace_capability():
-    """Capabilities are per thread, so this must come before a world starts any."""
+    """Capabilities are per thread, so this must come before a world starts any thread."""
     header, sets = (ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()
     assert LIBC.capget(header, sets) == 0
     for index in range(3):
@@ -116,7 +116,7 @@ def can_read(pid):
     return LIBC.process_vm_readv(pid, vector, one, vector, one, flags) == 1
 
 
-def check_blocks_that_may_be_lent(world, counts, salt):
+def check_zero_copy_blocks(world, counts, salt):
     rank, ranks, group = world.rank, range(world.size), world.group
     for count in counts:
         blocks = [data(other, count, salt) for other in ranks]
@@ -130,7 +130,7 @@ def check_blocks_that_may_be_lent(world, counts, salt):
 @pytest.mark.parametrize(("size", "closed"), [(2, [0, 1]), (3, [1])])
 def test_large_blocks_arrive_where_process_vm_readv_is_denied(cluster, size, closed, at_first):
     address, probed = free_address(), Flags(size)
-    counts = [2**20, 12 * 2**10, 300_001]  # Floats: the largest loan, the smallest, and between.
+    counts = [2**20, 12 * 2**10, 300_001]  # The largest and smallest zero-copy sizes, and one more.
 
     def main(rank):
         drop_ptrace_capability()
@@ -140,12 +140,12 @@ def test_large_blocks_arrive_where_process_vm_readv_is_denied(cluster, size, clo
         could_read = all(map(can_read, guarded))
         probed.meet(rank)
         if at_first == "allowed":
-            check_blocks_that_may_be_lent(world, counts, salt=1)
+            check_zero_copy_blocks(world, counts, salt=1)
         if rank in closed:
             forbid_reading_this_process()
         dist.barrier(world.group)
         assert not any(map(can_read, guarded))
-        check_blocks_that_may_be_lent(world, counts, salt=2)
+        check_zero_copy_blocks(world, counts, salt=2)
         assert set(world.stats()["transports"].values()) == {"shm"}
         return could_read
 
@@ -202,8 +202,8 @@ def test_coalesced_forms(cluster):
                 dist.all_gather_into_tensor(output, data(rank, count), group=group)
         scattered = [torch.empty(count) for count in counts]
         with dist._coalescing_manager(group, async_ops=True) as manager:
-            for output, whole in zip(scattered, gathered, strict=True):
-                dist.reduce_scatter_tensor(output, whole, group=group)
+            for output, full in zip(scattered, gathered, strict=True):
+                dist.reduce_scatter_tensor(output, full, group=group)
         manager.wait()
         assert all(torch.equal(t, 3 * data(rank, len(t))) for t in scattered)
 
@@ -225,25 +225,25 @@ def test_many_collectives_in_flight_keep_their_order(cluster, transport):
 def test_inputs_may_share_memory_with_outputs(cluster):
     def main(world):
         rank, group, count = world.rank, world.group, 200_000
-        wholes = [data(other, 3 * count) for other in range(3)]
-        for block in range(3):  # This rank's own block, as FSDP does, and the others.
-            whole = wholes[rank].clone()
-            dist.all_gather_into_tensor(whole, whole.chunk(3)[block], group=group)
-            assert torch.equal(whole, torch.cat([each.chunk(3)[block] for each in wholes]))
+        full_inputs = [data(other, 3 * count) for other in range(3)]
+        for block in range(3):  # FSDP aliases this rank's own block, but any block must work.
+            full = full_inputs[rank].clone()
+            dist.all_gather_into_tensor(full, full.chunk(3)[block], group=group)
+            assert torch.equal(full, torch.cat([each.chunk(3)[block] for each in full_inputs]))
 
-            whole = wholes[rank].clone()
-            dist.reduce_scatter_tensor(whole.chunk(3)[block], whole, group=group)
-            assert torch.equal(whole.chunk(3)[block], sum(wholes).chunk(3)[rank])
+            full = full_inputs[rank].clone()
+            dist.reduce_scatter_tensor(full.chunk(3)[block], full, group=group)
+            assert torch.equal(full.chunk(3)[block], sum(full_inputs).chunk(3)[rank])
 
-        whole = wholes[rank].clone()
-        dist.all_to_all_single(whole, whole, group=group)
-        assert torch.equal(whole, torch.cat([each.chunk(3)[rank] for each in wholes]))
+        full = full_inputs[rank].clone()
+        dist.all_to_all_single(full, full, group=group)
+        assert torch.equal(full, torch.cat([each.chunk(3)[rank] for each in full_inputs]))
 
     cluster.run_world(main, 3)
 
 
 def in_layout(tensor, layout):
-    """The same values in other strides, and the memory around them, which is all -1."""
+    """Returns the same values with other strides, and their buffer, whose gaps hold -1."""
     around = torch.full((*tensor.shape[:-1], 2 * tensor.shape[-1] + 1), -1.0)
     if layout == "columns":
         view = around[..., 1::2]
@@ -316,16 +316,16 @@ def test_object_collectives(cluster):
 def test_extra_memory_does_not_grow_with_the_tensor(cluster, transport, dtype):
     def main(world):
         group = world.group
-        whole = torch.ones(3 * 2**25 // dtype.itemsize, dtype=dtype)
-        part = torch.ones(len(whole) // 3, dtype=dtype)
+        full = torch.ones(3 * 2**25 // dtype.itemsize, dtype=dtype)
+        part = torch.ones(len(full) // 3, dtype=dtype)
         before = memory("VmHWM")
-        dist.all_reduce(whole, ReduceOp.AVG, group=group)
-        dist.reduce(whole, dst=0, group=group)
-        dist.broadcast(whole, src=1, group=group)
-        dist.reduce_scatter_tensor(part, whole, group=group)
-        dist.all_gather_into_tensor(whole, part, group=group)
+        dist.all_reduce(full, ReduceOp.AVG, group=group)
+        dist.reduce(full, dst=0, group=group)
+        dist.broadcast(full, src=1, group=group)
+        dist.reduce_scatter_tensor(part, full, group=group)
+        dist.all_gather_into_tensor(full, part, group=group)
         grown = memory("VmHWM") - before
-        assert whole.min() == whole.max() == 3
+        assert full.min() == full.max() == 3
         return grown
 
     assert max(cluster.run_world(main, 3, transport=transport)) < 24 * 2**20

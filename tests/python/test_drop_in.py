@@ -1,4 +1,4 @@
-"""backend="multiworld" in place of another."""
+"""backend="multiworld" as a drop-in replacement for another backend."""
 
 import os
 import subprocess
@@ -131,8 +131,8 @@ def test_world_of_says_what_is_wrong(cluster, tmp_path):
 def test_a_ddp_script_trains_under_torchrun_as_it_does_on_gloo():
     def losses(backend):
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-        meeting = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-        command = [*launcher, *meeting, ROOT / "examples/ddp.py", "--backend", backend]
+        rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        command = [*launcher, *rendezvous, ROOT / "examples/ddp.py", "--backend", backend]
         done = subprocess.run(command, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr
         return [float(line.split()[-1]) for line in done.stdout.splitlines() if "loss" in line]

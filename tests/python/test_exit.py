@@ -1,4 +1,4 @@
-"""Threads that are inside the library, or that it runs, while the interpreter ends."""
+"""The interpreter exits cleanly while daemon threads or callbacks are inside the library."""
 
 import pytest
 
@@ -56,6 +56,6 @@ new_world().group.recv([torch.ones(1)], 0, 0).get_future().then(print)
 
 
 @pytest.mark.parametrize("program", [DAEMONS, CALLBACKS], ids=["daemons", "callbacks"])
-def test_the_status_is_zero(program):
+def test_the_exit_status_is_zero(program):
     process = run_script(PRELUDE + program)
     assert (process.returncode, process.stderr) == (0, "")

@@ -1,4 +1,4 @@
-"""Nothing is said while all is well, and what is said goes through Python's logging."""
+"""A healthy world logs nothing, and all log lines go through Python's logging."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from harness import Flags, broken_by, die, free_address, results, run_script, un
 
 
 class Lines(logging.Handler):
-    """What the package logs in this process, from `level` up."""
+    """Collects what the package logs in this process, at `level` or above."""
 
     def __init__(self, level=logging.INFO):
         super().__init__()
@@ -27,12 +27,12 @@ class Lines(logging.Handler):
         self.records.append(record)
 
     def all(self):
-        """Also those that are still on their way from the core. No later one can come."""
+        """Flushes the core's queued lines and returns all. The core logs nothing afterwards."""
         C.stop_callbacks()
         return [record.getMessage() for record in self.records]
 
 
-def test_a_healthy_life_is_silent(cluster, capfd, transport, tmp_path):
+def test_a_healthy_run_logs_nothing(cluster, capfd, transport, tmp_path):
     address = free_address()
 
     async def chat(world):
@@ -41,7 +41,7 @@ def test_a_healthy_life_is_silent(cluster, capfd, transport, tmp_path):
 
     def main(rank):
         lines = Lines()
-        logging.getLogger("multiworld.training").setLevel(logging.WARNING)  # It notes a healing.
+        logging.getLogger("multiworld.training").setLevel(logging.WARNING)  # It logs each healing.
         dist.init_process_group("multiworld", f"file://{tmp_path}/store", rank=rank, world_size=4)
         dist.barrier(dist.new_group())
         with mw.create_world("w", rank, 4, address, transport=transport) as world:
@@ -58,7 +58,7 @@ def test_a_healthy_life_is_silent(cluster, capfd, transport, tmp_path):
     assert capfd.readouterr() == ("", "")
 
 
-def test_a_program_that_sets_nothing_up_prints_nothing():
+def test_a_program_without_logging_setup_prints_nothing():
     script = """
 import multiworld as mw, torch, torch.distributed as dist
 mw.testing.run_ranks(lambda world: dist.all_reduce(torch.ones(1), group=world.group), 3)
@@ -68,7 +68,7 @@ world = mw.create_world("left to the exit", 0, 1, dist.HashStore())
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
-def test_a_break_and_a_regroup_get_one_line_each_in_which_a_name_stays_text(cluster, capfd):
+def test_a_break_and_a_regroup_log_one_line_each_with_the_name_escaped(cluster, capfd):
     address, ready = free_address(), Flags(3)
 
     def main(rank):

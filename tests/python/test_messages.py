@@ -11,7 +11,7 @@ from multiworld._extension import C
 
 from harness import Flags, memory, until
 
-SIZES = [0, 1, 1000, 2**18, 2**18 + 1, 2**21]  # Floats: either side of the limit for eager sends.
+SIZES = [0, 1, 1000, 2**18, 2**18 + 1, 2**21]  # In floats, around the limit for eager sends.
 
 
 def numbered(number, count):
@@ -91,7 +91,7 @@ def test_messages_and_collectives_do_not_hold_each_other_up(cluster, transport):
     cluster.run_world(main, 2, transport=transport)
 
 
-def test_a_sender_waits_once_the_receiver_holds_its_share(cluster, transport):
+def test_a_sender_waits_once_the_receivers_buffer_is_full(cluster, transport):
     flags = Flags(2)
 
     def main(world):
@@ -152,7 +152,7 @@ def test_threads_share_a_world(cluster, transport):
     def main(world):
         peer, finished = 1 - world.rank, []
 
-        def converse(tag):
+        def exchange(tag):
             tensor = torch.zeros(1 + tag * 40_000)
             for turn in range(200):
                 if turn % 2 == world.rank:
@@ -162,7 +162,7 @@ def test_threads_share_a_world(cluster, transport):
                     assert (tensor == turn + 1).all()
             finished.append(tag)
 
-        threads = [threading.Thread(target=converse, args=(tag,)) for tag in range(4)]
+        threads = [threading.Thread(target=exchange, args=(tag,)) for tag in range(4)]
         for thread in threads:
             thread.start()
         for _ in range(200):

@@ -1,4 +1,4 @@
-"""Tensors whose storage gets other memory while an operation on them is pending."""
+"""Tensors whose storage is reallocated while an operation on them is pending."""
 
 import tempfile
 
@@ -59,7 +59,7 @@ def test_an_output_that_moves_is_an_error_on_its_rank_alone(cluster, kind, move)
     cluster.run_world(main, 2)
 
 
-def test_synchronize_reports_it_for_work_that_was_dropped(cluster):
+def test_synchronize_reports_a_move_for_work_that_was_dropped(cluster):
     moved = Flags()
 
     def main(world):

@@ -14,7 +14,7 @@ from harness import broken_by
 
 
 def exchange(world, *pairs):
-    """A batch with the other of two ranks. Each pair is a function and a tensor."""
+    """Runs a batch with the other rank. Each pair is isend or irecv, and a tensor."""
     peer = 1 - world.rank
     batch = [dist.P2POp(call, tensor, group=world.group, group_peer=peer) for call, tensor in pairs]
     for work in dist.batch_isend_irecv(batch):
@@ -31,7 +31,7 @@ def test_a_tensor_that_is_listed_twice_is_reduced_once(cluster, stride):
         assert tied.eq(6).all()
         assert other.eq(2).all()
 
-        # Only rank 0 lists one tensor twice, and rank 1 needs its part in both sums.
+        # Only rank 0 lists one tensor twice, and rank 1 needs its contribution to both sums.
         first = torch.full((4,), 1.0 + world.rank)[::stride]
         second = first if world.rank == 0 else first * 10
         world.group.allreduce_coalesced([first, second]).wait()
@@ -40,7 +40,7 @@ def test_a_tensor_that_is_listed_twice_is_reduced_once(cluster, stride):
     assert cluster.run_world(main, 2) == [(21, 21), (3, 21)]
 
 
-def test_a_fake_world_reduces_it_once_too():
+def test_a_fake_world_reduces_a_repeated_tensor_once_too():
     with mw.create_world("fake", 0, 3, None, transport="fake") as world:
         world.group.allreduce_coalesced([tied := torch.ones(2), tied]).wait()
     assert tied.tolist() == [3, 3]
@@ -66,7 +66,7 @@ def test_overlapping_outputs_are_refused_and_harm_nothing(cluster):
             with pytest.raises(ValueError, match="share memory"):
                 call()
         assert data.tolist() == list(range(8))
-        # The refused batch has sent nothing, and no receive of it waits.
+        # The refused batch has sent nothing, and has left no receive pending.
         exchange(world, (dist.isend, torch.full((2,), 5.0 + world.rank)), (dist.irecv, two))
         return two[0].item(), world.error
 
@@ -111,9 +111,9 @@ def test_exactly_the_views_that_share_a_byte_are_refused():
         outcomes = set()
         for _ in range(2000):
             first, second = any_view(), any_view()
-            if first.data_ptr() != second.data_ptr():  # Or they may be one tensor, listed twice.
+            if first.data_ptr() != second.data_ptr():  # Otherwise it may be one tensor, twice.
                 shared = bool({*bytes_of(first)} & {*bytes_of(second)})
-                # Torch's own check of this call refuses two dtypes, so it goes to the backend.
+                # Torch's Python layer refuses mixed dtypes, so call the backend directly.
                 assert is_refused(world._backend.allreduce_coalesced, [first, second]) == shared
                 outcomes.add(shared)
             repeats = len({*bytes_of(first)}) < first.numel() * first.itemsize
@@ -153,7 +153,7 @@ def test_a_transfer_that_is_waited_for_inside_its_batch_starts(cluster):
 
 @pytest.mark.parametrize("same_thread", [True, False])
 def test_a_batch_stays_in_the_epoch_that_opened_it(cluster, same_thread):
-    """Rank 1 leaves while rank 0 has a batch open, and rank 2 inherits its number."""
+    """Rank 1 leaves while rank 0 has a batch open, and rank 2 becomes rank 1."""
 
     def main(world):
         def send(value):

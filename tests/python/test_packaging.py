@@ -28,7 +28,7 @@ print(tensor.item(), sys.modules["multiworld._C"].__file__)
 
 
 class Environment:
-    """A virtual environment that borrows this one's packages, all but multiworld."""
+    """A virtual environment that shares this one's packages, except multiworld."""
 
     def __init__(self, folder):
         venv.create(folder, with_pip=True)
@@ -36,21 +36,21 @@ class Environment:
         self.site = next(folder.glob("lib/*/site-packages"))
         self.variables = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
         self.variables |= {"PIP_NO_INDEX": "1", "TORCH_EXTENSIONS_DIR": str(folder / "cache")}
-        # pip builds below TMPDIR. With paths relative to that, ccache knows every unit already.
+        # pip builds below TMPDIR. With paths relative to it, every unit is a ccache hit.
         self.variables |= dict.fromkeys(("TMPDIR", "CCACHE_BASEDIR"), str(folder.parent))
         self.variables["PIP_NO_CACHE_DIR"] = "1"
 
-    def borrow(self, *patterns):
+    def share(self, *patterns):
         for pattern in patterns:
             for path in Path(sysconfig.get_path("purelib")).glob(pattern):
                 ours = "multiworld" in path.name or path.name.startswith(("pip", "__pycache__"))
                 if not ours and not (self.site / path.name).exists():
                     (self.site / path.name).symlink_to(path)
 
-    def borrow_setuptools(self):
+    def share_setuptools(self):
         for old in [*self.site.glob("setuptools*"), *self.site.glob("_distutils_hack")]:
             shutil.rmtree(old)
-        self.borrow("setuptools*", "_distutils_hack", "cmake*", "ninja*")
+        self.share("setuptools*", "_distutils_hack", "cmake*", "ninja*")
 
     def start(self, *arguments, cwd=None):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -64,7 +64,7 @@ class Environment:
         return output
 
     def run_a_job(self, cwd=None):
-        """The extension that three ranks loaded, and what they wrote to stderr."""
+        """Runs three ranks. Returns the path of the extension that they loaded, and stderr."""
         port = free_port()
         ranks = [self.start("-c", RANK, rank, port, cwd=cwd) for rank in range(3)]
         outputs, errors = zip(*(rank.communicate() for rank in ranks), strict=True)
@@ -76,7 +76,7 @@ class Environment:
 @pytest.fixture
 def environment(tmp_path):
     made = Environment(tmp_path / "venv")
-    made.borrow_setuptools()
+    made.share_setuptools()
     return made
 
 
@@ -90,7 +90,7 @@ def test_a_git_url_builds_for_the_torch_that_is_there(environment, checkout):
     git = ["git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init", "-q"], ["add", "."], ["commit", "-qm", "Snapshot"]):
         subprocess.run([*git, *command], check=True)
-    environment.borrow("*")
+    environment.share("*")
     environment.run("-m", "pip", "install", f"git+file://{checkout}")
     environment.run("-m", "pip", "install", "multiworld>=0.2.2")  # Satisfied, with no index.
 
@@ -101,7 +101,7 @@ def test_a_git_url_builds_for_the_torch_that_is_there(environment, checkout):
 
 
 def test_after_installing_from_a_checkout_programs_run_inside_it_too(environment, checkout):
-    environment.borrow("*")
+    environment.share("*")
     environment.run("-m", "pip", "install", ".", cwd=checkout)
     extension, errors = environment.run_a_job(cwd=checkout)
     assert extension.is_relative_to(checkout)
@@ -113,7 +113,7 @@ def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, ch
     subprocess.run(build, env=environment.variables, check=True, capture_output=True)
     sdist = tmp_path / f"multiworld-{mw.__version__}.tar.gz"
     environment.run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, sdist)
-    environment.borrow("*")
+    environment.share("*")
     environment.run(
         "-m", "pip", "install", next(tmp_path.glob(f"multiworld-{mw.__version__}-*.whl"))
     )

@@ -29,14 +29,14 @@ REFERENCES = {
 }
 
 
-def has_meaning(name, dtype):
+def is_defined(name, dtype):
     if dtype.is_complex:
         return name in ("SUM", "AVG", "PRODUCT")
     return not name.startswith("B") if dtype.is_floating_point else name != "AVG"
 
 
 def widened(tensor):
-    """In the type that torch itself accumulates in."""
+    """Converts to the dtype that torch itself accumulates in."""
     dtype = tensor.dtype
     if dtype.is_complex:
         return tensor.to(torch.complex64) if dtype == torch.complex32 else tensor
@@ -57,7 +57,7 @@ def sample(rank, count, dtype):
 
 
 def same(left, right):
-    # Torch divides complex numbers through a reciprocal, and we part by part.
+    # Torch divides complex numbers through a reciprocal, and we divide each component.
     if left.is_complex():
         return torch.allclose(widened(left), widened(right), rtol=2 * torch.finfo(left.dtype).eps)
     if left.dtype in FLOAT8:  # A product can overflow, which these types show as NaN.
@@ -74,7 +74,7 @@ def test_every_reduction_of_every_dtype(cluster, size, count):
             stack = torch.stack([widened(each) for each in inputs])
             for name, reference in REFERENCES.items():
                 op, tensor = getattr(ReduceOp, name), inputs[rank].clone()
-                if not has_meaning(name, dtype):
+                if not is_defined(name, dtype):
                     with pytest.raises(TypeError, match=f"{name} has no meaning for"):
                         group.allreduce([tensor], op)
                     continue
@@ -107,11 +107,11 @@ def test_all_reduce_at_the_ends_of_its_segments(cluster, size):
 
     def main(world):
         for dtype, name in cases:
-            whole = segment // dtype.itemsize
-            inputs = [sample(other, 3 * whole + 2, dtype) for other in range(size)]
+            per_segment = segment // dtype.itemsize
+            inputs = [sample(other, 3 * per_segment + 2, dtype) for other in range(size)]
             expected = REFERENCES[name](torch.stack([widened(each) for each in inputs])).to(dtype)
             for segments, more in itertools.product((1, 2, 3), (-1, 0, 1)):
-                count, tensor = segments * whole + more, inputs[world.rank].clone()
+                count, tensor = segments * per_segment + more, inputs[world.rank].clone()
                 dist.all_reduce(tensor[:count], getattr(ReduceOp, name), group=world.group)
                 assert same(tensor[:count], expected[:count]), (dtype, name, count)
                 assert torch.equal(tensor[count:], inputs[world.rank][count:]), (dtype, name, count)
@@ -191,11 +191,11 @@ def test_premultiplied_sum(cluster):
     def main(world):
         op = dist._make_nccl_premul_sum(0.5 * (world.rank + 1))
         dist.all_reduce(tensor := torch.full((3,), 4.0), op, group=world.group)
-        whole = torch.full((4,), 4.0)
+        full = torch.full((4,), 4.0)
         op = dist._make_nccl_premul_sum(torch.tensor([0.25]))
-        dist.reduce_scatter_tensor(part := torch.empty(2), whole, op, group=world.group)
+        dist.reduce_scatter_tensor(part := torch.empty(2), full, op, group=world.group)
         with pytest.raises(TypeError, match="PREMUL_SUM has no meaning for int64"):
             dist.all_reduce(torch.arange(3), op, group=world.group)
-        return tensor.tolist(), part.tolist(), whole.tolist()
+        return tensor.tolist(), part.tolist(), full.tolist()
 
     assert cluster.run_world(main, 2) == [([6.0] * 3, [2.0] * 2, [4.0] * 4)] * 2

@@ -1,4 +1,4 @@
-"""Every setting forgives case and spaces, and a bad value is answered with the valid ones."""
+"""Every setting ignores case and spaces, and the error for a bad value lists the valid ones."""
 
 import asyncio
 import contextlib
@@ -81,7 +81,7 @@ def test_an_argument_beats_a_variable_even_where_it_equals_the_default(monkeypat
     assert (Settings.of(given).heartbeat_timeout, Settings.of(left).heartbeat_timeout) == (5, 9)
 
 
-def test_options_hold_the_plain_spelling_and_hide_the_secret():
+def test_options_normalize_their_spelling_and_hide_the_secret():
     options = mw.Options(transport=" FAKE ", arbiter="Store", device=" CPU", secret="hunter2")
     assert (options.transport, options.arbiter, options.device) == ("fake", "store", "cpu")
     assert "hunter2" not in repr(options) + repr(Settings.of(options))
@@ -95,7 +95,7 @@ def test_devices():
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:", "cuda:x", -1, torch.device("meta"), True, 1.0])
-def test_a_bad_device_is_answered_with_the_forms(device):
+def test_a_bad_device_error_lists_the_valid_forms(device):
     with pytest.raises((TypeError, ValueError), match='must be "cpu", "cuda", "cuda:N", an index'):
         mw.Options(device=device)
 
@@ -123,20 +123,20 @@ def test_the_variable_for_min_size_reaches_only_the_default_group(cluster, monke
     def main(rank):
         dist.init_process_group("multiworld", address, rank=rank, world_size=2)
         groups = [dist.new_group([0], pg_options=each) for each in (None, mw.Options(timeout=9))]
-        whole = dist.new_group(pg_options=mw.Options(min_size=2))
+        everyone = dist.new_group(pg_options=mw.Options(min_size=2))
         assert run_ranks(lambda world: world.size, 1) == [1]
         dist.barrier()
-        own = (None, *groups, whole) if rank == 0 else ()
+        own = (None, *groups, everyone) if rank == 0 else ()
         return [mw.world_of(each)._settings.min_size for each in own]
 
     assert cluster.run_ranks(main, 2)[0] == [2, 1, 1, 2]
 
 
-def test_a_misspelt_keyword_is_answered_with_the_valid_ones():
-    complaint = "'heartbeat' is no setting; the valid ones are device, transport, .*, secret"
-    with pytest.raises(TypeError, match=complaint):
+def test_a_misspelt_keyword_error_lists_the_valid_ones():
+    message = "'heartbeat' is no setting; the valid ones are device, transport, .*, secret"
+    with pytest.raises(TypeError, match=message):
         mw.join_world("w", dist.HashStore(), heartbeat=1)
-    with pytest.raises(TypeError, match=complaint):
+    with pytest.raises(TypeError, match=message):
         asyncio.run(mw.create_world_async("w", 0, 1, dist.HashStore(), heartbeat=1))
 
 
@@ -151,7 +151,7 @@ def test_interfaces(cluster):
     cluster.start(main).result()
 
 
-def test_the_other_arguments_that_are_words(cluster):
+def test_other_string_arguments(cluster):
     def main():
         assert mw.extension_options(" SetupTools") == mw.extension_options("setuptools")
         with pytest.raises(ValueError, match="one of 'load', 'setuptools', not 'cmake'"):

@@ -20,7 +20,7 @@ IDLE = {
 }
 
 
-def test_an_epoch_starts_from_nothing(cluster):
+def test_each_epoch_starts_with_zero_counts(cluster):
     def main(world):
         first = world.stats()
         dist.barrier(world.group)
@@ -53,7 +53,7 @@ def test_counts_bytes_and_transports(cluster, transport, count):
         json.dumps(stats)
 
 
-def test_the_last_operations_before_a_failure_outlast_it(cluster):
+def test_recent_operations_remain_after_a_failure(cluster):
     posted = Flags()
 
     def main(world):

@@ -1,4 +1,4 @@
-"""Pins all that is public. What a release has had can never be removed, so add to it with care.
+"""Pins the public API. Nothing that has been released can be removed, so add to it with care.
 
 `python tests/python/test_surface.py` rewrites surface.txt. docs/api.md must then name what is new.
 """
@@ -20,7 +20,7 @@ PROTOCOLS = {"__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__
 
 
 def modules():
-    """Those that can be imported by a name without an underscore."""
+    """The public modules, whose names have no leading underscore."""
     found = [mw]
     for package in found:
         for each in pkgutil.iter_modules(getattr(package, "__path__", [])):
@@ -30,7 +30,7 @@ def modules():
 
 
 def call_form(name, function):
-    """Without annotations, which each Python prints in its own way."""
+    """The signature without annotations, which Python versions print differently."""
     parameters = inspect.signature(function).parameters.values()
     bare = [each.replace(annotation=each.empty) for each in parameters if each.name != "self"]
     form = re.sub(r"<RedOpType\.(\w+): \d+>", r"ReduceOp.\1", f"{name}{inspect.Signature(bare)}")
@@ -42,7 +42,7 @@ def describe_class(name, kind):
         yield f"{name} < {', '.join(base.__name__ for base in kind.__bases__)}"
         yield from (f"{name}.{attribute}" for attribute in vars(kind("")))
         return
-    # Only the library makes these two.
+    # The constructors of these two are not public.
     yield (
         name if kind.__name__ in ("World", "WorldCommunicator") else call_form(name, kind.__init__)
     )
@@ -79,7 +79,7 @@ def flags(parser):
 def cpp_names():
     for header in sorted((ROOT / "csrc/include/multiworld").iterdir()):
         yield f"#include <multiworld/{header.name}>"
-        # In their order, on which compiled extensions depend.
+        # Compiled extensions depend on the order of the virtual methods, so it is pinned too.
         yield from re.findall(
             r"(?m)^ *((?:virtual [^~]|inline \w+ \w+\().*?) (?:= 0;|\{)$", header.read_text()
         )

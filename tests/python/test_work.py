@@ -15,7 +15,7 @@ import multiworld as mw
 from harness import Flags, blame, broken_by, free_address, until
 
 
-def test_work_completes_with_nobody_attending(cluster, transport):
+def test_work_completes_without_a_waiter(cluster, transport):
     def main(world):
         group, peer = world.group, 1 - world.rank
         reduced, received = torch.ones(2**22), torch.zeros(2**11, 2**10).t()
@@ -45,7 +45,7 @@ def test_polling_and_results(cluster, transport):
     assert cluster.run_world(main, 2, transport=transport)[0] == (1, 2**20)
 
 
-def test_a_wait_that_runs_out_leaves_the_work_pending(cluster):
+def test_a_wait_that_times_out_leaves_the_work_pending(cluster):
     ran_out = Flags()
 
     def main(world):
@@ -179,7 +179,7 @@ def test_a_deadline_that_has_passed_does_not_wait(cluster):
     cluster.run_world(main, 1)
 
 
-def test_a_refused_batch_swallows_no_later_collective(cluster):
+def test_a_refused_batch_captures_no_later_collective(cluster):
     def main(world):
         expanded = torch.zeros(1).expand(4)
         with pytest.raises(ValueError, match="expanded"):

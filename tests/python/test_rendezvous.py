@@ -1,4 +1,4 @@
-"""Stores, addresses, and worlds beside each other."""
+"""Forming worlds: kinds of store, addresses, and several worlds side by side."""
 
 import contextlib
 import ctypes
@@ -155,7 +155,7 @@ def test_a_world_listens_only_towards_its_store_and_only_while_it_lives(cluster,
     assert cluster.run_ranks(main, 2) == [[own, store], [own]]
 
 
-def test_the_hosts_name_plays_no_part(cluster):
+def test_the_hostname_is_never_used(cluster):
     address = free_address()
 
     def main(rank):
@@ -191,7 +191,7 @@ def test_without_shared_memory_there_is_tcp_and_one_warning(cluster):
 
         world = mw.create_world("w", rank, 3, address)
         done.meet(rank)
-        # Whoever dials tries shared memory, so each rank opens one link for certain.
+        # The connecting side tries shared memory, so make each rank connect one link.
         dist.send(torch.ones(1), (rank + 1) % 3, world.group)
         dist.all_reduce(tensor := torch.ones(2**20), group=world.group)
         assert (tensor == 3).all()
