@@ -37,7 +37,7 @@ void Coordinator::onCheckIn(int rank, const CheckIn& checkIn, Time now) {
   }
   // Only a call's first check-in sets its deadline. A retry after the deadline carries a timeout of
   // zero, and would keep moving the deadline to the present.
-  if (!call.isCalling() || call.checkIn->callId != checkIn.callId) {
+  if (!call.checkIn || !call.checkIn->calling || call.checkIn->callId != checkIn.callId) {
     call.deadline = later(now, checkIn.timeout);
   }
   call.checkIn = checkIn;
@@ -75,8 +75,9 @@ void Coordinator::step(Time now) {
 // Whether a reachable caller of regroup() has chosen this coordinator.
 bool Coordinator::isWanted() const {
   for (int rank = 0; rank < view_->size(); ++rank) {
-    const Call& call = calls_[rank];
-    if (call.isCalling() && call.checkIn->toContact && !peers_.lost.contains(rank)) return true;
+    const auto& checkIn = calls_[rank].checkIn;
+    if (checkIn && checkIn->calling && checkIn->toContact && !peers_.lost.contains(rank))
+      return true;
   }
   return false;
 }
@@ -201,7 +202,7 @@ void Coordinator::sendToVoters(const MembershipMessage& message) {
 void Coordinator::endCalls(Time expiredBy, const MembershipMessage& result) {
   for (int rank = 0; rank < view_->size(); ++rank) {
     Call& call = calls_[rank];
-    if (!call.isCalling() || call.deadline > expiredBy) continue;
+    if (!call.checkIn || !call.checkIn->calling || call.deadline > expiredBy) continue;
     call.checkIn->calling = false;
     call.result.emplace(result).checkIn.callId = call.checkIn->callId;
     output_.messages.emplace_back(rank, *call.result);
