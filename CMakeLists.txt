@@ -31,10 +31,11 @@ if(MULTIWORLD_SANITIZE)
   add_link_options(-fsanitize=${MULTIWORLD_SANITIZE})
 endif()
 
-# The core. It knows nothing of torch or Python. Each layer includes only those before it.
+# The core is every folder of csrc/ that knows nothing of torch or Python.
 find_package(Threads REQUIRED)
 add_library(multiworld_core STATIC)
-set(layers base io membership store net transport control rendezvous collectives host nccl world)
+file(GLOB layers CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/csrc csrc/*)
+list(REMOVE_ITEM layers include torch python)
 foreach(layer ${layers})
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS csrc/${layer}/*.cc)
   target_sources(multiworld_core PRIVATE ${sources})

@@ -19,7 +19,6 @@ from multiworld._core import hooks, registry  # noqa: F401 (importing hooks inst
 from multiworld._core.epoch_sync import changing_members
 from multiworld._core.state import WorldState
 from multiworld._errors import BrokenWorldError
-from multiworld._extension import C
 from multiworld._mesh import make_mesh
 from multiworld._options import Settings
 
@@ -141,10 +140,7 @@ class World:
         """
         deadline = time.monotonic() + (math.inf if timeout is None else seconds("timeout", timeout))
         for world in (*self._state.mesh_subworlds(self.epoch), self._state):
-            if not isinstance(backend := world.group.backend, C.FakeBackend):
-                backend.synchronize(_time_until(deadline))
-            elif error := world.core.epoch.error():
-                raise error
+            world.group.backend.synchronize(_time_until(deadline))
 
     def stats(self) -> dict[str, Any]:
         """This member's local statistics for the current epoch, even if that is broken.

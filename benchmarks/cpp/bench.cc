@@ -73,15 +73,15 @@ std::shared_ptr<World> makeWorld(const Settings& settings, const std::string& na
                        std::make_shared<FolderStore>(settings.folder));
 }
 
-void await(const Epoch& epoch, const Operation& operation) {
+void await(const Epoch& epoch, const OperationPtr& operation) {
   epoch.host().wait(operation, kNever);
-  if (operation.error()) std::rethrow_exception(operation.error());
+  if (operation->error()) std::rethrow_exception(operation->error());
 }
 
 double largest(const Epoch& epoch, double value) {
   const collectives::Call call{collectives::Kind::kAllReduce, DType::kFloat64, Reduction::kMax, -1,
                                bytesOf(value)};
-  await(epoch, *epoch.host().run(call, kForever));
+  await(epoch, epoch.host().run(call, kForever));
   return value;
 }
 

@@ -28,7 +28,7 @@ std::string makeFolder();
 std::shared_ptr<World> makeWorld(const Settings& settings, const std::string& name);
 
 // Throws the operation's error.
-void await(const Epoch& epoch, const Operation& operation);
+void await(const Epoch& epoch, const OperationPtr& operation);
 
 // The largest of the ranks' values.
 double largest(const Epoch& epoch, double value);

@@ -23,7 +23,7 @@ void measureNarrowFloats(const Epoch& epoch, const std::vector<size_t>& sizes) {
       return [&, dtype] {
         const collectives::Call call{collectives::Kind::kAllReduce, dtype, Reduction::kSum, -1,
                                      data};
-        await(epoch, *epoch.host().run(call, kForever));
+        await(epoch, epoch.host().run(call, kForever));
       };
     };
     const std::vector<double> times = race(

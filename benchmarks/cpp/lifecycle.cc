@@ -28,7 +28,7 @@ void measureLifecycle(const Settings& settings) {
 
     const double aborted = settings.rank == 0 ? now() : 0;
     if (settings.rank == 0) world->abort("");
-    epoch->host().wait(*epoch->host().run({collectives::Kind::kBarrier}, kForever), kNever);
+    epoch->host().wait(epoch->host().run({collectives::Kind::kBarrier}, kForever), kNever);
     const double noticed = latest(now());
     aborts.push_back(noticed - latest(aborted));
     world->destroy();

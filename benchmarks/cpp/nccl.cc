@@ -70,7 +70,7 @@ class RawNccl {
     if (epoch.rank() == 0) check(nccl_.ncclGetUniqueId(&id));
     const collectives::Call share{Kind::kBroadcast, DType::kOpaque, Reduction::kNone, 0,
                                   bytesOf(id)};
-    await(epoch, *epoch.host().run(share, kForever));
+    await(epoch, epoch.host().run(share, kForever));
     nccl::Config config{.blocking = 1};
     check(nccl_.ncclCommInitRankConfig(&handle_, epoch.size(), id, epoch.rank(), &config));
   }
@@ -95,12 +95,13 @@ class RawNccl {
   nccl::CommHandle handle_ = nullptr;
 };
 
-void allReduce(nccl::Engine& engine, Bytes data, nccl::StreamHandle stream, int calls) {
-  const nccl::Collective sum{{Kind::kAllReduce, DType::kFloat32, Reduction::kSum, -1, data}};
-  std::vector<nccl::TaskPtr> tasks(calls);
-  for (nccl::TaskPtr& task : tasks)
-    task = engine.submit({.entries = {sum}, .stream = stream, .synchronous = true});
-  for (const nccl::TaskPtr& task : tasks) {
+void allReduce(DeviceEngine& engine, Bytes data, nccl::StreamHandle stream, int calls) {
+  std::vector<OperationPtr> tasks(calls);
+  for (OperationPtr& task : tasks) {
+    Request sum = Collective{{Kind::kAllReduce, DType::kFloat32, Reduction::kSum, -1, data}};
+    task = engine.submit({&sum, 1}, {.stream = stream, .synchronous = true});
+  }
+  for (const OperationPtr& task : tasks) {
     engine.wait(task, kNever);
     if (task->error()) std::rethrow_exception(task->error());
   }
@@ -111,7 +112,7 @@ void compare(Epoch& epoch, int device, const std::vector<size_t>& sizes) {
   const nccl::Stream owned = nccl::createStream();
   nccl::StreamHandle stream = owned.get();
   const RawNccl raw(epoch);
-  const auto engine = epoch.nccl(device, {});
+  const auto engine = epoch.startDeviceEngine(device, {});
   if (epoch.rank() == 0) {
     std::printf("%d ranks, float32, microseconds per all_reduce\n%11s%12s%12s%12s%13s\n",
                 epoch.size(), "bytes", "in flight", "multiworld", "NCCL", "NCCL / ours");

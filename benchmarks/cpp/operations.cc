@@ -37,7 +37,7 @@ struct Case {
            std::vector<Bytes> received = {}) const {
     const int root = kind == Kind::kBroadcast ? 0 : -1;
     Call call{kind, DType::kFloat32, reduction, root, own, std::move(sent), std::move(received)};
-    await(epoch, *epoch.host().run(std::move(call), kForever));
+    await(epoch, epoch.host().run(std::move(call), kForever));
   }
 
   // The even rank of each pair sends first.
@@ -79,7 +79,7 @@ const Rivals kOperations[] = {
          const auto message = std::make_shared<transport::Message>(
              outgoing, peer, 0, DType::kFloat32, c.block(c.input));
          c.epoch.host().post(message, kForever);
-         await(c.epoch, *message);
+         await(c.epoch, message);
        });
      },
      [](Case& c) {

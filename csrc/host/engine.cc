@@ -9,7 +9,8 @@
 namespace multiworld::host {
 namespace {
 
-// Where members outnumber cores, a spinner holds the very core that its peer needs.
+// With more members than cores on a host, a spinning waiter would occupy the core that its peer
+// needs.
 Duration spinTimeFor(const control::Session& session) {
   const View& view = session.view();
   const auto local =
@@ -17,7 +18,7 @@ Duration spinTimeFor(const control::Session& session) {
   return local <= usableCores() ? kSpinTime : Duration::zero();
 }
 
-// From the view alone, since every member must choose the same schedule.
+// This depends on the view alone, because every member must choose the same schedule.
 collectives::Team teamOf(const control::Session& session) {
   const View& view = session.view();
   return {session.rank(), view.size(),
@@ -47,8 +48,8 @@ Engine::~Engine() {
   progress_.withdraw(id_);
 }
 
-std::shared_ptr<Operation> Engine::run(collectives::Call call, Duration timeout, bool held) {
-  auto collective = std::make_shared<Collective>(std::move(call), team_);
+OperationPtr Engine::run(collectives::Call call, Duration timeout, bool held) {
+  auto collective = std::make_shared<CollectiveOp>(std::move(call), team_);
   collective->timeout = timeout;
   collective->held = held;
   const Lock lock = acquire();
@@ -64,24 +65,41 @@ void Engine::post(const transport::MessagePtr& message, Duration timeout) {
   afterChange();
 }
 
-void Engine::release(Operation& collective) {
+OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) {
+  MULTIWORLD_ASSERT(requests.size() == 1);
+  if (auto* const collective = std::get_if<Collective>(requests.data())) {
+    return run(std::move(collective->call), options.timeout, options.held);
+  }
+  const auto& [outgoing, peer, tag, dtype, buffer] = std::get<Transfer>(requests[0]);
+  auto message = std::make_shared<transport::Message>(outgoing, peer, tag, dtype, buffer);
+  message->timeout = options.timeout;
+  if (!options.held) post(message, options.timeout);
+  return message;
+}
+
+void Engine::resume(const OperationPtr& operation) {
+  if (const auto message = std::dynamic_pointer_cast<transport::Message>(operation)) {
+    return post(message, message->timeout);
+  }
   const Lock lock = acquire();
-  dynamic_cast<Collective&>(collective).held = false;
+  dynamic_cast<CollectiveOp&>(*operation).held = false;
   afterChange();
 }
 
-bool Engine::cancel(transport::Message& receive) {
+bool Engine::cancel(Operation& operation) {
+  auto* const message = dynamic_cast<transport::Message*>(&operation);
+  if (message == nullptr) return false;
   const Lock lock = acquire();
-  const bool cancelled = ops_.cancel(receive);
+  const bool cancelled = ops_.cancel(*message);
   afterChange();
   return cancelled;
 }
 
-bool Engine::wait(const Operation& operation, Time until) {
-  return operation.done() || waitFor([&operation] { return operation.done(); }, until);
+bool Engine::wait(const OperationPtr& operation, Time until) {
+  return operation->done() || waitFor([&operation] { return operation->done(); }, until);
 }
 
-bool Engine::waitAny(std::span<const std::shared_ptr<Operation>> operations, Time until) {
+bool Engine::waitAny(std::span<const OperationPtr> operations, Time until) {
   return waitFor([operations] { return std::ranges::any_of(operations, &Operation::done); }, until);
 }
 
@@ -105,16 +123,16 @@ bool Engine::poll(const Operation& operation) {
 
 void Engine::flush(Time since) {
   const auto isOver = [&] {
-    return !ops_.owesPeers() || Clock::now() > std::max(since, lastActive_) + kLeaveTimeout;
+    return !ops_.hasOutgoingWork() || Clock::now() > std::max(since, lastActive_) + kLeaveTimeout;
   };
   while (!waitFor(isOver, deadlineIn(kInterruptPeriod)) && Clock::now() < since + kFlushTimeout) {
   }
 }
 
-void Engine::settle() {
+void Engine::failPendingIfEnded() {
   if (!session_->status().ended()) return;
   const Lock lock = acquire();
-  hasNews_ = true;
+  hasControlEvents_ = true;
   afterChange();
 }
 
@@ -130,9 +148,9 @@ Stats Engine::stats() {
           recorder().recent()};
 }
 
-std::vector<std::shared_ptr<Operation>> Engine::pending() {
+std::vector<OperationPtr> Engine::pending() {
   const Lock lock = acquire();
-  std::vector<std::shared_ptr<Operation>> operations = ops_.pending();
+  std::vector<OperationPtr> operations = ops_.pending();
   std::erase_if(operations, [](const auto& operation) { return operation->done(); });
   return operations;
 }
@@ -143,13 +161,13 @@ void Engine::onLink(control::LinkEnd end) {
 }
 
 void Engine::onStatusChange() {
-  hasNews_ = true;
+  hasControlEvents_ = true;
   ops_.links().wake();
-  if (!driven_) progress_.serveNow(id_);  // A driver that is just leaving calls keepServed().
+  if (!driven_) progress_.serveNow(id_);  // A departing driver calls scheduleProgress().
 }
 
-// A mutex lets a thread that unlocks and locks again keep it for ever, so a driver or the Progress
-// thread steps aside for those who announce themselves here.
+// A std::mutex is not fair: a thread that unlocks and relocks it in a loop can starve the others.
+// So contenders count themselves here, and the driver and the Progress thread make way for them.
 Engine::Lock Engine::acquire() {
   Lock lock(mutex_, std::try_to_lock);
   if (!lock) {
@@ -160,7 +178,7 @@ Engine::Lock Engine::acquire() {
   return lock;
 }
 
-void Engine::letOthersIn(Lock& lock) {
+void Engine::yieldLock(Lock& lock) {
   if (contenders_ == 0) return;
   lock.unlock();
   constexpr int kMostYields = 1000;
@@ -169,26 +187,27 @@ void Engine::letOthersIn(Lock& lock) {
 }
 
 bool Engine::advance() {
-  const bool hadNews = hasNews_ && hasNews_.exchange(false);
-  if (hadNews) ops_.absorbNews();
-  const bool moved = ops_.advance() || hadNews;
+  const bool hadEvents = hasControlEvents_ && hasControlEvents_.exchange(false);
+  if (hadEvents) ops_.applyControlEvents();
+  const bool moved = ops_.advance() || hadEvents;
   if (moved && followers_ > 0) served_.notify_all();
   return moved;
 }
 
-// Starts what a caller has changed, and tells whoever carries it on.
+// Acts on a caller's change at once, and wakes the thread that will continue the work.
 void Engine::afterChange() {
   advance();
   lastActive_ = Clock::now();
   if (followers_ > 0) served_.notify_all();
   if (driverAsleep_) ops_.links().wake();
-  keepServed();
+  scheduleProgress();
 }
 
-// serve() clears servedSoon_ and then reads driven_; a driver clears driven_ and then comes here.
-// So an engine is never left to nobody.
-void Engine::keepServed() {
-  if (!driven_ && !servedSoon_ && !servedSoon_.exchange(true)) progress_.serveSoon(id_);
+// serve() clears progressScheduled_ and then reads driven_. A driver clears driven_ and then calls
+// this. So at least one of them sees that the engine needs the Progress thread.
+void Engine::scheduleProgress() {
+  if (!driven_ && !progressScheduled_ && !progressScheduled_.exchange(true))
+    progress_.serveSoon(id_);
 }
 
 bool Engine::waitFor(const auto& isDone, Time until) {
@@ -203,7 +222,7 @@ bool Engine::waitFor(const auto& isDone, Time until) {
     drive(lock, isDone, until);
     driven_ = false;
     if (followers_ > 0) served_.notify_all();
-    keepServed();
+    scheduleProgress();
   }
   return isDone();
 }
@@ -220,7 +239,7 @@ void Engine::drive(Lock& lock, const auto& isDone, Time until) {
     if (now >= until) return;
 
     if (moved || now - lastActive_ < spinTime_) {
-      letOthersIn(lock);
+      yieldLock(lock);
       relaxCore();
     } else if (now - lastActive_ < kYieldTime && yieldPolicy_.pays(now)) {
       lock.unlock();
@@ -234,10 +253,11 @@ void Engine::drive(Lock& lock, const auto& isDone, Time until) {
   }
 }
 
-// Nobody harvests between prepareSleep() and the wait, or a wake-up could be lost.
+// No other thread may read the poller between prepareSleep() and the wait, or it could take the
+// event that should wake this one.
 void Engine::sleep(Lock& lock, Time until) {
   const std::shared_ptr<Poller> poller = ops_.prepareSleep();
-  if (!poller || hasNews_) {
+  if (!poller || hasControlEvents_) {
     lastActive_ = Clock::now();
     served_.notify_all();
     return;
@@ -252,11 +272,11 @@ void Engine::sleep(Lock& lock, Time until) {
 }
 
 Time Engine::serve() {
-  servedSoon_ = false;
+  progressScheduled_ = false;
   if (driven_) return kNever;
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || driven_) {
-    keepServed();
+    scheduleProgress();
     return kNever;
   }
 
@@ -270,7 +290,7 @@ Time Engine::serve() {
   ops_.checkDeadlines(now);
   if (ops_.ended() || ops_.isUnused()) return kNever;
   if (contenders_ > 0) {
-    keepServed();
+    scheduleProgress();
     return kNever;
   }
   const auto poller = now - start > kProgressTurn ? nullptr : ops_.prepareSleep();

@@ -38,7 +38,7 @@ size_t reduceFromLink(Link& link, const collectives::Receive& receive, size_t do
 
 }  // namespace
 
-std::string Collective::describe() const {
+std::string CollectiveOp::describe() const {
   return concat(signature.describe(), " as collective ", number);
 }
 
@@ -62,7 +62,7 @@ bool Executor::advance() {
 
 // Starts the next step of the front collective. If it has none, finishes it and leaves step_ null.
 void Executor::beginStep() {
-  Collective& collective = *queue_.front();
+  CollectiveOp& collective = *queue_.front();
   sends_.clear();
   receives_.clear();
   step_ = collective.schedule.next();
@@ -120,7 +120,7 @@ size_t Executor::receivable(size_t index) const {
 }
 
 void Executor::check(const Transfer& transfer) const {
-  const Collective& own = *queue_.front();
+  const CollectiveOp& own = *queue_.front();
   const Header& theirs = transfer.header;
   if (theirs.number != own.number) throwCorrupt(transfer.peer, "a collective is out of order");
   if (theirs.signature != own.signature) {

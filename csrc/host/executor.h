@@ -12,9 +12,9 @@
 namespace multiworld::host {
 
 // One call of a collective, and the schedule that carries it out.
-struct Collective : Operation {
+struct CollectiveOp : Operation {
   // Throws TypeError if the reduction is not defined for the dtype.
-  Collective(collectives::Call made, collectives::Team team)
+  CollectiveOp(collectives::Call made, collectives::Team team)
       : call(std::move(made)),
         signature(collectives::Signature::of(call)),
         schedule(scheduleFor(call, team)) {}
@@ -26,7 +26,6 @@ struct Collective : Operation {
   const collectives::Signature signature;
   collectives::Schedule schedule;
   uint64_t number = 0;  // Counts host collectives only: ranks may interleave NCCL's differently.
-  uint64_t roll = 0;    // Counts all the epoch's collectives, for a StragglerQuery.
   bool held = false;    // The inputs are not ready, so this collective and all later ones wait.
 };
 
@@ -40,7 +39,7 @@ class Executor {
  public:
   Executor(int rank, LinkSet& links) : rank_(rank), links_(links) {}
 
-  void post(std::shared_ptr<Collective> collective) { queue_.push_back(std::move(collective)); }
+  void post(std::shared_ptr<CollectiveOp> collective) { queue_.push_back(std::move(collective)); }
 
   // Moves a bounded amount on each link of the current step. Returns whether anything moved.
   bool advance();
@@ -83,7 +82,7 @@ class Executor {
 
   const int rank_;
   LinkSet& links_;
-  std::deque<std::shared_ptr<Collective>> queue_;
+  std::deque<std::shared_ptr<CollectiveOp>> queue_;
 
   // The current step of queue_.front().
   const collectives::Step* step_ = nullptr;

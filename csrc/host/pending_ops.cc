@@ -7,11 +7,10 @@
 namespace multiworld::host {
 namespace {
 
-using transport::kAnySource;
 using transport::Message;
 
-[[noreturn]] void throwLeft(std::vector<int> ranks, int needy) {
-  std::string detail = concat(describeRanks(ranks), " left, and rank ", needy, " still needed ",
+[[noreturn]] void throwLeft(std::vector<int> ranks, int rank) {
+  std::string detail = concat(describeRanks(ranks), " left, and rank ", rank, " still needed ",
                               ranks.size() == 1 ? "it" : "one of them");
   throw Fault({Cause::kLeft, std::move(ranks), std::move(detail)});
 }
@@ -36,9 +35,9 @@ void PendingOps::guarded(const auto& action) {
   end();
 }
 
-bool PendingOps::admit(const std::shared_ptr<Operation>& operation) {
+bool PendingOps::admit(const OperationPtr& operation) {
   if (const auto ending = session_.status().ending()) {
-    absorbNews();  // No error may come before those of earlier operations.
+    applyControlEvents();  // Earlier operations must fail first.
     operation->finish(std::make_exception_ptr(*ending));
     return false;
   }
@@ -53,10 +52,10 @@ bool PendingOps::admit(const std::shared_ptr<Operation>& operation) {
   return true;
 }
 
-void PendingOps::post(const std::shared_ptr<Collective>& collective) {
+void PendingOps::post(const std::shared_ptr<CollectiveOp>& collective) {
   if (!admit(collective)) return;
   collective->number = ++collectives_;
-  collective->roll = session_.numberCollective();
+  collective->sequence = session_.numberCollective();
   recorder_.add(collective);
   guarded([&] { running_->executor.post(collective); });
 }
@@ -78,14 +77,14 @@ bool PendingOps::cancel(Message& receive) {
   return running_ && running_->endpoint.cancel(receive);
 }
 
-void PendingOps::absorbNews() {
+void PendingOps::applyControlEvents() {
   guarded([&] {
     for (const int peer : links_.takeDelivered()) {
       running_->endpoint.attach(peer, *links_.find(peer, Lane::kMessages));
     }
     if (!session_.status().ended()) return links_.probeDeparted();
-    // A peer that finished its part and then died has not failed the operation, if the little that
-    // remains of it is already here.
+    // An operation still succeeds if a peer sent all its data before it died, and little of that
+    // data remains to be read.
     constexpr int kLastPasses = 8;
     links_.harvest();
     for (int pass = 0; pass < kLastPasses && advanceBoth(); ++pass) {
@@ -111,13 +110,13 @@ std::shared_ptr<Poller> PendingOps::prepareSleep() {
     running_->executor.expect();
     running_->endpoint.expect();
     if (advanceBoth()) return;
-    checkStranded();
+    checkEndedLinks();
     poller = links_.poller();
   });
   return poller;
 }
 
-void PendingOps::checkStranded() {
+void PendingOps::checkEndedLinks() {
   const control::EpochStatus& status = session_.status();
   for (const auto& peers : {running_->executor.stranded(), running_->endpoint.stranded()}) {
     for (const int peer : peers) {
@@ -125,7 +124,7 @@ void PendingOps::checkStranded() {
       session_.reportLostLink(peer);
     }
   }
-  // A receive from any source needs nobody in particular, until nobody is left.
+  // A receive from any source fails only when all the peers have left.
   const int size = session_.view().size();
   if (size == 1 || !status.hasLeft((session_.rank() + 1) % size)) return;
   const std::vector<int> departed = status.departed();
@@ -151,8 +150,8 @@ void PendingOps::checkDeadlines(Time now) {
 
 void PendingOps::reportOverdue(const Operation& operation) {
   const std::string timedOut = " timed out after " + describe(operation.timeout);
-  if (const auto* collective = dynamic_cast<const Collective*>(&operation)) {
-    return session_.reportOverdue(collective->roll, running_->executor.awaited(),
+  if (const auto* collective = dynamic_cast<const CollectiveOp*>(&operation)) {
+    return session_.reportOverdue(collective->sequence, running_->executor.awaited(),
                                   collective->describe() + timedOut);
   }
   const auto& message = dynamic_cast<const Message&>(operation);
@@ -167,7 +166,7 @@ void PendingOps::reportOverdue(const Operation& operation) {
                       describeRanks(awaited))});
 }
 
-bool PendingOps::owesPeers() const {
+bool PendingOps::hasOutgoingWork() const {
   return std::ranges::any_of(pending_, [](const auto& operation) {
     const auto* message = dynamic_cast<const Message*>(operation.get());
     return !operation->done() && (message == nullptr || message->outgoing);
@@ -179,8 +178,8 @@ void PendingOps::leave() {
   end();
 }
 
-// The one way down, for a failure and a goodbye alike: first let go of every buffer, then say so.
-// The links go first, since a peer may be reading memory that a schedule owns.
+// The one teardown path, after a failure and after leave(). Operations fail only once nothing uses
+// their buffers. The links close first, because a peer may be reading memory that a schedule owns.
 void PendingOps::end() {
   links_.close();
   running_.reset();

@@ -11,47 +11,47 @@
 
 namespace multiworld::host {
 
-// Everything that one member has under way on the host in one epoch, and what becomes of it when a
-// peer leaves, a deadline passes or the epoch ends. It never waits; Engine decides which thread
-// advances it, and when. Guarded by the engine's lock.
+// One member's unfinished host operations in one epoch. This class decides what becomes of them
+// when a peer leaves, a deadline passes or the epoch ends. It never waits: the Engine decides which
+// thread advances it, and when. Guarded by the engine's lock.
 //
-// No method throws. Whatever goes wrong revokes the epoch.
+// No method throws. Any error revokes the epoch.
 class PendingOps {
  public:
   explicit PendingOps(control::Session& session);
 
-  void post(const std::shared_ptr<Collective>& collective);
+  void post(const std::shared_ptr<CollectiveOp>& collective);
   void post(const transport::MessagePtr& message);
   bool cancel(transport::Message& receive);
   std::vector<int> probe(int tag) const {
     return running_ ? running_->endpoint.sourcesOf(tag) : std::vector<int>();
   }
 
-  // Takes in what the control plane has found: new links, and the end of the epoch.
-  void absorbNews();
+  // Adopts the links that the control thread has opened, and notices the end of the epoch.
+  void applyControlEvents();
 
-  // Does a bounded amount of work. Returns whether anything moved.
+  // Does a bounded amount of work. Returns whether any data moved.
   bool advance();
 
-  // The last step before sleeping on the poller, which it returns; or null if there is more to do
-  // after all, or the epoch is over.
+  // Asks the links for wake-ups, and returns the poller to sleep on. Returns null if more work has
+  // turned up, or if the epoch has ended.
   std::shared_ptr<Poller> prepareSleep();
 
   // Revokes the epoch if an operation is overdue. Call it again at nextDeadline().
   void checkDeadlines(Time now);
   Time nextDeadline() const { return nextDeadline_; }
 
-  // Whether an operation that peers may be waiting for, a send or a collective, is pending.
-  bool owesPeers() const;
+  // Whether a send or a collective is pending, which a peer may be waiting for.
+  bool hasOutgoingWork() const;
 
-  // Leaves the epoch, and fails what is pending.
+  // Leaves the epoch, and fails the pending operations.
   void leave();
 
   bool ended() const { return !running_; }
   LinkSet& links() { return links_; }
   FlightRecorder& recorder() { return recorder_; }  // It has its own lock.
   bool isUnused() const { return sweepAt_ == 0 && !links_.hasPoller(); }
-  const std::vector<std::shared_ptr<Operation>>& pending() const { return pending_; }
+  const std::vector<OperationPtr>& pending() const { return pending_; }
 
  private:
   struct Running {
@@ -61,18 +61,18 @@ class PendingOps {
     Executor executor;
   };
 
-  bool admit(const std::shared_ptr<Operation>& operation);
+  bool admit(const OperationPtr& operation);
   void guarded(const auto& action);
   bool advanceBoth();
-  void checkStranded();
+  void checkEndedLinks();
   void reportOverdue(const Operation& operation);
   void end();
 
   control::Session& session_;
   FlightRecorder recorder_;
   LinkSet links_;
-  std::unique_ptr<Running> running_;                 // Null once the epoch has ended here.
-  std::vector<std::shared_ptr<Operation>> pending_;  // Finished ones are swept out now and then.
+  std::unique_ptr<Running> running_;   // Null once the epoch has ended here.
+  std::vector<OperationPtr> pending_;  // Finished ones are swept out now and then.
   size_t sweepAt_ = 0;
   Time nextDeadline_ = kNever;
 

@@ -8,7 +8,7 @@ CallSignature CallSignature::of(const Collective& collective, const Task& task) 
   return {.call = collectives::Signature::of(collective.call),
           .count = task.collectiveCount,
           .scaled = static_cast<uint8_t>(collective.factor.has_value()),
-          .captured = static_cast<uint8_t>(task.request.captured)};
+          .captured = static_cast<uint8_t>(task.options.captured)};
 }
 
 CallSignature CallSignature::of(const Transfer& transfer, const Task& task, size_t entry,
@@ -18,7 +18,7 @@ CallSignature CallSignature::of(const Transfer& transfer, const Task& task, size
           .crossings = crossings,
           .tag = transfer.tag,
           .form = task.formOf(entry),
-          .captured = static_cast<uint8_t>(task.request.captured)};
+          .captured = static_cast<uint8_t>(task.options.captured)};
 }
 
 bool CallSignature::matches(const CallSignature& other) const {

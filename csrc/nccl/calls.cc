@@ -161,10 +161,10 @@ bool canReduce(DType dtype, Reduction reduction) {
   return arithmeticFor(dtype, reduction).has_value();
 }
 
-void validate(const std::vector<Entry>& entries, int rank) {
+void validate(const std::vector<Request>& entries, int rank) {
   std::vector<size_t> sentToSelf;
   std::vector<size_t> receivedFromSelf;
-  for (const Entry& entry : entries) {
+  for (const Request& entry : entries) {
     if (const auto* transfer = std::get_if<Transfer>(&entry)) {
       if (transfer->peer != rank) continue;
       (transfer->outgoing ? sentToSelf : receivedFromSelf).push_back(transfer->buffer.size());
@@ -183,7 +183,7 @@ void validate(const std::vector<Entry>& entries, int rank) {
 
 Result enqueue(const Kernel& kernel, const Members& members, CommHandle comm, StreamHandle stream) {
   Calls calls(members, comm, stream);
-  for (const size_t index : kernel.entries) std::visit(calls, kernel.task.request.entries[index]);
+  for (const size_t index : kernel.entries) std::visit(calls, kernel.task.requests[index]);
   return calls.firstError();
 }
 

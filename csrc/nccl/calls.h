@@ -13,7 +13,7 @@ namespace multiworld::nccl {
 bool canReduce(DType dtype, Reduction reduction);
 
 // Throws std::invalid_argument for what NCCL would refuse: a refusal ruins a communicator.
-void validate(const std::vector<Entry>& entries, int rank);
+void validate(const std::vector<Request>& entries, int rank);
 
 // Makes the NCCL calls for `kernel`, inside a group that the caller has opened. Returns the first
 // error.

@@ -19,7 +19,7 @@ void forEachConnection(const Kernel& kernel, const auto& visit) {
 
   uint64_t bytes = 0;  // NCCL chooses for a group's collectives together.
   for (const size_t index : kernel.entries) {
-    const Entry& entry = kernel.task.request.entries[index];
+    const Request& entry = kernel.task.requests[index];
     if (const auto* transfer = std::get_if<Transfer>(&entry)) {
       visitTransfer(*transfer);
       continue;

@@ -115,7 +115,7 @@ Connector::Introduction Connector::introduce() const {
 template <typename Item>
 std::vector<Item> Connector::receive(int peer, Topic topic, size_t count) const {
   const auto message = ControlMessage<Item>::expect(*context_.host, peer, topic, count);
-  context_.host->wait(*message, kNever);
+  context_.host->wait(message, kNever);
   if (message->error()) throw Fault(context_.session->status().ending()->failure);
   return message->items();
 }

@@ -18,29 +18,31 @@ std::shared_ptr<Engine> Engine::create(Context context) {
   std::shared_ptr<Engine> engine(new Engine(std::move(context)));
   engine->watchdog_.add(engine);
   // Two other members may exchange a batch, which needs the world's communicator and so this one.
-  if (engine->context_->size() > 2) engine->connect();
+  if (engine->context_->size() > 2) engine->connect(kForever);
   return engine;
 }
 
-const Operation& Engine::connectWithin(Duration timeout) {
+const Operation& Engine::connect(Duration timeout) {
+  router_.world().connect();
   Connector& connector = router_.world().connector();
-  connector.limit(timeout);
+  if (timeout != kForever) connector.limit(timeout);
   return connector.outcome();
 }
 
-TaskPtr Engine::submit(Submission request) {
-  validate(request.entries, context_->rank());
-  auto task = std::make_shared<Task>(std::move(request));
-  const auto markInputs = [&] { task->ready = recordEvent(device(), task->request.stream); };
-  if (!task->request.synchronous) markInputs();
+OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) {
+  auto task = std::make_shared<Task>(requests, std::move(options));
+  validate(task->requests, context_->rank());
+  const auto markInputs = [&] { task->ready = recordEvent(device(), task->options.stream); };
+  if (!task->options.synchronous) markInputs();
 
   std::unique_lock lock(submitting_);
   task->position = submitted_++;
   task->form = router_.formFor(*task);
   const KernelPtr reserved = router_.tryReserve(task);
   if (!reserved && !task->ready) markInputs();
+  if (!task->ready) task->committed = true;  // The later work on the caller's stream counts on it.
   for (uint64_t i = 0; i < task->collectiveCount; ++i) {
-    task->number = context_->session->numberCollective();
+    task->sequence = context_->session->numberCollective();
   }
   if (!context_->hasEnded()) context_->host->recorder().add(task);
   verifier_.add(task);
@@ -55,7 +57,8 @@ TaskPtr Engine::submit(Submission request) {
 
 // Ranks must launch on different communicators in one order, and the order of the calls is the only
 // one that they share. A device-wide synchronize also covers only what has been launched.
-bool Engine::awaitPromptLaunch(Task& task, Time until) {
+bool Engine::awaitPromptLaunch(Operation& operation, Time until) {
+  auto& task = static_cast<Task&>(operation);
   if (!task.routed) return true;
   const auto waitsForPeers = [&task](const Kernel& kernel) {
     const bool isStuck = Clock::now() >= kernel.launcher.lastProgress() + kLaunchTimeout;
@@ -76,7 +79,13 @@ void Engine::advanceOnHost() {
   router_.advance();
 }
 
-bool Engine::awaitLaunch(const TaskPtr& task, Time until) {
+bool Engine::awaitLaunch(const OperationPtr& operation, Time until) {
+  const auto task = std::static_pointer_cast<Task>(operation);
+  task->committed = true;
+  return driveLaunch(task, until);
+}
+
+bool Engine::driveLaunch(const TaskPtr& task, Time until) {
   const auto isLaunched = [&task] { return task->launched.done(); };
   while (!isLaunched()) {
     // The router may be waiting for the other end's signature.
@@ -88,7 +97,8 @@ bool Engine::awaitLaunch(const TaskPtr& task, Time until) {
   return isLaunched();
 }
 
-bool Engine::poll(const Task& task) {
+bool Engine::poll(const Operation& operation) {
+  const auto& task = static_cast<const Task&>(operation);
   if (task.done()) return true;
   if (task.routed) {
     for (const Kernel& kernel : task.kernels) kernel.launcher.reap();
@@ -98,8 +108,9 @@ bool Engine::poll(const Task& task) {
 }
 
 // Each stage has something that wakes the waiter: the launcher, CUDA, and then a peer's message.
-bool Engine::wait(const TaskPtr& task, Time until) {
-  if (!awaitLaunch(task, until)) return false;
+bool Engine::wait(const OperationPtr& operation, Time until) {
+  const auto task = std::static_pointer_cast<Task>(operation);
+  if (!driveLaunch(task, until)) return false;
   const auto hasEnded = [&task] { return task->released.done() || task->done(); };
   const auto pollsEnded = [&] { return poll(*task) || hasEnded(); };
   if (!pollUntil(task->monitored ? Time() : std::min(until, deadlineIn(kYieldTime)), pollsEnded)) {
@@ -137,11 +148,62 @@ void Engine::monitor(const TaskPtr& task) {
   }
 }
 
-void Engine::expedite(Task& task) {
-  watchdog_.expedite(task);
+void Engine::expedite(Operation& operation) {
+  watchdog_.expedite(static_cast<Task&>(operation));
 }
 
-void Engine::fence(StreamHandle stream) {
+std::vector<OperationPtr> Engine::pending() {
+  const std::vector<TaskPtr> tasks = verifier_.open();
+  return {tasks.begin(), tasks.end()};
+}
+
+bool Engine::runsOnCallersStream(const Operation& operation) const {
+  return !static_cast<const Task&>(operation).ready;
+}
+
+void Engine::fence(const Operation& operation, StreamHandle stream) {
+  const auto& task = static_cast<const Task&>(operation);
+  const bool capturing = isCapturing(stream);
+  if (capturing && !task.options.captured) {
+    throw std::invalid_argument(
+        "a CUDA graph cannot wait for an operation from before its capture: wait for that first");
+  }
+  // After its capture has ended, a captured operation exists only inside the graph.
+  if (capturing || !task.options.captured) task.order(stream);
+}
+
+Stream Engine::streamForFuture(const Operation& operation, StreamHandle current) {
+  const auto& task = static_cast<const Task&>(operation);
+  const auto unowned = [](StreamHandle stream) { return Stream(Stream(), stream); };
+  if (!task.routed || !task.kernels.front().onStream) return unowned(current);
+  const Kernel& kernel = task.kernels.front();
+  // A new stream would become part of the capture, which then could not end.
+  if (task.options.captured) return unowned(isCapturing(current) ? kernel.stream : current);
+  return task.kernels.size() == 1 ? kernel.launcher.sideStream().borrow(task.position)
+                                  : createStream();
+}
+
+float Engine::elapsedMilliseconds(const Operation& operation) const {
+  const auto& task = static_cast<const Task&>(operation);
+  if (!task.options.timed) {
+    throw std::runtime_error(
+        "this operation was not timed: set TORCH_NCCL_ENABLE_TIMING=1, or call the group's "
+        "_enable_collectives_timing() before it, outside any CUDA graph");
+  }
+  const auto hasEnded = [](const Kernel& kernel) {
+    return kernel.onStream && hasPassed(kernel.end);
+  };
+  if (!task.routed || !std::ranges::all_of(task.kernels, hasEnded)) {
+    throw std::runtime_error("an operation has a duration only once its kernel has ended");
+  }
+  float longest = 0;
+  for (const Kernel& kernel : task.kernels) {
+    longest = std::max(longest, millisecondsBetween(kernel.start, kernel.end));
+  }
+  return longest;
+}
+
+void Engine::fenceAborted(StreamHandle stream) {
   if (!context_->hasEnded()) return;
   pollUntil(kNever, [this] {  // For launches that are under way, which the abort cuts short.
     advanceOnHost();
@@ -156,7 +218,8 @@ void Engine::flush(Time since) {
   pollUntil(later(since, kFlushTimeout), [&] {
     if (isIdle() || context_->hasEnded() || watchdog_.isStopped()) return true;
     const auto isCommitted = [](const TaskPtr& task) { return task->committed.load(); };
-    return Clock::now() > since + kLeaveTimeout && std::ranges::none_of(open(), isCommitted);
+    return Clock::now() > since + kLeaveTimeout &&
+           std::ranges::none_of(verifier_.open(), isCommitted);
   });
 }
 

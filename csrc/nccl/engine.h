@@ -4,6 +4,7 @@
 #include <memory>
 #include <mutex>
 
+#include "engine/engine.h"
 #include "nccl/router.h"
 #include "nccl/verifier.h"
 
@@ -11,69 +12,46 @@ namespace multiworld::nccl {
 
 class Watchdog;
 
-// Moves one epoch's device memory, over communicators and streams of its own.
+// The DeviceEngine over NCCL. Each epoch has its own communicators and streams.
 //
-// The Router gives a task to Launchers, which put its kernels on streams, and the Verifier gives it
-// its result. A thread that waits for a task drives these itself, and the Watchdog does the rest.
-// Any thread may call any method. Its current device must be this engine's, except where noted.
-class Engine : public std::enable_shared_from_this<Engine> {
+// An operation is a Task. The Router gives it to Launchers, which put its kernels on streams, and
+// the Verifier decides its result. A thread that waits for a task drives these itself. Otherwise
+// the Watchdog does.
+class Engine final : public DeviceEngine, public std::enable_shared_from_this<Engine> {
  public:
   // Throws std::runtime_error if NCCL or CUDA cannot be used.
   static std::shared_ptr<Engine> create(Context context);
 
-  int device() const { return context_->device; }
+  OperationPtr submit(std::span<Request> requests, SubmitOptions options) override;
+  bool wait(const OperationPtr& operation, Time until) override;
+  bool poll(const Operation& operation) override;
+  void expedite(Operation& operation) override;
+  std::vector<OperationPtr> pending() override;
+  void flush(Time since) override;
+  void onStatusChange() override;
 
-  // Starts to form the world's communicator, which a task would otherwise do.
-  void connect() { router_.world().connect(); }
+  int device() const override { return context_->device; }
+  const Operation& connect(Duration timeout) override;
+  bool awaitLaunch(const OperationPtr& operation, Time until) override;
+  bool awaitPromptLaunch(Operation& operation, Time until) override;
+  bool runsOnCallersStream(const Operation& operation) const override;
+  void fence(const Operation& operation, StreamHandle stream) override;
+  Stream streamForFuture(const Operation& operation, StreamHandle current) override;
+  void fenceAborted(StreamHandle stream) override;
+  float elapsedMilliseconds(const Operation& operation) const override;
+  bool hasLostResults() override;
 
-  // After connect(): revokes the epoch unless that is over within `timeout`, and returns an
-  // operation that is done by then.
-  const Operation& connectWithin(Duration timeout);
+  // The rest is for the Watchdog, and needs no current device.
 
-  // Never waits for a peer. Throws std::invalid_argument.
-  TaskPtr submit(Submission request);
-
-  // Waits for the launch of `task`. Returns true once it has come, or at once if it has to wait for
-  // a connection, and so for a peer's call.
-  static bool awaitPromptLaunch(Task& task, Time until);
-
-  // Returns whether `task` has been launched. It needs no current device.
-  bool awaitLaunch(const TaskPtr& task, Time until);
-
-  // These return whether `task` has its result.
-  bool wait(const TaskPtr& task, Time until);
-  bool poll(const Task& task);
-
-  // A callback waits for the result of `task`, so the background should find it soon.
-  void expedite(Task& task);
-
-  std::vector<TaskPtr> open() { return verifier_.open(); }
-
-  // If the epoch has ended, puts `stream` behind its dying kernels, which may still write to their
-  // buffers. It does not wait for the teardown.
-  void fence(StreamHandle stream);
-
-  // The methods below need no current device.
-
-  // Gives open tasks the chance to finish. The timeouts count from `since`.
-  void flush(Time since);
-
-  // Starts the teardown if the epoch has ended. Takes none of the engine's locks.
-  void onStatusChange();
-
-  // Tears down if tasks are open or a communicator is forming, even in a whole epoch: CUDA is about
-  // to be unloaded. The exit status has yet to tell whether this member leaves or dies.
+  // CUDA is about to be unloaded, so this aborts pending tasks and communicators that are forming.
+  // The epoch stays intact, since the exit status will decide whether this member left or died.
   void onExit(Time since);
+
   bool isTearingDown() const { return tearingDown_; }
-
   bool isIdle() const { return verifier_.isIdle(); }
-
-  // Whether the end of the epoch has failed a task that the program may be counting on.
-  bool hasLostResults();
-
   bool hasKernels();
 
-  // For the Watchdog's two threads. watch() never calls CUDA, and is for one thread only.
+  // One for each of the Watchdog's two threads. watch() never calls CUDA.
   void watch();
   void pollDevice();
 
@@ -81,6 +59,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   explicit Engine(Context context);
 
   void advanceOnHost();
+  bool driveLaunch(const TaskPtr& task, Time until);
   void monitor(const TaskPtr& task);
   void tearDown();
   void tearDownHere();

@@ -105,7 +105,7 @@ KernelPtr Launcher::awaitNext() {
 }
 
 bool Launcher::isLaunchable(const Kernel& kernel) const {
-  return (kernel.task.request.captured || inFlight_.size() < kMostInFlight) &&
+  return (kernel.task.options.captured || inFlight_.size() < kMostInFlight) &&
          arePredecessorsLaunched(kernel);
 }
 
@@ -121,7 +121,7 @@ bool Launcher::launch(const KernelPtr& kernel, bool mayConnect) {
   kernel->predecessors.clear();
 
   Task& task = kernel->task;
-  const bool runs = kernel->onStream && !task.request.captured;
+  const bool runs = kernel->onStream && !task.options.captured;
   Lock lock(mutex_);
   if (runs) inFlight_.push_back(kernel);
   if (mayConnect) connections_.add(*kernel);
@@ -137,21 +137,21 @@ bool Launcher::launch(const KernelPtr& kernel, bool mayConnect) {
 
 void Launcher::putOnStream(Kernel& kernel) {
   const Task& task = kernel.task;
-  const Submission& request = task.request;
+  const SubmitOptions& options = task.options;
   requireRelays(kernel);
   StreamHandle stream = streamFor(task);
   makeWait(stream, task.ready);
-  if (!request.captured) {
+  if (!options.captured) {
     order(stream);
     for (const TaskPtr& earlier : kernel.predecessors) earlier->order(stream);
   }
-  if (request.timed) kernel.start = recordEvent(context_->device, stream, true);
+  if (options.timed) kernel.start = recordEvent(context_->device, stream, true);
 
   // From here on the stream uses the buffers, so the end event must follow whatever happens.
   try {
     const auto copy = [&](auto step) {
-      if (request.copier == nullptr) return;
-      for (const size_t entry : kernel.entries) (request.copier->*step)(entry, stream);
+      if (options.copier == nullptr) return;
+      for (const size_t entry : kernel.entries) (options.copier->*step)(entry, stream);
     };
     copy(&Copier::copyIn);
     if (std::optional<std::string> error = communicator_.launch(kernel, stream)) {
@@ -167,13 +167,13 @@ void Launcher::putOnStream(Kernel& kernel) {
     context_->fail(error.what());
   }
   kernel.stream = stream;
-  kernel.end = recordEvent(context_->device, stream, request.timed);
+  kernel.end = recordEvent(context_->device, stream, options.timed);
   kernel.onStream = true;
 }
 
 StreamHandle Launcher::streamFor(const Task& task) {
-  if (!task.ready) return task.request.stream;
-  Stream& own = task.request.captured ? captureStream_ : stream_;
+  if (!task.ready) return task.options.stream;
+  Stream& own = task.options.captured ? captureStream_ : stream_;
   if (!own) own = createStream(context_->settings.highPriority);
   return own.get();
 }
@@ -248,7 +248,7 @@ void Launcher::requireRelays(const Kernel& kernel) const {
   if (members_.isPair || !kernel.task.hasTransfers()) return;
   for (const int gone : context_->session->status().departed()) {
     for (const size_t index : kernel.entries) {
-      const auto* transfer = std::get_if<Transfer>(&kernel.task.request.entries[index]);
+      const auto* transfer = std::get_if<Transfer>(&kernel.task.requests[index]);
       if (transfer == nullptr || !connector_.mayRelayThrough(gone, transfer->peer)) continue;
       throw Fault(
           {Cause::kLeft,

@@ -11,8 +11,8 @@ namespace multiworld::nccl {
 namespace {
 
 bool conflict(const Task& earlier, const Task& later) {
-  return std::ranges::any_of(earlier.request.extents, [&later](const Extent& first) {
-    return std::ranges::any_of(later.request.extents, [&first](const Extent& second) {
+  return std::ranges::any_of(earlier.options.extents, [&later](const Extent& first) {
+    return std::ranges::any_of(later.options.extents, [&first](const Extent& second) {
       return (first.written || second.written) && overlap(first.memory, second.memory);
     });
   });
@@ -43,9 +43,8 @@ std::vector<std::shared_ptr<Launcher>> Router::launchers() {
 
 Form Router::formFor(const Task& task) const {
   const Connector& connector = world_->connector();
-  if (task.request.form == Form::kSingle || task.collectiveCount > 0 || connector.hasSucceeded()) {
-    return task.request.form;
-  }
+  if (!task.options.batched) return Form::kSingle;
+  if (task.collectiveCount > 0 || connector.hasSucceeded()) return Form::kBatched;
   std::set<int> peers;
   task.forEachTransfer(
       [&](const Transfer& transfer, size_t /*index*/) { peers.insert(transfer.peer); });
@@ -131,7 +130,7 @@ bool Router::choose(Task& task, Modes& changes) const {
 }
 
 void Router::split(const TaskPtr& task, const std::vector<TaskPtr>& predecessors) {
-  for (size_t entry = 0; entry < task->request.entries.size(); ++entry) {
+  for (size_t entry = 0; entry < task->requests.size(); ++entry) {
     Launcher& launcher = launcherFor(*task, entry);
     auto kernel = std::ranges::find_if(
         task->kernels, [&launcher](const Kernel& each) { return &each.launcher == &launcher; });
@@ -143,7 +142,7 @@ void Router::split(const TaskPtr& task, const std::vector<TaskPtr>& predecessors
 }
 
 Launcher& Router::launcherFor(const Task& task, size_t entry) {
-  const auto* transfer = std::get_if<Transfer>(&task.request.entries[entry]);
+  const auto* transfer = std::get_if<Transfer>(&task.requests[entry]);
   if (transfer == nullptr || task.routing[entry].chosen == Form::kBatched) return *world_;
   // A send to oneself and its receive share a communicator.
   const Transfer::Direction direction{transfer->peer,

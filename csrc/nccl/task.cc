@@ -3,38 +3,42 @@
 #include <algorithm>
 #include <set>
 
-#include "base/text.h"
-
 namespace multiworld::nccl {
 
 using collectives::Kind;
 
-Task::Task(Submission made)
-    : request(std::move(made)),
+Task::Task(std::span<Request> submitted, SubmitOptions how)
+    : requests(std::move_iterator(submitted.begin()), std::move_iterator(submitted.end())),
+      options(std::move(how)),
       collectiveCount(std::ranges::count_if(
-          request.entries,
-          [](const Entry& entry) { return std::holds_alternative<Collective>(entry); })),
-      routing(hasTransfers() ? request.entries.size() : 0) {
-  timeout = request.timeout;
+          requests, [](const Request& each) { return std::holds_alternative<Collective>(each); })),
+      routing(hasTransfers() ? requests.size() : 0) {
+  timeout = options.timeout;
   deadline = deadlineIn(timeout);
-  if (request.entries.size() == 1) return;
+  if (requests.size() == 1) return;
   std::set<Transfer::Direction> seen;
   forEachTransfer([&](const Transfer& transfer, size_t index) {
     routing[index].follows = !seen.insert(transfer.direction()).second;
   });
 }
 
+Operation& Task::at(Stage stage) {
+  if (stage == Stage::kDone) return *this;
+  return stage == Stage::kLaunched ? launched : released;
+}
+
+Transfer* Task::transfer() {
+  return requests.size() == 1 ? std::get_if<Transfer>(requests.data()) : nullptr;
+}
+
 std::string Task::describe() const {
-  if (const auto* transfer = std::get_if<Transfer>(&request.entries.at(0))) {
-    return describeTransfer(transfer->outgoing, transfer->peer, transfer->tag, transfer->dtype,
-                            transfer->buffer.size());
-  }
-  return collectives::Signature::of(std::get<Collective>(request.entries[0]).call).describe();
+  if (const auto* first = std::get_if<Transfer>(&requests.at(0))) return first->describe();
+  return collectives::Signature::of(std::get<Collective>(requests[0]).call).describe();
 }
 
 void Task::order(StreamHandle stream) const {
   // A captured kernel has not run yet, although the engine has nothing more to do for it.
-  if (!routed || (released.done() && !request.captured)) return;
+  if (!routed || (released.done() && !options.captured)) return;
   for (const Kernel& kernel : kernels) {
     if (kernel.onStream && kernel.stream != stream) makeWait(stream, kernel.end);
   }
@@ -73,11 +77,6 @@ void Task::drop() {
 void Task::notify() {
   const std::lock_guard lock(mutex_);
   changed_.notify_all();
-}
-
-std::string describeTransfer(bool outgoing, int peer, int tag, DType dtype, size_t bytes) {
-  return concat(outgoing ? "send(" : "recv(", nameOf(dtype), "[", bytes / sizeOf(dtype), "], ",
-                outgoing ? "dst=" : "src=", peer, ", tag=", tag, ")");
 }
 
 std::vector<Transfer> transfersOf(const collectives::Call& call) {

@@ -1,18 +1,15 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <condition_variable>
 #include <list>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "base/operation.h"
-#include "collectives/call.h"
+#include "engine/request.h"
 #include "nccl/streams.h"
 
 namespace multiworld::nccl {
@@ -21,64 +18,12 @@ class Launcher;
 class Task;
 using TaskPtr = std::shared_ptr<Task>;
 
-// The factor of a PREMUL_SUM: one element of the call's dtype.
-struct Factor {
-  void* onDevice = nullptr;  // If null, `value` holds the element.
-  std::array<std::byte, 8> value{};
-};
-
-struct Collective {
-  collectives::Call call;
-
-  // For all_gather and reduce_scatter: the blocks are equal and lie end to end. It must not depend
-  // on the caller's addresses, because every rank must pick the same NCCL call.
-  bool flat = false;
-
-  std::optional<Factor> factor{};
-};
-
-struct Transfer {
-  // The peer, and whether the data goes to it.
-  using Direction = std::pair<int, bool>;
-  Direction direction() const { return {peer, outgoing}; }
-
-  bool outgoing = false;
-  int peer = 0;
-  int tag = 0;
-  DType dtype = DType::kOpaque;
-  Bytes buffer;
-};
-
-using Entry = std::variant<Collective, Transfer>;
-
 // How a transfer was called, and so which communicator it prefers. See Router.
 enum class Form : uint8_t {
   kUnknown,
   kSingle,
   kBatched,
   kFollowing,  // Not the first of its batch in its direction, so it has no preference.
-};
-
-// Moves data between the caller's tensors and an entry's buffers, where the two are not the same
-// memory. The engine calls it on any thread, around the entry's kernel and on that kernel's stream.
-class Copier {
- public:
-  virtual ~Copier() = default;
-  virtual void copyIn(size_t entry, StreamHandle stream) = 0;
-  virtual void copyOut(size_t entry, StreamHandle stream) = 0;
-};
-
-// What a caller asks of the engine in one call.
-struct Submission {
-  std::vector<Entry> entries;
-  std::vector<Extent> extents{};  // The caller's tensors.
-  Copier* copier = nullptr;       // Must stay valid for as long as the buffers.
-  StreamHandle stream = nullptr;  // The entries run after what is now on it.
-  Duration timeout = kForever;
-  Form form = Form::kSingle;
-  bool synchronous = false;  // `stream` is about to wait for the entries, so they may run on it.
-  bool captured = false;     // `stream` is being captured into a CUDA graph.
-  bool timed = false;
 };
 
 // The entries of a task that go to one communicator, as one NCCL group.
@@ -108,17 +53,20 @@ using KernelPtr = std::shared_ptr<Kernel>;  // Keeps the task alive.
 // touch its buffers until `released`.
 class Task : public Operation {
  public:
-  explicit Task(Submission made);
+  Task(std::span<Request> submitted, SubmitOptions how);
+
+  Operation& at(Stage stage) override;
+  Transfer* transfer() override;
 
   // The first entry, such as "all_reduce(float32[8], SUM)".
   std::string describe() const;
 
-  bool hasTransfers() const { return collectiveCount < request.entries.size(); }
+  bool hasTransfers() const { return collectiveCount < requests.size(); }
 
   // Calls `visit(transfer, index)` for the entries that are transfers.
   void forEachTransfer(const auto& visit) const {
-    for (size_t index = 0; index < request.entries.size(); ++index) {
-      if (const auto* transfer = std::get_if<Transfer>(&request.entries[index])) {
+    for (size_t index = 0; index < requests.size(); ++index) {
+      if (const auto* transfer = std::get_if<Transfer>(&requests[index])) {
         visit(*transfer, index);
       }
     }
@@ -148,10 +96,10 @@ class Task : public Operation {
     return changed_.wait_until(lock, until, isOver);
   }
 
-  const Submission request;
+  std::vector<Request> requests;  // They never change.
+  const SubmitOptions options;
   const uint64_t collectiveCount;
   uint64_t position = 0;  // Among the engine's tasks.
-  uint64_t number = 0;    // The session's, for the last collective among the entries; else 0.
   Event ready;            // The inputs are there. Null if the kernel runs on the caller's stream.
 
   // The form of its transfers. The router may leave it unknown for a while.
@@ -187,7 +135,5 @@ class Task : public Operation {
 
 // What a gather, scatter or all_to_all is made of. Empty for the collectives that NCCL has itself.
 std::vector<Transfer> transfersOf(const collectives::Call& call);
-
-std::string describeTransfer(bool outgoing, int peer, int tag, DType dtype, size_t bytes);
 
 }  // namespace multiworld::nccl

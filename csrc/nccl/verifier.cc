@@ -75,9 +75,8 @@ void Verifier::admitNew() {
   for (const TaskPtr& task : tasks) {
     PendingCheck& check = checks_.emplace_back(PendingCheck{task});
     if (session_.status().ended()) continue;
-    for (size_t entry = 0; entry < task->request.entries.size(); ++entry) {
-      std::visit([&](const auto& each) { announce(check, entry, each); },
-                 task->request.entries[entry]);
+    for (size_t entry = 0; entry < task->requests.size(); ++entry) {
+      std::visit([&](const auto& each) { announce(check, entry, each); }, task->requests[entry]);
     }
     check.called = called_;
     nextDeadline_ = std::min(nextDeadline_, task->deadline);
@@ -129,7 +128,7 @@ bool Verifier::compare(Task& task, const Comparison& comparison) {
   if (!hasArrived(message)) return false;
   const CallSignature& theirs = message->body();
   const int peer = message->peer;
-  const auto* transfer = std::get_if<Transfer>(&task.request.entries[entry]);
+  const auto* transfer = std::get_if<Transfer>(&task.requests[entry]);
   const bool sends = transfer != nullptr && transfer->outgoing;
   if (!own.matches(theirs)) {
     throwMismatch(team_.rank, own.describe(sends, peer), peer, theirs.describe(!sends, team_.rank));
@@ -239,14 +238,14 @@ void Verifier::reportOverdue(const Task& task) {
   std::set<int> peers;
   task.forEachTransfer(
       [&peers](const Transfer& transfer, size_t /*index*/) { peers.insert(transfer.peer); });
-  for (int distance = 1; task.number != 0 && distance < team_.size; ++distance) {
+  for (int distance = 1; task.sequence != 0 && distance < team_.size; ++distance) {
     peers.insert(team_.after(distance));
   }
   if (peers.empty()) peers.insert(team_.rank);
   const std::vector<int> awaited(peers.begin(), peers.end());
   const std::string what =
       concat(task.describe(), " over NCCL timed out after ", multiworld::describe(task.timeout));
-  if (task.number != 0) return session_.reportOverdue(task.number, awaited, what);
+  if (task.sequence != 0) return session_.reportOverdue(task.sequence, awaited, what);
   throw Fault({Cause::kTimeout, awaited,
                concat(what, " on rank ", team_.rank, ", waiting for ", describeRanks(awaited))});
 }

@@ -13,8 +13,9 @@ namespace {
 
 // Null unless `work` is one operation of the host engine.
 const Job* soleJobOf(const c10d::Work& work) {
-  const auto* host = dynamic_cast<const HostWork*>(&work);
-  return host != nullptr && host->jobs().size() == 1 ? host->jobs()[0].get() : nullptr;
+  const auto* ours = dynamic_cast<const Work*>(&work);
+  if (ours == nullptr || ours->jobs().size() != 1 || ours->jobs()[0]->isOnDevice()) return nullptr;
+  return ours->jobs()[0].get();
 }
 
 // A descriptor for an event loop's selector. It becomes readable when watched work is done.
@@ -33,9 +34,9 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
       return work.getFutureResult()->addCallback([done](c10::ivalue::Future&) { done(); });
     }
     // No output needs unpacking, so the thread that finishes the operation can notify directly.
-    job->startNow();
+    job->startBatch();
     job->operation().whenDone(done);
-    job->epoch().host().proceedUnattended();
+    job->engine().expedite(job->operation());
   }
 
   // The tokens of the work that has finished since the last call.
@@ -66,8 +67,8 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 bool stopReceive(c10d::Work& work) {
   if (const Job* job = soleJobOf(work)) {
     job->cancel();
-    const auto* message = dynamic_cast<const transport::Message*>(&job->operation());
-    return message != nullptr && !message->outgoing;
+    const Transfer* transfer = job->operation().transfer();
+    return transfer != nullptr && !transfer->outgoing;
   }
   const c10d::OpType type = work.retrieveOpType();
   if (type != c10d::OpType::RECV && type != c10d::OpType::RECVANYSOURCE) return false;

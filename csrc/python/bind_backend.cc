@@ -1,6 +1,5 @@
 #include "nccl/watchdog.h"
 #include "python/bindings.h"
-#include "torch/fake_backend.h"
 #include "torch/process_group.h"
 
 namespace multiworld::python {
@@ -75,11 +74,13 @@ void bindBackend(py::module_& module) {
                              [](Group& group) { return copyOf(*group.getBackendOptions()); })
       .def("get_error", &Group::getError)
       .def("_set_default_timeout", &Group::setTimeout)
-      .def_property_readonly("device", [](Group& group) { return group.dispatcher().device(); })
+      .def_property_readonly("device",
+                             [](Group& group) { return group.dispatcher().gpu().device(); })
       .def(
-          "bind", [](Group& group, int device) { group.dispatcher().bind(device); }, WithoutGil())
+          "bind", [](Group& group, int device) { group.dispatcher().gpu().bind(device); },
+          WithoutGil())
       .def(
-          "connect", [](Group& group, bool wait) { group.dispatcher().connect(wait); },
+          "connect", [](Group& group, bool wait) { group.dispatcher().gpu().connect(wait); },
           WithoutGil())
       .def(
           "synchronize",
@@ -91,18 +92,11 @@ void bindBackend(py::module_& module) {
       // communicator, so they have nothing to do.
       .def("perform_nocolor_split", [](Group& /*group*/, const py::object& /*device*/) {});
 
-  py::class_<FakeBackend, c10::intrusive_ptr<FakeBackend>>(module, "FakeBackend", base)
-      .def(py::init<std::shared_ptr<World>>())
-      .def_property_readonly("world", &FakeBackend::world)
-      .def_property_readonly("options", &FakeBackend::getBackendOptions)
-      .def("get_error", &FakeBackend::getError)
-      .def("_set_default_timeout", &FakeBackend::setTimeout);
-
   module.def(
       "cancel",
       [](c10d::Work& work) {
-        auto* const host = dynamic_cast<HostWork*>(&work);
-        return host != nullptr && host->cancel();
+        auto* const ours = dynamic_cast<Work*>(&work);
+        return ours != nullptr && ours->cancel();
       },
       WithoutGil());
 }

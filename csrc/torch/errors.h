@@ -7,10 +7,11 @@
 
 #include "base/error.h"
 #include "include/multiworld/errors.h"
+#include "world/epoch.h"
 
 namespace multiworld {
 
-// What a failed Work throws. Code that knows only torch sees a DistBackendError.
+// The exception of a failed Work. Code that knows only torch can catch it as a DistBackendError.
 struct __attribute__((visibility("default"))) BrokenWorldError : mw::BrokenWorldError {
   explicit BrokenWorldError(BrokenWorld error)
       : mw::BrokenWorldError(error.what(), error.world, error.epoch, error.failure.ranks,
@@ -20,10 +21,14 @@ struct __attribute__((visibility("default"))) BrokenWorldError : mw::BrokenWorld
   BrokenWorld broken;
 };
 
-// What a call fails with if it was begun in an epoch that this member has since replaced.
+// The error of a call that began in an epoch which this member has since replaced.
 inline BrokenWorldError supersededError(const std::string& world, uint64_t epoch, int rank) {
   return BrokenWorldError(
       {world, epoch, {Cause::kLeft, {rank}, "this member has regrouped since"}});
+}
+
+inline void throwIfBroken(const Epoch& epoch) {
+  if (const auto error = epoch.breakage()) throw BrokenWorldError(*error);
 }
 
 // An operation may have written its result to memory that its tensor no longer uses.
@@ -34,7 +39,7 @@ struct ResultLost : std::runtime_error {
             "was waited for, so it may not hold the result") {}
 };
 
-// Work::wait(timeout) ran out. The operation goes on, and the world is unharmed.
+// The timeout of Work::wait() has passed. The operation continues, and the world is not broken.
 struct __attribute__((visibility("default"))) WaitTimeout : c10::DistBackendError {
   explicit WaitTimeout(const std::string& message) : c10::DistBackendError(message, {}) {}
 };

@@ -2,7 +2,6 @@
 
 #include <map>
 
-#include "torch/done_work.h"
 #include "torch/hooks.h"
 #include "torch/process_group.h"
 
@@ -24,9 +23,9 @@ c10::intrusive_ptr<c10d::Backend> Group::shrink(
     if (flags == kShrinkAbort) world_->abort("it is shrinking");
     if (opts) setTimeout(opts->timeout);
     world_->shrink(excluded, world_->timeout(), hooks.interrupt);
-    successor = c10::make_intrusive<Group>(world_, dispatcher_.options());
-    if (const auto device = dispatcher_.device()) successor->dispatcher_.bind(*device);
-    successor->dispatcher_.connect(false);
+    successor = c10::make_intrusive<Group>(world_, dispatcher_.gpu().options());
+    if (const auto device = dispatcher_.gpu().device()) successor->dispatcher_.gpu().bind(*device);
+    successor->dispatcher_.gpu().connect(false);
     return successor;
   });
   succeeded_ = true;
@@ -43,7 +42,7 @@ Group::WorkPtr Group::reconfigure(const c10d::ReconfigureOptions& opts) {
   const Duration timeout = opts.timeout ? fromMilliseconds(*opts.timeout) : world_->timeout();
   hooks.changeMembers(*world_,
                       [&] { world_->reconfigure(opts.uuid, handles, timeout, hooks.interrupt); });
-  return c10::make_intrusive<DoneWork>(rank_, c10d::OpType::UNKNOWN, nullptr, Tensors(), nullptr);
+  return c10::make_intrusive<Work>(rank_, CallInfo{c10d::OpType::UNKNOWN}, Work::Jobs());
 }
 
 #endif

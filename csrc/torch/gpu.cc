@@ -26,10 +26,6 @@ int deviceCount() {
   return static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(c10::kCUDA)->deviceCount());
 }
 
-std::vector<c10::Device> futureDevices(int device) {
-  return {cuda(device)};
-}
-
 at::Tensor emptyPinned(c10::IntArrayRef sizes, at::ScalarType dtype) {
   return at::empty(sizes, at::TensorOptions(dtype).device(at::kCPU).pinned_memory(true));
 }
@@ -43,7 +39,7 @@ Stream Stream::current(int device) {
 
 // The id of a stream that torch did not make is its address, as in getStreamFromExternal, which
 // lives in a library that we do not link.
-Stream Stream::adopt(int device, nccl::StreamHandle handle) {
+Stream Stream::adopt(int device, StreamHandle handle) {
   const c10::Stream stream(c10::Stream::UNSAFE, cuda(device),
                            reinterpret_cast<c10::StreamId>(handle));
   MULTIWORLD_ASSERT(stream.native_handle() == handle);

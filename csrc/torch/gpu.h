@@ -7,9 +7,9 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Stream.h>
 
-#include <vector>
+#include <optional>
 
-#include "nccl/api.h"
+#include "engine/request.h"
 
 namespace multiworld::gpu {
 
@@ -18,28 +18,30 @@ int deviceOf(const at::Tensor& tensor);
 
 int deviceCount();
 
-// What a c10 Future needs to know to order streams behind a result on `device`.
-std::vector<c10::Device> futureDevices(int device);
-
 // Host memory that a GPU can copy to and from directly.
 at::Tensor emptyPinned(c10::IntArrayRef sizes, at::ScalarType dtype);
 
-// Makes a device current, and later restores the previous one without making a context on it.
+// One stream, as torch identifies it and as CUDA does.
+struct Stream {
+  static Stream current(int device);
+  static Stream adopt(int device, StreamHandle handle);
+
+  c10::Stream torch;
+  StreamHandle handle = nullptr;
+};
+
+// Makes a device current, and later restores the previous one without creating a context on it.
 class DeviceScope {
  public:
   explicit DeviceScope(int device);
 
+  // Does nothing without a stream.
+  explicit DeviceScope(const std::optional<Stream>& stream) {
+    if (stream) guard_.reset_device(stream->torch.device());
+  }
+
  private:
-  c10::DeviceGuard guard_;
-};
-
-// One stream, under torch's name for it and under CUDA's.
-struct Stream {
-  static Stream current(int device);
-  static Stream adopt(int device, nccl::StreamHandle handle);
-
-  c10::Stream torch;
-  nccl::StreamHandle handle = nullptr;
+  c10::OptionalDeviceGuard guard_;
 };
 
 }  // namespace multiworld::gpu

@@ -1,81 +1,133 @@
 #pragma once
 
+#include <ATen/core/ivalue.h>
+
 #include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <span>
 #include <vector>
 
-#include "torch/staging.h"
+#include "torch/deadline.h"
+#include "torch/requests.h"
 #include "torch/storage_guard.h"
 #include "world/epoch.h"
 
 namespace multiworld {
 
-// One operation of the host engine, with the tensors that it uses. Any thread may use it.
+// One operation of an engine, with the tensors behind its buffers. Any thread may use a job.
 //
-// Releasing a tensor may need the GIL, and unpacking one takes time, so neither is ever left to the
-// thread that finishes the operation: they fall to the user's thread or the callback pool.
-class Job : public std::enable_shared_from_this<Job> {
+// To conclude a job is to give the tensors back to the caller. On the host that follows the result,
+// and includes unpacking the outputs. On a GPU it happens as soon as the caller's stream waits for
+// the kernel, as in torch's NCCL backend.
+//
+// Releasing a tensor may need the GIL, and unpacking one takes time. So only the user's threads and
+// the callback executor do either, never the engine's thread that finishes the operation.
+class Job final : public std::enable_shared_from_this<Job>, private Copier {
  public:
-  // `beforeWaiting` is for an operation that starts later, and makes it start now.
-  Job(std::shared_ptr<Epoch> epoch, std::shared_ptr<Operation> operation, Staging staging,
-      std::function<void()> beforeWaiting = {});
+  // Submits `requests`, and moves from them. `origin` is the caller's current stream if `engine` is
+  // a DeviceEngine, and empty otherwise.
+  Job(std::shared_ptr<Epoch> epoch, std::shared_ptr<Engine> engine,
+      std::span<StagedRequest> requests, SubmitOptions options,
+      std::optional<gpu::Stream> origin = {});
 
   const Epoch& epoch() const { return *epoch_; }
   Operation& operation() const { return *operation_; }
-  const Staging& staging() const { return staging_; }
-  bool needsUnpacking() const { return staging_.needsUnpacking(); }
-  std::optional<int> stagedFrom() const { return staging_.stagedFrom(); }
+  bool isOnDevice() const { return origin_.has_value(); }
 
-  // For a message that has not been posted. sendFromCopy() frees its tensor for a receive.
-  void sendFromCopy();
-  void post(Duration timeout) const;
-
-  // Starts a message that waits for the end of its batch, since somebody is about to wait for it.
-  void startNow() const {
-    if (beforeWaiting_) beforeWaiting_();
+  // The device of the caller's tensors. The host engine serves CUDA tensors too, through copies.
+  c10::Device tensorDevice() const {
+    return origin_ ? origin_->torch.device() : staging().device();
   }
 
-  // Both return whether the operation is done.
-  bool poll() const { return hostOnceStarted().poll(*operation_); }
-  bool wait(Time until) const { return hostOnceStarted().wait(*operation_, until); }
+  // Throws in a forked child.
+  Engine& engine() const;
 
-  // Withdraws a receive that no message has matched yet. False for anything else.
+  // Returns whether the operation is done.
+  bool poll();
+
+  // On the host, waits for the result. On a GPU, waits for `stage`, and makes the current stream
+  // wait for the kernels. Calls `onInterrupt` before it passes on the exception of Ctrl-C.
+  void wait(Stage stage, const Deadline& deadline, c10::function_ref<void()> onInterrupt);
+
+  // Cancels a receive that no message has matched yet. Returns false for any other operation.
   bool cancel() const;
 
-  // Once the operation is done: completes the outputs, and returns the error, if any.
-  std::exception_ptr conclude();
+  void conclude();
   bool isConcluded() const { return concluded_; }
 
-  // Whether it has yet to write some of its outputs.
+  // Null until the operation is done, and after a success. It concludes a job that is done.
+  std::exception_ptr error();
+
+  // Keeps the job alive until `stage`, and then calls `then` on the callback executor.
+  void follow(Stage stage, std::function<void()> then = {});
+
+  // Called when the job's Work is dropped. The operation still runs to its end.
+  void abandon();
+
+  // ---- Only on the host.
+
+  const Staging& staging() const { return stagings_.front(); }
+  bool needsUnpacking() const { return !origin_ && staging().needsUnpacking(); }
+
+  // Whether the job has yet to write some of its outputs.
   bool isWriting() const {
     return !operation_->done() || (needsUnpacking() && !operation_->error() && !concluded_);
   }
 
-  // For a collective that is held: starts it once `earlier` ones have written its inputs.
-  void startAfter(std::vector<std::shared_ptr<Job>> earlier);
+  // Starts a held operation.
+  void resume() const { engine().resume(operation_); }
 
-  // Keeps this job alive until it is done, then concludes it and calls `then` on the callback pool.
-  void follow(std::function<void()> then = {});
+  // Starts a held collective once the `earlier` ones have written its inputs.
+  void resumeAfter(std::vector<std::shared_ptr<Job>> earlier);
 
-  // For whoever drops the job: it still runs to its end.
-  void abandon();
+  // Makes a held send read a copy of its tensor, so that a receive may overwrite the tensor.
+  void sendFromCopy();
+
+  // A held transfer starts with its batch. `startBatch` does that early if the program waits for
+  // the transfer first. Set it before another thread can see the job.
+  void setBatchStarter(std::function<void()> startBatch) { startBatch_ = std::move(startBatch); }
+  void startBatch() const {
+    if (startBatch_) startBatch_();
+  }
+
+  // ---- Only on a GPU (device_job.cc).
+
+  // If the epoch has ended by then, this also waits for the result, which comes at once.
+  void awaitLaunch();
+
+  // Makes the current stream wait for the launched operation, and concludes the job.
+  void fenceCurrentStream();
+
+  // Completes `future` on a stream that waits for the operation. Returns false, and leaves `future`
+  // alone, if the operation is known to have failed.
+  bool tryComplete(c10::ivalue::Future& future, const std::vector<at::Tensor>& outputs);
+
+  float elapsedMilliseconds();
 
  private:
-  host::Engine& host() const;
-  host::Engine& hostOnceStarted() const;
-  void completeOutputs();
-  void repack();
-  void postWhenDone(CallbackExecutor::Strand strand, CallbackExecutor::Task task) const;
+  int device() const { return origin_->torch.device_index(); }
+  DeviceEngine& deviceEngine() const { return static_cast<DeviceEngine&>(engine()); }
+  gpu::Stream streamOf(StreamHandle handle) const;
+  void copyIn(size_t request, StreamHandle stream) override;
+  void copyOut(size_t request, StreamHandle stream) override;
+
+  void awaitResult(const Deadline& deadline, c10::function_ref<void()> onInterrupt = [] {});
+  void postWhenDone(Operation& awaited, CallbackExecutor::Strand strand,
+                    CallbackExecutor::Task task) const;
 
   const std::shared_ptr<Epoch> epoch_;
-  const std::shared_ptr<Operation> operation_;
-  Staging staging_;  // It does not change once the operation has started.
-  const std::function<void()> beforeWaiting_;
-  std::atomic<bool> followed_ = false;
+  const std::shared_ptr<Engine> engine_;
+  const std::optional<gpu::Stream> origin_;
+  bool hasTransfers_ = false;
+  OperationPtr operation_;
+  std::function<void()> startBatch_;
+  std::atomic<bool> isKeptAlive_ = false;  // A callback holds the job until Stage::kReleased.
 
   std::mutex mutex_;  // Held while the caller's tensors are copied. Guards the rest.
+  c10::SmallVector<Staging, 1> stagings_;  // By request. Only fenceCurrentStream() removes any.
   StorageGuard guard_;
   std::exception_ptr outputError_;  // Published by concluded_.
   std::atomic<bool> concluded_ = false;

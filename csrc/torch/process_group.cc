@@ -14,16 +14,7 @@ using c10d::OpType;
 using Group = ProcessGroupMultiWorld;
 using WorkPtr = Group::WorkPtr;
 
-NcclBatch batchOf(c10::SmallVectorImpl<Request>& requests) {
-  NcclBatch batch;
-  for (auto& [call, staging, flat, factor] : requests) {
-    batch.entries.emplace_back(nccl::Collective{std::move(call), flat, factor});
-    batch.stagings.push_back(std::move(staging));
-  }
-  return batch;
-}
-
-// Which tensors of a list come again later in it, as the gradients of tied weights do.
+// Marks each tensor that appears again later in the list, as the gradients of tied weights do.
 std::vector<bool> findRepeated(const Group::Tensors& tensors) {
   std::vector<bool> repeated(tensors.size());
   std::map<const void*, size_t> lastAt;
@@ -79,33 +70,19 @@ std::shared_ptr<Epoch> Group::epoch() {
 }
 
 WorkPtr Group::run(OpType type, const char* title, const auto& opts,
-                   c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count,
-                   const auto& build) try {
-  const Route route = dispatcher_.route(inputs, outputs);
+                   c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs,
+                   size_t count, const auto& build) try {
+  const Route route = dispatcher_.gpu().route(inputs, outputs);
   const std::shared_ptr<Epoch> epoch = this->epoch();
   const RequestBuilder builder({epoch->rank(), epoch->size()}, route);
-  c10::SmallVector<Request, 1> requests;
+  c10::SmallVector<StagedRequest, 1> requests;
   dispatcher_.sequencer().forgetFinished();
   for (size_t i = 0; i < count; ++i) requests.push_back(build(builder, i));
-  if (count > 1) {
-    std::vector<Operand> operands;
-    for (size_t i = 0; i < count; ++i) requests[i].staging.listOperands(i, operands);
-    requireIndependent(operands);
-  }
 
   const Duration timeout =
       opts.timeout.count() > 0 ? fromMilliseconds(opts.timeout) : world_->timeout();
-  if (route == Route::kNccl) {
-    return dispatcher_.issue(epoch, {type, title, inputs, outputs, !opts.asyncOp},
-                             batchOf(requests), timeout);
-  }
-  for (const Request& request : requests) dispatcher_.separateBatchFrom(request.staging);
-  HostWork::Jobs jobs;
-  for (Request& request : requests) {
-    jobs.push_back(dispatcher_.sequencer().start(epoch, std::move(request), timeout));
-  }
-  return dispatcher_.issued(c10::make_intrusive<HostWork>(epoch->rank(), type, title, inputs,
-                                                          std::move(jobs), std::move(outputs)));
+  return dispatcher_.issue(epoch, {type, title, inputs, outputs, !opts.asyncOp}, route, requests,
+                           timeout);
 } catch (...) {
   dispatcher_.dropBatch();
   throw;
@@ -128,31 +105,17 @@ WorkPtr Group::transfer(const std::shared_ptr<Epoch>& epoch, bool outgoing, int 
 
 WorkPtr Group::postIn(const std::shared_ptr<Epoch>& epoch, OpType type, const at::Tensor& tensor,
                       std::optional<int> peer, int tag, Dispatcher::Batching batching) {
-  const Route route = dispatcher_.route(tensor, {});
-  const bool outgoing = type == OpType::SEND;
-  if (route == Route::kNccl && !peer) {
-    throw std::invalid_argument(
-        "NCCL cannot receive from any source: name one, or use transport=\"host\"");
-  }
-  const int rank = peer ? checkedRank(*peer, epoch->size(), outgoing ? "destination" : "source")
-                        : transport::kAnySource;
-  Staging staging(route);
-  const Bytes buffer = outgoing ? staging.input(tensor) : staging.output(tensor);
-  const CallInfo call{type, titleOf(type), tensor, tensor};
-  if (route == Route::kNccl) {
-    return dispatcher_.issue(
-        epoch, call,
-        {{nccl::Transfer{outgoing, rank, tag, dtypeOf(tensor), buffer}}, {std::move(staging)}},
-        world_->timeout(), batching);
-  }
-  auto message = std::make_shared<transport::Message>(outgoing, rank, tag, dtypeOf(tensor), buffer);
-  return dispatcher_.issue(epoch, call, std::move(message), std::move(staging), batching);
+  const Route route = dispatcher_.gpu().route(tensor, {});
+  StagedRequest request = RequestBuilder({epoch->rank(), epoch->size()}, route)
+                              .transfer(type == OpType::SEND, tensor, peer, tag);
+  return dispatcher_.issue(epoch, {type, titleOf(type), tensor, tensor}, route, {&request, 1},
+                           world_->timeout(), batching);
 }
 
 void Group::eagerConnectSingleDevice(at::Device device) {
   if (!device.is_cuda()) return;
-  dispatcher_.bind(device.index());
-  dispatcher_.connect(true);
+  dispatcher_.gpu().bind(device.index());
+  dispatcher_.gpu().connect(true);
 }
 
 WorkPtr Group::send(Tensors& tensors, int destination, int tag) {
@@ -167,8 +130,8 @@ WorkPtr Group::recvAnysource(Tensors& tensors, int tag) {
   return post(OpType::RECVANYSOURCE, tensors, std::nullopt, tag);
 }
 
-// It runs on the host. As with torch's NCCL backend, no rank passes a synchronous one before every
-// rank's earlier collectives and current stream are done.
+// A barrier runs on the host. As in torch's NCCL backend, no rank passes a synchronous barrier
+// until every rank's earlier collectives and current stream have finished.
 WorkPtr Group::barrier(const c10d::BarrierOptions& opts) {
   if (!opts.asyncOp) dispatcher_.drainGpu();
   return run(OpType::BARRIER, "multiworld:barrier", opts, {}, {}, 1,
@@ -233,7 +196,7 @@ WorkPtr Group::allgather(TensorLists& outputs, Tensors& inputs,
              });
 }
 
-// Here `outputs` is by rank, and then by input.
+// Unlike in allgather(), `outputs` is indexed by rank first, and then by input.
 WorkPtr Group::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
                                    const c10d::AllgatherOptions& opts) {
   for (const Tensors& list : outputs) requireSameLength(list.size(), inputs.size());
@@ -247,7 +210,7 @@ WorkPtr Group::allgather_coalesced(TensorLists& outputs, Tensors& inputs,
 
 WorkPtr Group::_allgather_base(at::Tensor& output, at::Tensor& input,
                                const c10d::AllgatherOptions& opts) {
-  return run(OpType::_ALLGATHER_BASE, "multiworld:all_gather", opts, input, {output}, 1,
+  return run(OpType::_ALLGATHER_BASE, "multiworld:all_gather", opts, input, output, 1,
              [&](auto& build, size_t) { return build.allGatherFlat(output, input); });
 }
 
@@ -269,7 +232,7 @@ WorkPtr Group::reduce_scatter(Tensors& outputs, TensorLists& inputs,
 WorkPtr Group::_reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                     const c10d::ReduceScatterOptions& opts) {
   return run(
-      OpType::_REDUCE_SCATTER_BASE, "multiworld:reduce_scatter", opts, input, {output}, 1,
+      OpType::_REDUCE_SCATTER_BASE, "multiworld:reduce_scatter", opts, input, output, 1,
       [&](auto& build, size_t) { return build.reduceScatterFlat(output, input, opts.reduceOp); });
 }
 
@@ -290,10 +253,25 @@ WorkPtr Group::alltoall(Tensors& outputs, Tensors& inputs, const c10d::AllToAllO
 WorkPtr Group::alltoall_base(at::Tensor& output, at::Tensor& input,
                              std::vector<int64_t>& outputSplits, std::vector<int64_t>& inputSplits,
                              const c10d::AllToAllOptions& opts) {
-  return run(OpType::ALLTOALL_BASE, "multiworld:all_to_all", opts, input, {output}, 1,
+  return run(OpType::ALLTOALL_BASE, "multiworld:all_to_all", opts, input, output, 1,
              [&](auto& build, size_t) {
                return build.allToAllFlat(output, input, outputSplits, inputSplits);
              });
+}
+
+c10::intrusive_ptr<c10d::Backend> Group::split(
+    const c10::intrusive_ptr<c10d::Store>& store, const std::vector<int>& ranks,
+    const c10::intrusive_ptr<c10d::Backend::Options>& opts) {
+  const std::shared_ptr<Epoch> epoch = this->epoch();
+  for (const int rank : ranks) checkedRank(rank, epoch->size(), "member of a split");
+  if (std::ranges::count(ranks, epoch->rank()) == 0) return nullptr;
+  return hooks.split(*world_, store, ranks, opts);
+}
+
+c10::intrusive_ptr<c10d::Backend> Group::merge(
+    const c10::intrusive_ptr<c10d::Store>& store,
+    const c10::intrusive_ptr<c10d::Backend::Options>& opts, const int& rank, const int& size) {
+  return hooks.merge(*world_, store, rank, size, *opts);
 }
 
 c10::intrusive_ptr<c10d::Backend::Options> Group::getBackendOptions() {
@@ -334,7 +312,7 @@ void Group::shutdown() {
   if (owner_) return owner_->shutdown();
   if (succeeded_) return;
   world_->destroy();  // It does nothing in a forked child.
-  if (world_->destroyed()) dispatcher_.reportUnnoticedFailure();
+  if (world_->destroyed()) dispatcher_.gpu().reportUnnoticedFailure();
 }
 
 }  // namespace multiworld

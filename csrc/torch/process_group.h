@@ -27,7 +27,7 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
 
   ProcessGroupMultiWorld(std::shared_ptr<World> world, GpuOptions options);
 
-  // For withFixedRanks().
+  // Used only by withFixedRanks().
   ProcessGroupMultiWorld(c10::intrusive_ptr<ProcessGroupMultiWorld> owner, const Epoch& epoch);
 
   const std::shared_ptr<World>& world() const { return world_; }
@@ -38,8 +38,9 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   // member of that epoch has another rank.
   c10::intrusive_ptr<ProcessGroupMultiWorld> withFixedRanks(const Epoch& epoch);
 
-  // A send or a receive of the library's own. It may use a reserved tag, joins no batch, and fails
-  // if `epoch` is over, since `peer` may be another member in a later one.
+  // A send or a receive for the library's own use, as by a Channel. It may use a reserved tag,
+  // joins no batch, and fails if `epoch` is over, since `peer` may be another member in a later
+  // one.
   WorkPtr transfer(const std::shared_ptr<Epoch>& epoch, bool outgoing, int peer, int tag,
                    const at::Tensor& tensor);
 
@@ -97,20 +98,20 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   bool supportsSplitting() const override { return true; }
   void eagerConnectSingleDevice(at::Device device) override;
 
-  // Torch's own ways to change the members, in which the caller names them. shrink() returns
-  // another backend for the same world, which this one then leaves alone.
-  bool supportsShrinking() const override { return true; }
+  // Torch's own ways to change the members, in which the caller names them. shrink() returns a
+  // new backend, which takes the world over from this one.
+  bool supportsShrinking() const override { return !world_->epoch()->isFake(); }
   c10::intrusive_ptr<c10d::Backend> shrink(
       const std::vector<int64_t>& excluded, int flags,
       const c10::intrusive_ptr<c10d::Backend::Options>& opts) override;
 #ifdef C10D_BACKEND_HAS_RECONFIGURE
-  bool supportsReconfigure() const override { return true; }
+  bool supportsReconfigure() const override { return supportsShrinking(); }
   c10d::ReconfigureHandle get_reconfigure_handle() const override { return world_->handle(); }
   WorkPtr reconfigure(const c10d::ReconfigureOptions& opts) override;
 #endif
 
 #ifdef C10D_BACKEND_HAS_HOOKS
-  // They are called once per broken epoch, on a callback thread.
+  // The hooks are called once per broken epoch, on a callback thread.
   void registerAbortHook(int64_t id, c10d::AbortHook hook) override;
   void unregisterAbortHook(int64_t id) override;
 #endif
@@ -130,9 +131,10 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   void shutdown() override;
 
  private:
-  // Runs `count` collectives, made by `build(builder, index)`, once all have proved valid.
+  // Runs `count` collectives, each made by `build(builder, index)`. If one is invalid, none starts.
   WorkPtr run(c10d::OpType type, const char* title, const auto& opts,
-              c10::ArrayRef<at::Tensor> inputs, Tensors outputs, size_t count, const auto& build);
+              c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs, size_t count,
+              const auto& build);
   WorkPtr post(c10d::OpType type, Tensors& tensors, std::optional<int> peer, int tag);
   WorkPtr postIn(const std::shared_ptr<Epoch>& epoch, c10d::OpType type, const at::Tensor& tensor,
                  std::optional<int> peer, int tag, Dispatcher::Batching batching);
@@ -142,10 +144,10 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
 
   const std::shared_ptr<World> world_;
   std::optional<Dispatcher> ownDispatcher_;
-  const c10::intrusive_ptr<ProcessGroupMultiWorld> owner_;  // Of the dispatcher, if another.
+  const c10::intrusive_ptr<ProcessGroupMultiWorld> owner_;  // Set if the dispatcher is not ours.
   Dispatcher& dispatcher_;
   const std::unique_ptr<FixedRanks> fixedRanks_;
-  std::atomic<bool> succeeded_ = false;  // By the backend that shrink() returned.
+  std::atomic<bool> succeeded_ = false;  // The backend that shrink() returned has the world now.
 
   struct AbortHooks;
   std::shared_ptr<AbortHooks> abortHooks_;  // Torch registers hooks from one thread, at set-up.

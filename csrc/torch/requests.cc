@@ -75,54 +75,70 @@ int checkedRank(int64_t rank, int size, const char* role) {
       concat("the ", role, " must be a rank of the world, 0 to ", size - 1, ", not ", rank));
 }
 
-Request RequestBuilder::broadcast(const at::Tensor& tensor, int64_t root) const {
-  Request request = begin(Kind::kBroadcast, dtypeOf(tensor));
-  request.call.root = checkedRank(root, team_.size, "source");
-  request.call.own =
-      root == team_.rank ? request.staging.input(tensor) : request.staging.output(tensor);
+StagedRequest RequestBuilder::transfer(bool outgoing, const at::Tensor& tensor,
+                                       std::optional<int> peer, int tag) const {
+  if (route_ == Route::kDevice && !peer) {
+    throw std::invalid_argument(
+        "NCCL cannot receive from any source: name one, or use transport=\"host\"");
+  }
+  const int rank =
+      peer ? checkedRank(*peer, team_.size, outgoing ? "destination" : "source") : kAnySource;
+  Staging staging(route_);
+  const Bytes buffer = outgoing ? staging.input(tensor) : staging.output(tensor);
+  return {Transfer{outgoing, rank, tag, dtypeOf(tensor), buffer}, std::move(staging)};
+}
+
+// In a fake world a broadcast keeps what the tensor holds, so every rank reads it.
+StagedRequest RequestBuilder::broadcast(const at::Tensor& tensor, int64_t root) const {
+  StagedRequest request = begin(Kind::kBroadcast, dtypeOf(tensor));
+  request.call().root = checkedRank(root, team_.size, "source");
+  const StageMethod receiving = route_ == Route::kFake ? &Staging::inPlace : &Staging::output;
+  request.call().own =
+      (request.staging.*(root == team_.rank ? &Staging::input : receiving))(tensor);
   return request;
 }
 
-Request RequestBuilder::allReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
-  Request request = reducing(Kind::kAllReduce, tensor, op);
-  request.call.own = request.staging.inPlace(tensor);
+StagedRequest RequestBuilder::allReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const {
+  StagedRequest request = reducing(Kind::kAllReduce, tensor, op);
+  request.call().own = request.staging.inPlace(tensor);
   return request;
 }
 
-Request RequestBuilder::reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
-                               int64_t root) const {
-  Request request = reducing(Kind::kReduce, tensor, op);
-  request.call.root = checkedRank(root, team_.size, "destination");
-  request.call.own =
+StagedRequest RequestBuilder::reduce(const at::Tensor& tensor, const c10d::ReduceOp& op,
+                                     int64_t root) const {
+  StagedRequest request = reducing(Kind::kReduce, tensor, op);
+  request.call().root = checkedRank(root, team_.size, "destination");
+  request.call().own =
       root == team_.rank ? request.staging.inPlace(tensor) : request.staging.input(tensor);
   return request;
 }
 
-Request RequestBuilder::allReduceUnwanted(const at::Tensor& tensor,
-                                          const c10d::ReduceOp& op) const {
-  Request request = reducing(Kind::kAllReduce, tensor, op);
-  request.call.own = request.staging.scratch(tensor);
+StagedRequest RequestBuilder::allReduceUnwanted(const at::Tensor& tensor,
+                                                const c10d::ReduceOp& op) const {
+  StagedRequest request = reducing(Kind::kAllReduce, tensor, op);
+  request.call().own = request.staging.scratch(tensor);
   return request;
 }
 
-Request RequestBuilder::broadcastToMany(Tensors tensors, const at::Tensor& sent,
-                                        int64_t root) const {
-  Request request = begin(Kind::kBroadcast, dtypeOf(sent));
-  request.call.root = checkedRank(root, team_.size, "source");
-  request.call.own = request.staging.joined(1, root == team_.rank ? sent : Tensors(), tensors);
+StagedRequest RequestBuilder::broadcastToMany(Tensors tensors, const at::Tensor& sent,
+                                              int64_t root) const {
+  StagedRequest request = begin(Kind::kBroadcast, dtypeOf(sent));
+  request.call().root = checkedRank(root, team_.size, "source");
+  const bool reads = root == team_.rank || route_ == Route::kFake;
+  request.call().own = request.staging.joined(1, reads ? sent : Tensors(), tensors);
   request.staging.requireSeparateOutputs();
   return request;
 }
 
-Request RequestBuilder::allReduceMany(Tensors tensors, const c10d::ReduceOp& op) const {
-  Request request = reducing(Kind::kAllReduce, tensors.front(), op);
-  request.call.own = request.staging.joined(1, tensors, tensors, combinerOf(op));
+StagedRequest RequestBuilder::allReduceMany(Tensors tensors, const c10d::ReduceOp& op) const {
+  StagedRequest request = reducing(Kind::kAllReduce, tensors.front(), op);
+  request.call().own = request.staging.joined(1, tensors, tensors, combinerOf(op));
   request.staging.requireSeparateOutputs();
   return request;
 }
 
-Request RequestBuilder::allGatherMany(const std::vector<std::vector<at::Tensor>>& outputs,
-                                      Tensors inputs) const {
+StagedRequest RequestBuilder::allGatherMany(const std::vector<std::vector<at::Tensor>>& outputs,
+                                            Tensors inputs) const {
   arguments::requireSameLength(outputs.size(), inputs.size());
   const int64_t blocks = std::ssize(inputs) * team_.size;
   for (const auto& list : outputs) {
@@ -130,19 +146,19 @@ Request RequestBuilder::allGatherMany(const std::vector<std::vector<at::Tensor>>
     throw std::invalid_argument(concat("all_gather of ", inputs.size(), " tensors per rank needs ",
                                        "lists of ", blocks, " outputs, not ", list.size()));
   }
-  Request request = begin(Kind::kAllGather, dtypeOf(inputs.front()));
-  Call& call = request.call;
+  StagedRequest request = begin(Kind::kAllGather, dtypeOf(inputs.front()));
+  Call& call = request.call();
   call.own = request.staging.joined(std::ssize(inputs), inputs, {});
   const Bytes all = request.staging.joined(blocks, {}, arguments::flattened(outputs));
   requireElements(call, all, call.own.size() * team_.size, "each list of outputs");
   call.received = equalBlocks(all, team_.size);
-  request.flat = true;
+  request.collective().flat = true;
   return finished(std::move(request));
 }
 
-Request RequestBuilder::gather(Tensors outputs, const at::Tensor& input, int64_t root) const {
-  Request request = begin(Kind::kGather, dtypeOf(input));
-  Call& call = request.call;
+StagedRequest RequestBuilder::gather(Tensors outputs, const at::Tensor& input, int64_t root) const {
+  StagedRequest request = begin(Kind::kGather, dtypeOf(input));
+  Call& call = request.call();
   call.root = checkedRank(root, team_.size, "destination");
   call.own = request.staging.input(input);
   if (root == team_.rank) call.received = stageEach(request, &Staging::output, outputs);
@@ -152,9 +168,10 @@ Request RequestBuilder::gather(Tensors outputs, const at::Tensor& input, int64_t
   return finished(std::move(request));
 }
 
-Request RequestBuilder::scatter(const at::Tensor& output, Tensors inputs, int64_t root) const {
-  Request request = begin(Kind::kScatter, dtypeOf(output));
-  Call& call = request.call;
+StagedRequest RequestBuilder::scatter(const at::Tensor& output, Tensors inputs,
+                                      int64_t root) const {
+  StagedRequest request = begin(Kind::kScatter, dtypeOf(output));
+  Call& call = request.call();
   call.root = checkedRank(root, team_.size, "source");
   call.own = request.staging.output(output);
   if (root == team_.rank) call.sent = stageEach(request, &Staging::input, inputs);
@@ -162,56 +179,58 @@ Request RequestBuilder::scatter(const at::Tensor& output, Tensors inputs, int64_
   return finished(std::move(request));
 }
 
-Request RequestBuilder::allGather(Tensors outputs, const at::Tensor& input) const {
-  Request request = begin(Kind::kAllGather, dtypeOf(input));
-  Call& call = request.call;
+StagedRequest RequestBuilder::allGather(Tensors outputs, const at::Tensor& input) const {
+  StagedRequest request = begin(Kind::kAllGather, dtypeOf(input));
+  Call& call = request.call();
   call.own = request.staging.input(input);
-  request.flat = isWorthJoining(outputs, input);
-  call.received = request.flat
+  request.collective().flat = isWorthJoining(outputs, input);
+  call.received = request.collective().flat
                       ? equalBlocks(request.staging.joined(team_.size, {}, outputs), team_.size)
                       : stageEach(request, &Staging::output, outputs);
   requireElements(call, call.received[team_.rank], call.own.size(), "this rank's output");
   return finished(std::move(request));
 }
 
-Request RequestBuilder::allGatherFlat(const at::Tensor& output, const at::Tensor& input) const {
-  Request request = begin(Kind::kAllGather, dtypeOf(input));
-  Call& call = request.call;
+StagedRequest RequestBuilder::allGatherFlat(const at::Tensor& output,
+                                            const at::Tensor& input) const {
+  StagedRequest request = begin(Kind::kAllGather, dtypeOf(input));
+  Call& call = request.call();
   call.own = request.staging.input(input);
   const Bytes all = request.staging.output(output);
   requireElements(call, all, call.own.size() * team_.size, "its output");
   call.received = equalBlocks(all, team_.size);
-  request.flat = true;
+  request.collective().flat = true;
   return finished(std::move(request));
 }
 
-Request RequestBuilder::reduceScatter(const at::Tensor& output, Tensors inputs,
-                                      const c10d::ReduceOp& op) const {
-  Request request = reducing(Kind::kReduceScatter, output, op);
-  Call& call = request.call;
+StagedRequest RequestBuilder::reduceScatter(const at::Tensor& output, Tensors inputs,
+                                            const c10d::ReduceOp& op) const {
+  StagedRequest request = reducing(Kind::kReduceScatter, output, op);
+  Call& call = request.call();
   call.own = request.staging.output(output);
-  request.flat = isWorthJoining(inputs, output);
-  call.sent = request.flat ? equalBlocks(request.staging.joined(team_.size, inputs, {}), team_.size)
-                           : stageEach(request, &Staging::input, inputs);
+  request.collective().flat = isWorthJoining(inputs, output);
+  call.sent = request.collective().flat
+                  ? equalBlocks(request.staging.joined(team_.size, inputs, {}), team_.size)
+                  : stageEach(request, &Staging::input, inputs);
   requireElements(call, call.sent[team_.rank], call.own.size(), "this rank's input");
   return finished(std::move(request));
 }
 
-Request RequestBuilder::reduceScatterFlat(const at::Tensor& output, const at::Tensor& input,
-                                          const c10d::ReduceOp& op) const {
-  Request request = reducing(Kind::kReduceScatter, output, op);
-  Call& call = request.call;
+StagedRequest RequestBuilder::reduceScatterFlat(const at::Tensor& output, const at::Tensor& input,
+                                                const c10d::ReduceOp& op) const {
+  StagedRequest request = reducing(Kind::kReduceScatter, output, op);
+  Call& call = request.call();
   call.own = request.staging.output(output);
   const Bytes all = request.staging.input(input);
   requireElements(call, all, call.own.size() * team_.size, "its input");
   call.sent = equalBlocks(request.staging.separateWhole(all, call.own, team_.rank), team_.size);
-  request.flat = true;
+  request.collective().flat = true;
   return request;
 }
 
-Request RequestBuilder::allToAll(Tensors outputs, Tensors inputs) const {
-  Request request = begin(Kind::kAllToAll, DType::kOpaque);
-  Call& call = request.call;
+StagedRequest RequestBuilder::allToAll(Tensors outputs, Tensors inputs) const {
+  StagedRequest request = begin(Kind::kAllToAll, DType::kOpaque);
+  Call& call = request.call();
   call.sent = stageEach(request, &Staging::input, inputs);
   call.received = stageEach(request, &Staging::output, outputs);
   call.dtype = dtypeOf(inputs[0]);
@@ -220,11 +239,11 @@ Request RequestBuilder::allToAll(Tensors outputs, Tensors inputs) const {
   return finished(std::move(request));
 }
 
-Request RequestBuilder::allToAllFlat(const at::Tensor& output, const at::Tensor& input,
-                                     c10::IntArrayRef outputSplits,
-                                     c10::IntArrayRef inputSplits) const {
-  Request request = begin(Kind::kAllToAll, dtypeOf(input));
-  Call& call = request.call;
+StagedRequest RequestBuilder::allToAllFlat(const at::Tensor& output, const at::Tensor& input,
+                                           c10::IntArrayRef outputSplits,
+                                           c10::IntArrayRef inputSplits) const {
+  StagedRequest request = begin(Kind::kAllToAll, dtypeOf(input));
+  Call& call = request.call();
   const Bytes sent = request.staging.input(input);
   call.sent = cut(sent, input, inputSplits);
   const Bytes received = request.staging.output(output);
@@ -235,10 +254,10 @@ Request RequestBuilder::allToAllFlat(const at::Tensor& output, const at::Tensor&
   return request;
 }
 
-Request RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
-                                 const c10d::ReduceOp& op) const {
-  Request request = begin(kind, dtypeOf(tensor));
-  Call& call = request.call;
+StagedRequest RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
+                                       const c10d::ReduceOp& op) const {
+  StagedRequest request = begin(kind, dtypeOf(tensor));
+  Call& call = request.call();
   call.reduction = reductionOf(op);
   // These are reduced in a wider copy, so that the one rounding is torch's own.
   const bool complex32 = call.dtype == DType::kComplex32;
@@ -246,7 +265,7 @@ Request RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
     call.original = std::exchange(call.dtype, complex32 ? DType::kComplex64 : DType::kFloat32);
     request.staging.convertTo(complex32 ? at::kComplexFloat : at::kFloat);
   }
-  const bool overNccl = route_ == Route::kNccl;
+  const bool overNccl = route_ == Route::kDevice;
   if (overNccl && (call.dtype == DType::kInt16 || call.dtype == DType::kUInt16)) {
     call.original = std::exchange(call.dtype, DType::kInt32);  // NCCL has no 16-bit integers.
     request.staging.convertTo(at::kInt);
@@ -268,16 +287,16 @@ Request RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
 
 // NCCL scales real numbers as it reduces them. With one rank, it can skip the last elements before
 // release 2.29.7.
-void RequestBuilder::scale(Request& request, const at::Tensor& tensor,
+void RequestBuilder::scale(StagedRequest& request, const at::Tensor& tensor,
                            const at::Tensor& factor) const {
   const at::Tensor near =
-      factor.is_cpu() || route_ != Route::kNccl ? factor : factor.to(tensor.device());
-  if (route_ != Route::kNccl || team_.size == 1 || !tensor.is_floating_point() ||
-      request.call.original) {
+      factor.is_cpu() || route_ != Route::kDevice ? factor : factor.to(tensor.device());
+  if (route_ != Route::kDevice || team_.size == 1 || !tensor.is_floating_point() ||
+      request.call().original) {
     return request.staging.scaleBy(near);
   }
   const at::Tensor element = near.detach().to(tensor.scalar_type());
-  nccl::Factor& native = request.factor.emplace();
+  Factor& native = request.collective().factor.emplace();
   if (element.is_cpu()) {
     std::memcpy(native.value.data(), element.data_ptr(), element.nbytes());
   } else {
@@ -291,13 +310,14 @@ bool RequestBuilder::isWorthJoining(Tensors blocks, const at::Tensor& own) const
   const auto isLikeOwn = [&own](const at::Tensor& block) {
     return block.defined() && block.numel() == own.numel();
   };
-  return route_ == Route::kNccl && team_.size > 1 && std::cmp_equal(blocks.size(), team_.size) &&
+  return route_ == Route::kDevice && team_.size > 1 && std::cmp_equal(blocks.size(), team_.size) &&
          std::ranges::all_of(blocks, isLikeOwn);
 }
 
-std::vector<Bytes> RequestBuilder::stageEach(Request& request, Stage stage, Tensors tensors) const {
+std::vector<Bytes> RequestBuilder::stageEach(StagedRequest& request, StageMethod stage,
+                                             Tensors tensors) const {
   if (std::cmp_not_equal(tensors.size(), team_.size)) {
-    throw std::invalid_argument(concat(nameOf(request.call.kind), " needs a list of ", team_.size,
+    throw std::invalid_argument(concat(nameOf(request.call().kind), " needs a list of ", team_.size,
                                        " tensors, one per rank, not ", tensors.size()));
   }
   std::vector<Bytes> blocks;
@@ -327,9 +347,9 @@ std::vector<Bytes> RequestBuilder::cut(Bytes data, const at::Tensor& tensor,
   return blocks;
 }
 
-Request RequestBuilder::finished(Request request) const {
+StagedRequest RequestBuilder::finished(StagedRequest request) const {
   request.staging.requireSeparateOutputs();
-  request.staging.separate(request.call, team_.rank);
+  request.staging.separate(request.call(), team_.rank);
   return request;
 }
 

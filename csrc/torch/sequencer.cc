@@ -6,7 +6,7 @@ namespace multiworld {
 
 void Sequencer::forgetFinished() {
   for (;;) {
-    std::shared_ptr<Job> oldest;  // Outlives the lock: it may be the last owner.
+    std::shared_ptr<Job> oldest;  // Dropped after the lock, since it may hold the last reference.
     const std::lock_guard lock(mutex_);
     if (writers_.empty()) return;
     oldest = writers_.front().job.lock();
@@ -16,9 +16,10 @@ void Sequencer::forgetFinished() {
   }
 }
 
-std::shared_ptr<Job> Sequencer::start(const std::shared_ptr<Epoch>& epoch, Request request,
+std::shared_ptr<Job> Sequencer::start(const std::shared_ptr<Epoch>& epoch,
+                                      std::shared_ptr<Engine> engine, StagedRequest& request,
                                       Duration timeout) {
-  Staging& staging = request.staging;
+  const Staging& staging = request.staging;
   std::vector<std::shared_ptr<Job>> earlier;
   std::unique_lock lock(mutex_);
   if (staging.copiesInputs() || unpackers_ > 0) {
@@ -26,7 +27,7 @@ std::shared_ptr<Job> Sequencer::start(const std::shared_ptr<Epoch>& epoch, Reque
   }
   lock.unlock();
 
-  // Those that have finished by now may not have when the inputs were packed.
+  // A job that has finished by now may still have been writing when the inputs were packed.
   std::erase_if(earlier,
                 [&](const auto& job) { return job && !staging.mustFollow(job->staging()); });
   const size_t finished = std::erase_if(earlier, [&](const auto& job) {
@@ -35,9 +36,9 @@ std::shared_ptr<Job> Sequencer::start(const std::shared_ptr<Epoch>& epoch, Reque
   const bool held = !earlier.empty();
   if (!held && finished > 0) staging.repack();
 
-  auto job = std::make_shared<Job>(epoch, epoch->host().run(std::move(request.call), timeout, held),
-                                   std::move(staging));
-  if (held) job->startAfter(std::move(earlier));
+  auto job = std::make_shared<Job>(epoch, std::move(engine), std::span(&request, 1),
+                                   SubmitOptions{timeout, held});
+  if (held) job->resumeAfter(std::move(earlier));
   if (job->isWriting()) {
     lock.lock();
     writers_.push_back({job, job->needsUnpacking()});

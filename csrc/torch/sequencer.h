@@ -5,22 +5,23 @@
 #include <mutex>
 
 #include "torch/job.h"
-#include "torch/requests.h"
 
 namespace multiworld {
 
-// Starts a backend's host collectives so that each sees what earlier ones write, as on a stream.
+// Starts a backend's host collectives so that each sees what the earlier ones write, as it would on
+// a stream. A DeviceEngine does this itself, from SubmitOptions::extents.
 //
-// The engine runs them in order, which is enough for tensors that are used where they lie. But a
-// packed input is read at the call, and a packed output is written after the operation. Where that
-// matters, the later collective is held back and packed again. Any thread may use it.
+// The host engine runs collectives in order, which is enough for tensors that are used in place.
+// But a packed input is read at the call, and a packed output is written after the operation. Where
+// that matters, the later collective is held and then packed again. Any thread may use this class.
 class Sequencer {
  public:
-  // Call it before the tensors of a request are staged.
+  // Call this before a request's tensors are staged. Afterwards, a job that is missing from the
+  // list could not be told from one that finished too late for the packing.
   void forgetFinished();
 
-  std::shared_ptr<Job> start(const std::shared_ptr<Epoch>& epoch, Request request,
-                             Duration timeout);
+  std::shared_ptr<Job> start(const std::shared_ptr<Epoch>& epoch, std::shared_ptr<Engine> engine,
+                             StagedRequest& request, Duration timeout);
 
  private:
   struct Entry {

@@ -14,7 +14,6 @@
 #include <cstring>
 
 #include "base/text.h"
-#include "torch/done_work.h"
 #include "torch/errors.h"
 #include "torch/process_group.h"
 
@@ -22,15 +21,15 @@ namespace multiworld {
 namespace sparse {
 namespace {
 
-// What a rank tells the others before it sends its entries.
-struct Announcement {
+// Each rank sends this to the others before its entries.
+struct Header {
   int64_t entries = 0;
   std::array<char, 248> call{};  // Must be the same on all ranks.
 
   std::string described() const { return printable({call.begin(), std::ranges::find(call, 0)}); }
 };
 
-Announcement announce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
+Header headerOf(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   const bool averages = op.op_ == c10d::ReduceOp::AVG;
   if (op.op_ != c10d::ReduceOp::SUM && !averages) {
     throw std::invalid_argument("sparse tensors can be reduced only with ReduceOp.SUM or AVG");
@@ -41,7 +40,7 @@ Announcement announce(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   const std::string call =
       concat("all_reduce(sparse ", nameOf(dtypeOf(tensor)), tensor.sizes(), " with ",
              tensor.sparse_dim(), " sparse dimensions, ", averages ? "AVG" : "SUM", ")");
-  Announcement own{tensor._nnz()};
+  Header own{tensor._nnz()};
   if (call.size() > own.call.size()) throw std::invalid_argument(call + ": too many dimensions");
   std::ranges::copy(call, own.call.begin());
   return own;
@@ -63,12 +62,12 @@ at::Tensor gatherRows(c10d::Backend& backend, const at::Tensor& own,
 }
 
 // How many entries each rank has. Throws the Fault if the ranks' calls differ.
-std::vector<int64_t> countEntries(c10d::Backend& backend, int size, const Announcement& own,
+std::vector<int64_t> countEntries(c10d::Backend& backend, int size, const Header& own,
                                   const c10d::AllgatherOptions& opts) {
   const at::Tensor row = at::zeros({1, sizeof own}, at::kByte);
   std::memcpy(row.data_ptr(), &own, sizeof own);
   const at::Tensor rows = gatherRows(backend, row, std::vector<int64_t>(size, 1), opts);
-  std::vector<Announcement> all(size);
+  std::vector<Header> all(size);
   std::memcpy(static_cast<void*>(all.data()), rows.data_ptr(), rows.nbytes());
 
   std::vector<int64_t> counts;
@@ -106,14 +105,19 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
   const c10::NoGradGuard noAutograd;
   const std::shared_ptr<Epoch> epoch = this->epoch();
   const at::Tensor own = tensors[0].coalesce();
-  const sparse::Announcement announcement = sparse::announce(own, opts.reduceOp);
-  c10d::AllgatherOptions gathering;
-  gathering.timeout = opts.timeout;
+  const sparse::Header header = sparse::headerOf(own, opts.reduceOp);
+  c10d::AllgatherOptions options;
+  options.timeout = opts.timeout;
 
+  const CallInfo call{c10d::OpType::_ALLREDUCE_SPARSE, "multiworld:sparse_all_reduce", {}, tensors};
+  if (epoch->isFake()) {  // Every peer has the same indices.
+    Tensors values{tensors[0]._values()};
+    return c10::make_intrusive<Work>(epoch->rank(), call, allreduce(values, opts)->exception());
+  }
   std::exception_ptr error;
   try {
-    const auto counts = sparse::countEntries(*this, epoch->size(), announcement, gathering);
-    at::Tensor sum = sparse::sumOverRanks(*this, own, counts, gathering);
+    const auto counts = sparse::countEntries(*this, epoch->size(), header, options);
+    at::Tensor sum = sparse::sumOverRanks(*this, own, counts, options);
     // Had another thread regrouped meanwhile, the later exchanges would have met other members.
     if (this->epoch() != epoch) {
       throw supersededError(world_->name(), epoch->view().epoch, epoch->rank());
@@ -126,8 +130,7 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
     epoch->revoke(fault.failure);
     error = endingOf(*epoch);
   }
-  return c10::make_intrusive<DoneWork>(epoch->rank(), c10d::OpType::_ALLREDUCE_SPARSE,
-                                       "multiworld:sparse_all_reduce", tensors, error);
+  return c10::make_intrusive<Work>(epoch->rank(), call, error);
 }
 
 }  // namespace multiworld

@@ -129,7 +129,7 @@ Bytes Staging::joined(int64_t rows, c10::ArrayRef<at::Tensor> inputs,
 }
 
 void Staging::addInput(Copy input) {
-  if (route_ != Route::kNccl) pack(input);
+  if (route_ != Route::kDevice) pack(input);
   packedInputs_.push_back(std::move(input));
 }
 
@@ -150,7 +150,7 @@ at::Tensor Staging::bufferFor(const at::Tensor& tensor, c10::IntArrayRef sizes) 
   if (route_ != Route::kStaged) return at::empty(sizes, tensor.options().dtype(dtype));
   const int device = gpu::deviceOf(tensor);
   const gpu::DeviceScope scope(device);  // Pinning needs a context, and would take device 0's.
-  origin_ = {device, gpu::Stream::current(device).torch};
+  origin_ = gpu::Stream::current(device).torch;
   return gpu::emptyPinned(sizes, dtype);
 }
 
@@ -184,7 +184,7 @@ void Staging::separate(collectives::Call& call, int rank) {
 
 Bytes Staging::copyOf(Bytes block) {
   const c10::InferenceMode noAutograd;
-  const c10::Device device = route_ == Route::kNccl ? first_.device() : c10::Device(c10::kCPU);
+  const c10::Device device = route_ == Route::kStaged ? c10::kCPU : first_.device();
   const at::Tensor view =
       at::from_blob(block.data(), {std::ssize(block)}, at::TensorOptions(at::kByte).device(device));
   const at::Tensor copy = at::empty(view.sizes(), view.options());
@@ -218,15 +218,6 @@ void Staging::requireSeparateOutputs() const {
   });
 }
 
-void requireIndependent(const std::vector<Operand>& operands) {
-  forEachConflict(operands, [](const Operand& first, const Operand& second) {
-    if (first.operation == second.operation) return;
-    const auto [earlier, later] = std::minmax(first.operation, second.operation);
-    throw std::invalid_argument(concat("operations ", earlier, " and ", later,
-                                       " of this call share memory that one of them writes"));
-  });
-}
-
 bool Staging::hasOutputMoved() const {
   return std::ranges::any_of(accesses_, [](const Access& access) {
     return access.extent.written && !access.extent.memory.empty() && access.hasMoved();
@@ -234,19 +225,17 @@ bool Staging::hasOutputMoved() const {
 }
 
 void Staging::repack() const {
-  c10::OptionalStreamGuard guard;
-  if (origin_) guard.reset_stream(origin_->stream);
+  const c10::OptionalStreamGuard guard(origin_);
   const c10::InferenceMode noAutograd;
   for (const Copy& input : packedInputs_) pack(input);
 }
 
 // Copies from the host go on the stream of the call, where earlier work may still use the output.
 void Staging::unpack() const {
-  c10::OptionalStreamGuard guard;
-  if (origin_) guard.reset_stream(origin_->stream);
+  const c10::OptionalStreamGuard guard(origin_);
   const c10::InferenceMode noAutograd;
   for (const Copy& output : packedOutputs_) output.original.copy_(output.packed);
-  if (origin_) origin_->stream.synchronize();  // A strided copy ends with a kernel.
+  if (origin_) origin_->synchronize();  // A strided copy ends with a kernel.
 }
 
 }  // namespace multiworld

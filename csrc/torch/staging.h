@@ -18,9 +18,10 @@ DType dtypeOf(const at::Tensor& tensor);
 
 // How the tensors of an operation travel.
 enum class Route : uint8_t {
-  kHost,    // CPU tensors, over the host engine.
+  kHost,    // CPU tensors, through the host engine.
   kStaged,  // CUDA tensors, copied to pinned memory for the host engine.
-  kNccl,    // CUDA tensors, over NCCL. No input is copied before repack().
+  kDevice,  // CUDA tensors, through the device engine. No input is copied before repack().
+  kFake,    // Any tensors, through the FakeEngine.
 };
 
 // Turns the tensors of one operation into plain buffers, in row-major order, and keeps them alive.
@@ -75,9 +76,13 @@ class Staging {
   // The same for an input that must stay in one piece. `output` may be block `rank` of it.
   Bytes separateWhole(Bytes input, Bytes output, int rank);
 
-  // The device of the tensors, on Route::kStaged.
-  std::optional<int> stagedFrom() const {
-    return origin_ ? std::optional(origin_->device) : std::nullopt;
+  // The device of the tensors.
+  c10::Device device() const { return first_.defined() ? first_.device() : c10::kCPU; }
+
+  // The dtype and the device of the buffers, except on Route::kStaged.
+  at::TensorOptions bufferOptions() const {
+    return at::TensorOptions(device()).dtype(
+        converted_.value_or(first_.defined() ? first_.scalar_type() : at::kByte));
   }
 
   // Whether an output is in a copy, and what then completes a successful operation.
@@ -98,11 +103,6 @@ class Staging {
     Combine combine = nullptr;
   };
 
-  struct Origin {
-    int device;
-    c10::Stream stream;
-  };
-
   Bytes stage(const at::Tensor& tensor, bool read, bool written);
   void addAccess(const at::Tensor& tensor, bool read, bool written);
   at::Tensor bufferFor(const at::Tensor& tensor, c10::IntArrayRef sizes);
@@ -110,7 +110,7 @@ class Staging {
   void addInput(Copy input);
 
   Route route_ = Route::kHost;
-  std::optional<Origin> origin_;
+  std::optional<c10::Stream> origin_;  // On Route::kStaged, the stream of the call.
   std::optional<at::ScalarType> converted_;
   at::Tensor factor_;
   at::Tensor first_;
@@ -120,8 +120,5 @@ class Staging {
   std::vector<Copy> packedInputs_;
   std::vector<Copy> packedOutputs_;
 };
-
-// Throws std::invalid_argument if one of several operations writes memory that another uses.
-void requireIndependent(const std::vector<Operand>& operands);
 
 }  // namespace multiworld

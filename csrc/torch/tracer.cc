@@ -5,7 +5,7 @@
 #include <numeric>
 #include <torch/csrc/distributed/c10d/ParamCommsUtils.hpp>
 
-#include "torch/waiting.h"
+#include "torch/deadline.h"
 
 #if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR == 14
 #define MULTIWORLD_HAS_FLIGHT_RECORDER
@@ -72,26 +72,27 @@ std::vector<uint64_t> Tracer::ranksOf(const Epoch& epoch) const {
   return ranks;
 }
 
-void Tracer::profile(const Epoch& epoch, const CallInfo& call,
-                     const std::vector<nccl::Entry>& entries, c10::function_ref<void()> launch) {
+void Tracer::profile(const Epoch& epoch, const CallInfo& call, const Request& first,
+                     c10::function_ref<void()> launch) {
   if (!at::hasCallbacks()) return launch();
-  const auto* transfer = std::get_if<nccl::Transfer>(entries.data());
+  const auto* transfer = std::get_if<Transfer>(&first);
   const collectives::Call none;
-  const collectives::Call& first =
-      transfer != nullptr ? none : std::get<nccl::Collective>(entries[0]).call;
-  const int peerOrRoot = transfer != nullptr ? transfer->peer : first.root;
+  const collectives::Call& collective =
+      transfer != nullptr ? none : std::get<Collective>(first).call;
+  const int peerOrRoot = transfer != nullptr ? transfer->peer : collective.root;
   const std::vector<uint64_t> ranks = ranksOf(epoch);
   const int stride = strideOf(ranks);
   const int start = stride < 0 ? -1 : static_cast<int>(ranks[0]);
   const auto number = static_cast<int64_t>(epoch.session().collectivesCalled()) + 1;
   const at::ScalarType dtype = (call.inputs.empty() ? call.outputs : call.inputs)[0].scalar_type();
 
-  RECORD_PARAM_COMMS_DATA(
-      std::make_tuple(number, transfer != nullptr),
-      std::make_tuple(backend_.getGroupUid(), backend_.getGroupDesc()), call.inputs.vec(),
-      call.outputs.vec(), peerOrRoot >= 0 ? peerOrRoot : epoch.rank(), profilerNameOf(call.type),
-      elementsIn(call.inputs), elementsIn(call.outputs), dtype, splitsOf(first, first.sent),
-      splitsOf(first, first.received), start, stride, epoch.size());
+  RECORD_PARAM_COMMS_DATA(std::make_tuple(number, transfer != nullptr),
+                          std::make_tuple(backend_.getGroupUid(), backend_.getGroupDesc()),
+                          call.inputs.vec(), call.outputs.vec(),
+                          peerOrRoot >= 0 ? peerOrRoot : epoch.rank(), profilerNameOf(call.type),
+                          elementsIn(call.inputs), elementsIn(call.outputs), dtype,
+                          splitsOf(collective, collective.sent),
+                          splitsOf(collective, collective.received), start, stride, epoch.size());
   launch();
 }
 
@@ -119,12 +120,12 @@ class Tracer::Recorder : public std::enable_shared_from_this<Recorder> {
 
   uint64_t epoch() const { return epoch_; }
 
-  void add(const CallInfo& call, nccl::Task& task) {
-    const c10d::HookOpName name = nameOf(task.request.entries[0]);
+  void add(const CallInfo& call, const Request& first, Operation& operation) {
+    const c10d::HookOpName name = nameOf(first);
     const int64_t id =
         group_->firePreHook(name, !call.synchronous, -1, call.inputs.vec(), call.outputs.vec());
-    task.whenDone([self = shared_from_this(), &task, name, id] {
-      if (!task.error()) self->retireSoon(name, id);
+    operation.whenDone([self = shared_from_this(), &operation, name, id] {
+      if (!operation.error()) self->retireSoon(name, id);
     });
   }
 
@@ -138,12 +139,12 @@ class Tracer::Recorder : public std::enable_shared_from_this<Recorder> {
     c10::intrusive_ptr<Options> options;
   };
 
-  static Name nameOf(const nccl::Entry& entry) {
-    if (const auto* transfer = std::get_if<nccl::Transfer>(&entry)) {
+  static Name nameOf(const Request& request) {
+    if (const auto* transfer = std::get_if<Transfer>(&request)) {
       return transfer->outgoing ? Name::SEND : Name::RECV;
     }
     using enum collectives::Kind;
-    switch (std::get<nccl::Collective>(entry).call.kind) {
+    switch (std::get<Collective>(request).call.kind) {
       case kBroadcast: return Name::BROADCAST;
       case kAllReduce: return Name::ALLREDUCE;
       case kReduce: return Name::REDUCE;
@@ -181,20 +182,22 @@ class Tracer::Recorder : public std::enable_shared_from_this<Recorder> {
   std::vector<std::pair<Name, int64_t>> succeeded_;
 };
 
-void Tracer::record(const Epoch& epoch, const CallInfo& call, nccl::Task& task) {
+void Tracer::record(const Epoch& epoch, const CallInfo& call, const Request& first,
+                    Operation& operation) {
   std::unique_lock lock(mutex_);
   if (!recorder_ || recorder_->epoch() != epoch.view().epoch) {
     recorder_ = std::make_shared<Recorder>(backend_, epoch, ranksOf(epoch));
   }
   const std::shared_ptr<Recorder> recorder = recorder_;
   lock.unlock();
-  hooks.withoutGil([&] { recorder->add(call, task); });
+  hooks.withoutGil([&] { recorder->add(call, first, operation); });
 }
 
 #else
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
-void Tracer::record(const Epoch& /*epoch*/, const CallInfo& /*call*/, nccl::Task& /*task*/) {}
+void Tracer::record(const Epoch& /*epoch*/, const CallInfo& /*call*/, const Request& /*first*/,
+                    Operation& /*operation*/) {}
 
 #endif
 

@@ -8,18 +8,9 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
-#include "world/epoch.h"
+#include "torch/work.h"
 
 namespace multiworld {
-
-// One call of a backend, as torch's tools show it.
-struct CallInfo {
-  c10d::OpType type;
-  const char* title;
-  c10::ArrayRef<at::Tensor> inputs;
-  c10::ArrayRef<at::Tensor> outputs;
-  bool synchronous = false;
-};
 
 // Reports a backend's NCCL operations to torch's profiler and flight recorder, as torch's own NCCL
 // backend does. Any thread may use it.
@@ -29,12 +20,13 @@ class Tracer {
       : backend_(backend), firstEpoch_(first.view().epoch), globalRanks_(std::move(globalRanks)) {}
 
   // Runs `launch` inside the record from which the profiler takes a kernel's sizes and group.
-  void profile(const Epoch& epoch, const CallInfo& call, const std::vector<nccl::Entry>& entries,
+  // `first` is the first request of the call.
+  void profile(const Epoch& epoch, const CallInfo& call, const Request& first,
                c10::function_ref<void()> launch);
 
-  // Enters `task` in the flight recorder, and retires the entry if it succeeds. Torch lets another
-  // backend do that only in release 2.14.
-  void record(const Epoch& epoch, const CallInfo& call, nccl::Task& task);
+  // Enters `operation` in torch's flight recorder, and retires the entry if it succeeds. Torch lets
+  // another backend do that only in release 2.14.
+  void record(const Epoch& epoch, const CallInfo& call, const Request& first, Operation& operation);
 
  private:
   class Recorder;

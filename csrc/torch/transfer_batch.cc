@@ -12,16 +12,19 @@ TransferBatch::~TransferBatch() {
 }
 
 void TransferBatch::add(std::shared_ptr<Job> job) {
+  job->setBatchStarter([weak = weak_from_this()] {
+    if (const auto self = weak.lock()) self->start();
+  });
   const std::lock_guard lock(mutex_);
   waiting_.push_back(std::move(job));
 }
 
 void TransferBatch::start() {
-  std::vector<std::shared_ptr<Job>> started;  // Outlives the lock: it may be the last owner.
+  std::vector<std::shared_ptr<Job>> started;  // Dropped after the lock, like all tensors.
   const std::lock_guard lock(mutex_);
   resolveConflicts(nullptr);
   started.swap(waiting_);
-  for (const auto& job : started) job->post(timeout_);
+  for (const auto& job : started) job->resume();
 }
 
 void TransferBatch::separateFrom(const Staging& collective) {

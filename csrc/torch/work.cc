@@ -4,152 +4,198 @@
 
 #include <algorithm>
 
-#include "torch/waiting.h"
-
 namespace multiworld {
 namespace {
 
-// Concludes every job, since each has its own outputs to complete.
-std::exception_ptr firstErrorOf(const HostWork::Jobs& jobs) {
-  std::exception_ptr first;
+// Asks every job, because that also concludes each of them.
+std::exception_ptr firstErrorOf(const Work::Jobs& jobs, std::exception_ptr first) {
   for (const auto& job : jobs) {
-    std::exception_ptr error = job->conclude();
+    std::exception_ptr error = job->error();
     if (!first) first = std::move(error);
   }
   return first;
 }
 
-}  // namespace
-
-HostWork::HostWork(int rank, c10d::OpType type, const char* title, c10::ArrayRef<at::Tensor> inputs,
-                   Jobs jobs, std::vector<at::Tensor> outputs)
-    : Work(rank, type, at::hasCallbacks() ? title : nullptr,
-           at::hasCallbacks() ? std::optional(inputs.vec()) : std::nullopt),
-      jobs_(std::move(jobs)),
-      outputs_(std::move(outputs)) {
-  for (const auto& job : jobs_) {
-    if (!job->needsUnpacking()) continue;
-    job->operation().done() ? (void)job->conclude() : job->follow();
-  }
-  if (recordFunctionEndCallback_) {
-    endProfile_ = [once = std::make_shared<std::once_flag>(),
-                   end = std::exchange(recordFunctionEndCallback_, nullptr)] {
-      std::call_once(*once, end);
-    };
-    whenDone([end = endProfile_](const std::exception_ptr&) { end(); });
+c10d::WorkResult resultOf(const std::exception_ptr& error) {
+  try {
+    if (error) std::rethrow_exception(error);
+    return c10d::WorkResult::SUCCESS;
+  } catch (const BrokenWorldError& failed) {
+    return failed.broken.failure.cause == Cause::kTimeout ? c10d::WorkResult::TIMEOUT
+                                                          : c10d::WorkResult::COMM_ERROR;
+  } catch (...) {
+    return c10d::WorkResult::UNKNOWN;
   }
 }
 
-HostWork::~HostWork() {
+// A future must know the GPUs of its tensors, to order streams behind them.
+std::vector<c10::Device> devicesOf(const Work::Jobs& jobs, const std::vector<at::Tensor>& outputs) {
+  std::vector<c10::Device> devices;
+  const auto add = [&devices](c10::Device device) {
+    if (!device.is_cpu() && std::ranges::count(devices, device) == 0) devices.push_back(device);
+  };
+  for (const auto& job : jobs) add(job->tensorDevice());
+  for (const at::Tensor& output : outputs) add(output.device());
+  return devices;
+}
+
+}  // namespace
+
+Work::Work(int rank, const CallInfo& call, Jobs jobs, bool blockingWait)
+    : c10d::Work(rank, call.type, at::hasCallbacks() ? call.title : nullptr,
+                 at::hasCallbacks() ? std::optional(call.inputs.vec()) : std::nullopt),
+      jobs_(std::move(jobs)),
+      outputs_(call.outputs.vec()),
+      blockingWait_(blockingWait) {
+  for (const auto& job : jobs_) {
+    if (!job->needsUnpacking()) continue;
+    job->operation().done() ? job->conclude() : job->follow(Stage::kDone);
+  }
+  if (!recordFunctionEndCallback_) return;
+  endProfile_ = [once = std::make_shared<std::once_flag>(),
+                 end = std::exchange(recordFunctionEndCallback_, nullptr)] {
+    std::call_once(*once, end);
+  };
+  // The profiler learns a kernel's duration from CUDA.
+  isOnDevice() ? endProfile_() : whenReached(Stage::kDone, endProfile_);
+}
+
+Work::Work(int rank, const CallInfo& call, std::exception_ptr error) : Work(rank, call, Jobs()) {
+  error_ = std::move(error);
+}
+
+Work::~Work() {
   for (const auto& job : jobs_) job->abandon();
 }
 
-bool HostWork::isDone() const {
-  return std::ranges::all_of(jobs_, [](const auto& job) { return job->operation().done(); });
+bool Work::hasReached(Stage stage) const {
+  return std::ranges::all_of(jobs_,
+                             [stage](auto& job) { return job->operation().at(stage).done(); });
 }
 
-bool HostWork::isCompleted() {
-  if (!std::ranges::all_of(jobs_, &Job::poll)) return false;
-  firstErrorOf(jobs_);
-  return true;
+bool Work::isCompleted() {
+  return std::ranges::all_of(jobs_, &Job::poll);
 }
 
-bool HostWork::isSuccess() const {
-  return isDone() && !firstErrorOf(jobs_);
+bool Work::isSuccess() const {
+  return std::ranges::all_of(jobs_, &Job::poll) && !exception();
 }
 
-std::exception_ptr HostWork::exception() const {
-  return isDone() ? firstErrorOf(jobs_) : nullptr;
+std::exception_ptr Work::exception() const {
+  return hasReached(Stage::kDone) ? firstErrorOf(jobs_, error_) : nullptr;
 }
 
-int HostWork::sourceRank() const {
-  const auto* message =
-      jobs_.size() == 1 ? dynamic_cast<const transport::Message*>(&jobs_[0]->operation()) : nullptr;
-  if (message == nullptr || message->outgoing || !isSuccess()) {
+int Work::sourceRank() const {
+  const Transfer* transfer = jobs_.size() == 1 ? jobs_[0]->operation().transfer() : nullptr;
+  if (transfer == nullptr || transfer->outgoing || !(isOnDevice() || isSuccess())) {
     throw std::runtime_error("only a receive that has succeeded has a source rank");
   }
-  return message->peer;
+  return transfer->peer;
 }
 
-std::vector<at::Tensor> HostWork::result() {
-  if (!isDone()) throw std::runtime_error("the work is not complete: wait for it first");
-  if (const auto error = firstErrorOf(jobs_)) std::rethrow_exception(error);
+std::vector<at::Tensor> Work::result() {
+  if (!isOnDevice() && !hasReached(Stage::kDone)) {
+    throw std::runtime_error("the work is not complete: wait for it first");
+  }
+  if (const auto error = exception()) std::rethrow_exception(error);
   return outputs_;
 }
 
-uint64_t HostWork::getSequencenumber() const {
-  const auto* last =
-      jobs_.empty() ? nullptr : dynamic_cast<const host::Collective*>(&jobs_.back()->operation());
-  return last != nullptr ? last->roll : 0;
+uint64_t Work::getSequencenumber() const {
+  return jobs_.empty() ? 0 : jobs_.back()->operation().sequence;
 }
 
-bool HostWork::wait(std::chrono::milliseconds timeout) {
+float Work::getDuration() const {
+  return isOnDevice() ? jobs_[0]->elapsedMilliseconds() : c10d::Work::getDuration();
+}
+
+bool Work::wait(std::chrono::milliseconds timeout) {
   const Deadline deadline(timeout);
-  for (const auto& job : jobs_) {
-    if (job->operation().done()) continue;
-    deadline.await([&job](Time until) { return job->wait(until); }, [this] { cancel(); });
-  }
-  const std::exception_ptr error = firstErrorOf(jobs_);
+  const Stage stage = timeout.count() != 0 || blockingWait_ ? Stage::kDone : Stage::kLaunched;
+  for (const auto& job : jobs_) job->wait(stage, deadline, [this] { cancel(); });
+  const std::exception_ptr error = firstErrorOf(jobs_, error_);
   if (endProfile_) endProfile_();
-  synchronize();
+  c10d::Work::synchronize();  // Torch's own bookkeeping.
   if (!error) return true;
   hooks.interrupt();
   std::rethrow_exception(error);
 }
 
-bool HostWork::cancel() {
+void Work::synchronize() {
+  isOnDevice() ? (void)wait({}) : c10d::Work::synchronize();
+}
+
+void Work::blockCurrentStream() {
+  isOnDevice() ? (void)wait({}) : c10d::Work::blockCurrentStream();
+}
+
+bool Work::cancel() {
   return std::ranges::count_if(jobs_, &Job::cancel) == std::ssize(jobs_);
 }
 
-void HostWork::abort() {
+void Work::abort() {
   cancel();
-  if (isDone()) return;
+  if (isCompleted()) return;
   jobs_[0]->epoch().revoke(
       {Cause::kAborted, {rank_}, concat("rank ", rank_, " aborted an operation")});
 }
 
-void HostWork::whenDone(std::function<void(std::exception_ptr)> then) {
-  if (isDone()) return then(firstErrorOf(jobs_));
+void Work::whenReached(Stage stage, std::function<void()> then) {
+  if (hasReached(stage)) return then();
   struct Countdown {
     std::atomic<size_t> left;
-    Jobs jobs;
-    std::function<void(std::exception_ptr)> then;
+    std::function<void()> then;
   };
-  const auto all = std::make_shared<Countdown>(jobs_.size(), jobs_, std::move(then));
+  const auto all = std::make_shared<Countdown>(jobs_.size(), std::move(then));
   for (const auto& job : jobs_) {
-    job->follow([all] {
-      if (--all->left == 0) all->then(firstErrorOf(all->jobs));
+    job->follow(stage, [all] {
+      if (--all->left == 0) std::exchange(all->then, nullptr)();
     });
   }
-  jobs_[0]->epoch().host().proceedUnattended();
 }
 
-c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFuture() {
-  for (const auto& job : jobs_) job->startNow();
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {
+  for (const auto& job : jobs_) job->startBatch();
+  // On a GPU, a collective's future is complete on return, as in torch. Callbacks that start
+  // further collectives then run in program order, which is the same on every rank.
+  if (isOnDevice() && getSequencenumber() != 0) {
+    hooks.withoutGil([this] { jobs_[0]->awaitLaunch(); });
+  }
   std::unique_lock lock(mutex_);
   if (future_) return future_;
-  const std::optional<int> device = jobs_.empty() ? std::nullopt : jobs_[0]->stagedFrom();
-  auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(
-      c10::ListType::ofTensors(),
-      device ? gpu::futureDevices(*device) : std::vector<c10::Device>());
+  auto future = future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
+                                                                   devicesOf(jobs_, outputs_));
   lock.unlock();
-  whenDone([held = future, device, outputs = outputs_](const std::exception_ptr& error) mutable {
-    // Its callbacks inherit the current device, and its events should be freed there.
-    std::optional<gpu::DeviceScope> scope;
-    if (device) scope.emplace(*device);
+
+  whenReached(Stage::kLaunched, [held = future, jobs = jobs_, outputs = outputs_, known = error_,
+                                 onDevice = isOnDevice()]() mutable {
+    // The future's callbacks inherit the current device, and its events must be freed there.
+    c10::OptionalDeviceGuard guard;
+    if (!held->devices().empty()) guard.reset_device(held->devices().front());
     const auto future = std::move(held);
-    error ? future->setError(hooks.wrapFutureError(error)) : future->markCompleted(outputs);
+    try {
+      if (onDevice && jobs[0]->tryComplete(*future, outputs)) return;
+      const std::exception_ptr error = firstErrorOf(jobs, known);
+      error ? future->setError(hooks.wrapFutureError(error)) : future->markCompleted(outputs);
+    } catch (const std::exception&) {
+      future->setErrorIfNeeded(std::current_exception());
+    }
   });
   return future;
 }
 
-c10::intrusive_ptr<c10::ivalue::Future> HostWork::getFutureResult() {
-  for (const auto& job : jobs_) job->startNow();
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
+  for (const auto& job : jobs_) job->startBatch();
   auto future = c10::make_intrusive<c10::ivalue::Future>(c10::IntType::get());
-  whenDone([future](const std::exception_ptr& error) {
-    future->markCompleted(static_cast<int64_t>(resultOf(error)));
+  whenReached(Stage::kDone, [future, jobs = jobs_, known = error_] {
+    future->markCompleted(static_cast<int64_t>(resultOf(firstErrorOf(jobs, known))));
   });
   return future;
+}
+
+std::exception_ptr endingOf(const Epoch& epoch) {
+  const auto ending = epoch.ending();
+  return ending ? std::make_exception_ptr(BrokenWorldError(*ending)) : nullptr;
 }
 
 }  // namespace multiworld

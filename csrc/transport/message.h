@@ -27,8 +27,6 @@
 
 namespace multiworld::transport {
 
-inline constexpr int kAnySource = -1;
-
 // Lower tags are reserved for the engines' own messages.
 inline constexpr int kLowestUserTag = INT_MIN + 64;
 
@@ -44,21 +42,12 @@ inline constexpr size_t kMessageCharge = 256;
 // The most unanswered RTS frames per peer. Further sends wait in the sender.
 inline constexpr size_t kMaxOffers = 65536;
 
-// A send or a receive.
-struct Message : Operation {
+// A send or a receive on the host. Its arguments must not change once it has been posted.
+struct Message : Operation, Transfer {
   Message(bool outgoing, int peer, int tag, DType dtype, Bytes buffer)
-      : outgoing(outgoing), peer(peer), tag(tag), dtype(dtype), buffer(buffer) {}
-
-  // Such as "send(float32[8], dst=1, tag=0)".
-  std::string describe() const;
-
-  const bool outgoing;
-  int peer;  // For a receive from kAnySource, set to the source once it has matched.
-  const int tag;
-  const DType dtype;
-  Bytes buffer;  // Must not change once the message is posted.
+      : Transfer{outgoing, peer, tag, dtype, buffer} {}
+  Transfer* transfer() override { return this; }
 };
-
 using MessagePtr = std::shared_ptr<Message>;
 
 enum class FrameType : uint8_t { kEager, kOffer, kAccept, kData, kCredit, kInvite };

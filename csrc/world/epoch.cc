@@ -15,9 +15,9 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::LocalMember> localMember
   session_->start({[this](control::LinkEnd end) { host_->onLink(std::move(end)); },
                    [this, onRevoked = std::move(onRevoked)]() mutable {
                      host_->onStatusChange();
-                     tellNccl();
+                     notifyDeviceEngine();
                      if (const auto error = status().breakage(); error && onRevoked) {
-                       spreadFailure();
+                       propagateFailure();
                        std::exchange(onRevoked, nullptr)(error);
                      }
                    }});
@@ -25,20 +25,21 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::LocalMember> localMember
 
 Epoch::~Epoch() {
   if (runtime_.isInherited()) {
-    // Leaked: destroying them needs locks that the fork may have caught held.
+    // A forked child leaks the engines. Their destructors take locks that another thread may have
+    // held at the fork.
     new (std::nothrow) auto(host_);
-    new (std::nothrow) auto(nccl_);
+    new (std::nothrow) auto(device_);
   } else {
     host_->leave();
-    tellNccl();
+    notifyDeviceEngine();
     const auto lock = runtime_.plane.loop.lock();
     for (const auto& [other, ranks] : linked_) other->linked_.erase(this);
   }
 }
 
-control::EpochStatus::Error Epoch::settled(control::EpochStatus::Error error) const {
+Epoch::Error Epoch::forProgram(Error error) const {
   if (!error || runtime_.isInherited()) return error;
-  settle();
+  failPending();
   markReported();
   return error;
 }
@@ -46,7 +47,7 @@ control::EpochStatus::Error Epoch::settled(control::EpochStatus::Error error) co
 void Epoch::revoke(Failure failure) const {
   if (runtime_.isInherited()) return;
   session_->revoke(std::move(failure));
-  settle();
+  failPending();
 }
 
 void Epoch::abort(const std::string& reason) const {
@@ -56,19 +57,19 @@ void Epoch::abort(const std::string& reason) const {
           concat("rank ", rank(), " aborted it", reason.empty() ? "" : ": ", printable(reason))});
 }
 
-// A failure spreads under the loop's lock, so taking the lock waits for that to end.
-void Epoch::settle() const {
+// A failure propagates under the control loop's lock, so taking the lock waits until it has.
+void Epoch::failPending() const {
   std::vector<std::shared_ptr<host::Engine>> engines;
   auto lock = runtime_.plane.loop.lock();
-  std::vector<const Epoch*> family{this};
-  for (size_t i = 0; i < family.size(); ++i) {
-    engines.push_back(family[i]->host_);
-    for (const auto& [other, ranks] : family[i]->linked_) {
-      if (std::ranges::count(family, other) == 0) family.push_back(other);
+  std::vector<const Epoch*> epochs{this};
+  for (size_t i = 0; i < epochs.size(); ++i) {
+    engines.push_back(epochs[i]->host_);
+    for (const auto& [other, ranks] : epochs[i]->linked_) {
+      if (std::ranges::count(epochs, other) == 0) epochs.push_back(other);
     }
   }
   lock.unlock();
-  for (const auto& engine : engines) engine->settle();
+  for (const auto& engine : engines) engine->failPendingIfEnded();
 }
 
 void Epoch::linkFailure(Epoch& subworld, const std::vector<int>& ranks) {
@@ -79,12 +80,13 @@ void Epoch::linkFailure(Epoch& subworld, const std::vector<int>& ranks) {
     inwards[ranks[rank]] = rank;
     outwards[rank] = ranks[rank];
   }
-  spreadFailure();
-  subworld.spreadFailure();
+  propagateFailure();
+  subworld.propagateFailure();
 }
 
-// Needs the loop's lock. A culprit that the other world lacks is named only in words.
-void Epoch::spreadFailure() const {
+// Needs the control loop's lock. A culprit that is no member of the other world appears only in the
+// error's text.
+void Epoch::propagateFailure() const {
   const auto error = status().breakage();
   if (!error) return;
   for (const auto& [other, ranks] : linked_) {
@@ -99,38 +101,38 @@ void Epoch::spreadFailure() const {
   }
 }
 
-std::shared_ptr<nccl::Engine> Epoch::nccl(int device, const nccl::Settings& settings) {
-  if (auto engine = ncclIfStarted()) return engine;
-  const std::lock_guard starting(starting_);
-  if (auto engine = ncclIfStarted()) return engine;
+std::shared_ptr<DeviceEngine> Epoch::startDeviceEngine(int device, const nccl::Settings& settings) {
+  if (auto engine = deviceEngine()) return engine;
+  const std::lock_guard starting(startMutex_);
+  if (auto engine = deviceEngine()) return engine;
   try {
-    auto engine = nccl::Engine::create({session_, host_, device, settings});
-    const std::lock_guard lock(ncclMutex_);
-    nccl_ = std::move(engine);
+    auto engine = createDeviceEngine({session_, host_, device, settings});
+    const std::lock_guard lock(deviceMutex_);
+    device_ = std::move(engine);
   } catch (const std::runtime_error& error) {
     revoke({Cause::kNccl,
             {rank()},
             concat("NCCL did not start on rank ", rank(), ": ", error.what())});
     throw;
   }
-  tellNccl();  // The epoch may have ended meanwhile.
-  return ncclIfStarted();
+  notifyDeviceEngine();  // The epoch may have ended meanwhile.
+  return deviceEngine();
 }
 
-std::shared_ptr<nccl::Engine> Epoch::ncclIfStarted() const {
-  const std::lock_guard lock(ncclMutex_);
-  return nccl_;
+std::shared_ptr<DeviceEngine> Epoch::deviceEngine() const {
+  const std::lock_guard lock(deviceMutex_);
+  return device_;
 }
 
-void Epoch::tellNccl() const {
-  if (const auto engine = ncclIfStarted()) engine->onStatusChange();
+void Epoch::notifyDeviceEngine() const {
+  if (const auto engine = deviceEngine()) engine->onStatusChange();
 }
 
 void Epoch::leave(Time since) const {
-  if (const auto engine = ncclIfStarted()) engine->flush(since);
+  if (const auto engine = deviceEngine()) engine->flush(since);
   host_->flush(since);
   host_->leave();
-  tellNccl();
+  notifyDeviceEngine();
 }
 
 }  // namespace multiworld

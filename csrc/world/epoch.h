@@ -9,17 +9,19 @@
 
 #include "control/session.h"
 #include "host/engine.h"
-#include "nccl/engine.h"
+#include "world/device_engines.h"
 #include "world/runtime.h"
 
 namespace multiworld {
 
-// One membership of a world, with the engines that serve it. It is revoked at most once, and work
-// that holds on to it can never reach another epoch. Any thread may use it.
+// One membership of a world, with the engines that serve it. An epoch is revoked at most once. Work
+// keeps its epoch, and so can never reach the members of another. Any thread may use an epoch.
 class Epoch {
  public:
-  // `onRevoked` is called once, under the control loop's lock, and must not block.
-  using OnRevoked = std::function<void(const control::EpochStatus::Error&)>;
+  using Error = control::EpochStatus::Error;
+
+  // Called once, under the control loop's lock, so it must not block.
+  using OnRevoked = std::function<void(const Error&)>;
 
   Epoch(Runtime& runtime, std::shared_ptr<control::LocalMember> localMember, View view,
         OnRevoked onRevoked);
@@ -31,32 +33,35 @@ class Epoch {
   int size() const { return view().size(); }
   const control::EpochStatus& status() const { return session_->status(); }
 
-  // As those of the EpochStatus and the Session, for telling the program. It may reuse its buffers
-  // as soon as it knows, while a peer that does not know yet would take what they then hold for
-  // data. So these return only once no host operation is pending in an epoch that is over.
-  control::EpochStatus::Error ending() const { return settled(status().ending()); }
-  control::EpochStatus::Error breakage() const { return settled(status().breakage()); }
+  // Whether the other members are imaginary, as with transport="fake".
+  bool isFake() const { return view().members[rank()].ip.empty(); }
+
+  // The status's errors, in the form that may be shown to the program. Once the program knows of a
+  // failure it may reuse its buffers, and a peer that has not heard yet would read the new contents
+  // as data. So these, and revoke(), first call failPending().
+  Error ending() const { return forProgram(status().ending()); }
+  Error breakage() const { return forProgram(status().breakage()); }
   void revoke(Failure failure) const;
 
-  // The same wait, here and in the epochs that break with this one.
-  void settle() const;
-
-  // Revokes the epoch in this member's name, at its program's request.
+  // Revokes the epoch at the program's request, with this member as the culprit.
   void abort(const std::string& reason) const;
 
-  // From now on `subworld` and this epoch break together, with the cause of the first. `ranks`
-  // holds the rank here of each of its members. No callback is involved: both have broken by the
-  // time that breakage(), ending() or revoke() returns on either.
+  // If this epoch has ended, fails its pending host operations and those of the linked epochs.
+  void failPending() const;
+
+  // From now on `subworld` and this epoch break together, with the cause of the first to break.
+  // `ranks` holds the rank here of each member of `subworld`. No callback is involved: both have
+  // broken by the time that ending(), breakage() or revoke() returns on either.
   void linkFailure(Epoch& subworld, const std::vector<int>& ranks);
 
-  // The program is being given this epoch's error.
+  // Records that the program has been given this epoch's error.
   void markReported() const { ++runtime_.failuresReported; }
 
-  // Whether it has been given any world's since this epoch began. One death can break many worlds,
-  // and the program meets only the first.
+  // Whether the program has been given any world's error since this epoch began. One death can
+  // break many worlds, and the program sees only the first of those errors.
   bool wasAnyFailureReported() const { return runtime_.failuresReported != reportedBefore_; }
 
-  // An operation's result never reached its tensor. The flag lasts until it is taken.
+  // Records that an operation's result never reached its tensor. Reading the flag clears it.
   void noteLostResult() { hasLostResult_ = true; }
   bool takeLostResult() { return hasLostResult_.exchange(false); }
 
@@ -64,18 +69,21 @@ class Epoch {
   control::Session& session() const { return *session_; }
   host::Engine& host() const { return *host_; }
 
-  // The NCCL engine. The first call starts it on `device`. If NCCL cannot be used, that revokes the
-  // epoch, since the others would wait for this member, and throws std::runtime_error.
-  std::shared_ptr<nccl::Engine> nccl(int device, const nccl::Settings& settings);
-  std::shared_ptr<nccl::Engine> ncclIfStarted() const;
+  // Null until startDeviceEngine() has succeeded.
+  std::shared_ptr<DeviceEngine> deviceEngine() const;
 
-  // Flushes, says goodbye and frees everything. The member decided to leave at `since`.
+  // Starts the engine for GPU memory, unless it runs already. If it cannot start, this revokes the
+  // epoch, since the others would wait for this member, and throws std::runtime_error.
+  std::shared_ptr<DeviceEngine> startDeviceEngine(int device, const nccl::Settings& settings);
+
+  // Lets pending operations finish, tells the peers that this member leaves, and frees everything.
+  // The member decided to leave at `since`.
   void leave(Time since) const;
 
  private:
-  control::EpochStatus::Error settled(control::EpochStatus::Error error) const;
-  void spreadFailure() const;
-  void tellNccl() const;
+  Error forProgram(Error error) const;
+  void propagateFailure() const;
+  void notifyDeviceEngine() const;
 
   Runtime& runtime_;
   const std::shared_ptr<control::Session> session_;
@@ -84,13 +92,13 @@ class Epoch {
   const uint64_t reportedBefore_ = runtime_.failuresReported;
   std::atomic<bool> hasLostResult_ = false;
 
-  // The epochs that break with this one, and their ranks by the ranks here. Guarded by the control
-  // loop's lock. An epoch's destructor removes it from the others.
+  // The epochs that break with this one, each with a map from the ranks here to its ranks. Guarded
+  // by the control loop's lock. An epoch's destructor removes it from the others.
   std::map<Epoch*, std::map<int, int>> linked_;
 
-  std::mutex starting_;           // Held while the NCCL engine starts, which loads libraries.
-  mutable std::mutex ncclMutex_;  // Guards nccl_. The control thread takes it.
-  std::shared_ptr<nccl::Engine> nccl_;
+  std::mutex startMutex_;           // Held while the device engine starts, which loads libraries.
+  mutable std::mutex deviceMutex_;  // Guards device_. The control thread takes it.
+  std::shared_ptr<DeviceEngine> device_;
 };
 
 }  // namespace multiworld

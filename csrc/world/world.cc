@@ -92,7 +92,7 @@ void World::startEpoch(std::shared_ptr<control::LocalMember> localMember, View v
   lock.unlock();
   if (!old) return;
   // The host runs ahead of a GPU, so even a synchronous call may not have run yet.
-  if (const auto engine = old->ncclIfStarted()) engine->flush(Clock::now());
+  if (const auto engine = old->deviceEngine()) engine->flush(Clock::now());
   old->session().supersede();
   old->leave({});
 }
@@ -149,7 +149,7 @@ void World::postCallback(const OnBroken& callback, const control::EpochStatus::E
   const bool isCurrent = epoch_ && epoch_->view().epoch == error->epoch;
   const std::weak_ptr<Epoch> weak = isCurrent ? epoch_ : previousEpoch_;
   runtime_.callbacks.post(this, [callback, error, weak] {
-    if (const auto epoch = weak.lock()) epoch->settle();  // See Epoch::breakage().
+    if (const auto epoch = weak.lock()) epoch->failPending();  // See Epoch::breakage().
     callback(*error);
   });
 }

@@ -16,7 +16,7 @@ from multiworld._c10d.private import tables
 from multiworld._c10d.private.backends import make_group
 from multiworld._extension import C
 
-Backend = C.ProcessGroupMultiWorld | C.FakeBackend
+Backend = C.ProcessGroupMultiWorld
 StoreSpec = str | dist.Store | None
 
 _override_lock = threading.RLock()

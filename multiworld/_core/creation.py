@@ -67,7 +67,7 @@ def create(
         metadata = ranks.member_metadata()
         core = C.create_world(name, rank, size, opened, settings, metadata, keeps_record, interrupt)
         try:
-            backend = C.FakeBackend(core) if fake else _make_backend(core, settings, global_ranks)
+            backend = _make_backend(core, settings, global_ranks)
             if make_group is None:
                 group: Group = OwnGroup(backend, registry.group_name(scope, name), store)
             else:
@@ -98,7 +98,7 @@ def _make_backend(
         rank = dist.get_rank() if dist.is_initialized() else core.epoch.rank
         core.on_broken(lambda _: None if backend.device is None else flight_recorder.dump(rank))
     device = settings.device
-    if device is not None and device.type == "cuda":
+    if device is not None and device.type == "cuda" and settings.transport != "fake":
         index: int | None = device.index
         backend.bind(torch.cuda.current_device() if index is None else index)
         backend.connect(False)

@@ -21,7 +21,7 @@ def changing_members(world: WorldState) -> Iterator[None]:
     if world.core.destroyed:  # The call will report that. Torch may no longer know the group.
         yield
         return
-    if not has_only(world.group.get(), (C.ProcessGroupMultiWorld, C.FakeBackend)):
+    if not has_only(world.group.get(), (C.ProcessGroupMultiWorld,)):
         raise ValueError(
             "a group cannot change its members while it also holds another backend. Give"
             ' "multiworld" as its only backend, and leave TORCH_DISTRIBUTED_DEBUG=DETAIL unset'

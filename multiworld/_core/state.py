@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 
 from multiworld._c10d.groups import Backend, Group, OwnGroup
-from multiworld._extension import C
 from multiworld._options import Settings
 
 
@@ -58,8 +57,7 @@ class WorldState:
 
     @property
     def device(self) -> torch.device | None:
-        backend = self.group.backend
-        index = None if isinstance(backend, C.FakeBackend) else backend.device
+        index = self.group.backend.device
         return self.settings.device if index is None else torch.device("cuda", index)
 
     @property

@@ -35,7 +35,7 @@ std::optional<Failure> communicate(const Epoch& epoch, size_t count) {
   const auto receive = post(epoch, false, (epoch.rank() + size - 1) % size, 0, bytesIn(received));
   const std::array failures = {run(epoch, {collectives::Kind::kAllReduce, DType::kInt32,
                                            Reduction::kSum, -1, bytesIn(sums)}),
-                               outcomeOf(epoch, *receive), outcomeOf(epoch, *send)};
+                               outcomeOf(epoch, receive), outcomeOf(epoch, send)};
   EXPECT_TRUE(failures[0] || sums == std::vector(count, size));
   EXPECT_TRUE(failures[1] || received == sent);
   return failures[0] ? failures[0] : failures[1] ? failures[1] : failures[2];
@@ -74,7 +74,7 @@ TEST_P(LifecycleTest, NothingIsPendingOnceTheProgramCanKnowOfABreak) {
     runWorld(ofSize(4), [&](World& world) {
       const auto epoch = world.epoch();
       int word = 0;
-      const auto receive = post(*epoch, false, transport::kAnySource, 0, bytesOf(word));
+      const auto receive = post(*epoch, false, kAnySource, 0, bytesOf(word));
       const auto wasDone = std::make_shared<std::promise<bool>>();
       world.onBroken([=](const BrokenWorld&) { wasDone->set_value(receive->done()); });
       posted.arrive_and_wait();

@@ -62,10 +62,10 @@ inline void runWorld(Options options, const std::function<void(World&)>& body,
 }
 
 // Waits for `operation`, and returns why it failed, if it did.
-inline std::optional<Failure> outcomeOf(const Epoch& epoch, const Operation& operation) {
+inline std::optional<Failure> outcomeOf(const Epoch& epoch, const OperationPtr& operation) {
   if (!epoch.host().wait(operation, deadlineIn(kTestTimeout))) return Failure{{}, {}, "it hangs"};
   try {
-    if (operation.error()) std::rethrow_exception(operation.error());
+    if (operation->error()) std::rethrow_exception(operation->error());
     return std::nullopt;
   } catch (const BrokenWorld& broken) {
     return broken.failure;
@@ -78,7 +78,7 @@ Bytes bytesIn(std::vector<T>& values) {
 }
 
 inline std::optional<Failure> run(const Epoch& epoch, collectives::Call call) {
-  return outcomeOf(epoch, *epoch.host().run(std::move(call), kForever));
+  return outcomeOf(epoch, epoch.host().run(std::move(call), kForever));
 }
 
 inline transport::MessagePtr post(const Epoch& epoch, bool outgoing, int peer, int tag,

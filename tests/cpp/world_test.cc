@@ -97,7 +97,7 @@ TEST_P(WorldTest, EveryBlockReachesItsOwner) {
         operations.push_back(epoch->host().run(call, kForever));
       }
       for (const auto& operation : operations)
-        EXPECT_EQ(outcomeOf(*epoch, *operation), std::nullopt);
+        EXPECT_EQ(outcomeOf(*epoch, operation), std::nullopt);
       EXPECT_TRUE(traded == forMe);
       EXPECT_TRUE(allGathered == forRoot);
       EXPECT_TRUE(gathered == (rank == kRoot ? forRoot : blank));
@@ -117,12 +117,12 @@ TEST_P(WorldTest, ManyThreadsSendMessagesOfAnySizeThroughOneEngine) {
         std::vector<int> theirs(count);
         const auto send = post(*epoch, true, 1 - rank, tag, bytesIn(mine));
         const auto receive =
-            post(*epoch, false, tag == 0 ? transport::kAnySource : 1 - rank, tag, bytesIn(theirs));
+            post(*epoch, false, tag == 0 ? kAnySource : 1 - rank, tag, bytesIn(theirs));
         // By polling, by leaving it to the progress thread, and by waiting.
         if (tag == 0) eventually([&] { return epoch->host().poll(*receive); });
         if (tag == 1) eventually([&] { return receive->done(); });
-        EXPECT_EQ(outcomeOf(*epoch, *receive), std::nullopt);
-        EXPECT_EQ(outcomeOf(*epoch, *send), std::nullopt);
+        EXPECT_EQ(outcomeOf(*epoch, receive), std::nullopt);
+        EXPECT_EQ(outcomeOf(*epoch, send), std::nullopt);
         EXPECT_TRUE(theirs == blockOf(1 - rank, tag, count));
       }
     };
@@ -144,9 +144,8 @@ TEST_P(WorldTest, MembersThatDialEachOtherAtOnceGetOneLink) {
       int theirs = -1;
       ready.arrive_and_wait();
       const auto send = post(*epoch, true, 1 - mine, 0, bytesOf(mine));
-      EXPECT_EQ(outcomeOf(*epoch, *post(*epoch, false, 1 - mine, 0, bytesOf(theirs))),
-                std::nullopt);
-      EXPECT_EQ(outcomeOf(*epoch, *send), std::nullopt);
+      EXPECT_EQ(outcomeOf(*epoch, post(*epoch, false, 1 - mine, 0, bytesOf(theirs))), std::nullopt);
+      EXPECT_EQ(outcomeOf(*epoch, send), std::nullopt);
       EXPECT_EQ(theirs, 1 - mine);
     });
   }

@@ -45,7 +45,7 @@ class Member {
     using enum collectives::Kind;
     for (const int tag : {3, 2, 1}) message(true, 1 - rank_, tag, buffer(size));
     message(false, 1 - rank_, 1, buffer(size));
-    message(false, transport::kAnySource, 2, buffer(size));
+    message(false, kAnySource, 2, buffer(size));
     run({kAllReduce, DType::kFloat64, Reduction::kSum, -1, buffer(size)});
     run({kBroadcast, DType::kUInt8, {}, 1, buffer(size)});
     run({kAllToAll,
