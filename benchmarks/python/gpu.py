@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -111,7 +112,7 @@ def measure(rank: int, ranks: int, largest: int, store: str) -> None:
         largest = min(largest, LARGEST_SHARED)
     torch.cuda.set_device(0 if shared else rank)
     dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
-    groups = [dist.new_group(backend=backend) for backend in ("nccl", "multiworld")]
+    groups: list[Any] = [dist.new_group(backend=backend) for backend in ("nccl", "multiworld")]
     if rank == 0:
         layout = f"{ranks} ranks on one" if shared else f"{ranks} x"
         print(f"{layout} {torch.cuda.get_device_name()}, torch {torch.__version__}")

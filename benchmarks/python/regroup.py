@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable
 from multiprocessing.queues import SimpleQueue
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -22,7 +23,7 @@ FORK = multiprocessing.get_context("fork")
 Report = Callable[[float, float], None]  # Takes one member's start and end times.
 
 
-def reduce_once(group: dist.ProcessGroup) -> None:
+def reduce_once(group: Any) -> None:
     dist.all_reduce(torch.ones(1), group=group)
 
 

@@ -94,7 +94,7 @@ def unregister(group: dist.ProcessGroup) -> None:
 
 def _torch_rank_tables() -> dict[dist.ProcessGroup, dict[int, int]]:
     """The rank tables that torch made. Those given to `register` keep themselves up to date."""
-    known = list(_c10d._world.pg_group_ranks.items())
+    known: list[Any] = list(_c10d._world.pg_group_ranks.items())
     return {group: ranks for group, ranks in known if type(ranks) is dict}
 
 
