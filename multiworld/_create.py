@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from multiworld import _options
 from multiworld._checks import Seconds, integer
-from multiworld._core.creation import Rank, create
+from multiworld._core.creation import ANY_RANK, create
 from multiworld._options import Settings
 from multiworld._world import World, wrap
 
@@ -57,18 +57,7 @@ def create_world(
     Raises:
         JoinError: The world did not form.
     """
-    options = {
-        "device": device,
-        "transport": transport,
-        "timeout": timeout,
-        "join_timeout": join_timeout,
-        "heartbeat_timeout": heartbeat_timeout,
-        "min_size": min_size,
-        "arbiter": arbiter,
-        "secret": secret,
-        "cuda_graphs": cuda_graphs,
-        "nccl": nccl,
-    }
+    options = {key: value for key, value in locals().items() if key in _options.DEFAULTS}
     return wrap(create(name, rank, size, store, Settings.of_keywords(options)))
 
 
@@ -97,4 +86,4 @@ def join_world(
         size, settings = 0, dataclasses.replace(settings, min_size=1)
     else:
         size = integer("initial_size", initial_size, lowest=1)
-    return wrap(create(name, Rank.ANY, size, store, settings))
+    return wrap(create(name, ANY_RANK, size, store, settings))

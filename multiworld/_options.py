@@ -74,11 +74,11 @@ class Options:
 
 Options.__module__ = "multiworld"  # Pickles name the public module, which never moves.
 
-_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
+DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 
 # Every variable that the package reads. MULTIWORLD_NCCL_LIBRARY is read in C++.
 VARIABLES = (
-    *(f"MULTIWORLD_{name.upper()}" for name in _DEFAULTS if name not in ("device", "nccl")),
+    *(f"MULTIWORLD_{name.upper()}" for name in DEFAULTS if name not in ("device", "nccl")),
     "MULTIWORLD_SOCKET_IFNAME",
     "MULTIWORLD_NCCL_LIBRARY",
 )
@@ -112,13 +112,13 @@ class Settings:
     def of_keywords(given: Mapping[str, Any], group_timeout: timedelta | None = None) -> "Settings":
         """`group_timeout` is the one that torch passes. It replaces timeouts that are not set."""
         for name in given:
-            if name not in _DEFAULTS:
-                valid = ", ".join(_DEFAULTS)
+            if name not in DEFAULTS:
+                valid = ", ".join(DEFAULTS)
                 raise TypeError(f"{name!r} is no setting; the valid ones are {valid}")
 
         def pick(name: str, read: Callable[[str], Any], fallback: object = None) -> tuple[str, Any]:
             """Returns the setting's name for error messages, and its value."""
-            value, variable = given.get(name, _DEFAULTS[name]), f"MULTIWORLD_{name.upper()}"
+            value, variable = given.get(name, DEFAULTS[name]), f"MULTIWORLD_{name.upper()}"
             if is_given(value):
                 return name, value
             text = os.environ.get(variable, "")

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import contextvars
 import dataclasses
 import itertools
@@ -14,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from multiworld._aio.cancellation import wait_uncancellable
-from multiworld._core import registry
 from multiworld._core.creation import create
 from multiworld._errors import JoinError
 from multiworld._options import Settings
@@ -67,9 +65,8 @@ async def create_from_settings(
             raise JoinError("the join was cancelled")
 
     def join() -> World:
-        scope = contextlib.nullcontext() if listed else registry.within(f"~{next(_unlisted_ids)}")
-        with scope:
-            return wrap(create(name, rank, size, store, settings, interrupt=interrupt))
+        scope = None if listed else f"~{next(_unlisted_ids)}"
+        return wrap(create(name, rank, size, store, settings, scope=scope, interrupt=interrupt))
 
     joining = _run_in_thread(join)
     try:

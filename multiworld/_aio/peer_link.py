@@ -24,7 +24,6 @@ class PeerLink:
     """Starts transfers with one rank of one epoch. After a regroup they fail, as ranks change."""
 
     def __init__(self, world: World, epoch: C.Epoch, peer: int) -> None:
-        assert isinstance(world._backend, C.ProcessGroupMultiWorld)
         self._backend = world._backend
         self.epoch = epoch
         self.peer = peer

@@ -1,8 +1,8 @@
 """Creates or joins a world, and registers it. Every way into a world goes through `create`."""
 
-import enum
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,14 +21,14 @@ from multiworld._options import Settings
 
 GroupFactory = Callable[[Backend], Group]
 
-
-class Rank(enum.Enum):
-    ANY = -1  # Joins a live world. If there is none, creates one of the given size, unless it is 0.
+# The rank that joins a live world, or else creates one of the given size unless that is 0. It is
+# not an integer, so that no argument of a user's can mean it.
+ANY_RANK: Any = object()
 
 
 def create(
     name: str,
-    rank: int | Rank,
+    rank: int,
     size: int,
     store: StoreSpec,
     settings: Settings,
@@ -51,27 +51,24 @@ def create(
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     name.encode()  # Raises a ValueError for a lone surrogate.
-    if isinstance(rank, Rank):
-        rank = rank.value
+    if rank is ANY_RANK:
+        rank = -1  # The core's kAnyRank.
     else:
         size = integer("size", size, lowest=1)
         rank = integer("rank", rank, lowest=0, highest=size - 1)
     scope = registry.current_scope() if scope is None else scope
-    fake = settings.transport == "fake"
+    group_name = registry.group_name(scope, name)
     if settings.nccl.ignored:
         warnings.warn(f"multiworld ignores {', '.join(settings.nccl.ignored)}", stacklevel=1)
     versions.warn_if_untested()
     install_exit_hooks()
     with registry.reserve(scope, name) as register:
-        opened = None if fake else _open_store(name, store)
+        opened = None if settings.transport == "fake" else _open_store(name, store)
         metadata = ranks.member_metadata()
         core = C.create_world(name, rank, size, opened, settings, metadata, keeps_record, interrupt)
         try:
             backend = _make_backend(core, settings, global_ranks)
-            if make_group is None:
-                group: Group = OwnGroup(backend, registry.group_name(scope, name), store)
-            else:
-                group = make_group(backend)
+            group = make_group(backend) if make_group else OwnGroup(backend, group_name, store)
             world = WorldState(group, settings, scope)
             if isinstance(group, OwnGroup):
                 group.get()
@@ -89,10 +86,8 @@ def _open_store(name: str, store: StoreSpec) -> dist.Store | tuple[str, int]:
         raise JoinError(f"world {name!r} did not form: {error}") from None
 
 
-def _make_backend(
-    core: C.World, settings: Settings, global_ranks: Sequence[int]
-) -> C.ProcessGroupMultiWorld:
-    backend = C.ProcessGroupMultiWorld(core, settings, global_ranks)
+def _make_backend(core: C.World, settings: Settings, global_ranks: Sequence[int]) -> Backend:
+    backend = Backend(core, settings, global_ranks)
     if settings.nccl.dump_on_break:
         # One flight record covers all the worlds of a process, so a global rank names it best.
         rank = dist.get_rank() if dist.is_initialized() else core.epoch.rank

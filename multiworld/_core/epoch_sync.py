@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from multiworld._c10d.groups import OwnGroup, TorchGroup, is_default_overridden
+from multiworld._c10d.groups import Backend, OwnGroup, TorchGroup, is_default_overridden
 from multiworld._c10d.private import sharded, tables
 from multiworld._c10d.private.backends import has_only
 from multiworld._core.state import WorldState
@@ -21,7 +21,7 @@ def changing_members(world: WorldState) -> Iterator[None]:
     if world.core.destroyed:  # The call will report that. Torch may no longer know the group.
         yield
         return
-    if not has_only(world.group.get(), (C.ProcessGroupMultiWorld,)):
+    if not has_only(world.group.get(), (Backend,)):
         raise ValueError(
             "a group cannot change its members while it also holds another backend. Give"
             ' "multiworld" as its only backend, and leave TORCH_DISTRIBUTED_DEBUG=DETAIL unset'
@@ -57,9 +57,8 @@ def sync_epoch(world: WorldState) -> None:
                 raise
         finally:
             world.is_syncing = False
-    if isinstance(backend := world.group.backend, C.ProcessGroupMultiWorld):
-        backend.abandon_batch()
-        backend.connect(False)
+    world.group.backend.abandon_batch()
+    world.group.backend.connect(False)
 
 
 def _new_ranks(before: C.Epoch, after: C.Epoch) -> dict[int, int]:
@@ -82,7 +81,6 @@ def _renumber(world: WorldState, before: C.Epoch, after: C.Epoch) -> None:
 def _invalidate_shards(world: WorldState, before: C.Epoch) -> None:
     """Makes whatever is sharded by the ranks of `before` raise, instead of mixing up its shards."""
     backend, current = world.group.backend, world.group.get()
-    assert isinstance(backend, C.ProcessGroupMultiWorld)  # A fake world keeps its ranks.
 
     @functools.cache
     def stale_group() -> dist.ProcessGroup:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from multiworld._c10d.groups import TorchGroup
+from multiworld._c10d.groups import Backend, TorchGroup
 from multiworld._c10d.private import callers, tables
 from multiworld._core import registry, subworlds
 from multiworld._core.epoch_sync import changing_members, sync_epoch
@@ -15,7 +15,7 @@ def _change_members(core: C.World, change: Callable[[], None]) -> None:
         change()
 
 
-def _hand_over(core: C.World, shrink: Callable[[], C.ProcessGroupMultiWorld]) -> None:
+def _hand_over(core: C.World, shrink: Callable[[], Backend]) -> None:
     """Moves a world to the new group that `shrink_group` makes in place of the old one."""
     world = registry.lookup(core)
     if not isinstance(world.group, TorchGroup):

@@ -78,9 +78,8 @@ def mesh_group(parent: WorldState, ranks: tuple[int, ...]) -> dist.ProcessGroup:
     if known := parent.fixed_groups.get(key := parent.renumberings):
         return known.get()
     group, backend = parent.group.get(), parent.group.backend
-    if parent.is_subworld or not has_only(group, (C.ProcessGroupMultiWorld,)):
+    if parent.is_subworld or not has_only(group, (Backend,)):
         return group  # The ranks of such a world never change.
-    assert isinstance(backend, C.ProcessGroupMultiWorld)
     name = registry.group_name(parent.scope, _child_name(parent, _format_ranks(ranks)))
     fixed = OwnGroup(backend.with_fixed_ranks(parent.core.epoch), name, None, (parent.group, ranks))
     group = parent.fixed_groups.setdefault(key, fixed).get()  # Another thread may have been first.
