@@ -45,7 +45,7 @@ from multiworld._c10d.private import (
 from multiworld._c10d.private.mesh import base, elastic, layout, world
 from multiworld._extension import C
 
-from harness import ROOT, Cluster, free_port, run_script, until
+from harness import ROOT, Cluster, free_port, until
 
 PRIVATE = "multiworld/_c10d/private"
 CPU = torch.device("cpu")
@@ -526,10 +526,8 @@ def test_replacing_a_deleter():
 @pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch, but no GPU")
 @canary("csrc/torch/gpu.cc", "the id of a stream that torch did not create is the stream's address")
 def test_adopting_a_stream():
-    # A new interpreter is needed: without a GPU, DTensor replaces torch's CUDA device guard.
-    stream = "torch.Stream(stream_id=0x7F0000001000, device_index=0, device_type=1)"
-    done = run_script(f"import torch; assert {stream}.native_handle == 0x7F0000001000")
-    assert done.returncode == 0, done.stderr
+    address = 0x7F0000001000
+    assert torch._C._cuda_getStreamFromExternal(address, 0)[0] == address
 
 
 @canary("csrc/store/tcp_store_client.cc", "TCPStore's server uses these opcodes and key names")
