@@ -1,8 +1,8 @@
 #pragma once
 
 // The parts of NCCL and of the CUDA runtime that the engine calls. They are declared here and
-// loaded at run time, so that one build serves every torch and needs no toolkit.
-// tests/nccl/declarations.cc compares all of this with the real headers.
+// loaded with dlopen, so that one build works with every torch and needs no CUDA toolkit.
+// tests/nccl/declarations.cc checks these declarations against the real headers.
 
 #include <climits>
 #include <cstddef>
@@ -36,10 +36,10 @@ struct UniqueId {
   char bytes[128];
 };
 
-// Leaves a field of Config to NCCL.
+// NCCL_CONFIG_UNDEF_INT: NCCL chooses the value of this Config field.
 inline constexpr int kUnset = INT_MIN;
 
-// The layout of release 2.17. Later ones copy it over their own defaults.
+// ncclConfig_t as of NCCL 2.17. Later releases accept it and use defaults for their newer fields.
 struct Config {
   size_t size = sizeof(Config);
   unsigned magic = 0xcafebeef;
@@ -101,13 +101,13 @@ inline constexpr int kCudaCaptureModeRelaxed = 2;
 // NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration.
 #define MULTIWORLD_DECLARE(name, returned, ...) returned (*name)(__VA_ARGS__) = nullptr;
 
-// The loaders throw std::runtime_error that says how to mend the installation. A library that has
-// loaded stays for good.
+// Nccl::get() and Cuda::get() load their library on first use and never unload it. On failure they
+// throw a std::runtime_error that says how to fix the installation.
 struct Nccl {
-  // The one that MULTIWORLD_NCCL_LIBRARY names, or else the one that torch loaded.
+  // The library that MULTIWORLD_NCCL_LIBRARY names, or else the one that torch has loaded.
   static const Nccl& get();
 
-  // The name of `result`, with NCCL's latest warning. NCCL keeps one warning per process.
+  // The error string of `result`, with NCCL's latest warning. NCCL keeps one warning per process.
   std::string describe(Result result) const;
 
   std::string path;
@@ -116,15 +116,17 @@ struct Nccl {
 };
 
 struct Cuda {
-  // The one that torch loaded. Only the first call that succeeds looks at `instead`.
-  static const Cuda& get(const std::string& instead = {});
+  // The runtime at `overridePath`, or by default the one that torch has loaded. After the first
+  // successful call the argument is ignored.
+  static const Cuda& get(const std::string& overridePath = {});
 
   // Throws std::runtime_error unless `status` is success. `action` completes "cannot ...".
   void check(int status, const char* action) const;
 
-  // For the engine's own threads. Without the first part CUDA would make a context on device 0,
-  // and without the second a query would spoil a graph that another thread is capturing.
-  void adoptThread(int device) const;
+  // Prepares one of the engine's threads for CUDA calls. Selects `device`, or CUDA would create a
+  // context on device 0. Sets the relaxed capture mode, or a query from this thread would
+  // invalidate another thread's graph capture.
+  void initThread(int device) const;
 
   std::string path;
   MULTIWORLD_CUDA_FUNCTIONS(MULTIWORLD_DECLARE)

@@ -11,13 +11,13 @@ CallSignature CallSignature::of(const Collective& collective, const Task& task) 
           .captured = static_cast<uint8_t>(task.options.captured)};
 }
 
-CallSignature CallSignature::of(const Transfer& transfer, const Task& task, size_t entry,
-                                uint64_t crossings) {
+CallSignature CallSignature::of(const Transfer& transfer, const Task& task, size_t index,
+                                uint64_t priorP2pCollectives) {
   return {.call = {.dtype = transfer.dtype},
           .count = transfer.buffer.size(),
-          .crossings = crossings,
+          .priorP2pCollectives = priorP2pCollectives,
           .tag = transfer.tag,
-          .form = task.formOf(entry),
+          .form = task.formOf(index),
           .captured = static_cast<uint8_t>(task.options.captured)};
 }
 

@@ -11,7 +11,7 @@ namespace {
 using collectives::Call;
 using collectives::Kind;
 
-struct Arithmetic {
+struct ReduceArgs {
   Type type{};
   size_t size = 1;
   Op op{};
@@ -33,7 +33,7 @@ std::optional<Op> opFor(DType dtype, Reduction reduction) {
   }
 }
 
-std::optional<Arithmetic> arithmeticFor(DType dtype, Reduction reduction) {
+std::optional<ReduceArgs> reduceArgsFor(DType dtype, Reduction reduction) {
   const std::optional<Op> op = opFor(dtype, reduction);
   if (!op) return std::nullopt;
   switch (dtype) {
@@ -54,11 +54,11 @@ std::optional<Arithmetic> arithmeticFor(DType dtype, Reduction reduction) {
   }
 }
 
-// What is only moved goes as bytes, so every dtype can be. What is empty is left out, on both
-// sides.
-class Calls {
+// Issues the NCCL calls of one group. Data that is not reduced is sent as bytes, which works for
+// every dtype. Empty buffers are skipped by both the sender and the receiver.
+class GroupCalls {
  public:
-  Calls(const Members& members, CommHandle comm, StreamHandle stream)
+  GroupCalls(const Members& members, CommHandle comm, StreamHandle stream)
       : members_(members), comm_(comm), stream_(stream) {}
 
   Result firstError() const { return error_; }
@@ -67,41 +67,42 @@ class Calls {
     const Bytes data = transfer.buffer;
     if (data.empty()) return;
     const int peer = members_.indexOf(transfer.peer);
-    note(transfer.outgoing
-             ? nccl_.ncclSend(data.data(), data.size(), Type::kUInt8, peer, comm_, stream_)
-             : nccl_.ncclRecv(data.data(), data.size(), Type::kUInt8, peer, comm_, stream_));
+    recordResult(
+        transfer.outgoing
+            ? nccl_.ncclSend(data.data(), data.size(), Type::kUInt8, peer, comm_, stream_)
+            : nccl_.ncclRecv(data.data(), data.size(), Type::kUInt8, peer, comm_, stream_));
   }
 
   void operator()(const Collective& collective) {
     const Call& call = collective.call;
-    Arithmetic how = arithmeticFor(call.dtype, call.reduction).value_or(Arithmetic{});
+    ReduceArgs args = reduceArgsFor(call.dtype, call.reduction).value_or(ReduceArgs{});
     // With one rank, NCCL before 2.29.7 can skip the last elements of an average.
-    if (how.op == Op::kAvg && members_.size() == 1) how.op = Op::kSum;
-    if (!collective.factor) return issue(collective, how);
+    if (args.op == Op::kAvg && members_.size() == 1) args.op = Op::kSum;
+    if (!collective.factor) return issue(collective, args);
 
     Factor factor = *collective.factor;
     const bool onDevice = factor.onDevice != nullptr;
-    note(nccl_.ncclRedOpCreatePreMulSum(&how.op, onDevice ? factor.onDevice : factor.value.data(),
-                                        how.type, onDevice ? Residence::kDevice : Residence::kHost,
-                                        comm_));
+    recordResult(nccl_.ncclRedOpCreatePreMulSum(
+        &args.op, onDevice ? factor.onDevice : factor.value.data(), args.type,
+        onDevice ? Residence::kDevice : Residence::kHost, comm_));
     if (error_ != Result::kSuccess) return;
-    issue(collective, how);
-    note(nccl_.ncclRedOpDestroy(how.op, comm_));
+    issue(collective, args);
+    recordResult(nccl_.ncclRedOpDestroy(args.op, comm_));
   }
 
  private:
-  void note(Result result) {
+  void recordResult(Result result) {
     if (error_ == Result::kSuccess && result != Result::kInProgress) error_ = result;
   }
 
-  void issue(const Collective& collective, Arithmetic how) {
+  void issue(const Collective& collective, ReduceArgs args) {
     const Call& call = collective.call;
     switch (call.kind) {
       case Kind::kBroadcast: return broadcast(call.own, call.own, call.root);
-      case Kind::kAllReduce: return allReduce(call.own, how);
-      case Kind::kReduce: return reduce(call.own, call.own, how, call.root);
+      case Kind::kAllReduce: return allReduce(call.own, args);
+      case Kind::kReduce: return reduce(call.own, call.own, args, call.root);
       case Kind::kAllGather: return allGather(call, collective.flat);
-      case Kind::kReduceScatter: return reduceScatter(call, how, collective.flat);
+      case Kind::kReduceScatter: return reduceScatter(call, args, collective.flat);
       default: break;
     }
     for (const Transfer& block : transfersOf(call)) (*this)(block);
@@ -109,42 +110,44 @@ class Calls {
 
   void broadcast(Bytes from, Bytes to, int root) {
     if (to.empty()) return;
-    note(
+    recordResult(
         nccl_.ncclBroadcast(from.data(), to.data(), to.size(), Type::kUInt8, root, comm_, stream_));
   }
 
-  void allReduce(Bytes data, Arithmetic how) {
+  void allReduce(Bytes data, ReduceArgs args) {
     if (data.empty()) return;
-    note(nccl_.ncclAllReduce(data.data(), data.data(), data.size() / how.size, how.type, how.op,
-                             comm_, stream_));
+    recordResult(nccl_.ncclAllReduce(data.data(), data.data(), data.size() / args.size, args.type,
+                                     args.op, comm_, stream_));
   }
 
   // NCCL writes to `to` only on the root.
-  void reduce(Bytes from, Bytes to, Arithmetic how, int root) {
+  void reduce(Bytes from, Bytes to, ReduceArgs args, int root) {
     if (from.empty()) return;
-    note(nccl_.ncclReduce(from.data(), to.data(), from.size() / how.size, how.type, how.op, root,
-                          comm_, stream_));
+    recordResult(nccl_.ncclReduce(from.data(), to.data(), from.size() / args.size, args.type,
+                                  args.op, root, comm_, stream_));
   }
 
   void allGather(const Call& call, bool flat) {
     if (!flat) {
       for (int root = 0; root < members_.size(); ++root) {
-        broadcast(root == members_.own ? call.own : call.received[root], call.received[root], root);
+        broadcast(root == members_.commRank ? call.own : call.received[root], call.received[root],
+                  root);
       }
     } else if (!call.own.empty()) {
-      note(nccl_.ncclAllGather(call.own.data(), call.received[0].data(), call.own.size(),
-                               Type::kUInt8, comm_, stream_));
+      recordResult(nccl_.ncclAllGather(call.own.data(), call.received[0].data(), call.own.size(),
+                                       Type::kUInt8, comm_, stream_));
     }
   }
 
-  void reduceScatter(const Call& call, Arithmetic how, bool flat) {
+  void reduceScatter(const Call& call, ReduceArgs args, bool flat) {
     if (!flat) {
       for (int root = 0; root < members_.size(); ++root) {
-        reduce(call.sent[root], root == members_.own ? call.own : call.sent[root], how, root);
+        reduce(call.sent[root], root == members_.commRank ? call.own : call.sent[root], args, root);
       }
     } else if (!call.own.empty()) {
-      note(nccl_.ncclReduceScatter(call.sent[0].data(), call.own.data(), call.own.size() / how.size,
-                                   how.type, how.op, comm_, stream_));
+      recordResult(nccl_.ncclReduceScatter(call.sent[0].data(), call.own.data(),
+                                           call.own.size() / args.size, args.type, args.op, comm_,
+                                           stream_));
     }
   }
 
@@ -158,18 +161,18 @@ class Calls {
 }  // namespace
 
 bool canReduce(DType dtype, Reduction reduction) {
-  return arithmeticFor(dtype, reduction).has_value();
+  return reduceArgsFor(dtype, reduction).has_value();
 }
 
-void validate(const std::vector<Request>& entries, int rank) {
+void validate(const std::vector<Request>& requests, int rank) {
   std::vector<size_t> sentToSelf;
   std::vector<size_t> receivedFromSelf;
-  for (const Request& entry : entries) {
-    if (const auto* transfer = std::get_if<Transfer>(&entry)) {
+  for (const Request& request : requests) {
+    if (const auto* transfer = std::get_if<Transfer>(&request)) {
       if (transfer->peer != rank) continue;
       (transfer->outgoing ? sentToSelf : receivedFromSelf).push_back(transfer->buffer.size());
     } else {
-      const Call& call = std::get<Collective>(entry).call;
+      const Call& call = std::get<Collective>(request).call;
       MULTIWORLD_ASSERT(call.kind != Kind::kBarrier);
       MULTIWORLD_ASSERT(call.reduction == Reduction::kNone ||
                         canReduce(call.dtype, call.reduction));
@@ -182,8 +185,8 @@ void validate(const std::vector<Request>& entries, int rank) {
 }
 
 Result enqueue(const Kernel& kernel, const Members& members, CommHandle comm, StreamHandle stream) {
-  Calls calls(members, comm, stream);
-  for (const size_t index : kernel.entries) std::visit(calls, kernel.task.requests[index]);
+  GroupCalls calls(members, comm, stream);
+  for (const size_t index : kernel.requestIndices) std::visit(calls, kernel.task.requests[index]);
   return calls.firstError();
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// From a task's entries to NCCL's functions.
+// Translates a task's requests into NCCL calls.
 
 #include <vector>
 
@@ -9,11 +9,12 @@
 
 namespace multiworld::nccl {
 
-// Whether NCCL can reduce `dtype` so, as it is.
+// Whether NCCL can apply `reduction` to `dtype` without a conversion to another dtype.
 bool canReduce(DType dtype, Reduction reduction);
 
-// Throws std::invalid_argument for what NCCL would refuse: a refusal ruins a communicator.
-void validate(const std::vector<Request>& entries, int rank);
+// Throws std::invalid_argument for requests that NCCL would reject, because an error from NCCL
+// leaves the communicator unusable.
+void validate(const std::vector<Request>& requests, int rank);
 
 // Makes the NCCL calls for `kernel`, inside a group that the caller has opened. Returns the first
 // error.

@@ -16,21 +16,23 @@ std::optional<std::string> Communicator::inGroup(const auto& calls) {
   nccl_.ncclGroupStart();
   const Result queued = calls();
 
-  // Even after an error the group must end, or this thread's later calls would join it. On a
-  // nonblocking communicator the end only starts a job, which the abort must not race with.
+  // The group must end even after an error, or this thread's later calls would become part of it.
+  // On a nonblocking communicator ncclGroupEnd only starts an async job. The lock is then held
+  // across the call, so that an abort cannot race with the start of the job.
   if (!settings_.blocking) lock.lock();
   Result result = nccl_.ncclGroupEnd();
   if (!lock) lock.lock();
   const bool startedAfterAbort = aborted_;
   lock.unlock();
 
-  // An abort joins the job that it finds, and polling that one would use freed memory.
+  // ncclCommAbort joins the async job that is running, and polling that job afterwards would use
+  // freed memory. Only a job that started after the abort may still be polled.
   pollUntil(kNever, [&] {
     const std::lock_guard polling(mutex_);
     const bool mayPoll = handle_ != nullptr && (!aborted_ || startedAfterAbort);
     if (result == Result::kInProgress && mayPoll) {
-      const Result asked = nccl_.ncclCommGetAsyncError(handle_, &result);
-      if (asked != Result::kSuccess) result = asked;
+      const Result status = nccl_.ncclCommGetAsyncError(handle_, &result);
+      if (status != Result::kSuccess) result = status;
     }
     inUse_ = result == Result::kInProgress && mayPoll;
     return !inUse_;
@@ -39,8 +41,9 @@ std::optional<std::string> Communicator::inGroup(const auto& calls) {
   return result == Result::kSuccess ? std::nullopt : std::optional(nccl_.describe(result));
 }
 
-// In a group, NCCL hands out the handle before it waits for the other members.
-std::optional<std::string> Communicator::open(const UniqueId& id) {
+// Inside a group, ncclCommInitRankConfig returns the handle before NCCL waits for the other ranks,
+// so that another thread can abort the wait.
+std::optional<std::string> Communicator::init(const UniqueId& id) {
   Config config{
       .blocking = settings_.blocking ? 1 : 0,
       .cgaClusterSize = settings_.cgaClusterSize,
@@ -52,7 +55,7 @@ std::optional<std::string> Communicator::open(const UniqueId& id) {
   return inGroup([&] {
     CommHandle handle = nullptr;
     const Result result =
-        nccl_.ncclCommInitRankConfig(&handle, members_.size(), id, members_.own, &config);
+        nccl_.ncclCommInitRankConfig(&handle, members_.size(), id, members_.commRank, &config);
     const std::lock_guard lock(mutex_);
     handle_ = handle;
     return result;
@@ -67,8 +70,8 @@ std::optional<std::string> Communicator::pollError() {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (!lock || handle_ == nullptr || inUse_ || closed_) return std::nullopt;
   Result error = Result::kSuccess;
-  const Result asked = nccl_.ncclCommGetAsyncError(handle_, &error);
-  if (asked != Result::kSuccess) error = asked;
+  const Result status = nccl_.ncclCommGetAsyncError(handle_, &error);
+  if (status != Result::kSuccess) error = status;
   return error == Result::kSuccess ? std::nullopt : std::optional(nccl_.describe(error));
 }
 

@@ -8,23 +8,23 @@ namespace {
 
 using Need = Connections::Need;
 
-// Calls `visit(key, need)` for each connection that `kernel` uses. `need` applies if the key is
-// new.
+// Calls `visit(key, need)` for each connection that `kernel` uses. `need` is the prediction for the
+// case that `key` has not been seen before.
 void forEachConnection(const Kernel& kernel, const auto& visit) {
   constexpr uint64_t kTransfer = uint64_t{1} << 63;
   const auto visitTransfer = [&visit](const Transfer& transfer) {
-    if (transfer.buffer.empty()) return;  // NCCL never sees it.
+    if (transfer.buffer.empty()) return;  // Empty transfers are not passed to NCCL.
     visit(kTransfer | (2 * transfer.peer + (transfer.outgoing ? 1 : 0)), Need::kLikely);
   };
 
-  uint64_t bytes = 0;  // NCCL chooses for a group's collectives together.
-  for (const size_t index : kernel.entries) {
-    const Request& entry = kernel.task.requests[index];
-    if (const auto* transfer = std::get_if<Transfer>(&entry)) {
+  uint64_t bytes = 0;  // NCCL picks the algorithm by the total size of a group's collectives.
+  for (const size_t index : kernel.requestIndices) {
+    const Request& request = kernel.task.requests[index];
+    if (const auto* transfer = std::get_if<Transfer>(&request)) {
       visitTransfer(*transfer);
       continue;
     }
-    const auto& [call, flat, factor] = std::get<Collective>(entry);
+    const auto& [call, flat, factor] = std::get<Collective>(request);
     const std::vector<Transfer> transfers = transfersOf(call);
     std::ranges::for_each(transfers, visitTransfer);
     const uint64_t size = collectives::Signature::of(call).count * sizeOf(call.dtype);
@@ -45,15 +45,15 @@ void forEachConnection(const Kernel& kernel, const auto& visit) {
 }  // namespace
 
 Need Connections::needOf(const Kernel& kernel) const {
-  Need most = Need::kNone;
+  Need highest = Need::kNone;
   forEachConnection(kernel, [&](uint64_t key, Need need) {
-    if (!made_.contains(key)) most = std::max(most, need);
+    if (!established_.contains(key)) highest = std::max(highest, need);
   });
-  return most;
+  return highest;
 }
 
 void Connections::add(const Kernel& kernel) {
-  forEachConnection(kernel, [this](uint64_t key, Need /*need*/) { made_.insert(key); });
+  forEachConnection(kernel, [this](uint64_t key, Need /*need*/) { established_.insert(key); });
 }
 
 }  // namespace multiworld::nccl

@@ -7,14 +7,16 @@
 
 namespace multiworld::nccl {
 
-// Tracks which connections a communicator has made, to predict whether a launch will wait for a
-// peer. NCCL connects on first use, with the help of the other ends: once per peer and direction
-// for transfers, and once per algorithm for collectives. It picks the algorithm by kind and size.
+// Tracks which connections a communicator has set up, to predict whether a launch will block on a
+// peer. NCCL connects lazily, and the peers must take part: once per peer and direction for
+// transfers, and once per algorithm for collectives. The algorithm depends on the collective's kind
+// and size.
 //
-// A wrong prediction blocks the caller inside NCCL until the peers make their calls or the epoch
-// ends, as every first call does with torch's own backend.
+// After a wrong prediction the caller blocks inside NCCL until the peers make their calls or the
+// epoch ends, as every first call does with ProcessGroupNCCL.
 class Connections {
  public:
+  // How likely a launch is to need a new connection.
   enum class Need : uint8_t {
     kNone,
     kUnlikely,  // A collective of a known kind, in a new range of sizes.
@@ -25,7 +27,7 @@ class Connections {
   void add(const Kernel& kernel);
 
  private:
-  std::unordered_set<uint64_t> made_;
+  std::unordered_set<uint64_t> established_;
 };
 
 }  // namespace multiworld::nccl

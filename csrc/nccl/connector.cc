@@ -6,6 +6,7 @@
 #include <map>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "base/log.h"
 #include "io/machine.h"
@@ -13,19 +14,21 @@
 
 namespace multiworld::nccl {
 
-// Protocol 1 has the same size, with zeros in the last two bytes.
-struct Connector::Introduction {
+// What each member sends to the root. In protocol 1 it has the same size, and its last two bytes
+// are zero.
+struct Connector::PeerInfo {
   int32_t version = 0;
   int32_t device = 0;
   uint64_t host = 0;
   char bus[30] = {};
-  uint8_t timedOut = 0;  // A second introduction asks the root to name those who are missing.
+  // Set in a second PeerInfo, which asks the root to report the missing ranks.
+  uint8_t timedOut = 0;
   uint8_t protocol = 0;
 };
 
 namespace {
 
-constexpr const char* kWhoTakesPart =
+constexpr const char* kParticipationHint =
     "A member takes part from its first CUDA operation, or from the start if it is given device= "
     "or device_id=; one with transport=\"host\" never does";
 
@@ -33,12 +36,12 @@ constexpr const char* kMulticastHint =
     "On a machine with NVSwitch, many communicators can use up the multicast slots; "
     "NCCL_NVLS_ENABLE=0 does without them";
 
-std::string_view variable(const char* name) {
+std::string_view getEnv(const char* name) {
   const char* const value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
   return value != nullptr ? value : "";
 }
 
-[[noreturn]] void throwOtherProtocol(int peer, int protocol, int rank) {
+[[noreturn]] void throwProtocolMismatch(int peer, int protocol, int rank) {
   const std::string theirs = protocol <= 1 ? "multiworld 0.3.0" : "a later release of multiworld";
   throw Fault({Cause::kNccl,
                {peer},
@@ -50,16 +53,16 @@ std::string_view variable(const char* name) {
 [[noreturn]] void throwTimeout(const std::vector<int>& missing) {
   throw Fault({Cause::kTimeout, missing,
                concat(describeRanks(missing), " did not join the NCCL communicator within ",
-                      "join_timeout. ", kWhoTakesPart)});
+                      "join_timeout. ", kParticipationHint)});
 }
 
 }  // namespace
 
-void refuseOldPeers(const Context& context) {
+void rejectOldPeers(const Context& context) {
   using enum Topic;
   for (const Topic topic : {kOldUniqueId, kOldCollective, kOldSend, kOldReceive}) {
     const std::vector<int> sources = context.host->probe(static_cast<int>(topic));
-    if (!sources.empty()) throwOtherProtocol(sources[0], 1, context.rank());
+    if (!sources.empty()) throwProtocolMismatch(sources[0], 1, context.rank());
   }
 }
 
@@ -67,25 +70,26 @@ void Connector::run() {
   if (start_.load() != kNever) return;
   start_ = Clock::now();
   try {
-    Cuda::get().adoptThread(context_.device);
-    const UniqueId id = members_.own == 0 ? serveAsRoot() : askRoot();
+    Cuda::get().initThread(context_.device);
+    const UniqueId id = members_.commRank == 0 ? bootstrapRoot() : bootstrapNonRoot();
     insideNccl_ = true;
-    const std::optional<std::string> error = communicator_.open(id);
-    if (!error) return conclude(std::nullopt);
-    for (const Time limit = deadlineIn(kBlameDelay); Clock::now() < limit;) pause();
-    requireEveryone();
+    const std::optional<std::string> error = communicator_.init(id);
+    if (!error) return finish(std::nullopt);
+    // Give the control plane time to report a peer's failure, which may have caused this error.
+    for (const Time until = deadlineIn(kErrorReportDelay); Clock::now() < until;) backOff();
+    requireAllPresent();
     throw std::runtime_error(concat(*error, ". ", kMulticastHint));
   } catch (const Fault& fault) {
-    conclude(fault.failure);
+    finish(fault.failure);
   } catch (const std::exception& error) {
     const int rank = context_.rank();
-    conclude(Failure{
+    finish(Failure{
         Cause::kNccl, {rank}, concat("NCCL did not start on rank ", rank, ": ", error.what())});
   }
 }
 
-void Connector::conclude(const std::optional<Failure>& failure) {
-  if (concluded_.exchange(true)) return;
+void Connector::finish(const std::optional<Failure>& failure) {
+  if (finished_.exchange(true)) return;
   if (failure && failure->cause != Cause::kLeft) context_.session->revoke(*failure);
   outcome_.finish(failure ? std::make_exception_ptr(Fault(*failure)) : nullptr);
 }
@@ -95,14 +99,14 @@ bool Connector::isStalled() const {
   return Clock::now() >= later(start_, insideNccl_ ? kConnectWarningTime : kWorldConnectDelay);
 }
 
-void Connector::limit(Duration timeout) {
+void Connector::setTimeout(Duration timeout) {
   deadline_ = deadlineIn(timeout);
 }
 
-Connector::Introduction Connector::introduce() const {
-  Introduction own{Nccl::get().version, context_.device, hostId()};
+Connector::PeerInfo Connector::localPeerInfo() const {
+  PeerInfo own{Nccl::get().version, context_.device, hostId()};
   own.protocol = kProtocol;
-  for (const char character : variable("NCCL_HOSTID")) {
+  for (const char character : getEnv("NCCL_HOSTID")) {
     own.host = (own.host ^ static_cast<uint8_t>(character)) * 0x100000001b3;
   }
   const Cuda& cuda = Cuda::get();
@@ -111,7 +115,8 @@ Connector::Introduction Connector::introduce() const {
   return own;
 }
 
-// For a message that a probe has found, or that follows one.
+// Blocks without a timeout, so use it only for a message that a probe has found, or that the peer
+// sends along with such a message.
 template <typename Item>
 std::vector<Item> Connector::receive(int peer, Topic topic, size_t count) const {
   const auto message = ControlMessage<Item>::expect(*context_.host, peer, topic, count);
@@ -120,17 +125,19 @@ std::vector<Item> Connector::receive(int peer, Topic topic, size_t count) const 
   return message->items();
 }
 
-UniqueId Connector::serveAsRoot() {
+UniqueId Connector::bootstrapRoot() {
   host::Engine& host = *context_.host;
-  const Topic topic = members_.isPair ? Topic::kPairIntroduction : Topic::kIntroduction;
-  std::vector<Introduction> all(members_.size());
-  all[0] = introduce();
-  for (std::set<int> missing(members_.ranks.begin() + 1, members_.ranks.end());; pause()) {
+  const Topic topic = members_.isPair ? Topic::kPairPeerInfo : Topic::kPeerInfo;
+  std::vector<PeerInfo> all(members_.size());
+  all[0] = localPeerInfo();
+  for (std::set<int> missing(members_.ranks.begin() + 1, members_.ranks.end());; backOff()) {
     bool timedOut = Clock::now() >= deadline_.load();
     for (const int peer : host.probe(static_cast<int>(topic))) {
       if (members_.isPair && peer != members_.ranks.back()) continue;
-      const Introduction theirs = receive<Introduction>(peer, topic).front();
-      if (theirs.protocol != kProtocol) throwOtherProtocol(peer, theirs.protocol, context_.rank());
+      const PeerInfo theirs = receive<PeerInfo>(peer, topic).front();
+      if (theirs.protocol != kProtocol) {
+        throwProtocolMismatch(peer, theirs.protocol, context_.rank());
+      }
       all[members_.indexOf(peer)] = theirs;
       missing.erase(peer);
       timedOut = timedOut || theirs.timedOut != 0;
@@ -139,16 +146,17 @@ UniqueId Connector::serveAsRoot() {
     if (timedOut) throwTimeout({missing.begin(), missing.end()});
   }
   requireCompatible(all);
-  for (const Introduction& member : all) hosts_.push_back(member.host);
+  for (const PeerInfo& member : all) hosts_.push_back(member.host);
 
-  // Not earlier: the thread behind an id stays until every rank has come, and cannot be aborted.
+  // Create the id only now. ncclGetUniqueId starts a bootstrap thread, which runs until every rank
+  // has connected and cannot be aborted.
   const Nccl& nccl = Nccl::get();
   UniqueId id{};
   if (const Result result = nccl.ncclGetUniqueId(&id); result != Result::kSuccess) {
     throw std::runtime_error(nccl.describe(result));
   }
   for (const int peer : std::span(members_.ranks).subspan(1)) {
-    requireEveryone();
+    requireAllPresent();
     if (!members_.isPair) ControlMessage<uint64_t>::send(host, peer, Topic::kHosts, hosts_);
     ControlMessage<UniqueId>::send(host, peer,
                                    members_.isPair ? Topic::kPairUniqueId : Topic::kUniqueId, {id});
@@ -156,30 +164,30 @@ UniqueId Connector::serveAsRoot() {
   return id;
 }
 
-UniqueId Connector::askRoot() {
+UniqueId Connector::bootstrapNonRoot() {
   host::Engine& host = *context_.host;
   const int root = members_.ranks[0];
-  const Topic question = members_.isPair ? Topic::kPairIntroduction : Topic::kIntroduction;
-  const Topic answer = members_.isPair ? Topic::kPairUniqueId : Topic::kUniqueId;
-  Introduction own = introduce();
+  const Topic requestTopic = members_.isPair ? Topic::kPairPeerInfo : Topic::kPeerInfo;
+  const Topic replyTopic = members_.isPair ? Topic::kPairUniqueId : Topic::kUniqueId;
+  PeerInfo own = localPeerInfo();
   const auto send = [&] {
-    requireEveryone();
-    ControlMessage<Introduction>::send(host, root, question, {own});
+    requireAllPresent();
+    ControlMessage<PeerInfo>::send(host, root, requestTopic, {own});
   };
-  for (send(); std::ranges::count(host.probe(static_cast<int>(answer)), root) == 0; pause()) {
+  for (send(); std::ranges::count(host.probe(static_cast<int>(replyTopic)), root) == 0; backOff()) {
     if (Clock::now() >= later(deadline_, kRootReplyTimeout)) throwTimeout({root});
     if (Clock::now() >= deadline_.load() && std::exchange(own.timedOut, 1) == 0) send();
   }
   if (!members_.isPair) hosts_ = receive<uint64_t>(root, Topic::kHosts, members_.size());
-  return receive<UniqueId>(root, answer).front();
+  return receive<UniqueId>(root, replyTopic).front();
 }
 
-void Connector::requireCompatible(const std::vector<Introduction>& all) const {
-  const bool mayShare = variable("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
+void Connector::requireCompatible(const std::vector<PeerInfo>& all) const {
+  const bool mayShare = getEnv("NCCL_MULTI_RANK_GPU_ENABLE") == "1";
   const int root = members_.ranks[0];
   std::map<std::pair<uint64_t, std::string>, int> owners;
   for (int index = 0; index < members_.size(); ++index) {
-    const Introduction& member = all[index];
+    const PeerInfo& member = all[index];
     const int rank = members_.ranks[index];
     if (member.version != all[0].version) {
       throw Fault({Cause::kNccl,
@@ -201,7 +209,7 @@ void Connector::requireCompatible(const std::vector<Introduction>& all) const {
   }
 }
 
-void Connector::requireEveryone() const {
+void Connector::requireAllPresent() const {
   const control::EpochStatus& status = context_.session->status();
   if (const auto ending = status.ending()) throw Fault(ending->failure);
   if (communicator_.isClosed()) {
@@ -216,10 +224,10 @@ void Connector::requireEveryone() const {
                       members_.isPair ? "which takes both ends" : "which takes every member")});
 }
 
-void Connector::pause() const {
-  requireEveryone();
-  std::this_thread::sleep_for(
-      std::clamp((Clock::now() - start_.load()) / 10, kShortestConnectPause, kLongestConnectPause));
+void Connector::backOff() const {
+  requireAllPresent();
+  std::this_thread::sleep_for(std::clamp((Clock::now() - start_.load()) / 10,
+                                         kMinConnectPollInterval, kMaxConnectPollInterval));
 }
 
 void Connector::watch(bool needed) {
@@ -228,26 +236,27 @@ void Connector::watch(bool needed) {
   const Time now = Clock::now();
   if (insideNccl_) {
     try {
-      requireEveryone();
+      requireAllPresent();
     } catch (const Fault& fault) {
-      return conclude(fault.failure);
+      return finish(fault.failure);
     }
     if (now >= later(deadline_, kRootReplyTimeout)) {
-      return conclude(Failure{Cause::kTimeout,
-                              {rank},
-                              concat("every member came, but NCCL did not form the communicator on "
-                                     "rank ",
-                                     rank, " within join_timeout. ", kMulticastHint)});
+      return finish(Failure{Cause::kTimeout,
+                            {rank},
+                            concat("every member came, but NCCL did not form the communicator on "
+                                   "rank ",
+                                   rank, " within join_timeout. ", kMulticastHint)});
     }
   }
 
-  // It is normal for a receive to wait long for its first message.
+  // A pair's receiver does not warn while it waits for the sender, since a receive may well be
+  // posted long before the first message.
   const bool awaited = deadline_.load() != kNever || needed;
-  if (!awaited || (members_.isPair && members_.own != 0 && !insideNccl_)) return;
+  if (!awaited || (members_.isPair && members_.commRank != 0 && !insideNccl_)) return;
   if (!warnAt_) warnAt_ = now + kConnectWarningTime;
   if (now < *warnAt_) return;
   warnAt_ = kNever;
-  std::string reason = concat("which needs every member. ", kWhoTakesPart);
+  std::string reason = concat("which needs every member. ", kParticipationHint);
   if (insideNccl_) {
     reason = concat("although every member has come. ", kMulticastHint);
   } else if (members_.isPair) {
@@ -258,10 +267,11 @@ void Connector::watch(bool needed) {
                                      " for a world's NCCL communicator, ", reason));
 }
 
-// Between hosts NCCL sends from the GPU that is closest to the best network card (PXN).
+// With PXN, NCCL sends traffic between hosts through the GPU that is closest to the best NIC, which
+// may belong to another member.
 bool Connector::mayRelayThrough(int third, int peer) const {
   if (members_.isPair || !context_.settings.relaysThroughNeighbours) return false;
-  const uint64_t own = hosts_[members_.own];
+  const uint64_t own = hosts_[members_.commRank];
   return third != peer && own != hosts_[peer] &&
          (hosts_[third] == own || hosts_[third] == hosts_[peer]);
 }

@@ -10,50 +10,51 @@
 
 namespace multiworld::nccl {
 
-// Forms one communicator. Each member introduces itself to the root, which is the communicator's
-// rank 0. The root checks that all have one version of NCCL and a GPU each, and sends them an id.
+// Bootstraps one communicator. Each member sends a PeerInfo to the root, which is the
+// communicator's rank 0. The root checks that all members have the same NCCL version and distinct
+// GPUs, and replies with the ncclUniqueId.
 //
-// A member that leaves meanwhile makes this fail with Cause::kLeft. That does not revoke the epoch,
-// which may never need the communicator; every other failure does.
+// If a member leaves meanwhile, the bootstrap fails with Cause::kLeft. That does not revoke the
+// epoch, which may never need this communicator. Every other failure revokes the epoch.
 class Connector {
  public:
   Connector(const Context& context, const Members& members, Communicator& communicator)
       : context_(context), members_(members), communicator_(communicator) {}
 
-  // Blocks until the outcome is known, or for as long as NCCL ignores an abort. Later calls do
-  // nothing.
+  // Runs the bootstrap. Blocks until the outcome is known, or longer if NCCL ignores an abort. Only
+  // the first call has an effect.
   void run();
 
-  // Done once connecting is over. Its error is a Fault.
+  // Completes when the bootstrap has ended. Its error, if any, is a Fault.
   const Operation& outcome() const { return outcome_; }
   bool hasSucceeded() const { return outcome_.done() && !outcome_.error(); }
 
   bool isInsideNccl() const { return insideNccl_ && !outcome_.done(); }
 
-  // Whether some member has left, or connecting has taken unusually long.
+  // Whether the bootstrap has failed, as it does when a member leaves, or is taking unusually long.
   bool isStalled() const;
 
-  // A caller waits for the outcome, and no longer than `timeout`.
-  void limit(Duration timeout);
+  // Makes the bootstrap fail if it has not ended after `timeout`, for a caller that waits for it.
+  void setTimeout(Duration timeout);
 
-  // For the watchdog, since run() cannot look up while it is inside NCCL. `needed` tells whether a
-  // task waits for the communicator.
+  // Checks for departures and timeouts on the watchdog's thread, because run() cannot while it is
+  // blocked inside NCCL. `needed` is true if a task is waiting for the communicator.
   void watch(bool needed);
 
-  // Whether NCCL may pass data between this member and `peer` through the process of `third`. It
-  // needs success.
+  // Whether NCCL may relay data between this member and `peer` through the process of rank `third`.
+  // Requires hasSucceeded().
   bool mayRelayThrough(int third, int peer) const;
 
  private:
-  struct Introduction;
+  struct PeerInfo;
 
-  Introduction introduce() const;
-  UniqueId serveAsRoot();
-  UniqueId askRoot();
-  void requireCompatible(const std::vector<Introduction>& all) const;
-  void requireEveryone() const;
-  void pause() const;
-  void conclude(const std::optional<Failure>& failure);
+  PeerInfo localPeerInfo() const;
+  UniqueId bootstrapRoot();
+  UniqueId bootstrapNonRoot();
+  void requireCompatible(const std::vector<PeerInfo>& all) const;
+  void requireAllPresent() const;
+  void backOff() const;
+  void finish(const std::optional<Failure>& failure);
 
   template <typename Item>
   std::vector<Item> receive(int peer, Topic topic, size_t count = 1) const;
@@ -62,16 +63,17 @@ class Connector {
   const Members& members_;
   Communicator& communicator_;
   std::atomic<Time> start_ = kNever;
-  std::vector<uint64_t> hosts_;  // By rank, as NCCL tells hosts apart. Published by outcome_.
+  // Each rank's host id, which like NCCL's honours NCCL_HOSTID. Published by outcome_.
+  std::vector<uint64_t> hosts_;
 
   std::atomic<Time> deadline_ = kNever;
   std::atomic<bool> insideNccl_ = false;
-  std::atomic<bool> concluded_ = false;
+  std::atomic<bool> finished_ = false;
   Operation outcome_;
-  std::optional<Time> warnAt_;  // The watchdog's.
+  std::optional<Time> warnAt_;  // Only watch() uses it.
 };
 
-// Throws the Fault for a peer that runs release 0.3.0, if one has sent this member a message.
-void refuseOldPeers(const Context& context);
+// Throws a Fault if a peer that runs release 0.3.0 has sent this member a control message.
+void rejectOldPeers(const Context& context);
 
 }  // namespace multiworld::nccl

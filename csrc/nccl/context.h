@@ -10,13 +10,13 @@
 
 namespace multiworld::nccl {
 
-// What the parts of one epoch's NCCL engine share.
+// State that the components of one epoch's NCCL engine share.
 struct Context {
   int rank() const { return session->rank(); }
   int size() const { return session->view().size(); }
   bool hasEnded() const { return session->status().ended(); }
 
-  // Revokes the epoch for an error of this member's CUDA or NCCL.
+  // Revokes the epoch because of a CUDA or NCCL error on this member.
   void fail(const std::string& why) const {
     session->revoke({Cause::kNccl, {rank()}, concat("rank ", rank(), " failed: ", why)});
   }

@@ -1,6 +1,7 @@
 #pragma once
 
-// What the NCCL engines of one epoch tell each other, as small messages of the host engine.
+// Control messages between the NCCL engines of one epoch's members. They travel as small
+// point-to-point messages of the host engine.
 
 #include <climits>
 #include <memory>
@@ -12,46 +13,47 @@
 
 namespace multiworld::nccl {
 
-// The version of what follows. Release 0.3.0 has version 1, and does not announce it.
+// The version of the control protocol. Release 0.3.0 has version 1, which it does not announce.
 inline constexpr uint8_t kProtocol = 2;
 
-// Tags that users may not use. The numbers are part of the wire protocol.
+// The messages' tags, from the range that is closed to users. The values are part of the wire
+// protocol.
 enum class Topic : int {  // NOLINT(performance-enum-size): a tag.
-  kIntroduction = INT_MIN,
+  kPeerInfo = INT_MIN,
 
-  // Only a member with protocol 1 sends these seven.
+  // Only a member with protocol 1 sends the kOld topics.
   kOldUniqueId,
   kOldCollective,
   kOldSend,
   kOldReceive,
-  kOldSendRan,
-  kOldReceiveRan,
-  kOldTally,
+  kOldSendAck,
+  kOldReceiveAck,
+  kOldVerifiedCount,
 
   kUniqueId,
   kHosts,
-  kPairIntroduction,
+  kPairPeerInfo,
   kPairUniqueId,
   kCollective,
   kSend,
   kReceive,
-  kSendRan,
-  kReceiveRan,
+  kSendAck,
+  kReceiveAck,
   kSplitSum,
-  kTally,
+  kVerifiedCount,
   kEnd,
 };
 
 static_assert(static_cast<int>(Topic::kEnd) <= transport::kLowestUserTag);
 
-// A message that owns its bytes, so that it may be dropped while it is pending.
+// A message that owns its buffer, so that its creator may drop it while it is pending.
 template <typename Item>
   requires std::has_unique_object_representations_v<Item>
 class ControlMessage : public transport::Message {
  public:
   using Ptr = std::shared_ptr<ControlMessage>;
 
-  // Moving a vector leaves its elements where they are.
+  // The span stays valid, because moving a vector does not move its elements.
   ControlMessage(bool outgoing, int peer, Topic topic, std::vector<Item> items)
       : Message(outgoing, peer, static_cast<int>(topic), DType::kOpaque,
                 std::as_writable_bytes(std::span(items))),
@@ -61,7 +63,8 @@ class ControlMessage : public transport::Message {
     host.post(std::make_shared<ControlMessage>(true, peer, topic, std::move(items)), kForever);
   }
 
-  // If `peer` leaves without having sent it, the host engine revokes the epoch.
+  // Posts a receive. If `peer` leaves without sending the message, the host engine revokes the
+  // epoch.
   static Ptr expect(host::Engine& host, int peer, Topic topic, size_t count = 1) {
     auto message = std::make_shared<ControlMessage>(false, peer, topic, std::vector<Item>(count));
     host.post(message, kForever);

@@ -17,7 +17,8 @@ std::shared_ptr<Engine> Engine::create(Context context) {
   Cuda::get();
   std::shared_ptr<Engine> engine(new Engine(std::move(context)));
   engine->watchdog_.add(engine);
-  // Two other members may exchange a batch, which needs the world's communicator and so this one.
+  // Connect eagerly. A batch between two other members uses the world's communicator, which cannot
+  // be created without this member.
   if (engine->context_->size() > 2) engine->connect(kForever);
   return engine;
 }
@@ -25,22 +26,22 @@ std::shared_ptr<Engine> Engine::create(Context context) {
 const Operation& Engine::connect(Duration timeout) {
   router_.world().connect();
   Connector& connector = router_.world().connector();
-  if (timeout != kForever) connector.limit(timeout);
+  if (timeout != kForever) connector.setTimeout(timeout);
   return connector.outcome();
 }
 
 OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) {
   auto task = std::make_shared<Task>(requests, std::move(options));
   validate(task->requests, context_->rank());
-  const auto markInputs = [&] { task->ready = recordEvent(device(), task->options.stream); };
-  if (!task->options.synchronous) markInputs();
+  const auto recordReady = [&] { task->ready = recordEvent(device(), task->options.stream); };
+  if (!task->options.synchronous) recordReady();
 
-  std::unique_lock lock(submitting_);
+  std::unique_lock lock(submitMutex_);
   task->position = submitted_++;
   task->form = router_.formFor(*task);
   const KernelPtr reserved = router_.tryReserve(task);
-  if (!reserved && !task->ready) markInputs();
-  if (!task->ready) task->committed = true;  // The later work on the caller's stream counts on it.
+  if (!reserved && !task->ready) recordReady();
+  if (!task->ready) task->committed = true;  // Later work on the caller's stream depends on it.
   for (uint64_t i = 0; i < task->collectiveCount; ++i) {
     task->sequence = context_->session->numberCollective();
   }
@@ -51,25 +52,27 @@ OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) 
 
   watchdog_.onTask();
   if (reserved) reserved->launcher.launchReserved(reserved);
-  if (context_->hasEnded()) advanceOnHost();  // The watchdog may be done with this engine.
+  if (context_->hasEnded()) advanceOnHost();  // The watchdog may have dropped this engine.
   return task;
 }
 
-// Ranks must launch on different communicators in one order, and the order of the calls is the only
-// one that they share. A device-wide synchronize also covers only what has been launched.
+// The caller waits for the launch for two reasons. All ranks must launch on different communicators
+// in the same order, and call order is the only order that they share. Also, cudaDeviceSynchronize
+// covers only kernels that have been launched.
 bool Engine::awaitPromptLaunch(Operation& operation, Time until) {
   auto& task = static_cast<Task&>(operation);
   if (!task.routed) return true;
   const auto waitsForPeers = [&task](const Kernel& kernel) {
-    const bool isStuck = Clock::now() >= kernel.launcher.lastProgress() + kLaunchTimeout;
-    return (isStuck && task.collectiveCount == 0) || kernel.launcher.awaitsConnection();
+    const bool isStalled = Clock::now() >= kernel.launcher.lastProgress() + kLaunchTimeout;
+    return (isStalled && task.collectiveCount == 0) || kernel.launcher.awaitsConnection();
   };
   return std::ranges::any_of(task.kernels, waitsForPeers) ||
          task.await([&task] { return task.launched.done(); }, until);
 }
 
 void Engine::advanceOnHost() {
-  // Whoever has seen the epoch end must not be told that a launched task is still pending.
+  // After the epoch has ended, drop unlaunched kernels first and wait for the verifier's lock, so
+  // that a caller that has seen the end never finds a launched task still pending.
   const bool ended = context_->hasEnded();
   if (ended) {
     router_.advance();
@@ -88,7 +91,7 @@ bool Engine::awaitLaunch(const OperationPtr& operation, Time until) {
 bool Engine::driveLaunch(const TaskPtr& task, Time until) {
   const auto isLaunched = [&task] { return task->launched.done(); };
   while (!isLaunched()) {
-    // The router may be waiting for the other end's signature.
+    // The router may be waiting for the peer's call signature.
     if (!task->routed || context_->hasEnded()) advanceOnHost();
     if (Clock::now() >= until) break;
     const Time slice = std::min(until, deadlineIn(task->routed ? kIdlePeriod : kBusyPeriod));
@@ -107,7 +110,8 @@ bool Engine::poll(const Operation& operation) {
   return task.done();
 }
 
-// Each stage has something that wakes the waiter: the launcher, CUDA, and then a peer's message.
+// Blocks on each stage in turn: the launch, the end of the kernels, and the peers' control
+// messages.
 bool Engine::wait(const OperationPtr& operation, Time until) {
   const auto task = std::static_pointer_cast<Task>(operation);
   if (!driveLaunch(task, until)) return false;
@@ -121,30 +125,32 @@ bool Engine::wait(const OperationPtr& operation, Time until) {
   for (;;) {
     verifier_.advance(true);
     if (task->done() || Clock::now() >= until) return task->done();
-    // An earlier task's kernel can hold up the result too, and no message tells of its end.
+    // Wait in short slices. The result may also depend on an earlier task's kernel, whose end is
+    // not signalled by any message.
     const Time slice = std::min(until, deadlineIn(kBusyPeriod));
     if (!verifier_.awaitMessage(task, slice)) task->await([&task] { return task->done(); }, slice);
   }
 }
 
-// Neither Ctrl-C nor a timeout can end a wait inside CUDA, so another thread does that wait.
+// Starts a thread that blocks in cudaEventSynchronize until the task's kernels end. The caller
+// cannot block there itself, because neither Ctrl-C nor a timeout interrupts that call.
 void Engine::monitor(const TaskPtr& task) {
   if (task->monitored.exchange(true)) return;
   try {
     startThread("mw-nccl-wait", [self = shared_from_this(), task] {
       try {
-        Cuda::get().adoptThread(self->device());
+        Cuda::get().initThread(self->device());
         for (const Kernel& kernel : task->kernels) {
-          if (kernel.onStream) sleepUntilPassed(kernel.end);
+          if (kernel.onStream) synchronizeEvent(kernel.end);
           kernel.launcher.reap(true);
         }
-        self->verifier_.advance();  // The peers hear of it while the waiter is still waking up.
+        self->verifier_.advance();  // Notify the peers without waiting for the caller to wake up.
       } catch (const std::runtime_error& error) {
         if (!self->watchdog_.isStopped()) self->context_->fail(error.what());
       }
     });
   } catch (const std::system_error&) {
-    task->monitored = false;  // The watchdog still finds the kernel's end, a little later.
+    task->monitored = false;  // The watchdog will detect the kernel's end, a little later.
   }
 }
 
@@ -153,7 +159,7 @@ void Engine::expedite(Operation& operation) {
 }
 
 std::vector<OperationPtr> Engine::pending() {
-  const std::vector<TaskPtr> tasks = verifier_.open();
+  const std::vector<TaskPtr> tasks = verifier_.pending();
   return {tasks.begin(), tasks.end()};
 }
 
@@ -169,7 +175,7 @@ void Engine::fence(const Operation& operation, StreamHandle stream) {
         "a CUDA graph cannot wait for an operation from before its capture: wait for that first");
   }
   // After its capture has ended, a captured operation exists only inside the graph.
-  if (capturing || !task.options.captured) task.order(stream);
+  if (capturing || !task.options.captured) task.enqueueWait(stream);
 }
 
 Stream Engine::streamForFuture(const Operation& operation, StreamHandle current) {
@@ -177,9 +183,9 @@ Stream Engine::streamForFuture(const Operation& operation, StreamHandle current)
   const auto unowned = [](StreamHandle stream) { return Stream(Stream(), stream); };
   if (!task.routed || !task.kernels.front().onStream) return unowned(current);
   const Kernel& kernel = task.kernels.front();
-  // A new stream would become part of the capture, which then could not end.
+  // A new stream would join the capture, and cudaStreamEndCapture would fail because of it.
   if (task.options.captured) return unowned(isCapturing(current) ? kernel.stream : current);
-  return task.kernels.size() == 1 ? kernel.launcher.sideStream().borrow(task.position)
+  return task.kernels.size() == 1 ? kernel.launcher.sideStream().acquire(task.position)
                                   : createStream();
 }
 
@@ -205,21 +211,24 @@ float Engine::elapsedMilliseconds(const Operation& operation) const {
 
 void Engine::fenceAborted(StreamHandle stream) {
   if (!context_->hasEnded()) return;
-  pollUntil(kNever, [this] {  // For launches that are under way, which the abort cuts short.
+  pollUntil(kNever, [this] {  // Wait for launches in progress, which the abort interrupts.
     advanceOnHost();
     return isIdle();
   });
-  // An error is not to hide the world's own, and after one CUDA runs nothing more.
-  for (const auto& launcher : router_.launchers()) runLogged([&] { launcher->order(stream); });
+  // Only log a CUDA error here: it must not hide the epoch's error, and after one the device runs
+  // no more kernels.
+  for (const auto& launcher : router_.launchers()) {
+    runLogged([&] { launcher->enqueueWait(stream); });
+  }
 }
 
-// The watchdog does the work, since this thread's device may be another.
+// Leaves all progress to the watchdog, since the calling thread may have another current device.
 void Engine::flush(Time since) {
   pollUntil(later(since, kFlushTimeout), [&] {
     if (isIdle() || context_->hasEnded() || watchdog_.isStopped()) return true;
     const auto isCommitted = [](const TaskPtr& task) { return task->committed.load(); };
     return Clock::now() > since + kLeaveTimeout &&
-           std::ranges::none_of(verifier_.open(), isCommitted);
+           std::ranges::none_of(verifier_.pending(), isCommitted);
   });
 }
 
@@ -245,7 +254,7 @@ void Engine::watch() {
   if (Clock::now() < nextCompatibilityCheck_ || (isIdle() && !isConnecting)) return;
   nextCompatibilityCheck_ = deadlineIn(kCompatibilityPeriod);
   try {
-    refuseOldPeers(*context_);
+    rejectOldPeers(*context_);
   } catch (const Fault& fault) {
     context_->session->revoke(fault.failure);
   }
@@ -254,7 +263,7 @@ void Engine::watch() {
 void Engine::pollDevice() {
   if (tearingDown_) return;
   try {
-    Cuda::get().adoptThread(device());
+    Cuda::get().initThread(device());
   } catch (const std::runtime_error& error) {
     return context_->fail(error.what());
   }
@@ -266,12 +275,13 @@ void Engine::pollDevice() {
 }
 
 void Engine::onStatusChange() {
-  // As the process exits, CUDA is being unloaded, and the driver frees everything anyway.
+  // At process exit an idle engine skips the teardown: CUDA is being unloaded, and the driver frees
+  // everything anyway.
   if (context_->hasEnded() && !(watchdog_.isStopped() && isIdle())) tearDown();
 }
 
 void Engine::onExit(Time since) {
-  // The other members would take an abort of their common init for an error, so let that finish.
+  // Let a communicator's init finish, because the other members would see its abort as an error.
   const auto launchers = router_.launchers();
   const auto isInsideNccl = [](const auto& launcher) {
     return launcher->connector().isInsideNccl();
@@ -284,20 +294,21 @@ void Engine::onExit(Time since) {
 void Engine::tearDown() {
   if (tearingDown_.exchange(true)) return;
   try {
-    startThread("mw-nccl-abort", [self = shared_from_this()] { self->tearDownHere(); });
+    startThread("mw-nccl-abort", [self = shared_from_this()] { self->runTeardown(); });
   } catch (const std::system_error&) {
     tearingDown_ = false;  // The watchdog tries again.
   }
 }
 
-// The one way down, after an orderly leave too. Results prove that peers have all they were sent,
-// so NCCL's orderly ending would add only a wait for them.
-void Engine::tearDownHere() {
+// The only teardown path, also after an orderly leave. A task's success proves that the peers have
+// received its data, so ncclCommDestroy would add nothing over ncclCommAbort but a wait for them.
+void Engine::runTeardown() {
   router_.close();
   const auto launchers = router_.launchers();
   const Nccl& nccl = Nccl::get();
 
-  // No CUDA call comes before the flags are up: it could wait for a thread that waits for a kernel.
+  // Make no CUDA call until all abort flags are set. It could block behind another thread that is
+  // waiting for one of the kernels to be aborted.
   nccl.ncclGroupStart();
   const Time forceAt = deadlineIn(kAbortDelay);
   pollUntil(kNever, [&] {
@@ -308,14 +319,15 @@ void Engine::tearDownHere() {
   });
   advanceOnHost();
 
-  runLogged([this] { Cuda::get().adoptThread(device()); });
+  runLogged([this] { Cuda::get().initThread(device()); });
   pollUntil(kNever, [&] {
     return std::ranges::count_if(launchers, &Launcher::isDrained) == std::ssize(launchers);
   });
   advanceOnHost();
 
-  // NCCL frees pinned memory, which waits for every kernel on the device and can block other
-  // threads' CUDA calls meanwhile. Beside another world's pending receive that could last for ever.
+  // ncclGroupEnd frees pinned memory, which waits for every kernel on the device and can block
+  // other threads' CUDA calls meanwhile. With another world's receive pending, that could last
+  // forever. So wait until no world has a kernel on the device.
   pollUntil(kNever, [this] { return !watchdog_.hasKernelsOn(device()); });
   for (const auto& launcher : launchers) launcher->freeStreams();
   nccl.ncclGroupEnd();

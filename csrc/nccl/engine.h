@@ -12,11 +12,11 @@ namespace multiworld::nccl {
 
 class Watchdog;
 
-// The DeviceEngine over NCCL. Each epoch has its own communicators and streams.
+// The DeviceEngine that uses NCCL. Each epoch has its own engine, communicators and streams.
 //
-// An operation is a Task. The Router gives it to Launchers, which put its kernels on streams, and
-// the Verifier decides its result. A thread that waits for a task drives these itself. Otherwise
-// the Watchdog does.
+// Each operation is a Task. The Router assigns the task's requests to communicators, each
+// communicator's Launcher puts their kernels on a stream, and the Verifier decides the result. A
+// thread that waits for a task drives these steps itself. Otherwise the Watchdog drives them.
 class Engine final : public DeviceEngine, public std::enable_shared_from_this<Engine> {
  public:
   // Throws std::runtime_error if NCCL or CUDA cannot be used.
@@ -41,17 +41,17 @@ class Engine final : public DeviceEngine, public std::enable_shared_from_this<En
   float elapsedMilliseconds(const Operation& operation) const override;
   bool hasLostResults() override;
 
-  // The rest is for the Watchdog, and needs no current device.
+  // The remaining methods are for the Watchdog, and need no current device.
 
-  // CUDA is about to be unloaded, so this aborts pending tasks and communicators that are forming.
-  // The epoch stays intact, since the exit status will decide whether this member left or died.
+  // Aborts pending tasks and unfinished bootstraps at process exit, before CUDA is unloaded. Does
+  // not revoke the epoch, since the exit status decides whether this member left or died.
   void onExit(Time since);
 
   bool isTearingDown() const { return tearingDown_; }
   bool isIdle() const { return verifier_.isIdle(); }
   bool hasKernels();
 
-  // One for each of the Watchdog's two threads. watch() never calls CUDA.
+  // Each of the Watchdog's two threads calls one of these periodically. watch() never calls CUDA.
   void watch();
   void pollDevice();
 
@@ -62,16 +62,16 @@ class Engine final : public DeviceEngine, public std::enable_shared_from_this<En
   bool driveLaunch(const TaskPtr& task, Time until);
   void monitor(const TaskPtr& task);
   void tearDown();
-  void tearDownHere();
+  void runTeardown();
 
   const std::shared_ptr<const Context> context_;
   Watchdog& watchdog_;
   Router router_{context_};
   Verifier verifier_{*context_};
-  std::mutex submitting_;   // Gives the router and the verifier the same order.
-  uint64_t submitted_ = 0;  // Guarded by submitting_.
+  std::mutex submitMutex_;  // Makes the router and the verifier see tasks in the same order.
+  uint64_t submitted_ = 0;  // Guarded by submitMutex_.
   std::atomic<bool> tearingDown_ = false;
-  Time nextCompatibilityCheck_;  // Belongs to watch().
+  Time nextCompatibilityCheck_;  // Only watch() uses it.
 };
 
 }  // namespace multiworld::nccl

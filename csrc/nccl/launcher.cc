@@ -39,9 +39,9 @@ void Launcher::launchReserved(const KernelPtr& kernel) {
   const bool othersHaveQueued = launch(kernel, false);
   Lock lock(mutex_);
   if (othersHaveQueued) return startWorker(lock);
-  const bool isFull = inFlight_.size() >= kMostInFlight;
+  const bool isFull = inFlight_.size() >= kMaxInFlight;
   lock.unlock();
-  if (isFull) reap();  // A burst of calls can fill the window between two polls.
+  if (isFull) reap();  // A burst of calls can reach the limit between two watchdog polls.
 }
 
 void Launcher::enqueue(KernelPtr kernel) {
@@ -66,7 +66,7 @@ void Launcher::startWorker(Lock& lock) {
 void Launcher::work() {
   try {
     connector_.run();
-    if (connector_.hasSucceeded()) Cuda::get().adoptThread(context_->device);
+    if (connector_.hasSucceeded()) Cuda::get().initThread(context_->device);
     for (;;) {
       const KernelPtr kernel = awaitNext();
       if (!kernel || !launch(kernel, true)) return;
@@ -78,8 +78,8 @@ void Launcher::work() {
   busy_ = false;
 }
 
-// Takes the first kernel from the queue once it can be launched. If none ever can, it gives up the
-// right to launch and returns null, and watch() fails those that are queued.
+// Pops the first queued kernel once it can be launched. If the queue is empty or nothing can be
+// launched any more, clears busy_ and returns null. watch() then fails any queued kernels.
 KernelPtr Launcher::awaitNext() {
   for (;;) {
     Lock lock(mutex_);
@@ -92,24 +92,25 @@ KernelPtr Launcher::awaitNext() {
       queued_.pop_front();
       return launching_ = first;
     }
-    const Event oldest = inFlight_.size() >= kMostInFlight ? inFlight_.front()->end : nullptr;
+    const Event oldest = inFlight_.size() >= kMaxInFlight ? inFlight_.front()->end : nullptr;
     const std::vector<TaskPtr> predecessors = first->predecessors;
     lock.unlock();
 
     for (const TaskPtr& earlier : predecessors) {
       earlier->await([&earlier] { return earlier->launched.done(); }, kNever);
     }
-    sleepUntilPassed(oldest);
+    synchronizeEvent(oldest);
     reap(true);
   }
 }
 
 bool Launcher::isLaunchable(const Kernel& kernel) const {
-  return (kernel.task.options.captured || inFlight_.size() < kMostInFlight) &&
+  return (kernel.task.options.captured || inFlight_.size() < kMaxInFlight) &&
          arePredecessorsLaunched(kernel);
 }
 
-// Returns whether the calling thread keeps the right to launch, because more kernels are queued.
+// Returns whether more kernels are queued, in which case busy_ stays set and the caller must see to
+// their launch.
 bool Launcher::launch(const KernelPtr& kernel, bool mayConnect) {
   try {
     if (!context_->hasEnded()) putOnStream(*kernel);
@@ -127,35 +128,37 @@ bool Launcher::launch(const KernelPtr& kernel, bool mayConnect) {
   if (mayConnect) connections_.add(*kernel);
   launching_ = nullptr;
   lastProgress_ = Clock::now();
-  const bool goesOn = busy_ = !queued_.empty();
+  const bool keepsLaunching = busy_ = !queued_.empty();
   lock.unlock();
 
   task.onLaunch(*kernel);
   if (!runs) task.onEnd(kernel->onStream && !context_->hasEnded());
-  return goesOn;
+  return keepsLaunching;
 }
 
 void Launcher::putOnStream(Kernel& kernel) {
   const Task& task = kernel.task;
   const SubmitOptions& options = task.options;
-  requireRelays(kernel);
+  requireRelaysPresent(kernel);
   StreamHandle stream = streamFor(task);
-  makeWait(stream, task.ready);
+  streamWaitEvent(stream, task.ready);
   if (!options.captured) {
-    order(stream);
-    for (const TaskPtr& earlier : kernel.predecessors) earlier->order(stream);
+    enqueueWait(stream);
+    for (const TaskPtr& earlier : kernel.predecessors) earlier->enqueueWait(stream);
   }
   if (options.timed) kernel.start = recordEvent(context_->device, stream, true);
 
-  // From here on the stream uses the buffers, so the end event must follow whatever happens.
+  // From here on the stream uses the buffers, so the end event must be recorded even after an
+  // error.
   try {
     const auto copy = [&](auto step) {
       if (options.copier == nullptr) return;
-      for (const size_t entry : kernel.entries) (options.copier->*step)(entry, stream);
+      for (const size_t index : kernel.requestIndices) (options.copier->*step)(index, stream);
     };
     copy(&Copier::copyIn);
     if (std::optional<std::string> error = communicator_.launch(kernel, stream)) {
-      // The caller must not go on as if the kernel were there, so the launch ends with the epoch.
+      // The caller must not proceed as if the kernel had been launched, so block until the error
+      // has ended the epoch.
       onNcclError(std::move(*error));
       pollUntil(kNever, [this] {
         watch();
@@ -178,12 +181,12 @@ StreamHandle Launcher::streamFor(const Task& task) {
   return own.get();
 }
 
-// Each kernel follows the one before it, so the last stands for all.
-void Launcher::order(StreamHandle stream) {
+// Each kernel waits for the previous one, so waiting for the last covers them all.
+void Launcher::enqueueWait(StreamHandle stream) {
   Lock lock(mutex_);
   const KernelPtr last = inFlight_.empty() ? nullptr : inFlight_.back();
   lock.unlock();
-  if (last && last->stream != stream) makeWait(stream, last->end);
+  if (last && last->stream != stream) streamWaitEvent(stream, last->end);
 }
 
 bool Launcher::awaitsConnection() {
@@ -201,19 +204,20 @@ Time Launcher::lastProgress() {
   return lastProgress_;
 }
 
-// An aborted kernel ends like any other. But the epoch ends, or the communicator is closed, before
-// the abort begins. If neither has happened after the event has passed, the kernel ran to its end.
-void Launcher::reap(bool insist) {
-  const auto reaping = insist ? Lock(reaping_) : Lock(reaping_, std::try_to_lock);
+// An aborted kernel's event completes like any other. But an abort begins only after the epoch has
+// ended or the communicator has been closed. If neither has happened by the time the event is seen
+// complete, the kernel ran to completion.
+void Launcher::reap(bool blocking) {
+  const auto reaping = blocking ? Lock(reapMutex_) : Lock(reapMutex_, std::try_to_lock);
   if (!reaping) return;
   Lock lock(mutex_);
   const std::vector<KernelPtr> kernels(inFlight_.begin(), inFlight_.end());
   lock.unlock();
   if (kernels.empty()) return;
 
-  auto running = kernels.end();  // After an error, CUDA runs nothing more on this device.
+  auto running = kernels.end();  // After a CUDA error, all kernels count as ended.
   try {
-    // Kernels end in order, so a few queries find the first that has not.
+    // Kernels end in order, so a binary search finds the first that is still running.
     const auto hasEnded = [](const KernelPtr& kernel) { return hasPassed(kernel->end); };
     if (!hasEnded(kernels.back())) {
       running = std::partition_point(kernels.begin(), kernels.end() - 1, hasEnded);
@@ -221,13 +225,13 @@ void Launcher::reap(bool insist) {
   } catch (const std::runtime_error& error) {
     context_->fail(error.what());
   }
-  const bool ranWhole = !context_->hasEnded() && !communicator_.isClosed();
+  const bool completed = !context_->hasEnded() && !communicator_.isClosed();
   lock.lock();
   inFlight_.erase(inFlight_.begin(), inFlight_.begin() + (running - kernels.begin()));
   lock.unlock();
   for (const KernelPtr& kernel : std::span(kernels.begin(), running)) {
-    kernel->task.onLaunch(*kernel);  // Its launcher may not have got to that yet.
-    kernel->task.onEnd(ranWhole);
+    kernel->task.onLaunch(*kernel);  // The launching thread may not have reported it yet.
+    kernel->task.onEnd(completed);
   }
 }
 
@@ -240,20 +244,20 @@ void Launcher::onNcclError(std::string error) {
   const Lock lock(mutex_);
   if (ncclError_) return;
   ncclError_ = std::move(error);
-  blameAt_ = deadlineIn(kBlameDelay);
+  reportErrorAt_ = deadlineIn(kErrorReportDelay);
 }
 
-// A member that leaves stops its NCCL proxy, and a transfer that passes through it would hang.
-void Launcher::requireRelays(const Kernel& kernel) const {
+// A member that leaves stops its NCCL proxy thread, so a transfer relayed through it would hang.
+void Launcher::requireRelaysPresent(const Kernel& kernel) const {
   if (members_.isPair || !kernel.task.hasTransfers()) return;
-  for (const int gone : context_->session->status().departed()) {
-    for (const size_t index : kernel.entries) {
+  for (const int departed : context_->session->status().departed()) {
+    for (const size_t index : kernel.requestIndices) {
       const auto* transfer = std::get_if<Transfer>(&kernel.task.requests[index]);
-      if (transfer == nullptr || !connector_.mayRelayThrough(gone, transfer->peer)) continue;
+      if (transfer == nullptr || !connector_.mayRelayThrough(departed, transfer->peer)) continue;
       throw Fault(
           {Cause::kLeft,
-           {gone},
-           concat("rank ", gone, " left, and NCCL may pass batched transfers between ranks ",
+           {departed},
+           concat("rank ", departed, " left, and NCCL may pass batched transfers between ranks ",
                   context_->rank(), " and ", transfer->peer, " through its process")});
     }
   }
@@ -264,13 +268,13 @@ void Launcher::watch() {
   const Time now = Clock::now();
   if (context_->hasEnded()) {
     abandonAt_ = std::min(abandonAt_, now + kAbortTimeout);
-    const KernelPtr stuck = now >= abandonAt_ ? launching_ : nullptr;
+    const KernelPtr hung = now >= abandonAt_ ? launching_ : nullptr;
     lock.unlock();
-    if (stuck) stuck->task.onLaunch(*stuck);
+    if (hung) hung->task.onLaunch(*hung);
     return dropQueued();
   }
   try {
-    if (now >= blameAt_) {
+    if (now >= reportErrorAt_) {
       const int rank = context_->rank();
       throw Fault({Cause::kNccl,
                    {rank},
@@ -279,8 +283,8 @@ void Launcher::watch() {
     if (!queued_.empty() && connector_.outcome().done() && connector_.outcome().error()) {
       std::rethrow_exception(connector_.outcome().error());
     }
-    if (launching_) requireRelays(*launching_);
-    for (const KernelPtr& kernel : inFlight_) requireRelays(*kernel);
+    if (launching_) requireRelaysPresent(*launching_);
+    for (const KernelPtr& kernel : inFlight_) requireRelaysPresent(*kernel);
   } catch (const Fault& fault) {
     lock.unlock();
     context_->session->revoke(fault.failure);

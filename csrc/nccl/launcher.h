@@ -10,21 +10,21 @@
 
 namespace multiworld::nccl {
 
-// Takes kernels, in order, through one communicator, and reports their launches and ends to their
-// tasks.
+// Launches kernels on one communicator, in order, and reports each kernel's launch and end to its
+// task.
 //
-// One thread launches at a time. A caller launches its own kernel if that cannot wait for a peer.
-// Otherwise the kernel joins a queue, which a temporary thread works through; that thread also
-// forms the communicator. So only that thread ever waits for a peer.
+// One thread launches at a time. The submitting thread launches its own kernel if the launch is not
+// expected to block on a peer. Otherwise the kernel is queued for a temporary worker thread, which
+// also bootstraps the communicator. So only the worker waits for peers.
 //
-// Any thread may call any method. Those that call CUDA say so, and need the world's device to be
-// current. None throws: whatever goes wrong revokes the epoch.
+// Any thread may call any method. Methods that call CUDA say so, and need the world's device to be
+// current. Failures revoke the epoch instead of throwing.
 class Launcher : public std::enable_shared_from_this<Launcher> {
  public:
   Launcher(std::shared_ptr<const Context> context, Members members)
       : context_(std::move(context)), members_(std::move(members)) {}
 
-  // Starts to form the communicator, if nothing has yet.
+  // Starts the communicator's bootstrap, unless it has already started.
   void connect();
   Connector& connector() { return connector_; }
   Communicator& communicator() { return communicator_; }
@@ -36,33 +36,34 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
 
   void enqueue(KernelPtr kernel);
 
-  // Whether the queue waits for NCCL to connect, here or for a kernel's predecessor.
+  // Whether queued kernels are waiting for NCCL to connect, on this communicator or on that of a
+  // predecessor.
   bool awaitsConnection();
   Time lastProgress();
 
-  // Looks for kernels that have ended. It calls CUDA. It does nothing if another thread is at it,
-  // unless told to `insist`.
-  void reap(bool insist = false);
+  // Reports the kernels that have ended to their tasks. Calls CUDA. If another thread is already
+  // reaping, returns at once unless `blocking` is true.
+  void reap(bool blocking = false);
 
-  // Asks NCCL for an error.
+  // Checks the communicator for an async error.
   void pollError();
 
-  // For the watchdog: acts on errors, departures and the end of the epoch.
+  // Handles NCCL errors, members that have left and the end of the epoch. Never calls CUDA.
   void watch();
 
   bool isConnecting();
   bool hasQueued();
 
-  // Whether a kernel is on a stream and has not been seen to end, or is about to be put there.
+  // Whether a kernel is being launched, or is on a stream and has not been reaped.
   bool hasKernels();
 
-  // Puts `stream` behind every kernel that has been launched. It calls CUDA.
-  void order(StreamHandle stream);
+  // Makes `stream` wait for every launched kernel. Calls CUDA, and does throw on a CUDA error.
+  void enqueueWait(StreamHandle stream);
 
   SideStream& sideStream() { return sideStream_; }
 
-  // The teardown, in order. close() drops the queue, and no kernel may be added afterwards.
-  // isDrained() reaps, and tells whether nothing uses the communicator any more. freeStreams()
+  // The teardown steps, in order. close() drops the queue, and no kernel may be added afterwards.
+  // isDrained() reaps, and returns whether the communicator is no longer in use. freeStreams()
   // calls CUDA.
   void close();
   bool isDrained();
@@ -79,7 +80,7 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   void putOnStream(Kernel& kernel);
   StreamHandle streamFor(const Task& task);
   void onNcclError(std::string error);
-  void requireRelays(const Kernel& kernel) const;
+  void requireRelaysPresent(const Kernel& kernel) const;
   void dropQueued();
 
   const std::shared_ptr<const Context> context_;
@@ -88,22 +89,22 @@ class Launcher : public std::enable_shared_from_this<Launcher> {
   Connector connector_{*context_, members_, communicator_};
   SideStream sideStream_;
 
-  // These belong to the thread that launches.
+  // Only the launching thread uses these two streams.
   Stream stream_;
-  Stream captureStream_;  // A stream that joins a capture can take no other work meanwhile.
+  Stream captureStream_;  // Separate, since a capturing stream can take no other work.
 
-  std::mutex reaping_;  // Held while events are queried.
+  std::mutex reapMutex_;  // Held while events are queried.
 
-  std::mutex mutex_;      // Guards the rest. Neither CUDA nor NCCL is called under it.
-  bool started_ = false;  // The communicator is forming, or has formed or failed.
-  bool busy_ = false;     // A thread has the right to launch.
-  Time lastProgress_;     // When that thread took the right, or last launched.
+  std::mutex mutex_;      // Guards the fields below. Never held across a CUDA or NCCL call.
+  bool started_ = false;  // The bootstrap has started, and may have ended.
+  bool busy_ = false;     // Some thread is the launching thread.
+  Time lastProgress_;     // When that thread started, or last launched a kernel.
   std::deque<KernelPtr> queued_;
   KernelPtr launching_;
   std::deque<KernelPtr> inFlight_;
   Connections connections_;
   std::optional<std::string> ncclError_;
-  Time blameAt_ = kNever;
+  Time reportErrorAt_ = kNever;
   Time abandonAt_ = kNever;
 };
 

@@ -3,12 +3,12 @@
 #include <numeric>
 #include <vector>
 
-#include "nccl/task.h"
+#include "base/transfer.h"
 
 namespace multiworld::nccl {
 
-// Who is in one communicator: the whole world, or the sender and the receiver of a pair,
-// who may be the same.
+// The ranks of one communicator: either all members of the world, or a pair of a sender and a
+// receiver. The pair for a rank's transfers to itself has only that rank.
 struct Members {
   static Members ofWorld(int rank, int size) {
     Members members{std::vector<int>(size), rank, false};
@@ -24,11 +24,11 @@ struct Members {
 
   int size() const { return static_cast<int>(ranks.size()); }
 
-  // The rank in the communicator of a transfer's peer.
-  int indexOf(int peer) const { return isPair ? size() - 1 - own : peer; }
+  // Converts the world rank of a transfer's peer to its rank in the communicator.
+  int indexOf(int peer) const { return isPair ? size() - 1 - commRank : peer; }
 
-  std::vector<int> ranks;  // In the world, by rank in the communicator.
-  int own = 0;             // This member's rank in the communicator.
+  std::vector<int> ranks;  // World ranks, indexed by rank in the communicator.
+  int commRank = 0;        // This member's rank in the communicator.
   bool isPair = false;
 };
 

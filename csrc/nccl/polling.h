@@ -7,8 +7,8 @@
 
 namespace multiworld::nccl {
 
-// Returns whether `isDone()` came true in time. It is for rare waits, and for those in which NCCL
-// or CUDA offers nothing to sleep on.
+// Polls with backoff, and returns whether `isDone()` became true by `until`. Use it only for rare
+// waits, and where NCCL or CUDA has no blocking call.
 bool pollUntil(Time until, const auto& isDone) {
   const Time start = Clock::now();
   while (!isDone()) {
@@ -17,7 +17,7 @@ bool pollUntil(Time until, const auto& isDone) {
     if (now - start < kYieldTime) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::clamp((now - start) / 10, kShortestPause, kBusyPeriod));
+      std::this_thread::sleep_for(std::clamp((now - start) / 10, kMinPollInterval, kBusyPeriod));
     }
   }
   return true;

@@ -6,11 +6,12 @@
 
 namespace multiworld::nccl {
 
-// Tells whether a CUDA graph that holds an epoch's kernels has been replayed.
+// Detects the replay of a CUDA graph that contains an epoch's kernels.
 //
-// A graph outlives its epoch, and its kernels then end at once, over garbage and without an error.
-// So each captured operation also sets this flag, which is in pinned memory. That memory is never
-// freed, since the graph may outlive everything else. The methods need the device to be current.
+// A graph can outlive its epoch. Its NCCL kernels then return at once, leave garbage in their
+// outputs and report no error. So each captured operation also captures a write to this flag, which
+// is in pinned memory. The memory is never freed, since a graph may be replayed at any later time.
+// The methods need the device to be current.
 class ReplayFlag {
  public:
   ReplayFlag(int device, uint64_t epoch) : device_(device), epoch_(epoch) {
@@ -20,10 +21,10 @@ class ReplayFlag {
 
   uint64_t epoch() const { return epoch_; }
 
-  // Makes every replay of the graph that `stream` is being captured into set the flag.
+  // Adds a node that sets the flag to the graph that `stream` is capturing.
   void capture(StreamHandle stream) const { write(1, stream); }
 
-  // Forgets the replays that are on `stream` so far.
+  // Clears the flag after the work that is now on `stream`, so that earlier replays do not count.
   void reset(StreamHandle stream) {
     write(0, stream);
     reset_ = recordEvent(device_, stream);

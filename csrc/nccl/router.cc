@@ -49,7 +49,7 @@ Form Router::formFor(const Task& task) const {
   task.forEachTransfer(
       [&](const Transfer& transfer, size_t /*index*/) { peers.insert(transfer.peer); });
   peers.erase(context_->rank());
-  if (peers.size() > kMostPeersWithoutWorld || std::ssize(peers) == context_->size() - 1) {
+  if (peers.size() > kMaxPeersWithoutWorld || std::ssize(peers) == context_->size() - 1) {
     return Form::kBatched;
   }
   world_->connect();
@@ -59,7 +59,9 @@ Form Router::formFor(const Task& task) const {
 KernelPtr Router::tryReserve(const TaskPtr& task) {
   const std::lock_guard lock(mutex_);
   Modes changes;
-  if (closed_ || context_->hasEnded() || !waiting_.empty() || !choose(*task, changes)) return {};
+  if (closed_ || context_->hasEnded() || !waiting_.empty() || !chooseForms(*task, changes)) {
+    return {};
+  }
   split(task, predecessorsOf(*task));
   KernelPtr kernel(task, &task->kernels.front());
   if (task->kernels.size() > 1 || !kernel->launcher.tryReserve(kernel)) {
@@ -67,14 +69,14 @@ KernelPtr Router::tryReserve(const TaskPtr& task) {
     return {};
   }
   task->onRouted();
-  remember(task);
+  trackBuffers(task);
   return kernel;
 }
 
 void Router::add(const TaskPtr& task) {
   const std::lock_guard lock(mutex_);
   waiting_.push_back({task, predecessorsOf(*task), deadlineIn(kConnectWarningTime)});
-  remember(task);
+  trackBuffers(task);
   routeWaiting();
 }
 
@@ -91,7 +93,8 @@ void Router::close() {
   for (const auto& launcher : launchers()) launcher->close();
 }
 
-// Collectives share a communicator, which already keeps them in order among themselves.
+// Returns the earlier tasks whose buffers conflict with those of `task`. Two collectives need no
+// check, since they share a communicator, which keeps them in order.
 std::vector<TaskPtr> Router::predecessorsOf(const Task& task) {
   std::erase_if(transfers_, isReleased);
   while (!collectives_.empty() && isReleased(collectives_.front())) collectives_.pop_front();
@@ -103,20 +106,20 @@ std::vector<TaskPtr> Router::predecessorsOf(const Task& task) {
   return found;
 }
 
-void Router::remember(const TaskPtr& task) {
+void Router::trackBuffers(const TaskPtr& task) {
   task->hasTransfers() ? transfers_.push_back(task) : collectives_.push_back(task);
 }
 
-// Sets the `chosen` form of each transfer, and notes in `changes` the modes that this would change.
-// Returns false if it must first hear from a peer.
-bool Router::choose(Task& task, Modes& changes) const {
+// Sets the `chosen` form of each transfer, and records the resulting mode changes in `changes`.
+// Returns false if the choice must wait for a peer's call signature or for the task's own form.
+bool Router::chooseForms(Task& task, Modes& changes) const {
   const Form form = task.form;
   if (form == Form::kUnknown) return false;
   bool decided = true;
   task.forEachTransfer([&](const Transfer& transfer, size_t index) {
     const Modes& known = changes.contains(transfer.direction()) ? changes : modes_;
-    const auto entry = known.find(transfer.direction());
-    Form mode = entry != known.end() ? entry->second : Form::kSingle;
+    const auto found = known.find(transfer.direction());
+    Form mode = found != known.end() ? found->second : Form::kSingle;
     if (transfer.peer == context_->rank()) mode = form;
 
     if (mode != form && !task.routing[index].follows) {
@@ -130,30 +133,31 @@ bool Router::choose(Task& task, Modes& changes) const {
 }
 
 void Router::split(const TaskPtr& task, const std::vector<TaskPtr>& predecessors) {
-  for (size_t entry = 0; entry < task->requests.size(); ++entry) {
-    Launcher& launcher = launcherFor(*task, entry);
+  for (size_t index = 0; index < task->requests.size(); ++index) {
+    Launcher& launcher = launcherFor(*task, index);
     auto kernel = std::ranges::find_if(
         task->kernels, [&launcher](const Kernel& each) { return &each.launcher == &launcher; });
     if (kernel == task->kernels.end()) {
       kernel = task->kernels.emplace(kernel, *task, launcher, predecessors);
     }
-    kernel->entries.push_back(entry);
+    kernel->requestIndices.push_back(index);
   }
 }
 
-Launcher& Router::launcherFor(const Task& task, size_t entry) {
-  const auto* transfer = std::get_if<Transfer>(&task.requests[entry]);
-  if (transfer == nullptr || task.routing[entry].chosen == Form::kBatched) return *world_;
+Launcher& Router::launcherFor(const Task& task, size_t index) {
+  const auto* transfer = std::get_if<Transfer>(&task.requests[index]);
+  if (transfer == nullptr || task.routing[index].chosen == Form::kBatched) return *world_;
   // A send to oneself and its receive share a communicator.
   const Transfer::Direction direction{transfer->peer,
                                       transfer->outgoing || transfer->peer == context_->rank()};
   std::shared_ptr<Launcher>& pair = pairs_[direction];
-  if (!pair)
+  if (!pair) {
     pair = std::make_shared<Launcher>(context_, Members::ofPair(context_->rank(), direction));
+  }
   return *pair;
 }
 
-void Router::warnOfWait(Waiting& waiting) const {
+void Router::warnDelayed(Waiting& waiting) const {
   waiting.warnAt = kNever;
   logLine(LogLevel::kWarning,
           concat("on rank ", context_->rank(), ", ", waiting.task->describe(), " has waited ",
@@ -163,16 +167,17 @@ void Router::warnOfWait(Waiting& waiting) const {
                  "their calls"));
 }
 
-// A task that waits keeps its place in its own directions, and in the world's communicator, where
-// it may yet go. Other tasks pass it.
+// A waiting task blocks later tasks in the same directions, and later tasks on the world's
+// communicator, to which it may yet be routed. Other tasks overtake it.
 void Router::routeWaiting() {
   if (waiting_.empty()) return;
   if (closed_) context_->fail("the process is ending, and has closed its NCCL communicators");
   const Time now = Clock::now();
-  // The verifier sees no task from an undecided form on, so it could not report a deadline.
+  // The verifier stops at the first task whose form is unknown, and cannot report timeouts from
+  // there on. So once any task is past its deadline, unknown forms become kBatched.
   const bool isOverdue = std::ranges::any_of(
       waiting_, [now](const Waiting& each) { return each.task->deadline <= now; });
-  std::set<Transfer::Direction> held;
+  std::set<Transfer::Direction> blocked;
   std::erase_if(waiting_, [&](Waiting& each) {
     Task& task = *each.task;
     if (context_->hasEnded()) {
@@ -181,14 +186,15 @@ void Router::routeWaiting() {
     }
     if (task.form == Form::kUnknown) task.form = isOverdue ? Form::kBatched : formFor(task);
     Modes changes;
-    bool waits = !choose(task, changes) || (!held.empty() && usesWorld(task));
+    bool waits = !chooseForms(task, changes) || (!blocked.empty() && usesWorld(task));
     task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {
-      waits = waits || held.contains(transfer.direction());
+      waits = waits || blocked.contains(transfer.direction());
     });
     if (waits) {
-      if (held.empty() && now >= each.warnAt) warnOfWait(each);
-      task.forEachTransfer(
-          [&](const Transfer& transfer, size_t /*index*/) { held.insert(transfer.direction()); });
+      if (blocked.empty() && now >= each.warnAt) warnDelayed(each);
+      task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {
+        blocked.insert(transfer.direction());
+      });
       return false;
     }
     for (const auto& [direction, mode] : changes) modes_[direction] = mode;

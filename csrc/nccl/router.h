@@ -10,21 +10,23 @@
 
 namespace multiworld::nccl {
 
-// Gives each entry of a task a communicator, and keeps tasks that share memory in order.
+// Assigns each request of a task to a communicator, and orders tasks whose buffers overlap.
 //
-// A communicator runs its kernels one after another. So single transfers get one for each sender
-// and receiver: they need only those two, and hold up nothing else. Collectives and batches use the
-// world's, where a batch is one kernel and cannot deadlock with itself.
+// A communicator runs its kernels one after another. So single transfers use a pair communicator
+// per sender and receiver, which needs only those two members and blocks no other traffic.
+// Collectives and batches use the world's communicator, where a batch is one kernel and cannot
+// deadlock with itself.
 //
-// The two ends of a transfer must choose alike, although one may be single and the other batched.
-// So each direction has a mode: the form of its last transfer on which both ends agreed, at first
-// kSingle. A transfer goes where its direction's mode says. One whose own form differs from the
-// mode first waits to hear the other end's, since that decides whether the mode changes.
+// Both ends of a transfer must choose the same communicator, even if one end is single and the
+// other is batched. So each direction has a mode, which selects the communicator. The mode starts
+// as kSingle, and is the form of the last transfer in that direction whose two ends had the same
+// form. A transfer whose form differs from the mode waits for the peer's call signature, since the
+// peer's form decides whether the mode changes.
 //
-// The world's communicator needs every member. While one stays away, a small batch among the others
-// announces itself as single, and so needs only its own ends.
+// Creating the world's communicator needs every member. While a member is missing, a small batch
+// among the others is announced as single, so that it needs only its own peers.
 //
-// Any thread may call any method. None calls CUDA, or waits for a peer.
+// Any thread may call any method. No method calls CUDA or waits for a peer.
 class Router {
  public:
   explicit Router(std::shared_ptr<const Context> context);
@@ -32,15 +34,17 @@ class Router {
   Launcher& world() const { return *world_; }
   std::vector<std::shared_ptr<Launcher>> launchers();
 
-  // The form for `task` to announce, or kUnknown if that depends on who else comes.
+  // The form to announce for `task`, or kUnknown while that depends on whether all members join the
+  // world's communicator.
   Form formFor(const Task& task) const;
 
-  // Tasks must come in the order of their calls, through one of these two. The first takes a task
-  // only if the caller can launch it at once, and returns its kernel for Launcher::launchReserved.
+  // Every task must be passed to tryReserve() or add(), in call order. tryReserve() accepts a task
+  // only if the caller can launch it at once, and returns its kernel for
+  // Launcher::launchReserved().
   KernelPtr tryReserve(const TaskPtr& task);
   void add(const TaskPtr& task);
 
-  // Routes the tasks whose other ends have been heard from, or drops them if the epoch has ended.
+  // Routes the waiting tasks whose peers' forms are now known. Drops all if the epoch has ended.
   void advance();
 
   // Closes every launcher, and drops all later tasks.
@@ -56,23 +60,24 @@ class Router {
   };
 
   std::vector<TaskPtr> predecessorsOf(const Task& task);
-  void remember(const TaskPtr& task);
-  bool choose(Task& task, Modes& changes) const;
+  void trackBuffers(const TaskPtr& task);
+  bool chooseForms(Task& task, Modes& changes) const;
   void split(const TaskPtr& task, const std::vector<TaskPtr>& predecessors);
-  Launcher& launcherFor(const Task& task, size_t entry);
-  void warnOfWait(Waiting& waiting) const;
+  Launcher& launcherFor(const Task& task, size_t index);
+  void warnDelayed(Waiting& waiting) const;
   void routeWaiting();
 
   const std::shared_ptr<const Context> context_;
   const std::shared_ptr<Launcher> world_;
 
-  std::mutex mutex_;  // Guards the rest. It is taken before a launcher's.
+  std::mutex mutex_;  // Guards the fields below. Taken before a Launcher's mutex.
   std::map<Transfer::Direction, std::shared_ptr<Launcher>> pairs_;
   Modes modes_;
   std::list<Waiting> waiting_;
   bool closed_ = false;
 
-  // The tasks that may still use their memory: those with transfers, and the others.
+  // The tasks that may still use their buffers: those with transfers, and those with only
+  // collectives.
   std::vector<TaskPtr> transfers_;
   std::deque<TaskPtr> collectives_;
 };

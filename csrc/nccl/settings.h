@@ -2,7 +2,6 @@
 
 #include <string>
 
-#include "base/clock.h"
 #include "nccl/api.h"
 
 namespace multiworld::nccl {
@@ -15,7 +14,8 @@ struct Settings {
   int minCTAs = kUnset;
   int maxCTAs = kUnset;
   std::string netName{};
-  bool relaysThroughNeighbours = true;  // NCCL's PXN. The environment can turn it off.
+  // Whether NCCL may use PXN, which the environment can disable.
+  bool relaysThroughNeighbours = true;
 };
 
 }  // namespace multiworld::nccl

@@ -10,8 +10,8 @@
 namespace multiworld::nccl {
 namespace {
 
-// A block's number is source * size + destination. The hash is odd, so no difference cancels
-// itself.
+// A block's number is source * size + destination. The hash is odd, so its product with a nonzero
+// size difference is never zero modulo 2^64.
 uint64_t hashOf(uint64_t block) {
   constexpr uint64_t kMultiplier = 0x9e3779b97f4a7c15;
   uint64_t hash = (block + 1) * kMultiplier;
@@ -37,15 +37,15 @@ SplitSum SplitSum::of(const collectives::Call& call, collectives::Team team) {
 void SplitSum::add(const SplitSum& other) {
   hashed += other.hashed;
   bytes += other.bytes;
-  located += other.located;
+  weighted += other.weighted;
 }
 
 void SplitSum::requireZero(const collectives::Signature& call, int size) const {
-  if (hashed == 0 && bytes == 0 && located == 0) return;
+  if (hashed == 0 && bytes == 0 && weighted == 0) return;
   const auto excess = static_cast<int64_t>(bytes);
   const bool isNegative = excess < 0;
   const uint64_t block =
-      excess == 0 ? 0 : (isNegative ? -located : located) / (isNegative ? -bytes : bytes);
+      excess == 0 ? 0 : (isNegative ? -weighted : weighted) / (isNegative ? -bytes : bytes);
   if (hashed == bytes * hashOf(block) && std::cmp_less(block / size, size)) {
     const int source = static_cast<int>(block / size);
     const int destination = static_cast<int>(block % size);

@@ -7,34 +7,34 @@
 namespace multiworld::nccl {
 namespace {
 
-// Events that are not in use, for one device and one setting of timing. A stream that was told to
-// wait for an event is not affected when that event is recorded again.
+// Unused events for one device, either all timed or all untimed. Reuse is safe, because recording
+// an event again does not affect an earlier cudaStreamWaitEvent on it.
 class EventPool {
  public:
   static EventPool& of(int device, bool timed) {
-    // Neither is destroyed, since the engine's threads may outlive main.
+    // The map and its mutex are never destroyed, since the engine's threads may outlive main().
     static auto& pools = *new std::map<std::pair<int, bool>, EventPool>;
     static auto& mutex = *new std::mutex;
     const std::lock_guard lock(mutex);
     return pools[{device, timed}];
   }
 
-  EventHandle take() {
+  EventHandle tryAcquire() {
     const std::lock_guard lock(mutex_);
-    if (spare_.empty()) return nullptr;
-    EventHandle event = spare_.back();
-    spare_.pop_back();
+    if (free_.empty()) return nullptr;
+    EventHandle event = free_.back();
+    free_.pop_back();
     return event;
   }
 
-  void giveBack(EventHandle event) {
+  void release(EventHandle event) {
     const std::lock_guard lock(mutex_);
-    spare_.push_back(event);
+    free_.push_back(event);
   }
 
  private:
-  std::mutex mutex_;  // Guards spare_.
-  std::vector<EventHandle> spare_;
+  std::mutex mutex_;  // Guards free_.
+  std::vector<EventHandle> free_;
 };
 
 }  // namespace
@@ -54,17 +54,17 @@ Stream createStream(bool highPriority) {
 Event recordEvent(int device, StreamHandle stream, bool timed) {
   const Cuda& cuda = Cuda::get();
   EventPool& pool = EventPool::of(device, timed);
-  EventHandle handle = pool.take();
+  EventHandle handle = pool.tryAcquire();
   if (handle == nullptr) {
     const unsigned flags = kCudaEventBlockingSync | (timed ? 0 : kCudaEventDisableTiming);
     cuda.check(cuda.cudaEventCreateWithFlags(&handle, flags), "create a CUDA event");
   }
-  Event event(handle, [&pool](EventHandle used) { pool.giveBack(used); });
+  Event event(handle, [&pool](EventHandle used) { pool.release(used); });
   cuda.check(cuda.cudaEventRecord(handle, stream), "record a CUDA event");
   return event;
 }
 
-void makeWait(StreamHandle stream, const Event& event) {
+void streamWaitEvent(StreamHandle stream, const Event& event) {
   if (!event) return;
   const Cuda& cuda = Cuda::get();
   cuda.check(cuda.cudaStreamWaitEvent(stream, event.get(), 0), "order a CUDA stream");
@@ -83,7 +83,7 @@ bool hasPassed(const Event& event) {
   return true;
 }
 
-void sleepUntilPassed(const Event& event) {
+void synchronizeEvent(const Event& event) {
   if (!event) return;
   const Cuda& cuda = Cuda::get();
   const RelaxedCaptureMode relaxed;
@@ -105,7 +105,7 @@ bool isCapturing(StreamHandle stream) {
   return status != 0;
 }
 
-Stream SideStream::borrow(uint64_t position) {
+Stream SideStream::acquire(uint64_t position) {
   std::unique_lock lock(mutex_);
   if (stream_.use_count() == 1 && position >= position_) {
     position_ = position;
@@ -122,7 +122,7 @@ Stream SideStream::borrow(uint64_t position) {
 }
 
 void SideStream::close() {
-  Stream released;  // Outlives the lock, since destroying it calls CUDA.
+  Stream released;  // Destroyed after the lock is released, since that calls CUDA.
   const std::lock_guard lock(mutex_);
   closed_ = true;
   released.swap(stream_);

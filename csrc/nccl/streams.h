@@ -1,7 +1,7 @@
 #pragma once
 
-// CUDA streams and events. Except where noted, the calling thread's current device must be the one
-// that they belong to. The functions throw std::runtime_error.
+// CUDA streams and events. Unless noted otherwise, their device must be the calling thread's
+// current device. The functions throw std::runtime_error on a CUDA error.
 
 #include <cstdint>
 #include <memory>
@@ -11,29 +11,30 @@
 
 namespace multiworld::nccl {
 
-// A private stream, destroyed with its last owner; CUDA still runs the work that is on it. Torch's
-// pooled streams will not do: two worlds could get the same one, and hold each other up.
+// A stream that is destroyed with its last owner. CUDA still runs the work that is queued on it.
+// Torch's stream pool is not used, because two worlds could get the same stream and block each
+// other.
 using Stream = std::shared_ptr<void>;
 
 Stream createStream(bool highPriority = false);
 
-// A point in a stream. Events come from a pool and return to it, so any thread may drop one without
-// a CUDA call. Null stands for a point that has been passed.
+// A recorded event. Events are pooled, so any thread may drop one without a CUDA call. A null Event
+// counts as complete.
 using Event = std::shared_ptr<void>;
 
 Event recordEvent(int device, StreamHandle stream, bool timed = false);
-void makeWait(StreamHandle stream, const Event& event);
+void streamWaitEvent(StreamHandle stream, const Event& event);
 bool hasPassed(const Event& event);
-void sleepUntilPassed(const Event& event);
+void synchronizeEvent(const Event& event);
 
-// Both events must be timed, and have passed.
+// Both events must be timed and complete.
 float millisecondsBetween(const Event& start, const Event& end);
 
 // Whether `stream` is being captured into a CUDA graph.
 bool isCapturing(StreamHandle stream);
 
-// While any thread captures a graph, CUDA by default forbids queries and allocations on the others,
-// and spoils the capture if they try. This lifts that rule for the calling thread.
+// While any thread captures a graph, CUDA by default forbids queries and allocations on all other
+// threads, and invalidates the capture if one occurs. This guard exempts the calling thread.
 class RelaxedCaptureMode {
  public:
   RelaxedCaptureMode() { Cuda::get().cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -44,20 +45,21 @@ class RelaxedCaptureMode {
   int mode_ = kCudaCaptureModeRelaxed;
 };
 
-// A second stream beside a communicator's own, for waiting on one of its kernels without waiting on
-// those behind that one. Any thread may use it.
+// An extra stream per communicator, used to wait for one kernel without also waiting for later
+// ones. Any thread may use it.
 class SideStream {
  public:
-  // For the kernel at `position`. The stream is the caller's alone for as long as it is held.
-  Stream borrow(uint64_t position);
+  // Returns a stream for waiting on the task at `position`, which the caller has to itself while it
+  // holds it. Creates a new stream if the cached one is in use or already waits for a later task.
+  Stream acquire(uint64_t position);
 
-  // Frees the stream. Later calls get a new one each.
+  // Frees the cached stream. After this, every acquire() creates a new stream.
   void close();
 
  private:
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;  // Guards the fields below.
   Stream stream_;
-  uint64_t position_ = 0;  // The latest that stream_ waits for.
+  uint64_t position_ = 0;  // The position of the latest task that stream_ waits for.
   bool closed_ = false;
 };
 

@@ -7,9 +7,9 @@ namespace multiworld::nccl {
 
 using collectives::Kind;
 
-Task::Task(std::span<Request> submitted, SubmitOptions how)
+Task::Task(std::span<Request> submitted, SubmitOptions submitOptions)
     : requests(std::move_iterator(submitted.begin()), std::move_iterator(submitted.end())),
-      options(std::move(how)),
+      options(std::move(submitOptions)),
       collectiveCount(std::ranges::count_if(
           requests, [](const Request& each) { return std::holds_alternative<Collective>(each); })),
       routing(hasTransfers() ? requests.size() : 0) {
@@ -36,16 +36,17 @@ std::string Task::describe() const {
   return collectives::Signature::of(std::get<Collective>(requests[0]).call).describe();
 }
 
-void Task::order(StreamHandle stream) const {
-  // A captured kernel has not run yet, although the engine has nothing more to do for it.
+void Task::enqueueWait(StreamHandle stream) const {
+  // A captured task is released at once, but its kernels run only at a replay and still need the
+  // wait.
   if (!routed || (released.done() && !options.captured)) return;
   for (const Kernel& kernel : kernels) {
-    if (kernel.onStream && kernel.stream != stream) makeWait(stream, kernel.end);
+    if (kernel.onStream && kernel.stream != stream) streamWaitEvent(stream, kernel.end);
   }
 }
 
 void Task::onRouted() {
-  unlaunched_ = unended_ = kernels.size();
+  unlaunched_ = unfinished_ = kernels.size();
   routed = true;
 }
 
@@ -55,10 +56,10 @@ void Task::onLaunch(Kernel& kernel) {
   notify();
 }
 
-void Task::onEnd(bool ranWhole) {
-  if (!ranWhole) spoiled_ = true;
-  if (--unended_ > 0) return;
-  ran = !spoiled_;
+void Task::onEnd(bool completed) {
+  if (!completed) anyKernelFailed_ = true;
+  if (--unfinished_ > 0) return;
+  completedLocally = !anyKernelFailed_;
   released.finish();
   notify();
 }

@@ -6,7 +6,7 @@
 namespace multiworld::nccl {
 
 using collectives::Kind;
-using Signed = ControlMessage<CallSignature>;
+using SignatureMessage = ControlMessage<CallSignature>;
 
 Verifier::Verifier(const Context& context)
     : session_(*context.session), host_(*context.host), team_{context.rank(), context.size()} {
@@ -16,28 +16,29 @@ Verifier::Verifier(const Context& context)
 }
 
 void Verifier::add(TaskPtr task) {
-  const std::lock_guard lock(newMutex_);
-  new_.push_back(std::move(task));
-  ++undecided_;
+  const std::lock_guard lock(incomingMutex_);
+  incoming_.push_back(std::move(task));
+  ++numPending_;
 }
 
-std::vector<TaskPtr> Verifier::open() {
+std::vector<TaskPtr> Verifier::pending() {
   std::vector<TaskPtr> tasks;
   const std::lock_guard lock(mutex_);
   for (const PendingCheck& check : checks_) tasks.push_back(check.task);
-  const std::lock_guard newLock(newMutex_);
-  tasks.insert(tasks.end(), new_.begin(), new_.end());
+  const std::lock_guard incomingLock(incomingMutex_);
+  tasks.insert(tasks.end(), incoming_.begin(), incoming_.end());
   return tasks;
 }
 
-void Verifier::advance(bool insist) {
+void Verifier::advance(bool blocking) {
   if (isIdle()) return;
-  const auto lock = insist ? std::unique_lock(mutex_) : std::unique_lock(mutex_, std::try_to_lock);
+  const auto lock =
+      blocking ? std::unique_lock(mutex_) : std::unique_lock(mutex_, std::try_to_lock);
   if (!lock) return;
   awaited_.clear();
   try {
-    admitNew();
-    decide(spread(examine()));
+    announceIncoming();
+    completeVerified(minOverRanks(checkLocally()));
     checkDeadlines();
   } catch (const Fault& fault) {
     session_.revoke(fault.failure);
@@ -47,7 +48,7 @@ void Verifier::advance(bool insist) {
   std::erase_if(checks_, [&](const PendingCheck& check) {
     if (check.task->committed || check.task->collectiveCount > 0) hasLostResults_ = true;
     if (!check.task->launched.done()) return false;
-    --undecided_;
+    --numPending_;
     check.task->onResult(std::make_exception_ptr(*ending));
     return true;
   });
@@ -58,40 +59,40 @@ bool Verifier::awaitMessage(const TaskPtr& task, Time until) {
   std::vector<std::shared_ptr<Operation>> awaited = awaited_;
   lock.unlock();
   if (awaited.empty()) return false;
-  awaited.push_back(task);  // Another thread may just have decided it.
+  awaited.push_back(task);  // Another thread may just have completed the task.
   host_.waitAny(awaited, until);
   return true;
 }
 
-void Verifier::admitNew() {
-  std::unique_lock lock(newMutex_);
-  // Signatures go out in the order of the calls, and each needs its task's form.
-  const auto end = std::ranges::find_if(new_, [this](const TaskPtr& task) {
+void Verifier::announceIncoming() {
+  std::unique_lock lock(incomingMutex_);
+  // Signatures must be sent in call order and include the form, so stop at the first unknown form.
+  const auto end = std::ranges::find_if(incoming_, [this](const TaskPtr& task) {
     return task->form == Form::kUnknown && !session_.status().ended();
   });
-  const std::vector<TaskPtr> tasks(new_.begin(), end);
-  new_.erase(new_.begin(), end);
+  const std::vector<TaskPtr> tasks(incoming_.begin(), end);
+  incoming_.erase(incoming_.begin(), end);
   lock.unlock();
   for (const TaskPtr& task : tasks) {
     PendingCheck& check = checks_.emplace_back(PendingCheck{task});
     if (session_.status().ended()) continue;
-    for (size_t entry = 0; entry < task->requests.size(); ++entry) {
-      std::visit([&](const auto& each) { announce(check, entry, each); }, task->requests[entry]);
+    for (size_t index = 0; index < task->requests.size(); ++index) {
+      std::visit([&](const auto& each) { announce(check, index, each); }, task->requests[index]);
     }
-    check.called = called_;
+    check.lastCollective = numCollectives_;
     nextDeadline_ = std::min(nextDeadline_, task->deadline);
   }
 }
 
-void Verifier::announce(PendingCheck& check, size_t entry, const Collective& collective) {
-  ++called_;
+void Verifier::announce(PendingCheck& check, size_t index, const Collective& collective) {
+  ++numCollectives_;
   if (team_.size == 1) return;
   const collectives::Call& call = collective.call;
   const auto own = CallSignature::of(collective, *check.task);
-  Signed::send(host_, team_.after(1), Topic::kCollective, {own});
+  SignatureMessage::send(host_, team_.after(1), Topic::kCollective, {own});
   check.comparisons.push_back(
-      {entry, own, Signed::expect(host_, team_.after(-1), Topic::kCollective)});
-  ++crossings_[{call.kind, call.root}];
+      {index, own, SignatureMessage::expect(host_, team_.after(-1), Topic::kCollective)});
+  ++p2pCollectives_[{call.kind, call.root}];
   if (call.kind != Kind::kAllToAll) return;
 
   PartialSum& partial = check.sums.emplace_back(PartialSum{own.call, SplitSum::of(call, team_)});
@@ -101,20 +102,22 @@ void Verifier::announce(PendingCheck& check, size_t entry, const Collective& col
   }
 }
 
-void Verifier::announce(PendingCheck& check, size_t entry, const Transfer& transfer) {
+void Verifier::announce(PendingCheck& check, size_t index, const Transfer& transfer) {
   const bool sends = transfer.outgoing;
   const int peer = transfer.peer;
-  const uint64_t crossings = crossings_[{Kind::kAllToAll, -1}] +
-                             crossings_[{Kind::kGather, sends ? peer : team_.rank}] +
-                             crossings_[{Kind::kScatter, sends ? team_.rank : peer}];
-  const auto own = CallSignature::of(transfer, *check.task, entry, crossings);
-  Signed::send(host_, peer, sends ? Topic::kSend : Topic::kReceive, {own});
+  const uint64_t priorP2pCollectives = p2pCollectives_[{Kind::kAllToAll, -1}] +
+                                       p2pCollectives_[{Kind::kGather, sends ? peer : team_.rank}] +
+                                       p2pCollectives_[{Kind::kScatter, sends ? team_.rank : peer}];
+  const auto own = CallSignature::of(transfer, *check.task, index, priorP2pCollectives);
+  SignatureMessage::send(host_, peer, sends ? Topic::kSend : Topic::kReceive, {own});
   check.comparisons.push_back(
-      {entry, own, Signed::expect(host_, peer, sends ? Topic::kReceive : Topic::kSend)});
-  check.acks.push_back(Count::expect(host_, peer, sends ? Topic::kReceiveRan : Topic::kSendRan));
+      {index, own, SignatureMessage::expect(host_, peer, sends ? Topic::kReceive : Topic::kSend)});
+  check.acks.push_back(
+      CountMessage::expect(host_, peer, sends ? Topic::kReceiveAck : Topic::kSendAck));
 }
 
-// One poll that finds nothing new serves the whole pass, since it reads from every link.
+// A poll reads from every link, so once one has not found its message, the rest of this advance()
+// does not poll again.
 bool Verifier::hasArrived(const transport::MessagePtr& message) {
   if (awaited_.empty()) host_.poll(*message);
   if (message->done()) return !message->error();
@@ -122,38 +125,40 @@ bool Verifier::hasArrived(const transport::MessagePtr& message) {
   return false;
 }
 
-// Whether the comparison is over. Throws Fault if the calls differ.
+// Returns whether the comparison has finished. Throws a Fault if the calls differ.
 bool Verifier::compare(Task& task, const Comparison& comparison) {
-  const auto& [entry, own, message] = comparison;
+  const auto& [index, own, message] = comparison;
   if (!hasArrived(message)) return false;
   const CallSignature& theirs = message->body();
   const int peer = message->peer;
-  const auto* transfer = std::get_if<Transfer>(&task.requests[entry]);
+  const auto* transfer = std::get_if<Transfer>(&task.requests[index]);
   const bool sends = transfer != nullptr && transfer->outgoing;
   if (!own.matches(theirs)) {
     throwMismatch(team_.rank, own.describe(sends, peer), peer, theirs.describe(!sends, team_.rank));
   }
   if (transfer == nullptr) return true;
 
-  task.routing[entry].peer = theirs.form;
-  if (own.crossings == theirs.crossings) return true;
+  task.routing[index].peer = theirs.form;
+  if (own.priorP2pCollectives == theirs.priorP2pCollectives) return true;
   if (!task.routed) return false;
-  if (task.routing[entry].chosen == Form::kSingle) return true;
-  // NCCL matches the transfers of one communicator by their order alone, and would swap the data.
+  if (task.routing[index].chosen == Form::kSingle) return true;
+  // NCCL matches a communicator's sends and receives by order alone, so it would swap this
+  // transfer's data with the collective's.
   const auto side = [](bool after) {
     return concat(after ? " after" : " before", " a gather, scatter or all_to_all");
   };
-  const bool isLater = own.crossings > theirs.crossings;
+  const bool isLater = own.priorP2pCollectives > theirs.priorP2pCollectives;
   throwMismatch(team_.rank, own.describe(sends, peer) + side(isLater), peer,
                 theirs.describe(!sends, team_.rank) + side(!isLater));
 }
 
-// Returns whether all of them are done.
-bool Verifier::passOnSums(PendingCheck& check) {
-  const auto isHere = [this](const auto& message) { return hasArrived(message); };
+// Adds the children's SplitSums to this rank's and sends the total to the parent, or checks it on
+// rank 0. Returns whether that is done for every all_to_all of the task.
+bool Verifier::reduceSums(PendingCheck& check) {
+  const auto arrived = [this](const auto& message) { return hasArrived(message); };
   for (; !check.sums.empty(); check.sums.pop_front()) {
     auto& [call, sum, children] = check.sums.front();
-    if (!check.comparisons.empty() || !std::ranges::all_of(children, isHere)) return false;
+    if (!check.comparisons.empty() || !std::ranges::all_of(children, arrived)) return false;
     for (const auto& child : children) sum.add(child->body());
     if (team_.rank == 0) {
       sum.requireZero(call, team_.size);
@@ -165,60 +170,70 @@ bool Verifier::passOnSums(PendingCheck& check) {
   return true;
 }
 
-// Acknowledgements are matched by order, so none may pass an earlier one in its direction.
-void Verifier::acknowledge(PendingCheck& check, std::set<Transfer::Direction>& held) {
+// Acks are matched by order, so an ack must not overtake an earlier one in the same direction.
+// `blocked` holds the directions in which an earlier ack has yet to be sent.
+void Verifier::acknowledge(PendingCheck& check, std::set<Transfer::Direction>& blocked) {
   if (check.acknowledged) return;
   const Task& task = *check.task;
-  check.acknowledged = task.ran;
+  check.acknowledged = task.completedLocally;
   task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {
-    if (held.contains(transfer.direction())) check.acknowledged = false;
+    if (blocked.contains(transfer.direction())) check.acknowledged = false;
   });
   task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {
-    const Topic topic = transfer.outgoing ? Topic::kSendRan : Topic::kReceiveRan;
-    check.acknowledged ? Count::send(host_, transfer.peer, topic, {0})
-                       : void(held.insert(transfer.direction()));
+    if (check.acknowledged) {
+      CountMessage::send(host_, transfer.peer,
+                         transfer.outgoing ? Topic::kSendAck : Topic::kReceiveAck, {0});
+    } else {
+      blocked.insert(transfer.direction());
+    }
   });
 }
 
-// Returns how many collectives are sound here.
-uint64_t Verifier::examine() {
-  std::set<Transfer::Direction> held;
+// Compares signatures and sends sums and acks. Returns how many collectives have completed and
+// matched on this rank.
+uint64_t Verifier::checkLocally() {
+  std::set<Transfer::Direction> blocked;
   bool allSummed = true;
-  bool allSound = true;
+  bool allVerified = true;
   for (PendingCheck& check : checks_) {
     Task& task = *check.task;
     std::erase_if(check.comparisons, [&](const Comparison& each) { return compare(task, each); });
     if (check.comparisons.empty()) task.committed = true;
-    allSummed = allSummed && passOnSums(check);
-    acknowledge(check, held);
+    allSummed = allSummed && reduceSums(check);
+    acknowledge(check, blocked);
     if (task.collectiveCount == 0) continue;
-    allSound = allSound && allSummed && task.ran && check.comparisons.empty();
-    if (allSound) sound_ = std::max(sound_, check.called);
+    allVerified = allVerified && allSummed && task.completedLocally && check.comparisons.empty();
+    if (allVerified) verified_ = std::max(verified_, check.lastCollective);
   }
-  return sound_;
+  return verified_;
 }
 
-// From this rank's count to the least of all ranks' counts, as far as it is known yet.
-uint64_t Verifier::spread(uint64_t count) {
+// Takes this rank's count of verified collectives, and returns the best lower bound known so far on
+// the minimum over all ranks.
+uint64_t Verifier::minOverRanks(uint64_t count) {
   for (Round& round : rounds_) {
-    if (count > round.told) Count::send(host_, round.to, Topic::kTally, {round.told = count});
-    while (round.heard < called_) {
-      if (!round.message) round.message = Count::expect(host_, round.from, Topic::kTally);
-      if (!hasArrived(round.message)) break;
-      round.heard = std::exchange(round.message, nullptr)->body();
+    if (count > round.sentCount) {
+      CountMessage::send(host_, round.to, Topic::kVerifiedCount, {round.sentCount = count});
     }
-    count = std::min(count, round.heard);
+    while (round.receivedCount < numCollectives_) {
+      if (!round.message) {
+        round.message = CountMessage::expect(host_, round.from, Topic::kVerifiedCount);
+      }
+      if (!hasArrived(round.message)) break;
+      round.receivedCount = std::exchange(round.message, nullptr)->body();
+    }
+    count = std::min(count, round.receivedCount);
   }
   return count;
 }
 
-void Verifier::decide(uint64_t confirmed) {
-  const auto isHere = [this](const Count::Ptr& ack) { return hasArrived(ack); };
+void Verifier::completeVerified(uint64_t confirmed) {
+  const auto arrived = [this](const CountMessage::Ptr& ack) { return hasArrived(ack); };
   std::erase_if(checks_, [&](const PendingCheck& check) {
     if (!check.acknowledged || !check.comparisons.empty()) return false;
-    if (check.task->collectiveCount > 0 && check.called > confirmed) return false;
-    if (!std::ranges::all_of(check.acks, isHere)) return false;
-    --undecided_;
+    if (check.task->collectiveCount > 0 && check.lastCollective > confirmed) return false;
+    if (!std::ranges::all_of(check.acks, arrived)) return false;
+    --numPending_;
     check.task->onResult(nullptr);
     return true;
   });

@@ -13,42 +13,45 @@
 
 namespace multiworld::nccl {
 
-// Gives each task its result, by control messages that no kernel waits for, and enforces deadlines.
+// Decides each task's result and enforces deadlines. It uses control messages between the hosts,
+// for which no kernel ever waits.
 //
-// NCCL compares nothing: calls that differ hang, or mix up data. So ranks send each other the
-// signatures of their calls. A collective's goes to the next rank, since any difference shows
-// between some two neighbours. A transfer's goes to the other end. The split sizes of an all_to_all
-// are summed up a binomial tree.
+// NCCL does not check that calls match, and mismatched calls hang or corrupt data. So ranks
+// exchange call signatures. A collective's signature goes to the next rank in a ring, since any
+// mismatch shows up between some two neighbours. A transfer's signature goes to its peer. The split
+// sizes of an all_to_all are checked by summing a SplitSum up a binomial tree.
 //
-// A kernel's end proves little either: a peer that aborts can feed it garbage sooner than the news
-// of that abort arrives. So a task succeeds only when the others have said that theirs ran too. The
-// ends of a transfer acknowledge it to each other. For collectives, ranks spread the least number
-// that any has run and compared, in log2(size) rounds; one such message serves many tasks.
+// The end of a kernel does not prove success either: a peer that aborts can feed it garbage before
+// this rank learns of the abort. So a task succeeds only after the peers have confirmed that their
+// kernels completed too. The two ends of a transfer send each other an ack. For collectives, each
+// rank counts those that have completed and matched locally, and the ranks compute the minimum
+// count by dissemination in log2(size) rounds. One such message can confirm many tasks.
 //
-// Any thread may call any method. None calls CUDA.
+// Any thread may call any method. No method calls CUDA.
 class Verifier {
  public:
   explicit Verifier(const Context& context);
 
   void add(TaskPtr task);
 
-  // Does nothing if another thread is at it, unless told to `insist`.
-  void advance(bool insist = false);
+  // Sends and processes control messages, and completes the tasks whose results are known. If
+  // another thread is already doing so, returns at once unless `blocking` is true.
+  void advance(bool blocking = false);
 
-  // Sleeps until a message arrives that lets advance() do more, unless `task` has its result.
-  // Returns false, at once, if no message is expected.
+  // Blocks until a message that advance() needs has arrived, `task` is done, or `until` has passed.
+  // Returns false at once if no message is expected.
   bool awaitMessage(const TaskPtr& task, Time until);
 
   // The tasks that have no result yet, oldest first.
-  std::vector<TaskPtr> open();
-  bool isIdle() const { return undecided_ == 0; }
+  std::vector<TaskPtr> pending();
+  bool isIdle() const { return numPending_ == 0; }
   bool hasLostResults() const { return hasLostResults_; }
 
  private:
-  using Count = ControlMessage<uint64_t>;
+  using CountMessage = ControlMessage<uint64_t>;
 
   struct Comparison {
-    size_t entry;
+    size_t index;
     CallSignature own;
     ControlMessage<CallSignature>::Ptr theirs;
   };
@@ -61,54 +64,55 @@ class Verifier {
 
   struct PendingCheck {
     TaskPtr task;
-    uint64_t called = 0;  // This rank's collectives, up to the end of this task.
+    uint64_t lastCollective = 0;  // The value of numCollectives_ after this task.
     bool acknowledged = false;
     std::vector<Comparison> comparisons{};
     std::list<PartialSum> sums{};
-    std::vector<Count::Ptr> acks{};
+    std::vector<CountMessage::Ptr> acks{};
   };
 
+  // One round of the dissemination, with the latest count sent and received.
   struct Round {
     int to = 0;
     int from = 0;
-    uint64_t told = 0;
-    uint64_t heard = 0;
-    Count::Ptr message{};
+    uint64_t sentCount = 0;
+    uint64_t receivedCount = 0;
+    CountMessage::Ptr message{};
   };
 
-  void admitNew();
-  void announce(PendingCheck& check, size_t entry, const Collective& collective);
-  void announce(PendingCheck& check, size_t entry, const Transfer& transfer);
+  void announceIncoming();
+  void announce(PendingCheck& check, size_t index, const Collective& collective);
+  void announce(PendingCheck& check, size_t index, const Transfer& transfer);
   bool hasArrived(const transport::MessagePtr& message);
   bool compare(Task& task, const Comparison& comparison);
-  bool passOnSums(PendingCheck& check);
-  void acknowledge(PendingCheck& check, std::set<Transfer::Direction>& held);
-  uint64_t examine();
-  uint64_t spread(uint64_t count);
-  void decide(uint64_t confirmed);
+  bool reduceSums(PendingCheck& check);
+  void acknowledge(PendingCheck& check, std::set<Transfer::Direction>& blocked);
+  uint64_t checkLocally();
+  uint64_t minOverRanks(uint64_t count);
+  void completeVerified(uint64_t confirmed);
   void checkDeadlines();
   void reportOverdue(const Task& task);
 
   control::Session& session_;
   host::Engine& host_;
   const collectives::Team team_;
-  std::atomic<size_t> undecided_ = 0;
+  std::atomic<size_t> numPending_ = 0;
   std::atomic<bool> hasLostResults_ = false;
 
-  std::mutex newMutex_;  // Guards new_. Taken last.
-  std::vector<TaskPtr> new_;
+  std::mutex incomingMutex_;  // Guards incoming_. Taken after mutex_.
+  std::vector<TaskPtr> incoming_;
 
-  std::mutex mutex_;  // Guards the rest.
+  std::mutex mutex_;  // Guards the fields below.
   std::list<PendingCheck> checks_;
   std::vector<Round> rounds_;
-  uint64_t called_ = 0;
-  uint64_t sound_ = 0;  // How many collectives have run here and passed their comparisons.
+  uint64_t numCollectives_ = 0;
+  uint64_t verified_ = 0;  // How many collectives have completed and matched on this rank.
   Time nextDeadline_ = kNever;
 
-  // The collectives that NCCL carries as transfers, counted by kind and root.
-  std::map<std::pair<collectives::Kind, int>, uint64_t> crossings_;
+  // The number of collectives by kind and root, read for those that use ncclSend and ncclRecv.
+  std::map<std::pair<collectives::Kind, int>, uint64_t> p2pCollectives_;
 
-  // What the last advance() found missing.
+  // The messages that had not arrived at the last advance().
   std::vector<std::shared_ptr<Operation>> awaited_;
 };
 

@@ -12,7 +12,8 @@ namespace {
 
 std::atomic<Watchdog*> current = nullptr;
 
-// Guards the creation of a watchdog. A child gets a new one, since its parent's may have been held.
+// Guards the creation of the watchdog. A forked child gets a new mutex, since the parent's may have
+// been locked at the fork.
 std::mutex* creation = new std::mutex;
 [[maybe_unused]] const int kForkHandler =
     pthread_atfork(nullptr, nullptr, [] { creation = new std::mutex; });
@@ -61,8 +62,8 @@ std::vector<std::shared_ptr<Engine>> Watchdog::engines() {
   return engines_;
 }
 
-// A thread sets its flag and then looks for work. A caller adds its work and then reads the flag.
-// So one of the two sees the other.
+// No wakeup is lost: a watchdog thread sets its flag before it checks for work, and a caller adds
+// its work before it reads the flag, so at least one of them sees the other's write.
 void Watchdog::onTask() {
   ++tasks_;
   if (idle_ && idle_.exchange(false)) wake();
@@ -112,12 +113,12 @@ void Watchdog::run(void (Engine::*visit)()) {
 
     std::unique_lock lock(mutex_);
     const uint64_t tasks = tasks_;
-    const bool isFlooded =
+    const bool isCallRateHigh =
         std::cmp_greater(tasks - std::exchange(tasksSeen, tasks), period / kBusyPeriod);
-    if (isFlooded) {
+    if (isCallRateHigh) {
       lastBusy = Clock::now();
       backingOff_ = true;
-      period = expedited_ == 0 ? std::min(2 * period, kLongestBusyPeriod) : kBusyPeriod;
+      period = expedited_ == 0 ? std::min(2 * period, kMaxBusyPeriod) : kBusyPeriod;
     } else if (Clock::now() > lastBusy + kWatchdogLinger) {
       idle_ = true;
       period = std::ranges::all_of(engines_, &Engine::isIdle) ? kIdlePeriod : kBusyPeriod;

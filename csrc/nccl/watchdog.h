@@ -12,33 +12,33 @@
 
 namespace multiworld::nccl {
 
-// The two threads that look after all the NCCL engines of a process. One polls CUDA and NCCL. The
-// other exchanges control messages and enforces deadlines, and never calls CUDA: any CUDA call can
-// block behind a thread that waits for the very kernel that has timed out.
+// Two threads that drive all NCCL engines of the process. One polls CUDA and NCCL. The other
+// exchanges control messages and enforces deadlines. That one never calls CUDA, because any CUDA
+// call can block behind a thread that is waiting for the kernel that has timed out.
 //
-// It starts with the first engine, holds each until its teardown is over, and is never destroyed. A
-// forked child has its own.
+// The watchdog starts with the first engine, owns each engine until its teardown has finished, and
+// is never destroyed. A forked child gets a new watchdog.
 class Watchdog {
  public:
   static Watchdog& get();
 
-  // Null if this process has made no NCCL engine.
+  // Returns null if this process has never created an NCCL engine.
   static Watchdog* existing();
 
   void add(std::shared_ptr<Engine> engine);
   void remove(const Engine& engine);
 
-  // An engine has a new task. This costs nothing unless the threads had gone idle.
+  // Called for each new task. Wakes the threads if they are idle, and otherwise takes no lock.
   void onTask();
 
-  // Keeps the short period until `task` is done, for a caller who will not wait for it in person.
+  // Keeps polling at kBusyPeriod until `task` is done, for a task that no thread will wait for.
   void expedite(Task& task);
 
   bool hasKernelsOn(int device);
   bool isStopped() const { return stopped_; }
 
-  // For the end of the process, before CUDA is unloaded: lets open tasks finish or aborts them,
-  // gives teardowns a moment to leave CUDA, and makes no call of its own afterwards.
+  // Called at process exit, before CUDA is unloaded. Lets pending tasks finish or aborts them, and
+  // waits up to kExitTimeout for teardowns to finish. The watchdog makes no CUDA call afterwards.
   void stop();
 
  private:
@@ -54,11 +54,12 @@ class Watchdog {
   std::atomic<uint64_t> tasks_ = 0;
   std::atomic<int> expedited_ = 0;
 
-  // A thread has begun a long sleep, or is about to: for lack of tasks, or because of too many.
+  // Set when a thread starts a long sleep: idle_ when there are no tasks, and backingOff_ when the
+  // call rate is high.
   std::atomic<bool> idle_ = false;
   std::atomic<bool> backingOff_ = false;
 
-  std::mutex mutex_;  // Guards the rest. No engine's lock is taken under it.
+  std::mutex mutex_;  // Guards the fields below. No engine's lock is taken while it is held.
   std::vector<std::shared_ptr<Engine>> engines_;
   uint64_t wakes_ = 0;
   bool watching_ = false;  // Whether each of the two threads is running.
