@@ -13,7 +13,7 @@
 
 namespace multiworld::arguments {
 
-// c10d passes lists from the days of several GPUs per process.
+// c10d passes lists, with one element per GPU of the process. This returns the only element.
 template <typename T>
 T& only(std::vector<T>& list) {
   if (list.size() == 1) return list[0];
@@ -25,7 +25,7 @@ inline void requireSameLength(size_t outputs, size_t inputs) {
   throw std::invalid_argument(concat("there are ", inputs, " inputs but ", outputs, " outputs"));
 }
 
-// The core's own tags are followed by these, which channels use.
+// The number of tags that are reserved for channels, starting at transport::kLowestUserTag.
 inline constexpr int kChannelTags = 64;
 
 inline void requireFreeTag(int tag) {

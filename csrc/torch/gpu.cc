@@ -37,8 +37,8 @@ Stream Stream::current(int device) {
   return {stream, stream.native_handle()};
 }
 
-// The id of a stream that torch did not make is its address, as in getStreamFromExternal, which
-// lives in a library that we do not link.
+// Torch uses an external stream's address as its id. This reimplements getStreamFromExternal(),
+// which is in a CUDA library of torch that we do not link.
 Stream Stream::adopt(int device, StreamHandle handle) {
   const c10::Stream stream(c10::Stream::UNSAFE, cuda(device),
                            reinterpret_cast<c10::StreamId>(handle));

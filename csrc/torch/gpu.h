@@ -1,7 +1,7 @@
 #pragma once
 
-// All that this backend asks of torch's CUDA side. It goes through c10's device-neutral guards, so
-// that the same binary serves a torch without CUDA.
+// The torch CUDA functionality that this backend uses. It goes through c10's device-neutral
+// interfaces, so that the same binary works with a CPU-only torch.
 
 #include <ATen/core/Tensor.h>
 #include <c10/core/DeviceGuard.h>
@@ -18,10 +18,10 @@ int deviceOf(const at::Tensor& tensor);
 
 int deviceCount();
 
-// Host memory that a GPU can copy to and from directly.
+// Allocates an uninitialized tensor in pinned host memory.
 at::Tensor emptyPinned(c10::IntArrayRef sizes, at::ScalarType dtype);
 
-// One stream, as torch identifies it and as CUDA does.
+// A CUDA stream, as both a c10::Stream and a cudaStream_t.
 struct Stream {
   static Stream current(int device);
   static Stream adopt(int device, StreamHandle handle);

@@ -9,17 +9,18 @@
 
 namespace multiworld {
 
-// Keeps a CUDA graph of an earlier epoch from passing its garbage off as a result of the current
-// one. Any thread may use it, with the world's device current.
+// Detects the replay of a CUDA graph from an earlier epoch, whose garbage output would otherwise
+// look like a valid result. Any thread may use it, with the world's device current.
 class GraphGuard {
  public:
-  // An operation of `epoch` is being captured on `stream`.
+  // Called when an operation of `epoch` is being captured on `stream`.
   void onCapture(const Epoch& epoch, int device, nccl::StreamHandle stream);
 
-  // `epoch` has started. What is on `stream` so far belongs to the epochs before.
+  // Called when `epoch` is first used. Replays already queued on `stream` count as earlier epochs'
+  // work.
   void onEpoch(const Epoch& epoch, nccl::StreamHandle stream);
 
-  // Revokes `epoch` if a graph of an earlier one has been replayed during it.
+  // Revokes `epoch` if a graph from an earlier epoch has been replayed during it.
   void check(const Epoch& epoch);
 
   bool hasGraphs() const { return hasGraphs_; }

@@ -1,5 +1,5 @@
-// Every barrier names the ranks that are late. This one adds the sentences of Gloo's monitored
-// barrier, which programs and torch's own tests look for in the error.
+// monitoredBarrier() is an ordinary barrier, which already reports the ranks that are late. It adds
+// Gloo's wording to the error, because programs and torch's own tests match that text.
 
 #include <algorithm>
 
@@ -10,21 +10,21 @@
 namespace multiworld {
 namespace {
 
-std::string describeLikeGloo(int rank, const Failure& failure, bool namesAll) {
+std::string describeLikeGloo(int rank, const Failure& failure, bool listAllRanks) {
   std::string text;
   if (failure.cause == Cause::kTimeout) {
     text += concat("Rank ", rank, " timed out in monitoredBarrier. ");
   }
   if (!failure.ranks.empty()) {
-    const size_t named = namesAll ? failure.ranks.size() : 1;
-    text += namesAll ? "Ranks " : "Rank ";
+    const size_t named = listAllRanks ? failure.ranks.size() : 1;
+    text += listAllRanks ? "Ranks " : "Rank ";
     for (size_t i = 0; i < named; ++i) text += concat(i == 0 ? "" : ", ", failure.ranks[i]);
     text += " failed to pass monitoredBarrier. ";
   }
   if (rank != 0 && std::ranges::count(failure.ranks, rank) == 0) {
     text += concat("Rank ", rank,
-                     " successfully reached monitoredBarrier, but received errors while waiting "
-                     "for send/recv from rank 0 and the other members. ");
+                   " successfully reached monitoredBarrier, but received errors while waiting "
+                   "for send/recv from rank 0 and the other members. ");
   }
   return concat(text, "The cause: ", failure.detail);
 }
@@ -33,7 +33,8 @@ std::string describeLikeGloo(int rank, const Failure& failure, bool namesAll) {
 
 void ProcessGroupMultiWorld::monitoredBarrier(const c10d::BarrierOptions& opts, bool waitAllRanks) {
   c10d::BarrierOptions bounded = opts;
-  // Elsewhere zero means "not set". Here it means that everyone should have arrived already.
+  // For other operations a zero timeout means "not set". Here it means that every rank must have
+  // arrived already.
   if (bounded.timeout.count() == 0) bounded.timeout = std::chrono::milliseconds(1);
   const int rank = world()->epoch()->rank();
   try {

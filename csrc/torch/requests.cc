@@ -88,7 +88,7 @@ StagedRequest RequestBuilder::transfer(bool outgoing, const at::Tensor& tensor,
   return {Transfer{outgoing, rank, tag, dtypeOf(tensor), buffer}, std::move(staging)};
 }
 
-// In a fake world a broadcast keeps what the tensor holds, so every rank reads it.
+// In a fake world a broadcast leaves the tensor unchanged, so it is an input on every rank.
 StagedRequest RequestBuilder::broadcast(const at::Tensor& tensor, int64_t root) const {
   StagedRequest request = begin(Kind::kBroadcast, dtypeOf(tensor));
   request.call().root = checkedRank(root, team_.size, "source");
@@ -259,7 +259,7 @@ StagedRequest RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
   StagedRequest request = begin(kind, dtypeOf(tensor));
   Call& call = request.call();
   call.reduction = reductionOf(op);
-  // These are reduced in a wider copy, so that the one rounding is torch's own.
+  // complex32 and float8 are reduced in a wider copy, so the result is rounded only once, by torch.
   const bool complex32 = call.dtype == DType::kComplex32;
   if (complex32 || (call.dtype >= DType::kFloat8E4M3 && call.dtype <= DType::kFloat8E5M2Fnuz)) {
     call.original = std::exchange(call.dtype, complex32 ? DType::kComplex64 : DType::kFloat32);
@@ -272,30 +272,31 @@ StagedRequest RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
   }
 
   const bool scales = op.op_ == c10d::ReduceOp::PREMUL_SUM;
-  const bool hostCan =
+  const bool hostSupports =
       collectives::kernelsFor(call.dtype, scales ? Reduction::kAvg : call.reduction).size != 0;
-  if (overNccl && !scales ? !nccl::canReduce(call.dtype, call.reduction) : !hostCan) {
+  if (overNccl && !scales ? !nccl::canReduce(call.dtype, call.reduction) : !hostSupports) {
     const std::string_view name = scales ? "PREMUL_SUM" : nameOf(call.reduction);
     const std::string_view dtype = nameOf(dtypeOf(tensor));
-    throw TypeError(hostCan ? concat("NCCL has no ReduceOp.", name, " for ", dtype,
-                                     ": use CPU tensors, or transport=\"host\"")
-                            : concat("ReduceOp.", name, " has no meaning for ", dtype));
+    throw TypeError(hostSupports ? concat("NCCL has no ReduceOp.", name, " for ", dtype,
+                                          ": use CPU tensors, or transport=\"host\"")
+                                 : concat("ReduceOp.", name, " has no meaning for ", dtype));
   }
   if (scales) scale(request, tensor, factorOf(op));
   return request;
 }
 
-// NCCL scales real numbers as it reduces them. With one rank, it can skip the last elements before
-// release 2.29.7.
+// Applies the factor of a PREMUL_SUM. NCCL does so itself for floating-point tensors that need no
+// conversion. Otherwise Staging scales a copy of the input. It also does with a single rank, where
+// NCCL before 2.29.7 can skip the last elements.
 void RequestBuilder::scale(StagedRequest& request, const at::Tensor& tensor,
                            const at::Tensor& factor) const {
-  const at::Tensor near =
+  const at::Tensor localFactor =
       factor.is_cpu() || route_ != Route::kDevice ? factor : factor.to(tensor.device());
   if (route_ != Route::kDevice || team_.size == 1 || !tensor.is_floating_point() ||
       request.call().original) {
-    return request.staging.scaleBy(near);
+    return request.staging.scaleBy(localFactor);
   }
-  const at::Tensor element = near.detach().to(tensor.scalar_type());
+  const at::Tensor element = localFactor.detach().to(tensor.scalar_type());
   Factor& native = request.collective().factor.emplace();
   if (element.is_cpu()) {
     std::memcpy(native.value.data(), element.data_ptr(), element.nbytes());
@@ -304,8 +305,9 @@ void RequestBuilder::scale(StagedRequest& request, const at::Tensor& tensor,
   }
 }
 
-// NCCL takes equal blocks in one call if they lie end to end, and otherwise needs a call for each.
-// A signature covers the blocks' sizes, so all ranks decide alike.
+// Whether to copy `blocks` into one buffer. NCCL handles equal, contiguous blocks in one call, and
+// otherwise needs a call per block. The call signature covers the block sizes, so all ranks make
+// the same choice.
 bool RequestBuilder::isWorthJoining(Tensors blocks, const at::Tensor& own) const {
   const auto isLikeOwn = [&own](const at::Tensor& block) {
     return block.defined() && block.numel() == own.numel();
@@ -326,7 +328,8 @@ std::vector<Bytes> RequestBuilder::stageEach(StagedRequest& request, StageMethod
   return blocks;
 }
 
-// Splits along the first dimension: into `rows`, or equally if that is empty.
+// Splits `data` along the tensor's first dimension, into blocks of `rows` rows, or into equal
+// blocks if `rows` is empty.
 std::vector<Bytes> RequestBuilder::cut(Bytes data, const at::Tensor& tensor,
                                        c10::IntArrayRef rows) const {
   const int64_t total = tensor.dim() == 0 ? 1 : tensor.size(0);

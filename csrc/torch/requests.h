@@ -1,7 +1,7 @@
 #pragma once
 
-// From c10d's arguments to requests for an engine. Nothing here communicates: bad arguments throw
-// std::invalid_argument or TypeError before any peer could notice.
+// Builds engine requests from c10d's arguments. Nothing here communicates, so bad arguments throw
+// std::invalid_argument or TypeError before any peer is affected.
 
 #include <ATen/core/Tensor.h>
 
@@ -23,7 +23,7 @@ struct StagedRequest {
   Staging staging{};
 };
 
-// Throws unless `rank` exists in a world of `size`. The error message calls it the `role`.
+// Returns `rank`, or throws if it is outside [0, size). `role` names the rank in the error message.
 int checkedRank(int64_t rank, int size, const char* role);
 
 class RequestBuilder {
@@ -42,20 +42,20 @@ class RequestBuilder {
   StagedRequest allReduce(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
   StagedRequest reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int64_t root) const;
 
-  // Contributes `tensor` and discards the result.
+  // An all_reduce that contributes `tensor` and discards the result.
   StagedRequest allReduceUnwanted(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
 
-  // Gloo's forms with several tensors per rank. Every tensor, or list of them, gets the result.
+  // Gloo's variants with several tensors per rank. Every output tensor or list gets the result.
   StagedRequest broadcastToMany(Tensors tensors, const at::Tensor& sent, int64_t root) const;
   StagedRequest allReduceMany(Tensors tensors, const c10d::ReduceOp& op) const;
   StagedRequest allGatherMany(const std::vector<std::vector<at::Tensor>>& outputs,
                               Tensors inputs) const;
 
-  // The lists of gather and scatter count only on the root.
+  // The tensor lists of gather and scatter are used only on the root.
   StagedRequest gather(Tensors outputs, const at::Tensor& input, int64_t root) const;
   StagedRequest scatter(const at::Tensor& output, Tensors inputs, int64_t root) const;
 
-  // Each comes with a list of one tensor per rank, or with one tensor that holds them all.
+  // These take a list with one tensor per rank. The Flat variants take one tensor with all blocks.
   StagedRequest allGather(Tensors outputs, const at::Tensor& input) const;
   StagedRequest allGatherFlat(const at::Tensor& output, const at::Tensor& input) const;
   StagedRequest reduceScatter(const at::Tensor& output, Tensors inputs,

@@ -1,6 +1,7 @@
-// all_reduce of sparse COO tensors. Every rank gathers all the entries and adds them in rank order,
-// so all get the same bits. How much to receive is known only after a first exchange, and the ranks
-// must issue their collectives in one order, so the call does not return until all is over.
+// all_reduce of sparse COO tensors. Every rank gathers all indices and values and adds them in rank
+// order, so the results are bitwise identical. The receive sizes are known only after a first
+// exchange, and all ranks must issue their collectives in the same order, so the call is
+// synchronous.
 
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors.h>
 #include <ATen/ops/_validate_sparse_coo_tensor_args.h>
@@ -21,10 +22,10 @@ namespace multiworld {
 namespace sparse {
 namespace {
 
-// Each rank sends this to the others before its entries.
+// The ranks exchange headers before their indices and values.
 struct Header {
   int64_t entries = 0;
-  std::array<char, 248> call{};  // Must be the same on all ranks.
+  std::array<char, 248> call{};  // Describes the call, and must be the same on all ranks.
 
   std::string described() const { return printable({call.begin(), std::ranges::find(call, 0)}); }
 };
@@ -46,7 +47,8 @@ Header headerOf(const at::Tensor& tensor, const c10d::ReduceOp& op) {
   return own;
 }
 
-// All the ranks' tensors, end to end. They have `rows[rank]` rows each, and are otherwise alike.
+// Gathers every rank's tensor and concatenates them. The tensors have `rows[rank]` rows each, and
+// the same shape otherwise.
 at::Tensor gatherRows(c10d::Backend& backend, const at::Tensor& own,
                       const std::vector<int64_t>& rows, const c10d::AllgatherOptions& opts) {
   std::vector<std::vector<at::Tensor>> outputs(1);
@@ -56,12 +58,12 @@ at::Tensor gatherRows(c10d::Backend& backend, const at::Tensor& own,
     outputs[0].push_back(at::empty(shape, own.options()));
   }
   std::vector<at::Tensor> inputs{own};
-  // Over NCCL, only a wait with a limit learns whether the data is good.
+  // Over NCCL, wait() blocks for the verified result only if it is given a timeout.
   backend.allgather(outputs, inputs, opts)->wait(std::chrono::milliseconds::max());
   return at::cat(outputs[0]);
 }
 
-// How many entries each rank has. Throws the Fault if the ranks' calls differ.
+// Returns each rank's nnz. Throws a Fault if the ranks' calls differ.
 std::vector<int64_t> countEntries(c10d::Backend& backend, int size, const Header& own,
                                   const c10d::AllgatherOptions& opts) {
   const at::Tensor row = at::zeros({1, sizeof own}, at::kByte);
@@ -85,7 +87,8 @@ at::Tensor sumOverRanks(c10d::Backend& backend, const at::Tensor& own,
                         const std::vector<int64_t>& counts, const c10d::AllgatherOptions& opts) {
   const at::Tensor indices = gatherRows(backend, own._indices().t(), counts, opts).t().contiguous();
   const at::Tensor values = gatherRows(backend, own._values(), counts, opts);
-  // An index out of range, which torch lets a peer build, must not become a wild write here.
+  // Torch lets a peer build a tensor with an index out of range, which must not cause an
+  // out-of-bounds write here.
   at::_validate_sparse_coo_tensor_args(indices, values, own.sizes());
   return at::_sparse_coo_tensor_with_dims_and_tensors(own.sparse_dim(), own.dense_dim(),
                                                       own.sizes(), indices, values, own.options())
@@ -110,7 +113,7 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
   options.timeout = opts.timeout;
 
   const CallInfo call{c10d::OpType::_ALLREDUCE_SPARSE, "multiworld:sparse_all_reduce", {}, tensors};
-  if (epoch->isFake()) {  // Every peer has the same indices.
+  if (epoch->isFake()) {  // Fake peers have the same indices, so only the values change.
     Tensors values{tensors[0]._values()};
     return c10::make_intrusive<Work>(epoch->rank(), call, allreduce(values, opts)->exception());
   }
@@ -118,7 +121,7 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
   try {
     const auto counts = sparse::countEntries(*this, epoch->size(), header, options);
     at::Tensor sum = sparse::sumOverRanks(*this, own, counts, options);
-    // Had another thread regrouped meanwhile, the later exchanges would have met other members.
+    // If another thread has regrouped meanwhile, the later exchanges ran with different members.
     if (this->epoch() != epoch) {
       throw supersededError(world_->name(), epoch->view().epoch, epoch->rank());
     }

@@ -18,8 +18,9 @@ Bytes memoryOf(const at::Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
 }
 
-// The same elements, at the address that they have now. A copy to or from a CPU tensor may run on
-// another thread, and must not follow the storage if the user resizes that meanwhile.
+// Returns a view of `tensor` that keeps pointing at its current memory. A copy to or from a CPU
+// tensor may run on another thread, and must not follow the storage if the user resizes it
+// meanwhile.
 at::Tensor fixedViewOf(const at::Tensor& tensor) {
   at::Tensor view = tensor.tensor_data();
   if (!tensor.is_cpu()) return view;
@@ -77,7 +78,7 @@ void Staging::addAccess(const at::Tensor& tensor, bool read, bool written) {
   if (at::has_internal_overlap(tensor) == at::MemOverlap::Yes) {
     throw std::invalid_argument("cannot write to an expanded tensor, whose elements share memory");
   }
-  // A reduction in place gives equal elements equal results.
+  // An in-place reduction may overlap itself, since aliased elements all get the same result.
   if (!read && overlapsItself(access)) {
     throw std::invalid_argument("cannot write to a view whose elements share memory");
   }
@@ -106,13 +107,13 @@ Bytes Staging::joined(int64_t rows, c10::ArrayRef<at::Tensor> inputs,
                       c10::ArrayRef<at::Tensor> outputs, Combine combine) {
   for (const at::Tensor& tensor : inputs) addAccess(tensor, true, false);
   for (const at::Tensor& tensor : outputs) addAccess(tensor, false, true);
-  const at::Tensor& model = inputs.empty() ? outputs.front() : inputs.front();
+  const at::Tensor& prototype = inputs.empty() ? outputs.front() : inputs.front();
   const c10::InferenceMode noAutograd;
-  const at::Tensor all = bufferFor(model, {rows, model.numel()});
+  const at::Tensor all = bufferFor(prototype, {rows, prototype.numel()});
   const auto copyFor = [&](const at::Tensor& tensor, int64_t index) {
-    if (tensor.numel() != model.numel()) {
+    if (tensor.numel() != prototype.numel()) {
       throw std::invalid_argument(concat("the tensors of this call must have one size, not ",
-                                         model.sizes(), " and ", tensor.sizes()));
+                                         prototype.sizes(), " and ", tensor.sizes()));
     }
     return Copy{fixedViewOf(tensor), all[index % rows].view(tensor.sizes())};
   };
@@ -149,7 +150,8 @@ at::Tensor Staging::bufferFor(const at::Tensor& tensor, c10::IntArrayRef sizes) 
   const at::ScalarType dtype = converted_.value_or(tensor.scalar_type());
   if (route_ != Route::kStaged) return at::empty(sizes, tensor.options().dtype(dtype));
   const int device = gpu::deviceOf(tensor);
-  const gpu::DeviceScope scope(device);  // Pinning needs a context, and would take device 0's.
+  // Pinning memory needs a CUDA context, and would otherwise use device 0's.
+  const gpu::DeviceScope scope(device);
   origin_ = gpu::Stream::current(device).torch;
   return gpu::emptyPinned(sizes, dtype);
 }
@@ -160,7 +162,7 @@ Bytes Staging::separateWhole(Bytes input, Bytes output, int rank) {
 }
 
 void Staging::separate(collectives::Call& call, int rank) {
-  const auto clashes = [rank](Bytes block, const std::vector<Bytes>& others) {
+  const auto conflicts = [rank](Bytes block, const std::vector<Bytes>& others) {
     const auto isSame = [block](Bytes other) {
       return other.data() == block.data() && other.size() == block.size();
     };
@@ -170,13 +172,13 @@ void Staging::separate(collectives::Call& call, int rank) {
     return false;
   };
   if (call.sent.empty()) {
-    if (clashes(call.own, call.received)) call.own = copyOf(call.own);
+    if (conflicts(call.own, call.received)) call.own = copyOf(call.own);
     return;
   }
-  const bool ownClashes = clashes(call.own, call.sent);
+  const bool ownConflicts = conflicts(call.own, call.sent);
   for (Bytes& block : call.sent) {
     const auto overwrites = [block](Bytes output) { return overlap(block, output); };
-    if ((ownClashes && overwrites(call.own)) || std::ranges::any_of(call.received, overwrites)) {
+    if ((ownConflicts && overwrites(call.own)) || std::ranges::any_of(call.received, overwrites)) {
       block = copyOf(block);
     }
   }
@@ -195,14 +197,14 @@ Bytes Staging::copyOf(Bytes block) {
 bool Staging::mustFollow(const Staging& earlier) const {
   if (!copiesInputs() && !earlier.needsUnpacking()) return false;
   return std::ranges::any_of(earlier.accesses_, [this](const Access& theirs) {
-    const auto clashes = [&theirs](const Access& own) {
+    const auto conflicts = [&theirs](const Access& own) {
       return overlap(own.extent.memory, theirs.extent.memory);
     };
-    return theirs.extent.written && std::ranges::any_of(accesses_, clashes);
+    return theirs.extent.written && std::ranges::any_of(accesses_, conflicts);
   });
 }
 
-// A scratch copy is made before any later operation of its call has written.
+// A scratch copy cannot conflict, because it is made before any later operation of its call writes.
 void Staging::listOperands(size_t operation, std::vector<Operand>& operands) const {
   if (isScratch_) return;
   for (const Access& access : accesses_) operands.push_back({operation, &access});
@@ -230,12 +232,13 @@ void Staging::repack() const {
   for (const Copy& input : packedInputs_) pack(input);
 }
 
-// Copies from the host go on the stream of the call, where earlier work may still use the output.
+// On Route::kStaged the copies run on the caller's stream, because earlier work on that stream may
+// still be using the output.
 void Staging::unpack() const {
   const c10::OptionalStreamGuard guard(origin_);
   const c10::InferenceMode noAutograd;
   for (const Copy& output : packedOutputs_) output.original.copy_(output.packed);
-  if (origin_) origin_->synchronize();  // A strided copy ends with a kernel.
+  if (origin_) origin_->synchronize();  // A strided copy ends with an asynchronous kernel.
 }
 
 }  // namespace multiworld

@@ -16,7 +16,7 @@ namespace multiworld {
 
 DType dtypeOf(const at::Tensor& tensor);
 
-// How the tensors of an operation travel.
+// Which engine runs an operation, and how its tensors get there.
 enum class Route : uint8_t {
   kHost,    // CPU tensors, through the host engine.
   kStaged,  // CUDA tensors, copied to pinned memory for the host engine.
@@ -26,54 +26,57 @@ enum class Route : uint8_t {
 
 // Turns the tensors of one operation into plain buffers, in row-major order, and keeps them alive.
 //
-// A contiguous tensor is used where it lies. Any other goes through a packed copy, so that ranks
-// may differ in layout and memory outside a view is never touched. All the tensors must have one
-// dtype and device. The methods throw std::invalid_argument or TypeError.
+// A contiguous tensor is used in place. Any other tensor goes through a packed copy, so that ranks
+// may use different layouts and memory outside a view is never accessed. All tensors must have the
+// same dtype and device. The methods throw std::invalid_argument or TypeError.
 class Staging {
  public:
   Staging() = default;
   explicit Staging(Route route) : route_(route) {}
 
-  // From now on, buffers hold the elements converted to `dtype`.
+  // Tensors staged after this call are converted to `dtype` in their buffers.
   void convertTo(at::ScalarType dtype) { converted_ = dtype; }
 
-  // From now on, what is read is first multiplied by `factor`, in a copy.
+  // Inputs staged after this call are copied and multiplied by `factor`.
   void scaleBy(at::Tensor factor) { factor_ = std::move(factor); }
 
   Bytes input(const at::Tensor& tensor) { return stage(tensor, true, false); }
   Bytes output(const at::Tensor& tensor) { return stage(tensor, false, true); }
   Bytes inPlace(const at::Tensor& tensor) { return stage(tensor, true, true); }
 
-  // A private copy of `tensor`, for an operation whose result is not wanted.
+  // Stages a private copy of `tensor`, for an in-place operation whose result is discarded.
   Bytes scratch(const at::Tensor& tensor);
 
-  // One buffer of `rows` blocks, of which tensor i of either list uses block i % rows. All tensors
-  // must have one size. `combine` adds an input to a block that already holds another.
+  // Stages all tensors in one buffer of `rows` blocks. Tensor i of either list uses block i % rows,
+  // and all must have the same size. `combine` reduces an input into a block that already holds
+  // one.
   using Combine = void (*)(const at::Tensor& block, const at::Tensor& input);
   Bytes joined(int64_t rows, c10::ArrayRef<at::Tensor> inputs, c10::ArrayRef<at::Tensor> outputs,
                Combine combine = nullptr);
 
-  // Keeps `tensor` alive with the others, and returns its memory.
+  // Keeps the storage of `tensor` alive for as long as this object, and returns the tensor's
+  // memory.
   Bytes hold(const at::Tensor& tensor);
 
   c10::ArrayRef<Access> accesses() const { return accesses_; }
 
-  // Adds the accesses that could collide with those of another operation of the same call.
+  // Appends the accesses that could conflict with those of another operation in the same call.
   void listOperands(size_t operation, std::vector<Operand>& operands) const;
 
   // Throws std::invalid_argument if two outputs share memory.
   void requireSeparateOutputs() const;
 
-  // Whether the storage of an output has been given other memory since it was staged.
+  // Whether an output's storage has been reallocated since it was staged.
   bool hasOutputMoved() const;
 
-  // A copy of one of its input buffers, for the operation to read instead.
+  // Returns a copy of the input buffer `block`, for the operation to read instead.
   Bytes copyOf(Bytes block);
 
   // Replaces the inputs of `call` that its outputs would overwrite with copies.
   void separate(collectives::Call& call, int rank);
 
-  // The same for an input that must stay in one piece. `output` may be block `rank` of it.
+  // Like separate(), for an input that must stay contiguous. No copy is needed if `output` is
+  // exactly block `rank` of the input.
   Bytes separateWhole(Bytes input, Bytes output, int rank);
 
   // The device of the tensors.
@@ -85,12 +88,14 @@ class Staging {
         converted_.value_or(first_.defined() ? first_.scalar_type() : at::kByte));
   }
 
-  // Whether an output is in a copy, and what then completes a successful operation.
+  // Outputs that are staged in a copy must be copied back with unpack() after the operation
+  // succeeds.
   bool needsUnpacking() const { return !packedOutputs_.empty(); }
   void unpack() const;
 
-  // Whether the order of collectives alone would not give this one what `earlier` writes, because
-  // one of the two works on a copy. repack() then reads the inputs anew.
+  // mustFollow() returns whether this operation must wait for `earlier` to finish. That is so if it
+  // uses memory that `earlier` writes and one of the two works on a copy, since the engine's order
+  // of collectives does not cover the copies. repack() then copies the inputs again.
   bool copiesInputs() const { return !packedInputs_.empty(); }
   bool mustFollow(const Staging& earlier) const;
   void repack() const;
@@ -110,7 +115,7 @@ class Staging {
   void addInput(Copy input);
 
   Route route_ = Route::kHost;
-  std::optional<c10::Stream> origin_;  // On Route::kStaged, the stream of the call.
+  std::optional<c10::Stream> origin_;  // On Route::kStaged, the caller's current stream.
   std::optional<at::ScalarType> converted_;
   at::Tensor factor_;
   at::Tensor first_;

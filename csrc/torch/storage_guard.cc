@@ -14,22 +14,24 @@
 namespace multiworld {
 namespace {
 
-// A process has a few kinds of CPU memory: torch's own, pinned memory, NumPy's, mapped files.
-constexpr size_t kMostDeleters = 32;
+// Each kind of CPU memory has its own deleter, and a process has only a few kinds: torch's own,
+// pinned memory, NumPy's and mapped files.
+constexpr size_t kMaxDeleters = 32;
 
 struct Registry {
   struct Allocation {
     int guards = 0;
-    std::vector<c10::DeleterFnPtr> postponed;
+    std::vector<c10::DeleterFnPtr> deferredDeleters;
   };
 
-  std::mutex mutex;                                   // Guards the rest.
-  std::unordered_map<void*, Allocation> allocations;  // By the context that a deleter is given.
+  std::mutex mutex;                                   // Guards the fields below.
+  std::unordered_map<void*, Allocation> allocations;  // Keyed by the DataPtr's context.
   std::unordered_map<c10::StorageImpl*, int> fixedSize;
-  std::array<c10::DeleterFnPtr, kMostDeleters> originals{};
+  std::array<c10::DeleterFnPtr, kMaxDeleters> originals{};
 };
 
-// Never destroyed, since tensors are freed until the process ends, and in forked children.
+// The registry is never destroyed, since tensors are freed until the process ends. The fork
+// handlers keep it usable in a child.
 Registry& registry() {
   static Registry* const instance = [] {
     const auto unlock = [] { registry().mutex.unlock(); };
@@ -45,19 +47,19 @@ void freeUnlessGuarded(void* context) {
   std::unique_lock lock(all.mutex);
   const c10::DeleterFnPtr original = all.originals[kIndex];
   if (const auto guarded = all.allocations.find(context); guarded != all.allocations.end()) {
-    return guarded->second.postponed.push_back(original);
+    return guarded->second.deferredDeleters.push_back(original);
   }
   lock.unlock();
   original(context);
 }
 
 constexpr auto kWrappers = []<size_t... kIndex>(std::index_sequence<kIndex...>) {
-  return std::array<c10::DeleterFnPtr, kMostDeleters>{freeUnlessGuarded<kIndex>...};
-}(std::make_index_sequence<kMostDeleters>());
+  return std::array<c10::DeleterFnPtr, kMaxDeleters>{freeUnlessGuarded<kIndex>...};
+}(std::make_index_sequence<kMaxDeleters>());
 
-// Torch recognizes these kinds by their deleters, which must therefore stay. None is freed under an
-// operation: the first three are shared already and cannot be resized, and the last has other
-// owners.
+// Torch recognizes these kinds of memory by their deleters, so the deleters cannot be wrapped. None
+// can be freed during an operation: the first three are already shared and not resizable, and the
+// last has other owners.
 bool mustKeepDeleter(const c10::DataPtr& data) {
   return at::MapAllocator::fromDataPtr(data) != nullptr ||
          at::RefcountedMapAllocator::fromDataPtr(data) != nullptr ||
@@ -65,13 +67,14 @@ bool mustKeepDeleter(const c10::DataPtr& data) {
          data.get_deleter() == c10::refcounted_deleter;
 }
 
-// The wrapper stays for good: putting the original back could race with the user's resize_().
+// The wrapper is never removed, because restoring the original could race with the user's
+// resize_().
 bool wrapDeleter(const c10::Storage& storage, Registry& all) {
   c10::DataPtr& data = storage.mutable_data_ptr();
   const c10::DeleterFnPtr deleter = data.get_deleter();
   if (std::ranges::count(kWrappers, deleter) > 0) return true;
   if (mustKeepDeleter(data)) return false;
-  for (size_t i = 0; i < kMostDeleters; ++i) {
+  for (size_t i = 0; i < kMaxDeleters; ++i) {
     if (all.originals[i] == nullptr) all.originals[i] = deleter;
     if (all.originals[i] == deleter) return data.compare_exchange_deleter(deleter, kWrappers[i]);
   }
@@ -108,7 +111,7 @@ StorageGuard::Released StorageGuard::release() {
   for (void* context : std::exchange(allocations_, {})) {
     const auto entry = all.allocations.find(context);
     if (--entry->second.guards > 0) continue;
-    for (const auto free : entry->second.postponed) {
+    for (const auto free : entry->second.deferredDeleters) {
       released.allocations.emplace_back(context, free);
     }
     all.allocations.erase(entry);

@@ -9,15 +9,16 @@
 
 namespace multiworld {
 
-// Keeps the memory of a pending operation allocated. Holding a storage is not enough for that,
+// Keeps the memory of a pending operation allocated. A reference to the storage is not enough,
 // because resize_() and share_memory_() give a storage new memory and free the old.
 //
-// On the CPU, freeing is put off until the guard is released: share_memory_() cannot be refused.
-// That takes a deleter of ours, which would make the CUDA allocator ignore record_stream(). So a
-// CUDA storage is marked as not resizable instead. The owner serializes the calls.
+// share_memory_() cannot be prevented, so for CPU storages the guard wraps the deleter and defers
+// the free until release(). A wrapped deleter would make the CUDA caching allocator ignore
+// record_stream(), so CUDA storages are marked as not resizable instead. The class is not
+// thread-safe.
 class StorageGuard {
  public:
-  // Dropping this may need the GIL.
+  // Destroying a Released may need the GIL.
   struct Released {
     std::vector<c10::Storage> storages;
     std::vector<std::unique_ptr<void, c10::DeleterFnPtr>> allocations;
@@ -29,7 +30,8 @@ class StorageGuard {
 
   void protect(c10::ArrayRef<Access> accesses);
 
-  // Returns what only the guard has kept alive, so that the caller can drop it outside its locks.
+  // Ends the protection. Returns the memory that the guard kept alive, so that the caller can free
+  // it outside its locks.
   Released release();
 
  private:

@@ -17,7 +17,7 @@ namespace {
 
 using c10d::OpType;
 
-// The names that trace analysers know from torch's NCCL backend.
+// The names that ProcessGroupNCCL uses, which trace analysers expect.
 const char* profilerNameOf(OpType type) {
   switch (type) {
     case OpType::SEND: return "send";
@@ -52,7 +52,7 @@ std::vector<int64_t> splitsOf(const collectives::Call& call, const std::vector<B
   return sizes;
 }
 
-// The profiler describes a group by its first rank and a stride, which is -1 if there is none.
+// The profiler describes a group by its first rank and a stride, which is -1 for uneven ranks.
 int strideOf(const std::vector<uint64_t>& ranks) {
   if (ranks.size() < 2) return 0;
   for (size_t i = 1; i < ranks.size(); ++i) {
@@ -98,9 +98,9 @@ void Tracer::profile(const Epoch& epoch, const CallInfo& call, const Request& fi
 
 #ifdef MULTIWORLD_HAS_FLIGHT_RECORDER
 
-// Torch exports its recorder only as a hook on a process group, which records an operation before
-// its call and retires it right after. A group of our own lets us retire it at its result instead,
-// and keeps the cost of a traceback away from CPU operations.
+// Torch exports its flight recorder only as a process group hook, which records an operation before
+// the call and retires it right after. Attaching the hook to a private group lets us retire the
+// entry when the operation succeeds instead, and spares CPU operations the cost of a traceback.
 class Tracer::Recorder : public std::enable_shared_from_this<Recorder> {
  public:
   Recorder(c10d::Backend& backend, const Epoch& epoch, std::vector<uint64_t> ranks)
@@ -112,7 +112,8 @@ class Tracer::Recorder : public std::enable_shared_from_this<Recorder> {
     description->options->global_ranks_in_group = std::move(ranks);
     group_->setDefaultBackend(c10d::ProcessGroup::CUSTOM);
     group_->setBackend(c10::kCUDA, c10d::ProcessGroup::CUSTOM, description);
-    // Sequence numbers start again in each epoch, so to an analyser each is another group.
+    // Sequence numbers restart in each epoch, so each epoch must look like a new group to an
+    // analyser.
     group_->setGroupName(concat(backend.getGroupUid(), epoch_ > 0 ? concat("@", epoch_) : ""));
     group_->setGroupDesc(backend.getGroupDesc());
     hook_ = c10d::FlightRecorderHook::attach(group_);
@@ -157,8 +158,8 @@ class Tracer::Recorder : public std::enable_shared_from_this<Recorder> {
     }
   }
 
-  // Another thread may hold the hook's lock while it waits for the GIL, which the watchdog must
-  // not.
+  // Retires the entry on a callback thread. The caller may be the watchdog, which must not block on
+  // the hook's lock, since another thread may hold that lock while it waits for the GIL.
   void retireSoon(Name name, int64_t id) {
     const std::lock_guard lock(mutex_);
     succeeded_.emplace_back(name, id);

@@ -12,20 +12,20 @@
 
 namespace multiworld {
 
-// Reports a backend's NCCL operations to torch's profiler and flight recorder, as torch's own NCCL
-// backend does. Any thread may use it.
+// Reports a backend's NCCL operations to torch's profiler and flight recorder, as ProcessGroupNCCL
+// does. Any thread may use it.
 class Tracer {
  public:
   Tracer(c10d::Backend& backend, const Epoch& first, std::vector<uint64_t> globalRanks)
       : backend_(backend), firstEpoch_(first.view().epoch), globalRanks_(std::move(globalRanks)) {}
 
-  // Runs `launch` inside the record from which the profiler takes a kernel's sizes and group.
-  // `first` is the first request of the call.
+  // Runs `launch` inside a record_param_comms scope, from which the profiler takes a kernel's sizes
+  // and group. `first` is the first request of the call.
   void profile(const Epoch& epoch, const CallInfo& call, const Request& first,
                c10::function_ref<void()> launch);
 
-  // Enters `operation` in torch's flight recorder, and retires the entry if it succeeds. Torch lets
-  // another backend do that only in release 2.14.
+  // Adds `operation` to torch's flight recorder, and retires the entry if the operation succeeds.
+  // Does nothing except with torch 2.14, the only release that lets third-party backends record.
   void record(const Epoch& epoch, const CallInfo& call, const Request& first, Operation& operation);
 
  private:
