@@ -7,21 +7,21 @@
 
 namespace multiworld::control {
 
-// Finds out whether any member of a view is still in its seat, by dialing them.
+// Finds out whether any member of a view is still in the world, by connecting to each.
 class LivenessProbe {
  public:
-  enum class Finding : uint8_t { kAllGone, kNoAnswer, kAlive };
+  enum class Result : uint8_t { kAllGone, kNoAnswer, kAlive };
 
-  // It keeps what it needs of `seat`, and may outlive it.
+  // Copies what it needs from `localMember`, and so may outlive it.
   explicit LivenessProbe(const LocalMember& localMember)
       : loop_(localMember.plane().loop),
         hello_(localMember.hello(net::Purpose::kJoin, 0, 0)),
         key_(localMember.key()),
         timeout_(localMember.heartbeatTimeout()) {}
 
-  // Blocks, so it is for disposable threads. Throws JoinError if a member has another secret or an
-  // incompatible release.
-  Finding take(const View& view) const;
+  // Blocks, so call it only on a store worker. Throws JoinError if a member has another secret or
+  // an incompatible release.
+  Result run(const View& view) const;
 
  private:
   EventLoop& loop_;

@@ -60,8 +60,8 @@ struct RecordPublisher::Desk : std::enable_shared_from_this<Desk> {
 
   std::function<void()> run(const Job& job) const {
     const std::shared_ptr<store::Store> held = store;  // The last job lets go of it.
-    const std::lock_guard turn(held->turn);
-    const Subscription resting([&held] { held->rest(); });
+    const std::lock_guard turn(held->mutex);
+    const Subscription resting([&held] { held->onIdle(); });
     try {
       return job();
     } catch (const std::exception& error) {
@@ -132,9 +132,9 @@ struct RecordPublisher::Desk : std::enable_shared_from_this<Desk> {
     const auto record = store::WorldRecord::decode(current);
     if (!record || !record->view || !isOf(record, generation)) return;
     askingPeers = true;
-    const LivenessProbe::Finding finding = probe.take(*record->view);
+    const LivenessProbe::Result finding = probe.run(*record->view);
     askingPeers = false;
-    if (finding == LivenessProbe::Finding::kAllGone) store::eraseRecord(*store, world, current);
+    if (finding == LivenessProbe::Result::kAllGone) store::eraseRecord(*store, world, current);
   }
 
   ControlPlane& plane;
@@ -158,7 +158,7 @@ struct RecordPublisher::Desk : std::enable_shared_from_this<Desk> {
 
 RecordPublisher::RecordPublisher(const LocalMember& localMember,
                                  std::shared_ptr<store::Store> store)
-    : revivableAt_(store->revivableAt()),
+    : revivableAt_(store->restartAddress()),
       givenPort_(store->givenPort()),
       desk_(std::make_shared<Desk>(localMember, std::move(store))) {}
 

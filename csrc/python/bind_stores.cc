@@ -1,4 +1,4 @@
-// What the commands and `connect_store` need to know of stores and addresses.
+// Bindings for stores and addresses, used by `connect_store` and the command line.
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -14,8 +14,8 @@
 namespace multiworld::python {
 namespace {
 
-// The keys and values of all the worlds' records. Torch's own binding refuses to list a store in
-// which any key is not UTF-8.
+// Returns the key and value of every world record. Torch's own binding cannot list a store that has
+// a key that is not UTF-8.
 py::list readRecords(c10d::Store& store) {
   const std::vector<uint8_t> nothing = {'n', 'o', ' ', 'v', 'a', 'l', 'u', 'e'};
   std::vector<std::pair<std::string, std::string>> found;
@@ -23,7 +23,7 @@ py::list readRecords(c10d::Store& store) {
     const ReleasedGil released;
     for (const std::string& key : store.listKeys()) {
       if (key.find(store::kRecordPrefix) == std::string::npos) continue;
-      // Unlike get, this does not wait for a key that has just gone.
+      // Unlike get, this does not block if the key has just been deleted.
       const std::vector<uint8_t> value = store.compareSet(key, nothing, nothing);
       if (value != nothing) found.emplace_back(key, std::string(value.begin(), value.end()));
     }
@@ -35,14 +35,14 @@ py::list readRecords(c10d::Store& store) {
   return records;
 }
 
-// None if the bytes are no record that this release reads.
+// Returns None if `bytes` are not a record that this release reads.
 py::object describeRecord(const py::bytes& bytes) {
   const auto record = store::WorldRecord::decode(std::string(bytes));
   if (!record) return py::none();
   constexpr std::array kStates = {"forming", "formed", "closing"};
   const ViewPtr& view = record->view;
   py::list members;
-  for (const MemberInfo& info : view ? view->members : std::vector{record->founder}) {
+  for (const MemberInfo& info : view ? view->members : std::vector{record->root}) {
     if (info.ip.empty()) continue;
     members.append(py::make_tuple(info.id, py::bytes(joinHostPort(info.ip, info.port))));
   }

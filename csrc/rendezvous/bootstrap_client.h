@@ -10,43 +10,43 @@
 
 namespace multiworld::rendezvous {
 
-// One attempt to join the rank 0 that a record names (bootstrap_state.h). Guarded by the loop's
-// lock.
+// One attempt to join through the root that a record names (see bootstrap_state.h). Guarded by the
+// loop's lock.
 class BootstrapClient {
  public:
   enum class Stage : uint8_t {
-    kDialing,
-    kWaiting,  // Rank 0 is alive and has the application.
-    kEnded,    // Rank 0 hung up. Another attempt will show why.
-    kFormed,   // Rank 0 is alive, in a world of this name that has already formed.
-    kDead,     // The record is a leftover, as far as anyone can tell.
+    kConnecting,
+    kWaiting,  // The root is alive, and the join request has been sent.
+    kEnded,    // The root closed the connection. Another attempt will show why.
+    kFormed,   // The root is alive, in a world of this name that has already formed.
+    kDead,     // The root is unreachable or unknown, so the record appears to be stale.
   };
 
-  // Keeps `founding` up to date, and calls `onChange` when that settles or the stage changes.
-  BootstrapClient(control::LocalMember& localMember, const MemberInfo& founder,
-                  BootstrapState& state, std::function<void()> onChange);
+  // Updates `state`, and calls `onChange` after each change to it or to the stage.
+  BootstrapClient(control::LocalMember& localMember, const MemberInfo& root, BootstrapState& state,
+                  std::function<void()> onChange);
   BootstrapClient(BootstrapClient&&) = delete;
 
   Stage stage() const { return stage_; }
 
-  // Whether rank 0 has the application and has been heard from lately.
-  bool isAttended() const;
+  // Whether the stage is kWaiting and the root has sent something recently.
+  bool isRootResponsive() const;
 
-  // Why the stage is not kWaiting, as a clause; empty if there is nothing to add.
-  const std::string& obstacle() const { return obstacle_; }
+  // An error clause that explains the stage. May be empty.
+  const std::string& problem() const { return problem_; }
 
  private:
-  void onDialed(net::Dialer::Result result);
+  void onConnected(net::Dialer::Result result);
   void onFrame(std::string_view frame);
-  void enter(Stage stage, std::string obstacle);
+  void setStage(Stage stage, std::string problem);
 
   control::LocalMember& localMember_;
-  const std::string founder_;  // For messages.
+  const std::string rootName_;  // For error messages.
   BootstrapState& state_;
   const std::function<void()> onChange_;
-  Stage stage_ = Stage::kDialing;
-  std::string obstacle_;
-  Time heard_;
+  Stage stage_ = Stage::kConnecting;
+  std::string problem_;
+  Time lastHeard_;
   std::unique_ptr<net::Dialer> dialer_;
   Subscription timeout_;
   Connection connection_;

@@ -5,42 +5,43 @@
 namespace multiworld::rendezvous {
 
 BootstrapRoot::BootstrapRoot(control::LocalMember& localMember, BootstrapState& state,
-                             std::function<void()> onSettled)
+                             std::function<void()> onDone)
     : localMember_(localMember),
       state_(state),
-      onSettled_(std::move(onSettled)),
+      onDone_(std::move(onDone)),
       present_{{0, localMember.info()}},
       seen_(state.request.size) {
   incoming_ = localMember_.takeJoiners(
       [this](net::IncomingConnection incoming) { onIncoming(std::move(incoming)); });
-  beat();
+  sendHeartbeat();
 }
 
-void BootstrapRoot::beat() {
-  if (state_.settled()) return;
+void BootstrapRoot::sendHeartbeat() {
+  if (state_.isDone()) return;
   sendToAll(encode(BootstrapFrame::kHeartbeat));
-  beating_ = localMember_.plane().loop.after(kBootstrapHeartbeatPeriod, [this] { beat(); });
+  heartbeatTimer_ =
+      localMember_.plane().loop.after(kBootstrapHeartbeatPeriod, [this] { sendHeartbeat(); });
 }
 
-MissingRanks BootstrapRoot::roster() const {
-  MissingRanks roster;
+MissingRanks BootstrapRoot::missing() const {
+  MissingRanks missing;
   for (int rank = 0; rank < state_.request.size; ++rank) {
     if (present_.contains(rank)) continue;
-    (seen_[rank] ? roster.cameAndWent : roster.neverCame).push_back(rank);
+    (seen_[rank] ? missing.cameAndWent : missing.neverCame).push_back(rank);
   }
-  return roster;
+  return missing;
 }
 
 void BootstrapRoot::onIncoming(net::IncomingConnection incoming) {
-  if (state_.settled()) return std::move(incoming).refuse(net::HandshakeStatus::kFormed);
+  if (state_.isDone()) return std::move(incoming).refuse(net::HandshakeStatus::kFormed);
   const uint64_t id = nextId_++;
   Connection& connection = joiners_[id].connection = std::move(incoming).accept();
-  connection.setHandlers({[this, id](std::string_view frame) { onApplication(id, frame); },
+  connection.setHandlers({[this, id](std::string_view frame) { onJoinRequest(id, frame); },
                           [this, id](int) { onEnd(id); }, net::kHandshakeFrameLimit});
 }
 
-void BootstrapRoot::onApplication(uint64_t id, std::string_view frame) {
-  if (state_.settled()) return;
+void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
+  if (state_.isDone()) return;
   Joiner& joiner = joiners_.at(id);
   Reader in(frame);
   BootstrapFrame type{};
@@ -50,11 +51,12 @@ void BootstrapRoot::onApplication(uint64_t id, std::string_view frame) {
   Arbiter arbiter{};
   in.into(type, rank, size, choseArbiter, arbiter);
   if (type != BootstrapFrame::kApply || joiner.rank >= 0 || rank < kAnyRank || rank >= size) {
-    throw ProtocolError("a bad application");
+    throw ProtocolError("a join request is malformed");
   }
   MemberInfo info = MemberInfo::read(in);
 
-  // One who came the other way, or too late, waits until this world has formed.
+  // A joiner waits until this world has formed if it uses the other mode (a fixed rank or any
+  // rank), or if the world needs no more members.
   const JoinRequest& own = state_.request;
   if (own.isOpen() != (rank == kAnyRank) || (own.isOpen() && own.size == 1)) return;
   if (own.isOpen()) {
@@ -76,44 +78,44 @@ void BootstrapRoot::onApplication(uint64_t id, std::string_view frame) {
   joiner.rank = rank;
   seen_[rank] = true;
   present_.emplace(rank, std::move(info));
-  onChange();
+  onPresenceChange();
 }
 
-// A census hangs up without applying. That must not complete a world of one, whose would-be founder
-// may not hold the name.
+// A LivenessProbe disconnects without a join request. That must not complete a world of size one,
+// whose root may not own the record yet.
 void BootstrapRoot::onEnd(uint64_t id) {
   const bool wasPresent = present_.erase(joiners_.at(id).rank) > 0;
   joiners_.erase(id);
-  if (wasPresent && !state_.settled()) onChange();
+  if (wasPresent && !state_.isDone()) onPresenceChange();
 }
 
-void BootstrapRoot::onChange() {
+void BootstrapRoot::onPresenceChange() {
   if (std::cmp_less(present_.size(), state_.request.size)) {
-    if (telling_) return;
-    telling_ = localMember_.plane().loop.after(kMissingRanksPeriod, [this] {
-      telling_ = {};
-      const auto [neverCame, cameAndWent] = roster();
+    if (missingRanksTimer_) return;
+    missingRanksTimer_ = localMember_.plane().loop.after(kMissingRanksPeriod, [this] {
+      missingRanksTimer_ = {};
+      const auto [neverCame, cameAndWent] = missing();
       sendToAll(encode(BootstrapFrame::kMissingRanks, neverCame, cameAndWent));
     });
     return;
   }
-  telling_ = {};
+  missingRanksTimer_ = {};
   View view{0, {}, state_.config};
   for (const auto& [rank, info] : present_) view.members.push_back(info);
-  Writer welcome;
-  view.write(welcome.put(BootstrapFrame::kWelcome));
-  sendToAll(welcome.take());
+  Writer frame;
+  view.write(frame.put(BootstrapFrame::kWelcome));
+  sendToAll(frame.take());
   state_.view = std::move(view);
-  onSettled_();
+  onDone_();
 }
 
-// Everyone is told, not only the latecomer: nobody can know whose arguments are the wrong ones.
+// Every joiner gets the error, because there is no way to tell whose arguments are wrong.
 void BootstrapRoot::reject(std::string why) {
-  telling_ = {};
+  missingRanksTimer_ = {};
   const std::string frame = encode(BootstrapFrame::kReject, why);
   for (auto& [id, joiner] : joiners_) joiner.connection.send(frame);
-  state_.refusal = std::move(why);
-  onSettled_();
+  state_.error = std::move(why);
+  onDone_();
 }
 
 void BootstrapRoot::sendToAll(const std::string& frame) {

@@ -9,40 +9,40 @@
 
 namespace multiworld::rendezvous {
 
-// Rank 0's side of founding a world (bootstrap_state.h). Guarded by the loop's lock.
+// The root's side of the bootstrap protocol (see bootstrap_state.h). Guarded by the loop's lock.
 class BootstrapRoot {
  public:
-  // Calls `onSettled` when it has given `founding` a view or a refusal.
+  // Calls `onDone` once it has stored a view or an error in `state`.
   BootstrapRoot(control::LocalMember& localMember, BootstrapState& state,
-                std::function<void()> onSettled);
+                std::function<void()> onDone);
   BootstrapRoot(BootstrapRoot&&) = delete;
 
-  MissingRanks roster() const;
+  MissingRanks missing() const;
 
  private:
   struct Joiner {
     Connection connection;
-    int rank = -1;  // Until it has applied.
+    int rank = -1;  // -1 until its join request is accepted.
   };
 
   void onIncoming(net::IncomingConnection incoming);
-  void onApplication(uint64_t id, std::string_view frame);
+  void onJoinRequest(uint64_t id, std::string_view frame);
   void onEnd(uint64_t id);
-  void onChange();
-  void beat();
+  void onPresenceChange();
+  void sendHeartbeat();
   void reject(std::string why);
   void sendToAll(const std::string& frame);
 
   control::LocalMember& localMember_;
   BootstrapState& state_;
-  const std::function<void()> onSettled_;
+  const std::function<void()> onDone_;
   std::map<uint64_t, Joiner> joiners_;
   uint64_t nextId_ = 0;
   std::map<int, MemberInfo> present_;  // By rank.
   std::vector<bool> seen_;
   Subscription incoming_;
-  Subscription telling_;
-  Subscription beating_;
+  Subscription missingRanksTimer_;
+  Subscription heartbeatTimer_;
 };
 
 }  // namespace multiworld::rendezvous

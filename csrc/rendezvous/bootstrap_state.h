@@ -1,8 +1,9 @@
 #pragma once
 
-// How the first view of a world comes about. Every other member dials rank 0 and applies; rank 0
-// sends them all the view once each rank is there. An application lasts as long as its connection,
-// so a member that dies or gives up while it waits is simply missing again.
+// The bootstrap protocol, which produces a world's first view. Every other member connects to the
+// root (rank 0) and sends a join request. Once all ranks are present, the root sends each the view.
+// A request lasts as long as its connection, so a member that dies or gives up while it waits
+// counts as missing again.
 
 #include <cstdint>
 #include <optional>
@@ -14,15 +15,14 @@
 namespace multiworld::rendezvous {
 
 enum class BootstrapFrame : uint8_t {
-  kApply,         // To rank 0: a JoinRequest and a MemberInfo.
-  kMissingRanks,  // From rank 0: the two lists of a MissingRanks.
-  kWelcome,       // From rank 0: the View.
-  kReject,        // From rank 0: why this world cannot form.
-  kHeartbeat,     // From rank 0.
+  kApply,         // To the root: a JoinRequest and a MemberInfo.
+  kMissingRanks,  // From the root: the two lists of MissingRanks.
+  kWelcome,       // From the root: the View.
+  kReject,        // From the root: why the world cannot form.
+  kHeartbeat,     // From the root.
   kCount,
 };
 
-// Who is missing.
 struct MissingRanks {
   std::vector<int> neverCame;
   std::vector<int> cameAndWent;
@@ -30,8 +30,8 @@ struct MissingRanks {
 
 inline constexpr int kAnyRank = -1;
 
-// The place that a member asks for. With kAnyRank it also joins a world that has formed, and a size
-// of 0 then means that it does not found one.
+// The rank and settings that a member asks for. With kAnyRank, the member may also join a world
+// that has already formed; a size of 0 then means that it never creates one.
 struct JoinRequest {
   int rank = 0;
   int size = 0;
@@ -39,18 +39,18 @@ struct JoinRequest {
   int minSize = 1;
 
   bool isOpen() const { return rank == kAnyRank; }
-  bool mayFound() const { return isOpen() ? size > 0 : rank == 0; }
+  bool mayBeRoot() const { return isOpen() ? size > 0 : rank == 0; }
 };
 
-// A claim, and what has come of it so far.
+// A join request and its outcome so far.
 struct BootstrapState {
   JoinRequest request;
-  WorldConfig config{};   // Of the world that this member would found.
-  MissingRanks roster{};  // As the founder last told it.
+  WorldConfig config{};    // Used if this member becomes the root.
+  MissingRanks missing{};  // As last reported by the root.
   std::optional<View> view{};
-  std::optional<std::string> refusal{};
+  std::optional<std::string> error{};
 
-  bool settled() const { return view || refusal; }
+  bool isDone() const { return view || error; }
 };
 
 }  // namespace multiworld::rendezvous

@@ -22,7 +22,7 @@ struct RecordWatcher::Desk {
 
   Report visit(store::Store& store, const std::optional<std::string>& outdated) {
     try {
-      std::unique_lock turn(store.turn);
+      std::unique_lock turn(store.mutex);
       if (outdated) store.replace(store::recordKey(world), *outdated, ownRecord);
       Report report{.bytes = store.read(store::recordKey(world))};
       if (outdated && !standalone) standalone = store.isStandalone();
@@ -31,7 +31,7 @@ struct RecordWatcher::Desk {
       report.record = store::WorldRecord::decode(report.bytes);
       // Members that do not answer count as dead, or a frozen one could hold a name for ever.
       report.alive = report.record && report.record->view &&
-                     probe.take(*report.record->view) == control::LivenessProbe::Finding::kAlive;
+                     probe.run(*report.record->view) == control::LivenessProbe::Result::kAlive;
       return report;
     } catch (const JoinError& error) {
       return {error.what(), true};
@@ -41,13 +41,13 @@ struct RecordWatcher::Desk {
   }
 
   void tidy(store::Store& store, bool erase) const {
-    const std::lock_guard turn(store.turn);
+    const std::lock_guard turn(store.mutex);
     try {
       if (erase && store.isReachable()) store::eraseRecord(store, world, ownRecord);
     } catch (const std::exception& error) {  // A record that stays behind is harmless.
       logLine(LogLevel::kDebug, concat("world ", quote(world), ": ", error.what()));
     }
-    store.rest();
+    store.onIdle();
   }
 
   void work(std::shared_ptr<store::Store> store) {

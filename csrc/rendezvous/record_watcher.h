@@ -16,7 +16,7 @@ namespace multiworld::rendezvous {
 class RecordWatcher {
  public:
   struct Report {
-    std::string trouble{};  // If the store failed; then only `fatal` counts.
+    std::string error{};  // If the store failed; then only `fatal` counts.
     bool fatal = false;
     std::string bytes{};  // Empty if there is no record.
     std::optional<store::WorldRecord> record{};

@@ -13,15 +13,15 @@
 
 namespace multiworld::rendezvous {
 
-// Finds a member its first view, whatever order the members start in and whatever earlier worlds of
-// the same name have left in the store. It goes by the world's record:
+// Obtains a member's first view, whatever order the members start in and whatever earlier worlds of
+// the same name have left in the store. The next action depends on the world's record:
 //
-//   none, or of dead members   whoever may found the world puts its own record there
-//   forming                    apply to the founder that it names
-//   formed, and alive          with an open claim, apply to the members; or else wait for the name
+//   missing or stale   a member that may be the root writes its own record
+//   forming            send a join request to the root that the record names
+//   formed and alive   with kAnyRank, ask the members for admission; else wait until they are gone
 //
-// Keep it until the epoch has started: large views are still on their way when meet() returns. The
-// methods and the destructor take the loop's lock.
+// Keep this object until the epoch has started, because a large view may still be in transit when
+// the view is returned. The methods and the destructor take the loop's lock.
 class Rendezvous {
  public:
   Rendezvous(control::LocalMember& localMember, control::MembershipDriver& membership,
@@ -30,20 +30,20 @@ class Rendezvous {
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
-  // Throws JoinError or EvictedError, with a clause that says why. Without `keepsRecord`, the
-  // founder removes the record once all have applied.
+  // Returns the first view, or throws JoinError or EvictedError with a clause that says why not.
+  // Without `keepsRecord`, the root erases the record once all members have joined.
   View meet(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
             const Interrupt& interrupt);
 
  private:
   void onReport(const RecordWatcher::Report& report);
-  void follow(const RecordWatcher::Report& report);
-  void followFounder(const MemberInfo& founder);
-  void applyTo(ViewPtr view);
-  void takeOver();
-  void onApplicationChange();
-  MissingRanks missing();
-  std::string hindrances(std::string_view absent);
+  void onRecord(const RecordWatcher::Report& report);
+  void joinRoot(const MemberInfo& root);
+  void requestAdmission(ViewPtr view);
+  void claimRecord();
+  void onClientChange();
+  MissingRanks missingRanks();
+  std::string describeDelay(std::string_view absentPhrase);
 
   control::LocalMember& localMember_;
   control::MembershipDriver& membership_;
@@ -53,12 +53,12 @@ class Rendezvous {
   std::optional<RecordWatcher> watcher_;
   std::optional<BootstrapRoot> root_;
   std::optional<BootstrapClient> client_;
-  MemberId appliedTo_ = 0;
+  MemberId rootId_ = 0;
   std::string record_;  // As last read.
   Time recordSince_;
-  bool isFounder_ = false;
-  bool metFounder_ = false;
-  std::string obstacle_ = "the store does not answer";
+  bool isRoot_ = false;
+  bool reachedRoot_ = false;
+  std::string problem_ = "the store does not answer";
   std::condition_variable changed_;
 };
 

@@ -33,7 +33,7 @@ size_t markerAfter(std::string_view bytes, size_t offset) {
   return found == kNone ? kNone : found - kMarkerLead;
 }
 
-// Removes a length and that many bytes from the front of `bytes`, if it has them.
+// Removes one length-prefixed field from the front of `bytes`, if the field is complete.
 std::optional<std::string_view> takeField(std::string_view& bytes) {
   if (bytes.size() < sizeof(uint32_t)) return std::nullopt;
   const size_t size = Reader(bytes).get<uint32_t>();
@@ -56,7 +56,7 @@ std::string digestOf(const FileLog::Value& value) {
 
 bool FileLog::isLog(std::string_view head) {
   if (kTorchStart.starts_with(head) || marker().starts_with(head)) return true;
-  // Torch also makes the file anew, with any key, if it is deleted while in use.
+  // If the file is deleted while in use, torch recreates it, and then any key may come first.
   const bool startsWithKey = head.size() > sizeof(uint32_t) && head[2] == 0 && head[3] == 0 &&
                              isKey(head.substr(sizeof(uint32_t), Reader(head).get<uint32_t>()));
   return startsWithKey || markerAfter(head, 0) < kMarkerSize;
@@ -79,11 +79,11 @@ void FileLog::replay(std::string_view bytes) {
   size_t done = 0;
   for (size_t next = markerAfter(bytes, done); done < bytes.size();) {
     if (next <= done) next = markerAfter(bytes, done);
-    const std::string_view room = bytes.substr(0, next).substr(done);
-    std::string_view rest = room;
+    const std::string_view available = bytes.substr(0, next).substr(done);
+    std::string_view rest = available;
     const auto key = takeField(rest);
     if (const auto value = key && isKey(*key) ? takeField(rest) : std::nullopt) {
-      const std::string_view entry = room.substr(0, room.size() - rest.size());
+      const std::string_view entry = available.substr(0, available.size() - rest.size());
       if (*key == kConditionKey) fingerprint_ = {end_ + done, std::string(entry)};
       apply(*key, *value, entry);
       done += entry.size();
@@ -91,9 +91,9 @@ void FileLog::replay(std::string_view bytes) {
     }
     if (next == kNone) break;
 
-    // The patch joins the unfinished entry and the marker into one deletion of nothing.
+    // The patch merges the torn entry and the marker into one deletion of the empty key.
     const std::string emptyDeletion(1, kDeletion);
-    const size_t skipped = room.size() + kMarkerSize;
+    const size_t skipped = available.size() + kMarkerSize;
     std::string patch = encode(
         emptyDeletion, static_cast<uint32_t>(skipped - encode(emptyDeletion, uint32_t{}).size()));
     if (!bytes.substr(done).starts_with(patch)) patches_.push_back({end_ + done, std::move(patch)});
@@ -112,9 +112,9 @@ void FileLog::apply(std::string_view key, std::string_view value, std::string_vi
   const bool isConditional = condition.size() > kDigestSize &&
                              condition.substr(kDigestSize).starts_with(encode(sha256(entry)));
   lastWriteApplied_ = !isConditional || condition.starts_with(digestOf(find(name)));
-  misread_.erase(name);
+  keysToRepair_.erase(name);
   if (!lastWriteApplied_) {
-    if (find(name) != (isDeletion ? Value() : Value(value))) misread_.insert(name);
+    if (find(name) != (isDeletion ? Value() : Value(value))) keysToRepair_.insert(name);
   } else if (isDeletion) {
     values_.erase(name);
   } else {

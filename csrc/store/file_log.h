@@ -1,17 +1,18 @@
 #pragma once
 
-// The contents of a file store: an append-only log in the format of torch's FileStore, which can
-// therefore share the file. This class does no I/O.
+// The contents of a file store: an append-only log in the format of torch's FileStore, so that the
+// two can share a file. This class does no I/O.
 //
 // An entry is a key and a value, each with a u32 length. The key "/k" sets k, and "-/k" deletes it.
-// Each of our writes puts two more entries in front, which torch reads as deletions of keys
-// that do not exist:
+// Each of our writes is preceded by two more entries, which torch reads as deletions of keys that
+// do not exist:
 //
-// - The marker is constant. An entry that a marker interrupts was left unfinished, and is skipped.
-// - The condition has a digest of the value that the write expects. The write is ignored if the key
-//   holds another value at that point of the log, so compare-and-set needs no exclusive lock. A
-//   digest of the write follows, so that a condition whose writer died cannot apply to torch's next
-//   entry. Last comes a nonce, which tells this file from a later one with the same contents.
+// - The marker is a constant. An entry that a marker interrupts is a torn write, and is skipped.
+// - The condition holds a digest of the value that the write expects. The write is ignored if the
+//   key has another value at that point of the log, so compare-and-set needs no exclusive lock. A
+//   digest of the write itself follows, so that a condition whose writer died cannot apply to
+//   torch's next entry. Last comes a nonce, which distinguishes this file from a replacement with
+//   the same contents.
 
 #include <cstdint>
 #include <optional>
@@ -25,32 +26,32 @@ namespace multiworld::store {
 
 class FileLog {
  public:
-  using Value = std::optional<std::string>;  // Nothing for a missing key.
+  using Value = std::optional<std::string>;  // Empty for a missing key.
 
-  // Bytes to write over the start of an unfinished entry, after which torch skips it too. Every
-  // reader finds the same patch, so any number of them may write it at any time.
+  // Bytes that overwrite the start of a torn entry so that torch skips it too. Every reader
+  // computes the same patch, so any number of them may write it at any time.
   struct Patch {
     uint64_t offset;
     std::string bytes;
   };
 
-  // Bytes that this file has at `offset`, and that no other file has there.
+  // Bytes at `offset` that are unique to this file. They reveal that a file has been replaced.
   struct Fingerprint {
     uint64_t offset = 0;
     std::string bytes;
   };
 
-  // How much of a file isLog() needs.
+  // The number of leading bytes that isLog() needs.
   static constexpr size_t kHeadSize = 128;
 
   // Whether a file that begins with `head` was written by this class or by torch's FileStore.
   static bool isLog(std::string_view head);
 
-  // Both return the bytes to append in one write.
+  // These return bytes that must be appended with a single write(2).
   static std::string marker();
   static std::string write(const std::string& key, const Value& expected, const Value& desired);
 
-  // Applies `bytes`, which follow end(). An incomplete last entry is left for the next call.
+  // Applies the bytes that follow offset end(). An incomplete last entry is left for the next call.
   void replay(std::string_view bytes);
 
   uint64_t end() const { return end_; }
@@ -61,9 +62,9 @@ class FileLog {
   // Whether the last write that was replayed met its condition.
   bool lastWriteApplied() const { return lastWriteApplied_; }
 
-  // Torch knows no conditions. These keys' last writes were ignored, so torch would read wrong
-  // values until the right ones are written again.
-  const std::set<std::string>& misread() const { return misread_; }
+  // The keys whose last write failed its condition. Torch ignores conditions, so it would read
+  // wrong values until the right ones are written again.
+  const std::set<std::string>& keysToRepair() const { return keysToRepair_; }
 
   std::vector<Patch> takePatches();
 
@@ -72,10 +73,10 @@ class FileLog {
 
   std::unordered_map<std::string, std::string> values_;
   uint64_t end_ = 0;
-  std::string condition_;  // Of the next entry. Empty if it has none.
+  std::string condition_;  // The next entry's condition, or empty if it has none.
   Fingerprint fingerprint_;
   bool lastWriteApplied_ = false;
-  std::set<std::string> misread_;
+  std::set<std::string> keysToRepair_;
   std::vector<Patch> patches_;
 };
 

@@ -4,34 +4,34 @@
 
 namespace multiworld::store {
 
-Subscription RecordRefresher::add(const std::string& address, Announce announce) {
-  Round& round = rounds_[address];
-  if (!round.timer)
-    round.timer = loop_.after(kRecordRefreshPeriod, [this, address] { visit(address); });
+Subscription RecordRefresher::add(const std::string& address, Publish publish) {
+  Group& group = groups_[address];
+  if (!group.timer)
+    group.timer = loop_.after(kRecordRefreshPeriod, [this, address] { checkNext(address); });
   const uint64_t id = nextId_++;
-  round.worlds.emplace(id, std::move(announce));
+  group.worlds.emplace(id, std::move(publish));
   return Subscription([this, address, id] {
-    auto& worlds = rounds_.at(address).worlds;
+    auto& worlds = groups_.at(address).worlds;
     worlds.erase(id);
-    if (worlds.empty()) rounds_.erase(address);
+    if (worlds.empty()) groups_.erase(address);
   });
 }
 
-void RecordRefresher::visit(const std::string& address) {
-  Round& round = rounds_.at(address);
-  round.timer = loop_.after(kRecordRefreshPeriod, [this, address] { visit(address); });
-  auto world = round.worlds.lower_bound(round.next);
-  for (size_t asked = 0; asked < round.worlds.size(); ++asked, ++world) {
-    if (world == round.worlds.end()) world = round.worlds.begin();
-    round.next = world->first + 1;
-    if (world->second([this, address] { restore(address); })) return;
+void RecordRefresher::checkNext(const std::string& address) {
+  Group& group = groups_.at(address);
+  group.timer = loop_.after(kRecordRefreshPeriod, [this, address] { checkNext(address); });
+  auto world = group.worlds.lower_bound(group.next);
+  for (size_t asked = 0; asked < group.worlds.size(); ++asked, ++world) {
+    if (world == group.worlds.end()) world = group.worlds.begin();
+    group.next = world->first + 1;
+    if (world->second([this, address] { restoreAll(address); })) return;
   }
 }
 
-void RecordRefresher::restore(const std::string& address) {
-  const auto round = rounds_.find(address);
-  if (round == rounds_.end()) return;
-  for (const auto& [id, announce] : round->second.worlds) announce({});
+void RecordRefresher::restoreAll(const std::string& address) {
+  const auto group = groups_.find(address);
+  if (group == groups_.end()) return;
+  for (const auto& [id, publish] : group->second.worlds) publish({});
 }
 
 }  // namespace multiworld::store

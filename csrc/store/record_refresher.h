@@ -8,31 +8,32 @@
 
 namespace multiworld::store {
 
-// Has worlds announce themselves again to a store that was lost and is back. Each period it asks
-// one world per store, in turn, to check its record; if that was missing, it asks all the others.
-// So the cost does not grow with worlds. Guarded by the loop's lock.
+// Restores the records of this process's worlds after their store has restarted. In each period,
+// one world per store checks its record, round-robin. Only if that record was missing do the others
+// publish theirs, so the steady cost does not grow with the number of worlds. Guarded by the loop's
+// lock.
 class RecordRefresher {
  public:
-  // Publishes a world's record, and calls `onRestored` if it was missing. Returns false, and does
-  // nothing, if that is another member's duty.
-  using Announce = std::function<bool(std::function<void()> onRestored)>;
+  // Publishes a world's record, and calls `onRestored` if it was missing. Does nothing and returns
+  // false if another member is responsible for the record.
+  using Publish = std::function<bool(std::function<void()> onRestored)>;
 
   explicit RecordRefresher(EventLoop& loop) : loop_(loop) {}
 
-  Subscription add(const std::string& address, Announce announce);
+  Subscription add(const std::string& address, Publish publish);
 
  private:
-  struct Round {
-    std::map<uint64_t, Announce> worlds;
+  struct Group {
+    std::map<uint64_t, Publish> worlds;
     uint64_t next = 0;
     Subscription timer;
   };
 
-  void visit(const std::string& address);
-  void restore(const std::string& address);
+  void checkNext(const std::string& address);
+  void restoreAll(const std::string& address);
 
   EventLoop& loop_;
-  std::map<std::string, Round> rounds_;
+  std::map<std::string, Group> groups_;
   uint64_t nextId_ = 0;
 };
 

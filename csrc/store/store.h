@@ -9,51 +9,56 @@
 
 namespace multiworld::store {
 
-// Torch's stores have no read that does not wait for the key. But compare_set with a value that no
-// key holds changes nothing, and returns what the key holds, or that value if it is missing.
+// Torch's stores have no non-blocking read, so compare_set with this expected value serves as one.
+// No key holds the value, so nothing changes. The result is the key's value, or this one if the key
+// is missing.
 inline constexpr std::string_view kNoValue = "multiworld: no value";
 
-// `multiworld store` sets this key.
+// `multiworld store` sets this key to show that no member hosts the store.
 inline constexpr std::string_view kStandaloneKey = "multiworld/standalone";
 
-// The key-value store where members meet. No call waits for a key, but any may block on a frozen
-// store, so only disposable threads make them.
+// The key-value store used for rendezvous. No call waits for a key, but any call may block on a
+// frozen store, so calls are made through a StoreWorker.
 //
-// A call throws JoinError if trying again cannot help, and anything else if it may.
+// A call throws JoinError for a permanent failure, and another exception if a retry may succeed.
 class Store {
  public:
   virtual ~Store() = default;
 
-  // Empty if there is no such key.
+  // Returns an empty string if the key is missing.
   virtual std::string read(const std::string& key) = 0;
 
-  // Writes `desired` if the key holds `expected`, where empty means absent.
+  // Compare-and-set. An empty `expected` matches a missing key.
   virtual void replace(const std::string& key, const std::string& expected,
                        const std::string& desired) = 0;
 
   virtual void erase(const std::string& key) = 0;
 
-  // Asked before a call that is only a courtesy, by stores whose failures are costly or noisy.
+  // A probe to make before a best-effort call, because in some stores a failed call is slow or logs
+  // a stack trace.
   virtual bool isReachable() { return true; }
 
-  // Whether it is known that no member of any world hosts this store.
+  // True only if the store is known not to be hosted by a member of any world.
   virtual bool isStandalone() { return false; }
 
-  // Where the store may be started again, empty, after it was lost. Empty if that cannot happen.
-  virtual std::string revivableAt() const { return ""; }
+  // The address at which the store may be restarted, without its keys, after a loss. Empty if the
+  // store cannot be restarted.
+  virtual std::string restartAddress() const { return ""; }
 
-  // The port of a TCP store that torch or the program has made, which may be served by this
-  // process. 0 for other stores.
+  // The port of a TCPStore that torch or the user created, which this process may be serving. 0 for
+  // other stores.
   virtual uint16_t givenPort() const { return 0; }
 
-  // No call is coming for a while, so whatever serves only calls can go.
-  virtual void rest() {}
+  // Called when a worker has run out of tasks, first at the end of the join. The store may close
+  // its connection.
+  virtual void onIdle() {}
 
-  // Held by whoever makes calls: a join's last may overlap with its world's first.
-  std::mutex turn;
+  // Serializes calls, because the join's worker may overlap with the world's.
+  std::mutex mutex;
 
-  // Whether this process serves the store. Then it may be slow but is not frozen, and its port is
-  // free only once the last call has ended. The flag may be kept without keeping the store.
+  // Whether this object runs the store's server. The server may then be slow but not frozen, and
+  // its port stays bound until this object is destroyed. The flag is shared so that it can be read
+  // during that destruction.
   const std::shared_ptr<std::atomic<bool>> hosted = std::make_shared<std::atomic<bool>>(false);
 };
 

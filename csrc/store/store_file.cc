@@ -21,16 +21,16 @@
 namespace multiworld::store {
 namespace {
 
-// The numbers of statfs(2) for ext2 to ext4, XFS, Btrfs, ZFS, F2FS, bcachefs, tmpfs, ramfs and
-// overlayfs, on which an append is atomic.
+// The statfs(2) types of the file systems whose appends are atomic: ext2 to ext4, XFS, Btrfs, ZFS,
+// F2FS, bcachefs, tmpfs, ramfs and overlayfs.
 constexpr std::array<uint32_t, 9> kLocalFileSystems = {0xef53,     0x58465342, 0x9123683e,
                                                        0x2fc12fc1, 0xf2f52010, 0xca451a4e,
                                                        0x01021994, 0x858458f6, 0x794c7630};
 
-// Fewer than a marker has, so that no patch changes them.
-constexpr size_t kLastBytes = 16;
+// Shorter than a marker, so that no patch overwrites the tail.
+constexpr size_t kTailSize = 16;
 
-auto retryingSignals(const auto& call) {
+auto retryOnEintr(const auto& call) {
   for (;;) {
     const auto result = call();
     if (result >= 0 || errno != EINTR) return result;
@@ -39,12 +39,12 @@ auto retryingSignals(const auto& call) {
 
 }  // namespace
 
-// The open file. If it is missing, and `flags` do not create it, it reads as empty.
+// An open store file. A file that is missing, and that `flags` do not create, reads as empty.
 class StoreFile::Handle {
  public:
   Handle(const std::string& path, int flags) : path_(path) {
-    // Opening and closing may wait for a server, so they happen outside the lock that Fd takes.
-    const int fd = retryingSignals(
+    // open and close may block on a file server, so they are called outside Fd's global lock.
+    const int fd = retryOnEintr(
         [&] { return open(path.c_str(), flags | O_RDWR | O_CLOEXEC | O_NONBLOCK, 0666); });
     if (fd < 0 && (errno != ENOENT || (flags & O_CREAT) != 0)) fail("open");
     fd_ = Fd::tryOpen([fd] { return fd; });
@@ -56,7 +56,8 @@ class StoreFile::Handle {
 
   Handle(Handle&&) = delete;
 
-  // A process that is being spawned shares the descriptor for a moment, and would keep the lock.
+  // Unlocks explicitly, because a child that is being spawned briefly shares the descriptor and
+  // would keep the lock.
   ~Handle() {
     if (!fd_) return;
     flock(fd_.get(), LOCK_UN);
@@ -79,11 +80,11 @@ class StoreFile::Handle {
                                        isFile ? "it holds other data" : "it is no regular file"));
   }
 
-  // Returns less only at the end of the file.
+  // Returns fewer than `count` bytes only at the end of the file.
   std::string read(uint64_t offset, size_t count) const {
     std::string bytes(fd_ ? count : 0, '\0');
     for (size_t done = 0; done < bytes.size();) {
-      const ssize_t got = retryingSignals([&] {
+      const ssize_t got = retryOnEintr([&] {
         return pread(fd_.get(), &bytes[done], count - done, static_cast<off_t>(offset + done));
       });
       if (got < 0) fail("read");
@@ -93,11 +94,11 @@ class StoreFile::Handle {
     return bytes;
   }
 
-  // Returns the offset at which the bytes end. The rest of a short write cannot follow, since
-  // another process may have appended meanwhile, so the write is repeated whole.
+  // Returns the offset at which the bytes end. A short write is repeated in full, because another
+  // process may have appended after it.
   uint64_t append(std::string_view bytes) const {
     for (ssize_t written = 0; std::cmp_less(written, bytes.size());) {
-      written = retryingSignals([&] { return write(fd_.get(), bytes.data(), bytes.size()); });
+      written = retryOnEintr([&] { return write(fd_.get(), bytes.data(), bytes.size()); });
       if (written < 0) fail("write to");
     }
     return lseek(fd_.get(), 0, SEEK_CUR);
@@ -105,7 +106,7 @@ class StoreFile::Handle {
 
   void overwrite(uint64_t offset, std::string_view bytes) const {
     fcntl(fd_.get(), F_SETFL, 0);  // With O_APPEND, Linux ignores the offset.
-    const ssize_t written = retryingSignals(
+    const ssize_t written = retryOnEintr(
         [&] { return pwrite(fd_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)); });
     if (written < 0 || fcntl(fd_.get(), F_SETFL, O_APPEND) != 0) fail("write to");
   }
@@ -116,15 +117,15 @@ class StoreFile::Handle {
     const bool isLocal =
         fstatfs(fd_.get(), &system) == 0 &&
         std::ranges::count(kLocalFileSystems, static_cast<uint32_t>(system.f_type)) > 0;
-    for (Duration pause = kMinStorePollInterval;;
-         pause = std::min(2 * pause, kFileStorePollInterval)) {
+    for (Duration backoff = kMinStorePollInterval;;
+         backoff = std::min(2 * backoff, kFileStorePollInterval)) {
       if (flock(fd_.get(), (isLocal ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0) return;
       if (errno != EWOULDBLOCK && errno != EINTR) fail("lock");
       if (Clock::now() >= deadline) {
         throw Locked(concat("the store ", quote(path_), " is locked by another process",
                             isLocal ? ", which uses torch's FileStore or multiworld 0.3" : ""));
       }
-      std::this_thread::sleep_for(pause);
+      std::this_thread::sleep_for(backoff);
     }
   }
 
@@ -194,15 +195,15 @@ void StoreFile::catchUp(const Handle& file) {
   const FileLog::Fingerprint& known = log_.fingerprint();
   if (std::exchange(inode_, status.st_ino) != status.st_ino ||
       file.read(known.offset, known.bytes.size()) != known.bytes ||
-      file.read(log_.end() - lastBytes_.size(), lastBytes_.size()) != lastBytes_) {
+      file.read(log_.end() - tail_.size(), tail_.size()) != tail_) {
     log_ = {};
-    lastBytes_.clear();
+    tail_.clear();
   }
   if (log_.end() == 0) file.validate();
   replayTo(file, status.st_size);
 
-  // The last entry is being appended, or its writer has died. A marker ends it in the second case,
-  // and in the first it lands after the entry.
+  // The last entry is incomplete: it is still being appended, or its writer has died. A marker
+  // lands after the entry in the first case, and terminates it in the second.
   if (std::cmp_less(log_.end(), status.st_size)) append(file, FileLog::marker());
 }
 
@@ -212,8 +213,8 @@ void StoreFile::replayTo(const Handle& file, uint64_t end) {
   const std::string bytes = file.read(start, end - start);
   log_.replay(bytes);
   const size_t used = log_.end() - start;
-  const size_t kept = std::min(used, kLastBytes);
-  if (used > 0) lastBytes_ = bytes.substr(used - kept, kept);
+  const size_t kept = std::min(used, kTailSize);
+  if (used > 0) tail_ = bytes.substr(used - kept, kept);
 }
 
 bool StoreFile::append(const Handle& file, const std::string& bytes) {
@@ -225,10 +226,10 @@ bool StoreFile::append(const Handle& file, const std::string& bytes) {
   return log_.lastWriteApplied();
 }
 
-// Leaves the file so that torch's FileStore, which the lock keeps out until then, reads the same.
+// Makes torch's FileStore read the same values as we do. Our lock keeps torch out until then.
 void StoreFile::repair(const Handle& file) {
-  while (!log_.misread().empty()) {
-    const std::string key = *log_.misread().begin();
+  while (!log_.keysToRepair().empty()) {
+    const std::string key = *log_.keysToRepair().begin();
     append(file, FileLog::write(key, log_.find(key), log_.find(key)));
   }
   for (const auto& [offset, bytes] : log_.takePatches()) file.overwrite(offset, bytes);

@@ -12,15 +12,15 @@
 
 namespace multiworld::store {
 
-// Reads and writes a file store (file_log.h). Any thread may use it.
+// Reads and writes a file store (see file_log.h). Thread-safe.
 //
-// Its users hold only a shared lock on the file, so one that is paused holds up no other. That lock
-// excludes torch's FileStore, which writes under an exclusive one. On network file systems, where
-// concurrent appends may overwrite each other, the lock is exclusive here too.
+// Callers take only a shared lock on the file, so a paused process blocks no other. The lock
+// excludes torch's FileStore, which writes under an exclusive lock. On network file systems, where
+// concurrent appends may overwrite each other, this class locks exclusively too.
 //
-// The file is opened for each call, and a missing file is an empty store. A call throws Locked if
-// it cannot have the lock by `deadline`, std::invalid_argument if the file is no store, and
-// std::system_error.
+// Each call opens the file anew, and a missing file is an empty store. A call throws Locked if it
+// cannot get the lock by `deadline`, std::invalid_argument if the file is not a store, and
+// std::system_error if I/O fails.
 class StoreFile {
  public:
   using Value = FileLog::Value;
@@ -29,18 +29,18 @@ class StoreFile {
     using std::runtime_error::runtime_error;
   };
 
-  // One object serves all the users of a path in this process, so the log is replayed once.
+  // Returns the process-wide instance for `path`, so that the log is replayed only once.
   static std::shared_ptr<StoreFile> at(const std::string& path);
 
   explicit StoreFile(std::string path) : path_(std::move(path)) {}
 
   const std::string& path() const { return path_; }
 
-  // Throws unless the file is a store. It takes no lock.
+  // Throws unless the file is a store. Takes no lock.
   void validate() const;
 
-  // Atomically replaces the key's value with what `change` makes of it, and returns the result.
-  // `change` may be called more than once.
+  // Atomically replaces the key's value with change(value), and returns the new value. `change` may
+  // be called more than once.
   Value update(const std::string& key, const std::function<Value(const Value&)>& change,
                Time deadline);
 
@@ -57,11 +57,11 @@ class StoreFile {
 
   const std::string path_;
 
-  std::mutex mutex_;  // Guards the rest. It is taken after the file's lock.
+  std::mutex mutex_;  // Guards the fields below. Taken after the file's lock.
   FileLog log_;
   uint64_t inode_ = 0;
-  // Those before log_.end(). With inode_ and the log's fingerprint, they show a replaced file.
-  std::string lastBytes_;
+  // The last bytes replayed. With inode_ and the log's fingerprint, they reveal a replaced file.
+  std::string tail_;
 };
 
 }  // namespace multiworld::store

@@ -13,18 +13,19 @@
 namespace multiworld::store {
 namespace {
 
-// A request is a code and its fields, and text has a 64-bit length.
+// A request is an opcode followed by its fields, and strings have a 64-bit length. The values are
+// those of torch's TCPStoreBackend.hpp.
 constexpr uint8_t kValidate = 0;
 constexpr uint8_t kCompareSet = 2;
 constexpr uint8_t kDeleteKey = 8;
 constexpr uint8_t kPing = 13;
 constexpr uint32_t kValidationMagic = 0x3C85F7CE;
 
-// Any four bytes come back from a ping. These also end a line and an HTTP request, so that most
-// other servers give themselves away at once.
+// The server echoes a ping's four bytes. These four also end a line and an HTTP request, so most
+// other servers reply at once, with something else.
 constexpr std::string_view kNonce = "\r\n\r\n";
 
-constexpr size_t kLongestValue = 8 * kMiB;
+constexpr size_t kMaxValueSize = 8 * kMiB;
 
 std::string field(std::string_view text) {
   return encode(uint64_t{text.size()}).append(text);
@@ -73,9 +74,9 @@ void TcpStoreClient::connect() {
     if (socket_ && await(POLLOUT, deadlineIn(kStoreTimeout)) && isConnected(socket_)) break;
     socket_.reset();
   }
-  if (!socket_) throwAbsent();
+  if (!socket_) throwUnreachable();
   send(encode(kValidate, kValidationMagic, kPing).append(kNonce));
-  if (receive(kNonce.size()) != kNonce) throwForeign();
+  if (receive(kNonce.size()) != kNonce) throwNotAStore();
 }
 
 std::string TcpStoreClient::compareSet(const std::string& key, std::string_view expected,
@@ -83,16 +84,16 @@ std::string TcpStoreClient::compareSet(const std::string& key, std::string_view 
   connect();
   send(encode(kCompareSet) + keyField(key) + field(expected) + field(desired));
   const auto size = Reader(receive(sizeof(uint64_t))).get<uint64_t>();
-  if (size > kLongestValue) throwForeign();
+  if (size > kMaxValueSize) throwNotAStore();
   return receive(size);
 }
 
 void TcpStoreClient::send(std::string_view request) {
   const Time deadline = deadlineIn(kStoreTimeout);
   while (!request.empty()) {
-    if (!await(POLLOUT, deadline)) throwSilent();
+    if (!await(POLLOUT, deadline)) throwTimeout();
     const Moved sent = sendSome(socket_, std::array{std::as_bytes(std::span(request))});
-    if (!sent) throwAbsent();
+    if (!sent) throwUnreachable();
     request.remove_prefix(*sent);
   }
 }
@@ -101,9 +102,9 @@ std::string TcpStoreClient::receive(size_t count) {
   const Time deadline = deadlineIn(kStoreTimeout);
   std::string reply(count, '\0');
   for (Bytes unread = std::as_writable_bytes(std::span(reply)); !unread.empty();) {
-    if (!await(POLLIN, deadline)) throwSilent();
+    if (!await(POLLIN, deadline)) throwTimeout();
     const Moved got = receiveSome(socket_, unread);
-    if (!got) throwAbsent();
+    if (!got) throwUnreachable();
     unread = unread.subspan(*got);
   }
   return reply;
@@ -118,21 +119,21 @@ bool TcpStoreClient::await(int16_t events, Time deadline) const {
   }
 }
 
-void TcpStoreClient::throwAbsent() {
+void TcpStoreClient::throwUnreachable() {
   socket_.reset();
-  throw Absent("no store answers at " + address());
+  throw Unreachable("no store answers at " + address());
 }
 
-void TcpStoreClient::throwForeign() {
+void TcpStoreClient::throwNotAStore() {
   socket_.reset();
   throw JoinError(
       concat("the port at ", address(), " is in use by a program that is not a TCPStore"));
 }
 
-void TcpStoreClient::throwSilent() {
+void TcpStoreClient::throwTimeout() {
   socket_.reset();
-  throw Silent(concat("the port at ", address(),
-                      " is in use by a program that is not a TCPStore, or is frozen"));
+  throw Timeout(concat("the port at ", address(),
+                       " is in use by a program that is not a TCPStore, or is frozen"));
 }
 
 }  // namespace multiworld::store

@@ -11,22 +11,24 @@
 
 namespace multiworld::store {
 
-// A client of torch's TCPStore, for the three requests that meeting needs.
+// A client of torch's TCPStore server. It connects on demand, and is not thread-safe.
 //
-// Torch's own client assumes that its store outlives it. It retries a connection once a second,
-// prints a stack trace for every lost one, and cannot tell another program from a slow store. Here
-// a store that comes and goes is the normal case. The tests hold this to torch's server.
+// Stores come and go in normal operation here, which c10d::TCPStore does not allow for:
+// - It prints a stack trace whenever a connection is lost, as one is each time a rank 0 stops its
+//   store while other members poll it. A probe beforehand cannot close that race.
+// - It has no receive timeout and hides its socket, so it blocks forever on a frozen store or
+//   another program's port, and a forked child would inherit its connection.
 //
-// It connects on demand. One thread uses it at a time.
+// The tests run this client against the server of the installed torch.
 class TcpStoreClient : public Store {
  public:
-  // Nothing listens at the address, or what listened has hung up.
-  struct Absent : std::runtime_error {
+  // Nothing listens at the address, or the server has closed the connection.
+  struct Unreachable : std::runtime_error {
     using std::runtime_error::runtime_error;
   };
 
-  // What listens there says nothing: it is slow, frozen, or some other program.
-  struct Silent : std::runtime_error {
+  // The server does not answer: it is slow, frozen, or another program.
+  struct Timeout : std::runtime_error {
     using std::runtime_error::runtime_error;
   };
 
@@ -38,8 +40,8 @@ class TcpStoreClient : public Store {
   void erase(const std::string& key) override;
   bool isReachable() override;
   bool isStandalone() override { return !read(std::string(kStandaloneKey)).empty(); }
-  std::string revivableAt() const override { return address(); }
-  void rest() override { socket_.reset(); }
+  std::string restartAddress() const override { return address(); }
+  void onIdle() override { socket_.reset(); }
 
   const std::string& host() const { return host_; }
   uint16_t port() const { return port_; }
@@ -52,9 +54,9 @@ class TcpStoreClient : public Store {
   void send(std::string_view request);
   std::string receive(size_t count);
   bool await(int16_t events, Time deadline) const;
-  [[noreturn]] void throwAbsent();
-  [[noreturn]] void throwForeign();
-  [[noreturn]] void throwSilent();
+  [[noreturn]] void throwUnreachable();
+  [[noreturn]] void throwNotAStore();
+  [[noreturn]] void throwTimeout();
 
   const std::string host_;
   const uint16_t port_;

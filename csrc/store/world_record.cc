@@ -12,7 +12,7 @@ std::string WorldRecord::encode() const {
   if (state == State::kFormed) {
     view->write(out.put(waiting));
   } else {
-    out.put(founder.id, founder.ip, founder.port);
+    out.put(root.id, root.ip, root.port);
   }
   return out.take();
 }
@@ -25,7 +25,7 @@ std::optional<WorldRecord> WorldRecord::decode(std::string_view bytes) {
     if (record.state == State::kFormed) {
       record.view = std::make_shared<const View>(View::read(in.into(record.waiting)));
     } else {
-      in.into(record.founder.id, record.founder.ip, record.founder.port);
+      in.into(record.root.id, record.root.ip, record.root.port);
     }
     return record;
   } catch (const ProtocolError&) {
@@ -33,7 +33,7 @@ std::optional<WorldRecord> WorldRecord::decode(std::string_view bytes) {
   }
 }
 
-// Formats stay below 256, so that text which someone has left under the key is not taken for one.
+// Format numbers stay below 256, so that stray text under the key is not mistaken for a record.
 std::string describeNewerRecord(std::string_view bytes) {
   const uint16_t format = bytes.size() < sizeof format ? 0 : Reader(bytes).get<uint16_t>();
   if (format <= kRecordFormat || format > UINT8_MAX) return "";

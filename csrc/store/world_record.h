@@ -1,7 +1,7 @@
 #pragma once
 
-// What a world keeps in its store: one key, however many epochs it has. Whether the members that it
-// names are alive is settled by dialing them, so leftovers do no harm.
+// A world's entry in its store: one key, however many epochs the world has. Whether the members in
+// a record are alive is decided by connecting to them, so a stale record is harmless.
 
 #include <optional>
 #include <string>
@@ -19,27 +19,28 @@ struct WorldRecord {
   enum class State : uint8_t { kForming, kFormed, kClosing, kCount };
 
   State state{};
-  MemberInfo founder{};  // While forming: its id, IP address and port.
+  MemberInfo root{};     // While forming: the bootstrap root's id, IP address and port.
   ViewPtr view{};        // Once formed.
-  uint32_t waiting = 0;  // Once formed: a hint, for people.
+  uint32_t waiting = 0;  // Once formed: the number of waiting newcomers, for display only.
 
-  // The id of the founder, which a world keeps for life.
-  uint64_t generation() const { return view ? view->config.generation : founder.id; }
+  // The id of the bootstrap root, which identifies a world for its whole life.
+  uint64_t generation() const { return view ? view->config.generation : root.id; }
 
   std::string encode() const;
 
-  // Nothing if the bytes are of no format that this release reads.
+  // Returns nullopt if `bytes` are not a record in a format that this release reads.
   static std::optional<WorldRecord> decode(std::string_view bytes);
 };
 
-// If `bytes` are a record of a later release, a clause that says so; otherwise empty. Whether its
-// world lives cannot be found out, so such a record is never overwritten.
+// Returns an error clause if `bytes` are a record of a later release, and an empty string
+// otherwise. Such a record is never overwritten, because there is no way to tell whether its world
+// is alive.
 std::string describeNewerRecord(std::string_view bytes);
 
 std::string recordKey(const std::string& world);
 
-// Removes the record, if the store still holds `bytes`. Stores have no compare-and-delete, so it is
-// first marked as closing, which a successor waits out.
+// Erases the record if it still equals `bytes`. Stores have no compare-and-delete, so the record is
+// first set to kClosing, which makes a new world of the same name wait.
 void eraseRecord(Store& store, const std::string& world, const std::string& bytes);
 
 }  // namespace multiworld::store

@@ -24,7 +24,7 @@ FileStore::Data dataOf(const std::string& text) {
   return {text.begin(), text.end()};
 }
 
-int64_t numberIn(const StoreFile::Value& value) {
+int64_t parseInteger(const StoreFile::Value& value) {
   if (!value || value->empty()) return 0;
   int64_t number = 0;
   if (std::from_chars(value->data(), value->data() + value->size(), number).ec != std::errc()) {
@@ -33,9 +33,9 @@ int64_t numberIn(const StoreFile::Value& value) {
   return number;
 }
 
-std::string plus(const StoreFile::Value& value, int64_t amount) {
+std::string addTo(const StoreFile::Value& value, int64_t amount) {
   int64_t sum = 0;
-  if (__builtin_add_overflow(numberIn(value), amount, &sum)) {
+  if (__builtin_add_overflow(parseInteger(value), amount, &sum)) {
     throw std::invalid_argument("the sum does not fit in 64 bits");
   }
   return std::to_string(sum);
@@ -52,13 +52,13 @@ FileStore::~FileStore() {
   if (counted_ && generation_ == forkGeneration()) countUser(-1);
 }
 
-// Torch's FileStore deletes the file when this count of its users falls to zero. Only a program
-// that shares the file with one needs the count, so a failure is not worth an error.
+// Updates the reference count of torch's FileStore, which deletes the file when the count reaches
+// zero. The count matters only if the file is shared with that class, so failure is not an error.
 bool FileStore::countUser(int change) const {
   try {
     const auto count = [change](const Value& users) -> Value {
       if (!users && change < 0) return users;  // The file has been deleted.
-      return plus(users, change);
+      return addTo(users, change);
     };
     file_->update("refcount/", count, deadlineIn(kLeaveTimeout));
     return true;
@@ -67,9 +67,9 @@ bool FileStore::countUser(int change) const {
   }
 }
 
-// Runs `call(file, deadline)` until it gets the file's lock.
+// Retries `call(file, deadline)` until it gets the file's lock, and checks for Ctrl-C in between.
 auto FileStore::withFile(Time deadline, const auto& call) const {
-  // In a forked child, a thread of the parent may have been using file_.
+  // A forked child cannot use file_, whose mutex a thread of the parent may have held.
   const auto file = generation_ == forkGeneration() ? file_ : StoreFile::at(path());
   for (;; hooks.interrupt()) {
     try {
@@ -125,7 +125,8 @@ FileStore::Data FileStore::get(const std::string& key) {
 }
 
 int64_t FileStore::add(const std::string& key, int64_t amount) {
-  return numberIn(update(key, [amount](const Value& current) { return plus(current, amount); }));
+  return parseInteger(
+      update(key, [amount](const Value& current) { return addTo(current, amount); }));
 }
 
 bool FileStore::deleteKey(const std::string& key) {
@@ -138,7 +139,7 @@ bool FileStore::check(const std::vector<std::string>& keys) {
       keys, [this](const std::string& key) { return update(key, std::identity()).has_value(); });
 }
 
-// Like torch's FileStore, this counts the keys of its bookkeeping too.
+// Like torch's FileStore, this includes the bookkeeping keys in the count.
 int64_t FileStore::getNumKeys() {
   return std::ssize(withFile(deadlineOfStore(timeout_), std::mem_fn(&StoreFile::keys)));
 }

@@ -11,14 +11,14 @@
 
 namespace multiworld {
 
-// What a "file://" address stands for. It can share its file with torch's FileStore. Unlike that
-// one, it survives a user that dies or is paused in the middle of a call, and every call ends at
-// the store's timeout or at Ctrl-C.
+// The store for a "file://" address. It can share its file with torch's FileStore. Unlike that
+// class, it tolerates a process that dies or pauses during a call, and every call ends at the
+// store's timeout or on Ctrl-C.
 class FileStore final : public c10d::Store {
  public:
   using Data = std::vector<uint8_t>;
 
-  // Throws std::invalid_argument if the file is no store.
+  // Throws std::invalid_argument if the file is not a store.
   explicit FileStore(const std::string& path);
   FileStore(FileStore&&) = delete;
   ~FileStore() override;

@@ -18,25 +18,25 @@
 namespace multiworld {
 namespace {
 
-// With fewer, libuv may abort the process, and torch's own client retries until its timeout. The
-// first server takes a dozen, and the rest are for the first members.
+// With fewer free descriptors, libuv may abort the process, or torch's client retry until its
+// timeout. The first server needs about 12, and the rest are for the first members.
 constexpr size_t kServerDescriptors = 16;
 
 constexpr std::string_view kAction = "host a store";
 
-// Torch keeps one shared server per port, whatever its address, and would hand that to a second
-// store of ours instead of serving its socket. These are the ports on which we have shared a
-// server. Torch's servers stay listed in a forked child, so a fork does not reset this either.
+// The ports on which we run a multi-tenant server. Torch caches one such server per port, whatever
+// its address, so a second store of ours on the port must not be multi-tenant: torch would reuse
+// the first server and ignore our socket. Torch's cache survives a fork, and so does this table.
 std::array<std::atomic<bool>, UINT16_MAX + 1> sharedPorts;
 
 }  // namespace
 
 class HostedStore::Server {
  public:
-  // Left to itself, a TCPStore would listen on every address.
+  // Binds the socket itself, because a TCPStore would listen on every address.
   explicit Server(const Address& address) : listener_(listenOn(address)) {
     requireDescriptors(kServerDescriptors, kAction);
-    const Fd twin =
+    const Fd duplicate =
         Fd::open(kAction, [this] { return fcntl(listener_.get(), F_DUPFD_CLOEXEC, 0); });
     c10d::TCPStoreOptions options;
     options.port = address.port();
@@ -44,28 +44,30 @@ class HostedStore::Server {
     options.waitWorkers = false;
     options.timeout = std::chrono::duration_cast<std::chrono::milliseconds>(kStoreTimeout);
     options.masterListenFd = listener_.get();
-    // So that init_process_group, on the same port, uses this server instead of failing to bind.
+    // Multi-tenancy lets init_process_group on the same port use this server instead of failing to
+    // bind.
     options.multiTenant = !sharedPorts.at(options.port).exchange(true);
     if (options.multiTenant) {
-      sharing_ = Subscription([port = options.port] { sharedPorts.at(port) = false; });
+      portShare_ = Subscription([port = options.port] { sharedPorts.at(port) = false; });
     }
-    // A store that fails to start may or may not close the socket, and the port must be free again.
-    const Subscription unlessStarted([&] {
+    // A TCPStore that fails to start may or may not close the socket. Shutting down a duplicate
+    // frees the port in both cases.
+    const Subscription cleanupOnFailure([&] {
       if (store_) return;
       listener_.release();
-      shutdown(twin.get(), SHUT_RDWR);
+      shutdown(duplicate.get(), SHUT_RDWR);
     });
     try {
       store_ = c10::make_intrusive<c10d::TCPStore>(address.ip(), options);
-    } catch (const std::system_error& error) {  // It got no thread.
+    } catch (const std::system_error& error) {  // The server's thread could not be started.
       throw systemError(error.code().value(), kAction);
     }
   }
 
-  // The store closes the socket. We hold on to it only to keep it from forked children.
+  // The TCPStore closes the socket. listener_ exists only to keep it from forked children.
   ~Server() { listener_.release(); }
 
-  // The server of this process on `address`; with `start`, a new one if there is none.
+  // Returns this process's server on `address`. If there is none, starts one or returns null.
   static std::shared_ptr<Server> on(const Address& address, bool start) {
     struct Table {
       std::mutex mutex;
@@ -85,7 +87,7 @@ class HostedStore::Server {
 
  private:
   Fd listener_;
-  Subscription sharing_;
+  Subscription portShare_;
   c10::intrusive_ptr<c10d::TCPStore> store_;
 };
 
@@ -93,32 +95,32 @@ std::string HostedStore::read(const std::string& key) {
   if (!joining_) return TcpStoreClient::read(key);
   try {
     std::string value = TcpStoreClient::read(key);
-    absentSince_.reset();
-    if (!server_) takeServer(false);
+    firstBindFailure_.reset();
+    if (!server_) acquireServer(false);
     return value;
-  } catch (const Absent&) {
-    takeServer(true);
+  } catch (const Unreachable&) {
+    acquireServer(true);
     return TcpStoreClient::read(key);
-  } catch (const Silent& silent) {
+  } catch (const Timeout& timeout) {
     if (server_) throw;
-    throw JoinError(silent.what());  // The others wait on, but this member would have hosted it.
+    throw JoinError(timeout.what());  // Rank 0 needs the port, so it fails. Others keep waiting.
   }
 }
 
-// An address of another host is not ours to serve: its store may yet come.
-void HostedStore::takeServer(bool start) {
+// Skips addresses of other hosts, whose store may still be starting.
+void HostedStore::acquireServer(bool start) {
   for (const Address& candidate : Address::resolve(host(), port())) {
     try {
-      *hosted = start;  // The port is taken before the server is up.
-      const Subscription settling([this] { *hosted = server_ != nullptr; });
+      *hosted = start;  // The port is bound before the server has started.
+      const Subscription updateFlag([this] { *hosted = server_ != nullptr; });
       server_ = Server::on(candidate, start);
       if (server_) return;
     } catch (const std::system_error& error) {
       if (error.code() == std::errc::address_not_available) continue;
-      if (!absentSince_) absentSince_ = Clock::now();
-      const bool mayClear = error.code() == std::errc::address_in_use &&
-                            Clock::now() < *absentSince_ + kBusyPortTimeout;
-      if (mayClear) throw;
+      if (!firstBindFailure_) firstBindFailure_ = Clock::now();
+      const bool mayBeTransient = error.code() == std::errc::address_in_use &&
+                                  Clock::now() < *firstBindFailure_ + kBusyPortTimeout;
+      if (mayBeTransient) throw;
       throw JoinError(error.what());
     }
   }

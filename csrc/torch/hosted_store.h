@@ -9,27 +9,28 @@
 
 namespace multiworld {
 
-// A rank 0's client of a TCP address: where it finds nothing listening, it starts torch's TCPStore.
+// Rank 0's client of a TCP store. If nothing listens at the address, it starts a TCPStore server.
 class HostedStore final : public store::TcpStoreClient {
  public:
   using TcpStoreClient::TcpStoreClient;
 
   std::string read(const std::string& key) override;
-  std::string revivableAt() const override { return *hosted ? "" : address(); }
+  std::string restartAddress() const override { return *hosted ? "" : address(); }
 
-  // Only a join starts a store. Later, that would take the port from one that is being restarted.
-  void rest() override {
+  // Only a join may start a server. Later, that could take the port from a store that is
+  // restarting.
+  void onIdle() override {
     joining_ = false;
-    TcpStoreClient::rest();
+    TcpStoreClient::onIdle();
   }
 
  private:
   class Server;
 
-  void takeServer(bool start);
+  void acquireServer(bool start);
 
   std::shared_ptr<Server> server_;  // Shared by the worlds of this process that host the address.
-  std::optional<Time> absentSince_;
+  std::optional<Time> firstBindFailure_;
   bool joining_ = true;
 };
 

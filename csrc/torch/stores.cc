@@ -17,46 +17,48 @@
 namespace multiworld {
 namespace {
 
-// A store that the user or torch made. It cannot reconnect, so its failures are final.
+// Adapts a store that the user or torch created. Such a store cannot reconnect, so its failures are
+// permanent.
 class C10dStore final : public store::Store {
  public:
-  C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* server)
-      : store_(std::move(store)), server_(server) {}
+  C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* tcpStore)
+      : store_(std::move(store)), tcpStore_(tcpStore) {}
 
   std::string read(const std::string& key) override { return readFrom(*store_, key); }
 
   void replace(const std::string& key, const std::string& expected,
                const std::string& desired) override {
-    orFail([&] { return store_->compareSet(key, expected, desired); });
+    callOrThrow([&] { return store_->compareSet(key, expected, desired); });
   }
 
   void erase(const std::string& key) override { store_->deleteKey(key); }
 
   bool isReachable() override {
-    return server_ == nullptr || Clock::now() < answered_ + kStoreProbePeriod ||
-           store::TcpStoreClient(server_->getHost(), server_->getPort()).isReachable();
+    return tcpStore_ == nullptr || Clock::now() < lastAnswer_ + kStoreProbePeriod ||
+           store::TcpStoreClient(tcpStore_->getHost(), tcpStore_->getPort()).isReachable();
   }
 
-  uint16_t givenPort() const override { return server_ != nullptr ? server_->getPort() : 0; }
+  uint16_t givenPort() const override { return tcpStore_ != nullptr ? tcpStore_->getPort() : 0; }
 
   bool isStandalone() override {
-    return server_ != nullptr && !readFrom(*server_, std::string(store::kStandaloneKey)).empty();
+    return tcpStore_ != nullptr &&
+           !readFrom(*tcpStore_, std::string(store::kStandaloneKey)).empty();
   }
 
  private:
   std::string readFrom(c10d::Store& store, const std::string& key) {
     const std::string none(store::kNoValue);
-    std::string value = orFail([&] { return store.compareSet(key, none, none); });
+    std::string value = callOrThrow([&] { return store.compareSet(key, none, none); });
     return value == none ? std::string() : value;
   }
 
-  std::string orFail(const auto& call) {
+  std::string callOrThrow(const auto& call) {
     try {
       std::string answer = call();
-      answered_ = Clock::now();
+      lastAnswer_ = Clock::now();
       return answer;
     } catch (const c10::Error& error) {
-      // Torch says this for any method that a store lacks, in C++ or in Python.
+      // Torch uses this message for any method that a C++ or Python store lacks.
       if (error.msg().find("Not implemented") != std::string::npos) {
         throw JoinError(
             "its store has no compare_set method, which multiworld needs. A store written in "
@@ -69,8 +71,8 @@ class C10dStore final : public store::Store {
   }
 
   const c10::intrusive_ptr<c10d::Store> store_;
-  c10d::TCPStore* const server_;  // What store_ comes down to, if that is a TCPStore.
-  Time answered_;
+  c10d::TCPStore* const tcpStore_;  // The TCPStore under store_'s prefixes, or null.
+  Time lastAnswer_;
 };
 
 // PrefixStore has no accessor for its prefix.
@@ -78,18 +80,18 @@ struct PrefixReader : c10d::PrefixStore {
   static const std::string& of(const PrefixStore& store) { return store.*&PrefixReader::prefix_; }
 };
 
-// What the PrefixStores around a store put before each key.
+// The combined key prefix of the PrefixStores around a store.
 std::string prefixOf(c10d::Store& store) {
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(&store);
   if (prefixed == nullptr) return "";
   return prefixOf(*prefixed->getUnderlyingStore()) + PrefixReader::of(*prefixed) + "/";
 }
 
-// The file behind a file store. It is used directly even if the store is torch's, which spoils the
-// file when its process dies during a write.
-class GivenFile final : public store::Store {
+// Accesses a file store's file directly. That is done even for torch's FileStore, which corrupts
+// the file if its process dies during a write.
+class FileBackedStore final : public store::Store {
  public:
-  GivenFile(c10::intrusive_ptr<c10d::Store> store, const std::string& path)
+  FileBackedStore(c10::intrusive_ptr<c10d::Store> store, const std::string& path)
       : store_(std::move(store)),
         file_(store::StoreFile::at(path)),
         prefix_("/" + prefixOf(*store_)) {}
@@ -107,8 +109,8 @@ class GivenFile final : public store::Store {
 
   bool isStandalone() override { return true; }
 
-  // The join is over, and later callers do not try again.
-  void rest() override { lockTimeout_ = kStoreTimeout; }
+  // The join retries on Locked, but later callers do not, so they get a longer timeout.
+  void onIdle() override { lockTimeout_ = kStoreTimeout; }
 
  private:
   using Value = store::StoreFile::Value;
@@ -131,15 +133,15 @@ class GivenFile final : public store::Store {
 
 std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d::Store* base) {
   if (const auto* ours = dynamic_cast<const FileStore*>(base)) {
-    return std::make_shared<GivenFile>(std::move(store), ours->path());
+    return std::make_shared<FileBackedStore>(std::move(store), ours->path());
   }
-  if (const auto* torchs = dynamic_cast<const c10d::FileStore*>(base)) {
-    return std::make_shared<GivenFile>(std::move(store), torchs->getPath());
+  if (const auto* theirs = dynamic_cast<const c10d::FileStore*>(base)) {
+    return std::make_shared<FileBackedStore>(std::move(store), theirs->getPath());
   }
   return std::make_shared<C10dStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
 }
 
-// The resolver has no deadline, and takes no notice of Ctrl-C.
+// Runs a DNS lookup on its own thread, because the resolver ignores deadlines and Ctrl-C.
 std::string lookUpWithin(const LookupLimit& limit, const std::string& what,
                          std::function<std::string()> lookUp) {
   const auto ip = std::make_shared<std::string>();
@@ -163,8 +165,8 @@ std::string ipTowardsStore(const std::string& host, const LookupLimit& limit) {
 }  // namespace
 
 c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store> store) {
-  if (const auto* torchs = dynamic_cast<const c10d::FileStore*>(store.get())) {
-    return c10::make_intrusive<FileStore>(torchs->getPath());
+  if (const auto* theirs = dynamic_cast<const c10d::FileStore*>(store.get())) {
+    return c10::make_intrusive<FileStore>(theirs->getPath());
   }
   auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get());
   if (prefixed == nullptr) return store;
@@ -179,16 +181,16 @@ StoreEndpoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& i
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
-  const auto* server = dynamic_cast<const c10d::TCPStore*>(base);
-  StoreEndpoint point{adapt(std::move(store), base), "127.0.0.1"};
+  const auto* tcpStore = dynamic_cast<const c10d::TCPStore*>(base);
+  StoreEndpoint endpoint{adapt(std::move(store), base), "127.0.0.1"};
   if (!interface.empty()) {
-    point.ip = ipOfInterface(interface);
-  } else if (server != nullptr) {
-    point.ip = ipTowardsStore(server->getHost(), limit);
+    endpoint.ip = ipOfInterface(interface);
+  } else if (tcpStore != nullptr) {
+    endpoint.ip = ipTowardsStore(tcpStore->getHost(), limit);
   } else if (dynamic_cast<const c10d::HashStore*>(base) == nullptr) {
-    point.ip = lookUpWithin(limit, "this host's name", ipOfThisHost);
+    endpoint.ip = lookUpWithin(limit, "this host's name", ipOfThisHost);
   }
-  return point;
+  return endpoint;
 }
 
 StoreEndpoint meetAt(const std::string& host, uint16_t port, bool mayHost,

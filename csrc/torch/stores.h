@@ -9,29 +9,30 @@
 
 namespace multiworld {
 
-// A store, and the local IP address from which its other users can be reached.
+// A store, and the local IP address at which the store's other clients can reach this process.
 struct StoreEndpoint {
   std::shared_ptr<store::Store> store;
   std::string ip;
 };
 
-// `store` itself, unless it comes down to torch's FileStore. Then it is a store with the same keys
-// that comes down to ours.
+// If `store` is torch's FileStore, possibly inside PrefixStores, returns an equivalent store that
+// uses our FileStore. Otherwise returns `store`.
 c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store> store);
 
-// How long a join may wait for the name of a host to be resolved.
+// Bounds the DNS lookups of a join.
 struct LookupLimit {
   Time deadline;
   Interrupt interrupt;
 };
 
-// Both throw JoinError if there is no route to the store. `interface`, unless empty, chooses the IP
-// address instead.
+// Adapts a c10d store. The IP address is that of `interface`, or if that is empty, that of the
+// route to the store. Throws JoinError if there is no such route.
 StoreEndpoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
                      const LookupLimit& limit);
 
-// With `mayHost`, a TCPStore is started at the address whenever nothing listens there. It is bound
-// to that address only, and stops with the last world of this process that hosts it.
+// Like the above, for a TCP address. With `mayHost`, the join starts a TCPStore server if nothing
+// listens there. The server binds only that address, and stops with the last world of this process
+// that hosts it.
 StoreEndpoint meetAt(const std::string& host, uint16_t port, bool mayHost,
                      const std::string& interface, const LookupLimit& limit);
 

@@ -1,4 +1,4 @@
-"""The forms in which a user says where members meet."""
+"""Parses the `store` argument, and connects to the store that it names."""
 
 import contextlib
 import errno
@@ -17,66 +17,67 @@ from multiworld._extension import C
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[^:/\[\]\s]+)):(?P<port>[0-9]{1,5})/?")
 _FORMS = '"host:port", "tcp://host:port", "[::1]:port", "file:///path", "env://" or a dist.Store'
 
-# Torch's server looks up the name of every client, and stands still for 5 s if DNS is silent.
-_PATIENCE = timedelta(seconds=12)
+# Torch's server blocks while it resolves each new client's name, and a resolver tries twice, for
+# 5 s each.
+_STORE_TIMEOUT = timedelta(seconds=12)
 
 _ASYNCHRONOUS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE}
 
 
 def connect_store(store: str | dist.Store) -> dist.Store:
-    """The `dist.Store` that a `store` argument stands for. It never hosts one.
+    """Returns the `dist.Store` that a `store` argument names. It never starts a server.
 
     Raises:
-        ConnectionError: No store answers there now.
+        ConnectionError: No store answers at the address.
         ValueError: The address is malformed, or its file cannot be a store.
     """
-    place = parse_store(store)
-    if isinstance(place, dist.Store):
-        return place
-    absent = ConnectionError(f"no store answers at {str(store).strip()}")
-    # Torch's client would keep trying, and log every attempt.
-    if not C.store_answers(*place):
+    parsed = parse_store(store)
+    if isinstance(parsed, dist.Store):
+        return parsed
+    unreachable = ConnectionError(f"no store answers at {str(store).strip()}")
+    # Probe first, because torch's client would retry until its timeout and log every attempt.
+    if not C.store_answers(*parsed):
         _require_descriptor()
-        raise absent
-    # Torch's client takes a signal during its connect for a failure.
+        raise unreachable
+    # Block signals, because torch's client treats an interrupted connect as a failure.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, _ASYNCHRONOUS_SIGNALS)
-        return dist.TCPStore(*place, timeout=_PATIENCE)
+        return dist.TCPStore(*parsed, timeout=_STORE_TIMEOUT)
     except dist.DistError as error:
-        raise absent from error
+        raise unreachable from error
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def parse_store(store: object) -> dist.Store | tuple[str, int]:
-    """A store, or the host and port of one that need not exist yet."""
+    """Returns a store, or the host and port of a TCP store that may not be running yet."""
     if isinstance(store, dist.Store):
         return store
     if not isinstance(store, str):
         raise TypeError(f"store must be {_FORMS}, not {store!r}")
     if (path := path_of(store)) is not None:
         return _file_store(path)
-    if _split(store) in (("env", ""), ("env", "/")):
+    if _split_scheme(store) in (("env", ""), ("env", "/")):
         return _address_from_environment()
     return parse_address(store, f"store must be {_FORMS}")
 
 
 def path_of(store: str) -> Path | None:
-    """None unless it is a file store."""
-    scheme, rest = _split(store)
+    """Returns the path of a "file://" address, or None for any other address."""
+    scheme, rest = _split_scheme(store)
     return Path(os.path.expanduser(rest)) if scheme == "file" else None
 
 
-def parse_address(text: str, demand: str = "the address must be HOST:PORT") -> tuple[str, int]:
-    scheme, rest = _split(text)
+def parse_address(text: str, requirement: str = "the address must be HOST:PORT") -> tuple[str, int]:
+    scheme, rest = _split_scheme(text)
     match = _ADDRESS.fullmatch(rest) if scheme == "tcp" and rest.isprintable() else None
     if match is None:
-        raise ValueError(f"{demand}, not {text!r}")
+        raise ValueError(f"{requirement}, not {text!r}")
     if not 0 < int(match["port"]) < 65536:
         raise ValueError(f"the store's port must be 1 to 65535, not {match['port']}")
     host = match["v6"] or match["host"]
-    with contextlib.suppress(ValueError):  # An IPv6 socket cannot listen on ::ffff:a.b.c.d alone.
+    with contextlib.suppress(ValueError):  # An IPv6-only socket cannot bind ::ffff:a.b.c.d.
         host = str(ipaddress.IPv6Address(host).ipv4_mapped or host)
     return host, int(match["port"])
 
@@ -86,7 +87,7 @@ def join_address(host: str, port: object) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _split(text: str) -> tuple[str, str]:
+def _split_scheme(text: str) -> tuple[str, str]:
     scheme, found, rest = text.strip().partition("://")
     return (scheme.lower(), rest) if found else ("tcp", scheme)
 
@@ -100,7 +101,7 @@ def _address_from_environment() -> tuple[str, int]:
 
 def _file_store(path: Path) -> dist.Store:
     try:
-        # Without O_NONBLOCK, opening a device could wait for ever.
+        # Without O_NONBLOCK, opening a device could block forever.
         os.close(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666))
     except OSError as error:
         _require_descriptor()

@@ -1,6 +1,6 @@
 """File stores whose users die or pause, and files that are shared with torch's FileStore.
 
-Release 0.3.0 used torch's FileStore, which therefore stands for its members here.
+Release 0.3.0 used torch's FileStore, so that class also represents members of that release.
 """
 
 import fcntl
@@ -25,7 +25,7 @@ def path(tmp_path):
     return tmp_path / "store"
 
 
-def opened(path):
+def open_store(path):
     return mw.connect_store(f"file://{path}")
 
 
@@ -35,7 +35,7 @@ def entry(key, value):
 
 def test_a_write_that_was_cut_at_any_byte_is_skipped(cluster, path):
     def main():
-        store = opened(path)
+        store = open_store(path)
         store.set("key", "old")
         before = path.read_bytes()
         store.set("key", "new")
@@ -43,21 +43,23 @@ def test_a_write_that_was_cut_at_any_byte_is_skipped(cluster, path):
             for cut in range(1, len(write)):
                 torn = path.with_name(f"{len(write)}-{cut}")
                 torn.write_bytes(before + write[:cut])
-                first = opened(torn)
+                first = open_store(torn)
                 assert first.compare_set("key", "old", "next") == b"next"
                 assert dist.FileStore(str(torn), -1).get("key") == b"next"
                 del first
-                assert opened(torn).get("key") == b"next"
+                assert open_store(torn).get("key") == b"next"
 
     cluster.start(main).result()
 
 
-@pytest.mark.parametrize("given", [False, True], ids=["address", "torch's store"])
-def test_survivors_regroup_after_a_death_in_the_middle_of_a_write(cluster, path, given):
+@pytest.mark.parametrize("as_object", [False, True], ids=["address", "torch's store"])
+def test_survivors_regroup_after_a_death_in_the_middle_of_a_write(cluster, path, as_object):
     formed, done = Flags(3), Flags(2)
 
     def main(rank):
-        store = dist.PrefixStore("job", dist.FileStore(str(path))) if given else f"file://{path}"
+        store = (
+            dist.PrefixStore("job", dist.FileStore(str(path))) if as_object else f"file://{path}"
+        )
         world = mw.create_world("w", rank, 3, store)
         formed.meet(rank)
         if rank == 2:
@@ -73,11 +75,11 @@ def test_survivors_regroup_after_a_death_in_the_middle_of_a_write(cluster, path,
     assert results(cluster.start_ranks(main, 3)[:2]) == [2, 2]
 
 
-def test_a_paused_or_killed_writer_holds_up_nobody_and_no_update_is_lost(cluster, path):
+def test_a_paused_or_killed_writer_blocks_nobody_and_no_update_is_lost(cluster, path):
     stop, started = Flags(), Flags(3)
 
     def count(index):
-        store, added = opened(path), 0
+        store, added = open_store(path), 0
         while not stop.is_set():
             store.add("kept" if index < 2 else "lost", 1)
             store.set("large", str(added % 10) * 9000 if index == 2 else "")
@@ -86,7 +88,7 @@ def test_a_paused_or_killed_writer_holds_up_nobody_and_no_update_is_lost(cluster
         return added
 
     def main():
-        store, dice = opened(path), random.Random(1)
+        store, rng = open_store(path), random.Random(1)
         store.set_timeout(timedelta(seconds=10))
         started.wait()
         for _ in range(20):
@@ -97,36 +99,36 @@ def test_a_paused_or_killed_writer_holds_up_nobody_and_no_update_is_lost(cluster
             store.add("kept", 1)
             for writer in writers:
                 os.kill(writer.process.pid, signal.SIGCONT)
-            time.sleep(dice.random() / 500)
+            time.sleep(rng.random() / 500)
         os.kill(writers[2].process.pid, signal.SIGKILL)
         stop.set()
 
     writers = cluster.start_ranks(count, 3)
     cluster.start(main).result()
     total = 20 + sum(results(writers[:2]))
-    assert opened(path).add("kept", 0) == dist.FileStore(str(path), -1).add("kept", 0) == total
+    assert open_store(path).add("kept", 0) == dist.FileStore(str(path), -1).add("kept", 0) == total
 
 
 def test_torchs_store_and_ours_update_one_key_atomically(cluster, path):
     ready = Flags(4)
 
     def main(index):
-        store = dist.FileStore(str(path), -1) if index == 0 else opened(path)
+        store = dist.FileStore(str(path), -1) if index == 0 else open_store(path)
         ready.meet(index)
         won = []
         while len(won) < 200:
-            old = store.compare_set("turn", "", "0").decode()
+            old = store.compare_set("counter", "", "0").decode()
             number = int(old.partition(" ")[0]) + 1
-            if store.compare_set("turn", old, new := f"{number} {index}").decode() == new:
+            if store.compare_set("counter", old, new := f"{number} {index}").decode() == new:
                 won.append(number)
         return won
 
-    turns = [number for won in cluster.run_ranks(main, 4) for number in won]
-    assert sorted(turns) == list(range(1, 801))
+    numbers = [number for won in cluster.run_ranks(main, 4) for number in won]
+    assert sorted(numbers) == list(range(1, 801))
 
 
 def test_a_write_that_lost_a_race_is_corrected_for_torchs_store(path):
-    store = opened(path)
+    store = open_store(path)
     store.set("key", "first")
     start = path.stat().st_size
     store.set("key", "loser")
@@ -138,18 +140,18 @@ def test_a_write_that_lost_a_race_is_corrected_for_torchs_store(path):
 
 
 def test_the_condition_of_a_dead_writer_does_not_apply_to_torchs_next_write(path):
-    ours, torchs = opened(path), dist.FileStore(str(path), -1)
+    ours, theirs = open_store(path), dist.FileStore(str(path), -1)
     ours.set("key", "first")
     start = path.stat().st_size
     ours.set("key", "second")
     with path.open("ab") as file:
         file.write(path.read_bytes()[start:].removesuffix(entry(b"/key", b"second")))
-    assert torchs.compare_set("lock", "", "torch's") == b"torch's"
+    assert theirs.compare_set("lock", "", "torch's") == b"torch's"
     assert ours.compare_set("lock", "", "ours") == b"torch's"
 
 
-def test_a_replaced_file_that_ends_alike_is_read_anew(tmp_path):
-    stores = [opened(tmp_path / name) for name in "ab"]
+def test_a_replaced_file_with_the_same_tail_is_read_again(tmp_path):
+    stores = [open_store(tmp_path / name) for name in "ab"]
     for store, value in zip(stores, "ab", strict=True):
         store.set("key", value)
         store.set("last", "the same in both files")
@@ -157,7 +159,7 @@ def test_a_replaced_file_that_ends_alike_is_read_anew(tmp_path):
     assert stores[0].get("key") == b"b"
 
 
-def test_it_answers_as_torchs_store_does(path):
+def test_results_match_those_of_torchs_store(path):
     def trace(store):
         store.set("a", "1")
         store.set("empty", "")
@@ -171,24 +173,24 @@ def test_it_answers_as_torchs_store_does(path):
             [store.multi_get(["b", "empty"]), store.path[-5:]],
         ]
 
-    assert trace(opened(path)) == trace(dist.FileStore(f"{path}.store", -1))
-    assert sorted(opened(path).list_keys()) == ["a", "b", "empty", "n", "new"]
+    assert trace(open_store(path)) == trace(dist.FileStore(f"{path}.store", -1))
+    assert sorted(open_store(path).list_keys()) == ["a", "b", "empty", "n", "new"]
     with pytest.raises(dist.DistStoreError, match="Timeout waiting for key 'absent'"):
-        opened(path).wait(["absent"], timedelta(milliseconds=1))
+        open_store(path).wait(["absent"], timedelta(milliseconds=1))
 
 
 def test_torch_keeps_the_file_while_we_use_it_and_a_deleted_one_starts_empty(path):
-    ours, torchs = opened(path), dist.FileStore(str(path), 1)
+    ours, theirs = open_store(path), dist.FileStore(str(path), 1)
     ours.set("key", "value")
-    del torchs
+    del theirs
     assert ours.get("key") == b"value"
     path.unlink()
-    opened(path).set("other", "long" * 100)
+    open_store(path).set("other", "long" * 100)
     assert ours.list_keys() == ["other"]
 
 
 @pytest.mark.parametrize("contents", [b"\n", b"my notes\n" * 100, bytes(4096)])
-def test_a_file_that_is_no_store_is_named_and_left_alone(cluster, path, contents):
+def test_a_file_that_is_not_a_store_is_rejected_and_unchanged(cluster, path, contents):
     def main():
         path.write_bytes(contents)
         with pytest.raises(ValueError, match=f"'{path}' as a store: it holds other data"):
@@ -201,13 +203,13 @@ def test_a_file_that_is_no_store_is_named_and_left_alone(cluster, path, contents
     assert path.read_bytes() == contents
 
 
-def test_a_locked_file_holds_up_neither_the_deadline_nor_ctrl_c(cluster, path):
+def test_a_locked_file_blocks_neither_the_deadline_nor_ctrl_c(cluster, path):
     def main():
         with path.open("ab") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
             with pytest.raises(mw.JoinError, match=f"'{path}' is locked by another process"):
                 mw.create_world("w", 0, 1, f"file://{path}", join_timeout=1)
-            store = opened(path)
+            store = open_store(path)
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
                 store.set("key", "value")

@@ -60,7 +60,7 @@ def test_a_member_that_reads_a_newer_record_keeps_its_world(cluster, caplog, arb
 
 
 def test_destroying_a_broken_world_does_not_wait_for_the_store(cluster):
-    class Stalling(dist.Store):
+    class BlockingStore(dist.Store):
         """Answers only while `open` is set."""
 
         def __init__(self):
@@ -76,7 +76,7 @@ def test_destroying_a_broken_world_does_not_wait_for_the_store(cluster):
             return self.inner.delete_key(key)
 
     def main():
-        store = Stalling()
+        store = BlockingStore()
         worlds = [mw.create_world(f"w{number}", 0, 1, store) for number in range(40)]
         resources()
         store.open.clear()
@@ -84,7 +84,7 @@ def test_destroying_a_broken_world_does_not_wait_for_the_store(cluster):
         for world in worlds:
             world.abort()
             world.destroy()
-        # Each wait would take 250 ms, so this bound tells waiting from not waiting on any machine.
+        # Each wait for the store would take 250 ms, so waiting would exceed this on any machine.
         assert time.monotonic() - start < 40 * 0.25
         store.open.set()
         until(lambda: store.inner.num_keys() == 0, patience=10)
@@ -110,7 +110,7 @@ def test_the_port_of_a_broken_default_group_is_free_once_it_is_destroyed(cluster
             dist.init_process_group("multiworld", f"tcp://127.0.0.1:{port}", rank=0, world_size=1)
             mw.world_of().abort()
             dist.destroy_process_group()
-            assert mw.worlds() == []  # This lets go of the group that world_of() has seen.
+            assert mw.worlds() == []  # This call releases the group that world_of() cached.
             socket.create_server(("127.0.0.1", port)).close()
 
     cluster.start(main).result()
@@ -149,22 +149,22 @@ def test_one_process_hosts_two_addresses_with_one_port(cluster):
     assert keys == [["multiworld/world/a"], ["multiworld/world/b"]]
 
 
-@pytest.mark.parametrize("given", [False, True], ids=["address", "torch's store"])
-def test_an_ipv4_address_in_its_ipv6_form(cluster, given):
-    address = cluster.start_store() if given else free_address()
+@pytest.mark.parametrize("as_object", [False, True], ids=["address", "torch's store"])
+def test_an_ipv4_address_in_its_ipv6_form(cluster, as_object):
+    address = cluster.start_store() if as_object else free_address()
     port = int(address.rpartition(":")[2])
 
     def main(rank):
         host = "::ffff:127.0.0.1"
         del os.environ["MULTIWORLD_SOCKET_IFNAME"]
-        store = dist.TCPStore(host, port) if given else f"[{host}]:{port}"
+        store = dist.TCPStore(host, port) if as_object else f"[{host}]:{port}"
         with mw.create_world("w", rank, 2, store) as world:
             dist.barrier(world.group)
 
     cluster.run_ranks(main, 2)
 
 
-def test_a_store_without_compare_set_is_told_so(cluster):
+def test_a_store_without_compare_set_is_rejected(cluster):
     class Plain(dist.Store):
         pass
 
@@ -211,7 +211,7 @@ def test_the_child_of_a_member_of_a_default_group_makes_a_world(cluster):
     assert cluster.start(main).result() == 0
 
 
-def test_ctrl_c_ends_the_wait_for_a_store_that_says_nothing(cluster):
+def test_ctrl_c_ends_the_wait_for_an_unresponsive_store(cluster):
     def main():
         with socket.create_server(("127.0.0.1", 0)) as listener:
             held = []
@@ -223,7 +223,7 @@ def test_ctrl_c_ends_the_wait_for_a_store_that_says_nothing(cluster):
             threading.Thread(target=interrupt_once_connected).start()
             with pytest.raises(KeyboardInterrupt):
                 mw.connect_store(f"127.0.0.1:{listener.getsockname()[1]}")
-            # The client has not hung up, as it would have at its timeout.
+            # The connection is still open, so Ctrl-C ended the wait before the timeout did.
             held[0][0].recv(1024)
             with pytest.raises(BlockingIOError):
                 held[0][0].recv(1024, socket.MSG_DONTWAIT)

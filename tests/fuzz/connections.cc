@@ -253,7 +253,7 @@ const Target kStore(
         client.replace("key", "", "value");
         client.erase("key");
       } catch (const JoinError&) {
-      } catch (const TcpStoreClient::Absent&) {
+      } catch (const TcpStoreClient::Unreachable&) {
       }
       Harness::closeWithReset(served.get());
     });
