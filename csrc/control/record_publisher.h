@@ -4,47 +4,45 @@
 #include <memory>
 #include <string>
 
-#include "control/local_member.h"
+#include "control/liveness_probe.h"
 #include "membership/message.h"
-#include "store/store.h"
+#include "store/store_worker.h"
 
 namespace multiworld::control {
 
-// Keeps the record of a world that has formed. The store calls run in order on a disposable thread,
-// which exists only while there are some. Everything here needs the loop's lock, and the handlers
-// are called under it.
+// Maintains the record of a world that has formed. Methods need the loop's lock, and handlers are
+// called under it. Call close() before destroying the publisher.
 class RecordPublisher {
  public:
   RecordPublisher(const LocalMember& localMember, std::shared_ptr<store::Store> store);
+  RecordPublisher(RecordPublisher&&) = delete;
 
-  // Where its store may come back after it was lost; empty if it cannot.
-  const std::string& revivableAt() const { return revivableAt_; }
+  // These forward to the Store. They need no lock, and must not be called after close().
+  std::string revivableAt() const { return worker_->store().restartAddress(); }
+  bool isServedHere() const { return worker_->store().isServedHere(); }
 
-  // Brings the record up to `view`, unless it is newer or another world's. Under the majority
-  // arbiter a missing one is written again, even over that of a world which is only forming, and
-  // then `onRestored` is called.
+  // Updates the record to `view`, unless the record is newer or belongs to another world. Under the
+  // majority arbiter, a record that is missing or names a world that is still forming is
+  // overwritten too, and then `onRestored` is called. Supersedes a pending publish.
   void publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored = {});
 
-  // The store arbiter. Calls `done` with the view that follows the proposal's predecessor, or a
-  // later one; or with null and the reason.
+  // Proposes a view to the store arbiter. Calls `done` with the view that was chosen for the
+  // proposal's epoch or a later one, or with null and the reason for the failure.
   void propose(ViewPtr proposal, std::function<void(ViewPtr, const Refusal&)> done);
 
-  // This member has given up its seat. Removes the record if all the others have too, and lets go
-  // of the store. No handler is called afterwards.
+  // Call this once the member has left. Erases the record if all the other members have left too,
+  // and releases the store. No handler is called afterwards.
   void close(uint64_t generation);
 
-  // Whether this process serves the store on a port. It needs no lock.
-  bool isServedHere() const;
-
-  // Waits a moment for what is queued.
-  void await(EventLoop::Lock& lock);
+  // Waits briefly for the pending store calls.
+  void await(EventLoop::Lock& lock) { worker_->await(lock); }
 
  private:
-  struct Desk;
-
-  const std::string revivableAt_;
-  const uint16_t givenPort_;
-  const std::shared_ptr<Desk> desk_;
+  ControlPlane& plane_;
+  const std::string world_;
+  const LivenessProbe probe_;
+  const std::shared_ptr<store::StoreWorker> worker_;
+  bool warnedOfConflict_ = false;
 };
 
 }  // namespace multiworld::control

@@ -5,23 +5,22 @@
 #include <optional>
 #include <string>
 
-#include "control/local_member.h"
+#include "control/liveness_probe.h"
+#include "store/store_worker.h"
 #include "store/world_record.h"
 
 namespace multiworld::rendezvous {
 
-// Does a joining member's store calls on a disposable thread, so that a frozen store holds up
-// neither the deadline nor Ctrl-C. It reads the world's record again and again. The constructor
-// and all methods need the loop's lock.
+// Polls a world's record for a joining member. Everything here needs the loop's lock.
 class RecordWatcher {
  public:
   struct Report {
-    std::string error{};  // If the store failed; then only `fatal` counts.
+    std::string error{};  // Set if the store failed. Only `fatal` is meaningful then.
     bool fatal = false;
     std::string bytes{};  // Empty if there is no record.
     std::optional<store::WorldRecord> record{};
-    bool alive = false;       // The record is of a formed world, and one of its members answers.
-    bool standalone = false;  // Known once this member has tried to become the founder.
+    bool alive = false;       // The world has formed, and one of its members answers.
+    bool standalone = false;  // Store::isStandalone(). False until the first replace().
   };
 
   // `onReport` is called under the loop's lock after each read.
@@ -30,19 +29,27 @@ class RecordWatcher {
   RecordWatcher(RecordWatcher&&) = delete;
   ~RecordWatcher() { stop(false); }
 
-  // Has this member's record written in place of `bytes`, if the store still holds those.
+  // Makes this member the bootstrap root in the record, if the store still holds `bytes`.
   void replace(const std::string& bytes);
 
-  // Ends the reports. With `withdraw`, this member's record is removed.
-  void stop(bool withdraw);
+  // Ends the reports. With `erase`, a record that replace() wrote is erased.
+  void stop(bool erase);
 
-  // Waits a moment for the thread to let go of the store, which may be all that holds a port.
-  void await(EventLoop::Lock& lock);
+  // Waits briefly for the worker to release the store, which may be holding a port.
+  void await(EventLoop::Lock& lock) { worker_->await(lock); }
 
  private:
-  struct Desk;
-  std::shared_ptr<Desk> desk_;
-  std::shared_ptr<const std::atomic<bool>> hosted_;
+  store::StoreWorker::Task pollTask(std::optional<std::string> toReplace = {});
+  void onPolled(Report report);
+
+  const std::string world_;
+  const std::string ownRecord_;
+  const control::LivenessProbe probe_;
+  const std::shared_ptr<store::StoreWorker> worker_;
+  const Time start_ = Clock::now();
+  std::function<void(const Report&)> onReport_;  // Empty once stopped.
+  bool triedToReplace_ = false;
+  bool standalone_ = false;
 };
 
 }  // namespace multiworld::rendezvous

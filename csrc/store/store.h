@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -45,9 +44,8 @@ class Store {
   // store cannot be restarted.
   virtual std::string restartAddress() const { return ""; }
 
-  // The port of a TCPStore that torch or the user created, which this process may be serving. 0 for
-  // other stores.
-  virtual uint16_t givenPort() const { return 0; }
+  // Whether this process serves the store on a port, by any means. Thread-safe.
+  virtual bool isServedHere() const { return *hosted; }
 
   // Called when a worker has run out of tasks, first at the end of the join. The store may close
   // its connection.

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "base/timing.h"
-#include "io/address.h"
+#include "io/socket.h"
 #include "store/store_file.h"
 #include "store/tcp_store_client.h"
 #include "torch/file_store.h"
@@ -38,7 +38,9 @@ class C10dStore final : public store::Store {
            store::TcpStoreClient(tcpStore_->getHost(), tcpStore_->getPort()).isReachable();
   }
 
-  uint16_t givenPort() const override { return tcpStore_ != nullptr ? tcpStore_->getPort() : 0; }
+  bool isServedHere() const override {
+    return tcpStore_ != nullptr && listensOn(tcpStore_->getPort());
+  }
 
   bool isStandalone() override {
     return tcpStore_ != nullptr &&
