@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
-from multiworld._c10d.private.training import PythonGroup
+from multiworld._c10d.private.training.group import PythonGroup
 from multiworld.training._configuration import Entries, NameOf
 
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from multiworld._c10d.private.training import stored_parameters, unwrapped_name
+from multiworld._c10d.private.training.ddp import unwrapped_name
+from multiworld._c10d.private.training.fsdp import stored_parameters
 
 NameOf = Callable[[torch.Tensor], str]
 Entries = Iterator[tuple[str, str]]

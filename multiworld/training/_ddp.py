@@ -14,7 +14,8 @@ from torch.futures import Future
 from torch.utils.hooks import RemovableHandle
 
 import multiworld as mw
-from multiworld._c10d.private.training import ReplaceableReducerDDP, never_compiled, unwrapped_name
+from multiworld._c10d.private.training.ddp import ReplaceableReducerDDP, unwrapped_name
+from multiworld._c10d.private.training.group import never_compiled
 from multiworld.training._attempt import Attempt, AttemptGroup, remove_hooks
 from multiworld.training._configuration import Entries, NameOf
 

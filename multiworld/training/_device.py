@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld._c10d.private.training import start_nccl
+from multiworld._c10d.private.training.group import start_nccl
 from multiworld.training._state import State
 
 

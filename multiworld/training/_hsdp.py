@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import multiworld as mw
-from multiworld._c10d.private.training import FsdpUnit
+from multiworld._c10d.private.training.fsdp import FsdpUnit
 from multiworld.training._attempt import Attempt, AttemptGroup
 from multiworld.training._configuration import Entries, NameOf
 from multiworld.training._shards import world_or_none

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import multiworld as mw
 from multiworld._c10d.private.mesh.elastic import Dimension, ElasticMesh, flat_submesh
-from multiworld._c10d.private.training import PythonGroup
+from multiworld._c10d.private.training.group import PythonGroup
 from multiworld._checks import integer, large_integer
 from multiworld._core.subworlds import create_dependent
 from multiworld._world import wrap

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import multiworld as mw
-from multiworld._c10d.private.training import BufferSnapshot, reset_scaler
+from multiworld._c10d.private.training.rollback import BufferSnapshot, reset_scaler
 from multiworld._checks import large_integer
 from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._ddp import ElasticDDP

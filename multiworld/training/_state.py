@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from multiworld._c10d.private.training import non_persistent_buffers, stored_parameters
+from multiworld._c10d.private.training.fsdp import stored_parameters
+from multiworld._c10d.private.training.rollback import non_persistent_buffers
 from multiworld._codec.manifest import Builder, MismatchError, alias_indices, describe, tensor_spec
 from multiworld.training import _configuration
 from multiworld.training._configuration import Describer, named_parameters, optimized_parameters

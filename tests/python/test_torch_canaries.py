@@ -40,9 +40,10 @@ from multiworld._c10d.private import (
     storages,
     tables,
     threads,
-    training,
 )
 from multiworld._c10d.private.mesh import base, elastic, layout, world
+from multiworld._c10d.private.training import ddp, fsdp, rollback
+from multiworld._c10d.private.training.group import PythonGroup, never_compiled
 from multiworld._extension import C
 
 from harness import ROOT, Cluster, free_port, until
@@ -92,7 +93,7 @@ def fake_world(rank=0, size=2):
     return mw.create_world("canary", rank, size, None, transport="fake")
 
 
-class RecordingGroup(training.PythonGroup):
+class RecordingGroup(PythonGroup):
     """A group of one that records the tensors that it is asked to reduce."""
 
     def __init__(self):
@@ -334,7 +335,7 @@ def test_a_group_in_python():
     group.register("python")
     assert functional.all_reduce(torch.ones(1), "sum", group).tolist() == [1]
     assert [each.tolist() for each in group.reduced] == [[1]]
-    is_compiling = training.never_compiled(lambda: torch.compiler.is_compiling())
+    is_compiling = never_compiled(lambda: torch.compiler.is_compiling())
     assert not torch.compile(lambda: is_compiling(), backend="eager")()
 
 
@@ -342,7 +343,7 @@ def test_a_group_in_python():
 @canary("training/ddp.py", "these steps replace DDP's reducer, and leave nothing of the old one")
 def test_replacing_the_reducer(static_graph):
     calls, group = [], RecordingGroup()
-    model = training.ReplaceableReducerDDP(nn.Linear(2, 2), group, static_graph=static_graph)
+    model = ddp.ReplaceableReducerDDP(nn.Linear(2, 2), group, static_graph=static_graph)
 
     def hook(generation, _, bucket):
         calls.append(generation)
@@ -362,7 +363,7 @@ def test_replacing_the_reducer(static_graph):
 def test_ddp_buffers():
     broadcasts, group = [], RecordingGroup()
     group.broadcast_now = lambda tensor, source: broadcasts.append(tensor.dtype)
-    model = training.ReplaceableReducerDDP(nn.BatchNorm1d(2), group)
+    model = ddp.ReplaceableReducerDDP(nn.BatchNorm1d(2), group)
     model(torch.ones(2, 2))
     assert broadcasts == []
     model._broadcast_buffers_now()
@@ -372,7 +373,7 @@ def test_ddp_buffers():
 @canary("training/ddp.py", "wrappers add only the known parts to a parameter's name")
 def test_the_names_of_wrapped_parameters():
     model = nn.Sequential(torch.compile(checkpoint_wrapper(nn.Linear(2, 2)), backend="eager"))
-    names = [training.unwrapped_name(name) for name, _ in model.named_parameters()]
+    names = [ddp.unwrapped_name(name) for name, _ in model.named_parameters()]
     assert names == ["0.weight", "0.bias"]
 
 
@@ -381,7 +382,7 @@ def test_the_names_of_wrapped_parameters():
 def test_hooking_fsdp2(shape):
     mesh = fake_world().mesh("cpu", shape, ("replicate", "shard")[-len(shape) :])
     model, group, events = fully_shard(nn.Linear(2, 2), mesh=mesh), RecordingGroup(), []
-    (unit,) = training.FsdpUnit.all_of(model)
+    (unit,) = fsdp.FsdpUnit.all_of(model)
     assert unit.shard_group is mesh.get_group("shard")
     assert unit.parameters == list(model.parameters())
     unit.before_reduce_scatter(lambda: events.append("begin"), lambda each: each.zero_())
@@ -403,7 +404,7 @@ def test_fsdp2s_unreduced_gradients(switch, dtype):
     mesh = fake_world(size=4).mesh("cpu", (2, 2), ("replicate", "shard"))
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
     model = fully_shard(nn.Linear(2, 2), mesh=mesh, mp_policy=policy)
-    (unit,), shard = training.FsdpUnit.all_of(model), model.weight
+    (unit,), shard = fsdp.FsdpUnit.all_of(model), model.weight
     getattr(model, switch)(False)
     model(torch.ones(2)).sum().backward()
     assert unit.holds_unaveraged_gradients()
@@ -414,22 +415,22 @@ def test_fsdp2s_unreduced_gradients(switch, dtype):
     assert shard.grad.to_local().tolist() == [[1, 1]]
     model.unshard()
     assert model.weight is unit.unsharded_parameters()[0]
-    assert training.stored_parameters(model)["weight"] is shard
+    assert fsdp.stored_parameters(model)["weight"] is shard
 
 
 @canary("training/rollback.py", "modules and scalers keep their state in these attributes")
 def test_rolling_back_a_step():
     model, scaler = nn.Linear(2, 2), torch.amp.GradScaler("cpu")
     model.register_buffer("count", torch.zeros(1), persistent=False)
-    assert list(training.non_persistent_buffers(model)) == [".count"]
-    snapshot, optimizer = training.BufferSnapshot([model]), torch.optim.SGD(model.parameters())
+    assert list(rollback.non_persistent_buffers(model)) == [".count"]
+    snapshot, optimizer = rollback.BufferSnapshot([model]), torch.optim.SGD(model.parameters())
     for _ in range(2):
         snapshot.take()
         model.count = model.count.add_(1) + 1
         scaler.scale(model(torch.ones(2)).sum()).backward()
         scaler.unscale_(optimizer)
         snapshot.restore()
-        training.reset_scaler(scaler)
+        rollback.reset_scaler(scaler)
         assert model.count.item() == 0
 
 
