@@ -54,7 +54,7 @@ build-sanitized:
 test-sanitized: build-sanitized
 	tests/sanitize.sh test
 
-# make fuzz [FUZZ_SECONDS=60] [FUZZ_TARGETS="letters rings"]
+# make fuzz [FUZZ_SECONDS=60] [FUZZ_TARGETS="membership rings"]
 fuzz: build-sanitized
 	tests/sanitize.sh fuzz $(or $(FUZZ_SECONDS),60) $(FUZZ_TARGETS)
 

@@ -4,8 +4,7 @@
 // in MPI:
 //
 //   - Eager. A small message is sent at once (kEager) and uses up some of the sender's credit,
-//   which
-//     bounds what the receiver must buffer for receives that it has not posted yet.
+//     which bounds what the receiver must buffer for receives that it has not posted yet.
 //   - Rendezvous. For any other message, the sender first sends a request to send (kRts). The data
 //     (kData) follows once a receive has matched it and answered clear to send (kCts).
 //
