@@ -17,15 +17,15 @@ namespace {
 // Returns the key and value of every world record. Torch's own binding cannot list a store that has
 // a key that is not UTF-8.
 py::list readRecords(c10d::Store& store) {
-  const std::vector<uint8_t> nothing = {'n', 'o', ' ', 'v', 'a', 'l', 'u', 'e'};
+  const std::string none(store::kNoValue);
   std::vector<std::pair<std::string, std::string>> found;
   {
     const ReleasedGil released;
     for (const std::string& key : store.listKeys()) {
       if (key.find(store::kRecordPrefix) == std::string::npos) continue;
       // Unlike get, this does not block if the key has just been deleted.
-      const std::vector<uint8_t> value = store.compareSet(key, nothing, nothing);
-      if (value != nothing) found.emplace_back(key, std::string(value.begin(), value.end()));
+      std::string value = store.compareSet(key, none, none);
+      if (value != none) found.emplace_back(key, std::move(value));
     }
   }
   py::list records;
@@ -52,6 +52,16 @@ py::object describeRecord(const py::bytes& bytes) {
                   py::arg("waiting") = record->waiting, py::arg("members") = members);
 }
 
+// Raises ConnectionError if this process cannot open any descriptor, which is no fault of a store.
+void requireDescriptor() {
+  try {
+    requireDescriptors(1, "reach a store");
+  } catch (const std::system_error& error) {
+    PyErr_SetString(PyExc_ConnectionError, error.what());
+    throw py::error_already_set();
+  }
+}
+
 }  // namespace
 
 void bindStores(py::module_& module) {
@@ -68,6 +78,7 @@ void bindStores(py::module_& module) {
   module.def("with_own_file_store", &withOwnFileStore, WithoutGil());
   module.def("read_records", &readRecords);
   module.def("describe_record", &describeRecord);
+  module.def("require_descriptor", &requireDescriptor);
   module.def(
       "store_answers",
       [](std::string host, uint16_t port) {

@@ -1,11 +1,9 @@
 """Parses the `store` argument, and connects to the store that it names."""
 
 import contextlib
-import errno
 import ipaddress
 import os
 import re
-import resource
 import signal
 from datetime import timedelta
 from pathlib import Path
@@ -37,7 +35,7 @@ def connect_store(store: str | dist.Store) -> dist.Store:
     unreachable = ConnectionError(f"no store answers at {str(store).strip()}")
     # Probe first, because torch's client would retry until its timeout and log every attempt.
     if not C.store_answers(*parsed):
-        _require_descriptor()
+        C.require_descriptor()
         raise unreachable
     # Block signals, because torch's client treats an interrupted connect as a failure.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
@@ -104,16 +102,6 @@ def _file_store(path: Path) -> dist.Store:
         # Without O_NONBLOCK, opening a device could block forever.
         os.close(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NONBLOCK, 0o666))
     except OSError as error:
-        _require_descriptor()
+        C.require_descriptor()
         raise ValueError(f"cannot use {str(path)!r} as a store: {error.strerror}") from None
     return C.FileStore(os.fsencode(path))
-
-
-def _require_descriptor() -> None:
-    """A store is not to blame if this process can open nothing at all."""
-    try:
-        os.close(os.open(os.devnull, os.O_RDONLY))
-    except OSError as error:
-        if error.errno == errno.EMFILE:
-            limit = f"`ulimit -n` is {resource.getrlimit(resource.RLIMIT_NOFILE)[0]}"
-            raise ConnectionError(f"cannot reach a store ({limit}): {error.strerror}") from None
