@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-PATIENCE = 60.0
+HANG_TIMEOUT = 60.0
 ROOT = Path(__file__).resolve().parent.parent
 
 _PORT_BLOCK = 1000
@@ -64,9 +64,9 @@ def client_of(address):
     return dist.TCPStore(host, int(port))
 
 
-def until(condition, patience=PATIENCE):
+def until(condition, hang_timeout=HANG_TIMEOUT):
     """Waits for `condition()` to be true, and returns its value."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + hang_timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.002)
@@ -144,7 +144,7 @@ class Flags:
         """Waits for the given flags, or for all if none is given."""
         until(lambda: all(self._bytes[i] for i in indices or range(len(self._bytes))))
 
-    def meet(self, index):
+    def barrier(self, index):
         """A barrier: sets one flag and waits for all."""
         self.set(index)
         self.wait()
@@ -168,8 +168,8 @@ class Member:
             sender.send((False, traceback.format_exc()))
             sys.exit(1)
 
-    def result(self, patience=PATIENCE):
-        assert self._results.poll(patience), "the process hangs"
+    def result(self, hang_timeout=HANG_TIMEOUT):
+        assert self._results.poll(hang_timeout), "the process hangs"
         try:
             succeeded, value = self._results.recv()
         except EOFError:
@@ -196,12 +196,12 @@ class Member:
         until(lambda: stat.read_text().rsplit(")", 1)[1].split()[0] == "T")
 
 
-def results(members, patience=PATIENCE):
+def results(members, hang_timeout=HANG_TIMEOUT):
     """Returns every member's result. Reports all failures, since any may be the root cause."""
     values, failures = [], []
     for member in members:
         try:
-            values.append(member.result(2 if failures else patience))
+            values.append(member.result(2 if failures else hang_timeout))
         except (pytest.fail.Exception, AssertionError) as failure:
             failures.append(str(failure))
     if failures:
@@ -229,7 +229,7 @@ class Cluster:
             options = {"is_master": True, "wait_for_workers": False, "master_listen_fd": listener}
             store = dist.TCPStore(host, int(port), **options)
             listening.set()
-            time.sleep(10 * PATIENCE)
+            time.sleep(10 * HANG_TIMEOUT)
             return store.num_keys()
 
         self.store = self.start(serve)
@@ -247,11 +247,11 @@ class Cluster:
             lambda rank: function(mw.create_world("test", rank, size, address, **options)), size
         )
 
-    def run_ranks(self, function, size, patience=PATIENCE):
-        return results(self.start_ranks(function, size), patience)
+    def run_ranks(self, function, size, hang_timeout=HANG_TIMEOUT):
+        return results(self.start_ranks(function, size), hang_timeout)
 
-    def run_world(self, function, size, patience=PATIENCE, **options):
-        return results(self.start_world(function, size, **options), patience)
+    def run_world(self, function, size, hang_timeout=HANG_TIMEOUT, **options):
+        return results(self.start_world(function, size, **options), hang_timeout)
 
     def close(self):
         for member in self._members:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from harness import until
 
 
-def roll(world):
+def gather_pids(world):
     """Gathers the members' process ids, in rank order, through the world's group."""
     pids = torch.empty(dist.get_world_size(world.group), dtype=torch.int64)
     dist.all_gather_into_tensor(pids, torch.tensor([os.getpid()]), world.group)
@@ -24,4 +24,4 @@ def pids(members):
 def recover(world, **options):
     until(lambda: world.error)
     world.regroup(**options)
-    return roll(world)
+    return gather_pids(world)

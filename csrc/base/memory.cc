@@ -39,7 +39,7 @@ void awaitMemory() {
     void* volatile probe = std::malloc(kProbeSize);  // Volatile, or the compiler drops the call.
     if (probe != nullptr) return std::free(probe);
     releaseReservedMemory();
-    std::this_thread::sleep_for(kOutOfMemoryPause);
+    std::this_thread::sleep_for(kOutOfMemoryRetryDelay);
   }
 }
 

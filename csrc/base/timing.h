@@ -32,9 +32,9 @@ inline constexpr Duration kHandshakeTimeout = 10s;
 // How much longer than heartbeat_timeout a data link may take to open.
 inline constexpr Duration kLinkTimeout = 30s;
 // Delay before reconnecting to a listener that had too many pending connections.
-inline constexpr Duration kRedialPause = 5ms;
+inline constexpr Duration kReconnectDelay = 5ms;
 // Delay after accept(2) fails, because an immediate retry would fail too.
-inline constexpr Duration kAcceptPause = 100ms;
+inline constexpr Duration kAcceptRetryDelay = 100ms;
 // How often, and for how long, a closed TCP link is polled until its data is acknowledged.
 inline constexpr Duration kLingerPeriod = 10ms;
 inline constexpr Duration kLingerTimeout = 600s;
@@ -96,15 +96,15 @@ inline constexpr Duration kYieldTime = 200us;
 inline constexpr Duration kSlowYield = 1ms;
 inline constexpr Duration kMaxYieldBackoff = 500ms;
 // The progress thread's time slice for one world.
-inline constexpr Duration kProgressTurn = 250us;
+inline constexpr Duration kProgressTimeSlice = 250us;
 // Most operations are waited for at once, so submitting one does not wake the progress thread. That
 // thread polls for work every tick instead, and sleeps after this many idle ticks.
 inline constexpr Duration kProgressTick = 1ms;
-inline constexpr int kQuietTicks = 20;
+inline constexpr int kMaxIdleTicks = 20;
 // After a callback has run this long, a spare thread takes over the callbacks of other worlds.
 inline constexpr Duration kSlowCallback = 10ms;
 inline constexpr Duration kSpareThreadIdleTimeout = 1s;
 // Delay before a thread that ran out of memory tries again.
-inline constexpr Duration kOutOfMemoryPause = 10ms;
+inline constexpr Duration kOutOfMemoryRetryDelay = 10ms;
 
 }  // namespace multiworld

@@ -20,10 +20,10 @@ class EpochStatus {
   bool ended() const { return ended_.load(); }
 
   // The error that pending and future operations fail with. Null until ended().
-  Error ending() const { return ended() ? error_ : nullptr; }
+  Error endError() const { return ended() ? error_ : nullptr; }
 
   // The error that revoked the epoch. Null if the epoch is live, or if this member left it first.
-  Error breakage() const { return ended() && revoked_ ? error_ : nullptr; }
+  Error revokeError() const { return ended() && revoked_ ? error_ : nullptr; }
 
   // The number of newcomers that wait for admission, as far as gossip has reported.
   int waiting() const { return waiting_.load(); }

@@ -47,7 +47,7 @@ void LinkConnector::dialNext(Id id, const std::string& lastError) {
 
   net::Hello hello = localMember_.hello(net::Purpose::kLink, view_.members[peer].id, view_.epoch);
   hello.lane = static_cast<uint8_t>(lane);
-  hello.sharedBytes = offer->code;
+  hello.transportCode = offer->code;
   slot.makeLink = std::move(offer->makeLink);
   try {
     slot.dialer = std::make_unique<net::Dialer>(
@@ -65,7 +65,7 @@ void LinkConnector::onDialed(Id id, net::Dialer::Result result) {
   transport::LinkFactory makeLink = std::exchange(slot.makeLink, nullptr);
   if (result.status == net::HandshakeStatus::kAccepted) {
     finish({id.first, id.second, result.connection.release(), std::move(makeLink)}, State::kDialed);
-  } else if (result.status == net::HandshakeStatus::kCrossed && !slot.departed) {
+  } else if (result.status == net::HandshakeStatus::kSimultaneousDial && !slot.departed) {
     slot.state = State::kAwaitingPeer;
   } else {
     dialNext(id, result.why.empty() ? "Refused" : result.why);
@@ -81,26 +81,26 @@ void LinkConnector::onIncoming(net::IncomingConnection incoming) {
   }
   const State state = slots_[{peer, lane}].state;
   if (rank_ < peer && (state == State::kDialing || state == State::kDialed)) {
-    return std::move(incoming).refuse(net::HandshakeStatus::kCrossed);
+    return std::move(incoming).refuse(net::HandshakeStatus::kSimultaneousDial);
   }
   if (state == State::kDialed || state == State::kDone) {
     return std::move(incoming).refuse(net::HandshakeStatus::kUnknown);
   }
-  const Fd descriptor = incoming.takePassed();
+  const Fd descriptor = incoming.takeReceivedFd();
   for (const transport::Transport* transport : transports_) {
-    if (auto makeLink = transport->accept(peer, hello.sharedBytes, descriptor)) {
+    if (auto makeLink = transport->accept(peer, hello.transportCode, descriptor)) {
       return finish({peer, lane, std::move(incoming).accept().release(), std::move(makeLink)});
     }
   }
-  std::move(incoming).refuse(net::HandshakeStatus::kNoMemory);
+  std::move(incoming).refuse(net::HandshakeStatus::kOfferRejected);
 }
 
 // The link is still not open after one heartbeat timeout. Heartbeats would have found a frozen
 // peer, so either this process cannot accept connections, or the network drops only new ones.
 void LinkConnector::onSlow(Id id) {
   ControlPlane& plane = localMember_.plane();
-  const std::string shortage = plane.listener.shortage();
-  if (!shortage.empty()) return handlers_.onError(shortage);
+  const std::string acceptError = plane.listener.acceptError();
+  if (!acceptError.empty()) return handlers_.onError(acceptError);
   slots_.at(id).deadline = plane.loop.after(kLinkTimeout, [this, id] { giveUp(id, "No answer"); });
 }
 

@@ -12,7 +12,7 @@ LivenessProbe::Result LivenessProbe::run(const View& view) const {
   constexpr size_t kFirstBatch = 4;
   constexpr size_t kMaxBatch = 64;
   Result outcome = Result::kAllGone;
-  std::string objection;
+  std::string fatalReason;
   std::condition_variable answered;
   auto lock = loop_.lock();
 
@@ -30,7 +30,7 @@ LivenessProbe::Result LivenessProbe::run(const View& view) const {
               if (!result.nobodyListens) outcome = std::max(outcome, Result::kNoAnswer);
             } else if (result.status != net::HandshakeStatus::kUnknown) {
               outcome = Result::kAlive;
-              objection = net::Dialer::objection(result);
+              fatalReason = net::Dialer::fatalReason(result);
             }
             --pending;
             answered.notify_all();
@@ -39,7 +39,7 @@ LivenessProbe::Result LivenessProbe::run(const View& view) const {
     remaining = remaining.subspan(pending);
     answered.wait_until(lock, deadlineIn(timeout_),
                         [&] { return pending == 0 || outcome == Result::kAlive; });
-    if (!objection.empty()) throw JoinError("a live world of this name " + objection);
+    if (!fatalReason.empty()) throw JoinError("a live world of this name " + fatalReason);
     if (outcome == Result::kAlive) break;
     if (pending > 0) outcome = Result::kNoAnswer;
   }

@@ -1,8 +1,5 @@
 #pragma once
 
-#include <string>
-#include <vector>
-
 #include "control/local_member.h"
 
 namespace multiworld::control {

@@ -19,7 +19,7 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
   const auto lock = plane_.loop.lock();
   Registrations made;  // If anything below throws, this is destroyed under the lock.
   if (address) {
-    info_.port = made.sockets.emplace_back(plane_.listener.door(*address))->port();
+    info_.port = made.sockets.emplace_back(plane_.listener.listenSocket(*address))->port();
     info_.sharesMemory = options.sharesMemory;
     for (const transport::Transport* transport : transport::registry()) {
       made.sockets.push_back(transport->listen(plane_.listener, info_));
@@ -42,7 +42,7 @@ Subscription LocalMember::observe(Observer& observer) {
   return Subscription([this] { observer_ = nullptr; });
 }
 
-Subscription LocalMember::takeJoiners(Handler handler) {
+Subscription LocalMember::acceptJoiners(Handler handler) {
   onJoiner_ = std::move(handler);
   return Subscription([this] { onJoiner_ = nullptr; });
 }

@@ -22,7 +22,7 @@ class Observer {
   virtual void onStart(Session& session) = 0;
   virtual void onGossip(const Session& session, const GossipUpdate& update) = 0;
   virtual void onLoss(const Session& session, int peer, net::LossReason loss) = 0;
-  virtual void onSevered(const Session& session, int peer) = 0;
+  virtual void onConflict(const Session& session, int peer) = 0;
 
   // Returns whether the leave message may state that this member never voted on the next view.
   virtual bool onLeave(const Session& session) = 0;
@@ -68,7 +68,7 @@ class LocalMember {
   Subscription observe(Observer& observer);
 
   // Handles bootstrap connections. Without a handler, they are refused with kFormed.
-  Subscription takeJoiners(Handler handler);
+  Subscription acceptJoiners(Handler handler);
 
   // Handles the links of `epoch`. Those that arrived before this call are handed over at once.
   Subscription acceptLinks(uint64_t epoch, Handler handler);

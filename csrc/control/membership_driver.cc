@@ -26,7 +26,7 @@ MembershipDriver::MembershipDriver(std::shared_ptr<LocalMember> localMember)
 }
 
 MembershipDriver::~MembershipDriver() {
-  retire();
+  stop();
   close(false);
 }
 
@@ -35,13 +35,14 @@ std::shared_ptr<LocalMember> MembershipDriver::localMember() {
   return messenger_ ? localMember_ : nullptr;
 }
 
-void MembershipDriver::apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
+void MembershipDriver::requestJoin(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
   onAdmitted_ = std::move(onAdmitted);
   node_.requestJoin(std::move(view));
   stepSoon();
 }
 
-void MembershipDriver::enter(ViewPtr view, std::shared_ptr<store::Store> store, bool keepsRecord) {
+void MembershipDriver::installView(ViewPtr view, std::shared_ptr<store::Store> store,
+                                   bool keepsRecord) {
   const auto lock = plane_.loop.lock();
   if (!messenger_) return;
   node_.installView(view);
@@ -50,9 +51,9 @@ void MembershipDriver::enter(ViewPtr view, std::shared_ptr<store::Store> store, 
   recordGeneration_ = view->config.generation;
   RecordPublisher& publisher = publisher_.emplace(*localMember_, std::move(store));
   if (!keepsRecord) return;  // close() still removes a record that a member of release 0.3 wrote.
-  if (view->config.arbiter == Arbiter::kMajority && !publisher.revivableAt().empty()) {
-    refreshing_ =
-        plane_.recordRefresher.add(publisher.revivableAt(), [&](std::function<void()> onRestored) {
+  if (view->config.arbiter == Arbiter::kMajority && !publisher.restartAddress().empty()) {
+    refreshing_ = plane_.recordRefresher.add(
+        publisher.restartAddress(), [&](std::function<void()> onRestored) {
           if (!isRecordKeeper()) return false;
           publisher.publish(node_.view(), session_->status().waiting(), std::move(onRestored));
           return true;
@@ -99,7 +100,7 @@ ViewPtr MembershipDriver::regroup(uint64_t epoch, Time deadline, const Interrupt
   throw RegroupError(refusal->why);
 }
 
-void MembershipDriver::retire() {
+void MembershipDriver::stop() {
   const auto lock = plane_.loop.lock();
   messenger_.reset();
   timer_ = {};
@@ -137,7 +138,7 @@ bool MembershipDriver::isRecordKeeper() const {
   if (session_->view().config.generation != recordGeneration_) return false;
   const EpochStatus& status = session_->status();
   for (int rank = 0; rank < session_->rank(); ++rank) {
-    const bool blamed = status.ended() && status.ending()->failure.isLossOf(rank);
+    const bool blamed = status.ended() && status.endError()->failure.isLossOf(rank);
     const bool lost = lost_.contains(session_->view().members[rank].id);
     if (!blamed && !lost && !status.hasLeft(rank)) return false;
   }
@@ -170,7 +171,7 @@ void MembershipDriver::onLoss(const Session& session, int peer, net::LossReason 
   markLost(session.view().members[peer].id, reason);
 }
 
-void MembershipDriver::onSevered(const Session& session, int peer) {
+void MembershipDriver::onConflict(const Session& session, int peer) {
   if (isCurrent(session)) node_.onConflict(peer);
 }
 

@@ -30,11 +30,12 @@ class MembershipDriver final : private Observer {
   // Asks the members of `view` to admit this newcomer, or cancels the request if `view` is null.
   // The caller holds the loop's lock. `onAdmitted` may be empty. It gets the latest view, which may
   // already have evicted this member again.
-  void apply(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted);
+  void requestJoin(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted);
 
   // Adopts a view from the rendezvous, or one that the user forces. If `store` is null, the world
   // keeps its current store. Unless `keepsRecord`, the view is not written to the store.
-  void enter(ViewPtr view, std::shared_ptr<store::Store> store = nullptr, bool keepsRecord = true);
+  void installView(ViewPtr view, std::shared_ptr<store::Store> store = nullptr,
+                   bool keepsRecord = true);
 
   // Waits briefly for the first view to be written to the store.
   void awaitRecord();
@@ -45,7 +46,7 @@ class MembershipDriver final : private Observer {
 
   // Stops taking part in view changes. Call this before the last session leaves: only a member that
   // can no longer vote may abstain.
-  void retire();
+  void stop();
 
   // Releases the LocalMember and cleans up the store. Call this after the last session has left. If
   // `isBroken`, it does not wait for a store that another process serves.
@@ -55,7 +56,7 @@ class MembershipDriver final : private Observer {
   void onStart(Session& session) override;
   void onGossip(const Session& session, const GossipUpdate& update) override;
   void onLoss(const Session& session, int peer, net::LossReason reason) override;
-  void onSevered(const Session& session, int peer) override;
+  void onConflict(const Session& session, int peer) override;
   bool onLeave(const Session& session) override;
 
   bool isCurrent(const Session& session) const;

@@ -18,7 +18,7 @@ class RecordPublisher {
   RecordPublisher(RecordPublisher&&) = delete;
 
   // These forward to the Store. They need no lock, and must not be called after close().
-  std::string revivableAt() const { return worker_->store().restartAddress(); }
+  std::string restartAddress() const { return worker_->store().restartAddress(); }
   bool isServedHere() const { return worker_->store().isServedHere(); }
 
   // Updates the record to `view`, unless the record is newer or belongs to another world. Under the

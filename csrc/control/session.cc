@@ -58,8 +58,9 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
       status_.hasLeft(peer)
           ? fail(Cause::kLeft, peer, "gave up joining")
           : fail(Cause::kTimeout, peer, concat("did not connect to rank ", rank_));
-      const std::string shortage = plane_.listener.shortage();
-      throw JoinError(status_.ending()->failure.detail + (shortage.empty() ? "" : "; " + shortage));
+      const std::string acceptError = plane_.listener.acceptError();
+      throw JoinError(status_.endError()->failure.detail +
+                      (acceptError.empty() ? "" : "; " + acceptError));
     }
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)));
     lock.unlock();
@@ -107,7 +108,7 @@ void Session::reportLostLink(int peer) {
   suspect(peer, "Connection closed");
 }
 
-void Session::reportOverdue(uint64_t number, std::vector<int> awaited, std::string what) {
+void Session::reportTimeout(uint64_t number, std::vector<int> awaited, std::string what) {
   const auto lock = plane_.loop.lock();
   if (!active() || registrations_.stragglerQuery) return;
   applyGossip(gossip_.newStragglerQuery(number));
@@ -157,7 +158,7 @@ void Session::onGossip(int peer, std::string_view bytes) {
   if (Reader(bytes).get<uint64_t>() != view_.config.generation) {
     lost_.insert(peer);
     changed_.notify_all();
-    if (Observer* observer = localMember_->observer()) observer->onSevered(*this, peer);
+    if (Observer* observer = localMember_->observer()) observer->onConflict(*this, peer);
     return applyGossip(
         {Failure{Cause::kMismatch,
                  {std::min(rank_, peer), std::max(rank_, peer)},
@@ -197,7 +198,7 @@ void Session::suspect(int peer, const std::string& why) {
   const Time deadline = later(deadlineIn(heartbeatTimeout_), heartbeatTimeout_);
   registrations_.suspicions[peer] = plane_.loop.at(deadline, [this, peer, why] {
     if (status_.ended()) return;
-    if (Observer* observer = localMember_->observer()) observer->onSevered(*this, peer);
+    if (Observer* observer = localMember_->observer()) observer->onConflict(*this, peer);
     fail(Cause::kExited, peer, concat("has no data link to rank ", rank_, " (", why, ")"));
   });
 }

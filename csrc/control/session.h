@@ -5,7 +5,6 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
 #include <set>
 #include <string>
 
@@ -68,13 +67,13 @@ class Session {
   void reportLostLink(int peer);
 
   // Counts a collective that this member has called, and returns its number. The first is 1.
-  uint64_t numberCollective() { return called_.fetch_add(1, std::memory_order_relaxed) + 1; }
+  uint64_t nextCollectiveNumber() { return called_.fetch_add(1, std::memory_order_relaxed) + 1; }
   uint64_t collectivesCalled() const { return called_.load(std::memory_order_relaxed); }
 
   // Reports that collective `number` has timed out. After a StragglerQuery, the epoch is revoked.
   // The culprits are the ranks that have not called the collective, or `awaited` if all have.
   // `what` is a clause such as "barrier #4 timed out after 2 s".
-  void reportOverdue(uint64_t number, std::vector<int> awaited, std::string what);
+  void reportTimeout(uint64_t number, std::vector<int> awaited, std::string what);
 
  private:
   // The session's watches, timers and handlers in the control plane. They must be created and

@@ -45,7 +45,7 @@ std::shared_ptr<Engine> Engine::create(std::shared_ptr<control::Session> session
 
 Engine::~Engine() {
   ops_.leave();
-  progress_.withdraw(id_);
+  progress_.remove(id_);
 }
 
 OperationPtr Engine::run(collectives::Call call, Duration timeout, bool held) {
@@ -106,7 +106,7 @@ bool Engine::waitAny(std::span<const OperationPtr> operations, Time until) {
 std::vector<int> Engine::probe(int tag) {
   const Lock lock = acquire();
   if (!driven_) {
-    if (ops_.links().hasTcp()) ops_.links().harvest();
+    if (ops_.links().needsPolling()) ops_.links().pollEvents();
     afterChange();
   }
   return ops_.probe(tag);
@@ -115,7 +115,7 @@ std::vector<int> Engine::probe(int tag) {
 bool Engine::poll(const Operation& operation) {
   if (operation.done() || driven_) return operation.done();
   if (const Lock lock(mutex_, std::try_to_lock); lock && !driven_) {
-    if (ops_.links().hasTcp()) ops_.links().harvest();
+    if (ops_.links().needsPolling()) ops_.links().pollEvents();
     afterChange();
   }
   return operation.done();
@@ -229,7 +229,7 @@ bool Engine::waitFor(const auto& isDone, Time until) {
 
 void Engine::drive(Lock& lock, const auto& isDone, Time until) {
   for (;;) {
-    if (ops_.links().hasTcp()) ops_.links().harvest();
+    if (ops_.links().needsPolling()) ops_.links().pollEvents();
     const bool moved = advance();
     if (isDone()) return;
 
@@ -240,8 +240,8 @@ void Engine::drive(Lock& lock, const auto& isDone, Time until) {
 
     if (moved || now - lastActive_ < spinTime_) {
       yieldLock(lock);
-      relaxCore();
-    } else if (now - lastActive_ < kYieldTime && yieldPolicy_.pays(now)) {
+      cpuRelax();
+    } else if (now - lastActive_ < kYieldTime && yieldPolicy_.shouldYield(now)) {
       lock.unlock();
       std::this_thread::yield();
       lock = acquire();
@@ -282,10 +282,10 @@ Time Engine::serve() {
 
   const Time start = Clock::now();
   Time now = start;
-  ops_.links().harvest();
+  ops_.links().pollEvents();
   while (advance()) {
     lastActive_ = now = Clock::now();
-    if (now - start > kProgressTurn || contenders_ > 0) break;
+    if (now - start > kProgressTimeSlice || contenders_ > 0) break;
   }
   ops_.checkDeadlines(now);
   if (ops_.ended() || ops_.isUnused()) return kNever;
@@ -293,7 +293,7 @@ Time Engine::serve() {
     scheduleProgress();
     return kNever;
   }
-  const auto poller = now - start > kProgressTurn ? nullptr : ops_.prepareSleep();
+  const auto poller = now - start > kProgressTimeSlice ? nullptr : ops_.prepareSleep();
   if (!poller) return now;
   progress_.serveOn(id_, poller->fd());
   return ops_.nextDeadline();

@@ -147,7 +147,7 @@ bool Executor::copy() {
   return true;
 }
 
-void Executor::expect() {
+void Executor::requestWakeup() {
   for (const Transfer& send : sends_) {
     if (send.link != nullptr && !send.done()) send.link->requestWakeup(false, true);
   }
@@ -166,7 +166,7 @@ std::vector<int> Executor::awaited() const {
   return {peers.begin(), peers.end()};
 }
 
-std::vector<int> Executor::stranded() const {
+std::vector<int> Executor::disconnectedPeers() const {
   std::vector<int> peers;
   for (const Transfer& send : sends_) {
     if (send.link != nullptr && send.link->writeEnded() && !send.done()) peers.push_back(send.peer);

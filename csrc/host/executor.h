@@ -45,13 +45,13 @@ class Executor {
   bool advance();
 
   // Calls Link::requestWakeup() for every event that would let advance() make progress.
-  void expect();
+  void requestWakeup();
 
   // The peers that the current step waits for.
   std::vector<int> awaited() const;
 
   // Those of the awaited peers whose links have ended.
-  std::vector<int> stranded() const;
+  std::vector<int> disconnectedPeers() const;
 
  private:
   // Precedes every message on the wire.

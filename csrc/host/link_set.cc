@@ -63,12 +63,12 @@ void LinkSet::dispatch(std::span<const epoll_event> events) {
   }
 }
 
-void LinkSet::harvest() {
+void LinkSet::pollEvents() {
   Poller::Events buffer;
   if (poller_) dispatch(poller_->wait(buffer, 0));
 }
 
-void LinkSet::probeDeparted() {
+void LinkSet::notifyPeersLeft() {
   for (const auto& [key, link] : links_) {
     if (link && session_.status().hasLeft(peerOf(key))) {
       link->onPeerLeft(session_.heartbeatTimeout());

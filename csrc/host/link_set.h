@@ -48,13 +48,13 @@ class LinkSet {
   void dispatch(std::span<const epoll_event> events);
 
   // Dispatches the events that are ready now, without blocking.
-  void harvest();
+  void pollEvents();
 
   // Whether Link::needsPolling() holds for any link.
-  bool hasTcp() const { return needsPolling_; }
+  bool needsPolling() const { return needsPolling_; }
 
   // Calls Link::onPeerLeft() on the links to members that have left.
-  void probeDeparted();
+  void notifyPeersLeft();
 
   Traffic traffic() const;
 

@@ -36,7 +36,7 @@ void PendingOps::guarded(const auto& action) {
 }
 
 bool PendingOps::admit(const OperationPtr& operation) {
-  if (const auto ending = session_.status().ending()) {
+  if (const auto ending = session_.status().endError()) {
     applyControlEvents();  // Earlier operations must fail first.
     operation->finish(std::make_exception_ptr(*ending));
     return false;
@@ -55,7 +55,7 @@ bool PendingOps::admit(const OperationPtr& operation) {
 void PendingOps::post(const std::shared_ptr<CollectiveOp>& collective) {
   if (!admit(collective)) return;
   collective->number = ++collectives_;
-  collective->sequence = session_.numberCollective();
+  collective->sequence = session_.nextCollectiveNumber();
   recorder_.add(collective);
   guarded([&] { running_->executor.post(collective); });
 }
@@ -82,11 +82,11 @@ void PendingOps::applyControlEvents() {
     for (const int peer : links_.takeDelivered()) {
       running_->endpoint.attach(peer, *links_.find(peer, Lane::kMessages));
     }
-    if (!session_.status().ended()) return links_.probeDeparted();
+    if (!session_.status().ended()) return links_.notifyPeersLeft();
     // An operation still succeeds if a peer sent all its data before it died, and little of that
     // data remains to be read.
     constexpr int kLastPasses = 8;
-    links_.harvest();
+    links_.pollEvents();
     for (int pass = 0; pass < kLastPasses && advanceBoth(); ++pass) {
     }
     end();
@@ -107,8 +107,8 @@ bool PendingOps::advance() {
 std::shared_ptr<Poller> PendingOps::prepareSleep() {
   std::shared_ptr<Poller> poller;
   guarded([&] {
-    running_->executor.expect();
-    running_->endpoint.expect();
+    running_->executor.requestWakeup();
+    running_->endpoint.requestWakeup();
     if (advanceBoth()) return;
     checkEndedLinks();
     poller = links_.poller();
@@ -118,7 +118,8 @@ std::shared_ptr<Poller> PendingOps::prepareSleep() {
 
 void PendingOps::checkEndedLinks() {
   const control::EpochStatus& status = session_.status();
-  for (const auto& peers : {running_->executor.stranded(), running_->endpoint.stranded()}) {
+  for (const auto& peers :
+       {running_->executor.disconnectedPeers(), running_->endpoint.disconnectedPeers()}) {
     for (const int peer : peers) {
       if (status.hasLeft(peer)) throwLeft({peer}, session_.rank());
       session_.reportLostLink(peer);
@@ -128,7 +129,7 @@ void PendingOps::checkEndedLinks() {
   const int size = session_.view().size();
   if (size == 1 || !status.hasLeft((session_.rank() + 1) % size)) return;
   const std::vector<int> departed = status.departed();
-  if (std::ssize(departed) < size - 1 || !running_->endpoint.awaitsAnyone()) return;
+  if (std::ssize(departed) < size - 1 || !running_->endpoint.awaitsAnySource()) return;
   const auto drained = [this](int peer) {
     const Link* link = links_.find(peer, Lane::kMessages);
     return link != nullptr && link->readEnded();
@@ -142,16 +143,16 @@ void PendingOps::checkDeadlines(Time now) {
   guarded([&] {
     for (const auto& operation : pending_) {
       if (operation->done()) continue;
-      if (operation->deadline <= now) return reportOverdue(*operation);
+      if (operation->deadline <= now) return reportTimeout(*operation);
       nextDeadline_ = std::min(nextDeadline_, operation->deadline);
     }
   });
 }
 
-void PendingOps::reportOverdue(const Operation& operation) {
+void PendingOps::reportTimeout(const Operation& operation) {
   const std::string timedOut = " timed out after " + describe(operation.timeout);
   if (const auto* collective = dynamic_cast<const CollectiveOp*>(&operation)) {
-    return session_.reportOverdue(collective->sequence, running_->executor.awaited(),
+    return session_.reportTimeout(collective->sequence, running_->executor.awaited(),
                                   collective->describe() + timedOut);
   }
   const auto& message = dynamic_cast<const Message&>(operation);
@@ -184,7 +185,7 @@ void PendingOps::end() {
   links_.close();
   running_.reset();
   nextDeadline_ = kNever;
-  const auto error = std::make_exception_ptr(*session_.status().ending());
+  const auto error = std::make_exception_ptr(*session_.status().endError());
   for (const auto& operation : std::exchange(pending_, {})) {
     if (!operation->done()) operation->finish(error);
   }

@@ -65,7 +65,7 @@ class PendingOps {
   void guarded(const auto& action);
   bool advanceBoth();
   void checkEndedLinks();
-  void reportOverdue(const Operation& operation);
+  void reportTimeout(const Operation& operation);
   void end();
 
   control::Session& session_;

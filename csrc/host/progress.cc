@@ -18,7 +18,7 @@ Progress::Id Progress::add(std::weak_ptr<Client> client) {
   return nextId_++;
 }
 
-void Progress::withdraw(Id id) {
+void Progress::remove(Id id) {
   const std::lock_guard lock(mutex_);
   setAlarm(id, kNever);
   clients_.erase(id);
@@ -62,7 +62,7 @@ std::vector<Progress::Id> Progress::awaitReady() {
     // The allowance grows only over a run of busy ticks. Otherwise a long wait, which calls
     // serveSoon() each time that it checks for Ctrl-C, would keep this thread ticking.
     ticksLeft_ =
-        nextTickClients_.empty() ? ticksLeft_ - 1 : std::min(2 * ticksLeft_ + 1, kQuietTicks);
+        nextTickClients_.empty() ? ticksLeft_ - 1 : std::min(2 * ticksLeft_ + 1, kMaxIdleTicks);
     nextTick_ = ticksLeft_ > 0 ? now + kProgressTick : kNever;
     ready_.insert(nextTickClients_.begin(), nextTickClients_.end());
     nextTickClients_.clear();
@@ -97,7 +97,7 @@ void Progress::serve(Id id) {
   if (!client) return;
   lock.unlock();
   Time alarm = kNever;
-  if (runLogged([&] { alarm = client->serve(); })) alarm = deadlineIn(kOutOfMemoryPause);
+  if (runLogged([&] { alarm = client->serve(); })) alarm = deadlineIn(kOutOfMemoryRetryDelay);
   client.reset();  // Before locking: if this is the last owner, the destructor takes mutex_.
   lock.lock();
   setAlarm(id, alarm);

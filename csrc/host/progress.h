@@ -34,7 +34,7 @@ class Progress {
   ~Progress() = delete;
 
   Id add(std::weak_ptr<Client> client);
-  void withdraw(Id id);
+  void remove(Id id);
 
   void serveNow(Id id);
 

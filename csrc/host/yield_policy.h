@@ -12,7 +12,7 @@ namespace multiworld::host {
 // waiter sleeps instead, and backs off for longer if slow yields recur.
 class YieldPolicy {
  public:
-  bool pays(Time now) const { return now >= backoffEnd_; }
+  bool shouldYield(Time now) const { return now >= backoffEnd_; }
 
   void onYield(Time before, Time after) {
     if (after - before < kSlowYield) return;

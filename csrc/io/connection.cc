@@ -35,7 +35,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
   void flush(int pass) {
     if (!outbound.empty()) {
       const std::array parts{std::as_bytes(std::span(outbound))};
-      const Moved sent = sendSome(socket, parts, pass);
+      const IoResult sent = sendSome(socket, parts, pass);
       // read() reports a write error, after it has delivered the peer's remaining frames.
       if (!sent && writeError == 0) writeError = errno;
       outbound.erase(0, sent.value_or(outbound.size()));
@@ -46,7 +46,7 @@ struct Connection::State : std::enable_shared_from_this<State> {
   void read() {
     for (int reads = 0; reads < kMaxReadsPerEvent && subscription; ++reads) {
       const Bytes unfilled = std::as_writable_bytes(std::span(inbound)).subspan(filled);
-      const Moved got = receiveSome(socket, unfilled, &passed);
+      const IoResult got = receiveSome(socket, unfilled, &passed);
       if (!got) return end(writeError != 0 ? writeError : errno);
       if (*got == 0) return;
       filled += *got;
@@ -110,16 +110,16 @@ void Connection::setHandlers(Handlers handlers) {
 }
 
 void Connection::send(std::string_view frame, int pass) {
-  const bool queued = backedUp();
+  const bool queued = hasBacklog();
   state_->outbound += encode(frame);
   if (!queued) state_->flush(pass);
 }
 
-bool Connection::backedUp() const {
+bool Connection::hasBacklog() const {
   return !state_->outbound.empty();
 }
 
-Fd Connection::takePassed() {
+Fd Connection::takeReceivedFd() {
   return std::move(state_->passed);
 }
 

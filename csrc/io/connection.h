@@ -40,10 +40,10 @@ class Connection {
   void send(std::string_view frame, int pass = -1);
 
   // Whether frames are queued because the peer has not read earlier ones.
-  bool backedUp() const;
+  bool hasBacklog() const;
 
   // Takes the last descriptor that the peer sent, if any.
-  Fd takePassed();
+  Fd takeReceivedFd();
 
   // Stops the handlers and returns the socket.
   Fd release();

@@ -18,7 +18,7 @@ size_t descriptorLimit();
 bool isOvercommitDisabled();
 
 // Hints to the CPU that the caller is spinning.
-inline void relaxCore() {
+inline void cpuRelax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
 #elif defined(__aarch64__)

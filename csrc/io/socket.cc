@@ -34,9 +34,9 @@ Fd newSocket(const Address& address) {
   return fd;
 }
 
-Moved toResult(ssize_t result) {
+IoResult toResult(ssize_t result) {
   if (result >= 0) return static_cast<size_t>(result);
-  return errno == EAGAIN || errno == EINTR ? Moved(0) : std::nullopt;
+  return errno == EAGAIN || errno == EINTR ? IoResult(0) : std::nullopt;
 }
 
 // The ancillary data for one descriptor.
@@ -131,7 +131,7 @@ bool peerIsSameUser(const Fd& socket) {
          peer.uid == geteuid();
 }
 
-Moved sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass) {
+IoResult sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass) {
   std::array<iovec, 4> vectors{};
   MULTIWORLD_ASSERT(parts.size() <= vectors.size());
   for (size_t i = 0; i < parts.size(); ++i) {
@@ -153,7 +153,7 @@ Moved sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass) {
   return toResult(sendmsg(socket.get(), &message, MSG_NOSIGNAL));
 }
 
-Moved receiveSome(const Fd& socket, Bytes into, Fd* passed) {
+IoResult receiveSome(const Fd& socket, Bytes into, Fd* passed) {
   const ssize_t result = passed != nullptr ? receiveWithRights(socket, into, *passed)
                                            : recv(socket.get(), into.data(), into.size(), 0);
   if (result == 0 && !into.empty()) {
@@ -168,7 +168,7 @@ bool allDelivered(const Fd& socket) {
   return ioctl(socket.get(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
 }
 
-void giveUpIfSilent(const Fd& socket, Duration timeout) {
+void enableKeepalive(const Fd& socket, Duration timeout) {
   using std::chrono::milliseconds;
   // Probes are sent once a second. The lower bound keeps one lost probe from ending the connection.
   const auto limit = std::clamp<Duration>(timeout, std::chrono::seconds(4), std::chrono::hours(24));

@@ -31,18 +31,18 @@ bool peerIsSameUser(const Fd& socket);
 
 // The number of bytes transferred, which is 0 if the call would block. Empty, with errno set, if
 // the connection has ended; errno is 0 for an orderly close.
-using Moved = std::optional<size_t>;
+using IoResult = std::optional<size_t>;
 
 // On a Unix socket, the descriptor `pass` is sent with the first byte and received in `passed`.
-Moved sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass = -1);
-Moved receiveSome(const Fd& socket, Bytes into, Fd* passed = nullptr);
+IoResult sendSome(const Fd& socket, std::span<const ConstBytes> parts, int pass = -1);
+IoResult receiveSome(const Fd& socket, Bytes into, Fd* passed = nullptr);
 
 // Whether the peer has acknowledged everything written to a TCP socket.
 bool allDelivered(const Fd& socket);
 
 // Enables TCP keepalive, so that the kernel ends the connection once the peer has not answered for
 // about `timeout`. A peer that reads nothing for that long is treated the same way.
-void giveUpIfSilent(const Fd& socket, Duration timeout);
+void enableKeepalive(const Fd& socket, Duration timeout);
 
 // Whether any socket of this process, including those of other libraries, listens on `port`.
 bool listensOn(uint16_t port);

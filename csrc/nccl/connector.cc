@@ -121,7 +121,7 @@ template <typename Item>
 std::vector<Item> Connector::receive(int peer, Topic topic, size_t count) const {
   const auto message = ControlMessage<Item>::expect(*context_.host, peer, topic, count);
   context_.host->wait(message, kNever);
-  if (message->error()) throw Fault(context_.session->status().ending()->failure);
+  if (message->error()) throw Fault(context_.session->status().endError()->failure);
   return message->items();
 }
 
@@ -211,7 +211,7 @@ void Connector::requireCompatible(const std::vector<PeerInfo>& all) const {
 
 void Connector::requireAllPresent() const {
   const control::EpochStatus& status = context_.session->status();
-  if (const auto ending = status.ending()) throw Fault(ending->failure);
+  if (const auto ending = status.endError()) throw Fault(ending->failure);
   if (communicator_.isClosed()) {
     throw Fault({Cause::kLeft, {context_.rank()}, concat("rank ", context_.rank(), " is exiting")});
   }
@@ -270,7 +270,7 @@ void Connector::watch(bool needed) {
 // With PXN, NCCL sends traffic between hosts through the GPU that is closest to the best NIC, which
 // may belong to another member.
 bool Connector::mayRelayThrough(int third, int peer) const {
-  if (members_.isPair || !context_.settings.relaysThroughNeighbours) return false;
+  if (members_.isPair || !context_.settings.pxnEnabled) return false;
   const uint64_t own = hosts_[members_.commRank];
   return third != peer && own != hosts_[peer] &&
          (hosts_[third] == own || hosts_[third] == hosts_[peer]);

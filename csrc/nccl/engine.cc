@@ -43,7 +43,7 @@ OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) 
   if (!reserved && !task->ready) recordReady();
   if (!task->ready) task->committed = true;  // Later work on the caller's stream depends on it.
   for (uint64_t i = 0; i < task->collectiveCount; ++i) {
-    task->sequence = context_->session->numberCollective();
+    task->sequence = context_->session->nextCollectiveNumber();
   }
   if (!context_->hasEnded()) context_->host->recorder().add(task);
   verifier_.add(task);
@@ -197,7 +197,7 @@ float Engine::elapsedMilliseconds(const Operation& operation) const {
         "_enable_collectives_timing() before it, outside any CUDA graph");
   }
   const auto hasEnded = [](const Kernel& kernel) {
-    return kernel.onStream && hasPassed(kernel.end);
+    return kernel.onStream && isEventComplete(kernel.end);
   };
   if (!task.routed || !std::ranges::all_of(task.kernels, hasEnded)) {
     throw std::runtime_error("an operation has a duration only once its kernel has ended");

@@ -218,7 +218,7 @@ void Launcher::reap(bool blocking) {
   auto running = kernels.end();  // After a CUDA error, all kernels count as ended.
   try {
     // Kernels end in order, so a binary search finds the first that is still running.
-    const auto hasEnded = [](const KernelPtr& kernel) { return hasPassed(kernel->end); };
+    const auto hasEnded = [](const KernelPtr& kernel) { return isEventComplete(kernel->end); };
     if (!hasEnded(kernels.back())) {
       running = std::partition_point(kernels.begin(), kernels.end() - 1, hasEnded);
     }

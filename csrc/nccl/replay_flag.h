@@ -32,7 +32,7 @@ class ReplayFlag {
 
   // Whether a replay has run since the last reset().
   bool isSet() const {
-    return reset_ && hasPassed(reset_) && *static_cast<const volatile char*>(byte_) != 0;
+    return reset_ && isEventComplete(reset_) && *static_cast<const volatile char*>(byte_) != 0;
   }
 
  private:

@@ -15,7 +15,7 @@ struct Settings {
   int maxCTAs = kUnset;
   std::string netName{};
   // Whether NCCL may use PXN, which the environment can disable.
-  bool relaysThroughNeighbours = true;
+  bool pxnEnabled = true;
 };
 
 }  // namespace multiworld::nccl

@@ -70,7 +70,7 @@ void streamWaitEvent(StreamHandle stream, const Event& event) {
   cuda.check(cuda.cudaStreamWaitEvent(stream, event.get(), 0), "order a CUDA stream");
 }
 
-bool hasPassed(const Event& event) {
+bool isEventComplete(const Event& event) {
   if (!event) return true;
   const Cuda& cuda = Cuda::get();
   const RelaxedCaptureMode relaxed;

@@ -24,7 +24,7 @@ using Event = std::shared_ptr<void>;
 
 Event recordEvent(int device, StreamHandle stream, bool timed = false);
 void streamWaitEvent(StreamHandle stream, const Event& event);
-bool hasPassed(const Event& event);
+bool isEventComplete(const Event& event);
 void synchronizeEvent(const Event& event);
 
 // Both events must be timed and complete.

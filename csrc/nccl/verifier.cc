@@ -43,7 +43,7 @@ void Verifier::advance(bool blocking) {
   } catch (const Fault& fault) {
     session_.revoke(fault.failure);
   }
-  const auto ending = session_.status().ending();
+  const auto ending = session_.status().endError();
   if (!ending) return;
   std::erase_if(checks_, [&](const PendingCheck& check) {
     if (check.task->committed || check.task->collectiveCount > 0) hasLostResults_ = true;
@@ -244,12 +244,12 @@ void Verifier::checkDeadlines() {
   if (now < nextDeadline_) return;
   nextDeadline_ = kNever;
   for (const PendingCheck& check : checks_) {
-    if (check.task->deadline <= now) return reportOverdue(*check.task);
+    if (check.task->deadline <= now) return reportTimeout(*check.task);
     nextDeadline_ = std::min(nextDeadline_, check.task->deadline);
   }
 }
 
-void Verifier::reportOverdue(const Task& task) {
+void Verifier::reportTimeout(const Task& task) {
   std::set<int> peers;
   task.forEachTransfer(
       [&peers](const Transfer& transfer, size_t /*index*/) { peers.insert(transfer.peer); });
@@ -260,7 +260,7 @@ void Verifier::reportOverdue(const Task& task) {
   const std::vector<int> awaited(peers.begin(), peers.end());
   const std::string what =
       concat(task.describe(), " over NCCL timed out after ", multiworld::describe(task.timeout));
-  if (task.sequence != 0) return session_.reportOverdue(task.sequence, awaited, what);
+  if (task.sequence != 0) return session_.reportTimeout(task.sequence, awaited, what);
   throw Fault({Cause::kTimeout, awaited,
                concat(what, " on rank ", team_.rank, ", waiting for ", describeRanks(awaited))});
 }

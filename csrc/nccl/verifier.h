@@ -91,7 +91,7 @@ class Verifier {
   uint64_t minOverRanks(uint64_t count);
   void completeVerified(uint64_t confirmed);
   void checkDeadlines();
-  void reportOverdue(const Task& task);
+  void reportTimeout(const Task& task);
 
   control::Session& session_;
   host::Engine& host_;

@@ -20,7 +20,7 @@ Dialer::Dialer(EventLoop& loop, std::optional<Address> address, Hello hello, con
   connect();
 }
 
-std::string Dialer::objection(const Result& result) {
+std::string Dialer::fatalReason(const Result& result) {
   if (result.status == HandshakeStatus::kWrongSecret) return "has another secret";
   if (result.status != HandshakeStatus::kIncompatible) return "";
   return "runs an incompatible release of multiworld: " + result.why;
@@ -59,7 +59,7 @@ void Dialer::reconnect() {
 void Dialer::onFrame(std::string_view frame) {
   if (frame == busyFrame()) {
     connection_ = {};
-    timer_ = loop_.after(kRedialPause, [this] { reconnect(); });
+    timer_ = loop_.after(kReconnectDelay, [this] { reconnect(); });
   } else if (transcript_) {
     Result result{transcript_->readStatus(frame)};
     if (result.status == HandshakeStatus::kAccepted) result.connection = std::move(connection_);

@@ -23,7 +23,7 @@ class Dialer {
 
   // Describes a failure that no retry can fix, as a phrase that follows the peer's name, such as
   // "has another secret". Returns an empty string for any other result.
-  static std::string objection(const Result& result);
+  static std::string fatalReason(const Result& result);
 
   // Called once, by the loop. It may destroy the Dialer.
   using Done = std::function<void(Result)>;

@@ -32,7 +32,7 @@ uint16_t versionOf(std::string_view frame) {
 
 std::string encodeHello(const Hello& hello) {
   return encode(kMagic, kProtocolVersion, hello.purpose, hello.world, hello.epoch, hello.from,
-                hello.to, hello.lane, hello.sharedBytes, randomNonce());
+                hello.to, hello.lane, hello.transportCode, randomNonce());
 }
 
 Hello decodeHello(std::string_view frame) {
@@ -40,7 +40,7 @@ Hello decodeHello(std::string_view frame) {
   readPreamble(in);
   Hello hello;
   in.into(hello.purpose, hello.world, hello.epoch, hello.from, hello.to, hello.lane,
-          hello.sharedBytes);
+          hello.transportCode);
   return hello;
 }
 

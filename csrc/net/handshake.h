@@ -44,17 +44,17 @@ struct Hello {
   uint64_t epoch = 0;
   MemberId from = 0;
   MemberId to = 0;
-  uint8_t lane = 0;          // For kLink.
-  uint32_t sharedBytes = 0;  // For kLink: transport::Offer::code, which selects the transport.
+  uint8_t lane = 0;            // For kLink.
+  uint32_t transportCode = 0;  // For kLink: transport::Offer::code, which selects the transport.
 };
 
 enum class HandshakeStatus : uint8_t {
   kAccepted,
-  kUnknown,      // The listener has no such member, world or epoch.
-  kWrongSecret,  // The proof of either side is wrong.
-  kFormed,       // For kJoin: the world's bootstrap is already over.
-  kCrossed,      // For kLink: both sides are dialing, and the other connection wins.
-  kNoMemory,     // For kLink: none of the listener's transports accepts the offer.
+  kUnknown,           // The listener has no such member, world or epoch.
+  kWrongSecret,       // The proof of either side is wrong.
+  kFormed,            // For kJoin: the world's bootstrap is already over.
+  kSimultaneousDial,  // For kLink: both sides are dialing, and the other connection wins.
+  kOfferRejected,     // For kLink: none of the listener's transports accepts the offer.
   // The dialer's local results, which are never sent:
   kIncompatible,
   kUnreachable,

@@ -94,7 +94,7 @@ void HeartbeatSender::dropClient(uint64_t clientId) {
 }
 
 void HeartbeatSender::sendHeartbeat(Client& client) {
-  if (!client.connection.backedUp()) client.connection.send(encode(ControlFrame::kHeartbeat));
+  if (!client.connection.hasBacklog()) client.connection.send(encode(ControlFrame::kHeartbeat));
   client.timer = loop_.after(client.interval, [this, &client] { sendHeartbeat(client); });
 }
 

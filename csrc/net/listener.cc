@@ -50,11 +50,11 @@ void Listener::ListenSocket::accept() {
     listener_.startHandshake(std::move(socket), address_);
   } else if (const int error = errno; error != EAGAIN && error != ECONNABORTED) {
     listener_.onAcceptError(error);
-    wakeup_ = listener_.loop_.after(kAcceptPause, [this] { listen(); });
+    wakeup_ = listener_.loop_.after(kAcceptRetryDelay, [this] { listen(); });
   }
 }
 
-std::shared_ptr<Listener::ListenSocket> Listener::door(const Address& address) {
+std::shared_ptr<Listener::ListenSocket> Listener::listenSocket(const Address& address) {
   auto& known = sockets_[std::string(address.bytes())];
   std::shared_ptr<ListenSocket> socket = known.lock();
   if (!socket) known = socket = std::make_shared<ListenSocket>(*this, address);
@@ -66,16 +66,16 @@ Subscription Listener::add(MemberId id, Registration registration) {
   return Subscription([this, id] { registrations_.erase(id); });
 }
 
-std::string Listener::shortage() const {
+std::string Listener::acceptError() const {
   if (Clock::now() >= errorExpiry_) return "";
   return systemError(lastError_, "accept a connection").what();
 }
 
 void Listener::onAcceptError(int error) {
-  const bool isNew = shortage().empty();
+  const bool isNew = acceptError().empty();
   lastError_ = error;
-  errorExpiry_ = deadlineIn(10 * kAcceptPause);
-  if (isNew) logLine(LogLevel::kWarning, shortage());
+  errorExpiry_ = deadlineIn(10 * kAcceptRetryDelay);
+  if (isNew) logLine(LogLevel::kWarning, acceptError());
 }
 
 // The dialer may be a real member. Busy tells it to dial again, rather than report us as dead.

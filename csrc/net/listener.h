@@ -18,7 +18,7 @@ class IncomingConnection {
   IncomingConnection(Hello hello, Transcript transcript, Connection connection);
 
   const Hello& hello() const { return hello_; }
-  Fd takePassed() { return connection_.takePassed(); }
+  Fd takeReceivedFd() { return connection_.takeReceivedFd(); }
 
   // The caller must set the result's handlers or release it at once.
   Connection accept() &&;
@@ -60,12 +60,12 @@ class Listener {
 
   // Returns the socket that listens on `address`, and opens it if there is none. An IP address must
   // have port 0. Throws std::system_error.
-  std::shared_ptr<ListenSocket> door(const Address& address);
+  std::shared_ptr<ListenSocket> listenSocket(const Address& address);
 
   Subscription add(MemberId id, Registration registration);
 
   // Describes a recent failure of accept(), such as running out of descriptors. Empty if none.
-  std::string shortage() const;
+  std::string acceptError() const;
 
  private:
   struct PendingConnection {

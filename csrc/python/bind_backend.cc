@@ -32,7 +32,7 @@ GpuOptions gpuOptionsOf(py::handle settings, std::vector<uint64_t> globalRanks) 
                    .minCTAs = attribute<int>(nccl, "min_ctas"),
                    .maxCTAs = attribute<int>(nccl, "max_ctas"),
                    .netName = attribute<std::string>(nccl, "net_name"),
-                   .relaysThroughNeighbours = attribute<bool>(nccl, "relays")}};
+                   .pxnEnabled = attribute<bool>(nccl, "relays")}};
 }
 
 void bindNccl(py::module_& module) {

@@ -22,7 +22,7 @@ class PublicWorld final : public mw::World {
   void abort(const std::string& reason) override { world_->abort(reason); }
 
   std::optional<mw::BrokenWorldError> error() const override {
-    const auto broken = world_->epoch()->breakage();
+    const auto broken = world_->epoch()->revokeError();
     if (!broken) return std::nullopt;
     return BrokenWorldError(*broken);
   }

@@ -50,8 +50,8 @@ std::shared_ptr<World> createWorld(std::string name, int rank, int size,
   const auto* address = std::get_if<0>(&*store);
   StoreEndpoint endpoint = withJoinErrors(options.name, [&] {
     return address != nullptr
-               ? meetAt(address->first, address->second, options.rank == 0, interface, limit)
-               : meetAt(std::get<1>(*store), interface, limit);
+               ? openStore(address->first, address->second, options.rank == 0, interface, limit)
+               : openStore(std::get<1>(*store), interface, limit);
   });
   options.ip = endpoint.ip;
   return World::create(options, std::move(endpoint.store), checkInterrupts);
@@ -82,8 +82,8 @@ void bindEpoch(py::module_& module) {
            })
       .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.status().waiting(); })
       .def("departed", [](const Epoch& epoch) { return epoch.status().departed(); })
-      .def("error", errorOrNone<&Epoch::breakage>)
-      .def("ending", errorOrNone<&Epoch::ending>)
+      .def("error", errorOrNone<&Epoch::revokeError>)
+      .def("ending", errorOrNone<&Epoch::endError>)
       .def("abort", &Epoch::abort, WithoutGil())
       .def("stats", [](const Epoch& epoch) {
         std::optional<ReleasedGil> released(std::in_place);

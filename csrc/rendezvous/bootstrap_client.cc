@@ -31,7 +31,7 @@ void BootstrapClient::onConnected(net::Dialer::Result result) {
                       concat(rootName_, " is still in an earlier world of this name"));
     case net::HandshakeStatus::kWrongSecret:
     case net::HandshakeStatus::kIncompatible:
-      state_.error = concat(rootName_, " ", net::Dialer::objection(result));
+      state_.error = concat(rootName_, " ", net::Dialer::fatalReason(result));
       return onChange_();
     case net::HandshakeStatus::kUnreachable:
       return setStage(Stage::kDead,
@@ -45,7 +45,7 @@ void BootstrapClient::onConnected(net::Dialer::Result result) {
                            [this](int) { setStage(Stage::kEnded, {}); }, net::kControlFrameLimit});
   const JoinRequest& request = state_.request;
   Writer frame;
-  localMember_.info().write(frame.put(BootstrapFrame::kApply, request.rank, request.size,
+  localMember_.info().write(frame.put(BootstrapFrame::kJoinRequest, request.rank, request.size,
                                       request.arbiter.has_value(),
                                       request.arbiter.value_or(Arbiter{})));
   connection_.send(frame.take());
@@ -65,11 +65,11 @@ void BootstrapClient::onFrame(std::string_view frame) {
     state_.missing = {readRanks(in, kMaxMembers), readRanks(in, kMaxMembers)};
   } else if (type == BootstrapFrame::kReject) {
     state_.error = printable(in.get<std::string>());
-  } else if (type == BootstrapFrame::kWelcome) {
+  } else if (type == BootstrapFrame::kView) {
     View view = View::read(in);
     const int rank = view.rankOf(localMember_.info().id);
     const JoinRequest& request = state_.request;
-    if (request.isOpen() ? rank < 0 : view.size() != request.size || rank != request.rank) {
+    if (request.acceptsAnyRank() ? rank < 0 : view.size() != request.size || rank != request.rank) {
       throw ProtocolError("the view does not match this member's join request");
     }
     state_.view = std::move(view);

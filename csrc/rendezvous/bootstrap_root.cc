@@ -11,7 +11,7 @@ BootstrapRoot::BootstrapRoot(control::LocalMember& localMember, BootstrapState& 
       onDone_(std::move(onDone)),
       present_{{0, localMember.info()}},
       seen_(state.request.size) {
-  incoming_ = localMember_.takeJoiners(
+  incoming_ = localMember_.acceptJoiners(
       [this](net::IncomingConnection incoming) { onIncoming(std::move(incoming)); });
   sendHeartbeat();
 }
@@ -50,7 +50,7 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
   bool choseArbiter = false;
   Arbiter arbiter{};
   in.into(type, rank, size, choseArbiter, arbiter);
-  if (type != BootstrapFrame::kApply || joiner.rank >= 0 || rank < kAnyRank || rank >= size) {
+  if (type != BootstrapFrame::kJoinRequest || joiner.rank >= 0 || rank < kAnyRank || rank >= size) {
     throw ProtocolError("a join request is malformed");
   }
   MemberInfo info = MemberInfo::read(in);
@@ -58,8 +58,8 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
   // A joiner waits until this world has formed if it uses the other mode (a fixed rank or any
   // rank), or if the world needs no more members.
   const JoinRequest& own = state_.request;
-  if (own.isOpen() != (rank == kAnyRank) || (own.isOpen() && own.size == 1)) return;
-  if (own.isOpen()) {
+  if (own.acceptsAnyRank() != (rank == kAnyRank) || (own.acceptsAnyRank() && own.size == 1)) return;
+  if (own.acceptsAnyRank()) {
     for (rank = 1; present_.contains(rank);) ++rank;
   } else if (size != own.size) {
     return reject(concat("its members disagree on its size: rank 0 says ", own.size, " and rank ",
@@ -103,7 +103,7 @@ void BootstrapRoot::onPresenceChange() {
   View view{0, {}, state_.config};
   for (const auto& [rank, info] : present_) view.members.push_back(info);
   Writer frame;
-  view.write(frame.put(BootstrapFrame::kWelcome));
+  view.write(frame.put(BootstrapFrame::kView));
   sendToAll(frame.take());
   state_.view = std::move(view);
   onDone_();

@@ -15,9 +15,9 @@
 namespace multiworld::rendezvous {
 
 enum class BootstrapFrame : uint8_t {
-  kApply,         // To the root: a JoinRequest and a MemberInfo.
+  kJoinRequest,   // To the root: a JoinRequest and a MemberInfo.
   kMissingRanks,  // From the root: the two lists of MissingRanks.
-  kWelcome,       // From the root: the View.
+  kView,          // From the root: the View.
   kReject,        // From the root: why the world cannot form.
   kHeartbeat,     // From the root.
   kCount,
@@ -38,8 +38,8 @@ struct JoinRequest {
   std::optional<Arbiter> arbiter{};
   int minSize = 1;
 
-  bool isOpen() const { return rank == kAnyRank; }
-  bool mayBeRoot() const { return isOpen() ? size > 0 : rank == 0; }
+  bool acceptsAnyRank() const { return rank == kAnyRank; }
+  bool mayBeRoot() const { return acceptsAnyRank() ? size > 0 : rank == 0; }
 };
 
 // A join request and its outcome so far.

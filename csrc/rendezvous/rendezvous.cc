@@ -14,15 +14,15 @@ Rendezvous::~Rendezvous() {
   auto lock = localMember_.plane().loop.lock();
   client_.reset();
   root_.reset();
-  runLogged([this] { membership_.apply(nullptr, {}); });
+  runLogged([this] { membership_.requestJoin(nullptr, {}); });
   if (!watcher_) return;
   watcher_->stop(true);
   watcher_->await(lock);
   watcher_.reset();
 }
 
-View Rendezvous::meet(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
-                      const Interrupt& interrupt) {
+View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
+                     const Interrupt& interrupt) {
   auto lock = localMember_.plane().loop.lock();
   if (state_.request.mayBeRoot()) {
     root_.emplace(localMember_, state_, [this] { changed_.notify_all(); });
@@ -77,7 +77,7 @@ void Rendezvous::onReport(const RecordWatcher::Report& report) {
 void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   const JoinRequest& request = state_.request;
   const Arbiter defaultArbiter =
-      request.isOpen() || report.standalone ? Arbiter::kStore : Arbiter::kMajority;
+      request.acceptsAnyRank() || report.standalone ? Arbiter::kStore : Arbiter::kMajority;
   state_.config = {localMember_.info().id, request.arbiter.value_or(defaultArbiter),
                    request.minSize};
   if (std::exchange(record_, report.bytes) != report.bytes) recordSince_ = Clock::now();
@@ -85,13 +85,14 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   const std::optional<store::WorldRecord>& record = report.record;
   const bool live = record && record->view && report.alive;
   isRoot_ = record && record->root.id == localMember_.info().id;
-  if (request.isOpen()) requestAdmission(live ? record->view : nullptr);
+  if (request.acceptsAnyRank()) requestAdmission(live ? record->view : nullptr);
   if (const std::string newer = store::describeNewerRecord(record_); !newer.empty()) {
     state_.error = concat(newer, ". If that world has ended, delete the key ",
                           quote(store::recordKey(localMember_.world())), " or choose another name");
   } else if (live) {
-    problem_ = request.isOpen() ? "its members did not admit this one: they must call regroup()"
-                                : "a member is still in an earlier world of this name";
+    problem_ = request.acceptsAnyRank()
+                   ? "its members did not admit this one: they must call regroup()"
+                   : "a member is still in an earlier world of this name";
   } else if (isRoot_) {
     problem_.clear();
     client_.reset();
@@ -99,7 +100,7 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   } else if (record && record->state == store::WorldRecord::State::kForming) {
     joinRoot(record->root);
   } else if (!record || record->view || Clock::now() > recordSince_ + kBusyPortTimeout) {
-    problem_ = request.isOpen() ? "the store knows no live world of this name" : "";
+    problem_ = request.acceptsAnyRank() ? "the store knows no live world of this name" : "";
     if (!record && !record_.empty()) problem_ = "its record is unreadable";
     claimRecord();
   }
@@ -114,7 +115,7 @@ void Rendezvous::joinRoot(const MemberInfo& root) {
 }
 
 void Rendezvous::requestAdmission(ViewPtr view) {
-  membership_.apply(std::move(view), [this](const ViewPtr& admitted) {
+  membership_.requestJoin(std::move(view), [this](const ViewPtr& admitted) {
     if (!state_.isDone()) state_.view = *admitted;
     changed_.notify_all();
   });
@@ -135,9 +136,9 @@ void Rendezvous::onClientChange() {
 
 MissingRanks Rendezvous::missingRanks() {
   const JoinRequest& request = state_.request;
-  if (root_ && (isRoot_ || !request.isOpen())) return root_->missing();
+  if (root_ && (isRoot_ || !request.acceptsAnyRank())) return root_->missing();
   if (client_ && client_->isRootResponsive()) return state_.missing;
-  if (request.isOpen()) return {};
+  if (request.acceptsAnyRank()) return {};
   MissingRanks missing = state_.missing;
   std::vector<int>& list = reachedRoot_ ? missing.cameAndWent : missing.neverCame;
   list.insert(list.begin(), 0);
@@ -151,7 +152,7 @@ std::string Rendezvous::describeDelay(std::string_view absentPhrase) {
   std::string text;
   if (!neverCame.empty()) text += concat("; ", describeRanks(neverCame), " ", absentPhrase);
   if (!cameAndWent.empty()) text += concat("; ", describeRanks(cameAndWent), " came and went");
-  for (const std::string& clause : {problem_, localMember_.plane().listener.shortage()}) {
+  for (const std::string& clause : {problem_, localMember_.plane().listener.acceptError()}) {
     if (!clause.empty()) text += "; " + clause;
   }
   return text;

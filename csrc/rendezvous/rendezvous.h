@@ -32,8 +32,8 @@ class Rendezvous {
 
   // Returns the first view, or throws JoinError or EvictedError with a clause that says why not.
   // Without `keepsRecord`, the root erases the record once all members have joined.
-  View meet(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
-            const Interrupt& interrupt);
+  View run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
+           const Interrupt& interrupt);
 
  private:
   void onReport(const RecordWatcher::Report& report);

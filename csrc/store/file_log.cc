@@ -1,6 +1,5 @@
 #include "store/file_log.h"
 
-#include <algorithm>
 #include <stdexcept>
 #include <utility>
 

@@ -96,7 +96,7 @@ void StoreWorker::runNext(EventLoop::Lock& lock) {
   lock.lock();
   if (closed_) return;
   if (completion) outOfMemory = runLogged(completion);
-  if (outOfMemory && isScheduled && !scheduled_) schedule(std::move(task), kOutOfMemoryPause);
+  if (outOfMemory && isScheduled && !scheduled_) schedule(std::move(task), kOutOfMemoryRetryDelay);
 }
 
 }  // namespace multiworld::store

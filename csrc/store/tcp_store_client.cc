@@ -92,7 +92,7 @@ void TcpStoreClient::send(std::string_view request) {
   const Time deadline = deadlineIn(kStoreTimeout);
   while (!request.empty()) {
     if (!await(POLLOUT, deadline)) throwTimeout();
-    const Moved sent = sendSome(socket_, std::array{std::as_bytes(std::span(request))});
+    const IoResult sent = sendSome(socket_, std::array{std::as_bytes(std::span(request))});
     if (!sent) throwUnreachable();
     request.remove_prefix(*sent);
   }
@@ -103,7 +103,7 @@ std::string TcpStoreClient::receive(size_t count) {
   std::string reply(count, '\0');
   for (Bytes unread = std::as_writable_bytes(std::span(reply)); !unread.empty();) {
     if (!await(POLLIN, deadline)) throwTimeout();
-    const Moved got = receiveSome(socket_, unread);
+    const IoResult got = receiveSome(socket_, unread);
     if (!got) throwUnreachable();
     unread = unread.subspan(*got);
   }

@@ -83,7 +83,7 @@ void DeviceBinding::reportUnnoticedFailure() {
   const std::shared_ptr<Epoch> epoch = world_.epoch();
   const std::shared_ptr<DeviceEngine> engine = epoch->deviceEngine();
   if (!engine || epoch->wasAnyFailureReported() || !engine->hasLostResults()) return;
-  const auto error = epoch->breakage();
+  const auto error = epoch->revokeError();
   if (!error) return;
   Failure failure = error->failure;
   failure.detail += ". The program has not noticed, and CUDA tensors that it used may hold garbage";
@@ -96,7 +96,7 @@ void DeviceBinding::awaitCurrentStream(const Epoch& epoch, const Deadline& deadl
         "a CUDA graph cannot capture barrier() or synchronize(), which wait on the host");
   }
   const nccl::Event drained = nccl::recordEvent(device_, gpu::Stream::current(device_).handle);
-  const auto isOver = [&] { return epoch.status().ended() || nccl::hasPassed(drained); };
+  const auto isOver = [&] { return epoch.status().ended() || nccl::isEventComplete(drained); };
   deadline.await([&](Time until) { return nccl::pollUntil(until, isOver); });
   graphs_.check(epoch);
 }

@@ -7,7 +7,7 @@
 namespace multiworld {
 
 gpu::Stream Job::streamOf(StreamHandle handle) const {
-  return handle == origin_->handle ? *origin_ : gpu::Stream::adopt(device(), handle);
+  return handle == origin_->handle ? *origin_ : gpu::Stream::fromExternal(device(), handle);
 }
 
 void Job::copyIn(size_t request, StreamHandle stream) {

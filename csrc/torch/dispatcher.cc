@@ -219,7 +219,7 @@ void Dispatcher::awaitIssued(Epoch& epoch, const Deadline& deadline) {
     for (const OperationPtr& operation : std::views::reverse(operations)) {
       deadline.await([&](Time until) { return engine.wait(operation, until); });
       // While the epoch lasts, the only error is that of a cancelled receive, which is no failure.
-      if (operation->error() && epoch.status().ended()) throw BrokenWorldError(*epoch.ending());
+      if (operation->error() && epoch.status().ended()) throw BrokenWorldError(*epoch.endError());
     }
   };
   if (const Batch* batch = batches_.find()) batch->transfers->start();

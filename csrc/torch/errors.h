@@ -28,7 +28,7 @@ inline BrokenWorldError supersededError(const std::string& world, uint64_t epoch
 }
 
 inline void throwIfBroken(const Epoch& epoch) {
-  if (const auto error = epoch.breakage()) throw BrokenWorldError(*error);
+  if (const auto error = epoch.revokeError()) throw BrokenWorldError(*error);
 }
 
 // An operation may have written its result to memory that its tensor no longer uses.

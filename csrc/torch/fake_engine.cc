@@ -46,7 +46,7 @@ OperationPtr FakeEngine::submit(std::span<Request> requests, SubmitOptions /*opt
     const int source = peer == kAnySource ? (epoch_.rank() + 1) % epoch_.size() : peer;
     operation = std::make_shared<transport::Message>(outgoing, source, tag, dtype, buffer);
   }
-  const Epoch::Error ending = epoch_.status().ending();
+  const Epoch::Error ending = epoch_.status().endError();
   operation->finish(ending ? std::make_exception_ptr(*ending) : nullptr);
   return operation;
 }

@@ -39,7 +39,7 @@ Stream Stream::current(int device) {
 
 // Torch uses an external stream's address as its id. This reimplements getStreamFromExternal(),
 // which is in a CUDA library of torch that we do not link.
-Stream Stream::adopt(int device, StreamHandle handle) {
+Stream Stream::fromExternal(int device, StreamHandle handle) {
   const c10::Stream stream(c10::Stream::UNSAFE, cuda(device),
                            reinterpret_cast<c10::StreamId>(handle));
   MULTIWORLD_ASSERT(stream.native_handle() == handle);

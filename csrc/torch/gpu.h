@@ -24,7 +24,7 @@ at::Tensor emptyPinned(c10::IntArrayRef sizes, at::ScalarType dtype);
 // A CUDA stream, as both a c10::Stream and a cudaStream_t.
 struct Stream {
   static Stream current(int device);
-  static Stream adopt(int device, StreamHandle handle);
+  static Stream fromExternal(int device, StreamHandle handle);
 
   c10::Stream torch;
   StreamHandle handle = nullptr;

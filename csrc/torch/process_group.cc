@@ -162,7 +162,7 @@ WorkPtr Group::allreduce_coalesced(Tensors& tensors, const c10d::AllreduceCoales
   const std::vector<bool> repeated = findRepeated(tensors);
   return run(OpType::ALLREDUCE_COALESCED, "multiworld:all_reduce", opts, tensors, tensors,
              tensors.size(), [&](auto& build, size_t i) {
-               return repeated[i] ? build.allReduceUnwanted(tensors[i], opts.reduceOp)
+               return repeated[i] ? build.allReduceDiscarded(tensors[i], opts.reduceOp)
                                   : build.allReduce(tensors[i], opts.reduceOp);
              });
 }
@@ -289,7 +289,7 @@ void Group::setTimeout(std::chrono::milliseconds timeout) {
 }
 
 c10d::ErrorType Group::getError() {
-  const auto error = world_->epoch()->breakage();
+  const auto error = world_->epoch()->revokeError();
   if (!error) return c10d::ErrorType::SUCCESS;
   switch (error->failure.cause) {
     case Cause::kTimeout: return c10d::ErrorType::TIMEOUT;

@@ -113,8 +113,8 @@ StagedRequest RequestBuilder::reduce(const at::Tensor& tensor, const c10d::Reduc
   return request;
 }
 
-StagedRequest RequestBuilder::allReduceUnwanted(const at::Tensor& tensor,
-                                                const c10d::ReduceOp& op) const {
+StagedRequest RequestBuilder::allReduceDiscarded(const at::Tensor& tensor,
+                                                 const c10d::ReduceOp& op) const {
   StagedRequest request = reducing(Kind::kAllReduce, tensor, op);
   request.call().own = request.staging.scratch(tensor);
   return request;
@@ -223,7 +223,8 @@ StagedRequest RequestBuilder::reduceScatterFlat(const at::Tensor& output, const 
   call.own = request.staging.output(output);
   const Bytes all = request.staging.input(input);
   requireElements(call, all, call.own.size() * team_.size, "its input");
-  call.sent = equalBlocks(request.staging.separateWhole(all, call.own, team_.rank), team_.size);
+  call.sent =
+      equalBlocks(request.staging.separateContiguous(all, call.own, team_.rank), team_.size);
   request.collective().flat = true;
   return request;
 }

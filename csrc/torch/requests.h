@@ -43,7 +43,7 @@ class RequestBuilder {
   StagedRequest reduce(const at::Tensor& tensor, const c10d::ReduceOp& op, int64_t root) const;
 
   // An all_reduce that contributes `tensor` and discards the result.
-  StagedRequest allReduceUnwanted(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
+  StagedRequest allReduceDiscarded(const at::Tensor& tensor, const c10d::ReduceOp& op) const;
 
   // Gloo's variants with several tensors per rank. Every output tensor or list gets the result.
   StagedRequest broadcastToMany(Tensors tensors, const at::Tensor& sent, int64_t root) const;

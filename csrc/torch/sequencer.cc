@@ -1,7 +1,5 @@
 #include "torch/sequencer.h"
 
-#include <algorithm>
-
 namespace multiworld {
 
 void Sequencer::forgetFinished() {

@@ -131,7 +131,7 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
     error = std::current_exception();
   } catch (const Fault& fault) {
     epoch->revoke(fault.failure);
-    error = endingOf(*epoch);
+    error = endErrorOf(*epoch);
   }
   return c10::make_intrusive<Work>(epoch->rank(), call, error);
 }

@@ -156,7 +156,7 @@ at::Tensor Staging::bufferFor(const at::Tensor& tensor, c10::IntArrayRef sizes) 
   return gpu::emptyPinned(sizes, dtype);
 }
 
-Bytes Staging::separateWhole(Bytes input, Bytes output, int rank) {
+Bytes Staging::separateContiguous(Bytes input, Bytes output, int rank) {
   const bool inPlace = output.data() == input.data() + rank * output.size();
   return overlap(input, output) && !inPlace ? copyOf(input) : input;
 }

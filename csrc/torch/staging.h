@@ -77,7 +77,7 @@ class Staging {
 
   // Like separate(), for an input that must stay contiguous. No copy is needed if `output` is
   // exactly block `rank` of the input.
-  Bytes separateWhole(Bytes input, Bytes output, int rank);
+  Bytes separateContiguous(Bytes input, Bytes output, int rank);
 
   // The device of the tensors.
   c10::Device device() const { return first_.defined() ? first_.device() : c10::kCPU; }

@@ -177,8 +177,8 @@ c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store>
   return c10::make_intrusive<c10d::PrefixStore>(PrefixReader::of(*prefixed), std::move(inner));
 }
 
-StoreEndpoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
-                     const LookupLimit& limit) {
+StoreEndpoint openStore(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
+                        const LookupLimit& limit) {
   c10d::Store* base = store.get();
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
@@ -195,8 +195,8 @@ StoreEndpoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& i
   return endpoint;
 }
 
-StoreEndpoint meetAt(const std::string& host, uint16_t port, bool mayHost,
-                     const std::string& interface, const LookupLimit& limit) {
+StoreEndpoint openStore(const std::string& host, uint16_t port, bool mayHost,
+                        const std::string& interface, const LookupLimit& limit) {
   std::string ip = interface.empty() ? ipTowardsStore(host, limit) : ipOfInterface(interface);
   if (mayHost) return {std::make_shared<HostedStore>(host, port), std::move(ip)};
   return {std::make_shared<store::TcpStoreClient>(host, port), std::move(ip)};

@@ -27,13 +27,13 @@ struct LookupLimit {
 
 // Adapts a c10d store. The IP address is that of `interface`, or if that is empty, that of the
 // route to the store. Throws JoinError if there is no such route.
-StoreEndpoint meetAt(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
-                     const LookupLimit& limit);
+StoreEndpoint openStore(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
+                        const LookupLimit& limit);
 
 // Like the above, for a TCP address. With `mayHost`, the join starts a TCPStore server if nothing
 // listens there. The server binds only that address, and stops with the last world of this process
 // that hosts it.
-StoreEndpoint meetAt(const std::string& host, uint16_t port, bool mayHost,
-                     const std::string& interface, const LookupLimit& limit);
+StoreEndpoint openStore(const std::string& host, uint16_t port, bool mayHost,
+                        const std::string& interface, const LookupLimit& limit);
 
 }  // namespace multiworld

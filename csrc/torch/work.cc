@@ -193,8 +193,8 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFutureResult() {
   return future;
 }
 
-std::exception_ptr endingOf(const Epoch& epoch) {
-  const auto ending = epoch.ending();
+std::exception_ptr endErrorOf(const Epoch& epoch) {
+  const auto ending = epoch.endError();
   return ending ? std::make_exception_ptr(BrokenWorldError(*ending)) : nullptr;
 }
 

@@ -78,6 +78,6 @@ class Work final : public c10d::Work {
 };
 
 // The error with which an operation on `epoch` would fail now, or null.
-std::exception_ptr endingOf(const Epoch& epoch);
+std::exception_ptr endErrorOf(const Epoch& epoch);
 
 }  // namespace multiworld

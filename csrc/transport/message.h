@@ -18,7 +18,6 @@
 #include <climits>
 #include <cstdint>
 #include <memory>
-#include <string>
 
 #include "base/bytes.h"
 #include "base/dtype.h"
@@ -39,7 +38,7 @@ inline constexpr size_t kMaxEarlyCtsBytes = 64 * kMiB;
 inline constexpr size_t kMessageCharge = 256;
 
 // The most unanswered RTS frames per peer. Further sends wait in the sender.
-inline constexpr size_t kMaxOffers = 65536;
+inline constexpr size_t kMaxUnansweredRts = 65536;
 
 // A send or a receive on the host. Its arguments must not change once it has been posted.
 struct Message : Operation, Transfer {
@@ -49,7 +48,7 @@ struct Message : Operation, Transfer {
 };
 using MessagePtr = std::shared_ptr<Message>;
 
-enum class FrameType : uint8_t { kEager, kOffer, kAccept, kData, kCredit, kInvite };
+enum class FrameType : uint8_t { kEager, kRts, kCts, kData, kCredit, kEarlyCts };
 
 struct Frame {
   FrameType type{};

@@ -34,13 +34,13 @@ bool P2pEndpoint::advance() {
   return moved;
 }
 
-void P2pEndpoint::expect() {
+void P2pEndpoint::requestWakeup() {
   for (auto& [peer, channel] : channels_) {
     if (channel.link != nullptr) channel.link->requestWakeup(true, channel.sendQueue.hasFrames());
   }
 }
 
-std::vector<int> P2pEndpoint::stranded() const {
+std::vector<int> P2pEndpoint::disconnectedPeers() const {
   std::vector<int> peers;
   for (const auto& [peer, channel] : channels_) {
     if (channel.link == nullptr) continue;

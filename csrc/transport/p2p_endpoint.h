@@ -28,13 +28,13 @@ class P2pEndpoint {
   bool advance();
 
   // Calls Link::requestWakeup() for every event that would let advance() make progress.
-  void expect();
+  void requestWakeup();
 
   // The peers whose links have ended while a message still needs them.
-  std::vector<int> stranded() const;
+  std::vector<int> disconnectedPeers() const;
 
   // Whether a receive from any source is waiting.
-  bool awaitsAnyone() const { return matcher_.awaits(kAnySource); }
+  bool awaitsAnySource() const { return matcher_.awaits(kAnySource); }
 
   // The source of each unexpected message with `tag`.
   std::vector<int> sourcesOf(int tag) const { return matcher_.sourcesOf(tag); }

@@ -27,14 +27,14 @@ bool RecvQueue::read(Link& link) {
 void RecvQueue::onHeader() {
   switch (frame_.type) {
     case FrameType::kEager: return onEager();
-    case FrameType::kOffer: return onRts();
+    case FrameType::kRts: return onRts();
     case FrameType::kData:
       if (auto entry = awaitingData_.extract(frame_.rtsId))
         return beginBody(std::move(entry.mapped()));
       throwCorrupt(peer_, "it sent data without a CTS");
-    case FrameType::kAccept: return sendQueue_.onCts(frame_.rtsId);
+    case FrameType::kCts: return sendQueue_.onCts(frame_.rtsId);
     case FrameType::kCredit: return sendQueue_.onCredit(frame_.bytes);
-    case FrameType::kInvite: return sendQueue_.onEarlyCts(frame_);
+    case FrameType::kEarlyCts: return sendQueue_.onEarlyCts(frame_);
   }
   throwCorrupt(peer_, "a frame is of no known type");
 }
@@ -55,7 +55,7 @@ void RecvQueue::onRts() {
     hasOrphan_ = target.unexpected != nullptr;
     return;
   }
-  if (++unansweredRts_ > kMaxOffers) throwCorrupt(peer_, "it sent too many RTS frames");
+  if (++unansweredRts_ > kMaxUnansweredRts) throwCorrupt(peer_, "it sent too many RTS frames");
   if (const MessagePtr receive = findTarget(false).receive) sendCts(frame_.rtsId, receive);
 }
 
@@ -85,7 +85,7 @@ void RecvQueue::onBody() {
 void RecvQueue::claim(const UnexpectedMessage& unexpected, const MessagePtr& receive) {
   bind(*receive, unexpected.frame);
   if (!unexpected.data) return sendCts(unexpected.frame.rtsId, receive);
-  if (unexpected.frame.type == FrameType::kOffer) {
+  if (unexpected.frame.type == FrameType::kRts) {
     hasOrphan_ = false;
     if (const auto entry = awaitingData_.find(unexpected.frame.rtsId);
         entry != awaitingData_.end()) {
@@ -104,7 +104,7 @@ void RecvQueue::claim(const UnexpectedMessage& unexpected, const MessagePtr& rec
 void RecvQueue::sendEarlyCts(const Message& receive) {
   const size_t bytes = receive.buffer.size();
   if (earlyCts_ || hasOrphan_ || bytes <= kEagerLimit || bytes > kMaxEarlyCtsBytes) return;
-  earlyCts_ = {.type = FrameType::kInvite,
+  earlyCts_ = {.type = FrameType::kEarlyCts,
                .dtype = receive.dtype,
                .tag = receive.tag,
                .rtsId = nextRtsId_,
@@ -126,7 +126,7 @@ void RecvQueue::bind(Message& receive, const Frame& frame) const {
 void RecvQueue::sendCts(uint64_t rtsId, const MessagePtr& receive) {
   awaitingData_.emplace(rtsId, RecvTarget{receive});
   --unansweredRts_;
-  sendQueue_.sendControl({.type = FrameType::kAccept, .rtsId = rtsId});
+  sendQueue_.sendControl({.type = FrameType::kCts, .rtsId = rtsId});
 }
 
 void RecvQueue::deliver(Message& receive, const Frame& frame) {

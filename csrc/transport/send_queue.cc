@@ -7,7 +7,7 @@
 namespace multiworld::transport {
 
 void SendQueue::send(MessagePtr message) {
-  if (awaitingCts_.size() < kMaxOffers) return start(std::move(message));
+  if (awaitingCts_.size() < kMaxUnansweredRts) return start(std::move(message));
   backlog_.push_back(std::move(message));
 }
 
@@ -19,7 +19,7 @@ void SendQueue::start(MessagePtr message) {
     frame.type = FrameType::kEager;
     queue_.push_back({frame, std::move(message)});
   } else {
-    frame.type = FrameType::kOffer;
+    frame.type = FrameType::kRts;
     frame.rtsId = nextRtsId_++;
     queue_.push_back({frame, nullptr});
     if (earlyCts_ && earlyCts_->clears(frame)) return queueData(frame.rtsId, std::move(message));
@@ -46,7 +46,7 @@ void SendQueue::onCts(uint64_t rtsId) {
   auto entry = awaitingCts_.extract(rtsId);
   if (!entry) throwCorrupt(peer_, "it sent a CTS without an RTS");
   queueData(rtsId, std::move(entry.mapped().body));
-  for (; !backlog_.empty() && awaitingCts_.size() < kMaxOffers; backlog_.pop_front()) {
+  for (; !backlog_.empty() && awaitingCts_.size() < kMaxUnansweredRts; backlog_.pop_front()) {
     start(std::move(backlog_.front()));
   }
 }

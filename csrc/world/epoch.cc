@@ -16,7 +16,7 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::LocalMember> localMember
                    [this, onRevoked = std::move(onRevoked)]() mutable {
                      host_->onStatusChange();
                      notifyDeviceEngine();
-                     if (const auto error = status().breakage(); error && onRevoked) {
+                     if (const auto error = status().revokeError(); error && onRevoked) {
                        propagateFailure();
                        std::exchange(onRevoked, nullptr)(error);
                      }
@@ -87,7 +87,7 @@ void Epoch::linkFailure(Epoch& subworld, const std::vector<int>& ranks) {
 // Needs the control loop's lock. A culprit that is no member of the other world appears only in the
 // error's text.
 void Epoch::propagateFailure() const {
-  const auto error = status().breakage();
+  const auto error = status().revokeError();
   if (!error) return;
   for (const auto& [other, ranks] : linked_) {
     Failure failure{error->failure.cause,

@@ -39,8 +39,8 @@ class Epoch {
   // The status's errors, in the form that may be shown to the program. Once the program knows of a
   // failure it may reuse its buffers, and a peer that has not heard yet would read the new contents
   // as data. So these, and revoke(), first call failPending().
-  Error ending() const { return forProgram(status().ending()); }
-  Error breakage() const { return forProgram(status().breakage()); }
+  Error endError() const { return forProgram(status().endError()); }
+  Error revokeError() const { return forProgram(status().revokeError()); }
   void revoke(Failure failure) const;
 
   // Revokes the epoch at the program's request, with this member as the culprit.
@@ -51,7 +51,7 @@ class Epoch {
 
   // From now on `subworld` and this epoch break together, with the cause of the first to break.
   // `ranks` holds the rank here of each member of `subworld`. No callback is involved: both have
-  // broken by the time that ending(), breakage() or revoke() returns on either.
+  // broken by the time that endError(), revokeError() or revoke() returns on either.
   void linkFailure(Epoch& subworld, const std::vector<int>& ranks);
 
   // Records that the program has been given this epoch's error.

@@ -90,7 +90,7 @@ void World::forceView(View view, uint64_t salt, Duration timeout, const Interrup
   std::memcpy(&view.config.generation, sha256(out.take()).data(), sizeof(uint64_t));
 
   changeMembers([&] {
-    membership_->enter(std::make_shared<const View>(view));
+    membership_->installView(std::make_shared<const View>(view));
     if (const auto failure = startAndConnectEpoch(view, deadlineIn(timeout), interrupt)) {
       throw RegroupError(concat("world ", quote(name_), " was not reconfigured: ", *failure));
     }

@@ -66,14 +66,14 @@ void World::join(const Options& options, std::shared_ptr<store::Store> store, Ti
   const rendezvous::JoinRequest request{options.rank, options.size, options.arbiter,
                                         options.minSize};
   rendezvous::Rendezvous rendezvous(*localMember, *membership_, request);
-  const auto view = std::make_shared<const View>(
-      rendezvous.meet(store, options.keepsRecord, deadline, interrupt));
-  membership_->enter(view, std::move(store), options.keepsRecord);
+  const auto view =
+      std::make_shared<const View>(rendezvous.run(store, options.keepsRecord, deadline, interrupt));
+  membership_->installView(view, std::move(store), options.keepsRecord);
 
   const auto failure = startAndConnectEpoch(
-      *view, request.isOpen() ? std::nullopt : std::optional(deadline), interrupt);
+      *view, request.acceptsAnyRank() ? std::nullopt : std::optional(deadline), interrupt);
   membership_->awaitRecord();
-  if (failure && !request.isOpen()) throw JoinError(*failure);
+  if (failure && !request.acceptsAnyRank()) throw JoinError(*failure);
   if (failure) runRegroupRounds(options.joinTimeout, interrupt);
 }
 
@@ -149,7 +149,7 @@ void World::postCallback(const OnBroken& callback, const control::EpochStatus::E
   const bool isCurrent = epoch_ && epoch_->view().epoch == error->epoch;
   const std::weak_ptr<Epoch> weak = isCurrent ? epoch_ : previousEpoch_;
   runtime_.callbacks.post(this, [callback, error, weak] {
-    if (const auto epoch = weak.lock()) epoch->failPending();  // See Epoch::breakage().
+    if (const auto epoch = weak.lock()) epoch->failPending();  // See Epoch::revokeError().
     callback(*error);
   });
 }
@@ -191,7 +191,7 @@ void World::destroyExpiredChildren() {  // NOLINT(misc-no-recursion): children h
 
 void World::leave(Time since) {
   const std::lock_guard transition(transitionMutex_);
-  if (membership_) membership_->retire();
+  if (membership_) membership_->stop();
   epoch()->leave(since);
 }
 
@@ -201,7 +201,7 @@ void World::destroy() {  // NOLINT(misc-no-recursion)
   std::vector<OnBroken> released;  // Destroyed outside the locks, since they hold user code.
   destroyed_ = true;
   leave(Clock::now());
-  if (membership_) membership_->close(epoch()->status().breakage() != nullptr);
+  if (membership_) membership_->close(epoch()->status().revokeError() != nullptr);
   runtime_.remove(self);
   destroyExpiredChildren();
   const std::lock_guard lock(mutex_);

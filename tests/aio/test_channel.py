@@ -256,7 +256,7 @@ def test_a_channel_follows_its_member_through_a_regroup(cluster):
     async def main(world):
         rank = world.rank
         first, other = (mw.Channel(world, peer) if rank else None for peer in (0, 3 - rank))
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 0:
             die()
         with pytest.raises(mw.BrokenWorldError):
@@ -282,7 +282,7 @@ def test_a_payload_that_a_regroup_cuts_in_half_takes_nothing_from_the_next_epoch
             asked.wait()
             await channel.send(torch.tensor(1))
         dist.barrier(world.group)
-        sent.meet(world.rank)
+        sent.barrier(world.rank)
         world.abort()
         world.regroup()
         if world.rank == 0:
@@ -401,7 +401,7 @@ def test_a_regroup_while_a_channel_finds_its_member_sends_nothing_to_another(clu
             init(*arguments)
 
         channel = mw.Channel(world, 2) if rank == 0 else None
-        made.meet(rank)
+        made.barrier(rank)
         world.abort()
         world.regroup()  # The channel must now look up its peer's rank again.
         if rank == 0:

@@ -158,7 +158,7 @@ def test_the_join_timeout_does_not_bound_a_receive_and_a_cancelled_one_loses_not
     port, present = free_port(), Flags(2)
 
     async def main(rank):
-        present.meet(rank)
+        present.barrier(rank)
         _, c = await joined(rank, 2, port, timeout=1)
         if rank == 1:
             await asyncio.sleep(1.2)
@@ -234,7 +234,7 @@ def test_a_broken_world_is_freed_and_its_error_is_kept(cluster, monkeypatch):
 
     async def main(rank):
         manager, c = await joined(rank, 2, port)
-        joined_both.meet(rank)
+        joined_both.barrier(rank)
         if rank == 1:
             die()
         until(lambda: not mw.worlds() and port_is_free(), 20)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import PATIENCE, Cluster, Flags, end_with_parent, free_address, results
+from harness import HANG_TIMEOUT, Cluster, Flags, end_with_parent, free_address, results
 
 _MEMBERS = 4
 
@@ -59,7 +59,7 @@ def _member(rank, address, seconds, finished):
             if is_over:
                 break
     errors = [str(world.error) for world in worlds if world.error]
-    finished.meet(rank)
+    finished.barrier(rank)
     return sorted({*errors, *alarms.lines}), operations
 
 
@@ -70,7 +70,7 @@ def run(seconds, load):
         for _ in range(load * len(os.sched_getaffinity(0))):
             cluster.start(_burn)
         members = cluster.start_ranks(lambda r: _member(r, address, seconds, finished), _MEMBERS)
-        outcomes = results(members, seconds + PATIENCE)
+        outcomes = results(members, seconds + HANG_TIMEOUT)
     return [line for lines, _ in outcomes for line in lines], sum(count for _, count in outcomes)
 
 

@@ -21,12 +21,12 @@ import multiworld as mw
 from multiworld._extension import C
 
 from chaos import cuda, leaks
-from harness import PATIENCE, end_with_parent
+from harness import HANG_TIMEOUT, end_with_parent
 
 HEARTBEAT_TIMEOUT = 0.5
 
 # The driver's timeout is shorter than the join timeout, so the latter cannot hide a hang.
-OPTIONS = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "join_timeout": 10 * PATIENCE}
+OPTIONS = {"heartbeat_timeout": HEARTBEAT_TIMEOUT, "join_timeout": 10 * HANG_TIMEOUT}
 
 _MAX_LOOPS = 4
 

@@ -15,7 +15,7 @@ from multiworld.serving import Client, StageError, _peers, serve
 
 from chaos.mistakes import refused
 from chaos.node import OPTIONS, WrongResultError
-from harness import PATIENCE, until
+from harness import HANG_TIMEOUT, until
 
 _CALLERS = 2
 _SETTINGS = OPTIONS | {"tries": 1000}  # Only injected faults kill replicas, so always retry.
@@ -80,7 +80,7 @@ async def _call_wrongly(node, client):
         ]
     ):
         with refused(node, what, kind, pattern):
-            await client.call(payload, timeout=PATIENCE / 2)
+            await client.call(payload, timeout=HANG_TIMEOUT / 2)
         await asyncio.sleep(0.1)
 
 
@@ -96,7 +96,7 @@ def _client(store):
             await asyncio.sleep(0 if node.under_load else 0.04)
 
     async def main(node):
-        async with Client("p", store, timeout=10 * PATIENCE, **_SETTINGS) as client:
+        async with Client("p", store, timeout=10 * HANG_TIMEOUT, **_SETTINGS) as client:
             wrong = [_call_wrongly(node, client)] if node.makes_bad_requests else []
             calls = asyncio.gather(*(call(node, client, loop) for loop in range(_CALLERS)), *wrong)
             while not (calls.done() or node.over):

@@ -13,7 +13,7 @@ from multiworld.training import Replicas
 
 from chaos.mistakes import join_with_a_wrong_secret, refused
 from chaos.node import OPTIONS, WrongResultError
-from harness import PATIENCE
+from harness import HANG_TIMEOUT
 
 _REPLICAS = 3
 _BATCH = torch.arange(11, dtype=torch.float64)  # 11 is prime, so the shares are always uneven.
@@ -99,7 +99,7 @@ def _join_while_intact(node, name, store, replica):
     """
     while replica in mw.worlds() and not (replica.error or replica.departed):
         with contextlib.suppress(mw.JoinError):
-            world = node.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * PATIENCE)
+            world = node.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * HANG_TIMEOUT)
             # The short join timeout is only for polling. Restore the long one, because Replicas
             # derives from it how long to wait for a slow member, and would evict healthy members on
             # a loaded machine.
@@ -138,7 +138,7 @@ def _wrong_secret(node, store):
 
 def _frozen_layer_in_one_shard(node, store):
     def shard(replica):
-        name, options = f"shard{replica.rank}", OPTIONS | {"timeout": 10 * PATIENCE}
+        name, options = f"shard{replica.rank}", OPTIONS | {"timeout": 10 * HANG_TIMEOUT}
         with node.observe(mw.join_world(name, store, **options)) as world:
             if replica.rank == 0:
                 with contextlib.suppress(mw.BrokenWorldError, mw.RegroupError, ValueError):

@@ -62,7 +62,7 @@ def run_in(cluster, setting, client, size):
             dist.destroy_process_group()
         return result
 
-    return cluster.run_ranks(member, size, patience=180)
+    return cluster.run_ranks(member, size, hang_timeout=180)
 
 
 def forked(test):
@@ -71,7 +71,7 @@ def forked(test):
     @functools.wraps(test)
     def run(**arguments):
         with contextlib.closing(Cluster()) as cluster:
-            cluster.start(lambda: test(**arguments)).result(patience=180)
+            cluster.start(lambda: test(**arguments)).result(hang_timeout=180)
 
     return run
 

@@ -86,7 +86,7 @@ def test_a_hugging_face_model_with_fsdp2_under_torchrun(cluster, tmp_path):
 
     assert len(losses) == 10
     assert losses[-1] < losses[0]
-    cluster.start(one_process).result(patience=180)
+    cluster.start(one_process).result(hang_timeout=180)
 
 
 @pytest.mark.slow

@@ -215,14 +215,14 @@ def test_a_death_reaches_every_group_of_the_mesh(cluster):
 
     def member(world):
         mesh = world.mesh("cpu", (2, 2), ("dp", "tp"))
-        formed.meet(world.rank)
+        formed.barrier(world.rank)
         if world.rank == 3:
             die()
         if world.rank == 0:  # Rank 0 waits for a live peer, in a group without rank 3.
             error = broken_by(dist.recv, torch.ones(1), group=mesh.get_group("tp"), group_src=1)
             assert blame(error) == ("exited", ())
         assert blame(until(lambda: world.error)) == ("exited", (3,))
-        seen.meet(world.rank)
+        seen.barrier(world.rank)
         world.destroy()
         assert mw.worlds() == []
 
@@ -242,7 +242,7 @@ def test_meshes_after_a_regroup(cluster):
     def initial_member(rank):
         world = mw.create_world("square", rank, 4, address, **options)
         old, _ = sums(world)
-        formed.meet(rank)
+        formed.barrier(rank)
         if rank == 0:
             freeze()
         until(lambda: world.error)

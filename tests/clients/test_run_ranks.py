@@ -99,7 +99,7 @@ def test_ctrl_c_wakes_the_ranks(cluster):
         formed, woken = Flags(2), Flags(2)
 
         def member(world):
-            formed.meet(world.rank)
+            formed.barrier(world.rank)
             if world.rank == 0:
                 os.kill(os.getpid(), signal.SIGINT)
             broken_by(dist.recv, torch.ones(1), 1 - world.rank, world.group)

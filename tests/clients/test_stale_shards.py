@@ -55,7 +55,7 @@ def test_after_a_shrink_on_every_kind_of_mesh(cluster):
         kept = meshes[0].get_group()
         assert all(is_correct(model) for model in models)
         assert [sum_of_ones(mesh) for mesh in meshes] == [3] * 4
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 1:
             die()
         for each in default, world:
@@ -102,7 +102,7 @@ def test_after_a_replacement_it_depends_on_whether_a_survivor_has_moved(cluster,
         assert sum_of_ones(mesh) == 3
         assert is_correct(model)
         assert check_new_meshes(world)
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == victim:
             die()
         until(lambda: world.error)

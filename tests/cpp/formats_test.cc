@@ -38,7 +38,7 @@ bool countFromZero(Enums... values) {
 
 const MemberInfo kFirst{0x11, 0x12, 0x13, "10.0.0.1", 0x1415, true, "job 0"};
 const MemberInfo kSecond{0x21, 0x22, 0x23, "fd00::2", 0x2425, false, ""};
-const auto kView =
+const auto kSampleView =
     std::make_shared<const View>(View{7, {kFirst, kSecond}, {0x31, Arbiter::kMajority, 2}});
 
 TEST(Formats, EnumsKeepTheirNumbers) {
@@ -48,11 +48,12 @@ TEST(Formats, EnumsKeepTheirNumbers) {
   }
   {
     using enum HandshakeStatus;
-    EXPECT_TRUE(countFromZero(kAccepted, kUnknown, kWrongSecret, kFormed, kCrossed, kNoMemory));
+    EXPECT_TRUE(countFromZero(kAccepted, kUnknown, kWrongSecret, kFormed, kSimultaneousDial,
+                              kOfferRejected));
   }
   {
     using enum rendezvous::BootstrapFrame;
-    EXPECT_TRUE(countFromZero(kApply, kMissingRanks, kWelcome, kReject, kHeartbeat));
+    EXPECT_TRUE(countFromZero(kJoinRequest, kMissingRanks, kView, kReject, kHeartbeat));
   }
   {
     using enum net::ControlFrame;
@@ -69,7 +70,7 @@ TEST(Formats, EnumsKeepTheirNumbers) {
   }
   {
     using enum transport::FrameType;
-    EXPECT_TRUE(countFromZero(kEager, kOffer, kAccept, kData, kCredit, kInvite));
+    EXPECT_TRUE(countFromZero(kEager, kRts, kCts, kData, kCredit, kEarlyCts));
   }
   {
     using enum collectives::Kind;
@@ -95,7 +96,7 @@ TEST(Formats, BothEndsAssumeTheSameLimits) {
   EXPECT_EQ(transport::kEagerLimit, 1 << 20);
   EXPECT_EQ(transport::kCreditWindow, 4 << 20);
   EXPECT_EQ(transport::kMessageCharge, 256);
-  EXPECT_EQ(transport::kMaxOffers, 65536);
+  EXPECT_EQ(transport::kMaxUnansweredRts, 65536);
   EXPECT_EQ(net::kAnyEpoch, UINT64_MAX);
 }
 
@@ -122,7 +123,7 @@ TEST(Formats, Handshake) {
             "3b855ddd7506a014c8821f224e126c2d4155e56dc82469270d84955055798e3f");
   EXPECT_EQ(hex(at("fd00::2").proof()),
             "4aa9af1563ad20108c27eef49a317b9db939bbfcccf5b625e2152838ffb9b4fb");
-  EXPECT_EQ(hex(at("10.0.0.1").signStatus(HandshakeStatus::kCrossed)),
+  EXPECT_EQ(hex(at("10.0.0.1").signStatus(HandshakeStatus::kSimultaneousDial)),
             "04f773030abab249aa9e585096201473c5ec55fba013bd64d7a734a5d1cf663e7a");
 }
 
@@ -137,7 +138,7 @@ TEST(Formats, Records) {
   EXPECT_EQ(store::recordKey("w"), "multiworld/world/w");
   EXPECT_EQ(hexOf({WorldRecord::State::kForming, kFirst}),
             "01000011000000000000000800000031302e302e302e311514");
-  EXPECT_EQ(hexOf({WorldRecord::State::kFormed, {}, kView, 3}),
+  EXPECT_EQ(hexOf({WorldRecord::State::kFormed, {}, kSampleView, 3}),
             "01000103000000310000000000000001020000000700000000000000020000001100000000000000"
             "120000000000000013000000000000000800000031302e302e302e31151401050000006a6f622030"
             "21000000000000002200000000000000230000000000000007000000666430303a3a322524000000"
@@ -152,7 +153,7 @@ TEST(Formats, MembershipMessages) {
       {0x41, true, false, true, std::chrono::seconds(2), {1, 0}, {kSecond}},
       {0x51, 1},
       {0x52, 2},
-      kView,
+      kSampleView,
       {"why", true},
       kFirst,
       3,
@@ -197,8 +198,8 @@ TEST(Formats, SharedMemoryLayout) {
   EXPECT_EQ(offsetof(RingHeader, chunks), 512);
   EXPECT_EQ(sizeof(RingHeader), 640);
   EXPECT_EQ(offsetof(CmaHeader, end), 8);
-  EXPECT_EQ(offsetof(CmaHeader, seal), 16);
-  EXPECT_EQ(offsetof(CmaHeader, sealAddress), 24);
+  EXPECT_EQ(offsetof(CmaHeader, cookie), 16);
+  EXPECT_EQ(offsetof(CmaHeader, cookieAddress), 24);
   EXPECT_EQ(offsetof(CmaHeader, taken), 128);
   EXPECT_EQ(offsetof(CmaHeader, refused), 136);
   EXPECT_EQ(sizeof(CmaHeader), 256);

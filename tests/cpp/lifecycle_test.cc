@@ -80,7 +80,7 @@ TEST_P(LifecycleTest, NothingIsPendingOnceTheProgramCanKnowOfABreak) {
       posted.arrive_and_wait();
       if (epoch->rank() == 0) world.abort("");
       while (!epoch->status().ended()) std::this_thread::yield();
-      if (epoch->rank() == 1) epoch->breakage();
+      if (epoch->rank() == 1) epoch->revokeError();
       if (epoch->rank() == 2) post(*epoch, true, 0, 1, bytesOf(word));
       EXPECT_TRUE(epoch->rank() == 3 || receive->done());
       EXPECT_TRUE(wasDone->get_future().get());

@@ -303,10 +303,10 @@ TEST_P(LinkTest, WakesASleeperAndDeliversWhatCameBeforeTheEnd) {
 TEST_P(LinkTest, AnInvalidFrameIsAFaultOfItsSender) {
   const Frame badFrames[] = {{.type = FrameType::kEager, .bytes = uint64_t{1} << 60},
                              {.type = FrameType::kData, .rtsId = 3},
-                             {.type = FrameType::kAccept, .rtsId = 3},
+                             {.type = FrameType::kCts, .rtsId = 3},
                              {.type = FrameType::kCredit, .bytes = 1},
-                             {.type = FrameType::kOffer, .rtsId = 3},
-                             {.type = FrameType::kInvite, .rtsId = 3},
+                             {.type = FrameType::kRts, .rtsId = 3},
+                             {.type = FrameType::kEarlyCts, .rtsId = 3},
                              {.type = FrameType{99}}};
   for (Frame frame : badFrames) {
     P2pEndpoint endpoint(1);

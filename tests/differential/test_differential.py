@@ -10,7 +10,7 @@ import multiworld as mw
 
 from differential.checker import Checker, seeds
 from differential.operations import OPERATIONS
-from harness import PATIENCE, free_address
+from harness import HANG_TIMEOUT, free_address
 
 SEEDS = seeds(8)
 
@@ -28,7 +28,7 @@ def run(cluster, size, chosen, **options):
             dist.barrier()
         return outcome
 
-    outcomes = cluster.run_ranks(main, size, PATIENCE + 10 * len(chosen))
+    outcomes = cluster.run_ranks(main, size, HANG_TIMEOUT + 10 * len(chosen))
     findings = [line for lines, _ in outcomes for line in lines]
     return findings, sum((counts for _, counts in outcomes), collections.Counter())
 

@@ -9,7 +9,7 @@ import multiworld as mw
 from multiworld._extension import C
 
 from harness import (
-    PATIENCE,
+    HANG_TIMEOUT,
     Flags,
     client_of,
     die,
@@ -18,7 +18,7 @@ from harness import (
     results,
     until,
 )
-from regrouping import pids, recover, roll
+from regrouping import gather_pids, pids, recover
 
 
 def test_a_world_regroups_after_the_member_that_hosts_the_store_dies(cluster):
@@ -95,12 +95,12 @@ def test_members_that_leave_cause_no_error_and_no_loss_of_majority(cluster):
     def main(world):
         broken = []
         world.on_broken(broken.append)
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank < 3:
             return world.destroy()
         until(lambda: len(world.departed) == 3)
         world.regroup()
-        return len(roll(world)), broken
+        return len(gather_pids(world)), broken
 
     assert cluster.run_world(main, 5)[3:] == [(2, [])] * 2
 
@@ -110,17 +110,17 @@ def test_a_lost_store_stops_the_store_arbiter_and_nothing_else(cluster):
 
     def main(rank):
         world = mw.create_world("w", rank, 2, address, arbiter="store")
-        flags.meet(rank)
+        flags.barrier(rank)
         world.regroup()
-        assert len(roll(world)) == 2
-        passed.meet(rank)
+        assert len(gather_pids(world)) == 2
+        passed.barrier(rank)
         world.abort()
         with pytest.raises(mw.RegroupError, match="no store"):
             world.regroup()
-        failed.meet(rank)
+        failed.barrier(rank)
         with pytest.raises(mw.RegroupError, match="lost the world's record"):
             world.regroup()
-        done.meet(rank)
+        done.barrier(rank)
 
     passed, failed, done = Flags(2), Flags(3), Flags(2)
     members = cluster.start_ranks(main, 2)
@@ -138,19 +138,19 @@ def test_a_majority_republishes_its_record_when_the_store_is_back(cluster):
 
     def main(rank):
         world = mw.create_world("w", rank, 3, address)
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 0:
             die()
         recover(world)
         regrouped.set()
         until(lambda: world.waiting)
         world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
     members = cluster.start_ranks(main, 3)
     regrouped.wait()
     members.pop(0).status()
-    members.append(cluster.start(lambda: roll(mw.join_world("w", address))))
+    members.append(cluster.start(lambda: gather_pids(mw.join_world("w", address))))
     cluster.start_store(address)
     assert results(members) == [pids(members)] * 3
 
@@ -181,14 +181,14 @@ def test_a_majority_takes_its_name_back_from_a_newcomer_that_found_the_store_emp
         created.set()
         until(lambda: world.waiting)
         world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
     members = [cluster.start(member)]
     created.wait()
     members[0].signal(signal.SIGSTOP)
     cluster.store.kill()
     cluster.start_store(address)
-    members.append(cluster.start(lambda: roll(join(3))))
+    members.append(cluster.start(lambda: gather_pids(join(3))))
     await_record(cluster, address, "forming", 1)
     members[0].signal(signal.SIGCONT)
     assert results(members) == [pids(members)] * 2
@@ -209,7 +209,7 @@ def test_a_broken_majority_republishes_its_record_though_its_two_lowest_ranks_ar
         members.pop(0).kill()
     killed.set()
     cluster.start_store(address)
-    members.append(cluster.start(lambda: roll(mw.join_world("w", address))))
+    members.append(cluster.start(lambda: gather_pids(mw.join_world("w", address))))
     assert results(members) == [pids(members)] * 4
 
 
@@ -225,12 +225,12 @@ def test_a_member_that_admits_its_successor_and_leaves_hands_over_the_name(clust
         world.regroup()
         world.destroy()
         left.set()
-        time.sleep(PATIENCE)
+        time.sleep(HANG_TIMEOUT)
 
     def successor():
         # A store that is passed as an object is never polled.
         mw.join_world("w", client_of(address))
-        time.sleep(PATIENCE)
+        time.sleep(HANG_TIMEOUT)
 
     cluster.start(member)
     cluster.start(successor)
@@ -254,14 +254,14 @@ def test_a_member_whose_name_was_taken_while_it_was_frozen_is_evicted(cluster):
         world.abort()
         with pytest.raises(mw.EvictedError, match="taken the name"):
             world.regroup()
-        return roll(join())
+        return gather_pids(join())
 
     def new_owner():
         world = join()
         taken.set()
         until(lambda: world.waiting)
         world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
     members = [cluster.start(frozen_member)]
     members[0].wait_until_frozen()
@@ -285,11 +285,11 @@ def test_a_view_that_only_the_store_knows_keeps_no_newcomer_out(cluster):
         ready.set(rank)
         while world.size < 3:
             until(lambda: world.rank != 0 or world.waiting)
-            roll(world)
+            gather_pids(world)
             world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
     members = cluster.start_ranks(main, 2)
     ready.wait()
-    members.append(cluster.start(lambda: roll(mw.join_world("w", address))))
+    members.append(cluster.start(lambda: gather_pids(mw.join_world("w", address))))
     assert results(members) == [pids(members)] * 3

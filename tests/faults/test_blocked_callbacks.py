@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import PATIENCE, Flags, blame, broken_by, die, results
+from harness import HANG_TIMEOUT, Flags, blame, broken_by, die, results
 
 
 def test_a_death_reaches_the_groups_of_a_mesh_past_blocked_callbacks(cluster):
@@ -18,7 +18,7 @@ def test_a_death_reaches_the_groups_of_a_mesh_past_blocked_callbacks(cluster):
         world.on_broken(lambda _: never.wait())
         row = world.mesh("cpu", (2, 2)).get_group(1)
         mw.world_of(row).on_broken(lambda _: never.wait())
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank == 3:
             die()
         # Ranks 0 and 1 wait for each other in a group that does not contain the dead rank.
@@ -52,6 +52,6 @@ def test_any_number_of_blocked_callbacks_leave_the_others_running(cluster):
             world = mw.create_world(f"w{index}", 0, 1, dist.HashStore())
             world.on_broken(lambda _: everyone.wait())
             world.abort()
-        everyone.wait(PATIENCE / 2)
+        everyone.wait(HANG_TIMEOUT / 2)
 
     cluster.start(main).result()

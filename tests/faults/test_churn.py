@@ -19,7 +19,7 @@ from harness import (
     results,
     until,
 )
-from regrouping import recover, roll
+from regrouping import gather_pids, recover
 
 
 def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, world_args):
@@ -29,15 +29,15 @@ def test_epochs_leave_no_keys_descriptors_or_threads_behind(cluster, world_args)
         for epoch in range(60):
             world.abort()
             world.regroup()
-            linked[epoch].meet(rank)
-            assert (world.epoch, len(roll(world))) == (epoch + 1, 3)
-            gathered[epoch].meet(rank)
+            linked[epoch].barrier(rank)
+            assert (world.epoch, len(gather_pids(world))) == (epoch + 1, 3)
+            gathered[epoch].barrier(rank)
             if epoch == 10:  # Every link of the epoch is open, and nobody has moved on.
                 before, keys = resources(), store.num_keys()
-                counted.meet(rank)
+                counted.barrier(rank)
         assert store.num_keys() == keys
         until(lambda: all(now <= before[kind] for kind, now in resources().items()))
-        finished.meet(rank)
+        finished.barrier(rank)
 
     linked, gathered = ([Flags(3) for _ in range(60)] for _ in range(2))
     counted, finished = Flags(3), Flags(3)
@@ -106,14 +106,14 @@ def test_the_connections_of_a_regroup_are_closed_afterwards(cluster, world_args)
 
     def main(rank):
         world = mw.create_world("w", rank, size, **world_args | {"heartbeat_timeout": 60})
-        formed.meet(rank)
+        formed.barrier(rank)
         before = resources()["descriptors"]
-        counted.meet(rank)
+        counted.barrier(rank)
         world.abort()
         world.regroup()
         world.regroup()  # The second regroup changes nothing.
-        until(lambda: resources()["descriptors"] <= before, patience=20)
-        closed.meet(rank)
+        until(lambda: resources()["descriptors"] <= before, hang_timeout=20)
+        closed.barrier(rank)
         if rank == size - 1:
             die()
         return len(recover(world))

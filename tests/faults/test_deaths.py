@@ -47,7 +47,7 @@ def test_an_idle_world_breaks_too(cluster, fault, cause):
     def main(world):
         seen = []
         world.on_broken(lambda error: seen.append((blame(error), threading.current_thread())))
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank == 3:
             fault()
         until(lambda: seen)
@@ -121,7 +121,7 @@ def test_a_forked_child_does_not_hide_a_death(cluster, transport):
     # Without heartbeats, only the closed sockets can reveal the death.
     survivor, _ = cluster.start_world(main, 2, transport=transport, heartbeat_timeout=3600)
     try:
-        assert survivor.result(patience=30) == ("exited", (1,))
+        assert survivor.result(hang_timeout=30) == ("exited", (1,))
     finally:
         over.set()
 
@@ -130,7 +130,7 @@ def test_a_frozen_member_that_wakes_learns_that_it_was_blamed(cluster):
     ready = Flags(3)
 
     def main(world):
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank == 1:
             freeze()
         return blame(until(lambda: world.error))
@@ -145,7 +145,7 @@ def test_a_job_survives_being_suspended_and_resumed(cluster):
     flags = Flags(4)
 
     def main(world):
-        flags.meet(world.rank)
+        flags.barrier(world.rank)
         time.sleep(1.5)
         dist.barrier(world.group)
         return world.error
@@ -181,7 +181,7 @@ def test_a_freeze_is_noticed_after_all_the_neighbours_have_left(cluster):
         if world.rank not in (0, 3):  # In a world of 8, these two do not watch each other.
             return world.destroy()
         until(lambda: len(world.departed) == 6)
-        alone.meet(world.rank // 3)
+        alone.barrier(world.rank // 3)
         if world.rank == 3:
             freeze()
         return blame(until(lambda: world.error))
@@ -228,7 +228,7 @@ def test_a_formed_world_outlives_its_store(cluster):
     def main(rank):
         flags.wait(2)
         with mw.create_world("guest", rank, 2, address) as world:
-            flags.meet(rank)
+            flags.barrier(rank)
             dist.all_reduce(tensor := torch.ones(1), group=world.group)
         return tensor.item()
 
@@ -249,7 +249,7 @@ def test_ddp_raises_the_error_with_its_blame(cluster):
         for _ in range(3):
             model(torch.ones(4)).sum().backward()
         loss = model(torch.ones(4)).sum()
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank == 1:
             die()
         return blame(broken_by(loss.backward))

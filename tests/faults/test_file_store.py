@@ -61,7 +61,7 @@ def test_survivors_regroup_after_a_death_in_the_middle_of_a_write(cluster, path,
             dist.PrefixStore("job", dist.FileStore(str(path))) if as_object else f"file://{path}"
         )
         world = mw.create_world("w", rank, 3, store)
-        formed.meet(rank)
+        formed.barrier(rank)
         if rank == 2:
             with path.open("ab", buffering=0) as file:
                 fcntl.flock(file, fcntl.LOCK_EX)
@@ -69,7 +69,7 @@ def test_survivors_regroup_after_a_death_in_the_middle_of_a_write(cluster, path,
                 die()
         until(lambda: world.error)
         world.regroup()
-        done.meet(rank)
+        done.barrier(rank)
         return world.size
 
     assert results(cluster.start_ranks(main, 3)[:2]) == [2, 2]
@@ -114,7 +114,7 @@ def test_torchs_store_and_ours_update_one_key_atomically(cluster, path):
 
     def main(index):
         store = dist.FileStore(str(path), -1) if index == 0 else open_store(path)
-        ready.meet(index)
+        ready.barrier(index)
         won = []
         while len(won) < 200:
             old = store.compare_set("counter", "", "0").decode()

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import multiworld as mw
 
 from harness import (
-    PATIENCE,
+    HANG_TIMEOUT,
     Flags,
     blame,
     client_of,
@@ -52,11 +52,11 @@ def test_all_name_the_rank_that_never_came_and_can_try_again(cluster, missing):
     address, started, failed = free_address(), Flags(4), Flags(4)
 
     def main(rank):
-        started.meet(rank)
+        started.barrier(rank)
         if rank != missing:
             message = join_error("w", rank, 4, address, join_timeout=1.5)
             assert f"rank {missing} never came" in message
-        failed.meet(rank)
+        failed.barrier(rank)
         return works(mw.create_world("w", rank, 4, address))
 
     assert cluster.run_ranks(main, 4) == [True] * 4
@@ -74,7 +74,7 @@ def test_slow_members_still_join_a_world_that_a_fast_member_has_aborted(cluster,
     def main(rank):
         if rank == 3:
             threading.Thread(target=freeze_after_the_join_request).start()
-        world = mw.create_world("w", rank, 6, address, heartbeat_timeout=PATIENCE)
+        world = mw.create_world("w", rank, 6, address, heartbeat_timeout=HANG_TIMEOUT)
         if rank == 0:
             world.abort()
         return blame(until(lambda: world.error))
@@ -99,7 +99,7 @@ def test_a_rank_that_fails_at_any_stage_of_joining_is_named(cluster, victim, fau
         time.sleep(60)
 
     def survivor(rank, name, others, index):
-        others.meet(index)
+        others.barrier(index)
         try:
             with mw.create_world(name, rank, 3, store, **options) as world:
                 message = str(until(lambda: world.error))
@@ -261,7 +261,7 @@ def test_a_name_is_taken_while_its_world_lives(cluster, tmp_path):
 
     def holder():
         with mw.create_world("w", 0, 1, store):
-            flags.meet(0)
+            flags.barrier(0)
 
     def latecomer():
         flags.wait(0)
@@ -284,7 +284,7 @@ def test_running_out_of_descriptors_fails_only_the_new_world(cluster):
             with pytest.raises(mw.JoinError, match="`ulimit -n` is 3"):
                 mw.create_world("more", 0, 1, address)
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-        recovered.meet(world.rank)
+        recovered.barrier(world.rank)
         return works(world)
 
     assert cluster.run_world(main, 2) == [True, True]

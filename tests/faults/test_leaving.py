@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import PATIENCE, Flags, blame, broken_by, free_address, run_script, until
+from harness import HANG_TIMEOUT, Flags, blame, broken_by, free_address, run_script, until
 
 
 def test_what_a_leaver_sent_arrives_and_the_others_go_on(cluster, transport):
@@ -151,7 +151,7 @@ def test_the_end_of_a_multiprocessing_target(cluster, ending, cause):
         target=lambda: (mw.create_world("w", 1, 2, address), ending())
     )
     process.start()
-    process.join(PATIENCE)
+    process.join(HANG_TIMEOUT)
     assert watcher.result() == cause
 
 

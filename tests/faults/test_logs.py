@@ -44,19 +44,19 @@ def test_a_break_and_a_regroup_are_one_line_each(cluster, logged):
 
     def main(rank):
         world = mw.create_world("w", rank, 3, address)
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 1:
             die()
         for _ in range(3):
             broken_by(dist.barrier, world.group)
         until(lambda: world.waiting)
         world.regroup()
-        done.meet(world.rank)
+        done.barrier(world.rank)
         return logged()
 
     def newcomer():
         ready.wait()
-        done.meet(mw.join_world("w", address).rank)
+        done.barrier(mw.join_world("w", address).rank)
         return logged()
 
     def lines(rank):
@@ -89,7 +89,7 @@ def test_names_and_reasons_stay_text_and_only_the_others_are_warned_of_an_abort(
     def main(rank):
         world = mw.create_world(forgery, rank, 2, address)
         dist.barrier(world.group)
-        done.meet(rank)
+        done.barrier(rank)
         if rank == 1:
             world.abort(forgery)
         until(lambda: world.error)

@@ -8,7 +8,7 @@ import pytest
 import multiworld as mw
 
 from harness import (
-    PATIENCE,
+    HANG_TIMEOUT,
     Flags,
     client_of,
     die,
@@ -17,7 +17,7 @@ from harness import (
     results,
     until,
 )
-from regrouping import pids, recover, roll
+from regrouping import gather_pids, pids, recover
 
 
 @pytest.mark.parametrize("victim", [0, 1])
@@ -27,7 +27,7 @@ def test_a_paused_member_is_evicted_and_joins_as_new(cluster, world_args, victim
     def main(rank):
         world = mw.create_world("w", rank, 3, **world_args)
         old_id = world.members[rank]
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == victim:
             freeze()
             with pytest.raises(mw.EvictedError, match="without this member"):
@@ -39,7 +39,7 @@ def test_a_paused_member_is_evicted_and_joins_as_new(cluster, world_args, victim
             regrouped.set()
             until(lambda: world.waiting == 1)
             world.regroup()
-        return world.epoch, world.waiting, roll(world)
+        return world.epoch, world.waiting, gather_pids(world)
 
     members = cluster.start_ranks(main, 3)
     regrouped.wait()
@@ -53,18 +53,18 @@ def test_min_size_is_respected_until_a_newcomer_makes_it_up(cluster, world_args)
 
     def main(rank):
         world = mw.create_world("w", rank, 3, min_size=3, **world_args)
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 2:
             die()
         until(lambda: world.error)
         with pytest.raises(mw.RegroupError, match=r"too few members: . remain and min_size is 3"):
             world.regroup(timeout=0.5)
-        refused.meet(rank)
+        refused.barrier(rank)
         return recover(world)
 
     members = cluster.start_ranks(main, 3)[:2]
     refused.wait()
-    members.append(cluster.start(lambda: roll(mw.join_world("w", world_args["store"]))))
+    members.append(cluster.start(lambda: gather_pids(mw.join_world("w", world_args["store"]))))
     assert results(members) == [pids(members)] * 3
 
 
@@ -76,7 +76,7 @@ def test_every_replica_can_make_the_same_join_world_call(cluster):
         while world.size < size:
             until(lambda: world.waiting)
             world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
     # Two rounds, so that the second finds the record of a world whose members are all dead.
     stale = [cluster.start(main, 99) for _ in range(3)]
@@ -126,7 +126,7 @@ def test_destroy_ends_a_regroup_that_waits_for_a_frozen_newcomer(cluster):
     address, join_requested, frozen = cluster.start_store(), Flags(), Flags()
 
     def member():
-        world = mw.join_world("w", address, initial_size=1, heartbeat_timeout=PATIENCE)
+        world = mw.join_world("w", address, initial_size=1, heartbeat_timeout=HANG_TIMEOUT)
         until(lambda: world.waiting)
         join_requested.set()
         frozen.wait()
@@ -155,9 +155,12 @@ def test_a_newcomer_that_is_frozen_during_its_admission_asks_again(cluster, worl
         dropped.set()
         until(lambda: world.waiting)
         world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
-    members = [cluster.start(member), cluster.start(lambda: roll(mw.join_world("w", **world_args)))]
+    members = [
+        cluster.start(member),
+        cluster.start(lambda: gather_pids(mw.join_world("w", **world_args))),
+    ]
     join_requested.wait()
     members[1].signal(signal.SIGSTOP)
     members[1].wait_until_frozen()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import multiworld as mw
 
 from harness import (
-    PATIENCE,
+    HANG_TIMEOUT,
     Flags,
     blame,
     broken_by,
@@ -20,7 +20,7 @@ from harness import (
     results,
     until,
 )
-from regrouping import pids, roll
+from regrouping import gather_pids, pids
 
 
 @pytest.mark.parametrize("fault", [die, freeze])
@@ -34,7 +34,7 @@ def test_survivors_keep_their_order_and_their_objects(
         world = mw.create_world("w", rank, 4, transport=transport, **world_args)
         group, before, broken = world.group, world.members, []
         world.on_broken(broken.append)
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == victim:
             fault()
         assert broken_by(dist.barrier, group).ranks == (victim,)
@@ -46,7 +46,7 @@ def test_survivors_keep_their_order_and_their_objects(
         dist.broadcast(tensor := torch.tensor([rank]), src=2, group=group)
         assert tensor == 3
         assert [error.epoch for error in until(lambda: broken)] == [0]
-        return roll(world)
+        return gather_pids(world)
 
     survivors = cluster.start_ranks(main, 4)
     del survivors[victim]
@@ -71,7 +71,7 @@ def test_nothing_of_an_old_epoch_reaches_a_new_one(cluster, transport):
         peer, group, stale = 1 - world.rank, world.group, torch.zeros(1)
         dist.send(torch.tensor([1.0]), peer, group)
         pending = dist.irecv(stale, peer, group, tag=7)
-        sent.meet(world.rank)
+        sent.barrier(world.rank)
         world.abort()
         world.regroup()
         for tag in (0, 7):
@@ -96,9 +96,9 @@ def test_a_member_whose_program_hangs_drops_out_at_the_deadline(cluster, world_a
                 world.regroup()
             done.set()
             return mw.worlds()
-        callers.meet(rank - (rank > hung))
+        callers.barrier(rank - (rank > hung))
         world.regroup(timeout=1)
-        size = len(roll(world))
+        size = len(gather_pids(world))
         done.wait()
         return size
 
@@ -132,7 +132,7 @@ def test_the_default_group_follows_and_so_do_its_subgroups(cluster, tmp_path):
         dist.init_process_group("multiworld", f"file://{tmp_path}/store", rank=rank, world_size=4)
         pair, trio = dist.new_group([2, 3]), dist.new_group([0, 1, 3])
         own = rank in (0, 3) and mw.create_world("own", int(rank == 0), 2, f"file://{tmp_path}/own")
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 1:
             die()
         assert blame(broken_by(dist.barrier)) == ("exited", (1,))
@@ -175,22 +175,22 @@ def test_threads_that_regroup_at_once_move_the_ranks_once(cluster, tmp_path, mon
     def main(rank):
         dist.init_process_group("multiworld", f"file://{tmp_path}/store", rank=rank, world_size=3)
         world = mw.world_of()
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 0:
             die()
         until(lambda: world.error)
         # This hook runs after the new epoch has started, and before the ranks are renumbered.
         monkeypatch.setattr(
-            world._state, "release_subworlds", lambda **_: (moving.set(), tried.wait(PATIENCE))
+            world._state, "release_subworlds", lambda **_: (moving.set(), tried.wait(HANG_TIMEOUT))
         )
         first = threading.Thread(target=world.regroup, daemon=True)
         first.start()
-        moving.wait(PATIENCE)
+        moving.wait(HANG_TIMEOUT)
         threading.Timer(0.2, tried.set).start()
         world.regroup()
-        moved = roll(world)
+        moved = gather_pids(world)
         first.join()
-        assert roll(world) == moved
+        assert gather_pids(world) == moved
         return moved
 
     survivors = cluster.start_ranks(main, 3)[1:]
@@ -217,7 +217,7 @@ def test_only_one_thread_of_a_member_regroups_at_a_time(cluster):
             thread.start()
         for thread in threads:
             thread.join()
-        return ["another thread" in each for each in refusals], world.epoch, len(roll(world))
+        return ["another thread" in each for each in refusals], world.epoch, len(gather_pids(world))
 
     assert cluster.run_world(main, 2) == [([True], 1, 2), ([], 1, 2)]
 
@@ -231,6 +231,6 @@ def test_a_group_whose_ranks_could_not_follow_refuses_to_regroup(cluster, tmp_pa
             default.regroup()
         with pytest.raises(ValueError, match="part of a mesh"):
             mw.world_of(own.mesh("cpu", (2, 1)).get_group(1)).regroup()
-        return len(roll(own)), len(roll(default))
+        return len(gather_pids(own)), len(gather_pids(default))
 
     assert cluster.run_ranks(main, 2) == [(2, 2)] * 2

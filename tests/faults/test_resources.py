@@ -67,7 +67,7 @@ def test_idle_worlds_add_no_thread_or_descriptor_and_use_no_cpu(cluster):
         for number in range(200):
             mw.create_world(f"w{number}", rank, 2, address)
         until(lambda: all(now <= before[kind] for kind, now in resources().items()))
-        counted.meet(rank)
+        counted.barrier(rank)
 
         receives = [dist.irecv(torch.empty(1), 1 - rank, first.group) for _ in range(100)]
         threading.Thread(target=receives[0].wait).start()
@@ -109,4 +109,4 @@ def test_a_tensor_past_2_gib_starves_no_heartbeat_and_no_other_world(cluster, tr
         assert all(torch.equal(piece, 2 * pattern[: len(piece)]) for piece in pieces)
         return rounds
 
-    assert min(cluster.run_ranks(main, 2, patience=240)) > 10
+    assert min(cluster.run_ranks(main, 2, hang_timeout=240)) > 10

@@ -28,7 +28,7 @@ def test_a_worlds_lifecycle_under_a_signal_storm(cluster, tmp_path, transport, k
             for epoch, flags in enumerate(summed):
                 dist.all_reduce(total := torch.ones(2**18), group=world.group)
                 assert (world.epoch, total.unique().tolist()) == (epoch, [2])
-                flags.meet(rank)
+                flags.barrier(rank)
                 world.abort()
                 world.regroup()
         signal.setitimer(signal.ITIMER_REAL, 0)

@@ -51,7 +51,7 @@ def test_a_member_that_reads_a_newer_record_keeps_its_world(cluster, caplog, arb
             store.set(RECORD, NEWER)
         else:
             world.regroup()
-            until(lambda: VERSIONS in caplog.text, patience=10)
+            until(lambda: VERSIONS in caplog.text, hang_timeout=10)
         world.destroy()
         resources()
         return store.get(RECORD)
@@ -87,7 +87,7 @@ def test_destroying_a_broken_world_does_not_wait_for_the_store(cluster):
         # Each wait for the store would take 250 ms, so waiting would exceed this on any machine.
         assert time.monotonic() - start < 40 * 0.25
         store.open.set()
-        until(lambda: store.inner.num_keys() == 0, patience=10)
+        until(lambda: store.inner.num_keys() == 0, hang_timeout=10)
 
     cluster.start(main).result()
 
@@ -132,7 +132,7 @@ def test_a_world_and_the_default_group_share_a_port(cluster, monkeypatch, backen
         dist.all_reduce(total := torch.ones(1), group=world.group)
         world.destroy()
         dist.all_reduce(total, group=dist.new_group())  # The store outlives the world.
-        done.meet(rank)
+        done.barrier(rank)
         return total.item()
 
     assert cluster.run_ranks(main, 2) == [4, 4]
@@ -183,15 +183,15 @@ def test_a_mesh_group_whose_members_all_die_leaves_no_key(cluster):
         world = mw.create_world("w", rank, 4, address, arbiter="store")
         world.mesh("cpu", (2, 2), ("a", "b"))
         resources()
-        formed.meet(rank)
+        formed.barrier(rank)
         if rank >= 2:
             die()
         until(lambda: world.error)
         world.regroup()
         resources()
-        shrunk.meet(rank)
+        shrunk.barrier(rank)
         keys = client_of(address).list_keys()
-        listed.meet(rank)
+        listed.barrier(rank)
         return keys
 
     listed = Flags(2)

@@ -38,7 +38,7 @@ def test_a_timeout_names_a_frozen_rank_before_the_heartbeats_do(cluster):
     ready = Flags(4)
 
     def main(world):
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank == 3:
             freeze()
         return blame(broken_by(dist.barrier, world.group))
@@ -63,7 +63,7 @@ def test_abort_reaches_every_member_with_its_reason(cluster):
     ready = Flags(6)
 
     def main(world):
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank == 4:
             world.abort("loss is NaN\n\x1b[2J")
             os._exit(0)

@@ -26,7 +26,7 @@ def test_shrink_group_needs_no_majority(cluster, flags):
     def main(rank):
         dist.init_process_group("multiworld", store=client_of(address), rank=rank, world_size=5)
         world = mw.world_of()
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank in (0, 1, 3):
             die()
         until(lambda: world.error)
@@ -37,7 +37,7 @@ def test_shrink_group_needs_no_majority(cluster, flags):
         assert mw.world_of() is world
         assert (world.group, world.epoch, world.error) == (group, 1, None)
         assert gathered(rank) == [2, 4]
-        done.meet(world.rank)
+        done.barrier(world.rank)
         world.abort()
         world.regroup()
         assert gathered(rank) == [2, 4]
@@ -81,12 +81,12 @@ def test_members_that_shrink_to_different_lists_are_told_and_their_group_follows
             "multiworld", store=store, rank=rank, world_size=4, pg_options=options
         )
         world = mw.world_of()
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank >= 2:
             die()
         with pytest.raises(mw.RegroupError, match="was not reconfigured"):
             dist.shrink_group([[2, 3], [3]][rank])
-        failed.meet(rank)
+        failed.barrier(rank)
         assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(world.size))
         return dist.get_world_size(), world.error.cause
 
@@ -117,7 +117,7 @@ def test_reconfigure_creates_shrinks_and_grows(cluster, collection):
             assert everyone[dist.get_rank()] == name
             assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(len(members)))
             seen.append(everyone if collection is list else sorted(everyone, key=members.index))
-            passed[uuid].meet(members.index(name))
+            passed[uuid].barrier(members.index(name))
             if name == 0:
                 die()
         return seen
@@ -162,10 +162,10 @@ def test_reconfigure_does_not_link_members_that_order_the_handles_differently(cl
     def main(world):
         handles = [None, None]
         dist.all_gather_object(handles, dist._get_reconfigure_handle(world.group), world.group)
-        shared.meet(rank := world.rank)
+        shared.barrier(rank := world.rank)
         with pytest.raises(mw.RegroupError, match="another list of members"):
             dist._reconfigure(7, handles[::-1] if rank else handles, world.group)
-        failed.meet(rank)
+        failed.barrier(rank)
 
     shared, failed = Flags(2), Flags(2)
     cluster.run_world(main, 2)

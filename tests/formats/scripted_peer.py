@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import PATIENCE, client_of, until
+from harness import HANG_TIMEOUT, client_of, until
 
 SECRET = "secret"
 KEY = hmac.digest(hashlib.sha256(b"multiworld secret").digest(), SECRET.encode(), "sha256")
@@ -66,7 +66,7 @@ def sized(data):
 class Connection:
     def __init__(self, connected):
         self.socket = connected
-        connected.settimeout(PATIENCE)
+        connected.settimeout(HANG_TIMEOUT)
 
     def read(self, count):
         data = b""
@@ -93,7 +93,7 @@ class ScriptedPeer:
     def __init__(self, address):
         self._store = client_of(address)
         self._listener = socket.create_server(("127.0.0.1", 0))
-        self._listener.settimeout(PATIENCE)
+        self._listener.settimeout(HANG_TIMEOUT)
         self._port = self._listener.getsockname()[1]
         self._connections = []
         self._random = {}  # Bytes that differ from run to run, by name.

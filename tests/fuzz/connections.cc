@@ -161,7 +161,7 @@ const Target kBootstrapRoot(
     "bootstrap_root",
     [] {
       const auto joinRequest = [](int rank) {
-        return encodeWith(MemberInfo{.id = 9}, BootstrapFrame::kApply, rank, 2, true,
+        return encodeWith(MemberInfo{.id = 9}, BootstrapFrame::kJoinRequest, rank, 2, true,
                           Arbiter::kStore);
       };
       return Inputs{joined({"0", joinRequest(1)}), joined({"1", joinRequest(kAnyRank)})};
@@ -184,7 +184,7 @@ const Target kBootstrapClient(
     [] {
       return Inputs{joined({encode(BootstrapFrame::kHeartbeat),
                             encode(BootstrapFrame::kMissingRanks, std::vector{2}, std::vector{0}),
-                            encodeWith(viewOfSize(3), BootstrapFrame::kWelcome)}),
+                            encodeWith(viewOfSize(3), BootstrapFrame::kView)}),
                     encode(BootstrapFrame::kReject, std::string("no"))};
     },
     [](std::string_view input) {

@@ -88,7 +88,7 @@ std::pair<Fd, Fd> socketPair() {
 void sendAndFinish(const Fd& socket, std::string_view bytes) {
   while (!bytes.empty()) {
     awaitEvent(socket, POLLOUT);
-    const Moved sent = sendSome(socket, std::array{std::as_bytes(std::span(bytes))});
+    const IoResult sent = sendSome(socket, std::array{std::as_bytes(std::span(bytes))});
     bytes.remove_prefix(sent.value_or(bytes.size()));
   }
   shutdown(socket.get(), SHUT_WR);

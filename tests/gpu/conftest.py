@@ -16,7 +16,7 @@ import multiworld as mw
 from gpu import stacks
 from gpu.runner import results as results_file
 from gpu.support import VIRTUAL, assert_no_misuse, contexts, device_of
-from harness import PATIENCE, Cluster, free_address, results
+from harness import HANG_TIMEOUT, Cluster, free_address, results
 
 SHARING = {
     "NCCL_NET": "Socket",
@@ -73,14 +73,14 @@ class Gpus:
 
         return self.start_ranks(main, size, check=check)
 
-    def results(self, members, patience=PATIENCE):
-        return results(members, patience)
+    def results(self, members, hang_timeout=HANG_TIMEOUT):
+        return results(members, hang_timeout)
 
-    def run_ranks(self, function, size, patience=PATIENCE, **options):
-        return results(self.start_ranks(function, size, **options), patience)
+    def run_ranks(self, function, size, hang_timeout=HANG_TIMEOUT, **options):
+        return results(self.start_ranks(function, size, **options), hang_timeout)
 
-    def run_world(self, function, size, patience=PATIENCE, **options):
-        return results(self.start_world(function, size, **options), patience)
+    def run_world(self, function, size, hang_timeout=HANG_TIMEOUT, **options):
+        return results(self.start_world(function, size, **options), hang_timeout)
 
 
 def pytest_runtest_setup(item):

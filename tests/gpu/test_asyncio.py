@@ -59,7 +59,7 @@ def test_cancelling_a_receive_aborts_the_world_since_nccl_cannot_withdraw_it(gpu
 
     async def main(world, device):
         warm(world, device)
-        ready.meet(world.rank)
+        ready.barrier(world.rank)
         if world.rank == 0:
             work = dist.irecv(torch.zeros(1, device=device), group=world.group, group_src=1)
             with pytest.raises(asyncio.TimeoutError):
@@ -159,7 +159,7 @@ def test_neither_an_idle_receiver_nor_a_waiting_sender_parks_a_kernel(gpus, send
         idle = asyncio.create_task(channel.recv() if sends else asyncio.sleep(0))
         await asyncio.sleep(0.1)
         assert kernels() == (0, ended)
-        checked.meet(world.rank)
+        checked.barrier(world.rank)
         if not sends:
             await channel.send(await channel.recv())
         await call

@@ -58,6 +58,6 @@ def test_fifty_aborts_give_their_memory_back(gpus, finding):
             dist.barrier(keeper.group)
         return (free[1] - free[-1]) >> 20
 
-    lost = max(gpus.run_ranks(main, 2, patience=120))
+    lost = max(gpus.run_ranks(main, 2, hang_timeout=120))
     finding(f"{lost} MiB were not given back")
     assert lost < 50, "at least 1 MiB for each communicator"

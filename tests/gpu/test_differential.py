@@ -3,7 +3,7 @@
 import pytest
 
 from differential.checker import Checker, seeds
-from harness import PATIENCE
+from harness import HANG_TIMEOUT
 
 SEEDS = seeds(8)
 
@@ -17,6 +17,6 @@ def test_random_programs(gpus, size, transport):
         world.synchronize()
         return findings
 
-    outcomes = gpus.run_world(main, size, PATIENCE + 20 * len(SEEDS), transport=transport)
+    outcomes = gpus.run_world(main, size, HANG_TIMEOUT + 20 * len(SEEDS), transport=transport)
     findings = [line for lines in outcomes for line in lines]
     assert not findings, "\n".join(findings[:20])

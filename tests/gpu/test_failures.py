@@ -133,7 +133,7 @@ def test_healthy_worlds_keep_launching(gpus, finding, ending):
         until(lambda: not is_tearing_down())
         return was_running
 
-    was_running = gpus.run_ranks(main, 2, patience=40)[0]
+    was_running = gpus.run_ranks(main, 2, hang_timeout=40)[0]
     finding(f"the teardown was {'still running' if was_running else 'over'} beside the receive")
 
 
@@ -154,7 +154,7 @@ def test_creating_a_world_during_a_pending_receive(gpus, finding):
         thread.start()
         thread.join(8)
         formed = not thread.is_alive()
-        tried.meet(rank)
+        tried.barrier(rank)
         if rank == 1:
             dist.send(message, 0, waiting.group)
         thread.join()

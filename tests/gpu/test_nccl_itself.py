@@ -102,7 +102,7 @@ def test_two_ranks_can_share_a_gpu_under_torchs_backend(gpus, gpu_count):
 
     def main(rank, _):
         tensor = torch.ones(1024, device="cuda:0")
-        started.meet(rank)
+        started.barrier(rank)
         dist.init_process_group("nccl", address, rank=rank, world_size=2)
         dist.all_reduce(tensor)
         total = tensor.cpu().unique().tolist()
@@ -111,7 +111,7 @@ def test_two_ranks_can_share_a_gpu_under_torchs_backend(gpus, gpu_count):
 
     members = gpus.start_ranks(main, 2, sockets=True, check=False, set_device=False)
     started.wait()  # Do not time the first CUDA start on a machine, which is slow.
-    assert gpus.results(members, patience=20) == [[2.0]] * 2
+    assert gpus.results(members, hang_timeout=20) == [[2.0]] * 2
 
 
 @pytest.mark.hardware
@@ -144,7 +144,7 @@ def test_an_abort_releases_a_thread_that_is_connecting(gpus, finding, call):
         finished.set()
         return f"the call returned {blocked.result()}, and the abort's group {result}"
 
-    finding(gpus.run_ranks(main, 2, patience=30)[1])
+    finding(gpus.run_ranks(main, 2, hang_timeout=30)[1])
 
 
 @pytest.mark.hardware
@@ -229,7 +229,7 @@ def test_the_cost_of_nonblocking_mode(gpus, finding):
             costs.append((time.perf_counter() - start) * 1e4)
             last.synchronize()
             assert comm.tensor.cpu().eq(2.0**101).all()
-        finished.meet(rank)  # A kernel can end before NCCL's proxy has sent its last data.
+        finished.barrier(rank)  # A kernel can end before NCCL's proxy has sent its last data.
         return costs
 
     blocking, nonblocking = gpus.run_ranks(main, 2)[0]

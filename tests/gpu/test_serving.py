@@ -16,7 +16,7 @@ import multiworld as mw
 from multiworld.serving import Client, StageError, serve
 
 from gpu.support import nccl_threads, warm
-from harness import PATIENCE, Flags, die, free_address, until
+from harness import HANG_TIMEOUT, Flags, die, free_address, until
 
 needs_nccl = pytest.mark.skipif(
     os.environ.get("MULTIWORLD_TRANSPORT") == "host", reason="this run does without NCCL"
@@ -29,7 +29,7 @@ def store(tmp_path):
 
 
 def connect(store, **options):
-    return Client("p", store, timeout=PATIENCE / 2, **options)
+    return Client("p", store, timeout=HANG_TIMEOUT / 2, **options)
 
 
 def drain(gpus, workers):
@@ -43,7 +43,7 @@ async def until_set(flags, index):
         while not flags.is_set(index):
             await asyncio.sleep(0.002)
 
-    await asyncio.wait_for(poll(), PATIENCE / 4)
+    await asyncio.wait_for(poll(), HANG_TIMEOUT / 4)
 
 
 def test_a_pipeline_loses_no_request_when_a_stage_dies(gpus, store):
@@ -114,7 +114,7 @@ def test_transfers_do_not_wait_for_the_kernels_of_other_requests(gpus, store):
 
     async def client(gate, device):
         tens, twenties = (torch.full((4,), value, device=device) for value in (10.0, 20.0))
-        async with Client("p", store, timeout=PATIENCE / 4) as pipeline:
+        async with Client("p", store, timeout=HANG_TIMEOUT / 4) as pipeline:
             for _ in range(2):  # Only the first request arrives on the function's own stream.
                 await pipeline.call(("keep", tens))
             before, stuck = (

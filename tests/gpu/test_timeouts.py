@@ -102,7 +102,7 @@ def test_device_id_gives_up_on_a_member_that_never_connects(gpus):
                 "multiworld", address, None, 3, rank, None, "", options, **extra
             )
 
-        started.meet(rank)
+        started.barrier(rank)
         if rank == 2:
             init()
             return ended.wait()
@@ -111,4 +111,4 @@ def test_device_id_gives_up_on_a_member_that_never_connects(gpus):
         assert "rank 2" in str(error)
         return blame(error)
 
-    assert gpus.run_ranks(main, 3, patience=30) == [("timeout", (2,))] * 2 + [None]
+    assert gpus.run_ranks(main, 3, hang_timeout=30) == [("timeout", (2,))] * 2 + [None]

@@ -27,7 +27,7 @@ def test_a_ring_of_irecv_then_isend(gpus, size, mode):
             same(got, data(left + step, COUNT))
         world.synchronize()
 
-    gpus.run_ranks(main, size, patience=30)
+    gpus.run_ranks(main, size, hang_timeout=30)
 
 
 def test_two_members_transfer_while_a_third_never_touches_cuda(gpus):

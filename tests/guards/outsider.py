@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from harness import PATIENCE, client_of, until
+from harness import HANG_TIMEOUT, client_of, until
 
 SECRET = "correct horse battery staple"
 RECORD = "multiworld/world/w"
@@ -75,10 +75,10 @@ def members_at(address):
 
 def connect(endpoint):
     if isinstance(endpoint, tuple):
-        return socket.create_connection(endpoint, PATIENCE)
+        return socket.create_connection(endpoint, HANG_TIMEOUT)
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(endpoint)
-    connection.settimeout(PATIENCE)
+    connection.settimeout(HANG_TIMEOUT)
     return connection
 
 

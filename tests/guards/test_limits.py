@@ -12,7 +12,7 @@ import multiworld as mw
 
 from guards import outsider
 from guards.outsider import all_reduce_works
-from harness import PATIENCE, blame, free_address, memory, resources, results, run_script, until
+from harness import HANG_TIMEOUT, blame, free_address, memory, resources, results, run_script, until
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ def test_a_rank_0_without_descriptors_for_a_store_lives_on(cluster):
         old = mw.create_world("old", 0, 1, dist.HashStore())
         resources()
         with spare_descriptors(spare):
-            text = failure_of("new", 0, 1, address, join_timeout=PATIENCE)
+            text = failure_of("new", 0, 1, address, join_timeout=HANG_TIMEOUT)
         assert all_reduce_works(old)
         assert failure_of("new", 0, 1, address) is None
         return text

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import multiworld as mw
 
 from guards.outsider import all_reduce_works
-from harness import PATIENCE, Flags, broken_by, client_of, free_address, results, until
+from harness import HANG_TIMEOUT, Flags, broken_by, client_of, free_address, results, until
 
 NAMES = ["../w", "w/", "%s{0}$(id)", "w\nERROR forged", "\x1b[2J\x9b", "w\0x", "w\u2028\u202e", "w"]
 
@@ -61,7 +61,7 @@ def test_a_join_that_waits_logs_who_is_missing(cluster):
     def main(rank):
         log = Log()
         with ThreadPoolExecutor() as pool:
-            joining = pool.submit(mw.create_world, "w", rank, 3, address, join_timeout=PATIENCE)
+            joining = pool.submit(mw.create_world, "w", rank, 3, address, join_timeout=HANG_TIMEOUT)
             if rank < 2:
                 until(lambda: any(map(message.fullmatch, log.lines)))
                 logged.set(rank)

@@ -17,7 +17,7 @@ import multiworld as mw
 
 from guards import outsider
 from guards.outsider import SECRET, WATCH, all_reduce_works, connect, handshake, hello, send, sized
-from harness import PATIENCE, Flags, client_of, free_address, memory, results, until
+from harness import HANG_TIMEOUT, Flags, client_of, free_address, memory, results, until
 
 MAX_CONNECTIONS = 5000
 
@@ -117,7 +117,7 @@ def test_a_member_keeps_reconnecting_to_an_overloaded_listener(cluster):
             outsider.RECORD, record + struct.pack("<H", overloaded.getsockname()[1])
         )
         cluster.start(lambda: mw.create_world("w", 0, 2, address, heartbeat_timeout=60))
-        overloaded.settimeout(PATIENCE)
+        overloaded.settimeout(HANG_TIMEOUT)
         for _ in range(20):
             with overloaded.accept()[0] as connection:
                 connection.sendall(sized(outsider.next_frame(connection)[:6]))
@@ -132,12 +132,12 @@ def test_a_length_prefix_alone_allocates_no_memory(cluster):
     def main():
         with mw.create_world("w", 0, 1, address):
             before = memory()
-            ready.meet(0)
+            ready.barrier(0)
             done.wait()
             return memory() - before
 
     member = cluster.start(main)
-    ready.meet(1)
+    ready.barrier(1)
     (info,) = outsider.members_at(address)
     with contextlib.ExitStack() as held:
         for _ in range(9):  # A finished handshake shows that the previous length prefix was read.

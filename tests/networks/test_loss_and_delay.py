@@ -10,7 +10,7 @@ import multiworld as mw
 
 from harness import Flags, blame, broken_by, die, results, until
 from networks.traffic import exchange
-from regrouping import pids, recover, roll
+from regrouping import gather_pids, pids, recover
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def test_a_world_forms_works_without_alarm_regroups_and_grows(site):
         exchange(world, 2**15)
         time.sleep(6)  # Longer than the heartbeat timeout.
         exchange(world, 1)
-        done.meet(rank)
+        done.barrier(rank)
         if rank == 0:
             die()
         assert blame(until(lambda: world.error)) == ("exited", (0,))
@@ -40,11 +40,11 @@ def test_a_world_forms_works_without_alarm_regroups_and_grows(site):
         shrunk.set()
         until(lambda: world.waiting)
         world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
     def newcomer():
         shrunk.wait()
-        return roll(mw.join_world("w", store))
+        return gather_pids(mw.join_world("w", store))
 
     members = [*site.start_ranks(main, [0, 1, 2])[1:], site.start(0, newcomer)]
     assert results(members) == [pids(members)] * 3
@@ -73,7 +73,7 @@ def test_a_timeout_blames_the_member_that_is_late_and_not_one_that_is_far_away(m
         world = mw.create_world("w", rank, 4, site.address(0), timeout=2)
         dist.barrier(world.group)
         error = until(lambda: world.error) if rank == 2 else broken_by(dist.barrier, world.group)
-        done.meet(rank)
+        done.barrier(rank)
         return blame(error)
 
     assert results(site.start_ranks(main, range(4))) == [("timeout", (2,))] * 4

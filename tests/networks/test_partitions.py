@@ -8,9 +8,9 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import PATIENCE, Flags, blame, broken_by, results, until
+from harness import HANG_TIMEOUT, Flags, blame, broken_by, results, until
 from networks.traffic import exchange, work_until_broken
-from regrouping import pids, roll
+from regrouping import gather_pids, pids
 
 pytestmark = pytest.mark.slow
 
@@ -25,13 +25,13 @@ def test_a_host_that_vanishes_breaks_only_the_worlds_of_its_members(make_site):
         rest = rank < 3 and mw.create_world("rest", rank, 3, site.address(0), **QUICK)
         error = work_until_broken(world, lambda: ready.set(rank))
         if not rest:
-            time.sleep(PATIENCE)
+            time.sleep(HANG_TIMEOUT)
         assert blame(error) in [("silent", (3,)), ("silent", (4,))]
         exchange(rest, 1000)
         world.regroup()
         exchange(world, 1000)
         assert (rest.epoch, world.epoch) == (0, 1)
-        return roll(world)
+        return gather_pids(world)
 
     members = site.start_ranks(main, [0, 0, 1, 2, 2])[:3]
     ready.wait()
@@ -44,7 +44,7 @@ def test_a_path_that_drops_only_large_frames_is_found_by_the_timeout(make_site):
 
     def main(rank):
         world = mw.create_world("w", rank, 2, site.address(0), timeout=3, **QUICK)
-        linked.meet(rank)
+        linked.barrier(rank)
         site.limit_frames(500)
         return broken_by(dist.all_reduce, torch.ones(1000), group=world.group).cause
 
@@ -57,7 +57,7 @@ def test_a_wait_for_the_data_of_a_member_that_left_ends_if_its_host_vanishes(mak
     def main(rank):
         world = mw.create_world("w", rank, 2, site.address(0), **QUICK)
         exchange(world, 10)
-        linked.meet(rank)
+        linked.barrier(rank)
         if rank == 1:
             site.limit_frames(500)  # The leave notice fits, but the message does not.
             dist.send(torch.ones(1000), group=world.group, group_dst=0)
@@ -84,7 +84,7 @@ def test_one_side_of_a_partition_goes_on_and_the_other_rejoins_when_it_heals(
         assert work_until_broken(world, lambda: ready.set(rank)).cause == "silent"
         if rank in winners:
             world.regroup()
-            assert (world.epoch, len(roll(world))) == (1, len(winners))
+            assert (world.epoch, len(gather_pids(world))) == (1, len(winners))
             decided.set(rank)
             until(lambda: world.waiting == 5 - len(winners))
             world.regroup()
@@ -98,7 +98,7 @@ def test_one_side_of_a_partition_goes_on_and_the_other_rejoins_when_it_heals(
                 world.regroup()
             world = mw.join_world("w", store, **QUICK)
         exchange(world, 1000)
-        return world.epoch, sorted(roll(world))
+        return world.epoch, sorted(gather_pids(world))
 
     members = site.start_ranks(main, [0, 0, 1, 1, 1])
     ready.wait()
@@ -131,11 +131,11 @@ def test_a_one_way_partition_costs_one_member(make_site, arbiter, senders, recei
         try:
             world.regroup(timeout=5)
             exchange(world, 1000)
-            return roll(world)
+            return gather_pids(world)
         except mw.RegroupError:
             return None
         finally:
-            decided.meet(rank)
+            decided.barrier(rank)
 
     members = site.start_ranks(main, [0, 1, 2])
     ready.wait()
@@ -180,7 +180,7 @@ def test_min_size_keeps_a_member_that_was_silent_until_the_partition_healed(make
         broken.set(rank)
         healed.wait()
         world.regroup()
-        return roll(world)
+        return gather_pids(world)
 
     members = site.start_ranks(main, [0, 1])
     ready.wait()

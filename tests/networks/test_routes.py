@@ -9,7 +9,7 @@ import multiworld as mw
 
 from harness import Flags, blame, die, results, until
 from networks.traffic import exchange
-from regrouping import pids, recover, roll
+from regrouping import gather_pids, pids, recover
 
 pytestmark = pytest.mark.slow
 
@@ -29,12 +29,12 @@ def test_a_world_mixes_shared_memory_and_tcp_through_a_death_and_a_join(make_sit
         peers = [peer for peer in range(4) if peer != world.rank]
         expected = {peer: "shm" if hosts[peer] == hosts[world.rank] else "tcp" for peer in peers}
         assert world.stats()["transports"] == expected
-        return roll(world)
+        return gather_pids(world)
 
     def main(rank):
         world = mw.create_world("w", rank, 4, address)
         check(world, [0, 1, 0, 1])
-        done.meet(rank)
+        done.barrier(rank)
         if rank == 1:
             die()
         assert blame(until(lambda: world.error)) == ("exited", (1,))
@@ -94,7 +94,7 @@ def test_a_cut_cable_breaks_only_the_world_that_uses_it(make_site):
         )
         ready.set(rank)
         error = until(lambda: first.error)
-        broken.meet(rank)
+        broken.barrier(rank)
         exchange(second, 1000)
         return blame(error), second.error
 

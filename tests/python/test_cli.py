@@ -12,7 +12,7 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._cli import main
 
-from harness import PATIENCE, Flags, free_port, results, until
+from harness import HANG_TIMEOUT, Flags, free_port, results, until
 
 
 @pytest.fixture
@@ -69,7 +69,7 @@ def test_a_standalone_store_and_its_status(cluster, command):
             until(lambda: status("--json") == [])
         finally:
             store.send_signal(signal.SIGTERM)
-        assert (store.wait(PATIENCE), store.stderr.read()) == (0, "")
+        assert (store.wait(HANG_TIMEOUT), store.stderr.read()) == (0, "")
 
 
 def test_the_status_of_a_file_store(cluster, command, tmp_path):

@@ -138,7 +138,7 @@ def test_large_blocks_arrive_where_process_vm_readv_is_denied(cluster, size, clo
         dist.all_gather_object(pids := [None] * size, os.getpid(), group=world.group)
         guarded = [pids[other] for other in closed if other != rank]
         could_read = all(map(can_read, guarded))
-        probed.meet(rank)
+        probed.barrier(rank)
         if at_first == "allowed":
             check_zero_copy_blocks(world, counts, salt=1)
         if rank in closed:

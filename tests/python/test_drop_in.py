@@ -56,7 +56,7 @@ def test_every_group_is_a_world_that_fails_alone(cluster, tmp_path):
     def main(rank):
         init(tmp_path, rank, 3)
         safe, exposed = dist.new_group([0, 2]), dist.new_group([0, 1])
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 1:
             die()
         assert blame(broken_by(total)) == ("exited", (1,))

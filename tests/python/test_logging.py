@@ -74,7 +74,7 @@ def test_a_break_and_a_regroup_log_one_line_each_with_the_name_escaped(cluster, 
     def main(rank):
         lines = Lines()
         world = mw.create_world("%s\n\x1b[2J", rank, 3, address)
-        ready.meet(rank)
+        ready.barrier(rank)
         if rank == 2:
             die()
         for _ in range(3):

@@ -190,7 +190,7 @@ def test_without_shared_memory_there_is_tcp_and_one_warning(cluster):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))  # A memfd counts as a file.
 
         world = mw.create_world("w", rank, 3, address)
-        done.meet(rank)
+        done.barrier(rank)
         # The connecting side tries shared memory, so make each rank connect one link.
         dist.send(torch.ones(1), (rank + 1) % 3, world.group)
         dist.all_reduce(tensor := torch.ones(2**20), group=world.group)

@@ -90,7 +90,7 @@ def test_futures_carry_results_and_errors(cluster):
 
         work = dist.irecv(torch.empty(1), 1 - world.rank, group)
         future = work.get_future()
-        finished.meet(world.rank)
+        finished.barrier(world.rank)
         if world.rank == 0:
             world.abort()
         assert work.get_future_result().wait() == 2

@@ -9,7 +9,7 @@ import torch
 from multiworld._cli import store as store_command
 from multiworld.serving import Client, serve
 
-from harness import PATIENCE, Flags, free_address
+from harness import HANG_TIMEOUT, Flags, free_address
 
 
 def stamp(payload):
@@ -70,7 +70,7 @@ class Pipeline:
         return self.cluster.start(lambda: asyncio.run(with_client()))
 
     def client(self, **options):
-        return Client("p", self.store, **{"timeout": PATIENCE / 2} | self.options | options)
+        return Client("p", self.store, **{"timeout": HANG_TIMEOUT / 2} | self.options | options)
 
     async def path_of(self, client, number=0, **options):
         """Makes a call through `stamp` stages, and returns the pid of each worker on its path."""
@@ -98,7 +98,7 @@ class Pipeline:
                 assert not calls.done(), calls.result()
 
         calls = asyncio.gather(*(call() for _ in range(callers)))
-        yield lambda *workers: asyncio.wait_for(served_by(*workers), PATIENCE / 2)
+        yield lambda *workers: asyncio.wait_for(served_by(*workers), HANG_TIMEOUT / 2)
         running = False
         await calls
 

@@ -26,7 +26,7 @@ from multiworld.serving import (
     serve,
 )
 
-from harness import PATIENCE, Flags, client_of, die, free_address, memory, run_script, until
+from harness import HANG_TIMEOUT, Flags, client_of, die, free_address, memory, run_script, until
 
 KEY = "multiworld/serving/p"
 
@@ -355,8 +355,8 @@ def test_a_function_retires_its_replica_with_system_exit(pipeline):
 
 
 def test_bad_requests_never_eject_the_last_replica(pipeline, monkeypatch):
-    monkeypatch.setattr(_pool, "_MIN_EJECTION", PATIENCE)
-    monkeypatch.setattr(_pool, "_MAX_EJECTION", PATIENCE)
+    monkeypatch.setattr(_pool, "_MIN_EJECTION", HANG_TIMEOUT)
+    monkeypatch.setattr(_pool, "_MAX_EJECTION", HANG_TIMEOUT)
     pipeline.add(0, abs)
 
     async def main(client):
@@ -392,11 +392,11 @@ def test_a_client_refuses_another_event_loop_at_once(pipeline):
 
 def test_processes_that_a_stage_forks_end_on_sigterm(pipeline):
     def stage(pause):
-        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(HANG_TIMEOUT,))
         child.start()
         time.sleep(pause)
         child.terminate()
-        child.join(PATIENCE / 8)
+        child.join(HANG_TIMEOUT / 8)
         child.kill()
         return child.exitcode
 

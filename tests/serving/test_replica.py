@@ -7,7 +7,7 @@ from multiworld.serving import _replica
 from multiworld.serving._connection import Connection, MessageType
 from multiworld.serving._runner import Runner
 
-from harness import PATIENCE
+from harness import HANG_TIMEOUT
 
 
 class FakeConnection(Connection):
@@ -53,7 +53,7 @@ def test_status_messages_do_not_pile_up_for_a_caller_whose_loop_is_blocked(clust
 
 
 def test_the_function_does_not_wait_for_a_caller_that_has_gone(cluster, monkeypatch):
-    monkeypatch.setattr(_replica, "_CALLER_TIMEOUT", 10 * PATIENCE)
+    monkeypatch.setattr(_replica, "_CALLER_TIMEOUT", 10 * HANG_TIMEOUT)
 
     async def main():
         running, gone = threading.Event(), threading.Event()

@@ -127,7 +127,7 @@ def test_all_shards_agree_when_one_world_breaks_around_the_vote(start_replica, m
         def lose_the_result(tensor, op, group=None, *args, **kwargs):
             work = all_reduce(tensor, op, group, *args, **kwargs)
             if tensor.dtype == torch.int64 and group is world.group and replicas.step == 1:
-                voted.meet(index)
+                voted.barrier(index)
                 if index == 0:
                     world.abort()
                     raise world.error
@@ -209,7 +209,7 @@ def test_shards_that_are_admitted_apart_and_in_different_orders(start_replica):
         def at(point, step):
             if (point, step, world.epoch) == ("start", 0, 0):
                 until(lambda: world.waiting)
-                applied.meet(shard)
+                applied.barrier(shard)
                 world.abort()
             ranks.append((replicas.rank, world.rank))
 

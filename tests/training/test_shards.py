@@ -55,7 +55,7 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, st
         replicas = Replicas(world, replica=inner)
         next(steps := replicas.steps())
         until(lambda: world.waiting)
-        half_admitted.meet(shard)
+        half_admitted.barrier(shard)
         world.abort()
         replicas.commit()
         steps.close()

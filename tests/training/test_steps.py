@@ -135,7 +135,7 @@ def test_replicas_whose_vote_failed_commit_if_another_did(cluster, monkeypatch, 
         def lose_the_result(tensor, *args, **kwargs):
             work = all_reduce(tensor, *args, **kwargs)
             if tensor.dtype == torch.int64 and replicas.step == 2:
-                voted.meet(rank)
+                voted.barrier(rank)
                 if rank != 0:
                     raise until(lambda: world.error)
             return work

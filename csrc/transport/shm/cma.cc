@@ -22,13 +22,13 @@ iovec remote(uint64_t address, size_t size) {
 }  // namespace
 
 CmaSender::CmaSender(CmaHeader& header, int peer) : header_(header), peer_(peer) {
-  header_.sealAddress = reinterpret_cast<uintptr_t>(&header_.seal);
-  header_.seal = randomId() | 1;
+  header_.cookieAddress = reinterpret_cast<uintptr_t>(&header_.cookie);
+  header_.cookie = randomId() | 1;
 }
 
 // exchange() is a full barrier: no later write to the buffer is seen before the cookie is gone.
 CmaSender::~CmaSender() {
-  header_.seal.exchange(0);
+  header_.cookie.exchange(0);
 }
 
 void CmaSender::post(ConstBytes bytes) {
@@ -50,12 +50,12 @@ size_t CmaReceiver::read(Bytes into, size_t available) {
   uint64_t cookie = 0;
   const std::array localParts{iovec{into.data(), count}, iovec{&cookie, sizeof cookie}};
   const std::array remoteParts{remote(header_.end - available, count),
-                               remote(header_.sealAddress, sizeof cookie)};
+                               remote(header_.cookieAddress, sizeof cookie)};
   const ssize_t got = process_vm_readv(sender_, localParts.data(), localParts.size(),
                                        remoteParts.data(), remoteParts.size(), 0);
   // fetch_or(0) is a load that cannot be reordered before the copy.
   if (!std::cmp_equal(got, count + sizeof cookie) || cookie == 0 ||
-      header_.seal.fetch_or(0) != cookie) {
+      header_.cookie.fetch_or(0) != cookie) {
     refuse();
     return 0;
   }

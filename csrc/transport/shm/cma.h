@@ -26,8 +26,8 @@ namespace multiworld::transport {
 struct CmaHeader {
   alignas(128) std::atomic<uint64_t> posted;
   std::atomic<uint64_t> end;  // The end of the posted buffer, as the sender's address.
-  std::atomic<uint64_t> seal;
-  std::atomic<uint64_t> sealAddress;
+  std::atomic<uint64_t> cookie;
+  std::atomic<uint64_t> cookieAddress;
 
   alignas(128) std::atomic<uint64_t> taken;
   std::atomic<uint32_t> refused;

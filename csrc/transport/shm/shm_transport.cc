@@ -47,7 +47,7 @@ std::shared_ptr<net::Listener::ListenSocket> ShmTransport::listen(net::Listener&
                                                                   MemberInfo& self) const {
   if (!self.sharesMemory) return nullptr;
   try {
-    return listener.door(addressOf(self.process));
+    return listener.listenSocket(addressOf(self.process));
   } catch (const std::runtime_error& error) {
     warnOnce(error);
     self.sharesMemory = false;

@@ -28,7 +28,7 @@ TcpLink::TcpLink(Fd socket)
 size_t TcpLink::write(ConstBytes head, ConstBytes body) {
   if (!writable_ || writeEnded_) return 0;
   const std::array parts{head, body.first(std::min(body.size(), kMaxBytesPerCall - head.size()))};
-  const Moved sent = sendSome(socket_, parts);
+  const IoResult sent = sendSome(socket_, parts);
   writeEnded_ = !sent;
   writable_ = sent > 0;
   written_ += sent.value_or(0);
@@ -37,7 +37,7 @@ size_t TcpLink::write(ConstBytes head, ConstBytes body) {
 
 size_t TcpLink::receive(Bytes into) {
   if (!readable_ || readEnded_) return 0;
-  const Moved got = receiveSome(socket_, into);
+  const IoResult got = receiveSome(socket_, into);
   readEnded_ = !got;
   // A short read means that the socket is empty. After a hang-up, read again all the same: no
   // further event will report the EOF.

@@ -22,7 +22,7 @@ class TcpLink final : public Link {
   void consume(size_t count) override;
   void onEvents(uint32_t events) override;
   bool needsPolling() const override { return true; }
-  void onPeerLeft(Duration timeout) override { giveUpIfSilent(socket_, timeout); }
+  void onPeerLeft(Duration timeout) override { enableKeepalive(socket_, timeout); }
   Fd releaseUnflushed() override { return std::move(socket_); }
 
  private:

@@ -132,7 +132,7 @@ def test_an_eager_connection_gives_up_on_an_nccl_that_hangs(gpus):
 
     def main(rank, device):
         gpu["hold_init"] = 1
-        started.meet(rank)
+        started.barrier(rank)
         world = mw.create_world("w", rank, 2, address, join_timeout=8)
         error = broken_by(world._backend.eager_connect_single_device, device)
         assert error.cause == "timeout"
