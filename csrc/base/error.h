@@ -93,7 +93,6 @@ std::system_error systemError(int error, std::string_view action);
 // Returns error.what(), or for std::bad_alloc a message that names the memory limits.
 std::string explain(const std::exception& error);
 
-// Throws the systemError for errno.
 [[noreturn]] void throwErrno(std::string_view action);
 
 // Throws std::logic_error instead of aborting, because even a bug must not end the user's process.

@@ -1,7 +1,6 @@
 #include "io/event_loop.h"
 
 #include "base/memory.h"
-#include "base/thread.h"
 
 namespace multiworld {
 

@@ -8,10 +8,8 @@ namespace multiworld {
 // Identifies the running kernel: two processes get the same id only if they share one.
 uint64_t hostId();
 
-// The number of cores that this process may run on.
 int usableCores();
 
-// How many descriptors this process may have open.
 size_t descriptorLimit();
 
 // Whether the kernel refuses to overcommit memory. True if the setting cannot be read.

@@ -63,7 +63,6 @@ class GossipState {
   // Returns all known facts, for a new watcher.
   GossipUpdate snapshot() const;
 
-  // Returns the update that starts a query for collective `number`.
   GossipUpdate newStragglerQuery(uint64_t number) const;
 
   // The ranks that have neither confirmed the queried collective nor left.

@@ -1,7 +1,5 @@
 #include "membership/membership_node.h"
 
-#include <algorithm>
-
 #include "base/text.h"
 #include "base/timing.h"
 

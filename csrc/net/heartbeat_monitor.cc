@@ -1,7 +1,6 @@
 #include "net/heartbeat_monitor.h"
 
 #include <system_error>
-#include <vector>
 
 #include "membership/failure_detector.h"
 #include "net/control_connection.h"

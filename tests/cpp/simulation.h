@@ -25,7 +25,6 @@ inline constexpr Duration kHeartbeatTimeout = 1s;
 
 inline constexpr Time kStart{1000s};
 
-// Whether a run prints its events.
 inline bool tracing = false;
 
 // Planted bugs that the safety checks must catch. Each feeds false input to the real code.
