@@ -51,9 +51,7 @@ Subscription LocalMember::acceptLinks(uint64_t epoch, Handler handler) {
   onLink_[epoch] = std::move(handler);
   Subscription subscription([this, epoch] { onLink_.erase(epoch); });
   nextEpoch_ = epoch + 1;
-  for (auto& [linkEpoch, incoming] : std::exchange(registrations_.earlyLinks, {})) {
-    route(std::move(incoming));
-  }
+  for (auto& incoming : std::exchange(registrations_.earlyLinks, {})) route(std::move(incoming));
   return subscription;
 }
 
@@ -67,7 +65,7 @@ void LocalMember::route(net::IncomingConnection incoming) {
   } else if (const auto handler = onLink_.find(epoch); handler != onLink_.end()) {
     handler->second(std::move(incoming));
   } else if (epoch >= nextEpoch_) {
-    registrations_.earlyLinks.emplace(epoch, std::move(incoming));
+    registrations_.earlyLinks.push_back(std::move(incoming));
   } else {
     std::move(incoming).refuse(net::HandshakeStatus::kUnknown);
   }

@@ -79,7 +79,7 @@ class LocalMember {
     std::vector<std::shared_ptr<net::Listener::ListenSocket>> sockets;
     Subscription withListener;
     Subscription withHeartbeatSender;
-    std::multimap<uint64_t, net::IncomingConnection> earlyLinks;  // By epoch.
+    std::vector<net::IncomingConnection> earlyLinks;  // For epochs that have not started.
   };
 
   void route(net::IncomingConnection incoming);

@@ -13,10 +13,6 @@ using store::WorldRecord;
 // A compare-and-set fails only when another has just succeeded, so few attempts are needed.
 constexpr int kMaxAttempts = 16;
 
-bool belongsTo(const std::optional<WorldRecord>& record, uint64_t generation) {
-  return record && record->generation() == generation;
-}
-
 struct PublishResult {
   bool restored = false;  // The record had been lost.
   std::string conflict;   // An error clause if the store holds another world's record.
@@ -28,7 +24,7 @@ PublishResult publishRecord(Store& store, const std::string& key, const WorldRec
   for (int attempt = 0; attempt < kMaxAttempts && store.isReachable(); ++attempt) {
     const std::string current = store.read(key);
     const auto record = WorldRecord::decode(current);
-    const bool ours = belongsTo(record, wanted.generation());
+    const bool ours = record && record->generation() == wanted.generation();
     // The root of another forming world took this one for dead. It will ask to join instead.
     const bool vacant =
         current.empty() || (record && !ours && record->state == WorldRecord::State::kForming);
@@ -57,7 +53,7 @@ ViewPtr proposeView(Store& store, const std::string& key, const ViewPtr& proposa
       const std::string newer = store::describeNewerRecord(current);
       throw RegroupError(newer.empty() ? "the world's record is unreadable" : newer);
     }
-    if (!belongsTo(record, proposal->config.generation)) {
+    if (record->generation() != proposal->config.generation) {
       throw EvictedError("another world has taken the name");
     }
     const uint64_t epoch = record->view ? record->view->epoch : 0;
@@ -115,7 +111,7 @@ void RecordPublisher::close(uint64_t generation) {
     if (!store.isReachable()) return nullptr;
     const std::string current = store.read(store::recordKey(world));
     const auto record = WorldRecord::decode(current);
-    if (!record || !record->view || !belongsTo(record, generation)) return nullptr;
+    if (!record || !record->view || record->generation() != generation) return nullptr;
     LivenessProbe::Result others{};
     worker->waitForPeers([&] { others = probe.run(*record->view); });
     if (others == LivenessProbe::Result::kAllGone) store::eraseRecord(store, world, current);

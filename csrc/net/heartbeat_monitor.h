@@ -23,8 +23,6 @@ enum class LossReason : uint8_t {
 // The watching side of this process's control connections (control_connection.h). It opens them on
 // demand, and reports members that exit or fall silent. Guarded by the loop's lock.
 class HeartbeatMonitor {
-  class ControlConnection;
-
  public:
   // The handlers run on the loop, and may start and end watches.
   struct Watch {
@@ -48,6 +46,7 @@ class HeartbeatMonitor {
   Handle watch(const MemberInfo& target, const Key& key, Watch watch);
 
  private:
+  class ControlConnection;
   using Route = std::tuple<uint64_t, std::string, uint16_t, Key>;  // Process, IP, port and key.
 
   EventLoop& loop_;
