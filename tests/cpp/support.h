@@ -6,7 +6,6 @@
 
 #include <functional>
 #include <map>
-#include <mutex>
 #include <thread>
 #include <vector>
 
@@ -29,24 +28,18 @@ inline bool eventually(const std::function<bool()>& condition) {
 class MemoryStore : public store::Store {
  public:
   std::string read(const std::string& key) override {
-    const std::lock_guard lock(mutex_);
     return values_.contains(key) ? values_.at(key) : "";
   }
 
   void replace(const std::string& key, const std::string& expected,
                const std::string& desired) override {
-    const std::lock_guard lock(mutex_);
-    if ((values_.contains(key) ? values_.at(key) : "") == expected) values_[key] = desired;
+    if (read(key) == expected) values_[key] = desired;
   }
 
-  void erase(const std::string& key) override {
-    const std::lock_guard lock(mutex_);
-    values_.erase(key);
-  }
+  void erase(const std::string& key) override { values_.erase(key); }
 
  private:
-  std::mutex mutex_;
-  std::map<std::string, std::string> values_;
+  std::map<std::string, std::string> values_;  // Guarded by Store::mutex.
 };
 
 inline void runWorld(Options options, const std::function<void(World&)>& body,
