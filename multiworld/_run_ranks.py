@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from multiworld._c10d.private import threads
+from multiworld._c10d.private import versions
 from multiworld._checks import integer
 from multiworld._core import registry
 from multiworld._core.creation import create
@@ -38,7 +38,7 @@ def run_ranks(
         raise TypeError(f"fn must be callable, not {fn!r}")
     size = integer("size", size, lowest=1)
     settings = Settings.of_keywords({"min_size": 1} | options)
-    threads.prepare_for_dtensors()
+    versions.prepare_for_dtensors()
     store, run = dist.HashStore(), next(_runs)
     scopes = [f"[{run}.{rank}]" for rank in range(size)]
     results: dict[int, _T] = {}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from multiworld._c10d.private import async_tensors
+from multiworld._c10d.private.tensors import unwrap_async
 from multiworld._codec import limits
 from multiworld._codec.tensors import DTYPES, copy_shared, pack
 
@@ -146,7 +146,7 @@ class _Writer:
                 self.write(item, depth + 1)
         elif isinstance(value, torch.Tensor):
             self.parts.append(b"t" + _COUNT.pack(len(self.tensors)))
-            self.tensors.append(async_tensors.wait(value))
+            self.tensors.append(unwrap_async(value))
         elif isinstance(value, Snapshot):
             assert not self.tensors  # A snapshot's parts index its tensors from 0.
             self._count_values(value.nested_values)

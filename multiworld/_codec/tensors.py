@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from multiworld._c10d.private import storages
+from multiworld._c10d.private.tensors import is_shared, storage_id
 
 # Every dtype of the installed torch, by a name such as "torch.float32".
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -32,10 +32,10 @@ def pack(tensor: torch.Tensor) -> torch.Tensor:
 
 def copy_shared(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     """Replaces each tensor with a copy if anything outside the list can reach its memory."""
-    keys = list(map(storages.identity, tensors))
+    keys = list(map(storage_id, tensors))
     listed = collections.Counter(keys)
     return [
-        _copy(tensor) if storages.is_shared(tensor, listed[key]) else tensor
+        _copy(tensor) if is_shared(tensor, listed[key]) else tensor
         for key, tensor in zip(keys, tensors, strict=True)
     ]
 

@@ -31,15 +31,14 @@ from torch.distributed.tensor import DTensor, Shard
 
 import multiworld as mw
 from multiworld._c10d.private import (
-    async_tensors,
     backends,
     checkpoint,
     flight_recorder,
     no_op,
     sharded,
-    storages,
     tables,
-    threads,
+    tensors,
+    versions,
 )
 from multiworld._c10d.private.mesh import base, elastic, layout, world
 from multiworld._c10d.private.training import ddp, fsdp, rollback
@@ -77,7 +76,7 @@ def canary(workaround, fact):
 
 def test_every_private_module_has_a_canary():
     modules = {str(path.relative_to(ROOT)) for path in (ROOT / PRIVATE).rglob("[!_]*.py")}
-    assert modules - covered == {f"{PRIVATE}/versions.py"}  # That one only compares versions.
+    assert modules - covered == set()
     assert [path for path in covered if not (ROOT / path).exists()] == []
 
 
@@ -437,22 +436,22 @@ def test_rolling_back_a_step():
 # Tensors, checkpoints and tools
 
 
-@canary("storages.py", "every owner of a storage shows in its use count or reference count")
+@canary("tensors.py", "every owner of a storage shows in its use count or reference count")
 def test_counting_owners():
     tensor = torch.ones(4)
     for share in torch.Tensor.detach, torch.Tensor.untyped_storage, torch.Tensor.numpy:
-        assert not storages.is_shared(tensor, 1)
+        assert not tensors.is_shared(tensor, 1)
         owner = share(tensor)
-        assert storages.is_shared(tensor, 1), share
+        assert tensors.is_shared(tensor, 1), share
         del owner
-    assert storages.is_shared(torch.ones(4).share_memory_(), 1)
-    assert storages.identity(tensor) == storages.identity(tensor[1:])
+    assert tensors.is_shared(torch.ones(4).share_memory_(), 1)
+    assert tensors.storage_id(tensor) == tensors.storage_id(tensor[1:])
 
 
-@canary("async_tensors.py", "functional collectives return an `AsyncCollectiveTensor`")
+@canary("tensors.py", "functional collectives return an `AsyncCollectiveTensor`")
 def test_async_tensors():
     pending = functional.all_reduce(torch.ones(1), "sum", fake_world().group)
-    result = async_tensors.wait(pending)
+    result = tensors.unwrap_async(pending)
     assert type(pending) is not torch.Tensor
     assert (type(result), result.item()) == (torch.Tensor, 2)
 
@@ -481,9 +480,9 @@ def test_the_no_op_backend():
     assert tensor.item() == 1
 
 
-@canary("threads.py", "backward survives the end of a thread that has used DTensor")
+@canary("versions.py", "backward survives the end of a thread that has used DTensor")
 def test_dtensor_on_a_thread():
-    threads.prepare_for_dtensors()
+    versions.prepare_for_dtensors()
     tensor = DTensor.from_local(torch.ones(1), fake_world().mesh("cpu"))
     (thread := threading.Thread(target=tensor.mul, args=(2,))).start()
     thread.join()

@@ -1,12 +1,25 @@
-"""Finds out whether anything else can reach a tensor's memory."""
+"""Unwraps asynchronous tensors, and finds out whether anything else can reach a storage."""
 
 import functools
 import sys
+from typing import Any
 
 import torch
 
+_MODULE = "torch.distributed._functional_collectives"  # Slow to import, so only looked up.
 
-def identity(tensor: torch.Tensor) -> int:
+
+def unwrap_async(tensor: torch.Tensor) -> torch.Tensor:
+    """Waits for an `AsyncCollectiveTensor` and returns its data. Other tensors pass through.
+
+    Functional collectives return such tensors, and so do tensor-parallel modules. For a CUDA
+    tensor, the current stream waits and the host does not.
+    """
+    kind: Any = getattr(sys.modules.get(_MODULE), "AsyncCollectiveTensor", ())
+    return kind.trigger_wait(tensor) if isinstance(tensor, kind) else tensor
+
+
+def storage_id(tensor: torch.Tensor) -> int:
     """A number that is equal for tensors that share a storage."""
     return int(tensor.untyped_storage()._cdata)
 
