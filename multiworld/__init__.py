@@ -16,10 +16,9 @@ if _typing.TYPE_CHECKING:
     from multiworld._aio.wait import wait
     from multiworld._core.store import connect_store
     from multiworld._cpp import extension_options, get_include
-    from multiworld._create import create_world, join_world
     from multiworld._errors import BrokenWorldError, EvictedError, JoinError, RegroupError
     from multiworld._options import Options
-    from multiworld._world import World, get_world, world_of, worlds
+    from multiworld._world import World, create_world, get_world, join_world, world_of, worlds
 
 __version__ = "0.4.0"
 
@@ -51,10 +50,9 @@ _EXPORTS = {
     "_aio.wait": ("wait",),
     "_core.store": ("connect_store",),
     "_cpp": ("extension_options", "get_include"),
-    "_create": ("create_world", "join_world"),
     "_errors": ("BrokenWorldError", "EvictedError", "JoinError", "RegroupError"),
     "_options": ("Options",),
-    "_world": ("World", "get_world", "world_of", "worlds"),
+    "_world": ("World", "create_world", "get_world", "join_world", "world_of", "worlds"),
 }
 
 

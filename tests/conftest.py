@@ -7,7 +7,7 @@ import torch
 
 # Loaded once here, not in every forked rank.
 import multiworld._core.drop_in
-import multiworld._create  # noqa: F401
+import multiworld._world  # noqa: F401
 
 from harness import Cluster
 

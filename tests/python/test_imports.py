@@ -12,7 +12,7 @@ from harness import ROOT
 LAYERS = [
     *("_errors", "_checks", "_nccl_settings", "_options", "_build", "_C", "_extension"),
     *("_c10d.private", "_c10d", "_core", "_mesh", "_codec"),
-    *("_stored", "_world", "_create", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
+    *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),
     *("serving", "training", "_bench", "_cli", "__main__"),
 ]
