@@ -112,10 +112,8 @@ def _load_state_dicts(plain: _State, state: _State) -> None:
 
 def _stage(state: _State) -> _State:
     stager = staging.DefaultStager(staging.StagingOptions(False, False, False, False))
-    try:
+    with contextlib.closing(stager):
         return cast(_State, stager.stage(state))
-    finally:
-        stager.close()
 
 
 def _run_on_all(world: World, step: Callable[[], _T]) -> _T:

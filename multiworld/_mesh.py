@@ -1,6 +1,6 @@
 """Creates and restores the meshes of `World.mesh`, and connects them to their world."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from multiworld._c10d.groups import OwnGroup
 from multiworld._c10d.private.mesh import layout
 from multiworld._c10d.private.mesh.layout import Axes
-from multiworld._c10d.private.mesh.world import WorldMesh, restore_mesh
+from multiworld._c10d.private.mesh.world import Reducer, WorldMesh, restore_mesh
 from multiworld._checks import choice
 from multiworld._core import registry, subworlds
 from multiworld._core.state import WorldState
-
-# Turns a mesh's record into the value of its `__reduce__`.
-Reducer = Callable[[dict[str, Any]], tuple[Any, ...]]
 
 
 class MeshContext:
@@ -24,7 +21,7 @@ class MeshContext:
 
     def __init__(self, world: WorldState, reducer: Reducer) -> None:
         self._scope = registry.lookup(world.core).scope  # Raises if the world is destroyed.
-        self._reducer = reducer
+        self.reducer = reducer
         epoch = world.core.epoch
         self.name, self.rank, self.size = world.core.name, epoch.rank, epoch.size
         self._member, self._reorderings = epoch.members()[self.rank][0], world.reorderings
@@ -73,9 +70,6 @@ class MeshContext:
         if any(len(layout.ranks_along(axis, self.rank)) < self.size for axis in axes):
             # The member that hosts the store must not exit while other groups are still forming.
             dist.barrier(self._world().group.get())
-
-    def reduce(self, description: dict[str, Any]) -> tuple[Any, ...]:
-        return self._reducer({"world": self.name, "size": self.size, **description})
 
 
 def _world_for(name: str, size: int, scope: str | None = None) -> WorldState:

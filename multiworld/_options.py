@@ -64,7 +64,7 @@ class Options:
     nccl: Any = None
 
     def __post_init__(self) -> None:
-        checked = Settings.of(self)
+        checked = Settings.of(vars(self))
         for name in _CHOICES:  # Normalized, so that readers need not know every spelling.
             if is_given(getattr(self, name)):
                 object.__setattr__(self, name, getattr(checked, name))
@@ -105,11 +105,7 @@ class Settings:
     drop_in: bool = False  # Whether torch made this world's group, or its parent's.
 
     @staticmethod
-    def of(options: Options, group_timeout: timedelta | None = None) -> "Settings":
-        return Settings.of_keywords(vars(options), group_timeout)
-
-    @staticmethod
-    def of_keywords(given: Mapping[str, Any], group_timeout: timedelta | None = None) -> "Settings":
+    def of(given: Mapping[str, Any], group_timeout: timedelta | None = None) -> "Settings":
         """`group_timeout` is the one that torch passes. It replaces timeouts that are not set."""
         for name in given:
             if name not in DEFAULTS:

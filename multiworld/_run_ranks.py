@@ -37,7 +37,7 @@ def run_ranks(
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}")
     size = integer("size", size, lowest=1)
-    settings = Settings.of_keywords({"min_size": 1} | options)
+    settings = Settings.of({"min_size": 1} | options)
     versions.prepare_for_dtensors()
     store, run = dist.HashStore(), next(_runs)
     scopes = [f"[{run}.{rank}]" for rank in range(size)]

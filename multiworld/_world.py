@@ -242,7 +242,7 @@ def create_world(
         JoinError: The world did not form.
     """
     options = {key: value for key, value in locals().items() if key in _options.DEFAULTS}
-    return wrap(create(name, rank, size, store, Settings.of_keywords(options)))
+    return wrap(create(name, rank, size, store, Settings.of(options)))
 
 
 def join_world(
@@ -263,7 +263,7 @@ def join_world(
     Raises:
         JoinError: This process was not admitted within `join_timeout`.
     """
-    settings = Settings.of_keywords(options)
+    settings = Settings.of(options)
     if settings.transport == "fake":
         raise ValueError("a fake world has nobody to join: use create_world")
     if initial_size is None:

@@ -41,7 +41,7 @@ async def create_world_async(
         listed: With False, `worlds()` and `get_world` do not show the world, and its name need not
             be unique in this process. This is meant for a library's internal worlds.
     """
-    settings = Settings.of_keywords(options)
+    settings = Settings.of(options)
     return await create_from_settings(name, rank, size, store, settings, listed=listed)
 
 

@@ -8,7 +8,7 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from types import FrameType
+import traceback
 
 from multiworld._extension import C
 
@@ -49,12 +49,10 @@ def _target_succeeded() -> bool:
     if error is not None:
         return isinstance(error, SystemExit) and error.code in (None, 0)
     # In later versions they run afterwards, and only the launcher's frame holds the status.
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals.get("__name__", "").startswith("multiprocessing."):
             if frame.f_code.co_name == "_bootstrap":
                 return True
             if frame.f_code.co_name in ("_launch", "main") and "code" in frame.f_locals:
                 return bool(frame.f_locals["code"] == 0)
-        frame = frame.f_back
     return False  # A spawned child goes on to call exit(), so the extension sees its status.

@@ -25,7 +25,7 @@ def connection_settings(options: dict[str, Any]) -> Settings:
         raise TypeError("serve takes no timeout: a call's deadline is set by its Client")
     # A connection may be idle for any time and never regroups, whatever the environment says.
     no_regroup = {"min_size": 1, "arbiter": "auto"}
-    settings = Settings.of_keywords(no_regroup | options | {"timeout": math.inf})
+    settings = Settings.of(no_regroup | options | {"timeout": math.inf})
     if settings.transport == "fake":
         raise ValueError("a pipeline cannot use the fake transport")
     if settings.min_size > 2:

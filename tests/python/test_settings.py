@@ -51,7 +51,7 @@ ARBITERS = "'auto', 'store', 'majority'"
 )
 def test_variables(monkeypatch, name, text, value):
     monkeypatch.setenv(f"MULTIWORLD_{name.upper()}", text)
-    assert getattr(Settings.of(mw.Options()), name) == value
+    assert getattr(Settings.of(vars(mw.Options())), name) == value
 
 
 @pytest.mark.parametrize(
@@ -78,17 +78,17 @@ def test_a_bad_variable_is_named(monkeypatch, name, text, valid):
 def test_an_argument_beats_a_variable_even_where_it_equals_the_default(monkeypatch):
     monkeypatch.setenv("MULTIWORLD_HEARTBEAT_TIMEOUT", "9")
     given, left = pickle.loads(pickle.dumps([mw.Options(heartbeat_timeout=5.0), mw.Options()]))
-    assert (Settings.of(given).heartbeat_timeout, Settings.of(left).heartbeat_timeout) == (5, 9)
+    assert [Settings.of(vars(each)).heartbeat_timeout for each in (given, left)] == [5, 9]
 
 
 def test_options_normalize_their_spelling_and_hide_the_secret():
     options = mw.Options(transport=" FAKE ", arbiter="Store", device=" CPU", secret="hunter2")
     assert (options.transport, options.arbiter, options.device) == ("fake", "store", "cpu")
-    assert "hunter2" not in repr(options) + repr(Settings.of(options))
+    assert "hunter2" not in repr(options) + repr(Settings.of(vars(options)))
 
 
 def test_devices():
-    assert Settings.of(mw.Options(device=" CPU ")).device == torch.device("cpu")
+    assert Settings.of(vars(mw.Options(device=" CPU "))).device == torch.device("cpu")
     for given in 256, " CUDA: 256 ":
         with pytest.raises(ValueError, match=r"^cuda:256 does not exist: torch sees \d+ GPUs"):
             mw.Options(device=given)

@@ -4,6 +4,7 @@ Such a call has the same arguments as a harmless one, so each guard inspects the
 """
 
 import sys
+import traceback
 from collections.abc import Iterator
 from types import FrameType
 
@@ -11,11 +12,9 @@ _OBJECT_RECEIVERS = ("broadcast_object_list", "scatter_object_list", "recv_objec
 
 
 def _frames_of(module: str) -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         if frame.f_globals.get("__name__") == module:
             yield frame
-        frame = frame.f_back
 
 
 def refuse_invented_objects() -> None:

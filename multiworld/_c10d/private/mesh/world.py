@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,9 @@ from multiworld._c10d.private.mesh import layout
 from multiworld._c10d.private.mesh.base import CustomMesh, Names, axes_of, torch_layout_of
 from multiworld._c10d.private.mesh.layout import Axes
 
+# Turns a mesh's record into the value of its `__reduce__`.
+Reducer = Callable[[dict[str, Any]], tuple[Any, ...]]
+
 
 class Context(Protocol):
     """What a mesh needs of its world. `multiworld._mesh` implements and documents it."""
@@ -24,13 +27,13 @@ class Context(Protocol):
     world_id: str
     cache_key: str
     independent: bool
+    reducer: Reducer
 
     def check_current(self) -> None: ...
     def global_ranks(self) -> list[int]: ...
     def group_names(self, axes: Axes) -> list[str]: ...
     def groups(self) -> dict[str, dist.ProcessGroup]: ...
     def create_groups(self, axes: Axes) -> None: ...
-    def reduce(self, description: dict[str, Any]) -> tuple[Any, ...]: ...
 
 
 @functools.lru_cache(maxsize=64)
@@ -177,14 +180,16 @@ class WorldMesh(CustomMesh):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         root = self._get_root_mesh()
         flattened = {name: axes_of(flat._layout)[0] for name, flat in root._flatten_mapping.items()}
-        description = {
+        record = {
+            "world": self._context.name,
+            "size": self._context.size,
             "device_type": self._device_type,
             "shape": tuple(root.shape),
             "names": root._mesh_dim_names,
             "flattened": flattened,
             "view": None if self is root else (self._axes, self._mesh_dim_names),
         }
-        return self._context.reduce(description)
+        return self._context.reducer(record)
 
 
 def restore_mesh(context: Context, device_type: str, record: dict[str, Any]) -> WorldMesh:
