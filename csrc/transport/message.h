@@ -70,7 +70,4 @@ struct UnexpectedMessage {
   std::unique_ptr<std::byte[]> data{};  // Null for an RTS that has not been answered.
 };
 
-// Throws a mismatch Fault unless `frame`, from rank `source`, has the dtype and size of `receive`.
-void checkMatch(const Message& receive, int rank, const Frame& frame, int source);
-
 }  // namespace multiworld::transport

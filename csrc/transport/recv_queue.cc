@@ -119,7 +119,11 @@ bool RecvQueue::isReceiving() const {
 }
 
 void RecvQueue::bind(Message& receive, const Frame& frame) const {
-  checkMatch(receive, rank_, frame, peer_);
+  if (frame.dtype != receive.dtype || frame.bytes != receive.buffer.size()) {
+    // NOLINTNEXTLINE(readability-suspicious-call-argument): the sender is named first.
+    throwMismatch(peer_, describeTransfer(true, rank_, frame.tag, frame.dtype, frame.bytes), rank_,
+                  receive.describe());
+  }
   receive.peer = peer_;
 }
 
