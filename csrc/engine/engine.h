@@ -45,8 +45,9 @@ class Engine {
   // that a process with many worlds waits them out only once.
   virtual void flush(Time since) = 0;
 
-  // The epoch has ended, or a member has left it. The control thread calls this, so it must not
-  // block or take a lock that a waiter may hold.
+  // The epoch has ended, or a member has left it. Any thread may call this, usually under the
+  // control loop's lock, and even from inside this engine's own call of Session::revoke(). So it
+  // must not block, call the session or take the engine's lock.
   virtual void onStatusChange() = 0;
 };
 

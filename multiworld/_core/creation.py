@@ -71,7 +71,7 @@ def create(
             group = make_group(backend) if make_group else OwnGroup(backend, group_name, store)
             world = WorldState(group, settings, scope)
             if isinstance(group, OwnGroup):
-                group.get()
+                group.get()  # Registers the group in torch's tables.
         except BaseException:  # Such as Ctrl-C. The caller gets no world that it could destroy.
             core.destroy()
             raise
