@@ -63,7 +63,8 @@ class DeviceEngine : public Engine {
   // operation that is done when that has ended. Revokes the epoch if it takes over `timeout`.
   virtual const Operation& connect(Duration timeout) = 0;
 
-  // Returns whether the operation has been launched by `until`. The program counts on it from now.
+  // Returns whether the operation has been launched by `until`. The program now relies on the
+  // operation, so flush() will wait for it, and hasLostResults() will report its failure.
   virtual bool awaitLaunch(const OperationPtr& operation, Time until) = 0;
 
   // Like awaitLaunch(), but also returns true if the launch has to wait for a peer's call.
@@ -76,8 +77,8 @@ class DeviceEngine : public Engine {
   // CUDA graph that is being captured cannot wait for them.
   virtual void fence(const Operation& operation, StreamHandle stream) = 0;
 
-  // A stream on which to fence a launched operation for a future. It holds no later operation,
-  // since that could be waiting for the future. It may be `current`.
+  // The stream on which a future should wait for a launched operation. It may be `current`. The
+  // kernel's own stream would deadlock if a later operation on it were waiting for the future.
   virtual std::shared_ptr<void> streamForFuture(const Operation& operation,
                                                 StreamHandle current) = 0;
 

@@ -68,13 +68,15 @@ Dispatcher::WorkPtr Dispatcher::issueOnHost(const std::shared_ptr<Epoch>& epoch,
   if (batch != nullptr && !isTransfer) {
     for (const StagedRequest& request : requests) batch->transfers->separateFrom(request.staging);
   }
+  // A fake operation is done at once, so it is never held or ordered.
   const bool held = isTransfer && batch != nullptr && route != Route::kFake;
+  const bool ordered = !isTransfer && route != Route::kFake;
   Work::Jobs jobs;
   for (StagedRequest& request : requests) {
     auto engine = hostEngineFor(epoch, route, request.staging);
-    jobs.push_back(isTransfer ? std::make_shared<Job>(epoch, std::move(engine), requests,
-                                                      SubmitOptions{timeout, held})
-                              : sequencer_.start(epoch, std::move(engine), request, timeout));
+    jobs.push_back(ordered ? sequencer_.start(epoch, std::move(engine), request, timeout)
+                           : std::make_shared<Job>(epoch, std::move(engine), std::span(&request, 1),
+                                                   SubmitOptions{timeout, held}));
     if (held) batch->transfers->add(jobs.back());
     track(jobs.back());
   }
@@ -97,7 +99,7 @@ Dispatcher::WorkPtr Dispatcher::issueOnDevice(const std::shared_ptr<Epoch>& epoc
   options.captured = captured;
   options.timed = timing_ && !captured;
 
-  const Request first = requests[0].request;
+  const Request first = requests[0].request;  // A copy, since the job moves from the requests.
   const auto job = std::make_shared<Job>(epoch, engine, requests, std::move(options), stream);
   auto work =
       c10::make_intrusive<Work>(epoch->rank(), call, Work::Jobs{job}, settings.blockingWait);

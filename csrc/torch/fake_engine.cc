@@ -1,11 +1,10 @@
 #include "torch/fake_engine.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/InferenceMode.h>
 
 #include "torch/hooks.h"
+#include "torch/staging.h"
 
 namespace multiworld {
 namespace {
@@ -92,7 +91,7 @@ void FakeEngine::deliver(const at::Tensor& data, const std::vector<Bytes>& block
 
 at::Tensor FakeEngine::viewOf(Bytes buffer) const {
   const auto count = static_cast<int64_t>(buffer.size() / buffers_.dtype().itemsize());
-  return count == 0 ? at::empty({0}, buffers_) : at::from_blob(buffer.data(), {count}, buffers_);
+  return tensorAt(buffer.data(), count, buffers_);
 }
 
 }  // namespace multiworld

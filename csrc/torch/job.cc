@@ -145,7 +145,6 @@ void Job::postWhenDone(Operation& awaited, CallbackExecutor::Strand strand,
 void Job::follow(Stage stage, std::function<void()> then) {
   Operation& awaited = operation_->at(stage);
   if (&awaited == &operation_->at(Stage::kReleased)) isKeptAlive_ = true;
-  if (then && &awaited == operation_.get()) engine().expedite(awaited);
 
   // The callbacks of one engine run in order. But a callback may wait for work that it has started
   // itself, as PowerSGD's do, so the callbacks of that work need a strand of their own.
@@ -163,10 +162,12 @@ void Job::follow(Stage stage, std::function<void()> then) {
 void Job::abandon() {
   if (operation_->at(Stage::kReleased).done() || isKeptAlive_) return;
   if (epoch_->runtime().isInherited()) return;
-  std::unique_lock lock(mutex_);
-  const bool holdsTensors = !stagings_.empty();
-  lock.unlock();
-  if (holdsTensors) follow(Stage::kReleased);
+  if (origin_) {
+    // Once fenceCurrentStream() has released the tensors, there is nothing to keep alive.
+    const std::lock_guard lock(mutex_);
+    if (stagings_.empty()) return;
+  }
+  follow(Stage::kReleased);
 }
 
 }  // namespace multiworld

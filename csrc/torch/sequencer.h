@@ -16,8 +16,8 @@ namespace multiworld {
 // that matters, the later collective is held and then packed again. Any thread may use this class.
 class Sequencer {
  public:
-  // Call this before a request's tensors are staged. Afterwards, a job that is missing from the
-  // list could not be told from one that finished too late for the packing.
+  // Call this before a request's tensors are packed, not after. start() must still see any job that
+  // finishes during the packing, since the packed copy may then lack that job's result.
   void forgetFinished();
 
   std::shared_ptr<Job> start(const std::shared_ptr<Epoch>& epoch, std::shared_ptr<Engine> engine,

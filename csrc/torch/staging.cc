@@ -32,6 +32,12 @@ at::Tensor fixedViewOf(const at::Tensor& tensor) {
 
 }  // namespace
 
+// Without a target device, torch would look the pointer up with a call that creates a CUDA context
+// on the current device.
+at::Tensor tensorAt(void* data, int64_t count, at::TensorOptions options) {
+  return at::for_blob(data, {count}).options(options).target_device(options.device()).make_tensor();
+}
+
 DType dtypeOf(const at::Tensor& tensor) {
   switch (tensor.scalar_type()) {
     case at::kBool: return DType::kBool;
@@ -188,7 +194,7 @@ Bytes Staging::copyOf(Bytes block) {
   const c10::InferenceMode noAutograd;
   const c10::Device device = route_ == Route::kStaged ? c10::kCPU : first_.device();
   const at::Tensor view =
-      at::from_blob(block.data(), {std::ssize(block)}, at::TensorOptions(at::kByte).device(device));
+      tensorAt(block.data(), std::ssize(block), at::TensorOptions(at::kByte).device(device));
   const at::Tensor copy = at::empty(view.sizes(), view.options());
   addInput({view, copy});
   return hold(copy);

@@ -16,6 +16,9 @@ namespace multiworld {
 
 DType dtypeOf(const at::Tensor& tensor);
 
+// A flat tensor over memory that it does not own.
+at::Tensor tensorAt(void* data, int64_t count, at::TensorOptions options);
+
 // Which engine runs an operation, and how its tensors get there.
 enum class Route : uint8_t {
   kHost,    // CPU tensors, through the host engine.

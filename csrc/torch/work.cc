@@ -78,7 +78,8 @@ bool Work::isCompleted() {
 }
 
 bool Work::isSuccess() const {
-  return std::ranges::all_of(jobs_, &Job::poll) && !exception();
+  // Polling a host job would start its batch early.
+  return (isOnDevice() ? jobs_[0]->poll() : hasReached(Stage::kDone)) && !exception();
 }
 
 std::exception_ptr Work::exception() const {
@@ -152,6 +153,8 @@ void Work::whenReached(Stage stage, std::function<void()> then) {
       if (--all->left == 0) std::exchange(all->then, nullptr)();
     });
   }
+  // A launch needs no help. All the jobs have one engine, which attends to them together.
+  if (stage == Stage::kDone || !isOnDevice()) jobs_[0]->engine().expedite(jobs_[0]->operation());
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture() {

@@ -103,6 +103,20 @@ def test_data_from_a_peer_arrives_as_zeros(world):
     assert moves[1].tensor.tolist() == [0, 0]
 
 
+def test_coalesced_columns_of_one_matrix_are_each_reduced(world):
+    matrix = torch.ones(1 << 16, 8)
+    with dist._coalescing_manager(world.group):
+        for column in matrix.unbind(1):
+            dist.all_reduce(column, group=world.group)
+    assert matrix.eq(3).all()
+
+
+def test_a_broadcast_from_a_peer_keeps_a_strided_tensor(world):
+    tensor = torch.tensor([[1.0, float("nan")], [3.0, 4.0]]).t()
+    dist.broadcast(tensor, src=0, group=world.group)
+    assert tensor.tolist() == [[1, 3], [0, 4]]
+
+
 def test_objects_from_a_peer_are_refused(world):
     for call in dist.broadcast_object_list, dist.scatter_object_list, dist.recv_object_list:
         with pytest.raises(ValueError, match=f"{call.__name__}.*run_ranks"):
