@@ -52,7 +52,7 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
     if (isConnected_) return;  // Even if the epoch is revoked, the join has succeeded.
 
     if (status_.ended()) deadline = std::min(deadline, deadlineIn(kLeaveTimeout));
-    if (std::ranges::includes(lost_, missing) || Clock::now() >= deadline) {
+    if (std::ranges::includes(gone_, missing) || Clock::now() >= deadline) {
       if (gossip_.failedInUse()) return;  // A faster member has already used the epoch.
       const int peer = *missing.begin();
       status_.hasLeft(peer)
@@ -156,7 +156,7 @@ std::string Session::encodeGossip(const GossipUpdate& update) const {
 
 void Session::onGossip(int peer, std::string_view bytes) {
   if (Reader(bytes).get<uint64_t>() != view_.config.generation) {
-    lost_.insert(peer);
+    gone_.insert(peer);
     changed_.notify_all();
     if (Observer* observer = localMember_->observer()) observer->onConflict(*this, peer);
     return applyGossip(
@@ -172,7 +172,7 @@ void Session::onGossip(int peer, std::string_view bytes) {
 
 void Session::onLoss(int peer, net::LossReason reason, const std::string& why) {
   const MemberInfo& info = view_.members[peer];
-  lost_.insert(peer);
+  gone_.insert(peer);
   changed_.notify_all();
   if (Observer* observer = localMember_->observer()) observer->onLoss(*this, peer, reason);
   if (reason == net::LossReason::kSilent) {
@@ -234,7 +234,7 @@ void Session::applyGossip(const GossipUpdate& update) {
   for (const int peer : fresh.departed) {
     // A neighbour's leave, relayed by others, can arrive before its confirmation of our watch.
     if (!status_.ended() && !fresh.failure) unconfirmed_.erase(peer);
-    lost_.insert(peer);
+    gone_.insert(peer);
     registrations_.watches.erase(peer);
     registrations_.suspicions.erase(peer);
     if (status_.ended()) continue;

@@ -67,7 +67,7 @@ class Session {
   void reportLostLink(int peer);
 
   // Counts a collective that this member has called, and returns its number. The first is 1.
-  uint64_t nextCollectiveNumber() { return called_.fetch_add(1, std::memory_order_relaxed) + 1; }
+  uint64_t nextSequence() { return called_.fetch_add(1, std::memory_order_relaxed) + 1; }
   uint64_t collectivesCalled() const { return called_.load(std::memory_order_relaxed); }
 
   // Reports that collective `number` has timed out. After a StragglerQuery, the epoch is revoked.
@@ -117,7 +117,7 @@ class Session {
   std::set<int> unconfirmed_;        // Initial neighbours that have not confirmed our watch.
   std::set<int> notWatchingUs_;      // Initial neighbours that do not watch this member yet.
   std::set<int> replacements_;       // Replacements for departed neighbours, until they confirm.
-  std::set<int> lost_;               // Members known to have died, frozen or left.
+  std::set<int> gone_;               // Members known to have died, frozen or left.
   bool isConnected_ = false;         // awaitNeighbours() has succeeded, so the epoch is in use.
   std::condition_variable changed_;  // Wakes awaitNeighbours().
 };

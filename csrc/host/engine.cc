@@ -54,7 +54,7 @@ OperationPtr Engine::run(collectives::Call call, Duration timeout, bool held) {
   collective->held = held;
   const Lock lock = acquire();
   ops_.post(collective);
-  afterChange();
+  advanceAndWake();
   return collective;
 }
 
@@ -62,7 +62,7 @@ void Engine::post(const transport::MessagePtr& message, Duration timeout) {
   message->timeout = timeout;
   const Lock lock = acquire();
   ops_.post(message);
-  afterChange();
+  advanceAndWake();
 }
 
 OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) {
@@ -83,7 +83,7 @@ void Engine::resume(const OperationPtr& operation) {
   }
   const Lock lock = acquire();
   dynamic_cast<CollectiveOp&>(*operation).held = false;
-  afterChange();
+  advanceAndWake();
 }
 
 bool Engine::cancel(Operation& operation) {
@@ -91,7 +91,7 @@ bool Engine::cancel(Operation& operation) {
   if (message == nullptr) return false;
   const Lock lock = acquire();
   const bool cancelled = ops_.cancel(*message);
-  afterChange();
+  advanceAndWake();
   return cancelled;
 }
 
@@ -107,7 +107,7 @@ std::vector<int> Engine::probe(int tag) {
   const Lock lock = acquire();
   if (!driven_) {
     if (ops_.links().needsPolling()) ops_.links().pollEvents();
-    afterChange();
+    advanceAndWake();
   }
   return ops_.probe(tag);
 }
@@ -116,7 +116,7 @@ bool Engine::poll(const Operation& operation) {
   if (operation.done() || driven_) return operation.done();
   if (const Lock lock(mutex_, std::try_to_lock); lock && !driven_) {
     if (ops_.links().needsPolling()) ops_.links().pollEvents();
-    afterChange();
+    advanceAndWake();
   }
   return operation.done();
 }
@@ -133,7 +133,7 @@ void Engine::failPendingIfEnded() {
   if (!session_->status().ended()) return;
   const Lock lock = acquire();
   hasControlEvents_ = true;
-  afterChange();
+  advanceAndWake();
 }
 
 void Engine::leave() {
@@ -195,7 +195,7 @@ bool Engine::advance() {
 }
 
 // Acts on a caller's change at once, and wakes the thread that will continue the work.
-void Engine::afterChange() {
+void Engine::advanceAndWake() {
   advance();
   lastActive_ = Clock::now();
   if (followers_ > 0) served_.notify_all();

@@ -80,7 +80,7 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   Lock acquire();
   void yieldLock(Lock& lock);
   bool advance();
-  void afterChange();
+  void advanceAndWake();
   void drive(Lock& lock, const auto& isDone, Time until);
   bool waitFor(const auto& isDone, Time until);
   void sleep(Lock& lock, Time until);

@@ -39,7 +39,7 @@ size_t reduceFromLink(Link& link, const collectives::Receive& receive, size_t do
 }  // namespace
 
 std::string CollectiveOp::describe() const {
-  return concat(signature.describe(), " as collective ", number);
+  return concat(signature.describe(), " as collective ", hostSequence);
 }
 
 bool Executor::advance() {
@@ -52,8 +52,8 @@ bool Executor::advance() {
   for (size_t i = 0; i < sends_.size(); ++i) moved |= send(sends_[i], step_->sends[i]);
   for (size_t i = 0; i < receives_.size(); ++i) moved |= receive(i);
   moved |= copy();
-  if (copied_ == step_->copyFrom.size() && std::ranges::all_of(sends_, &Transfer::done) &&
-      std::ranges::all_of(receives_, &Transfer::done)) {
+  if (copied_ == step_->copyFrom.size() && std::ranges::all_of(sends_, &StepIo::done) &&
+      std::ranges::all_of(receives_, &StepIo::done)) {
     beginStep();
     return true;
   }
@@ -74,24 +74,24 @@ void Executor::beginStep() {
   }
   for (const auto& send : step_->sends) {
     const size_t bytes = send.data.size();
-    sends_.push_back({send.peer, bytes, {collective.signature, collective.number, bytes}});
+    sends_.push_back({send.peer, bytes, {collective.signature, collective.hostSequence, bytes}});
   }
   for (const auto& receive : step_->receives) receives_.push_back({receive.peer, receive.bytes});
   copied_ = step_->copyFrom.data() == step_->copyTo ? step_->copyFrom.size() : 0;
 }
 
-bool Executor::isReady(Transfer& transfer) {
+bool Executor::isReady(StepIo& transfer) {
   if (transfer.link == nullptr) transfer.link = links_.find(transfer.peer, Lane::kCollectives);
   return transfer.link != nullptr && !transfer.done();
 }
 
-bool Executor::send(Transfer& transfer, const collectives::Send& send) {
+bool Executor::send(StepIo& transfer, const collectives::Send& send) {
   return isReady(transfer) && writeFramed(*transfer.link, bytesOf(transfer.header), send.data,
                                           transfer.moved, send.zeroCopy);
 }
 
 bool Executor::receive(size_t index) {
-  Transfer& transfer = receives_[index];
+  StepIo& transfer = receives_[index];
   if (!isReady(transfer)) return false;
   const size_t before = transfer.moved;
   if (transfer.moved < sizeof(Header)) {
@@ -119,7 +119,7 @@ size_t Executor::receivable(size_t index) const {
   return receive.bytes;
 }
 
-void Executor::check(const Transfer& transfer) const {
+void Executor::check(const StepIo& transfer) const {
   const CollectiveOp& own = *queue_.front();
   const Header& theirs = transfer.header;
   if (theirs.number != own.number) throwCorrupt(transfer.peer, "a collective is out of order");
@@ -148,10 +148,10 @@ bool Executor::copy() {
 }
 
 void Executor::requestWakeup() {
-  for (const Transfer& send : sends_) {
+  for (const StepIo& send : sends_) {
     if (send.link != nullptr && !send.done()) send.link->requestWakeup(false, true);
   }
-  for (const Transfer& receive : receives_) {
+  for (const StepIo& receive : receives_) {
     if (receive.link != nullptr && !receive.done()) receive.link->requestWakeup(true, false);
   }
 }
@@ -159,7 +159,7 @@ void Executor::requestWakeup() {
 std::vector<int> Executor::awaited() const {
   std::set<int> peers;
   for (const auto* transfers : {&sends_, &receives_}) {
-    for (const Transfer& transfer : *transfers) {
+    for (const StepIo& transfer : *transfers) {
       if (!transfer.done()) peers.insert(transfer.peer);
     }
   }
@@ -168,10 +168,10 @@ std::vector<int> Executor::awaited() const {
 
 std::vector<int> Executor::disconnectedPeers() const {
   std::vector<int> peers;
-  for (const Transfer& send : sends_) {
+  for (const StepIo& send : sends_) {
     if (send.link != nullptr && send.link->writeEnded() && !send.done()) peers.push_back(send.peer);
   }
-  for (const Transfer& receive : receives_) {
+  for (const StepIo& receive : receives_) {
     if (receive.link != nullptr && receive.link->readEnded() && !receive.done()) {
       peers.push_back(receive.peer);
     }

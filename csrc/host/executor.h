@@ -25,8 +25,9 @@ struct CollectiveOp : Operation {
   const collectives::Call call;
   const collectives::Signature signature;
   collectives::Schedule schedule;
-  uint64_t number = 0;  // Counts host collectives only: ranks may interleave NCCL's differently.
-  bool held = false;    // The inputs are not ready, so this collective and all later ones wait.
+  // Unlike `sequence`, this counts only host collectives: ranks may interleave NCCL's differently.
+  uint64_t hostSequence = 0;
+  bool held = false;  // The inputs are not ready, so this collective and all later ones wait.
 };
 
 // Runs an epoch's collectives over its kCollectives links, one at a time and in order.
@@ -61,7 +62,7 @@ class Executor {
     uint64_t bytes = 0;
   };
 
-  struct Transfer {
+  struct StepIo {
     int peer = 0;
     size_t bytes = 0;
     Header header{};
@@ -73,11 +74,11 @@ class Executor {
   };
 
   void beginStep();
-  bool isReady(Transfer& transfer);
-  bool send(Transfer& transfer, const collectives::Send& send);
+  bool isReady(StepIo& transfer);
+  bool send(StepIo& transfer, const collectives::Send& send);
   bool receive(size_t index);
   size_t receivable(size_t index) const;
-  void check(const Transfer& transfer) const;
+  void check(const StepIo& transfer) const;
   bool copy();
 
   const int rank_;
@@ -86,8 +87,8 @@ class Executor {
 
   // The current step of queue_.front().
   const collectives::Step* step_ = nullptr;
-  std::vector<Transfer> sends_;
-  std::vector<Transfer> receives_;
+  std::vector<StepIo> sends_;
+  std::vector<StepIo> receives_;
   size_t copied_ = 0;
 };
 

@@ -54,8 +54,8 @@ bool PendingOps::admit(const OperationPtr& operation) {
 
 void PendingOps::post(const std::shared_ptr<CollectiveOp>& collective) {
   if (!admit(collective)) return;
-  collective->number = ++collectives_;
-  collective->sequence = session_.nextCollectiveNumber();
+  collective->hostSequence = ++collectives_;
+  collective->sequence = session_.nextSequence();
   recorder_.add(collective);
   guarded([&] { running_->executor.post(collective); });
 }

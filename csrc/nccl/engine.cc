@@ -43,7 +43,7 @@ OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) 
   if (!reserved && !task->ready) recordReady();
   if (!task->ready) task->committed = true;  // Later work on the caller's stream depends on it.
   for (uint64_t i = 0; i < task->collectiveCount; ++i) {
-    task->sequence = context_->session->nextCollectiveNumber();
+    task->sequence = context_->session->nextSequence();
   }
   if (!context_->hasEnded()) context_->host->recorder().add(task);
   verifier_.add(task);

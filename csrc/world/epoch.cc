@@ -33,7 +33,7 @@ Epoch::~Epoch() {
     host_->leave();
     notifyDeviceEngine();
     const auto lock = runtime_.plane.loop.lock();
-    for (const auto& [other, ranks] : linked_) other->linked_.erase(this);
+    for (const auto& [other, ranks] : coupled_) other->coupled_.erase(this);
   }
 }
 
@@ -64,7 +64,7 @@ void Epoch::failPending() const {
   std::vector<const Epoch*> epochs{this};
   for (size_t i = 0; i < epochs.size(); ++i) {
     engines.push_back(epochs[i]->host_);
-    for (const auto& [other, ranks] : epochs[i]->linked_) {
+    for (const auto& [other, ranks] : epochs[i]->coupled_) {
       if (std::ranges::count(epochs, other) == 0) epochs.push_back(other);
     }
   }
@@ -72,10 +72,10 @@ void Epoch::failPending() const {
   for (const auto& engine : engines) engine->failPendingIfEnded();
 }
 
-void Epoch::linkFailure(Epoch& subworld, const std::vector<int>& ranks) {
+void Epoch::coupleWith(Epoch& subworld, const std::vector<int>& ranks) {
   const auto lock = runtime_.plane.loop.lock();
-  std::map<int, int>& inwards = linked_[&subworld];
-  std::map<int, int>& outwards = subworld.linked_[this];
+  std::map<int, int>& inwards = coupled_[&subworld];
+  std::map<int, int>& outwards = subworld.coupled_[this];
   for (int rank = 0; std::cmp_less(rank, ranks.size()); ++rank) {
     inwards[ranks[rank]] = rank;
     outwards[rank] = ranks[rank];
@@ -89,7 +89,7 @@ void Epoch::linkFailure(Epoch& subworld, const std::vector<int>& ranks) {
 void Epoch::propagateFailure() const {
   const auto error = status().revokeError();
   if (!error) return;
-  for (const auto& [other, ranks] : linked_) {
+  for (const auto& [other, ranks] : coupled_) {
     Failure failure{error->failure.cause,
                     {},
                     concat("in world ", quote(error->world), ", ", error->failure.detail)};

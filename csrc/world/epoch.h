@@ -46,13 +46,13 @@ class Epoch {
   // Revokes the epoch at the program's request, with this member as the culprit.
   void abort(const std::string& reason) const;
 
-  // If this epoch has ended, fails its pending host operations and those of the linked epochs.
+  // If this epoch has ended, fails its pending host operations and those of the coupled epochs.
   void failPending() const;
 
   // From now on `subworld` and this epoch break together, with the cause of the first to break.
   // `ranks` holds the rank here of each member of `subworld`. No callback is involved: both have
   // broken by the time that endError(), revokeError() or revoke() returns on either.
-  void linkFailure(Epoch& subworld, const std::vector<int>& ranks);
+  void coupleWith(Epoch& subworld, const std::vector<int>& ranks);
 
   // Records that the program has been given this epoch's error.
   void markReported() const { ++runtime_.failuresReported; }
@@ -94,7 +94,7 @@ class Epoch {
 
   // The epochs that break with this one, each with a map from the ranks here to its ranks. Guarded
   // by the control loop's lock. An epoch's destructor removes it from the others.
-  std::map<Epoch*, std::map<int, int>> linked_;
+  std::map<Epoch*, std::map<int, int>> coupled_;
 
   std::mutex startMutex_;           // Held while the device engine starts, which loads libraries.
   mutable std::mutex deviceMutex_;  // Guards device_. The control thread takes it.

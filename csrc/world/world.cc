@@ -160,7 +160,7 @@ void World::abort(const std::string& reason) {
 
 void World::addSubworld(const std::shared_ptr<World>& child, Epoch& epoch,
                         const std::vector<int>& ranks) {
-  epoch.linkFailure(*child->epoch(), ranks);
+  epoch.coupleWith(*child->epoch(), ranks);
   addChild({child, epoch.view().epoch});
 }
 
