@@ -64,7 +64,7 @@ class Options:
     nccl: Any = None
 
     def __post_init__(self) -> None:
-        checked = Settings.of(vars(self))
+        checked = Settings.of(keywords_of(self))
         for name in _CHOICES:  # Normalized, so that readers need not know every spelling.
             if is_given(getattr(self, name)):
                 object.__setattr__(self, name, getattr(checked, name))
@@ -143,6 +143,11 @@ class Settings:
             cuda_graphs=_boolean(*pick("cuda_graphs", str, False)),
             nccl=NcclSettings.of(given.get("nccl")),
         )
+
+
+def keywords_of(options: Options) -> dict[str, Any]:
+    """Leaves out any fields that a subclass has added."""
+    return {name: getattr(options, name) for name in DEFAULTS}
 
 
 def is_given(value: object) -> bool:

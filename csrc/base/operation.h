@@ -44,6 +44,9 @@ class Operation {
 
   void finish(std::exception_ptr error = nullptr);
 
+  // The call in words, such as "send(float32[8], dst=1, tag=0)".
+  virtual std::string describe() const { return {}; }
+
   // An operation that is done when this one has reached `stage`.
   virtual Operation& at(Stage /*stage*/) { return *this; }
 

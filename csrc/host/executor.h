@@ -20,7 +20,7 @@ struct CollectiveOp : Operation {
         schedule(scheduleFor(call, team)) {}
 
   // Such as "barrier() as collective 7".
-  std::string describe() const;
+  std::string describe() const override;
 
   const collectives::Call call;
   const collectives::Signature signature;

@@ -26,8 +26,8 @@ std::vector<std::string> FlightRecorder::recent() const {
   std::vector<std::string> lines;
   const std::lock_guard lock(mutex_);
   for (size_t age = 0; age < entries_.size(); ++age) {
-    const auto& [operation, describe] = entries_[(count_ + age) % entries_.size()];
-    if (operation) lines.push_back(describe(*operation) + ": " + outcomeOf(*operation));
+    const OperationPtr& operation = entries_[(count_ + age) % entries_.size()];
+    if (operation) lines.push_back(operation->describe() + ": " + outcomeOf(*operation));
   }
   return lines;
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <memory>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -14,13 +13,9 @@ namespace multiworld::host {
 // last few. They are formatted only on request. Any thread may call any method, under any lock.
 class FlightRecorder {
  public:
-  // `Kind` is an Operation with a describe().
-  template <typename Kind>
-  void add(const std::shared_ptr<Kind>& operation) {
-    Entry entry{operation,
-                [](const Operation& added) { return static_cast<const Kind&>(added).describe(); }};
+  void add(OperationPtr operation) {
     const std::lock_guard lock(mutex_);
-    std::swap(entries_[count_++ % entries_.size()], entry);
+    entries_[count_++ % entries_.size()].swap(operation);
   }
 
   uint64_t count() const;
@@ -30,13 +25,8 @@ class FlightRecorder {
   std::vector<std::string> recent() const;
 
  private:
-  struct Entry {
-    std::shared_ptr<const Operation> operation;
-    std::string (*describe)(const Operation&) = nullptr;
-  };
-
   mutable std::mutex mutex_;  // Guards every member below.
-  std::array<Entry, 16> entries_;
+  std::array<OperationPtr, 16> entries_;
   uint64_t count_ = 0;
 };
 

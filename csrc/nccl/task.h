@@ -60,7 +60,7 @@ class Task : public Operation {
   Transfer* transfer() override;
 
   // Describes the first request, for example "all_reduce(float32[8], SUM)".
-  std::string describe() const;
+  std::string describe() const override;
 
   bool hasTransfers() const { return collectiveCount < requests.size(); }
 

@@ -1,34 +1,29 @@
 #include "nccl/watchdog.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <utility>
 
+#include "base/per_process.h"
 #include "nccl/limits.h"
 
 namespace multiworld::nccl {
 namespace {
 
-std::atomic<Watchdog*> current = nullptr;
-
-// Guards the creation of the watchdog. A forked child gets a new mutex, since the parent's may have
-// been locked at the fork.
-std::mutex* creation = new std::mutex;
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork(nullptr, nullptr, [] { creation = new std::mutex; });
+struct WatchdogSlot {
+  std::once_flag created;
+  std::atomic<Watchdog*> watchdog = nullptr;
+};
 
 }  // namespace
 
 Watchdog* Watchdog::existing() {
-  Watchdog* watchdog = current;
-  return watchdog != nullptr && watchdog->generation_ == forkGeneration() ? watchdog : nullptr;
+  return perProcess<WatchdogSlot>->watchdog;
 }
 
 Watchdog& Watchdog::get() {
-  const std::lock_guard lock(*creation);
-  if (existing() == nullptr) current = new Watchdog;
-  return *current;
+  WatchdogSlot& slot = *perProcess<WatchdogSlot>;
+  std::call_once(slot.created, [&] { slot.watchdog = new Watchdog; });
+  return *slot.watchdog;
 }
 
 void Watchdog::add(std::shared_ptr<Engine> engine) {

@@ -7,7 +7,6 @@
 #include <mutex>
 #include <vector>
 
-#include "io/fd.h"
 #include "nccl/engine.h"
 
 namespace multiworld::nccl {
@@ -49,7 +48,6 @@ class Watchdog {
   void wake();
   void run(void (Engine::*visit)());
 
-  const uint32_t generation_ = forkGeneration();
   std::atomic<bool> stopped_ = false;
   std::atomic<uint64_t> tasks_ = 0;
   std::atomic<int> expedited_ = 0;

@@ -1,7 +1,6 @@
 #include "store/store_file.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
@@ -14,6 +13,7 @@
 #include <thread>
 
 #include "base/error.h"
+#include "base/per_process.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "io/fd.h"
@@ -143,10 +143,7 @@ std::shared_ptr<StoreFile> StoreFile::at(const std::string& path) {
     std::mutex mutex;
     std::map<std::string, std::weak_ptr<StoreFile>> files;
   };
-  static Table* table = [] {
-    pthread_atfork(nullptr, nullptr, [] { table = new Table; });
-    return new Table;
-  }();
+  Table* const table = perProcess<Table>;
   const std::string absolute = std::filesystem::absolute(path);
   const std::lock_guard lock(table->mutex);
   if (auto file = table->files[absolute].lock()) return file;

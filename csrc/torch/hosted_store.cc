@@ -1,7 +1,6 @@
 #include "torch/hosted_store.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -11,6 +10,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
+#include "base/per_process.h"
 #include "base/timing.h"
 #include "io/event_loop.h"
 #include "io/socket.h"
@@ -73,10 +73,7 @@ class HostedStore::Server {
       std::mutex mutex;
       std::map<std::string, std::weak_ptr<Server>> servers;
     };
-    static Table* table = [] {
-      pthread_atfork(nullptr, nullptr, [] { table = new Table; });
-      return new Table;
-    }();
+    Table* const table = perProcess<Table>;
     const std::lock_guard lock(table->mutex);
     std::erase_if(table->servers, [](const auto& entry) { return entry.second.expired(); });
     auto& known = table->servers[joinHostPort(address.ip(), address.port())];

@@ -45,6 +45,7 @@ struct Message : Operation, Transfer {
   Message(bool outgoing, int peer, int tag, DType dtype, Bytes buffer)
       : Transfer{outgoing, peer, tag, dtype, buffer} {}
   Transfer* transfer() override { return this; }
+  std::string describe() const override { return Transfer::describe(); }
 };
 using MessagePtr = std::shared_ptr<Message>;
 

@@ -1,26 +1,18 @@
 #include "world/runtime.h"
 
-#include <pthread.h>
-
 #include <atomic>
 #include <cstdlib>
 
+#include "base/per_process.h"
 #include "base/timing.h"
 #include "world/world.h"
 
 namespace multiworld {
 namespace {
 
-std::atomic<Runtime*> current = nullptr;
-
-// Guards the creation of a runtime. A forked child gets a new mutex, since another thread may have
-// held the parent's at the fork.
-std::mutex* creationMutex = new std::mutex;
-[[maybe_unused]] const int kForkHandler =
-    pthread_atfork(nullptr, nullptr, [] { creationMutex = new std::mutex; });
-
 struct Services {
-  uint32_t generation = forkGeneration();
+  std::atomic<Runtime*> runtime = nullptr;
+  std::mutex mutex;  // Held while the runtime is created. Guards the rest.
   control::ControlPlane* plane = nullptr;
   host::Progress* progress = nullptr;
   CallbackExecutor* callbacks = nullptr;
@@ -35,23 +27,21 @@ void onExit(int status, void* /*unused*/) {
 }  // namespace
 
 Runtime* Runtime::existing() {
-  Runtime* runtime = current;
-  return runtime != nullptr && !runtime->isInherited() ? runtime : nullptr;
+  return perProcess<Services>->runtime;
 }
 
 Runtime& Runtime::get() {
-  const std::lock_guard lock(*creationMutex);
-  if (existing() == nullptr) {
+  Services& services = *perProcess<Services>;
+  const std::lock_guard lock(services.mutex);
+  if (services.runtime == nullptr) {
     // If one service cannot start its thread, those that did are kept for the next attempt.
-    static Services services;
-    if (services.generation != forkGeneration()) services = {};
     if (services.plane == nullptr) services.plane = new control::ControlPlane;
     if (services.progress == nullptr) services.progress = new host::Progress;
     if (services.callbacks == nullptr) services.callbacks = new CallbackExecutor;
-    current = new Runtime(*services.plane, *services.progress, *services.callbacks);
+    services.runtime = new Runtime(*services.plane, *services.progress, *services.callbacks);
     on_exit(onExit, nullptr);
   }
-  return *current;
+  return *services.runtime;
 }
 
 void Runtime::add(std::shared_ptr<World> world) {

@@ -175,17 +175,18 @@ void World::addChild(Child child) {
   destroyExpiredChildren();  // Another thread may have regrouped or destroyed this world meanwhile.
 }
 
+// A child stays in the list until it has been destroyed. So concurrent callers each destroy it, and
+// none returns while it still lives.
 void World::destroyExpiredChildren() {  // NOLINT(misc-no-recursion): children have children.
-  std::vector<Child> expired;
   std::unique_lock lock(mutex_);
-  std::erase_if(children_, [&](const Child& child) {
-    if (!destroyed_ && (!child.epoch || child.epoch == epoch_->view().epoch)) return false;
-    expired.push_back(child);
-    return true;
-  });
+  const std::vector<Child> children = children_;
+  const uint64_t current = epoch_->view().epoch;
   lock.unlock();
-  for (const Child& child : expired) {
-    if (const auto world = child.world.lock()) world->destroy();
+  for (const Child& child : children) {
+    if (!destroyed_ && child.epoch.value_or(current) == current) continue;
+    child.world->destroy();
+    const std::lock_guard relock(mutex_);
+    std::erase(children_, child);
   }
 }
 

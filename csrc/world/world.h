@@ -84,8 +84,10 @@ class World : public std::enable_shared_from_this<World> {
 
  private:
   struct Child {
-    std::weak_ptr<World> world;
+    std::shared_ptr<World> world;
     std::optional<uint64_t> epoch;  // Empty for a dependent, which outlasts epochs.
+
+    bool operator==(const Child&) const = default;
   };
 
   explicit World(const Options& options)

@@ -23,8 +23,8 @@ class _Notifier:
 
     def watch(self, work: dist.Work) -> asyncio.Future[None]:
         future = self._loop.create_future()
+        self._futures[id(future)] = future  # First, so that no other future can get this id.
         self._eventfd.watch(work, id(future))
-        self._futures[id(future)] = future
         return future
 
     def _on_readable(self) -> None:

@@ -11,7 +11,7 @@ from multiworld._c10d.private import tables
 from multiworld._core import hooks, registry  # noqa: F401 (importing hooks installs them)
 from multiworld._core.creation import create
 from multiworld._nccl_settings import is_nccl_options
-from multiworld._options import Options, Settings, is_given
+from multiworld._options import Options, Settings, is_given, keywords_of
 
 _DEFAULT_WORLD = "default_pg"
 
@@ -29,7 +29,7 @@ def create_backend(group: Any, options: object) -> Backend:
         raise ValueError(tables.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
     own = options if isinstance(options, Options) else Options(nccl=options)
-    settings = dataclasses.replace(Settings.of(vars(own), group.timeout), drop_in=True)
+    settings = dataclasses.replace(Settings.of(keywords_of(own), group.timeout), drop_in=True)
     if parent := registry.find(_DEFAULT_WORLD):
         settings = _subgroup_settings(parent.settings, settings, options)
     rank, size, store = group.group_rank, group.group_size, group.store

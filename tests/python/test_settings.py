@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import io
 import math
 import os
@@ -204,3 +205,11 @@ def test_the_doctor_shows_the_settings_and_finds_a_misspelt_one(cluster):
     status, output = cluster.start(lambda: examine(MULTIWORLD_ARBITER="dice")).result()
     assert status == 1
     assert f"FAILED: MULTIWORLD_ARBITER must be one of {ARBITERS}" in output
+
+
+def test_a_subclass_of_options_may_add_fields():
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Tagged(mw.Options):
+        tag: str = ""
+
+    assert Tagged(tag="mine", transport=" TCP ").transport == "tcp"
