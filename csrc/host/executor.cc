@@ -122,7 +122,8 @@ size_t Executor::receivable(size_t index) const {
 void Executor::check(const StepIo& transfer) const {
   const CollectiveOp& own = *queue_.front();
   const Header& theirs = transfer.header;
-  if (theirs.number != own.number) throwCorrupt(transfer.peer, "a collective is out of order");
+  if (theirs.number != own.hostSequence)
+    throwCorrupt(transfer.peer, "a collective is out of order");
   if (theirs.signature != own.signature) {
     throwMismatch(rank_, own.describe(), transfer.peer,
                   concat(theirs.signature.describe(), " as collective ", theirs.number));

@@ -122,16 +122,18 @@ void bindWorld(py::module_& module) {
                        ? std::nullopt
                        : std::optional(std::chrono::duration<double>(timeout).count());
           })
-      .def("add_subworld", &World::addSubworld, WithoutGil())
-      .def("add_dependent", &World::addDependent, WithoutGil())
+      .def("add_child", &World::addChild, WithoutGil())
       .def("abort", &World::abort, WithoutGil())
       .def("destroy", &World::destroy, WithoutGil());
-
-  module.def("create_world", &createWorld);
-  module.def("renumber", &renumber);
 }
 
-void bindExit(py::module_& module) {
+}  // namespace
+
+void bindWorlds(py::module_& module) {
+  bindEpoch(module);
+  bindWorld(module);
+  module.def("create_world", &createWorld);
+  module.def("renumber", &renumber);
   module.def(
       "leave_all",
       [] {
@@ -147,14 +149,6 @@ void bindExit(py::module_& module) {
         }
       },
       WithoutGil());
-}
-
-}  // namespace
-
-void bindWorlds(py::module_& module) {
-  bindEpoch(module);
-  bindWorld(module);
-  bindExit(module);
 }
 
 }  // namespace multiworld::python

@@ -32,7 +32,7 @@ void DeviceBinding::bind(int device) {
 void DeviceBinding::connect(bool wait) {
   const std::shared_ptr<Epoch> epoch = world_.epoch();
   if (options_.stagedThroughHost || device_ < 0) return;
-  const gpu::DeviceScope scope(device_);
+  const c10::DeviceGuard onDevice(gpu::cuda(device_));
   const Operation& outcome = engineOf(*epoch)->connect(wait ? options_.connectTimeout : kForever);
   if (!wait) return;
   const auto isOver = [&] { return outcome.done() || epoch->status().ended(); };
@@ -69,7 +69,7 @@ Route DeviceBinding::routeFromGpu(c10::ArrayRef<at::Tensor> inputs,
   world_.epoch();  // Throws in a forked child, where CUDA cannot be used.
   bind(gpu::deviceOf(first));
   if (options_.stagedThroughHost) return Route::kStaged;
-  const gpu::DeviceScope scope(device_);
+  const c10::DeviceGuard onDevice(gpu::cuda(device_));
   if (!options_.allowsGraphs && isCapturingOn(device_)) {
     throw std::invalid_argument(
         "a world's operations can be captured in a CUDA graph only with cuda_graphs=True or "

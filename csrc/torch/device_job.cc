@@ -34,7 +34,7 @@ void Job::fenceCurrentStream() {
   const gpu::Stream stream = gpu::Stream::current(device());
   const bool isOrigin = stream.torch == origin_->torch;
   if (!isOrigin || !deviceEngine().runsOnCallersStream(*operation_)) {
-    const gpu::DeviceScope scope(device());
+    const c10::DeviceGuard onDevice(gpu::cuda(device()));
     deviceEngine().fence(*operation_, stream.handle);
   }
   conclude();
@@ -56,7 +56,7 @@ bool Job::tryComplete(c10::ivalue::Future& future, const std::vector<at::Tensor>
     fenceCurrentStream();
     return false;
   }
-  const gpu::DeviceScope scope(device());
+  const c10::DeviceGuard onDevice(gpu::cuda(device()));
   const gpu::Stream current = gpu::Stream::current(device());
   const auto stream = deviceEngine().streamForFuture(*operation_, current.handle);
   deviceEngine().fence(*operation_, stream.get());
@@ -69,7 +69,7 @@ bool Job::tryComplete(c10::ivalue::Future& future, const std::vector<at::Tensor>
 
 float Job::elapsedMilliseconds() {
   if (const auto failure = error()) std::rethrow_exception(failure);
-  const gpu::DeviceScope scope(device());
+  const c10::DeviceGuard onDevice(gpu::cuda(device()));
   return deviceEngine().elapsedMilliseconds(*operation_);
 }
 

@@ -35,7 +35,7 @@ std::shared_ptr<Epoch> Dispatcher::epoch() {
   std::shared_ptr<Epoch> current = world_.epoch();  // Throws in a forked child.
   const Batch* batch = batches_.find();
   if (batch == nullptr || batch->epoch == current) return current;
-  throw supersededError(world_.name(), batch->epoch->view().epoch, batch->epoch->rank());
+  throw supersededError(world_.name(), *batch->epoch);
 }
 
 Dispatcher::WorkPtr Dispatcher::issue(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
@@ -90,7 +90,7 @@ Dispatcher::WorkPtr Dispatcher::issueOnDevice(const std::shared_ptr<Epoch>& epoc
                                               SubmitOptions options) {
   const GpuOptions& settings = gpu_.options();
   const int device = gpu_.device().value();
-  const gpu::DeviceScope scope(device);
+  const c10::DeviceGuard onDevice(gpu::cuda(device));
   const std::shared_ptr<DeviceEngine> engine = gpu_.engineOf(*epoch);
   const gpu::Stream stream = gpu::Stream::current(device);
   const bool captured = settings.allowsGraphs && nccl::isCapturing(stream.handle);
@@ -159,8 +159,7 @@ void Dispatcher::abandonBatch() {
   const Batch* open = batches_.find();
   if (open == nullptr) return;
   Batch marker;
-  marker.abandoned = std::make_exception_ptr(
-      supersededError(world_.name(), open->epoch->view().epoch, open->epoch->rank()));
+  marker.abandoned = std::make_exception_ptr(supersededError(world_.name(), *open->epoch));
   dropBatch();
   batches_.replace(std::move(marker));
 }
@@ -189,7 +188,7 @@ void Dispatcher::drainGpu() {
   const std::shared_ptr<Epoch> epoch = world_.epoch();
   const std::shared_ptr<DeviceEngine> engine = epoch->deviceEngine();
   if (!engine) return;
-  const gpu::DeviceScope scope(engine->device());
+  const c10::DeviceGuard onDevice(gpu::cuda(engine->device()));
   hooks.withoutGil([&] {
     const Deadline unlimited;
     gpu_.awaitCurrentStream(*epoch, unlimited);
@@ -208,7 +207,7 @@ void Dispatcher::synchronize(const Deadline& deadline) {
     awaitIssued(*epoch, deadline);
   } catch (const BrokenWorldError&) {
     if (const auto engine = epoch->deviceEngine()) {
-      const gpu::DeviceScope scope(engine->device());
+      const c10::DeviceGuard onDevice(gpu::cuda(engine->device()));
       engine->fenceAborted(gpu::Stream::current(engine->device()).handle);
     }
     throw;
@@ -227,7 +226,7 @@ void Dispatcher::awaitIssued(Epoch& epoch, const Deadline& deadline) {
   if (const Batch* batch = batches_.find()) batch->transfers->start();
   const std::vector<OperationPtr> onHost = epoch.host().pending();
   if (const std::shared_ptr<DeviceEngine> engine = epoch.deviceEngine()) {
-    const gpu::DeviceScope scope(engine->device());
+    const c10::DeviceGuard onDevice(gpu::cuda(engine->device()));
     // The engine does not see replays of CUDA graphs. Only the stream does.
     if (gpu_.graphs().hasGraphs()) gpu_.awaitCurrentStream(epoch, deadline);
     awaitAll(*engine, engine->pending());

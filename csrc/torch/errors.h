@@ -22,9 +22,10 @@ struct __attribute__((visibility("default"))) BrokenWorldError : mw::BrokenWorld
 };
 
 // The error of a call that began in an epoch which this member has since replaced.
-inline BrokenWorldError supersededError(const std::string& world, uint64_t epoch, int rank) {
-  return BrokenWorldError(
-      {world, epoch, {Cause::kLeft, {rank}, "this member has regrouped since"}});
+inline BrokenWorldError supersededError(const std::string& world, const Epoch& epoch) {
+  return BrokenWorldError({world,
+                           epoch.view().epoch,
+                           {Cause::kLeft, {epoch.rank()}, "this member has regrouped since"}});
 }
 
 inline void throwIfBroken(const Epoch& epoch) {

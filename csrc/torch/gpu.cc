@@ -1,19 +1,11 @@
 #include "torch/gpu.h"
 
-#include <ATen/ops/empty.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "base/error.h"
 #include "base/text.h"
 
 namespace multiworld::gpu {
-namespace {
-
-c10::Device cuda(int device) {
-  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device)};
-}
-
-}  // namespace
 
 int deviceOf(const at::Tensor& tensor) {
   if (tensor.is_cuda()) return tensor.device().index();
@@ -25,12 +17,6 @@ int deviceCount() {
   if (!c10::impl::hasDeviceGuardImpl(c10::kCUDA)) return 0;
   return static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(c10::kCUDA)->deviceCount());
 }
-
-at::Tensor emptyPinned(c10::IntArrayRef sizes, at::ScalarType dtype) {
-  return at::empty(sizes, at::TensorOptions(dtype).device(at::kCPU).pinned_memory(true));
-}
-
-DeviceScope::DeviceScope(int device) : guard_(cuda(device)) {}
 
 Stream Stream::current(int device) {
   const c10::Stream stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(cuda(device));

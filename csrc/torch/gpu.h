@@ -7,8 +7,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Stream.h>
 
-#include <optional>
-
 #include "engine/request.h"
 
 namespace multiworld::gpu {
@@ -18,8 +16,11 @@ int deviceOf(const at::Tensor& tensor);
 
 int deviceCount();
 
-// Allocates an uninitialized tensor in pinned host memory.
-at::Tensor emptyPinned(c10::IntArrayRef sizes, at::ScalarType dtype);
+// For a c10::DeviceGuard, which later restores the previous device without creating a context on
+// it.
+inline c10::Device cuda(int device) {
+  return {c10::kCUDA, static_cast<c10::DeviceIndex>(device)};
+}
 
 // A CUDA stream, as both a c10::Stream and a cudaStream_t.
 struct Stream {
@@ -28,20 +29,6 @@ struct Stream {
 
   c10::Stream torch;
   StreamHandle handle = nullptr;
-};
-
-// Makes a device current, and later restores the previous one without creating a context on it.
-class DeviceScope {
- public:
-  explicit DeviceScope(int device);
-
-  // Does nothing without a stream.
-  explicit DeviceScope(const std::optional<Stream>& stream) {
-    if (stream) guard_.reset_device(stream->torch.device());
-  }
-
- private:
-  c10::OptionalDeviceGuard guard_;
 };
 
 }  // namespace multiworld::gpu

@@ -54,7 +54,7 @@ bool Job::poll() {
   if (!operation_->done()) {
     Engine& engine = this->engine();
     startBatch();
-    const gpu::DeviceScope scope(origin_);
+    const c10::OptionalDeviceGuard guard(streamDevice());
     if (!engine.poll(*operation_)) return false;
   }
   conclude();
@@ -75,7 +75,7 @@ void Job::awaitResult(const Deadline& deadline, c10::function_ref<void()> onInte
   Engine& engine = this->engine();
   startBatch();
   const auto waitUntil = [&](Time until) {
-    const gpu::DeviceScope scope(origin_);
+    const c10::OptionalDeviceGuard guard(streamDevice());
     return engine.wait(operation_, until);
   };
   deadline.await(waitUntil, onInterrupt);
@@ -151,9 +151,9 @@ void Job::follow(Stage stage, std::function<void()> then) {
   const CallbackExecutor::Strand strand =
       CallbackExecutor::isCurrentThread() ? static_cast<void*>(this) : &engine();
   postWhenDone(awaited, strand, [self = shared_from_this(), then = std::move(then)]() mutable {
-    // `then` is destroyed inside this scope. Torch 2.11 frees a future's events by switching
-    // devices and back, which would otherwise create a context on device 0.
-    const gpu::DeviceScope scope(self->origin_);
+    // `then` is destroyed while the device is current. Torch 2.11 frees a future's events by
+    // switching devices and back, which would otherwise create a context on device 0.
+    const c10::OptionalDeviceGuard guard(self->streamDevice());
     if (self->operation_->done()) self->conclude();
     if (then) std::exchange(then, nullptr)();
   });

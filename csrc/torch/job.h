@@ -109,6 +109,9 @@ class Job final : public std::enable_shared_from_this<Job>, private Copier {
 
  private:
   int device() const { return origin_->torch.device_index(); }
+  std::optional<c10::Device> streamDevice() const {
+    return origin_ ? std::optional(origin_->torch.device()) : std::nullopt;
+  }
   DeviceEngine& deviceEngine() const { return static_cast<DeviceEngine&>(engine()); }
   gpu::Stream streamOf(StreamHandle handle) const;
   void copyIn(size_t request, StreamHandle stream) override;

@@ -123,7 +123,7 @@ ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allreduce_sparse(
     at::Tensor sum = sparse::sumOverRanks(*this, own, counts, options);
     // If another thread has regrouped meanwhile, the later exchanges ran with different members.
     if (this->epoch() != epoch) {
-      throw supersededError(world_->name(), epoch->view().epoch, epoch->rank());
+      throw supersededError(world_->name(), *epoch);
     }
     if (opts.reduceOp.op_ == c10d::ReduceOp::AVG) sum.div_(epoch->size());
     tensors[0].copy_(sum);

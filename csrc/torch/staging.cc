@@ -157,9 +157,9 @@ at::Tensor Staging::bufferFor(const at::Tensor& tensor, c10::IntArrayRef sizes) 
   if (route_ != Route::kStaged) return at::empty(sizes, tensor.options().dtype(dtype));
   const int device = gpu::deviceOf(tensor);
   // Pinning memory needs a CUDA context, and would otherwise use device 0's.
-  const gpu::DeviceScope scope(device);
+  const c10::DeviceGuard onDevice(gpu::cuda(device));
   origin_ = gpu::Stream::current(device).torch;
-  return gpu::emptyPinned(sizes, dtype);
+  return at::empty(sizes, at::TensorOptions(dtype).device(at::kCPU).pinned_memory(true));
 }
 
 Bytes Staging::separateContiguous(Bytes input, Bytes output, int rank) {

@@ -158,19 +158,11 @@ void World::abort(const std::string& reason) {
   if (!runtime_.isInherited()) epoch()->abort(reason);
 }
 
-void World::addSubworld(const std::shared_ptr<World>& child, Epoch& epoch,
-                        const std::vector<int>& ranks) {
-  epoch.coupleWith(*child->epoch(), ranks);
-  addChild({child, epoch.view().epoch});
-}
-
-void World::addDependent(const std::shared_ptr<World>& child) {
-  addChild({child, std::nullopt});
-}
-
-void World::addChild(Child child) {
+void World::addChild(std::shared_ptr<World> child, Epoch* epoch, const std::vector<int>& ranks) {
+  if (epoch != nullptr) epoch->coupleWith(*child->epoch(), ranks);
   std::unique_lock lock(mutex_);
-  children_.push_back(std::move(child));
+  children_.push_back(
+      {std::move(child), epoch != nullptr ? std::optional(epoch->view().epoch) : std::nullopt});
   lock.unlock();
   destroyExpiredChildren();  // Another thread may have regrouped or destroyed this world meanwhile.
 }

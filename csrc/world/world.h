@@ -65,14 +65,10 @@ class World : public std::enable_shared_from_this<World> {
   void shrink(const std::vector<int64_t>& excluded, Duration timeout,
               const Interrupt& interrupt = {});
 
-  // Makes `child` a sub-world of `epoch`, which is an epoch of this world. The two break together,
-  // and `child` is destroyed when that epoch is replaced or this world is destroyed. `ranks` holds
-  // the rank in `epoch` of each of the child's members.
-  void addSubworld(const std::shared_ptr<World>& child, Epoch& epoch,
-                   const std::vector<int>& ranks);
-
-  // Destroys `child` when this world is destroyed. The two still break independently.
-  void addDependent(const std::shared_ptr<World>& child);
+  // Destroys `child` when this world is destroyed. If `epoch` is not null, the child is a sub-world
+  // of that epoch: the two break together, and the child is destroyed when the epoch is replaced.
+  // `ranks` then holds the rank in `epoch` of each of the child's members.
+  void addChild(std::shared_ptr<World> child, Epoch* epoch, const std::vector<int>& ranks);
 
   // Flushes and tells the peers that this member leaves, without touching the store. `since` is
   // when the member decided to leave: the flush's timeouts count from then.
@@ -85,7 +81,7 @@ class World : public std::enable_shared_from_this<World> {
  private:
   struct Child {
     std::shared_ptr<World> world;
-    std::optional<uint64_t> epoch;  // Empty for a dependent, which outlasts epochs.
+    std::optional<uint64_t> epoch;  // Empty for a child that outlasts epochs.
 
     bool operator==(const Child&) const = default;
   };
@@ -106,7 +102,6 @@ class World : public std::enable_shared_from_this<World> {
   // another thread is in this function.
   void changeMembers(const std::function<void()>& change);
 
-  void addChild(Child child);
   void destroyExpiredChildren();
 
   void notifyBroken(const control::EpochStatus::Error& error);

@@ -124,7 +124,7 @@ def subworld(
         timeout = parent.settings.timeout if use_timeout else math.inf
         settings = _inherit_settings(parent, timeout=timeout)
         child = _create_child(parent, epoch, suffix, ranks, settings, make_group, False)
-        parent.core.add_subworld(child.core, epoch, ranks)
+        parent.core.add_child(child.core, epoch, ranks)
         parent.subworlds[key] = child
         if child.core.destroyed:  # Another thread has regrouped or destroyed the parent.
             child.release()
@@ -135,7 +135,7 @@ def create_dependent(parent: WorldState, name: str) -> WorldState:
     """A world of this process alone. It outlasts regroups, and is destroyed with `parent`."""
     child = create(name, 0, 1, dist.HashStore(), _inherit_settings(parent))
     parent.dependents.append(child)
-    parent.core.add_dependent(child.core)
+    parent.core.add_child(child.core, None, ())
     return child
 
 
