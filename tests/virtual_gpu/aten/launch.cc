@@ -1,6 +1,7 @@
 #include "aten/launch.h"
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
@@ -161,6 +162,8 @@ void launchOnStream(const c10::OperatorHandle& op, Stack* stack) {
 
   stopKernelsAtExit();
   work.run = [op, inputs = std::move(inputs), outputs = std::move(outputs)] {
+    // MKL's thread count is per thread, and a matrix product rounds differently with another one.
+    at::internal::lazy_init_num_threads();
     runKernel(op, inputs, outputs);
   };
   ++knobs.torch_kernels;
