@@ -104,6 +104,10 @@ class Settings:
     nccl: NcclSettings
     drop_in: bool = False  # Whether torch made this world's group, or its parent's.
 
+    @property
+    def shares_memory(self) -> bool:
+        return self.transport != "tcp"
+
     @staticmethod
     def of(given: Mapping[str, Any], group_timeout: timedelta | None = None) -> "Settings":
         """`group_timeout` is the one that torch passes. It replaces timeouts that are not set."""

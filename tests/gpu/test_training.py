@@ -43,7 +43,7 @@ def net_on(device, seed=0):
 
 def test_the_training_sample_survives_a_kill_and_a_join(gpus, cluster):
     sample, wanted, steps = Sample("training.md", "replicas.share"), Flags(), 8
-    sample.meet_at(free_port())
+    sample.use_port(free_port())
     assert "device" not in sample.text
     sample.text = sample.text.replace("steps(1000)", f"steps({steps})")
 
