@@ -30,7 +30,8 @@ PublishResult publishRecord(Store& store, const std::string& key, const WorldRec
         current.empty() || (record && !ours && record->state == WorldRecord::State::kForming);
     // The store arbiter must never be rebuilt from a member's memory, which may be out of date.
     const bool restorable = vacant && wanted.view->config.arbiter == Arbiter::kMajority;
-    const bool behind = ours && (!record->view || record->view->epoch <= wanted.view->epoch);
+    const bool behind =
+        record && ours && (!record->view || record->view->epoch <= wanted.view->epoch);
     result.conflict =
         record && record->view && !ours
             ? "another has taken its name in the store, and newcomers will join that one"

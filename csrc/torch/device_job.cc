@@ -7,7 +7,7 @@
 namespace multiworld {
 
 gpu::Stream Job::streamOf(StreamHandle handle) const {
-  return handle == origin_->handle ? *origin_ : gpu::Stream::fromExternal(device(), handle);
+  return handle == origin().handle ? origin() : gpu::Stream::fromExternal(device(), handle);
 }
 
 void Job::copyIn(size_t request, StreamHandle stream) {
@@ -32,7 +32,7 @@ void Job::awaitLaunch() {
 // about to reuse.
 void Job::fenceCurrentStream() {
   const gpu::Stream stream = gpu::Stream::current(device());
-  const bool isOrigin = stream.torch == origin_->torch;
+  const bool isOrigin = stream.torch == origin().torch;
   if (!isOrigin || !deviceEngine().runsOnCallersStream(*operation_)) {
     const c10::DeviceGuard onDevice(gpu::cuda(device()));
     deviceEngine().fence(*operation_, stream.handle);

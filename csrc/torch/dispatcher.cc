@@ -89,7 +89,7 @@ Dispatcher::WorkPtr Dispatcher::issueOnDevice(const std::shared_ptr<Epoch>& epoc
                                               std::span<StagedRequest> requests,
                                               SubmitOptions options) {
   const GpuOptions& settings = gpu_.options();
-  const int device = gpu_.device().value();
+  const int device = gpu_.device().value_or(-1);  // Choosing the route has bound one.
   const c10::DeviceGuard onDevice(gpu::cuda(device));
   const std::shared_ptr<DeviceEngine> engine = gpu_.engineOf(*epoch);
   const gpu::Stream stream = gpu::Stream::current(device);

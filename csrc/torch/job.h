@@ -108,7 +108,9 @@ class Job final : public std::enable_shared_from_this<Job>, private Copier {
   float elapsedMilliseconds();
 
  private:
-  int device() const { return origin_->torch.device_index(); }
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): only the methods for a GPU call it.
+  const gpu::Stream& origin() const { return *origin_; }
+  int device() const { return origin().torch.device_index(); }
   std::optional<c10::Device> streamDevice() const {
     return origin_ ? std::optional(origin_->torch.device()) : std::nullopt;
   }
