@@ -98,6 +98,14 @@ def test_random_numbers_follow_the_devices_generator_alone(run):
     assert run(main) == []
 
 
+def test_kernels_run_in_inference_mode(run):
+    def main():
+        with torch.inference_mode():
+            assert torch.ones(2, device="cuda").mul(3).add_(1).tolist() == [4, 4]
+
+    assert run(main) == []
+
+
 def test_copies_convert_and_cross_devices(run):
     def main():
         source = torch.arange(6.0).view(2, 3)

@@ -4,6 +4,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/InferenceMode.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -47,6 +48,7 @@ void stopKernelsAtExit() {
 void runKernel(const c10::OperatorHandle& op, Stack stack, const Stack& outputs) {
   const std::shared_lock lock(running);
   if (exiting) return;
+  const c10::InferenceMode mode;  // The aliases may have been made in that mode, on another thread.
   try {
     callCpuKernel(op, stack);
     for (size_t i = 0; i < outputs.size(); ++i) {
