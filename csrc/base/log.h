@@ -16,4 +16,7 @@ void setLogSink(LogSink sink);
 
 void logLine(LogLevel level, const std::string& line);
 
+// Logs a warning the first time that this process has the `topic`, and with kInfo after that.
+void logOnce(const std::string& topic, const std::string& line);
+
 }  // namespace multiworld

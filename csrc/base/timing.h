@@ -62,6 +62,13 @@ inline constexpr Duration kFormingPollInterval = 10ms;
 inline constexpr Duration kJoinLockTimeout = 100ms;
 // The least time that DNS gets, so that a very short join timeout is not blamed on DNS.
 inline constexpr Duration kMinLookupTimeout = 1s;
+// The longest pause between lookups of a name that does not exist yet. Every member makes them.
+inline constexpr Duration kMaxLookupInterval = 500ms;
+// The longest pause between polls for a report that the bootstrap root cannot be reached.
+inline constexpr Duration kMaxDialReportInterval = 500ms;
+// How long a first epoch waits for a member that refuses connections to connect itself, and so
+// learn why the world does not form.
+inline constexpr Duration kUnreachableGracePeriod = 2s;
 // How long a busy port or a closing record may just be another member starting or stopping.
 inline constexpr Duration kBusyPortTimeout = 1s;
 // The least interval between the root's lists of missing ranks, which keeps a join's cost linear.

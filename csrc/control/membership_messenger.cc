@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "net/control_connection.h"
+#include "net/listen_options.h"
 
 namespace multiworld::control {
 
@@ -11,7 +12,15 @@ MembershipMessenger::MembershipMessenger(LocalMember& localMember, Handlers hand
     : localMember_(localMember), handlers_(std::move(handlers)) {
   published_ = localMember_.plane().heartbeatSender.publish(
       {localMember_.info().id, net::kAnyEpoch}, [](MemberId) { return std::string(); },
-      [this](std::string_view bytes) { handlers_.onMessage(MembershipMessage::decode(bytes)); });
+      [this](std::string_view bytes) { receive(MembershipMessage::decode(bytes)); });
+}
+
+void MembershipMessenger::receive(MembershipMessage message) {
+  if (message.kind == MembershipMessage::Kind::kJoinRequest &&
+      !confirmed_.contains(message.from.id)) {
+    newcomers_.insert(message.from.id);
+  }
+  handlers_.onMessage(std::move(message));
 }
 
 void MembershipMessenger::watch(const MemberInfo& member) {
@@ -19,9 +28,16 @@ void MembershipMessenger::watch(const MemberInfo& member) {
   if (watches_.contains(id)) return;
   const auto onConfirmed = [this, id](std::string_view) {
     confirmed_.insert(id);
+    newcomers_.erase(id);
     handlers_.onReached(id);
   };
-  const auto onLoss = [this, id](net::LossReason reason, const std::string&) {
+  const auto onLoss = [this, id, address = joinHostPort(member.ip, member.port)](
+                          net::LossReason reason, const std::string& why) {
+    if (newcomers_.erase(id) > 0 && !why.empty()) {
+      logOnce("newcomer " + address,
+              concat("world ", quote(localMember_.world()), ": a newcomer cannot be reached at ",
+                     address, " (", why, "); ", net::kUnreachableRemedy));
+    }
     watches_.erase(id);
     confirmed_.erase(id);
     handlers_.onLost(id, reason);
@@ -45,6 +61,7 @@ void MembershipMessenger::send(const MemberInfo& member, const MembershipMessage
 
 void MembershipMessenger::prune(const std::function<bool(MemberId)>& isNeeded) {
   std::erase_if(confirmed_, [&](MemberId id) { return !isNeeded(id) && watches_.erase(id) > 0; });
+  std::erase_if(newcomers_, [this](MemberId id) { return !watches_.contains(id); });
 }
 
 }  // namespace multiworld::control

@@ -31,11 +31,14 @@ class MembershipMessenger {
   void prune(const std::function<bool(MemberId)>& isNeeded);
 
  private:
+  void receive(MembershipMessage message);
+
   LocalMember& localMember_;
   const Handlers handlers_;
   Subscription published_;
   std::unordered_map<MemberId, net::HeartbeatMonitor::Handle> watches_;
   std::unordered_set<MemberId> confirmed_;
+  std::unordered_set<MemberId> newcomers_;  // They have asked to join, and are not yet reached.
 };
 
 }  // namespace multiworld::control

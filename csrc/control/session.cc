@@ -6,6 +6,7 @@
 
 #include "base/timing.h"
 #include "membership/neighbours.h"
+#include "net/listen_options.h"
 
 namespace multiworld::control {
 
@@ -51,13 +52,13 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
     isConnected_ = missing.empty();
     if (isConnected_) return;  // Even if the epoch is revoked, the join has succeeded.
 
-    if (status_.ended()) deadline = std::min(deadline, deadlineIn(kLeaveTimeout));
-    if (std::ranges::includes(gone_, missing) || Clock::now() >= deadline) {
+    const bool lingers = awaitsUnreachableMember();
+    if (status_.ended()) {
+      deadline = std::min(deadline, deadlineIn(lingers ? kUnreachableGracePeriod : kLeaveTimeout));
+    }
+    if ((!lingers && std::ranges::includes(gone_, missing)) || Clock::now() >= deadline) {
       if (gossip_.failedInUse()) return;  // A faster member has already used the epoch.
-      const int peer = *missing.begin();
-      status_.hasLeft(peer)
-          ? fail(Cause::kLeft, peer, "gave up joining")
-          : fail(Cause::kTimeout, peer, concat("did not connect to rank ", rank_));
+      failUnconnected(*missing.begin());
       const std::string acceptError = plane_.listener.acceptError();
       throw JoinError(status_.endError()->failure.detail +
                       (acceptError.empty() ? "" : "; " + acceptError));
@@ -67,6 +68,26 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
     if (interrupt) interrupt();
     lock.lock();
   }
+}
+
+// A member that takes no connections may still make them, and only its watch can tell it why the
+// world does not form. In a later epoch every member has been reached before, so it has died.
+bool Session::awaitsUnreachableMember() const {
+  return view_.epoch == 0 && std::ranges::any_of(unreachable_, [this](int peer) {
+           return notWatchingUs_.contains(peer) && !status_.hasLeft(peer);
+         });
+}
+
+void Session::failUnconnected(int peer) {
+  if (status_.hasLeft(peer)) return fail(Cause::kLeft, peer, "gave up joining");
+  // A peer that has connected is running, so the address that does not work is its own.
+  const bool hasConnected = !notWatchingUs_.contains(peer);
+  const MemberInfo& target = view_.members[hasConnected ? peer : rank_];
+  const std::string address = joinHostPort(target.ip, target.port);
+  fail(Cause::kTimeout, peer,
+       hasConnected ? concat("cannot be reached at ", address, " (No answer) from rank ", rank_,
+                             "; ", net::kUnreachableRemedy)
+                    : concat("did not connect to rank ", rank_, " at ", address));
 }
 
 void Session::revoke(Failure failure) {
@@ -175,8 +196,15 @@ void Session::onLoss(int peer, net::LossReason reason, const std::string& why) {
   gone_.insert(peer);
   changed_.notify_all();
   if (Observer* observer = localMember_->observer()) observer->onLoss(*this, peer, reason);
+  const auto failUnreachable = [&](Cause cause) {
+    unreachable_.insert(peer);
+    fail(cause, peer,
+         concat("cannot be reached at ", joinHostPort(info.ip, info.port), " (", why,
+                ") from rank ", rank_, "; ", net::kUnreachableRemedy));
+  };
   if (reason == net::LossReason::kSilent) {
-    fail(Cause::kSilent, peer, "has been silent for " + describe(heartbeatTimeout_));
+    why.empty() ? fail(Cause::kSilent, peer, "has been silent for " + describe(heartbeatTimeout_))
+                : failUnreachable(Cause::kSilent);
   } else if (replacements_.contains(peer)) {
     // The peer was gone before this watch began, and its leave may have been lost with the members
     // between us. Had it crashed, one of its own neighbours would have revoked the epoch.
@@ -184,8 +212,7 @@ void Session::onLoss(int peer, net::LossReason reason, const std::string& why) {
   } else if (reason == net::LossReason::kGone) {
     fail(Cause::kLeft, peer, "gave up joining");
   } else if (!why.empty()) {
-    fail(Cause::kExited, peer,
-         concat("cannot be reached at ", joinHostPort(info.ip, info.port), " (", why, ")"));
+    failUnreachable(Cause::kExited);
   } else {
     fail(Cause::kExited, peer, "exited");
   }

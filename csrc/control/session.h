@@ -90,6 +90,8 @@ class Session {
 
   bool active() const { return localMember_ && !status_.ended(); }
   std::string onNewWatcher(MemberId watcher);
+  bool awaitsUnreachableMember() const;
+  void failUnconnected(int peer);
   void watchNeighbours();
   std::string encodeGossip(const GossipUpdate& update) const;
   void onGossip(int peer, std::string_view bytes);
@@ -117,6 +119,7 @@ class Session {
   std::set<int> unconfirmed_;        // Initial neighbours that have not confirmed our watch.
   std::set<int> notWatchingUs_;      // Initial neighbours that do not watch this member yet.
   std::set<int> replacements_;       // Replacements for departed neighbours, until they confirm.
+  std::set<int> unreachable_;        // Those to which no connection could be opened.
   std::set<int> gone_;               // Members known to have died, frozen or left.
   bool isConnected_ = false;         // awaitNeighbours() has succeeded, so the epoch is in use.
   std::condition_variable changed_;  // Wakes awaitNeighbours().

@@ -115,6 +115,10 @@ void Connection::send(std::string_view frame, int pass) {
   if (!queued) state_->flush(pass);
 }
 
+bool Connection::isConnected() const {
+  return state_ && multiworld::isConnected(state_->socket);
+}
+
 bool Connection::hasBacklog() const {
   return !state_->outbound.empty();
 }

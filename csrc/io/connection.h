@@ -38,6 +38,9 @@ class Connection {
   // along, which works only on a Unix socket with an empty queue.
   void send(std::string_view frame, int pass = -1);
 
+  // Whether the socket's connect has completed.
+  bool isConnected() const;
+
   // Whether frames are queued because the peer has not read earlier ones.
   bool hasBacklog() const;
 

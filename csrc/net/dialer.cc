@@ -57,6 +57,7 @@ void Dialer::reconnect() {
 }
 
 void Dialer::onFrame(std::string_view frame) {
+  wasAnswered_ = true;
   if (frame == busyFrame()) {
     connection_ = {};
     timer_ = loop_.after(kReconnectDelay, [this] { reconnect(); });
@@ -80,7 +81,7 @@ void Dialer::onEnd(int error) {
   if (closedByPeer && --attemptsLeft_ > 0) return reconnect();
   finish({HandshakeStatus::kUnreachable,
           error == 0 ? "Connection closed" : std::generic_category().message(error),
-          closedByPeer || error == ECONNREFUSED});
+          closedByPeer || error == ECONNREFUSED, closedByPeer});
 }
 
 void Dialer::finish(Result result) {

@@ -18,6 +18,7 @@ class Dialer {
     HandshakeStatus status{};
     std::string why{};           // For kUnreachable and kIncompatible.
     bool nobodyListens = false;  // For kUnreachable: the connection was refused or closed.
+    bool wasClosed = false;      // For kUnreachable: it was opened, and then closed.
     Connection connection{};     // For kAccepted. Set its handlers or release it at once.
   };
 
@@ -34,6 +35,10 @@ class Dialer {
          Fd fdToPass = {});
   Dialer(Dialer&&) = delete;
 
+  // Whether the listener's kernel has yet to answer. It does so even for a frozen process, so this
+  // tells a firewall or a wrong address from a member that is silent.
+  bool isUnanswered() const { return !wasAnswered_ && !connection_.isConnected(); }
+
  private:
   void connect();
   void reconnect();
@@ -48,6 +53,7 @@ class Dialer {
   const Fd fdToPass_;
   Done done_;
   int attemptsLeft_ = 3;
+  bool wasAnswered_ = false;  // In an earlier attempt.
   std::string sentHello_;
   std::optional<Transcript> transcript_;
   Connection connection_;

@@ -101,7 +101,7 @@ class HeartbeatMonitor::ControlConnection : public std::enable_shared_from_this<
     const Duration silence = detector_.check(Clock::now());
     timer_ = monitor_.loop_.at(detector_.nextCheck(), [this] { check(); });
     if (silence < detector_.interval()) return;
-    failWatches(LossReason::kSilent, {},
+    failWatches(LossReason::kSilent, dialer_ && dialer_->isUnanswered() ? "No answer" : "",
                 [silence](const Watch& watch) { return silence >= watch.timeout; });
     if (watches_.empty()) close();
   }

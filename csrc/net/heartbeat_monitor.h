@@ -29,7 +29,8 @@ class HeartbeatMonitor {
     Hello hello;  // Who watches whom, in which world and epoch.
     Duration timeout;
     std::function<void(std::string_view update)> onGossip;
-    std::function<void(LossReason reason, const std::string& why)> onLoss;  // Ends the watch.
+    // Ends the watch. `why` is empty unless no connection could be opened.
+    std::function<void(LossReason reason, const std::string& why)> onLoss;
     std::vector<std::string> unsent{};  // Messages queued until the connection is open.
   };
 

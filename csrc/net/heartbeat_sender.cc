@@ -37,6 +37,11 @@ Subscription HeartbeatSender::publish(Subject subject, WatchHandler onWatch,
   return Subscription([this, subject] { close(subject); });
 }
 
+bool HeartbeatSender::isWatched(Subject subject) const {
+  const auto topic = topics_.find(subject);
+  return topic != topics_.end() && !topic->second.watchers.empty();
+}
+
 void HeartbeatSender::broadcast(Subject subject, std::string_view update) {
   for (const auto& [id, watcher] : topics_.at(subject).watchers) sendGossip(id, update);
 }

@@ -37,6 +37,8 @@ class HeartbeatSender {
   // the watchers get kGone.
   Subscription publish(Subject subject, WatchHandler onWatch, MessageHandler onMessage = {});
 
+  bool isWatched(Subject subject) const;
+
   // Sends gossip to the watchers of a published subject.
   void broadcast(Subject subject, std::string_view update);
 
