@@ -12,6 +12,7 @@ import torch
 
 from multiworld._checks import Seconds, choice, integer, seconds
 from multiworld._nccl_settings import NcclSettings
+from multiworld._network_settings import NETWORK_VARIABLES, NetworkSettings
 
 _CHOICES = {"transport": ("auto", "tcp", "host", "fake"), "arbiter": ("auto", "store", "majority")}
 _MIN_HEARTBEAT_TIMEOUT = 0.25
@@ -79,7 +80,7 @@ DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 # Every variable that the package reads. MULTIWORLD_NCCL_LIBRARY is read in C++.
 VARIABLES = (
     *(f"MULTIWORLD_{name.upper()}" for name in DEFAULTS if name not in ("device", "nccl")),
-    "MULTIWORLD_SOCKET_IFNAME",
+    *NETWORK_VARIABLES,
     "MULTIWORLD_NCCL_LIBRARY",
 )
 
@@ -99,7 +100,7 @@ class Settings:
     min_size: int
     arbiter: str
     secret: bytes = dataclasses.field(repr=False)
-    interface: str
+    network: NetworkSettings
     cuda_graphs: bool
     nccl: NcclSettings
     drop_in: bool = False  # Whether torch made this world's group, or its parent's.
@@ -143,7 +144,7 @@ class Settings:
             min_size=integer(*pick("min_size", int), lowest=1),
             arbiter=choice(*pick("arbiter", str), _CHOICES["arbiter"]),
             secret=_secret(pick("secret", str, "")[1]),
-            interface=os.environ.get("MULTIWORLD_SOCKET_IFNAME", "").strip(),
+            network=NetworkSettings.from_environment(),
             cuda_graphs=_boolean(*pick("cuda_graphs", str, False)),
             nccl=NcclSettings.of(given.get("nccl")),
         )

@@ -59,6 +59,12 @@ def free_address():
     return f"127.0.0.1:{free_port()}"
 
 
+def forget_interfaces():
+    """Lets worlds choose their own address, which conftest.py otherwise pins to loopback."""
+    for library in ("MULTIWORLD", "GLOO", "NCCL"):
+        os.environ.pop(f"{library}_SOCKET_IFNAME", None)
+
+
 def client_of(address):
     host, port = address.split(":")
     return dist.TCPStore(host, int(port))

@@ -10,6 +10,7 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
       world_(options.world),
       key_(net::keyFor(options.secret)),
       heartbeatTimeout_(options.heartbeatTimeout),
+      mayChangeAddress_(options.listen.isGuess),
       info_{options.id, plane.process, plane.host, options.ip, 0, false, options.metadata} {
   const auto address = Address::parse(options.ip, 0);
   if (!address && !isAlone()) {
@@ -19,7 +20,11 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
   const auto lock = plane_.loop.lock();
   Registrations made;  // If anything below throws, this is destroyed under the lock.
   if (address) {
-    info_.port = made.sockets.emplace_back(plane_.listener.listenSocket(*address))->port();
+    const net::ListenOptions& listen = options.listen;
+    info_.port =
+        made.sockets.emplace_back(plane_.listener.listenSocket(*address, listen.ports))->port();
+    if (!listen.advertisedIp.empty()) info_.ip = listen.advertisedIp;
+    if (listen.advertisedPort != 0) info_.port += listen.advertisedPort - listen.ports.first;
     info_.sharesMemory = options.sharesMemory;
     for (const transport::Transport* transport : transport::registry()) {
       made.sockets.push_back(transport->listen(plane_.listener, info_));
@@ -27,7 +32,8 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
   }
   made.withListener = plane_.listener.add(
       info_.id,
-      {world_, key_, [this](net::IncomingConnection incoming) { route(std::move(incoming)); }});
+      {world_, key_, [this](net::IncomingConnection incoming) { route(std::move(incoming)); },
+       Address::parse(info_.ip, info_.port)});
   made.withHeartbeatSender = plane_.heartbeatSender.add(info_.id, key_);
   registrations_ = std::move(made);
 }

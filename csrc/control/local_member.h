@@ -31,11 +31,12 @@ class Observer {
 struct MemberOptions {
   std::string world;
   std::string secret{};
-  std::string ip{};  // The address to listen on and to advertise. Empty: the member has no peers.
+  std::string ip{};  // The address to listen on. Empty: the member has no peers.
   bool sharesMemory = true;
   Duration heartbeatTimeout{};
   std::string metadata{};
   MemberId id = randomId();
+  net::ListenOptions listen{};
 };
 
 // This process's member of one world, from before it joins until it has left. It holds the member's
@@ -59,6 +60,9 @@ class LocalMember {
   Duration heartbeatTimeout() const { return heartbeatTimeout_; }
 
   bool isAlone() const { return info_.ip.empty(); }
+
+  // Whether the member's address is a guess, which its join may replace.
+  bool mayChangeAddress() const { return mayChangeAddress_; }
 
   net::Hello hello(net::Purpose purpose, MemberId to, uint64_t epoch) const {
     return {purpose, world_, epoch, info_.id, to};
@@ -88,6 +92,7 @@ class LocalMember {
   const std::string world_;
   const net::Key key_;
   const Duration heartbeatTimeout_;
+  const bool mayChangeAddress_;
   MemberInfo info_;
   Registrations registrations_;
   Observer* observer_ = nullptr;

@@ -1,10 +1,7 @@
 #include "io/address.h"
 
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netdb.h>
 #include <netinet/in.h>
-#include <strings.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -12,7 +9,6 @@
 #include <cerrno>
 #include <cstddef>
 #include <cstring>
-#include <map>
 #include <memory>
 #include <utility>
 
@@ -65,25 +61,11 @@ std::vector<Address> lookUp(const std::string& host, uint16_t port, int flags) {
   return found;
 }
 
-// Maps each interface that is up to one of its addresses, preferring IPv4.
-std::map<std::string, std::string> interfaces() {
-  ifaddrs* first = nullptr;
-  if (getifaddrs(&first) != 0) throwErrno("list the network interfaces");
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(first, freeifaddrs);
-
-  std::map<std::string, std::string> found;
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = first; entry != nullptr; entry = entry->ifa_next) {
-      const sockaddr* address = entry->ifa_addr;
-      if (address == nullptr || std::cmp_not_equal(address->sa_family, family)) continue;
-      if ((entry->ifa_flags & IFF_UP) == 0) continue;
-      // A link-local address needs a scope, which means nothing on another host.
-      if (family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&asV6(address).sin6_addr)) continue;
-      const socklen_t length = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
-      found.emplace(entry->ifa_name, Address(address, length).ip());
-    }
-  }
-  return found;
+// Empty if this host lacks the address's family.
+Fd datagramSocketFor(const Address& address) {
+  Fd probe = Fd::tryOpen([&] { return socket(address.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
+  if (!probe && errno != EAFNOSUPPORT) throwErrno("open a socket");
+  return probe;
 }
 
 }  // namespace
@@ -129,41 +111,50 @@ uint16_t Address::port() const {
   return ntohs(family() == AF_INET ? asV4(raw()).sin_port : asV6(raw()).sin6_port);
 }
 
+bool Address::isWildcard() const {
+  if (family() == AF_INET6) return IN6_IS_ADDR_UNSPECIFIED(&asV6(raw()).sin6_addr);
+  return family() == AF_INET && asV4(raw()).sin_addr.s_addr == htonl(INADDR_ANY);
+}
+
 std::string joinHostPort(const std::string& host, uint16_t port) {
   const bool v6 = host.find(':') != std::string::npos;
   return concat(v6 ? "[" : "", printable(host), v6 ? "]:" : ":", port);
 }
 
-std::string ipOfInterface(const std::string& name) {
-  const auto known = interfaces();
-  if (const auto found = known.find(name); found != known.end()) return found->second;
-  std::string valid;
-  for (const auto& [other, ip] : known) {
-    if (strcasecmp(other.c_str(), name.c_str()) == 0) return ip;
-    valid += concat(valid.empty() ? "" : ", ", other, " (", ip, ")");
-  }
-  throw std::invalid_argument(
-      concat("no network interface ", quote(name), " is up; the valid ones are ", valid));
+bool isLoopback(const std::string& ip) {
+  const auto address = Address::parse(ip, 0);
+  if (!address) return false;
+  if (address->family() == AF_INET6) return IN6_IS_ADDR_LOOPBACK(&asV6(address->raw()).sin6_addr);
+  return ntohl(asV4(address->raw()).sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
 }
 
-std::optional<std::string> ipTowards(const std::string& host) {
+bool isOwnIp(const std::string& ip) {
+  const auto address = Address::parse(ip, 0);
+  if (!address) return false;
+  const Fd probe = datagramSocketFor(*address);
+  return probe && bind(probe.get(), address->raw(), address->length()) == 0;
+}
+
+std::optional<std::string> ipTowards(const Address& remote) {
+  // Connecting a datagram socket only chooses the route.
+  const Fd probe = datagramSocketFor(remote);
+  if (!probe || connect(probe.get(), remote.raw(), remote.length()) != 0) return std::nullopt;
+  return Address::of(probe.get()).ip();
+}
+
+std::vector<std::string> ipsTowards(const std::string& host) {
   constexpr uint16_t kAnyPort = 9;
+  std::vector<std::string> ips;
   for (const Address& remote : Address::resolve(host, kAnyPort)) {
-    // Connecting a datagram socket only chooses the route.
-    const Fd probe =
-        Fd::tryOpen([&] { return socket(remote.family(), SOCK_DGRAM | SOCK_CLOEXEC, 0); });
-    if (!probe && errno != EAFNOSUPPORT) throwErrno("open a socket");
-    if (probe && connect(probe.get(), remote.raw(), remote.length()) == 0) {
-      return Address::of(probe.get()).ip();
-    }
+    if (auto ip = ipTowards(remote)) ips.push_back(std::move(*ip));
   }
-  return std::nullopt;
+  return ips;
 }
 
-std::string ipOfThisHost() {
+std::string hostName() {
   std::array<char, NI_MAXHOST> name{};
   gethostname(name.data(), name.size() - 1);
-  return ipTowards(name.data()).value_or("127.0.0.1");
+  return name.data();
 }
 
 }  // namespace multiworld

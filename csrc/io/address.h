@@ -36,6 +36,9 @@ class Address {
   std::string ip() const;
   uint16_t port() const;
 
+  // Whether this is 0.0.0.0 or ::, on which a socket listens on all of a host's addresses.
+  bool isWildcard() const;
+
  private:
   sockaddr_storage storage_{};
   socklen_t length_ = 0;
@@ -44,14 +47,16 @@ class Address {
 // Returns "10.0.0.1:29500" or "[::1]:29500".
 std::string joinHostPort(const std::string& host, uint16_t port);
 
-// The IP address of a network interface, whose name is case-insensitive. Throws
-// std::invalid_argument with a list of the valid names.
-std::string ipOfInterface(const std::string& name);
+// These two take a numeric address, and are false for any other text.
+bool isLoopback(const std::string& ip);
+bool isOwnIp(const std::string& ip);  // Whether a socket of this host can listen on it.
 
-// The local IP address of the route to `host`, if there is one. No packet is sent to `host`.
-std::optional<std::string> ipTowards(const std::string& host);
+// The local IP address of the route to `remote`, if there is one. No packet is sent.
+std::optional<std::string> ipTowards(const Address& remote);
 
-// The local IP address of the route to this machine's host name, or loopback if there is none.
-std::string ipOfThisHost();
+// The same for each address of `host` that has a route. Resolving the name may block.
+std::vector<std::string> ipsTowards(const std::string& host);
+
+std::string hostName();
 
 }  // namespace multiworld

@@ -76,7 +76,9 @@ ssize_t receiveWithRights(const Fd& socket, Bytes into, Fd& passed) {
 
 Fd listenOn(const Address& address) {
   Fd fd = newSocket(address);
-  if (address.family() == AF_INET6) setOption(fd, IPPROTO_IPV6, IPV6_V6ONLY);
+  if (address.family() == AF_INET6) {
+    setOption(fd, IPPROTO_IPV6, IPV6_V6ONLY, address.isWildcard() ? 0 : 1);  // :: includes IPv4.
+  }
   if (bind(fd.get(), address.raw(), address.length()) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
     throwErrno(address.family() == AF_UNIX
                    ? "listen on a Unix socket"

@@ -11,9 +11,9 @@
 // The key is derived from the secret, and neither is ever sent. The dialer proves itself first, so
 // an attacker who merely connects gets no HMAC against which to guess the secret.
 //
-// The transcript is the listener's address, the Hello and the Challenge. Without the address, an
-// attacker could write their own address into the store, relay the handshake to the real listener,
-// and then control the connection.
+// The transcript is the address that the listener advertises, the Hello and the Challenge. Without
+// the address, an attacker could write their own address into the store, relay the handshake to the
+// real listener, and then control the connection.
 //
 // The listener may send Busy in place of either of its frames. The dialer then connects again.
 

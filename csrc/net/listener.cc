@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <system_error>
+#include <utility>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "base/timing.h"
+#include "base/wire.h"
 #include "io/machine.h"
 #include "io/socket.h"
 
@@ -14,6 +18,22 @@ namespace {
 // Limits unfinished handshakes, so that unauthenticated clients cannot use up our descriptors.
 size_t maxPendingConnections() {
   return std::clamp<size_t>(descriptorLimit() / 8, 4, 256);
+}
+
+Fd listenWithin(const Address& address, const PortRange& ports) {
+  if (ports.first == 0) return listenOn(address);
+  for (int port = ports.first; port <= ports.last; ++port) {
+    if (std::cmp_equal(port, ports.reserved)) continue;
+    try {
+      return listenOn(Address::parse(address.ip(), port).value_or(address));
+    } catch (const std::system_error& error) {
+      if (error.code() != std::errc::address_in_use) throw;
+    }
+  }
+  throw systemError(EADDRINUSE,
+                    concat("listen on ", joinHostPort(address.ip(), ports.first),
+                           ports.first == ports.last ? "" : concat("-", ports.last),
+                           " (MULTIWORLD_PORTS must have a port for each process of a host)"));
 }
 
 }  // namespace
@@ -35,8 +55,8 @@ void IncomingConnection::refuse(HandshakeStatus status) && {
   connection_ = {};
 }
 
-Listener::ListenSocket::ListenSocket(Listener& listener, const Address& address)
-    : listener_(listener), socket_(listenOn(address)), address_(Address::of(socket_.get())) {
+Listener::ListenSocket::ListenSocket(Listener& listener, Fd socket)
+    : listener_(listener), socket_(std::move(socket)), address_(Address::of(socket_.get())) {
   listen();
 }
 
@@ -54,10 +74,11 @@ void Listener::ListenSocket::accept() {
   }
 }
 
-std::shared_ptr<Listener::ListenSocket> Listener::listenSocket(const Address& address) {
-  auto& known = sockets_[std::string(address.bytes())];
+std::shared_ptr<Listener::ListenSocket> Listener::listenSocket(const Address& address,
+                                                               const PortRange& ports) {
+  auto& known = sockets_[encode(address.bytes(), ports.first, ports.last)];
   std::shared_ptr<ListenSocket> socket = known.lock();
-  if (!socket) known = socket = std::make_shared<ListenSocket>(*this, address);
+  if (!socket) known = socket = std::make_shared<ListenSocket>(*this, listenWithin(address, ports));
   return socket;
 }
 
@@ -117,7 +138,10 @@ void Listener::authenticate(PendingConnection pending, std::string_view proof) {
   if (found == registrations_.end() || found->second.world != hello.world) {
     return pending.connection.send(Transcript::refusal(HandshakeStatus::kUnknown));
   }
-  Transcript transcript(found->second.key, pending.localAddress, pending.hello, pending.challenge);
+  const Address dialed = pending.localAddress.family() == AF_UNIX
+                             ? pending.localAddress
+                             : found->second.advertised.value_or(pending.localAddress);
+  Transcript transcript(found->second.key, dialed, pending.hello, pending.challenge);
   if (!transcript.verify(proof)) {
     return pending.connection.send(Transcript::refusal(HandshakeStatus::kWrongSecret));
   }

@@ -3,12 +3,14 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
 #include "io/address.h"
 #include "io/connection.h"
 #include "net/handshake.h"
+#include "net/listen_options.h"
 
 namespace multiworld::net {
 
@@ -37,7 +39,7 @@ class Listener {
   // A listening socket. The members that listen on the same address share its ownership.
   class ListenSocket {
    public:
-    ListenSocket(Listener& listener, const Address& address);
+    ListenSocket(Listener& listener, Fd socket);
     uint16_t port() const { return address_.port(); }
 
    private:
@@ -54,13 +56,15 @@ class Listener {
     std::string world;
     Key key;
     std::function<void(IncomingConnection)> onIncoming;
+    // The TCP address that dialers are given and therefore sign, if it is not the socket's own.
+    std::optional<Address> advertised{};
   };
 
   explicit Listener(EventLoop& loop) : loop_(loop) {}
 
   // Returns the socket that listens on `address`, and opens it if there is none. An IP address must
-  // have port 0. Throws std::system_error.
-  std::shared_ptr<ListenSocket> listenSocket(const Address& address);
+  // have port 0, and gets the first free port of `ports`. Throws std::system_error.
+  std::shared_ptr<ListenSocket> listenSocket(const Address& address, const PortRange& ports = {});
 
   Subscription add(MemberId id, Registration registration);
 
@@ -83,7 +87,7 @@ class Listener {
   void authenticate(PendingConnection pending, std::string_view proof);
 
   EventLoop& loop_;
-  std::map<std::string, std::weak_ptr<ListenSocket>> sockets_;  // By the bytes of the address.
+  std::map<std::string, std::weak_ptr<ListenSocket>> sockets_;  // By address and port range.
   std::unordered_map<MemberId, Registration> registrations_;
   std::map<uint64_t, PendingConnection> pending_;  // Unfinished handshakes, oldest first.
   uint64_t nextId_ = 0;

@@ -4,8 +4,10 @@
 
 #include "base/thread.h"
 #include "io/address.h"
+#include "io/interfaces.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
+#include "store/server_address.h"
 #include "store/tcp_store_client.h"
 #include "store/world_record.h"
 #include "torch/file_store.h"
@@ -62,7 +64,43 @@ void requireDescriptor() {
   }
 }
 
+void checkInterface(const std::string& pattern) {
+  const std::vector<Interface> all = listInterfaces();
+  if (!selectInterfaces(all, pattern).empty()) return;
+  throw std::invalid_argument(describeNoInterface(all, pattern));
+}
+
+// The address that a join would start with, what chose it, and the IP address that peers are given.
+std::tuple<std::string, std::string, std::string> chooseAddress(py::handle settings,
+                                                                std::vector<std::string> hosts) {
+  const net::NetworkSettings network = networkSettingsOf(settings);
+  const ReleasedGil released;
+  const net::LocalAddress local =
+      net::chooseLocalAddress(network, {std::move(hosts)}, {Clock::now(), checkSignals});
+  const std::string& advertised = local.listen.advertisedIp;
+  return {local.ip, local.source, advertised.empty() ? local.ip : advertised};
+}
+
+// The wildcard address that a server for `host` needs, and why. Empty if it needs none, or if
+// `host` is not this host.
+std::optional<std::pair<std::string, std::string>> wildcardFor(const std::string& host) {
+  const auto chosen = store::chooseServerAddress(host, 0, "");
+  if (!chosen || chosen->mayBeElsewhere || chosen->whyWildcard.empty()) return std::nullopt;
+  return std::pair(chosen->address.ip(), chosen->whyWildcard);
+}
+
 }  // namespace
+
+net::NetworkSettings networkSettingsOf(py::handle settings) {
+  using Variables = std::vector<std::pair<std::string, std::string>>;
+  const auto [first, last] = attribute<std::pair<uint16_t, uint16_t>>(settings, "ports");
+  const auto [host, port] = attribute<std::pair<std::string, uint16_t>>(settings, "advertise");
+  return {attribute<std::string>(settings, "interface"),
+          attribute<Variables>(settings, "borrowed_interfaces"),
+          {first, last},
+          host,
+          port};
+}
 
 void bindStores(py::module_& module) {
   module.attr("RECORD_PREFIX") = store::kRecordPrefix;
@@ -90,9 +128,9 @@ void bindStores(py::module_& module) {
       },
       WithoutGil());
 
-  module.def("ip_of_interface", &ipOfInterface, WithoutGil());
-  module.def("ip_towards", &ipTowards, WithoutGil());
-  module.def("ip_of_this_host", &ipOfThisHost, WithoutGil());
+  module.def("check_interface", &checkInterface, WithoutGil());
+  module.def("choose_address", &chooseAddress);
+  module.def("wildcard_for", &wildcardFor, WithoutGil());
 }
 
 }  // namespace multiworld::python

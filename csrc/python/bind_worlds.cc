@@ -35,7 +35,7 @@ std::shared_ptr<World> createWorld(std::string name, int rank, int size,
                   .secret = attribute<std::string>(settings, "secret"),
                   .metadata = std::move(metadata),
                   .keepsRecord = keepsRecord};
-  const auto interface = attribute<std::string>(settings, "interface");
+  const net::NetworkSettings network = networkSettingsOf(settings.attr("network"));
   const ReleasedGil released;
   if (!store) return World::createFake(options);
 
@@ -46,14 +46,17 @@ std::shared_ptr<World> createWorld(std::string name, int rank, int size,
     const py::gil_scoped_acquire gil;
     interrupt();
   };
-  const LookupLimit limit{deadlineIn(options.joinTimeout), checkInterrupts};
+  const Time start = options.joinStart.emplace(Clock::now());
+  const net::LookupLimit limit{later(start, options.joinTimeout), checkInterrupts, options.name};
   const auto* address = std::get_if<0>(&*store);
   StoreEndpoint endpoint = withJoinErrors(options.name, [&] {
+    Runtime::get();  // A wait for DNS is logged, which takes the runtime's callback threads.
     return address != nullptr
-               ? openStore(address->first, address->second, options.rank == 0, interface, limit)
-               : openStore(std::get<1>(*store), interface, limit);
+               ? openStore(address->first, address->second, options.rank == 0, network, limit)
+               : openStore(std::get<1>(*store), network, limit);
   });
-  options.ip = endpoint.ip;
+  options.ip = endpoint.local.ip;
+  options.listen = endpoint.local.listen;
   return World::create(options, std::move(endpoint.store), checkInterrupts);
 }
 

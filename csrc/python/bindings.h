@@ -7,6 +7,7 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/utils/pybind.h>
 
+#include "net/local_address.h"
 #include "python/interpreter.h"
 
 namespace multiworld::python {
@@ -18,6 +19,9 @@ template <typename T>
 T attribute(py::handle object, const char* name) {
   return object.attr(name).cast<T>();
 }
+
+// Converts the package's NetworkSettings. Needs the GIL.
+net::NetworkSettings networkSettingsOf(py::handle settings);
 
 void bindHooks(py::module_& module);
 void bindWorlds(py::module_& module);

@@ -1,24 +1,37 @@
 #include "rendezvous/bootstrap_client.h"
 
+#include <system_error>
+
 #include "base/timing.h"
 #include "net/control_connection.h"
+#include "rendezvous/address_change.h"
 
 namespace multiworld::rendezvous {
 
 BootstrapClient::BootstrapClient(control::LocalMember& localMember, const MemberInfo& root,
                                  BootstrapState& state, std::function<void()> onChange)
     : localMember_(localMember),
+      root_(root),
       rootName_("the rank 0 at " + joinHostPort(root.ip, root.port)),
       state_(state),
-      onChange_(std::move(onChange)) {
+      onChange_(std::move(onChange)),
+      problem_(concat(rootName_, " does not answer; ", net::kUnreachableRemedy)) {
   EventLoop& loop = localMember_.plane().loop;
   dialer_ = std::make_unique<net::Dialer>(
       loop, Address::parse(root.ip, root.port), localMember_.hello(net::Purpose::kJoin, root.id, 0),
       localMember_.key(), [this](net::Dialer::Result result) { onConnected(std::move(result)); });
   timeout_ = loop.after(localMember_.heartbeatTimeout(), [this] {
+    const bool isUnanswered = dialer_->isUnanswered();
     dialer_.reset();
-    setStage(Stage::kDead, rootName_ + " does not answer");
+    isUnanswered ? onUnreachable("No answer", true)
+                 : setStage(Stage::kDead, rootName_ + " does not answer");
   });
+}
+
+void BootstrapClient::onUnreachable(const std::string& why, bool blamesAddress) {
+  if (blamesAddress) dialFailure_ = why;
+  setStage(Stage::kDead,
+           concat(rootName_, " cannot be reached (", why, "); ", net::kUnreachableRemedy));
 }
 
 void BootstrapClient::onConnected(net::Dialer::Result result) {
@@ -33,11 +46,20 @@ void BootstrapClient::onConnected(net::Dialer::Result result) {
     case net::HandshakeStatus::kIncompatible:
       state_.error = concat(rootName_, " ", net::Dialer::fatalReason(result));
       return onChange_();
-    case net::HandshakeStatus::kUnreachable:
-      return setStage(Stage::kDead,
-                      concat(rootName_, " cannot be reached (", result.why,
-                             "); if it is running, set MULTIWORLD_SOCKET_IFNAME there"));
-    default: return setStage(Stage::kDead, {});
+    case net::HandshakeStatus::kUnreachable: return onUnreachable(result.why, !result.wasClosed);
+    default: return onUnreachable("The process there does not know it", true);
+  }
+
+  // Only now, so that neither a stale record nor a forged one can make this member listen
+  // elsewhere.
+  try {
+    if (auto change = addressTowards(localMember_, {&root_, 1})) {
+      state_.addressChange = std::move(change);
+      return onChange_();
+    }
+  } catch (const std::system_error& error) {
+    state_.error = error.what();
+    return onChange_();
   }
 
   connection_ = std::move(result.connection);

@@ -35,17 +35,24 @@ class BootstrapClient {
   // An error clause that explains the stage. May be empty.
   const std::string& problem() const { return problem_; }
 
+  // Why the root's address leads to no root, such as "Connection refused". Empty if it does, or if
+  // the root is only frozen or busy.
+  const std::string& dialFailure() const { return dialFailure_; }
+
  private:
   void onConnected(net::Dialer::Result result);
+  void onUnreachable(const std::string& why, bool blamesAddress);
   void onFrame(std::string_view frame);
   void setStage(Stage stage, std::string problem);
 
   control::LocalMember& localMember_;
+  const MemberInfo root_;
   const std::string rootName_;  // For error messages.
   BootstrapState& state_;
   const std::function<void()> onChange_;
   Stage stage_ = Stage::kConnecting;
   std::string problem_;
+  std::string dialFailure_;
   Time lastHeard_;
   std::unique_ptr<net::Dialer> dialer_;
   Subscription timeout_;

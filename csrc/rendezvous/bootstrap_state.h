@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,15 @@ struct JoinRequest {
   bool mayBeRoot() const { return acceptsAnyRank() ? size > 0 : rank == 0; }
 };
 
+// Ends a join that must start again on another local address (address_change.h). The message is a
+// clause that says why.
+struct AddressChange : std::runtime_error {
+  AddressChange(std::string ip, const std::string& why)
+      : std::runtime_error(why), ip(std::move(ip)) {}
+
+  std::string ip;
+};
+
 // A join request and its outcome so far.
 struct BootstrapState {
   JoinRequest request;
@@ -49,8 +59,9 @@ struct BootstrapState {
   MissingRanks missing{};  // As last reported by the root.
   std::optional<View> view{};
   std::optional<std::string> error{};
+  std::optional<AddressChange> addressChange{};
 
-  bool isDone() const { return view || error; }
+  bool isDone() const { return view || error || addressChange; }
 };
 
 }  // namespace multiworld::rendezvous

@@ -5,10 +5,29 @@
 
 #include "base/log.h"
 #include "base/timing.h"
+#include "net/control_connection.h"
+#include "rendezvous/address_change.h"
 
 namespace multiworld::rendezvous {
 
 using Stage = BootstrapClient::Stage;
+
+namespace {
+
+// Members on two networks that have no address of the root in common would move it back and forth.
+constexpr int kMaxAddressChanges = 4;
+
+std::string addressOf(const MemberInfo& member) {
+  return joinHostPort(member.ip, member.port);
+}
+
+std::string describeReport(const DialReport& report, const MemberInfo& root) {
+  return concat(report.rank == kAnyRank ? "a member" : concat("rank ", report.rank), ", at ",
+                report.ip, ", says that this one cannot be reached at ", addressOf(root), " (",
+                report.why, ")");
+}
+
+}  // namespace
 
 Rendezvous::~Rendezvous() {
   auto lock = localMember_.plane().loop.lock();
@@ -17,8 +36,11 @@ Rendezvous::~Rendezvous() {
   runLogged([this] { membership_.requestJoin(nullptr, {}); });
   if (!watcher_) return;
   watcher_->stop(true);
+  if (dialReports_) dialReports_->stop();
   watcher_->await(lock);
+  if (dialReports_) dialReports_->await(lock);
   watcher_.reset();
+  dialReports_.reset();
 }
 
 View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
@@ -27,9 +49,13 @@ View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time
   if (state_.request.mayBeRoot()) {
     root_.emplace(localMember_, state_, [this] { changed_.notify_all(); });
   }
-  RecordWatcher& watcher =
-      watcher_.emplace(localMember_, std::move(store),
-                       [this](const RecordWatcher::Report& report) { onReport(report); });
+  const std::string storeAddress = store->restartAddress();
+  problem_ =
+      concat("the store", storeAddress.empty() ? "" : " at ", storeAddress, " does not answer");
+  RecordWatcher& watcher = watcher_.emplace(
+      localMember_, store, [this](const RecordWatcher::Report& report) { onReport(report); });
+  DialReports& dialReports = dialReports_.emplace(localMember_, std::move(store),
+                                                  std::bind_front(&Rendezvous::onDialReport, this));
 
   const Time start = Clock::now();
   for (Duration nextLog = kFirstJoinLogDelay;;) {
@@ -37,12 +63,15 @@ View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time
                         [this] { return state_.isDone(); });
     if (state_.view) {
       watcher.stop(!keepsRecord);
+      dialReports.stop();
       if (state_.view->rankOf(localMember_.info().id) < 0) {
         throw EvictedError("its members admitted this one, and then went on without it");
       }
       return *state_.view;
     }
     if (state_.error) throw JoinError(*state_.error);
+    if (state_.addressChange) throw AddressChange(*state_.addressChange);
+    if (isRoot_) dialReports.start();
     if (Clock::now() >= deadline) {
       throw JoinError(state_.error.emplace("the join timed out" + describeDelay("never came")));
     }
@@ -80,12 +109,20 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
       request.acceptsAnyRank() || report.standalone ? Arbiter::kStore : Arbiter::kMajority;
   state_.config = {localMember_.info().id, request.arbiter.value_or(defaultArbiter),
                    request.minSize};
-  if (std::exchange(record_, report.bytes) != report.bytes) recordSince_ = Clock::now();
+  const bool isNew = std::exchange(record_, report.bytes) != report.bytes;
+  if (isNew) recordSince_ = Clock::now();
 
   const std::optional<store::WorldRecord>& record = report.record;
   const bool live = record && record->view && report.alive;
   isRoot_ = record && record->root.id == localMember_.info().id;
-  if (request.acceptsAnyRank()) requestAdmission(live ? record->view : nullptr);
+  if (request.acceptsAnyRank()) {
+    if (live && !awaitsAdmission_) {
+      state_.addressChange = addressTowards(localMember_, record->view->members);
+      if (state_.addressChange) return;
+    }
+    awaitsAdmission_ = live;
+    requestAdmission(live ? record->view : nullptr);
+  }
   if (const std::string newer = store::describeNewerRecord(record_); !newer.empty()) {
     state_.error = concat(newer, ". If that world has ended, delete the key ",
                           quote(store::recordKey(localMember_.world())), " or choose another name");
@@ -102,7 +139,39 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   } else if (!record || record->view || Clock::now() > recordSince_ + kBusyPortTimeout) {
     problem_ = request.acceptsAnyRank() ? "the store knows no live world of this name" : "";
     if (!record && !record_.empty()) problem_ = "its record is unreadable";
+    if (record && record->view && request.acceptsAnyRank()) onDeadView(*record->view, isNew);
     claimRecord();
+  }
+}
+
+// Members that cannot be reached look the same as members that have ended.
+void Rendezvous::onDeadView(const View& view, bool isNew) {
+  const MemberInfo& first = view.members.front();
+  problem_ += concat("; the rank 0 in its record cannot be reached at ", addressOf(first), "; ",
+                     net::kUnreachableRemedy);
+  const MemberInfo& self = localMember_.info();
+  if (!isNew || !isLoopback(first.ip) || isLoopback(self.ip) || first.host == self.host) return;
+  logLine(LogLevel::kWarning, concat("world ", quote(localMember_.world()),
+                                     " counts as ended, because its rank 0 at ", addressOf(first),
+                                     " is on another host's loopback. If it is running, set "
+                                     "MULTIWORLD_SOCKET_IFNAME there"));
+}
+
+// The first choice is the address of this host's name, which is the one that Gloo would use.
+void Rendezvous::onDialReport(const std::optional<DialReport>& report,
+                              const std::vector<std::string>& hostIps) {
+  dialReport_ = report;
+  const bool joinsAnother = awaitsAdmission_ || (client_ && client_->stage() == Stage::kWaiting);
+  if (!report || state_.isDone() || joinsAnother || !localMember_.mayChangeAddress() ||
+      addressChanges_ >= kMaxAddressChanges) {
+    return;
+  }
+  std::vector<std::string> candidates = addressChanges_ == 0 ? hostIps : std::vector<std::string>();
+  for (std::string& ip : ipsTowards(report->ip)) candidates.push_back(std::move(ip));
+  for (const std::string& ip : candidates) {
+    if (isLoopback(ip) || ip == localMember_.info().ip) continue;
+    state_.addressChange.emplace(ip, describeReport(*report, localMember_.info()));
+    return changed_.notify_all();
   }
 }
 
@@ -110,8 +179,9 @@ void Rendezvous::joinRoot(const MemberInfo& root) {
   const bool inProgress =
       client_ && (client_->stage() == Stage::kConnecting || client_->stage() == Stage::kWaiting);
   if (inProgress && root.id == rootId_) return;
-  rootId_ = root.id;
+  const bool isNew = std::exchange(rootId_, root.id) != root.id;
   client_.emplace(localMember_, root, state_, [this] { onClientChange(); });
+  if (isNew) problem_ = client_->problem();
 }
 
 void Rendezvous::requestAdmission(ViewPtr view) {
@@ -130,6 +200,11 @@ void Rendezvous::onClientChange() {
   if (!client_) return;
   problem_ = client_->problem();
   reachedRoot_ = reachedRoot_ || client_->stage() == Stage::kWaiting;
+  if (dialReports_) {
+    const DialReport report{rootId_, state_.request.rank, localMember_.info().ip,
+                            client_->dialFailure()};
+    dialReports_->send(report.why.empty() ? std::nullopt : std::optional(report));
+  }
   const auto record = store::WorldRecord::decode(record_);
   if (client_->stage() == Stage::kDead && record && record->root.id == rootId_) claimRecord();
 }
@@ -152,10 +227,25 @@ std::string Rendezvous::describeDelay(std::string_view absentPhrase) {
   std::string text;
   if (!neverCame.empty()) text += concat("; ", describeRanks(neverCame), " ", absentPhrase);
   if (!cameAndWent.empty()) text += concat("; ", describeRanks(cameAndWent), " came and went");
-  for (const std::string& clause : {problem_, localMember_.plane().listener.acceptError()}) {
+  for (const std::string& clause : {problem_, describeOwnAddress(!neverCame.empty()),
+                                    localMember_.plane().listener.acceptError()}) {
     if (!clause.empty()) text += "; " + clause;
   }
   return text;
+}
+
+// A clause for a member whose own address may be what holds up the join. Otherwise empty.
+std::string Rendezvous::describeOwnAddress(bool awaitsRanks) const {
+  const MemberInfo& self = localMember_.info();
+  if (dialReport_) return concat(describeReport(*dialReport_, self), "; ", net::kUnreachableRemedy);
+  // A member connects to a newcomer as soon as it gets the request, in order to acknowledge it.
+  if (awaitsAdmission_ &&
+      !localMember_.plane().heartbeatSender.isWatched({self.id, net::kAnyEpoch})) {
+    return concat("none has connected to this one, so perhaps it cannot be reached at ",
+                  addressOf(self), "; ", net::kUnreachableRemedy);
+  }
+  if (!isRoot_ || !awaitsRanks || isLoopback(self.ip)) return "";
+  return concat("the others must be able to reach the store, and this member at ", addressOf(self));
 }
 
 }  // namespace multiworld::rendezvous

@@ -9,6 +9,7 @@
 #include "control/membership_driver.h"
 #include "rendezvous/bootstrap_client.h"
 #include "rendezvous/bootstrap_root.h"
+#include "rendezvous/dial_reports.h"
 #include "rendezvous/record_watcher.h"
 
 namespace multiworld::rendezvous {
@@ -24,13 +25,18 @@ namespace multiworld::rendezvous {
 // the view is returned. The methods and the destructor take the loop's lock.
 class Rendezvous {
  public:
+  // `addressChanges` counts the AddressChanges that this join has had so far.
   Rendezvous(control::LocalMember& localMember, control::MembershipDriver& membership,
-             const JoinRequest& request)
-      : localMember_(localMember), membership_(membership), state_{request} {}
+             const JoinRequest& request, int addressChanges)
+      : localMember_(localMember),
+        membership_(membership),
+        addressChanges_(addressChanges),
+        state_{request} {}
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
   // Returns the first view, or throws JoinError or EvictedError with a clause that says why not.
+  // Throws AddressChange if the caller should join again, with a member on that address.
   // Without `keepsRecord`, the root erases the record once all members have joined.
   View run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
            const Interrupt& interrupt);
@@ -38,19 +44,26 @@ class Rendezvous {
  private:
   void onReport(const RecordWatcher::Report& report);
   void onRecord(const RecordWatcher::Report& report);
+  void onDeadView(const View& view, bool isNew);
+  void onDialReport(const std::optional<DialReport>& report,
+                    const std::vector<std::string>& hostIps);
   void joinRoot(const MemberInfo& root);
   void requestAdmission(ViewPtr view);
   void claimRecord();
   void onClientChange();
   MissingRanks missingRanks();
   std::string describeDelay(std::string_view absentPhrase);
+  std::string describeOwnAddress(bool awaitsRanks) const;
 
   control::LocalMember& localMember_;
   control::MembershipDriver& membership_;
+  const int addressChanges_;
 
   // Guarded by the loop's lock.
   BootstrapState state_;
   std::optional<RecordWatcher> watcher_;
+  std::optional<DialReports> dialReports_;
+  std::optional<DialReport> dialReport_;  // About this member, as last read.
   std::optional<BootstrapRoot> root_;
   std::optional<BootstrapClient> client_;
   MemberId rootId_ = 0;
@@ -58,7 +71,8 @@ class Rendezvous {
   Time recordSince_;
   bool isRoot_ = false;
   bool reachedRoot_ = false;
-  std::string problem_ = "the store does not answer";
+  bool awaitsAdmission_ = false;
+  std::string problem_;
   std::condition_variable changed_;
 };
 

@@ -9,11 +9,16 @@
 #include <system_error>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/crypto.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/per_process.h"
+#include "base/text.h"
+#include "base/thread.h"
 #include "base/timing.h"
 #include "io/event_loop.h"
 #include "io/socket.h"
+#include "store/server_address.h"
 
 namespace multiworld {
 namespace {
@@ -58,7 +63,9 @@ class HostedStore::Server {
       shutdown(duplicate.get(), SHUT_RDWR);
     });
     try {
-      store_ = c10::make_intrusive<c10d::TCPStore>(address.ip(), options);
+      // Either wildcard includes IPv4's loopback, which exists even where IPv6 is turned off.
+      const std::string ip = address.isWildcard() ? "127.0.0.1" : address.ip();
+      store_ = c10::make_intrusive<c10d::TCPStore>(ip, options);
     } catch (const std::system_error& error) {  // The server's thread could not be started.
       throw systemError(error.code().value(), kAction);
     }
@@ -66,6 +73,15 @@ class HostedStore::Server {
 
   // The TCPStore closes the socket. listener_ exists only to keep it from forked children.
   ~Server() { listener_.release(); }
+
+  // Whether `client` is connected to this server, as opposed to any other.
+  bool serves(store::TcpStoreClient& client) {
+    const std::string key = concat("multiworld/probe/", randomId());
+    // Unlike set, this returns only once the server has the key.
+    store_->compareSet(key, {}, {1});
+    const Subscription removeKey([&] { runLogged([&] { store_->deleteKey(key); }); });
+    return !client.TcpStoreClient::read(key).empty();
+  }
 
   // Returns this process's server on `address`. If there is none, starts one or returns null.
   static std::shared_ptr<Server> on(const Address& address, bool start) {
@@ -94,33 +110,53 @@ std::string HostedStore::read(const std::string& key) {
     std::string value = TcpStoreClient::read(key);
     firstBindFailure_.reset();
     if (!server_) acquireServer(false);
+    confirmServer();
     return value;
   } catch (const Unreachable&) {
-    acquireServer(true);
-    return TcpStoreClient::read(key);
+    if (!server_) acquireServer(true);
+    std::string value = TcpStoreClient::read(key);
+    confirmServer();
+    return value;
   } catch (const Timeout& timeout) {
     if (server_) throw;
     throw JoinError(timeout.what());  // Rank 0 needs the port, so it fails. Others keep waiting.
   }
 }
 
-// Skips addresses of other hosts, whose store may still be starting.
 void HostedStore::acquireServer(bool start) {
-  for (const Address& candidate : Address::resolve(host(), port())) {
-    try {
-      *hosted = start;  // The port is bound before the server has started.
-      const Subscription updateFlag([this] { *hosted = server_ != nullptr; });
-      server_ = Server::on(candidate, start);
-      if (server_) return;
-    } catch (const std::system_error& error) {
-      if (error.code() == std::errc::address_not_available) continue;
-      if (!firstBindFailure_) firstBindFailure_ = Clock::now();
-      const bool mayBeTransient = error.code() == std::errc::address_in_use &&
-                                  Clock::now() < *firstBindFailure_ + kBusyPortTimeout;
-      if (mayBeTransient) throw;
-      throw JoinError(error.what());
-    }
+  std::optional<store::ServerAddress> chosen;
+  try {
+    chosen = store::chooseServerAddress(host(), port(), interfaceIp_);
+    if (!chosen) return;
+    *hosted = start;  // The port is bound before the server has started.
+    const Subscription updateFlag([this] { *hosted = server_ != nullptr; });
+    server_ = Server::on(chosen->address, start);
+  } catch (const std::system_error& error) {
+    // If the store is on another host, it does not matter who has that port on this one.
+    const bool isPortDenied =
+        error.code() == std::errc::address_in_use || error.code() == std::errc::permission_denied;
+    if (!start || (chosen && chosen->mayBeElsewhere && isPortDenied)) return;
+    if (!firstBindFailure_) firstBindFailure_ = Clock::now();
+    const bool mayBeTransient = error.code() == std::errc::address_in_use &&
+                                Clock::now() < *firstBindFailure_ + kBusyPortTimeout;
+    if (mayBeTransient) throw;
+    throw JoinError(error.what());
   }
+  isUnconfirmed_ = server_ && chosen->mayBeElsewhere;
+  if (!start || chosen->whyWildcard.empty()) return;
+  logOnce("store " + address(),
+          concat("the store for ", address(), " listens on every address of this host, because ",
+                 chosen->whyWildcard, ". To have it listen on one, give rank 0 that IP address"));
+}
+
+// Called once a store has answered at the address.
+void HostedStore::confirmServer() {
+  if (!isUnconfirmed_) return;
+  if (!server_->serves(*this)) {
+    server_.reset();
+    *hosted = false;
+  }
+  isUnconfirmed_ = false;
 }
 
 }  // namespace multiworld

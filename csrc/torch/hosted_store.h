@@ -11,7 +11,9 @@ namespace multiworld {
 // Rank 0's client of a TCP store. If nothing listens at the address, it starts a TCPStore server.
 class HostedStore final : public store::TcpStoreClient {
  public:
-  using TcpStoreClient::TcpStoreClient;
+  // `interfaceIp` is the address of the interface that the user has named, if any.
+  HostedStore(std::string host, uint16_t port, std::string interfaceIp)
+      : TcpStoreClient(std::move(host), port), interfaceIp_(std::move(interfaceIp)) {}
 
   std::string read(const std::string& key) override;
   std::string restartAddress() const override { return *hosted ? "" : address(); }
@@ -27,8 +29,11 @@ class HostedStore final : public store::TcpStoreClient {
   class Server;
 
   void acquireServer(bool start);
+  void confirmServer();
 
+  const std::string interfaceIp_;
   std::shared_ptr<Server> server_;  // Shared by the worlds of this process that host the address.
+  bool isUnconfirmed_ = false;      // The address may lead to another host instead of server_.
   std::optional<Time> firstBindFailure_;
   bool joining_ = true;
 };

@@ -143,27 +143,6 @@ std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d:
   return std::make_shared<C10dStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
 }
 
-// Runs a DNS lookup on its own thread, because the resolver ignores deadlines and Ctrl-C.
-std::string lookUpWithin(const LookupLimit& limit, const std::string& what,
-                         std::function<std::string()> lookUp) {
-  const auto ip = std::make_shared<std::string>();
-  const Time deadline = std::max(limit.deadline, deadlineIn(kMinLookupTimeout));
-  if (runUntil(deadline, limit.interrupt, "mw-store",
-               [ip, lookUp = std::move(lookUp)] { *ip = lookUp(); })) {
-    return *ip;
-  }
-  throw JoinError(concat("the join timed out; DNS did not answer for ", what));
-}
-
-std::string ipTowardsStore(const std::string& host, const LookupLimit& limit) {
-  const auto lookUp = [host] {
-    if (const auto ip = ipTowards(host)) return *ip;
-    throw JoinError(concat("the store's host ", quote(host), " is unknown or has no route"));
-  };
-  if (Address::parse(host, 0)) return lookUp();
-  return lookUpWithin(limit, "the store's host " + quote(host), lookUp);
-}
-
 }  // namespace
 
 c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store> store) {
@@ -177,29 +156,24 @@ c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store>
   return c10::make_intrusive<c10d::PrefixStore>(PrefixReader::of(*prefixed), std::move(inner));
 }
 
-StoreEndpoint openStore(c10::intrusive_ptr<c10d::Store> store, const std::string& interface,
-                        const LookupLimit& limit) {
+StoreEndpoint openStore(c10::intrusive_ptr<c10d::Store> store, const net::NetworkSettings& settings,
+                        const net::LookupLimit& limit) {
   c10d::Store* base = store.get();
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
-  const auto* tcpStore = dynamic_cast<const c10d::TCPStore*>(base);
-  StoreEndpoint endpoint{adapt(std::move(store), base), "127.0.0.1"};
-  if (!interface.empty()) {
-    endpoint.ip = ipOfInterface(interface);
-  } else if (tcpStore != nullptr) {
-    endpoint.ip = ipTowardsStore(tcpStore->getHost(), limit);
-  } else if (dynamic_cast<const c10d::HashStore*>(base) == nullptr) {
-    endpoint.ip = lookUpWithin(limit, "this host's name", ipOfThisHost);
+  net::StoreLocation location{.isInProcess = dynamic_cast<const c10d::HashStore*>(base) != nullptr};
+  if (const auto* tcpStore = dynamic_cast<const c10d::TCPStore*>(base)) {
+    location = {{tcpStore->getHost()}, tcpStore->getPort()};
   }
-  return endpoint;
+  return {adapt(std::move(store), base), net::chooseLocalAddress(settings, location, limit)};
 }
 
 StoreEndpoint openStore(const std::string& host, uint16_t port, bool mayHost,
-                        const std::string& interface, const LookupLimit& limit) {
-  std::string ip = interface.empty() ? ipTowardsStore(host, limit) : ipOfInterface(interface);
-  if (mayHost) return {std::make_shared<HostedStore>(host, port), std::move(ip)};
-  return {std::make_shared<store::TcpStoreClient>(host, port), std::move(ip)};
+                        const net::NetworkSettings& settings, const net::LookupLimit& limit) {
+  const net::LocalAddress local = net::chooseLocalAddress(settings, {{host}, port}, limit);
+  if (!mayHost) return {std::make_shared<store::TcpStoreClient>(host, port), local};
+  return {std::make_shared<HostedStore>(host, port, local.isInterface ? local.ip : ""), local};
 }
 
 }  // namespace multiworld

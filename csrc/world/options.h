@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/clock.h"
+#include "net/listen_options.h"
 #include "rendezvous/bootstrap_state.h"
 
 namespace multiworld {
@@ -17,7 +18,7 @@ struct Options {
   // of `size` members, unless `size` is 0.
   int rank = 0;
   int size = 1;
-  std::string ip = "127.0.0.1";  // The one address to listen on and to advertise.
+  std::string ip = "127.0.0.1";  // The one address to listen on.
   bool sharedMemory = true;
   Duration timeout = kForever;  // For one operation.
   Duration joinTimeout = std::chrono::seconds(300);
@@ -30,6 +31,9 @@ struct Options {
   // False for a world that never regroups. Its record is then removed once it has formed, so none
   // is left behind when all its members die.
   bool keepsRecord = true;
+
+  net::ListenOptions listen{};
+  std::optional<Time> joinStart{};  // Set if the caller has used up part of joinTimeout.
 
   // Throws std::invalid_argument.
   void validate() const;

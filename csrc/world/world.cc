@@ -1,6 +1,7 @@
 #include "world/world.h"
 
 #include "base/log.h"
+#include "rendezvous/address_change.h"
 #include "rendezvous/rendezvous.h"
 
 namespace multiworld {
@@ -14,15 +15,23 @@ LogLevel levelOf(const Failure& failure, int rank) {
 
 }  // namespace
 
-std::shared_ptr<World> World::create(const Options& options, std::shared_ptr<store::Store> store,
+std::shared_ptr<World> World::create(Options options, std::shared_ptr<store::Store> store,
                                      const Interrupt& interrupt) {
   options.validate();
-  const Time deadline = deadlineIn(options.joinTimeout);
+  const Time deadline = later(options.joinStart.value_or(Clock::now()), options.joinTimeout);
   return withJoinErrors(options.name, [&] {
-    for (;;) {
+    for (int addressChanges = 0;;) {
       std::shared_ptr<World> world(new World(options));
       try {
-        world->join(options, store, deadline, interrupt);
+        world->join(options, store, deadline, addressChanges, interrupt);
+      } catch (const rendezvous::AddressChange& change) {
+        if (Clock::now() >= deadline) {
+          throw JoinError(concat("the join timed out as this member moved to ", change.ip,
+                                 ", because ", change.what()));
+        }
+        rendezvous::logAddressChange(options.name, std::exchange(options.ip, change.ip), change);
+        ++addressChanges;
+        continue;
       } catch (const EvictedError&) {
         if (Clock::now() >= deadline) throw;
         continue;  // The program has not seen this world yet, so join again as a new member.
@@ -57,15 +66,15 @@ World::~World() {
 }
 
 void World::join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
-                 const Interrupt& interrupt) {
+                 int addressChanges, const Interrupt& interrupt) {
   const auto localMember = std::make_shared<control::LocalMember>(
-      runtime_.plane,
-      control::MemberOptions{name_, options.secret, options.ip, options.sharedMemory,
-                             options.heartbeatTimeout, options.metadata});
+      runtime_.plane, control::MemberOptions{name_, options.secret, options.ip,
+                                             options.sharedMemory, options.heartbeatTimeout,
+                                             options.metadata, randomId(), options.listen});
   membership_ = std::make_unique<control::MembershipDriver>(localMember);
   const rendezvous::JoinRequest request{options.rank, options.size, options.arbiter,
                                         options.minSize};
-  rendezvous::Rendezvous rendezvous(*localMember, *membership_, request);
+  rendezvous::Rendezvous rendezvous(*localMember, *membership_, request, addressChanges);
   const auto view =
       std::make_shared<const View>(rendezvous.run(store, options.keepsRecord, deadline, interrupt));
   membership_->installView(view, std::move(store), options.keepsRecord);
@@ -73,8 +82,15 @@ void World::join(const Options& options, std::shared_ptr<store::Store> store, Ti
   const auto failure = startAndConnectEpoch(
       *view, request.acceptsAnyRank() ? std::nullopt : std::optional(deadline), interrupt);
   membership_->awaitRecord();
-  if (failure && !request.acceptsAnyRank()) throw JoinError(*failure);
-  if (failure) runRegroupRounds(options.joinTimeout, interrupt);
+  if (!failure) return;
+  if (!request.acceptsAnyRank()) throw JoinError(*failure);
+  try {
+    runRegroupRounds(options.joinTimeout, interrupt);
+  } catch (const EvictedError& error) {
+    throw EvictedError(concat(*failure, "; then ", error.what()));
+  } catch (const RegroupError& error) {
+    throw RegroupError(concat(*failure, "; then ", error.what()));
+  }
 }
 
 // The old epoch is left after the new one has started, so that the control connections that both

@@ -26,7 +26,7 @@ class World : public std::enable_shared_from_this<World> {
 
   // Returns once this process is a member: the first view has formed, or a live world has admitted
   // it. Throws JoinError, std::invalid_argument, or whatever `interrupt` throws.
-  static std::shared_ptr<World> create(const Options& options, std::shared_ptr<store::Store> store,
+  static std::shared_ptr<World> create(Options options, std::shared_ptr<store::Store> store,
                                        const Interrupt& interrupt = {});
 
   // Creates a world whose other members do not exist. It has ranks and can break, but it connects
@@ -90,7 +90,7 @@ class World : public std::enable_shared_from_this<World> {
       : runtime_(Runtime::get()), name_(options.name), timeout_(options.timeout) {}
 
   void join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
-            const Interrupt& interrupt);
+            int addressChanges, const Interrupt& interrupt);
   void startEpoch(std::shared_ptr<control::LocalMember> localMember, View view);
   std::optional<std::string> startAndConnectEpoch(const View& view, std::optional<Time> deadline,
                                                   const Interrupt& interrupt);

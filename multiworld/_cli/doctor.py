@@ -1,6 +1,7 @@
 """`multiworld doctor`: reports this machine's set-up, and tests a two-process world on it."""
 
 import functools
+import ipaddress
 import os
 import shutil
 import subprocess
@@ -11,7 +12,9 @@ from collections.abc import Callable, Iterator
 import torch
 
 import multiworld
+from multiworld._core.store import join_address
 from multiworld._extension import C
+from multiworld._network_settings import NetworkSettings
 from multiworld._options import VARIABLES, Options
 
 _SELF_TEST_TIMEOUT = 120.0
@@ -81,16 +84,23 @@ def _shared_memory() -> str:
 
 
 def _address() -> str:
-    if interface := os.environ.get("MULTIWORLD_SOCKET_IFNAME", "").strip():
-        ip, source = C.ip_of_interface(interface), f"MULTIWORLD_SOCKET_IFNAME={interface}"
-    elif host := os.environ.get("MASTER_ADDR", "").strip():
-        ip, source = C.ip_towards(host) or "", f"the route to MASTER_ADDR={host}"
-        if not ip:
-            raise ValueError(f"there is no route to MASTER_ADDR={host}")
-    else:
-        ip, source = C.ip_of_this_host(), "this host's name; with a TCP store, from the route to it"
-    local = ip.startswith("127.") or ip == "::1"
-    return f"{ip}, from {source}" + ("; other hosts cannot reach it" if local else "")
+    network = NetworkSettings.from_environment()
+    host = os.environ.get("MASTER_ADDR", "").strip().strip("[]")
+    try:
+        ip, source, advertised = C.choose_address(network, [host] if host else [])
+    except multiworld.JoinError as error:  # Doctor does not wait for what may come late.
+        raise ValueError(str(error).removeprefix("the join timed out; ")) from None
+    clauses = [f"{ip}, from {source}"]
+    if not host and "=" not in source and not network.advertise[0]:
+        clauses.append("with a TCP store, from the route to it")
+    if (first := network.ports[0]) != 0:
+        clauses.append(f"the first free port of {first} to {network.ports[1]}")
+    if network.advertise[0]:
+        port = network.advertise[1]
+        clauses.append(f"peers are given {join_address(advertised, port) if port else advertised}")
+    if ipaddress.ip_address(advertised).is_loopback:
+        clauses.append("other hosts cannot reach it")
+    return "; ".join(clauses)
 
 
 def _settings() -> str:

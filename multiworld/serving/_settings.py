@@ -30,9 +30,9 @@ def connection_settings(options: dict[str, Any]) -> Settings:
         raise ValueError("a pipeline cannot use the fake transport")
     if settings.min_size > 2:
         raise ValueError(f"min_size cannot be {settings.min_size}: a pipeline's worlds are pairs")
-    if settings.interface:
+    if settings.network.interface:
         try:
-            C.ip_of_interface(settings.interface)
+            C.check_interface(settings.network.interface)
         except ValueError as error:
             raise ValueError(f"MULTIWORLD_SOCKET_IFNAME: {error}") from None
     return dataclasses.replace(settings, min_size=1, arbiter="auto")

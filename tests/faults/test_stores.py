@@ -13,7 +13,17 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import Flags, client_of, die, free_address, free_port, resources, results, until
+from harness import (
+    Flags,
+    client_of,
+    die,
+    forget_interfaces,
+    free_address,
+    free_port,
+    resources,
+    results,
+    until,
+)
 
 RECORD = "multiworld/world/w"
 NEWER = struct.pack("<H", 2) + b"whatever format 2 holds"
@@ -156,7 +166,7 @@ def test_an_ipv4_address_in_its_ipv6_form(cluster, as_object):
 
     def main(rank):
         host = "::ffff:127.0.0.1"
-        del os.environ["MULTIWORLD_SOCKET_IFNAME"]
+        forget_interfaces()
         store = dist.TCPStore(host, port) if as_object else f"[{host}]:{port}"
         with mw.create_world("w", rank, 2, store) as world:
             dist.barrier(world.group)

@@ -7,6 +7,7 @@
 #include "io/address.h"
 #include "membership/gossip.h"
 #include "membership/membership_node.h"
+#include "rendezvous/dial_reports.h"
 #include "store/world_record.h"
 #include "target.h"
 #include "world/world.h"
@@ -14,6 +15,7 @@
 namespace multiworld::fuzz {
 namespace {
 
+using rendezvous::DialReport;
 using store::WorldRecord;
 
 const Target kAddress(
@@ -35,11 +37,16 @@ const Target kRecord(
       const auto view = std::make_shared<const View>(viewOfSize(3));
       return Inputs{
           WorldRecord{WorldRecord::State::kForming, {.id = 1, .ip = "::1", .port = 2}}.encode(),
-          WorldRecord{WorldRecord::State::kFormed, {}, view, 2}.encode()};
+          WorldRecord{WorldRecord::State::kFormed, {}, view, 2}.encode(),
+          DialReport{1, 2, "10.0.0.1", "No answer"}.encode()};
     },
     [](std::string_view input) {
       if (const auto record = WorldRecord::decode(input)) {
         MULTIWORLD_ASSERT(WorldRecord::decode(record->encode())->encode() == record->encode());
+      }
+      if (const auto report = DialReport::decode(input)) {
+        MULTIWORLD_ASSERT(Address::parse(report->ip, 0) &&
+                          report->why.find('\n') == std::string::npos);
       }
     });
 

@@ -1,13 +1,11 @@
 """Fixtures of the tests on real networks."""
 
-import os
-
 import pytest
 
 from multiworld._cli import store as store_command
 from multiworld._extension import C
 
-from harness import until
+from harness import forget_interfaces, until
 from networks.hosts import Network, NotAllowedError
 
 PORT = 29400
@@ -23,7 +21,7 @@ class Site(Network):
     def start(self, host, function, *args, own_kernel=True):
         def main():
             self.hosts[host].enter(own_kernel)
-            del os.environ["MULTIWORLD_SOCKET_IFNAME"]
+            forget_interfaces()
             return function(*args)
 
         return self._cluster.start(main)

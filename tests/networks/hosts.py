@@ -16,6 +16,7 @@ import multiprocessing
 import os
 import random
 import select
+import socket
 import struct
 import subprocess
 import tempfile
@@ -24,7 +25,7 @@ import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
-_CLONE_NEWNS, _CLONE_NEWNET = 0x20000, 0x40000000
+_CLONE_NEWNS, _CLONE_NEWUTS, _CLONE_NEWNET = 0x20000, 0x4000000, 0x40000000
 _MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
 _TUNSETIFF, _IFF_TAP, _IFF_NO_PI = 0x400454CA, 0x2, 0x1000
 _LARGEST_FRAME = 1 << 16
@@ -49,6 +50,7 @@ class Host:
         self.taps: list[int] = []
         self._boot_id = folder / f"boot_id.{index}"
         self._boot_id.write_text(f"{uuid.uuid4()}\n")
+        self._names = folder / f"names.{index}"
         # unshare() moves the calling thread, so use a temporary one.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
             thread.submit(self._build, segments, mtu).result()
@@ -86,6 +88,18 @@ class Host:
             capture_output=True,
         )
 
+    def add_names(self, *lines: str) -> None:
+        """Appends to this host's own /etc/hosts, which stands in for DNS, and calls it node<index>.
+
+        Only processes that enter the host after the first call see that file.
+        """
+        if not self._names.exists():
+            self._names.mkdir()
+            (self._names / "nsswitch.conf").write_text("hosts: files\n")
+            lines = ("127.0.0.1 localhost", *lines)
+        with (self._names / "hosts").open("a") as file:
+            file.write("".join(f"{line}\n" for line in lines))
+
     def enter(self, own_kernel: bool = True) -> None:
         """Moves a new process to this host. Call it right after a fork, or as `preexec_fn`.
 
@@ -98,6 +112,11 @@ class Host:
             _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
             boot_id = b"/proc/sys/kernel/random/boot_id"
             _call("mount", bytes(self._boot_id), boot_id, None, _MS_BIND, None)
+            if self._names.exists():
+                _call("unshare", _CLONE_NEWUTS)
+                socket.sethostname(f"node{self.index}")
+                for file in self._names.iterdir():
+                    _call("mount", bytes(file), f"/etc/{file.name}".encode(), None, _MS_BIND, None)
 
     def close(self) -> None:
         for descriptor in [*self.taps, self._namespace]:

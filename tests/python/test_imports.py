@@ -10,7 +10,8 @@ from harness import ROOT
 # From the bottom up. A module may import its own entry and earlier ones, and belongs to the longest
 # entry that its name starts with. The empty entry is `multiworld/__init__.py`.
 LAYERS = [
-    *("_errors", "_checks", "_nccl_settings", "_options", "_build", "_C", "_extension"),
+    *("_errors", "_checks", "_nccl_settings", "_network_settings", "_options"),
+    *("_build", "_C", "_extension"),
     *("_c10d.private", "_c10d", "_core", "_mesh", "_codec"),
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import Flags, free_address, free_port, resources, until
+from harness import Flags, forget_interfaces, free_address, free_port, resources, until
 
 
 def total(group, value=1):
@@ -40,7 +40,7 @@ def test_every_form_of_store(cluster, tmp_path, form):
     def main(rank):
         os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         if form not in ("file", "store", "prefix"):
-            del os.environ["MULTIWORLD_SOCKET_IFNAME"]
+            forget_interfaces()
         store = {
             "plain": lambda: f"127.0.0.1:{port}",
             "tcp": lambda: f"tcp://127.0.0.1:{port}",
@@ -144,7 +144,7 @@ def test_a_world_listens_only_towards_its_store_and_only_while_it_lives(cluster,
     port = free_port()
 
     def main(rank):
-        del os.environ["MULTIWORLD_SOCKET_IFNAME"]
+        forget_interfaces()
         with mw.create_world("w", rank, 2, f"{host}:{port}", transport="tcp") as world:
             total(world.group)
             during = sorted(listening_addresses())
@@ -162,7 +162,7 @@ def test_the_hostname_is_never_used(cluster):
         if ctypes.CDLL(None).unshare(0x04000000) != 0:  # A UTS namespace of its own.
             return None
         socket.sethostname("unresolvable.invalid")
-        del os.environ["MULTIWORLD_SOCKET_IFNAME"]
+        forget_interfaces()
         return total(mw.create_world("w", rank, 2, address, transport="tcp").group)
 
     if Path("/proc/self/status").read_text().count("CapEff:\t0000000000000000"):

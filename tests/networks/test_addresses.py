@@ -1,0 +1,187 @@
+"""The address that a member takes, on networks where the route to the store is of no use."""
+
+import os
+
+import pytest
+import torch.distributed as dist
+
+import multiworld as mw
+from multiworld._cli import store as store_command
+from multiworld._extension import C
+
+from harness import Flags, results, until
+from networks.setups import (
+    collect_log,
+    count_members,
+    join,
+    listening,
+    needs_nft,
+    set_rules,
+    turn_on,
+)
+
+pytestmark = pytest.mark.slow
+
+
+def name_hosts(site, segment=0):
+    for host in site.hosts:
+        host.add_names(*(f"{each.ip(segment)} node{each.index}" for each in site.hosts))
+
+
+def serve_on_all_addresses(site, host):
+    site.start(host, store_command.serve, "0.0.0.0:29400")
+    site.start(host, until, lambda: C.store_answers("127.0.0.1", 29400)).result()
+
+
+def run_job(site, way, addresses, hosts, **options):
+    """Each rank uses the store's address for its host."""
+    done = Flags(len(hosts))
+
+    def main(rank):
+        count = count_members(join(way, rank, len(hosts), addresses[hosts[rank]], **options))
+        done.barrier(rank)
+        return count
+
+    assert results(site.start_ranks(main, hosts)) == [len(hosts)] * len(hosts)
+
+
+@pytest.mark.parametrize(
+    ("way", "own"),
+    [
+        ("gloo", "localhost"),
+        ("multiworld", "localhost"),
+        ("create_world", "0.0.0.0"),
+        ("create_world", "[::]"),
+        ("join_world", "localhost"),
+    ],
+)
+def test_the_members_on_the_stores_host_may_reach_it_over_loopback(make_site, way, own):
+    site = make_site(2)
+    name_hosts(site)
+    if way == "join_world":
+        serve_on_all_addresses(site, 0)
+    run_job(site, way, [f"{own}:29400", site.address(0)], [0, 0, 1])
+
+
+def test_a_member_warns_once_that_it_leaves_loopback_and_its_groups_leave_no_report(make_site):
+    site, done = make_site(2), Flags(2)
+    site.hosts[0].add_names("127.0.1.1 node0")
+    site.hosts[1].add_names("127.0.1.1 node1", f"{site.hosts[0].ip()} node0")
+
+    def main(rank):
+        lines = collect_log()
+        join("multiworld", rank, 2, "node0:29400")
+        assert count_members(dist.new_group()) == 2
+        store = mw.connect_store("node0:29400")
+        until(lambda: not any("unreachable" in key for key in store.list_keys()))
+        until(lambda: lines or rank == 1)
+        done.barrier(rank)
+        return list(lines)
+
+    (warning,), none = results(site.start_ranks(main, [0, 1]))
+    assert none == []
+    assert "listens on 198.18.0.1 instead of 127.0.0.1, because rank 1, at 198.18.0.2," in warning
+
+
+def test_a_job_on_one_host_stays_on_loopback_whatever_the_store_holds(make_site):
+    """The stale record is that of a rank 0 that waited on another address and was killed."""
+    site, done = make_site(1), Flags(2)
+    name_hosts(site)
+    serve_on_all_addresses(site, 0)
+    stale = site.start(0, join, "create_world", 0, 2, site.address(0))
+    site.start(0, lambda: mw.connect_store(site.address(0)).wait(["multiworld/world/w"])).result()
+    stale.kill()
+
+    def main(rank):
+        lines = collect_log()
+        if rank == 0:
+            mw.connect_store("localhost:29400").wait(["multiworld/unreachable/w"])
+        count_members(join("create_world", rank, 2, "localhost:29400"))
+        ips = {address.rpartition(":")[0] for address in listening()}
+        done.barrier(rank)
+        return ips, lines
+
+    assert results(site.start_ranks(main, [0, 0])) == [({"0.0.0.0", "127.0.0.1"}, [])] * 2
+
+
+def test_a_newcomer_on_the_stores_host_takes_its_route_to_the_members(make_site):
+    site, formed = make_site(2), Flags()
+    serve_on_all_addresses(site, 0)
+
+    def member():
+        world = mw.join_world("w", site.address(0), initial_size=1)
+        formed.set()
+        until(lambda: world.waiting)
+        world.regroup()
+        return count_members(world.group)
+
+    def newcomer():
+        formed.wait()
+        return count_members(mw.join_world("w", "localhost:29400").group)
+
+    assert results([site.start(1, member), site.start(0, newcomer)]) == [2, 2]
+
+
+@pytest.mark.parametrize("way", ["create_world", "join_world"])
+def test_members_that_reach_the_store_on_different_networks_meet_on_a_common_one(make_site, way):
+    site = make_site(3, segments=3)
+    name_hosts(site, segment=2)
+    site.hosts[0].configure("link set eth1 down")
+    site.hosts[1].configure("link set eth0 down")
+    serve_on_all_addresses(site, 2)
+    run_job(site, way, [site.address(2, 0), site.address(2, 1)], [0, 1])
+
+
+@needs_nft
+def test_every_member_may_reach_the_store_through_a_port_of_its_own_host(make_site):
+    site = make_site(2)
+    name_hosts(site)
+    serve_on_all_addresses(site, 0)
+    turn_on(site, 1, "ipv4/conf/all/route_localnet")
+    set_rules(site, 1, "output", f"tcp dport 29400 dnat ip to {site.hosts[0].ip()}", "nat")
+    set_rules(site, 1, "postrouting", "tcp dport 29400 masquerade", "nat")
+    run_job(site, "create_world", ["127.0.0.1:29400"] * 2, [0, 1])
+
+
+def test_a_name_of_both_families_serves_a_host_that_has_only_one(make_site):
+    site = make_site(3)
+    for host in site.hosts:
+        host.add_names(f"{site.hosts[0].ip()} node0", f"{site.hosts[0].ipv6()} node0")
+    site.hosts[2].configure("address flush dev eth0 to 0.0.0.0/0")
+    run_job(site, "create_world", ["node0:29400"] * 3, [0, 1, 2])
+
+
+def test_the_interface_variables(make_site):
+    site = make_site(1, segments=11)
+    site.hosts[0].configure("address flush dev eth2")
+    own, gloo, nccl = (f"{name}_SOCKET_IFNAME" for name in ("MULTIWORLD", "GLOO", "NCCL"))
+    cases = [  # The variables, and the segment that they choose. The store is on segment 3.
+        ({own: "eth1"}, 1),
+        ({own: "eth"}, 3),
+        ({own: "ib0, eth4,eth3"}, 4),
+        ({own: "eth2,eth5"}, 5),
+        ({own: "=eth,eth10"}, 10),
+        ({own: "^lo,docker"}, 3),
+        ({own: "^eth3"}, 0),
+        ({own: "^=eth,eth0,eth3"}, 1),
+        ({own: "eth4", gloo: "eth5", nccl: "eth6"}, 4),
+        ({gloo: "eth5,eth6", nccl: "eth6"}, 5),
+        ({gloo: "ib0", nccl: "eth6"}, 6),
+        ({nccl: "eth2"}, 3),
+    ]
+
+    def main():
+        store = dist.TCPStore(site.hosts[0].ip(3), 29400, is_master=True, wait_for_workers=False)
+        for variables, segment in cases:
+            os.environ.update(variables)
+            with mw.create_world("w", 0, 1, store):
+                (address,) = (each for each in listening() if not each.endswith(":29400"))
+            assert address.startswith(f"{site.hosts[0].ip(segment)}:"), variables
+            for name in variables:
+                del os.environ[name]
+        os.environ[own] = "=eth"
+        with pytest.raises(ValueError, match=r"'=eth' is up.*eth10 \(198\.18\.10\.1\)"):
+            mw.create_world("w", 0, 1, store)
+
+    site.hosts[0].add_names()
+    site.start(0, main).result()
