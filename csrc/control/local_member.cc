@@ -19,10 +19,12 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
 
   const auto lock = plane_.loop.lock();
   Registrations made;  // If anything below throws, this is destroyed under the lock.
+  Address bound;
   if (address) {
     const net::ListenOptions& listen = options.listen;
-    info_.port =
-        made.sockets.emplace_back(plane_.listener.listenSocket(*address, listen.ports))->port();
+    bound =
+        made.sockets.emplace_back(plane_.listener.listenSocket(*address, listen.ports))->address();
+    info_.port = bound.port();
     if (!listen.advertisedIp.empty()) info_.ip = listen.advertisedIp;
     if (listen.advertisedPort != 0) info_.port += listen.advertisedPort - listen.ports.first;
     info_.sharesMemory = options.sharesMemory;
@@ -33,7 +35,7 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
   made.withListener = plane_.listener.add(
       info_.id,
       {world_, key_, [this](net::IncomingConnection incoming) { route(std::move(incoming)); },
-       Address::parse(info_.ip, info_.port)});
+       bound, Address::parse(info_.ip, info_.port)});
   made.withHeartbeatSender = plane_.heartbeatSender.add(info_.id, key_);
   registrations_ = std::move(made);
 }

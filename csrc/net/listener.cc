@@ -138,9 +138,9 @@ void Listener::authenticate(PendingConnection pending, std::string_view proof) {
   if (found == registrations_.end() || found->second.world != hello.world) {
     return pending.connection.send(Transcript::refusal(HandshakeStatus::kUnknown));
   }
-  const Address dialed = pending.localAddress.family() == AF_UNIX
-                             ? pending.localAddress
-                             : found->second.advertised.value_or(pending.localAddress);
+  const Address& reached = pending.localAddress;
+  const bool isOwnSocket = std::ranges::equal(reached.bytes(), found->second.bound.bytes());
+  const Address dialed = isOwnSocket ? found->second.advertised.value_or(reached) : reached;
   Transcript transcript(found->second.key, dialed, pending.hello, pending.challenge);
   if (!transcript.verify(proof)) {
     return pending.connection.send(Transcript::refusal(HandshakeStatus::kWrongSecret));

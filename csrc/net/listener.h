@@ -40,7 +40,7 @@ class Listener {
   class ListenSocket {
    public:
     ListenSocket(Listener& listener, Fd socket);
-    uint16_t port() const { return address_.port(); }
+    const Address& address() const { return address_; }
 
    private:
     void listen();
@@ -56,7 +56,9 @@ class Listener {
     std::string world;
     Key key;
     std::function<void(IncomingConnection)> onIncoming;
-    // The TCP address that dialers are given and therefore sign, if it is not the socket's own.
+    // Dialers are given `advertised`, and therefore sign it. It stands only for the member's own
+    // TCP socket, at `bound`. Otherwise a relay could lead from it to any socket of this process.
+    Address bound{};
     std::optional<Address> advertised{};
   };
 

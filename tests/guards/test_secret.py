@@ -6,6 +6,7 @@ import ctypes
 import fcntl
 import io
 import logging
+import os
 import pickle
 import select
 import socket
@@ -30,7 +31,7 @@ from guards.outsider import (
     hello,
     sized,
 )
-from harness import Flags, broken_by, client_of, free_address, results, until
+from harness import Flags, broken_by, client_of, forget_interfaces, free_address, results, until
 
 SECRET_FORMS = (SECRET.encode(), SECRET.encode().hex().encode(), outsider.key_for(SECRET))
 
@@ -146,6 +147,31 @@ def test_a_forged_record_cannot_put_a_relay_between_members(cluster):
                 sink.sendall(sized(frame := outsider.next_frame(source)))
     assert frame[0] == outsider.WRONG_SECRET
     assert "has another secret" in member.result()
+
+
+def test_a_proof_for_a_members_address_opens_no_other_socket_of_its_process(cluster):
+    ours, theirs, tried = free_address(), free_address(), Flags()
+
+    def host():
+        forget_interfaces()
+        with mw.create_world("w", 0, 1, ours, secret=SECRET):
+            os.environ["MULTIWORLD_ADVERTISE"] = "127.0.0.2"
+            with asyncio.run(mw.create_world_async("w", 0, 1, theirs, listed=False)):
+                tried.wait()
+
+    class Relayed(socket.socket):
+        def getpeername(self):
+            return victim.tcp  # The address that the dialer signs.
+
+    member = cluster.start(host)
+    (victim,), (neighbour,) = outsider.members_at(ours), outsider.members_at(theirs)
+    assert victim.tcp != neighbour.tcp
+    for reached, status in (victim, outsider.ACCEPTED), (neighbour, outsider.WRONG_SECRET):
+        with Relayed() as connection:
+            connection.connect(reached.tcp)
+            assert handshake(connection, hello(WATCH, victim.id), SECRET) == status
+    tried.set()
+    member.result()
 
 
 def full_lifecycle(address, each=lambda world: None):
