@@ -11,6 +11,7 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
       key_(net::keyFor(options.secret)),
       heartbeatTimeout_(options.heartbeatTimeout),
       mayChangeAddress_(options.listen.isGuess),
+      fallbackIp_(options.listen.fallbackIp),
       info_{options.id, plane.process, plane.host, options.ip, 0, false, options.metadata} {
   const auto address = Address::parse(options.ip, 0);
   if (!address && !isAlone()) {

@@ -63,6 +63,7 @@ class LocalMember {
 
   // Whether the member's address is a guess, which its join may replace.
   bool mayChangeAddress() const { return mayChangeAddress_; }
+  const std::string& fallbackIp() const { return fallbackIp_; }
 
   net::Hello hello(net::Purpose purpose, MemberId to, uint64_t epoch) const {
     return {purpose, world_, epoch, info_.id, to};
@@ -93,6 +94,7 @@ class LocalMember {
   const net::Key key_;
   const Duration heartbeatTimeout_;
   const bool mayChangeAddress_;
+  const std::string fallbackIp_;
   MemberInfo info_;
   Registrations registrations_;
   Observer* observer_ = nullptr;

@@ -90,10 +90,15 @@ std::vector<Interface> selectInterfaces(const std::vector<Interface>& all,
                                         std::string_view pattern) {
   const InterfacePattern parsed(pattern);
   std::map<std::tuple<bool, InterfacePattern::Match, bool>, std::vector<Interface>> ranked;
+  const auto isWholeName = [&](size_t entry) {
+    return std::ranges::any_of(all, [&](const Interface& interface) {
+      return parsed.match(interface.name) == InterfacePattern::Match(entry, false);
+    });
+  };
   for (const Interface& interface : all) {
-    if (const auto match = parsed.match(interface.name)) {
-      ranked[{interface.ip.empty(), *match, isLoopback(interface.ip)}].push_back(interface);
-    }
+    const auto match = parsed.match(interface.name);
+    if (!match || (match->second && isWholeName(match->first))) continue;
+    ranked[{interface.ip.empty(), *match, isLoopback(interface.ip)}].push_back(interface);
   }
   return ranked.empty() ? std::vector<Interface>() : ranked.begin()->second;
 }

@@ -17,9 +17,10 @@ std::vector<Interface> listInterfaces();
 // Selects interfaces by a pattern in the syntax of NCCL_SOCKET_IFNAME: prefixes separated by
 // commas, after "=" whole names, and after "^" or "^=" those to leave out. Case does not matter.
 //
+// An entry that is the whole name of an interface is no prefix, even while that has no address.
+//
 // The result holds equally good choices. Interfaces with an address come before those without, then
-// earlier entries of the list before later ones, a whole name before a prefix, and any other
-// interface before loopback.
+// earlier entries of the list before later ones, and loopback comes last.
 std::vector<Interface> selectInterfaces(const std::vector<Interface>& all,
                                         std::string_view pattern);
 

@@ -19,6 +19,7 @@ struct ListenOptions {
   std::string advertisedIp{};   // Empty: the address that it listens on.
   uint16_t advertisedPort = 0;  // What leads to `ports.first`, and so on in order. 0: no mapping.
   bool isGuess = false;         // The user did not choose the address, so a join may change it.
+  std::string fallbackIp{};     // The route to the store, if a variable made the guess.
 };
 
 // The clause that follows the address of a member that cannot be reached.

@@ -78,9 +78,19 @@ std::string awaitRouteToStore(const StoreLocation& store, const LookupLimit& lim
   return ip;
 }
 
-// The interfaces that the user's variables select, which all have an address, and the variable.
-std::pair<std::vector<Interface>, std::string> namedInterfaces(const NetworkSettings& settings,
-                                                               const LookupLimit& limit) {
+struct NamedInterfaces {
+  std::vector<Interface> selected{};  // They all have an address.
+  std::string source{};
+  bool isGuess = false;  // The variable does not say that peers can reach them.
+};
+
+// Loopback is all that an exclusion leaves while the other interfaces have no address yet.
+bool isLeftOver(const Interface& interface, const std::string& pattern) {
+  return pattern.starts_with('^') && isLoopback(interface.ip);
+}
+
+NamedInterfaces namedInterfaces(const NetworkSettings& settings, const StoreLocation& store,
+                                const LookupLimit& limit) {
   std::vector<Interface> selected;
   if (!settings.interface.empty()) {
     const std::vector<Interface> all = listInterfaces();
@@ -93,13 +103,18 @@ std::pair<std::vector<Interface>, std::string> namedInterfaces(const NetworkSett
         return !selected.empty() && !selected.front().ip.empty();
       });
     }
-    return {selected, "MULTIWORLD_SOCKET_IFNAME=" + printable(settings.interface)};
+    return {selected, "MULTIWORLD_SOCKET_IFNAME=" + printable(settings.interface),
+            isLeftOver(selected.front(), settings.interface)};
   }
+  if (store.isInProcess) return {};  // No other process can join, so loopback is enough.
   // A variable that is meant for another library may well name an interface that this host lacks.
   for (const auto& [variable, pattern] : settings.borrowedInterfaces) {
     selected = selectInterfaces(listInterfaces(), pattern);
     if (selected.empty() || selected.front().ip.empty()) continue;
-    return {selected, concat(variable, "=", printable(pattern))};
+    // Gloo ignores NCCL's variable, so a job may work although that names a host-local interface.
+    const bool isGuess = variable == "NCCL_SOCKET_IFNAME" || isLeftOver(selected.front(), pattern);
+    if (isGuess && isLoopback(selected.front().ip)) continue;
+    return {selected, concat(variable, "=", printable(pattern)), isGuess};
   }
   return {};
 }
@@ -153,17 +168,21 @@ LocalAddress addressBehind(const std::string& advertised, const StoreLocation& s
 
 LocalAddress chooseLocalAddress(const NetworkSettings& settings, const StoreLocation& store,
                                 const LookupLimit& limit) {
-  const auto [interfaces, variable] = namedInterfaces(settings, limit);
+  const auto [interfaces, variable, isGuess] = namedInterfaces(settings, store, limit);
   const std::string advertised =
       settings.advertisedHost.empty() ? "" : awaitAdvertisedIp(settings.advertisedHost, limit);
 
   LocalAddress chosen;
+  std::string route;
   if (!interfaces.empty()) {
-    chosen = {interfaces.front().ip, variable, true};
-    if (interfaces.size() > 1 && !store.hosts.empty()) {
-      const std::string route = awaitRouteToStore(store, limit);
+    const bool isBorrowed = settings.interface.empty();
+    chosen = {
+        interfaces.front().ip, variable, !isGuess, {.isGuess = isGuess && !store.isInProcess}};
+    if (!store.hosts.empty() && (interfaces.size() > 1 || isBorrowed || isGuess)) {
+      route = awaitRouteToStore(store, limit);
       if (std::ranges::count(interfaces, route, &Interface::ip) > 0) chosen.ip = route;
     }
+    chosen.overridesLoopback = isBorrowed && isLoopback(route) && !isLoopback(chosen.ip);
   } else {
     chosen =
         advertised.empty() ? guessAddress(store, limit) : addressBehind(advertised, store, limit);
@@ -173,7 +192,7 @@ LocalAddress chooseLocalAddress(const NetworkSettings& settings, const StoreLoca
   if (ports.first == 0) ports.first = ports.last = settings.advertisedPort;
   if (ports.first != ports.last) ports.reserved = store.port;
   chosen.listen = {ports, advertised, settings.advertisedPort,
-                   chosen.listen.isGuess && advertised.empty()};
+                   chosen.listen.isGuess && advertised.empty(), route};
   return chosen;
 }
 

@@ -38,8 +38,10 @@ struct LookupLimit {
 struct LocalAddress {
   std::string ip;
   std::string source;        // For people, such as "GLOO_SOCKET_IFNAME=eth0".
-  bool isInterface = false;  // One of the interface variables chose it.
+  bool isInterface = false;  // One of the interface variables chose it, for good.
   ListenOptions listen{};
+  // Another library's variable chose it, although the route to the store is loopback.
+  bool overridesLoopback = false;
 };
 
 // Throws std::invalid_argument if `settings.interface` names no interface, and JoinError at the

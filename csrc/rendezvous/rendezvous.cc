@@ -167,6 +167,9 @@ void Rendezvous::onDialReport(const std::optional<DialReport>& report,
     return;
   }
   std::vector<std::string> candidates = addressChanges_ == 0 ? hostIps : std::vector<std::string>();
+  if (addressChanges_ == 0 && !localMember_.fallbackIp().empty()) {
+    candidates.push_back(localMember_.fallbackIp());
+  }
   for (std::string& ip : ipsTowards(report->ip)) candidates.push_back(std::move(ip));
   for (const std::string& ip : candidates) {
     if (isLoopback(ip) || ip == localMember_.info().ip) continue;

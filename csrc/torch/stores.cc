@@ -6,6 +6,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "io/socket.h"
@@ -143,6 +144,19 @@ std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d:
   return std::make_shared<C10dStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
 }
 
+net::LocalAddress chooseAndLogAddress(const net::NetworkSettings& settings,
+                                      const net::StoreLocation& store,
+                                      const net::LookupLimit& limit) {
+  net::LocalAddress local = net::chooseLocalAddress(settings, store, limit);
+  if (local.overridesLoopback) {
+    logOnce(concat("interface ", local.source),
+            concat("world ", quote(limit.world), ": this member listens on ", local.ip,
+                   " because of ", local.source, ", although its store is on loopback. ",
+                   "For a job on one host, set MULTIWORLD_SOCKET_IFNAME=lo"));
+  }
+  return local;
+}
+
 }  // namespace
 
 c10::intrusive_ptr<c10d::Store> withOwnFileStore(c10::intrusive_ptr<c10d::Store> store) {
@@ -166,12 +180,12 @@ StoreEndpoint openStore(c10::intrusive_ptr<c10d::Store> store, const net::Networ
   if (const auto* tcpStore = dynamic_cast<const c10d::TCPStore*>(base)) {
     location = {{tcpStore->getHost()}, tcpStore->getPort()};
   }
-  return {adapt(std::move(store), base), net::chooseLocalAddress(settings, location, limit)};
+  return {adapt(std::move(store), base), chooseAndLogAddress(settings, location, limit)};
 }
 
 StoreEndpoint openStore(const std::string& host, uint16_t port, bool mayHost,
                         const net::NetworkSettings& settings, const net::LookupLimit& limit) {
-  const net::LocalAddress local = net::chooseLocalAddress(settings, {{host}, port}, limit);
+  const net::LocalAddress local = chooseAndLogAddress(settings, {{host}, port}, limit);
   if (!mayHost) return {std::make_shared<store::TcpStoreClient>(host, port), local};
   return {std::make_shared<HostedStore>(host, port, local.isInterface ? local.ip : ""), local};
 }

@@ -168,6 +168,7 @@ def test_the_interface_variables(make_site):
         ({gloo: "eth5,eth6", nccl: "eth6"}, 5),
         ({gloo: "ib0", nccl: "eth6"}, 6),
         ({nccl: "eth2"}, 3),
+        ({nccl: "lo"}, 3),
     ]
 
     def main():
@@ -184,4 +185,49 @@ def test_the_interface_variables(make_site):
             mw.create_world("w", 0, 1, store)
 
     site.hosts[0].add_names()
+    site.start(0, main).result()
+
+
+def test_another_librarys_variable_leaves_loopback_only_with_a_warning(make_site):
+    def main():
+        os.environ["NCCL_SOCKET_IFNAME"], lines = "^lo,docker", collect_log()
+        with mw.create_world("alone", 0, 1, dist.HashStore()):
+            assert [address.rpartition(":")[0] for address in listening()] == ["127.0.0.1"]
+        with mw.create_world("w", 0, 1, "127.0.0.1:29400"):
+            return until(lambda: list(lines))
+
+    (warning,) = make_site(1).start(0, main).result()
+    assert "'w': this member listens on 198.18.0.1 because of NCCL_SOCKET_IFNAME=^lo" in warning
+
+
+@pytest.mark.parametrize(
+    ("library", "pattern"), [("NCCL", "lo"), ("NCCL", "eth1"), ("MULTIWORLD", "^eth")]
+)
+def test_a_variable_that_only_suggests_a_host_local_interface_is_overruled(
+    make_site, library, pattern
+):
+    """Each host has the same address on eth1, as on a container bridge."""
+    site, done = make_site(2, segments=2), Flags(2)
+    for host in site.hosts:
+        host.add_names(f"127.0.1.1 node{host.index}")
+        host.configure("address flush dev eth1", "address add 198.18.1.9/24 dev eth1")
+
+    def main(rank):
+        os.environ[f"{library}_SOCKET_IFNAME"] = pattern
+        count = count_members(join("create_world", rank, 2, site.address(0)))
+        done.barrier(rank)
+        return count
+
+    assert results(site.start_ranks(main, [0, 1])) == [2, 2]
+
+
+def test_an_interface_without_an_address_is_not_replaced_by_a_longer_name(make_site):
+    site = make_site(1, segments=11)
+    site.hosts[0].configure("address flush dev eth1")
+
+    def main():
+        os.environ["MULTIWORLD_SOCKET_IFNAME"] = "eth1"
+        with pytest.raises(mw.JoinError, match="timed out; no network interface 'eth1' is up"):
+            mw.create_world("w", 0, 1, dist.HashStore(), join_timeout=0.1)
+
     site.start(0, main).result()
