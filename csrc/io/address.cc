@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cctype>
 #include <cerrno>
 #include <cstddef>
 #include <cstring>
@@ -126,6 +127,14 @@ bool isLoopback(const std::string& ip) {
   if (!address) return false;
   if (address->family() == AF_INET6) return IN6_IS_ADDR_LOOPBACK(&asV6(address->raw()).sin6_addr);
   return ntohl(asV4(address->raw()).sin_addr.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+}
+
+bool isLoopbackName(std::string host) {
+  for (char& letter : host) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  if (host.ends_with('.')) host.pop_back();
+  const std::string first = host.substr(0, host.find('.'));
+  return first == "localhost" || first == "localhost4" || first == "localhost6" ||
+         first == "ip6-localhost" || first == "ip6-loopback" || host.ends_with(".localhost");
 }
 
 bool isOwnIp(const std::string& ip) {

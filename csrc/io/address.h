@@ -51,6 +51,9 @@ std::string joinHostPort(const std::string& host, uint16_t port);
 bool isLoopback(const std::string& ip);
 bool isOwnIp(const std::string& ip);  // Whether a socket of this host can listen on it.
 
+// Whether `host` is a name that means loopback on every host, unlike a host's own name.
+bool isLoopbackName(std::string host);
+
 // The local IP address of the route to `remote`, if there is one. No packet is sent.
 std::optional<std::string> ipTowards(const Address& remote);
 

@@ -135,6 +135,11 @@ std::string awaitAdvertisedIp(const std::string& host, const LookupLimit& limit)
   if (Address::parse(ip, 0).value_or(Address()).isWildcard()) {
     throw std::invalid_argument(what + " is no address that a peer could connect to");
   }
+  if (isLoopback(ip) && !Address::parse(host, 0) && !isLoopbackName(host)) {
+    throw std::invalid_argument(concat(what, " means ", ip,
+                                       " here, which no other host can reach. ",
+                                       "Give an IP address instead"));
+  }
   return ip;
 }
 

@@ -1,24 +1,11 @@
 #include "store/server_address.h"
 
 #include <algorithm>
-#include <cctype>
 #include <map>
 
 #include "base/text.h"
 
 namespace multiworld::store {
-namespace {
-
-// The names that mean loopback on every host, unlike a host's own name.
-bool isLoopbackName(std::string host) {
-  for (char& letter : host) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  if (host.ends_with('.')) host.pop_back();
-  const std::string first = host.substr(0, host.find('.'));
-  return first == "localhost" || first == "localhost4" || first == "localhost6" ||
-         first == "ip6-localhost" || first == "ip6-loopback" || host.ends_with(".localhost");
-}
-
-}  // namespace
 
 std::optional<ServerAddress> chooseServerAddress(const std::string& host, uint16_t port,
                                                  const std::string& interfaceIp) {

@@ -231,3 +231,17 @@ def test_an_interface_without_an_address_is_not_replaced_by_a_longer_name(make_s
             mw.create_world("w", 0, 1, dist.HashStore(), join_timeout=0.1)
 
     site.start(0, main).result()
+
+
+def test_a_name_that_means_loopback_only_here_is_not_advertised(make_site):
+    site = make_site(1)
+    site.hosts[0].add_names("127.0.1.1 node0")
+
+    def main():
+        os.environ["MULTIWORLD_ADVERTISE"] = "node0"
+        with pytest.raises(ValueError, match=r"'node0' of MULTIWORLD_ADVERTISE means 127\.0\.1\.1"):
+            mw.create_world("w", 0, 1, dist.HashStore())
+        os.environ["MULTIWORLD_ADVERTISE"] = "localhost"
+        return mw.create_world("w", 0, 1, dist.HashStore()).size
+
+    assert site.start(0, main).result() == 1
