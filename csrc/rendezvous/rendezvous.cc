@@ -49,6 +49,7 @@ View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time
   if (state_.request.mayBeRoot()) {
     root_.emplace(localMember_, state_, [this] { changed_.notify_all(); });
   }
+  store_ = store;
   const std::string storeAddress = store->restartAddress();
   problem_ =
       concat("the store", storeAddress.empty() ? "" : " at ", storeAddress, " does not answer");
@@ -247,7 +248,12 @@ std::string Rendezvous::describeOwnAddress(bool awaitsRanks) const {
     return concat("none has connected to this one, so perhaps it cannot be reached at ",
                   addressOf(self), "; ", net::kUnreachableRemedy);
   }
-  if (!isRoot_ || !awaitsRanks || isLoopback(self.ip)) return "";
+  if (!isRoot_ || !awaitsRanks) return "";
+  if (const auto store = store_.lock(); store && store->isHostedOnLoopback()) {
+    return "its store listens only on loopback, so for ranks on other hosts give rank 0 an address "
+           "that they can reach, or 0.0.0.0";
+  }
+  if (isLoopback(self.ip)) return "";
   return concat("the others must be able to reach the store, and this member at ", addressOf(self));
 }
 

@@ -61,6 +61,7 @@ class Rendezvous {
 
   // Guarded by the loop's lock.
   BootstrapState state_;
+  std::weak_ptr<const store::Store> store_;
   std::optional<RecordWatcher> watcher_;
   std::optional<DialReports> dialReports_;
   std::optional<DialReport> dialReport_;  // About this member, as last read.

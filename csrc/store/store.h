@@ -44,6 +44,9 @@ class Store {
   // store cannot be restarted.
   virtual std::string restartAddress() const { return ""; }
 
+  // Whether this object has started the store's server, on loopback only. Thread-safe.
+  virtual bool isHostedOnLoopback() const { return false; }
+
   // Whether this process serves the store on a port, by any means. Thread-safe.
   virtual bool isServedHere() const { return *hosted; }
 

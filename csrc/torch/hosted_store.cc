@@ -142,6 +142,7 @@ void HostedStore::acquireServer(bool start) {
     if (mayBeTransient) throw;
     throw JoinError(error.what());
   }
+  isOnLoopback_ = server_ && isLoopback(chosen->address.ip());
   isUnconfirmed_ = server_ && chosen->mayBeElsewhere;
   if (!start || chosen->whyWildcard.empty()) return;
   logOnce("store " + address(),

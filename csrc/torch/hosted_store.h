@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -17,6 +18,7 @@ class HostedStore final : public store::TcpStoreClient {
 
   std::string read(const std::string& key) override;
   std::string restartAddress() const override { return *hosted ? "" : address(); }
+  bool isHostedOnLoopback() const override { return isOnLoopback_; }
 
   // Only a join may start a server. Later, that could take the port from a store that is
   // restarting.
@@ -34,6 +36,7 @@ class HostedStore final : public store::TcpStoreClient {
   const std::string interfaceIp_;
   std::shared_ptr<Server> server_;  // Shared by the worlds of this process that host the address.
   bool isUnconfirmed_ = false;      // The address may lead to another host instead of server_.
+  std::atomic<bool> isOnLoopback_ = false;
   std::optional<Time> firstBindFailure_;
   bool joining_ = true;
 };

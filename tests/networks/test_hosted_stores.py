@@ -1,6 +1,8 @@
 """Where the store that rank 0 hosts listens."""
 
+import logging
 import os
+import threading
 
 import pytest
 
@@ -101,3 +103,20 @@ def test_rank_0_stops_its_store_when_the_one_on_another_host_starts_late(make_si
     site.start(0, until, lambda: "*:29400" in listening()).result()
     site.start_store(1)
     assert member.result() == []
+
+
+@pytest.mark.parametrize(("host", "says_so"), [("localhost", True), ("0.0.0.0", False)])
+def test_a_rank_0_that_waits_says_if_its_store_is_only_on_loopback(make_site, host, says_so):
+    site = make_site(1)
+    site.hosts[0].add_names()
+
+    def main():
+        lines, arguments = collect_log(logging.INFO), ("w", 0, 2, f"{host}:29400")
+        rank_0 = threading.Thread(target=mw.create_world, args=arguments)
+        rank_0.start()
+        waiting = until(lambda: [line for line in lines if line.endswith(("yet", "0.0.0.0"))])
+        mw.create_world("w", 1, 2, "127.0.0.1:29400")
+        rank_0.join()
+        return waiting[0]
+
+    assert ("listens only on loopback" in site.start(0, main).result()) == says_so
