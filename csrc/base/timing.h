@@ -67,8 +67,10 @@ inline constexpr Duration kMaxLookupInterval = 500ms;
 // The longest pause between polls for a report that the bootstrap root cannot be reached.
 inline constexpr Duration kMaxDialReportInterval = 500ms;
 // How long a first epoch waits for a member that refuses connections to connect itself, and so
-// learn why the world does not form.
-inline constexpr Duration kUnreachableGracePeriod = 2s;
+// learn why the world does not form. Within these bounds it is a fifth of the heartbeat timeout,
+// which says how long a member may stall. The wait is in vain if that member has died.
+inline constexpr Duration kMinUnreachableGracePeriod = 2s;
+inline constexpr Duration kMaxUnreachableGracePeriod = 10s;
 // How long a busy port or a closing record may just be another member starting or stopping.
 inline constexpr Duration kBusyPortTimeout = 1s;
 // The least interval between the root's lists of missing ranks, which keeps a join's cost linear.

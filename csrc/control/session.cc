@@ -54,7 +54,9 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
 
     const bool lingers = awaitsUnreachableMember();
     if (status_.ended()) {
-      deadline = std::min(deadline, deadlineIn(lingers ? kUnreachableGracePeriod : kLeaveTimeout));
+      const Duration grace = std::clamp<Duration>(heartbeatTimeout_ / 5, kMinUnreachableGracePeriod,
+                                                  kMaxUnreachableGracePeriod);
+      deadline = std::min(deadline, deadlineIn(lingers ? grace : kLeaveTimeout));
     }
     if ((!lingers && std::ranges::includes(gone_, missing)) || Clock::now() >= deadline) {
       if (gossip_.failedInUse()) return;  // A faster member has already used the epoch.

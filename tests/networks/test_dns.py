@@ -84,9 +84,9 @@ def test_a_name_that_never_comes_holds_up_neither_the_deadline_nor_ctrl_c(make_s
     site.hosts[0].add_names()
 
     def main():
-        with pytest.raises(
-            mw.JoinError, match=r"timed out; the store's host 'no\.test' is unknown"
-        ):
+        host = r"the store's host 'no\.test'"
+        either = f"timed out; ({host} is unknown|DNS did not answer for {host})"
+        with pytest.raises(mw.JoinError, match=either):  # The lookup's thread may be stalled.
             mw.create_world("w", 0, 1, "no.test:29400", join_timeout=0.1)
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012 (the signal may come at once)
             threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -82,11 +82,13 @@ def test_members_in_containers_are_reached_at_their_published_ports(make_site):
 def test_both_ends_name_the_address_of_a_member_that_takes_no_connections(make_site, verdict, why):
     site = make_site(2)
     close_ports(site, 1, verdict=verdict)
+    # Rank 0 takes a heartbeat timeout to notice dropped packets, but none to notice a refusal.
+    timeouts = [3 if verdict == "drop" else 60, 60]
 
     def main(rank):
         os.environ["MULTIWORLD_PORTS"] = "30000"
         with pytest.raises(mw.JoinError) as caught:
-            join("create_world", rank, 2, site.address(0), heartbeat_timeout=[3, 60][rank])
+            join("create_world", rank, 2, site.address(0), heartbeat_timeout=timeouts[rank])
         return str(caught.value)
 
     for message in results(site.start_ranks(main, [0, 1])):
