@@ -46,7 +46,7 @@ inline constexpr Duration kLingerTimeout = 600s;
 inline constexpr Duration kStoreTimeout = 12s;
 // A store that has answered this recently is assumed reachable, which saves a connection probe.
 inline constexpr Duration kStoreProbePeriod = 100ms;
-// How often a world with the majority arbiter checks whether a restarted store lacks its record.
+// How often a process checks that a store which can restart is still there, and has its records.
 inline constexpr Duration kRecordRefreshPeriod = 1s;
 // How often a file store is polled for its lock or for a key.
 inline constexpr Duration kFileStorePollInterval = 10ms;

@@ -5,6 +5,7 @@
 namespace multiworld::control {
 
 using Role = MembershipNode::Role;
+using store::RecordState;
 
 MembershipDriver::MembershipDriver(std::shared_ptr<LocalMember> localMember)
     : plane_(localMember->plane()),
@@ -51,13 +52,11 @@ void MembershipDriver::installView(ViewPtr view, std::shared_ptr<store::Store> s
   recordGeneration_ = view->config.generation;
   RecordPublisher& publisher = publisher_.emplace(*localMember_, std::move(store));
   if (!keepsRecord) return;  // close() still removes a record that a member of release 0.3 wrote.
-  if (view->config.arbiter == Arbiter::kMajority && !publisher.restartAddress().empty()) {
+  if (const std::string address = publisher.restartAddress(); !address.empty()) {
+    lossLog_.emplace(localMember_->world(), address, view->config.arbiter);
     refreshing_ = plane_.recordRefresher.add(
-        publisher.restartAddress(), [&](std::function<void()> onRestored) {
-          if (!isRecordKeeper()) return false;
-          publisher.publish(node_.view(), session_->status().waiting(), std::move(onRestored));
-          return true;
-        });
+        address, {std::bind_front(&MembershipDriver::checkRecord, this),
+                  [this] { noteRecordState(RecordState::kUnreachable); }});
   }
   // The bootstrap root, whose id is the generation, publishes the first view at once. While the
   // record names only the root, the root's death would look like the end of the whole world.
@@ -145,6 +144,29 @@ bool MembershipDriver::isRecordKeeper() const {
   return true;
 }
 
+bool MembershipDriver::checkRecord(const store::RecordRefresher::Done& done) {
+  if (!publisher_ || !isRecordKeeper()) return false;
+  publisher_->publish(node_.view(), session_->status().waiting(), [this, done](RecordState state) {
+    if (state == RecordState::kMissing) {
+      node_.onRecordMissing();
+      stepSoon();
+    }
+    done(state, noteRecordState(state));
+  });
+  return true;
+}
+
+// Logs the state if it is news, and returns whether it is.
+bool MembershipDriver::noteRecordState(RecordState state) {
+  if (!lossLog_ || !messenger_ || !isRecordKeeper()) return false;
+  // A store that a member hosts ends when that member leaves, which is how such a world normally
+  // ends. If the others regroup instead, they are warned in the next epoch.
+  const bool isExpected = state == RecordState::kUnreachable &&
+                          session_->view().config.arbiter == Arbiter::kMajority &&
+                          !session_->status().departed().empty();
+  return !isExpected && lossLog_->onState(state);
+}
+
 void MembershipDriver::onStart(Session& session) {
   session_ = &session;
   pendingJoins_ = {session.rank()};
@@ -208,19 +230,35 @@ void MembershipDriver::step() {
   if (!node_.isCalling()) changed_.notify_all();
   if (onAdmitted_ && node_.hasJoined()) std::exchange(onAdmitted_, nullptr)(node_.view());
   if (actions.storeProposal) proposeToStore(actions.storeProposal);
+  if (actions.restoreRequest) restoreRecord(*actions.restoreRequest);
+  if (lossLog_ && !actions.restoreError.empty()) lossLog_->onRestoreError(actions.restoreError);
   if (session_ != nullptr) reportToSession();
 }
 
 void MembershipDriver::proposeToStore(const ViewPtr& proposal) {
-  const auto done = [this, epoch = proposal->epoch - 1](ViewPtr view, const Refusal& failure) {
+  const auto done = [this, epoch = proposal->epoch - 1](ViewPtr view, const StoreFailure& failure) {
     view ? node_.onStoreView(std::move(view)) : node_.onStoreFailure(epoch, failure);
     stepSoon();
   };
-  if (!publisher_) return done(nullptr, {"the coordinator is still joining"});
+  if (!publisher_) return done(nullptr, {Refusal{"the coordinator is still joining"}});
   try {
     publisher_->propose(proposal, done);
   } catch (const std::system_error& error) {
-    done(nullptr, {error.what()});
+    done(nullptr, {Refusal{error.what()}});
+  }
+}
+
+void MembershipDriver::restoreRecord(const RestoreRequest& request) {
+  const auto done = [this, epoch = request.view->epoch](const RestoreReply& reply) {
+    if (!reply.claim && reply.error.empty()) noteRecordState(RecordState::kPresent);
+    node_.onRestoreReply(epoch, reply);
+    stepSoon();
+  };
+  if (!publisher_) return done({.error = "this member is still joining"});
+  try {
+    publisher_->restore(request, done);
+  } catch (const std::system_error& error) {
+    done({.error = error.what()});
   }
 }
 

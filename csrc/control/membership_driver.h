@@ -9,6 +9,7 @@
 #include "control/membership_messenger.h"
 #include "control/record_publisher.h"
 #include "control/session.h"
+#include "control/store_loss_log.h"
 #include "membership/membership_node.h"
 
 namespace multiworld::control {
@@ -61,10 +62,13 @@ class MembershipDriver final : private Observer {
 
   bool isCurrent(const Session& session) const;
   bool isRecordKeeper() const;
+  bool checkRecord(const store::RecordRefresher::Done& done);
+  bool noteRecordState(store::RecordState state);
   void markLost(MemberId id, net::LossReason reason);
   void stepSoon();
   void step();
   void proposeToStore(const ViewPtr& proposal);
+  void restoreRecord(const RestoreRequest& request);
   void reportToSession();
 
   ControlPlane& plane_;
@@ -75,7 +79,8 @@ class MembershipDriver final : private Observer {
   Subscription observing_;
   std::optional<MembershipMessenger> messenger_;  // Empty once the driver has stopped.
   std::optional<RecordPublisher> publisher_;
-  uint64_t recordGeneration_ = 0;  // A forced view has another generation, and no record.
+  std::optional<StoreLossLog> lossLog_;  // Empty unless the world's store is checked periodically.
+  uint64_t recordGeneration_ = 0;        // A forced view has another generation, and no record.
   Subscription refreshing_;
   Subscription timer_;
   Subscription pruneTimer_;

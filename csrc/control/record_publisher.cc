@@ -1,11 +1,13 @@
 #include "control/record_publisher.h"
 
+#include "base/crypto.h"
 #include "base/log.h"
 #include "store/world_record.h"
 
 namespace multiworld::control {
 namespace {
 
+using store::RecordState;
 using store::Store;
 using store::StoreWorker;
 using store::WorldRecord;
@@ -13,56 +15,97 @@ using store::WorldRecord;
 // A compare-and-set fails only when another has just succeeded, so few attempts are needed.
 constexpr int kMaxAttempts = 16;
 
+// Whether the world of `view` may write its record in place of `bytes`, once it knows `view` to be
+// the latest. The root of another forming world took this one for dead, and will ask to join
+// instead.
+bool isVacant(const std::string& bytes, const View& view) {
+  const auto record = WorldRecord::decode(bytes);
+  if (!record) return bytes.empty();
+  if (record->generation() != view.config.generation) return !record->view;
+  return (record->view ? record->view->epoch : 0) < view.epoch;
+}
+
 struct PublishResult {
-  bool restored = false;  // The record had been lost.
-  std::string conflict;   // An error clause if the store holds another world's record.
+  RecordState state = RecordState::kUnreachable;
+  std::string conflict{};  // An error clause if the store holds another world's record.
 };
 
 PublishResult publishRecord(Store& store, const std::string& key, const WorldRecord& wanted) {
   const std::string bytes = wanted.encode();
-  PublishResult result;
-  for (int attempt = 0; attempt < kMaxAttempts && store.isReachable(); ++attempt) {
+  const View& view = *wanted.view;
+  bool wasMissing = false;
+  for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
+    if (!store.isReachable()) return {};
     const std::string current = store.read(key);
     const auto record = WorldRecord::decode(current);
     const bool ours = record && record->generation() == wanted.generation();
-    // The root of another forming world took this one for dead. It will ask to join instead.
-    const bool vacant =
-        current.empty() || (record && !ours && record->state == WorldRecord::State::kForming);
-    // The store arbiter must never be rebuilt from a member's memory, which may be out of date.
-    const bool restorable = vacant && wanted.view->config.arbiter == Arbiter::kMajority;
-    const bool behind =
-        record && ours && (!record->view || record->view->epoch <= wanted.view->epoch);
-    result.conflict =
-        record && record->view && !ours
-            ? "another has taken its name in the store, and newcomers will join that one"
-            : store::describeNewerRecord(current);
-    if (current == bytes || !(restorable || behind)) break;
+    if (current == bytes || (record && ours && record->view && record->view->epoch > view.epoch)) {
+      return {wasMissing ? RecordState::kRestored : RecordState::kPresent};
+    }
+    if (isVacant(current, view)) {
+      // This member's view may be out of date, so only a RecordRestorer writes it to the arbiter.
+      if (view.config.arbiter == Arbiter::kStore) break;
+      wasMissing = wasMissing || !ours;
+    } else if (!ours) {
+      return {RecordState::kTaken,
+              record ? "another has taken its name in the store, and newcomers will join that one"
+                     : store::describeNewerRecord(current)};
+    }
     store.replace(key, current, bytes);
-    result.restored = restorable;
   }
-  return result;
+  return {RecordState::kMissing};
 }
 
-// Throws EvictedError if the world has lost its name, and RegroupError if a retry may succeed.
-ViewPtr proposeView(Store& store, const std::string& key, const ViewPtr& proposal) {
-  if (!store.isReachable()) throw RegroupError("it cannot be reached");
+// Returns null if there is no view, and then `failure` says why. It is kept up to date, so that it
+// is also right if the store throws.
+ViewPtr proposeView(Store& store, const std::string& key, const ViewPtr& proposal,
+                    StoreFailure& failure) {
+  const auto refuse = [&failure](Refusal refusal) {
+    failure.refusal = std::move(refusal);
+    return nullptr;
+  };
+  if (!store.isReachable()) return refuse({"it cannot be reached"});
+  const View proposer{proposal->epoch - 1, {}, proposal->config};
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
     const std::string current = store.read(key);
     const auto record = WorldRecord::decode(current);
-    if (current.empty()) throw RegroupError("it has lost the world's record");
+    failure.recordIsMissing = isVacant(current, proposer);
+    if (record && record->state != WorldRecord::State::kClosing &&
+        record->generation() != proposal->config.generation) {
+      return refuse({"another world has taken the name", true});
+    }
+    if (failure.recordIsMissing) return refuse({"it has lost the world's record"});
     if (!record) {  // The record may still be this world's, so this is not an eviction.
       const std::string newer = store::describeNewerRecord(current);
-      throw RegroupError(newer.empty() ? "the world's record is unreadable" : newer);
+      return refuse({newer.empty() ? "the world's record is unreadable" : newer});
     }
-    if (record->generation() != proposal->config.generation) {
-      throw EvictedError("another world has taken the name");
-    }
-    const uint64_t epoch = record->view ? record->view->epoch : 0;
-    if (epoch >= proposal->epoch) return record->view;
-    if (epoch + 1 < proposal->epoch) throw RegroupError("it has gone back to an earlier epoch");
+    if (record->view && record->view->epoch >= proposal->epoch) return record->view;
+    failure.mayBeStored = true;
     store.replace(key, current, WorldRecord{WorldRecord::State::kFormed, {}, proposal}.encode());
   }
-  throw RegroupError("it does not take the world's record");
+  return refuse({"it does not take the world's record"});
+}
+
+// Carries out step 1 or step 3 of record_restorer.h. The claim is a closing record, which every
+// release knows. It is written only once, so it cannot come back after it has been replaced or
+// lost.
+RestoreReply restoreRecord(Store& store, const std::string& key, const RestoreRequest& request) {
+  if (!store.isReachable()) return {.error = "the store cannot be reached"};
+  if (request.claim) {
+    store.replace(key, store::closingRecord(*request.claim),
+                  WorldRecord{WorldRecord::State::kFormed, {}, request.view}.encode());
+  }
+  std::string current = store.read(key);
+  for (int attempt = 0; isVacant(current, *request.view); ++attempt) {
+    if (request.claim || attempt == kMaxAttempts) return {.error = "its key has changed meanwhile"};
+    const uint64_t claim = randomId();
+    store.replace(key, current, store::closingRecord(claim));
+    current = store.read(key);
+    if (current == store::closingRecord(claim)) return {claim};
+  }
+  const auto record = WorldRecord::decode(current);
+  if (record && record->generation() == request.view->config.generation) return {};
+  return {.error = "another world has taken the name"};
 }
 
 }  // namespace
@@ -73,31 +116,51 @@ RecordPublisher::RecordPublisher(const LocalMember& localMember, std::shared_ptr
       probe_(localMember),
       worker_(std::make_shared<StoreWorker>(plane_.loop, world_, std::move(store))) {}
 
-void RecordPublisher::publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored) {
+void RecordPublisher::publish(ViewPtr view, uint32_t waiting,
+                              std::function<void(RecordState)> onDone) {
   // The task may outlive this object, so only its completion dereferences `this`.
-  const auto done = [this, onRestored = std::move(onRestored)](const PublishResult& result) {
+  const auto done = [this, onDone = std::move(onDone)](const PublishResult& result) {
     // Two live worlds may share this name. Only warn, because either may hold the newer state.
     if (!result.conflict.empty() && !std::exchange(warnedOfConflict_, true)) {
       logLine(LogLevel::kWarning,
               concat("world ", quote(world_), " keeps running, but ", result.conflict));
     }
-    if (result.restored && onRestored) onRestored();
+    if (onDone) onDone(result.state);
   };
   const WorldRecord record{WorldRecord::State::kFormed, {}, std::move(view), waiting};
   worker_->schedule([key = store::recordKey(world_), record, done](Store& store) {
-    return std::bind_front(done, publishRecord(store, key, record));
+    try {
+      return std::bind_front(done, publishRecord(store, key, record));
+    } catch (const std::runtime_error& error) {
+      logLine(LogLevel::kDebug, concat("cannot publish ", quote(key), ": ", error.what()));
+      return std::bind_front(done, PublishResult{});
+    }
   });
 }
 
-void RecordPublisher::propose(ViewPtr proposal, std::function<void(ViewPtr, const Refusal&)> done) {
+void RecordPublisher::propose(ViewPtr proposal,
+                              std::function<void(ViewPtr, const StoreFailure&)> done) {
   worker_->post([key = store::recordKey(world_), proposal = std::move(proposal),
                  done = std::move(done)](Store& store) -> StoreWorker::Completion {
+    ViewPtr view;
+    StoreFailure failure;
     try {
-      return std::bind_front(done, proposeView(store, key, proposal), Refusal{});
-    } catch (const EvictedError& error) {
-      return std::bind_front(done, nullptr, Refusal{error.what(), true});
+      view = proposeView(store, key, proposal, failure);
     } catch (const std::exception& error) {
-      return std::bind_front(done, nullptr, Refusal{error.what()});
+      failure.refusal = {error.what()};
+    }
+    return std::bind_front(done, view, failure);
+  });
+}
+
+void RecordPublisher::restore(RestoreRequest request,
+                              std::function<void(const RestoreReply&)> done) {
+  worker_->post([key = store::recordKey(world_), request = std::move(request),
+                 done = std::move(done)](Store& store) {
+    try {
+      return std::bind_front(done, restoreRecord(store, key, request));
+    } catch (const std::exception& error) {
+      return std::bind_front(done, RestoreReply{.error = error.what()});
     }
   });
 }

@@ -5,7 +5,8 @@
 #include <string>
 
 #include "control/liveness_probe.h"
-#include "membership/message.h"
+#include "membership/membership_node.h"
+#include "store/record_refresher.h"
 #include "store/store_worker.h"
 
 namespace multiworld::control {
@@ -21,14 +22,17 @@ class RecordPublisher {
   std::string restartAddress() const { return worker_->store().restartAddress(); }
   bool isServedHere() const { return worker_->store().isServedHere(); }
 
-  // Updates the record to `view`, unless the record is newer or belongs to another world. Under the
-  // majority arbiter, a record that is missing or names a world that is still forming is
-  // overwritten too, and then `onRestored` is called. Supersedes a pending publish.
-  void publish(ViewPtr view, uint32_t waiting, std::function<void()> onRestored = {});
+  // Updates the record to `view`, unless the record is newer or belongs to another world that has
+  // formed. A record that the store has lost is written only under the majority arbiter. Supersedes
+  // a pending publish, whose `onDone` is then not called.
+  void publish(ViewPtr view, uint32_t waiting, std::function<void(store::RecordState)> onDone = {});
 
   // Proposes a view to the store arbiter. Calls `done` with the view that was chosen for the
   // proposal's epoch or a later one, or with null and the reason for the failure.
-  void propose(ViewPtr proposal, std::function<void(ViewPtr, const Refusal&)> done);
+  void propose(ViewPtr proposal, std::function<void(ViewPtr, const StoreFailure&)> done);
+
+  // Makes a RecordRestorer's write to the store arbiter.
+  void restore(RestoreRequest request, std::function<void(const RestoreReply&)> done);
 
   // Call this once the member has left. Erases the record if all the other members have left too,
   // and releases the store. No handler is called afterwards.

@@ -44,6 +44,9 @@ class Coordinator {
   void receive(const MembershipMessage& message, Time now);
   void onStoreFailure(const Refusal& failure);
 
+  // The proposal found no record, and the record is back. The next step proposes again.
+  void onRecordRestored() { awaitingStore_ = false; }
+
   // Advances the view change. Call this after every event, and at nextStep().
   void step(Time now);
   Time nextStep() const { return nextStep_; }

@@ -83,8 +83,20 @@ void MembershipNode::onConflict(int rank) {
   changed_ |= peers_.conflicting.insert(rank).second;
 }
 
-void MembershipNode::onStoreFailure(uint64_t epoch, const Refusal& failure) {
-  if (coordinator_ && view_->epoch == epoch) coordinator_->onStoreFailure(failure);
+void MembershipNode::onStoreFailure(uint64_t epoch, const StoreFailure& failure) {
+  if (!coordinator_ || !restorer_ || view_->epoch != epoch) return;
+  restorer_->onProposalFailed(failure.mayBeStored);
+  if (!failure.recordIsMissing) return coordinator_->onStoreFailure(failure.refusal);
+  deferredRefusal_ = failure.refusal;
+  restorer_->start();
+}
+
+void MembershipNode::onRecordMissing() {
+  if (restorer_) restorer_->start();
+}
+
+void MembershipNode::onRestoreReply(uint64_t epoch, const RestoreReply& reply) {
+  if (restorer_ && view_->epoch == epoch) restorer_->onReply(reply);
 }
 
 MembershipNode::Actions MembershipNode::step(Time now) {
@@ -92,13 +104,15 @@ MembershipNode::Actions MembershipNode::step(Time now) {
   do {
     for (; !inbox_.empty(); inbox_.pop_front()) handle(inbox_.front(), now);
     sendUpdates(now);
+    runRestorer(now);
     runCoordinator(now);
   } while (!inbox_.empty());
   return std::exchange(actions_, {});
 }
 
 Time MembershipNode::nextStep() const {
-  return std::min(nextRetry_, coordinator_ ? coordinator_->nextStep() : kNever);
+  return std::min({nextRetry_, coordinator_ ? coordinator_->nextStep() : kNever,
+                   restorer_ ? restorer_->nextStep() : kNever});
 }
 
 void MembershipNode::handle(const MembershipMessage& message, Time now) {
@@ -129,6 +143,9 @@ void MembershipNode::handleAsMember(const MembershipMessage& message, Time now) 
   // A partition may be one-way, so a lost sender stays lost until a new watch reaches it.
   if (peers_.lost.contains(rank)) actions_.watches.push_back(message.from);
 
+  if (restorer_ && (message.kind == Kind::kPrepare || message.kind == Kind::kPromise)) {
+    return restorer_->receive(message);
+  }
   switch (message.kind) {
     case Kind::kPoll: subscribers_.insert(rank); return checkInWith(rank, now);
     case Kind::kUnchanged:
@@ -187,6 +204,11 @@ void MembershipNode::switchView(ViewPtr view) {
   });
   endCall(std::nullopt);
   coordinator_.reset();
+  restorer_.reset();
+  deferredRefusal_.reset();
+  if (role_ == Role::kMember && view_->config.arbiter == Arbiter::kStore) {
+    restorer_.emplace(view_, heartbeatTimeout_, peers_);
+  }
   broken_ = changed_ = false;
   peers_ = {};
   acceptor_ = {};
@@ -265,12 +287,30 @@ void MembershipNode::checkInWith(int rank, Time now) {
   send(view_->members[rank], {Kind::kCheckIn, std::move(checkIn)});
 }
 
+void MembershipNode::runRestorer(Time now) {
+  if (!restorer_) return;
+  restorer_->step(now);
+  RecordRestorer::Output output = restorer_->takeOutput();
+  for (auto& [rank, message] : output.messages) send(view_->members[rank], std::move(message));
+  if (output.request) actions_.restoreRequest = std::move(output.request);
+  if (!output.ended) return;
+  actions_.restoreError = output.error;
+  std::optional<Refusal> refusal = std::exchange(deferredRefusal_, std::nullopt);
+  if (!refusal || !coordinator_) return;
+  if (output.error.empty()) return coordinator_->onRecordRestored();
+  if (!refusal->isFinal) refusal->why += ", which cannot be put back: " + output.error;
+  coordinator_->onStoreFailure(*refusal);
+}
+
 void MembershipNode::runCoordinator(Time now) {
   if (!coordinator_) return;
   coordinator_->step(now);
   Coordinator::Output output = coordinator_->takeOutput();
   for (auto& [rank, message] : output.messages) send(view_->members[rank], std::move(message));
-  if (output.storeProposal) actions_.storeProposal = std::move(output.storeProposal);
+  if (output.storeProposal && restorer_) {
+    restorer_->onProposal();
+    actions_.storeProposal = std::move(output.storeProposal);
+  }
   if (output.chosen) learnView(std::move(output.chosen), true);
 }
 

@@ -12,7 +12,8 @@
 //      replies with its view to any message from an earlier epoch. That is how slow members catch
 //      up, and how evicted ones find out.
 //
-// A newcomer sends a join request to its contact, which lists the newcomer in its check-ins.
+// A newcomer sends a join request to its contact, which lists the newcomer in its check-ins. If the
+// store arbiter has lost the world's record, a RecordRestorer puts it back.
 //
 // Messages are lost when a connection fails, so every request is retried until it is answered.
 
@@ -25,8 +26,16 @@
 #include <vector>
 
 #include "membership/coordinator.h"
+#include "membership/record_restorer.h"
 
 namespace multiworld {
+
+// Why the store arbiter gave no view for a proposal.
+struct StoreFailure {
+  Refusal refusal{};
+  bool mayBeStored = false;      // A write of the proposal was sent.
+  bool recordIsMissing = false;  // `refusal` then applies only if the record cannot be put back.
+};
 
 class MembershipNode {
  public:
@@ -35,6 +44,8 @@ class MembershipNode {
     std::vector<std::pair<MemberInfo, MembershipMessage>> messages;
     std::vector<MemberInfo> watches;  // Report their liveness with onReached() and onLost().
     ViewPtr storeProposal;            // Report the result with onStoreView() or onStoreFailure().
+    std::optional<RestoreRequest> restoreRequest;  // Report the result with onRestoreReply().
+    std::string restoreError;                      // Why the record could not be put back.
   };
 
   enum class Role : uint8_t { kDetached, kJoiner, kMember, kEvicted };
@@ -76,7 +87,11 @@ class MembershipNode {
 
   // The store arbiter's answer to a proposal. `epoch` is the epoch in which it was made.
   void onStoreView(ViewPtr view) { learnView(std::move(view), true); }
-  void onStoreFailure(uint64_t epoch, const Refusal& failure);
+  void onStoreFailure(uint64_t epoch, const StoreFailure& failure);
+
+  // Tries to put the record back into the store arbiter. A report that is out of date does no harm.
+  void onRecordMissing();
+  void onRestoreReply(uint64_t epoch, const RestoreReply& reply);
 
   // Call this after any of the events above, and at nextStep().
   Actions step(Time now);
@@ -87,11 +102,15 @@ class MembershipNode {
 
   // Whether this node has no view change under way. It then needs to watch only its joiners.
   bool isIdle() const {
-    return role_ != Role::kJoiner && !isCalling() && !(coordinator_ && coordinator_->isActive());
+    return role_ != Role::kJoiner && !isCalling() && !(coordinator_ && coordinator_->isActive()) &&
+           !(restorer_ && restorer_->isActive());
   }
 
-  // Whether this member has not voted on the next view, and so may abstain when it leaves.
-  bool mayAbstain() const { return !acceptor_.hasVoted(); }
+  // Whether this member has had no part in choosing the next view, and so may abstain when it
+  // leaves.
+  bool mayAbstain() const {
+    return !acceptor_.hasVoted() && !(restorer_ && restorer_->mayHaveStoredView());
+  }
 
  private:
   bool isOwnWorld(uint64_t generation) const {
@@ -106,6 +125,7 @@ class MembershipNode {
   bool reviewContact(Time now);
   void chooseContact();
   void checkInWith(int rank, Time now);
+  void runRestorer(Time now);
   void runCoordinator(Time now);
   void send(const MemberInfo& to, MembershipMessage message);
 
@@ -128,6 +148,8 @@ class MembershipNode {
   PeerStates peers_;
   Acceptor acceptor_;
   std::optional<Coordinator> coordinator_;
+  std::optional<RecordRestorer> restorer_;  // Every member has one under the store arbiter.
+  std::optional<Refusal> deferredRefusal_;  // Of the proposal that waits for the restorer.
   int contact_ = -1;  // The rank that this node sends its check-ins or its join request to.
   std::set<int> subscribers_;  // The coordinators that get a check-in after each change of state.
   bool changed_ = false;       // The state has changed since the last check-ins.

@@ -38,6 +38,10 @@ struct Refusal {
   bool isFinal = false;  // Another world has taken the name, so no later call can succeed.
 };
 
+// Under the store arbiter, kPrepare asks a member to confirm the record (record_restorer.h), and
+// kPromise is its answer. Both have a ballot of zero, and the round's number in `checkIn.callId`. A
+// member that cannot confirm gives a `refusal`. Release 0.3 would close the connection at a new
+// kind.
 struct MembershipMessage {
   enum class Kind : uint8_t {
     // To a coordinator. In both Paxos replies, `ballot` is the highest ballot that the sender has

@@ -4,12 +4,12 @@
 
 namespace multiworld::store {
 
-Subscription RecordRefresher::add(const std::string& address, Publish publish) {
+Subscription RecordRefresher::add(const std::string& address, World world) {
   Group& group = groups_[address];
   if (!group.timer)
     group.timer = loop_.after(kRecordRefreshPeriod, [this, address] { checkNext(address); });
   const uint64_t id = nextId_++;
-  group.worlds.emplace(id, std::move(publish));
+  group.worlds.emplace(id, std::move(world));
   return Subscription([this, address, id] {
     auto& worlds = groups_.at(address).worlds;
     worlds.erase(id);
@@ -20,18 +20,28 @@ Subscription RecordRefresher::add(const std::string& address, Publish publish) {
 void RecordRefresher::checkNext(const std::string& address) {
   Group& group = groups_.at(address);
   group.timer = loop_.after(kRecordRefreshPeriod, [this, address] { checkNext(address); });
+  const Done done = std::bind_front(&RecordRefresher::onChecked, this, address);
   auto world = group.worlds.lower_bound(group.next);
   for (size_t asked = 0; asked < group.worlds.size(); ++asked, ++world) {
     if (world == group.worlds.end()) world = group.worlds.begin();
     group.next = world->first + 1;
-    if (world->second([this, address] { restoreAll(address); })) return;
+    if (group.urgent > 0) --group.urgent;
+    if (world->second.check(done)) return;
   }
 }
 
-void RecordRefresher::restoreAll(const std::string& address) {
-  const auto group = groups_.find(address);
-  if (group == groups_.end()) return;
-  for (const auto& [id, publish] : group->second.worlds) publish({});
+void RecordRefresher::onChecked(const std::string& address, RecordState state, bool isNews) {
+  const auto found = groups_.find(address);
+  if (found == groups_.end()) return;
+  Group& group = found->second;
+  if (isNews && state == RecordState::kUnreachable) {
+    // A check of its own could cost each world a timeout.
+    for (const auto& [id, world] : group.worlds) world.onUnreachable();
+    group.urgent = 0;
+  } else if (isNews) {
+    group.urgent = group.worlds.size() - 1;
+  }
+  if (group.urgent > 0) checkNext(address);
 }
 
 }  // namespace multiworld::store

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <string>
@@ -8,29 +9,45 @@
 
 namespace multiworld::store {
 
-// Restores the records of this process's worlds after their store has restarted. In each period,
-// one world per store checks its record, round-robin. Only if that record was missing do the others
-// publish theirs, so the steady cost does not grow with the number of worlds. Guarded by the loop's
-// lock.
+// What a world has found in its store.
+enum class RecordState : uint8_t {
+  kPresent,
+  kRestored,  // The record was missing, and has just been written again.
+  kMissing,
+  kTaken,  // The key holds something that this world must not overwrite.
+  kUnreachable,
+};
+
+// Finds out that a store is lost or has restarted, for all the worlds of this process. In each
+// period, one world per store checks its record, round-robin, so the steady cost does not grow with
+// the number of worlds. If that world finds a change, the others check too. They do so one after
+// another, because each check takes a thread and a connection. Guarded by the loop's lock.
 class RecordRefresher {
  public:
-  // Publishes a world's record, and calls `onRestored` if it was missing. Does nothing and returns
-  // false if another member is responsible for the record.
-  using Publish = std::function<bool(std::function<void()> onRestored)>;
+  // `isNews` means that the world did not know of the state before.
+  using Done = std::function<void(RecordState state, bool isNews)>;
+
+  struct World {
+    // Starts a check. Does nothing and returns false if another member keeps the record.
+    std::function<bool(const Done&)> check;
+    // Another world has found the store unreachable.
+    std::function<void()> onUnreachable;
+  };
 
   explicit RecordRefresher(EventLoop& loop) : loop_(loop) {}
 
-  Subscription add(const std::string& address, Publish publish);
+  Subscription add(const std::string& address, World world);
 
  private:
   struct Group {
-    std::map<uint64_t, Publish> worlds;
+    std::map<uint64_t, World> worlds;
     uint64_t next = 0;
+    size_t urgent = 0;  // How many worlds are still to be asked without waiting for the period.
     Subscription timer;
   };
 
   void checkNext(const std::string& address);
-  void restoreAll(const std::string& address);
+  void onChecked(const std::string& address, RecordState state, bool isNews);
 
   EventLoop& loop_;
   std::map<std::string, Group> groups_;

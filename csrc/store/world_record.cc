@@ -45,10 +45,13 @@ std::string recordKey(const std::string& world) {
   return std::string(kRecordPrefix) + world;
 }
 
+std::string closingRecord(uint64_t nonce) {
+  return WorldRecord{WorldRecord::State::kClosing, {.id = nonce}}.encode();
+}
+
 void eraseRecord(Store& store, const std::string& world, const std::string& bytes) {
   const std::string key = recordKey(world);
-  const std::string closing =
-      WorldRecord{WorldRecord::State::kClosing, {.id = randomId()}}.encode();
+  const std::string closing = closingRecord(randomId());
   store.replace(key, bytes, closing);
   if (store.read(key) == closing) store.erase(key);
 }

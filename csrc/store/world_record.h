@@ -39,8 +39,11 @@ std::string describeNewerRecord(std::string_view bytes);
 
 std::string recordKey(const std::string& world);
 
+// A record in the state kClosing, which makes a new world of the same name wait.
+std::string closingRecord(uint64_t nonce);
+
 // Erases the record if it still equals `bytes`. Stores have no compare-and-delete, so the record is
-// first set to kClosing, which makes a new world of the same name wait.
+// first replaced with a closing one.
 void eraseRecord(Store& store, const std::string& world, const std::string& bytes);
 
 }  // namespace multiworld::store

@@ -85,6 +85,24 @@ TEST(GossipState, RejectsRanksOutsideTheWorld) {
 }
 
 // The control loop batches events, so a loss can arrive before the first step in a new view.
+TEST(MembershipNode, TheAnswerOfRelease03DoesNotConfirmALostRecord) {
+  MembershipNode node({.id = 1}, 1s);
+  node.installView(std::make_shared<const View>(View{0, {{.id = 1}, {.id = 2}}}));
+  node.onRecordMissing();
+  const MembershipMessage request = node.step(Time(1s)).messages.at(0).second;
+
+  // That release gives every kPrepare to its acceptor, whatever the arbiter.
+  Acceptor acceptor;
+  MembershipMessage answer = acceptor.handle(request);
+  EXPECT_FALSE(acceptor.hasVoted());
+  answer.from = {.id = 2};
+  answer.rank = 1;
+  node.receive(answer);
+  const MembershipNode::Actions actions = node.step(Time(2s));
+  EXPECT_FALSE(actions.restoreRequest);
+  EXPECT_EQ(actions.restoreError, "rank 1 runs release 0.3, which cannot confirm the record");
+}
+
 TEST(MembershipNode, ANewcomerHasAContactEvenIfEveryMemberIsLostAtOnce) {
   MembershipNode node({.id = 2}, 1s);
   node.requestJoin(std::make_shared<const View>(View{0, {{.id = 1}}}));

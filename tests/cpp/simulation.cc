@@ -88,9 +88,17 @@ void Simulation::cut(int from, int to) {
   checkWatch(to, from);
 }
 
+void Simulation::emptyStore() {
+  trace("the store loses its keys");
+  stored_.reset();
+  claim_.reset();
+  if (!std::exchange(checksRecord_, true)) checkRecord();
+}
+
 void Simulation::heal() {
   trace("the network heals");
   storeWorks_ = true;
+  delaysRestore_ = false;
   latency_ = 1ms;
   for (const auto& [from, to] : std::exchange(cuts_, {})) checkWatch(to, from);
 }
@@ -101,7 +109,7 @@ void Simulation::addNewcomer() {
   const auto poll = [this, index](const auto& again) -> void {
     deliver(index, upTo(kHeartbeatTimeout), [this, again](Node& node) {
       // The record holds the latest view under either arbiter, since the members publish it.
-      if (storeWorks_) node.protocol.requestJoin(latest());
+      if (storeWorks_) node.protocol.requestJoin(stored_ ? latest() : nullptr);
       if (!node.started) again(again);
     });
   };
@@ -155,6 +163,8 @@ void Simulation::step(int index) {
   for (const MemberInfo& info : actions.watches) watch(index, indexOf(info));
   for (auto& [info, message] : actions.messages) send(index, indexOf(info), std::move(message));
   if (actions.storeProposal) proposeToStore(index, std::move(actions.storeProposal));
+  if (actions.restoreRequest) restoreRecord(index, *actions.restoreRequest);
+  if (!actions.restoreError.empty()) trace(index, " cannot restore: ", actions.restoreError);
   runProgram(index);
 
   if (const Time next = node.protocol.nextStep(); next < node.timer) {
@@ -254,14 +264,63 @@ void Simulation::revoke(uint64_t epoch, const Failure& failure) {
 void Simulation::proposeToStore(int index, ViewPtr proposal) {
   nodes_[index]->cost.storeCalls += 3;  // Read, compare and set, read.
   after(upTo(2 * latency_), [this, index, proposal = std::move(proposal)] {
-    const bool follows = stored_->epoch + 1 == proposal->epoch || bug_ == Bug::kStoreDoesNotCompare;
+    const uint64_t epoch = proposal->epoch - 1;
+    const bool follows = stored_ && (stored_->epoch == epoch || bug_ == Bug::kStoreDoesNotCompare);
     // A store call that fails may still have written.
-    if (follows && (storeWorks_ || below(4) == 0)) checkView(stored_ = proposal);
+    const bool writes = follows && (storeWorks_ || below(4) == 0);
+    if (writes) checkView(stored_ = proposal);
+    const StoreFailure failure{{"it failed"}, writes && bug_ != Bug::kProposersForget, storeWorks_};
+    const ViewPtr answer = storeWorks_ && !isVacant(epoch) ? stored_ : nullptr;
+    deliver(index, upTo(latency_), [=](Node& node) {
+      if (answer) return node.protocol.onStoreView(answer);
+      node.protocol.onStoreFailure(epoch, failure);
+    });
+  });
+}
+
+void Simulation::restoreRecord(int index, const RestoreRequest& request) {
+  nodes_[index]->cost.storeCalls += 3;
+  const bool isLate = request.claim && std::exchange(delaysRestore_, false);
+  after(upTo(2 * latency_), [=, this] {
+    RestoreReply reply{.error = "it failed"};
+    if (storeWorks_ && !isLate) {
+      reply = applyToStore(request);
+    } else if (isLate || below(4) == 0) {
+      after(upTo(8 * kHeartbeatTimeout), [=, this] { applyToStore(request); });
+    }
     deliver(index, upTo(latency_),
-            [answer = storeWorks_ ? stored_ : nullptr, proposal](Node& node) {
-              answer ? node.protocol.onStoreView(answer)
-                     : node.protocol.onStoreFailure(proposal->epoch - 1, {"it is down"});
-            });
+            [=](Node& node) { node.protocol.onRestoreReply(request.view->epoch, reply); });
+  });
+}
+
+RestoreReply Simulation::applyToStore(const RestoreRequest& request) {
+  if (!isVacant(request.view->epoch)) return {};
+  if (!request.claim) {
+    stored_.reset();
+    return {claim_ = ++claims_};
+  }
+  if (claim_ != request.claim && bug_ != Bug::kRestoreWithoutClaim) return {.error = "no claim"};
+  trace("the store gets the record of epoch ", request.view->epoch, " back");
+  ++restores_;
+  claim_.reset();
+  stored_ = request.view;
+  return {};
+}
+
+// Models the periodic check. The lowest living rank of each view makes it, even of an old view.
+void Simulation::checkRecord() {
+  after(upTo(kRecordRefreshPeriod), [this] {
+    checksRecord_ = !stored_;
+    if (!checksRecord_) return;
+    for (int index = 0; storeWorks_ && index < std::ssize(nodes_); ++index) {
+      const ViewPtr& view = nodes_[index]->started;
+      if (!view) continue;
+      const auto keeper = std::ranges::find_if(
+          view->members, [this](const MemberInfo& info) { return nodes_[indexOf(info)]->alive; });
+      if (keeper == view->members.end() || indexOf(*keeper) != index) continue;
+      deliver(index, upTo(latency_), [](Node& node) { node.protocol.onRecordMissing(); });
+    }
+    checkRecord();
   });
 }
 
@@ -353,6 +412,13 @@ std::optional<std::string> Simulation::stall() const {
   }
   const bool allowed = responsive > 0 && responsive + waiting >= view.config.minSize &&
                        (view.config.arbiter == Arbiter::kStore || isMajority(living, voters));
+  // A lost record must come back if it has had no successor, and every member can confirm that.
+  if (!stored_) {
+    const bool confirmable = current == latest() && std::ranges::count(living, true) > 0 &&
+                             std::ranges::equal(voters, living, std::less_equal());
+    if (!confirmable) return std::nullopt;
+    return concat("the record of epoch ", view.epoch, " was not put back");
+  }
   if (!allowed || (stable && waiting == 0)) return std::nullopt;
   return concat("no progress from epoch ", view.epoch, ", with ", responsive, " of ", view.size(),
                 " members able and ", waiting, " waiting");

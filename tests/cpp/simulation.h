@@ -33,6 +33,8 @@ enum class Bug : uint8_t {
   kDeadAbstain,      // A dead member is reported as having abstained, which shrinks the quorum.
   kAcceptorsForget,  // A promise omits the view that its sender has accepted.
   kStoreDoesNotCompare,
+  kProposersForget,  // A proposal that the store took before it failed is reported as never sent.
+  kRestoreWithoutClaim,  // A confirmed record is written to any key that lacks it.
 };
 
 struct Cost {
@@ -73,6 +75,8 @@ class Simulation {
   void addNewcomer();
   void callRegroup(int node);
   void setStore(bool working) { storeWorks_ = working; }
+  void emptyStore();
+  void delayNextRestore() { delaysRestore_ = true; }  // Its write arrives after it has timed out.
   void setLatency(Duration longest) { latency_ = longest; }
   void heal();
 
@@ -89,6 +93,7 @@ class Simulation {
 
   const std::vector<std::unique_ptr<Node>>& nodes() const { return nodes_; }
   const ViewPtr& latest() const { return views_.rbegin()->second; }
+  uint64_t restores() const { return restores_; }
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:
@@ -104,6 +109,10 @@ class Simulation {
   void loseWatch(int from, int to, MemberState state);
   void revoke(uint64_t epoch, const Failure& failure);
   void proposeToStore(int node, ViewPtr proposal);
+  void restoreRecord(int node, const RestoreRequest& request);
+  RestoreReply applyToStore(const RestoreRequest& request);
+  void checkRecord();
+  bool isVacant(uint64_t epoch) const { return !stored_ || stored_->epoch < epoch; }
   void runProgram(int node);
   void startEpoch(int node);
   void checkView(const ViewPtr& view);
@@ -120,7 +129,12 @@ class Simulation {
   std::vector<std::unique_ptr<Node>> nodes_;
   std::set<std::pair<int, int>> cuts_;
   bool storeWorks_ = true;
-  ViewPtr stored_;
+  ViewPtr stored_;                 // Null if the store has lost the record.
+  std::optional<uint64_t> claim_;  // What a RecordRestorer has put in its place.
+  uint64_t claims_ = 0;
+  uint64_t restores_ = 0;
+  bool delaysRestore_ = false;
+  bool checksRecord_ = false;
   std::set<uint64_t> revoked_;
 
   std::map<uint64_t, ViewPtr> views_;  // The first view of each epoch that any node held.

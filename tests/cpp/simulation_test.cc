@@ -50,17 +50,33 @@ void injectFault(Simulation& world) {
   }
 }
 
+// Most faults end the chance of a restore for good, so these are mostly the ones that do not.
+void injectStoreFault(Simulation& world) {
+  const int count = static_cast<int>(world.nodes().size());
+  switch (world.below(10)) {
+    case 0:
+    case 1:
+    case 2: return world.emptyStore();
+    case 3: return world.delayNextRestore();
+    case 4: return world.setStore(world.below(2) == 0);
+    case 5: return world.addNewcomer();
+    case 6:  // Long enough for the others to go on without it.
+      return world.pause(static_cast<int>(world.below(count)), world.upTo(10 * kHeartbeatTimeout));
+    case 7: return world.heal();
+    default: return injectFault(world);
+  }
+}
+
 struct Outcome {
   std::optional<std::string> problem;
   uint64_t epochs = 0;
   uint64_t fingerprint = 0;
+  uint64_t restores = 0;
 };
 
-Outcome simulate(uint64_t seed, int size, Bug bug = Bug::kNone) {
-  const int minSize = seed % 7 == 0 ? (size + 1) / 2 : 1;
-  Simulation world(seed, size, seed % 2 == 0 ? Arbiter::kStore : Arbiter::kMajority, minSize, bug);
-  for (uint64_t faults = 1 + world.below(12); faults > 0; --faults) {
-    injectFault(world);
+Outcome runFaults(Simulation& world, uint64_t maxFaults, void (*inject)(Simulation&)) {
+  for (uint64_t faults = 1 + world.below(maxFaults); faults > 0; --faults) {
+    inject(world);
     // The next fault comes in the middle of the regroup, around the next timeout, or later.
     const Duration pauses[] = {15ms, 15ms, kHeartbeatTimeout / 2, 4 * kHeartbeatTimeout};
     world.runFor(world.below(4) == 0 ? kHeartbeatTimeout + world.upTo(15ms)
@@ -69,7 +85,18 @@ Outcome simulate(uint64_t seed, int size, Bug bug = Bug::kNone) {
   world.heal();
   world.runFor(45 * kHeartbeatTimeout);
   return {world.violation() ? world.violation() : world.stall(), world.latest()->epoch,
-          world.fingerprint()};
+          world.fingerprint(), world.restores()};
+}
+
+Outcome simulate(uint64_t seed, int size, Bug bug = Bug::kNone) {
+  const int minSize = seed % 7 == 0 ? (size + 1) / 2 : 1;
+  Simulation world(seed, size, seed % 2 == 0 ? Arbiter::kStore : Arbiter::kMajority, minSize, bug);
+  return runFaults(world, 12, injectFault);
+}
+
+Outcome simulateStoreLoss(uint64_t seed, int size, Bug bug = Bug::kNone) {
+  Simulation world(seed, size, Arbiter::kStore, 1, bug);
+  return runFaults(world, 24, injectStoreFault);
 }
 
 int sizeFor(uint64_t seed) {
@@ -77,21 +104,30 @@ int sizeFor(uint64_t seed) {
                           : 2 + static_cast<int>(seed / 2 % 7);
 }
 
-TEST(Simulation, IsSafeAndLiveUnderFaults) {
+// Runs the chosen seeds. `progress` counts the events that the faults are meant to cause.
+void runSeeds(Outcome (*run)(uint64_t, int, Bug), uint64_t Outcome::* progress) {
   unsigned long first = 0;
   unsigned long count = 5000;
   if (const char* seeds = std::getenv("MULTIWORLD_SEEDS")) {
     ASSERT_EQ(std::sscanf(seeds, "%lu:%lu", &first, &count), 2);
   }
   tracing = count == 1;
-  uint64_t epochs = 0;
+  uint64_t events = 0;
   for (uint64_t seed = first; seed < first + count; ++seed) {
-    const Outcome outcome = simulate(seed, sizeFor(seed));
+    const Outcome outcome = run(seed, sizeFor(seed), Bug::kNone);
     ASSERT_EQ(outcome.problem, std::nullopt) << "replay with MULTIWORLD_SEEDS=" << seed << ":1";
-    epochs += outcome.epochs;
+    events += outcome.*progress;
   }
-  EXPECT_TRUE(count < 100 || epochs > count / 2) << "the faults must make the worlds regroup";
-  std::printf("%lu seeds, %lu epochs\n", count, epochs);
+  EXPECT_TRUE(count < 100 || events > count / 2) << "the faults must have an effect";
+  std::printf("%lu seeds, %lu events\n", count, events);
+}
+
+TEST(Simulation, IsSafeAndLiveUnderFaults) {
+  runSeeds(simulate, &Outcome::epochs);
+}
+
+TEST(Simulation, IsSafeAndLiveThoughTheStoreLosesTheRecord) {
+  runSeeds(simulateStoreLoss, &Outcome::restores);
 }
 
 TEST(Simulation, IsSafeAndLiveInLargeWorlds) {
@@ -107,16 +143,34 @@ TEST(Simulation, IsDeterministic) {
   EXPECT_NE(simulate(7, 5).fingerprint, simulate(9, 5).fingerprint);
 }
 
+void findBug(Outcome (*run)(uint64_t, int, Bug), Bug bug) {
+  uint64_t seed = 0;
+  while (!run(seed, sizeFor(seed), bug).problem.value_or("").starts_with("there are two views")) {
+    ASSERT_LT(++seed, 100000U) << "bug " << static_cast<int>(bug) << " went unnoticed";
+  }
+  std::printf("bug %d: two views at seed %lu\n", static_cast<int>(bug), seed);
+}
+
 TEST(Simulation, FindsPlantedBugs) {
   for (const Bug bug : {Bug::kDeadAbstain, Bug::kAcceptorsForget, Bug::kStoreDoesNotCompare}) {
-    uint64_t seed = 0;
-    while (!simulate(seed, sizeFor(seed), bug)
-                .problem.value_or("")
-                .starts_with("there are two views")) {
-      ASSERT_LT(++seed, 100000U) << "bug " << static_cast<int>(bug) << " went unnoticed";
-    }
-    std::printf("bug %d: two views at seed %lu\n", static_cast<int>(bug), seed);
+    findBug(simulate, bug);
   }
+}
+
+TEST(Simulation, FindsPlantedBugsInRestoringTheRecord) {
+  for (const Bug bug : {Bug::kDeadAbstain, Bug::kProposersForget, Bug::kRestoreWithoutClaim}) {
+    findBug(simulateStoreLoss, bug);
+  }
+}
+
+TEST(Simulation, ARestoreCostsEachMemberTwoMessages) {
+  Simulation world(1, 1024, Arbiter::kStore);
+  world.emptyStore();
+  world.runFor(5 * kHeartbeatTimeout);
+  EXPECT_EQ(world.restores(), 1U);
+  EXPECT_EQ(world.nodes()[0]->cost.storeCalls, 6U);
+  EXPECT_EQ(world.nodes()[0]->cost.messages, 2U * 1023);
+  EXPECT_EQ(world.nodes()[1023]->cost.messages, 2U);
 }
 
 // Prints the cost of a regroup after rank 0 dies: the mean per member, and the coordinator's.

@@ -105,7 +105,7 @@ def test_members_that_leave_cause_no_error_and_no_loss_of_majority(cluster):
     assert cluster.run_world(main, 5)[3:] == [(2, [])] * 2
 
 
-def test_a_lost_store_stops_the_store_arbiter_and_nothing_else(cluster):
+def test_a_lost_store_stops_the_store_arbiter_until_it_is_back(cluster):
     address, flags = cluster.start_store(), Flags(3)
 
     def main(rank):
@@ -118,8 +118,8 @@ def test_a_lost_store_stops_the_store_arbiter_and_nothing_else(cluster):
         with pytest.raises(mw.RegroupError, match="no store"):
             world.regroup()
         failed.barrier(rank)
-        with pytest.raises(mw.RegroupError, match="lost the world's record"):
-            world.regroup()
+        world.regroup()
+        assert (world.epoch, len(gather_pids(world))) == (1, 2)
         done.barrier(rank)
 
     passed, failed, done = Flags(2), Flags(3), Flags(2)
@@ -170,11 +170,12 @@ def await_record(cluster, address, state, size):
     cluster.start(wait).result()
 
 
-def test_a_majority_takes_its_name_back_from_a_newcomer_that_found_the_store_empty(cluster):
+@pytest.mark.parametrize("arbiter", ["store", "majority"])
+def test_a_world_takes_its_name_back_from_a_newcomer_that_found_the_store_empty(cluster, arbiter):
     address, created = cluster.start_store(), Flags()
 
     def join(initial_size):
-        return mw.join_world("w", address, initial_size=initial_size, arbiter="majority")
+        return mw.join_world("w", address, initial_size=initial_size, arbiter=arbiter)
 
     def member():
         world = join(1)
