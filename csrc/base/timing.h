@@ -58,6 +58,10 @@ inline constexpr Duration kMinStorePollInterval = 200us;
 inline constexpr Duration kMaxStorePollInterval = 200ms;
 // The lower bound once the record names a bootstrap root. Polling then only detects a new root.
 inline constexpr Duration kFormingPollInterval = 10ms;
+// The least interval between the dials of a process that a record names, and that has not answered.
+inline constexpr Duration kSilentProcessDialPeriod = 1s;
+// How long that goes on after the last join that met it. A job may load a model between two groups.
+inline constexpr Duration kSilentProcessRetention = 300s;
 // Timeout for a file store's lock. It is short so that a join that times out can blame the lock.
 inline constexpr Duration kJoinLockTimeout = 100ms;
 // The least time that DNS gets, so that a very short join timeout is not blamed on DNS.

@@ -5,6 +5,7 @@
 
 #include "base/crypto.h"
 #include "base/text.h"
+#include "control/silent_processes.h"
 #include "io/event_loop.h"
 #include "io/machine.h"
 #include "net/graceful_closer.h"
@@ -29,6 +30,7 @@ struct ControlPlane {
   net::HeartbeatSender heartbeatSender{loop};
   net::GracefulCloser closer{loop};
   store::RecordRefresher recordRefresher{loop};
+  SilentProcesses silentProcesses{loop};
 
   // How many closed worlds are still removing their records. Process exit waits briefly for them.
   int storeCleanups = 0;

@@ -176,9 +176,9 @@ void RecordPublisher::close(uint64_t generation) {
     const std::string current = store.read(store::recordKey(world));
     const auto record = WorldRecord::decode(current);
     if (!record || !record->view || record->generation() != generation) return nullptr;
-    LivenessProbe::Result others{};
-    worker->waitForPeers([&] { others = probe.run(*record->view); });
-    if (others == LivenessProbe::Result::kAllGone) store::eraseRecord(store, world, current);
+    bool isLast = false;
+    worker->waitForPeers([&] { isLast = probe.areAllGone(*record->view); });
+    if (isLast) store::eraseRecord(store, world, current);
     return nullptr;
   });
   worker_->onExit([&plane = plane_] {

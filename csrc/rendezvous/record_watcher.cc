@@ -10,6 +10,31 @@ using store::Store;
 using store::StoreWorker;
 using store::WorldRecord;
 
+namespace {
+
+// Members that do not answer count as dead, or a frozen one could hold the name forever. The wait
+// for them ends early if the record stops naming them: another joiner has then waited long enough.
+RecordWatcher::Report inspectRecord(Store& store, StoreWorker& worker, const std::string& key,
+                                    const control::LivenessProbe& probe) {
+  for (;;) {
+    RecordWatcher::Report report{.bytes = store.read(key)};
+    report.record = WorldRecord::decode(report.bytes);
+    if (!report.record || !report.record->view) return report;
+    const View& view = *report.record->view;
+    const auto isObsolete = [&] {
+      const std::lock_guard calling(store.mutex);
+      const auto current = WorldRecord::decode(store.read(key));
+      return !current || !current->view || *current->view != view;
+    };
+    std::optional<bool> alive;
+    worker.waitForPeers([&] { alive = probe.isAnyAlive(view, isObsolete); });
+    report.alive = alive.value_or(false);
+    if (alive) return report;
+  }
+}
+
+}  // namespace
+
 RecordWatcher::RecordWatcher(const control::LocalMember& localMember, std::shared_ptr<Store> store,
                              std::function<void(const Report&)> onReport)
     : world_(localMember.world()),
@@ -45,15 +70,8 @@ StoreWorker::Task RecordWatcher::pollTask(std::optional<std::string> toReplace) 
     Report report;
     try {
       if (toReplace) store.replace(key, *toReplace, ownRecord);
-      report.bytes = store.read(key);
+      report = inspectRecord(store, *worker, key, probe);
       report.standalone = toReplace && store.isStandalone();
-      report.record = WorldRecord::decode(report.bytes);
-      // Members that do not answer count as dead, or a frozen one could hold the name forever.
-      if (report.record && report.record->view) {
-        worker->waitForPeers([&] {
-          report.alive = probe.run(*report.record->view) == control::LivenessProbe::Result::kAlive;
-        });
-      }
     } catch (const JoinError& error) {
       report = {error.what(), true};
     } catch (const std::exception& error) {

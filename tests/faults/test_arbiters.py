@@ -1,5 +1,6 @@
 """Which failures each arbiter survives, and which world owns a name."""
 
+import logging
 import signal
 import time
 
@@ -15,6 +16,7 @@ from harness import (
     die,
     free_address,
     freeze,
+    resources,
     results,
     until,
 )
@@ -269,6 +271,55 @@ def test_a_member_whose_name_was_taken_while_it_was_frozen_is_evicted(cluster):
     members.insert(0, cluster.start(new_owner))
     taken.wait()
     members[1].signal(signal.SIGCONT)
+    assert results(members) == [pids(members)] * 2
+
+
+def test_a_process_that_was_silent_is_heard_once_it_resumes(cluster):
+    address, taken = cluster.start_store(), Flags()
+
+    def old():
+        worlds = [mw.join_world(name, address, initial_size=1) for name in ("taken", "w")]
+        resources()
+        freeze()
+        until(lambda: worlds[1].waiting)
+        worlds[1].regroup()
+        return gather_pids(worlds[1])
+
+    def new():
+        mw.create_world("taken", 0, 1, address, heartbeat_timeout=0.1)
+        time.sleep(
+            3
+        )  # From now on, a join with this timeout would not dial the old process itself.
+        taken.set()
+        return gather_pids(mw.join_world("w", address, heartbeat_timeout=3))
+
+    members = [cluster.start(old)]
+    members[0].wait_until_frozen()
+    members.append(cluster.start(new))
+    taken.wait()
+    members[0].signal(signal.SIGCONT)
+    assert results(members) == [pids(members)] * 2
+
+
+def test_a_joiner_stops_waiting_for_silent_members_once_their_record_is_gone(cluster, caplog):
+    address, waiting = cluster.start_store(), Flags()
+    caplog.set_level(logging.INFO, "multiworld")
+
+    def old():
+        mw.create_world("w", 0, 1, address)
+        resources()
+        freeze()
+
+    def main(rank):
+        if rank == 0:
+            waiting.wait()
+            client_of(address).delete_key("multiworld/world/w")
+        else:
+            logging.getLogger("multiworld").addFilter(lambda _: waiting.set())  # "still joining"
+        return gather_pids(mw.create_world("w", rank, 2, address, heartbeat_timeout=3600))
+
+    cluster.start(old).wait_until_frozen()
+    members = cluster.start_ranks(main, 2)
     assert results(members) == [pids(members)] * 2
 
 

@@ -1,0 +1,39 @@
+"""Jobs that restart on the store of their previous run, after a host has vanished."""
+
+import time
+
+import pytest
+
+import multiworld as mw
+
+from harness import HANG_TIMEOUT, Flags, resources
+
+pytestmark = pytest.mark.slow
+
+# A restart that waited 1 s or more for each of these would count as a hang.
+NAMES = [f"w{number}" for number in range(2 * int(HANG_TIMEOUT))]
+
+
+@pytest.mark.parametrize("is_reported", [False, True], ids=["silent", "reported unreachable"])
+def test_a_restart_waits_for_a_vanished_host_once(make_site, is_reported):
+    site, formed = make_site(2), Flags()
+    store = site.start_store(0)
+
+    def create_worlds(timeout):
+        return [
+            mw.create_world(name, 0, 1, store, heartbeat_timeout=timeout).name for name in NAMES
+        ]
+
+    def first_run():
+        create_worlds(1)
+        resources()
+        formed.set()
+        time.sleep(HANG_TIMEOUT)
+
+    vanishing = site.start(1, first_run)
+    formed.wait()
+    site.isolate(site.hosts[1])
+    vanishing.kill()
+    if is_reported:  # The kernel gives up after 3 s of ARP requests, long before the timeout.
+        site.hosts[0].configure("neighbour flush dev eth0")
+    assert site.start(0, create_worlds, 3600 if is_reported else 1).result() == NAMES
