@@ -21,6 +21,7 @@ RECORD = "multiworld/world/w"
 )
 def test_a_world_warns_of_a_lost_store_and_outlives_its_restart(cluster, caplog, arbiter, meaning):
     address, ready, warned, back = cluster.start_store(), Flags(3), Flags(), Flags()
+    shrunk = Flags(3)
     caplog.set_level(logging.INFO, "multiworld")
 
     def main(rank):
@@ -37,11 +38,13 @@ def test_a_world_warns_of_a_lost_store_and_outlives_its_restart(cluster, caplog,
             back.set()
             die()
         recover(world)
+        shrunk.set(rank)
         until(lambda: world.waiting)
         world.regroup()
         return gather_pids(world)
 
     def newcomer():
+        shrunk.wait(1, 2)
         return gather_pids(mw.join_world("w", address))
 
     members = cluster.start_ranks(main, 3)
