@@ -58,6 +58,9 @@ inline constexpr Duration kMinStorePollInterval = 200us;
 inline constexpr Duration kMaxStorePollInterval = 200ms;
 // The lower bound once the record names a bootstrap root. Polling then only detects a new root.
 inline constexpr Duration kFormingPollInterval = 10ms;
+// The least time that a member in a record gets to answer. A process that has been silent may be
+// back.
+inline constexpr Duration kMinProbeTimeout = 50ms;
 // The least interval between the dials of a process that a record names, and that has not answered.
 inline constexpr Duration kSilentProcessDialPeriod = 1s;
 // How long that goes on after the last join that met it. A job may load a model between two groups.

@@ -42,7 +42,7 @@ class LivenessProbe::Run {
         return std::nullopt;
       }
       Time wake = limit;
-      for (const Dial& dial : dials_) wake = std::min(wake, deadlineOf(dial.since));
+      for (const Dial& dial : dials_) wake = std::min(wake, dial.deadline);
       answered_.wait_until(lock, wake);
     }
   }
@@ -53,13 +53,10 @@ class LivenessProbe::Run {
   struct Dial {
     const MemberInfo& member;
     Time since;
+    Time deadline;
     bool answered = false;
     std::unique_ptr<net::Dialer> dialer{};
   };
-
-  Time deadlineOf(Time since) const {
-    return since == SilentProcesses::kUnreachable ? since : later(since, probe_.timeout_);
-  }
 
   net::Hello helloTo(const MemberInfo& member) const {
     net::Hello hello = probe_.hello_;
@@ -70,12 +67,10 @@ class LivenessProbe::Run {
   void dialNext() {
     const MemberInfo& member = remaining_.front();
     remaining_ = remaining_.subspan(1);
-    const Time since = probe_.plane_.silentProcesses.silentSince(member).value_or(Clock::now());
-    if (Clock::now() >= deadlineOf(since)) {
-      result_ = std::max(result_, Result::kNoAnswer);
-      return;
-    }
-    Dial& dial = dials_.emplace_back(Dial{member, since});
+    const Time now = Clock::now();
+    const Time since = probe_.plane_.silentProcesses.silentSince(member).value_or(now);
+    const Time end = since == SilentProcesses::kUnreachable ? now : later(since, probe_.timeout_);
+    Dial& dial = dials_.emplace_back(Dial{member, since, std::max(end, now + kMinProbeTimeout)});
     dial.dialer = std::make_unique<net::Dialer>(
         probe_.plane_.loop, Address::parse(member.ip, member.port), helloTo(member), probe_.key_,
         [this, &dial](const net::Dialer::Result& answer) { onAnswer(dial, answer); });
@@ -98,7 +93,7 @@ class LivenessProbe::Run {
   }
 
   bool expire(const Dial& dial) {
-    if (Clock::now() < deadlineOf(dial.since)) return false;
+    if (Clock::now() < dial.deadline) return false;
     result_ = std::max(result_, Result::kNoAnswer);
     noteSilence(dial.member, dial.since);
     return true;

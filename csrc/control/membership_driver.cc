@@ -159,11 +159,11 @@ bool MembershipDriver::checkRecord(const store::RecordRefresher::Done& done) {
 // Logs the state if it is news, and returns whether it is.
 bool MembershipDriver::noteRecordState(RecordState state) {
   if (!lossLog_ || !messenger_ || !isRecordKeeper()) return false;
-  // A store that a member hosts ends when that member leaves, which is how such a world normally
+  // A store that rank 0 hosts ends when that member leaves, which is how such a world normally
   // ends. If the others regroup instead, they are warned in the next epoch.
   const bool isExpected = state == RecordState::kUnreachable &&
                           session_->view().config.arbiter == Arbiter::kMajority &&
-                          !session_->status().departed().empty();
+                          session_->status().hasLeft(0);
   return !isExpected && lossLog_->onState(state);
 }
 

@@ -1,5 +1,7 @@
 #include "control/record_publisher.h"
 
+#include <system_error>
+
 #include "base/crypto.h"
 #include "base/log.h"
 #include "store/world_record.h"
@@ -28,6 +30,8 @@ bool isVacant(const std::string& bytes, const View& view) {
 struct PublishResult {
   RecordState state = RecordState::kUnreachable;
   std::string conflict{};  // An error clause if the store holds another world's record.
+  bool isSuperseded =
+      false;  // Another world has formed under the name of one that needs its record.
 };
 
 PublishResult publishRecord(Store& store, const std::string& key, const WorldRecord& wanted) {
@@ -35,7 +39,8 @@ PublishResult publishRecord(Store& store, const std::string& key, const WorldRec
   const View& view = *wanted.view;
   bool wasMissing = false;
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
-    if (!store.isReachable()) return {};
+    // A store that can restart fails quietly, and its exception tells a local failure from a loss.
+    if (store.restartAddress().empty() && !store.isReachable()) return {};
     const std::string current = store.read(key);
     const auto record = WorldRecord::decode(current);
     const bool ours = record && record->generation() == wanted.generation();
@@ -49,7 +54,8 @@ PublishResult publishRecord(Store& store, const std::string& key, const WorldRec
     } else if (!ours) {
       return {RecordState::kTaken,
               record ? "another has taken its name in the store, and newcomers will join that one"
-                     : store::describeNewerRecord(current)};
+                     : store::describeNewerRecord(current),
+              record && view.config.arbiter == Arbiter::kStore};
     }
     store.replace(key, current, bytes);
   }
@@ -125,12 +131,15 @@ void RecordPublisher::publish(ViewPtr view, uint32_t waiting,
       logLine(LogLevel::kWarning,
               concat("world ", quote(world_), " keeps running, but ", result.conflict));
     }
-    if (onDone) onDone(result.state);
+    isSuperseded_ = isSuperseded_ || result.isSuperseded;
+    if (onDone) onDone(isSuperseded_ ? RecordState::kTaken : result.state);
   };
   const WorldRecord record{WorldRecord::State::kFormed, {}, std::move(view), waiting};
   worker_->schedule([key = store::recordKey(world_), record, done](Store& store) {
     try {
       return std::bind_front(done, publishRecord(store, key, record));
+    } catch (const std::system_error&) {
+      throw;  // This process has run out of something, which says nothing about the store.
     } catch (const std::runtime_error& error) {
       logLine(LogLevel::kDebug, concat("cannot publish ", quote(key), ": ", error.what()));
       return std::bind_front(done, PublishResult{});
@@ -140,17 +149,23 @@ void RecordPublisher::publish(ViewPtr view, uint32_t waiting,
 
 void RecordPublisher::propose(ViewPtr proposal,
                               std::function<void(ViewPtr, const StoreFailure&)> done) {
-  worker_->post([key = store::recordKey(world_), proposal = std::move(proposal),
-                 done = std::move(done)](Store& store) -> StoreWorker::Completion {
-    ViewPtr view;
-    StoreFailure failure;
-    try {
-      view = proposeView(store, key, proposal, failure);
-    } catch (const std::exception& error) {
-      failure.refusal = {error.what()};
+  const auto finish = [this, done = std::move(done)](const ViewPtr& view, StoreFailure failure) {
+    if (isSuperseded_ && std::exchange(failure.recordIsMissing, false)) {
+      failure.refusal = {"another world has taken the name", true};
     }
-    return std::bind_front(done, view, failure);
-  });
+    done(view, failure);
+  };
+  worker_->post(
+      [key = store::recordKey(world_), proposal = std::move(proposal), finish](Store& store) {
+        ViewPtr view;
+        StoreFailure failure;
+        try {
+          view = proposeView(store, key, proposal, failure);
+        } catch (const std::exception& error) {
+          failure.refusal = {error.what()};
+        }
+        return std::bind_front(finish, view, failure);
+      });
 }
 
 void RecordPublisher::restore(RestoreRequest request,

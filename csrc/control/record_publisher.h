@@ -47,6 +47,9 @@ class RecordPublisher {
   const LivenessProbe probe_;
   const std::shared_ptr<store::StoreWorker> worker_;
   bool warnedOfConflict_ = false;
+  // The world has lost its name for good. It must not take the name back from its successor when
+  // the store restarts.
+  bool isSuperseded_ = false;
 };
 
 }  // namespace multiworld::control

@@ -85,6 +85,15 @@ TEST(GossipState, RejectsRanksOutsideTheWorld) {
 }
 
 // The control loop batches events, so a loss can arrive before the first step in a new view.
+TEST(MembershipNode, ANewcomerHasAContactEvenIfEveryMemberIsLostAtOnce) {
+  MembershipNode node({.id = 2}, 1s);
+  node.requestJoin(std::make_shared<const View>(View{0, {{.id = 1}}}));
+  node.onLost(1, MemberState::kSilent);
+  const MembershipNode::Actions actions = node.step(Time(1s));
+  ASSERT_EQ(actions.messages.size(), 1U);
+  EXPECT_EQ(actions.messages[0].first.id, 1U);
+}
+
 TEST(MembershipNode, TheAnswerOfRelease03DoesNotConfirmALostRecord) {
   MembershipNode node({.id = 1}, 1s);
   node.installView(std::make_shared<const View>(View{0, {{.id = 1}, {.id = 2}}}));
@@ -101,15 +110,6 @@ TEST(MembershipNode, TheAnswerOfRelease03DoesNotConfirmALostRecord) {
   const MembershipNode::Actions actions = node.step(Time(2s));
   EXPECT_FALSE(actions.restoreRequest);
   EXPECT_EQ(actions.restoreError, "rank 1 runs release 0.3, which cannot confirm the record");
-}
-
-TEST(MembershipNode, ANewcomerHasAContactEvenIfEveryMemberIsLostAtOnce) {
-  MembershipNode node({.id = 2}, 1s);
-  node.requestJoin(std::make_shared<const View>(View{0, {{.id = 1}}}));
-  node.onLost(1, MemberState::kSilent);
-  const MembershipNode::Actions actions = node.step(Time(1s));
-  ASSERT_EQ(actions.messages.size(), 1U);
-  EXPECT_EQ(actions.messages[0].first.id, 1U);
 }
 
 // Runs `detector` from `now`, and returns when it first reports `timeout` of silence.

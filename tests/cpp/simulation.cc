@@ -47,7 +47,7 @@ void Simulation::leave(int index) {
   if (!node.alive || node.pausedUntil > now_) return;
   if (node.protocol.role() == Role::kMember) {
     const ViewPtr view = node.protocol.view();
-    const bool abstains = node.protocol.mayAbstain();
+    const bool abstains = node.protocol.mayAbstain() || bug_ == Bug::kProposersAbstain;
     // Members that have not started the epoch miss the leave, and must count this one as lost.
     const auto hasStarted = [&](const MemberInfo& info) {
       return nodes_[indexOf(info)]->started == view;
@@ -266,10 +266,16 @@ void Simulation::proposeToStore(int index, ViewPtr proposal) {
   after(upTo(2 * latency_), [this, index, proposal = std::move(proposal)] {
     const uint64_t epoch = proposal->epoch - 1;
     const bool follows = stored_ && (stored_->epoch == epoch || bug_ == Bug::kStoreDoesNotCompare);
-    // A store call that fails may still have written.
-    const bool writes = follows && (storeWorks_ || below(4) == 0);
-    if (writes) checkView(stored_ = proposal);
-    const StoreFailure failure{{"it failed"}, writes && bug_ != Bug::kProposersForget, storeWorks_};
+    if (follows && storeWorks_) checkView(stored_ = proposal);
+    // A store call that fails may still write, at once or much later.
+    const bool isSent = follows && !storeWorks_ && below(3) == 0;
+    if (isSent) {
+      doubtful_.insert(epoch);
+      after(upTo(below(2) == 0 ? latency_ : 8 * kHeartbeatTimeout), [=, this] {
+        if (stored_ && stored_->epoch == epoch) checkView(stored_ = proposal);
+      });
+    }
+    const StoreFailure failure{{"it failed"}, isSent && bug_ != Bug::kProposersForget, storeWorks_};
     const ViewPtr answer = storeWorks_ && !isVacant(epoch) ? stored_ : nullptr;
     deliver(index, upTo(latency_), [=](Node& node) {
       if (answer) return node.protocol.onStoreView(answer);
@@ -414,7 +420,8 @@ std::optional<std::string> Simulation::stall() const {
                        (view.config.arbiter == Arbiter::kStore || isMajority(living, voters));
   // A lost record must come back if it has had no successor, and every member can confirm that.
   if (!stored_) {
-    const bool confirmable = current == latest() && std::ranges::count(living, true) > 0 &&
+    const bool confirmable = current == latest() && !doubtful_.contains(view.epoch) &&
+                             std::ranges::count(living, true) > 0 &&
                              std::ranges::equal(voters, living, std::less_equal());
     if (!confirmable) return std::nullopt;
     return concat("the record of epoch ", view.epoch, " was not put back");

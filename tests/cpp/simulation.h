@@ -33,7 +33,9 @@ enum class Bug : uint8_t {
   kDeadAbstain,      // A dead member is reported as having abstained, which shrinks the quorum.
   kAcceptorsForget,  // A promise omits the view that its sender has accepted.
   kStoreDoesNotCompare,
-  kProposersForget,  // A proposal that the store took before it failed is reported as never sent.
+  kProposersForget,   // A proposal that the store took before it failed is reported as never sent.
+  kProposersAbstain,  // A member that leaves abstains, though the store may have taken its
+                      // proposal.
   kRestoreWithoutClaim,  // A confirmed record is written to any key that lacks it.
 };
 
@@ -131,6 +133,7 @@ class Simulation {
   bool storeWorks_ = true;
   ViewPtr stored_;                 // Null if the store has lost the record.
   std::optional<uint64_t> claim_;  // What a RecordRestorer has put in its place.
+  std::set<uint64_t> doubtful_;    // The epochs in which a proposal was sent and got no reply.
   uint64_t claims_ = 0;
   uint64_t restores_ = 0;
   bool delaysRestore_ = false;

@@ -53,7 +53,7 @@ void injectFault(Simulation& world) {
 // Most faults end the chance of a restore for good, so these are mostly the ones that do not.
 void injectStoreFault(Simulation& world) {
   const int count = static_cast<int>(world.nodes().size());
-  switch (world.below(10)) {
+  switch (world.below(11)) {
     case 0:
     case 1:
     case 2: return world.emptyStore();
@@ -63,6 +63,7 @@ void injectStoreFault(Simulation& world) {
     case 6:  // Long enough for the others to go on without it.
       return world.pause(static_cast<int>(world.below(count)), world.upTo(10 * kHeartbeatTimeout));
     case 7: return world.heal();
+    case 8: return world.leave(static_cast<int>(world.latest()->members[0].id) - 1);
     default: return injectFault(world);
   }
 }
@@ -158,7 +159,8 @@ TEST(Simulation, FindsPlantedBugs) {
 }
 
 TEST(Simulation, FindsPlantedBugsInRestoringTheRecord) {
-  for (const Bug bug : {Bug::kDeadAbstain, Bug::kProposersForget, Bug::kRestoreWithoutClaim}) {
+  for (const Bug bug : {Bug::kDeadAbstain, Bug::kProposersForget, Bug::kProposersAbstain,
+                        Bug::kRestoreWithoutClaim}) {
     findBug(simulateStoreLoss, bug);
   }
 }

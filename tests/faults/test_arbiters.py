@@ -1,6 +1,7 @@
 """Which failures each arbiter survives, and which world owns a name."""
 
 import logging
+import os
 import signal
 import time
 
@@ -272,6 +273,34 @@ def test_a_member_whose_name_was_taken_while_it_was_frozen_is_evicted(cluster):
     taken.wait()
     members[1].signal(signal.SIGCONT)
     assert results(members) == [pids(members)] * 2
+
+
+def test_a_world_that_has_lost_its_name_does_not_take_it_back_from_an_empty_store(cluster, caplog):
+    address, warned, ended = cluster.start_store(), Flags(), Flags()
+
+    def old():
+        world = mw.join_world("w", address, initial_size=1)
+        resources()
+        freeze()
+        until(lambda: "another has taken its name" in caplog.text)
+        warned.set()
+        ended.wait()
+        world.abort()
+        with pytest.raises(mw.EvictedError, match="taken the name"):
+            world.regroup()
+
+    def new():
+        with mw.join_world("w", address, initial_size=1, heartbeat_timeout=0.1):
+            resources()
+            os.kill(member.process.pid, signal.SIGCONT)
+            warned.wait()
+        until(lambda: not client_of(address).check(["multiworld/world/w"]))
+
+    member = cluster.start(old)
+    member.wait_until_frozen()
+    cluster.start(new).result()
+    ended.set()
+    member.result()
 
 
 def test_a_process_that_was_silent_is_heard_once_it_resumes(cluster):

@@ -11,7 +11,7 @@ from harness import HANG_TIMEOUT, Flags, resources
 pytestmark = pytest.mark.slow
 
 # A restart that waited 1 s or more for each of these would count as a hang.
-NAMES = [f"w{number}" for number in range(2 * int(HANG_TIMEOUT))]
+NAMES = [f"w{number}" for number in range(int(HANG_TIMEOUT) + 1)]
 
 
 @pytest.mark.parametrize("is_reported", [False, True], ids=["silent", "reported unreachable"])
