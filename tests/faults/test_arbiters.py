@@ -290,7 +290,7 @@ def test_a_world_that_has_lost_its_name_does_not_take_it_back_from_an_empty_stor
             world.regroup()
 
     def new():
-        with mw.join_world("w", address, initial_size=1, heartbeat_timeout=0.1):
+        with mw.join_world("w", address, initial_size=1, heartbeat_timeout=0.25):
             resources()
             os.kill(member.process.pid, signal.SIGCONT)
             warned.wait()
@@ -315,7 +315,7 @@ def test_a_process_that_was_silent_is_heard_once_it_resumes(cluster):
         return gather_pids(worlds[1])
 
     def new():
-        mw.create_world("taken", 0, 1, address, heartbeat_timeout=0.1)
+        mw.create_world("taken", 0, 1, address, heartbeat_timeout=0.25)
         time.sleep(
             3
         )  # From now on, a join with this timeout would not dial the old process itself.

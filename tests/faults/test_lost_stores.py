@@ -159,7 +159,7 @@ def test_many_worlds_are_warned_and_restored_with_few_descriptors(cluster, caplo
         # With one check per second, either wait would count as a hang.
         until(lambda: count_lines("lost its store") == count)
         warned.set()
-        until(lambda: count_lines("has its record") == count)
+        until(lambda: count_lines("has its record in") == count)
         return len(caplog.messages), len(client_of(address).list_keys())
 
     member = cluster.start(main)

@@ -10,18 +10,17 @@ from harness import HANG_TIMEOUT, Flags, resources
 
 pytestmark = pytest.mark.slow
 
-# A restart that waited 1 s or more for each of these would count as a hang.
-NAMES = [f"w{number}" for number in range(int(HANG_TIMEOUT) + 1)]
-
 
 @pytest.mark.parametrize("is_reported", [False, True], ids=["silent", "reported unreachable"])
 def test_a_restart_waits_for_a_vanished_host_once(make_site, is_reported):
     site, formed = make_site(2), Flags()
     store = site.start_store(0)
+    # So many that a wait for each would count as a hang.
+    names = [f"w{number}" for number in range(int(HANG_TIMEOUT / (3 if is_reported else 1)) + 2)]
 
     def create_worlds(timeout):
         return [
-            mw.create_world(name, 0, 1, store, heartbeat_timeout=timeout).name for name in NAMES
+            mw.create_world(name, 0, 1, store, heartbeat_timeout=timeout).name for name in names
         ]
 
     def first_run():
@@ -36,4 +35,4 @@ def test_a_restart_waits_for_a_vanished_host_once(make_site, is_reported):
     vanishing.kill()
     if is_reported:  # The kernel gives up after 3 s of ARP requests, long before the timeout.
         site.hosts[0].configure("neighbour flush dev eth0")
-    assert site.start(0, create_worlds, 3600 if is_reported else 1).result() == NAMES
+    assert site.start(0, create_worlds, 3600 if is_reported else 1).result() == names
