@@ -31,6 +31,14 @@ inline constexpr Duration kIdleWatchTimeout = 1s;
 inline constexpr Duration kHandshakeTimeout = 10s;
 // How much longer than heartbeat_timeout a data link may take to open.
 inline constexpr Duration kLinkTimeout = 30s;
+// Keepalive period of every TCP connection, far below the minutes after which firewalls forget an
+// idle one. The kernel gives up after 127 probes, which is later than it gives up on sent data.
+inline constexpr Duration kKeepalivePeriod = 10s;
+// The least time in which a dead data link is found. The kernel probes at most once a second, and
+// one lost probe must not end a link.
+inline constexpr Duration kMinDeadLinkTimeout = 4s;
+// How often a data link is checked within the time in which it must be found dead.
+inline constexpr int kChecksPerLinkTimeout = 20;
 // Delay before reconnecting to a listener that had too many pending connections.
 inline constexpr Duration kReconnectDelay = 5ms;
 // Delay after accept(2) fails, because an immediate retry would fail too.

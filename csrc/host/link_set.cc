@@ -1,5 +1,9 @@
 #include "host/link_set.h"
 
+#include <algorithm>
+
+#include "base/text.h"
+#include "base/timing.h"
 #include "transport/loop_link.h"
 
 namespace multiworld::host {
@@ -38,6 +42,7 @@ std::vector<int> LinkSet::takeDelivered() {
       const uint32_t writable = link->needsPolling() ? uint32_t{EPOLLOUT} : 0;
       poller()->watch(link->socket().get(), EPOLLIN | EPOLLRDHUP | EPOLLET | writable, key);
       needsPolling_ |= link->needsPolling();
+      if (link->keepAlive(deadLinkTimeout()) && nextCheck_ == kNever) scheduleCheck(Clock::now());
       links_[key] = std::move(link);
     } else {
       links_[key] = std::make_unique<transport::ClosedLink>();
@@ -76,6 +81,31 @@ void LinkSet::notifyPeersLeft() {
   }
 }
 
+// This is longer than heartbeats need, so a lost host is reported as silent and not as a dead link.
+Duration LinkSet::deadLinkTimeout() const {
+  return 2 *
+         std::clamp<Duration>(session_.heartbeatTimeout(), kMinDeadLinkTimeout / 2, kForever / 2);
+}
+
+// Checks fall on multiples of their period, so one wake-up serves all the worlds of a process.
+void LinkSet::scheduleCheck(Time now) {
+  const Duration period = deadLinkTimeout() / kChecksPerLinkTimeout;
+  nextCheck_ = later(now - now.time_since_epoch() % period, period);
+}
+
+// The failure names both ends, since either may find it and neither is at fault. A regroup then
+// takes neither for lost, and gives them a new link.
+void LinkSet::checkAlive(Time now) {
+  scheduleCheck(now);
+  for (const auto& [key, link] : links_) {
+    const int peer = peerOf(key);
+    if (!link || session_.status().hasLeft(peer) || link->checkAlive()) continue;
+    const std::vector ends{std::min(session_.rank(), peer), std::max(session_.rank(), peer)};
+    throw Fault({Cause::kExited, ends,
+                 concat("the network dropped the data link between ", describeRanks(ends))});
+  }
+}
+
 Traffic LinkSet::traffic() const {
   Traffic total = closedTraffic_;
   for (const auto& [key, link] : links_) {
@@ -89,6 +119,7 @@ Traffic LinkSet::traffic() const {
 
 std::vector<Fd> LinkSet::close() {
   closedTraffic_ = traffic();
+  nextCheck_ = kNever;
   std::vector<Fd> sockets;
   for (auto& [key, link] : std::exchange(links_, {})) {
     if (Fd socket = link ? link->releaseUnflushed() : Fd()) sockets.push_back(std::move(socket));

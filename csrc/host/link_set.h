@@ -56,6 +56,10 @@ class LinkSet {
   // Calls Link::onPeerLeft() on the links to members that have left.
   void notifyPeersLeft();
 
+  // Throws a Fault if the network has dropped a link. Call it again at nextCheck().
+  void checkAlive(Time now);
+  Time nextCheck() const { return nextCheck_; }
+
   Traffic traffic() const;
 
   // Destroys the links and ignores later deliveries. Returns the sockets that may hold unsent data.
@@ -65,9 +69,13 @@ class LinkSet {
   static uint64_t keyOf(int peer, Lane lane) { return 2ULL * peer + static_cast<uint64_t>(lane); }
   static int peerOf(uint64_t key) { return static_cast<int>(key / 2); }
 
+  Duration deadLinkTimeout() const;
+  void scheduleCheck(Time now);
+
   control::Session& session_;
   std::unordered_map<uint64_t, std::unique_ptr<Link>> links_;  // Null while opening.
   bool needsPolling_ = false;
+  Time nextCheck_ = kNever;
   Traffic closedTraffic_;
 
   std::mutex mutex_;  // Guards delivered_, closed_, and changes to poller_.

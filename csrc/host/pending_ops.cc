@@ -138,6 +138,7 @@ void PendingOps::checkEndedLinks() {
 }
 
 void PendingOps::checkDeadlines(Time now) {
+  if (now >= links_.nextCheck()) guarded([&] { links_.checkAlive(now); });
   if (now < nextDeadline_) return;
   nextDeadline_ = kNever;
   guarded([&] {

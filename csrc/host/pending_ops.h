@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -37,9 +38,10 @@ class PendingOps {
   // turned up, or if the epoch has ended.
   std::shared_ptr<Poller> prepareSleep();
 
-  // Revokes the epoch if an operation is overdue. Call it again at nextDeadline().
+  // Revokes the epoch if an operation is overdue or a link is dead. Call it again at
+  // nextDeadline().
   void checkDeadlines(Time now);
-  Time nextDeadline() const { return nextDeadline_; }
+  Time nextDeadline() const { return std::min(nextDeadline_, links_.nextCheck()); }
 
   // Whether a send or a collective is pending, which a peer may be waiting for.
   bool hasOutgoingWork() const;

@@ -13,21 +13,38 @@
 #include <filesystem>
 
 #include "base/error.h"
+#include "base/timing.h"
 
 namespace multiworld {
 namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
+// The C library's headers may be older than these two parts of the kernel's interface.
+constexpr int kMaxRtoOption = 44;                // TCP_RTO_MAX_MS
+constexpr size_t kSegmentsReceivedOffset = 140;  // tcp_info::tcpi_segs_in
+
 void setOption(const Fd& socket, int level, int option, int value = 1) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+void keepAlive(int socket, Duration period) {
+  constexpr int kMostProbes = 127;
+  const int seconds = std::max(1, static_cast<int>(period / 1s));
+  const int on = 1;
+  setsockopt(socket, IPPROTO_TCP, TCP_KEEPCNT, &kMostProbes, sizeof kMostProbes);
+  setsockopt(socket, IPPROTO_TCP, TCP_KEEPINTVL, &seconds, sizeof seconds);
+  setsockopt(socket, IPPROTO_TCP, TCP_KEEPIDLE, &seconds, sizeof seconds);
+  setsockopt(socket, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
 }
 
 Fd newSocket(const Address& address) {
   Fd fd = Fd::open("open a socket",
                    [&] { return socket(address.family(), SOCK_STREAM | kSocketFlags, 0); });
   if (address.family() != AF_UNIX) {
-    setOption(fd, IPPROTO_TCP, TCP_NODELAY);  // Accepted sockets inherit it.
+    // Accepted sockets inherit these two.
+    setOption(fd, IPPROTO_TCP, TCP_NODELAY);
+    setKeepalivePeriod(fd, kKeepalivePeriod);
     // Outgoing sockets need this too, or their ports could not host a store while in TIME_WAIT.
     setOption(fd, SOL_SOCKET, SO_REUSEADDR);
   }
@@ -170,14 +187,50 @@ bool allDelivered(const Fd& socket) {
   return ioctl(socket.get(), SIOCOUTQ, &unacknowledged) != 0 || unacknowledged == 0;
 }
 
-void enableKeepalive(const Fd& socket, Duration timeout) {
-  using std::chrono::milliseconds;
-  // Probes are sent once a second. The lower bound keeps one lost probe from ending the connection.
-  const auto limit = std::clamp<Duration>(timeout, std::chrono::seconds(4), std::chrono::hours(24));
-  setOption(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit / milliseconds(1)));
-  setOption(socket, IPPROTO_TCP, TCP_KEEPIDLE, 1);
-  setOption(socket, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-  setOption(socket, SOL_SOCKET, SO_KEEPALIVE);
+bool hasUnreadInput(const Fd& socket) {
+  int unread = 0;
+  return ioctl(socket.get(), SIOCINQ, &unread) == 0 && unread > 0;
+}
+
+void setKeepalivePeriod(const Fd& socket, Duration period) {
+  keepAlive(socket.get(), period);
+}
+
+void closeIfUnanswered(const Fd& socket, Duration timeout) {
+  const auto limit = std::clamp<Duration>(timeout, kMinDeadLinkTimeout, std::chrono::hours(24));
+  setOption(socket, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(limit / 1ms));
+  setKeepalivePeriod(socket, 1s);
+}
+
+std::optional<Duration> exchangeMaxRetryDelay(const Fd& socket, Duration delay) {
+  int before = 0;
+  socklen_t length = sizeof before;
+  if (getsockopt(socket.get(), IPPROTO_TCP, kMaxRtoOption, &before, &length) != 0) {
+    return std::nullopt;
+  }
+  setOption(socket, IPPROTO_TCP, kMaxRtoOption,
+            static_cast<int>(std::clamp<Duration>(delay, 1s, 120s) / 1ms));
+  return std::chrono::milliseconds(before);
+}
+
+std::optional<TcpStatus> tcpStatusOf(const Fd& socket) {
+  std::array<std::byte, std::max(sizeof(tcp_info), kSegmentsReceivedOffset + sizeof(uint32_t))>
+      bytes{};
+  socklen_t length = bytes.size();
+  if (getsockopt(socket.get(), IPPROTO_TCP, TCP_INFO, bytes.data(), &length) != 0) {
+    return std::nullopt;
+  }
+  tcp_info info{};
+  std::memcpy(&info, bytes.data(), sizeof info);
+  TcpStatus status{.segmentsRetransmitted = info.tcpi_total_retrans,
+                   .timeouts = info.tcpi_retransmits,
+                   .unansweredProbes = info.tcpi_probes,
+                   .awaitsWindow = info.tcpi_backoff > 0 && info.tcpi_unacked == 0,
+                   .isAborted = info.tcpi_state == TCP_CLOSE};
+  std::memcpy(&status.segmentsReceived, &bytes[kSegmentsReceivedOffset], sizeof(uint32_t));
+  // TCP's own handshake counts, so a live connection has a total of 0 only if nothing is counted.
+  if (status.segmentsReceived == 0 && !status.isAborted) return std::nullopt;
+  return status;
 }
 
 }  // namespace multiworld

@@ -1,8 +1,10 @@
 #pragma once
 
-// Stream sockets. All are non-blocking, and none raises SIGPIPE.
+// Stream sockets. All are non-blocking, and none raises SIGPIPE. TCP sockets send keepalive probes,
+// so that a firewall does not forget them while they are idle.
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "base/bytes.h"
@@ -40,9 +42,32 @@ IoResult receiveSome(const Fd& socket, Bytes into, Fd* passed = nullptr);
 // Whether the peer has acknowledged everything written to a TCP socket.
 bool allDelivered(const Fd& socket);
 
-// Enables TCP keepalive, so that the kernel ends the connection once the peer has not answered for
-// about `timeout`. A peer that reads nothing for that long is treated the same way.
-void enableKeepalive(const Fd& socket, Duration timeout);
+// Whether a socket holds bytes that have not been read.
+bool hasUnreadInput(const Fd& socket);
+
+// Has the kernel probe a TCP connection whenever it has been idle for `period`, in whole seconds.
+void setKeepalivePeriod(const Fd& socket, Duration period);
+
+// Has the kernel end a TCP connection once the peer has not answered for about `timeout`. A peer
+// that reads nothing for that long is treated the same way.
+void closeIfUnanswered(const Fd& socket, Duration timeout);
+
+// Sets the longest delay between TCP's retransmissions and window probes, within 1 to 120 s.
+// Returns the previous value, or nothing before Linux 6.15, where the delay is fixed.
+std::optional<Duration> exchangeMaxRetryDelay(const Fd& socket, Duration delay);
+
+// What the kernel knows of a TCP connection. The totals wrap around.
+struct TcpStatus {
+  uint32_t segmentsReceived = 0;       // A total, which includes the peer's probes.
+  uint32_t segmentsRetransmitted = 0;  // A total.
+  int timeouts = 0;                    // Retransmission timeouts since data was last acknowledged.
+  int unansweredProbes = 0;            // Keepalive and window probes since the last acknowledgment.
+  bool awaitsWindow = false;           // Data waits for room in the peer's receive window.
+  bool isAborted = false;              // The connection was reset, or the kernel gave up on it.
+};
+
+// Empty if `socket` is no TCP socket, or the kernel does not count segments.
+std::optional<TcpStatus> tcpStatusOf(const Fd& socket);
 
 // Whether any socket of this process, including those of other libraries, listens on `port`.
 bool listensOn(uint16_t port);

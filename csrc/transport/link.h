@@ -51,6 +51,15 @@ class Link {
   // that spins on such a link must keep polling. Other links use events only for wake-ups and EOF.
   virtual bool needsPolling() const { return false; }
 
+  // Heartbeats use a connection of their own, so they do not show that a link works. A link that a
+  // network can drop without notice keeps itself alive from now on, and returns true. Its owner
+  // must then call checkAlive() kChecksPerLinkTimeout times per `timeout`.
+  virtual bool keepAlive(Duration /*timeout*/) { return false; }
+
+  // Returns false within that timeout of the link's death, whether or not the link is in use. A
+  // peer that merely does not read is alive.
+  virtual bool checkAlive() { return true; }
+
   // The peer has left the world, so heartbeats no longer cover it. If its host now vanishes, the
   // link must end by itself within about `timeout`. May be called more than once.
   virtual void onPeerLeft(Duration /*timeout*/) {}

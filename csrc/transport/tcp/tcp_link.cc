@@ -5,6 +5,9 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <utility>
+
+#include "base/timing.h"
 
 namespace multiworld::transport {
 namespace {
@@ -16,6 +19,10 @@ constexpr size_t kMaxBytesPerCall = 256 * kKiB;
 
 // Reads of at least this size bypass the link's buffer.
 constexpr size_t kMinDirectRead = 8 * kKiB;
+
+// Window probes are more frequent than keepalive probes, because a link that turns to them may have
+// been silent for some time already.
+constexpr int kWindowProbesPerTimeout = 10;
 
 }  // namespace
 
@@ -78,6 +85,44 @@ void TcpLink::onEvents(uint32_t events) {
   readable_ = readable_ || hungUp_ || (events & EPOLLIN) != 0;
   writable_ = writable_ || (events & EPOLLOUT) != 0;
   writeEnded_ = writeEnded_ || hungUp_;  // Members never half-close a connection.
+}
+
+bool TcpLink::keepAlive(Duration timeout) {
+  timeout_ = timeout;
+  setKeepalivePeriod(socket_,
+                     std::min(timeout / DeadLinkDetector::kProbesPerTimeout, kKeepalivePeriod));
+  return true;
+}
+
+bool TcpLink::checkAlive() {
+  const std::optional<TcpStatus> status = tcpStatusOf(socket_);
+  if (!status) return true;
+  // An end that awaits the peer's window sends no keepalive probes, and its window probes back off
+  // to two minutes. The peer's keepalive probes cover for it, unless the peer awaits this end's
+  // window too. Only then is the backoff limited, since a limit also makes the kernel give up
+  // sooner on the data of a process that has exited.
+  if (!status->awaitsWindow) {
+    restoreRetryDelay();
+  } else if (!usualRetryDelay_ && hasUnreadInput(socket_)) {
+    usualRetryDelay_ = exchangeMaxRetryDelay(socket_, timeout_ / kWindowProbesPerTimeout);
+  }
+  return detector_.check(*status);
+}
+
+void TcpLink::restoreRetryDelay() {
+  if (const auto usual = std::exchange(usualRetryDelay_, std::nullopt)) {
+    exchangeMaxRetryDelay(socket_, *usual);
+  }
+}
+
+void TcpLink::onPeerLeft(Duration timeout) {
+  restoreRetryDelay();
+  closeIfUnanswered(socket_, timeout);
+}
+
+Fd TcpLink::releaseUnflushed() {
+  restoreRetryDelay();
+  return std::move(socket_);
 }
 
 }  // namespace multiworld::transport

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "io/socket.h"
 #include "transport/link.h"
+#include "transport/tcp/dead_link_detector.h"
 
 namespace multiworld::transport {
 
@@ -22,12 +24,15 @@ class TcpLink final : public Link {
   void consume(size_t count) override;
   void onEvents(uint32_t events) override;
   bool needsPolling() const override { return true; }
-  void onPeerLeft(Duration timeout) override { enableKeepalive(socket_, timeout); }
-  Fd releaseUnflushed() override { return std::move(socket_); }
+  bool keepAlive(Duration timeout) override;
+  bool checkAlive() override;
+  void onPeerLeft(Duration timeout) override;
+  Fd releaseUnflushed() override;
 
  private:
   size_t receive(Bytes into);
   void fillBuffer(size_t limit);
+  void restoreRetryDelay();
 
   // Holds the bytes for peek(), and lets one system call read a header together with a small body.
   const std::unique_ptr<std::byte[]> buffer_;
@@ -35,6 +40,10 @@ class TcpLink final : public Link {
   bool readable_ = true;
   bool writable_ = true;
   bool hungUp_ = false;
+
+  Duration timeout_{};  // From keepAlive().
+  DeadLinkDetector detector_;
+  std::optional<Duration> usualRetryDelay_;  // Set while the socket has a shorter one.
 };
 
 }  // namespace multiworld::transport
