@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <cstring>
 #include <filesystem>
+#include <vector>
 
 #include "base/error.h"
 #include "base/timing.h"
@@ -89,6 +90,33 @@ ssize_t receiveWithRights(const Fd& socket, Bytes into, Fd& passed) {
   return result;
 }
 
+// All of this process's descriptors, including those of other libraries.
+std::vector<int> openDescriptors() {
+  std::vector<int> all;
+  std::error_code ignored;
+  for (std::filesystem::directory_iterator entry("/proc/self/fd", ignored), end; entry != end;
+       entry.increment(ignored)) {
+    all.push_back(std::stoi(entry->path().filename()));
+  }
+  return all;
+}
+
+bool isSet(int socket, int option) {
+  int value = 0;
+  socklen_t length = sizeof value;
+  return getsockopt(socket, SOL_SOCKET, option, &value, &length) == 0 && value != 0;
+}
+
+// `getName` is getsockname or getpeername. Empty if `fd` has no such IP address.
+std::optional<uint16_t> portOf(int fd, int (*getName)(int, sockaddr*, socklen_t*)) {
+  sockaddr_storage storage{};
+  auto* raw = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof storage;
+  if (getName(fd, raw, &length) != 0) return std::nullopt;
+  if (raw->sa_family != AF_INET && raw->sa_family != AF_INET6) return std::nullopt;
+  return Address(raw, length).port();
+}
+
 }  // namespace
 
 Fd listenOn(const Address& address) {
@@ -105,21 +133,16 @@ Fd listenOn(const Address& address) {
 }
 
 bool listensOn(uint16_t port) {
-  std::error_code ignored;
-  for (std::filesystem::directory_iterator entry("/proc/self/fd", ignored), end; entry != end;
-       entry.increment(ignored)) {
-    const int fd = std::stoi(entry->path().filename());
-    int listens = 0;
-    socklen_t length = sizeof listens;
-    if (getsockopt(fd, SOL_SOCKET, SO_ACCEPTCONN, &listens, &length) != 0 || listens == 0) continue;
-    sockaddr_storage storage{};
-    auto* raw = reinterpret_cast<sockaddr*>(&storage);
-    length = sizeof storage;
-    if (getsockname(fd, raw, &length) != 0) continue;
-    const bool isIp = raw->sa_family == AF_INET || raw->sa_family == AF_INET6;
-    if (isIp && Address(raw, length).port() == port) return true;
+  return std::ranges::any_of(openDescriptors(), [port](int fd) {
+    return isSet(fd, SO_ACCEPTCONN) && portOf(fd, getsockname) == port;
+  });
+}
+
+void keepConnectionsAlive(uint16_t port) {
+  for (const int fd : openDescriptors()) {
+    if (portOf(fd, getpeername) == port && !isSet(fd, SO_KEEPALIVE))
+      keepAlive(fd, kKeepalivePeriod);
   }
-  return false;
 }
 
 Fd acceptFrom(const Fd& listener) {

@@ -72,4 +72,7 @@ std::optional<TcpStatus> tcpStatusOf(const Fd& socket);
 // Whether any socket of this process, including those of other libraries, listens on `port`.
 bool listensOn(uint16_t port);
 
+// Turns on keepalive for every connection of this process to `port` that lacks it.
+void keepConnectionsAlive(uint16_t port);
+
 }  // namespace multiworld

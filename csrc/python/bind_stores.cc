@@ -11,6 +11,7 @@
 #include "store/tcp_store_client.h"
 #include "store/world_record.h"
 #include "torch/file_store.h"
+#include "torch/store_keepalive.h"
 #include "torch/stores.h"
 
 namespace multiworld::python {
@@ -114,6 +115,8 @@ void bindStores(py::module_& module) {
         return py::module_::import("os").attr("fsdecode")(py::bytes(store.path()));
       });
   module.def("with_own_file_store", &withOwnFileStore, WithoutGil());
+  module.def(
+      "keep_store_alive", [](const c10d::Store& store) { keepStoreAlive(&store); }, WithoutGil());
   module.def("read_records", &readRecords);
   module.def("describe_record", &describeRecord);
   module.def("require_descriptor", &requireDescriptor);

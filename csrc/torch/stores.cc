@@ -14,6 +14,7 @@
 #include "store/tcp_store_client.h"
 #include "torch/file_store.h"
 #include "torch/hosted_store.h"
+#include "torch/store_keepalive.h"
 
 namespace multiworld {
 namespace {
@@ -75,6 +76,7 @@ class C10dStore final : public store::Store {
 
   const c10::intrusive_ptr<c10d::Store> store_;
   c10d::TCPStore* const tcpStore_;  // The TCPStore under store_'s prefixes, or null.
+  const std::shared_ptr<void> keptAlive_ = keepStoreAlive(tcpStore_);
   Time lastAnswer_;
 };
 

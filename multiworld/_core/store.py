@@ -41,7 +41,9 @@ def connect_store(store: str | dist.Store) -> dist.Store:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
     try:
         signal.pthread_sigmask(signal.SIG_BLOCK, _ASYNCHRONOUS_SIGNALS)
-        return dist.TCPStore(*parsed, timeout=_STORE_TIMEOUT)
+        client = dist.TCPStore(*parsed, timeout=_STORE_TIMEOUT)
+        C.keep_store_alive(client)
+        return client
     except dist.DistError as error:
         raise unreachable from error
     finally:
