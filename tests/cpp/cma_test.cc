@@ -1,11 +1,17 @@
 #include "transport/shm/cma.h"
 
 #include <gtest/gtest.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <optional>
+#include <thread>
 
 #include "base/error.h"
 
@@ -61,6 +67,29 @@ TEST_F(CmaTest, AnotherProcessWithTheSendersIdIsRejected) {
   EXPECT_EQ(read(misled), 0U);
   kill(other, SIGKILL);
   waitpid(other, nullptr, 0);
+}
+
+// Has the kernel kill the process if the calling thread makes that system call.
+void killOn(uint32_t call) {
+  std::array<sock_filter, 4> code{{BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call, 0, 1),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)}};
+  const sock_fprog program{code.size(), code.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1L, 0L, 0L, 0L), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, intptr_t{SECCOMP_MODE_FILTER}, &program, 0L, 0L), 0);
+}
+
+TEST_F(CmaTest, OnlyAFilterThatKillsTheReaderIsARefusal) {
+  for (const uint32_t call : {SYS_acct, SYS_process_vm_readv}) {
+    sender->post(bytesOf(value));
+    std::thread([&] {
+      killOn(call);
+      read(receiver);
+    }).join();
+    EXPECT_EQ(sender->collect(), call == SYS_acct ? sizeof value : 0);
+    EXPECT_EQ(sender->isRefused(), call != SYS_acct);
+  }
 }
 
 TEST_F(CmaTest, ReadingMoreThanWasPostedIsAFault) {

@@ -46,6 +46,10 @@ size_t CmaSender::collect() {
 }
 
 size_t CmaReceiver::read(Bytes into, size_t available) {
+  if (!guard_.isSafe()) {
+    refuse();
+    return 0;
+  }
   const size_t count = std::min({into.size(), available, kMaxCmaRead});
   uint64_t cookie = 0;
   const std::array localParts{iovec{into.data(), count}, iovec{&cookie, sizeof cookie}};

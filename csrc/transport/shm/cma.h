@@ -4,8 +4,9 @@
 // The sender posts the address of its buffer, and the receiver reads it with process_vm_readv. No
 // process ever writes into another.
 //
-// There is no separate probe. If a read fails, as it does where ptrace is restricted, the receiver
-// refuses CMA for the life of the link, and the sender sends the rest through its ring.
+// If a read fails, as it does where ptrace is restricted, or if a seccomp filter would kill the
+// reader, the receiver refuses CMA for the life of the link. The sender then sends the rest through
+// its ring.
 //
 // A read may return the wrong data in two ways. A sender whose operation fails withdraws its buffer
 // without waiting, and may then reuse it. And after a sender dies, another process may get its id.
@@ -18,6 +19,7 @@
 #include <cstdint>
 
 #include "base/bytes.h"
+#include "io/seccomp.h"
 
 namespace multiworld::transport {
 
@@ -74,6 +76,7 @@ class CmaReceiver {
  private:
   CmaHeader& header_;
   const pid_t sender_;
+  CallGuard guard_{OptionalCall::kReadOtherProcess};
   uint64_t taken_ = 0;
   bool refused_ = false;
 };

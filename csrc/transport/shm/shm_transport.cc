@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "base/log.h"
+#include "io/seccomp.h"
 
 namespace multiworld::transport {
 namespace {
@@ -46,6 +47,10 @@ LinkFactory mapLink(int peer, const Fd& file, size_t size, bool isDialer) {
 std::shared_ptr<net::Listener::ListenSocket> ShmTransport::listen(net::Listener& listener,
                                                                   MemberInfo& self) const {
   if (!self.sharesMemory) return nullptr;
+  // Under a seccomp filter these fork, which is cheapest now, before the process has grown. Later
+  // calls find the answers cached.
+  isSafeToCall(OptionalCall::kCreateSharedMemory);
+  isSafeToCall(OptionalCall::kReadOtherProcess);
   try {
     return listener.listenSocket(addressOf(self.process));
   } catch (const std::runtime_error& error) {
