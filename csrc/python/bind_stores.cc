@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "io/address.h"
 #include "io/interfaces.h"
+#include "io/shared_memory.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
 #include "store/server_address.h"
@@ -90,6 +91,16 @@ std::optional<std::pair<std::string, std::string>> wildcardFor(const std::string
   return std::pair(chosen->address.ip(), chosen->whyWildcard);
 }
 
+// Why this process cannot create shared memory, if it cannot.
+std::optional<std::string> sharedMemoryProblem() {
+  try {
+    SharedMemory::allocate(1);
+    return std::nullopt;
+  } catch (const std::system_error& error) {
+    return error.what();
+  }
+}
+
 }  // namespace
 
 net::NetworkSettings networkSettingsOf(py::handle settings) {
@@ -119,6 +130,7 @@ void bindStores(py::module_& module) {
       "keep_store_alive", [](const c10d::Store& store) { keepStoreAlive(&store); }, WithoutGil());
   module.def("read_records", &readRecords);
   module.def("describe_record", &describeRecord);
+  module.def("shared_memory_problem", &sharedMemoryProblem, WithoutGil());
   module.def("require_descriptor", &requireDescriptor);
   module.def(
       "store_answers",

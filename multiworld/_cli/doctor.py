@@ -72,11 +72,9 @@ def _nccl() -> str:
 
 
 def _shared_memory() -> str:
-    try:
-        os.close(os.memfd_create("multiworld-doctor"))
-        memfd = "memfd works"
-    except OSError as error:
-        memfd = f"memfd is refused ({error.strerror}), so members on one host use TCP"
+    memfd = "memfd works"
+    if problem := C.shared_memory_problem():
+        memfd = f"memfd is refused ({problem}), so members on one host use TCP"
     if not os.path.isdir("/dev/shm"):
         return f"{memfd}; /dev/shm, which NCCL needs, is missing"
     free = shutil.disk_usage("/dev/shm").free >> 20

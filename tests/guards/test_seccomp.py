@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._cli import doctor
 
 from harness import Flags, free_address, until
 
@@ -176,3 +177,15 @@ def test_a_process_that_starts_under_a_filter_lives(cluster):
     peer = cluster.start(lambda: gather_blocks(mw.create_world("w", 0, 2, address)))
     assert peer.result() == {"shm"}
     assert filtered.status() == 0
+
+
+def test_the_doctor_outlives_and_names_a_filter_on_memfd_create(cluster):
+    def main():
+        before = doctor._shared_memory()
+        forbid("memfd_create")
+        return before, doctor._shared_memory()
+
+    before, after = cluster.start(main).result()
+    assert before.startswith("memfd works")
+    assert after.startswith("memfd is refused")
+    assert "seccomp" in after
