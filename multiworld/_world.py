@@ -199,8 +199,8 @@ def wrap(state: WorldState) -> World:
 
 def create_world(
     name: str,
-    rank: int,
-    size: int,
+    rank: int | None,
+    size: int | None,
     store: str | dist.Store | None,
     *,
     device: torch.device | str | int | None = None,
@@ -221,8 +221,9 @@ def create_world(
 
     Args:
         name: Distinguishes this world from others in the store and in this process.
-        rank: This member's rank, from 0.
-        size: The number of members.
+        rank: This member's rank, from 0. With "env://", None takes it from the variables of
+            torchrun, Open MPI or Slurm.
+        size: The number of members. None is as for `rank`.
         store: Where the members meet: "host:port", "tcp://host:port", "[::1]:port",
             "file:///path", "env://" or a `dist.Store`. If nothing listens at a TCP address, rank 0
             hosts a `TCPStore` there.

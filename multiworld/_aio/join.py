@@ -25,8 +25,8 @@ _unlisted_ids = itertools.count()
 
 async def create_world_async(
     name: str,
-    rank: int,
-    size: int,
+    rank: int | None,
+    size: int | None,
     store: str | dist.Store | None,
     *,
     listed: bool = True,
@@ -47,8 +47,8 @@ async def create_world_async(
 
 async def create_from_settings(
     name: str,
-    rank: int,
-    size: int,
+    rank: int | None,
+    size: int | None,
     store: str | dist.Store | None,
     settings: Settings,
     *,

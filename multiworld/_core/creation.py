@@ -10,11 +10,11 @@ import torch.distributed as dist
 from multiworld._c10d import ranks
 from multiworld._c10d.groups import Backend, Group, OwnGroup, StoreSpec
 from multiworld._c10d.private import flight_recorder, versions
-from multiworld._checks import integer
 from multiworld._core import registry
 from multiworld._core.exit import install_exit_hooks
+from multiworld._core.launcher import checked_rank_and_size
 from multiworld._core.state import WorldState
-from multiworld._core.store import parse_store
+from multiworld._core.store import is_environment, parse_store
 from multiworld._errors import JoinError
 from multiworld._extension import C
 from multiworld._options import Settings
@@ -28,8 +28,8 @@ ANY_RANK: Any = object()
 
 def create(
     name: str,
-    rank: int,
-    size: int,
+    rank: int | None,
+    size: int | None,
     store: StoreSpec,
     settings: Settings,
     *,
@@ -52,10 +52,9 @@ def create(
         raise TypeError(f"name must be a string, not {name!r}")
     name.encode()  # Raises a ValueError for a lone surrogate.
     if rank is ANY_RANK:
-        rank = -1  # The core's kAnyRank.
+        rank, size = -1, size or 0  # The core's kAnyRank.
     else:
-        size = integer("size", size, lowest=1)
-        rank = integer("rank", rank, lowest=0, highest=size - 1)
+        rank, size = checked_rank_and_size(rank, size, from_launcher=is_environment(store))
     scope = registry.current_scope() if scope is None else scope
     group_name = registry.group_name(scope, name)
     if settings.nccl.ignored:

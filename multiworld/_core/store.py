@@ -58,9 +58,13 @@ def parse_store(store: object) -> dist.Store | tuple[str, int]:
         raise TypeError(f"store must be {_FORMS}, not {store!r}")
     if (path := path_of(store)) is not None:
         return _file_store(path)
-    if _split_scheme(store) in (("env", ""), ("env", "/")):
+    if is_environment(store):
         return _address_from_environment()
     return parse_address(store, f"store must be {_FORMS}")
+
+
+def is_environment(store: object) -> bool:
+    return isinstance(store, str) and _split_scheme(store) in (("env", ""), ("env", "/"))
 
 
 def path_of(store: str) -> Path | None:
