@@ -8,6 +8,7 @@
 #include "io/shared_memory.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
+#include "python/python_stores.h"
 #include "store/server_address.h"
 #include "store/tcp_store_client.h"
 #include "store/world_record.h"
@@ -25,7 +26,8 @@ py::list readRecords(c10d::Store& store) {
   std::vector<std::pair<std::string, std::string>> found;
   {
     const ReleasedGil released;
-    for (const std::string& key : store.listKeys()) {
+    const auto listed = listFrom(store, "list_keys");
+    for (const std::string& key : listed ? *listed : store.listKeys()) {
       if (key.find(store::kRecordPrefix) == std::string::npos) continue;
       // Unlike get, this does not block if the key has just been deleted.
       std::string value = store.compareSet(key, none, none);

@@ -1,6 +1,7 @@
 #include "base/timing.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
+#include "python/python_stores.h"
 #include "torch/renumber.h"
 #include "torch/stores.h"
 #include "world/world.h"
@@ -150,6 +151,7 @@ void bindWorlds(py::module_& module) {
           runtime->awaitStoreCleanups();  // A store may need the interpreter.
           runtime->callbacks.stop(deadlineIn(kExitTimeout));
         }
+        stopStoreCalls();
       },
       WithoutGil());
 }

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "python/bindings.h"
+#include "python/python_stores.h"
 #include "world/world.h"
 
 namespace multiworld::python {
@@ -79,6 +80,11 @@ void bindHooks(py::module_& module) {
                                                  size, options.group_name, timeoutOf(options));
           },
       .beforeFakeData = [] { callPython("before_fake_data"); },
+      .callStore = callStore,
+      .serviceHosts =
+          [](const c10d::Store& store) {
+            return listFrom(store, "service_hosts").value_or(std::vector<std::string>());
+          },
   };
 }
 

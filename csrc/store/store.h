@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <mutex>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 
@@ -15,6 +16,11 @@ inline constexpr std::string_view kNoValue = "multiworld: no value";
 
 // `multiworld store` sets this key to show that no member hosts the store.
 inline constexpr std::string_view kStandaloneKey = "multiworld/standalone";
+
+// A store cannot answer now, but may later.
+struct Unavailable : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 // The key-value store used for rendezvous. No call waits for a key, but any call may block on a
 // frozen store, so calls are made through a StoreWorker.

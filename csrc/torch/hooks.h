@@ -48,6 +48,13 @@ struct Hooks {
   // Called before a fake world makes up data that only a peer could know. It throws if torch would
   // unpickle that data.
   void (*beforeFakeData)();
+
+  // Runs `call`, which uses `store`, on a background thread. If the store is written in Python, it
+  // throws store::Unavailable for a ConnectionError, and once the interpreter is exiting.
+  void (*callStore)(const c10d::Store& store, const std::function<void()>& call);
+
+  // The hosts of the service, such as etcd, that `store` is a client of. Empty for other stores.
+  std::vector<std::string> (*serviceHosts)(const c10d::Store& store);
 };
 
 inline Hooks hooks{};

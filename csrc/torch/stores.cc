@@ -13,18 +13,22 @@
 #include "store/store_file.h"
 #include "store/tcp_store_client.h"
 #include "torch/file_store.h"
+#include "torch/hooks.h"
 #include "torch/hosted_store.h"
 #include "torch/store_keepalive.h"
 
 namespace multiworld {
 namespace {
 
-// Adapts a store that the user or torch created. Such a store cannot reconnect, so its failures are
-// permanent.
+// Adapts a store that the user or torch created. Torch's stores cannot reconnect, so a failure is
+// permanent unless a store written in Python says otherwise.
 class C10dStore final : public store::Store {
  public:
-  C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::TCPStore* tcpStore)
-      : store_(std::move(store)), tcpStore_(tcpStore) {}
+  C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::Store& base)
+      : store_(std::move(store)),
+        base_(base),
+        tcpStore_(dynamic_cast<c10d::TCPStore*>(&base)),
+        isService_(!hooks.serviceHosts(base).empty()) {}
 
   std::string read(const std::string& key) override { return readFrom(*store_, key); }
 
@@ -33,7 +37,9 @@ class C10dStore final : public store::Store {
     callOrThrow([&] { return store_->compareSet(key, expected, desired); });
   }
 
-  void erase(const std::string& key) override { store_->deleteKey(key); }
+  void erase(const std::string& key) override {
+    hooks.callStore(base_, [&] { store_->deleteKey(key); });
+  }
 
   bool isReachable() override {
     return tcpStore_ == nullptr || Clock::now() < lastAnswer_ + kStoreProbePeriod ||
@@ -45,6 +51,7 @@ class C10dStore final : public store::Store {
   }
 
   bool isStandalone() override {
+    if (isService_) return true;
     return tcpStore_ != nullptr &&
            !readFrom(*tcpStore_, std::string(store::kStandaloneKey)).empty();
   }
@@ -58,9 +65,12 @@ class C10dStore final : public store::Store {
 
   std::string callOrThrow(const auto& call) {
     try {
-      std::string answer = call();
+      std::string answer;
+      hooks.callStore(base_, [&] { answer = call(); });
       lastAnswer_ = Clock::now();
       return answer;
+    } catch (const store::Unavailable&) {
+      throw;
     } catch (const c10::Error& error) {
       // Torch uses this message for any method that a C++ or Python store lacks.
       if (error.msg().find("Not implemented") != std::string::npos) {
@@ -75,7 +85,9 @@ class C10dStore final : public store::Store {
   }
 
   const c10::intrusive_ptr<c10d::Store> store_;
-  c10d::TCPStore* const tcpStore_;  // The TCPStore under store_'s prefixes, or null.
+  const c10d::Store& base_;         // The store under store_'s prefixes.
+  c10d::TCPStore* const tcpStore_;  // base_ if it is a TCPStore, or null.
+  const bool isService_;
   const std::shared_ptr<void> keptAlive_ = keepStoreAlive(tcpStore_);
   Time lastAnswer_;
 };
@@ -143,7 +155,7 @@ std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d:
   if (const auto* theirs = dynamic_cast<const c10d::FileStore*>(base)) {
     return std::make_shared<FileBackedStore>(std::move(store), theirs->getPath());
   }
-  return std::make_shared<C10dStore>(std::move(store), dynamic_cast<c10d::TCPStore*>(base));
+  return std::make_shared<C10dStore>(std::move(store), *base);
 }
 
 net::LocalAddress chooseAndLogAddress(const net::NetworkSettings& settings,
@@ -178,7 +190,8 @@ StoreEndpoint openStore(c10::intrusive_ptr<c10d::Store> store, const net::Networ
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
-  net::StoreLocation location{.isInProcess = dynamic_cast<const c10d::HashStore*>(base) != nullptr};
+  net::StoreLocation location{.hosts = hooks.serviceHosts(*base),
+                              .isInProcess = dynamic_cast<const c10d::HashStore*>(base) != nullptr};
   if (const auto* tcpStore = dynamic_cast<const c10d::TCPStore*>(base)) {
     location = {{tcpStore->getHost()}, tcpStore->getPort()};
   }

@@ -54,8 +54,25 @@ chain(None)
 new_world().group.recv([torch.ones(1)], 0, 0).get_future().then(print)
 """
 
+PYTHON_STORES = """
+class Store(dist.Store):
+    inner, delay, called = dist.HashStore(), 0, threading.Event()
+    def compare_set(self, *arguments):
+        self.called.set()
+        time.sleep(self.delay)
+        return self.inner.compare_set(*arguments)
 
-@pytest.mark.parametrize("program", [DAEMONS, CALLBACKS], ids=["daemons", "callbacks"])
+idle, busy = Store(), Store()
+mw.create_world("left at exit", 0, 1, dist.PrefixStore("job", idle))
+busy.delay, busy.called = 0.1, threading.Event()
+threading.Thread(target=mw.create_world, args=("joining", 0, 2, busy), daemon=True).start()
+busy.called.wait()
+"""
+
+
+@pytest.mark.parametrize(
+    "program", [DAEMONS, CALLBACKS, PYTHON_STORES], ids=["daemons", "callbacks", "Python stores"]
+)
 def test_the_exit_status_is_zero(program):
     process = run_script(PRELUDE + program)
     assert (process.returncode, process.stderr) == (0, "")

@@ -1,0 +1,22 @@
+#pragma once
+
+// Calls into stores that are written in Python.
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+#include <vector>
+
+namespace multiworld::python {
+
+// See Hooks::callStore. Call it without the GIL.
+void callStore(const c10d::Store& store, const std::function<void()>& call);
+
+// Makes all later calls to such stores fail. Call it without the GIL, before Python finalizes.
+void stopStoreCalls();
+
+// Calls a method that torch does not forward to Python, if the store defines it.
+std::optional<std::vector<std::string>> listFrom(const c10d::Store& store, const char* method);
+
+}  // namespace multiworld::python
