@@ -66,12 +66,13 @@ void RecordWatcher::stop(bool erase) {
 // The task may outlive this object, so only its completion dereferences `this`.
 StoreWorker::Task RecordWatcher::pollTask(std::optional<std::string> toReplace) {
   return [this, worker = worker_.get(), key = store::recordKey(world_), ownRecord = ownRecord_,
-          probe = probe_, toReplace = std::move(toReplace)](Store& store) {
+          probe = probe_, isFirst = !hasRead_, toReplace = std::move(toReplace)](Store& store) {
     Report report;
     try {
       if (toReplace) store.replace(key, *toReplace, ownRecord);
       report = inspectRecord(store, *worker, key, probe);
-      report.standalone = toReplace && store.isStandalone();
+      // The first read asks too, since the world may form before a replace() is reported.
+      report.standalone = (isFirst || toReplace) && store.isStandalone();
     } catch (const JoinError& error) {
       report = {error.what(), true};
     } catch (const std::exception& error) {
@@ -82,6 +83,7 @@ StoreWorker::Task RecordWatcher::pollTask(std::optional<std::string> toReplace) 
 }
 
 void RecordWatcher::onPolled(Report report) {
+  hasRead_ = hasRead_ || report.error.empty();
   const bool forming = report.record && report.record->state == WorldRecord::State::kForming;
   const Duration minInterval = forming ? kFormingPollInterval : kMinStorePollInterval;
   worker_->schedule(pollTask(),

@@ -20,7 +20,7 @@ class RecordWatcher {
     std::string bytes{};  // Empty if there is no record.
     std::optional<store::WorldRecord> record{};
     bool alive = false;       // The world has formed, and one of its members answers.
-    bool standalone = false;  // Store::isStandalone(). False until the first replace().
+    bool standalone = false;  // Store::isStandalone().
   };
 
   // `onReport` is called under the loop's lock after each read.
@@ -49,6 +49,7 @@ class RecordWatcher {
   const Time start_ = Clock::now();
   std::function<void(const Report&)> onReport_;  // Empty once stopped.
   bool triedToReplace_ = false;
+  bool hasRead_ = false;
   bool standalone_ = false;
 };
 
