@@ -225,8 +225,8 @@ def create_world(
             torchrun, Open MPI or Slurm.
         size: The number of members. None is as for `rank`.
         store: Where the members meet: "host:port", "tcp://host:port", "[::1]:port",
-            "file:///path", "env://" or a `dist.Store`. If nothing listens at a TCP address, rank 0
-            hosts a `TCPStore` there.
+            "file:///path", "env://", "etcd://host:port[,host:port]/prefix" or a `dist.Store`. If
+            nothing listens at a TCP address, rank 0 hosts a `TCPStore` there.
         device: The one CUDA device that this member uses in this world.
         transport: "auto", "tcp" to do without shared memory, "host" to do without NCCL, or "fake"
             to play this rank alone, with no peers and no store.

@@ -15,7 +15,9 @@ def make_parser() -> argparse.ArgumentParser:
     store = commands.add_parser("store", help="serve a store that no member hosts")
     store.add_argument("--listen", required=True, metavar="HOST:PORT", help="the only address")
     status = commands.add_parser("status", help="list the worlds in a store")
-    status.add_argument("store", metavar="STORE", help="HOST:PORT, file:///path or env://")
+    status.add_argument(
+        "store", metavar="STORE", help="HOST:PORT, file:///path, env:// or etcd://HOST:PORT/PREFIX"
+    )
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")
     add_arguments(
         commands.add_parser("bench", help="measure this backend beside Gloo, MPI and NCCL")

@@ -1,6 +1,7 @@
 """Parses the `store` argument, and connects to the store that it names."""
 
 import contextlib
+import importlib
 import ipaddress
 import os
 import re
@@ -13,7 +14,14 @@ import torch.distributed as dist
 from multiworld._extension import C
 
 _ADDRESS = re.compile(r"(?:\[(?P<v6>[^\]\s]+)\]|(?P<host>[^:/\[\]\s]+)):(?P<port>[0-9]{1,5})/?")
-_FORMS = '"host:port", "tcp://host:port", "[::1]:port", "file:///path", "env://" or a dist.Store'
+_FORMS = (
+    '"host:port", "tcp://host:port", "[::1]:port", "file:///path", "env://",'
+    ' "etcd://host:port/prefix" or a dist.Store'
+)
+
+# The package that opens a service's addresses, by their scheme. Each has `open_store`, and needs an
+# extra, so it is loaded only for such an address.
+_SERVICES = {"etcd": "multiworld._etcd"}
 
 # Torch's server blocks while it resolves each new client's name, and a resolver tries twice, for
 # 5 s each.
@@ -28,9 +36,13 @@ def connect_store(store: str | dist.Store) -> dist.Store:
     Raises:
         ConnectionError: No store answers at the address.
         ValueError: The address is malformed, or its file cannot be a store.
+        ImportError: The address needs an extra that is not installed.
+        torch.distributed.DistStoreError: Etcd refuses this process's credentials.
     """
     parsed = parse_store(store)
     if isinstance(parsed, dist.Store):
+        if isinstance(store, str) and _split_scheme(store)[0] in _SERVICES:
+            parsed.check([C.STANDALONE_KEY])  # Opening a service's store sends nothing.
         return parsed
     unreachable = ConnectionError(f"no store answers at {str(store).strip()}")
     # Probe first, because torch's client would retry until its timeout and log every attempt.
@@ -55,11 +67,15 @@ def parse_store(store: object) -> dist.Store | tuple[str, int]:
     if isinstance(store, dist.Store):
         return store
     if not isinstance(store, str):
-        raise TypeError(f"store must be {_FORMS}, not {store!r}")
+        raise TypeError(f"store must be {_FORMS}, not {_quote(store)}")
     if (path := path_of(store)) is not None:
         return _file_store(path)
     if is_environment(store):
         return _address_from_environment()
+    scheme, rest = _split_scheme(store)
+    if scheme in _SERVICES:
+        opened: dist.Store = importlib.import_module(_SERVICES[scheme]).open_store(rest)
+        return opened
     return parse_address(store, f"store must be {_FORMS}")
 
 
@@ -77,7 +93,7 @@ def parse_address(text: str, requirement: str = "the address must be HOST:PORT")
     scheme, rest = _split_scheme(text)
     match = _ADDRESS.fullmatch(rest) if scheme == "tcp" and rest.isprintable() else None
     if match is None:
-        raise ValueError(f"{requirement}, not {text!r}")
+        raise ValueError(f"{requirement}, not {_quote(text)}")
     if not 0 < int(match["port"]) < 65536:
         raise ValueError(f"the store's port must be 1 to 65535, not {match['port']}")
     host = match["v6"] or match["host"]
@@ -89,6 +105,12 @@ def parse_address(text: str, requirement: str = "the address must be HOST:PORT")
 def join_address(host: str, port: object) -> str:
     host = host.strip().strip("[]")
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _quote(value: object) -> str:
+    """Omits the places in which a mistyped URL may hold a password."""
+    text = re.sub(r"""(['"](?:[\w+]+://)?).*@""", r"\1...@", repr(value))
+    return re.sub(r"\?.*(.)", r"?...\1", text)
 
 
 def _split_scheme(text: str) -> tuple[str, str]:

@@ -12,7 +12,7 @@ from harness import ROOT
 LAYERS = [
     *("_errors", "_checks", "_nccl_settings", "_network_settings", "_options"),
     *("_build", "_C", "_extension"),
-    *("_c10d.private", "_c10d", "_core", "_mesh", "_codec"),
+    *("_c10d.private", "_c10d", "_core", "_etcd", "_mesh", "_codec"),
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),
     *("serving", "training", "_bench", "_cli", "__main__"),
@@ -97,6 +97,13 @@ def test_a_planted_cycle_is_found(planted):
     assert upward_imports(graph) == [("multiworld._core.registry", "multiworld._world")]
     with pytest.raises(graphlib.CycleError):
         graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_nothing_imports_the_etcd_store_or_its_client():
+    for module, source in read_package().items():
+        for name in imported_names(source):
+            if is_within(name, "_etcd") or name.startswith(("etcd3gw", "requests")):
+                assert is_within(module, "_etcd"), f"{module} imports {name}"
 
 
 def test_private_names_are_imported_only_where_they_belong():
