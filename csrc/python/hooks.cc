@@ -83,7 +83,7 @@ void bindHooks(py::module_& module) {
       .callStore = callStore,
       .serviceHosts =
           [](const c10d::Store& store) {
-            return listFrom(store, "service_hosts").value_or(std::vector<std::string>());
+            return listFrom(store, "_multiworld_hosts").value_or(std::vector<std::string>());
           },
   };
 }

@@ -21,7 +21,7 @@ namespace multiworld {
 namespace {
 
 // Adapts a store that the user or torch created. Torch's stores cannot reconnect, so a failure is
-// permanent unless a store written in Python says otherwise.
+// permanent. Only the client of a service, such as etcd, reports failures that may pass.
 class C10dStore final : public store::Store {
  public:
   C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::Store& base)
@@ -69,8 +69,9 @@ class C10dStore final : public store::Store {
       hooks.callStore(base_, [&] { answer = call(); });
       lastAnswer_ = Clock::now();
       return answer;
-    } catch (const store::Unavailable&) {
-      throw;
+    } catch (const store::Unavailable& error) {
+      if (isService_) throw;
+      throw JoinError(concat("its store failed: ", error.what()));
     } catch (const c10::Error& error) {
       // Torch uses this message for any method that a C++ or Python store lacks.
       if (error.msg().find("Not implemented") != std::string::npos) {

@@ -34,7 +34,7 @@ class EtcdStore(dist.Store):
     def __repr__(self) -> str:
         return f"<EtcdStore {self._address}>"
 
-    def service_hosts(self) -> list[str]:
+    def _multiworld_hosts(self) -> list[str]:
         """Tells the core that no member hosts this store, and where it runs instead."""
         return [host for host, _ in self._address.endpoints]
 

@@ -186,6 +186,21 @@ def test_a_store_without_compare_set_is_rejected(cluster):
     cluster.start(main).result()
 
 
+def test_a_connection_error_of_a_users_store_ends_the_join(cluster):
+    class Disconnected(dist.Store):
+        def compare_set(self, *arguments):
+            raise ConnectionError("no route to the database")
+
+        def service_hosts(self):
+            raise AssertionError("only a private name may mark the client of a service")
+
+    def main():
+        with pytest.raises(mw.JoinError, match="its store failed: no route to the database"):
+            mw.create_world("w", 0, 1, Disconnected())
+
+    cluster.start(main).result()
+
+
 def test_a_mesh_group_whose_members_all_die_leaves_no_key(cluster):
     address, formed, shrunk = cluster.start_store(), Flags(4), Flags(2)
 
