@@ -1,6 +1,7 @@
 """A `dist.Store` on etcd, with the semantics of torch's `TCPStore`."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from multiworld._etcd.address import Address, Credentials
 from multiworld._etcd.cluster import UnavailableError
 from multiworld._etcd.keys import Keys
+from multiworld._extension import C
 
 # A wait polls at a tenth of the time that it has waited, within these bounds.
 _SHORTEST_POLL, _LONGEST_POLL = 0.005, 0.2
@@ -21,6 +23,11 @@ def _bytes(value: str | bytes) -> bytes:
     return value.encode() if isinstance(value, str) else bytes(value)
 
 
+def _is_closing_record(key: str, value: bytes) -> bool:
+    record = C.describe_record(value) if C.RECORD_PREFIX in key else None
+    return record is not None and record["state"] == "closing"
+
+
 class EtcdStore(dist.Store):
     """Any thread may call it. If a write raises, it may or may not have been applied."""
 
@@ -30,6 +37,8 @@ class EtcdStore(dist.Store):
         super().__init__()
         self._address = address
         self._keys = Keys(address, credentials)
+        # The "closing" records that threads have written and will delete, by thread and key.
+        self._closing: dict[tuple[int, str], bytes] = {}
 
     def __repr__(self) -> str:
         return f"<EtcdStore {self._address}>"
@@ -49,6 +58,11 @@ class EtcdStore(dist.Store):
     ) -> bytes:
         expected, desired = _bytes(expected_value), _bytes(desired_value)
         _, new = self._update(key, lambda old: desired if (old or b"") == expected else old)
+        caller = threading.get_ident(), key
+        if new == desired and _is_closing_record(key, desired):
+            self._closing[caller] = desired
+        elif self._closing.get(caller) != new:
+            self._closing.pop(caller, None)
         return expected if new is None else new
 
     def add(self, key: str, value: int) -> int:
@@ -56,8 +70,14 @@ class EtcdStore(dist.Store):
         return int(new or 0)
 
     def delete_key(self, key: str) -> bool:
-        old, _ = self._update(key, lambda _: None)
-        return old is not None
+        """A thread that has set a world's record to "closing" deletes only that value.
+
+        The next world of that name waits just a second before it replaces such a record, and moving
+        to another member of etcd takes longer. `dist.Store` has no compare-and-delete for this.
+        """
+        closing = self._closing.pop((threading.get_ident(), key), None)
+        old, new = self._update(key, lambda old: None if closing in (None, old) else old)
+        return old != new
 
     def get(self, key: str) -> bytes:
         return self._wait_for([key], self.timeout)[0]

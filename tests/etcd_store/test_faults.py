@@ -115,6 +115,49 @@ def test_the_store_is_the_arbiter_even_if_the_world_forms_before_its_root_is_ans
     assert cluster.run_ranks(main, 2) == ["store"] * 2
 
 
+@pytest.mark.parametrize("step", ["read", "write"])
+def test_a_late_deletion_spares_the_next_world_of_that_name(cluster, address, monkeypatch, step):
+    deleting, replaced, deleted, checked = Flags(), Flags(), Flags(), Flags()
+
+    def leaver():
+        store = mw.connect_store(address)
+        world = mw.create_world("w", 0, 1, store)
+        wait_for_record(address)
+        request = getattr(store._keys, step)
+
+        def late_request(*arguments):
+            deleting.set()
+            replaced.wait()
+            return request(*arguments)
+
+        def delete(self, key):
+            monkeypatch.setattr(store._keys, step, late_request)
+            outcomes.append(self.delete_key(key))
+            deleted.set()
+            return outcomes[-1]
+
+        outcomes = []
+        monkeypatch.setattr(type(store), "deleteKey", delete)
+        world.destroy()
+        deleted.wait()
+        checked.wait()
+        return outcomes
+
+    def successor():
+        deleting.wait()
+        world = mw.create_world("w", 0, 1, address)
+        wait_for_record(address)
+        replaced.set()
+        deleted.wait()
+        checked.set()
+        assert mw.connect_store(address).check(["multiworld/world/w"])
+        world.abort()
+        world.regroup()
+        return world.epoch
+
+    assert results([cluster.start(leaver), cluster.start(successor)]) == [[False], 1]
+
+
 @pytest.mark.parametrize("moment", ["before the write", "after the write"])
 def test_most_of_a_world_dies_and_etcds_leader_dies_during_the_regroup(
     cluster, etcd, prefix, address, moment
