@@ -12,11 +12,11 @@ from multiworld._etcd.connections import Connections, Message
 from multiworld._etcd.failures import Kind, RequestError
 
 # How long a request is repeated. An election takes one or two seconds with etcd's defaults.
-PATIENCE = 30.0
+RETRY_TIMEOUT = 30.0
 # A request that went to a leader which then died gets no answer, so the first timeout is short. It
 # doubles with each round of the members, up to just over etcd's own 7 s.
 _FIRST_TIMEOUT, _LONGEST_TIMEOUT = 2.0, 8.0
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 0.5
 # An outage that lasts this long is more than an election.
 _WARNING_DELAY = 5.0
 
@@ -45,8 +45,8 @@ class Cluster:
     def call(self, path: str, request: Message, deadline: float = math.inf) -> Message:
         """Etcd may carry `request` out more than once, so that must be harmless."""
         start = time.monotonic()
-        deadline = min(deadline, start + PATIENCE)
-        timeout, pause = _FIRST_TIMEOUT, _FIRST_PAUSE
+        deadline = min(deadline, start + RETRY_TIMEOUT)
+        timeout, backoff = _FIRST_TIMEOUT, _FIRST_BACKOFF
         while True:
             failures: dict[Endpoint, RequestError] = {}
             for endpoint in self._in_order():
@@ -60,8 +60,11 @@ class Cluster:
                     self._last_answered, self._has_warned = endpoint, False
                     return answer
             self._raise_or_warn(failures, start, deadline)
-            time.sleep(pause)
-            timeout, pause = min(2 * timeout, _LONGEST_TIMEOUT), min(2 * pause, _LONGEST_PAUSE)
+            time.sleep(backoff)
+            timeout, backoff = (
+                min(2 * timeout, _LONGEST_TIMEOUT),
+                min(2 * backoff, _LONGEST_BACKOFF),
+            )
 
     def _in_order(self) -> list[Endpoint]:
         last = self._last_answered

@@ -26,7 +26,7 @@ class RequestError(Exception):
 NOT_ETCD = "it is not the JSON gateway of etcd 3.4 or later"
 
 # gRPC's CANCELLED, UNKNOWN, DEADLINE_EXCEEDED, INTERNAL and UNAVAILABLE.
-_PASSING_CODES = {1, 2, 4, 13, 14}
+_TRANSIENT_CODES = {1, 2, 4, 13, 14}
 
 # Etcd gives one code to errors of several kinds, so its own client compares the messages too.
 _TOKEN_MESSAGES = ("invalid auth token", "revision of auth store is old", "user name is empty")
@@ -61,8 +61,8 @@ def _of_response(status: str, body: str) -> RequestError:
     reason += "".join(f" ({remedy})" for text, remedy in _REMEDIES.items() if text in message)
     if any(text in message for text in _TOKEN_MESSAGES):
         return RequestError(Kind.UNAUTHENTICATED, reason)
-    passes = code in _PASSING_CODES or "too many requests" in message
-    return RequestError(Kind.BUSY if passes else Kind.REFUSED, reason)
+    is_transient = code in _TRANSIENT_CODES or "too many requests" in message
+    return RequestError(Kind.BUSY if is_transient else Kind.REFUSED, reason)
 
 
 def _of_plain_response(status: str, body: str) -> RequestError:

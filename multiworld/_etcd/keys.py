@@ -14,15 +14,15 @@ import uuid
 from typing import NamedTuple
 
 from multiworld._etcd.address import Address, Credentials
-from multiworld._etcd.cluster import PATIENCE, Cluster, RefusedError, UnavailableError
+from multiworld._etcd.cluster import RETRY_TIMEOUT, Cluster, RefusedError, UnavailableError
 from multiworld._etcd.connections import Message
 
 _RECEIPTS = "multiworld/receipt/"
 _APPLIED, _NOT_APPLIED = b"1", b"0"
 
 # New writes use a lease only at first, so that it outlasts the time for which they are repeated.
-_LEASE_USE = PATIENCE
-_LEASE_TTL = int(4 * PATIENCE)
+_LEASE_USE = RETRY_TIMEOUT
+_LEASE_TTL = int(4 * RETRY_TIMEOUT)
 
 
 class Entry(NamedTuple):
