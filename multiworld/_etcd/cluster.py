@@ -16,6 +16,8 @@ RETRY_TIMEOUT = 30.0
 # A request that went to a leader which then died gets no answer, so the first timeout is short. It
 # doubles with each round of the members, up to just over etcd's own 7 s.
 _FIRST_TIMEOUT, _LONGEST_TIMEOUT = 2.0, 8.0
+# A healthy member needs time to answer even if the deadline is near.
+_SHORTEST_TIMEOUT = 1.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 0.5
 # An outage that lasts this long is more than an election.
 _WARNING_DELAY = 5.0
@@ -38,7 +40,8 @@ class Cluster:
         self._address = address
         self._credentials = credentials
         self._connections = Connections(credentials)
-        self._last_answered: Endpoint | None = None
+        self._first = 0  # The index of the member that the next round starts with.
+        self._has_answered = False
         self._token: str | None = None  # Empty if etcd needs none.
         self._has_warned = False
 
@@ -50,36 +53,39 @@ class Cluster:
         while True:
             failures: dict[Endpoint, RequestError] = {}
             for endpoint in self._in_order():
+                time_left = max(deadline - time.monotonic(), _SHORTEST_TIMEOUT)
                 try:
-                    answer = self._call_member(endpoint, path, request, timeout)
+                    answer = self._call_member(endpoint, path, request, min(timeout, time_left))
                 except RequestError as failure:
                     failures[endpoint] = failure
                     if failure.kind is Kind.REFUSED:
                         raise RefusedError(f"{self._address} refused: {failure.reason}") from None
                 else:
-                    self._last_answered, self._has_warned = endpoint, False
+                    self._first = self._address.endpoints.index(endpoint)
+                    self._has_answered, self._has_warned = True, False
                     return answer
-            self._raise_or_warn(failures, start, deadline)
+                # Otherwise calls that have time for one member would all try the same one.
+                self._first = self._address.endpoints.index(endpoint) + 1
+                self._raise_or_warn(failures, start, deadline)
             time.sleep(backoff)
-            timeout, backoff = (
-                min(2 * timeout, _LONGEST_TIMEOUT),
-                min(2 * backoff, _LONGEST_BACKOFF),
-            )
+            timeout = min(2 * timeout, _LONGEST_TIMEOUT)
+            backoff = min(2 * backoff, _LONGEST_BACKOFF)
 
-    def _in_order(self) -> list[Endpoint]:
-        last = self._last_answered
-        return sorted(self._address.endpoints, key=lambda endpoint: endpoint != last)
+    def _in_order(self) -> tuple[Endpoint, ...]:
+        endpoints, first = self._address.endpoints, self._first
+        return endpoints[first:] + endpoints[:first]
 
     def _raise_or_warn(
         self, failures: dict[Endpoint, RequestError], start: float, deadline: float
     ) -> None:
         kinds = {failure.kind for failure in failures.values()}
         reasons = "; ".join(f"{join_address(*at)}: {why.reason}" for at, why in failures.items())
-        if kinds == {Kind.UNUSABLE}:
+        all_failed = len(failures) == len(self._address.endpoints)
+        if all_failed and kinds == {Kind.UNUSABLE}:
             raise RefusedError(f"cannot use {self._address}: {reasons}")
         problem = f"no store answers at {self._address}: {reasons}"
         # With no sign of a cluster there, the caller decides whether to wait for one to start.
-        is_absent = self._last_answered is None and kinds <= {Kind.DOWN, Kind.UNUSABLE}
+        is_absent = all_failed and not self._has_answered and kinds <= {Kind.DOWN, Kind.UNUSABLE}
         if is_absent or time.monotonic() >= deadline:
             raise UnavailableError(problem)
         if time.monotonic() >= start + _WARNING_DELAY and not self._has_warned:

@@ -2,12 +2,14 @@
 
 import signal
 import types
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._etcd import open_store
 from multiworld._extension import C
 
 from etcd_store.servers import Etcd, Relay, address_of
@@ -269,6 +271,35 @@ def test_a_call_warns_of_an_outage_once_and_then_gives_up(cluster, tmp_path, cap
         etcd.kill(0)
         lost.set()
         assert caller.result() == (30, 1)
+
+
+def test_silent_members_do_not_hold_a_call_past_its_deadline(cluster, monkeypatch):
+    pytest.importorskip("etcd3gw")
+    from multiworld._etcd.failures import Kind, RequestError
+
+    def main():
+        ports, delays = [], []
+
+        def time_out(self, endpoint, path, request, token, timeout):
+            ports.append(endpoint[1])
+            delays.append(timeout)
+            raise RequestError(Kind.BUSY, "it does not answer")
+
+        clock = types.SimpleNamespace(monotonic=lambda: sum(delays), sleep=delays.append)
+        monkeypatch.setattr("multiworld._etcd.connections.Connections.post", time_out)
+        for module in "cluster", "store":
+            monkeypatch.setattr(f"multiworld._etcd.{module}.time", clock)
+        store = open_store("127.0.0.1:1,127.0.0.1:2,127.0.0.1:3/job")
+        for _ in range(4):
+            with pytest.raises(dist.DistStoreError, match=r"Timeout waiting.*does not answer"):
+                store.wait(["key"], timedelta(milliseconds=50))
+        assert (ports, delays) == ([1, 2, 3, 1], [1] * 4)
+        delays.clear()
+        with pytest.raises(ConnectionError, match="no store answers"):
+            store.check(["key"])
+        assert sum(delays) == pytest.approx(30)
+
+    cluster.start(main).result()
 
 
 def test_a_join_waits_for_etcd_to_start(cluster, tmp_path):
