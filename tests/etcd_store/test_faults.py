@@ -72,8 +72,16 @@ def test_a_request_that_arrives_after_its_call_has_returned_does_nothing(
 def test_a_write_whose_receipt_has_expired_raises(cluster, etcd, prefix, address):
     def intercept(deliver):
         deliver()
-        for lease in until(lambda: etcd.ask("lease/leases", {}))["leases"]:
+        until(revoke_leases)
+
+    def revoke_leases():
+        """Returns whether none was left. A revocation may fail during an election."""
+        is_current = etcd.ask("kv/range", {"key": "AA=="})  # A member lists what it has applied.
+        if not is_current or not (answer := etcd.ask("lease/leases", {})):
+            return False
+        for lease in answer.get("leases", ()):
             etcd.ask("lease/revoke", lease)
+        return not answer.get("leases")
 
     relay = Relay(cluster, etcd, intercept)
 
@@ -216,7 +224,8 @@ def test_a_world_outlasts_the_loss_of_most_of_etcd(cluster, etcd, address):
     formed, lost, refused, restarted, done = Flags(3), Flags(), Flags(2), Flags(), Flags(2)
 
     def main(rank):
-        world = mw.create_world("w", rank, 3, address)
+        # With a smaller minimum, the short regroup could leave out a survivor that is stalled.
+        world = mw.create_world("w", rank, 3, address, min_size=2)
         wait_for_record(address)
         formed.set(rank)
         lost.wait()
