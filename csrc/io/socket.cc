@@ -108,13 +108,21 @@ bool isSet(int socket, int option) {
 }
 
 // `getName` is getsockname or getpeername. Empty if `fd` has no such IP address.
-std::optional<uint16_t> portOf(int fd, int (*getName)(int, sockaddr*, socklen_t*)) {
+std::optional<Address> ipAddressOf(int fd, int (*getName)(int, sockaddr*, socklen_t*)) {
   sockaddr_storage storage{};
   auto* raw = reinterpret_cast<sockaddr*>(&storage);
   socklen_t length = sizeof storage;
   if (getName(fd, raw, &length) != 0) return std::nullopt;
   if (raw->sa_family != AF_INET && raw->sa_family != AF_INET6) return std::nullopt;
-  return Address(raw, length).port();
+  return Address(raw, length);
+}
+
+// The IP that a connection to `address` reaches, in one form. Parsing turns ::ffff:a.b.c.d into
+// a.b.c.d, and the kernel takes a wildcard for loopback.
+std::string destinationIp(const Address& address) {
+  const std::string ip = Address::parse(address.ip(), 0).value_or(address).ip();
+  if (ip == "0.0.0.0") return "127.0.0.1";
+  return ip == "::" ? "::1" : ip;
 }
 
 }  // namespace
@@ -134,14 +142,19 @@ Fd listenOn(const Address& address) {
 
 bool listensOn(uint16_t port) {
   return std::ranges::any_of(openDescriptors(), [port](int fd) {
-    return isSet(fd, SO_ACCEPTCONN) && portOf(fd, getsockname) == port;
+    const auto local = isSet(fd, SO_ACCEPTCONN) ? ipAddressOf(fd, getsockname) : std::nullopt;
+    return local && local->port() == port;
   });
 }
 
-void keepConnectionsAlive(uint16_t port) {
+void keepConnectionsAlive(std::span<const Address> server) {
   for (const int fd : openDescriptors()) {
-    if (portOf(fd, getpeername) == port && !isSet(fd, SO_KEEPALIVE))
-      keepAlive(fd, kKeepalivePeriod);
+    const std::optional<Address> peer = ipAddressOf(fd, getpeername);
+    if (!peer || isSet(fd, SO_KEEPALIVE)) continue;
+    const auto isPeer = [&](const Address& address) {
+      return address.port() == peer->port() && destinationIp(address) == destinationIp(*peer);
+    };
+    if (std::ranges::any_of(server, isPeer)) keepAlive(fd, kKeepalivePeriod);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include "base/bytes.h"
 #include "base/clock.h"
@@ -72,7 +73,7 @@ std::optional<TcpStatus> tcpStatusOf(const Fd& socket);
 // Whether any socket of this process, including those of other libraries, listens on `port`.
 bool listensOn(uint16_t port);
 
-// Turns on keepalive for every connection of this process to `port` that lacks it.
-void keepConnectionsAlive(uint16_t port);
+// Turns on keepalive for this process's connections to any address of `server`, if they lack it.
+void keepConnectionsAlive(std::span<const Address> server);
 
 }  // namespace multiworld

@@ -17,13 +17,14 @@ std::shared_ptr<void> keepStoreAlive(const c10d::Store* store) {
     std::map<const c10d::Store*, std::weak_ptr<void>> stores;
   };
   Searched* const searched = perProcess<Searched>;
-  const std::lock_guard lock(searched->mutex);
+  std::unique_lock lock(searched->mutex);
   std::erase_if(searched->stores, [](const auto& entry) { return entry.second.expired(); });
   std::shared_ptr<void> token = searched->stores[store].lock();
-  if (!token) {
-    keepConnectionsAlive(tcpStore->getPort());  // Torch hides the socket.
-    searched->stores[store] = token = std::make_shared<char>();
-  }
+  if (token) return token;
+  searched->stores[store] = token = std::make_shared<char>();
+  lock.unlock();  // Resolving a name may block.
+  // Torch hides the socket, so it is found by its peer's address.
+  keepConnectionsAlive(Address::resolve(tcpStore->getHost(), tcpStore->getPort()));
   return token;
 }
 

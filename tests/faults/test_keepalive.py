@@ -1,5 +1,7 @@
 """Every connection that outlasts a join is probed, so that no firewall forgets it."""
 
+import socket
+
 import pytest
 import torch.distributed as dist
 
@@ -50,3 +52,17 @@ def test_both_ends_of_a_connection_to_a_hosted_store_are_probed(cluster):
             return {(ports.index(port), period) for ports, period in new.items()}
 
     assert cluster.start(main).result() == {(0, 10), (1, 10)}
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "0.0.0.0"])
+def test_a_connection_to_the_same_port_of_another_address_is_left_alone(cluster, host):
+    port = int(free_address().split(":")[1])
+
+    def main():
+        store = dist.TCPStore(host, port, is_master=True)  # It listens on every address.
+        (own,) = (each for ports, each in connections().items() if ports[1] == port)
+        other = socket.create_connection(("127.0.0.2", port))
+        with other, mw.create_world("w", 0, 1, store):
+            return keepalive_period(own), keepalive_period(other)
+
+    assert cluster.start(main).result() == (10, None)
