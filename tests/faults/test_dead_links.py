@@ -8,6 +8,7 @@ cases run at once, so the dead links show when the live ones have been silent fo
 import contextlib
 import ctypes
 import fcntl
+import os
 import signal
 import socket
 import struct
@@ -25,6 +26,13 @@ from networks.sockets import connections, segments_sent
 SIZE, ENDS = 4, (1, 3)
 LARGE = 2**21  # Elements. A quarter of them fill a receive window many times.
 SO_ATTACH_FILTER, SO_DETACH_FILTER = 26, 27
+TCP_RTO_MAX_MS = 44
+
+
+def can_limit_backoff():
+    with socket.socket() as probe, contextlib.suppress(OSError):
+        return probe.getsockopt(socket.IPPROTO_TCP, TCP_RTO_MAX_MS) > 0
+    return False
 
 
 def drop(link, share=1.0):
@@ -132,6 +140,8 @@ DEAD = {
     "one full window": lambda case: (case.fill_one_window(), case.drop_at(*ENDS)),
     "two full windows": lambda case: (case.fill_both_windows(), case.drop_at(*ENDS)),
 }
+# Without the limit, window probes back off, and a stalled test would delay detection by minutes.
+SKIPPED = set() if can_limit_backoff() else {"two full windows"}
 
 
 def run_cases(rank, address):
@@ -140,7 +150,7 @@ def run_cases(rank, address):
     live = {name: Case(f"live {name}", meeting, address) for name in LIVE}
     idle = live["idle"].link
     sent_before = idle and segments_sent(idle)
-    dead = {name: Case(f"dead {name}", meeting, address) for name in DEAD}
+    dead = {name: Case(f"dead {name}", meeting, address) for name in DEAD if name not in SKIPPED}
     for cases, actions in (live, LIVE), (dead, DEAD):
         for name, case in cases.items():
             actions[name](case)
@@ -188,17 +198,21 @@ def outcome():
             lambda world: outlast_a_pause(world, ready, resumed), 2, transport="tcp"
         )
         ready.wait()
+        # One signal reaches both members, so neither runs alone and finds the other silent.
+        group = paused[0].process.pid
         for member in paused:
-            member.signal(signal.SIGSTOP)
+            os.setpgid(member.process.pid, group)
+        os.killpg(group, signal.SIGSTOP)
         seen = cluster.run_ranks(lambda rank: run_cases(rank, address), SIZE)
-        for member in paused:
-            member.signal(signal.SIGCONT)
+        os.killpg(group, signal.SIGCONT)
         resumed.set()
         yield seen, paused
 
 
 @pytest.mark.parametrize("name", DEAD)
 def test_a_dead_link_breaks_its_world_and_a_regroup_keeps_both_ends(outcome, name):
+    if name in SKIPPED:
+        pytest.skip("needs TCP_RTO_MAX_MS, from Linux 6.15")
     for seen in outcome[0]:
         culprits, text, total = seen["dead"][name]
         assert culprits == ("exited", ENDS)
