@@ -4,6 +4,7 @@
 
 #include "base/text.h"
 #include "base/timing.h"
+#include "io/seccomp.h"
 #include "transport/loop_link.h"
 
 namespace multiworld::host {
@@ -13,6 +14,7 @@ Link* LinkSet::find(int peer, Lane lane) {
   if (isNew && peer == session_.rank()) {
     entry->second = std::make_unique<transport::LoopLink>();
   } else if (isNew) {
+    tryOptionalCalls();  // openLink() needs the result, and must not fork under its lock.
     session_.openLink(peer, lane);
   }
   return entry->second.get();

@@ -13,9 +13,10 @@
 #include <cerrno>
 #include <csignal>
 #include <fstream>
-#include <optional>
 #include <string>
 
+#include "base/error.h"
+#include "base/text.h"
 #include "io/machine.h"
 
 namespace multiworld {
@@ -23,15 +24,30 @@ namespace {
 
 constexpr int kUnknownFilters = -1;
 
+// A set of OptionalCall values.
+using CallSet = uint16_t;
+constexpr CallSet bitOf(OptionalCall call) {
+  return static_cast<CallSet>(1U << static_cast<unsigned>(call));
+}
+constexpr CallSet kAllCalls =
+    bitOf(OptionalCall::kCreateSharedMemory) | bitOf(OptionalCall::kReadOtherProcess);
+
+// A kernel without seccomp answers EINVAL. Any other error comes from a filter.
+bool hasFilter() {
+  const int mode = prctl(PR_GET_SECCOMP, 0L, 0L, 0L, 0L);
+  return mode > 0 || (mode < 0 && errno != EINVAL);
+}
+
 // The number of filters on the calling thread. Before Linux 5.9, any number is reported as 1.
 int countFilters() {
+  if (!hasFilter()) return 0;
   std::ifstream status("/proc/thread-self/status");
   int count = 0;
   for (std::string line; std::getline(status, line);) {
     if (line.starts_with("Seccomp:")) count = line.ends_with('0') ? 0 : 1;
     if (line.starts_with("Seccomp_filters:")) return std::stoi(line.substr(line.find(':') + 1));
   }
-  return status.eof() ? count : kUnknownFilters;
+  return status.eof() && count > 0 ? count : kUnknownFilters;
 }
 
 // Filters are only ever added. So the threads that still have as many as the process had when it
@@ -39,13 +55,14 @@ int countFilters() {
 const int kInheritedFilters = countFilters();
 
 // A filter can tell calls apart by their flags, so these are the flags of the real calls.
-void makeCall(OptionalCall call, bool reservesPages) {
-  if (call == OptionalCall::kCreateSharedMemory) {
+void makeCalls(CallSet calls, bool reservesPages) {
+  if ((calls & bitOf(OptionalCall::kCreateSharedMemory)) != 0) {
     const int file = memfd_create("multiworld", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if ((reservesPages ? fallocate(file, 0, 0, 1) : ftruncate(file, 1)) == 0) {
       fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL);
     }
-  } else {
+  }
+  if ((calls & bitOf(OptionalCall::kReadOtherProcess)) != 0) {
     const std::array<iovec, 2> empty{};
     process_vm_readv(getppid(), empty.data(), empty.size(), empty.data(), empty.size(), 0);
   }
@@ -54,7 +71,7 @@ void makeCall(OptionalCall call, bool reservesPages) {
 // Unlike fork(), this runs no fork handlers and raises no SIGCHLD, and the program's wait() does
 // not see the child. The child must not share this process's memory: before Linux 5.16, a signal
 // that dumps core kills every process that does.
-pid_t forkUnnoticed() {
+pid_t cloneProcess() {
   const auto cloneWith = [](intptr_t exitSignal) {
     return static_cast<pid_t>(syscall(SYS_clone, exitSignal, nullptr, nullptr, nullptr, nullptr));
   };
@@ -62,8 +79,18 @@ pid_t forkUnnoticed() {
   return child < 0 && errno == EINVAL ? cloneWith(SIGCHLD) : child;  // Emulators need the signal.
 }
 
-// Whether a child survives `call`. Empty if there is no telling.
-std::optional<bool> tryInChild(OptionalCall call) {
+// It fits a lock-free atomic, so a fork never finds it locked.
+struct alignas(8) TrialResult {
+  int filters = 0;  // How many the thread had.
+  CallSet safeCalls = kAllCalls;
+  int16_t error = 0;  // The errno, if a child could not be run to its end.
+};
+
+// Has one child make `calls`. The result has all of them as safe, or none.
+TrialResult tryInChild(int filters, CallSet calls) {
+  const auto failed = [filters](int error) {
+    return TrialResult{filters, 0, static_cast<int16_t>(error)};
+  };
   const bool reservesPages = isOvercommitDisabled();
   // With signals blocked, the child runs none of the program's handlers. A filter that raises
   // SIGSYS then kills it, as it would kill one of the library's threads.
@@ -71,67 +98,75 @@ std::optional<bool> tryInChild(OptionalCall call) {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  const pid_t child = forkUnnoticed();
+  const pid_t child = cloneProcess();
   if (child == 0) {
     prctl(PR_SET_DUMPABLE, 0L, 0L, 0L, 0L);  // Its death must leave no core dump.
-    makeCall(call, reservesPages);
+    makeCalls(calls, reservesPages);
     syscall(SYS_exit_group, 0);
   }
+  const int cloneError = errno;
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (child < 0) return std::nullopt;
+  if (child < 0) return failed(cloneError);
 
   int status = 0;
   while (waitpid(child, &status, __WALL) < 0) {
-    if (errno != EINTR) return std::nullopt;
+    if (errno != EINTR) return failed(errno);
   }
-  if (WIFSIGNALED(status) && WTERMSIG(status) != SIGSYS) return std::nullopt;
-  return status == 0;
+  if (WIFSIGNALED(status) && WTERMSIG(status) != SIGSYS) return failed(EINTR);
+  return {filters, status == 0 ? calls : CallSet{0}};
 }
 
-// The outcome of a trial. It fits a lock-free atomic, so a fork never finds it locked.
-struct alignas(8) Verdict {
-  int filters = 0;
-  int isSafe = 1;
-};
-
-bool isSafeUnder(int filters, OptionalCall call) {
-  if (filters == 0) return true;
-  using Verdicts = std::array<std::atomic<Verdict>, static_cast<size_t>(OptionalCall::kCount)>;
-  static Verdicts ofProcess;
-  thread_local Verdicts ofThread;
-  auto& known = (filters == kInheritedFilters ? ofProcess : ofThread).at(static_cast<size_t>(call));
-  if (const Verdict verdict = known; verdict.filters == filters) return verdict.isSafe != 0;
-  const std::optional<bool> survived = tryInChild(call);
-  if (survived) known = Verdict{filters, *survived ? 1 : 0};
-  return survived.value_or(false);
+// Most filters allow both calls, so one child makes both. Only if it dies is each tried alone.
+TrialResult runTrial(int filters) {
+  TrialResult result = tryInChild(filters, kAllCalls);
+  if (result.safeCalls != 0 || result.error != 0) return result;
+  for (const auto call : {OptionalCall::kCreateSharedMemory, OptionalCall::kReadOtherProcess}) {
+    const TrialResult alone = tryInChild(filters, bitOf(call));
+    result.safeCalls |= alone.safeCalls;
+    if (alone.error != 0) result.error = alone.error;
+  }
+  return result;
 }
 
-// Unlike a thread's id, this number is never reused.
-uint64_t threadSerial() {
-  static std::atomic<uint64_t> last = 0;
-  thread_local const uint64_t serial = ++last;
-  return serial;
-}
+std::atomic<TrialResult> inheritedResult;  // For the threads that have kInheritedFilters.
+thread_local TrialResult threadResult;
 
-// A kernel without seccomp answers EINVAL. Any other error comes from a filter.
-bool hasFilter() {
-  const int mode = prctl(PR_GET_SECCOMP, 0L, 0L, 0L, 0L);
-  return mode > 0 || (mode < 0 && errno != EINVAL);
-}
+// A filter can be added to all threads at once. So after any trial, each thread counts again.
+std::atomic<uint64_t> trialCount = 0;
+thread_local uint64_t trialCountSeen = 0;
 
 }  // namespace
 
-bool isSafeToCall(OptionalCall call) {
-  return isSafeUnder(countFilters(), call);
+void tryOptionalCalls() {
+  trialCountSeen = trialCount;
+  const int filters = countFilters();
+  if (filters == threadResult.filters) return;
+  const bool isInherited = filters == kInheritedFilters && filters != kUnknownFilters;
+  if (const TrialResult shared = inheritedResult; isInherited && shared.filters == filters) {
+    threadResult = shared;
+    return;
+  }
+  threadResult = runTrial(filters);
+  if (isInherited) inheritedResult = threadResult;
+  ++trialCount;
+  ++trialCountSeen;
 }
 
-bool CallGuard::isSafe() {
-  if (safeThread_ == threadSerial() && (isFiltered_ || !hasFilter())) return true;
-  const int filters = countFilters();
-  const bool safe = isSafeUnder(filters, call_);
-  safeThread_ = safe ? threadSerial() : 0;
-  isFiltered_ = filters != 0;
-  return safe;
+bool isSafeToCall(OptionalCall call) {
+  if (threadResult.filters == 0 ? hasFilter() : trialCountSeen != trialCount) tryOptionalCalls();
+  return (threadResult.safeCalls & bitOf(call)) != 0;
+}
+
+void requireSafeToCall(OptionalCall call, std::string_view action) {
+  if (threadResult.filters == 0 && hasFilter()) {
+    throw systemError(EPERM, concat(action, " under a seccomp filter that has not been tried"));
+  }
+  if ((threadResult.safeCalls & bitOf(call)) != 0) return;
+  if (threadResult.error != 0) {
+    throw systemError(threadResult.error,
+                      concat("run the child process that tests whether it is safe to ", action));
+  }
+  throw systemError(EPERM, concat(action, " safely under this process's seccomp filter"));
 }
 
 }  // namespace multiworld

@@ -5,31 +5,27 @@
 // process cannot read its own filters. So under a filter, a child process makes the call first.
 
 #include <cstdint>
+#include <string_view>
 
 namespace multiworld {
 
 enum class OptionalCall : uint8_t {
   kCreateSharedMemory,  // memfd_create, and the calls that size and seal its file.
   kReadOtherProcess,    // process_vm_readv
-  kCount
 };
 
-// Whether the calling thread survives `call`, which may still fail. It is false if no child can be
-// started to find out. This reads a file in /proc, and forks once per set of filters.
+// Finds out which calls the calling thread survives, and caches the result, even that of a failed
+// trial. Under a filter it reads a file in /proc, and forks if the thread's filters are new. A fork
+// of a large process is slow, so never call this under the control loop's lock.
+void tryOptionalCalls();
+
+// Whether the calling thread survives `call`, which may still fail. It is false if the trial
+// failed. This is cheap: it calls tryOptionalCalls() only once the thread has its first filter, and
+// after another thread has found new ones.
 bool isSafeToCall(OptionalCall call);
 
-// isSafeToCall() for a call that is made often. It asks again only on another thread, or once a
-// thread that had no filter has one. Only one thread may use it at a time.
-class CallGuard {
- public:
-  explicit CallGuard(OptionalCall call) : call_(call) {}
-
-  bool isSafe();
-
- private:
-  const OptionalCall call_;
-  uint64_t safeThread_ = 0;  // The thread that was last found safe, or 0.
-  bool isFiltered_ = false;  // Whether that thread had a filter.
-};
+// Throws std::system_error with the reason unless the calling thread is known to survive `call`.
+// It never forks, so call tryOptionalCalls() on the same thread first.
+void requireSafeToCall(OptionalCall call, std::string_view action);
 
 }  // namespace multiworld

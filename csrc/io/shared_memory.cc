@@ -9,7 +9,6 @@
 
 #include "base/error.h"
 #include "io/machine.h"
-#include "io/seccomp.h"
 
 namespace multiworld {
 
@@ -23,9 +22,6 @@ SharedMemory::~SharedMemory() {
 }
 
 Fd SharedMemory::allocate(size_t size) {
-  if (!isSafeToCall(OptionalCall::kCreateSharedMemory)) {
-    throw systemError(EPERM, "create shared memory safely under this process's seccomp filter");
-  }
   Fd file = Fd::open("create shared memory",
                      [] { return memfd_create("multiworld", MFD_CLOEXEC | MFD_ALLOW_SEALING); });
   // Pages are normally allocated on first touch. With overcommit disabled, a failure at that point

@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "io/address.h"
 #include "io/interfaces.h"
+#include "io/seccomp.h"
 #include "io/shared_memory.h"
 #include "python/bindings.h"
 #include "python/interpreter.h"
@@ -96,6 +97,8 @@ std::optional<std::pair<std::string, std::string>> wildcardFor(const std::string
 // Why this process cannot create shared memory, if it cannot.
 std::optional<std::string> sharedMemoryProblem() {
   try {
+    tryOptionalCalls();
+    requireSafeToCall(OptionalCall::kCreateSharedMemory, "create shared memory");
     SharedMemory::allocate(1);
     return std::nullopt;
   } catch (const std::system_error& error) {

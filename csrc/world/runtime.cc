@@ -5,6 +5,7 @@
 
 #include "base/per_process.h"
 #include "base/timing.h"
+#include "io/seccomp.h"
 #include "world/world.h"
 
 namespace multiworld {
@@ -31,6 +32,9 @@ Runtime* Runtime::existing() {
 }
 
 Runtime& Runtime::get() {
+  // Every new world passes here with no lock held. A fork is also cheapest now, before the process
+  // has grown.
+  tryOptionalCalls();
   Services& services = *perProcess<Services>;
   const std::lock_guard lock(services.mutex);
   if (services.runtime == nullptr) {

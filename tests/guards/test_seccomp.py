@@ -137,6 +137,17 @@ def test_where_no_child_can_be_started_nothing_is_risked(cluster):
     assert cluster.run_world(main, 2) == [{"shm"}] * 2
 
 
+def test_a_trial_that_cannot_start_is_reported_with_its_own_error(cluster):
+    def main():
+        forbid("clone", "refuse")
+        return doctor._shared_memory()
+
+    report = cluster.start(main).result()
+    assert "cannot run the child process" in report
+    assert os.strerror(errno.EPERM) in report
+    assert "seccomp" not in report
+
+
 def test_the_program_sees_nothing_of_the_trial(cluster, tmp_path):
     address = free_address()
 

@@ -8,6 +8,7 @@
 
 #include "base/crypto.h"
 #include "base/error.h"
+#include "io/seccomp.h"
 
 namespace multiworld::transport {
 namespace {
@@ -46,7 +47,7 @@ size_t CmaSender::collect() {
 }
 
 size_t CmaReceiver::read(Bytes into, size_t available) {
-  if (!guard_.isSafe()) {
+  if (!isSafeToCall(OptionalCall::kReadOtherProcess)) {
     refuse();
     return 0;
   }

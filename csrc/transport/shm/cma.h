@@ -19,7 +19,6 @@
 #include <cstdint>
 
 #include "base/bytes.h"
-#include "io/seccomp.h"
 
 namespace multiworld::transport {
 
@@ -76,7 +75,6 @@ class CmaReceiver {
  private:
   CmaHeader& header_;
   const pid_t sender_;
-  CallGuard guard_{OptionalCall::kReadOtherProcess};
   uint64_t taken_ = 0;
   bool refused_ = false;
 };

@@ -47,10 +47,6 @@ LinkFactory mapLink(int peer, const Fd& file, size_t size, bool isDialer) {
 std::shared_ptr<net::Listener::ListenSocket> ShmTransport::listen(net::Listener& listener,
                                                                   MemberInfo& self) const {
   if (!self.sharesMemory) return nullptr;
-  // Under a seccomp filter these fork, which is cheapest now, before the process has grown. Later
-  // calls find the answers cached.
-  isSafeToCall(OptionalCall::kCreateSharedMemory);
-  isSafeToCall(OptionalCall::kReadOtherProcess);
   try {
     return listener.listenSocket(addressOf(self.process));
   } catch (const std::runtime_error& error) {
@@ -65,6 +61,7 @@ std::optional<Offer> ShmTransport::offer(const View& view, int rank, int peer) c
   const MemberInfo& other = view.members[peer];
   if (!self.sharesMemory || !other.sharesMemory || self.host != other.host) return std::nullopt;
   try {
+    requireSafeToCall(OptionalCall::kCreateSharedMemory, "create shared memory");
     const uint32_t size = sharedSizeFor(view, self.host);
     Offer offer{addressOf(other.process), size, SharedMemory::allocate(size)};
     offer.makeLink = mapLink(peer, offer.descriptor, size, /*isDialer=*/true);
