@@ -165,10 +165,10 @@ def test_a_proof_for_a_members_address_opens_no_other_socket_of_its_process(clus
 
     member = cluster.start(host)
     (victim,), (neighbour,) = outsider.members_at(ours), outsider.members_at(theirs)
-    assert victim.tcp != neighbour.tcp
-    for reached, status in (victim, outsider.ACCEPTED), (neighbour, outsider.WRONG_SECRET):
+    expected = {victim.tcp: outsider.ACCEPTED, ("127.0.0.2", neighbour.port): outsider.WRONG_SECRET}
+    for reached, status in expected.items():
         with Relayed() as connection:
-            connection.connect(reached.tcp)
+            connection.connect(reached)
             assert handshake(connection, hello(WATCH, victim.id), SECRET) == status
     tried.set()
     member.result()

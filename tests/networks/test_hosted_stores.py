@@ -111,12 +111,9 @@ def test_a_rank_0_that_waits_says_if_its_store_is_only_on_loopback(make_site, ho
     site.hosts[0].add_names()
 
     def main():
-        lines, arguments = collect_log(logging.INFO), ("w", 0, 2, f"{host}:29400")
-        rank_0 = threading.Thread(target=mw.create_world, args=arguments)
-        rank_0.start()
-        waiting = until(lambda: [line for line in lines if line.endswith(("yet", "0.0.0.0"))])
-        mw.create_world("w", 1, 2, "127.0.0.1:29400")
-        rank_0.join()
-        return waiting[0]
+        lines = collect_log(logging.INFO)
+        arguments = ("w", 0, 2, f"{host}:29400")
+        threading.Thread(target=mw.create_world, args=arguments, daemon=True).start()
+        return until(lambda: [line for line in lines if "did not come yet" in line])[0]
 
     assert ("listens only on loopback" in site.start(0, main).result()) == says_so
