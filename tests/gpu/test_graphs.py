@@ -97,7 +97,7 @@ def test_calls_that_differ_are_found_at_the_capture(gpus):
 
 
 def test_a_death_ends_a_replay_and_the_old_graph_cannot_pass_for_a_new_one(gpus):
-    replaying = Flags(2)
+    replaying, regrouped = Flags(2), Flags(2)
 
     def main(world, device):
         warm(world)
@@ -112,6 +112,7 @@ def test_a_death_ends_a_replay_and_the_old_graph_cannot_pass_for_a_new_one(gpus)
 
         world.regroup()
         works(world)
+        regrouped.barrier(world.rank)  # Otherwise rank 1 could break rank 0's check above.
         if world.rank == 1:
             old.replay()
             broken_by(world.synchronize)
