@@ -56,10 +56,14 @@ def test_any_name_is_a_key_of_its_own_and_printable_in_logs_and_errors(cluster):
 
 def test_a_join_that_waits_logs_who_is_missing(cluster):
     address, logged = free_address(), Flags(2)
-    message = re.compile(r"world 'w' is still joining after \d+ s; rank 2 did not come yet")
+    missing = r"world 'w' is still joining after \d+ s; rank 2 did not come yet"
+    remedy = (
+        "; its store listens only on loopback, so for ranks on other hosts give rank 0 an address"
+        r" that they can reach, or 0\.0\.0\.0"
+    )
 
     def main(rank):
-        log = Log()
+        log, message = Log(), re.compile(missing + remedy if rank == 0 else missing)
         with ThreadPoolExecutor() as pool:
             joining = pool.submit(mw.create_world, "w", rank, 3, address, join_timeout=HANG_TIMEOUT)
             if rank < 2:
