@@ -22,7 +22,7 @@ size_t maxPendingConnections() {
 
 Fd listenWithin(const Address& address, const PortRange& ports) {
   if (ports.first == 0) return listenOn(address);
-  for (int port = ports.first; port <= ports.last; ++port) {
+  for (int port = ports.first; std::cmp_less_equal(port, ports.last); ++port) {
     if (std::cmp_equal(port, ports.reserved)) continue;
     try {
       return listenOn(Address::parse(address.ip(), port).value_or(address));

@@ -117,12 +117,8 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   const bool live = record && record->view && report.alive;
   isRoot_ = record && record->root.id == localMember_.info().id;
   if (request.acceptsAnyRank()) {
-    if (live && !awaitsAdmission_) {
-      state_.addressChange = addressTowards(localMember_, record->view->members);
-      if (state_.addressChange) return;
-    }
-    awaitsAdmission_ = live;
-    requestAdmission(live ? record->view : nullptr);
+    followLiveView(live ? record->view : nullptr);
+    if (state_.addressChange) return;
   }
   if (const std::string newer = store::describeNewerRecord(record_); !newer.empty()) {
     state_.error = concat(newer, ". If that world has ended, delete the key ",
@@ -138,11 +134,27 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   } else if (record && record->state == store::WorldRecord::State::kForming) {
     joinRoot(record->root);
   } else if (!record || record->view || Clock::now() > recordSince_ + kBusyPortTimeout) {
-    problem_ = request.acceptsAnyRank() ? "the store knows no live world of this name" : "";
-    if (!record && !record_.empty()) problem_ = "its record is unreadable";
-    if (record && record->view && request.acceptsAnyRank()) onDeadView(*record->view, isNew);
-    claimRecord();
+    onVacantRecord(record, isNew);
   }
+}
+
+// `view` is null if no live world has the name. A newcomer that needs another address to reach the
+// members changes it before it asks to be admitted.
+void Rendezvous::followLiveView(ViewPtr view) {
+  if (view && !awaitsAdmission_) {
+    state_.addressChange = addressTowards(localMember_, view->members);
+    if (state_.addressChange) return;
+  }
+  awaitsAdmission_ = view != nullptr;
+  requestAdmission(std::move(view));
+}
+
+void Rendezvous::onVacantRecord(const std::optional<store::WorldRecord>& record, bool isNew) {
+  const bool acceptsAnyRank = state_.request.acceptsAnyRank();
+  problem_ = acceptsAnyRank ? "the store knows no live world of this name" : "";
+  if (!record && !record_.empty()) problem_ = "its record is unreadable";
+  if (record && record->view && acceptsAnyRank) onDeadView(*record->view, isNew);
+  claimRecord();
 }
 
 // Members that cannot be reached look the same as members that have ended.

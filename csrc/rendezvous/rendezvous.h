@@ -44,6 +44,8 @@ class Rendezvous {
  private:
   void onReport(const RecordWatcher::Report& report);
   void onRecord(const RecordWatcher::Report& report);
+  void followLiveView(ViewPtr view);
+  void onVacantRecord(const std::optional<store::WorldRecord>& record, bool isNew);
   void onDeadView(const View& view, bool isNew);
   void onDialReport(const std::optional<DialReport>& report,
                     const std::vector<std::string>& hostIps);
