@@ -10,19 +10,19 @@ from harness import ROOT
 # From the bottom up. A module may import its own entry and earlier ones, and belongs to the longest
 # entry that its name starts with. The empty entry is `multiworld/__init__.py`.
 LAYERS = [
-    *("_errors", "_checks", "_nccl_settings", "_network_settings", "_options"),
+    *("_errors", "_checks", "_nccl_settings", "_network_settings", "_options", "_notices"),
     *("_build", "_C", "_extension"),
     *("_c10d.private", "_c10d", "_core", "_etcd", "_mesh", "_codec"),
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),
-    *("serving", "training", "_bench", "_cli", "__main__"),
+    *("serving", "training", "_bench", "_launcher", "_cli", "__main__"),
 ]
 
 # What serving and training may use beside the public API. They resolve their settings once, and
 # pass them to the worlds that they create.
 SHARED = (
     *("_checks", "_options", "_extension", "_c10d.private", "_core.subworlds"),
-    *("_codec", "_world.wrap", "_aio.join"),
+    *("_codec", "_world.wrap", "_aio.join", "_notices"),
 )
 
 
