@@ -1,6 +1,11 @@
-"""Streams a state from one member of a world to another: a manifest in JSON, then the tensors."""
+"""Streams a state from one member of a world to another: a manifest in JSON, then the tensors.
 
+Between the two, both sides compare digests, and leave out what the receiver has already.
+"""
+
+import itertools
 import json
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +16,7 @@ import multiworld as mw
 from multiworld._codec.limits import MAX_METADATA_BYTES
 from multiworld._codec.manifest import MismatchError
 from multiworld.training._device import gpu_of
+from multiworld.training._digest import DIGEST_BYTES, memory_of, spot_checks, tensor_digests
 from multiworld.training._state import State
 
 # Larger tensors are split into messages of at most this size.
@@ -71,10 +77,9 @@ class _Route:
 
 
 def _routed(
-    tensors: list[torch.Tensor], gpu: torch.device | None, gpu_limit: int
+    pieces: list[torch.Tensor], gpu: torch.device | None, gpu_limit: int
 ) -> list[tuple[torch.Tensor, _Route]]:
     """Returns each piece with its route. CUDA pieces use `gpu`, or the CPU if that is None."""
-    pieces = list(_pieces(tensors))
     on_host = _Route(_CPU, _PIECE_BYTES, pieces)
     on_gpu = on_host if gpu is None else _Route(gpu, gpu_limit, [p for p in pieces if p.is_cuda])
     return [(piece, on_gpu if piece.is_cuda else on_host) for piece in pieces]
@@ -105,6 +110,33 @@ class Peer:
             raise mw.BrokenWorldError(reason, self.world.name, self._epoch)
 
 
+def _differing_pieces(
+    tensors: list[torch.Tensor], peer: Peer, is_donor: bool
+) -> list[torch.Tensor]:
+    """Returns the pieces that the receiver lacks. Both sides call it, and get the same choice.
+
+    A few elements of each piece are compared first, so that changed state is not hashed in full.
+    Nothing is remembered: after a donor's death, the next transfer compares what is there by then.
+    """
+    if not (pieces := list(_pieces(tensors))):
+        return []
+    seed = torch.frombuffer(bytearray(os.urandom(DIGEST_BYTES)), dtype=torch.uint8)
+    (peer.send if is_donor else peer.recv)(seed)
+    key, equal = bytes(memory_of(seed)), list(range(len(pieces)))
+    for digests in spot_checks, lambda candidates: tensor_digests(candidates, key):
+        if not equal:
+            break
+        own = digests([pieces[index] for index in equal])
+        if is_donor:
+            peer.send(matches := (own == peer.recv(torch.empty_like(own))).all(1))
+        else:
+            peer.send(own)
+            matches = peer.recv(torch.empty(len(equal), dtype=torch.bool, device="cpu"))
+        equal = list(itertools.compress(equal, matches.tolist()))
+    skipped = set(equal)
+    return [piece for index, piece in enumerate(pieces) if index not in skipped]
+
+
 def send_state(state: State, peer: Peer) -> None:
     gpu = gpu_of(peer.world)
     try:
@@ -120,7 +152,7 @@ def send_state(state: State, peer: Peer) -> None:
         text, tensors = json.dumps({"error": f"{type(error).__name__}: {error}"}).encode(), []
     peer.send(torch.tensor([len(text)], device="cpu"))
     peer.send(torch.frombuffer(bytearray(text), dtype=torch.uint8))
-    for piece, route in _routed(tensors, gpu, _PIECE_BYTES):
+    for piece, route in _routed(_differing_pieces(tensors, peer, True), gpu, _PIECE_BYTES):
         packed = piece if route.is_direct(piece) else route.reserve(piece).copy_(piece)
         peer.send(packed, route.tag)
         route.release_all()
@@ -146,7 +178,8 @@ def receive_state(state: State, peer: Peer, *, keep_valid: bool) -> dict[str, An
             piece.copy_(received)
         unverified.clear()
 
-    for piece, route in _routed(tensors, gpu, _BATCH_BYTES if keep_valid else _PIECE_BYTES):
+    pieces = _differing_pieces(tensors, peer, False)
+    for piece, route in _routed(pieces, gpu, _BATCH_BYTES if keep_valid else _PIECE_BYTES):
         if keep_valid and piece.is_cuda and gpu is not None:
             # A receive on a GPU returns before its result is known, and may deliver garbage.
             if not route.has_room_for(piece):

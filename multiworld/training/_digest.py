@@ -1,0 +1,158 @@
+"""Digests by which replicas find out whether they hold the same samples or the same tensors."""
+
+import ctypes
+import dataclasses
+import datetime
+import enum
+import hashlib
+import numbers
+import os
+import pathlib
+import uuid
+from array import array
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+DIGEST_BYTES = 32
+
+# A spot check reads about this many elements.
+_SPOTS = 256
+# A CUDA tensor of more bytes than this is condensed on its GPU, in rows of `_ROW_WORDS` words.
+_CONDENSED_ABOVE, _ROW_WORDS = 1 << 16, 1024
+# One key confuses two given rows with a probability of at most 2**-33.
+_KEYS = 3
+_MAX_THREADS = 8
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PRINTABLE = (
+    *(type(None), numbers.Number, enum.Enum, pathlib.PurePath, uuid.UUID),
+    *(datetime.date, datetime.time, datetime.timedelta),
+)
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """Returns the bytes of the elements in their order. They are a copy only where they must be."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    if not dense.nbytes:
+        return memoryview(b"")
+    if not dense.data_ptr():  # A subclass that only wraps other tensors.
+        raise RuntimeError(f"a {type(tensor).__name__} has no memory of its own to compare")
+    memory: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
+    memory.owner = dense
+    return memoryview(memory)
+
+
+def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Every kernel takes integers, and keeps their bits."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def _spots(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.numel() > _SPOTS:
+        tensor = _as_integers(tensor)
+        stride = tensor.numel() // _SPOTS | 1  # An odd one does not stay in the same columns.
+        if tensor.is_contiguous():
+            tensor = tensor.view(-1)[::stride]
+        else:
+            tensor = tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
+    return tensor
+
+
+def condense(tensor: torch.Tensor, seed: bytes) -> torch.Tensor:
+    """Hashes each row of 32-bit words to its products with random 64-bit keys, modulo 2**64.
+
+    This multilinear hash is universal: no structure of the data makes a collision more likely, as
+    long as the seed is drawn afterwards.
+    """
+    values = _as_integers(tensor)
+    rows = -(-values.nbytes // (4 * _ROW_WORDS))
+    words = torch.zeros(rows, _ROW_WORDS, dtype=torch.int32, device=tensor.device)
+    words.view(-1).view(values.dtype)[: values.numel()].view(values.shape).copy_(values)
+    random = bytearray(hashlib.shake_128(seed).digest(8 * _KEYS * _ROW_WORDS))
+    keys = torch.frombuffer(random, dtype=torch.int64).view(_KEYS, -1).to(tensor.device)
+    return torch.stack([words.long().mul_(key).sum(1) for key in keys])
+
+
+def _hashed(tensor: torch.Tensor, reduce: Callable[[torch.Tensor], torch.Tensor]) -> bytes:
+    try:
+        return hashlib.sha256(memory_of(reduce(tensor))).digest()
+    except RuntimeError:  # Such as a full GPU. The tensor then matches no other, and is sent.
+        return os.urandom(DIGEST_BYTES)
+
+
+def _stacked(digests: list[bytes]) -> torch.Tensor:
+    return torch.frombuffer(bytearray().join(digests), dtype=torch.uint8).view(len(digests), -1)
+
+
+def spot_checks(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """Hashes a few elements of each tensor, which tells most changed ones apart at little cost."""
+    return _stacked([_hashed(each, _spots) for each in tensors])
+
+
+def tensor_digests(tensors: list[torch.Tensor], seed: bytes) -> torch.Tensor:
+    """Hashes every bit of each tensor. The device's type matters, but the strides do not."""
+
+    def reduce(tensor: torch.Tensor) -> torch.Tensor:
+        is_large = tensor.is_cuda and tensor.nbytes > _CONDENSED_ABOVE
+        return condense(tensor, seed) if is_large else tensor
+
+    # Other threads get only the tensors that need neither a copy nor the current CUDA stream.
+    with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
+        futures = [
+            pool.submit(_hashed, each, reduce) if each.is_cpu and each.is_contiguous() else None
+            for each in tensors
+        ]
+        pairs = zip(tensors, futures, strict=True)
+        return _stacked([f.result() if f else _hashed(each, reduce) for each, f in pairs])
+
+
+def samples_digest(samples: Sequence[Any], previous: str = "") -> str:
+    """Extends the digest of earlier samples. Equal samples give equal digests in any process."""
+    digest = hashlib.sha256(previous.encode())
+    for part in _parts(list(samples)):
+        part = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(b"%d:" % memoryview(part).nbytes)
+        digest.update(part)
+    return digest.hexdigest()[:32]
+
+
+def _parts(value: Any) -> Iterator[str | bytes | bytearray | memoryview]:
+    if isinstance(value, str | bytes | bytearray | memoryview):
+        yield from ("text" if isinstance(value, str) else "bytes", value)
+    elif isinstance(value, _PRINTABLE):
+        yield from ("value", str(value))
+    elif isinstance(value, torch.Tensor):
+        yield f"{value.dtype} {list(value.shape)}"
+        if value.layout == torch.strided:
+            yield memory_of(value)
+        else:
+            sparse = value.to_sparse_coo().coalesce()
+            yield from _parts([sparse.indices(), sparse.values()])
+    elif isinstance(value, Mapping):
+        yield f"mapping {len(value)}"
+        for key in sorted(value, key=str):
+            yield from (*_parts(key), *_parts(value[key]))
+    elif isinstance(value, set | frozenset):
+        yield from ("set", " ".join(sorted(samples_digest([each]) for each in value)))
+    elif isinstance(value, Sequence | array):
+        yield f"sequence {len(value)}"
+        if set(map(type, value)) <= {int, float}:  # Such as tokens, which are many.
+            yield repr(list(value))
+        else:
+            yield from (part for each in value for part in _parts(each))
+    elif dataclasses.is_dataclass(value):
+        yield from _parts([getattr(value, each.name) for each in dataclasses.fields(value)])
+    elif interface := getattr(value, "__array_interface__", None):  # NumPy's arrays, PIL's images.
+        yield f"{interface['typestr']} {interface['shape']}"
+        yield from _parts(value.tolist() if "O" in interface["typestr"] else value.tobytes())
+    else:
+        raise TypeError(
+            f"a sample of the stream holds a {type(value).__name__}, which cannot be compared"
+            " between replicas. Yield tensors, arrays, images, numbers, strings, bytes, containers"
+            " or dataclasses, and build anything else in collate_fn"
+        )
