@@ -82,6 +82,7 @@ class Attempt:
     def reset(self) -> None:
         remove_hooks(self._zeroing_hooks)
         self.batch_size, self._weight = 0, 1.0
+        self.data = 0  # A digest of the global batch, if `batches()` has loaded it.
         self.reductions = 0  # How many averages over the replicas have started.
         self.digest = 0  # Identifies what they averaged, and in which order.
         self.has_unaveraged = False  # Set by `find_unaveraged`.
@@ -131,6 +132,11 @@ class Attempt:
     def share(self, total: int, index: int, count: int) -> slice:
         """Returns this process's share of a batch, and sets the weight for the next backward."""
         mine = split(total, index, count)
+        self.weigh(mine.stop - mine.start, total, count)
+        return mine
+
+    def weigh(self, own: int, total: int, count: int) -> None:
+        """Sets the weight for `own` samples, of a batch of `total` that `count` processes share."""
         if self.is_open and total:
             self.batch_size += total
             unreduced = [grad for each in self.averagers for grad in each._unreduced_gradients()]
@@ -139,9 +145,8 @@ class Attempt:
             if torch.is_grad_enabled():
                 self._pending_sizes.add(total)
             elif self._pending_sizes:  # An evaluation must not change a pending batch's weight.
-                return mine
-            self._set_weight((mine.stop - mine.start) * count / total, unreduced)
-        return mine
+                return
+            self._set_weight(own * count / total, unreduced)
 
     def apply_weight(self, gradients: torch.Tensor) -> None:
         """Scales the gradients in place, just before they are averaged."""

@@ -13,13 +13,14 @@ from multiworld.training import _status
 from multiworld.training._attempt import Attempt
 from multiworld.training._comparison import DriftDetector
 from multiworld.training._device import gpu_of, mark_end_of_attempt
+from multiworld.training._position import SAME_DATA
 from multiworld.training._quorum import Quorum
 from multiworld.training._shards import Shards
 from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
 from multiworld.training._status import Divergence, Status, SyncState
 from multiworld.training._transfer import Peer, receive_state, send_state
-from multiworld.training._vote import Ballot, VoteResult, vote
+from multiworld.training._vote import Ballot, VoteResult, extremes, vote
 
 _log = logging.getLogger("multiworld.training")
 
@@ -51,6 +52,7 @@ class Progress:
             self._drift.observe(self.step, self.trained)
             changes = self._drift.measurements()
             ballot = Ballot(attempt.batch_size, attempt.digest, changes, self.trained, unaveraged)
+            ballot = ballot._replace(data=attempt.data)
             result = vote(quorum, self._shards, ballot, is_last_step)
             if not result.divergence:
                 result = result._replace(value=ballot.digest)
@@ -128,6 +130,14 @@ class Progress:
                     f"the shards of this replica shared out batches of {-minus_low} and {high} in"
                     f" step {self.step}: all must pass share() the global size"
                 )
+        if (
+            result.divergence == Divergence.DATA
+            and sum(self._shards.max(extremes(result.value))) > 0
+        ):
+            raise ValueError(
+                f"the shards of this replica shared out different batches in step {self.step}."
+                f" {SAME_DATA}"
+            )
         own = self._own_status(True)._replace(divergence=result.divergence, value=result.value)
         statuses = self._quorum.exchange_status(own)
         own = statuses[self._quorum.rank]  # This one combines all shards of the replica.
@@ -146,6 +156,11 @@ class Progress:
             return (
                 f"this replica shared out a batch of {result.value} in step {self.step}, but"
                 f" {others} of {expected}: all must pass share() the global size"
+            )
+        if result.divergence == Divergence.DATA:
+            return (
+                f"this replica shared out another batch than the others in step {self.step}."
+                f" {SAME_DATA}"
             )
         if result.divergence == Divergence.REDUCTIONS:
             return (

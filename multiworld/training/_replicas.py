@@ -1,9 +1,9 @@
 """`Replicas`, the public interface of fault-tolerant training."""
 
-import contextlib
 import logging
 import math
-from collections.abc import Generator, Iterator, Mapping, MutableMapping, Sequence
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -16,19 +16,19 @@ import multiworld as mw
 from multiworld._c10d.private.training.rollback import BufferSnapshot, reset_scaler
 from multiworld._checks import large_integer
 from multiworld.training._attempt import Attempt, Averager
+from multiworld.training._batches import Batches, Loop
 from multiworld.training._ddp import ElasticDDP
 from multiworld.training._device import bind_to_state
 from multiworld.training._hsdp import Hsdp, require_hsdp
 from multiworld.training._mesh import MeshRoot, create_mesh
 from multiworld.training._progress import Progress
 from multiworld.training._quorum import Quorum
-from multiworld.training._sampler import Prefetcher
 from multiworld.training._shards import Shards
 from multiworld.training._startup import BackgroundRegroup, leaving_on_error
 from multiworld.training._state import State
 from multiworld.training._status import SyncState
 
-_FORMAT = 1
+_FORMAT, _STREAM_FORMAT = 1, 2
 _LOCAL_DDP_OPTIONS = "device_ids", "output_device"  # These may differ between replicas.
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -68,10 +68,13 @@ class Replicas:
         self._quorum = Quorum(world, self._shards)
         self._attempt = Attempt(world)
         self._progress = Progress(world, self._shards, self._quorum, self._state, self._attempt)
+        progress = weakref.proxy(self._progress)  # A cycle would keep the state's memory.
+        self._state.stream.step = lambda: progress.step
         self._buffers = BufferSnapshot(())
         self._meshes: list[MeshRoot] = []
         self._fsdp_position: tuple[int, int] | None = None
-        self._total: float = 0
+        self._batches = Batches(self._shards, self._quorum, self._state, self._attempt)
+        self._count_steps: Callable[[], float] = lambda: 0
         self._epoch = -1  # The epoch of the last attempt.
         if replica is not None:
             self._shards.add_mesh([replica.group])
@@ -142,28 +145,22 @@ class Replicas:
             ValueError: This replica's state does not match the others'. It has left the world.
             RegroupError: A regroup failed, or every replica that held the state is gone.
         """
-        return self._steps(math.inf if total is None else large_integer("total", total))
+        count = math.inf if total is None else large_integer("total", total)
+        return self._steps(lambda: count)
 
-    def batches(self, loader: "DataLoader[Any]", epochs: int | None = None) -> Iterator[Any]:
-        """Like `steps`, but yields this process's share of each batch. Needs a `Sampler`."""
-        prefetcher = Prefetcher(loader)
-        sampler = prefetcher.sampler
-        first = self._state.settings.setdefault("the sampler", repr(sampler))
-        if first != repr(sampler):
-            raise ValueError(
-                f"this run's steps are those of {first}, so {sampler} would skip samples: for"
-                " several phases, use steps() and share()"
-            )
-        total = math.inf if epochs is None else large_integer("epochs", epochs) * len(sampler)
+    def batches(
+        self, loader: "DataLoader[Any]", epochs: int | None = None, *, partitions: int | None = None
+    ) -> Iterator[Any]:
+        """Like `steps`, but yields this process's share of each batch.
 
-        def shares() -> Iterator[Any]:
-            # Without `closing`, the traceback of a loader's error would keep the attempt open.
-            with contextlib.closing(self._steps(total)) as steps:
-                for step in steps:
-                    self.share(len(sampler.global_batch(step)))
-                    yield prefetcher.fetch(step, *self._data_position())
-
-        return shares()
+        Args:
+            loader: One with a `Sampler`, one over an `IterableDataset`, or a `StatefulDataLoader`.
+                Its batch size is global.
+            epochs: When to end, counted from the start of the run.
+            partitions: Into how many parts to split a stream that has shards.
+        """
+        loop = Loop(self._steps, self.commit, self._data_position)
+        return self._batches.iterate(loop, loader, epochs, partitions)
 
     def share(self, batch_size: int) -> slice:
         """Returns this process's share of a global batch, which may be empty if that is small.
@@ -191,20 +188,29 @@ class Replicas:
                 self._drop_attempt()
         return committed
 
-    def state_dict(self) -> dict[str, int]:
-        """Returns what a checkpoint needs besides `state`."""
-        return {"format": _FORMAT, "step": self.step}
+    def state_dict(self) -> dict[str, Any]:
+        """Returns what a checkpoint needs besides `state`: the step, and a stream's position."""
+        # The keys never change, since torch's checkpoints load only the keys that they are given.
+        position = self._state.stream.state_dict()
+        stored = _FORMAT if position is None else (_STREAM_FORMAT, position)
+        return {"format": stored, "step": self.step}
 
-    def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Sets the step to start from. The state of any live replica still takes priority."""
         if self._progress.sync_state != SyncState.NEW:
             raise RuntimeError("load a checkpoint before the first step")
-        if state_dict.get("format") != _FORMAT:
+        stored, position = state_dict.get("format"), None
+        version, *rest = stored if isinstance(stored, tuple | list) and stored else [stored]
+        if version == _STREAM_FORMAT and rest:
+            position = rest[0]
+        elif version != _FORMAT:
             raise ValueError(
-                f"this state has format {state_dict.get('format')!r}, but this release of"
-                f" multiworld reads format {_FORMAT}"
+                f"this state has format {version!r}, but this release of multiworld reads format"
+                f" {_FORMAT}, and format {_STREAM_FORMAT} with a stream's position"
             )
-        self._progress.step = large_integer("step", state_dict["step"])
+        step = large_integer("step", state_dict["step"])
+        self._state.stream.load_state_dict(position)
+        self._progress.step = step
 
     def __repr__(self) -> str:
         return f"<Replicas {self._world.name!r}: {self.rank} of {self.size}, step {self.step}>"
@@ -227,7 +233,12 @@ class Replicas:
         shard, shards = self._fsdp_position or (0, 1)
         return self.rank * shards + shard, self.size * shards
 
-    def _steps(self, total: float) -> Generator[int, None, None]:
+    @property
+    def _total(self) -> float:
+        """The step at which the loop ends. A stream's is infinite until its last batch is read."""
+        return self._count_steps()
+
+    def _steps(self, total: Callable[[], float]) -> Generator[int, None, None]:
         if self._attempt.is_open:
             raise RuntimeError("another loop over the steps has not committed its step")
         if self._progress.sync_state == SyncState.NEW:
@@ -237,7 +248,7 @@ class Replicas:
                 if self._fsdp_position is None:
                     require_hsdp(self._state.modules(), self._world)
                 bind_to_state(self._world, self._state)
-        self._total, self._progress.trained = total, self._state.trained_parameters()
+        self._count_steps, self._progress.trained = total, self._state.trained_parameters()
         self._buffers = BufferSnapshot(self._state.modules())
         while self._prepare_step():
             # A newcomer has no gradients, and optimizers treat a zero one unlike a missing one.

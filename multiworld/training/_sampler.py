@@ -1,5 +1,7 @@
 """Batches that depend only on the step, so that no failure skips or repeats a sample."""
 
+import zlib
+from array import array
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -88,12 +90,19 @@ class Prefetcher:
     def __init__(self, loader: "data.DataLoader[Any]") -> None:
         sampler = getattr(loader, "batch_sampler", None)
         if not isinstance(sampler, Sampler):
-            raise TypeError("the loader's batch_sampler must be a multiworld.training.Sampler")
-        if not getattr(loader, "in_order", True):
-            raise ValueError("the loader must keep its batches in order")
+            raise TypeError(
+                "the loader's batch_sampler must be a multiworld.training.Sampler, unless it reads"
+                " an IterableDataset or is a StatefulDataLoader"
+            )
         self.sampler, self._loader = sampler, loader
         self._batches: Iterator[Any] = iter(())
         self._next: _Position | None = None
+
+    def digest(self, step: int) -> int:
+        """Identifies the step's global batch. The samples may be random, so they do not count."""
+        dataset = self._loader.dataset
+        numbers = [len(dataset) if isinstance(dataset, Sized) else 0]
+        return zlib.crc32(array("q", numbers + self.sampler.global_batch(step))) + 1
 
     def fetch(self, step: int, rank: int, size: int) -> Any:
         position = _Position(step, rank, size)
@@ -106,16 +115,16 @@ class Prefetcher:
                 self.sampler._start = None
         self._next = position._replace(step=step + 1)
         batch = next(self._batches)
-        return batch if rank < len(self.sampler.global_batch(step)) else _emptied(batch)
+        return batch if rank < len(self.sampler.global_batch(step)) else emptied(batch)
 
 
-def _emptied(batch: Any) -> Any:
+def emptied(batch: Any) -> Any:
     """Removes the sample from a collated batch of one, and keeps the batch's structure."""
     if isinstance(batch, Mapping):
-        return {key: _emptied(value) for key, value in batch.items()}
+        return {key: emptied(value) for key, value in batch.items()}
     if not isinstance(batch, list | tuple):
         return batch[:0] if getattr(batch, "ndim", 0) else batch
     if len(batch) == 1 and not isinstance(batch[0], torch.Tensor | Mapping | list | tuple):
         return batch[:0]  # Values that cannot be stacked are collated as a list of samples.
-    fields = [_emptied(each) for each in batch]
+    fields = [emptied(each) for each in batch]
     return batch._make(fields) if hasattr(batch, "_make") else type(batch)(fields)

@@ -15,6 +15,7 @@ from multiworld._c10d.private.training.rollback import non_persistent_buffers
 from multiworld._codec.manifest import Builder, MismatchError, alias_indices, describe, tensor_spec
 from multiworld.training import _configuration
 from multiworld.training._configuration import Describer, named_parameters, optimized_parameters
+from multiworld.training._position import PositionTracker
 
 _MISSING = "missing"
 
@@ -56,6 +57,7 @@ class State:
         self.models: list[nn.Module] = []  # The models given to `ddp()` and `hsdp()`.
         self.describers: list[Describer] = []  # One for each of `models`.
         self.settings: dict[str, str] = {}  # Compared with the donor's, but never copied.
+        self.stream = PositionTracker()  # For the stream that `batches()` reads, if there is one.
         # The configuration at the start of the run. A program may change it later, for example by
         # freezing a layer at some step, and a newcomer with the same program has not done so yet.
         self._initial: dict[str, str] | None = None
@@ -89,18 +91,18 @@ class State:
         return [pair for key, pair in names.items() if key in wanted] + others
 
     def _all_entries(self) -> dict[str, Any]:
-        """Returns the entries, plus any wrapped model that they lack, which must be healed too."""
+        """Returns the entries, plus the stream's position and any wrapped model that they lack."""
         if not all(isinstance(name, str) for name in self.entries):
             raise TypeError(f"the keys of state must be strings, not {list(self.entries)}")
         listed = [each for each in self.entries.values() if isinstance(each, nn.Module)]
         covered = {id(parameter) for module in listed for parameter in module.parameters()}
-        return dict(self.entries) | {
+        return {**self.entries, "<stream>": self.stream} | {
             f"<model {index}>": model
             for index, model in enumerate(self.models)
             if not covered.issuperset(map(id, model.parameters()))
         }
 
-    def _state_dicts(self) -> dict[str, Any]:
+    def state_dicts(self) -> dict[str, Any]:
         # All shards need the same order, since `state_dict()` may run collectives among them.
         return {
             name: value.state_dict() if _is_stateful(value) else value
@@ -136,7 +138,7 @@ class State:
 
     def pack(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
         """Returns the manifest and the tensors to send. The tensors are not copies."""
-        values, tensors = self._state_dicts(), list[torch.Tensor]()
+        values, tensors = self.state_dicts(), list[torch.Tensor]()
         trees = [describe(values, "state", tensors), describe(self._buffers(), "buffers", tensors)]
         present = self._describe()
         initial = self._initial = self._initial or present
@@ -164,7 +166,7 @@ class State:
         Returns the values for `load`, the tensors to receive into first, and the GPU through which
         CUDA tensors will arrive. That GPU is None if they arrive as CPU tensors.
         """
-        values, buffers = self._state_dicts(), self._buffers()
+        values, buffers = self.state_dicts(), self._buffers()
         gpu = gpu or _first_gpu(values)
         ours, builder = self._schema(values), Builder(self.parameters(), gpu)
         configuration = self._describe()
@@ -189,7 +191,8 @@ class State:
         gpu = gpu or next((each.device for each in builder.tensors if each.is_cuda), None)
         return values, builder.tensors, None if description.get("through_cpu") else gpu
 
-    def load(self, values: Mapping[str, Any]) -> None:
+    def load_values(self, values: Mapping[str, Any]) -> None:
+        """Loads what `state_dicts` has returned, here or elsewhere."""
         for name, own in sorted(self._all_entries().items()):
             value = values[name]
             if _is_stateful(own):
@@ -203,6 +206,10 @@ class State:
                 own[:] = value
             elif own is not value:
                 self.entries[name] = value
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        """Loads the values from `prepare`, and the donor's configuration."""
+        self.load_values(values)
         present, self._initial = self._received
         for name, parameter in named_parameters(self._all_entries()).items():
             if (wanted := present.get(f"{name}.requires_grad")) is not None:

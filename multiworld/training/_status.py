@@ -33,6 +33,7 @@ class Divergence(enum.IntEnum):
     DRIFT = 3  # The position of a sampled weight's change between the replicas' extremes.
     GRADIENTS = 4  # The position of a gradient that some replica has not averaged.
     BYPASSED = 5  # Unused. This replica ran a backward outside DDP, and then caused a mismatch.
+    DATA = 6  # A digest of the global batch.
 
 
 class Status(NamedTuple):
@@ -131,6 +132,10 @@ def find_fault(own: Status, statuses: Sequence[Status]) -> Fault | None:
     margin = _DRIFT_MARGIN if own.divergence == Divergence.DRIFT else 0
     expected, is_majority = _majority_value(current, margin)
     if own.divergence == Divergence.GRADIENTS and not is_majority:
+        return Fault(must_leave=False)
+    is_first_step = not any(each.seniority for each in current)
+    if own.divergence == Divergence.DATA and is_first_step and not is_majority:
+        # If each replica has split the data for itself, a survivor would train on a part of it.
         return Fault(must_leave=False)
     return None if abs(own.value - expected) <= margin else Fault(True, expected)
 

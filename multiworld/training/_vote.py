@@ -23,10 +23,11 @@ class Ballot(NamedTuple):
     changes: list[Measurement]  # How the previous step changed the sampled weights.
     trained: Sequence[tuple[str, torch.Tensor]]  # The same parameters on every replica.
     unaveraged: list[int]  # Indices into `trained` of the gradients that were not averaged.
+    data: int = 0  # A digest of the global batch, or 0 if `batches()` did not load it.
 
     @property
     def digest(self) -> int:
-        return zlib.crc32(b"%d %d" % (self.batch_size, self.reductions))
+        return zlib.crc32(b"%d %d %d" % (self.batch_size, self.reductions, self.data))
 
 
 class VoteResult(NamedTuple):
@@ -47,15 +48,19 @@ def vote(quorum: Quorum, shards: Shards, ballot: Ballot, is_last_step: bool) -> 
     # The reduction is MAX, so a value is also sent negated to get its minimum.
     pairs = [ballot.batch_size, -ballot.batch_size, ballot.reductions, -ballot.reductions]
     span = [-min(ballot.unaveraged, default=_NO_INDEX), max(ballot.unaveraged, default=-1)]
-    reduced = quorum.vote([*pairs, *span, *_comparison.encode(ballot.changes)], is_last_step)
+    changes = _comparison.encode(ballot.changes)
+    reduced = quorum.vote([*pairs, *span, *extremes(ballot.data), *changes], is_last_step)
     if reduced is None:
         return VoteResult(completed=False, is_ready=not shards.max([len(ballot.unaveraged)])[0])
 
     first, last = -reduced[4], reduced[5]
-    drift = _comparison.find_drift(_comparison.differences(ballot.changes, reduced[6:]))
-    high, minus_low, is_reordered, has_unaveraged, position = shards.max(
-        [*reduced[:2], reduced[2] != -reduced[3], last >= 0, _tagged_position(drift, shards)]
+    drift = _comparison.find_drift(_comparison.differences(ballot.changes, reduced[8:]))
+    found = [reduced[2] != -reduced[3], last >= 0, _tagged_position(drift, shards)]
+    high, minus_low, is_reordered, has_unaveraged, position, *data = shards.max(
+        [*reduced[:2], *found, *reduced[6:8]]
     )
+    if sum(data) > 0:
+        return VoteResult(Divergence.DATA, ballot.data)
     if high != -minus_low:
         return VoteResult(Divergence.BATCH_SIZE, ballot.batch_size)
     if is_reordered:
@@ -75,6 +80,11 @@ def vote(quorum: Quorum, shards: Shards, ballot: Ballot, is_last_step: bool) -> 
         return _differing_values(Divergence.GRADIENTS, position, difference)
     # A replica may commit only once it knows that all the others are ready too.
     return VoteResult(completed=quorum.vote([], is_last_step) is not None)
+
+
+def extremes(digest: int) -> list[int]:
+    """After MAX, the sum of the result is positive if two digests other than 0 differed."""
+    return [digest, -digest] if digest else [-_NO_INDEX, -_NO_INDEX]
 
 
 def _tagged_position(difference: Difference | None, shards: Shards) -> int:

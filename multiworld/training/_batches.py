@@ -1,0 +1,86 @@
+"""The loop of `Replicas.batches`, which gives each attempt its share of the step's batch."""
+
+import contextlib
+import math
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from multiworld._checks import large_integer
+from multiworld.training._attempt import Attempt
+from multiworld.training._loaders import with_sampler
+from multiworld.training._quorum import Quorum
+from multiworld.training._sampler import Prefetcher
+from multiworld.training._shards import Shards
+from multiworld.training._startup import leaving_on_error
+from multiworld.training._state import State
+from multiworld.training._stream import Stream, total_steps
+
+
+class Loop(NamedTuple):
+    """The methods of `Replicas` that a loop over batches calls."""
+
+    steps: Callable[[Callable[[], float]], Generator[int, None, None]]
+    commit: Callable[[], bool]
+    data_position: Callable[[], tuple[int, int]]
+
+
+class Batches:
+    def __init__(self, shards: Shards, quorum: Quorum, state: State, attempt: Attempt) -> None:
+        self._shards, self._quorum, self._state, self._attempt = shards, quorum, state, attempt
+        self._stream: Stream | None = None  # Kept, so that another loop need not find its place.
+
+    def iterate(
+        self, loop: Loop, loader: "data.DataLoader[Any]", epochs: int | None, partitions: int | None
+    ) -> Iterator[Any]:
+        count = math.inf if epochs is None else large_integer("epochs", epochs)
+        if not isinstance(loader, data.DataLoader):
+            raise TypeError(f"loader must be a DataLoader, not a {type(loader).__name__}")
+        if not loader.in_order:
+            raise ValueError("the loader must keep its batches in order")
+        if not isinstance(loader.dataset, data.IterableDataset):
+            if partitions is not None:
+                raise ValueError("only a loader over an IterableDataset has partitions")
+            prefetcher = Prefetcher(with_sampler(loader))
+            self._require_only_source(repr(prefetcher.sampler))
+            return self._sampled(loop, prefetcher, count)
+        stream = Stream(loader, partitions, self._attempt.world, self._shards, self._quorum)
+        self._require_only_source(stream.source.layout)
+        if self._stream is None or self._stream.loader is not loader:
+            self._stream = stream
+        return self._streamed(loop, self._stream, count)
+
+    def _require_only_source(self, source: str) -> None:
+        if (first := self._state.settings.setdefault("the sampler", source)) != source:
+            raise ValueError(
+                f"this run's steps are those of {first}, so {source} would skip samples: for"
+                " several phases, use steps() and share()"
+            )
+
+    def _sampled(self, loop: Loop, prefetcher: Prefetcher, epochs: float) -> Iterator[Any]:
+        sampler, attempt = prefetcher.sampler, self._attempt
+        # Without `closing`, the traceback of a loader's error would keep the attempt open.
+        with contextlib.closing(loop.steps(lambda: epochs * len(sampler))) as steps:
+            for step in steps:
+                attempt.share(len(sampler.global_batch(step)), *loop.data_position())
+                attempt.data = prefetcher.digest(step)
+                yield prefetcher.fetch(step, *loop.data_position())
+
+    def _streamed(self, loop: Loop, stream: Stream, epochs: float) -> Iterator[Any]:
+        tracker, attempt = self._state.stream, self._attempt
+        with contextlib.closing(loop.steps(lambda: total_steps(tracker.latest, epochs))) as steps:
+            for step in steps:
+                rank, size = loop.data_position()
+                with self._shards.in_lockstep(), leaving_on_error(attempt.world):
+                    position, share = stream.fetch(tracker.position, step, epochs, rank, size)
+                if share is None:
+                    tracker.move_to(position)
+                    self._quorum.abort("the stream has no batch for this attempt")
+                    loop.commit()
+                    continue
+                attempt.weigh(len(share.samples), share.batch_size, size)
+                attempt.data = share.digest
+                tracker.propose(position)
+                yield stream.collate(share.samples)
+        stream.readers.close()
