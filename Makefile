@@ -40,7 +40,7 @@ test-python: build tools nccl-wheels
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
 # Builds release 0.3.0 from the git history. First that release shows that the stored samples are its
-# own, and then it shares worlds with this checkout.
+# own, and then it and this checkout must refuse each other.
 test-previous-release: build tools
 	test -d $(PREVIOUS_TREE) || git archive --prefix=build/release-0.3.0/ $(PREVIOUS_COMMIT) | tar -x
 	cd $(PREVIOUS_TREE) && CCACHE_BASEDIR=$(PREVIOUS_TREE) $(BIN)/python setup.py --quiet build_ext --inplace

@@ -127,8 +127,11 @@ def _run_on_all(world: World, step: Callable[[], _T]) -> _T:
     dist.all_gather_object(errors, None, world.group)
     for rank, message in enumerate(errors):
         if message is not None:
+            text = message.encode(errors="backslashreplace").decode()  # It may quote any path.
             raise RuntimeError(
-                f"the checkpoint failed on rank {rank} of world {world.name!r}: {message}"
+                world._core.epoch.with_labels(
+                    f"the checkpoint failed on rank {rank} of world {world.name!r}: {text}"
+                )
             )
     return result
 

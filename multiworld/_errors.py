@@ -11,6 +11,7 @@ class BrokenWorldError(dist.DistBackendError):
         epoch: The epoch that broke.
         ranks: The culprits: those that failed first, not those that failed as a result.
         cause: "exited", "silent", "left", "timeout", "aborted", "mismatch" or "nccl".
+        labels: The labels of `ranks`, in order. Empty if the error was made without them.
     """
 
     def __init__(
@@ -20,12 +21,14 @@ class BrokenWorldError(dist.DistBackendError):
         epoch: int = 0,
         ranks: tuple[int, ...] = (),
         cause: str = "aborted",
+        labels: tuple[str, ...] = (),
     ) -> None:
         super().__init__(message)
         self.world = world
         self.epoch = epoch
         self.ranks = ranks
         self.cause = cause
+        self.labels = labels
 
 
 class JoinError(dist.DistBackendError):

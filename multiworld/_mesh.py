@@ -37,8 +37,10 @@ class MeshContext:
         epoch = world.core.epoch
         if epoch.rank != self.rank:
             raise ValueError(
-                f"this mesh was made for rank {self.rank} of world {self.name!r}, but this process"
-                f" now has rank {epoch.rank}: make a new one with world.mesh()"
+                epoch.with_labels(
+                    f"this mesh was made for rank {self.rank} of world {self.name!r}, but this"
+                    f" process now has rank {epoch.rank}: make a new one with world.mesh()"
+                )
             )
         # Members whose rank has changed raise above. Raise here too, or we would wait for them.
         if world.reorderings != self._reorderings and self._member in dict(epoch.members()):

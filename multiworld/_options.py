@@ -16,6 +16,7 @@ from multiworld._network_settings import NETWORK_VARIABLES, NetworkSettings
 
 _CHOICES = {"transport": ("auto", "tcp", "host", "fake"), "arbiter": ("auto", "store", "majority")}
 _MIN_HEARTBEAT_TIMEOUT = 0.25
+_MAX_LABEL_BYTES = 128  # The core's kMaxLabelSize.
 _DEVICES = '"cpu", "cuda", "cuda:N", an index or a torch.device'
 _UNITS = {
     **dict.fromkeys(("ms", "msec", "millisecond", "milliseconds"), 0.001),
@@ -63,6 +64,7 @@ class Options:
     secret: str | bytes | None = dataclasses.field(default=None, repr=False)
     cuda_graphs: bool | None = None
     nccl: Any = None
+    label: str | None = None
 
     def __post_init__(self) -> None:
         checked = Settings.of(keywords_of(self))
@@ -103,6 +105,7 @@ class Settings:
     network: NetworkSettings
     cuda_graphs: bool
     nccl: NcclSettings
+    label: str  # Empty for the default, which the core makes from the host's name and the pid.
     drop_in: bool = False  # Whether torch made this world's group, or its parent's.
 
     @property
@@ -123,7 +126,7 @@ class Settings:
             if is_given(value):
                 return name, value
             text = os.environ.get(variable, "")
-            says_none = name != "secret" and text.strip().lower() in ("none", "null")
+            says_none = name not in ("secret", "label") and text.strip().lower() in ("none", "null")
             if says_none and name == "timeout":
                 return variable, math.inf
             if says_none or not text.strip():
@@ -147,6 +150,7 @@ class Settings:
             network=NetworkSettings.from_environment(),
             cuda_graphs=_boolean(*pick("cuda_graphs", str, False)),
             nccl=NcclSettings.of(given.get("nccl")),
+            label=_label(*pick("label", str)),
         )
 
 
@@ -181,6 +185,18 @@ def _secret(value: object) -> bytes:
     if not isinstance(value, str | bytes):
         raise TypeError(f"secret must be str or bytes, not {type(value).__name__}")
     return value.encode(errors="surrogateescape") if isinstance(value, str) else value
+
+
+def _label(name: str, value: object) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {value!r}")
+    if not value.isprintable() or not value.strip():
+        raise ValueError(f"{name} must be printable text that is not blank, not {value!r:.200}")
+    if (size := len(value.encode())) > _MAX_LABEL_BYTES:
+        raise ValueError(f"{name} must be at most {_MAX_LABEL_BYTES} bytes in UTF-8, not {size}")
+    return value
 
 
 def _device(value: object) -> torch.device | None:

@@ -12,6 +12,7 @@ from multiworld._checks import integer
 from multiworld._core import registry
 from multiworld._core.creation import create
 from multiworld._errors import BrokenWorldError
+from multiworld._extension import C
 from multiworld._options import Settings
 from multiworld._world import World, worlds, wrap
 
@@ -42,6 +43,7 @@ def run_ranks(
     store, run = dist.HashStore(), next(_runs)
     scopes = [f"[{run}.{rank}]" for rank in range(size)]
     results: dict[int, _T] = {}
+    epochs: dict[int, C.Epoch] = {}  # The first of each rank that has joined.
     failures: list[tuple[int, BaseException]] = []
     # Thread.join() is avoided, because Ctrl-C in it can mark a running thread as ended.
     ended = [threading.Event() for _ in scopes]
@@ -49,7 +51,9 @@ def run_ranks(
     def run_rank(rank: int) -> None:
         with registry.within(scopes[rank]):
             try:
-                results[rank] = fn(wrap(create(name, rank, size, store, settings)))
+                state = create(name, rank, size, store, settings)
+                epochs[rank] = state.core.epoch
+                results[rank] = fn(wrap(state))
             except BaseException as error:
                 failures.append((rank, error))
                 _abort(scopes[rank], f"it raised {type(error).__name__}")
@@ -72,7 +76,8 @@ def run_ranks(
     if failures:
         rank, error = min(failures, key=lambda each: isinstance(each[1], BrokenWorldError))
         if hasattr(error, "add_note"):  # Python 3.10 has no notes.
-            error.add_note(f"raised on rank {rank} of {size}")
+            note = f"raised on rank {rank} of {size}"
+            error.add_note(epochs[rank].with_labels(note) if rank in epochs else note)
         raise error
     return [results[rank] for rank in range(size)]
 

@@ -213,6 +213,7 @@ def create_world(
     secret: str | bytes | None = None,
     cuda_graphs: bool | None = None,
     nccl: Any = None,
+    label: str | None = None,
 ) -> World:
     """Creates a world with the other processes that make this call, and returns once all have.
 
@@ -238,6 +239,8 @@ def create_world(
         secret: Only its holders may join or connect.
         cuda_graphs: Whether operations may be captured in CUDA graphs. Nothing checks a replay.
         nccl: A `ProcessGroupNCCL.Options`, for stream priority and NCCL's tuning.
+        label: This member's name in errors, logs and `multiworld status`: printable text of at most
+            128 bytes. The default is the host's name and the pid.
 
     Raises:
         JoinError: The world did not form.

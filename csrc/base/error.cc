@@ -47,15 +47,17 @@ bool Failure::isLossOf(int rank) const {
   return (cause == Cause::kExited || cause == Cause::kSilent) && ranks == std::vector{rank};
 }
 
-BrokenWorld::BrokenWorld(std::string world, uint64_t epoch, Failure failure)
+BrokenWorld::BrokenWorld(std::string world, uint64_t epoch, Failure failure, const LabelOf& labelOf)
     : std::runtime_error(
           concat("world ", quote(world), " broke in epoch ", epoch,
                  // Programs written for Gloo look for this word.
                  failure.cause == Cause::kTimeout ? " because a timeout expired: " : ": ",
-                 failure.detail)),
+                 withLabels(failure.detail, labelOf))),
       world(std::move(world)),
       epoch(epoch),
-      failure(std::move(failure)) {}
+      failure(std::move(failure)) {
+  for (const int rank : this->failure.ranks) labels.push_back(labelOf(rank));
+}
 
 void throwCorrupt(int peer, std::string_view what) {
   throw Fault({Cause::kAborted, {peer}, concat("rank ", peer, " sent corrupt data: ", what)});

@@ -12,6 +12,8 @@
 #include <system_error>
 #include <vector>
 
+#include "base/labels.h"
+
 namespace multiworld {
 
 // The values are part of the wire protocol.
@@ -42,11 +44,12 @@ struct Failure {
 // The error that callers see: a Failure, with the world and epoch that it ended.
 class BrokenWorld : public std::runtime_error {
  public:
-  BrokenWorld(std::string world, uint64_t epoch, Failure failure);
+  BrokenWorld(std::string world, uint64_t epoch, Failure failure, const LabelOf& labelOf);
 
   std::string world;
   uint64_t epoch;
   Failure failure;
+  std::vector<std::string> labels;  // Of `failure.ranks`.
 };
 
 // Carries a Failure from the code that found it to the engine, which revokes the epoch.

@@ -1,6 +1,9 @@
 #include "control/local_member.h"
 
+#include <unistd.h>
+
 #include "base/text.h"
+#include "io/address.h"
 #include "transport/transport.h"
 
 namespace multiworld::control {
@@ -13,6 +16,11 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
       mayChangeAddress_(options.listen.isGuess),
       fallbackIp_(options.listen.fallbackIp),
       info_{options.id, plane.process, plane.host, options.ip, 0, false, options.metadata} {
+  constexpr size_t kMaxHostNameSize = 64;  // Linux's limit, which escapes could exceed.
+  info_.hostName = printable(hostName(), kMaxHostNameSize);
+  info_.pid = getpid();
+  info_.label = options.label.empty() ? concat(info_.hostName, ":", info_.pid) : options.label;
+
   const auto address = Address::parse(options.ip, 0);
   if (!address && !isAlone()) {
     throw std::invalid_argument(quote(options.ip) + " is not an IP address");

@@ -37,6 +37,7 @@ struct MemberOptions {
   std::string metadata{};
   MemberId id = randomId();
   net::ListenOptions listen{};
+  std::string label{};  // Empty: the host's name and the process id.
 };
 
 // This process's member of one world, from before it joins until it has left. It holds the member's

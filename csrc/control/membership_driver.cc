@@ -51,7 +51,7 @@ void MembershipDriver::installView(ViewPtr view, std::shared_ptr<store::Store> s
   if (!store) return;
   recordGeneration_ = view->config.generation;
   RecordPublisher& publisher = publisher_.emplace(*localMember_, std::move(store));
-  if (!keepsRecord) return;  // close() still removes a record that a member of release 0.3 wrote.
+  if (!keepsRecord) return;
   if (const std::string address = publisher.restartAddress(); !address.empty()) {
     lossLog_.emplace(localMember_->world(), address, view->config.arbiter);
     refreshing_ = plane_.recordRefresher.add(
@@ -96,7 +96,7 @@ ViewPtr MembershipDriver::regroup(uint64_t epoch, Time deadline, const Interrupt
   const auto& refusal = node_.refusal();
   if (!refusal) return nullptr;
   if (refusal->isFinal) throw EvictedError(refusal->why);
-  throw RegroupError(refusal->why);
+  throw RegroupError(node_.view()->withLabels(refusal->why));
 }
 
 void MembershipDriver::stop() {
@@ -231,7 +231,9 @@ void MembershipDriver::step() {
   if (onAdmitted_ && node_.hasJoined()) std::exchange(onAdmitted_, nullptr)(node_.view());
   if (actions.storeProposal) proposeToStore(actions.storeProposal);
   if (actions.restoreRequest) restoreRecord(*actions.restoreRequest);
-  if (lossLog_ && !actions.restoreError.empty()) lossLog_->onRestoreError(actions.restoreError);
+  if (lossLog_ && !actions.restoreError.empty()) {
+    lossLog_->onRestoreError(node_.view()->withLabels(actions.restoreError));
+  }
   if (session_ != nullptr) reportToSession();
 }
 

@@ -62,8 +62,8 @@ void Session::awaitNeighbours(Time deadline, const Interrupt& interrupt) {
       if (gossip_.failedInUse()) return;  // A faster member has already used the epoch.
       failUnconnected(*missing.begin());
       const std::string acceptError = plane_.listener.acceptError();
-      throw JoinError(status_.endError()->failure.detail +
-                      (acceptError.empty() ? "" : "; " + acceptError));
+      throw JoinError(view_.withLabels(status_.endError()->failure.detail +
+                                       (acceptError.empty() ? "" : "; " + acceptError)));
     }
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)));
     lock.unlock();
@@ -115,7 +115,7 @@ void Session::leave(std::vector<Fd> unflushed) {
     flushGossip();
   }
   const char* why = superseded_ ? "this member has regrouped since" : "this member has left it";
-  status_.end({world_, view_.epoch, {Cause::kLeft, {rank_}, why}}, false);
+  status_.end({world_, view_.epoch, {Cause::kLeft, {rank_}, why}, view_.labelOf()}, false);
   registrations_ = {};
   handlers_ = {};
   localMember = std::move(localMember_);
@@ -243,7 +243,7 @@ void Session::onOutOfMemory() {
   const GossipUpdate all = gossip_.snapshot();
   if (!all.failure) return;
   broadcast(all);
-  status_.end({world_, view_.epoch, *all.failure}, true);
+  status_.end({world_, view_.epoch, *all.failure, view_.labelOf()}, true);
   changed_.notify_all();
   handlers_.onStatusChange();
 }
@@ -270,7 +270,7 @@ void Session::applyGossip(const GossipUpdate& update) {
     status_.departed_[peer] = true;
     registrations_.connector->departed(peer);
   }
-  if (fresh.failure) status_.end({world_, view_.epoch, *fresh.failure}, true);
+  if (fresh.failure) status_.end({world_, view_.epoch, *fresh.failure, view_.labelOf()}, true);
   status_.waiting_ = gossip_.waiting();
   if (Observer* observer = localMember_->observer()) observer->onGossip(*this, fresh);
   if (!fresh.departed.empty()) watchNeighbours();

@@ -143,9 +143,6 @@ void MembershipNode::handleAsMember(const MembershipMessage& message, Time now) 
   // A partition may be one-way, so a lost sender stays lost until a new watch reaches it.
   if (peers_.lost.contains(rank)) actions_.watches.push_back(message.from);
 
-  if (restorer_ && (message.kind == Kind::kPrepare || message.kind == Kind::kPromise)) {
-    return restorer_->receive(message);
-  }
   switch (message.kind) {
     case Kind::kPoll: subscribers_.insert(rank); return checkInWith(rank, now);
     case Kind::kUnchanged:
@@ -163,6 +160,10 @@ void MembershipNode::handleAsMember(const MembershipMessage& message, Time now) 
     case Kind::kPromise:
     case Kind::kAccepted:
       if (coordinator_) coordinator_->receive(message, now);
+      return;
+    case Kind::kConfirmRequest:
+    case Kind::kConfirmReply:
+      if (restorer_) restorer_->receive(message);
       return;
     default: return;
   }

@@ -9,7 +9,7 @@ namespace multiworld {
 std::string MembershipMessage::encode() const {
   Writer out;
   from.write(out.put(kind, rank, generation, epoch, refusal.why, refusal.isFinal));
-  out.put(ballot.round, ballot.proposer, accepted.round, accepted.proposer);
+  out.put(ballot.round, ballot.proposer, accepted.round, accepted.proposer, round);
   out.put(checkIn.callId, checkIn.calling, checkIn.toContact, checkIn.broken,
           checkIn.timeout.count(), checkIn.unreachable,
           static_cast<uint32_t>(checkIn.joiners.size()));
@@ -27,7 +27,7 @@ MembershipMessage MembershipMessage::decode(std::string_view bytes) {
   message.refusal.why = printable(message.refusal.why);
   message.from = MemberInfo::read(in);
   in.into(message.ballot.round, message.ballot.proposer, message.accepted.round,
-          message.accepted.proposer);
+          message.accepted.proposer, message.round);
 
   CheckIn& checkIn = message.checkIn;
   in.into(checkIn.callId, checkIn.calling, checkIn.toContact, checkIn.broken);

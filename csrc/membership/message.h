@@ -38,10 +38,6 @@ struct Refusal {
   bool isFinal = false;  // Another world has taken the name, so no later call can succeed.
 };
 
-// Under the store arbiter, kPrepare asks a member to confirm the record (record_restorer.h), and
-// kPromise is its answer. Both have a ballot of zero, and the round's number in `checkIn.callId`. A
-// member that cannot confirm gives a `refusal`. Release 0.3 would close the connection at a new
-// kind.
 struct MembershipMessage {
   enum class Kind : uint8_t {
     // To a coordinator. In both Paxos replies, `ballot` is the highest ballot that the sender has
@@ -60,6 +56,9 @@ struct MembershipMessage {
     kDecided,      // Announces `view`. It is also the reply to any message from an earlier epoch.
     kViewRequest,  // Asks for a kDecided, after a message from an epoch unknown to the sender.
     kJoinRequest,  // From a newcomer that has seen the view of `epoch`.
+    // Between members under the store arbiter (record_restorer.h):
+    kConfirmRequest,  // Asks whether the record of this epoch may be put back, in `round`.
+    kConfirmReply,    // Confirms that for `round`, unless it has a `refusal`.
     kCount,
   };
 
@@ -75,6 +74,8 @@ struct MembershipMessage {
   int rank = -1;  // -1 if the sender is not in that view.
   uint64_t generation = 0;
   uint64_t epoch = 0;
+
+  uint64_t round = 0;  // Of a RecordRestorer.
 
   std::string encode() const;
   static MembershipMessage decode(std::string_view bytes);

@@ -6,6 +6,8 @@
 namespace multiworld {
 namespace {
 
+using Kind = MembershipMessage::Kind;
+
 // A round asks twice per heartbeat timeout, and fails once this many requests have had no answer.
 constexpr int kMaxRequestsPerRound = 4;
 
@@ -21,14 +23,11 @@ void RecordRestorer::start() {
 }
 
 void RecordRestorer::receive(const MembershipMessage& message) {
-  const uint64_t round = message.checkIn.callId;
-  if (message.kind == MembershipMessage::Kind::kPrepare) {
-    unanswered_[message.rank] = round;
-  } else if (round == 0) {
-    objections_[message.rank] = "runs release 0.3, which cannot confirm the record";
+  if (message.kind == Kind::kConfirmRequest) {
+    unanswered_[message.rank] = message.round;
   } else if (!message.refusal.why.empty()) {
     objections_[message.rank] = message.refusal.why;
-  } else if (round == round_) {
+  } else if (message.round == round_) {
     unconfirmed_.erase(message.rank);
   }
 }
@@ -44,8 +43,7 @@ void RecordRestorer::step(Time now) {
     const Refusal objection{mayBeStored_ ? "proposed a view that the store may have taken" : ""};
     for (const auto& [rank, round] : std::exchange(unanswered_, {})) {
       output_.messages.push_back(
-          {rank,
-           {.kind = MembershipMessage::Kind::kPromise, .checkIn = {round}, .refusal = objection}});
+          {rank, {.kind = Kind::kConfirmReply, .refusal = objection, .round = round}});
     }
   }
   if (stage_ == Stage::kAsking) advanceRound(now);
@@ -63,6 +61,7 @@ void RecordRestorer::beginRound(std::optional<uint64_t> claim) {
 
 void RecordRestorer::advanceRound(Time now) {
   if (!roundStart_) roundStart_ = now;
+  // A member abstains only if none of its proposals can have been stored, which is a confirmation.
   for (const int rank : peers_.abstained) unconfirmed_.erase(rank);
   if (unconfirmed_.empty()) {
     stage_ = Stage::kWriting;
@@ -81,7 +80,7 @@ void RecordRestorer::advanceRound(Time now) {
       return end(describeRanks(silent) + " did not answer");
     }
     for (const int rank : unconfirmed_) {
-      output_.messages.push_back({rank, {MembershipMessage::Kind::kPrepare, {round_}}});
+      output_.messages.push_back({rank, {.kind = Kind::kConfirmRequest, .round = round_}});
     }
     nextRequest_ = later(now, heartbeatTimeout_ / 2);
   }

@@ -17,7 +17,8 @@
 // when the world has moved on.
 //
 // The members are asked before step 1 too, so that a world that cannot be restored leaves the key
-// to its successor.
+// to its successor. That cannot replace step 2: until the claim arrives, another member may put the
+// record back, the world may move on, and the store may be lost again.
 
 #include <map>
 #include <optional>
@@ -65,7 +66,7 @@ class RecordRestorer {
   // Begins an attempt, unless one is under way.
   void start();
 
-  // Handles a kPrepare or a kPromise from a member of the view.
+  // Handles a kConfirmRequest or a kConfirmReply from a member of the view.
   void receive(const MembershipMessage& message);
   void onReply(const RestoreReply& reply);
 
@@ -97,7 +98,7 @@ class RecordRestorer {
   // As the member that restores.
   Stage stage_ = Stage::kIdle;
   std::optional<uint64_t> claim_;
-  uint64_t round_ = 0;  // Counts from 1, since release 0.3 answers every round with 0.
+  uint64_t round_ = 0;
   std::set<int> unconfirmed_;
   std::map<int, std::string> objections_;  // By rank. An objection holds for the whole epoch.
   std::optional<Time> roundStart_;

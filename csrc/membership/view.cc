@@ -9,18 +9,29 @@ std::string_view nameOf(Arbiter arbiter) {
 }
 
 void MemberInfo::write(Writer& out) const {
-  out.put(id, process, host, ip, port, sharesMemory, metadata);
+  out.put(id, process, host, ip, port, sharesMemory, metadata, label, hostName, pid);
 }
 
 MemberInfo MemberInfo::read(Reader& in) {
   MemberInfo info;
   in.into(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
+  info.label = readLabel(in);
+  info.hostName = readLabel(in);
+  in.into(info.pid);
   return info;
 }
 
 int View::rankOf(MemberId id) const {
   const auto found = std::ranges::find(members, id, &MemberInfo::id);
   return found == members.end() ? -1 : static_cast<int>(found - members.begin());
+}
+
+LabelOf View::labelOf() const {
+  return [this](int rank) { return rank >= 0 && rank < size() ? members[rank].label : ""; };
+}
+
+std::string View::withLabels(const std::string& text) const {
+  return multiworld::withLabels(text, labelOf());
 }
 
 void View::write(Writer& out) const {
@@ -35,6 +46,12 @@ View View::read(Reader& in) {
   if (size < 1 || size > kMaxMembers) throw ProtocolError("a view has a bad size");
   while (view.size() < size) view.members.push_back(MemberInfo::read(in));
   return view;
+}
+
+std::string readLabel(Reader& in) {
+  auto label = in.get<std::string>();
+  if (!isValidLabel(label)) throw ProtocolError("a label is too long or not printable");
+  return label;
 }
 
 std::vector<int> readRanks(Reader& in, int size) {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/labels.h"
 #include "base/wire.h"
 
 namespace multiworld {
@@ -25,6 +26,12 @@ struct MemberInfo {
   bool sharesMemory = false;
   std::string metadata{};  // Opaque to the core, which carries it for the layers above.
 
+  // For people. Both texts pass isValidLabel(). All three are empty in a record without a tail.
+  std::string label{};
+  std::string hostName{};
+  uint32_t pid = 0;
+
+  // The wire format. A new field also needs a place in the tail of store::WorldRecord.
   void write(Writer& out) const;
   static MemberInfo read(Reader& in);
   bool operator==(const MemberInfo&) const = default;
@@ -57,12 +64,22 @@ struct View {
   // Returns -1 if `id` is not a member.
   int rankOf(MemberId id) const;
 
+  // The result refers to this view.
+  LabelOf labelOf() const;
+
+  // Appends the labels of the ranks that `text` names (base/labels.h).
+  std::string withLabels(const std::string& text) const;
+
+  // The wire format. A new field also needs a place in the tail of store::WorldRecord.
   void write(Writer& out) const;
   static View read(Reader& in);
   bool operator==(const View&) const = default;
 };
 
 using ViewPtr = std::shared_ptr<const View>;
+
+// Reads a label or a host name. Throws ProtocolError unless it passes isValidLabel().
+std::string readLabel(Reader& in);
 
 // Reads a list of ranks. Throws ProtocolError unless all lie in a world of `size`.
 std::vector<int> readRanks(Reader& in, int size);

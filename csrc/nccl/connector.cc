@@ -14,16 +14,14 @@
 
 namespace multiworld::nccl {
 
-// What each member sends to the root. In protocol 1 it has the same size, and its last two bytes
-// are zero.
+// What each member sends to the root.
 struct Connector::PeerInfo {
   int32_t version = 0;
   int32_t device = 0;
   uint64_t host = 0;
-  char bus[30] = {};
+  char bus[31] = {};
   // Set in a second PeerInfo, which asks the root to report the missing ranks.
   uint8_t timedOut = 0;
-  uint8_t protocol = 0;
 };
 
 namespace {
@@ -41,15 +39,6 @@ std::string_view getEnv(const char* name) {
   return value != nullptr ? value : "";
 }
 
-[[noreturn]] void throwProtocolMismatch(int peer, int protocol, int rank) {
-  const std::string theirs = protocol <= 1 ? "multiworld 0.3.0" : "a later release of multiworld";
-  throw Fault({Cause::kNccl,
-               {peer},
-               concat("rank ", peer, " runs ", theirs, ", with NCCL protocol ",
-                      std::max(protocol, 1), ", but rank ", rank, " has protocol ", int{kProtocol},
-                      ". Members that exchange CUDA tensors need the same release")});
-}
-
 [[noreturn]] void throwTimeout(const std::vector<int>& missing) {
   throw Fault({Cause::kTimeout, missing,
                concat(describeRanks(missing), " did not join the NCCL communicator within ",
@@ -57,14 +46,6 @@ std::string_view getEnv(const char* name) {
 }
 
 }  // namespace
-
-void rejectOldPeers(const Context& context) {
-  using enum Topic;
-  for (const Topic topic : {kOldUniqueId, kOldCollective, kOldSend, kOldReceive}) {
-    const std::vector<int> sources = context.host->probe(static_cast<int>(topic));
-    if (!sources.empty()) throwProtocolMismatch(sources[0], 1, context.rank());
-  }
-}
 
 void Connector::run() {
   if (start_.load() != kNever) return;
@@ -105,7 +86,6 @@ void Connector::setTimeout(Duration timeout) {
 
 Connector::PeerInfo Connector::localPeerInfo() const {
   PeerInfo own{Nccl::get().version, context_.device, hostId()};
-  own.protocol = kProtocol;
   for (const char character : getEnv("NCCL_HOSTID")) {
     own.host = (own.host ^ static_cast<uint8_t>(character)) * 0x100000001b3;
   }
@@ -135,9 +115,6 @@ UniqueId Connector::bootstrapRoot() {
     for (const int peer : host.probe(static_cast<int>(topic))) {
       if (members_.isPair && peer != members_.ranks.back()) continue;
       const PeerInfo theirs = receive<PeerInfo>(peer, topic).front();
-      if (theirs.protocol != kProtocol) {
-        throwProtocolMismatch(peer, theirs.protocol, context_.rank());
-      }
       all[members_.indexOf(peer)] = theirs;
       missing.erase(peer);
       timedOut = timedOut || theirs.timedOut != 0;
@@ -263,8 +240,9 @@ void Connector::watch(bool needed) {
     reason = concat("which needs rank ", members_.ranks.back(),
                     " to receive into a CUDA tensor, and without transport=\"host\"");
   }
-  logLine(LogLevel::kWarning, concat("rank ", rank, " has waited ", describe(kConnectWarningTime),
-                                     " for a world's NCCL communicator, ", reason));
+  logLine(LogLevel::kWarning, context_.session->view().withLabels(concat(
+                                  "rank ", rank, " has waited ", describe(kConnectWarningTime),
+                                  " for a world's NCCL communicator, ", reason)));
 }
 
 // With PXN, NCCL sends traffic between hosts through the GPU that is closest to the best NIC, which

@@ -73,7 +73,4 @@ class Connector {
   std::optional<Time> warnAt_;  // Only watch() uses it.
 };
 
-// Throws a Fault if a peer that runs release 0.3.0 has sent this member a control message.
-void rejectOldPeers(const Context& context);
-
 }  // namespace multiworld::nccl

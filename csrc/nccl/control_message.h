@@ -13,23 +13,10 @@
 
 namespace multiworld::nccl {
 
-// The version of the control protocol. Release 0.3.0 has version 1, which it does not announce.
-inline constexpr uint8_t kProtocol = 2;
-
 // The messages' tags, from the range that is closed to users. The values are part of the wire
 // protocol.
 enum class Topic : int {  // NOLINT(performance-enum-size): a tag.
   kPeerInfo = INT_MIN,
-
-  // Only a member with protocol 1 sends the kOld topics.
-  kOldUniqueId,
-  kOldCollective,
-  kOldSend,
-  kOldReceive,
-  kOldSendAck,
-  kOldReceiveAck,
-  kOldVerifiedCount,
-
   kUniqueId,
   kHosts,
   kPairPeerInfo,

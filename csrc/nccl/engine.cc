@@ -245,18 +245,9 @@ bool Engine::hasKernels() {
 void Engine::watch() {
   onStatusChange();
   advanceOnHost();
-  bool isConnecting = false;
   for (const auto& launcher : router_.launchers()) {
     launcher->connector().watch(launcher->hasQueued());
     launcher->watch();
-    isConnecting = isConnecting || launcher->isConnecting();
-  }
-  if (Clock::now() < nextCompatibilityCheck_ || (isIdle() && !isConnecting)) return;
-  nextCompatibilityCheck_ = deadlineIn(kCompatibilityPeriod);
-  try {
-    rejectOldPeers(*context_);
-  } catch (const Fault& fault) {
-    context_->session->revoke(fault.failure);
   }
 }
 

@@ -71,7 +71,6 @@ class Engine final : public DeviceEngine, public std::enable_shared_from_this<En
   std::mutex submitMutex_;  // Makes the router and the verifier see tasks in the same order.
   uint64_t submitted_ = 0;  // Guarded by submitMutex_.
   std::atomic<bool> tearingDown_ = false;
-  Time nextCompatibilityCheck_;  // Only watch() uses it.
 };
 
 }  // namespace multiworld::nccl

@@ -65,7 +65,4 @@ inline constexpr size_t kMaxPeersWithoutWorld = 4;
 // After a caller has waited this long for a communicator, a warning gives the likely reason.
 inline constexpr Duration kConnectWarningTime = 20s;
 
-// How often an engine with pending work probes for control messages from an older release.
-inline constexpr Duration kCompatibilityPeriod = 250ms;
-
 }  // namespace multiworld::nccl

@@ -160,11 +160,12 @@ Launcher& Router::launcherFor(const Task& task, size_t index) {
 void Router::warnDelayed(Waiting& waiting) const {
   waiting.warnAt = kNever;
   logLine(LogLevel::kWarning,
-          concat("on rank ", context_->rank(), ", ", waiting.task->describe(), " has waited ",
-                 describe(kConnectWarningTime),
-                 " to be launched. A first batch, and any change "
-                 "between single and batched transfers, starts only once all its peers have made "
-                 "their calls"));
+          context_->session->view().withLabels(concat(
+              "on rank ", context_->rank(), ", ", waiting.task->describe(), " has waited ",
+              describe(kConnectWarningTime),
+              " to be launched. A first batch, and any change "
+              "between single and batched transfers, starts only once all its peers have made "
+              "their calls")));
 }
 
 // A waiting task blocks later tasks in the same directions, and later tasks on the world's

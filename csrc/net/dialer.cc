@@ -3,7 +3,6 @@
 #include <cerrno>
 #include <system_error>
 
-#include "base/text.h"
 #include "base/timing.h"
 #include "io/socket.h"
 
@@ -66,8 +65,7 @@ void Dialer::onFrame(std::string_view frame) {
     if (result.status == HandshakeStatus::kAccepted) result.connection = std::move(connection_);
     finish(std::move(result));
   } else if (const uint16_t version = versionOf(frame); version != kProtocolVersion) {
-    finish({HandshakeStatus::kIncompatible,
-            concat("it speaks protocol ", version, " and this release ", kProtocolVersion)});
+    finish({HandshakeStatus::kIncompatible, describeOtherProtocol(version)});
   } else if (address_) {
     connection_.send(transcript_.emplace(key_, *address_, sentHello_, frame).proof(),
                      fdToPass_.get());

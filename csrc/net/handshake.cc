@@ -1,5 +1,6 @@
 #include "net/handshake.h"
 
+#include "base/text.h"
 #include "base/wire.h"
 
 namespace multiworld::net {
@@ -28,6 +29,12 @@ Key keyFor(std::string_view secret) {
 uint16_t versionOf(std::string_view frame) {
   Reader in(frame);
   return readPreamble(in);
+}
+
+std::string describeOtherProtocol(uint16_t version) {
+  return concat("it speaks protocol ", version,
+                version < kProtocolVersion ? " (multiworld 0.3.0)" : " (a later release)",
+                " and this release ", kProtocolVersion, ". All members need the same protocol");
 }
 
 std::string encodeHello(const Hello& hello) {

@@ -27,9 +27,10 @@
 
 namespace multiworld::net {
 
-// Increment this with any change to what members send each other. The first six bytes of Hello and
-// Challenge (magic and version) must never change, so that any two releases can detect a mismatch.
-inline constexpr uint16_t kProtocolVersion = 1;
+// Increment this in a release that changes what members send each other. Members whose versions
+// differ refuse each other. So that any two releases can say so, the first six bytes of Hello and
+// Challenge (magic and version) must never change, and a Hello may only gain fields at its end.
+inline constexpr uint16_t kProtocolVersion = 2;
 
 inline constexpr size_t kHandshakeFrameLimit = 1024;
 
@@ -63,6 +64,9 @@ enum class HandshakeStatus : uint8_t {
 
 // Returns the protocol version of a Hello or a Challenge. Throws ProtocolError for other frames.
 uint16_t versionOf(std::string_view frame);
+
+// A clause that names another protocol version, its release, and this one's version.
+std::string describeOtherProtocol(uint16_t version);
 
 std::string encodeHello(const Hello& hello);
 Hello decodeHello(std::string_view frame);

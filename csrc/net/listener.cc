@@ -129,7 +129,28 @@ void Listener::onFrame(uint64_t id, std::string_view frame) {
   pending.hello = frame;
   pending.challenge = newChallenge();
   pending.connection.send(pending.challenge);  // An incompatible dialer needs our version too.
-  if (!compatible) pending_.erase(id);
+  if (compatible) return;
+  const PendingConnection refused = std::move(pending_.extract(id).mapped());
+  noteOtherRelease(refused.hello);
+}
+
+// The dialer has not been authenticated, so it must not end a join or fill the log. It is reported
+// only if it knows a member's id, and once per member.
+void Listener::noteOtherRelease(std::string_view frame) {
+  const Hello hello = decodeHello(frame);
+  const auto found = registrations_.find(hello.to);
+  if (found == registrations_.end() || found->second.world != hello.world) return;
+  std::string& clause = found->second.refusedRelease;
+  if (!clause.empty()) return;
+  clause = "refused a process that runs an incompatible release of multiworld: " +
+           describeOtherProtocol(versionOf(frame));
+  logLine(LogLevel::kWarning, concat("world ", quote(hello.world), " ", clause));
+}
+
+std::string Listener::refusedRelease(MemberId id) const {
+  const auto found = registrations_.find(id);
+  if (found == registrations_.end() || found->second.refusedRelease.empty()) return "";
+  return "this member " + found->second.refusedRelease;
 }
 
 void Listener::authenticate(PendingConnection pending, std::string_view proof) {

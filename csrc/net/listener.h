@@ -60,6 +60,7 @@ class Listener {
     // TCP socket, at `bound`. Otherwise a relay could lead from it to any socket of this process.
     Address bound{};
     std::optional<Address> advertised{};
+    std::string refusedRelease{};  // See Listener::refusedRelease().
   };
 
   explicit Listener(EventLoop& loop) : loop_(loop) {}
@@ -72,6 +73,9 @@ class Listener {
 
   // Describes a recent failure of accept(), such as running out of descriptors. Empty if none.
   std::string acceptError() const;
+
+  // An error clause if a process of another release has dialed member `id`. Otherwise empty.
+  std::string refusedRelease(MemberId id) const;
 
  private:
   struct PendingConnection {
@@ -86,6 +90,7 @@ class Listener {
   void onAcceptError(int error);
   void closeAsBusy(uint64_t id);
   void onFrame(uint64_t id, std::string_view frame);
+  void noteOtherRelease(std::string_view frame);
   void authenticate(PendingConnection pending, std::string_view proof);
 
   EventLoop& loop_;

@@ -42,7 +42,8 @@ py::list readRecords(c10d::Store& store) {
   return records;
 }
 
-// Returns None if `bytes` are not a record that this release reads.
+// Returns None if `bytes` are not a record that this release reads. A member is a tuple of its id,
+// address, label, host name and pid.
 py::object describeRecord(const py::bytes& bytes) {
   const auto record = store::WorldRecord::decode(std::string(bytes));
   if (!record) return py::none();
@@ -51,7 +52,8 @@ py::object describeRecord(const py::bytes& bytes) {
   py::list members;
   for (const MemberInfo& info : view ? view->members : std::vector{record->root}) {
     if (info.ip.empty()) continue;
-    members.append(py::make_tuple(info.id, py::bytes(joinHostPort(info.ip, info.port))));
+    members.append(py::make_tuple(info.id, py::bytes(joinHostPort(info.ip, info.port)), info.label,
+                                  info.hostName, info.pid));
   }
   return py::dict(py::arg("state") = kStates.at(static_cast<size_t>(record->state)),
                   py::arg("epoch") = view ? py::cast(view->epoch) : py::none(),

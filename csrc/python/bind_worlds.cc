@@ -35,6 +35,7 @@ std::shared_ptr<World> createWorld(std::string name, int rank, int size,
                   .arbiter = arbiterNamed(attribute<std::string>(settings, "arbiter")),
                   .secret = attribute<std::string>(settings, "secret"),
                   .metadata = std::move(metadata),
+                  .label = attribute<std::string>(settings, "label"),
                   .keepsRecord = keepsRecord};
   const net::NetworkSettings network = networkSettingsOf(settings.attr("network"));
   const ReleasedGil released;
@@ -84,6 +85,9 @@ void bindEpoch(py::module_& module) {
              }
              return members;
            })
+      .def("label", [](const Epoch& epoch, int rank) { return epoch.view().labelOf()(rank); })
+      .def("with_labels", [](const Epoch& epoch,
+                             const std::string& text) { return epoch.view().withLabels(text); })
       .def_property_readonly("waiting", [](const Epoch& epoch) { return epoch.status().waiting(); })
       .def("departed", [](const Epoch& epoch) { return epoch.status().departed(); })
       .def("error", errorOrNone<&Epoch::revokeError>)

@@ -15,9 +15,12 @@ py::object errorType(const char* name) {
   return py::module_::import("multiworld._errors").attr(name);
 }
 
+// An error that a user's extension has made has no labels.
 py::tuple argumentsOf(const mw::BrokenWorldError& error) {
+  const auto* own = dynamic_cast<const BrokenWorldError*>(&error);
+  const auto labels = own != nullptr ? own->broken.labels : std::vector<std::string>();
   return py::make_tuple(error.what_without_backtrace(), error.world, error.epoch,
-                        py::tuple(py::cast(error.ranks)), error.cause);
+                        py::tuple(py::cast(error.ranks)), error.cause, py::tuple(py::cast(labels)));
 }
 
 void translate(std::exception_ptr thrown) {  // NOLINT(performance-unnecessary-value-param)

@@ -85,6 +85,7 @@ void BootstrapClient::onFrame(std::string_view frame) {
   if (type == BootstrapFrame::kHeartbeat) return;
   if (type == BootstrapFrame::kMissingRanks) {
     state_.missing = {readRanks(in, kMaxMembers), readRanks(in, kMaxMembers)};
+    for (const int rank : state_.missing.cameAndWent) state_.labels[rank] = readLabel(in);
   } else if (type == BootstrapFrame::kReject) {
     state_.error = printable(in.get<std::string>());
   } else if (type == BootstrapFrame::kView) {

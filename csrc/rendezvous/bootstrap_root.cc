@@ -61,7 +61,10 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
   if (own.acceptsAnyRank() != (rank == kAnyRank) || (own.acceptsAnyRank() && own.size == 1)) return;
   if (own.acceptsAnyRank()) {
     for (rank = 1; present_.contains(rank);) ++rank;
-  } else if (size != own.size) {
+  }
+  state_.labels[rank] = info.label;
+  state_.labels[0] = localMember_.info().label;
+  if (!own.acceptsAnyRank() && size != own.size) {
     return reject(concat("its members disagree on its size: rank 0 says ", own.size, " and rank ",
                          rank, " says ", size));
   }
@@ -71,9 +74,13 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
                          quote(nameOf(arbiter))));
   }
   if (const auto holder = present_.find(rank); holder != present_.end()) {
-    return reject(concat("rank ", rank, " is claimed twice, from ",
-                         joinHostPort(holder->second.ip, holder->second.port), " and from ",
-                         joinHostPort(info.ip, info.port)));
+    const MemberInfo& first = holder->second;
+    const std::string why =
+        concat("rank ", rank, " is claimed twice, from ", joinHostPort(first.ip, first.port),
+               " and from ", joinHostPort(info.ip, info.port));
+    state_.labels[rank] = first.label;
+    return reject(withLabels(why, state_.labelOf()) +
+                  labelsFor(why, [&info](int) { return info.label; }, "is also"));
   }
   joiner.rank = rank;
   seen_[rank] = true;
@@ -95,7 +102,10 @@ void BootstrapRoot::onPresenceChange() {
     missingRanksTimer_ = localMember_.plane().loop.after(kMissingRanksPeriod, [this] {
       missingRanksTimer_ = {};
       const auto [neverCame, cameAndWent] = missing();
-      sendToAll(encode(BootstrapFrame::kMissingRanks, neverCame, cameAndWent));
+      Writer frame;
+      frame.put(BootstrapFrame::kMissingRanks, neverCame, cameAndWent);
+      for (const int rank : cameAndWent) frame.put(state_.labels.at(rank));
+      sendToAll(frame.take());
     });
     return;
   }
@@ -112,6 +122,7 @@ void BootstrapRoot::onPresenceChange() {
 // Every joiner gets the error, because there is no way to tell whose arguments are wrong.
 void BootstrapRoot::reject(std::string why) {
   missingRanksTimer_ = {};
+  why = withLabels(why, state_.labelOf());
   const std::string frame = encode(BootstrapFrame::kReject, why);
   for (auto& [id, joiner] : joiners_) joiner.connection.send(frame);
   state_.error = std::move(why);

@@ -6,6 +6,7 @@
 // counts as missing again.
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -17,7 +18,7 @@ namespace multiworld::rendezvous {
 
 enum class BootstrapFrame : uint8_t {
   kJoinRequest,   // To the root: a JoinRequest and a MemberInfo.
-  kMissingRanks,  // From the root: the two lists of MissingRanks.
+  kMissingRanks,  // From the root: MissingRanks, and the label of each that came and went.
   kView,          // From the root: the View.
   kReject,        // From the root: why the world cannot form.
   kHeartbeat,     // From the root.
@@ -60,7 +61,11 @@ struct BootstrapState {
   std::optional<View> view{};
   std::optional<std::string> error{};
   std::optional<AddressChange> addressChange{};
+  std::map<int, std::string> labels{};  // By rank. A rank that never came has none.
 
+  LabelOf labelOf() const {
+    return [this](int rank) { return labels.contains(rank) ? labels.at(rank) : ""; };
+  }
   bool isDone() const { return view || error || addressChange; }
 };
 

@@ -17,7 +17,7 @@ constexpr std::string_view kDialReportPrefix = "multiworld/unreachable/";
 }  // namespace
 
 std::string DialReport::encode() const {
-  return multiworld::encode(kDialReportFormat, root, rank, ip, why);
+  return multiworld::encode(kDialReportFormat, root, rank, ip, why, label);
 }
 
 std::optional<DialReport> DialReport::decode(std::string_view bytes) {
@@ -29,7 +29,8 @@ std::optional<DialReport> DialReport::decode(std::string_view bytes) {
     in.into(report.root, report.rank, report.ip, report.why);
     const auto address = Address::parse(report.ip, 0);
     if (!address) return std::nullopt;
-    return DialReport{report.root, report.rank, address->ip(), printable(report.why, kMaxWhySize)};
+    return DialReport{report.root, report.rank, address->ip(), printable(report.why, kMaxWhySize),
+                      readLabel(in)};
   } catch (const ProtocolError&) {
     return std::nullopt;
   }

@@ -17,6 +17,7 @@ struct DialReport {
   int rank = 0;  // The sender's, or kAnyRank.
   std::string ip{};
   std::string why{};
+  std::string label{};  // The sender's.
 
   std::string encode() const;
   static std::optional<DialReport> decode(std::string_view bytes);

@@ -70,7 +70,7 @@ View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time
       }
       return *state_.view;
     }
-    if (state_.error) throw JoinError(*state_.error);
+    if (state_.error) throw JoinError(withLabels(*state_.error, state_.labelOf()));
     if (state_.addressChange) throw AddressChange(*state_.addressChange);
     if (isRoot_) dialReports.start();
     if (Clock::now() >= deadline) {
@@ -116,6 +116,7 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   const std::optional<store::WorldRecord>& record = report.record;
   const bool live = record && record->view && report.alive;
   isRoot_ = record && record->root.id == localMember_.info().id;
+  if (record) state_.labels[0] = (record->view ? record->view->members[0] : record->root).label;
   if (request.acceptsAnyRank()) {
     followLiveView(live ? record->view : nullptr);
     if (state_.addressChange) return;
@@ -164,16 +165,18 @@ void Rendezvous::onDeadView(const View& view, bool isNew) {
                      net::kUnreachableRemedy);
   const MemberInfo& self = localMember_.info();
   if (!isNew || !isLoopback(first.ip) || isLoopback(self.ip) || first.host == self.host) return;
-  logLine(LogLevel::kWarning, concat("world ", quote(localMember_.world()),
-                                     " counts as ended, because its rank 0 at ", addressOf(first),
-                                     " is on another host's loopback. If it is running, set "
-                                     "MULTIWORLD_SOCKET_IFNAME there"));
+  logLine(LogLevel::kWarning,
+          view.withLabels(concat("world ", quote(localMember_.world()),
+                                 " counts as ended, because its rank 0 at ", addressOf(first),
+                                 " is on another host's loopback. If it is running, set "
+                                 "MULTIWORLD_SOCKET_IFNAME there")));
 }
 
 // The first choice is the address of this host's name, which is the one that Gloo would use.
 void Rendezvous::onDialReport(const std::optional<DialReport>& report,
                               const std::vector<std::string>& hostIps) {
   dialReport_ = report;
+  if (report) state_.labels[report->rank] = report->label;
   const bool joinsAnother = awaitsAdmission_ || (client_ && client_->stage() == Stage::kWaiting);
   if (!report || state_.isDone() || joinsAnother || !localMember_.mayChangeAddress() ||
       addressChanges_ >= kMaxAddressChanges) {
@@ -186,7 +189,8 @@ void Rendezvous::onDialReport(const std::optional<DialReport>& report,
   for (std::string& ip : ipsTowards(report->ip)) candidates.push_back(std::move(ip));
   for (const std::string& ip : candidates) {
     if (isLoopback(ip) || ip == localMember_.info().ip) continue;
-    state_.addressChange.emplace(ip, describeReport(*report, localMember_.info()));
+    state_.addressChange.emplace(
+        ip, withLabels(describeReport(*report, localMember_.info()), state_.labelOf()));
     return changed_.notify_all();
   }
 }
@@ -218,7 +222,7 @@ void Rendezvous::onClientChange() {
   reachedRoot_ = reachedRoot_ || client_->stage() == Stage::kWaiting;
   if (dialReports_) {
     const DialReport report{rootId_, state_.request.rank, localMember_.info().ip,
-                            client_->dialFailure()};
+                            client_->dialFailure(), localMember_.info().label};
     dialReports_->send(report.why.empty() ? std::nullopt : std::optional(report));
   }
   const auto record = store::WorldRecord::decode(record_);
@@ -236,18 +240,20 @@ MissingRanks Rendezvous::missingRanks() {
   return missing;
 }
 
-// Says what the join is waiting for, in clauses that each start with "; ". `absentPhrase` describes
-// the ranks that have never connected.
+// Says what the join is waiting for, in clauses that each start with "; ", and then the labels.
+// `absentPhrase` describes the ranks that have never connected.
 std::string Rendezvous::describeDelay(std::string_view absentPhrase) {
   const auto [neverCame, cameAndWent] = missingRanks();
+  const net::Listener& listener = localMember_.plane().listener;
   std::string text;
   if (!neverCame.empty()) text += concat("; ", describeRanks(neverCame), " ", absentPhrase);
   if (!cameAndWent.empty()) text += concat("; ", describeRanks(cameAndWent), " came and went");
-  for (const std::string& clause : {problem_, describeOwnAddress(!neverCame.empty()),
-                                    localMember_.plane().listener.acceptError()}) {
+  for (const std::string& clause :
+       {problem_, describeOwnAddress(!neverCame.empty()), listener.acceptError(),
+        listener.refusedRelease(localMember_.info().id)}) {
     if (!clause.empty()) text += "; " + clause;
   }
-  return text;
+  return withLabels(text, state_.labelOf());
 }
 
 // A clause for a member whose own address may be what holds up the join. Otherwise empty.

@@ -5,27 +5,101 @@
 #include "base/wire.h"
 
 namespace multiworld::store {
+namespace {
+
+using State = WorldRecord::State;
+
+// The fields of a WorldRecord, with a view that can be filled in.
+struct Fields {
+  State state{};
+  MemberInfo root{};
+  View view{};
+  uint32_t waiting = 0;
+};
+
+// The body is frozen, and so does not use the wire format of View.
+void writeBody(const WorldRecord& record, Writer& out) {
+  out.put(kRecordFormat, record.state);
+  if (record.state != State::kFormed) {
+    out.put(record.root.id, record.root.ip, record.root.port);
+    return;
+  }
+  const View& view = *record.view;
+  out.put(record.waiting, view.config.generation, view.config.arbiter, view.config.minSize,
+          view.epoch, view.size());
+  for (const MemberInfo& info : view.members) {
+    out.put(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
+  }
+}
+
+Fields readBody(Reader& in) {
+  if (in.get<uint16_t>() != kRecordFormat) throw ProtocolError("a record has another format");
+  Fields fields{in.get<State>()};
+  if (fields.state != State::kFormed) {
+    in.into(fields.root.id, fields.root.ip, fields.root.port);
+    return fields;
+  }
+  View& view = fields.view;
+  int size = 0;
+  in.into(fields.waiting, view.config.generation, view.config.arbiter, view.config.minSize,
+          view.epoch, size);
+  if (size < 1 || size > kMaxMembers) throw ProtocolError("a record has a bad size");
+  while (view.size() < size) {
+    MemberInfo& info = view.members.emplace_back();
+    in.into(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
+  }
+  return fields;
+}
+
+// A new field goes at the end of this function and of readTail().
+void writeTail(const WorldRecord& record, Writer& out) {
+  const auto writeNames = [&out](const MemberInfo& info) {
+    out.put(info.label, info.hostName, info.pid);
+  };
+  out.put(kRecordTailVersion);
+  if (record.state == State::kForming) return writeNames(record.root);
+  for (const MemberInfo& info : record.view->members) writeNames(info);
+}
+
+void readTail(Reader& in, Fields& fields) {
+  const auto readNames = [&in](MemberInfo& info) {
+    info.label = readLabel(in);
+    info.hostName = readLabel(in);
+    in.into(info.pid);
+  };
+  if (in.get<uint16_t>() == 0) throw ProtocolError("a record's tail has no version");
+  if (fields.state == State::kForming) return readNames(fields.root);
+  for (MemberInfo& info : fields.view.members) readNames(info);
+}
+
+// A record whose body is readable must never count as unreadable, since that gets it overwritten.
+Fields addTail(Reader& in, const Fields& body) {
+  try {
+    Fields all = body;
+    readTail(in, all);
+    return all;
+  } catch (const ProtocolError&) {
+    return body;
+  }
+}
+
+}  // namespace
 
 std::string WorldRecord::encode() const {
   Writer out;
-  out.put(kRecordFormat, state);
-  if (state == State::kFormed) {
-    view->write(out.put(waiting));
-  } else {
-    out.put(root.id, root.ip, root.port);
-  }
+  writeBody(*this, out);
+  if (state != State::kClosing) writeTail(*this, out);
   return out.take();
 }
 
 std::optional<WorldRecord> WorldRecord::decode(std::string_view bytes) {
   try {
     Reader in(bytes);
-    if (in.get<uint16_t>() != kRecordFormat) return std::nullopt;
-    WorldRecord record{in.get<State>()};
+    Fields fields = readBody(in);
+    if (fields.state != State::kClosing) fields = addTail(in, fields);
+    WorldRecord record{fields.state, std::move(fields.root), nullptr, fields.waiting};
     if (record.state == State::kFormed) {
-      record.view = std::make_shared<const View>(View::read(in.into(record.waiting)));
-    } else {
-      in.into(record.root.id, record.root.ip, record.root.port);
+      record.view = std::make_shared<const View>(std::move(fields.view));
     }
     return record;
   } catch (const ProtocolError&) {

@@ -2,6 +2,11 @@
 
 // A world's entry in its store: one key, however many epochs the world has. Whether the members in
 // a record are alive is decided by connecting to them, so a stale record is harmless.
+//
+// Release 0.3.0 overwrites a record that it cannot read, even that of a live world, but ignores
+// trailing bytes. So a record is a body in format 1, which never changes, and a tail with the
+// fields that came later. A new version of the tail only appends fields, and every release reads
+// those that it knows.
 
 #include <optional>
 #include <string>
@@ -13,13 +18,14 @@
 namespace multiworld::store {
 
 inline constexpr uint16_t kRecordFormat = 1;
+inline constexpr uint16_t kRecordTailVersion = 1;
 inline constexpr std::string_view kRecordPrefix = "multiworld/world/";
 
 struct WorldRecord {
   enum class State : uint8_t { kForming, kFormed, kClosing, kCount };
 
   State state{};
-  MemberInfo root{};     // While forming: the bootstrap root's id, IP address and port.
+  MemberInfo root{};     // While forming: the bootstrap root's id, address and label.
   ViewPtr view{};        // Once formed.
   uint32_t waiting = 0;  // Once formed: the number of waiting newcomers, for display only.
 
@@ -28,7 +34,8 @@ struct WorldRecord {
 
   std::string encode() const;
 
-  // Returns nullopt if `bytes` are not a record in a format that this release reads.
+  // Returns nullopt if `bytes` are not a record in a format that this release reads. If the
+  // tail is missing or damaged, its fields keep their defaults.
   static std::optional<WorldRecord> decode(std::string_view bytes);
 };
 

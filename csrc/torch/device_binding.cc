@@ -87,7 +87,8 @@ void DeviceBinding::reportUnnoticedFailure() {
   if (!error) return;
   Failure failure = error->failure;
   failure.detail += ". The program has not noticed, and CUDA tensors that it used may hold garbage";
-  throw BrokenWorldError(BrokenWorld(error->world, error->epoch, std::move(failure)));
+  throw BrokenWorldError(
+      BrokenWorld(error->world, error->epoch, std::move(failure), epoch->view().labelOf()));
 }
 
 void DeviceBinding::awaitCurrentStream(const Epoch& epoch, const Deadline& deadline) {

@@ -25,7 +25,8 @@ struct __attribute__((visibility("default"))) BrokenWorldError : mw::BrokenWorld
 inline BrokenWorldError supersededError(const std::string& world, const Epoch& epoch) {
   return BrokenWorldError({world,
                            epoch.view().epoch,
-                           {Cause::kLeft, {epoch.rank()}, "this member has regrouped since"}});
+                           {Cause::kLeft, {epoch.rank()}, "this member has regrouped since"},
+                           epoch.view().labelOf()});
 }
 
 inline void throwIfBroken(const Epoch& epoch) {

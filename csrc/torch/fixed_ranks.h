@@ -28,17 +28,19 @@ class FixedRanks {
     for (int rank = 0; rank < view.size(); ++rank) {
       const auto before = ranks_.find(view.members[rank].id);
       if (before != ranks_.end() && before->second != rank) {
-        refuse(concat("rank ", before->second, " has become rank ", rank));
+        const std::string now = concat("rank ", rank);
+        refuse(concat("rank ", before->second, " has become ", now),
+               labelsFor(now, view.labelOf()));
       }
     }
     checked_ = view.epoch;
   }
 
  private:
-  [[noreturn]] void refuse(const std::string& change) const {
+  [[noreturn]] void refuse(const std::string& change, const std::string& labels = "") const {
     throw std::invalid_argument(
         concat("this group belongs to a mesh or a sharded model from before world ", quote(world_),
-               " regrouped: ", change, ". Make a new mesh, and shard the model again"));
+               " regrouped: ", change, ". Make a new mesh, and shard the model again", labels));
   }
 
   const std::string world_;

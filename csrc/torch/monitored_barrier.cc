@@ -36,13 +36,14 @@ void ProcessGroupMultiWorld::monitoredBarrier(const c10d::BarrierOptions& opts, 
   // For other operations a zero timeout means "not set". Here it means that every rank must have
   // arrived already.
   if (bounded.timeout.count() == 0) bounded.timeout = std::chrono::milliseconds(1);
-  const int rank = world()->epoch()->rank();
+  const std::shared_ptr<Epoch> epoch = world()->epoch();
   try {
     barrier(bounded)->wait();
   } catch (const BrokenWorldError& error) {
     Failure failure = error.broken.failure;
-    failure.detail = describeLikeGloo(rank, failure, waitAllRanks);
-    throw BrokenWorldError(BrokenWorld(error.world, error.epoch, std::move(failure)));
+    failure.detail = describeLikeGloo(epoch->rank(), failure, waitAllRanks);
+    throw BrokenWorldError(
+        BrokenWorld(error.world, error.epoch, std::move(failure), epoch->view().labelOf()));
   }
 }
 

@@ -85,14 +85,15 @@ void Epoch::coupleWith(Epoch& subworld, const std::vector<int>& ranks) {
 }
 
 // Needs the control loop's lock. A culprit that is no member of the other world appears only in the
-// error's text.
+// error's text, whose ranks are those of this world.
 void Epoch::propagateFailure() const {
   const auto error = status().revokeError();
   if (!error) return;
   for (const auto& [other, ranks] : coupled_) {
-    Failure failure{error->failure.cause,
-                    {},
-                    concat("in world ", quote(error->world), ", ", error->failure.detail)};
+    Failure failure{
+        error->failure.cause,
+        {},
+        concat("in world ", quote(error->world), ", ", view().withLabels(error->failure.detail))};
     for (const int rank : error->failure.ranks) {
       if (ranks.contains(rank)) failure.ranks.push_back(ranks.at(rank));
     }

@@ -21,6 +21,8 @@ void Options::validate() const {
   require(open || (rank >= 0 && rank < size), "rank must be 0 to ", size - 1, ", not ", rank);
   require(metadata.size() <= kMaxMetadataSize, "metadata must not exceed ", kMaxMetadataSize,
           " bytes");
+  require(isValidLabel(label), "label must be printable text of at most ", kMaxLabelSize,
+          " bytes, not ", quote(label));
   require(timeout > Duration::zero() && joinTimeout > Duration::zero() &&
               heartbeatTimeout > Duration::zero(),
           "timeouts must be positive");

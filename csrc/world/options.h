@@ -27,6 +27,7 @@ struct Options {
   std::optional<Arbiter> arbiter{};  // By default the store, unless a member may be hosting it.
   std::string secret{};
   std::string metadata{};  // Shown to the other members, in this member's MemberInfo.
+  std::string label{};     // By default the host's name and the process id.
 
   // False for a world that never regroups. Its record is then removed once it has formed, so none
   // is left behind when all its members die.

@@ -55,10 +55,12 @@ void World::changeMembers(const std::function<void()>& change) {
   destroyExpiredChildren();
   const std::shared_ptr<Epoch> after = epoch();
   if (after == before) return;
+  const std::string own = concat("this member as rank ", after->rank(), " of ", after->size());
+  const std::string others = describeChange(before->view(), after->view());
   logLine(LogLevel::kInfo,
-          concat("world ", quote(name_), " regrouped into epoch ", after->view().epoch,
-                 ", with this member as rank ", after->rank(), " of ", after->size(), ": ",
-                 describeChange(before->view(), after->view())));
+          concat("world ", quote(name_), " regrouped into epoch ", after->view().epoch, ", with ",
+                 own, ": ", others, labelsFor(own, after->view().labelOf()),
+                 labelsFor(others, before->view().labelOf(), "was")));
 }
 
 void World::runRegroupRounds(Duration timeout, const Interrupt& interrupt) {
@@ -82,9 +84,9 @@ void World::regroupFake() {
   View view = before->view();
   ++view.epoch;
   before->leave({});
+  const MemberInfo& self = view.members[before->rank()];
   const auto localMember = std::make_shared<control::LocalMember>(
-      runtime_.plane,
-      control::MemberOptions{.world = name_, .id = view.members[before->rank()].id});
+      runtime_.plane, control::MemberOptions{.world = name_, .id = self.id, .label = self.label});
   startEpoch(localMember, std::move(view));
 }
 

@@ -47,9 +47,10 @@ std::shared_ptr<World> World::createFake(const Options& options) {
   std::shared_ptr<World> world(new World(options));
   const auto localMember = std::make_shared<control::LocalMember>(
       world->runtime_.plane,
-      control::MemberOptions{.world = options.name, .metadata = options.metadata});
+      control::MemberOptions{
+          .world = options.name, .metadata = options.metadata, .label = options.label});
   View view{0, std::vector<MemberInfo>(options.size)};
-  for (MemberInfo& member : view.members) member.id = randomId();
+  for (MemberInfo& member : view.members) member = {.id = randomId(), .label = "fake"};
   view.members.at(options.rank) = localMember->info();
   world->startEpoch(localMember, std::move(view));
   world->runtime_.add(world);
@@ -68,9 +69,10 @@ World::~World() {
 void World::join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
                  int addressChanges, const Interrupt& interrupt) {
   const auto localMember = std::make_shared<control::LocalMember>(
-      runtime_.plane, control::MemberOptions{name_, options.secret, options.ip,
-                                             options.sharedMemory, options.heartbeatTimeout,
-                                             options.metadata, randomId(), options.listen});
+      runtime_.plane,
+      control::MemberOptions{name_, options.secret, options.ip, options.sharedMemory,
+                             options.heartbeatTimeout, options.metadata, randomId(), options.listen,
+                             options.label});
   membership_ = std::make_unique<control::MembershipDriver>(localMember);
   const rendezvous::JoinRequest request{options.rank, options.size, options.arbiter,
                                         options.minSize};

@@ -70,8 +70,10 @@ class Channel:
         while (epoch := world._core.epoch).number != (last := endpoint.link.epoch.number):
             members = [member for member, _ in epoch.members()]
             if self._member not in members:
-                gone = f"world {world.name!r} has regrouped without rank {endpoint.link.peer}"
-                raise BrokenWorldError(gone, world.name, last, (endpoint.link.peer,), "left")
+                before, peer = endpoint.link.epoch, endpoint.link.peer
+                gone = before.with_labels(f"world {world.name!r} has regrouped without rank {peer}")
+                labels = (before.label(peer),)
+                raise BrokenWorldError(gone, world.name, last, (peer,), "left", labels)
             endpoint = self._endpoint = _shared_endpoint(world, epoch, members.index(self._member))
         return endpoint
 

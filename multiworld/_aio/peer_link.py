@@ -47,9 +47,10 @@ class PeerLink:
 
     def abort(self, reason: str) -> BrokenWorldError:
         """Breaks this link's epoch, never a later one, and returns the error to raise."""
-        self.epoch.abort(reason.encode(errors="backslashreplace"))
+        self.epoch.abort(encoded := reason.encode(errors="backslashreplace"))
         name, number = self._backend.world.name, self.epoch.number
-        return self.epoch.error() or BrokenWorldError(f"world {name!r}: {reason}", name, number)
+        message = f"world {name!r}: {self.epoch.with_labels(encoded.decode())}"
+        return self.epoch.error() or BrokenWorldError(message, name, number)
 
     def _start(self, outgoing: bool, tag: Tag, tensor: torch.Tensor) -> dist.Work:
         return self._backend.transfer(self.epoch, outgoing, self.peer, tag, tensor)

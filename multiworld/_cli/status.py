@@ -31,8 +31,9 @@ def _worlds_in(store: dist.Store) -> list[dict[str, Any]]:
         prefix, _, name = _text(key).partition(C.RECORD_PREFIX)
         record = C.describe_record(value) or dict(_UNREADABLE)
         record["members"] = [
-            {"rank": rank, "id": f"{member:016x}", "address": _text(address)}
-            for rank, (member, address) in enumerate(record["members"])
+            # A record of release 0.3.0 has no labels.
+            {"rank": rank, "id": f"{member:016x}", "address": _text(where), "label": label or None}
+            for rank, (member, where, label, _host, _pid) in enumerate(record["members"])
         ]
         worlds.append({"name": name, "prefix": prefix, **record})
     return worlds
@@ -53,10 +54,10 @@ def _cell(value: object) -> str:
 def _table(worlds: list[dict[str, Any]]) -> str:
     if not worlds:
         return "No worlds."
-    rows = [["WORLD", "STATE", "EPOCH", "ARBITER", "WAITING", "RANK", "MEMBER", "ADDRESS"]]
+    rows = [["WORLD", "STATE", "EPOCH", "ARBITER", "WAITING", "RANK", "MEMBER", "ADDRESS", "LABEL"]]
     for world in worlds:
         columns = [_cell(world[key]) for key in ("name", "state", "epoch", "arbiter", "waiting")]
-        for member in world["members"] or [dict.fromkeys(("rank", "id", "address"))]:
+        for member in world["members"] or [dict.fromkeys(("rank", "id", "address", "label"))]:
             rows.append([*columns, *map(_cell, member.values())])
             columns = [""] * len(columns)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

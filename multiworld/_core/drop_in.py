@@ -52,7 +52,7 @@ def create_backend(group: Any, options: object) -> Backend:
 
 
 def _subgroup_settings(parent: Settings, own: Settings, options: object) -> Settings:
-    """A subgroup inherits from the default group. Even with options, it keeps the secret."""
+    """A subgroup inherits from the default group. With options, only the secret and the label."""
     if not isinstance(options, Options):
         nccl = parent.nccl if options is None else own.nccl
         return dataclasses.replace(
@@ -60,6 +60,8 @@ def _subgroup_settings(parent: Settings, own: Settings, options: object) -> Sett
         )
     if not is_given(options.min_size):  # MULTIWORLD_MIN_SIZE is meant for the default group.
         own = dataclasses.replace(own, min_size=1)
+    if options.label is None and parent.label:
+        own = dataclasses.replace(own, label=parent.label)
     if options.secret is None and parent.secret:
         return dataclasses.replace(own, secret=parent.secret)
     return own

@@ -109,10 +109,11 @@ def test_ray_actors(tmp_path):
 @pytest.mark.slow
 def test_a_cpp_extension(tmp_path):
     script = EXAMPLES / "cpp_extension" / "run.py"
-    assert output_of(sys.executable, script, TORCH_EXTENSIONS_DIR=tmp_path).splitlines()[-3:] == [
+    variables = {"TORCH_EXTENSIONS_DIR": tmp_path, "MULTIWORLD_LABEL": "job"}
+    assert output_of(sys.executable, script, **variables).splitlines()[-3:] == [
         "mean: 15.0",
         "caught in C++: world pair is broken (exited), by rank 1; going on with 10.0",
-        "caught in Python: world 'pair' broke in epoch 0: rank 1 exited",
+        "caught in Python: world 'pair' broke in epoch 0: rank 1 exited [rank 1 is 'job']",
     ]
 
 

@@ -1,5 +1,7 @@
-// The bytes of wire protocol 1 and record format 1, as release 0.3.0 wrote them. A failure here
-// means that this build cannot work with that release: change the code, never the bytes.
+// The bytes of the current wire protocol, and of the world record.
+//
+// A change to the wire is fine while net::kProtocolVersion is unreleased: update its pin. After a
+// release it needs a new version. The bytes of a record never change, though its tail may grow.
 // tests/formats pins the frames that have no encoder of their own.
 
 #include <gtest/gtest.h>
@@ -36,8 +38,8 @@ bool countFromZero(Enums... values) {
   return ((static_cast<int>(values) == expected++) && ...);
 }
 
-const MemberInfo kFirst{0x11, 0x12, 0x13, "10.0.0.1", 0x1415, true, "job 0"};
-const MemberInfo kSecond{0x21, 0x22, 0x23, "fd00::2", 0x2425, false, ""};
+const MemberInfo kFirst{0x11, 0x12, 0x13, "10.0.0.1", 0x1415, true, "job 0", "a", "h", 0x16};
+const MemberInfo kSecond{0x21, 0x22, 0x23, "fd00::2", 0x2425, false, "", "b", "", 0x26};
 const auto kSampleView =
     std::make_shared<const View>(View{7, {kFirst, kSecond}, {0x31, Arbiter::kMajority, 2}});
 
@@ -62,7 +64,8 @@ TEST(Formats, EnumsKeepTheirNumbers) {
   {
     using enum MembershipMessage::Kind;
     EXPECT_TRUE(countFromZero(kCheckIn, kPromise, kAccepted, kPoll, kAck, kUnchanged, kRefused,
-                              kPrepare, kAccept, kDecided, kViewRequest, kJoinRequest));
+                              kPrepare, kAccept, kDecided, kViewRequest, kJoinRequest,
+                              kConfirmRequest, kConfirmReply));
   }
   {
     using enum Cause;
@@ -106,12 +109,12 @@ TEST(Formats, Handshake) {
       net::encodeHello({net::Purpose::kLink, "w", 7, 0x11, 0x21, 1, 0x101000});
   const std::string fields = hello.substr(0, hello.size() - kNonce);
   EXPECT_EQ(hex(fields),
-            "6d776c64010002010000007707000000000000001100000000000000210000000000000001001010"
+            "6d776c64020002010000007707000000000000001100000000000000210000000000000001001010"
             "00");
   const net::Hello read = net::decodeHello(hello);
   EXPECT_TRUE(net::encodeHello(read).starts_with(fields));
-  EXPECT_EQ(hex(net::newChallenge().substr(0, 6)), "6d776c640100");
-  EXPECT_EQ(hex(net::busyFrame()), "6d776c640100");
+  EXPECT_EQ(hex(net::newChallenge().substr(0, 6)), "6d776c640200");
+  EXPECT_EQ(hex(net::busyFrame()), "6d776c640200");
   EXPECT_EQ(hex(net::Transcript::refusal(HandshakeStatus::kUnknown)),
             "010000000000000000000000000000000000000000000000000000000000000000");
 
@@ -127,6 +130,16 @@ TEST(Formats, Handshake) {
             "04f773030abab249aa9e585096201473c5ec55fba013bd64d7a734a5d1cf663e7a");
 }
 
+// Release 0.3.0 wrote these records, and reads the same bytes at the start of a later one.
+constexpr std::string_view kFormingBody = "01000011000000000000000800000031302e302e302e311514";
+constexpr std::string_view kFormedBody =
+    "01000103000000310000000000000001020000000700000000000000020000001100000000000000"
+    "120000000000000013000000000000000800000031302e302e302e31151401050000006a6f622030"
+    "21000000000000002200000000000000230000000000000007000000666430303a3a322524000000"
+    "0000";
+
+const WorldRecord kFormed{WorldRecord::State::kFormed, {}, kSampleView, 3};
+
 // Also checks that the record survives a round trip.
 std::string hexOf(const WorldRecord& record) {
   const std::string bytes = record.encode();
@@ -137,14 +150,43 @@ std::string hexOf(const WorldRecord& record) {
 TEST(Formats, Records) {
   EXPECT_EQ(store::recordKey("w"), "multiworld/world/w");
   EXPECT_EQ(hexOf({WorldRecord::State::kForming, kFirst}),
-            "01000011000000000000000800000031302e302e302e311514");
-  EXPECT_EQ(hexOf({WorldRecord::State::kFormed, {}, kSampleView, 3}),
-            "01000103000000310000000000000001020000000700000000000000020000001100000000000000"
-            "120000000000000013000000000000000800000031302e302e302e31151401050000006a6f622030"
-            "21000000000000002200000000000000230000000000000007000000666430303a3a322524000000"
-            "0000");
+            concat(kFormingBody, "01000100000061010000006816000000"));
+  EXPECT_EQ(hexOf(kFormed),
+            concat(kFormedBody, "0100010000006101000000681600000001000000620000000026000000"));
   EXPECT_EQ(hexOf({WorldRecord::State::kClosing, {.id = 0x11}}),
             "0100021100000000000000000000000000");
+}
+
+// Members get a view from the store or from each other, and must end up with the same.
+TEST(Formats, ARecordHoldsAllOfAView) {
+  EXPECT_EQ(*WorldRecord::decode(kFormed.encode()).value().view, *kSampleView);
+}
+
+TEST(Formats, ARecordOpensWithoutItsTailOrWithADamagedOne) {
+  View unnamed = *kSampleView;
+  for (MemberInfo& info : unnamed.members) {
+    info.label = info.hostName = "";
+    info.pid = 0;
+  }
+  const std::string bytes = kFormed.encode();
+  const size_t bodySize = kFormedBody.size() / 2;
+  EXPECT_FALSE(WorldRecord::decode(bytes.substr(0, bodySize - 1)));
+  for (size_t size = bodySize; size < bytes.size(); ++size) {
+    EXPECT_EQ(*WorldRecord::decode(bytes.substr(0, size)).value().view, unnamed) << size;
+  }
+  std::string withEscape = bytes;
+  withEscape.at(bytes.find('a', bodySize)) = '\x1b';
+  EXPECT_EQ(*WorldRecord::decode(withEscape).value().view, unnamed);
+
+  const std::string forming = WorldRecord{WorldRecord::State::kForming, kFirst}.encode();
+  EXPECT_EQ(WorldRecord::decode(forming.substr(0, kFormingBody.size() / 2)).value().root.port,
+            0x1415);
+}
+
+TEST(Formats, TheKnownFieldsOfALaterTailAreRead) {
+  std::string bytes = kFormed.encode() + "a later field";
+  ++bytes.at(kFormedBody.size() / 2);
+  EXPECT_EQ(*WorldRecord::decode(bytes).value().view, *kSampleView);
 }
 
 TEST(Formats, MembershipMessages) {
@@ -158,21 +200,19 @@ TEST(Formats, MembershipMessages) {
       kFirst,
       3,
       0x31,
-      7};
+      7,
+      0x53};
   EXPECT_EQ(hex(full.encode()),
             "01030000003100000000000000070000000000000003000000776879011100000000000000120000"
-            "000000000013000000000000000800000031302e302e302e31151401050000006a6f622030510000"
-            "00000000000100000052000000000000000200000041000000000000000100010094357700000000"
-            "02000000010000000000000001000000210000000000000022000000000000002300000000000000"
-            "07000000666430303a3a322524000000000001310000000000000001020000000700000000000000"
-            "020000001100000000000000120000000000000013000000000000000800000031302e302e302e31"
-            "151401050000006a6f62203021000000000000002200000000000000230000000000000007000000"
-            "666430303a3a3225240000000000");
+            "000000000013000000000000000800000031302e302e302e31151401050000006a6f622030010000"
+            "00610100000068160000005100000000000000010000005200000000000000020000005300000000"
+            "00000041000000000000000100010094357700000000020000000100000000000000010000002100"
+            "0000000000002200000000000000230000000000000007000000666430303a3a3225240000000000"
+            "01000000620000000026000000013100000000000000010200000007000000000000000200000011"
+            "00000000000000120000000000000013000000000000000800000031302e302e302e311514010500"
+            "00006a6f622030010000006101000000681600000021000000000000002200000000000000230000"
+            "000000000007000000666430303a3a322524000000000001000000620000000026000000");
   EXPECT_EQ(MembershipMessage::decode(full.encode()).encode(), full.encode());
-  EXPECT_EQ(hex(MembershipMessage{MembershipMessage::Kind::kJoinRequest}.encode()),
-            "0bffffffff0000000000000000000000000000000000000000000000000000000000000000000000"
-            "00000000000000000000000000000000000000000000000000000000000000000000000000000000"
-            "000000000000000000000000000000000000000000000000000000000000000000");
 }
 
 TEST(Formats, GossipUpdate) {

@@ -94,22 +94,38 @@ TEST(MembershipNode, ANewcomerHasAContactEvenIfEveryMemberIsLostAtOnce) {
   EXPECT_EQ(actions.messages[0].first.id, 1U);
 }
 
-TEST(MembershipNode, TheAnswerOfRelease03DoesNotConfirmALostRecord) {
+// Returns what rank 0 of two does after `kind` has come in answer to its request to confirm.
+MembershipNode::Actions afterAnswer(MembershipMessage::Kind kind, uint64_t roundsLate) {
   MembershipNode node({.id = 1}, 1s);
   node.installView(std::make_shared<const View>(View{0, {{.id = 1}, {.id = 2}}}));
   node.onRecordMissing();
   const MembershipMessage request = node.step(Time(1s)).messages.at(0).second;
+  EXPECT_EQ(request.kind, MembershipMessage::Kind::kConfirmRequest);
+  node.receive({.kind = kind, .from = {.id = 2}, .rank = 1, .round = request.round - roundsLate});
+  return node.step(Time(1100ms));
+}
 
-  // That release gives every kPrepare to its acceptor, whatever the arbiter.
-  Acceptor acceptor;
-  MembershipMessage answer = acceptor.handle(request);
-  EXPECT_FALSE(acceptor.hasVoted());
-  answer.from = {.id = 2};
-  answer.rank = 1;
-  node.receive(answer);
-  const MembershipNode::Actions actions = node.step(Time(2s));
-  EXPECT_FALSE(actions.restoreRequest);
-  EXPECT_EQ(actions.restoreError, "rank 1 runs release 0.3, which cannot confirm the record");
+TEST(MembershipNode, OnlyAReplyToItsOwnRoundConfirmsALostRecord) {
+  using enum MembershipMessage::Kind;
+  EXPECT_TRUE(afterAnswer(kConfirmReply, 0).restoreRequest);
+  EXPECT_FALSE(afterAnswer(kConfirmReply, 1).restoreRequest);
+  EXPECT_FALSE(afterAnswer(kPromise, 0).restoreRequest);
+}
+
+// A restorer takes an abstention for a confirmation.
+TEST(MembershipNode, AMemberCannotAbstainWhileTheStoreMayHoldItsProposal) {
+  for (const bool mayBeStored : {false, true}) {
+    MembershipNode node({.id = 1}, 1s);
+    node.installView(std::make_shared<const View>(View{0, {{.id = 1}}}));
+    node.receive({.kind = MembershipMessage::Kind::kJoinRequest, .from = {.id = 2}});
+    node.step(Time(1s));
+    EXPECT_TRUE(node.mayAbstain());
+    node.beginCall(Time(9s));
+    ASSERT_TRUE(node.step(Time(1s)).storeProposal);
+    EXPECT_FALSE(node.mayAbstain());
+    node.onStoreFailure(0, {{"it failed"}, mayBeStored});
+    EXPECT_EQ(node.mayAbstain(), !mayBeStored);
+  }
 }
 
 // Runs `detector` from `now`, and returns when it first reports `timeout` of silence.

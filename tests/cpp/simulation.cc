@@ -95,6 +95,10 @@ void Simulation::emptyStore() {
   if (!std::exchange(checksRecord_, true)) checkRecord();
 }
 
+void Simulation::reportMissingRecord(int node) {
+  deliver(node, upTo(latency_), [](Node& checker) { checker.protocol.onRecordMissing(); });
+}
+
 void Simulation::heal() {
   trace("the network heals");
   storeWorks_ = true;
@@ -287,10 +291,14 @@ void Simulation::proposeToStore(int index, ViewPtr proposal) {
 void Simulation::restoreRecord(int index, const RestoreRequest& request) {
   nodes_[index]->cost.storeCalls += 3;
   const bool isLate = request.claim && std::exchange(delaysRestore_, false);
-  after(upTo(2 * latency_), [=, this] {
+  const Duration slowness = request.claim ? Duration() : std::exchange(claimDelay_, {});
+  after(slowness + upTo(2 * latency_), [=, this] {
     RestoreReply reply{.error = "it failed"};
     if (storeWorks_ && !isLate) {
       reply = applyToStore(request);
+      if (reply.claim && bug_ == Bug::kRestoreWithoutSecondRound) {
+        reply = applyToStore({request.view, reply.claim});
+      }
     } else if (isLate || below(4) == 0) {
       after(upTo(8 * kHeartbeatTimeout), [=, this] { applyToStore(request); });
     }
@@ -324,7 +332,7 @@ void Simulation::checkRecord() {
       const auto keeper = std::ranges::find_if(
           view->members, [this](const MemberInfo& info) { return nodes_[indexOf(info)]->alive; });
       if (keeper == view->members.end() || indexOf(*keeper) != index) continue;
-      deliver(index, upTo(latency_), [](Node& node) { node.protocol.onRecordMissing(); });
+      reportMissingRecord(index);
     }
     checkRecord();
   });

@@ -36,7 +36,8 @@ enum class Bug : uint8_t {
   kProposersForget,   // A proposal that the store took before it failed is reported as never sent.
   kProposersAbstain,  // A member that leaves abstains, though the store may have taken its
                       // proposal.
-  kRestoreWithoutClaim,  // A confirmed record is written to any key that lacks it.
+  kRestoreWithoutClaim,        // A confirmed record is written to any key that lacks it.
+  kRestoreWithoutSecondRound,  // The record follows the claim at once, unconfirmed.
 };
 
 struct Cost {
@@ -79,6 +80,8 @@ class Simulation {
   void setStore(bool working) { storeWorks_ = working; }
   void emptyStore();
   void delayNextRestore() { delaysRestore_ = true; }  // Its write arrives after it has timed out.
+  void delayNextClaim(Duration span) { claimDelay_ = span; }  // Its store call is merely slow.
+  void reportMissingRecord(int node);
   void setLatency(Duration longest) { latency_ = longest; }
   void heal();
 
@@ -137,6 +140,7 @@ class Simulation {
   uint64_t claims_ = 0;
   uint64_t restores_ = 0;
   bool delaysRestore_ = false;
+  Duration claimDelay_{};
   bool checksRecord_ = false;
   std::set<uint64_t> revoked_;
 

@@ -165,6 +165,39 @@ TEST(Simulation, FindsPlantedBugsInRestoringTheRecord) {
   findBug(simulateStoreLoss, Bug::kRestoreWithoutClaim, 4000);
 }
 
+// Rank 0's claim is slow. Meanwhile rank 1 puts the record back, the others go on without rank 0,
+// and the store is lost again. The claim then succeeds, on confirmations that are out of date.
+Outcome simulateSlowClaim(uint64_t seed, Bug bug) {
+  Simulation world(seed, 3, Arbiter::kStore, 1, bug);
+  world.delayNextClaim(5 * kHeartbeatTimeout);
+  world.emptyStore();
+  world.reportMissingRecord(0);
+  world.runFor(50ms);
+  world.reportMissingRecord(1);
+  world.runFor(50ms);
+  world.pause(0, 6 * kHeartbeatTimeout);
+  for (const int other : {1, 2}) {
+    world.cut(0, other);
+    world.cut(other, 0);
+  }
+  world.runFor(5 * kHeartbeatTimeout - 100ms);
+  EXPECT_EQ(world.latest()->epoch, 1U);
+  world.emptyStore();
+  world.runFor(10 * kHeartbeatTimeout);
+  world.heal();
+  world.runFor(45 * kHeartbeatTimeout);
+  return {world.violation() ? world.violation() : world.stall()};
+}
+
+TEST(Simulation, TheMembersMustConfirmAgainAfterTheClaim) {
+  for (uint64_t seed = 0; seed < 10; ++seed) {
+    EXPECT_EQ(simulateSlowClaim(seed, Bug::kNone).problem, std::nullopt) << seed;
+    EXPECT_EQ(simulateSlowClaim(seed, Bug::kRestoreWithoutSecondRound).problem,
+              "there are two views of epoch 1")
+        << seed;
+  }
+}
+
 TEST(Simulation, ARestoreCostsEachMemberTwoMessages) {
   Simulation world(1, 1024, Arbiter::kStore);
   world.emptyStore();

@@ -43,7 +43,7 @@ def test_a_break_and_a_regroup_are_one_line_each(cluster, logged):
     address, ready, done = cluster.start_store(), Flags(3), Flags(3)
 
     def main(rank):
-        world = mw.create_world("w", rank, 3, address)
+        world = mw.create_world("w", rank, 3, address, label="abc"[rank])
         ready.barrier(rank)
         if rank == 1:
             die()
@@ -59,18 +59,19 @@ def test_a_break_and_a_regroup_are_one_line_each(cluster, logged):
         done.barrier(mw.join_world("w", address).rank)
         return logged()
 
-    def lines(rank):
+    def lines(rank, label):
         outcome = f"with this member as rank {rank} of 3: rank 1 of epoch 0 went, 1 joined"
+        labels = f"[rank {rank} is '{label}'] [rank 1 was 'b']"
         return [
-            ("WARNING", "world 'w' broke in epoch 0: rank 1 exited"),
+            ("WARNING", "world 'w' broke in epoch 0: rank 1 exited [rank 1 is 'b']"),
             (
                 "INFO",
-                f"world 'w' regrouped into epoch 1, {outcome}",
+                f"world 'w' regrouped into epoch 1, {outcome} {labels}",
             ),
         ]
 
     first, _, last = cluster.start_ranks(main, 3)
-    assert results([first, last, cluster.start(newcomer)]) == [lines(0), lines(1), []]
+    assert results([first, last, cluster.start(newcomer)]) == [lines(0, "a"), lines(1, "c"), []]
 
 
 def test_a_member_that_leaves_causes_no_warning(cluster, logged):

@@ -81,7 +81,7 @@ def test_every_replica_can_make_the_same_join_world_call(cluster):
     # Two rounds, so that the second finds the record of a world whose members are all dead.
     stale = [cluster.start(main, 99) for _ in range(3)]
     cluster.start(
-        lambda: until(lambda: len(client_of(address).get("multiworld/world/w")) > 99)
+        lambda: until(lambda: client_of(address).get("multiworld/world/w")[2:3] == b"\1")
     ).result()
     for member in stale:
         member.kill()

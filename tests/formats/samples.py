@@ -52,7 +52,7 @@ def objects():
 def conversation(cluster):
     address = cluster.start_store()
     member = cluster.start(real_member, address)
-    lines = ScriptedPeer(address).run()
+    lines = ScriptedPeer(address, member.process.pid).run()
     member.kill()
     return lines
 
@@ -111,7 +111,7 @@ def status(cluster):
 
 
 def names(cluster):
-    """The names of sub-worlds and their groups, on which different releases must agree."""
+    """The names of sub-worlds and their groups, which stored DTensors may hold."""
 
     def member(world):
         found = []

@@ -1,7 +1,7 @@
 """Acts as rank 1 of a world in plain Python, and records every byte that a real rank 0 sends.
 
-The peer uses no library code, so its side of the protocol cannot drift. The labels of the recorded
-lines are part of the stored sample, and must not change.
+The peer uses no library code, so its side of the protocol cannot drift. The recorded lines are
+pinned in conversation.txt.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from harness import HANG_TIMEOUT, client_of, until
 
 SECRET = "secret"
 KEY = hmac.digest(hashlib.sha256(b"multiworld secret").digest(), SECRET.encode(), "sha256")
-PREAMBLE = b"mwld\1\0"
+PREAMBLE = b"mwld\2\0"
 JOIN, WATCH, LINK = range(3)
 OWN_ID = 0x2121212121212121
 BOOTSTRAP_HEARTBEAT, HEARTBEAT = b"\4", b"\3"
@@ -42,7 +42,7 @@ PAYLOAD = {
 
 def real_member(address):
     world = mw.create_world(
-        "w", 0, 2, address, transport="tcp", secret=SECRET, heartbeat_timeout=60
+        "w", 0, 2, address, transport="tcp", secret=SECRET, heartbeat_timeout=60, label="zero"
     )
     dist.all_reduce(total := torch.tensor([1.0, 2.0]), group=world.group)
     assert total.tolist() == [11, 22]
@@ -90,7 +90,8 @@ def signature(role, port, hello, challenge):
 
 
 class ScriptedPeer:
-    def __init__(self, address):
+    def __init__(self, address, pid):
+        self._pid = pid  # Of rank 0.
         self._store = client_of(address)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._listener.settimeout(HANG_TIMEOUT)
@@ -149,13 +150,20 @@ class ScriptedPeer:
 
     def _bootstrap(self):
         forming = self._record(0)
-        self._their_id, self._their_port = struct.unpack("<3xQ13xH", forming)
+        self._their_id, self._their_port = struct.unpack_from("<3xQ13xH", forming)
         own_address = sized(b"127.0.0.1") + struct.pack("<H", self._port)
-        self._random = {"id": forming[3:11], "address": forming[11:], "peer's address": own_address}
+        self._random = {
+            "id": forming[3:11],
+            "address": forming[11:26],
+            "peer's address": own_address,
+            "host name and pid": sized(socket.gethostname().encode())
+            + struct.pack("<I", self._pid),
+        }
         self._log("forming record", forming)
 
         connection = self._connect(JOIN)
         member_info = struct.pack("<QQQ", OWN_ID, 0x22, 0x23) + own_address + b"\0" + sized(b"")
+        member_info += sized(b"one") + sized(b"h") + struct.pack("<I", 0x24)
         connection.send(struct.pack("<Bii?B", 0, 1, 2, False, 0) + member_info)
         welcome = connection.receive(BOOTSTRAP_HEARTBEAT)
         self._random |= {"process": welcome[34:42], "host": welcome[42:50]}

@@ -1,4 +1,4 @@
-"""Runs this checkout together with processes of release 0.3.0: `make test-previous-release`."""
+"""Runs this checkout against processes of release 0.3.0: `make test-previous-release`."""
 
 import os
 import signal
@@ -8,58 +8,55 @@ import traceback
 import pytest
 
 from formats import member
-from harness import ROOT
+from harness import ROOT, until
 
 PREVIOUS = os.environ.get("PREVIOUS_RELEASE")
 
 pytestmark = pytest.mark.skipif(not PREVIOUS, reason="it needs a build of release 0.3.0")
 
 
-@pytest.fixture(params=["tcp", "file"])
-def store(request, cluster, tmp_path):
-    return cluster.start_store() if request.param == "tcp" else f"file://{tmp_path}/store"
+def run_previous(program, store):
+    os.chdir(PREVIOUS)
+    environment = os.environ | {"PYTHONPATH": f"{PREVIOUS}:{ROOT / 'tests'}"}
+    command = [sys.executable, "-m", "formats.member", program.__name__, store]
+    os.execve(sys.executable, command, environment)
 
 
-@pytest.fixture(params=[0, 1], ids=["previous-leads", "current-leads"])
-def start(request, cluster, store):
-    """Returns a function that starts a program. Ranks alternate between the two releases."""
-
-    def run_previous(*arguments):
-        os.chdir(PREVIOUS)
-        environment = os.environ | {"PYTHONPATH": f"{PREVIOUS}:{ROOT / 'tests'}"}
-        command = [sys.executable, "-m", "formats.member", *map(str, arguments)]
-        os.execve(sys.executable, command, environment)
-
-    def run_current(program, *arguments):
-        """Prints any error and reports it by exit status, as a separate program would."""
-        try:
-            program(*arguments)
-        except BaseException:
-            traceback.print_exc()
-            raise
-
-    def start(program, rank, size, transport="auto"):
-        if rank % 2 == request.param:
-            return cluster.start(run_previous, program.__name__, rank, size, store, transport)
-        return cluster.start(run_current, program, rank, size, store, transport)
-
-    return start
+def run_current(program, store):
+    """Prints any error and reports it by exit status, as a separate program would."""
+    try:
+        program(store)
+    except BaseException:
+        traceback.print_exc()
+        raise
 
 
-def test_a_shared_world(start, transport):
-    members = [start(member.share_a_world, rank, 4, transport) for rank in range(4)]
-    assert members.pop().status() == -signal.SIGKILL
-    newcomer = start(member.share_a_world, -1, 4, transport)
-    assert [each.status() for each in (*members, newcomer)] == [0] * 4
+@pytest.fixture(params=[1, -1], ids=["previous-first", "current-first"])
+def releases(request):
+    """The release that is there first, and the one that comes later."""
+    return (run_previous, run_current)[:: request.param]
 
 
-def test_a_training_run_refuses_the_other_release(start):
-    assert [each.status() for each in [start(member.train, rank, 2) for rank in range(2)]] == [0, 0]
+@pytest.mark.parametrize(
+    ("hold", "state", "join"),
+    [
+        (member.hold_a_root, 0, member.complete_the_world),
+        (member.hold_a_world, 1, member.join_the_world),
+    ],
+    ids=["forming", "formed"],
+)
+def test_a_world_refuses_the_other_release(cluster, store, releases, hold, state, join):
+    first, later = releases
+    holder = cluster.start(first, hold, store)
+    cluster.start(until, lambda: (member.read(store, member.RECORD) or b"---")[2] == state).result()
+    assert cluster.start(later, member.be_refused, store).status() == 0
+    assert (cluster.start(first, join, store).status(), holder.status()) == (0, 0)
 
 
-def test_a_shared_pipeline(start):
-    client, *stages = [start(member.serve, rank, 3) for rank in range(3)]
-    assert client.status() == 0
-    for stage in stages:
-        stage.signal(signal.SIGTERM)
-    assert [stage.status() for stage in stages] == [0, 0]
+def test_a_pipeline_refuses_the_other_release(cluster, store, releases):
+    first, later = releases
+    worker = cluster.start(first, member.hold_a_pipeline, store)
+    assert cluster.start(later, member.be_refused_by_the_pipeline, store).status() == 0
+    assert cluster.start(first, member.call_the_pipeline, store).status() == 0
+    worker.signal(signal.SIGTERM)
+    assert worker.status() == 0

@@ -32,10 +32,6 @@ def assert_keeps_shape(now, stored):
             assert_keeps_shape(*pair)
 
 
-def test_a_member_sends_the_same_bytes(cluster):
-    assert samples.conversation(cluster) == (STORED / "conversation.txt").read_text().splitlines()
-
-
 def test_sub_worlds_and_groups_keep_their_names(cluster):
     assert samples.names(cluster) == (STORED / "names.txt").read_text().splitlines()
 
@@ -101,6 +97,7 @@ def test_a_file_store_still_opens(cluster, tmp_path):
     def member():
         (world,) = json.loads(samples.run_command("status", address, "--json"))
         assert (world["name"], world["state"], len(world["members"])) == ("w", "formed", 1)
+        assert world["members"][0].get("label") is None
         assert mw.connect_store(address).get("kept") == b"value"
         with mw.create_world("w", 0, 1, address) as successor:
             dist.barrier(group=successor.group)

@@ -183,7 +183,8 @@ const Target kBootstrapClient(
     "bootstrap_client",
     [] {
       return Inputs{joined({encode(BootstrapFrame::kHeartbeat),
-                            encode(BootstrapFrame::kMissingRanks, std::vector{2}, std::vector{0}),
+                            encode(BootstrapFrame::kMissingRanks, std::vector{2}, std::vector{0},
+                                   std::string("label")),
                             encodeWith(viewOfSize(3), BootstrapFrame::kView)}),
                     encode(BootstrapFrame::kReject, std::string("no"))};
     },

@@ -60,13 +60,13 @@ def record_at(address, state):
 
 
 def bootstrap_root_at(address):
-    return MemberInfo(*struct.unpack("<3xQ13xH", record_at(address, RECORD_FORMING)))
+    return MemberInfo(*struct.unpack_from("<3xQ13xH", record_at(address, RECORD_FORMING)))
 
 
 def members_at(address):
     record, infos = record_at(address, RECORD_FORMED), []
     at, layout = struct.calcsize("<HBIQBiQi"), struct.Struct("<QQ8x13xHxI")
-    while at < len(record):
+    for _ in range(struct.unpack_from("<i", record, at - 4)[0]):
         member, process, port, metadata_size = layout.unpack_from(record, at)
         infos.append(MemberInfo(member, port, process))
         at += layout.size + metadata_size
@@ -97,7 +97,7 @@ def send(connection, data):
 
 def hello(purpose, to, claimed=1, lane=0):
     fields = struct.pack("<QQQBI", 0, claimed, to, lane, 0) + os.urandom(16)
-    return b"mwld" + struct.pack("<HB", 1, purpose) + sized(b"w") + fields
+    return b"mwld" + struct.pack("<HB", 2, purpose) + sized(b"w") + fields
 
 
 def handshake(connection, hello_frame, secret, then=b""):

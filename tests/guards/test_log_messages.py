@@ -59,7 +59,7 @@ def test_a_join_that_waits_logs_who_is_missing(cluster):
     missing = r"world 'w' is still joining after \d+ s; rank 2 did not come yet"
     remedy = (
         "; its store listens only on loopback, so for ranks on other hosts give rank 0 an address"
-        r" that they can reach, or 0\.0\.0\.0"
+        r" that they can reach, or 0\.0\.0\.0 \[rank 0 is '.+'\]"
     )
 
     def main(rank):

@@ -38,10 +38,10 @@ SECRET_FORMS = (SECRET.encode(), SECRET.encode().hex().encode(), outsider.key_fo
 
 def eviction_of(info, generation):
     """Frames that tell a member that it has been evicted."""
-    blank_member = struct.pack("<QQQIHBI", 5, 0, 0, 0, 0, 0, 0)
+    blank_member = struct.pack("<Q", 5) + bytes(39)
     view = struct.pack("<QBiQi", generation, 1, 1, 1, 1) + blank_member
     decided = (
-        struct.pack("<BiQQIB", 9, 0, generation, 1, 0, 0) + blank_member + bytes(51) + b"\1" + view
+        struct.pack("<BiQQIB", 9, 0, generation, 1, 0, 0) + blank_member + bytes(59) + b"\1" + view
     )
     watch = struct.pack("<BQQQQq", 0, 1, info.id, 2**64 - 1, 5, 10**9)
     return sized(watch) + sized(struct.pack("<BQ", 2, 1) + sized(decided))
@@ -139,7 +139,7 @@ def test_a_forged_record_cannot_put_a_relay_between_members(cluster):
     root = outsider.bootstrap_root_at(genuine)
     with socket.create_server(("127.0.0.1", 0)) as relay:
         record = outsider.record_at(genuine, outsider.RECORD_FORMING)
-        record = record[:-2] + struct.pack("<H", relay.getsockname()[1])
+        record = record[:24] + struct.pack("<H", relay.getsockname()[1]) + record[26:]
         client_of(forged).set(outsider.RECORD, record)
         member = cluster.start(join, 1, forged)
         with relay.accept()[0] as near, connect(root.tcp) as far:

@@ -63,7 +63,10 @@ def test_a_standalone_store_and_its_status(cluster, command):
                 "WORLD",
                 [repr(name), "formed", "0", "store", "1", "0"],
             )
-            assert second == ["1", world["members"][1]["id"], world["members"][1]["address"]]
+            assert second == [
+                "1",
+                *(world["members"][1][key] for key in ("id", "address", "label")),
+            ]
             admit.set()
             assert list(results(members)[0][:2]) == [each["id"] for each in world["members"]]
             until(lambda: status("--json") == [])
@@ -93,8 +96,8 @@ def test_records_of_format_1_are_read(command, tmp_path):
         store.set(f"multiworld/world/{name}", bytes.fromhex(record))
     rows = command("status", f"file://{tmp_path}/store")[1].splitlines()[1:]
     assert [row.split() for row in rows] == [
-        ["a", "forming", "-", "-", "0", "0", "0000000000000007", "[::1]:80"],
-        ["b", "formed", "5", "majority", "2", "0", "000000000000000b", "[::1]:81"],
+        ["a", "forming", "-", "-", "0", "0", "0000000000000007", "[::1]:80", "-"],
+        ["b", "formed", "5", "majority", "2", "0", "000000000000000b", "[::1]:81", "-"],
     ]
 
 

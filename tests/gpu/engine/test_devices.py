@@ -173,25 +173,6 @@ def test_the_doctor_warns_of_multicast_slots(gpu_count, monkeypatch):
     assert not any("NVLS" in text for text in doctor._warnings())
 
 
-@pytest.mark.parametrize(("old", "topic"), [(0, 1), (1, 0), (1, 2), (1, 3)])
-def test_a_member_of_release_0_3_0_is_refused_by_name(gpus, old, topic):
-    """Imitates a member of release 0.3.0 by sending the first message that it would send."""
-
-    def main(world, device):
-        if world.rank == old:
-            message = torch.zeros(128 if topic == 1 else 48, dtype=torch.uint8).view(torch.bits8)
-            world._backend.transfer(
-                world._core.epoch, True, 1 - old, -(2**31) + topic, message
-            ).wait()
-        else:
-            reduce_async(world)
-        error = until(lambda: world.error)
-        assert f"rank {old} runs multiworld 0.3.0, with NCCL protocol 1" in str(error)
-        return blame(error)
-
-    assert gpus.run_world(main, 2) == [("nccl", (old,))] * 2
-
-
 def test_a_member_that_never_connects_may_leave(gpus):
     connecting = Flags()
 
