@@ -21,11 +21,6 @@ from multiworld.training._shards import Shards, wait_polling
 from multiworld.training._status import Status, SyncState
 from multiworld.training._transfer import Peer
 
-# The version of status exchanges, votes and transfers. Replicas that differ refuse each other.
-PROTOCOL = 2
-# In every version, a status exchange starts with an all_gather of this many integers per member.
-_HEADER_LENGTH = 9
-
 # After this many failed epochs in a row among the same members, the program must be the cause.
 _MAX_FAILED_EPOCHS = 20
 # The replicas that are the likeliest cause leave earlier, so that the others can continue.
@@ -38,7 +33,6 @@ _SHARD_GRACE_PERIOD = 0.25
 class _Message(NamedTuple):
     """What one process sends in a status exchange. The order of the fields is the wire format."""
 
-    protocol: int
     shard: int
     shards: int
     leader_rank: int  # The world rank of shard 0, by which every world orders the replicas.
@@ -213,11 +207,11 @@ class Quorum:
         self._may_have_partial_replicas |= bool(regrouped)
 
         self._active_epoch, epoch, world_rank = world.epoch, world.epoch, world.rank
-        mine = _Message(PROTOCOL, shards.index, shards.count, leader_rank, leader_id, own)
+        mine = _Message(shards.index, shards.count, leader_rank, leader_id, own)
         messages = self._all_gather(mine)
         # The exchange counts only if all shards have heard the same from the same replicas.
-        order = sorted(range(len(messages)), key=lambda rank: messages[rank][3:])
-        digest = zlib.crc32(repr([messages[rank][3:] for rank in order]).encode())
+        order = sorted(range(len(messages)), key=lambda rank: messages[rank][2:])
+        digest = zlib.crc32(repr([messages[rank][2:] for rank in order]).encode())
         failed, high, minus_low = shards.max([not messages, digest, -digest], self._service_world)
         if failed or high != -minus_low:
             return None
@@ -232,46 +226,30 @@ class Quorum:
 
     def _all_gather(self, mine: _Message) -> list[_Message]:
         """Returns all members' messages, or none if the epoch broke or a member is incompatible."""
-
-        def gather(numbers: list[int]) -> list[list[int]]:
-            row = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-            rows = [torch.empty_like(row) for _ in range(self._world.size)]
+        row = torch.tensor([*mine[:-1], *mine.status], dtype=torch.int64, device="cpu")
+        rows = [torch.empty_like(row) for _ in range(self._world.size)]
+        try:
             work = dist.all_gather(rows, row, self._world.group, async_op=True)
             wait_polling(work, self._admit_late_shards if self._shards.count > 1 else None)
-            return [each.tolist() for each in rows]
-
-        def decode(numbers: list[int]) -> _Message:
-            return _Message._make([*numbers[:5], Status(*numbers[5:])])
-
-        encoded = [*mine[:-1], *mine.status]
-        try:
-            headers = gather(encoded[:_HEADER_LENGTH])
-            if not self._check_compatible(mine, [decode(each) for each in headers]):
-                return []
-            bodies = gather(encoded[_HEADER_LENGTH:])
         except mw.BrokenWorldError:
             if not self._world.error:  # This process has left the world, so retrying is pointless.
                 raise
             return []
-        return [decode(header + body) for header, body in zip(headers, bodies, strict=False)]
+        numbers = [each.tolist() for each in rows]
+        messages = [_Message._make([*each[:4], Status(*each[4:])]) for each in numbers]
+        return messages if self._check_compatible(mine, messages) else []
 
     def _check_compatible(self, mine: _Message, messages: list[_Message]) -> bool:
-        """Returns whether all members have the same protocol, shard index and number of shards.
+        """Returns whether all members have the same shard index and number of shards.
 
         If this process is the one that differs, it leaves the world and raises.
         """
         reference = max(messages, key=lambda each: each.status.sync_state == SyncState.CURRENT)
-        if mine.protocol != reference.protocol:
-            problem = (
-                f"it speaks protocol {mine.protocol}, and the others {reference.protocol}. All"
-                " replicas need the same release of multiworld"
-            )
-        elif mine[:3] != reference[:3]:
-            problem = (
-                f"it is shard {mine.shard} of {mine.shards}, and the others are shard"
-                f" {reference.shard} of {reference.shards}. Each shard needs a world of its own"
-            )
-        else:
-            return all(each[:3] == reference[:3] for each in messages)
+        if mine[:2] == reference[:2]:
+            return all(each[:2] == reference[:2] for each in messages)
+        problem = (
+            f"it is shard {mine.shard} of {mine.shards}, and the others are shard"
+            f" {reference.shard} of {reference.shards}. Each shard needs a world of its own"
+        )
         self._world.destroy()
         raise ValueError(f"this process cannot train in world {self._world.name!r}: {problem}")

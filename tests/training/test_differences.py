@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import multiworld as mw
-from multiworld.training import Replicas, _quorum, _status, _transfer
+from multiworld.training import Replicas, _status, _transfer
 from multiworld.training._status import Divergence, Status, SyncState
 
 from clients.settings import forked
@@ -264,20 +264,6 @@ def test_an_initial_replica_with_another_number_of_micro_batches_leaves(cluster)
         return replicas.step
 
     assert cluster.run_world(main, 3) == [0, 1, 1]
-
-
-def test_a_newcomer_of_another_protocol_is_refused_by_name(cluster, gate, monkeypatch):
-    def main(initial_size):
-        replicas = Replicas(world := gate.join(initial_size))
-        if initial_size:
-            at = gate.admit(world)
-            return [at("start", step) or replicas.commit() for step in replicas.steps(4)]
-        monkeypatch.setattr(_quorum, "PROTOCOL", 1)
-        with pytest.raises(ValueError, match="speaks protocol 1, and the others 2"):
-            next(replicas.steps())
-        return None
-
-    assert results([cluster.start(main, size) for size in (1, None)])[0] == [True] * 4
 
 
 @pytest.mark.parametrize("broken", ["donor", "newcomer"])
