@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "collectives/two_level.h"
 
 namespace multiworld::collectives {
 
@@ -16,6 +17,9 @@ Reducer Reducer::of(DType dtype, Reduction reduction, int ranks) {
 }
 
 Schedule scheduleFor(const Call& call, Team team) {
+  if (team.topology != nullptr && hasTwoLevelSchedule(call.kind)) {
+    return twoLevelSchedule(call, team);
+  }
   const auto reducer = [&] { return Reducer::of(call.dtype, call.reduction, team.size); };
   switch (call.kind) {
     case Kind::kAllReduce: return allReduce(team, call.own, reducer());
@@ -33,9 +37,13 @@ Schedule scheduleFor(const Call& call, Team team) {
   }
 }
 
-std::vector<Bytes> split(Bytes data, int parts) {
+size_t shareOf(size_t bytes, size_t parts) {
   constexpr size_t kCacheLine = 64;
-  const size_t share = (data.size() + parts * kCacheLine - 1) / (parts * kCacheLine) * kCacheLine;
+  return (bytes + parts * kCacheLine - 1) / (parts * kCacheLine) * kCacheLine;
+}
+
+std::vector<Bytes> split(Bytes data, int parts) {
+  const size_t share = shareOf(data.size(), parts);
   std::vector<Bytes> blocks(parts);
   for (size_t part = 0; part < blocks.size(); ++part) {
     blocks[part] = slice(data, part * share, share);
@@ -63,6 +71,7 @@ std::vector<Receive> reduceFromAll(Team team, ConstBytes own, std::byte* partial
                          .incomingSize = kernels.size,
                          .operandSize = fromPartial ? kernels.partialSize : kernels.size,
                          .resultSize = toPartial ? kernels.partialSize : kernels.size,
+                         .chained = fromPartial,
                          .divisor = toPartial ? 1 : reducer.divisor}});
   }
   return receives;

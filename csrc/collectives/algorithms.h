@@ -6,7 +6,7 @@
 //     message carries its call's signature, so the rank then knows that all made the same call.
 //   - Ranks that made different calls detect the mismatch and do not deadlock. To that end, every
 //     schedule starts either with a step between all pairs of ranks, or with the pattern of
-//     recursiveDoubling(). Any mix of the two delivers some message to a rank that disagrees.
+//     barrier(). Any mix of the two delivers some message to a rank that disagrees.
 //   - All ranks get bitwise identical results, and scratch memory does not grow with the data.
 //
 // Lists of blocks are indexed by rank, and must outlive the schedule.
@@ -19,11 +19,16 @@
 
 namespace multiworld::collectives {
 
+class Topology;
+
 // The ranks that run a collective, as one of them sees it.
 struct Team {
   int rank = 0;
   int size = 0;
   bool oneHost = false;  // All ranks share memory, so extra steps are cheap.
+
+  // Null if the topology is flat. Otherwise it must be valid whenever a schedule resumes.
+  const Topology* topology = nullptr;
 
   // The rank `distance` after this one, wrapping around. Schedules visit peers in this order, so
   // that the ranks do not all start with the same peer.
@@ -52,7 +57,8 @@ inline constexpr size_t kScratchBytes = 4 * kMiB;
 // The complete schedule of a call. Throws TypeError as Reducer::of() does.
 Schedule scheduleFor(const Call& call, Team team);
 
-// These schedules start with a pattern that detects a mismatch.
+// These schedules start with a pattern that detects a mismatch. If the team has a topology, only
+// barrier() and allToAll() do, and two_level.h has the others.
 Schedule barrier(Team team);
 Schedule recursiveDoubling(Team team, Bytes data, Reducer reducer);
 Schedule allReduce(Team team, Bytes data, Reducer reducer);
@@ -68,6 +74,9 @@ Schedule scatter(Team team, Blocks inputs, Bytes output, int root);
 
 // Makes `schedule` start with a pattern that detects a mismatch. It must have at least one step.
 Schedule withMismatchCheck(Team team, Schedule schedule);
+
+// The least multiple of a cache line of which `parts` cover `bytes`.
+size_t shareOf(size_t bytes, size_t parts);
 
 // Cuts `data` into `parts` nearly equal blocks, at multiples of a cache line.
 std::vector<Bytes> split(Bytes data, int parts);

@@ -1,11 +1,12 @@
 #include <algorithm>
 
 #include "collectives/algorithms.h"
+#include "collectives/two_level.h"
 
 namespace multiworld::collectives {
 
 Schedule barrier(Team team) {
-  return recursiveDoubling(team, {}, {});
+  return team.topology != nullptr ? leaderAllReduce(team, {}, {}) : recursiveDoubling(team, {}, {});
 }
 
 // In a small team, empty messages extend the first step to all pairs of ranks, which adds no

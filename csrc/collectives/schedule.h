@@ -29,6 +29,7 @@ struct ReduceSpec {
   uint8_t operandSize = 1;
   uint8_t resultSize = 1;
   bool incomingFirst = false;  // The operand order, which ranks with a common result must share.
+  bool chained = false;        // `operand` is the result of the step's previous receive.
   int divisor = 1;
 };
 
@@ -39,18 +40,23 @@ struct Receive {
   ReduceSpec reduce{};  // If `combine` is null, the bytes are just copied.
 };
 
-// Transfers that run concurrently, with at most one send to and one receive from each peer. The
-// step ends when all have finished. Two rules order them, at the granularity of bytes:
-//   - A reducing receive never overtakes the previous receive, whose result may be its operand.
+// Transfers that run concurrently. The step ends when all have finished and the step before it has
+// ended. Sends to one peer run in the order in which they are listed, as do receives from one peer.
+// Two more rules order the transfers of a step, at the granularity of elements:
+//   - A chained receive never overtakes the previous receive.
 //   - A receive never overtakes the step's only send, if it overwrites the data being sent.
 struct Step {
   std::span<const Send> sends{};
   std::span<const Receive> receives{};
   ConstBytes copyFrom{};  // A local copy.
   std::byte* copyTo = nullptr;
+
+  // The schedule resumes once no more than this many steps, this one included, have yet to end. It
+  // must be 0 in the last step.
+  size_t overlap = 0;
 };
 
-// A lazy sequence of Steps. What a Step points to is valid until the next call of next().
+// A lazy sequence of Steps. What a Step points to is valid until the step has ended.
 class Schedule {
  public:
   // NOLINTBEGIN(readability-identifier-naming,readability-convert-member-functions-to-static)

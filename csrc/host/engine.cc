@@ -18,13 +18,18 @@ Duration spinTimeFor(const control::Session& session) {
   return local <= usableCores() ? kSpinTime : Duration::zero();
 }
 
+collectives::Topology topologyOf(const View& view) {
+  std::vector<uint64_t> hosts(view.members.size());
+  std::ranges::transform(view.members, hosts.begin(), &MemberInfo::host);
+  return collectives::Topology(hosts);
+}
+
 // This depends on the view alone, because every member must choose the same schedule.
-collectives::Team teamOf(const control::Session& session) {
+collectives::Team teamOf(const control::Session& session, const collectives::Topology& topology) {
   const View& view = session.view();
   return {session.rank(), view.size(),
-          std::ranges::all_of(view.members, [&](const MemberInfo& info) {
-            return info.sharesMemory && info.host == view.members[0].host;
-          })};
+          topology.hosts() == 1 && std::ranges::all_of(view.members, &MemberInfo::sharesMemory),
+          topology.isFlat() ? nullptr : &topology};
 }
 
 }  // namespace
@@ -32,7 +37,8 @@ collectives::Team teamOf(const control::Session& session) {
 Engine::Engine(std::shared_ptr<control::Session> session, Progress& progress)
     : session_(std::move(session)),
       progress_(progress),
-      team_(teamOf(*session_)),
+      topology_(topologyOf(session_->view())),
+      team_(teamOf(*session_, topology_)),
       spinTime_(spinTimeFor(*session_)),
       ops_(*session_) {}
 

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <span>
 
+#include "collectives/topology.h"
 #include "engine/engine.h"
 #include "host/pending_ops.h"
 #include "host/progress.h"
@@ -89,6 +90,7 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   const std::shared_ptr<control::Session> session_;
   Progress& progress_;
   Progress::Id id_ = 0;
+  const collectives::Topology topology_;
   const collectives::Team team_;
   const Duration spinTime_;
 

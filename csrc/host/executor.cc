@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "base/text.h"
 #include "collectives/arithmetic.h"
@@ -45,63 +46,96 @@ std::string CollectiveOp::describe() const {
 bool Executor::advance() {
   if (queue_.empty() || queue_.front()->held) return false;
   const collectives::StandardArithmetic standard;
-  bool moved = step_ == nullptr;
-  if (moved) beginStep();
-  if (step_ == nullptr) return true;
+  bool moved = open_ == 0;
+  if (moved && !beginSteps()) return true;
 
-  for (size_t i = 0; i < sends_.size(); ++i) moved |= send(sends_[i], step_->sends[i]);
-  for (size_t i = 0; i < receives_.size(); ++i) moved |= receive(i);
-  moved |= copy();
-  if (copied_ == step_->copyFrom.size() && std::ranges::all_of(sends_, &StepIo::done) &&
-      std::ranges::all_of(receives_, &StepIo::done)) {
-    beginStep();
-    return true;
+  ++pass_;
+  for (OpenStep& open : std::span(steps_.data(), open_)) {
+    for (size_t i = 0; i < open.sends.size(); ++i) moved |= send(open.sends[i], open.step.sends[i]);
+    for (size_t i = 0; i < open.receives.size(); ++i) moved |= receive(open, i);
+    moved |= open.copy();
   }
-  return moved;
+  if (!endSteps()) return moved;
+  beginSteps();
+  return true;
 }
 
-// Starts the next step of the front collective. If it has none, finishes it and leaves step_ null.
-void Executor::beginStep() {
+// Begins as many steps of the front collective as may be open. If it has none left, finishes it and
+// returns false.
+bool Executor::beginSteps() {
   CollectiveOp& collective = *queue_.front();
-  sends_.clear();
-  receives_.clear();
-  step_ = collective.schedule.next();
-  if (step_ == nullptr) {
-    collective.schedule = {};  // Frees scratch memory now: the user may keep the operation.
-    collective.finish();
-    queue_.pop_front();
-    return;
+  while (open_ == 0 || open_ <= steps_[open_ - 1].step.overlap) {
+    const collectives::Step* const step = collective.schedule.next();
+    if (step == nullptr) {
+      MULTIWORLD_ASSERT(open_ == 0);
+      collective.schedule = {};  // Frees scratch memory now: the user may keep the operation.
+      collective.finish();
+      queue_.pop_front();
+      return false;
+    }
+    begin(*step);
   }
-  for (const auto& send : step_->sends) {
-    const size_t bytes = send.data.size();
-    sends_.push_back({send.peer, bytes, {collective.signature, collective.hostSequence, bytes}});
-  }
-  for (const auto& receive : step_->receives) receives_.push_back({receive.peer, receive.bytes});
-  copied_ = step_->copyFrom.data() == step_->copyTo ? step_->copyFrom.size() : 0;
+  return true;
 }
 
-bool Executor::isReady(StepIo& transfer) {
+void Executor::begin(const collectives::Step& step) {
+  const CollectiveOp& collective = *queue_.front();
+  if (open_ == steps_.size()) steps_.emplace_back();
+  OpenStep& open = steps_[open_++];
+  open.step = step;
+  open.sends.clear();
+  open.receives.clear();
+  for (const auto& send : step.sends) {
+    const size_t bytes = send.data.size();
+    open.sends.push_back(
+        {send.peer, bytes, {collective.signature, collective.hostSequence, bytes}});
+  }
+  for (const auto& receive : step.receives) open.receives.push_back({receive.peer, receive.bytes});
+  open.copied = step.copyFrom.data() == step.copyTo ? step.copyFrom.size() : 0;
+}
+
+// Ends the oldest steps, as far as they are done. Returns whether there were any.
+bool Executor::endSteps() {
+  const std::span steps(steps_.data(), open_);
+  const auto firstOpen = std::ranges::find_if_not(steps, &OpenStep::done);
+  std::ranges::rotate(steps, firstOpen);
+  open_ = steps.end() - firstOpen;
+  return open_ < steps.size();
+}
+
+bool Executor::OpenStep::done() const {
+  return copied == step.copyFrom.size() && std::ranges::all_of(sends, &StepIo::done) &&
+         std::ranges::all_of(receives, &StepIo::done);
+}
+
+// Whether the transfer may use its link now. In each pass only the first unfinished transfer in
+// each direction of a link may, which keeps the messages in order.
+bool Executor::takeTurn(StepIo& transfer, bool outgoing) {
+  if (transfer.done()) return false;
+  const size_t direction = 2 * static_cast<size_t>(transfer.peer) + (outgoing ? 1 : 0);
+  if (direction >= lastPass_.size()) lastPass_.resize(direction + 1);
+  if (std::exchange(lastPass_[direction], pass_) == pass_) return false;
   if (transfer.link == nullptr) transfer.link = links_.find(transfer.peer, Lane::kCollectives);
-  return transfer.link != nullptr && !transfer.done();
+  return transfer.link != nullptr;
 }
 
 bool Executor::send(StepIo& transfer, const collectives::Send& send) {
-  return isReady(transfer) && writeFramed(*transfer.link, bytesOf(transfer.header), send.data,
-                                          transfer.moved, send.zeroCopy);
+  return takeTurn(transfer, true) && writeFramed(*transfer.link, bytesOf(transfer.header),
+                                                 send.data, transfer.moved, send.zeroCopy);
 }
 
-bool Executor::receive(size_t index) {
-  StepIo& transfer = receives_[index];
-  if (!isReady(transfer)) return false;
+bool Executor::receive(OpenStep& open, size_t index) {
+  StepIo& transfer = open.receives[index];
+  if (!takeTurn(transfer, false)) return false;
   const size_t before = transfer.moved;
   if (transfer.moved < sizeof(Header)) {
     transfer.moved += transfer.link->read(bytesOf(transfer.header).subspan(transfer.moved));
     if (transfer.moved < sizeof(Header)) return transfer.moved > before;
     check(transfer);
   }
-  const collectives::Receive& receive = step_->receives[index];
+  const collectives::Receive& receive = open.step.receives[index];
   const size_t done = transfer.bodyMoved();
-  if (const size_t limit = receivable(index) - done; limit > 0) {
+  if (const size_t limit = open.receivable(index) - done; limit > 0) {
     transfer.moved += receive.reduce.combine != nullptr
                           ? reduceFromLink(*transfer.link, receive, done, limit)
                           : transfer.link->read({receive.into + done, limit});
@@ -110,11 +144,15 @@ bool Executor::receive(size_t index) {
 }
 
 // The offset up to which a receive may proceed now, under the two ordering rules of Step.
-size_t Executor::receivable(size_t index) const {
-  const collectives::Receive& receive = step_->receives[index];
-  if (receive.reduce.combine != nullptr && index > 0) return receives_[index - 1].bodyMoved();
-  if (sends_.size() == 1 && step_->sends[0].data.data() == receive.into && !sends_[0].done()) {
-    return std::min(receive.bytes, sends_[0].bodyMoved());
+size_t Executor::OpenStep::receivable(size_t index) const {
+  const collectives::Receive& receive = step.receives[index];
+  if (receive.reduce.chained && !receives[index - 1].done()) {
+    const size_t ready = receives[index - 1].bodyMoved();
+    if (ready == 0) return 0;
+    return ready / step.receives[index - 1].reduce.incomingSize * receive.reduce.incomingSize;
+  }
+  if (sends.size() == 1 && step.sends[0].data.data() == receive.into && !sends[0].done()) {
+    return std::min(receive.bytes, sends[0].bodyMoved());
   }
   return receive.bytes;
 }
@@ -139,27 +177,31 @@ void Executor::check(const StepIo& transfer) const {
   }
 }
 
-bool Executor::copy() {
-  const ConstBytes rest = step_->copyFrom.subspan(copied_);
+bool Executor::OpenStep::copy() {
+  const ConstBytes rest = step.copyFrom.subspan(copied);
   if (rest.empty()) return false;
   const ConstBytes piece = rest.first(std::min(rest.size(), kCopyBurst));
-  transport::copyToBuffer(step_->copyTo + copied_, piece, rest.size());
-  copied_ += piece.size();
+  transport::copyToBuffer(step.copyTo + copied, piece, rest.size());
+  copied += piece.size();
   return true;
 }
 
+// A transfer has no link before its first turn.
 void Executor::requestWakeup() {
-  for (const StepIo& send : sends_) {
-    if (send.link != nullptr && !send.done()) send.link->requestWakeup(false, true);
-  }
-  for (const StepIo& receive : receives_) {
-    if (receive.link != nullptr && !receive.done()) receive.link->requestWakeup(true, false);
+  for (const OpenStep& open : openSteps()) {
+    for (const StepIo& send : open.sends) {
+      if (send.link != nullptr && !send.done()) send.link->requestWakeup(false, true);
+    }
+    for (const StepIo& receive : open.receives) {
+      if (receive.link != nullptr && !receive.done()) receive.link->requestWakeup(true, false);
+    }
   }
 }
 
 std::vector<int> Executor::awaited() const {
+  if (open_ == 0) return {};
   std::set<int> peers;
-  for (const auto* transfers : {&sends_, &receives_}) {
+  for (const auto* transfers : {&steps_[0].sends, &steps_[0].receives}) {
     for (const StepIo& transfer : *transfers) {
       if (!transfer.done()) peers.insert(transfer.peer);
     }
@@ -169,13 +211,14 @@ std::vector<int> Executor::awaited() const {
 
 std::vector<int> Executor::disconnectedPeers() const {
   std::vector<int> peers;
-  for (const StepIo& send : sends_) {
-    if (send.link != nullptr && send.link->writeEnded() && !send.done()) peers.push_back(send.peer);
-  }
-  for (const StepIo& receive : receives_) {
-    if (receive.link != nullptr && receive.link->readEnded() && !receive.done()) {
-      peers.push_back(receive.peer);
+  const auto addIf = [&](const StepIo& transfer, bool (Link::*ended)() const) {
+    if (transfer.link != nullptr && (transfer.link->*ended)() && !transfer.done()) {
+      peers.push_back(transfer.peer);
     }
+  };
+  for (const OpenStep& open : openSteps()) {
+    for (const StepIo& send : open.sends) addIf(send, &Link::writeEnded);
+    for (const StepIo& receive : open.receives) addIf(receive, &Link::readEnded);
   }
   return peers;
 }

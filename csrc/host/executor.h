@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -42,13 +43,13 @@ class Executor {
 
   void post(std::shared_ptr<CollectiveOp> collective) { queue_.push_back(std::move(collective)); }
 
-  // Moves a bounded amount on each link of the current step. Returns whether anything moved.
+  // Moves a bounded amount on each link of the open steps. Returns whether anything moved.
   bool advance();
 
   // Calls Link::requestWakeup() for every event that would let advance() make progress.
   void requestWakeup();
 
-  // The peers that the current step waits for.
+  // The peers that the oldest open step waits for.
   std::vector<int> awaited() const;
 
   // Those of the awaited peers whose links have ended.
@@ -73,23 +74,38 @@ class Executor {
     size_t bodyMoved() const { return moved - std::min(moved, sizeof header); }
   };
 
-  void beginStep();
-  bool isReady(StepIo& transfer);
+  struct OpenStep {
+    collectives::Step step;
+    std::vector<StepIo> sends;
+    std::vector<StepIo> receives;
+    size_t copied = 0;
+
+    bool done() const;
+    size_t receivable(size_t index) const;
+    bool copy();
+  };
+
+  std::span<const OpenStep> openSteps() const { return {steps_.data(), open_}; }
+  bool beginSteps();
+  void begin(const collectives::Step& step);
+  bool endSteps();
+  bool takeTurn(StepIo& transfer, bool outgoing);
   bool send(StepIo& transfer, const collectives::Send& send);
-  bool receive(size_t index);
-  size_t receivable(size_t index) const;
+  bool receive(OpenStep& open, size_t index);
   void check(const StepIo& transfer) const;
-  bool copy();
 
   const int rank_;
   LinkSet& links_;
   std::deque<std::shared_ptr<CollectiveOp>> queue_;
 
-  // The current step of queue_.front().
-  const collectives::Step* step_ = nullptr;
-  std::vector<StepIo> sends_;
-  std::vector<StepIo> receives_;
-  size_t copied_ = 0;
+  // The first `open_` are the steps of queue_.front() that have begun and not ended, oldest first.
+  // The rest are kept for their vectors' memory.
+  std::vector<OpenStep> steps_;
+  size_t open_ = 0;
+
+  // The calls of advance() so far, and for each peer and direction the last that served it.
+  uint64_t pass_ = 0;
+  std::vector<uint64_t> lastPass_;
 };
 
 }  // namespace multiworld::host
