@@ -10,6 +10,7 @@ import multiworld._core.drop_in
 import multiworld._world  # noqa: F401
 
 from harness import Cluster
+from networks import hosts
 
 # OpenMP's threads do not survive a fork.
 torch.set_num_threads(1)
@@ -40,6 +41,13 @@ def cluster():
     processes = Cluster()
     yield processes
     processes.close()
+
+
+@pytest.fixture(scope="session")
+def pretend_host():
+    if not hosts.can_pretend_hosts():
+        pytest.skip("this user cannot make mount namespaces")
+    return hosts.pretend_host
 
 
 @pytest.fixture(params=["auto", "tcp"])

@@ -11,6 +11,7 @@ import conftest  # noqa: F401  (Importing it prepares this process for forking.)
 import torch
 
 from chaos import driver
+from networks.hosts import can_pretend_hosts
 
 
 def show(counts):
@@ -37,7 +38,14 @@ def main():
         metavar="SHARE",
         help="the share of bursts with a misconfigured newcomer; above 0, also sends bad requests",
     )
+    parser.add_argument(
+        "--hosts", type=int, default=1, help="how many pretended hosts the processes start on"
+    )
     options = parser.parse_args()
+    if options.hosts < 1:
+        parser.error("--hosts must be at least 1")
+    if options.hosts > 1 and not can_pretend_hosts():
+        parser.error("--hosts needs the right to make mount namespaces, which root has")
     if options.device == "cuda" and options.mistakes:
         parser.error("--mistakes needs --device cpu")
     if options.device == "cuda" and torch.cuda.device_count() == 0:
@@ -55,6 +63,7 @@ def main():
             device=options.device,
             store=options.store,
             mistakes=options.mistakes,
+            hosts=options.hosts,
         )
         for name, counts in outcome.counts.items():
             total.counts[name].update(counts)

@@ -45,6 +45,7 @@ def run(
     device="cpu",
     store="tcp",
     mistakes=0,
+    hosts=1,
 ):
     """Runs until `faults` faults, `seconds` seconds or the first finding. Writes to `folder`.
 
@@ -59,7 +60,9 @@ def run(
         reports = cuda.Reports(folder / "stderr")
         gc.freeze()  # Otherwise each child's garbage collector would copy every page.
         stack.callback(gc.unfreeze)
-        setting = Setting(seed, timeout, device, folder if store == "file" else None, mistakes)
+        setting = Setting(
+            seed, timeout, device, folder if store == "file" else None, mistakes, hosts
+        )
         runners = [
             WorkloadRunner(name, WORKLOADS[name], setting, history, log) for name in workloads
         ]

@@ -22,6 +22,7 @@ from multiworld._extension import C
 
 from chaos import cuda, leaks
 from harness import HANG_TIMEOUT, end_with_parent
+from networks.hosts import pretend_host
 
 HEARTBEAT_TIMEOUT = 0.5
 
@@ -57,10 +58,14 @@ class SharedState(ctypes.Structure):
 class Node:
     """Runs `program(node)` on the main thread of a new process. The driver keeps its own copy.
 
-    With a `gpu_slot`, the node's index in its workload, the tensors are on a GPU.
+    With a `gpu_slot`, the node's index in its workload, the tensors are on a GPU. With a `host`,
+    the process pretends to run on the host of that number.
     """
 
-    def __init__(self, program, loops, history, log, gpu_slot=None, makes_bad_requests=False):
+    def __init__(
+        self, program, loops, history, log, gpu_slot=None, makes_bad_requests=False, host=None
+    ):
+        self._host = host
         self.device, self._gpu_slot = torch.device("cpu"), gpu_slot
         self.loops, self.history = loops, history
         self.makes_bad_requests = makes_bad_requests
@@ -183,6 +188,8 @@ class Node:
         logging.getLogger("asyncio").addHandler(_HistoryHandler(self.history))
         threading.excepthook = sys.unraisablehook = self._on_unhandled_error
         with self._recording_errors():
+            if self._host is not None:
+                pretend_host(self._host)
             # Starts the library's threads before the baseline for leaks is taken.
             mw.create_world("first", 0, 1, dist.HashStore()).destroy()
             if self.uses_cuda:

@@ -47,6 +47,7 @@ class Setting(NamedTuple):
     device: str
     store_folder: object  # Where a file store goes. With None, a process serves a TCP store.
     mistakes: float  # Share of bursts with a misconfigured newcomer. Above 0, also bad requests.
+    hosts: int  # Above 1, each process starts on a random one of this many pretended hosts.
 
 
 class WorkloadRunner:
@@ -59,6 +60,7 @@ class WorkloadRunner:
         self._history, self._log, self._timeout = history, log, setting.timeout
         self._rng = random.Random(f"{setting.seed} {name}")
         self._mistake_rng = random.Random(f"{setting.seed} {name} mistakes")
+        self._host_rng = random.Random(f"{setting.seed} {name} hosts")
         mistakes = self._mistake_rng.sample(workload.mistakes, len(workload.mistakes))
         self._mistakes = itertools.cycle(mistakes)
         folder = setting.store_folder
@@ -117,13 +119,28 @@ class WorkloadRunner:
     def _start(self, slot):
         gpu_slot = slot if self._setting.device == "cuda" and slot != _STORE else None
         bad_requests = self._setting.mistakes > 0
-        self._add(
-            slot, Node(*self._programs[slot], self._history, self._log, gpu_slot, bad_requests)
+        node = Node(
+            *self._programs[slot],
+            self._history,
+            self._log,
+            gpu_slot,
+            bad_requests,
+            self._any_host(),
         )
+        self._add(slot, node)
+
+    def _any_host(self):
+        return self._host_rng.randrange(self._setting.hosts) if self._setting.hosts > 1 else None
 
     def _start_misconfigured(self):
         mistake = next(self._mistakes)
-        node = Node(lambda node: mistake(node, self._address), 0, self._history, self._log)
+        node = Node(
+            lambda node: mistake(node, self._address),
+            0,
+            self._history,
+            self._log,
+            host=self._any_host(),
+        )
         self._add(_MISCONFIGURED, node)
         self._ending.add(_MISCONFIGURED)
         self._spared = {_STORE, *range(self._workload.replica_size)}

@@ -29,6 +29,14 @@ def test_half_a_minute_of_chaos(cluster, tmp_path, store):
         assert sum(counts[row] for counts in outcome.counts.values())
 
 
+@pytest.mark.usefixtures("pretend_host")
+def test_chaos_on_several_hosts(cluster, tmp_path):
+    options = {"seed": 0, "faults": 25, "workloads": ["worlds"], "hosts": 2}
+    outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
+    assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
+    assert outcome.counts["worlds"]["results checked"]
+
+
 def test_a_loaded_machine_raises_no_false_alarm(cluster):
     alarms, operations = cluster.start(lambda: false_alarms.run(seconds=7, load=1)).result()
     assert alarms == []

@@ -17,10 +17,11 @@ SEEDS = seeds(8)
 pytestmark = pytest.mark.timeout(300 + 10 * len(SEEDS))
 
 
-def run(cluster, size, chosen, **options):
+def run(cluster, size, chosen, prepare=lambda rank: None, **options):
     address = free_address()
 
     def main(rank):
+        prepare(rank)
         dist.init_process_group("gloo", f"tcp://{address}", rank=rank, world_size=size)
         store = dist.distributed_c10d._get_default_store()
         with mw.create_world("test", rank, size, store, **options) as world:
@@ -40,6 +41,15 @@ def test_random_programs(cluster, size, transport):
     assert not findings, "\n".join(findings[:20])
     if len(SEEDS) >= 8:
         assert all(counts[row] for row in (*OPERATIONS, "overlapping", "equal on Gloo"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("hosts", [(0, 1, 1, 0), (0, 1, 0, 2)], ids=str)
+def test_random_programs_on_several_hosts(cluster, pretend_host, hosts):
+    findings, counts = run(cluster, len(hosts), SEEDS, lambda rank: pretend_host(hosts[rank]))
+    assert not findings, "\n".join(findings[:20])
+    if len(SEEDS) >= 8:
+        assert all(counts[row] for row in OPERATIONS)
 
 
 def change_an_input(call, output, tensor, *arguments, **kwargs):

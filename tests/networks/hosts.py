@@ -42,6 +42,30 @@ def _call(function: str, *arguments: object) -> None:
         raise OSError(ctypes.get_errno(), f"{function}: {os.strerror(ctypes.get_errno())}")
 
 
+def _use_boot_id(file: Path) -> None:
+    _call("unshare", _CLONE_NEWNS)
+    _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    _call("mount", bytes(file), b"/proc/sys/kernel/random/boot_id", None, _MS_BIND, None)
+
+
+def pretend_host(index: int) -> None:
+    """Gives a new process the boot id of host `index`, and leaves it on this machine's network.
+
+    Members take each boot id for a host, and reach the other hosts by TCP over loopback.
+    """
+    with tempfile.NamedTemporaryFile("w") as file:
+        print(uuid.UUID(int=index), file=file, flush=True)
+        _use_boot_id(Path(file.name))
+
+
+def can_pretend_hosts() -> bool:
+    try:
+        subprocess.run(["true"], preexec_fn=lambda: pretend_host(0), check=True)
+    except subprocess.SubprocessError:
+        return False
+    return True
+
+
 class Host:
     """A network namespace with one interface per segment: eth0, eth1 and so on."""
 
@@ -71,6 +95,11 @@ class Host:
                 f"address add {self.ipv6(segment)}/64 dev {name} nodad",
             ]
         self.configure(*commands)
+
+    @property
+    def namespace_path(self) -> str:
+        """What `ip` takes after `netns`, to put an interface on this host."""
+        return f"/proc/{os.getpid()}/fd/{self._namespace}"
 
     def ip(self, segment: int = 0) -> str:
         return f"198.18.{segment}.{self.index + 1}"  # 198.18.0.0/15 is reserved for network tests.
@@ -108,10 +137,7 @@ class Host:
         """
         _call("setns", self._namespace, _CLONE_NEWNET)
         if own_kernel:
-            _call("unshare", _CLONE_NEWNS)
-            _call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
-            boot_id = b"/proc/sys/kernel/random/boot_id"
-            _call("mount", bytes(self._boot_id), boot_id, None, _MS_BIND, None)
+            _use_boot_id(self._boot_id)
             if self._names.exists():
                 _call("unshare", _CLONE_NEWUTS)
                 socket.sethostname(f"node{self.index}")
