@@ -31,12 +31,14 @@ void MembershipMessenger::watch(const MemberInfo& member) {
     newcomers_.erase(id);
     handlers_.onReached(id);
   };
-  const auto onLoss = [this, id, address = joinHostPort(member.ip, member.port)](
-                          net::LossReason reason, const std::string& why) {
+  const auto onLoss = [this, id, label = member.label,
+                       address = joinHostPort(member.ip, member.port)](net::LossReason reason,
+                                                                       const std::string& why) {
     if (newcomers_.erase(id) > 0 && !why.empty()) {
       logOnce("newcomer " + address,
               concat("world ", quote(localMember_.world()), ": a newcomer cannot be reached at ",
-                     address, " (", why, "); ", net::kUnreachableRemedy));
+                     address, " (", why, "); ", net::kUnreachableRemedy, " [it is ", quote(label),
+                     "]"));
     }
     watches_.erase(id);
     confirmed_.erase(id);

@@ -116,7 +116,6 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   const std::optional<store::WorldRecord>& record = report.record;
   const bool live = record && record->view && report.alive;
   isRoot_ = record && record->root.id == localMember_.info().id;
-  if (record) state_.labels[0] = (record->view ? record->view->members[0] : record->root).label;
   if (request.acceptsAnyRank()) {
     followLiveView(live ? record->view : nullptr);
     if (state_.addressChange) return;
@@ -131,6 +130,7 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   } else if (isRoot_) {
     problem_.clear();
     client_.reset();
+    state_.labels[0] = localMember_.info().label;
     if (request.size == 1) state_.view = View{0, {localMember_.info()}, state_.config};
   } else if (record && record->state == store::WorldRecord::State::kForming) {
     joinRoot(record->root);
@@ -161,6 +161,7 @@ void Rendezvous::onVacantRecord(const std::optional<store::WorldRecord>& record,
 // Members that cannot be reached look the same as members that have ended.
 void Rendezvous::onDeadView(const View& view, bool isNew) {
   const MemberInfo& first = view.members.front();
+  state_.labels[0] = first.label;
   problem_ += concat("; the rank 0 in its record cannot be reached at ", addressOf(first), "; ",
                      net::kUnreachableRemedy);
   const MemberInfo& self = localMember_.info();
@@ -196,6 +197,7 @@ void Rendezvous::onDialReport(const std::optional<DialReport>& report,
 }
 
 void Rendezvous::joinRoot(const MemberInfo& root) {
+  state_.labels[0] = root.label;
   const bool inProgress =
       client_ && (client_->stage() == Stage::kConnecting || client_->stage() == Stage::kWaiting);
   if (inProgress && root.id == rootId_) return;

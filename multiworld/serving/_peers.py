@@ -130,7 +130,7 @@ class PeerManager:
             await handle(Connection(world, peer.id))
         except mw.BrokenWorldError as error:
             if error.cause != "left":
-                _log.info("pipeline %r lost %s", self._pipeline, role)
+                _log.info("pipeline %r lost %s: %s", self._pipeline, role, error)
             if error.cause == "exited":
                 self._registry.evict(peer)
         except Exception as error:

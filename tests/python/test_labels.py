@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import json
+import logging
 import os
 import pickle
 import re
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld import serving
 from multiworld._options import Settings
 
 from formats.samples import run_command
@@ -28,6 +30,13 @@ def start_labelled(cluster, main, size, **options):
         lambda rank: main(mw.create_world("w", rank, size, address, label=LABELS[rank], **options)),
         size,
     )
+
+
+def on_log_line(callback):
+    handler = logging.Handler()
+    handler.emit = lambda record: callback(record.getMessage())
+    logging.getLogger("multiworld").addHandler(handler)
+    logging.getLogger("multiworld").setLevel(logging.INFO)
 
 
 def assert_labelled(message, *ranks):
@@ -141,6 +150,60 @@ def test_a_join_that_fails_gives_labels(cluster):
             r"claimed twice.* \[rank 1 is '(.*)'\] \[rank 1 is also '(.*)'\]$", message
         )
         assert set(found.groups()) == set(LABELS[1:3])
+
+
+def test_a_rank_that_came_and_went_has_its_label(cluster):
+    address, all_came, named = cluster.start_store(), Flags(), Flags(2)
+
+    def main(rank):
+        def check(line):
+            if "; rank 3 did not come yet" in line:
+                all_came.set()
+            if line.endswith(f"; rank 2 came and went [rank 2 is '{LABELS[2]}']"):
+                named.set(rank)
+
+        on_log_line(check)
+        mw.create_world("w", rank, 4, address, label=LABELS[rank])
+
+    members = cluster.start_ranks(main, 3)
+    all_came.wait()
+    members[2].kill()
+    named.wait()
+
+
+def test_a_rank_that_never_came_has_no_label_from_an_earlier_world(cluster, tmp_path):
+    address = f"file://{tmp_path}/store"
+
+    def earlier():
+        mw.create_world("w", 0, 1, address, label="alpha")
+        until(lambda: "formed" in run_command("status", address))
+        die()
+
+    def later():
+        with pytest.raises(mw.JoinError, match="rank 0 never came") as caught:
+            mw.create_world("w", 1, 2, address, join_timeout=0.5)
+        return str(caught.value)
+
+    cluster.start(earlier).status()
+    assert "alpha" not in cluster.start(later).result()
+
+
+def test_a_pipeline_logs_the_label_of_a_replica_that_it_loses(cluster):
+    address, lines = cluster.start_store(), []
+
+    async def call():
+        async with serving.Client("p", address) as client:
+            pending = asyncio.ensure_future(client.call(None))
+            await asyncio.to_thread(until, lambda: any("lost a replica" in each for each in lines))
+            pending.cancel()
+
+    def main():
+        on_log_line(lines.append)
+        asyncio.run(call())
+        return next(each for each in lines if "lost a replica" in each)
+
+    cluster.start(lambda: serving.serve("p", lambda _: die(), address, label="alpha"))
+    assert_labelled(cluster.start(main).result(), 0)
 
 
 def test_sub_worlds_inherit_the_label_and_keep_their_own_ranks_apart(cluster):

@@ -68,6 +68,7 @@ def test_two_members_on_one_gpu(gpus):
         error = broken_by(works, world)
         assert blame(error) == ("nccl", (1, 2))
         assert "torch.cuda.set_device" in str(error)
+        assert str(error).endswith("[rank 1 is '{}', rank 2 is '{}']".format(*error.labels))
         assert 'transport="host"' in str(error)
         assert gpu["communicators_made"] == 0
 
