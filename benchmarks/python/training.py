@@ -243,8 +243,12 @@ def speed_of_healing(transport: str) -> None:
     def member(rank: int) -> None:
         world = mw.create_world("w", rank, 2, address, transport=transport)
         tensors = torch.ones(128, 1 << 20)
-        seconds: dict[str, list[float]] = {"bare": [], "healing": []}
+        # The elements in which the newcomer differs. The spot checks miss a single one.
+        changes = {"bare": slice(None), "changed": slice(None), "equal": slice(0)}
+        changes["nearly equal"] = slice(1, 2)
+        seconds: dict[str, list[float]] = {name: [] for name in changes}
         for _, (name, times) in itertools.product(range(5), seconds.items()):
+            tensors[:, changes[name]] = rank
             replicas = Replicas(world, {"tensors": list(tensors)})
             replicas.load_state_dict(replicas.state_dict() | {"step": 1 - rank})
             dist.barrier(world.group)
@@ -254,9 +258,12 @@ def speed_of_healing(transport: str) -> None:
             else:
                 list(replicas.steps(1))
             times.append(time.perf_counter() - began)
-        bare, healing = (tensors.nbytes / statistics.median(t) / 1e9 for t in seconds.values())
-        if rank:
-            print(f"  {transport:<6}{healing:5.1f} GB/s, {healing / bare:.0%} of one bare send")
+        speeds = {name: tensors.nbytes / statistics.median(t) / 1e9 for name, t in seconds.items()}
+        bare = speeds.pop("bare")
+        for name, speed in speeds.items() if rank else ():
+            print(
+                f"  {transport:<6}{name:<14}{speed:5.1f} GB/s, {speed / bare:.0%} of one bare send"
+            )
 
     address = f"127.0.0.1:{free_port()}"
     with processes() as start:

@@ -27,15 +27,21 @@ _KEYS = 3
 _MAX_THREADS = 8
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_TYPECODES: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _PRINTABLE = (
     *(type(None), numbers.Number, enum.Enum, pathlib.PurePath, uuid.UUID),
     *(datetime.date, datetime.time, datetime.timedelta),
 )
 
 
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Returns whether host memory holds the elements as they are, in their order."""
+    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
 def memory_of(tensor: torch.Tensor) -> memoryview:
     """Returns the bytes of the elements in their order. They are a copy only where they must be."""
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous().cpu()
+    dense = tensor if _is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous().cpu()
     if not dense.nbytes:
         return memoryview(b"")
     if not dense.data_ptr():  # A subclass that only wraps other tensors.
@@ -52,15 +58,14 @@ def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
-def _spots(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.numel() > _SPOTS:
-        tensor = _as_integers(tensor)
-        stride = tensor.numel() // _SPOTS | 1  # An odd one does not stay in the same columns.
-        if tensor.is_contiguous():
-            tensor = tensor.view(-1)[::stride]
-        else:
-            tensor = tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device))
-    return tensor
+def _spots(tensor: torch.Tensor) -> bytes | memoryview:
+    stride = tensor.numel() // _SPOTS | 1  # An odd one does not stay in the same columns.
+    if stride == 1:
+        return memory_of(tensor)
+    if _is_dense(tensor) and not tensor.is_complex():  # Far cheaper than the calls below.
+        return memory_of(tensor).cast("B").cast(_TYPECODES[tensor.itemsize])[::stride].tobytes()
+    tensor = _as_integers(tensor)
+    return memory_of(tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device)))
 
 
 def condense(tensor: torch.Tensor, seed: bytes) -> torch.Tensor:
@@ -78,9 +83,9 @@ def condense(tensor: torch.Tensor, seed: bytes) -> torch.Tensor:
     return torch.stack([words.long().mul_(key).sum(1) for key in keys])
 
 
-def _hashed(tensor: torch.Tensor, reduce: Callable[[torch.Tensor], torch.Tensor]) -> bytes:
+def _hashed(tensor: torch.Tensor, read: Callable[[torch.Tensor], bytes | memoryview]) -> bytes:
     try:
-        return hashlib.sha256(memory_of(reduce(tensor))).digest()
+        return hashlib.sha256(read(tensor)).digest()
     except RuntimeError:  # Such as a full GPU. The tensor then matches no other, and is sent.
         return os.urandom(DIGEST_BYTES)
 
@@ -97,18 +102,17 @@ def spot_checks(tensors: list[torch.Tensor]) -> torch.Tensor:
 def tensor_digests(tensors: list[torch.Tensor], seed: bytes) -> torch.Tensor:
     """Hashes every bit of each tensor. The device's type matters, but the strides do not."""
 
-    def reduce(tensor: torch.Tensor) -> torch.Tensor:
+    def read(tensor: torch.Tensor) -> memoryview:
         is_large = tensor.is_cuda and tensor.nbytes > _CONDENSED_ABOVE
-        return condense(tensor, seed) if is_large else tensor
+        return memory_of(condense(tensor, seed) if is_large else tensor)
 
     # Other threads get only the tensors that need neither a copy nor the current CUDA stream.
     with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
         futures = [
-            pool.submit(_hashed, each, reduce) if each.is_cpu and each.is_contiguous() else None
-            for each in tensors
+            pool.submit(_hashed, each, read) if _is_dense(each) else None for each in tensors
         ]
         pairs = zip(tensors, futures, strict=True)
-        return _stacked([f.result() if f else _hashed(each, reduce) for each, f in pairs])
+        return _stacked([f.result() if f else _hashed(each, read) for each, f in pairs])
 
 
 def samples_digest(samples: Sequence[Any], previous: str = "") -> str:

@@ -69,11 +69,12 @@ class Source:
             raise ValueError(
                 "a stream's loader needs a batch_size, which is that of a global batch"
             )
-        self.dataset: Any = loader.dataset
+        dataset: Any = loader.dataset
+        self.dataset = dataset
         self.batch_size, self.drop_last = loader.batch_size, bool(loader.drop_last)
         self.workers, self.seed = worker_options(loader), seed_of(loader)
         stateful = stateful_class(loader)
-        self.loader_class = stateful or data.DataLoader
+        self.loader_class: Any = stateful or data.DataLoader
         self.snapshot_every = getattr(loader, "snapshot_every_n_steps", 0) if stateful else 0
         shards = getattr(self.dataset, "num_shards", None)
         self.has_shards = isinstance(shards, int) and callable(getattr(self.dataset, "shard", None))
@@ -108,8 +109,10 @@ class Source:
     def read(self, index: int, epoch: int, known: Cursor) -> Iterator[Chunk]:
         """Yields the chunks that follow `known`, and then empty ones without end."""
         reader = self._seek(index, epoch, known) if known.snapshot else None
-        if reader is None and not (reader := _Reader(self, index, epoch, None)).reaches(known):
-            raise self.mismatch(index, epoch, known)
+        if reader is None:
+            reader = _Reader(self, index, epoch, None)
+            if not reader.reaches(known):
+                raise self.mismatch(index, epoch, known)
         while True:
             yield reader.next_chunk()
 
@@ -155,14 +158,14 @@ class _Reader:
             options["drop_last"] = source.drop_last
             options["collate_fn"] = pack if options["num_workers"] else unchanged
         generator = torch.Generator().manual_seed(source.seed + epoch)
-        self._loader: Any = source.loader_class(self.dataset, generator=generator, **options)
+        self._loader = source.loader_class(self.dataset, generator=generator, **options)
         self._cursor = Cursor(start.steps, start.digest, False, start) if start else Cursor()
         self._newest = start  # The snapshot that the cursor gets once it can be verified.
         self._samples_since_newest = 0
         self._takes_snapshots = bool(source.snapshot_every)
         if start:
             self._loader.load_state_dict(_decode(start.state))
-        self._items = iter(self._loader)
+        self._items: Iterator[Any] = iter(self._loader)
         self._ahead = self._take(self._cursor.steps)
 
     def reaches(self, known: Cursor) -> bool:
@@ -187,7 +190,7 @@ class _Reader:
 
     def _take(self, step: int) -> list[Any]:
         if self._source.partitions == 1:
-            item = next(self._items, [])
+            item: Any = next(self._items, [])
             samples: list[Any] = pickle.loads(item) if isinstance(item, bytes) else item
             return samples
         turns = self._source.turns(self._index, step)

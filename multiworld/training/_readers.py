@@ -43,12 +43,14 @@ class _Group:
         self._steps: Iterator[dict[int, Chunk]] = iter(partitions)
         if _worker_count(source):
             # The worker is alone in its loader, or the dataset would split each partition again.
+            options = source.workers.copy()
+            options["num_workers"] = 1
             loader = data.DataLoader(
                 partitions,
                 batch_size=None,
                 collate_fn=pack,
                 generator=torch.Generator().manual_seed(source.seed + position.epoch),
-                **(source.workers | {"num_workers": 1}),
+                **options,
             )
             self._steps = map(pickle.loads, loader)
 
