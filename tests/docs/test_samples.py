@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import multiworld as mw
 from multiworld._extension import C
@@ -249,12 +249,27 @@ def test_training_through_a_death(cluster, sample):
     assert results(cluster.start_ranks(main, 3)[:2]) == [(1000, 2, True)] * 2
 
 
-@runs("training.md", "Sampler(")
+@runs("data.md", "Sampler(")
 def test_loading_data(cluster, sample):
     def main(world):
         names, replicas = regression(), Replicas(world)
         ddp = replicas.ddp(names["model"])
         names = sample.run(**names, replicas=replicas, ddp=ddp, DataLoader=DataLoader)
+        return replicas.step, len(names["x"]), has_learnt(names)
+
+    assert cluster.run_world(main, 2) == [(20, 128, True)] * 2
+
+
+@runs("data.md", "StatefulDataLoader(")
+def test_reading_a_stream(cluster, sample):
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return iter(regression()["dataset"])
+
+    def main(world):
+        names, replicas = regression(), Replicas(world)
+        ddp = replicas.ddp(names["model"])
+        names = sample.run(**names, replicas=replicas, ddp=ddp, stream=Stream())
         return replicas.step, len(names["x"]), has_learnt(names)
 
     assert cluster.run_world(main, 2) == [(20, 128, True)] * 2

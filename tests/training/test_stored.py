@@ -1,5 +1,6 @@
-"""Loads files that release 0.3.0 wrote on torch 2.13. Never regenerate them."""
+"""Loads files that were written on torch 2.13, format 1 by release 0.3.0. Never regenerate them."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ import multiworld as mw
 from multiworld.training import Replicas
 
 from clients.settings import forked
+from training.runs import solo_world
+from training.streams import Sharded, loader_class
 
 STORED = Path(__file__).parent / "stored"
 
@@ -30,3 +33,14 @@ def test_format_1_still_loads():
     restore, (version, *record) = mesh.__reduce_ex__(2)
     with pytest.raises(ValueError, match=r"format 2.*upgrade"):
         restore(version + 1, *record)
+
+
+@forked
+def test_a_position_in_a_stream_still_loads(caplog):
+    replicas, dataset = Replicas(solo_world()), Sharded([50, 60])
+    replicas.load_state_dict(json.loads((STORED / "stream-format-2.json").read_text()))
+    batches = replicas.batches(loader_class(True)(dataset, batch_size=32), 1)
+    assert [sorted(each.tolist()) for each, _ in batches if replicas.commit()] == [
+        sorted(each) for each in dataset.batches(32)[2:]
+    ]
+    assert not caplog.records  # The loader's state was exact.
