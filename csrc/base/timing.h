@@ -18,6 +18,10 @@ using std::chrono_literals::operator""s;
 inline constexpr int kHeartbeatsPerTimeout = 10;
 // How long members have to answer the query that finds who is late for a collective.
 inline constexpr Duration kStragglerQueryTimeout = 250ms;
+// A member that keeps the others waiting expires within a tenth after its timeout, which is four of
+// these checks. The least period bounds their cost.
+inline constexpr int kStallChecksPerTimeout = 40;
+inline constexpr Duration kMinStallCheckPeriod = 5ms;
 // Batching delay for gossip, so that a large world whose members all leave sends few messages.
 inline constexpr Duration kGossipDelay = 1ms;
 // How long a coordinator waits for replies and leave messages before it acts on their absence.

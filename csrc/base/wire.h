@@ -65,6 +65,8 @@ class Reader {
  public:
   explicit Reader(std::string_view bytes) : bytes_(bytes) {}
 
+  bool empty() const { return bytes_.empty(); }
+
   template <typename... Fields>
   Reader& into(Fields&... fields) {
     (extract(fields), ...);

@@ -99,12 +99,38 @@ ViewPtr MembershipDriver::regroup(uint64_t epoch, Time deadline, const Interrupt
   throw RegroupError(node_.view()->withLabels(refusal->why));
 }
 
+void MembershipDriver::watchStalls(StallLimits limits) {
+  const auto lock = plane_.loop.lock();
+  if (messenger_) stallWatch_.start(limits);
+}
+
+void MembershipDriver::exclude(MemberId id) {
+  const auto lock = plane_.loop.lock();
+  const int rank = session_ == nullptr ? -1 : session_->view().rankOf(id);
+  if (rank >= 0) session_->applyGossip({.excluded = {rank}});
+}
+
+std::vector<MemberId> MembershipDriver::excluded() {
+  const auto lock = plane_.loop.lock();
+  std::vector<MemberId> ids;
+  if (session_ == nullptr) return ids;
+  for (const int rank : session_->gossip().excluded()) {
+    ids.push_back(session_->view().members[rank].id);
+  }
+  return ids;
+}
+
+StallWatch::Status MembershipDriver::stallStatus() const {
+  return {session_ != nullptr && isCurrent(*session_) ? session_ : nullptr, node_.isCalling()};
+}
+
 void MembershipDriver::stop() {
   const auto lock = plane_.loop.lock();
   messenger_.reset();
   timer_ = {};
   pruneTimer_ = {};
   refreshing_ = {};
+  stallWatch_.stop();
   changed_.notify_all();
 }
 
@@ -171,6 +197,7 @@ void MembershipDriver::onStart(Session& session) {
   session_ = &session;
   pendingJoins_ = {session.rank()};
   lost_.clear();
+  stallWatch_.onNewSession();
   // Only a view that Paxos chose needs publishing. The store arbiter's is in the record already.
   const View& view = session.view();
   if (publisher_ && view.epoch > 0 && view.config.arbiter == Arbiter::kMajority &&
@@ -181,9 +208,11 @@ void MembershipDriver::onStart(Session& session) {
 }
 
 void MembershipDriver::onGossip(const Session& session, const GossipUpdate& update) {
-  if (!isCurrent(session) || (!update.failure && update.abstained.empty())) return;
+  if (!isCurrent(session)) return;
+  if (!update.failure && update.abstained.empty() && update.excluded.empty()) return;
   if (update.failure) node_.onRevoked(*update.failure);
   for (const int rank : update.abstained) node_.onAbstained(rank);
+  for (const int rank : update.excluded) node_.onExcluded(rank);
   stepSoon();
 }
 

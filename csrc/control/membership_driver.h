@@ -9,6 +9,7 @@
 #include "control/membership_messenger.h"
 #include "control/record_publisher.h"
 #include "control/session.h"
+#include "control/stall_watch.h"
 #include "control/store_loss_log.h"
 #include "membership/membership_node.h"
 
@@ -45,6 +46,14 @@ class MembershipDriver final : private Observer {
   // EvictedError with a clause that gives the reason, or whatever `interrupt` throws.
   ViewPtr regroup(uint64_t epoch, Time deadline, const Interrupt& interrupt);
 
+  // See StallWatch. setPaused() takes no lock.
+  void watchStalls(StallLimits limits);
+  void setPaused(bool isPaused) { stallWatch_.setPaused(isPaused); }
+
+  // Has the next view leave out the member with this id, without waiting for it.
+  void exclude(MemberId id);
+  std::vector<MemberId> excluded();
+
   // Stops taking part in view changes. Call this before the last session leaves: only a member that
   // can no longer vote may abstain.
   void stop();
@@ -61,6 +70,7 @@ class MembershipDriver final : private Observer {
   bool onLeave(const Session& session) override;
 
   bool isCurrent(const Session& session) const;
+  StallWatch::Status stallStatus() const;
   bool isRecordKeeper() const;
   bool checkRecord(const store::RecordRefresher::Done& done);
   bool noteRecordState(store::RecordState state);
@@ -76,6 +86,7 @@ class MembershipDriver final : private Observer {
   // Guarded by the loop's lock.
   std::shared_ptr<LocalMember> localMember_;
   MembershipNode node_;
+  StallWatch stallWatch_{plane_, [this] { return stallStatus(); }};
   Subscription observing_;
   std::optional<MembershipMessenger> messenger_;  // Empty once the driver has stopped.
   std::optional<RecordPublisher> publisher_;

@@ -35,6 +35,7 @@ class Session {
   ~Session() { leave(); }
 
   const View& view() const { return view_; }
+  const std::string& world() const { return world_; }
   int rank() const { return rank_; }
   const EpochStatus& status() const { return status_; }
   Duration heartbeatTimeout() const { return heartbeatTimeout_; }
@@ -59,6 +60,9 @@ class Session {
 
   // Merges `update`, and forwards and acts on what is new in it. The caller holds the loop's lock.
   void applyGossip(const GossipUpdate& update);
+
+  // The caller holds the loop's lock.
+  const GossipState& gossip() const { return gossip_; }
 
   void openLink(int peer, Lane lane);
 

@@ -1,6 +1,7 @@
 #include "membership/coordinator.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "base/text.h"
 #include "base/timing.h"
@@ -103,6 +104,14 @@ std::vector<Participant> Coordinator::participants() const {
   for (const int rank : peers_.suspected) all[rank].suspected = true;
   for (const auto& [rank, state] : peers_.lost) all[rank].state = state;
   for (const int rank : peers_.abstained) all[rank].state = MemberState::kDead;
+
+  // An excluded member is left out even if it calls, unless nobody else could carry on.
+  const bool hasOthers = std::ranges::any_of(std::views::iota(0, view_->size()), [&](int rank) {
+    return all[rank].state != MemberState::kDead && !peers_.excluded.contains(rank);
+  });
+  for (const int rank : peers_.excluded) {
+    if (hasOthers) all[rank].state = MemberState::kDead;
+  }
   return all;
 }
 

@@ -17,6 +17,7 @@ struct PeerStates {
   std::map<int, MemberState> lost;  // Found kSilent or kDead by this member's own watches.
   std::set<int> suspected;    // Blamed for the revoke, or not answering this member's check-ins.
   std::set<int> abstained;    // Left without voting, and so no longer voters (paxos.h).
+  std::set<int> excluded;     // Dropped for keeping the others waiting. This member may be one.
   std::set<int> conflicting;  // Possibly alive, but unable to share an epoch with this member.
 
   bool isAvailable(int rank) const { return !lost.contains(rank) && !abstained.contains(rank); }

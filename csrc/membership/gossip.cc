@@ -24,6 +24,9 @@ std::string GossipUpdate::encode() const {
   if (stragglerQuery) out.put(stragglerQuery->number, stragglerQuery->present);
   out.put(abstained, static_cast<uint32_t>(pendingJoins.size()));
   for (const PendingJoins& joins : pendingJoins) out.put(joins.rank, joins.version, joins.waiting);
+  if (activities.empty() && excluded.empty()) return out.take();  // Most worlds never have these.
+  out.put(excluded, static_cast<uint32_t>(activities.size()));
+  for (const Activity& each : activities) out.put(each.rank, each.version, each.called, each.state);
   return out.take();
 }
 
@@ -50,6 +53,13 @@ GossipUpdate GossipUpdate::decode(std::string_view bytes, int size) {
     if (joins.rank < 0 || joins.rank >= size || joins.waiting > kMaxMembers) {
       throw ProtocolError("a count of newcomers is impossible");
     }
+  }
+  if (in.empty()) return update;
+  update.excluded = readRanks(in, size);
+  for (auto count = in.get<uint32_t>(); count > 0; --count) {
+    Activity& each = update.activities.emplace_back();
+    in.into(each.rank, each.version, each.called, each.state);
+    if (each.rank < 0 || each.rank >= size) throw ProtocolError("an activity has a bad rank");
   }
   return update;
 }
@@ -79,7 +89,22 @@ GossipUpdate GossipState::merge(const GossipUpdate& update, uint64_t called) {
   if (update.stragglerQuery && !failure_ && mergeQuery(*update.stragglerQuery, called)) {
     fresh.stragglerQuery = unsent_.stragglerQuery = stragglerQuery_;
   }
+  mergeStalls(update, fresh);
   return fresh;
+}
+
+void GossipState::mergeStalls(const GossipUpdate& update, GossipUpdate& fresh) {
+  for (const Activity& each : update.activities) {
+    const auto known = activities_.find(each.rank);
+    if (known != activities_.end() && each.version <= known->second.version) continue;
+    fresh.activities.push_back(activities_[each.rank] = each);
+    unsent_.activities.push_back(each);
+  }
+  for (const int rank : update.excluded) {
+    if (!excluded_.insert(rank).second) continue;
+    fresh.excluded.push_back(rank);
+    unsent_.excluded.push_back(rank);
+  }
 }
 
 // Adds this member's answer, and returns whether the query changed. Queries for different
@@ -98,6 +123,8 @@ GossipUpdate GossipState::takeUnsent() {
 
 GossipUpdate GossipState::snapshot() const {
   GossipUpdate update{.failure = failure_, .stragglerQuery = stragglerQuery_, .inUse = inUse_};
+  update.excluded.assign(excluded_.begin(), excluded_.end());
+  for (const auto& [rank, each] : activities_) update.activities.push_back(each);
   update.abstained.assign(abstained_.begin(), abstained_.end());
   for (const auto& [rank, joins] : pendingJoins_) update.pendingJoins.push_back(joins);
   for (int rank = 0; std::cmp_less(rank, departed_.size()); ++rank) {
@@ -118,6 +145,17 @@ int GossipState::waiting() const {
     if (!lost && !departed_[rank]) total += joins.waiting;
   }
   return static_cast<int>(std::min<uint64_t>(total, kMaxMembers));
+}
+
+std::vector<Activity> GossipState::activities() const {
+  std::vector<Activity> others;
+  for (int rank = 0; std::cmp_less(rank, departed_.size()); ++rank) {
+    const bool lost = failure_ && failure_->isLossOf(rank);
+    if (rank == rank_ || lost || departed_[rank] || excluded_.contains(rank)) continue;
+    const auto known = activities_.find(rank);
+    others.push_back(known == activities_.end() ? Activity{rank} : known->second);
+  }
+  return others;
 }
 
 std::vector<int> GossipState::stragglers() const {

@@ -30,6 +30,19 @@ struct PendingJoins {
   bool operator==(const PendingJoins&) const = default;
 };
 
+// What the program of member `rank` is doing (stall_detector.h). The highest version is the latest.
+struct Activity {
+  // The values are part of the wire protocol.
+  enum class State : uint8_t { kPaused, kRunning, kRegrouping, kCount };
+
+  int rank = 0;
+  uint64_t version = 0;
+  uint64_t called = 0;  // The number of collectives that it has called.
+  State state = State::kPaused;
+
+  bool operator==(const Activity&) const = default;
+};
+
 // Facts about one epoch, in the form that members send each other.
 struct GossipUpdate {
   std::optional<Failure> failure{};
@@ -39,6 +52,8 @@ struct GossipUpdate {
   std::vector<PendingJoins> pendingJoins{};
   // Whether `failure` arose while a program was using the epoch, rather than during its start.
   bool inUse = false;
+  std::vector<Activity> activities{};
+  std::vector<int> excluded{};  // The ranks that the next view leaves out without waiting for them.
 
   bool empty() const { return *this == GossipUpdate{}; }
 
@@ -71,10 +86,16 @@ class GossipState {
   // The number of newcomers that wait for admission at members that are neither lost nor gone.
   int waiting() const;
 
+  // The activity of every other member that is not known to be gone. One that has reported none
+  // counts as paused.
+  std::vector<Activity> activities() const;
+
   const std::vector<bool>& departed() const { return departed_; }
+  const std::set<int>& excluded() const { return excluded_; }
   bool failedInUse() const { return inUse_; }
 
  private:
+  void mergeStalls(const GossipUpdate& update, GossipUpdate& fresh);
   bool mergeQuery(const StragglerQuery& query, uint64_t called);
 
   int rank_;
@@ -84,6 +105,8 @@ class GossipState {
   std::optional<StragglerQuery> stragglerQuery_;
   std::set<int> abstained_;
   std::map<int, PendingJoins> pendingJoins_;
+  std::map<int, Activity> activities_;
+  std::set<int> excluded_;
   GossipUpdate unsent_;
 };
 

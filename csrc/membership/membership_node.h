@@ -83,6 +83,7 @@ class MembershipNode {
   // Events from the Session of the current epoch.
   void onRevoked(const Failure& failure);
   void onAbstained(int rank);
+  void onExcluded(int rank) { peers_.excluded.insert(rank); }
   void onConflict(int rank);
 
   // The store arbiter's answer to a proposal. `epoch` is the epoch in which it was made.

@@ -130,6 +130,15 @@ void bindWorld(py::module_& module) {
                        ? std::nullopt
                        : std::optional(std::chrono::duration<double>(timeout).count());
           })
+      .def(
+          "watch_stalls",
+          [](World& world, double timeout, double warnAfter) {
+            world.watchStalls({fromSeconds(timeout), fromSeconds(warnAfter)});
+          },
+          WithoutGil())
+      .def("set_paused", &World::setPaused)
+      .def("exclude", &World::exclude, WithoutGil())
+      .def("excluded", &World::excluded, WithoutGil())
       .def("add_child", &World::addChild, WithoutGil())
       .def("abort", &World::abort, WithoutGil())
       .def("destroy", &World::destroy, WithoutGil());

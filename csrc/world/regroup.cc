@@ -40,6 +40,23 @@ void World::regroup(Duration timeout, const Interrupt& interrupt) {
   }
 }
 
+void World::watchStalls(StallLimits limits) {
+  if (membership_ && !runtime_.isInherited()) membership_->watchStalls(limits);
+}
+
+void World::setPaused(bool isPaused) {
+  if (membership_) membership_->setPaused(isPaused);
+}
+
+void World::exclude(MemberId id) {
+  if (membership_ && !runtime_.isInherited()) membership_->exclude(id);
+}
+
+std::vector<MemberId> World::excluded() {
+  if (!membership_ || runtime_.isInherited()) return {};
+  return membership_->excluded();
+}
+
 void World::changeMembers(const std::function<void()>& change) {
   if (regrouping_.exchange(true)) {
     throw RegroupError("another thread of this member is regrouping it");

@@ -55,6 +55,13 @@ class World : public std::enable_shared_from_this<World> {
   // RegroupError. An EvictedError destroys the world.
   void regroup(Duration timeout, const Interrupt& interrupt = {});
 
+  // These find and drop members that keep the others waiting (control/stall_watch.h). They do
+  // nothing in a fake world or a forked child.
+  void watchStalls(StallLimits limits);
+  void setPaused(bool isPaused);
+  void exclude(MemberId id);
+  std::vector<MemberId> excluded();
+
   // For callers that choose the members themselves. Each member gives its handle to all the others.
   // All then call reconfigure() with the handles in rank order, and a `uuid` not used before.
   std::string handle() const;

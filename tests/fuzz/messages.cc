@@ -76,6 +76,7 @@ const Target kGossip(
       return Inputs{joined(
           {GossipState(0, kWorldSize).newStragglerQuery(4).encode(),
            GossipUpdate{.departed = {2}, .abstained = {2}, .pendingJoins = {{3, 1, 5}}}.encode(),
+           GossipUpdate{.activities = {{4, 1, 9}}, .excluded = {4}}.encode(),
            GossipUpdate{Failure{Cause::kSilent, {3}, "rank 3 has been silent"}}.encode()})};
     },
     [](std::string_view input) {
