@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import dataclasses
 import inspect
+import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from datetime import timedelta
@@ -14,13 +15,13 @@ import torch
 import torch.distributed as dist
 
 from multiworld._checks import integer, seconds
+from multiworld._signals import on_signal
 from multiworld.serving._peers import PeerManager
 from multiworld.serving._pool import TRIES
 from multiworld.serving._record import Member
 from multiworld.serving._replica import Replica
 from multiworld.serving._runner import Runner
 from multiworld.serving._settings import connection_settings, pipeline_name
-from multiworld.serving._sigterm import on_sigterm
 
 _WINDOW_PER_STAGE = 8
 # How long Python's exit waits for a worker on a daemon thread to close its connections.
@@ -105,7 +106,10 @@ def serve(
         if peers.refusal.done():
             raise ValueError(peers.refusal.result())
 
-    with on_sigterm(drain.set), _loop_thread(run_connections(), stop.set, runner.stop):
+    with (
+        on_signal(signal.SIGTERM, drain.set),
+        _loop_thread(run_connections(), stop.set, runner.stop),
+    ):
         runner.run_jobs()
 
 

@@ -1,6 +1,7 @@
 """One attempt at a step, and the interface between it and the DDP and HSDP wrappers."""
 
 import contextlib
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Protocol
@@ -85,6 +86,7 @@ class Attempt:
         self.data = 0  # A digest of the global batch, if `batches()` has loaded it.
         self.reductions = 0  # How many averages over the replicas have started.
         self.digest = 0  # Identifies what they averaged, and in which order.
+        self.waited = 0.0  # The seconds for which the host has waited for averages.
         self.has_unaveraged = False  # Set by `find_unaveraged`.
         self._pending_sizes: set[int] = set()  # The sizes of the batches that await a backward.
         self._conflicting_sizes: set[int] = set()  # Different sizes that shared one backward.
@@ -177,11 +179,14 @@ class Attempt:
     @contextlib.contextmanager
     def tolerating_failure(self) -> Iterator[None]:
         """Suppresses the errors of a broken world, which `commit()` reports by returning False."""
+        began = time.perf_counter()
         try:
             yield
         except RuntimeError:  # A future wraps the errors of its callbacks in this type.
             if not (self.is_open and self.world.error):
                 raise
+        finally:
+            self.waited += time.perf_counter() - began
 
 
 class AttemptGroup(PythonGroup):

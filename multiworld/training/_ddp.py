@@ -178,7 +178,8 @@ class ElasticDDP(ReplaceableReducerDDP):
         self._broadcast_buffers_now()
 
     def _discard_attempt(self) -> None:
-        """Does nothing, since the next attempt runs in a new epoch, with a new reducer."""
+        """Has the next attempt start with a new reducer, even if a skip has kept the epoch."""
+        self._epoch = -1
 
     def _unreduced_gradients(self) -> list[torch.Tensor]:
         parameters = self.parameters() if self._is_accumulating else ()

@@ -1,8 +1,12 @@
 """Tracks a replica's step, decides whether an attempt commits, and heals replicas that lag."""
 
+import contextlib
+import enum
 import functools
 import logging
+import math
 import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,36 +15,62 @@ import multiworld as mw
 from multiworld._codec.manifest import MismatchError
 from multiworld.training import _status
 from multiworld.training._attempt import Attempt
-from multiworld.training._comparison import DriftDetector
+from multiworld.training._comparison import DriftDetector, measure_gradients
 from multiworld.training._device import gpu_of, mark_end_of_attempt
 from multiworld.training._position import SAME_DATA
 from multiworld.training._quorum import Quorum
 from multiworld.training._shards import Shards
 from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
+from multiworld.training._stats import Stats
 from multiworld.training._status import Divergence, Status, SyncState
 from multiworld.training._transfer import Peer, receive_state, send_state
+from multiworld.training._upkeep import Upkeep
 from multiworld.training._vote import Ballot, VoteResult, extremes, vote
 
 _log = logging.getLogger("multiworld.training")
 
 
+class Outcome(enum.Enum):
+    COMMITTED = enum.auto()
+    SKIPPED = enum.auto()  # The step is over, and nothing of it is applied.
+    DROPPED = enum.auto()  # A sync follows, which decides whether the step is repeated.
+
+
 class Progress:
     def __init__(
-        self, world: mw.World, shards: Shards, quorum: Quorum, state: State, attempt: Attempt
+        self,
+        world: mw.World,
+        shards: Shards,
+        quorum: Quorum,
+        state: State,
+        attempt: Attempt,
+        upkeep: Upkeep,
     ) -> None:
         self._world, self._shards, self._quorum = world, shards, quorum
-        self._state, self._attempt = state, attempt
+        self._state, self._attempt, self._upkeep = state, attempt, upkeep
         self.step = 0
+        # The step at which the loop ends. A stream's is infinite until its last batch is read.
+        self.total: Callable[[], float] = lambda: 0
         self.sync_state = SyncState.NEW
         self.trained: list[tuple[str, torch.Tensor]] = []  # Caches `State.trained_parameters()`.
+        self.stats = Stats()
         self._seniority = 0
         self._drift = DriftDetector()
+        self._has_skipped = False  # Whether the previous step was skipped.
+        self._rejected_step = -1  # The last step that this replica rejected in a vote that failed.
 
-    def commit(self, is_last_step: bool) -> bool:
-        """Ends the attempt, and returns whether its step commits."""
+    @property
+    def is_finished(self) -> bool:
+        return self.step >= self.total()
+
+    def commit(self, ok: bool) -> Outcome:
+        """Ends the attempt."""
         attempt, quorum = self._attempt, self._quorum
-        unaveraged = attempt.find_unaveraged(self.trained)
+        pace = self.stats.end_work(attempt.waited)
+        if not ok:  # The program may have given up in the middle of its backward.
+            attempt.discard()
+        unaveraged = attempt.find_unaveraged(self.trained) if ok else []
 
         def finish() -> None:
             attempt.finish()
@@ -52,68 +82,130 @@ class Progress:
             self._drift.observe(self.step, self.trained)
             changes = self._drift.measurements()
             ballot = Ballot(attempt.batch_size, attempt.digest, changes, self.trained, unaveraged)
-            ballot = ballot._replace(data=attempt.data)
-            result = vote(quorum, self._shards, ballot, is_last_step)
+            ballot = ballot._replace(data=attempt.data, rejects=not ok, pace=pace)
+            # The last step ends with a sync, so that nobody leaves while a vote is in doubt.
+            wants_sync = self.step + 1 >= self.total() or self._upkeep.wants_sync(self.step + 1)
+            result = vote(quorum, self._shards, ballot, wants_sync)
             if not result.divergence:
                 result = result._replace(value=ballot.digest)
+        if result.is_rejected:
+            return self._end_step(Outcome.SKIPPED)
+        if not result.completed and self._shards.max([not ok])[0]:
+            self._rejected_step = self.step
+            return Outcome.DROPPED
+        if result.slowest is not None:
+            self.stats.slowest = quorum.labels[result.slowest]
+        return (
+            self._end_step(Outcome.COMMITTED)
+            if self._commits(result, unaveraged)
+            else Outcome.DROPPED
+        )
+
+    def sync(self) -> None:
+        """Regroups and heals until all replicas hold the same state, or this one is drained."""
+        quorum, fingerprint = self._quorum, 0
+        is_new = self.sync_state == SyncState.NEW
+        with quorum.watchdog.paused() if is_new else contextlib.nullcontext():
+            if is_new:
+                quorum.wait_for_shards()
+                with leaving_on_error(self._world):
+                    fingerprint = self._shards.max([self._state.fingerprint()])[0]
+            own = functools.partial(self._own_status, False, fingerprint)
+            while not self._act_on(quorum.exchange_status(own)):
+                pass
+        if not self._upkeep.drain.has_left:
+            self.trained = self._state.trained_parameters()
+            self._attempt.reset()
+            quorum.finish_sync()
+
+    def _commits(self, result: VoteResult, unaveraged: list[int]) -> bool:
         if not result.is_ready:
             # A replica that skips DDP's reductions causes a mismatch with its next collective.
-            is_bypassed = bool(unaveraged) and attempt.is_bypassed()
+            is_bypassed = bool(unaveraged) and self._attempt.is_bypassed()
             if not all(self._shards.max([is_bypassed, self._is_blamed_for_mismatch()])):
                 return False
             result = result._replace(divergence=Divergence.BYPASSED)
-        if result.divergence or not result.completed:
-            name = result.name or (self.trained[unaveraged[0]][0] if unaveraged else "")
-            if not self._resolve(result._replace(name=name)):
-                return False
+        if result.completed and not result.divergence:
+            return True
+        name = result.name or (self.trained[unaveraged[0]][0] if unaveraged else "")
+        return self._resolve(result._replace(name=name))
+
+    def _end_step(self, outcome: Outcome) -> Outcome:
+        self._has_skipped = outcome == Outcome.SKIPPED
+        if self._has_skipped:
+            self.stats.skips += 1
+            losses = self._upkeep.losses.count(self.step)
+            cost = f", which has cost {losses} replica{'s' * (losses > 1)}" if losses else ""
+            _log.warning("skipped step %d of world %r%s", self.step, self._world.name, cost)
+        else:
+            self.stats.steps += 1
+            self._seniority = min(self._seniority + 1, _status.MAX_SENIORITY)
+        self._upkeep.losses.end_step(self.step, self._has_skipped)
         self.step += 1
-        self._seniority = min(self._seniority + 1, _status.MAX_SENIORITY)
-        quorum.reset_failed_epochs()
-        attempt.reset()
-        return True
+        self._quorum.reset_failed_epochs()
+        self._attempt.reset()
+        return outcome
 
-    def sync(self) -> None:
-        """Regroups and heals until all replicas hold the same state.
+    def _act_on(self, statuses: Sequence[Status]) -> bool:
+        """Does what one status exchange calls for, and returns whether the sync is over."""
+        quorum, upkeep, rank = self._quorum, self._upkeep, self._quorum.rank
+        if any(each.ready for each in statuses):
+            return False  # Those replicas must first apply or drop their gradients.
+        if (restorer := upkeep.select_restorer(statuses)) is not None:
+            if restorer == rank:
+                with quorum.watchdog.paused():
+                    self.sync_state = SyncState.STALE
+                    self._adopt(upkeep.restore())
+                    self._shards.max([0])  # No shard's clock runs while another still loads.
+            return False
+        if (skipped := _status.select_skipped_step(statuses)) is not None:
+            if (self.sync_state, self.step) == (SyncState.CURRENT, skipped):
+                self._end_step(Outcome.SKIPPED)
+            return False
+        if not (donors := _status.select_donors(statuses)):
+            self._world.destroy()
+            raise mw.RegroupError(
+                f"every replica that held the state of world {self._world.name!r} is gone:"
+                " restart from a checkpoint"
+            )
+        quorum.is_suspect = rank in _status.select_suspects(statuses)
+        upkeep.count_losses(statuses, donors)
+        if rank in donors:
+            self.sync_state = SyncState.CURRENT
+        elif self.step != statuses[donors[0]].step:
+            self.sync_state = SyncState.STALE
+        if len(donors) < len(statuses):
+            self._heal_some(statuses, donors)
+            return False
+        # A replica that starts a run alone has yet to report what the step cost an earlier run.
+        return statuses[0].sync_state == SyncState.CURRENT and upkeep.settle(statuses)
 
-        In each round every donor heals one replica, so the number of donors doubles.
-        """
-        quorum, fingerprint = self._quorum, 0
-        if self.sync_state == SyncState.NEW:
-            quorum.wait_for_shards()
-            with leaving_on_error(self._world):
-                fingerprint = self._shards.max([self._state.fingerprint()])[0]
-        while True:
-            statuses = quorum.exchange_status(self._own_status(False, fingerprint))
-            if any(each.ready for each in statuses):
-                continue  # Those replicas must first apply or drop their gradients.
-            if not (donors := _status.select_donors(statuses)):
-                self._world.destroy()
-                raise mw.RegroupError(
-                    f"every replica that held the state of world {self._world.name!r} is gone:"
-                    " restart from a checkpoint"
-                )
-            rank, step = quorum.rank, statuses[donors[0]].step
-            quorum.is_suspect = rank in _status.select_suspects(statuses)
-            if rank in donors:
-                self.sync_state = SyncState.CURRENT
-            elif self.step != step:
-                self.sync_state = SyncState.STALE
-            recipients = [each for each in range(len(statuses)) if each not in donors]
-            if not recipients:
-                self.trained = self._state.trained_parameters()
-                self._attempt.reset()
-                return quorum.finish_sync()
-            for donor, recipient in zip(donors, recipients, strict=False):
-                if rank == donor:
-                    send = functools.partial(send_state, self._state, quorum.peer(recipient))
-                    quorum.try_on_all_shards(send, "a transfer failed")
-                elif rank == recipient:
-                    self._heal(quorum.peer(donor), step)
+    def _heal_some(self, statuses: Sequence[Status], donors: Sequence[int]) -> None:
+        """Has every donor heal one replica, so that the number of donors doubles."""
+        quorum = self._quorum
+        recipients = [each for each in range(len(statuses)) if each not in donors]
+        if any(statuses[each].seniority for each in donors):  # Otherwise the run only starts.
+            self.stats.heals += min(len(donors), len(recipients))
+        for donor, recipient in zip(donors, recipients, strict=False):
+            if quorum.rank in (donor, recipient):
+                with quorum.watchdog.paused():
+                    if quorum.rank == donor:
+                        send = functools.partial(send_state, self._state, quorum.peer(recipient))
+                        quorum.try_on_all_shards(send, "a transfer failed")
+                    else:
+                        self._heal(quorum.peer(donor), statuses[donor].step)
+                        self._shards.max([0])  # No shard's clock runs while another still loads.
+
+    def _adopt(self, step: int) -> None:
+        self.step, self.sync_state = step, SyncState.CURRENT
+        self._has_skipped, self._rejected_step = False, -1
 
     def _own_status(self, ready: bool, fingerprint: int = 0) -> Status:
         attempt = self._attempt
         fields = self.sync_state, self.step, ready, fingerprint, self._seniority, attempt.reductions
-        return Status(*fields, attempt.has_unaveraged, value=attempt.digest)
+        own = Status(*fields, attempt.has_unaveraged, value=attempt.digest)
+        own = own._replace(skipped=self._has_skipped, rejects=self._rejected_step == self.step)
+        return self._upkeep.report(own, self.is_finished)
 
     def _is_blamed_for_mismatch(self) -> bool:
         error = self._world.error
@@ -138,8 +230,12 @@ class Progress:
                 f"the shards of this replica shared out different batches in step {self.step}."
                 f" {SAME_DATA}"
             )
-        own = self._own_status(True)._replace(divergence=result.divergence, value=result.value)
-        statuses = self._quorum.exchange_status(own)
+        not_finite = not all(math.isfinite(each.value) for each in measure_gradients(self.trained))
+        statuses = self._quorum.exchange_status(
+            lambda: self._own_status(True)._replace(
+                divergence=result.divergence, value=result.value, not_finite=not_finite
+            )
+        )
         own = statuses[self._quorum.rank]  # This one combines all shards of the replica.
         if _status.should_commit(own, statuses):
             return True
@@ -201,7 +297,7 @@ class Progress:
                 )
             if received:
                 self._state.load(values)
-                self.step, self.sync_state = step, SyncState.CURRENT
+                self._adopt(step)
                 _log.info("healed to step %d in %.3f s", step, time.monotonic() - began)
         except Exception:
             self._world.destroy()

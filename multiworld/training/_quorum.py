@@ -8,6 +8,7 @@ collective the shards compare results, and it counts only if it succeeded in all
 rest of the protocol can therefore treat a replica as one process.
 """
 
+import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ import multiworld as mw
 from multiworld.training._shards import Shards, wait_polling
 from multiworld.training._status import Status, SyncState
 from multiworld.training._transfer import Peer
+from multiworld.training._watchdog import Watchdog
 
 # After this many failed epochs in a row among the same members, the program must be the cause.
 _MAX_FAILED_EPOCHS = 20
@@ -41,8 +43,11 @@ class _Message(NamedTuple):
 
 
 class Quorum:
-    def __init__(self, world: mw.World, shards: Shards) -> None:
-        self._world, self._shards = world, shards
+    def __init__(self, world: mw.World, shards: Shards, watchdog: Watchdog) -> None:
+        self._world, self._shards, self.watchdog = world, shards, watchdog
+        # The id and the label of each replica's member of this world, as of the last exchange.
+        self.members: list[str] = []
+        self.labels: list[str] = []
         self.needs_sync = True  # Whether a status exchange is due. Equal on all of the shards.
         self._needs_regroup = False  # Whether to regroup before it, even if the world is healthy.
         # After any shard's world regroups, a new replica may have only some of its shards admitted.
@@ -102,31 +107,35 @@ class Quorum:
             return False
         return True
 
-    def vote(self, values: Sequence[int], is_last_step: bool) -> list[int] | None:
-        """Returns each value's maximum over this world, or None if any shard's vote failed."""
+    def vote(self, values: Sequence[int], wants_sync: bool) -> list[int] | None:
+        """Returns each value's maximum over this world, or None if any shard's vote failed.
+
+        If any process `wants_sync`, a status exchange follows the step.
+        """
         world = self._world
-        numbers = [world.waiting, is_last_step, *values]
+        numbers = [world.waiting, wants_sync, *values]
         ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         counted = self._succeeds(lambda: dist.all_reduce(ballot, dist.ReduceOp.MAX, world.group))
-        waiting, last, *reduced = ballot.tolist()
-        failed, lacks_newcomer, last = self._shards.max([not counted, not waiting, bool(last)])
+        waiting, wanted, *reduced = ballot.tolist()
+        failed, lacks_newcomer, wanted = self._shards.max([not counted, not waiting, bool(wanted)])
         if failed:
             self.abort("a vote failed")
             return None
         self._needs_regroup = not lacks_newcomer  # Admit once a newcomer waits in every world.
-        # The last step ends with a sync, so that nobody leaves while another's vote is in doubt.
-        self.needs_sync = bool(self._needs_regroup or last)
+        self.needs_sync = bool(self._needs_regroup or wanted)
         return reduced
 
     def reset_failed_epochs(self) -> None:
         self._failed_epochs = 0
 
-    def exchange_status(self, own: Status) -> list[Status]:
+    def exchange_status(self, own: Callable[[], Status]) -> list[Status]:
         """Regroups until every replica has reported, and returns the statuses by replica rank."""
         while True:
+            self._exclude_partial_replicas()
             if self._world.error or self._needs_regroup:
                 self._regroup()
-            if (statuses := self._try_exchange(own)) is not None:
+            self._exclude_partial_replicas()
+            if (statuses := self._try_exchange(own())) is not None:
                 return statuses
             self.abort("a status exchange failed")
 
@@ -166,6 +175,20 @@ class Quorum:
                 ) from error
         self._needs_regroup, self._may_have_partial_replicas = False, True
         world.regroup(self._late_shard_timeout() if world.epoch == self._late_shard_epoch else None)
+
+    def _exclude_partial_replicas(self) -> None:
+        """Drops a replica from this world at once if another shard's world has dropped it.
+
+        Its shard here is blocked by the one that hangs, and would cost a second `step_timeout`.
+        """
+        if self._shards.count == 1 or self.watchdog.timeout == math.inf or not self.members:
+            return
+        present = set(self._world.members) - self.watchdog.excluded()
+        gone = self._shards.max([each not in present for each in self.members], self._service_world)
+        for member in present.intersection(itertools.compress(self.members, gone)):
+            if member in self._world.members:
+                self.watchdog.exclude(member)
+                self._world.abort("another shard of a replica has been dropped")
 
     def _late_shard_timeout(self) -> float:
         """Returns how long a regroup that admits a late shard waits for members that do not call.
@@ -207,6 +230,7 @@ class Quorum:
         self._may_have_partial_replicas |= bool(regrouped)
 
         self._active_epoch, epoch, world_rank = world.epoch, world.epoch, world.rank
+        members, labels = world.members, [world._core.epoch.label(r) for r in range(world.size)]
         mine = _Message(shards.index, shards.count, leader_rank, leader_id, own)
         messages = self._all_gather(mine)
         # The exchange counts only if all shards have heard the same from the same replicas.
@@ -220,6 +244,7 @@ class Quorum:
             world.abort("a shard regrouped during a status exchange")
         self._synced_epoch, self._rank = world.epoch, order.index(world_rank)
         self._world_ranks_epoch, self._world_ranks = epoch, order
+        self.members, self.labels = ([each[rank] for rank in order] for each in (members, labels))
         if messages.count(mine) > 1:  # A fake world echoes this message, and has nobody to heal.
             return [own._replace(sync_state=SyncState.CURRENT)] * len(messages)
         return [messages[rank].status for rank in order]

@@ -1,7 +1,9 @@
 """`Replicas`, the public interface of fault-tolerant training."""
 
+import contextlib
 import logging
 import math
+import time
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
@@ -14,25 +16,37 @@ from torch.utils.data import DataLoader
 
 import multiworld as mw
 from multiworld._c10d.private.training.rollback import BufferSnapshot, reset_scaler
-from multiworld._checks import large_integer
+from multiworld._checks import Seconds, large_integer
 from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._batches import Batches, Loop
+from multiworld.training._checkpoints import Checkpoints
 from multiworld.training._ddp import ElasticDDP
 from multiworld.training._device import bind_to_state
+from multiworld.training._drain import Drain, Signals
 from multiworld.training._hsdp import Hsdp, require_hsdp
 from multiworld.training._mesh import MeshRoot, create_mesh
-from multiworld.training._progress import Progress
+from multiworld.training._progress import Outcome, Progress
 from multiworld.training._quorum import Quorum
 from multiworld.training._shards import Shards
 from multiworld.training._startup import BackgroundRegroup, leaving_on_error
 from multiworld.training._state import State
 from multiworld.training._status import SyncState
+from multiworld.training._upkeep import Upkeep
+from multiworld.training._watchdog import Watchdog
 
 _FORMAT, _STREAM_FORMAT = 1, 2
 _LOCAL_DDP_OPTIONS = "device_ids", "output_device"  # These may differ between replicas.
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _log = logging.getLogger("multiworld.training")
+
+
+def _truth(ok: object) -> bool:
+    """Refuses what is true or false by accident, such as a loss, or None from a missing return."""
+    value = ok.item() if hasattr(ok, "item") and math.prod(getattr(ok, "shape", ())) == 1 else ok
+    if not isinstance(value, bool):
+        raise TypeError(f"ok must be a bool, or a tensor of one bool, not {ok!r}")
+    return value
 
 
 class Replicas:
@@ -44,6 +58,10 @@ class Replicas:
         state: What a newcomer must copy: objects with `state_dict` and `load_state_dict`, tensors,
             and plain data. The mapping is kept, not copied, and may grow until the first step.
         replica: The world of this replica's processes, if they are not the default group.
+        step_timeout: How long this replica may keep the others waiting before they drop it.
+        checkpoints: Where to save the state, and to resume from if no live replica holds it.
+        skip_after: Skip a step once it has cost this many replicas.
+        drain_on: A signal, or several, on which this replica leaves after the next commit.
     """
 
     def __init__(
@@ -52,6 +70,10 @@ class Replicas:
         state: MutableMapping[str, Any] | None = None,
         *,
         replica: mw.World | None = None,
+        step_timeout: Seconds | None = None,
+        checkpoints: Checkpoints | None = None,
+        skip_after: int | None = None,
+        drain_on: Signals = None,
     ) -> None:
         if not isinstance(world, mw.World):
             raise TypeError(f"world must be a multiworld.World, not {world!r}")
@@ -65,20 +87,25 @@ class Replicas:
         world._state.may_hold_shards = False  # Models and state sharded over it are refused.
         self._state = State({} if state is None else state)
         self._shards = Shards(world)
-        self._quorum = Quorum(world, self._shards)
+        self._watchdog, self._drain = Watchdog(world, step_timeout), Drain(drain_on)
+        self._quorum = Quorum(world, self._shards, self._watchdog)
+        parts = world, self._shards, self._quorum, self._state
+        self._upkeep = Upkeep(*parts, checkpoints, skip_after, self._drain)
         self._attempt = Attempt(world)
-        self._progress = Progress(world, self._shards, self._quorum, self._state, self._attempt)
+        self._progress = Progress(*parts, self._attempt, self._upkeep)
+        self._stats = self._progress.stats
         progress = weakref.proxy(self._progress)  # A cycle would keep the state's memory.
         self._state.stream.step = lambda: progress.step
         self._buffers = BufferSnapshot(())
         self._meshes: list[MeshRoot] = []
         self._fsdp_position: tuple[int, int] | None = None
         self._batches = Batches(self._shards, self._quorum, self._state, self._attempt)
-        self._count_steps: Callable[[], float] = lambda: 0
         self._epoch = -1  # The epoch of the last attempt.
+        self._began = 0.0  # When that attempt began.
         if replica is not None:
             self._shards.add_mesh([replica.group])
         self._background = BackgroundRegroup(world, replica)
+        self._drain.listen()
 
     @property
     def state(self) -> MutableMapping[str, Any]:
@@ -86,7 +113,7 @@ class Replicas:
 
     @property
     def step(self) -> int:
-        """The number of committed steps."""
+        """The number of steps that have been committed or skipped."""
         return self._progress.step
 
     @property
@@ -137,9 +164,10 @@ class Replicas:
         return owner.root
 
     def steps(self, total: int | None = None) -> Iterator[int]:
-        """Yields step numbers until `total` steps are committed, or without end if it is None.
+        """Yields step numbers until `total` steps are over, or without end if it is None.
 
-        Between steps, this regroups and heals replicas. A step that did not commit is repeated.
+        Between steps, this regroups and heals replicas. A dropped attempt is repeated. The loop
+        ends early if this replica is drained.
 
         Raises:
             ValueError: This replica's state does not match the others'. It has left the world.
@@ -169,24 +197,45 @@ class Replicas:
         """
         return self._attempt.share(large_integer("batch_size", batch_size), *self._data_position())
 
-    def commit(self) -> bool:
+    def commit(self, ok: bool | torch.Tensor = True) -> bool:
         """Returns whether to apply the gradients. Every surviving replica gets the same answer.
 
         If it is False, the modules' buffers have been rolled back and the gradients are None.
+
+        Args:
+            ok: If any process passes False, all get False, and the step is skipped, not repeated.
 
         Raises:
             ValueError: Gradients were never averaged, or this replica differs from the others.
         """
         if not self._attempt.is_open:
             raise RuntimeError("commit() must be called once for each step of replicas.steps()")
-        self._attempt.is_open = committed = False
+        ok, outcome = _truth(ok), Outcome.DROPPED
+        self._attempt.is_open = False
         try:
             with self._shards.in_lockstep():
-                committed = self._progress.commit(is_last_step=self.step + 1 >= self._total)
+                outcome = self._progress.commit(ok)
         finally:
-            if not committed:
+            if outcome == Outcome.DROPPED:
                 self._drop_attempt()
-        return committed
+            elif outcome == Outcome.SKIPPED:
+                self._roll_back()
+            self._stats.begin_work()
+        return outcome == Outcome.COMMITTED
+
+    @contextlib.contextmanager
+    def busy(self) -> Iterator[None]:
+        """Marks long work of this process, which `step_timeout` does not count."""
+        with self._watchdog.paused(), self._stats.not_working():
+            yield
+
+    def stats(self) -> dict[str, Any]:
+        """Returns what this process has seen since it started. This call does not communicate.
+
+        The keys are the counts `steps`, `drops`, `skips` and `heals`; `seconds_lost`; `slowest`,
+        which is a replica's label, or None before the first commit; and `drained`.
+        """
+        return self._stats.as_dict() | {"drained": self._drain.has_left}
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint needs besides `state`: the step, and a stream's position."""
@@ -202,7 +251,7 @@ class Replicas:
         stored, position = state_dict.get("format"), None
         version, *rest = stored if isinstance(stored, tuple | list) and stored else [stored]
         if version == _STREAM_FORMAT and rest:
-            position = rest[0]
+            position = str(rest[0])
         elif version != _FORMAT:
             raise ValueError(
                 f"this state has format {version!r}, but this release of multiworld reads format"
@@ -233,61 +282,99 @@ class Replicas:
         shard, shards = self._fsdp_position or (0, 1)
         return self.rank * shards + shard, self.size * shards
 
-    @property
-    def _total(self) -> float:
-        """The step at which the loop ends. A stream's is infinite until its last batch is read."""
-        return self._count_steps()
-
     def _steps(self, total: Callable[[], float]) -> Generator[int, None, None]:
         if self._attempt.is_open:
             raise RuntimeError("another loop over the steps has not committed its step")
-        if self._progress.sync_state == SyncState.NEW:
-            with self._shards.in_lockstep():
-                self._background.stop()
-            with leaving_on_error(self._world):
-                if self._fsdp_position is None:
-                    require_hsdp(self._state.modules(), self._world)
-                bind_to_state(self._world, self._state)
-        self._count_steps, self._progress.trained = total, self._state.trained_parameters()
-        self._buffers = BufferSnapshot(self._state.modules())
-        while self._prepare_step():
-            # A newcomer has no gradients, and optimizers treat a zero one unlike a missing one.
-            if self._epoch != self._world.epoch:
-                self._epoch = self._world.epoch
-                self._clear_gradients()
-            self._buffers.take()
-            try:
-                self._attempt.begin()
-                yield self.step
-                if self._attempt.is_open:
-                    if not self._world.error:
-                        raise RuntimeError(f"step {self.step} ended without replicas.commit()")
-                    self.commit()
-            finally:
-                if self._attempt.is_open:
-                    self._attempt.is_open = False
-                    self._drop_attempt()
+        if self._drain.has_left:
+            return
+        self._drain.listen()
+        try:
+            if self._progress.sync_state == SyncState.NEW:
+                self._start_up()
+            self._progress.total, self._progress.trained = total, self._state.trained_parameters()
+            self._buffers = BufferSnapshot(self._state.modules())
+            self._stats.begin_work()
+            with self._watchdog.running():
+                while self._prepare_step():
+                    yield from self._attempt_step()
+            self._upkeep.end_loop()
+        finally:
+            self._drain.stop_listening()
+
+    def _start_up(self) -> None:
+        with self._shards.in_lockstep():
+            self._background.stop()
+        with leaving_on_error(self._world):
+            if self._fsdp_position is None:
+                require_hsdp(self._state.modules(), self._world)
+            bind_to_state(self._world, self._state)
+
+    def _attempt_step(self) -> Generator[int, None, None]:
+        # A newcomer has no gradients, and optimizers treat a zero one unlike a missing one.
+        if self._epoch != self._world.epoch:
+            self._epoch = self._world.epoch
+            self._clear_gradients()
+        self._buffers.take()
+        self._began = time.monotonic()
+        try:
+            self._attempt.begin()
+            yield self.step
+            if self._attempt.is_open:
+                if not self._world.error:
+                    raise RuntimeError(f"step {self.step} ended without replicas.commit()")
+                self.commit()
+        finally:
+            if self._attempt.is_open:
+                self._attempt.is_open = False
+                self._drop_attempt()
 
     def _prepare_step(self) -> bool:
         """Syncs the replicas if they need it, and returns whether another step follows."""
-        while True:
-            if self.step < self._total:
-                self._quorum.check_membership()
-            if not self._quorum.needs_sync:
-                return self.step < self._total
-            try:
-                with self._shards.in_lockstep():
-                    self._progress.sync()
-            except mw.RegroupError:
-                if self._progress.sync_state == SyncState.CURRENT and self.step >= self._total:
-                    return False  # This replica has finished, and no longer needs the others.
+        progress = self._progress
+        with self._stats.not_working():
+            while not self._drain.has_left:
+                if not progress.is_finished:
+                    self._quorum.check_membership()
+                if self._quorum.needs_sync:
+                    if not self._sync():
+                        return False
+                elif progress.is_finished:
+                    return False
+                else:
+                    self._upkeep.before_step(self.step)
+                    return True
+        return False
+
+    def _sync(self) -> bool:
+        """Returns False if the others are lost, and this replica no longer needs them."""
+        progress, began = self._progress, time.monotonic()
+        try:
+            with self._shards.in_lockstep():
+                progress.sync()
+        except mw.RegroupError as error:
+            if progress.sync_state != SyncState.CURRENT:
                 raise
+            if not isinstance(error, mw.EvictedError):
+                self._upkeep.save_alone(self.step)
+            if not progress.is_finished:
+                if not self._drain.state:
+                    raise
+                self._upkeep.leave()
+            return False
+        if self._epoch not in (-1, self._world.epoch):
+            self._stats.seconds_lost += time.monotonic() - began
+        return True
 
     def _drop_attempt(self) -> None:
         _log.info("dropped an attempt at step %d", self.step)
+        self._stats.drops += 1
+        self._stats.seconds_lost += time.monotonic() - self._began
         self._shards.drop_out_if_broken()
         if not self._quorum.needs_sync:
             self._quorum.abort("a replica left in the middle of a step")
+        self._roll_back()
+
+    def _roll_back(self) -> None:
         self._buffers.restore()
         self._attempt.discard()
         self._clear_gradients()

@@ -65,10 +65,10 @@ class State:
         self._received: tuple[dict[str, str], dict[str, str]] = {}, {}
 
     def modules(self) -> list[nn.Module]:
-        return [each for each in self._all_entries().values() if isinstance(each, nn.Module)]
+        return [each for each in self.all_entries().values() if isinstance(each, nn.Module)]
 
     def parameters(self) -> Iterator[torch.Tensor]:
-        for key, value in self._all_entries().items():
+        for key, value in self.all_entries().items():
             if isinstance(value, nn.Module):
                 yield from value.parameters()
             yield from (parameter for _, parameter in optimized_parameters(key, value))
@@ -78,7 +78,7 @@ class State:
 
         If the state has optimizers, parameters that are neither optimized nor averaged are omitted.
         """
-        values = self._all_entries()
+        values = self.all_entries()
         names = {id(p): (name, p) for name, p in named_parameters(values).items()}
         optimized = {
             id(parameter): (name, parameter)
@@ -90,7 +90,7 @@ class State:
         others = [pair for key, pair in optimized.items() if key not in names]
         return [pair for key, pair in names.items() if key in wanted] + others
 
-    def _all_entries(self) -> dict[str, Any]:
+    def all_entries(self) -> dict[str, Any]:
         """Returns the entries, plus the stream's position and any wrapped model that they lack."""
         if not all(isinstance(name, str) for name in self.entries):
             raise TypeError(f"the keys of state must be strings, not {list(self.entries)}")
@@ -106,14 +106,14 @@ class State:
         # All shards need the same order, since `state_dict()` may run collectives among them.
         return {
             name: value.state_dict() if _is_stateful(value) else value
-            for name, value in sorted(self._all_entries().items())
+            for name, value in sorted(self.all_entries().items())
         }
 
     def _buffers(self) -> dict[str, torch.Tensor]:
         """Returns the non-persistent buffers. Caches grow, so the key includes the shape."""
         return {
             f"{name}.{key} {tensor_spec(buffer)}": buffer
-            for name, value in self._all_entries().items()
+            for name, value in self.all_entries().items()
             if isinstance(value, nn.Module)
             for key, buffer in non_persistent_buffers(value).items()
         }
@@ -121,7 +121,7 @@ class State:
     def _schema(self, values: dict[str, Any]) -> dict[str, str]:
         """Describes what training never changes. `Builder` also compares each tensor."""
         schema = dict(self.settings)
-        for name, value in self._all_entries().items():
+        for name, value in self.all_entries().items():
             path = f"state[{name!r}]"
             type_matters = isinstance(value, torch.optim.Optimizer | LRScheduler)
             schema[path] = type(value).__name__ if type_matters else "present"
@@ -134,7 +134,7 @@ class State:
         return schema
 
     def _describe(self) -> dict[str, str]:
-        return _configuration.describe(self._all_entries(), self.describers)
+        return _configuration.describe(self.all_entries(), self.describers)
 
     def pack(self) -> tuple[dict[str, Any], list[torch.Tensor]]:
         """Returns the manifest and the tensors to send. The tensors are not copies."""
@@ -193,7 +193,7 @@ class State:
 
     def load_values(self, values: Mapping[str, Any]) -> None:
         """Loads what `state_dicts` has returned, here or elsewhere."""
-        for name, own in sorted(self._all_entries().items()):
+        for name, own in sorted(self.all_entries().items()):
             value = values[name]
             if _is_stateful(own):
                 own.load_state_dict(value)
@@ -211,6 +211,6 @@ class State:
         """Loads the values from `prepare`, and the donor's configuration."""
         self.load_values(values)
         present, self._initial = self._received
-        for name, parameter in named_parameters(self._all_entries()).items():
+        for name, parameter in named_parameters(self.all_entries()).items():
             if (wanted := present.get(f"{name}.requires_grad")) is not None:
                 parameter.requires_grad_(wanted == "True")

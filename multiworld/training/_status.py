@@ -11,6 +11,8 @@ from typing import NamedTuple
 # Seniority stops growing here, so that long-running replicas have an equal vote.
 MAX_SENIORITY = 100
 
+NO_STEP, UNKNOWN_STEP = -1, -2
+
 # Drift positions (1 to 127) that are this close count as equal. Hardware that rounds differently
 # yields positions that are near each other but not identical.
 _DRIFT_MARGIN = 31
@@ -36,11 +38,19 @@ class Divergence(enum.IntEnum):
     DATA = 6  # A digest of the global batch.
 
 
+class Draining(enum.IntEnum):
+    """Whether a replica has received the signal to leave."""
+
+    NO = 0
+    YES = 1
+    RECENTLY = 2  # So recently that the others' signals may still be on their way.
+
+
 class Status(NamedTuple):
     """What one replica reports in a status exchange. The order of the fields is the wire format."""
 
     sync_state: int
-    step: int  # The number of committed steps.
+    step: int  # The number of committed or skipped steps.
     ready: int  # Whether it has finished an attempt at the next step and waits in `commit()`.
     fingerprint: int  # A digest of the schema and the configuration of its state.
     seniority: int = 0  # How many steps it has committed itself, up to `MAX_SENIORITY`.
@@ -48,6 +58,14 @@ class Status(NamedTuple):
     unaveraged: int = 0  # Whether that attempt ended with gradients that they had not averaged.
     divergence: int = Divergence.NONE
     value: int = 0  # See `Divergence`.
+    not_finite: int = 0  # Whether it is ready, but with gradients that hold a NaN or an infinity.
+    skipped: int = 0  # Whether its previous step was skipped.
+    rejects: int = 0  # Whether it wants the next step to be skipped.
+    losses: int = 0  # How many replicas the next step has cost.
+    finished: int = 0  # Whether its loop has no next step.
+    draining: int = Draining.NO
+    saved: int = NO_STEP  # The last step whose save it knows to have ended.
+    stored: int = NO_STEP  # The latest checkpoint that it can see.
 
 
 class Fault(NamedTuple):
@@ -83,12 +101,28 @@ def should_commit(own: Status, statuses: Sequence[Status]) -> bool:
 
     A vote commits only if all replicas are ready and agree. So if all survivors are ready and
     agree, a dead replica may have committed, and committing is the only consistent choice.
+
+    Gradients that are not finite are the exception. The dead replica may have been about to reject
+    them, so the step is repeated and the survivors judge it themselves.
     """
     current = _current(statuses)
-    return any(each.step > own.step for each in current) or all(
-        each.ready and not each.divergence and (each.step, each.value) == (own.step, own.value)
+    return any(each.step > own.step and not each.skipped for each in current) or all(
+        each.ready
+        and not (each.divergence or each.not_finite)
+        and (each.step, each.value) == (own.step, own.value)
         for each in current
     )
+
+
+def select_skipped_step(statuses: Sequence[Status]) -> int | None:
+    """Returns the step that the current replicas must skip if they are at it. None may be ready."""
+    if not (current := _current(statuses)):
+        return None
+    step = max(each.step for each in current)
+    latest = [each for each in current if each.step == step]
+    if any(each.skipped for each in latest) and any(each.step == step - 1 for each in current):
+        return step - 1  # Some have missed the decision, and can catch up without being healed.
+    return step if any(each.rejects for each in latest) else None
 
 
 def select_donors(statuses: Sequence[Status]) -> list[int]:

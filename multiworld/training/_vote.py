@@ -13,6 +13,7 @@ from multiworld.training._shards import Shards
 from multiworld.training._status import Divergence
 
 _NO_INDEX = 2**62
+_RANKS = 2**16  # The largest size of a world.
 
 
 class Ballot(NamedTuple):
@@ -24,6 +25,8 @@ class Ballot(NamedTuple):
     trained: Sequence[tuple[str, torch.Tensor]]  # The same parameters on every replica.
     unaveraged: list[int]  # Indices into `trained` of the gradients that were not averaged.
     data: int = 0  # A digest of the global batch, or 0 if `batches()` did not load it.
+    rejects: bool = False  # Whether the program has passed `ok=False`.
+    pace: float = 0  # The seconds that this process usually works on a step.
 
     @property
     def digest(self) -> int:
@@ -38,27 +41,29 @@ class VoteResult(NamedTuple):
     name: str = ""  # A parameter in which the replicas differ, if this shard found one.
     completed: bool = True  # False if a collective of the vote failed.
     is_ready: bool = True  # False if it failed before this replica's gradients were verified.
+    is_rejected: bool = False  # Whether any process has rejected the step.
+    slowest: int | None = None  # The rank of the replica with the slowest process.
 
 
-def vote(quorum: Quorum, shards: Shards, ballot: Ballot, is_last_step: bool) -> VoteResult:
-    """Runs one all_reduce, and two more if `ddp()` and `hsdp()` did not average every gradient.
-
-    The remaining gradients are compared by value, since a program may average them in any way.
-    """
+def vote(quorum: Quorum, shards: Shards, ballot: Ballot, wants_sync: bool) -> VoteResult:
+    """Runs one all_reduce, and two more if `ddp()` and `hsdp()` did not average every gradient."""
     # The reduction is MAX, so a value is also sent negated to get its minimum.
     pairs = [ballot.batch_size, -ballot.batch_size, ballot.reductions, -ballot.reductions]
     span = [-min(ballot.unaveraged, default=_NO_INDEX), max(ballot.unaveraged, default=-1)]
+    verdict = [ballot.rejects, round(ballot.pace * 1e6) * _RANKS + quorum.rank]
     changes = _comparison.encode(ballot.changes)
-    reduced = quorum.vote([*pairs, *span, *extremes(ballot.data), *changes], is_last_step)
+    reduced = quorum.vote([*pairs, *span, *extremes(ballot.data), *verdict, *changes], wants_sync)
     if reduced is None:
         return VoteResult(completed=False, is_ready=not shards.max([len(ballot.unaveraged)])[0])
 
     first, last = -reduced[4], reduced[5]
-    drift = _comparison.find_drift(_comparison.differences(ballot.changes, reduced[8:]))
+    drift = _comparison.find_drift(_comparison.differences(ballot.changes, reduced[10:]))
     found = [reduced[2] != -reduced[3], last >= 0, _tagged_position(drift, shards)]
-    high, minus_low, is_reordered, has_unaveraged, position, *data = shards.max(
-        [*reduced[:2], *found, *reduced[6:8]]
+    high, minus_low, is_reordered, has_unaveraged, position, *data, is_rejected, pace = shards.max(
+        [*reduced[:2], *found, *reduced[6:10]]
     )
+    if is_rejected:  # Nothing is applied, so the replicas may have done different work.
+        return VoteResult(is_rejected=True)
     if sum(data) > 0:
         return VoteResult(Divergence.DATA, ballot.data)
     if high != -minus_low:
@@ -69,17 +74,24 @@ def vote(quorum: Quorum, shards: Shards, ballot: Ballot, is_last_step: bool) -> 
         return VoteResult(Divergence.REDUCTIONS, zlib.crc32(repr(shards.max(digests)).encode()))
     if position:
         return _differing_values(Divergence.DRIFT, position, drift)
-    if not has_unaveraged:
-        return VoteResult()
+    result = VoteResult()
+    if has_unaveraged:
+        result = _compare_gradients(quorum, shards, ballot.trained[first : last + 1], wants_sync)
+    return result._replace(slowest=pace % _RANKS)
 
-    gradients = _comparison.measure_gradients(ballot.trained[first : last + 1])
-    if (reduced := quorum.vote(_comparison.encode(gradients), is_last_step)) is None:
+
+def _compare_gradients(
+    quorum: Quorum, shards: Shards, parameters: Sequence[tuple[str, torch.Tensor]], wants_sync: bool
+) -> VoteResult:
+    """Compares them by value, since a program may average them in any way."""
+    gradients = _comparison.measure_gradients(parameters)
+    if (reduced := quorum.vote(_comparison.encode(gradients), wants_sync)) is None:
         return VoteResult(completed=False, is_ready=False)
     difference = _comparison.largest(_comparison.differences(gradients, reduced))
     if position := shards.max([_tagged_position(difference, shards)])[0]:
         return _differing_values(Divergence.GRADIENTS, position, difference)
     # A replica may commit only once it knows that all the others are ready too.
-    return VoteResult(completed=quorum.vote([], is_last_step) is not None)
+    return VoteResult(completed=quorum.vote([], wants_sync) is not None)
 
 
 def extremes(digest: int) -> list[int]:

@@ -297,6 +297,17 @@ def test_resuming_from_a_checkpoint(cluster, tmp_path, sample):
     assert (first, *cluster.start(run, "step-900").result()) == (0, 900, *outcome)
 
 
+@runs("unattended.md", "step_timeout", "dcp.load")
+def test_an_unattended_run_is_not_repeated_and_torch_loads_its_result(cluster, tmp_path, samples):
+    def run():
+        os.chdir(tmp_path)
+        world, evaluations = mw.create_world("dp", 0, 1, dist.HashStore()), []
+        names = samples[0].run(**regression(), world=world, evaluate=evaluations.append)
+        return len(evaluations), has_learnt(names), has_learnt(samples[1].run(**regression()))
+
+    assert [cluster.start(run).result() for _ in range(2)] == [(3, True, True), (0, True, True)]
+
+
 @runs("training.md", "replicas.hsdp")
 def test_hsdp(cluster, sample):
     store, ports = cluster.start_store(), [free_port() for _ in range(3)]

@@ -1,4 +1,4 @@
-"""Handles SIGTERM in this process, and restores the previous handler in forked children."""
+"""Handles a signal in this process. Forked children get the previous handler of SIGTERM back."""
 
 import contextlib
 import os
@@ -7,13 +7,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# Each handler that `on_sigterm` has installed, with the one that it replaced, oldest first.
+# Each handler of SIGTERM that `on_signal` has installed, with the one it replaced, oldest first.
 _replaced: list[tuple[Callable[..., None], Any]] = []
 _forking = threading.local()
 
 
 @contextlib.contextmanager
-def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
+def on_signal(number: int, action: Callable[[], None]) -> Iterator[None]:
     """Does nothing off the main thread, where Python cannot install a handler."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -22,14 +22,15 @@ def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
     def handler(*_: object) -> None:
         action()
 
-    previous = signal.getsignal(signal.SIGTERM) or signal.SIG_DFL
-    _replaced.append((handler, previous))
+    previous = signal.getsignal(number) or signal.SIG_DFL
+    if number == signal.SIGTERM:  # It is how programs end their children.
+        _replaced.append((handler, previous))
     try:
-        signal.signal(signal.SIGTERM, handler)
+        signal.signal(number, handler)
         yield
     finally:
-        signal.signal(signal.SIGTERM, previous)
-        _replaced.pop()
+        signal.signal(number, previous)
+        _replaced[:] = [each for each in _replaced if each[0] is not handler]
 
 
 def _block() -> None:

@@ -1,0 +1,150 @@
+"""Writes and reads one checkpoint, in the format of torch.distributed.checkpoint.
+
+Each shard of a replica writes its part without any collective, and the one that finishes last
+merges their metadata. Beside torch's files, each shard has a manifest. It tells a new process what
+to load into, such as the moments that its optimizer does not have yet.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.default_planner import (
+    create_default_global_save_plan,
+    create_default_local_save_plan,
+)
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.tensor import DTensor
+
+from multiworld.training._checkpoint_folder import read_json, write_json
+from multiworld.training._snapshot import Leaf, Snapshot
+
+# Where a tensor of the manifest lies: its key and offsets. None if it has no elements to read.
+Location = tuple[str, Sequence[int]] | None
+
+
+class _SavePlanner(dcp.DefaultSavePlanner):
+    def __init__(self, copies: dict[str, Any]) -> None:
+        super().__init__()
+        self._copies = copies
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        return self._copies[index.fqn]
+
+
+class _LoadPlanner(dcp.DefaultLoadPlanner):
+    def __init__(self, targets: dict[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._targets = targets
+
+    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
+        return self._targets[index.fqn]
+
+
+def _manifest(path: Path, shard: int) -> Path:
+    return path / f"multiworld-{shard}.json"
+
+
+def _writer(path: Path) -> dcp.FileSystemWriter:
+    return dcp.FileSystemWriter(path, per_thread_copy_ahead=0)  # The default would touch CUDA.
+
+
+def _is_shared(leaf: Leaf) -> bool:
+    """Returns whether the shards' tensors are pieces of one, and not each shard's own."""
+    tensor = leaf.original
+    return isinstance(tensor, DTensor) and not any(each.is_partial() for each in tensor.placements)
+
+
+def write_part(path: Path, snapshot: Snapshot, shard: int, manifest: dict[str, Any]) -> None:
+    items: list[dcp.WriteItem] = []
+    locations: list[Location] = []
+    copies: dict[str, Any] = {}
+    paths = {}
+    for leaf in snapshot.leaves:
+        is_tensor, is_shared = leaf.original is not None, _is_shared(leaf)
+        if shard > 0 and not (is_tensor and leaf.copy.numel()):
+            locations += [None] * is_tensor
+            continue
+        place = leaf.path if is_shared or shard == 0 else (f"<shard {shard}>", *leaf.path)
+        key = ".".join(map(str, place))
+        while key in copies:  # The keys 1 and "1" have the same text.
+            key += "'"
+        layout = {key: leaf.original if is_shared else leaf.copy}
+        (item,) = create_default_local_save_plan(layout, True).items
+        items.append(item)
+        copies[key], paths[key] = leaf.copy, place
+        if is_tensor:
+            locations.append((key, list(item.index.offset or ())) if leaf.copy.numel() else None)
+
+    (plan,), metadata = create_default_global_save_plan([dcp.SavePlan(items)])
+    writer = _writer(path)
+    writer.set_up_storage_writer(True, rank=shard, use_collectives=False)
+    plan = writer.prepare_local_plan(plan)
+    snapshot.wait()
+    results = writer.write_data(plan, _SavePlanner(copies)).wait()
+    writer.finish(dataclasses.replace(metadata, planner_data=paths), [results])
+    contents = {"state": snapshot.tree, "tensors": locations}
+    write_json(_manifest(path, shard), manifest | contents, sync=True)
+
+
+def merge_parts(path: Path, shards: int) -> bool:
+    """Completes the checkpoint if all parts are there. Returns True for only one of the callers."""
+    if not {_manifest(path, shard) for shard in range(shards)}.issubset(_entries(path)):
+        return False
+    claimed = path / ".metadata"
+    try:
+        claimed.touch(exist_ok=False)
+    except (FileExistsError, FileNotFoundError):
+        return False
+    entries: dict[str, Any] = {}
+    paths: dict[str, Any] = {}
+    results: dict[MetadataIndex, WriteResult] = {}
+    for shard in range(shards):
+        part: Any = dcp.FileSystemReader(path).read_metadata(rank=shard)
+        paths |= part.planner_data
+        for index, place in part.storage_data.items():
+            entry = part.state_dict_metadata[index.fqn]
+            known = entries.setdefault(index.fqn, entry)
+            if index not in results:  # Otherwise the tensor is replicated inside the replica.
+                if known is not entry:
+                    known.chunks += entry.chunks
+                results[index] = WriteResult(index, place.length, place)
+    _writer(path).finish(dcp.Metadata(entries, planner_data=paths), [list(results.values())])
+    for part_path in path.glob("__*.metadata"):
+        part_path.unlink()
+    return True
+
+
+def _entries(path: Path) -> list[Path]:
+    try:
+        return list(path.iterdir())
+    except FileNotFoundError:  # Another shard has completed the checkpoint, or has given it up.
+        return []
+
+
+def read_manifest(path: Path, shard: int) -> dict[str, Any]:
+    return read_json(_manifest(path, shard))
+
+
+def read_tensors(path: Path, locations: list[Location], tensors: list[torch.Tensor]) -> None:
+    """Fills the tensors, which are those of a manifest's tree, in order."""
+    reader = dcp.FileSystemReader(path)
+    metadata = reader.read_metadata()
+    reader.set_up_storage_reader(metadata, True)
+    items, targets = [], {}
+    for location, tensor in zip(locations, tensors, strict=True):
+        if location is not None:
+            key, offsets = location
+            chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), tensor.shape)
+            stored: Any = metadata.state_dict_metadata[key]
+            found = create_read_items_for_chunk_list(key, stored, [chunk])
+            if sum(item.lengths.numel() for item in found) != tensor.numel():
+                raise LookupError(f"part of {key} is missing")
+            items += found
+            targets[key] = tensor
+    reader.read_data(dcp.LoadPlan(items), _LoadPlanner(targets)).wait()

@@ -1,0 +1,130 @@
+"""The names in a folder of checkpoints. docs/architecture.md describes the layout.
+
+A checkpoint gets its name, and loses it, by one rename. So whatever has such a name is whole, at
+whichever moment a process dies, and any number of processes may write at once.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import re
+import secrets
+import shutil
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+_COMPLETE = re.compile(r"step-([0-9]{8,})")
+_INCOMPLETE = re.compile(r"\.incomplete-([0-9]+)-[0-9a-f]+")
+_LOSSES = re.compile(r"losses-([0-9]{8,})\.json")
+
+_log = logging.getLogger("multiworld.training")
+
+
+class FormatError(ValueError):
+    """A file has a format that this release does not know."""
+
+
+def write_json(path: Path, content: dict[str, Any], *, sync: bool) -> None:
+    """Replaces the file in one step, and adds the format. With `sync` it waits for the disk."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with temporary.open("w") as file:
+            json.dump({"format": FORMAT} | content, file)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    content: dict[str, Any] = json.loads(path.read_text())
+    if content["format"] != FORMAT:
+        raise FormatError(
+            f"{path} has format {content['format']!r}, but this release of multiworld reads format"
+            f" {FORMAT}: upgrade it"
+        )
+    return content
+
+
+def _sync_entries(folder: Path) -> None:
+    """Makes the folder's names survive a loss of power, where the file system can do that."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    with contextlib.suppress(OSError):
+        os.fsync(descriptor)
+    os.close(descriptor)
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in ascending order."""
+        return [step for step, _ in self._matching(_COMPLETE)]
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"step-{step:08d}"
+
+    def incomplete(self, step: int, token: int) -> Path:
+        """Returns where a save writes. `token` tells it from other saves of that step."""
+        return self.path / f".incomplete-{step}-{token:x}"
+
+    def publish(self, written: Path, step: int, keep: int | None) -> None:
+        """Makes `written` the checkpoint of `step`, and removes what that makes useless."""
+        _sync_entries(written)
+        if not self.checkpoint(step).exists():  # Otherwise another replica has saved this step.
+            written.rename(self.checkpoint(step))
+        _sync_entries(self.path)
+        for old in self.steps()[: -keep if keep else 0]:
+            with contextlib.suppress(FileNotFoundError):
+                self.checkpoint(old).rename(self.incomplete(old, secrets.randbits(62)))
+        self.remove_incomplete(step)
+        for other, path in self._matching(_LOSSES):
+            if other < step:
+                path.unlink(missing_ok=True)
+
+    def remove_incomplete(self, last_step: int) -> None:
+        for step, path in self._matching(_INCOMPLETE):
+            if step <= last_step:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def set_aside(self, step: int) -> None:
+        """Renames a checkpoint that cannot be read, so that the step can be saved again."""
+        path = self.checkpoint(step)
+        with contextlib.suppress(OSError):
+            path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(4)}"))
+
+    def write_losses(self, step: int, count: int) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            write_json(self._losses(step), {"replicas": count}, sync=False)  # All wait for it.
+        except OSError as error:
+            _log.error("could not record in %s what step %d has cost: %s", self.path, step, error)
+
+    def forget_losses(self, step: int) -> None:
+        with contextlib.suppress(OSError):
+            self._losses(step).unlink()
+
+    def read_losses(self) -> dict[int, int]:
+        counts = {}
+        for step, path in self._matching(_LOSSES):
+            try:
+                counts[step] = min(max(int(read_json(path)["replicas"]), 0), 2**32)
+            except (OSError, ValueError, LookupError, TypeError, OverflowError) as error:
+                _log.error("ignored %s, which cannot be read: %r", path, error)
+        return counts
+
+    def _losses(self, step: int) -> Path:
+        return self.path / f"losses-{step:08d}.json"
+
+    def _matching(self, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
+        try:
+            paths = list(self.path.iterdir())
+        except FileNotFoundError:
+            return []
+        return sorted((int(found[1]), p) for p in paths if (found := pattern.fullmatch(p.name)))

@@ -1,0 +1,237 @@
+"""`Checkpoints`, and how the processes of one replica save and restore a state together."""
+
+import contextlib
+import logging
+import os
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.optim.lr_scheduler import LRScheduler
+
+from multiworld._checks import large_integer
+from multiworld._codec.manifest import Builder, MismatchError
+from multiworld.training import _checkpoint_files as files
+from multiworld.training._checkpoint_folder import Folder, FormatError
+from multiworld.training._configuration import named_parameters
+from multiworld.training._shards import Shards
+from multiworld.training._snapshot import Snapshot
+from multiworld.training._state import State
+from multiworld.training._status import NO_STEP
+
+_log = logging.getLogger("multiworld.training")
+
+
+class Checkpoints:
+    """Tells `Replicas` where to save its state and how often, and where to resume from.
+
+    Args:
+        folder: A folder of this run's own, which all its processes can reach.
+        every: The number of steps between two saves.
+        keep: How many of the latest checkpoints to keep. None keeps all.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], *, every: int = 100, keep: int | None = 3
+    ) -> None:
+        if not isinstance(folder, str | os.PathLike):
+            raise TypeError(f"folder must be a path, not {folder!r}")
+        if not os.fspath(folder) or "://" in os.fspath(folder):
+            raise ValueError(f"folder must be a path in the file system, not {folder!r}")
+        self._folder = Folder(Path(folder).absolute())
+        if self._folder.path.is_file():
+            raise ValueError(f"folder must be a folder, but {self._folder.path} is a file")
+        self._every = large_integer("every", every, lowest=1)
+        self._keep = None if keep is None else large_integer("keep", keep, lowest=1)
+
+    def __repr__(self) -> str:
+        return f"Checkpoints({str(self._folder.path)!r}, every={self._every}, keep={self._keep})"
+
+
+def _outline(state: State) -> dict[str, str]:
+    """Describes what must not change when a run resumes, besides the tensors' properties."""
+    outline = {
+        f"state[{name!r}]": type(value).__name__
+        if isinstance(value, torch.optim.Optimizer | LRScheduler)
+        else "present"
+        for name, value in state.all_entries().items()
+    }
+    return outline | {key: text for key, text in state.settings.items() if key == "the sampler"}
+
+
+class Saver:
+    """Saves one step at a time, on a thread. All shards of the replica make the same calls."""
+
+    def __init__(self, checkpoints: Checkpoints, state: State, shards: Shards) -> None:
+        self._folder = checkpoints._folder
+        self._every, self._keep = checkpoints._every, checkpoints._keep
+        self._state, self._shards = state, shards
+        self._snapshot = Snapshot()
+        self._thread: threading.Thread | None = None
+        self._latest: int | None = None  # The step last saved or tried, once the folder is read.
+        self.ended = NO_STEP  # The last step whose save is known to have succeeded or failed.
+
+    def is_due(self, step: int) -> bool:
+        """Returns whether `save_if_due` may have something to do."""
+        if self._latest is None or self._latest > step:
+            return True
+        return step // self._every > max(self._latest, 0) // self._every
+
+    def save_if_due(self, step: int) -> None:
+        """Never waits for the disk: while a save is under way, the next is put off."""
+        self._look_up(step)
+        if self.is_due(step) and self._wait(0):
+            self._start(step)
+
+    def save(self, step: int, patience: float | None) -> None:
+        """Works towards `ended == step`, and returns after about `patience` seconds if sooner."""
+        self._look_up(step)
+        if self._wait(patience) and self._latest != step:
+            self._start(step)
+            self._wait(patience)
+
+    def join(self) -> None:
+        """Waits for this process's part of a save. The other shards need not make this call."""
+        if self._thread is not None:
+            self._thread.join()
+
+    def _look_up(self, step: int) -> None:
+        """Finds how far the previous saver has come, which may have died in a save."""
+        if self._latest is None or self._latest > step:  # The run may have gone back to a save.
+            found = [NO_STEP]
+            with contextlib.suppress(OSError):  # The save will report it.
+                found += (each for each in self._folder.steps() if each <= step)
+            self._latest = self.ended = self._shards.max([max(found)])[0]
+
+    def _wait(self, patience: float | None) -> bool:
+        """Returns whether no shard is writing."""
+        if self._thread is not None:
+            self._thread.join(patience)
+        if self._shards.max([self._thread is not None and self._thread.is_alive()])[0]:
+            return False
+        if self._latest is not None:
+            self.ended = self._latest
+        return True
+
+    def _start(self, step: int) -> None:
+        self._latest = step
+        path = self._folder.incomplete(step, self._shards.max([secrets.randbits(62)])[0])
+        with self._logging_errors(step, path):
+            self._snapshot.take(self._state.state_dicts())
+            parameters = named_parameters(self._state.all_entries())
+            manifest = {
+                "step": step,
+                "shards": self._shards.count,
+                "outline": _outline(self._state),
+                "frozen": [name for name, each in parameters.items() if not each.requires_grad],
+            }
+            # It is no daemon, so that a program that ends lets it finish.
+            self._thread = threading.Thread(
+                target=self._write, args=(step, path, manifest), name="mw-checkpoint", daemon=False
+            )
+            self._thread.start()
+
+    def _write(self, step: int, path: Path, manifest: dict[str, Any]) -> None:
+        began = time.monotonic()
+        with self._logging_errors(step, path):
+            files.write_part(path, self._snapshot, self._shards.index, manifest)
+            if files.merge_parts(path, self._shards.count):
+                self._folder.publish(path, step, self._keep)
+                seconds = time.monotonic() - began
+                _log.info("saved %s in %.3f s", self._folder.checkpoint(step), seconds)
+
+    @contextlib.contextmanager
+    def _logging_errors(self, step: int, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except dist.DistError:  # A `state_dict()` may communicate inside this replica.
+            raise
+        except Exception as error:
+            shutil.rmtree(path, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                self._folder.remove_incomplete(step - 1)  # Dead savers' files may fill the disk.
+                if max(self._folder.steps(), default=NO_STEP) >= step:
+                    return  # Another replica was quicker, and has removed what this one wrote.
+            _log.error("could not save step %d in %s: %s", step, self._folder.path, _cause(error))
+
+
+def _cause(error: BaseException) -> str:
+    """Torch reports a full disk as a RuntimeError, raised while the OSError is handled."""
+    found: BaseException | None = error
+    while found is not None and not isinstance(found, OSError):
+        found = found.__context__
+    return f"{type(found or error).__name__}: {found or error}"
+
+
+class Restorer:
+    """Loads the latest checkpoint that can be read. All shards make the same calls."""
+
+    def __init__(self, checkpoints: Checkpoints, state: State, shards: Shards) -> None:
+        self._folder, self._state, self._shards = checkpoints._folder, state, shards
+
+    def latest(self, before: float = float("inf")) -> int:
+        steps = (each for each in self._folder.steps() if each < before)
+        return self._shards.max([max(steps, default=NO_STEP)])[0]
+
+    def restore(self, gpu: torch.device | None) -> int:
+        """Returns the step.
+
+        Raises:
+            ValueError: No checkpoint can be read, or the latest is of another program or format.
+        """
+        damaged, step = [], self.latest()
+        while step != NO_STEP:
+            path, problem = self._folder.checkpoint(step), None
+            try:
+                manifest, values = self._read(path, gpu)
+            except (FormatError, dist.DistError):
+                raise
+            except MismatchError as error:
+                raise ValueError(f"this replica's state does not match {path}: {error}") from None
+            except Exception as error:
+                problem = error
+                _log.error("could not read %s: %r", path, error)
+            if not self._shards.max([problem is not None])[0]:
+                self._load(path, manifest, values)
+                for each in damaged if self._shards.index == 0 else ():
+                    self._folder.set_aside(each)
+                _log.info("resumed from %s", path)
+                return step
+            damaged.append(step)
+            step = self.latest(before=step)
+        raise ValueError(
+            f"none of the checkpoints in {self._folder.path} can be read, as the log explains: to"
+            " start anew, remove them"
+        )
+
+    def _read(self, path: Path, gpu: torch.device | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        state, shards = self._state, self._shards
+        own = state.state_dicts()  # It comes first, since it may need the other shards.
+        if (count := files.read_manifest(path, 0)["shards"]) != shards.count:
+            raise MismatchError(f"a replica has {shards.count} processes here, but {count} there")
+        manifest, outline = files.read_manifest(path, shards.index), _outline(state)
+        for key in outline | manifest["outline"]:
+            here, there = (each.get(key, "missing") for each in (outline, manifest["outline"]))
+            if here != there:
+                raise MismatchError(f"{key} is {here} here, but {there} there")
+        builder = Builder(state.parameters(), gpu)
+        values = builder.build(manifest["state"], own, "state")
+        files.read_tensors(path, manifest["tensors"], builder.tensors)
+        return manifest, values
+
+    def _load(self, path: Path, manifest: dict[str, Any], values: dict[str, Any]) -> None:
+        try:
+            self._state.load_values(values)
+        except dist.DistError:
+            raise
+        except Exception as error:
+            raise ValueError(f"this replica's state does not match {path}: {error}") from error
+        frozen = set(manifest["frozen"])
+        for name, parameter in named_parameters(self._state.all_entries()).items():
+            parameter.requires_grad_(name not in frozen)
