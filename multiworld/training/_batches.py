@@ -11,6 +11,7 @@ from multiworld._checks import large_integer
 from multiworld.training._attempt import Attempt
 from multiworld.training._loaders import with_sampler
 from multiworld.training._quorum import Quorum
+from multiworld.training._readers import Busy
 from multiworld.training._sampler import Prefetcher
 from multiworld.training._shards import Shards
 from multiworld.training._startup import leaving_on_error
@@ -23,6 +24,7 @@ class Loop(NamedTuple):
 
     steps: Callable[[Callable[[], float]], Generator[int, None, None]]
     commit: Callable[[], bool]
+    busy: Busy
     data_position: Callable[[], tuple[int, int]]
 
 
@@ -73,7 +75,9 @@ class Batches:
             for step in steps:
                 rank, size = loop.data_position()
                 with self._shards.in_lockstep(), leaving_on_error(attempt.world):
-                    position, share = stream.fetch(tracker.position, step, epochs, rank, size)
+                    position, share = stream.fetch(
+                        tracker.position, step, epochs, (rank, size), loop.busy
+                    )
                 if share is None:
                     tracker.move_to(position)
                     self._quorum.abort("the stream has no batch for this attempt")

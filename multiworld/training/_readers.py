@@ -1,13 +1,16 @@
 """The partitions of a stream that one process reads, itself or in the loader's workers."""
 
+import contextlib
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch.utils import data
 
 from multiworld.training._partition import Chunk, Source, pack
 from multiworld.training._position import Cursor, Position
+
+Busy = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class _Partitions(data.IterableDataset[dict[int, Chunk]]):
@@ -74,17 +77,18 @@ class Readers:
         self._source = source
         self._groups: dict[tuple[int, Sequence[int]], _Group] = {}  # By epoch and partitions.
 
-    def read(self, indices: range, position: Position, step: int) -> dict[int, Chunk]:
+    def read(self, indices: range, position: Position, step: int, busy: Busy) -> dict[int, Chunk]:
         """Returns what these partitions give to that step of the position's epoch."""
         count = min(_worker_count(self._source) or len(indices), len(indices))
         keys = [(position.epoch, indices[first::count]) for first in range(count)]
         # This ends the old workers before the new ones start.
         self._groups = {k: g for k, g in self._groups.items() if k in keys and g.step <= step}
+        new = [key for key in keys if key not in self._groups]
         try:
-            for key in keys:
-                if key not in self._groups:
-                    self._groups[key] = _Group(self._source, key[1], position, step)
-            chunks = [self._groups[key].read(position, step) for key in keys]
+            # If a timeout dropped whoever catches up, it would drop each successor in turn.
+            with busy() if new and step else contextlib.nullcontext():
+                self._groups |= {key: _Group(self._source, key[1], position, step) for key in new}
+                chunks = [self._groups[key].read(position, step) for key in keys]
         except BaseException:
             self.close()
             raise

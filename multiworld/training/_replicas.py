@@ -187,7 +187,7 @@ class Replicas:
             epochs: When to end, counted from the start of the run.
             partitions: Into how many parts to split a stream that has shards.
         """
-        loop = Loop(self._steps, self.commit, self._data_position)
+        loop = Loop(self._steps, self.commit, self.busy, self._data_position)
         return self._batches.iterate(loop, loader, epochs, partitions)
 
     def share(self, batch_size: int) -> slice:

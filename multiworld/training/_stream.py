@@ -23,7 +23,7 @@ from multiworld.training._digest import samples_digest
 from multiworld.training._partition import Chunk, Source
 from multiworld.training._position import SAME_DATA, Cursor, Position
 from multiworld.training._quorum import Quorum
-from multiworld.training._readers import Readers
+from multiworld.training._readers import Busy, Readers
 from multiworld.training._sampler import emptied
 from multiworld.training._shards import Shards
 
@@ -69,19 +69,24 @@ class Stream:
         self._probe = ""
 
     def fetch(
-        self, position: Position | None, step: int, epochs: float, rank: int, size: int
+        self,
+        position: Position | None,
+        step: int,
+        epochs: float,
+        place: tuple[int, int],
+        busy: Busy,
     ) -> tuple[Position, Share | None]:
-        """Returns the position after the step, and the share of process `rank` of `size`.
+        """Returns the position after the step, and the share of this (rank, size).
 
         There is no share if the world has broken, or if the epochs have ended before this step.
         """
         position = self._checked(position, step)
-        count = self.source.partitions
+        (rank, size), count = place, self.source.partitions
         mine = range(rank % count, count, size)
         while step < total_steps(position, epochs):
             if (end := position.end_step) is not None and step >= end:
                 position = position.at_start_of(position.epoch + 1, end)
-            chunks = self.readers.read(mine, position, step - position.first_step)
+            chunks = self.readers.read(mine, position, step - position.first_step, busy)
             if (exchanged := self._exchange(position, chunks)) is None:
                 break
             position, batch_size = exchanged

@@ -105,7 +105,7 @@ def committed(log):
     steps = collections.defaultdict(list)
     for step, *numbers in log.read():
         steps[step] += numbers
-    return [sorted(steps[step]) for step in range(len(steps))]
+    return [sorted(steps[step]) for step in range(max(steps, default=-1) + 1)]
 
 
 def assert_trained_on(batches, log, snapshots):

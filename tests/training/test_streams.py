@@ -1,6 +1,7 @@
 """Every sample of a stream is committed once per epoch, in the step of a run without faults."""
 
 import collections
+import contextlib
 import json
 import pickle
 import random
@@ -13,7 +14,7 @@ from torch.distributed import checkpoint as dcp
 from torch.utils.data import DataLoader, TensorDataset
 
 import multiworld as mw
-from multiworld.training import Replicas, Sampler
+from multiworld.training import Checkpoints, Replicas, Sampler
 from multiworld.training._partition import Source, default_partitions
 from multiworld.training._position import Cursor
 
@@ -173,6 +174,49 @@ def test_fewer_replicas_resume_from_a_checkpoint(cluster, tmp_path, log, reads, 
     assert_trained_on(batches, log, cluster.run_world(lambda world: main(world, True), 2))
     read_again = {number for _, number in reads.read()[seen:]} - {0, 1}
     assert bool(read_again & {n for each in batches[:5] for n in each}) == bool(lost)
+
+
+@pytest.mark.parametrize("dataset", [Numbers(range(42)), Sharded(UNEVEN)], ids=["plain", "shards"])
+def test_skipped_steps_and_a_second_run_on_the_same_checkpoints(cluster, tmp_path, log, dataset):
+    batches = dataset.batches(8) if isinstance(dataset, Sharded) else cut(range(42), 8)
+    skipped = 1, len(batches) - 1, 2 * len(batches) - 1  # The last step of each epoch too.
+
+    def main(world, epochs):
+        replicas = Replicas(world, checkpoints=Checkpoints(tmp_path / "saved"))
+        for numbers, _ in replicas.batches(DataLoader(dataset, batch_size=8), epochs):
+            step = replicas.step
+            if replicas.commit(ok=step not in skipped or replicas.rank > 0):
+                log.write(step, *numbers.tolist())
+        return replicas.step, replicas.state_dict()
+
+    first = cluster.run_world(lambda world: main(world, 1), 3)
+    assert cluster.run_world(lambda world: main(world, 1), 1) == first[:1]
+    second = cluster.run_world(lambda world: main(world, 2), 2)
+    assert [step for step, _ in second] == [2 * len(batches)] * 2
+    expected = [[] if step in skipped else sorted(each) for step, each in enumerate(batches * 2)]
+    assert committed(log) == expected[:-1]
+
+
+@forked
+def test_only_catching_up_is_exempt_from_the_step_timeout():
+    replicas, is_busy, exempt = Replicas(solo_world()), [], []
+
+    class Watched(Numbers):
+        def load(self, number):
+            exempt.extend([number] * len(is_busy))
+            return super().load(number)
+
+    @contextlib.contextmanager
+    def busy():
+        is_busy.append(True)
+        yield
+        is_busy.clear()
+
+    replicas.busy = busy
+    replicas.load_state_dict({"format": 1, "step": 2})
+    for _ in replicas.batches(DataLoader(Watched(range(20)), batch_size=2), 2):
+        assert replicas.commit()
+    assert exempt == list(range(8))  # Up to the third batch, and the one that is read ahead.
 
 
 @forked
