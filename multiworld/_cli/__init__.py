@@ -5,6 +5,7 @@ import sys
 
 import multiworld
 from multiworld._bench.arguments import add_arguments
+from multiworld._launcher.arguments import add_arguments as add_run_arguments
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -12,6 +13,9 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=multiworld.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("doctor", help="check this machine, and run a two-process self-test")
+    add_run_arguments(
+        commands.add_parser("run", help="run this host's replicas, and replace those that fail")
+    )
     store = commands.add_parser("store", help="serve a store that no member hosts")
     store.add_argument("--listen", required=True, metavar="HOST:PORT", help="the only address")
     status = commands.add_parser("status", help="list the worlds in a store")
@@ -41,6 +45,10 @@ def _run(arguments: argparse.Namespace) -> int:
         from multiworld._cli.doctor import main as doctor
 
         return doctor()
+    if arguments.command == "run":
+        from multiworld._launcher.main import main as run
+
+        return run(arguments)
     if arguments.command == "bench":
         from multiworld._bench.launch import main as bench
 

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from multiworld._checks import integer, seconds
+from multiworld._notices import notify_drained
 from multiworld._signals import on_signal
 from multiworld.serving._peers import PeerManager
 from multiworld.serving._pool import TRIES
@@ -106,11 +107,14 @@ def serve(
         if peers.refusal.done():
             raise ValueError(peers.refusal.result())
 
-    with (
-        on_signal(signal.SIGTERM, drain.set),
-        _loop_thread(run_connections(), stop.set, runner.stop),
-    ):
-        runner.run_jobs()
+    try:
+        with (
+            on_signal(signal.SIGTERM, drain.set),
+            _loop_thread(run_connections(), stop.set, runner.stop),
+        ):
+            runner.run_jobs()
+    finally:
+        notify_drained()  # Serving is never finished, so `multiworld run` must replace this worker.
 
 
 @contextlib.contextmanager

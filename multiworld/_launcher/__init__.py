@@ -1,0 +1,1 @@
+"""`multiworld run`: supervises the replicas of one host."""
