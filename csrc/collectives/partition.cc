@@ -25,7 +25,10 @@ Partition::Partition(const Call& call, Team team, size_t growth, PipelineLimits 
   constexpr size_t kPiecesPerRelay = 32;
   const size_t relays = onlyOrigin_ < 0 ? 0 : streams_.size() - 2;
   const size_t wanted = shareOf(laneBytes * growth, limits.window + kPiecesPerRelay * relays);
-  const size_t piece = std::clamp(wanted, limits.smallestPiece, limits.largestPiece);
+  const bool inPlace =
+      growth == 1 && (call.kind == Kind::kAllReduce || call.kind == Kind::kAllGather);
+  const size_t piece = std::clamp(wanted, limits.smallestPiece,
+                                  inPlace ? limits.largestPieceInPlace : limits.largestPiece);
   const size_t needed = std::max<size_t>(1, divideUp(laneBytes * growth, piece));
   const size_t windows = divideUp(needed, limits.window);
   window_ = divideUp(needed, windows);

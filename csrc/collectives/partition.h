@@ -20,6 +20,10 @@ struct PipelineLimits {
   // cache between its transfers, and four windows of them fill kScratchBytes.
   size_t smallestPiece = 32 * kKiB;
   size_t largestPiece = kScratchBytes / (4 * window);
+
+  // For rings that need no scratch memory. A lane moves at most one window per delay of the
+  // network, and with these pieces that is more than a TCP connection with default buffers moves.
+  size_t largestPieceInPlace = 4 * largestPiece;
 };
 
 // A contiguous part of a stream. A piece has several if it spans the blocks of several ranks.

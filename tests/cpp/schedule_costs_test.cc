@@ -7,7 +7,7 @@
 #include <random>
 #include <set>
 
-#include "collectives/partition.h"
+#include "collectives/pipeline.h"
 #include "schedule_support.h"
 
 namespace multiworld::testing {
@@ -145,15 +145,44 @@ TEST(ScheduleCosts, NarrowSumsSendWidePartialResults) {
   }
 }
 
+// The bytes that rank 0 may send to the other host before it needs anything from there. Over a
+// distant network, the ring moves this much per delay.
+TEST(ScheduleCosts, ALaneKeepsAWindowOfPiecesOnTheNetwork) {
+  const collectives::Topology topology(packedLayout({2, 1}));
+  for (const auto& [dtype, expected] :
+       {std::pair{DType::kFloat32, 4 * kMiB}, {DType::kBFloat16, kMiB}}) {
+    const collectives::Call call{collectives::Kind::kAllReduce, dtype, Reduction::kSum, -1,
+                                 untouchedMemory(64 * kMiB)};
+    collectives::Schedule schedule =
+        pipeline(call, teamIn(topology, 0, 3), collectives::Reducer::of(dtype, Reduction::kSum, 3));
+    size_t sent = 0;
+    size_t waiting = 0;  // The open steps, from the first that receives from rank 2.
+    for (size_t overlap = 0; waiting <= overlap;) {
+      const collectives::Step& step = *schedule.next();
+      for (const auto& send : step.sends) sent += send.peer == 2 ? send.data.size() : 0;
+      if (waiting > 0 || std::ranges::count(step.receives, 2, &collectives::Receive::peer) > 0)
+        ++waiting;
+      overlap = step.overlap;
+    }
+    EXPECT_EQ(sent, expected);
+  }
+}
+
 TEST(ScheduleCosts, FourWindowsOfPiecesFitTheScratchMemory) {
   const collectives::Topology topology(packedLayout({3, 2}));
   for (size_t block = 4; block <= 50 * kMiB; block = block * 3 + 4) {
-    for (const collectives::Kind kind : kCountedKinds) {
+    for (const collectives::Kind kind :
+         {collectives::Kind::kAllReduce, collectives::Kind::kReduceScatter,
+          collectives::Kind::kReduce}) {
       const collectives::Call call =
           callOn(untouchedMemory(5 * block), {kind, DType::kBFloat16, Reduction::kSum, 0}, 0,
                  std::vector(5, block));
-      const collectives::Partition partition(call, teamIn(topology, 0, 5), 2, {});
-      EXPECT_LE(4 * partition.window() * 2 * partition.pieceBytes(), collectives::kScratchBytes);
+      // Without wider partial results, an all_reduce needs no scratch memory.
+      for (size_t growth = kind == collectives::Kind::kAllReduce ? 2 : 1; growth <= 2; ++growth) {
+        const collectives::Partition partition(call, teamIn(topology, 0, 5), growth, {});
+        EXPECT_LE(4 * partition.window() * growth * partition.pieceBytes(),
+                  collectives::kScratchBytes);
+      }
     }
   }
 }

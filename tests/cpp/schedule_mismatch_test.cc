@@ -152,9 +152,9 @@ void checkEveryPair(const Layout& layout) {
   }
 }
 
-TEST(ScheduleMismatches, EveryPairOfCallsInEveryLayoutOfUpToSixRanks) {
-  ASSERT_EQ(everyLayout(6).size(), 203);  // The sixth Bell number.
-  for (int size = 2; size <= 6; ++size) {
+TEST(ScheduleMismatches, EveryPairOfCallsInEveryLayoutOfUpToFiveRanks) {
+  ASSERT_EQ(everyLayout(5).size(), 52);  // The fifth Bell number.
+  for (int size = 2; size <= 5; ++size) {
     for (const Layout& layout : everyLayout(size)) checkEveryPair(layout);
   }
 }

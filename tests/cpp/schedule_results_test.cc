@@ -331,7 +331,7 @@ TEST(ScheduleResults, ThePipelineInEveryLayoutAndInRandomLargerOnes) {
   std::vector<Layout> layouts = everyLayout(5);
   for (int more = 0; more < 25; ++more) layouts.push_back(randomLayout(random));
   for (const Layout& layout : layouts) {
-    const collectives::PipelineLimits limits{1 + random() % 4, 64, 128};
+    const collectives::PipelineLimits limits{1 + random() % 4, 64, 128, 192};
     checkEveryKind(layout, 1 + random() % (layout.size() > 5 ? 150 : 400), random, &limits);
   }
 }
