@@ -36,6 +36,11 @@ std::shared_ptr<LocalMember> MembershipDriver::localMember() {
   return messenger_ ? localMember_ : nullptr;
 }
 
+void MembershipDriver::notifyLauncher() {
+  const auto lock = plane_.loop.lock();
+  notices_.emplace(*localMember_);
+}
+
 void MembershipDriver::requestJoin(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
   onAdmitted_ = std::move(onAdmitted);
   node_.requestJoin(std::move(view));
@@ -131,6 +136,7 @@ void MembershipDriver::stop() {
   pruneTimer_ = {};
   refreshing_ = {};
   stallWatch_.stop();
+  notices_.reset();
   changed_.notify_all();
 }
 
@@ -194,6 +200,7 @@ bool MembershipDriver::noteRecordState(RecordState state) {
 }
 
 void MembershipDriver::onStart(Session& session) {
+  if (notices_) notices_->onStart(session_, session);
   session_ = &session;
   pendingJoins_ = {session.rank()};
   lost_.clear();
@@ -296,6 +303,7 @@ void MembershipDriver::restoreRecord(const RestoreRequest& request) {
 void MembershipDriver::reportToSession() {
   const int rank = session_->rank();
   if (node_.role() == Role::kEvicted) {
+    if (notices_) notices_->onEvicted();
     return session_->applyGossip(
         {Failure{Cause::kTimeout, {rank}, concat("the others regrouped without rank ", rank)}});
   }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "control/launcher_notices.h"
 #include "control/membership_messenger.h"
 #include "control/record_publisher.h"
 #include "control/session.h"
@@ -28,6 +29,9 @@ class MembershipDriver final : private Observer {
 
   // Returns null once the driver has stopped.
   std::shared_ptr<LocalMember> localMember();
+
+  // From now on, tells `multiworld run` what happens to this member. Call it before the join.
+  void notifyLauncher();
 
   // Asks the members of `view` to admit this newcomer, or cancels the request if `view` is null.
   // The caller holds the loop's lock. `onAdmitted` may be empty. It gets the latest view, which may
@@ -89,6 +93,7 @@ class MembershipDriver final : private Observer {
   StallWatch stallWatch_{plane_, [this] { return stallStatus(); }};
   Subscription observing_;
   std::optional<MembershipMessenger> messenger_;  // Empty once the driver has stopped.
+  std::optional<LauncherNotices> notices_;
   std::optional<RecordPublisher> publisher_;
   std::optional<StoreLossLog> lossLog_;  // Empty unless the world's store is checked periodically.
   uint64_t recordGeneration_ = 0;        // A forced view has another generation, and no record.

@@ -76,6 +76,7 @@ void World::join(const Options& options, std::shared_ptr<store::Store> store, Ti
   membership_ = std::make_unique<control::MembershipDriver>(localMember);
   const rendezvous::JoinRequest request{options.rank, options.size, options.arbiter,
                                         options.minSize};
+  if (request.acceptsAnyRank()) membership_->notifyLauncher();
   rendezvous::Rendezvous rendezvous(*localMember, *membership_, request, addressChanges);
   const auto view =
       std::make_shared<const View>(rendezvous.run(store, options.keepsRecord, deadline, interrupt));

@@ -18,6 +18,7 @@ import torch
 from multiworld._aio import endpoint
 from multiworld._codec import manifest, payload
 from multiworld._core import store
+from multiworld._launcher import record as launchers
 from multiworld.serving import _record as record
 from multiworld.training._state import State
 
@@ -55,6 +56,15 @@ def read_serving_record(data):
         raise AssertionError("it accepted a record that it cannot use") from error
 
 
+def read_launchers_record(data):
+    for entries in launchers.decode_record(data).values():
+        for entry in entries:
+            launchers.decode_entry(entry, b"")
+    # Without a secret, anyone can sign an event.
+    event = launchers.decode_entry(launchers.encode_entry(launchers._parse(data), b""), b"")
+    assert event is None or all(isinstance(each, str) for each in launchers._subject(event))
+
+
 def read_address(data):
     host, port = store.parse_address(data.decode(errors="surrogateescape"))
     assert host.isprintable()
@@ -89,6 +99,10 @@ SEEDS = {
     ],
     read_address: [b"host:1", b"tcp://[::1]:29500"],
     read_manifest: [json.dumps(DONOR.pack()[0]).encode(), b"[]", b"[" * 4000],
+    read_launchers_record: [
+        b'{"format": 1, "runs": ["0 {}"], "members": []}',
+        b'{"kind": "finished", "run": "r", "by": "a", "worlds": {"w": "1"}}',
+    ],
 }
 PARSERS = list(SEEDS)
 

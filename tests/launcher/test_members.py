@@ -1,0 +1,126 @@
+"""Processes that join real worlds: evictions, the end of a run, and serving."""
+
+import asyncio
+import re
+import signal
+
+import pytest
+
+import multiworld as mw
+from multiworld.serving import Client
+
+from harness import Flags, until
+from launcher.launchers import START_TIMEOUT, has_ended, state_of
+
+pytestmark = pytest.mark.slow
+
+JOIN = """
+import multiworld as mw
+store, size = os.environ["MULTIWORLD_STORE"], int(os.environ["MULTIWORLD_INITIAL_SIZE"])
+world = mw.join_world("w", store, initial_size=size, heartbeat_timeout={})
+"""
+
+
+def test_an_evicted_process_that_holds_the_gil_is_dumped_and_replaced(launch, cluster):
+    """The evictor has no launcher, so the notice can come only from the process itself."""
+    store, hangs = cluster.start_store(), Flags()
+
+    def evictor():
+        world = mw.join_world("w", store, initial_size=2, heartbeat_timeout=60)
+        until(hangs.is_set, START_TIMEOUT)
+        world.regroup(0.1)
+        signal.pause()
+
+    cluster.start(evictor)
+    launcher = launch(f"--store={store}", "--initial-size=2")
+    launcher.call("r0.0", JOIN.format(60))
+    hang = "def hold_the_gil(): ctypes.PyDLL(None).system(b'echo hanging; sleep 600')"
+    launcher.send("r0.0", f"{hang}\nhold_the_gil()")
+    launcher.until(lambda: "hanging" in launcher.stdout)
+    hangs.set()
+    launcher.ready("r0.1")
+    assert has_ended(launcher.pid_of("r0.0"))
+    assert "a-r0.0 joined world 'w' in epoch 0, at size 2" in launcher.timeline
+    assert "ending it, because a-r0.0 was evicted from world 'w'" in launcher.timeline
+    launcher.until(lambda: re.search(r"(?m)^\[a-r0.0\] .* in hold_the_gil$", launcher.stderr))
+
+
+def test_a_frozen_process_is_ended_on_the_word_of_another_host(launch, cluster):
+    store, has_joined, is_frozen = cluster.start_store(), Flags(), Flags()
+
+    def second_survivor():
+        """Gives the survivors a majority, so that they need not wait for the silent member."""
+        world = mw.join_world("w", store, initial_size=4)
+        has_joined.set()
+        until(lambda: world.error and is_frozen.is_set(), START_TIMEOUT)
+        world.regroup()
+        signal.pause()
+
+    cluster.start(second_survivor)
+    flags = f"--store={store}", "--initial-size=4"
+    # With this timeout, the launchers would leave a stopped process alone for hours.
+    a = launch(*flags, MULTIWORLD_HEARTBEAT_TIMEOUT="1h")
+    b = launch(*flags, "--replicas=2", name="b", first="pass", MULTIWORLD_HEARTBEAT_TIMEOUT="1h")
+    for launcher, process in (a, "r0.0"), (b, "r0.0"), (b, "r1.0"):
+        launcher.send(process, JOIN.format(5))
+    for launcher, process in (a, "r0.0"), (b, "r0.0"):
+        launcher.call(process, "pass")
+    has_joined.wait()
+    # One leaves by itself, in an epoch that is broken, and goes on with other work.
+    b.call("r1.0", "world.abort('of a test'); world.destroy()")
+    b.call("r0.0", "def freeze(): os.kill(os.getpid(), signal.SIGSTOP); time.sleep(99)")
+    b.send("r0.0", "freeze()")
+    b.until(lambda: state_of(b.pid_of("r0.0")) == "T")
+    is_frozen.set()
+    a.call("r0.0", "while not world.error: time.sleep(0.01)\nworld.regroup()")
+    b.ready("r0.1")
+    for launcher in a, b:
+        launcher.expect("b-r0.0 was dropped from world 'w': rank")
+    b.until(lambda: re.search(r"(?m)^\[b-r0.0\] .* in freeze$", b.stderr))
+
+    # The two commands differ, so it is the shared world that makes them one run.
+    a.send("r0.0", "sys.exit()")
+    b.expect("ending b-r0.1, which is no longer needed")
+    b.send("r1.0", "sys.exit(print('evaluated'))")
+    assert (a.status(), b.status(), b.stdout) == (0, 0, "[b-r1.0] evaluated\n")
+    assert b.started == ["r0.0", "r1.0", "r0.1"]
+
+
+def test_nobody_waits_for_replicas_that_another_host_has_given_up(launch, cluster, monkeypatch):
+    monkeypatch.setattr("multiworld._launcher.supervisor._STUCK_TIMEOUT", 0.5)
+    flags = f"--store={cluster.start_store()}", "--initial-size=2"
+    a = launch(*flags)
+    a.send("r0.0", "raise ValueError('no such data set')")
+    a.send("r0.1", JOIN.format(60))
+    a.ready("r0.1")
+    b = launch(*flags, "--max-restarts=0", name="b")
+    b.send("r0.0", "raise ValueError('no such data set')")
+    assert (a.status(), b.status()) == (1, 1)
+    assert "ending a-r0.1: too few are left to found its world" in a.timeline
+    assert a.timeline.endswith("ValueError: no such data set\n")
+
+
+def test_a_serving_worker_is_replaced_and_never_finishes_the_run(launch, cluster):
+    serve = """
+from multiworld.serving import serve
+def answer(request):
+    return sys.exit() if request == os.getpid() else os.getpid()
+sys.exit(serve("p", answer, os.environ["MULTIWORLD_STORE"]))
+"""
+    launcher = launch(first=serve)
+    store = launcher.expect(r"serving a store on (\S+)")[1]
+
+    async def call(request):
+        async with Client("p", store, timeout=START_TIMEOUT) as client:
+            return await client.call(request)
+
+    def answer(request=0):
+        return cluster.start(lambda: asyncio.run(call(request))).result(START_TIMEOUT)
+
+    assert answer() == launcher.pid_of("r0.0")
+    launcher.signal("r0.0", signal.SIGTERM)
+    launcher.expect("a-r0.0 drained")
+    assert answer(launcher.pid_of("r0.1")) == launcher.pid_of("r0.2")  # That request retires r0.1.
+    launcher.member.signal(signal.SIGTERM)
+    assert launcher.status() == 143
+    assert re.findall(r"a-(\S+) drained", launcher.timeline) == ["r0.0", "r0.1", "r0.2"]
