@@ -58,8 +58,12 @@ inline constexpr Duration kLingerTimeout = 600s;
 inline constexpr Duration kStoreTimeout = 12s;
 // A store that has answered this recently is assumed reachable, which saves a connection probe.
 inline constexpr Duration kStoreProbePeriod = 100ms;
-// How often a process checks that a store which can restart is still there, and has its records.
+// How often a process checks that a store is still there, and has its records.
 inline constexpr Duration kRecordRefreshPeriod = 1s;
+// How often, and for how long, a process without descriptors waits for its store's server to close
+// the connections that were shed. The server needs microseconds, unless it is waiting for DNS.
+inline constexpr Duration kSheddingPollInterval = 1ms;
+inline constexpr Duration kSheddingTimeout = 1s;
 // How often a file store is polled for its lock or for a key.
 inline constexpr Duration kFileStorePollInterval = 10ms;
 

@@ -57,11 +57,13 @@ void MembershipDriver::installView(ViewPtr view, std::shared_ptr<store::Store> s
   recordGeneration_ = view->config.generation;
   RecordPublisher& publisher = publisher_.emplace(*localMember_, std::move(store));
   if (!keepsRecord) return;
-  if (const std::string address = publisher.restartAddress(); !address.empty()) {
-    lossLog_.emplace(localMember_->world(), address, view->config.arbiter);
-    refreshing_ = plane_.recordRefresher.add(
-        address, {std::bind_front(&MembershipDriver::checkRecord, this),
-                  [this] { noteRecordState(RecordState::kUnreachable); }});
+  if (const std::string address = publisher.location(); !address.empty()) {
+    lossLog_.emplace(localMember_->world(), address, view->config.arbiter,
+                     publisher.canReconnect());
+    refreshing_ =
+        plane_.recordRefresher.add(address, {std::bind_front(&MembershipDriver::checkRecord, this),
+                                             [this] { noteRecordState(RecordState::kUnreachable); },
+                                             [this] { return hasFirstRankLeft(); }});
   }
   // The bootstrap root, whose id is the generation, publishes the first view at once. While the
   // record names only the root, the root's death would look like the end of the whole world.
@@ -188,14 +190,20 @@ bool MembershipDriver::checkRecord(const store::RecordRefresher::Done& done) {
   return true;
 }
 
+bool MembershipDriver::hasFirstRankLeft() const {
+  return session_ != nullptr && session_->status().hasLeft(0);
+}
+
 // Logs the state if it is news, and returns whether it is.
 bool MembershipDriver::noteRecordState(RecordState state) {
   if (!lossLog_ || !messenger_ || !isRecordKeeper()) return false;
   // A store that rank 0 hosts ends when that member leaves, which is how such a world normally
-  // ends. If the others regroup instead, they are warned in the next epoch.
-  const bool isExpected = state == RecordState::kUnreachable &&
-                          session_->view().config.arbiter == Arbiter::kMajority &&
-                          session_->status().hasLeft(0);
+  // ends. If the others regroup instead, they are warned in the next epoch. Torch's groups share
+  // the store of the default group's rank 0, which need not be a member of each.
+  const bool isExpected =
+      state == RecordState::kUnreachable && session_->view().config.arbiter == Arbiter::kMajority &&
+      (hasFirstRankLeft() || (publisher_ && !publisher_->canReconnect() &&
+                              plane_.recordRefresher.anyExpectsLoss(publisher_->location())));
   return !isExpected && lossLog_->onState(state);
 }
 

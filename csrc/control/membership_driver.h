@@ -77,6 +77,7 @@ class MembershipDriver final : private Observer {
   StallWatch::Status stallStatus() const;
   bool isRecordKeeper() const;
   bool checkRecord(const store::RecordRefresher::Done& done);
+  bool hasFirstRankLeft() const;
   bool noteRecordState(store::RecordState state);
   void markLost(MemberId id, net::LossReason reason);
   void stepSoon();

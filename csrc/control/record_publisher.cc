@@ -17,37 +17,51 @@ using store::WorldRecord;
 // A compare-and-set fails only when another has just succeeded, so few attempts are needed.
 constexpr int kMaxAttempts = 16;
 
-// Whether the world of `view` may write its record in place of `bytes`, once it knows `view` to be
-// the latest. The root of another forming world took this one for dead, and will ask to join
-// instead.
-bool isVacant(const std::string& bytes, const View& view) {
-  const auto record = WorldRecord::decode(bytes);
-  if (!record) return bytes.empty();
-  if (record->generation() != view.config.generation) return !record->view;
-  return (record->view ? record->view->epoch : 0) < view.epoch;
-}
+// What the store holds under a world's key.
+struct Entry {
+  Entry(Store& store, const std::string& key)
+      : bytes(store.read(key)), record(WorldRecord::decode(bytes)) {}
+
+  // Whether the world of `view` may write its record instead, once it knows `view` to be the
+  // latest. The root of another forming world took this one for dead, and will ask to join it.
+  bool isVacantFor(const View& view) const {
+    if (!record) return bytes.empty();
+    if (record->generation() != view.config.generation) return !record->view;
+    return (record->view ? record->view->epoch : 0) < view.epoch;
+  }
+
+  std::string bytes;
+  std::optional<WorldRecord> record;
+};
 
 struct PublishResult {
   RecordState state = RecordState::kUnreachable;
   std::string conflict{};  // An error clause if the store holds another world's record.
   bool isSuperseded =
       false;  // Another world has formed under the name of one that needs its record.
+  bool wasQueried = false;
 };
 
-PublishResult publishRecord(Store& store, const std::string& key, const WorldRecord& wanted) {
+PublishResult publishRecord(Store& store, const std::string& key, const WorldRecord& wanted,
+                            bool isCheck) {
   const std::string bytes = wanted.encode();
+  if (!store.location().empty()) store.keepConnection();
+  if (isCheck && store.peek(key) == bytes) return {RecordState::kPresent};
   const View& view = *wanted.view;
   bool wasMissing = false;
+  bool wasQueried = false;
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
     // A store that can restart fails quietly, and its exception tells a local failure from a loss.
     if (store.restartAddress().empty() && !store.isReachable()) return {};
-    const std::string current = store.read(key);
-    const auto record = WorldRecord::decode(current);
+    const Entry entry(store, key);
+    const auto& [current, record] = entry;
     const bool ours = record && record->generation() == wanted.generation();
+    wasQueried = wasQueried || (record && ours && record->view && store::isQueried(current));
     if (current == bytes || (record && ours && record->view && record->view->epoch > view.epoch)) {
-      return {wasMissing ? RecordState::kRestored : RecordState::kPresent};
+      return {.state = wasMissing ? RecordState::kRestored : RecordState::kPresent,
+              .wasQueried = wasQueried};
     }
-    if (isVacant(current, view)) {
+    if (entry.isVacantFor(view)) {
       // This member's view may be out of date, so only a RecordRestorer writes it to the arbiter.
       if (view.config.arbiter == Arbiter::kStore) break;
       wasMissing = wasMissing || !ours;
@@ -73,9 +87,9 @@ ViewPtr proposeView(Store& store, const std::string& key, const ViewPtr& proposa
   if (!store.isReachable()) return refuse({"it cannot be reached"});
   const View proposer{proposal->epoch - 1, {}, proposal->config};
   for (int attempt = 0; attempt < kMaxAttempts; ++attempt) {
-    const std::string current = store.read(key);
-    const auto record = WorldRecord::decode(current);
-    failure.recordIsMissing = isVacant(current, proposer);
+    const Entry entry(store, key);
+    const auto& [current, record] = entry;
+    failure.recordIsMissing = entry.isVacantFor(proposer);
     if (record && record->state != WorldRecord::State::kClosing &&
         record->generation() != proposal->config.generation) {
       return refuse({"another world has taken the name", true});
@@ -101,16 +115,15 @@ RestoreReply restoreRecord(Store& store, const std::string& key, const RestoreRe
     store.replace(key, store::closingRecord(*request.claim),
                   WorldRecord{WorldRecord::State::kFormed, {}, request.view}.encode());
   }
-  std::string current = store.read(key);
-  for (int attempt = 0; isVacant(current, *request.view); ++attempt) {
+  Entry entry(store, key);
+  for (int attempt = 0; entry.isVacantFor(*request.view); ++attempt) {
     if (request.claim || attempt == kMaxAttempts) return {.error = "its key has changed meanwhile"};
     const uint64_t claim = randomId();
-    store.replace(key, current, store::closingRecord(claim));
-    current = store.read(key);
-    if (current == store::closingRecord(claim)) return {claim};
+    store.replace(key, entry.bytes, store::closingRecord(claim));
+    entry = Entry(store, key);
+    if (entry.bytes == store::closingRecord(claim)) return {claim};
   }
-  const auto record = WorldRecord::decode(current);
-  if (record && record->generation() == request.view->config.generation) return {};
+  if (entry.record && entry.record->generation() == request.view->config.generation) return {};
   return {.error = "another world has taken the name"};
 }
 
@@ -119,11 +132,13 @@ RestoreReply restoreRecord(Store& store, const std::string& key, const RestoreRe
 RecordPublisher::RecordPublisher(const LocalMember& localMember, std::shared_ptr<Store> store)
     : plane_(localMember.plane()),
       world_(localMember.world()),
+      ownAddress_(joinHostPort(localMember.info().ip, localMember.info().port)),
       probe_(localMember),
       worker_(std::make_shared<StoreWorker>(plane_.loop, world_, std::move(store))) {}
 
 void RecordPublisher::publish(ViewPtr view, uint32_t waiting,
                               std::function<void(RecordState)> onDone) {
+  const bool isCheck = onDone != nullptr;
   // The task may outlive this object, so only its completion dereferences `this`.
   const auto done = [this, onDone = std::move(onDone)](const PublishResult& result) {
     // Two live worlds may share this name. Only warn, because either may hold the newer state.
@@ -131,13 +146,20 @@ void RecordPublisher::publish(ViewPtr view, uint32_t waiting,
       logLine(LogLevel::kWarning,
               concat("world ", quote(world_), " keeps running, but ", result.conflict));
     }
+    if (result.wasQueried) {
+      logOnce("query " + world_,
+              concat("world ", quote(world_), " cannot take a newcomer from another host, because ",
+                     "this member listens on loopback, at ", ownAddress_,
+                     ". To admit one, start the members with MULTIWORLD_SOCKET_IFNAME set to an ",
+                     "interface that other hosts reach"));
+    }
     isSuperseded_ = isSuperseded_ || result.isSuperseded;
     if (onDone) onDone(isSuperseded_ ? RecordState::kTaken : result.state);
   };
   const WorldRecord record{WorldRecord::State::kFormed, {}, std::move(view), waiting};
-  worker_->schedule([key = store::recordKey(world_), record, done](Store& store) {
+  worker_->schedule([key = store::recordKey(world_), record, isCheck, done](Store& store) {
     try {
-      return std::bind_front(done, publishRecord(store, key, record));
+      return std::bind_front(done, publishRecord(store, key, record, isCheck));
     } catch (const std::system_error&) {
       throw;  // This process has run out of something, which says nothing about the store.
     } catch (const std::runtime_error& error) {

@@ -19,12 +19,14 @@ class RecordPublisher {
   RecordPublisher(RecordPublisher&&) = delete;
 
   // These forward to the Store. They need no lock, and must not be called after close().
-  std::string restartAddress() const { return worker_->store().restartAddress(); }
+  std::string location() const { return worker_->store().location(); }
+  bool canReconnect() const { return worker_->store().canReconnect(); }
   bool isServedHere() const { return worker_->store().isServedHere(); }
 
   // Updates the record to `view`, unless the record is newer or belongs to another world that has
   // formed. A record that the store has lost is written only under the majority arbiter. Supersedes
-  // a pending publish, whose `onDone` is then not called.
+  // a pending publish, whose `onDone` is then not called. With `onDone` it is a periodic check, and
+  // ends early if Store::peek() finds the record up to date.
   void publish(ViewPtr view, uint32_t waiting, std::function<void(store::RecordState)> onDone = {});
 
   // Proposes a view to the store arbiter. Calls `done` with the view that was chosen for the
@@ -44,6 +46,7 @@ class RecordPublisher {
  private:
   ControlPlane& plane_;
   const std::string world_;
+  const std::string ownAddress_;
   const LivenessProbe probe_;
   const std::shared_ptr<store::StoreWorker> worker_;
   bool warnedOfConflict_ = false;

@@ -16,19 +16,28 @@ bool StoreLossLog::onState(store::RecordState state) {
   if (state == kUnreachable || (wasPresent && (state == kMissing || state == kRestored))) {
     logLine(LogLevel::kWarning,
             concat(subject, " lost its ", state == kUnreachable ? "store" : "record in the store",
-                   place,
-                   arbiter_ == Arbiter::kStore
-                       ? ". Its epoch runs on, but it cannot regroup or admit anyone until the "
-                         "store has its record again. The members put the record back into an "
-                         "empty store, unless one of them dies first"
-                       : ". It runs on and can regroup, but nobody can join it until the store has "
-                         "its record again. The members put the record back into an empty store"));
+                   place, ". ", describeEffect(state)));
   }
   if (state_ == kPresent) {
     restoreError_.clear();
     logLine(LogLevel::kInfo, concat(subject, " has its record in the store", place, " again"));
   }
   return true;
+}
+
+std::string StoreLossLog::describeEffect(store::RecordState state) const {
+  const bool isArbiter = arbiter_ == Arbiter::kStore;
+  const std::string effect = isArbiter ? "Its epoch runs on, but it cannot regroup or admit anyone"
+                                       : "It runs on and can regroup, but nobody can join it";
+  if (!canReconnect_ && state == store::RecordState::kUnreachable) {
+    return effect +
+           ". Torch's TCPStore object cannot connect to a store that restarts, so to outlast one, "
+           "give the world the store's address instead";
+  }
+  return concat(effect,
+                " until the store has its record again. The members put the record back into an "
+                "empty store",
+                isArbiter ? ", unless one of them dies first" : "");
 }
 
 void StoreLossLog::onRestoreError(const std::string& why) {

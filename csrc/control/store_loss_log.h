@@ -11,8 +11,11 @@ namespace multiworld::control {
 // Each change is logged once, however often it is found.
 class StoreLossLog {
  public:
-  StoreLossLog(std::string world, std::string address, Arbiter arbiter)
-      : world_(std::move(world)), address_(std::move(address)), arbiter_(arbiter) {}
+  StoreLossLog(std::string world, std::string address, Arbiter arbiter, bool canReconnect)
+      : world_(std::move(world)),
+        address_(std::move(address)),
+        arbiter_(arbiter),
+        canReconnect_(canReconnect) {}
 
   // Returns whether the state has changed.
   bool onState(store::RecordState state);
@@ -21,9 +24,12 @@ class StoreLossLog {
   void onRestoreError(const std::string& why);
 
  private:
+  std::string describeEffect(store::RecordState state) const;
+
   const std::string world_;
   const std::string address_;
   const Arbiter arbiter_;
+  const bool canReconnect_;
   store::RecordState state_ = store::RecordState::kPresent;
   std::string restoreError_;
 };

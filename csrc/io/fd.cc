@@ -16,6 +16,7 @@ namespace multiworld {
 namespace {
 
 std::atomic<uint32_t> generation = 0;
+std::atomic<Fd::Retry> retryOnExhaustion = nullptr;
 
 struct Registry {
   std::mutex mutex;         // Held across fork.
@@ -58,7 +59,16 @@ Fd Fd::tryOpen(const std::function<int()>& create) {
   Registry& all = registry();
   Fd result;
   const std::lock_guard lock(all.mutex);
-  const int fd = create();
+  int fd = -1;
+  int error = 0;
+  const auto attempt = [&] {
+    errno = 0;  // `create` may return -1 without failing, and must then not be called again.
+    fd = create();
+    error = errno;
+    return fd >= 0 || error != EMFILE;
+  };
+  if (const Retry retry = retryOnExhaustion; !attempt() && retry != nullptr) retry(attempt);
+  errno = error;
   if (fd >= 0) {
     if (static_cast<size_t>(fd) >= all.owned.size()) all.owned.resize(fd + 1);
     all.owned[fd] = true;
@@ -71,6 +81,10 @@ Fd Fd::open(std::string_view action, const std::function<int()>& create) {
   Fd fd = tryOpen(create);
   if (!fd) throwErrno(action);
   return fd;
+}
+
+void Fd::onExhaustion(Retry retry) {
+  retryOnExhaustion = retry;
 }
 
 void Fd::reset() {

@@ -27,6 +27,11 @@ class Fd {
   // Like tryOpen, but throws the std::system_error "cannot <action>" on failure.
   static Fd open(std::string_view action, const std::function<int()>& create);
 
+  // Sets what tryOpen does when the process has no descriptor left. `retry` frees some, and
+  // calls `attempt` until that returns true or it gives up. It must not open or close an Fd.
+  using Retry = void (*)(const std::function<bool()>& attempt);
+  static void onExhaustion(Retry retry);
+
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
 

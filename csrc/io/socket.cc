@@ -1,5 +1,6 @@
 #include "io/socket.h"
 
+#include <linux/filter.h>
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -21,9 +22,10 @@ namespace {
 
 constexpr int kSocketFlags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
-// The C library's headers may be older than these two parts of the kernel's interface.
+// The C library's headers may be older than these parts of the kernel's interface.
 constexpr int kMaxRtoOption = 44;                // TCP_RTO_MAX_MS
 constexpr size_t kSegmentsReceivedOffset = 140;  // tcp_info::tcpi_segs_in
+constexpr size_t kDataSegmentsSentOffset = 156;  // tcp_info::tcpi_data_segs_out
 
 void setOption(const Fd& socket, int level, int option, int value = 1) {
   setsockopt(socket.get(), level, option, &value, sizeof value);
@@ -140,11 +142,37 @@ Fd listenOn(const Address& address) {
   return fd;
 }
 
+std::optional<uint16_t> localPortOf(int fd) {
+  const std::optional<Address> local = ipAddressOf(fd, getsockname);
+  return local ? std::optional(local->port()) : std::nullopt;
+}
+
+bool isListening(int fd) {
+  return isSet(fd, SO_ACCEPTCONN);
+}
+
+bool hasSentData(int fd) {
+  std::array<uint32_t, (kDataSegmentsSentOffset / sizeof(uint32_t)) + 1> info{};
+  socklen_t length = sizeof info;
+  return getsockopt(fd, IPPROTO_TCP, TCP_INFO, info.data(), &length) != 0 || info.back() > 0;
+}
+
+// The filter drops only a SYN, so it does no harm to a connection that inherits it.
+void dropConnectionRequests(int fd, bool isOn) {
+  constexpr uint32_t kFlagsOffset = 13;
+  std::array<sock_filter, 4> code = {{
+      {BPF_LD | BPF_B | BPF_ABS, 0, 0, kFlagsOffset},
+      {BPF_JMP | BPF_JSET | BPF_K, 0, 1, TH_SYN},
+      {BPF_RET | BPF_K, 0, 0, 0},
+      {BPF_RET | BPF_K, 0, 0, UINT32_MAX},
+  }};
+  const sock_fprog program{code.size(), code.data()};
+  setsockopt(fd, SOL_SOCKET, isOn ? SO_ATTACH_FILTER : SO_DETACH_FILTER, &program, sizeof program);
+}
+
 bool listensOn(uint16_t port) {
-  return std::ranges::any_of(openDescriptors(), [port](int fd) {
-    const auto local = isSet(fd, SO_ACCEPTCONN) ? ipAddressOf(fd, getsockname) : std::nullopt;
-    return local && local->port() == port;
-  });
+  return std::ranges::any_of(openDescriptors(),
+                             [port](int fd) { return isListening(fd) && localPortOf(fd) == port; });
 }
 
 void keepConnectionsAlive(std::span<const Address> server) {

@@ -70,6 +70,13 @@ struct TcpStatus {
 // Empty if `socket` is no TCP socket, or the kernel does not count segments.
 std::optional<TcpStatus> tcpStatusOf(const Fd& socket);
 
+// These four take a descriptor that another library may own, and that need not be a socket.
+std::optional<uint16_t> localPortOf(int fd);
+bool isListening(int fd);
+bool hasSentData(int fd);
+// While this is on, a listening socket ignores new connections, whose clients then try again.
+void dropConnectionRequests(int fd, bool isOn);
+
 // Whether any socket of this process, including those of other libraries, listens on `port`.
 bool listensOn(uint16_t port);
 

@@ -20,6 +20,8 @@ struct ListenOptions {
   uint16_t advertisedPort = 0;  // What leads to `ports.first`, and so on in order. 0: no mapping.
   bool isGuess = false;         // The user did not choose the address, so a join may change it.
   std::string fallbackIp{};     // The route to the store, if a variable made the guess.
+  // The guess is loopback, although the store's address is meant for other hosts too.
+  bool isStorePublic = false;
 };
 
 // The clause that follows the address of a member that cannot be reached.

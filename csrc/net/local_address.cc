@@ -169,7 +169,28 @@ LocalAddress addressBehind(const std::string& advertised, const StoreLocation& s
   return {outward.front(), "the route to MULTIWORLD_ADVERTISE"};
 }
 
+// Whether `host` reads as an address for other hosts too, even if its route is loopback here.
+bool isPublicHost(const std::string& host) {
+  const auto address = Address::parse(host, 0);
+  return address ? address->isWildcard() : !isLoopbackName(host);
+}
+
 }  // namespace
+
+std::string hostNameIp(const LookupLimit& limit) {
+  return lookUpWithin(limit, "this host's name", [] {
+    const std::vector<std::string> ips = ipsTowards(hostName());
+    const auto routable = std::ranges::find_if_not(ips, isLoopback);
+    return routable == ips.end() ? std::string() : *routable;
+  });
+}
+
+std::string outwardIp(const LookupLimit& limit) {
+  if (std::string ip = hostNameIp(limit); !ip.empty()) return ip;
+  const std::vector<Interface> others =
+      selectInterfaces(listInterfaces(), "^lo,docker,br-,virbr,cni,veth");
+  return others.empty() ? "" : others.front().ip;
+}
 
 LocalAddress chooseLocalAddress(const NetworkSettings& settings, const StoreLocation& store,
                                 const LookupLimit& limit) {
@@ -198,6 +219,9 @@ LocalAddress chooseLocalAddress(const NetworkSettings& settings, const StoreLoca
   if (ports.first != ports.last) ports.reserved = store.port;
   chosen.listen = {ports, advertised, settings.advertisedPort,
                    chosen.listen.isGuess && advertised.empty(), route};
+  chosen.listen.isStorePublic = chosen.listen.isGuess && interfaces.empty() &&
+                                isLoopback(chosen.ip) &&
+                                std::ranges::any_of(store.hosts, isPublicHost);
   return chosen;
 }
 

@@ -49,4 +49,12 @@ struct LocalAddress {
 LocalAddress chooseLocalAddress(const NetworkSettings& settings, const StoreLocation& store,
                                 const LookupLimit& limit);
 
+// The address of this host's name, which is the one that Gloo uses. Empty if the name is unknown or
+// means only loopback. Throws JoinError if DNS does not answer by the deadline.
+std::string hostNameIp(const LookupLimit& limit);
+
+// An address that other hosts are likely to reach: that of the host's name, or else of the first
+// interface that is no container bridge. Empty if there is none.
+std::string outwardIp(const LookupLimit& limit);
+
 }  // namespace multiworld::net

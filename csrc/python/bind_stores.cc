@@ -123,6 +123,7 @@ net::NetworkSettings networkSettingsOf(py::handle settings) {
 
 void bindStores(py::module_& module) {
   module.attr("RECORD_PREFIX") = store::kRecordPrefix;
+  module.attr("UNREACHABLE_REMEDY") = net::kUnreachableRemedy;
   module.attr("STANDALONE_KEY") = store::kStandaloneKey;
   py::class_<FileStore, c10d::Store, c10::intrusive_ptr<FileStore>>(module, "FileStore")
       .def(py::init([](const std::string& path) {
@@ -149,6 +150,9 @@ void bindStores(py::module_& module) {
         return *answers;
       },
       WithoutGil());
+  module.def("store_remedy", [](std::string host, uint16_t port) {
+    return store::TcpStoreClient(std::move(host), port).remedy();
+  });
 
   module.def("check_interface", &checkInterface, WithoutGil());
   module.def("choose_address", &chooseAddress);

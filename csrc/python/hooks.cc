@@ -81,10 +81,8 @@ void bindHooks(py::module_& module) {
           },
       .beforeFakeData = [] { callPython("before_fake_data"); },
       .callStore = callStore,
-      .serviceHosts =
-          [](const c10d::Store& store) {
-            return listFrom(store, "_multiworld_hosts").value_or(std::vector<std::string>());
-          },
+      .serviceOf = serviceOf,
+      .peekService = peekService,
   };
 }
 

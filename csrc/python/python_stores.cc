@@ -43,6 +43,16 @@ void stopStoreCalls() {
   perProcess<StoreCalls>->stopped = true;
 }
 
+Service serviceOf(const c10d::Store& store) {
+  const auto list = listFrom(store, "_multiworld_service");
+  if (!list || list->empty()) return {};
+  return {list->front(), {list->begin() + 1, list->end()}};
+}
+
+std::string peekService(const c10d::Store& store, const std::string& key) {
+  return py::get_override(&store, "_multiworld_peek")(key).cast<std::string>();
+}
+
 std::optional<std::vector<std::string>> listFrom(const c10d::Store& store, const char* method) {
   if (!isWrittenInPython(store)) return std::nullopt;
   const py::gil_scoped_acquire gil;

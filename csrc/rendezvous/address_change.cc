@@ -22,12 +22,27 @@ std::optional<AddressChange> addressTowards(const control::LocalMember& localMem
   return change;
 }
 
-void logAddressChange(const std::string& world, const std::string& from,
-                      const AddressChange& change) {
-  logOnce(concat("address ", from, " ", change.ip),
-          concat("world ", quote(world), ": this member listens on ", change.ip, " instead of ",
-                 from, ", because ", change.what(),
-                 ". Set MULTIWORLD_SOCKET_IFNAME to choose the interface yourself"));
+void JoinAddress::prepareForNewcomers() {
+  if (!listen_.isStorePublic) return;
+  moveTo(net::outwardIp(limit_), "newcomers may come from other hosts to its store's address");
+}
+
+void JoinAddress::apply(const AddressChange& change) {
+  if (!change.ip.empty()) {
+    --changesLeft_;
+    return moveTo(change.ip, change.what());
+  }
+  changesLeft_ = 0;
+  if (std::exchange(listen_.isGuess, false)) moveTo(net::hostNameIp(limit_), change.what());
+}
+
+void JoinAddress::moveTo(const std::string& ip, const std::string& why) {
+  if (ip.empty() || ip == ip_) return;
+  logOnce(
+      concat("address ", ip_, " ", ip),
+      concat("world ", quote(limit_.world), ": this member listens on ", ip, " instead of ", ip_,
+             ", because ", why, ". Set MULTIWORLD_SOCKET_IFNAME to choose the interface yourself"));
+  ip_ = ip;
 }
 
 }  // namespace multiworld::rendezvous

@@ -86,6 +86,12 @@ void BootstrapClient::onFrame(std::string_view frame) {
   if (type == BootstrapFrame::kMissingRanks) {
     state_.missing = {readRanks(in, kMaxMembers), readRanks(in, kMaxMembers)};
     for (const int rank : state_.missing.cameAndWent) state_.labels[rank] = readLabel(in);
+  } else if (type == BootstrapFrame::kCheckPeers) {
+    peerDials_ = PeerCheck::answer(localMember_, in, state_.checksPeers,
+                                   [this](const std::string& reply) { connection_.send(reply); });
+  } else if (type == BootstrapFrame::kUseHostName) {
+    const std::string why = printable(in.get<std::string>());
+    if (localMember_.mayChangeAddress()) state_.addressChange.emplace("", why);
   } else if (type == BootstrapFrame::kReject) {
     state_.error = printable(in.get<std::string>());
   } else if (type == BootstrapFrame::kView) {
@@ -103,6 +109,7 @@ void BootstrapClient::onFrame(std::string_view frame) {
 }
 
 void BootstrapClient::setStage(Stage stage, std::string problem) {
+  peerDials_.reset();
   stage_ = stage;
   problem_ = std::move(problem);
   onChange_();

@@ -7,6 +7,7 @@
 #include "control/local_member.h"
 #include "net/dialer.h"
 #include "rendezvous/bootstrap_state.h"
+#include "rendezvous/peer_check.h"
 
 namespace multiworld::rendezvous {
 
@@ -57,6 +58,7 @@ class BootstrapClient {
   std::unique_ptr<net::Dialer> dialer_;
   Subscription timeout_;
   Connection connection_;
+  std::unique_ptr<PeerDials> peerDials_;
 };
 
 }  // namespace multiworld::rendezvous

@@ -36,8 +36,14 @@ void BootstrapRoot::onIncoming(net::IncomingConnection incoming) {
   if (state_.isDone()) return std::move(incoming).refuse(net::HandshakeStatus::kFormed);
   const uint64_t id = nextId_++;
   Connection& connection = joiners_[id].connection = std::move(incoming).accept();
-  connection.setHandlers({[this, id](std::string_view frame) { onJoinRequest(id, frame); },
+  connection.setHandlers({[this, id](std::string_view frame) { onFrame(id, frame); },
                           [this, id](int) { onEnd(id); }, net::kHandshakeFrameLimit});
+}
+
+void BootstrapRoot::onFrame(uint64_t id, std::string_view frame) {
+  Reader in(frame);
+  if (in.get<BootstrapFrame>() != BootstrapFrame::kPeersChecked) return onJoinRequest(id, frame);
+  if (peerCheck_) peerCheck_->onReply(joiners_.at(id).rank, in);
 }
 
 void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
@@ -58,7 +64,9 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
   // A joiner waits until this world has formed if it uses the other mode (a fixed rank or any
   // rank), or if the world needs no more members.
   const JoinRequest& own = state_.request;
-  if (own.acceptsAnyRank() != (rank == kAnyRank) || (own.acceptsAnyRank() && own.size == 1)) return;
+  if (own.acceptsAnyRank() != (rank == kAnyRank) ||
+      (own.acceptsAnyRank() && (own.size == 1 || peerCheck_)))
+    return;
   if (own.acceptsAnyRank()) {
     for (rank = 1; present_.contains(rank);) ++rank;
   }
@@ -93,7 +101,12 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
 void BootstrapRoot::onEnd(uint64_t id) {
   const bool wasPresent = present_.erase(joiners_.at(id).rank) > 0;
   joiners_.erase(id);
-  if (wasPresent && !state_.isDone()) onPresenceChange();
+  if (!wasPresent || state_.isDone()) return;
+  if (peerCheck_) {  // The joiners for which there was no room then send their requests again.
+    peerCheck_.reset();
+    std::erase_if(joiners_, [](const auto& entry) { return entry.second.rank < 0; });
+  }
+  onPresenceChange();
 }
 
 void BootstrapRoot::onPresenceChange() {
@@ -110,6 +123,28 @@ void BootstrapRoot::onPresenceChange() {
     return;
   }
   missingRanksTimer_ = {};
+  state_.checksPeers&& PeerCheck::isNeeded(present_) ? checkPeers() : sendView();
+}
+
+void BootstrapRoot::checkPeers() {
+  const PeerCheck& check = peerCheck_.emplace(
+      localMember_, present_, std::bind_front(&BootstrapRoot::onPeersChecked, this));
+  for (auto& [id, joiner] : joiners_) {
+    if (joiner.rank >= 0) joiner.connection.send(check.requestFor(present_.at(joiner.rank)));
+  }
+}
+
+void BootstrapRoot::onPeersChecked(const std::string& failure) {
+  peerCheck_.reset();
+  if (state_.isDone()) return;
+  if (failure.empty()) return sendView();
+  const std::string why = withLabels(failure, state_.labelOf());
+  sendToAll(encode(BootstrapFrame::kUseHostName, why));
+  state_.addressChange.emplace("", why);
+  onDone_();
+}
+
+void BootstrapRoot::sendView() {
   View view{0, {}, state_.config};
   for (const auto& [rank, info] : present_) view.members.push_back(info);
   Writer frame;

@@ -6,6 +6,7 @@
 
 #include "control/local_member.h"
 #include "rendezvous/bootstrap_state.h"
+#include "rendezvous/peer_check.h"
 
 namespace multiworld::rendezvous {
 
@@ -26,9 +27,13 @@ class BootstrapRoot {
   };
 
   void onIncoming(net::IncomingConnection incoming);
+  void onFrame(uint64_t id, std::string_view frame);
   void onJoinRequest(uint64_t id, std::string_view frame);
   void onEnd(uint64_t id);
   void onPresenceChange();
+  void checkPeers();
+  void onPeersChecked(const std::string& failure);
+  void sendView();
   void sendHeartbeat();
   void reject(std::string why);
   void sendToAll(const std::string& frame);
@@ -40,6 +45,7 @@ class BootstrapRoot {
   uint64_t nextId_ = 0;
   std::map<int, MemberInfo> present_;  // By rank.
   std::vector<bool> seen_;
+  std::optional<PeerCheck> peerCheck_;
   Subscription incoming_;
   Subscription missingRanksTimer_;
   Subscription heartbeatTimer_;

@@ -22,6 +22,9 @@ enum class BootstrapFrame : uint8_t {
   kView,          // From the root: the View.
   kReject,        // From the root: why the world cannot form.
   kHeartbeat,     // From the root.
+  kCheckPeers,    // From the root: members to dial (peer_check.h).
+  kPeersChecked,  // To the root: the outcome.
+  kUseHostName,   // From the root: why members that guessed their address must take their host's.
   kCount,
 };
 
@@ -50,7 +53,7 @@ struct AddressChange : std::runtime_error {
   AddressChange(std::string ip, const std::string& why)
       : std::runtime_error(why), ip(std::move(ip)) {}
 
-  std::string ip;
+  std::string ip;  // Empty for the address of this host's name.
 };
 
 // A join request and its outcome so far.
@@ -62,6 +65,7 @@ struct BootstrapState {
   std::optional<std::string> error{};
   std::optional<AddressChange> addressChange{};
   std::map<int, std::string> labels{};  // By rank. A rank that never came has none.
+  bool checksPeers = false;             // Whether this member takes part in a PeerCheck.
 
   LabelOf labelOf() const {
     return [this](int rank) { return labels.contains(rank) ? labels.at(rank) : ""; };

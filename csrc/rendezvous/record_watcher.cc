@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/timing.h"
+#include "store/tcp_store_client.h"
 
 namespace multiworld::rendezvous {
 
@@ -48,7 +49,11 @@ RecordWatcher::RecordWatcher(const control::LocalMember& localMember, std::share
 void RecordWatcher::replace(const std::string& bytes) {
   if (!onReport_) return;
   triedToReplace_ = true;
-  worker_->post(pollTask(bytes));
+  worker_->post(pollTask(Write{bytes, ownRecord_}));
+}
+
+void RecordWatcher::query(const std::string& bytes) {
+  if (onReport_) worker_->post(pollTask(Write{bytes, store::queriedRecord(bytes)}));
 }
 
 void RecordWatcher::stop(bool erase) {
@@ -64,17 +69,19 @@ void RecordWatcher::stop(bool erase) {
 }
 
 // The task may outlive this object, so only its completion dereferences `this`.
-StoreWorker::Task RecordWatcher::pollTask(std::optional<std::string> toReplace) {
-  return [this, worker = worker_.get(), key = store::recordKey(world_), ownRecord = ownRecord_,
-          probe = probe_, isFirst = !hasRead_, toReplace = std::move(toReplace)](Store& store) {
+StoreWorker::Task RecordWatcher::pollTask(std::optional<Write> write) {
+  return [this, worker = worker_.get(), key = store::recordKey(world_), probe = probe_,
+          isFirst = !hasRead_, write = std::move(write)](Store& store) {
     Report report;
     try {
-      if (toReplace) store.replace(key, *toReplace, ownRecord);
+      if (write) store.replace(key, write->expected, write->desired);
       report = inspectRecord(store, *worker, key, probe);
       // The first read asks too, since the world may form before a replace() is reported.
-      report.standalone = (isFirst || toReplace) && store.isStandalone();
+      report.standalone = (isFirst || write) && store.isStandalone();
     } catch (const JoinError& error) {
       report = {error.what(), true};
+    } catch (const store::TcpStoreClient::Unreachable& error) {
+      report = {error.what(), false, true};
     } catch (const std::exception& error) {
       report = {error.what(), false};
     }

@@ -15,9 +15,10 @@ namespace multiworld::rendezvous {
 class RecordWatcher {
  public:
   struct Report {
-    std::string error{};  // Set if the store failed. Only `fatal` is meaningful then.
+    std::string error{};  // Set if the store failed. Only the next two count then.
     bool fatal = false;
-    std::string bytes{};  // Empty if there is no record.
+    bool isUnreachable = false;  // Nothing answers at the store's address.
+    std::string bytes{};         // Empty if there is no record.
     std::optional<store::WorldRecord> record{};
     bool alive = false;       // The world has formed, and one of its members answers.
     bool standalone = false;  // Store::isStandalone().
@@ -32,6 +33,9 @@ class RecordWatcher {
   // Makes this member the bootstrap root in the record, if the store still holds `bytes`.
   void replace(const std::string& bytes);
 
+  // Marks the record as queried, if the store still holds `bytes`. See loopback_query.h.
+  void query(const std::string& bytes);
+
   // Ends the reports. With `erase`, a record that replace() wrote is erased.
   void stop(bool erase);
 
@@ -39,7 +43,12 @@ class RecordWatcher {
   void await(EventLoop::Lock& lock) { worker_->await(lock); }
 
  private:
-  store::StoreWorker::Task pollTask(std::optional<std::string> toReplace = {});
+  struct Write {
+    std::string expected;
+    std::string desired;
+  };
+
+  store::StoreWorker::Task pollTask(std::optional<Write> write = {});
   void onPolled(Report report);
 
   const std::string world_;

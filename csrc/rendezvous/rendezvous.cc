@@ -6,16 +6,12 @@
 #include "base/log.h"
 #include "base/timing.h"
 #include "net/control_connection.h"
-#include "rendezvous/address_change.h"
 
 namespace multiworld::rendezvous {
 
 using Stage = BootstrapClient::Stage;
 
 namespace {
-
-// Members on two networks that have no address of the root in common would move it back and forth.
-constexpr int kMaxAddressChanges = 4;
 
 std::string addressOf(const MemberInfo& member) {
   return joinHostPort(member.ip, member.port);
@@ -46,6 +42,7 @@ Rendezvous::~Rendezvous() {
 View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
                      const Interrupt& interrupt) {
   auto lock = localMember_.plane().loop.lock();
+  state_.checksPeers = address_.mayChangeAgain();
   if (state_.request.mayBeRoot()) {
     root_.emplace(localMember_, state_, [this] { changed_.notify_all(); });
   }
@@ -90,6 +87,7 @@ View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time
 
 void Rendezvous::onReport(const RecordWatcher::Report& report) {
   if (state_.isDone()) return;
+  isStoreUnreachable_ = report.isUnreachable;
   try {
     if (report.error.empty()) {
       onRecord(report);
@@ -110,8 +108,7 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
       request.acceptsAnyRank() || report.standalone ? Arbiter::kStore : Arbiter::kMajority;
   state_.config = {localMember_.info().id, request.arbiter.value_or(defaultArbiter),
                    request.minSize};
-  const bool isNew = std::exchange(record_, report.bytes) != report.bytes;
-  if (isNew) recordSince_ = Clock::now();
+  if (std::exchange(record_, report.bytes) != report.bytes) recordSince_ = Clock::now();
 
   const std::optional<store::WorldRecord>& record = report.record;
   const bool live = record && record->view && report.alive;
@@ -135,7 +132,7 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   } else if (record && record->state == store::WorldRecord::State::kForming) {
     joinRoot(record->root);
   } else if (!record || record->view || Clock::now() > recordSince_ + kBusyPortTimeout) {
-    onVacantRecord(record, isNew);
+    onVacantRecord(record);
   }
 }
 
@@ -150,27 +147,41 @@ void Rendezvous::followLiveView(ViewPtr view) {
   requestAdmission(std::move(view));
 }
 
-void Rendezvous::onVacantRecord(const std::optional<store::WorldRecord>& record, bool isNew) {
+void Rendezvous::onVacantRecord(const std::optional<store::WorldRecord>& record) {
   const bool acceptsAnyRank = state_.request.acceptsAnyRank();
   problem_ = acceptsAnyRank ? "the store knows no live world of this name" : "";
   if (!record && !record_.empty()) problem_ = "its record is unreadable";
-  if (record && record->view && acceptsAnyRank) onDeadView(*record->view, isNew);
+  if (record && record->view && acceptsAnyRank && !confirmEnded(*record->view)) return;
   claimRecord();
 }
 
-// Members that cannot be reached look the same as members that have ended.
-void Rendezvous::onDeadView(const View& view, bool isNew) {
-  const MemberInfo& first = view.members.front();
-  state_.labels[0] = first.label;
-  problem_ += concat("; the rank 0 in its record cannot be reached at ", addressOf(first), "; ",
-                     net::kUnreachableRemedy);
-  const MemberInfo& self = localMember_.info();
-  if (!isNew || !isLoopback(first.ip) || isLoopback(self.ip) || first.host == self.host) return;
-  logLine(LogLevel::kWarning,
-          view.withLabels(concat("world ", quote(localMember_.world()),
-                                 " counts as ended, because its rank 0 at ", addressOf(first),
-                                 " is on another host's loopback. If it is running, set "
-                                 "MULTIWORLD_SOCKET_IFNAME there")));
+// Members that cannot be reached look the same as members that have ended. Returns false while
+// those on another host's loopback may still say that they live.
+bool Rendezvous::confirmEnded(const View& view) {
+  const std::string address = addressOf(view.members.front());
+  state_.labels[0] = view.members.front().label;
+  if (!LoopbackQuery::isNeeded(view, localMember_.info())) {
+    problem_ += concat("; the rank 0 in its record cannot be reached at ", address, "; ",
+                       net::kUnreachableRemedy);
+    return true;
+  }
+  const std::string where =
+      concat("its rank 0 listens on another host's loopback, at ", address,
+             ". To admit other hosts, start its members with MULTIWORLD_SOCKET_IFNAME set to an "
+             "interface that those reach");
+  problem_ = "it may have ended; " + where;
+  using enum LoopbackQuery::Result;
+  const auto result = loopbackQuery_.onRecord(view.config.generation, store::isQueried(record_),
+                                              localMember_.heartbeatTimeout(), Clock::now());
+  if (result == kSend && watcher_) watcher_->query(record_);
+  if (result == kAlive) state_.error = "a world of this name is running, but " + where;
+  if (result == kEnded && !std::exchange(warnedOfLoopback_, true)) {
+    logLine(LogLevel::kWarning,
+            view.withLabels(concat(
+                "world ", quote(localMember_.world()),
+                " counts as ended, because it does not answer through the store, and ", where)));
+  }
+  return result == kEnded;
 }
 
 // The first choice is the address of this host's name, which is the one that Gloo would use.
@@ -180,11 +191,12 @@ void Rendezvous::onDialReport(const std::optional<DialReport>& report,
   if (report) state_.labels[report->rank] = report->label;
   const bool joinsAnother = awaitsAdmission_ || (client_ && client_->stage() == Stage::kWaiting);
   if (!report || state_.isDone() || joinsAnother || !localMember_.mayChangeAddress() ||
-      addressChanges_ >= kMaxAddressChanges) {
+      !address_.mayChangeAgain()) {
     return;
   }
-  std::vector<std::string> candidates = addressChanges_ == 0 ? hostIps : std::vector<std::string>();
-  if (addressChanges_ == 0 && !localMember_.fallbackIp().empty()) {
+  std::vector<std::string> candidates =
+      address_.hasChanged() ? std::vector<std::string>() : hostIps;
+  if (!address_.hasChanged() && !localMember_.fallbackIp().empty()) {
     candidates.push_back(localMember_.fallbackIp());
   }
   for (std::string& ip : ipsTowards(report->ip)) candidates.push_back(std::move(ip));
@@ -258,9 +270,11 @@ std::string Rendezvous::describeDelay(std::string_view absentPhrase) {
   return withLabels(text, state_.labelOf());
 }
 
-// A clause for a member whose own address may be what holds up the join. Otherwise empty.
+// A clause if this member's address or its store's may be what holds up the join. Otherwise empty.
 std::string Rendezvous::describeOwnAddress(bool awaitsRanks) const {
   const MemberInfo& self = localMember_.info();
+  const auto store = store_.lock();
+  if (store && isStoreUnreachable_) return store->remedy();
   if (dialReport_) return concat(describeReport(*dialReport_, self), "; ", net::kUnreachableRemedy);
   // A member connects to a newcomer as soon as it gets the request, in order to acknowledge it.
   if (awaitsAdmission_ &&
@@ -269,7 +283,7 @@ std::string Rendezvous::describeOwnAddress(bool awaitsRanks) const {
                   addressOf(self), "; ", net::kUnreachableRemedy);
   }
   if (!isRoot_ || !awaitsRanks) return "";
-  if (const auto store = store_.lock(); store && store->isHostedOnLoopback()) {
+  if (store && store->isHostedOnLoopback()) {
     return "its store listens only on loopback, so for ranks on other hosts give rank 0 an address "
            "that they can reach, or 0.0.0.0";
   }

@@ -7,9 +7,11 @@
 
 #include "base/thread.h"
 #include "control/membership_driver.h"
+#include "rendezvous/address_change.h"
 #include "rendezvous/bootstrap_client.h"
 #include "rendezvous/bootstrap_root.h"
 #include "rendezvous/dial_reports.h"
+#include "rendezvous/loopback_query.h"
 #include "rendezvous/record_watcher.h"
 
 namespace multiworld::rendezvous {
@@ -25,13 +27,9 @@ namespace multiworld::rendezvous {
 // the view is returned. The methods and the destructor take the loop's lock.
 class Rendezvous {
  public:
-  // `addressChanges` counts the AddressChanges that this join has had so far.
   Rendezvous(control::LocalMember& localMember, control::MembershipDriver& membership,
-             const JoinRequest& request, int addressChanges)
-      : localMember_(localMember),
-        membership_(membership),
-        addressChanges_(addressChanges),
-        state_{request} {}
+             const JoinRequest& request, const JoinAddress& address)
+      : localMember_(localMember), membership_(membership), address_(address), state_{request} {}
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
@@ -45,8 +43,8 @@ class Rendezvous {
   void onReport(const RecordWatcher::Report& report);
   void onRecord(const RecordWatcher::Report& report);
   void followLiveView(ViewPtr view);
-  void onVacantRecord(const std::optional<store::WorldRecord>& record, bool isNew);
-  void onDeadView(const View& view, bool isNew);
+  void onVacantRecord(const std::optional<store::WorldRecord>& record);
+  bool confirmEnded(const View& view);
   void onDialReport(const std::optional<DialReport>& report,
                     const std::vector<std::string>& hostIps);
   void joinRoot(const MemberInfo& root);
@@ -59,7 +57,7 @@ class Rendezvous {
 
   control::LocalMember& localMember_;
   control::MembershipDriver& membership_;
-  const int addressChanges_;
+  const JoinAddress& address_;
 
   // Guarded by the loop's lock.
   BootstrapState state_;
@@ -75,7 +73,10 @@ class Rendezvous {
   bool isRoot_ = false;
   bool reachedRoot_ = false;
   bool awaitsAdmission_ = false;
+  LoopbackQuery loopbackQuery_;
+  bool warnedOfLoopback_ = false;
   std::string problem_;
+  bool isStoreUnreachable_ = true;  // Nothing has answered at its address since the last failure.
   std::condition_variable changed_;
 };
 

@@ -1,5 +1,7 @@
 #include "store/record_refresher.h"
 
+#include <algorithm>
+
 #include "base/timing.h"
 
 namespace multiworld::store {
@@ -15,6 +17,11 @@ Subscription RecordRefresher::add(const std::string& address, World world) {
     worlds.erase(id);
     if (worlds.empty()) groups_.erase(address);
   });
+}
+
+bool RecordRefresher::anyExpectsLoss(const std::string& address) const {
+  return std::ranges::any_of(groups_.at(address).worlds,
+                             [](const auto& entry) { return entry.second.expectsLoss(); });
 }
 
 void RecordRefresher::checkNext(const std::string& address) {

@@ -21,7 +21,7 @@ enum class RecordState : uint8_t {
 // Finds out that a store is lost or has restarted, for all the worlds of this process. In each
 // period, one world per store checks its record, round-robin, so the steady cost does not grow with
 // the number of worlds. If that world finds a change, the others check too. They do so one after
-// another, because each check takes a thread and a connection. Guarded by the loop's lock.
+// another, because each check takes a thread. Guarded by the loop's lock.
 class RecordRefresher {
  public:
   // `isNews` means that the world did not know of the state before.
@@ -32,11 +32,15 @@ class RecordRefresher {
     std::function<bool(const Done&)> check;
     // Another world has found the store unreachable.
     std::function<void()> onUnreachable;
+    // Whether the member that may have hosted the store has left the world.
+    std::function<bool()> expectsLoss;
   };
 
   explicit RecordRefresher(EventLoop& loop) : loop_(loop) {}
 
   Subscription add(const std::string& address, World world);
+
+  bool anyExpectsLoss(const std::string& address) const;
 
  private:
   struct Group {

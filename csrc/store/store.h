@@ -39,6 +39,13 @@ class Store {
 
   virtual void erase(const std::string& key) = 0;
 
+  // The read of a periodic check. It fails within seconds if the store is lost, and where it can it
+  // takes no lock that the program or another process needs.
+  virtual std::string peek(const std::string& key) { return read(key); }
+
+  // Says that checks will follow, so the store should keep a connection open for them.
+  virtual void keepConnection() {}
+
   // A probe to make before a best-effort call, because in some stores a failed call is slow or logs
   // a stack trace.
   virtual bool isReachable() { return true; }
@@ -49,6 +56,16 @@ class Store {
   // The address at which the store may be restarted, without its keys, after a loss. Empty if the
   // store cannot be restarted.
   virtual std::string restartAddress() const { return ""; }
+
+  // Names the store in the log. Worlds with the same location share their periodic checks. Empty
+  // for a store that needs none, since only this process can use it or end it. Thread-safe.
+  virtual std::string location() const { return restartAddress(); }
+
+  // False if this object cannot use a store that comes back after a loss. Thread-safe.
+  virtual bool canReconnect() const { return true; }
+
+  // A clause that says what to check if nothing answers at the store's address. May be empty.
+  virtual std::string remedy() const { return ""; }
 
   // Whether this object has started the store's server, on loopback only. Thread-safe.
   virtual bool isHostedOnLoopback() const { return false; }

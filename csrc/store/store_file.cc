@@ -180,6 +180,18 @@ StoreFile::Value StoreFile::read(const std::string& key, Time deadline) {
   return update(key, std::identity(), deadline);
 }
 
+StoreFile::Value StoreFile::peek(const std::string& key, Time deadline) {
+  {
+    const Handle file(path_, 0);
+    const std::lock_guard lock(mutex_);
+    const struct stat status = file.status();
+    if (std::cmp_equal(status.st_size, log_.end()) && continuesLog(file, status.st_ino)) {
+      return log_.find(key);
+    }
+  }
+  return read(key, deadline);
+}
+
 std::vector<std::string> StoreFile::keys(Time deadline) {
   const Handle file(path_, 0, deadline);
   const std::lock_guard lock(mutex_);
@@ -187,12 +199,17 @@ std::vector<std::string> StoreFile::keys(Time deadline) {
   return log_.keys();
 }
 
+// False if the file has been deleted, truncated or replaced since the last replay.
+bool StoreFile::continuesLog(const Handle& file, uint64_t inode) const {
+  const FileLog::Fingerprint& known = log_.fingerprint();
+  return inode == inode_ && file.read(known.offset, known.bytes.size()) == known.bytes &&
+         file.read(log_.end() - tail_.size(), tail_.size()) == tail_;
+}
+
 void StoreFile::catchUp(const Handle& file) {
   const struct stat status = file.status();
-  const FileLog::Fingerprint& known = log_.fingerprint();
-  if (std::exchange(inode_, status.st_ino) != status.st_ino ||
-      file.read(known.offset, known.bytes.size()) != known.bytes ||
-      file.read(log_.end() - tail_.size(), tail_.size()) != tail_) {
+  if (!continuesLog(file, status.st_ino)) {
+    inode_ = status.st_ino;
     log_ = {};
     tail_.clear();
   }

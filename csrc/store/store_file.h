@@ -45,11 +45,16 @@ class StoreFile {
                Time deadline);
 
   Value read(const std::string& key, Time deadline);
+
+  // Like read, but takes no lock if the file has not changed since this process last used it.
+  Value peek(const std::string& key, Time deadline);
+
   std::vector<std::string> keys(Time deadline);
 
  private:
   class Handle;
 
+  bool continuesLog(const Handle& file, uint64_t inode) const;
   void catchUp(const Handle& file);
   void replayTo(const Handle& file, uint64_t end);
   bool append(const Handle& file, const std::string& bytes);

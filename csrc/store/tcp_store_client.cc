@@ -4,7 +4,10 @@
 
 #include <array>
 #include <cerrno>
+#include <map>
+#include <mutex>
 
+#include "base/per_process.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "base/wire.h"
@@ -38,6 +41,12 @@ std::string keyField(const std::string& key) {
 
 }  // namespace
 
+// The one idle connection to an address that the clients of this process share.
+struct TcpStoreClient::KeptConnection {
+  std::mutex mutex;
+  Fd socket;
+};
+
 std::string TcpStoreClient::address() const {
   return joinHostPort(host_, port_);
 }
@@ -67,16 +76,66 @@ bool TcpStoreClient::isReachable() {
   }
 }
 
+std::string TcpStoreClient::remedy() const {
+  if (isLoopback(host_) || isLoopbackName(host_)) {
+    return "that is this host's loopback, so for a store on another host give that host's address";
+  }
+  return concat(
+      "if it is running, let the firewall pass port ", port_,
+      ". A store that was given localhost or 127.0.0.1 listens only on loopback, so give it this "
+      "address, or 0.0.0.0");
+}
+
+void TcpStoreClient::keepConnection() {
+  if (kept_) return;
+  struct Table {
+    std::mutex mutex;
+    std::map<std::string, std::weak_ptr<KeptConnection>> connections;
+  };
+  Table* const table = perProcess<Table>;
+  const std::lock_guard lock(table->mutex);
+  std::erase_if(table->connections, [](const auto& entry) { return entry.second.expired(); });
+  auto& known = table->connections[address()];
+  kept_ = known.lock();
+  if (!kept_) known = kept_ = std::make_shared<KeptConnection>();
+}
+
+void TcpStoreClient::onIdle() {
+  if (kept_ && socket_) {
+    const std::lock_guard lock(kept_->mutex);
+    kept_->socket = std::move(socket_);
+  }
+  socket_.reset();
+}
+
+// The server may have closed the idle connection, and another may have taken its place since.
+bool TcpStoreClient::reuseConnection() {
+  if (!kept_) return false;
+  std::unique_lock lock(kept_->mutex);
+  socket_ = std::move(kept_->socket);
+  lock.unlock();
+  try {
+    if (socket_) ping("");
+    return static_cast<bool>(socket_);
+  } catch (const Unreachable&) {
+    return false;
+  }
+}
+
+void TcpStoreClient::ping(const std::string& preamble) {
+  send(preamble + encode(kPing).append(kNonce));
+  if (receive(kNonce.size()) != kNonce) throwNotAStore();
+}
+
 void TcpStoreClient::connect() {
-  if (socket_) return;
+  if (socket_ || reuseConnection()) return;
   for (const Address& candidate : Address::resolve(host_, port_)) {
     socket_ = connectTo(candidate);
     if (socket_ && await(POLLOUT, deadlineIn(kStoreTimeout)) && isConnected(socket_)) break;
     socket_.reset();
   }
   if (!socket_) throwUnreachable();
-  send(encode(kValidate, kValidationMagic, kPing).append(kNonce));
-  if (receive(kNonce.size()) != kNonce) throwNotAStore();
+  ping(encode(kValidate, kValidationMagic));
 }
 
 std::string TcpStoreClient::compareSet(const std::string& key, std::string_view expected,

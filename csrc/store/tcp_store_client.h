@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -41,14 +42,20 @@ class TcpStoreClient : public Store {
   bool isReachable() override;
   bool isStandalone() override { return !read(std::string(kStandaloneKey)).empty(); }
   std::string restartAddress() const override { return address(); }
-  void onIdle() override { socket_.reset(); }
+  std::string remedy() const override;
+  void keepConnection() override;
+  void onIdle() override;
 
   const std::string& host() const { return host_; }
   uint16_t port() const { return port_; }
   std::string address() const;
 
  private:
+  struct KeptConnection;
+
   void connect();
+  bool reuseConnection();
+  void ping(const std::string& preamble);
   std::string compareSet(const std::string& key, std::string_view expected,
                          std::string_view desired);
   void send(std::string_view request);
@@ -61,6 +68,7 @@ class TcpStoreClient : public Store {
   const std::string host_;
   const uint16_t port_;
   Fd socket_;
+  std::shared_ptr<KeptConnection> kept_;  // Null until keepConnection().
 };
 
 }  // namespace multiworld::store

@@ -9,6 +9,9 @@ namespace {
 
 using State = WorldRecord::State;
 
+constexpr size_t kWaitingOffset = sizeof kRecordFormat + sizeof(State);
+constexpr uint32_t kQueryMark = 1U << 31;
+
 // The fields of a WorldRecord, with a view that can be filled in.
 struct Fields {
   State state{};
@@ -43,6 +46,7 @@ Fields readBody(Reader& in) {
   int size = 0;
   in.into(fields.waiting, view.config.generation, view.config.arbiter, view.config.minSize,
           view.epoch, size);
+  fields.waiting &= ~kQueryMark;
   if (size < 1 || size > kMaxMembers) throw ProtocolError("a record has a bad size");
   while (view.size() < size) {
     MemberInfo& info = view.members.emplace_back();
@@ -117,6 +121,16 @@ std::string describeNewerRecord(std::string_view bytes) {
 
 std::string recordKey(const std::string& world) {
   return std::string(kRecordPrefix) + world;
+}
+
+// This changes the bytes in place, so that the fields of a later release survive.
+std::string queriedRecord(std::string bytes) {
+  const auto waiting = Reader(std::string_view(bytes).substr(kWaitingOffset)).get<uint32_t>();
+  return bytes.replace(kWaitingOffset, sizeof waiting, encode(waiting | kQueryMark));
+}
+
+bool isQueried(std::string_view bytes) {
+  return (Reader(bytes.substr(kWaitingOffset)).get<uint32_t>() & kQueryMark) != 0;
 }
 
 std::string closingRecord(uint64_t nonce) {

@@ -46,6 +46,11 @@ std::string describeNewerRecord(std::string_view bytes);
 
 std::string recordKey(const std::string& world);
 
+// A newcomer marks a formed record to ask whether its world lives (rendezvous/loopback_query.h).
+// The mark is the top bit of the count of waiting newcomers, and decode() ignores it.
+std::string queriedRecord(std::string bytes);
+bool isQueried(std::string_view bytes);
+
 // A record in the state kClosing, which makes a new world of the same name wait.
 std::string closingRecord(uint64_t nonce);
 

@@ -3,12 +3,19 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <string>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <vector>
 
 namespace multiworld {
 
 class World;
+
+// A store that runs apart from every member, such as etcd. Both fields are empty for other stores.
+struct Service {
+  std::string address{};
+  std::vector<std::string> hosts{};
+};
 
 // Every call from the torch layer up into Python. The extension module fills the table once, when
 // it is imported (python/hooks.cc). Callers need not hold the GIL: a hook takes it if necessary.
@@ -53,8 +60,11 @@ struct Hooks {
   // throws store::Unavailable for a ConnectionError, and once the interpreter is exiting.
   void (*callStore)(const c10d::Store& store, const std::function<void()>& call);
 
-  // The hosts of the service, such as etcd, that `store` is a client of. Empty for other stores.
-  std::vector<std::string> (*serviceHosts)(const c10d::Store& store);
+  // The service that `store` is a client of.
+  Service (*serviceOf)(const c10d::Store& store);
+
+  // Store::peek() for the client of a service. Call it inside callStore.
+  std::string (*peekService)(const c10d::Store& store, const std::string& key);
 };
 
 inline Hooks hooks{};

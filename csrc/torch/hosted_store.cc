@@ -17,6 +17,7 @@
 #include "base/thread.h"
 #include "base/timing.h"
 #include "io/event_loop.h"
+#include "io/load_shedding.h"
 #include "io/socket.h"
 #include "store/server_address.h"
 
@@ -39,7 +40,8 @@ std::array<std::atomic<bool>, UINT16_MAX + 1> sharedPorts;
 class HostedStore::Server {
  public:
   // Binds the socket itself, because a TCPStore would listen on every address.
-  explicit Server(const Address& address) : listener_(listenOn(address)) {
+  explicit Server(const Address& address)
+      : listener_(listenOn(address)), shedding_(allowShedding(address.port())) {
     requireDescriptors(kServerDescriptors, kAction);
     const Fd duplicate =
         Fd::open(kAction, [this] { return fcntl(listener_.get(), F_DUPFD_CLOEXEC, 0); });
@@ -100,6 +102,7 @@ class HostedStore::Server {
 
  private:
   Fd listener_;
+  Subscription shedding_;
   Subscription portShare_;
   c10::intrusive_ptr<c10d::TCPStore> store_;
 };

@@ -18,6 +18,9 @@ class HostedStore final : public store::TcpStoreClient {
 
   std::string read(const std::string& key) override;
   std::string restartAddress() const override { return *hosted ? "" : address(); }
+  // A store that other hosts can reach is checked, since their newcomers may query the record.
+  std::string location() const override { return isOnLoopback_ ? "" : address(); }
+  std::string remedy() const override { return *hosted ? "" : TcpStoreClient::remedy(); }
   bool isHostedOnLoopback() const override { return isOnLoopback_; }
 
   // Only a join may start a server. Later, that could take the port from a store that is

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "base/timing.h"
+#include "io/load_shedding.h"
 #include "io/socket.h"
 #include "store/store_file.h"
 #include "store/tcp_store_client.h"
@@ -20,15 +21,31 @@
 namespace multiworld {
 namespace {
 
+// PrefixStore has no accessor for its prefix.
+struct PrefixReader : c10d::PrefixStore {
+  static const std::string& of(const PrefixStore& store) { return store.*&PrefixReader::prefix_; }
+};
+
+// The combined key prefix of the PrefixStores around a store.
+std::string prefixOf(c10d::Store& store) {
+  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(&store);
+  if (prefixed == nullptr) return "";
+  return prefixOf(*prefixed->getUnderlyingStore()) + PrefixReader::of(*prefixed) + "/";
+}
+
 // Adapts a store that the user or torch created. Torch's stores cannot reconnect, so a failure is
 // permanent. Only the client of a service, such as etcd, reports failures that may pass.
 class C10dStore final : public store::Store {
  public:
-  C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::Store& base)
+  C10dStore(c10::intrusive_ptr<c10d::Store> store, c10d::Store& base, std::string serviceAddress)
       : store_(std::move(store)),
         base_(base),
         tcpStore_(dynamic_cast<c10d::TCPStore*>(&base)),
-        isService_(!hooks.serviceHosts(base).empty()) {}
+        serviceAddress_(std::move(serviceAddress)) {
+    if (tcpStore_ == nullptr) return;
+    checker_ = std::make_unique<store::TcpStoreClient>(tcpStore_->getHost(), tcpStore_->getPort());
+    shedding_ = allowShedding(tcpStore_->getPort());
+  }
 
   std::string read(const std::string& key) override { return readFrom(*store_, key); }
 
@@ -41,6 +58,33 @@ class C10dStore final : public store::Store {
     hooks.callStore(base_, [&] { store_->deleteKey(key); });
   }
 
+  std::string peek(const std::string& key) override {
+    if (isService()) return callOrThrow([&] { return hooks.peekService(base_, prefix_ + key); });
+    if (!checker_) return read(key);
+    // A call of torch's client would fail again, and print a stack trace each time.
+    if (hasFailed_) throw JoinError("its store has failed");
+    return checker_->read(prefix_ + key);
+  }
+
+  void keepConnection() override {
+    if (!checker_ || std::exchange(keepsConnection_, true)) return;
+    checker_->keepConnection();
+    checker_->isReachable();
+  }
+
+  void onIdle() override {
+    if (checker_) checker_->onIdle();
+  }
+
+  std::string location() const override {
+    if (isService()) return serviceAddress_;
+    if (checker_) return checker_->address() + " (a TCPStore object)";
+    if (dynamic_cast<const c10d::HashStore*>(&base_) != nullptr) return "";
+    return concat(&base_, " (a dist.Store object)");
+  }
+
+  bool canReconnect() const override { return tcpStore_ == nullptr; }
+
   bool isReachable() override {
     return tcpStore_ == nullptr || Clock::now() < lastAnswer_ + kStoreProbePeriod ||
            store::TcpStoreClient(tcpStore_->getHost(), tcpStore_->getPort()).isReachable();
@@ -51,12 +95,14 @@ class C10dStore final : public store::Store {
   }
 
   bool isStandalone() override {
-    if (isService_) return true;
+    if (isService()) return true;
     return tcpStore_ != nullptr &&
            !readFrom(*tcpStore_, std::string(store::kStandaloneKey)).empty();
   }
 
  private:
+  bool isService() const { return !serviceAddress_.empty(); }
+
   std::string readFrom(c10d::Store& store, const std::string& key) {
     const std::string none(store::kNoValue);
     std::string value = callOrThrow([&] { return store.compareSet(key, none, none); });
@@ -66,11 +112,13 @@ class C10dStore final : public store::Store {
   std::string callOrThrow(const auto& call) {
     try {
       std::string answer;
+      hasFailed_ = true;
       hooks.callStore(base_, [&] { answer = call(); });
+      hasFailed_ = false;
       lastAnswer_ = Clock::now();
       return answer;
     } catch (const store::Unavailable& error) {
-      if (isService_) throw;
+      if (isService()) throw;
       throw JoinError(concat("its store failed: ", error.what()));
     } catch (const c10::Error& error) {
       // Torch uses this message for any method that a C++ or Python store lacks.
@@ -88,22 +136,16 @@ class C10dStore final : public store::Store {
   const c10::intrusive_ptr<c10d::Store> store_;
   const c10d::Store& base_;         // The store under store_'s prefixes.
   c10d::TCPStore* const tcpStore_;  // base_ if it is a TCPStore, or null.
-  const bool isService_;
+  const std::string serviceAddress_;
+  const std::string prefix_ = prefixOf(*store_);
   const std::shared_ptr<void> keptAlive_ = keepStoreAlive(tcpStore_);
+  // Checks tcpStore_'s server. Torch's client has a lock that the program holds while it waits.
+  std::unique_ptr<store::TcpStoreClient> checker_;
+  Subscription shedding_;
+  bool keepsConnection_ = false;
+  bool hasFailed_ = false;  // The last call of store_ threw.
   Time lastAnswer_;
 };
-
-// PrefixStore has no accessor for its prefix.
-struct PrefixReader : c10d::PrefixStore {
-  static const std::string& of(const PrefixStore& store) { return store.*&PrefixReader::prefix_; }
-};
-
-// The combined key prefix of the PrefixStores around a store.
-std::string prefixOf(c10d::Store& store) {
-  auto* prefixed = dynamic_cast<c10d::PrefixStore*>(&store);
-  if (prefixed == nullptr) return "";
-  return prefixOf(*prefixed->getUnderlyingStore()) + PrefixReader::of(*prefixed) + "/";
-}
 
 // Accesses a file store's file directly. That is done even for torch's FileStore, which corrupts
 // the file if its process dies during a write.
@@ -125,7 +167,19 @@ class FileBackedStore final : public store::Store {
     update(key, [](const Value&) { return std::nullopt; });
   }
 
+  std::string peek(const std::string& key) override {
+    try {
+      return file_->peek(prefix_ + key, deadlineIn(lockTimeout_)).value_or("");
+    } catch (const std::system_error& error) {
+      if (error.code() == std::errc::too_many_files_open) throw;  // That is no loss of the store.
+      throw store::Unavailable(error.what());
+    } catch (const std::invalid_argument& error) {
+      throw store::Unavailable(error.what());
+    }
+  }
+
   bool isStandalone() override { return true; }
+  std::string location() const override { return file_->path(); }
 
   // The join retries on Locked, but later callers do not, so they get a longer timeout.
   void onIdle() override { lockTimeout_ = kStoreTimeout; }
@@ -149,14 +203,15 @@ class FileBackedStore final : public store::Store {
   Duration lockTimeout_ = kJoinLockTimeout;
 };
 
-std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d::Store* base) {
+std::shared_ptr<store::Store> adapt(c10::intrusive_ptr<c10d::Store> store, c10d::Store* base,
+                                    std::string serviceAddress) {
   if (const auto* ours = dynamic_cast<const FileStore*>(base)) {
     return std::make_shared<FileBackedStore>(std::move(store), ours->path());
   }
   if (const auto* theirs = dynamic_cast<const c10d::FileStore*>(base)) {
     return std::make_shared<FileBackedStore>(std::move(store), theirs->getPath());
   }
-  return std::make_shared<C10dStore>(std::move(store), *base);
+  return std::make_shared<C10dStore>(std::move(store), *base, std::move(serviceAddress));
 }
 
 net::LocalAddress chooseAndLogAddress(const net::NetworkSettings& settings,
@@ -191,12 +246,14 @@ StoreEndpoint openStore(c10::intrusive_ptr<c10d::Store> store, const net::Networ
   if (auto* prefixed = dynamic_cast<c10d::PrefixStore*>(store.get())) {
     base = prefixed->getUnderlyingNonPrefixStore().get();
   }
-  net::StoreLocation location{.hosts = hooks.serviceHosts(*base),
+  const Service service = hooks.serviceOf(*base);
+  net::StoreLocation location{.hosts = service.hosts,
                               .isInProcess = dynamic_cast<const c10d::HashStore*>(base) != nullptr};
   if (const auto* tcpStore = dynamic_cast<const c10d::TCPStore*>(base)) {
     location = {{tcpStore->getHost()}, tcpStore->getPort()};
   }
-  return {adapt(std::move(store), base), chooseAndLogAddress(settings, location, limit)};
+  return {adapt(std::move(store), base, service.address),
+          chooseAndLogAddress(settings, location, limit)};
 }
 
 StoreEndpoint openStore(const std::string& host, uint16_t port, bool mayHost,

@@ -20,17 +20,20 @@ std::shared_ptr<World> World::create(Options options, std::shared_ptr<store::Sto
   options.validate();
   const Time deadline = later(options.joinStart.value_or(Clock::now()), options.joinTimeout);
   return withJoinErrors(options.name, [&] {
-    for (int addressChanges = 0;;) {
+    rendezvous::JoinAddress address(options.ip, options.listen,
+                                    {deadline, interrupt, options.name});
+    if (options.rank == rendezvous::kAnyRank) address.prepareForNewcomers();
+    for (;;) {
       std::shared_ptr<World> world(new World(options));
       try {
-        world->join(options, store, deadline, addressChanges, interrupt);
+        world->join(options, store, deadline, address, interrupt);
       } catch (const rendezvous::AddressChange& change) {
         if (Clock::now() >= deadline) {
-          throw JoinError(concat("the join timed out as this member moved to ", change.ip,
+          throw JoinError(concat("the join timed out as this member moved to ",
+                                 change.ip.empty() ? "the address of its host's name" : change.ip,
                                  ", because ", change.what()));
         }
-        rendezvous::logAddressChange(options.name, std::exchange(options.ip, change.ip), change);
-        ++addressChanges;
+        address.apply(change);
         continue;
       } catch (const EvictedError&) {
         if (Clock::now() >= deadline) throw;
@@ -67,7 +70,7 @@ World::~World() {
 }
 
 void World::join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
-                 int addressChanges, const Interrupt& interrupt) {
+                 const rendezvous::JoinAddress& address, const Interrupt& interrupt) {
   const auto localMember = std::make_shared<control::LocalMember>(
       runtime_.plane,
       control::MemberOptions{name_, options.secret, options.ip, options.sharedMemory,
@@ -77,7 +80,7 @@ void World::join(const Options& options, std::shared_ptr<store::Store> store, Ti
   const rendezvous::JoinRequest request{options.rank, options.size, options.arbiter,
                                         options.minSize};
   if (request.acceptsAnyRank()) membership_->notifyLauncher();
-  rendezvous::Rendezvous rendezvous(*localMember, *membership_, request, addressChanges);
+  rendezvous::Rendezvous rendezvous(*localMember, *membership_, request, address);
   const auto view =
       std::make_shared<const View>(rendezvous.run(store, options.keepsRecord, deadline, interrupt));
   membership_->installView(view, std::move(store), options.keepsRecord);

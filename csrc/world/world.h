@@ -17,6 +17,10 @@
 
 namespace multiworld {
 
+namespace rendezvous {
+class JoinAddress;
+}
+
 // This process's membership of a named group that has its own ranks and links, and fails on its
 // own. Any thread may use it. In a forked child it still belongs to the parent: destroy() and
 // abort() do nothing there, and the other methods throw.
@@ -97,7 +101,7 @@ class World : public std::enable_shared_from_this<World> {
       : runtime_(Runtime::get()), name_(options.name), timeout_(options.timeout) {}
 
   void join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
-            int addressChanges, const Interrupt& interrupt);
+            const rendezvous::JoinAddress& address, const Interrupt& interrupt);
   void startEpoch(std::shared_ptr<control::LocalMember> localMember, View view);
   std::optional<std::string> startAndConnectEpoch(const View& view, std::optional<Time> deadline,
                                                   const Interrupt& interrupt);

@@ -44,7 +44,8 @@ def connect_store(store: str | dist.Store) -> dist.Store:
         if isinstance(store, str) and _split_scheme(store)[0] in _SERVICES:
             parsed.check([C.STANDALONE_KEY])  # Opening a service's store sends nothing.
         return parsed
-    unreachable = ConnectionError(f"no store answers at {str(store).strip()}")
+    remedy = C.store_remedy(*parsed)
+    unreachable = ConnectionError(f"no store answers at {str(store).strip()}; {remedy}")
     # Probe first, because torch's client would retry until its timeout and log every attempt.
     if not C.store_answers(*parsed):
         C.require_descriptor()

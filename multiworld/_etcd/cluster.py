@@ -20,7 +20,7 @@ _FIRST_TIMEOUT, _LONGEST_TIMEOUT = 2.0, 8.0
 _SHORTEST_TIMEOUT = 1.0
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 0.5
 # An outage that lasts this long is more than an election.
-_WARNING_DELAY = 5.0
+WARNING_DELAY = 5.0
 
 _log = logging.getLogger("multiworld")
 
@@ -88,7 +88,7 @@ class Cluster:
         is_absent = all_failed and not self._has_answered and kinds <= {Kind.DOWN, Kind.UNUSABLE}
         if is_absent or time.monotonic() >= deadline:
             raise UnavailableError(problem)
-        if time.monotonic() >= start + _WARNING_DELAY and not self._has_warned:
+        if time.monotonic() >= start + WARNING_DELAY and not self._has_warned:
             self._has_warned = True
             _log.warning("%s. Until it does, joins and regroups that need it wait", problem)
 

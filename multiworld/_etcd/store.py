@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from multiworld._etcd.address import Address, Credentials
-from multiworld._etcd.cluster import UnavailableError
+from multiworld._etcd.cluster import WARNING_DELAY, UnavailableError
 from multiworld._etcd.keys import Keys
 from multiworld._extension import C
 
@@ -43,9 +43,13 @@ class EtcdStore(dist.Store):
     def __repr__(self) -> str:
         return f"<EtcdStore {self._address}>"
 
-    def _multiworld_hosts(self) -> list[str]:
-        """Tells the core that no member hosts this store, and where it runs instead."""
-        return [host for host, _ in self._address.endpoints]
+    def _multiworld_service(self) -> list[str]:
+        """Tells the core that no member hosts this store, and gives its address and its hosts."""
+        return [str(self._address), *(host for host, _ in self._address.endpoints)]
+
+    def _multiworld_peek(self, key: str) -> bytes:
+        """The read of the core's periodic check, which gives up once an outage needs a warning."""
+        return self._keys.read(key, time.monotonic() + WARNING_DELAY).value or b""
 
     def set(self, key: str, value: str | bytes) -> None:
         self._update(key, lambda _: _bytes(value))

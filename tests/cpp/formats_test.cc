@@ -55,7 +55,8 @@ TEST(Formats, EnumsKeepTheirNumbers) {
   }
   {
     using enum rendezvous::BootstrapFrame;
-    EXPECT_TRUE(countFromZero(kJoinRequest, kMissingRanks, kView, kReject, kHeartbeat));
+    EXPECT_TRUE(countFromZero(kJoinRequest, kMissingRanks, kView, kReject, kHeartbeat, kCheckPeers,
+                              kPeersChecked, kUseHostName));
   }
   {
     using enum net::ControlFrame;

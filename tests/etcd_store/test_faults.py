@@ -258,6 +258,27 @@ def test_a_world_outlasts_the_loss_of_most_of_etcd(cluster, etcd, address):
     assert results(survivors) == [pids(survivors)] * 2
 
 
+def test_an_idle_world_warns_that_etcd_has_lost_its_majority(cluster, etcd, address, caplog):
+    formed, warned = Flags(), Flags()
+
+    def main():
+        caplog.set_level("INFO", "multiworld")
+        with mw.create_world("w", 0, 1, address):
+            wait_for_record(address)
+            formed.set()
+            until(lambda: "world 'w' lost its store at etcd://" in caplog.text)
+            warned.set()
+            until(lambda: "world 'w' has its record in the store" in caplog.text)
+        return caplog.text
+
+    member = cluster.start(main)
+    formed.wait()
+    etcd.kill(0, 1)
+    warned.wait()
+    etcd.start()
+    assert "it cannot regroup or admit anyone" in member.result()
+
+
 def test_a_call_warns_of_an_outage_once_and_then_gives_up(cluster, tmp_path, caplog, monkeypatch):
     with Etcd(tmp_path, [free_address()]).ready() as etcd:
         connected, lost = Flags(), Flags()

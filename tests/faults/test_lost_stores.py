@@ -1,7 +1,11 @@
 """Stores that are lost while their worlds run, and that come back empty."""
 
+import contextlib
+import fcntl
 import logging
 import resource
+import threading
+import time
 
 import pytest
 import torch.distributed as dist
@@ -10,6 +14,7 @@ import multiworld as mw
 from multiworld._extension import C
 
 from harness import Flags, client_of, die, resources, results, until
+from networks.sockets import connections, segments_sent
 from regrouping import gather_pids, pids, recover
 
 RECORD = "multiworld/world/w"
@@ -184,3 +189,111 @@ def test_a_record_that_vanishes_between_two_checks_is_warned_of(cluster, caplog)
 
     line = cluster.start(main).result()
     assert line.startswith(f"world 'w' lost its record in the store at {address}. ")
+
+
+@pytest.mark.parametrize("arbiter", ["store", "majority"])
+def test_idle_worlds_warn_of_a_deleted_file_and_put_their_records_back(
+    cluster, caplog, tmp_path, arbiter
+):
+    path, names = tmp_path / "store", ["a", "b", "c"]
+
+    def main():
+        for name in names:
+            mw.create_world(name, 0, 1, f"file://{path}", arbiter=arbiter)
+        resources()
+        path.unlink()
+        until(lambda: caplog.text.count(" again") >= 2 * len(names))
+        warnings = [each.message for each in caplog.records if each.levelname == "WARNING"]
+        keys = mw.connect_store(f"file://{path}").list_keys()
+        return sorted(line.partition(". ")[0] for line in warnings), sorted(keys)
+
+    caplog.set_level(logging.INFO, "multiworld")
+    assert cluster.start(main).result() == (
+        [f"world '{name}' lost its record in the store at {path}" for name in names],
+        [f"multiworld/world/{name}" for name in names],
+    )
+
+
+def test_the_check_of_an_unchanged_file_takes_no_lock(cluster, caplog, tmp_path):
+    """The lock stays on the deleted file, so a check that waited for it would see no loss."""
+    path = tmp_path / "store"
+
+    def main():
+        mw.create_world("w", 0, 1, f"file://{path}")
+        resources()
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            time.sleep(1.5)  # A check starts meanwhile, unless this process is stalled.
+            path.unlink()
+            return until(lambda: caplog.messages)[0]
+
+    assert "lost its record in the store" in cluster.start(main).result()
+
+
+def test_a_lost_tcp_store_object_is_warned_of_while_the_program_waits_on_it(cluster, caplog):
+    address, formed = cluster.start_store(), Flags()
+
+    def wait_on(store):
+        with contextlib.suppress(dist.DistError):
+            store.wait(["never"])
+
+    def main():
+        store = client_of(address)
+        mw.create_world("w", 0, 1, dist.PrefixStore("job", store))
+        resources()
+        threading.Thread(target=wait_on, args=(store,), daemon=True).start()
+        formed.set()
+        return until(lambda: caplog.messages)[0]
+
+    member = cluster.start(main)
+    formed.wait()
+    cluster.store.kill()
+    line = member.result()
+    assert line.startswith(f"world 'w' lost its store at {address} (a TCPStore object). ")
+    assert "give the world the store's address" in line
+
+
+def test_a_store_of_the_users_own_is_warned_of_and_restored(cluster, caplog):
+    class OwnStore(dist.Store):
+        inner = dist.HashStore()
+
+        def compare_set(self, key, expected, desired):
+            if self.inner is None:
+                raise ConnectionError("it is down")
+            return self.inner.compare_set(key, expected, desired)
+
+    def main():
+        store = OwnStore()
+        with mw.create_world("w", 0, 1, store):
+            resources()
+            store.inner = None
+            line = until(lambda: caplog.messages)[0]
+            store.inner = dist.HashStore()
+            until(lambda: store.inner.check([RECORD]))
+        resources()
+        return line
+
+    assert "lost its store at 0x" in cluster.start(main).result()
+
+
+@pytest.mark.parametrize("open_store", [str, client_of], ids=["address", "object"])
+def test_the_checks_of_all_worlds_share_one_lasting_connection(cluster, open_store):
+    address = cluster.start_store()
+
+    def segments_by_connection():
+        port = int(address.rpartition(":")[2])
+        return {
+            ends: segments_sent(each) for ends, each in connections().items() if ends[1] == port
+        }
+
+    def main():
+        store = open_store(address)
+        others = segments_by_connection().keys()
+        for number in range(20):
+            mw.create_world(f"w{number}", 0, 1, store)
+        resources()
+        (ends,) = until(lambda: len(new := segments_by_connection().keys() - others) == 1 and new)
+        before = segments_by_connection()[ends]
+        until(lambda: segments_by_connection()[ends] >= before + 4)
+
+    cluster.start(main).result()

@@ -14,12 +14,15 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._cli.store import start_server
+from multiworld._core.store import parse_address
 
 from guards import outsider
 from guards.outsider import SECRET, WATCH, all_reduce_works, connect, handshake, hello, send, sized
 from harness import HANG_TIMEOUT, Flags, client_of, free_address, memory, results, until
 
 MAX_CONNECTIONS = 5000
+STORE_PING = struct.pack("<BIBI", 0, 0x3C85F7CE, 13, 0)
 
 
 def with_few_descriptors():
@@ -88,6 +91,59 @@ def test_a_flood_keeps_no_link_from_opening(cluster, start_pair, transport, send
     assert pair.finish() == {"shm" if transport == "auto" else "tcp"}
     over.set()
     flooder.result()
+
+
+@pytest.mark.parametrize("payload", [b"", STORE_PING], ids=["silent", "answered"])
+@pytest.mark.parametrize("way", ["create_world", "init_process_group"])
+def test_a_flood_at_the_store_that_rank_0_hosts_breaks_no_world(cluster, caplog, way, payload):
+    address, formed, full, done = free_address(), Flags(2), Flags(), Flags(2)
+    started, over = Flags(), Flags()
+
+    def has_no_descriptor():
+        try:
+            os.close(os.open(os.devnull, os.O_RDONLY))
+        except OSError:
+            return True
+        return False
+
+    def main(rank):
+        with_few_descriptors()
+        if way == "create_world":
+            group, store = mw.create_world("w", rank, 2, address).group, client_of(address)
+        else:
+            # With a server of the test's own, since torch's would listen on every address.
+            store = start_server(*endpoint)[0] if rank == 0 else until(try_connect)
+            dist.init_process_group("multiworld", store=store, rank=rank, world_size=2)
+            group = dist.group.WORLD
+        store.set("kept", "1")
+        formed.set(rank)
+        if rank == 0:
+            until(has_no_descriptor)
+            full.set()
+        full.wait()
+
+        # Links open on first use, and a regroup replaces them.
+        world = mw.world_of(group)
+        for _ in range(3):
+            assert all_reduce_works(world)
+            (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank, group)
+            rounds[world.epoch].barrier(rank)
+            world.abort() if rank == 0 else until(lambda: world.error)
+            world.regroup()
+        assert store.get("kept") == b"1"
+        until(lambda: rank or "run out of descriptors" in caplog.text)
+        done.barrier(rank)
+        return world.size
+
+    def try_connect():
+        with contextlib.suppress(ConnectionError):
+            return mw.connect_store(address)
+
+    endpoint, rounds = parse_address(address), [Flags(2) for _ in range(3)]
+    members = cluster.start_ranks(main, 2)
+    formed.wait()
+    cluster.start(flood, [endpoint], [payload], started, over)
+    assert results(members) == [2, 2]
 
 
 def test_a_flood_keeps_no_world_from_forming(cluster):

@@ -11,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._cli import store as store_command
+from multiworld._extension import C
 
-from harness import HANG_TIMEOUT
+from harness import HANG_TIMEOUT, until
 
 needs_nft = pytest.mark.skipif(shutil.which("nft") is None, reason="nftables is not installed")
 
@@ -40,6 +42,16 @@ def listening():
     """The addresses on which the caller's host listens."""
     table = subprocess.run(["ss", "-Hltn"], capture_output=True, text=True, check=True).stdout
     return sorted(line.split()[3] for line in table.splitlines())
+
+
+def name_hosts(site, segment=0):
+    for host in site.hosts:
+        host.add_names(*(f"{each.ip(segment)} node{each.index}" for each in site.hosts))
+
+
+def serve_on_all_addresses(site, host):
+    site.start(host, store_command.serve, "0.0.0.0:29400")
+    site.start(host, until, lambda: C.store_answers("127.0.0.1", 29400)).result()
 
 
 def collect_log(level=logging.WARNING):

@@ -1,36 +1,27 @@
 """The address that a member takes, on networks where the route to the store is of no use."""
 
 import os
+import re
 
 import pytest
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld._cli import store as store_command
-from multiworld._extension import C
 
-from harness import Flags, results, until
+from harness import Flags, die, resources, results, until
 from networks.setups import (
     collect_log,
     count_members,
     join,
     listening,
+    name_hosts,
     needs_nft,
+    serve_on_all_addresses,
     set_rules,
     turn_on,
 )
 
 pytestmark = pytest.mark.slow
-
-
-def name_hosts(site, segment=0):
-    for host in site.hosts:
-        host.add_names(*(f"{each.ip(segment)} node{each.index}" for each in site.hosts))
-
-
-def serve_on_all_addresses(site, host):
-    site.start(host, store_command.serve, "0.0.0.0:29400")
-    site.start(host, until, lambda: C.store_answers("127.0.0.1", 29400)).result()
 
 
 def run_job(site, way, addresses, hosts, **options):
@@ -130,6 +121,107 @@ def test_members_that_reach_the_store_on_different_networks_meet_on_a_common_one
     site.hosts[1].configure("link set eth0 down")
     serve_on_all_addresses(site, 2)
     run_job(site, way, [site.address(2, 0), site.address(2, 1)], [0, 1])
+
+
+@pytest.mark.parametrize("way", ["gloo", "multiworld", "create_world", "join_world"])
+def test_members_that_reach_only_rank_0_on_the_stores_network_take_their_names(make_site, way):
+    """Segment 0 isolates its ports: hosts 1 and 2 reach only host 0 there."""
+    site = make_site(3, segments=2)
+    name_hosts(site, segment=1)
+    for host, other in (1, 2), (2, 1):
+        site.hosts[host].configure(f"route add unreachable {site.hosts[other].ip()}")
+    if way == "join_world":
+        site.start_store(0)
+    run_job(site, way, [site.address(0)] * 3, [0, 1, 2])
+
+
+@needs_nft
+@pytest.mark.parametrize("way", ["gloo", "create_world"])
+def test_a_member_that_takes_no_connections_on_the_stores_network_takes_its_name(make_site, way):
+    site, done = make_site(2, segments=2), Flags(2)
+    name_hosts(site, segment=1)
+    set_rules(site, 1, "input", "iif eth0 tcp flags & (syn | ack) == syn reject with tcp reset")
+
+    def main(rank):
+        lines = collect_log()
+        count = count_members(join(way, rank, 2, site.address(0), heartbeat_timeout=60))
+        done.barrier(rank)
+        return count, way == "gloo" or until(lambda: lines)[0]
+
+    for host, (count, line) in enumerate(results(site.start_ranks(main, [0, 1]))):
+        assert count == 2
+        if way != "gloo":
+            assert f"on 198.18.1.{host + 1} instead of 198.18.0.{host + 1}, because rank 0" in line
+            assert "cannot reach 198.18.0.2:" in line
+
+
+@pytest.mark.parametrize("own", ["node0", "0.0.0.0"])
+def test_a_world_whose_store_is_meant_for_other_hosts_admits_them_later(make_site, own):
+    site, formed = make_site(2), Flags()
+    site.hosts[0].add_names("127.0.1.1 node0")
+    serve_on_all_addresses(site, 0)
+
+    def founder():
+        lines = collect_log()
+        world = mw.join_world("w", f"{own}:29400", initial_size=1)
+        formed.set()
+        until(lambda: world.waiting and lines)
+        world.regroup()
+        assert "listens on 198.18.0.1 instead of 127.0.0.1, because newcomers may" in lines[0]
+        return count_members(world.group)
+
+    def newcomer():
+        formed.wait()
+        return count_members(mw.join_world("w", site.address(0), initial_size=1).group)
+
+    assert results([site.start(0, founder), site.start(1, newcomer)]) == [2, 2]
+
+
+@pytest.mark.parametrize("hosted", [False, True], ids=["standalone", "hosted"])
+def test_a_world_on_loopback_and_a_remote_newcomer_both_say_what_to_set(make_site, hosted):
+    site, formed, refused = make_site(2), Flags(), Flags()
+    if not hosted:
+        serve_on_all_addresses(site, 0)
+
+    def member():
+        lines = collect_log()
+        world = mw.create_world("w", 0, 1, f"{'0.0.0.0' if hosted else '127.0.0.1'}:29400")
+        formed.set()
+        refused.wait()
+        (line,) = until(lambda: lines)
+        world.abort()
+        world.regroup()  # The newcomer has not taken its name.
+        return line
+
+    def newcomer():
+        formed.wait()
+        with pytest.raises(mw.JoinError, match="a world of this name is running") as caught:
+            mw.join_world("w", site.address(0), initial_size=1, heartbeat_timeout=60)
+        refused.set()
+        return str(caught.value)
+
+    for text in results([site.start(0, member), site.start(1, newcomer)]):
+        assert re.search(r"loopback, at 127\.0\.0\.1:\d+.*MULTIWORLD_SOCKET_IFNAME", text)
+
+
+def test_a_world_that_was_killed_on_another_hosts_loopback_gives_up_its_name(make_site):
+    site = make_site(2)
+    serve_on_all_addresses(site, 0)
+
+    def killed():
+        mw.create_world("w", 0, 1, "127.0.0.1:29400")
+        resources()
+        die()
+
+    def successor():
+        lines = collect_log()
+        world = mw.join_world("w", site.address(0), initial_size=1, heartbeat_timeout=0.25)
+        return world.size, until(lambda: lines)[0]
+
+    site.start(0, killed).status()
+    size, line = site.start(1, successor).result()
+    assert size == 1
+    assert "counts as ended" in line
 
 
 @needs_nft

@@ -117,3 +117,25 @@ def test_a_rank_0_that_waits_says_if_its_store_is_only_on_loopback(make_site, ho
         return until(lambda: [line for line in lines if "did not come yet" in line])[0]
 
     assert ("listens only on loopback" in site.start(0, main).result()) == says_so
+
+
+@pytest.mark.parametrize(
+    ("host", "remedy"),
+    [
+        ("198.18.0.1", "pass port 29400. A store that was given localhost or 127.0.0.1 listens"),
+        ("127.0.0.1", "that is this host's loopback"),
+    ],
+)
+def test_a_remote_rank_of_a_store_on_loopback_says_what_to_set(make_site, host, remedy):
+    site = make_site(2)
+    site.start(0, join, "create_world", 0, 2, "127.0.0.1:29400")
+    site.start(0, until, lambda: "127.0.0.1:29400" in listening()).result()
+
+    def main():
+        with pytest.raises(mw.JoinError) as caught:
+            mw.create_world("w", 1, 2, f"{host}:29400", join_timeout=0.2)
+        return str(caught.value)
+
+    message = site.start(1, main).result()
+    assert f"at {host}:29400" in message
+    assert remedy in message

@@ -285,6 +285,7 @@ CLAUSES_IN_CPP = {
     "membership/": "a Refusal, or why the record cannot be put back",
     "nccl/connector.cc": "a Failure, or its warning",
     "rendezvous/bootstrap_root.cc": "BootstrapRoot::reject",
+    "rendezvous/peer_check.cc": "BootstrapRoot::onPeersChecked",
     "rendezvous/rendezvous.cc": "Rendezvous::describeDelay",
     "torch/fixed_ranks.h": "FixedRanks::refuse",
     "torch/monitored_barrier.cc": "a Failure",

@@ -1,10 +1,10 @@
 #include "transport/shm/shm_transport.h"
 
 #include <algorithm>
-#include <atomic>
 #include <bit>
 
 #include "base/log.h"
+#include "base/text.h"
 #include "io/seccomp.h"
 
 namespace multiworld::transport {
@@ -27,10 +27,8 @@ bool isValidSharedSize(size_t bytes) {
   return rings >= 2 * kMinRingBytes && rings <= 2 * kMaxRingBytes && std::has_single_bit(rings);
 }
 
-void warnOnce(const std::runtime_error& error) {
-  static std::atomic<bool> warned = false;
-  if (warned.exchange(true)) return;
-  logLine(LogLevel::kWarning,
+void logFallback(const std::runtime_error& error) {
+  logOnce("shared memory",
           concat("using TCP, which is slower, instead of shared memory: ", error.what()));
 }
 
@@ -50,7 +48,7 @@ std::shared_ptr<net::Listener::ListenSocket> ShmTransport::listen(net::Listener&
   try {
     return listener.listenSocket(addressOf(self.process));
   } catch (const std::runtime_error& error) {
-    warnOnce(error);
+    logFallback(error);
     self.sharesMemory = false;
     return nullptr;
   }
@@ -67,7 +65,7 @@ std::optional<Offer> ShmTransport::offer(const View& view, int rank, int peer) c
     offer.makeLink = mapLink(peer, offer.descriptor, size, /*isDialer=*/true);
     return offer;
   } catch (const std::runtime_error& error) {
-    warnOnce(error);
+    logFallback(error);
     return std::nullopt;
   }
 }
@@ -77,7 +75,7 @@ LinkFactory ShmTransport::accept(int peer, uint32_t code, const Fd& descriptor) 
   try {
     return mapLink(peer, descriptor, code, /*isDialer=*/false);
   } catch (const std::runtime_error& error) {
-    warnOnce(error);
+    logFallback(error);
     return nullptr;
   }
 }
