@@ -12,7 +12,8 @@ def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="multiworld", description="Tools for multiworld.")
     parser.add_argument("--version", action="version", version=multiworld.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    commands.add_parser("doctor", help="check this machine, and run a two-process self-test")
+    doctor = commands.add_parser("doctor", help="check this machine, or the way to another")
+    doctor.add_argument("--peer", metavar="STORE", help="meet another host's doctor in this store")
     add_run_arguments(
         commands.add_parser("run", help="run this host's replicas, and replace those that fail")
     )
@@ -41,6 +42,10 @@ def main() -> int:
 
 def _run(arguments: argparse.Namespace) -> int:
     """Imports only the chosen command, since importing one may have to build the extension."""
+    if arguments.command == "doctor" and arguments.peer is not None:
+        from multiworld._cli.peer.steps import main as check_peer
+
+        return check_peer(arguments.peer)
     if arguments.command == "doctor":
         from multiworld._cli.doctor import main as doctor
 

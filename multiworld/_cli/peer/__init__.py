@@ -1,0 +1,1 @@
+"""`multiworld doctor --peer STORE`: run on two hosts, it checks the way between them."""
