@@ -20,7 +20,7 @@ from torch import nn
 import multiworld as mw
 from multiworld.training import Checkpoints, Replicas
 
-SLEEP_SECONDS = 0.018
+SLEEP_SECONDS = 0.016
 TENSORS = 48
 
 

@@ -185,7 +185,8 @@ class Restorer:
         Raises:
             ValueError: No checkpoint can be read, or the latest is of another program or format.
         """
-        damaged, step = [], self.latest()
+        damaged: list[int] = []
+        step = self.latest()
         while step != NO_STEP:
             path, problem = self._folder.checkpoint(step), None
             try:

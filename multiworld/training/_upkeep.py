@@ -39,9 +39,9 @@ class Upkeep:
         if world._settings.transport == "fake":
             checkpoints = None  # Its weights mean nothing, and must not replace a real run's.
         self._world, self._shards, self._quorum, self.drain = world, shards, quorum, drain
-        self.losses = Losses(world, skip_after, checkpoints and checkpoints._folder)
-        self._saver = checkpoints and Saver(checkpoints, state, shards)
-        self._restorer = checkpoints and Restorer(checkpoints, state, shards)
+        self.losses = Losses(world, skip_after, checkpoints._folder if checkpoints else None)
+        self._saver = Saver(checkpoints, state, shards) if checkpoints else None
+        self._restorer = Restorer(checkpoints, state, shards) if checkpoints else None
         self._stored = UNKNOWN_STEP  # The latest checkpoint, looked up only if the state is lost.
         if checkpoints:
             state.settings["checkpoints"] = "given"
