@@ -6,6 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from multiworld._aio.polling import poll
 from multiworld._extension import C
 
 # With a timeout, waiting for CUDA work blocks the host. Without one, it only orders a stream.
@@ -54,6 +55,6 @@ def check_result(work: dist.Work) -> None:
 async def wait_all(*works: dist.Work) -> None:
     """Waits for each work and raises the first error. Cancelling it does not affect the works."""
     for work in works:
-        if not work.is_completed():
+        if not (work.is_completed() or await poll(work)):
             await when_done(work)
         check_result(work)

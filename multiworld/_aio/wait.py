@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from multiworld._aio.cancellation import defer_cancellation, wait_uncancellable
 from multiworld._aio.notifier import check_result, when_done
+from multiworld._aio.polling import poll
 from multiworld._extension import C
 
 
@@ -32,10 +33,11 @@ def wait(work: dist.Work) -> Coroutine[Any, Any, None]:
 async def wait_for_work(work: dist.Work, *, always_yield: bool = False) -> None:
     """The body of `wait`. Await it directly only in the coroutine that has just started `work`."""
     try:
-        if not work.is_completed():
+        if work.is_completed():
+            if always_yield:
+                await asyncio.sleep(0)
+        elif not await poll(work):
             await when_done(work)
-        elif always_yield:
-            await asyncio.sleep(0)
     except asyncio.CancelledError:
         if not C.stop_receive(work):
             raise
