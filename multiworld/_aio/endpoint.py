@@ -6,11 +6,10 @@ and an overflow message holds any rest. Each tensor then follows as one message,
 """
 
 import asyncio
-import contextlib
 import dataclasses
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -34,6 +33,8 @@ FORMAT = 1
 HEADER = struct.Struct("<H?I")
 HEADER_BYTES = 512
 _INLINE_BYTES = HEADER_BYTES - HEADER.size
+
+_CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass(slots=True)
@@ -75,21 +76,7 @@ class Endpoint:
 
     def start_send(self, metadata: bytes, tensors: list[torch.Tensor]) -> PendingTransfers:
         tensors = list(map(pack, tensors))  # This can fail, so it comes before the first send.
-        header = bytearray(HEADER.pack(FORMAT, self._uses_nccl, len(metadata)))
-        header += metadata[:_INLINE_BYTES].ljust(_INLINE_BYTES, b"\0")
-        overflow = bytearray(memoryview(metadata)[_INLINE_BYTES:])
-        with self._starting():
-            self.link.bind_gpu(tensors)
-            works = [self.link.send_bytes(Tag.HEADER, header)]
-            try:
-                if overflow:
-                    works.append(self.link.send_bytes(Tag.OVERFLOW, overflow))
-                transfers = self._start_tensors(True, tensors, self._uses_nccl)
-            except BaseException as error:
-                self.link.abort(f"it could send only part of a payload: {error!r}")
-                raise
-        transfers.on_host += works
-        return transfers
+        return self._start_alone(self._send, metadata, tensors)
 
     async def receive(self, world: World, max_bytes: int) -> Any:
         async with self._receive_lock:
@@ -104,9 +91,8 @@ class Endpoint:
                 self._incoming = None  # It can never complete, and its tensors may be large.
                 raise
 
-    @contextlib.contextmanager
-    def _starting(self) -> Iterator[None]:
-        """Held while a payload's transfers are started, so that threads never interleave payloads.
+    def _start_alone(self, start: Callable[..., _T], *arguments: Any) -> _T:
+        """Starts a payload's transfers under a lock, so that threads never interleave payloads.
 
         It raises where a plain lock would deadlock: in a signal handler that interrupts its holder.
         """
@@ -116,9 +102,25 @@ class Endpoint:
             try:
                 self._is_starting = True
                 self._order.check_loop()
-                yield
+                return start(*arguments)
             finally:
                 self._is_starting = False
+
+    def _send(self, metadata: bytes, tensors: list[torch.Tensor]) -> PendingTransfers:
+        header = bytearray(HEADER.pack(FORMAT, self._uses_nccl, len(metadata)))
+        header += metadata[:_INLINE_BYTES].ljust(_INLINE_BYTES, b"\0")
+        overflow = bytearray(memoryview(metadata)[_INLINE_BYTES:])
+        self.link.bind_gpu(tensors)
+        works = [self.link.send_bytes(Tag.HEADER, header)]
+        try:
+            if overflow:
+                works.append(self.link.send_bytes(Tag.OVERFLOW, overflow))
+            transfers = self._start_tensors(True, tensors, self._uses_nccl)
+        except BaseException as error:
+            self.link.abort(f"it could send only part of a payload: {error!r}")
+            raise
+        transfers.on_host += works
+        return transfers
 
     async def _resume_receive(self, world: World, max_bytes: int) -> Any:
         if self._incoming is None:
@@ -131,8 +133,9 @@ class Endpoint:
         if incoming.overflow_work is not None:
             await wait_all(incoming.overflow_work)
         if incoming.transfers is None:
-            with self._starting():
-                incoming.transfers = self._or_refuse(self._on_metadata, incoming, world, max_bytes)
+            incoming.transfers = self._start_alone(
+                self._or_refuse, self._on_metadata, incoming, world, max_bytes
+            )
         await incoming.transfers.wait()
         self._incoming = None
         return incoming.payload
@@ -154,7 +157,7 @@ class Endpoint:
                     "its CUDA tensors come over NCCL, which this member cannot use. Send CPU"
                     ' tensors, or give both members transport="host"'
                 )
-            return torch.empty(spec.shape, dtype=spec.dtype, device=gpu or "cpu")
+            return torch.empty(spec.shape, dtype=spec.dtype, device=gpu or _CPU)
 
         metadata = memoryview(incoming.metadata)
         incoming.payload, tensors = payload.decode(metadata, max_bytes, allocate)

@@ -52,8 +52,9 @@ class LaunchOrder:
 
     def check_loop(self) -> None:
         """All queued transfers must belong to one event loop."""
-        if any(task.get_loop() is not asyncio.get_running_loop() for task in list(self._tasks)):
-            raise RuntimeError(IN_USE)
+        for task in list(self._tasks):
+            if task.get_loop() is not asyncio.get_running_loop():
+                raise RuntimeError(IN_USE)
 
     def enqueue(self, outgoing: bool, tensors: list[torch.Tensor]) -> NcclTransfer:
         transfer = NcclTransfer(tensors, torch.cuda.current_stream(tensors[0].device))

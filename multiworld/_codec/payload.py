@@ -5,6 +5,7 @@ value is a one-byte type code and the data of that type. Numbers are little-endi
 32 bits. The table comes first so that the tensors' total size is known before any is allocated.
 """
 
+import functools
 import math
 import numbers
 import struct
@@ -23,6 +24,8 @@ _INTEGER = struct.Struct("<q")
 _FLOAT = struct.Struct("<d")
 _COMPLEX = struct.Struct("<dd")
 _TENSOR = struct.Struct("<?BB")  # is_cuda, number of dimensions, length of the dtype's name.
+
+_CACHED_SPECS = 256  # Most programs send a few shapes again and again.
 
 _CONSTANTS = {b"0": None, b"+": True, b"-": False}
 _DTYPES = {
@@ -96,11 +99,26 @@ def _encode_spec(tensor: torch.Tensor) -> bytes:
         raise TypeError("a payload's tensors must be dense, not sparse, nested or quantized")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"a payload holds CPU and CUDA tensors, not ones on {tensor.device}")
-    shape = tensor.shape
+    return _pack_spec(name, tensor.shape, tensor.is_cuda)
+
+
+@functools.lru_cache(_CACHED_SPECS)
+def _pack_spec(name: bytes, shape: tuple[int, ...], is_cuda: bool) -> bytes:
     limits.check("dimensions in a tensor", len(shape), limits.MAX_DIMENSIONS)
     _check_shape(shape)
-    start = _TENSOR.pack(tensor.is_cuda, len(shape), len(name))
+    start = _TENSOR.pack(is_cuda, len(shape), len(name))
     return start + name + struct.pack(f"<{len(shape)}Q", *shape)
+
+
+@functools.lru_cache(_CACHED_SPECS)
+def _unpack_spec(is_cuda: bool, dimensions: int, data: bytes) -> TensorSpec:
+    """`data` is the dtype's name and then the shape."""
+    length = len(data) - 8 * dimensions
+    if (name := data[:length]) not in _DTYPES:
+        raise ValueError(f"the payload has a dtype that this torch lacks: {name!r}")
+    shape = struct.unpack_from(f"<{dimensions}Q", data, length)
+    _check_shape(shape)
+    return TensorSpec(shape, _DTYPES[name], is_cuda)
 
 
 def _is_numpy_scalar(value: Any) -> bool:
@@ -129,6 +147,8 @@ class _Writer:
     def write(self, value: Any, depth: int) -> None:
         if value is None:
             self.parts.append(b"0")
+        elif type(value) is torch.Tensor:  # The most common case, which needs no unwrapping.
+            self._tensor(value)
         elif isinstance(value, bool):
             self.parts.append(b"+" if value else b"-")
         elif isinstance(value, int):
@@ -145,8 +165,7 @@ class _Writer:
                 self.write(key, depth + 1)
                 self.write(item, depth + 1)
         elif isinstance(value, torch.Tensor):
-            self.parts.append(b"t" + _COUNT.pack(len(self.tensors)))
-            self.tensors.append(unwrap_async(value))
+            self._tensor(unwrap_async(value))
         elif isinstance(value, Snapshot):
             assert not self.tensors  # A snapshot's parts index its tensors from 0.
             self._count_values(value.nested_values)
@@ -167,6 +186,10 @@ class _Writer:
                 f"a payload cannot hold a {type(value).__name__}: only tensors, numbers, strings,"
                 " bytes and None, in dicts, lists and tuples"
             )
+
+    def _tensor(self, tensor: torch.Tensor) -> None:
+        self.parts.append(b"t" + _COUNT.pack(len(self.tensors)))
+        self.tensors.append(tensor)
 
     def _integer(self, value: int) -> None:
         if value.bit_length() < 64:
@@ -208,11 +231,7 @@ class _Reader:
     def _spec(self) -> TensorSpec:
         is_cuda, dimensions, length = self._unpack(_TENSOR)
         limits.check("dimensions in a tensor", dimensions, limits.MAX_DIMENSIONS)
-        if (name := self._take(length)) not in _DTYPES:
-            raise ValueError(f"the payload has a dtype that this torch lacks: {name!r}")
-        shape = struct.unpack(f"<{dimensions}Q", self._take(8 * dimensions))
-        _check_shape(shape)
-        return TensorSpec(shape, _DTYPES[name], is_cuda)
+        return _unpack_spec(is_cuda, dimensions, self._take(length + 8 * dimensions))
 
     def _value(self, tensors: list[torch.Tensor], depth: int) -> Any:
         match code := self._take(1):

@@ -123,6 +123,7 @@ if __name__ == "__main__":
     for function in [
         endpoint.parse_header,
         payload.decode,
+        payload._unpack_spec.__wrapped__,
         *filter(callable, members),
         record.decode,
         store.parse_address,
