@@ -28,8 +28,8 @@ def create_backend(group: Any, options: object) -> Backend:
     if is_default_overridden():
         raise ValueError(tables.NO_SUBGROUPS)
     name = f"pg:{group.group_id}" if dist.is_initialized() else _DEFAULT_WORLD
-    own = options if isinstance(options, Options) else Options(nccl=options)
-    settings = dataclasses.replace(Settings.of(keywords_of(own), group.timeout), drop_in=True)
+    given = keywords_of(options) if isinstance(options, Options) else {"nccl": options}
+    settings = dataclasses.replace(Settings.of(given, group.timeout), drop_in=True)
     if parent := registry.find(_DEFAULT_WORLD):
         settings = _subgroup_settings(parent.settings, settings, options)
     rank, size, store = group.group_rank, group.group_size, group.store
