@@ -65,6 +65,7 @@ class Options:
     cuda_graphs: bool | None = None
     nccl: Any = None
     label: str | None = None
+    keep_ranks: bool | None = None
 
     def __post_init__(self) -> None:
         checked = Settings.of(keywords_of(self))
@@ -82,6 +83,7 @@ DEFAULTS = {field.name: field.default for field in dataclasses.fields(Options)}
 # Every variable that the package reads. MULTIWORLD_NCCL_LIBRARY is read in C++.
 VARIABLES = (
     *(f"MULTIWORLD_{name.upper()}" for name in DEFAULTS if name not in ("device", "nccl")),
+    *("MULTIWORLD_STORE", "MULTIWORLD_INITIAL_SIZE", "MULTIWORLD_MAX_SIZE"),  # Of join_world alone.
     *NETWORK_VARIABLES,
     "MULTIWORLD_NCCL_LIBRARY",
 )
@@ -106,6 +108,7 @@ class Settings:
     cuda_graphs: bool
     nccl: NcclSettings
     label: str  # Empty for the default, which the core makes from the host's name and the pid.
+    keep_ranks: bool | None  # None takes that of the other members, or else False.
     drop_in: bool = False  # Whether torch made this world's group, or its parent's.
 
     @property
@@ -138,6 +141,7 @@ class Settings:
                 raise ValueError(f"{variable} must be {valid}, not {text!r}") from None
 
         heartbeat_timeout = pick("heartbeat_timeout", _duration)
+        keep_ranks = pick("keep_ranks", str)
         return Settings(
             device=_device(given.get("device")),
             transport=choice(*pick("transport", str), _CHOICES["transport"]),
@@ -151,6 +155,7 @@ class Settings:
             cuda_graphs=_boolean(*pick("cuda_graphs", str, False)),
             nccl=NcclSettings.of(given.get("nccl")),
             label=_label(*pick("label", str)),
+            keep_ranks=None if keep_ranks[1] is None else _boolean(*keep_ranks),
         )
 
 

@@ -15,10 +15,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from multiworld import _options, _stored
 from multiworld._c10d.groups import Backend, TorchGroup, override_default
 from multiworld._c10d.private.backends import backends_of
-from multiworld._checks import Seconds, integer, seconds
+from multiworld._checks import Seconds, seconds
 from multiworld._core import hooks, registry  # noqa: F401 (importing hooks installs them)
-from multiworld._core.creation import ANY_RANK, create
+from multiworld._core.creation import create
 from multiworld._core.epoch_sync import changing_members
+from multiworld._core.joining import JoinArguments, store_or_default
+from multiworld._core.spares import spare_order
 from multiworld._core.state import WorldState
 from multiworld._errors import BrokenWorldError
 from multiworld._mesh import make_mesh
@@ -88,15 +90,15 @@ class World:
 
     @property
     def waiting(self) -> int:
-        """How many newcomers wait to be admitted. It is a hint, and costs no round trip."""
+        """How many newcomers wait, and have room. It is a hint, and costs no round trip."""
         return self._core.epoch.waiting
 
     def regroup(self, timeout: Seconds | None = None) -> None:
         """Drops the members who are gone, admits those who wait, and starts a new epoch.
 
         Every remaining member calls it, on a broken or a healthy world. Survivors keep their order
-        and newcomers follow. This object and its `group` stay the same. If the world is healthy and
-        nobody comes or goes, so does the epoch.
+        and newcomers follow, or with `keep_ranks` fill the vacated ranks. This object and its
+        `group` stay the same. If the world is healthy and nobody comes or goes, so does the epoch.
 
         Args:
             timeout: How long to wait for members that are alive but have not called, before going
@@ -214,6 +216,7 @@ def create_world(
     cuda_graphs: bool | None = None,
     nccl: Any = None,
     label: str | None = None,
+    keep_ranks: bool | None = None,
 ) -> World:
     """Creates a world with the other processes that make this call, and returns once all have.
 
@@ -241,6 +244,8 @@ def create_world(
         nccl: A `ProcessGroupNCCL.Options`, for stream priority and NCCL's tuning.
         label: This member's name in errors, logs and `multiworld status`: printable text of at most
             128 bytes. The default is the host's name and the pid.
+        keep_ranks: Whether newcomers fill vacated ranks, so that survivors keep theirs. Off unless
+            a member sets it.
 
     Raises:
         JoinError: The world did not form.
@@ -250,7 +255,13 @@ def create_world(
 
 
 def join_world(
-    name: str, store: str | dist.Store, *, initial_size: int | None = None, **options: Any
+    name: str,
+    store: str | dist.Store | None = None,
+    *,
+    initial_size: int | None = None,
+    max_size: int | None = None,
+    settle: Seconds | None = None,
+    **options: Any,
 ) -> World:
     """Joins the live world of this name, and returns once its members have called `regroup()`.
 
@@ -259,22 +270,28 @@ def join_world(
 
     Args:
         name: The world's name.
-        store: As for `create_world`.
-        initial_size: With None, it only waits for a world that others create.
+        store: As for `create_world`. The default is `MULTIWORLD_STORE`.
+        initial_size: The default is `MULTIWORLD_INITIAL_SIZE`. Without either, the call only waits
+            for a world that others create.
+        max_size: The most members. A caller beyond it is a spare: it waits here for as long as the
+            world lives, and is admitted by the regroup that drops a member. The default is
+            `MULTIWORLD_MAX_SIZE`, or else the world's.
+        settle: Create the world with fewer than `initial_size` callers, but at least `min_size`,
+            once nobody has come for this long.
         **options: The keyword arguments of `create_world`. `min_size` and `arbiter` count only for
             a world that this call creates.
 
     Raises:
-        JoinError: This process was not admitted within `join_timeout`.
+        JoinError: This process was not admitted within `join_timeout`, it contradicts the world's
+            `max_size` or `keep_ranks`, or it was a spare and the world has ended.
     """
     settings = Settings.of(options)
     if settings.transport == "fake":
         raise ValueError("a fake world has nobody to join: use create_world")
-    if initial_size is None:
-        size, settings = 0, dataclasses.replace(settings, min_size=1)
-    else:
-        size = integer("initial_size", initial_size, lowest=1)
-    return wrap(create(name, ANY_RANK, size, store, settings))
+    joining = JoinArguments.of(initial_size, max_size, settle, spare_order())
+    if not joining.initial_size:
+        settings = dataclasses.replace(settings, min_size=1)
+    return wrap(create(name, None, None, store_or_default(store), settings, joining=joining))
 
 
 def worlds() -> list[World]:

@@ -1,9 +1,13 @@
 """Helpers for tests that change a world's membership."""
 
+import functools
 import os
 
 import torch
 import torch.distributed as dist
+
+import multiworld as mw
+from multiworld._cli.status import _worlds_in
 
 from harness import until
 
@@ -19,6 +23,23 @@ def gather_pids(world):
 
 def pids(members):
     return [member.process.pid for member in members]
+
+
+def status_of(store, name="w"):
+    """What `multiworld status` shows for this world. One that has no record has no state."""
+    worlds = _worlds_in(_client(store, os.getpid()))
+    absent = {"state": None, "epoch": None, "max_size": None, "members": [], "spares": []}
+    return next((world for world in worlds if world["name"] == name), absent)
+
+
+def spare_labels(store, name="w"):
+    return [spare["label"] for spare in status_of(store, name)["spares"]]
+
+
+@functools.lru_cache(maxsize=1)
+def _client(store, _pid):
+    """One connection per process, since these helpers are polled."""
+    return mw.connect_store(store)
 
 
 def recover(world, **options):

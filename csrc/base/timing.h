@@ -26,6 +26,10 @@ inline constexpr Duration kMinStallCheckPeriod = 5ms;
 inline constexpr Duration kGossipDelay = 1ms;
 // How long a coordinator waits for replies and leave messages before it acts on their absence.
 inline constexpr Duration kCoordinatorGracePeriod = 250ms;
+// How long a regroup waits for a spare whose turn it is: this fraction of the heartbeat timeout,
+// which says how long a process may stall, and no less than the minimum.
+inline constexpr int kSparePollsPerTimeout = 20;
+inline constexpr Duration kMinSparePollTimeout = 250ms;
 // Idle time before a regroup's connections are closed. Their last messages have arrived by then.
 inline constexpr Duration kIdleWatchTimeout = 1s;
 

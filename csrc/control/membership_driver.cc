@@ -7,10 +7,10 @@ namespace multiworld::control {
 using Role = MembershipNode::Role;
 using store::RecordState;
 
-MembershipDriver::MembershipDriver(std::shared_ptr<LocalMember> localMember)
+MembershipDriver::MembershipDriver(std::shared_ptr<LocalMember> localMember, JoinTerms terms)
     : plane_(localMember->plane()),
       localMember_(std::move(localMember)),
-      node_(localMember_->info(), localMember_->heartbeatTimeout()) {
+      node_(localMember_->info(), localMember_->heartbeatTimeout(), terms) {
   const auto lock = plane_.loop.lock();
   observing_ = localMember_->observe(*this);
   const auto onMessage = [this](MembershipMessage message) {
@@ -39,6 +39,12 @@ std::shared_ptr<LocalMember> MembershipDriver::localMember() {
 void MembershipDriver::notifyLauncher() {
   const auto lock = plane_.loop.lock();
   notices_.emplace(*localMember_);
+}
+
+std::vector<Joiner> MembershipDriver::spares() const {
+  if (session_ == nullptr || node_.joiners().empty()) return {};
+  const auto departed = static_cast<int>(session_->status().departed().size());
+  return node_.joiners().spares(session_->view().size() - departed);
 }
 
 void MembershipDriver::requestJoin(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
@@ -180,13 +186,14 @@ bool MembershipDriver::isRecordKeeper() const {
 
 bool MembershipDriver::checkRecord(const store::RecordRefresher::Done& done) {
   if (!publisher_ || !isRecordKeeper()) return false;
-  publisher_->publish(node_.view(), session_->status().waiting(), [this, done](RecordState state) {
+  const auto onDone = [this, done](RecordState state) {
     if (state == RecordState::kMissing) {
       node_.onRecordMissing();
       stepSoon();
     }
     done(state, noteRecordState(state));
-  });
+  };
+  publisher_->publish(node_.view(), session_->status().waiting(), spares(), onDone);
   return true;
 }
 
@@ -211,6 +218,7 @@ void MembershipDriver::onStart(Session& session) {
   if (notices_) notices_->onStart(session_, session);
   session_ = &session;
   pendingJoins_ = {session.rank()};
+  published_ = {};
   lost_.clear();
   stallWatch_.onNewSession();
   // Only a view that Paxos chose needs publishing. The store arbiter's is in the record already.
@@ -224,7 +232,10 @@ void MembershipDriver::onStart(Session& session) {
 
 void MembershipDriver::onGossip(const Session& session, const GossipUpdate& update) {
   if (!isCurrent(session)) return;
-  if (!update.failure && update.abstained.empty() && update.excluded.empty()) return;
+  // A member that leaves makes room for a spare, which changes the record.
+  const bool movesSpares = !update.departed.empty() && !node_.joiners().empty();
+  if (!update.failure && update.abstained.empty() && update.excluded.empty() && !movesSpares)
+    return;
   if (update.failure) node_.onRevoked(*update.failure);
   for (const int rank : update.abstained) node_.onAbstained(rank);
   for (const int rank : update.excluded) node_.onExcluded(rank);
@@ -272,6 +283,7 @@ void MembershipDriver::step() {
   for (const MemberInfo& member : actions.watches) messenger_->watch(member);
   for (const auto& [member, message] : actions.messages) messenger_->send(member, message);
   if (!node_.isCalling()) changed_.notify_all();
+  if (notices_ && node_.isSpare() && !node_.hasJoined()) notices_->onSpare();
   if (onAdmitted_ && node_.hasJoined()) std::exchange(onAdmitted_, nullptr)(node_.view());
   if (actions.storeProposal) proposeToStore(actions.storeProposal);
   if (actions.restoreRequest) restoreRecord(*actions.restoreRequest);
@@ -317,11 +329,27 @@ void MembershipDriver::reportToSession() {
   }
   // Do not require isCurrent() here. The node is an epoch ahead of the session if a view was chosen
   // after regroup() gave up. The program must hear of newcomers, or it may never call again.
-  const auto waiting = static_cast<uint32_t>(node_.joiners().size());
-  if (pendingJoins_.waiting == waiting) return;
-  pendingJoins_ = {rank, pendingJoins_.version + 1, waiting};
-  session_->applyGossip({.pendingJoins = {pendingJoins_}});
-  if (publisher_) publisher_->publish(node_.view(), session_->status().waiting());
+  PendingJoins joins{rank, pendingJoins_.version};
+  for (const Joiner& joiner : node_.joiners().responsive()) {
+    if (joiner.terms.isBound()) {
+      joins.maxSizes.push_back(joiner.terms.maxSize);
+    } else {
+      ++joins.waiting;
+    }
+  }
+  const bool isOnlyWitness = joins.waiting != pendingJoins_.waiting;
+  if (joins != pendingJoins_) {
+    ++joins.version;
+    pendingJoins_ = joins;
+    session_->applyGossip({.pendingJoins = {std::move(joins)}});
+  }
+  // Several members know of each spare, so only one records them. In a broken epoch it leaves that
+  // to the periodic check, because the write would delay the proposal that admits a spare.
+  std::pair current(session_->status().waiting(), spares());
+  const bool hasNews = current != published_ && !session_->status().ended() && isRecordKeeper();
+  if (!publisher_ || !(isOnlyWitness || hasNews)) return;
+  publisher_->publish(node_.view(), current.first, current.second);
+  published_ = std::move(current);
 }
 
 }  // namespace multiworld::control

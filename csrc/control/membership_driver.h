@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "control/launcher_notices.h"
 #include "control/membership_messenger.h"
@@ -23,7 +24,7 @@ namespace multiworld::control {
 // Unless noted, the methods take the loop's lock.
 class MembershipDriver final : private Observer {
  public:
-  explicit MembershipDriver(std::shared_ptr<LocalMember> localMember);
+  explicit MembershipDriver(std::shared_ptr<LocalMember> localMember, JoinTerms terms = {});
   MembershipDriver(MembershipDriver&&) = delete;
   ~MembershipDriver() override;
 
@@ -32,6 +33,13 @@ class MembershipDriver final : private Observer {
 
   // From now on, tells `multiworld run` what happens to this member. Call it before the join.
   void notifyLauncher();
+
+  // The caller holds the loop's lock.
+  const MembershipNode& node() const { return node_; }
+
+  // The newcomers that this member knows of and for which there is no room, in the order of their
+  // admission. The lowest living rank knows all. The caller holds the loop's lock.
+  std::vector<Joiner> spares() const;
 
   // Asks the members of `view` to admit this newcomer, or cancels the request if `view` is null.
   // The caller holds the loop's lock. `onAdmitted` may be empty. It gets the latest view, which may
@@ -104,7 +112,9 @@ class MembershipDriver final : private Observer {
   std::function<void(const ViewPtr&)> onAdmitted_;
   Session* session_ = nullptr;  // The latest session, until this member leaves it.
   PendingJoins pendingJoins_;   // The count of joiners that was last reported to session_.
-  std::set<MemberId> lost_;     // The members of its view that this member has failed to reach.
+  // The count of waiting newcomers and the spares that were last published in its epoch.
+  std::pair<int, std::vector<Joiner>> published_;
+  std::set<MemberId> lost_;  // The members of its view that this member has failed to reach.
   std::condition_variable changed_;
 };
 

@@ -136,7 +136,7 @@ RecordPublisher::RecordPublisher(const LocalMember& localMember, std::shared_ptr
       probe_(localMember),
       worker_(std::make_shared<StoreWorker>(plane_.loop, world_, std::move(store))) {}
 
-void RecordPublisher::publish(ViewPtr view, uint32_t waiting,
+void RecordPublisher::publish(ViewPtr view, uint32_t waiting, std::vector<Joiner> spares,
                               std::function<void(RecordState)> onDone) {
   const bool isCheck = onDone != nullptr;
   // The task may outlive this object, so only its completion dereferences `this`.
@@ -156,7 +156,8 @@ void RecordPublisher::publish(ViewPtr view, uint32_t waiting,
     isSuperseded_ = isSuperseded_ || result.isSuperseded;
     if (onDone) onDone(isSuperseded_ ? RecordState::kTaken : result.state);
   };
-  const WorldRecord record{WorldRecord::State::kFormed, {}, std::move(view), waiting};
+  const WorldRecord record{
+      WorldRecord::State::kFormed, {}, std::move(view), waiting, std::move(spares)};
   worker_->schedule([key = store::recordKey(world_), record, isCheck, done](Store& store) {
     try {
       return std::bind_front(done, publishRecord(store, key, record, isCheck));

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "control/liveness_probe.h"
 #include "membership/membership_node.h"
@@ -27,7 +28,8 @@ class RecordPublisher {
   // formed. A record that the store has lost is written only under the majority arbiter. Supersedes
   // a pending publish, whose `onDone` is then not called. With `onDone` it is a periodic check, and
   // ends early if Store::peek() finds the record up to date.
-  void publish(ViewPtr view, uint32_t waiting, std::function<void(store::RecordState)> onDone = {});
+  void publish(ViewPtr view, uint32_t waiting, std::vector<Joiner> spares = {},
+               std::function<void(store::RecordState)> onDone = {});
 
   // Proposes a view to the store arbiter. Calls `done` with the view that was chosen for the
   // proposal's epoch or a later one, or with null and the reason for the failure.

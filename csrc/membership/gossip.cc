@@ -23,7 +23,9 @@ std::string GossipUpdate::encode() const {
   out.put(departed, stragglerQuery.has_value());
   if (stragglerQuery) out.put(stragglerQuery->number, stragglerQuery->present);
   out.put(abstained, static_cast<uint32_t>(pendingJoins.size()));
-  for (const PendingJoins& joins : pendingJoins) out.put(joins.rank, joins.version, joins.waiting);
+  for (const PendingJoins& joins : pendingJoins) {
+    out.put(joins.rank, joins.version, joins.waiting, joins.maxSizes);
+  }
   if (activities.empty() && excluded.empty()) return out.take();  // Most worlds never have these.
   out.put(excluded, static_cast<uint32_t>(activities.size()));
   for (const Activity& each : activities) out.put(each.rank, each.version, each.called, each.state);
@@ -49,7 +51,7 @@ GossipUpdate GossipUpdate::decode(std::string_view bytes, int size) {
   update.abstained = readRanks(in, size);
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
     PendingJoins& joins = update.pendingJoins.emplace_back();
-    in.into(joins.rank, joins.version, joins.waiting);
+    in.into(joins.rank, joins.version, joins.waiting, joins.maxSizes);
     if (joins.rank < 0 || joins.rank >= size || joins.waiting > kMaxMembers) {
       throw ProtocolError("a count of newcomers is impossible");
     }
@@ -139,12 +141,22 @@ GossipUpdate GossipState::newStragglerQuery(uint64_t number) const {
 }
 
 int GossipState::waiting() const {
-  uint64_t total = 0;
+  const auto isGone = [this](int rank) {
+    return departed_[rank] || (failure_ && failure_->isLossOf(rank));
+  };
+  int64_t unbound = 0;
+  for (const auto& [rank, joins] : pendingJoins_) unbound += isGone(rank) ? 0 : joins.waiting;
+  int64_t mostBound = 0;
   for (const auto& [rank, joins] : pendingJoins_) {
-    const bool lost = failure_ && failure_->isLossOf(rank);
-    if (!lost && !departed_[rank]) total += joins.waiting;
+    if (joins.maxSizes.empty() || isGone(rank)) continue;
+    int64_t size = unbound;
+    for (int other = 0; std::cmp_less(other, departed_.size()); ++other)
+      size += isGone(other) ? 0 : 1;
+    int64_t bound = 0;
+    for (const int maxSize : joins.maxSizes) bound += size + bound < maxSize ? 1 : 0;
+    mostBound = std::max(mostBound, bound);
   }
-  return static_cast<int>(std::min<uint64_t>(total, kMaxMembers));
+  return static_cast<int>(std::min<int64_t>(unbound + mostBound, kMaxMembers));
 }
 
 std::vector<Activity> GossipState::activities() const {

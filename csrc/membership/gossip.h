@@ -25,7 +25,9 @@ struct StragglerQuery {
 struct PendingJoins {
   int rank = 0;
   uint64_t version = 0;
-  uint32_t waiting = 0;
+  uint32_t waiting = 0;  // Those that no max_size binds. Each of them asks only one member.
+  // The JoinTerms::maxSize of each of the others, in order. They all ask the same members.
+  std::vector<int> maxSizes{};
 
   bool operator==(const PendingJoins&) const = default;
 };
@@ -84,6 +86,7 @@ class GossipState {
   std::vector<int> stragglers() const;
 
   // The number of newcomers that wait for admission at members that are neither lost nor gone.
+  // Only those count for which there is room once the lost and the gone members are dropped.
   int waiting() const;
 
   // The activity of every other member that is not known to be gone. One that has reported none

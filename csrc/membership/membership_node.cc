@@ -16,6 +16,10 @@ constexpr int kMaxUnanswered = 3;
 // this many. A long run of frozen ranks then does not cost one heartbeat timeout per rank.
 constexpr int kMaxStandbyWatches = 64;
 
+// A newcomer that a max_size binds asks this many members besides its contact. They are
+// spread evenly over the ranks, so that they are rarely all on one host.
+constexpr int kMembersAsked = 16;
+
 // The coordinator enforces a call's deadline. If its result has not arrived this many heartbeat
 // timeouts after the deadline, the caller gives up by itself.
 constexpr int kDecisionTimeouts = 2;
@@ -28,6 +32,7 @@ void MembershipNode::installView(ViewPtr view) {
 
 void MembershipNode::requestJoin(ViewPtr view) {
   if (hasJoined()) return;
+  if (!view || !isOwnWorld(view->config.generation)) isSpare_ = false;
   if (!view) {
     role_ = Role::kDetached;
     view_.reset();
@@ -37,11 +42,19 @@ void MembershipNode::requestJoin(ViewPtr view) {
   }
 }
 
+bool MembershipNode::areAllMembersDead() const {
+  for (int rank = 0; view_ && rank < view_->size(); ++rank) {
+    if (!peers_.isDead(rank)) return false;
+  }
+  return view_ != nullptr;
+}
+
 void MembershipNode::beginCall(Time deadline) {
   if (role_ != Role::kMember) return;
   ++callId_;
   deadline_ = deadline;
   refusal_.reset();
+  mustPollJoiners_ = true;
   changed_ = true;
 }
 
@@ -62,7 +75,7 @@ void MembershipNode::onReached(MemberId id) {
 }
 
 void MembershipNode::onLost(MemberId id, MemberState state) {
-  if (joiners_.erase(id) > 0) changed_ = true;
+  if (joiners_.erase(id)) changed_ = true;
   const int rank = view_ ? view_->rankOf(id) : -1;
   if (rank < 0 || rank == rank_) return;
   changed_ |= peers_.lost.insert_or_assign(rank, state).second;
@@ -103,6 +116,7 @@ MembershipNode::Actions MembershipNode::step(Time now) {
   // Messages from this node to itself go through the inbox too, so repeat until it stays empty.
   do {
     for (; !inbox_.empty(); inbox_.pop_front()) handle(inbox_.front(), now);
+    pollJoiners(now);
     sendUpdates(now);
     runRestorer(now);
     runCoordinator(now);
@@ -111,7 +125,8 @@ MembershipNode::Actions MembershipNode::step(Time now) {
 }
 
 Time MembershipNode::nextStep() const {
-  return std::min({nextRetry_, coordinator_ ? coordinator_->nextStep() : kNever,
+  return std::min({nextRetry_, joiners_.nextExpiry(),
+                   coordinator_ ? coordinator_->nextStep() : kNever,
                    restorer_ ? restorer_->nextStep() : kNever});
 }
 
@@ -121,21 +136,48 @@ void MembershipNode::handle(const MembershipMessage& message, Time now) {
   const bool senderIsBehind = hasJoined() && sameWorld && message.epoch < view_->epoch;
   if (message.kind == Kind::kViewRequest || senderIsBehind) {
     if (view_) send(message.from, {.kind = Kind::kDecided, .view = view_});
-  } else if (!hasJoined() && message.kind == Kind::kAck) {
-    unanswered_ = 0;
-  } else if (!hasJoined() || (sameWorld && message.epoch > view_->epoch)) {
-    send(message.from, {Kind::kViewRequest});  // This node may be in a view that it has not seen.
+    // A newcomer that has missed a view has still answered its poll.
+    if (message.kind == Kind::kJoinRequest && joiners_.contains(message.from.id)) {
+      changed_ |= joiners_.onRequest(message.from, message.terms);
+    }
+  } else if (!hasJoined()) {
+    handleAsNewcomer(message);
+  } else if (sameWorld && message.epoch > view_->epoch) {
+    send(message.from, {Kind::kViewRequest});
   } else if (sameWorld && role_ == Role::kMember) {
-    handleAsMember(message, now);
+    message.kind == Kind::kJoinRequest ? onJoinRequest(message) : handleAsMember(message, now);
   }
 }
 
-void MembershipNode::handleAsMember(const MembershipMessage& message, Time now) {
-  if (message.kind == Kind::kJoinRequest) {
-    if (view_->rankOf(message.from.id) >= 0 || joiners_.size() >= kMaxMembers) return;
-    changed_ |= joiners_.emplace(message.from.id, message.from).second;
-    return send(message.from, {Kind::kAck});
+void MembershipNode::handleAsNewcomer(const MembershipMessage& message) {
+  const bool sameWorld = isOwnWorld(message.generation);
+  if (message.kind == Kind::kAck) {
+    unanswered_ = 0;
+    hasLostAllMembers_ = hasLostAllMembers_ && !sameWorld;
+    isSpare_ = isSpare_ || (sameWorld && message.isSpare);
+    return;
   }
+  if (message.kind == Kind::kPoll && sameWorld && isBound()) {
+    send(message.from, {.kind = Kind::kJoinRequest, .terms = terms_});
+    if (message.epoch <= view_->epoch) return;
+  }
+  send(message.from, {Kind::kViewRequest});  // This node may be in a view that it has not seen.
+}
+
+void MembershipNode::onJoinRequest(const MembershipMessage& message) {
+  const MemberId id = message.from.id;
+  if (view_->rankOf(id) >= 0 || (joiners_.isFull() && !joiners_.contains(id))) return;
+  JoinTerms terms = message.terms;
+  if (view_->config.hasMaxSize()) terms.maxSize = view_->config.maxSize;
+  changed_ |= joiners_.onRequest(message.from, terms);
+  const bool isSpare = terms.isBound() && std::ranges::any_of(joiners_.spares(view_->size()),
+                                                              [id](const Joiner& spare) {
+                                                                return spare.info.id == id;
+                                                              });
+  send(message.from, {.kind = Kind::kAck, .isSpare = isSpare});
+}
+
+void MembershipNode::handleAsMember(const MembershipMessage& message, Time now) {
   const int rank = message.rank;
   if (rank < 0 || rank >= view_->size() || view_->members[rank].id != message.from.id) return;
   peers_.suspected.erase(rank);
@@ -178,8 +220,8 @@ void MembershipNode::learnView(ViewPtr view, bool fromArbiter) {
 
   std::map<MemberId, MemberInfo> recipients;
   if (role_ == Role::kMember) {
-    recipients = joiners_;
     const auto add = [&recipients](const MemberInfo& info) { recipients.emplace(info.id, info); };
+    for (const Joiner& joiner : joiners_.all()) add(joiner.info);
     const bool toAll = fromArbiter || (coordinator_ && coordinator_->isActive());
     for (int rank = 0; rank < view_->size(); ++rank) {
       const bool isWaiting = toAll || subscribers_.contains(rank) || rank == contact_;
@@ -200,9 +242,8 @@ void MembershipNode::switchView(ViewPtr view) {
   } else {
     role_ = role_ == Role::kMember ? Role::kEvicted : Role::kJoiner;
   }
-  std::erase_if(joiners_, [this](const auto& entry) {
-    return role_ != Role::kMember || view_->rankOf(entry.first) >= 0;
-  });
+  if (role_ != Role::kMember) joiners_ = {};
+  joiners_.eraseMembers(*view_);
   endCall(std::nullopt);
   coordinator_.reset();
   restorer_.reset();
@@ -210,11 +251,32 @@ void MembershipNode::switchView(ViewPtr view) {
   if (role_ == Role::kMember && view_->config.arbiter == Arbiter::kStore) {
     restorer_.emplace(view_, heartbeatTimeout_, peers_);
   }
-  broken_ = changed_ = false;
+  broken_ = changed_ = mustPollJoiners_ = hasLostAllMembers_ = false;
   peers_ = {};
   acceptor_ = {};
   contact_ = -1;
   subscribers_.clear();
+}
+
+void MembershipNode::pollJoiners(Time now) {
+  changed_ |= joiners_.expire(now);
+  if (!std::exchange(mustPollJoiners_, false)) return;
+  joiners_.poll(
+      later(now, std::max(kMinSparePollTimeout, heartbeatTimeout_ / kSparePollsPerTimeout)));
+  for (const Joiner& joiner : joiners_.all()) {
+    if (joiner.terms.isBound()) send(joiner.info, {Kind::kPoll});
+  }
+}
+
+void MembershipNode::sendJoinRequests() {
+  std::set<int> ranks{contact_};
+  for (int index = 0; isBound() && index < kMembersAsked; ++index) {
+    const int rank = index * view_->size() / kMembersAsked;
+    if (peers_.isAvailable(rank)) ranks.insert(rank);
+  }
+  for (const int rank : ranks) {
+    send(view_->members[rank], {.kind = Kind::kJoinRequest, .terms = terms_});
+  }
 }
 
 // Sends check-ins or the join request: to all subscribers after a change, and to the contact when a
@@ -228,7 +290,7 @@ void MembershipNode::sendUpdates(Time now) {
   const bool changed = std::exchange(changed_, false);
   if (!changed && !retry) return;
   if (role_ == Role::kJoiner) {
-    send(view_->members[contact_], {Kind::kJoinRequest});
+    sendJoinRequests();
   } else if (role_ == Role::kMember) {
     if (isCalling()) subscribers_.insert(contact_);
     for (const int rank : subscribers_) {
@@ -265,6 +327,7 @@ void MembershipNode::chooseContact() {
     // A member never skips itself, so only a newcomer runs out. It keeps its contact, or takes rank
     // 0 if it has none yet, and starts over at its next retry.
     contact_ = std::max(contact_, 0);
+    hasLostAllMembers_ = true;
     if (unanswered_ > 0) peers_ = {};
     unanswered_ = 0;
     return;
@@ -284,7 +347,7 @@ void MembershipNode::checkInWith(int rank, Time now) {
   if (deadline_) checkIn.timeout = std::max(*deadline_, now) - now;
   checkIn.unreachable.assign(peers_.conflicting.begin(), peers_.conflicting.end());
   for (const auto& [other, state] : peers_.lost) checkIn.unreachable.push_back(other);
-  for (const auto& [id, joiner] : joiners_) checkIn.joiners.push_back(joiner);
+  checkIn.joiners = joiners_.all();
   send(view_->members[rank], {Kind::kCheckIn, std::move(checkIn)});
 }
 

@@ -12,8 +12,9 @@
 //      replies with its view to any message from an earlier epoch. That is how slow members catch
 //      up, and how evicted ones find out.
 //
-// A newcomer sends a join request to its contact, which lists the newcomer in its check-ins. If the
-// store arbiter has lost the world's record, a RecordRestorer puts it back.
+// A newcomer sends a join request to its contact, which lists the newcomer in its check-ins. One
+// that a max_size binds asks several members, so that the regroup which drops its contact knows of
+// it too. If the store arbiter has lost the world's record, a RecordRestorer puts it back.
 //
 // Messages are lost when a connection fails, so every request is retried until it is answered.
 
@@ -51,8 +52,9 @@ class MembershipNode {
   enum class Role : uint8_t { kDetached, kJoiner, kMember, kEvicted };
 
   // The timeout is capped so that its multiples cannot overflow.
-  MembershipNode(MemberInfo self, Duration heartbeatTimeout)
+  MembershipNode(MemberInfo self, Duration heartbeatTimeout, JoinTerms terms = {})
       : self_(std::move(self)),
+        terms_(terms),
         heartbeatTimeout_(std::min<Duration>(heartbeatTimeout, std::chrono::hours(24))) {}
   MembershipNode(MembershipNode&&) = delete;
 
@@ -68,6 +70,14 @@ class MembershipNode {
 
   // Asks the members of `view`, a world's latest known view, for admission. Null cancels.
   void requestJoin(ViewPtr view);
+
+  // Whether a member has told this newcomer that there is no room for it. It stays true once the
+  // newcomer has been admitted.
+  bool isSpare() const { return isSpare_; }
+
+  // Whether this newcomer has tried every member in vain since one last answered it.
+  bool hasLostAllMembers() const { return hasLostAllMembers_; }
+  bool areAllMembersDead() const;
 
   // Starts a call of regroup(), which is over when isCalling() turns false. Then either view() has
   // changed, or refusal() says why it could not, or no change was needed.
@@ -99,7 +109,7 @@ class MembershipNode {
   Time nextStep() const;
 
   // The newcomers that have asked this member to admit them.
-  const std::map<MemberId, MemberInfo>& joiners() const { return joiners_; }
+  const JoinerQueue& joiners() const { return joiners_; }
 
   // Whether this node has no view change under way. It then needs to watch only its joiners.
   bool isIdle() const {
@@ -117,12 +127,17 @@ class MembershipNode {
   bool isOwnWorld(uint64_t generation) const {
     return view_ && view_->config.generation == generation;
   }
+  bool isBound() const { return terms_.isBound() || view_->config.hasMaxSize(); }
   void handle(const MembershipMessage& message, Time now);
+  void handleAsNewcomer(const MembershipMessage& message);
+  void onJoinRequest(const MembershipMessage& message);
   void handleAsMember(const MembershipMessage& message, Time now);
   void learnView(ViewPtr view, bool fromArbiter);
   void switchView(ViewPtr view);
   void endCall(std::optional<Refusal> refusal);
   void sendUpdates(Time now);
+  void pollJoiners(Time now);
+  void sendJoinRequests();
   bool reviewContact(Time now);
   void chooseContact();
   void checkInWith(int rank, Time now);
@@ -131,17 +146,20 @@ class MembershipNode {
   void send(const MemberInfo& to, MembershipMessage message);
 
   const MemberInfo self_;
+  const JoinTerms terms_;
   const Duration heartbeatTimeout_;
   Role role_ = Role::kDetached;
   ViewPtr view_;
   std::deque<MembershipMessage> inbox_;
   Actions actions_;
-  std::map<MemberId, MemberInfo> joiners_;
+  JoinerQueue joiners_;
+  bool isSpare_ = false;
 
   // The program's latest call of regroup(). It has a deadline while it lasts.
   uint64_t callId_ = 0;
   std::optional<Time> deadline_;
   std::optional<Refusal> refusal_;
+  bool mustPollJoiners_ = false;
 
   // The state of the current epoch, which switchView() resets.
   int rank_ = -1;
@@ -156,6 +174,7 @@ class MembershipNode {
   bool changed_ = false;       // The state has changed since the last check-ins.
   int unanswered_ = 0;         // Retries since the contact last sent anything.
   Time nextRetry_ = kNever;
+  bool hasLostAllMembers_ = false;
 };
 
 }  // namespace multiworld

@@ -9,11 +9,12 @@ namespace multiworld {
 std::string MembershipMessage::encode() const {
   Writer out;
   from.write(out.put(kind, rank, generation, epoch, refusal.why, refusal.isFinal));
-  out.put(ballot.round, ballot.proposer, accepted.round, accepted.proposer, round);
+  out.put(ballot.round, ballot.proposer, accepted.round, accepted.proposer, round, isSpare);
+  terms.write(out);
   out.put(checkIn.callId, checkIn.calling, checkIn.toContact, checkIn.broken,
           checkIn.timeout.count(), checkIn.unreachable,
           static_cast<uint32_t>(checkIn.joiners.size()));
-  for (const MemberInfo& joiner : checkIn.joiners) joiner.write(out);
+  for (const Joiner& joiner : checkIn.joiners) joiner.write(out);
   out.put(view != nullptr);
   if (view) view->write(out);
   return out.take();
@@ -27,14 +28,15 @@ MembershipMessage MembershipMessage::decode(std::string_view bytes) {
   message.refusal.why = printable(message.refusal.why);
   message.from = MemberInfo::read(in);
   in.into(message.ballot.round, message.ballot.proposer, message.accepted.round,
-          message.accepted.proposer, message.round);
+          message.accepted.proposer, message.round, message.isSpare);
+  message.terms = JoinTerms::read(in);
 
   CheckIn& checkIn = message.checkIn;
   in.into(checkIn.callId, checkIn.calling, checkIn.toContact, checkIn.broken);
   checkIn.timeout = std::max(Duration(in.get<Duration::rep>()), Duration::zero());
   checkIn.unreachable = readRanks(in, kMaxMembers);
   for (auto count = in.get<uint32_t>(); count > 0; --count) {
-    checkIn.joiners.push_back(MemberInfo::read(in));
+    checkIn.joiners.push_back(Joiner::read(in));
   }
   if (in.get<bool>()) message.view = std::make_shared<const View>(View::read(in));
   if (!message.view && (message.kind == Kind::kDecided || message.kind == Kind::kAccept)) {

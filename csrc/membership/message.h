@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/clock.h"
+#include "membership/joiners.h"
 #include "membership/view.h"
 
 namespace multiworld {
@@ -28,8 +29,8 @@ struct CheckIn {
   bool toContact = false;  // The sender chose this coordinator, and is not just answering a poll.
   bool broken = false;     // The sender's epoch is revoked.
   Duration timeout{};      // The time left until the call's deadline.
-  std::vector<int> unreachable{};     // The ranks that the sender has lost or conflicts with.
-  std::vector<MemberInfo> joiners{};  // The newcomers that have asked the sender to admit them.
+  std::vector<int> unreachable{};  // The ranks that the sender has lost or conflicts with.
+  std::vector<Joiner> joiners{};   // The newcomers that have asked the sender to admit them.
 };
 
 // Why a call of regroup() ended without a decision.
@@ -46,7 +47,7 @@ struct MembershipMessage {
     kPromise,   // Paxos phase 1b. `view` is the value last accepted, in the ballot `accepted`.
     kAccepted,  // Paxos phase 2b.
     // From a coordinator:
-    kPoll,       // Asks for a check-in, even from a member that is not in regroup().
+    kPoll,       // Asks a member for a check-in, or a newcomer for a kJoinRequest (joiners.h).
     kAck,        // Acknowledges a kCheckIn. Any member also acknowledges a kJoinRequest with it.
     kUnchanged,  // Ends the call `checkIn.callId`: the view needs no change.
     kRefused,    // Ends the call `checkIn.callId` with `refusal`.
@@ -75,7 +76,9 @@ struct MembershipMessage {
   uint64_t generation = 0;
   uint64_t epoch = 0;
 
-  uint64_t round = 0;  // Of a RecordRestorer.
+  uint64_t round = 0;    // Of a RecordRestorer.
+  JoinTerms terms{};     // Of a kJoinRequest.
+  bool isSpare = false;  // Of the kAck to a kJoinRequest: the world has no room for the newcomer.
 
   std::string encode() const;
   static MembershipMessage decode(std::string_view bytes);

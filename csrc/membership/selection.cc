@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "base/text.h"
@@ -37,21 +38,53 @@ void resolveConflicts(const std::vector<Participant>& participants, std::vector<
   }
 }
 
-// Survivors keep their order. They are followed by the newcomers that were reported by a survivor,
-// or by a member that is left out only because it has not called regroup().
-View nextView(const View& view, const std::vector<Participant>& participants,
-              const std::vector<bool>& kept) {
-  View next{view.epoch + 1, {}, view.config};
-  for (int rank = 0; rank < view.size(); ++rank) {
-    if (kept[rank]) next.members.push_back(view.members[rank]);
-  }
+// The newcomers that were reported by a survivor, or by a member that is left out only because it
+// has not called regroup(). Each has the worst state that any of those reports for it.
+std::vector<Joiner> candidatesOf(const View& view, const std::vector<Participant>& participants,
+                                 const std::vector<bool>& kept) {
+  std::vector<Joiner> candidates;
+  std::map<MemberId, size_t> indices;
   for (int rank = 0; rank < view.size(); ++rank) {
     if (!kept[rank] && participants[rank].state != MemberState::kNotCalling) continue;
-    for (const MemberInfo& joiner : participants[rank].checkIn->joiners) {
-      const bool isNew = view.rankOf(joiner.id) < 0 && next.rankOf(joiner.id) < 0;
-      if (isNew && next.size() < kMaxMembers) next.members.push_back(joiner);
+    for (const Joiner& joiner : participants[rank].checkIn->joiners) {
+      if (view.rankOf(joiner.info.id) >= 0) continue;
+      const auto [index, isNew] = indices.emplace(joiner.info.id, candidates.size());
+      if (isNew) candidates.push_back(joiner);
+      Joiner::State& state = candidates[index->second].state;
+      state = std::max(state, joiner.state);
     }
   }
+  std::ranges::stable_sort(candidates, &Joiner::precedes);
+  return candidates;
+}
+
+// Returns the candidates that have room beside the survivors, or nullopt while one whose turn it is
+// may still answer.
+std::optional<std::vector<MemberInfo>> admit(const std::vector<Joiner>& candidates, int survivors,
+                                             bool overdue) {
+  std::vector<MemberInfo> admitted;
+  for (const Joiner& joiner : candidates) {
+    if (!joiner.terms.hasRoomBeside(survivors + static_cast<int>(admitted.size()))) continue;
+    if (joiner.state == Joiner::State::kPolled && !overdue) return std::nullopt;
+    if (joiner.state == Joiner::State::kAnswered) admitted.push_back(joiner.info);
+  }
+  return admitted;
+}
+
+// Survivors keep their order, and newcomers follow. With keepRanks, newcomers first fill the
+// vacated ranks, lowest first.
+View nextView(const View& view, const std::vector<bool>& kept,
+              const std::vector<MemberInfo>& newcomers) {
+  View next{view.epoch + 1, {}, view.config};
+  auto newcomer = newcomers.begin();
+  for (int rank = 0; rank < view.size(); ++rank) {
+    if (kept[rank]) {
+      next.members.push_back(view.members[rank]);
+    } else if (view.config.keepRanks && newcomer != newcomers.end()) {
+      next.members.push_back(*newcomer++);
+    }
+  }
+  next.members.insert(next.members.end(), newcomer, newcomers.end());
   return next;
 }
 
@@ -105,7 +138,10 @@ Selection select(const View& view, const std::vector<Participant>& participants,
   }
 
   resolveConflicts(participants, calling);
-  View next = nextView(view, participants, calling);
+  const int survivors = static_cast<int>(std::ranges::count(calling, true));
+  const auto newcomers = admit(candidatesOf(view, participants, calling), survivors, overdue);
+  if (!newcomers) return {kWait, "a spare has not answered yet"};
+  View next = nextView(view, calling, *newcomers);
   if (next.size() < view.config.minSize) {
     return {kWait, concat("too few members: ", next.size(), " remain and min_size is ",
                           view.config.minSize)};

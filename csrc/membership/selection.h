@@ -38,9 +38,9 @@ struct Selection {
   ViewPtr proposal{};    // For kPropose.
 };
 
-// Proposes the callers of regroup() and the newcomers. It waits for live members that have not
-// called, until `overdue`. If the callers are a minority of the members that may be alive, it also
-// waits for the silent ones, until `graceOver`.
+// Proposes the callers of regroup(), and the newcomers for which there is room. It waits for live
+// members that have not called and for polled newcomers, until `overdue`. If the callers are a
+// minority of the members that may be alive, it also waits for the silent ones, until `graceOver`.
 Selection select(const View& view, const std::vector<Participant>& participants, bool overdue,
                  bool graceOver);
 

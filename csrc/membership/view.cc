@@ -37,6 +37,7 @@ std::string View::withLabels(const std::string& text) const {
 void View::write(Writer& out) const {
   out.put(config.generation, config.arbiter, config.minSize, epoch, size());
   for (const MemberInfo& member : members) member.write(out);
+  out.put(config.maxSize, config.keepRanks);
 }
 
 View View::read(Reader& in) {
@@ -45,7 +46,17 @@ View View::read(Reader& in) {
   in.into(view.config.generation, view.config.arbiter, view.config.minSize, view.epoch, size);
   if (size < 1 || size > kMaxMembers) throw ProtocolError("a view has a bad size");
   while (view.size() < size) view.members.push_back(MemberInfo::read(in));
+  view.config.maxSize = readMaxSize(in, size);
+  in.into(view.config.keepRanks);
   return view;
+}
+
+int readMaxSize(Reader& in, int size) {
+  const int maxSize = in.get<int>();
+  if (maxSize != 0 && (maxSize < size || maxSize > kMaxMembers)) {
+    throw ProtocolError("a max_size is impossible");
+  }
+  return maxSize;
 }
 
 std::string readLabel(Reader& in) {

@@ -49,6 +49,10 @@ struct WorldConfig {
   uint64_t generation = 0;  // Distinguishes this world from others of the same name.
   Arbiter arbiter{};
   int minSize = 1;
+  int maxSize = 0;         // Newcomers beyond it wait as spares (joiners.h). 0: there is none.
+  bool keepRanks = false;  // Newcomers take the ranks that a regroup vacates.
+
+  bool hasMaxSize() const { return maxSize > 0; }
 
   bool operator==(const WorldConfig&) const = default;
 };
@@ -80,6 +84,9 @@ using ViewPtr = std::shared_ptr<const View>;
 
 // Reads a label or a host name. Throws ProtocolError unless it passes isValidLabel().
 std::string readLabel(Reader& in);
+
+// Reads a WorldConfig::maxSize. Throws ProtocolError unless it allows `size` members.
+int readMaxSize(Reader& in, int size);
 
 // Reads a list of ranks. Throws ProtocolError unless all lie in a world of `size`.
 std::vector<int> readRanks(Reader& in, int size);

@@ -42,8 +42,13 @@ py::list readRecords(c10d::Store& store) {
   return records;
 }
 
-// Returns None if `bytes` are not a record that this release reads. A member is a tuple of its id,
-// address, label, host name and pid.
+py::tuple describeMember(const MemberInfo& info) {
+  return py::make_tuple(info.id, py::bytes(joinHostPort(info.ip, info.port)), info.label,
+                        info.hostName, info.pid);
+}
+
+// Returns None if `bytes` are not a record that this release reads. A spare is a pair of a member
+// and its order.
 py::object describeRecord(const py::bytes& bytes) {
   const auto record = store::WorldRecord::decode(std::string(bytes));
   if (!record) return py::none();
@@ -51,14 +56,19 @@ py::object describeRecord(const py::bytes& bytes) {
   const ViewPtr& view = record->view;
   py::list members;
   for (const MemberInfo& info : view ? view->members : std::vector{record->root}) {
-    if (info.ip.empty()) continue;
-    members.append(py::make_tuple(info.id, py::bytes(joinHostPort(info.ip, info.port)), info.label,
-                                  info.hostName, info.pid));
+    if (!info.ip.empty()) members.append(describeMember(info));
   }
+  py::list spares;
+  for (const Joiner& spare : record->spares) {
+    spares.append(py::make_tuple(describeMember(spare.info), spare.terms.order));
+  }
+  const bool hasMaxSize = view && view->config.hasMaxSize();
   return py::dict(py::arg("state") = kStates.at(static_cast<size_t>(record->state)),
                   py::arg("epoch") = view ? py::cast(view->epoch) : py::none(),
                   py::arg("arbiter") = view ? py::cast(nameOf(view->config.arbiter)) : py::none(),
-                  py::arg("waiting") = record->waiting, py::arg("members") = members);
+                  py::arg("waiting") = record->waiting, py::arg("members") = members,
+                  py::arg("max_size") = hasMaxSize ? py::cast(view->config.maxSize) : py::none(),
+                  py::arg("spares") = spares);
 }
 
 // Raises ConnectionError if this process cannot open any descriptor, which is no fault of a store.

@@ -23,7 +23,8 @@ std::optional<Arbiter> arbiterNamed(const std::string& name) {
 // the join by raising.
 std::shared_ptr<World> createWorld(std::string name, int rank, int size,
                                    const std::optional<StoreSpec>& store, py::handle settings,
-                                   std::string metadata, bool keepsRecord, py::handle interrupt) {
+                                   py::handle joining, std::string metadata, bool keepsRecord,
+                                   py::handle interrupt) {
   Options options{.name = std::move(name),
                   .rank = rank,
                   .size = size,
@@ -36,7 +37,11 @@ std::shared_ptr<World> createWorld(std::string name, int rank, int size,
                   .secret = attribute<std::string>(settings, "secret"),
                   .metadata = std::move(metadata),
                   .label = attribute<std::string>(settings, "label"),
-                  .keepsRecord = keepsRecord};
+                  .keepsRecord = keepsRecord,
+                  .stated = {attribute<int>(joining, "max_size"),
+                             attribute<std::optional<bool>>(settings, "keep_ranks")},
+                  .settle = fromSeconds(attribute<double>(joining, "settle")),
+                  .spareOrder = attribute<uint64_t>(joining, "order")};
   const net::NetworkSettings network = networkSettingsOf(settings.attr("network"));
   const ReleasedGil released;
   if (!store) return World::createFake(options);
@@ -111,6 +116,9 @@ void bindWorld(py::module_& module) {
       .def_property_readonly("name", &World::name)
       .def_property_readonly("epoch", &World::epoch)
       .def_property_readonly("destroyed", &World::destroyed)
+      .def_property_readonly("was_spare", &World::wasSpare)
+      .def_property_readonly(
+          "max_size", [](const World& world) { return world.epoch()->view().config.maxSize; })
       .def("on_broken",
            [](World& world, py::object callback) {
              world.onBroken([held = shareAcrossThreads(std::move(callback))](const auto& error) {

@@ -70,6 +70,7 @@ void BootstrapClient::onConnected(net::Dialer::Result result) {
   localMember_.info().write(frame.put(BootstrapFrame::kJoinRequest, request.rank, request.size,
                                       request.arbiter.has_value(),
                                       request.arbiter.value_or(Arbiter{})));
+  request.stated.write(frame);
   connection_.send(frame.take());
   setStage(Stage::kWaiting, {});
 }

@@ -1,5 +1,8 @@
 #include "rendezvous/bootstrap_root.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "base/timing.h"
 
 namespace multiworld::rendezvous {
@@ -32,6 +35,30 @@ MissingRanks BootstrapRoot::missing() const {
   return missing;
 }
 
+void BootstrapRoot::onOwnRecord(Time since) {
+  const JoinRequest& own = state_.request;
+  const bool hasSettled = Clock::now() >= later(std::max(since, lastArrival_), own.settle);
+  if (own.size == 1) return sendView();
+  if (hasSettled && !peerCheck_ && std::cmp_greater_equal(present_.size(), own.minSize)) found();
+}
+
+// What this member and the joiners that are present have stated.
+StatedSettings BootstrapRoot::statedSoFar() const {
+  StatedSettings all = state_.request.stated;
+  for (const auto& [id, joiner] : joiners_) all.merge(joiner.stated);
+  return all;
+}
+
+// Returns an error clause if the world cannot have these settings, or else an empty string.
+std::string BootstrapRoot::objectionTo(const StatedSettings& stated) const {
+  if (stated.maxSize == 0 && !stated.keepRanks) return "";
+  std::string conflict = stated.conflictWith(statedSoFar());
+  if (!conflict.empty() || stated.maxSize == 0 || stated.maxSize >= state_.request.size)
+    return conflict;
+  return concat("its initial_size is ", state_.request.size,
+                ", but this process asks for a max_size of ", stated.maxSize);
+}
+
 void BootstrapRoot::onIncoming(net::IncomingConnection incoming) {
   if (state_.isDone()) return std::move(incoming).refuse(net::HandshakeStatus::kFormed);
   const uint64_t id = nextId_++;
@@ -60,6 +87,7 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
     throw ProtocolError("a join request is malformed");
   }
   MemberInfo info = MemberInfo::read(in);
+  const StatedSettings stated = StatedSettings::read(in);
 
   // A joiner waits until this world has formed if it uses the other mode (a fixed rank or any
   // rank), or if the world needs no more members.
@@ -67,7 +95,12 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
   if (own.acceptsAnyRank() != (rank == kAnyRank) ||
       (own.acceptsAnyRank() && (own.size == 1 || peerCheck_)))
     return;
+  const std::string objection = objectionTo(stated);
   if (own.acceptsAnyRank()) {
+    // Another caller can take the place of this one, so the others wait on.
+    if (!objection.empty()) {
+      return joiner.connection.send(encode(BootstrapFrame::kReject, objection));
+    }
     for (rank = 1; present_.contains(rank);) ++rank;
   }
   state_.labels[rank] = info.label;
@@ -81,6 +114,11 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
                          quote(nameOf(state_.config.arbiter)), " and rank ", rank, " wants ",
                          quote(nameOf(arbiter))));
   }
+  if (!objection.empty()) {
+    return reject(concat("its members disagree on keep_ranks: rank ", rank, " says ",
+                         stated.keepRanks.value_or(false) ? "True" : "False",
+                         " and another does not"));
+  }
   if (const auto holder = present_.find(rank); holder != present_.end()) {
     const MemberInfo& first = holder->second;
     const std::string why =
@@ -91,6 +129,8 @@ void BootstrapRoot::onJoinRequest(uint64_t id, std::string_view frame) {
                   labelsFor(why, [&info](int) { return info.label; }, "is also"));
   }
   joiner.rank = rank;
+  joiner.stated = stated;
+  lastArrival_ = Clock::now();
   seen_[rank] = true;
   present_.emplace(rank, std::move(info));
   onPresenceChange();
@@ -122,6 +162,10 @@ void BootstrapRoot::onPresenceChange() {
     });
     return;
   }
+  found();
+}
+
+void BootstrapRoot::found() {
   missingRanksTimer_ = {};
   state_.checksPeers&& PeerCheck::isNeeded(present_) ? checkPeers() : sendView();
 }
@@ -145,7 +189,10 @@ void BootstrapRoot::onPeersChecked(const std::string& failure) {
 }
 
 void BootstrapRoot::sendView() {
+  const StatedSettings stated = statedSoFar();
   View view{0, {}, state_.config};
+  view.config.maxSize = stated.maxSize;
+  view.config.keepRanks = stated.keepRanks.value_or(false);
   for (const auto& [rank, info] : present_) view.members.push_back(info);
   Writer frame;
   view.write(frame.put(BootstrapFrame::kView));

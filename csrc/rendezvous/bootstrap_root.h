@@ -20,10 +20,15 @@ class BootstrapRoot {
 
   MissingRanks missing() const;
 
+  // Call this whenever the record is found to name this root, as it has done since `since`. Founds
+  // the world if it needs nobody else, or if the request's `settle` has passed.
+  void onOwnRecord(Time since);
+
  private:
   struct Joiner {
     Connection connection;
     int rank = -1;  // -1 until its join request is accepted.
+    StatedSettings stated{};
   };
 
   void onIncoming(net::IncomingConnection incoming);
@@ -31,6 +36,9 @@ class BootstrapRoot {
   void onJoinRequest(uint64_t id, std::string_view frame);
   void onEnd(uint64_t id);
   void onPresenceChange();
+  StatedSettings statedSoFar() const;
+  std::string objectionTo(const StatedSettings& stated) const;
+  void found();
   void checkPeers();
   void onPeersChecked(const std::string& failure);
   void sendView();
@@ -46,6 +54,7 @@ class BootstrapRoot {
   std::map<int, MemberInfo> present_;  // By rank.
   std::vector<bool> seen_;
   std::optional<PeerCheck> peerCheck_;
+  Time lastArrival_{};
   Subscription incoming_;
   Subscription missingRanksTimer_;
   Subscription heartbeatTimer_;

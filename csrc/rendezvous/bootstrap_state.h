@@ -12,12 +12,13 @@
 #include <string>
 #include <vector>
 
+#include "base/clock.h"
 #include "membership/view.h"
 
 namespace multiworld::rendezvous {
 
 enum class BootstrapFrame : uint8_t {
-  kJoinRequest,   // To the root: a JoinRequest and a MemberInfo.
+  kJoinRequest,   // To the root: a JoinRequest, a MemberInfo and StatedSettings.
   kMissingRanks,  // From the root: MissingRanks, and the label of each that came and went.
   kView,          // From the root: the View.
   kReject,        // From the root: why the world cannot form.
@@ -35,6 +36,23 @@ struct MissingRanks {
 
 inline constexpr int kAnyRank = -1;
 
+// The settings on which members must agree if they state them. One that states none takes the
+// world's, so that a script without spares can share a world with one that has some.
+struct StatedSettings {
+  int maxSize = 0;  // 0 if it is not stated.
+  std::optional<bool> keepRanks{};
+
+  // Returns an error clause if this contradicts the settings of `world`, or else an empty string.
+  std::string conflictWith(const StatedSettings& world) const;
+  std::string conflictWith(const WorldConfig& world) const;
+
+  // Takes from `other` what this does not state.
+  void merge(const StatedSettings& other);
+
+  void write(Writer& out) const;
+  static StatedSettings read(Reader& in);
+};
+
 // The rank and settings that a member asks for. With kAnyRank, the member may also join a world
 // that has already formed; a size of 0 then means that it never creates one.
 struct JoinRequest {
@@ -42,6 +60,9 @@ struct JoinRequest {
   int size = 0;
   std::optional<Arbiter> arbiter{};
   int minSize = 1;
+  StatedSettings stated{};
+  // As the root, the member founds the world below `size` once nobody has come for this long.
+  Duration settle = kForever;
 
   bool acceptsAnyRank() const { return rank == kAnyRank; }
   bool mayBeRoot() const { return acceptsAnyRank() ? size > 0 : rank == 0; }

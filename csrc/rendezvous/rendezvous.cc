@@ -29,7 +29,9 @@ Rendezvous::~Rendezvous() {
   auto lock = localMember_.plane().loop.lock();
   client_.reset();
   root_.reset();
-  runLogged([this] { membership_.requestJoin(nullptr, {}); });
+  // A spare keeps its request, but not the handler that refers to this object.
+  const MembershipNode& node = membership_.node();
+  runLogged([&] { membership_.requestJoin(node.isSpare() ? node.view() : nullptr, {}); });
   if (!watcher_) return;
   watcher_->stop(true);
   if (dialReports_) dialReports_->stop();
@@ -39,8 +41,8 @@ Rendezvous::~Rendezvous() {
   dialReports_.reset();
 }
 
-View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
-                     const Interrupt& interrupt) {
+std::optional<View> Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord,
+                                    Time deadline, const Interrupt& interrupt) {
   auto lock = localMember_.plane().loop.lock();
   state_.checksPeers = address_.mayChangeAgain();
   if (state_.request.mayBeRoot()) {
@@ -59,6 +61,7 @@ View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time
   for (Duration nextLog = kFirstJoinLogDelay;;) {
     changed_.wait_until(lock, std::min(deadline, deadlineIn(kInterruptPeriod)),
                         [this] { return state_.isDone(); });
+    if (membership_.node().isSpare()) return std::nullopt;
     if (state_.view) {
       watcher.stop(!keepsRecord);
       dialReports.stop();
@@ -86,7 +89,7 @@ View Rendezvous::run(std::shared_ptr<store::Store> store, bool keepsRecord, Time
 }
 
 void Rendezvous::onReport(const RecordWatcher::Report& report) {
-  if (state_.isDone()) return;
+  if (isOver()) return;
   isStoreUnreachable_ = report.isUnreachable;
   try {
     if (report.error.empty()) {
@@ -115,7 +118,7 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
   isRoot_ = record && record->root.id == localMember_.info().id;
   if (request.acceptsAnyRank()) {
     followLiveView(live ? record->view : nullptr);
-    if (state_.addressChange) return;
+    if (state_.isDone()) return;
   }
   if (const std::string newer = store::describeNewerRecord(record_); !newer.empty()) {
     state_.error = concat(newer, ". If that world has ended, delete the key ",
@@ -128,7 +131,7 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
     problem_.clear();
     client_.reset();
     state_.labels[0] = localMember_.info().label;
-    if (request.size == 1) state_.view = View{0, {localMember_.info()}, state_.config};
+    if (root_) root_->onOwnRecord(recordSince_);
   } else if (record && record->state == store::WorldRecord::State::kForming) {
     joinRoot(record->root);
   } else if (!record || record->view || Clock::now() > recordSince_ + kBusyPortTimeout) {
@@ -139,6 +142,11 @@ void Rendezvous::onRecord(const RecordWatcher::Report& report) {
 // `view` is null if no live world has the name. A newcomer that needs another address to reach the
 // members changes it before it asks to be admitted.
 void Rendezvous::followLiveView(ViewPtr view) {
+  if (std::string conflict = view ? state_.request.stated.conflictWith(view->config) : "";
+      !conflict.empty()) {
+    state_.error = std::move(conflict);
+    return;
+  }
   if (view && !awaitsAdmission_) {
     state_.addressChange = addressTowards(localMember_, view->members);
     if (state_.addressChange) return;
@@ -226,7 +234,7 @@ void Rendezvous::requestAdmission(ViewPtr view) {
 }
 
 void Rendezvous::claimRecord() {
-  if (watcher_ && state_.request.mayBeRoot()) watcher_->replace(record_);
+  if (watcher_ && state_.request.mayBeRoot() && !isOver()) watcher_->replace(record_);
 }
 
 void Rendezvous::onClientChange() {

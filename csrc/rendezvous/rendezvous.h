@@ -33,13 +33,15 @@ class Rendezvous {
   Rendezvous(Rendezvous&&) = delete;
   ~Rendezvous();
 
-  // Returns the first view, or throws JoinError or EvictedError with a clause that says why not.
+  // Returns the first view, or nullopt if this member is a spare and must go on with a SpareWait.
+  // Otherwise throws JoinError or EvictedError with a clause that says why not.
   // Throws AddressChange if the caller should join again, with a member on that address.
   // Without `keepsRecord`, the root erases the record once all members have joined.
-  View run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
-           const Interrupt& interrupt);
+  std::optional<View> run(std::shared_ptr<store::Store> store, bool keepsRecord, Time deadline,
+                          const Interrupt& interrupt);
 
  private:
+  bool isOver() const { return state_.isDone() || membership_.node().isSpare(); }
   void onReport(const RecordWatcher::Report& report);
   void onRecord(const RecordWatcher::Report& report);
   void followLiveView(ViewPtr view);

@@ -18,7 +18,18 @@ struct Fields {
   MemberInfo root{};
   View view{};
   uint32_t waiting = 0;
+  std::vector<Joiner> spares{};
 };
+
+void writeMember(const MemberInfo& info, Writer& out) {
+  out.put(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
+}
+
+MemberInfo readMember(Reader& in) {
+  MemberInfo info;
+  in.into(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
+  return info;
+}
 
 // The body is frozen, and so does not use the wire format of View.
 void writeBody(const WorldRecord& record, Writer& out) {
@@ -30,9 +41,7 @@ void writeBody(const WorldRecord& record, Writer& out) {
   const View& view = *record.view;
   out.put(record.waiting, view.config.generation, view.config.arbiter, view.config.minSize,
           view.epoch, view.size());
-  for (const MemberInfo& info : view.members) {
-    out.put(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
-  }
+  for (const MemberInfo& info : view.members) writeMember(info, out);
 }
 
 Fields readBody(Reader& in) {
@@ -48,10 +57,7 @@ Fields readBody(Reader& in) {
           view.epoch, size);
   fields.waiting &= ~kQueryMark;
   if (size < 1 || size > kMaxMembers) throw ProtocolError("a record has a bad size");
-  while (view.size() < size) {
-    MemberInfo& info = view.members.emplace_back();
-    in.into(info.id, info.process, info.host, info.ip, info.port, info.sharesMemory, info.metadata);
-  }
+  while (view.size() < size) view.members.push_back(readMember(in));
   return fields;
 }
 
@@ -63,6 +69,13 @@ void writeTail(const WorldRecord& record, Writer& out) {
   out.put(kRecordTailVersion);
   if (record.state == State::kForming) return writeNames(record.root);
   for (const MemberInfo& info : record.view->members) writeNames(info);
+  const WorldConfig& config = record.view->config;
+  out.put(config.maxSize, config.keepRanks, static_cast<uint32_t>(record.spares.size()));
+  for (const Joiner& spare : record.spares) {
+    writeMember(spare.info, out);
+    writeNames(spare.info);
+    out.put(spare.terms.maxSize, spare.terms.order);
+  }
 }
 
 void readTail(Reader& in, Fields& fields) {
@@ -74,6 +87,14 @@ void readTail(Reader& in, Fields& fields) {
   if (in.get<uint16_t>() == 0) throw ProtocolError("a record's tail has no version");
   if (fields.state == State::kForming) return readNames(fields.root);
   for (MemberInfo& info : fields.view.members) readNames(info);
+  WorldConfig& config = fields.view.config;
+  config.maxSize = readMaxSize(in, fields.view.size());
+  in.into(config.keepRanks);
+  for (auto count = in.get<uint32_t>(); count > 0; --count) {
+    Joiner& spare = fields.spares.emplace_back(Joiner{readMember(in)});
+    readNames(spare.info);
+    in.into(spare.terms.maxSize, spare.terms.order);
+  }
 }
 
 // A record whose body is readable must never count as unreadable, since that gets it overwritten.
@@ -101,7 +122,8 @@ std::optional<WorldRecord> WorldRecord::decode(std::string_view bytes) {
     Reader in(bytes);
     Fields fields = readBody(in);
     if (fields.state != State::kClosing) fields = addTail(in, fields);
-    WorldRecord record{fields.state, std::move(fields.root), nullptr, fields.waiting};
+    WorldRecord record{fields.state, std::move(fields.root), nullptr, fields.waiting,
+                       std::move(fields.spares)};
     if (record.state == State::kFormed) {
       record.view = std::make_shared<const View>(std::move(fields.view));
     }

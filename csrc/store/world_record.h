@@ -11,7 +11,9 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
+#include "membership/joiners.h"
 #include "membership/view.h"
 #include "store/store.h"
 
@@ -25,9 +27,10 @@ struct WorldRecord {
   enum class State : uint8_t { kForming, kFormed, kClosing, kCount };
 
   State state{};
-  MemberInfo root{};     // While forming: the bootstrap root's id, address and label.
-  ViewPtr view{};        // Once formed.
-  uint32_t waiting = 0;  // Once formed: the number of waiting newcomers, for display only.
+  MemberInfo root{};             // While forming: the bootstrap root's id, address and label.
+  ViewPtr view{};                // Once formed.
+  uint32_t waiting = 0;          // Once formed: the number of waiting newcomers, for display only.
+  std::vector<Joiner> spares{};  // Once formed: in the order of admission. Their state is not kept.
 
   // The id of the bootstrap root, which identifies a world for its whole life.
   uint64_t generation() const { return view ? view->config.generation : root.id; }

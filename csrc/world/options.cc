@@ -1,5 +1,6 @@
 #include "world/options.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "base/text.h"
@@ -18,6 +19,11 @@ void Options::validate() const {
           minSize);
   require(size >= (open ? 0 : 1) && size <= kMaxMembers, "size must be 1 to ", kMaxMembers,
           ", not ", size);
+  require(stated.maxSize == 0 ||
+              (open && stated.maxSize >= std::max(size, 1) && stated.maxSize <= kMaxMembers),
+          "max_size needs a join with any rank, and must be ", std::max(size, 1), " to ",
+          kMaxMembers, ", not ", stated.maxSize);
+  require(settle == kForever || open, "settle needs a join with any rank");
   require(open || (rank >= 0 && rank < size), "rank must be 0 to ", size - 1, ", not ", rank);
   require(metadata.size() <= kMaxMetadataSize, "metadata must not exceed ", kMaxMetadataSize,
           " bytes");

@@ -34,6 +34,9 @@ struct Options {
   bool keepsRecord = true;
 
   net::ListenOptions listen{};
+  rendezvous::StatedSettings stated{};
+  Duration settle = kForever;       // See JoinRequest.
+  uint64_t spareOrder = 0;          // See JoinTerms::order.
   std::optional<Time> joinStart{};  // Set if the caller has used up part of joinTimeout.
 
   // Throws std::invalid_argument.

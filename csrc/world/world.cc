@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "rendezvous/address_change.h"
 #include "rendezvous/rendezvous.h"
+#include "rendezvous/spare_wait.h"
 
 namespace multiworld {
 namespace {
@@ -19,12 +20,14 @@ std::shared_ptr<World> World::create(Options options, std::shared_ptr<store::Sto
                                      const Interrupt& interrupt) {
   options.validate();
   const Time deadline = later(options.joinStart.value_or(Clock::now()), options.joinTimeout);
-  return withJoinErrors(options.name, [&] {
+  const auto joinUntilAdmitted = [&] {
     rendezvous::JoinAddress address(options.ip, options.listen,
                                     {deadline, interrupt, options.name});
     if (options.rank == rendezvous::kAnyRank) address.prepareForNewcomers();
+    ViewPtr spareOf;
     for (;;) {
       std::shared_ptr<World> world(new World(options));
+      world->spareOf_ = spareOf;
       try {
         world->join(options, store, deadline, address, interrupt);
       } catch (const rendezvous::AddressChange& change) {
@@ -36,13 +39,19 @@ std::shared_ptr<World> World::create(Options options, std::shared_ptr<store::Sto
         address.apply(change);
         continue;
       } catch (const EvictedError&) {
-        if (Clock::now() >= deadline) throw;
+        spareOf = world->spareOf_;  // A spare stays one, so that it never founds a world.
+        if (!spareOf && Clock::now() >= deadline) throw;
         continue;  // The program has not seen this world yet, so join again as a new member.
       }
       world->runtime_.add(world);
       return world;
     }
-  });
+  };
+  try {
+    return withJoinErrors(options.name, joinUntilAdmitted);
+  } catch (const rendezvous::WorldEnded& error) {
+    throw JoinError(concat("world ", quote(options.name), " ", error.what()));
+  }
 }
 
 std::shared_ptr<World> World::createFake(const Options& options) {
@@ -76,13 +85,22 @@ void World::join(const Options& options, std::shared_ptr<store::Store> store, Ti
       control::MemberOptions{name_, options.secret, options.ip, options.sharedMemory,
                              options.heartbeatTimeout, options.metadata, randomId(), options.listen,
                              options.label});
-  membership_ = std::make_unique<control::MembershipDriver>(localMember);
-  const rendezvous::JoinRequest request{options.rank, options.size, options.arbiter,
-                                        options.minSize};
+  membership_ = std::make_unique<control::MembershipDriver>(
+      localMember, JoinTerms{options.stated.maxSize, options.spareOrder});
+  const rendezvous::JoinRequest request{options.rank,    options.size,   options.arbiter,
+                                        options.minSize, options.stated, options.settle};
   if (request.acceptsAnyRank()) membership_->notifyLauncher();
-  rendezvous::Rendezvous rendezvous(*localMember, *membership_, request, address);
-  const auto view =
-      std::make_shared<const View>(rendezvous.run(store, options.keepsRecord, deadline, interrupt));
+  std::optional<rendezvous::Rendezvous> rendezvous;
+  std::optional<View> first;
+  if (!spareOf_) {
+    rendezvous.emplace(*localMember, *membership_, request, address);
+    first = rendezvous->run(store, options.keepsRecord, deadline, interrupt);
+  }
+  if (!first) {
+    rendezvous.reset();
+    first = waitAsSpare(*localMember, store, options.joinTimeout, interrupt);
+  }
+  const auto view = std::make_shared<const View>(std::move(*first));
   membership_->installView(view, std::move(store), options.keepsRecord);
 
   const auto failure = startAndConnectEpoch(
@@ -97,6 +115,19 @@ void World::join(const Options& options, std::shared_ptr<store::Store> store, Ti
   } catch (const RegroupError& error) {
     throw RegroupError(concat(*failure, "; then ", error.what()));
   }
+}
+
+View World::waitAsSpare(control::LocalMember& localMember, std::shared_ptr<store::Store> store,
+                        Duration silenceTimeout, const Interrupt& interrupt) {
+  auto lock = runtime_.plane.loop.lock();
+  const MembershipNode& node = membership_->node();
+  rendezvous::SpareWait wait(localMember, *membership_, std::move(store),
+                             spareOf_ ? spareOf_ : node.view(), silenceTimeout);
+  spareOf_ = wait.run(lock, interrupt);
+  if (spareOf_->rankOf(localMember.info().id) < 0) {
+    throw EvictedError("its members admitted this one, and then went on without it");
+  }
+  return *spareOf_;
 }
 
 // The old epoch is left after the new one has started, so that the control connections that both

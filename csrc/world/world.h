@@ -44,6 +44,9 @@ class World : public std::enable_shared_from_this<World> {
   // The current epoch. After destroy(), the last one.
   std::shared_ptr<Epoch> epoch() const;
 
+  // Whether this member waited as a spare before it was admitted.
+  bool wasSpare() const { return spareOf_ != nullptr; }
+
   Duration timeout() const { return timeout_; }
   void setTimeout(Duration timeout) { timeout_ = timeout; }
 
@@ -102,6 +105,8 @@ class World : public std::enable_shared_from_this<World> {
 
   void join(const Options& options, std::shared_ptr<store::Store> store, Time deadline,
             const rendezvous::JoinAddress& address, const Interrupt& interrupt);
+  View waitAsSpare(control::LocalMember& localMember, std::shared_ptr<store::Store> store,
+                   Duration silenceTimeout, const Interrupt& interrupt);
   void startEpoch(std::shared_ptr<control::LocalMember> localMember, View view);
   std::optional<std::string> startAndConnectEpoch(const View& view, std::optional<Time> deadline,
                                                   const Interrupt& interrupt);
@@ -123,6 +128,7 @@ class World : public std::enable_shared_from_this<World> {
   std::atomic<Duration> timeout_;
   std::atomic<bool> destroyed_ = false;
   std::unique_ptr<control::MembershipDriver> membership_;  // Null in a fake world.
+  ViewPtr spareOf_;  // Set during the join of a spare: a view of the world that it waits for.
   std::atomic<bool> regrouping_ = false;
   std::mutex transitionMutex_;  // Held while starting an epoch, and while leaving the last.
 

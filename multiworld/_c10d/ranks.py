@@ -23,11 +23,11 @@ _FIRST_PLACEHOLDER = 1 << 30
 
 def member_metadata() -> bytes:
     """This process's job id and global rank, for the other members. Empty without a job id."""
-    job = _job_id()
+    job = job_id()
     return b"%s %d" % (job, dist.get_rank()) if job else b""
 
 
-def _job_id() -> bytes | None:
+def job_id() -> bytes | None:
     """An id that exactly the processes of one default group share.
 
     It is derived from the location of that group's store. Querying the store instead could block,
@@ -39,14 +39,19 @@ def _job_id() -> bytes | None:
     while isinstance(store, dist.PrefixStore):
         store = store.underlying_store
     if isinstance(store, dist.TCPStore):
-        is_local = store.host in ("localhost", "::1") or store.host.startswith("127.")
-        location = f"{socket.gethostname() if is_local else store.host}:{store.port}"
+        location = location_of(store.host, store.port)
     elif isinstance(store, dist.FileStore | C.FileStore):
         location = store.path  # type: ignore[union-attr, unused-ignore]
     else:
         return None
     job = f"{location} {dist.get_world_size()} {_default_epoch()}"
     return hashlib.sha256(job.encode()).hexdigest()[:32].encode()
+
+
+def location_of(host: str, port: object) -> str:
+    """Names a server so that the loopback addresses of two hosts differ."""
+    is_local = host in ("localhost", "::1") or host.startswith("127.")
+    return f"{socket.gethostname() if is_local else host}:{port}"
 
 
 def _default_epoch() -> int:
@@ -99,7 +104,7 @@ def global_ranks(epoch: C.Epoch) -> list[int]:
     default = dist.group.WORLD
     if default is None:
         return list(range(epoch.size))
-    job = _job_id()
+    job = job_id()
     reported: list[int | None] = []
     for _, metadata in epoch.members():
         their_job, _, rank = metadata.partition(b" ")

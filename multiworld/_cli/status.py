@@ -14,6 +14,8 @@ _UNREADABLE: dict[str, Any] = {
     "arbiter": None,
     "waiting": 0,
     "members": (),
+    "max_size": None,
+    "spares": (),
 }
 
 
@@ -31,12 +33,16 @@ def _worlds_in(store: dist.Store) -> list[dict[str, Any]]:
         prefix, _, name = _text(key).partition(C.RECORD_PREFIX)
         record = C.describe_record(value) or dict(_UNREADABLE)
         record["members"] = [
-            # A record of release 0.3.0 has no labels.
-            {"rank": rank, "id": f"{member:016x}", "address": _text(where), "label": label or None}
-            for rank, (member, where, label, _host, _pid) in enumerate(record["members"])
+            {"rank": rank, **_member(*member)} for rank, member in enumerate(record["members"])
         ]
+        record["spares"] = [_member(*member) for member, _order in record["spares"]]
         worlds.append({"name": name, "prefix": prefix, **record})
     return worlds
+
+
+def _member(member: int, address: bytes, label: str, _host: str, _pid: int) -> dict[str, Any]:
+    # A record of release 0.3.0 has no labels.
+    return {"id": f"{member:016x}", "address": _text(address), "label": label or None}
 
 
 def _text(data: bytes) -> str:
@@ -54,10 +60,14 @@ def _cell(value: object) -> str:
 def _table(worlds: list[dict[str, Any]]) -> str:
     if not worlds:
         return "No worlds."
-    rows = [["WORLD", "STATE", "EPOCH", "ARBITER", "WAITING", "RANK", "MEMBER", "ADDRESS", "LABEL"]]
+    keys = ["name", "state", "epoch", "arbiter", "waiting"]
+    if any(world["max_size"] for world in worlds):
+        keys.append("max_size")
+    rows = [["WORLD", *map(str.upper, keys[1:]), "RANK", "MEMBER", "ADDRESS", "LABEL"]]
     for world in worlds:
-        columns = [_cell(world[key]) for key in ("name", "state", "epoch", "arbiter", "waiting")]
-        for member in world["members"] or [dict.fromkeys(("rank", "id", "address", "label"))]:
+        columns = [_cell(world[key]) for key in keys]
+        members = [*world["members"], *({"rank": "spare", **each} for each in world["spares"])]
+        for member in members or [dict.fromkeys(("rank", "id", "address", "label"))]:
             rows.append([*columns, *map(_cell, member.values())])
             columns = [""] * len(columns)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,6 +11,7 @@ from multiworld._c10d.groups import Backend, Group, OwnGroup, StoreSpec
 from multiworld._c10d.private import flight_recorder, versions
 from multiworld._core import registry
 from multiworld._core.exit import install_exit_hooks
+from multiworld._core.joining import JoinArguments
 from multiworld._core.launcher import checked_rank_and_size
 from multiworld._core.state import WorldState
 from multiworld._core.store import is_environment, parse_store
@@ -21,9 +21,7 @@ from multiworld._options import Settings
 
 GroupFactory = Callable[[Backend], Group]
 
-# The rank that joins a live world, or else creates one of the given size unless that is 0. It is
-# not an integer, so that no argument of a user's can mean it.
-ANY_RANK: Any = object()
+_ANY_RANK = -1  # The core's kAnyRank.
 
 
 def create(
@@ -38,6 +36,7 @@ def create(
     interrupt: Callable[[], None] | None = None,
     global_ranks: Sequence[int] = (),
     keeps_record: bool = True,
+    joining: JoinArguments | None = None,
 ) -> WorldState:
     """Returns once this process is a member.
 
@@ -47,13 +46,15 @@ def create(
         interrupt: Is called periodically during the join, and cancels it by raising.
         global_ranks: The members' numbers in torch's traces, if those are not their ranks.
         keeps_record: False for a world that never regroups, and needs its store key only to form.
+        joining: Makes the call join a live world, or found one, instead of using `rank` and `size`.
     """
     if not isinstance(name, str):
         raise TypeError(f"name must be a string, not {name!r}")
     name.encode()  # Raises a ValueError for a lone surrogate.
-    if rank is ANY_RANK:
-        rank, size = -1, size or 0  # The core's kAnyRank.
+    if joining is not None:
+        rank, size = _ANY_RANK, joining.initial_size
     else:
+        joining = JoinArguments()
         rank, size = checked_rank_and_size(rank, size, from_launcher=is_environment(store))
     scope = registry.current_scope() if scope is None else scope
     group_name = registry.group_name(scope, name)
@@ -64,11 +65,14 @@ def create(
     with registry.reserve(scope, name) as register:
         opened = None if settings.transport == "fake" else _open_store(name, store)
         metadata = ranks.member_metadata()
-        core = C.create_world(name, rank, size, opened, settings, metadata, keeps_record, interrupt)
+        core = C.create_world(
+            name, rank, size, opened, settings, joining, metadata, keeps_record, interrupt
+        )
         try:
             backend = _make_backend(core, settings, global_ranks)
             group = make_group(backend) if make_group else OwnGroup(backend, group_name, store)
             world = WorldState(group, settings, scope)
+            world.joined_with = joining
             if isinstance(group, OwnGroup):
                 group.get()  # Registers the group in torch's tables.
         except BaseException:  # Such as Ctrl-C. The caller gets no world that it could destroy.

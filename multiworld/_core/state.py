@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from multiworld._c10d.groups import Backend, Group, OwnGroup
+from multiworld._core.joining import JoinArguments
 from multiworld._options import Settings
 
 
@@ -27,6 +28,7 @@ class WorldState:
         self.group = group
         self.settings = settings
         self.scope = scope
+        self.joined_with = JoinArguments()  # The defaults, unless `join_world` made this world.
         # Objects of higher layers, which live until the world is destroyed.
         self.attachments: dict[str, Any] = {}
 

@@ -40,8 +40,8 @@ bool countFromZero(Enums... values) {
 
 const MemberInfo kFirst{0x11, 0x12, 0x13, "10.0.0.1", 0x1415, true, "job 0", "a", "h", 0x16};
 const MemberInfo kSecond{0x21, 0x22, 0x23, "fd00::2", 0x2425, false, "", "b", "", 0x26};
-const auto kSampleView =
-    std::make_shared<const View>(View{7, {kFirst, kSecond}, {0x31, Arbiter::kMajority, 2}});
+const auto kSampleView = std::make_shared<const View>(
+    View{7, {kFirst, kSecond}, {0x31, Arbiter::kMajority, 2, 9, true}});
 
 TEST(Formats, EnumsKeepTheirNumbers) {
   {
@@ -139,7 +139,7 @@ constexpr std::string_view kFormedBody =
     "21000000000000002200000000000000230000000000000007000000666430303a3a322524000000"
     "0000";
 
-const WorldRecord kFormed{WorldRecord::State::kFormed, {}, kSampleView, 3};
+const WorldRecord kFormed{WorldRecord::State::kFormed, {}, kSampleView, 3, {{kSecond, {9, 0x81}}}};
 
 // Also checks that the record survives a round trip.
 std::string hexOf(const WorldRecord& record) {
@@ -152,8 +152,12 @@ TEST(Formats, Records) {
   EXPECT_EQ(store::recordKey("w"), "multiworld/world/w");
   EXPECT_EQ(hexOf({WorldRecord::State::kForming, kFirst}),
             concat(kFormingBody, "01000100000061010000006816000000"));
-  EXPECT_EQ(hexOf(kFormed),
-            concat(kFormedBody, "0100010000006101000000681600000001000000620000000026000000"));
+  EXPECT_EQ(
+      hexOf(kFormed),
+      concat(kFormedBody, "0100010000006101000000681600000001000000620000000026000000",
+             "090000000101000000",  // max_size, keep_ranks and the number of spares.
+             "21000000000000002200000000000000230000000000000007000000666430303a3a3225240000000000"
+             "01000000620000000026000000090000008100000000000000"));
   EXPECT_EQ(hexOf({WorldRecord::State::kClosing, {.id = 0x11}}),
             "0100021100000000000000000000000000");
 }
@@ -165,6 +169,8 @@ TEST(Formats, ARecordHoldsAllOfAView) {
 
 TEST(Formats, ARecordOpensWithoutItsTailOrWithADamagedOne) {
   View unnamed = *kSampleView;
+  unnamed.config.maxSize = 0;
+  unnamed.config.keepRanks = false;
   for (MemberInfo& info : unnamed.members) {
     info.label = info.hostName = "";
     info.pid = 0;
@@ -191,28 +197,39 @@ TEST(Formats, TheKnownFieldsOfALaterTailAreRead) {
 }
 
 TEST(Formats, MembershipMessages) {
-  const MembershipMessage full{
-      MembershipMessage::Kind::kPromise,
-      {0x41, true, false, true, std::chrono::seconds(2), {1, 0}, {kSecond}},
-      {0x51, 1},
-      {0x52, 2},
-      kSampleView,
-      {"why", true},
-      kFirst,
-      3,
-      0x31,
-      7,
-      0x53};
+  const MembershipMessage full{MembershipMessage::Kind::kPromise,
+                               {0x41,
+                                true,
+                                false,
+                                true,
+                                std::chrono::seconds(2),
+                                {1, 0},
+                                {{kSecond, {9, 0x81}, Joiner::State::kSilent}}},
+                               {0x51, 1},
+                               {0x52, 2},
+                               kSampleView,
+                               {"why", true},
+                               kFirst,
+                               3,
+                               0x31,
+                               7,
+                               0x53,
+                               {8, 0x82},
+                               true};
   EXPECT_EQ(hex(full.encode()),
             "01030000003100000000000000070000000000000003000000776879011100000000000000120000"
             "000000000013000000000000000800000031302e302e302e31151401050000006a6f622030010000"
-            "00610100000068160000005100000000000000010000005200000000000000020000005300000000"
-            "00000041000000000000000100010094357700000000020000000100000000000000010000002100"
+            "00610100000068160000005100000000000000010000005200000000000000020000005300000000000000"
+            "01080000008200000000000000"
+            "41000000000000000100010094357700000000020000000100000000000000010000002100"
             "0000000000002200000000000000230000000000000007000000666430303a3a3225240000000000"
-            "01000000620000000026000000013100000000000000010200000007000000000000000200000011"
+            "01000000620000000026000000"
+            "09000000810000000000000002"
+            "013100000000000000010200000007000000000000000200000011"
             "00000000000000120000000000000013000000000000000800000031302e302e302e311514010500"
             "00006a6f622030010000006101000000681600000021000000000000002200000000000000230000"
-            "000000000007000000666430303a3a322524000000000001000000620000000026000000");
+            "000000000007000000666430303a3a322524000000000001000000620000000026000000"
+            "0900000001");
   EXPECT_EQ(MembershipMessage::decode(full.encode()).encode(), full.encode());
 }
 
@@ -221,11 +238,12 @@ TEST(Formats, GossipUpdate) {
                           {3},
                           StragglerQuery{0x61, {0x81, 0x01}},
                           {4, 5},
-                          {{6, 0x71, 2}},
+                          {{6, 0x71, 2, {9}}},
                           true};
   EXPECT_EQ(hex(full.encode()),
             "0103020000000200000008000000040000006c617465010100000003000000016100000000000000"
-            "0200000081010200000004000000050000000100000006000000710000000000000002000000");
+            "0200000081010200000004000000050000000100000006000000710000000000000002000000"
+            "0100000009000000");
   EXPECT_EQ(GossipUpdate::decode(full.encode(), 9), full);
   EXPECT_EQ(hex(GossipUpdate{}.encode()), "0000000000000000000000000000");
 }

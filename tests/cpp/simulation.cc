@@ -21,9 +21,10 @@ void Simulation::trace(const auto&... parts) const {
               concat(parts...).c_str());
 }
 
-Simulation::Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize, Bug bug)
+Simulation::Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize, Bug bug, int maxSize,
+                       bool keepRanks)
     : random_(seed), bug_(bug) {
-  View first{0, {}, {1, arbiter, minSize}};
+  View first{0, {}, {1, arbiter, minSize, maxSize, keepRanks}};
   for (int index = 0; index < size; ++index) {
     first.members.push_back(nodes_.emplace_back(std::make_unique<Node>(index + 1))->info);
   }
@@ -107,13 +108,15 @@ void Simulation::heal() {
   for (const auto& [from, to] : std::exchange(cuts_, {})) checkWatch(to, from);
 }
 
-void Simulation::addNewcomer() {
+void Simulation::addNewcomer(JoinTerms terms) {
   const int index = static_cast<int>(nodes_.size());
-  nodes_.push_back(std::make_unique<Node>(index + 1));
+  nodes_.push_back(std::make_unique<Node>(index + 1, terms));
   const auto poll = [this, index](const auto& again) -> void {
     deliver(index, upTo(kHeartbeatTimeout), [this, again](Node& node) {
       // The record holds the latest view under either arbiter, since the members publish it.
-      if (storeWorks_) node.protocol.requestJoin(stored_ ? latest() : nullptr);
+      // A spare reads it only once it has lost all the members.
+      const bool reads = !node.protocol.isSpare() || (stored_ && node.protocol.hasLostAllMembers());
+      if (storeWorks_ && reads) node.protocol.requestJoin(stored_ ? latest() : nullptr);
       if (!node.started) again(again);
     });
   };
@@ -345,7 +348,9 @@ void Simulation::runProgram(int index) {
   if (node.protocol.role() != Role::kMember) return;
   if (node.protocol.view() != node.started) startEpoch(index);
   if (node.broken) callRegroup(index);
-  if (!node.protocol.joiners().empty() && !node.protocol.isCalling() && !node.callPending) {
+  const JoinerQueue& joiners = node.protocol.joiners();
+  const bool hasRoom = joiners.responsive().size() > joiners.spares(node.started->size()).size();
+  if (hasRoom && !node.protocol.isCalling() && !node.callPending) {
     for (const MemberInfo& member : node.started->members) callRegroup(indexOf(member));
   }
 }
@@ -389,11 +394,37 @@ void Simulation::checkView(const ViewPtr& view) {
   if (violation_) return;
   const View& before = *views_.at(view->epoch - 1);
   require(view->size() >= view->config.minSize, "a view is below min_size");
-  int previous = -1;
+  require(!view->config.hasMaxSize() || view->size() <= view->config.maxSize,
+          "a view is above max_size");
   for (const MemberInfo& member : view->members) {
-    const int rank = before.rankOf(member.id);
-    require(rank < 0 || rank > previous, "survivors lost their order, or follow a newcomer");
-    previous = rank < 0 ? kMaxMembers : rank;
+    const bool isBound = nodes_[indexOf(member)]->terms.isBound() && before.rankOf(member.id) < 0;
+    require(!isBound || nodes_[indexOf(member)]->terms.hasRoomBeside(view->size() - 1),
+            "a newcomer was admitted beyond its own max_size");
+  }
+  require(view->config == before.config, "a world's settings have changed");
+  checkRanks(before, *view);
+}
+
+void Simulation::checkRanks(const View& before, const View& after) {
+  std::vector<int> vacated;
+  for (int rank = 0; rank < before.size(); ++rank) {
+    if (after.rankOf(before.members[rank].id) < 0) vacated.push_back(rank);
+  }
+  const int newcomers = after.size() - before.size() + static_cast<int>(vacated.size());
+  // The ranks below this one are all either kept or filled.
+  const int firstGap = newcomers < std::ssize(vacated) ? vacated[newcomers] : before.size();
+  int previous = -1;
+  for (int rank = 0; rank < after.size(); ++rank) {
+    const int old = before.rankOf(after.members[rank].id);
+    require(old < 0 || old > previous, "survivors lost their order");
+    previous = std::max(previous, old);
+    if (!after.config.keepRanks) {
+      require((old < 0) == (rank >= after.size() - newcomers), "a survivor follows a newcomer");
+    } else if (old >= 0) {
+      require(old == rank || old > firstGap, "a survivor lost a rank that it could have kept");
+    } else {
+      require(rank < firstGap || rank >= before.size(), "a newcomer took a survivor's rank");
+    }
   }
 }
 
@@ -410,6 +441,7 @@ std::optional<std::string> Simulation::stall() const {
   std::vector<bool> voters(view.size(), true);
   int responsive = 0;
   int waiting = 0;
+  bool hasRoom = false;  // For one of those that wait.
   bool stable = !revoked_.contains(view.epoch);
   for (int index = 0; index < std::ssize(nodes_); ++index) {
     const Node& node = *nodes_[index];
@@ -422,6 +454,9 @@ std::optional<std::string> Simulation::stall() const {
       stable = stable && node.alive && node.started == current;
     } else if (node.alive && !node.started) {
       ++waiting;
+      const JoinTerms terms =
+          view.config.hasMaxSize() ? JoinTerms{view.config.maxSize} : node.terms;
+      hasRoom = hasRoom || terms.hasRoomBeside(view.size());
     }
   }
   const bool allowed = responsive > 0 && responsive + waiting >= view.config.minSize &&
@@ -434,7 +469,7 @@ std::optional<std::string> Simulation::stall() const {
     if (!confirmable) return std::nullopt;
     return concat("the record of epoch ", view.epoch, " was not put back");
   }
-  if (!allowed || (stable && waiting == 0)) return std::nullopt;
+  if (!allowed || (stable && !hasRoom)) return std::nullopt;
   return concat("no progress from epoch ", view.epoch, ", with ", responsive, " of ", view.size(),
                 " members able and ", waiting, " waiting");
 }

@@ -49,9 +49,11 @@ struct Cost {
 class Simulation {
  public:
   struct Node {
-    explicit Node(MemberId id) : info{.id = id}, protocol(info, kHeartbeatTimeout) {}
+    explicit Node(MemberId id, JoinTerms terms = {})
+        : info{.id = id}, terms(terms), protocol(info, kHeartbeatTimeout, terms) {}
 
     const MemberInfo info;
+    const JoinTerms terms;
     MembershipNode protocol;
     bool alive = true;
     bool hung = false;  // Its program never calls regroup().
@@ -68,14 +70,15 @@ class Simulation {
     Cost cost;
   };
 
-  Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize = 1, Bug bug = Bug::kNone);
+  Simulation(uint64_t seed, int size, Arbiter arbiter, int minSize = 1, Bug bug = Bug::kNone,
+             int maxSize = 0, bool keepRanks = false);
 
   // These inject a fault or another event at the current time. Nodes are given by index, not rank.
   void crash(int node);
   void leave(int node);
   void pause(int node, Duration span);
   void cut(int from, int to);
-  void addNewcomer();
+  void addNewcomer(JoinTerms terms = {});
   void callRegroup(int node);
   void setStore(bool working) { storeWorks_ = working; }
   void emptyStore();
@@ -121,6 +124,7 @@ class Simulation {
   void runProgram(int node);
   void startEpoch(int node);
   void checkView(const ViewPtr& view);
+  void checkRanks(const View& before, const View& after);
   bool isCut(int from, int to) const { return cuts_.contains({from, to}); }
   void trace(const auto&... parts) const;
   void require(bool condition, const std::string& message);

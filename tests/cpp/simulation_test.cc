@@ -100,6 +100,20 @@ Outcome simulateStoreLoss(uint64_t seed, int size, Bug bug = Bug::kNone) {
   return runFaults(world, 24, injectStoreFault);
 }
 
+// Worlds with a max_size, with keep_ranks, or with both, whose spares meet the faults too.
+Outcome simulateSpares(uint64_t seed, int size, Bug bug) {
+  const int maxSize = seed % 5 == 0 ? 0 : size + static_cast<int>(seed % 3 / 2);
+  Simulation world(seed, size, seed % 2 == 0 ? Arbiter::kStore : Arbiter::kMajority,
+                   seed % 11 == 0 ? size : 1, bug, maxSize, seed % 5 < 3);
+  // In a world without a max_size, most spares bring their own.
+  const int ownMaxSize = maxSize == 0 && seed % 20 != 0 ? size : 0;
+  for (uint64_t spares = 1 + world.below(4); spares > 0; --spares) {
+    world.addNewcomer({ownMaxSize, world.below(3)});
+  }
+  world.runFor(world.upTo(2 * kHeartbeatTimeout));
+  return runFaults(world, 12, injectFault);
+}
+
 int sizeFor(uint64_t seed) {
   return seed % 100 == 99 ? 9 + static_cast<int>(seed / 100 % 40)
                           : 2 + static_cast<int>(seed / 2 % 7);
@@ -129,6 +143,10 @@ TEST(Simulation, IsSafeAndLiveUnderFaults) {
 
 TEST(Simulation, IsSafeAndLiveThoughTheStoreLosesTheRecord) {
   runSeeds(simulateStoreLoss, &Outcome::restores, 1500);
+}
+
+TEST(Simulation, IsSafeAndLiveWithSparesAndKeptRanks) {
+  runSeeds(simulateSpares, &Outcome::epochs, 1500);
 }
 
 TEST(Simulation, IsSafeAndLiveInLargeWorlds) {

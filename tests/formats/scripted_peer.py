@@ -164,7 +164,8 @@ class ScriptedPeer:
         connection = self._connect(JOIN)
         member_info = struct.pack("<QQQ", OWN_ID, 0x22, 0x23) + own_address + b"\0" + sized(b"")
         member_info += sized(b"one") + sized(b"h") + struct.pack("<I", 0x24)
-        connection.send(struct.pack("<Bii?B", 0, 1, 2, False, 0) + member_info)
+        stated = struct.pack("<i??", 0, False, False)  # Neither max_size nor keep_ranks.
+        connection.send(struct.pack("<Bii?B", 0, 1, 2, False, 0) + member_info + stated)
         welcome = connection.receive(BOOTSTRAP_HEARTBEAT)
         self._random |= {"process": welcome[34:42], "host": welcome[42:50]}
         self._log("welcome", welcome)

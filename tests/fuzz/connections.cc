@@ -162,7 +162,8 @@ const Target kBootstrapRoot(
     [] {
       const auto joinRequest = [](int rank) {
         return encodeWith(MemberInfo{.id = 9}, BootstrapFrame::kJoinRequest, rank, 2, true,
-                          Arbiter::kStore);
+                          Arbiter::kStore) +
+               encode(2, true, true);
       };
       return Inputs{joined({"0", joinRequest(1)}), joined({"1", joinRequest(kAnyRank)})};
     },

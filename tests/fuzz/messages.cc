@@ -75,7 +75,8 @@ const Target kGossip(
     [] {
       return Inputs{joined(
           {GossipState(0, kWorldSize).newStragglerQuery(4).encode(),
-           GossipUpdate{.departed = {2}, .abstained = {2}, .pendingJoins = {{3, 1, 5}}}.encode(),
+           GossipUpdate{.departed = {2}, .abstained = {2}, .pendingJoins = {{3, 1, 5, {4, 9}}}}
+               .encode(),
            GossipUpdate{.activities = {{4, 1, 9}}, .excluded = {4}}.encode(),
            GossipUpdate{Failure{Cause::kSilent, {3}, "rank 3 has been silent"}}.encode()})};
     },

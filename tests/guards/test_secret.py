@@ -39,9 +39,9 @@ SECRET_FORMS = (SECRET.encode(), SECRET.encode().hex().encode(), outsider.key_fo
 def eviction_of(info, generation):
     """Frames that tell a member that it has been evicted."""
     blank_member = struct.pack("<Q", 5) + bytes(39)
-    view = struct.pack("<QBiQi", generation, 1, 1, 1, 1) + blank_member
+    view = struct.pack("<QBiQi", generation, 1, 1, 1, 1) + blank_member + bytes(5)
     decided = (
-        struct.pack("<BiQQIB", 9, 0, generation, 1, 0, 0) + blank_member + bytes(59) + b"\1" + view
+        struct.pack("<BiQQIB", 9, 0, generation, 1, 0, 0) + blank_member + bytes(72) + b"\1" + view
     )
     watch = struct.pack("<BQQQQq", 0, 1, info.id, 2**64 - 1, 5, 10**9)
     return sized(watch) + sized(struct.pack("<BQ", 2, 1) + sized(decided))

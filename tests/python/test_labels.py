@@ -267,7 +267,7 @@ def test_status_shows_labels_and_only_printable_ones(cluster, tmp_path):
             assert (label, row.endswith("  'my job'")) == ("my job", True)
             record = store.get(key)
         host = socket.gethostname().encode()
-        assert record.endswith(host + struct.pack("<I", os.getpid()))
+        assert host + struct.pack("<I", os.getpid()) in record
         store.set(key, record.replace(b"my job", b"\x1b[2J\n."))
         label, row = shown()
         assert (label, row.endswith("  -"), "formed" in row) == (None, True, True)
