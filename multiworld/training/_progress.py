@@ -110,6 +110,9 @@ class Progress:
                 quorum.wait_for_shards()
                 with leaving_on_error(self._world):
                     fingerprint = self._shards.max([self._state.fingerprint()])[0]
+                # A spare joins a run that is under way, and must not start it again from nothing.
+                if self._shards.max([self._world._core.was_spare and self.step == 0])[0]:
+                    self.sync_state = SyncState.STALE
             own = functools.partial(self._own_status, False, fingerprint)
             while not self._act_on(quorum.exchange_status(own)):
                 pass

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 from multiworld.training._shards import Shards, wait_polling
+from multiworld.training._spares import AdmissionWatch
 from multiworld.training._status import Status, SyncState
 from multiworld.training._transfer import Peer
 from multiworld.training._watchdog import Watchdog
@@ -60,6 +61,7 @@ class Quorum:
         self._world_ranks_epoch = -1
         self._failed_epochs = 0  # In a row, all among `_failed_members`.
         self._failed_members: tuple[str, ...] = ()
+        self.admission = AdmissionWatch(world)
         self.is_suspect = world.epoch > 0  # A newcomer is one until its first status exchange.
 
     @property
@@ -146,7 +148,13 @@ class Quorum:
 
     def wait_for_shards(self) -> None:
         """Returns once every shard of this replica has been admitted to its world."""
-        self._shards.max([0], self._service_world)
+
+        def on_poll(waited: float) -> None:
+            self.admission.raise_if_evicted()
+            self._service_world(waited)
+
+        self._shards.max([0], on_poll)
+        self.admission.stop()
 
     def _succeeds(self, action: Callable[[], object]) -> bool:
         try:

@@ -105,6 +105,7 @@ class Replicas:
         if replica is not None:
             self._shards.add_mesh([replica.group])
         self._background = BackgroundRegroup(world, replica)
+        self._quorum.admission.start(replica)
         self._drain.listen()
 
     @property

@@ -23,7 +23,7 @@ LAYERS = [
 # pass them to the worlds that they create.
 SHARED = (
     *("_checks", "_options", "_extension", "_c10d.private", "_core.subworlds"),
-    *("_codec", "_world.wrap", "_aio.join", "_notices", "_signals"),
+    *("_codec", "_world.wrap", "_aio.join", "_notices", "_signals", "_core.spares"),
 )
 
 
