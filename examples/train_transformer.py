@@ -1,15 +1,15 @@
-"""One replica of a small byte-level transformer. Start, kill and restart any number of them.
+"""One replica of a small byte-level transformer. Kill, freeze or preempt any number of them.
 
-multiworld store --listen 127.0.0.1:29400
-torchrun --standalone --max-restarts 100 examples/train_transformer.py 127.0.0.1:29400
+multiworld run --replicas 3 --spares 1 examples/train_transformer.py --checkpoints /tmp/run
 
-With --nproc-per-node above 1, the replica is sharded by FSDP2. With --device cuda, each process
+With --procs-per-replica above 1, each replica is sharded by FSDP2. With --device cuda, each process
 uses the GPU of its local rank, or the one that --gpus lists in that place.
 """
 
 import argparse
 import json
 import os
+import signal
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -22,7 +22,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, TensorDataset
 
 import multiworld as mw
-from multiworld.training import Replicas, Sampler
+from multiworld.training import Checkpoints, Replicas, Sampler
 
 CONTEXT, WIDTH, BATCH = 64, 64, 24
 
@@ -71,8 +71,8 @@ def wait_for_newcomer(world: mw.World, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("store")
-    parser.add_argument("--replicas", type=int, default=1, help="how many start the run")
+    parser.add_argument("--checkpoints", type=Path, help="a folder, for when all replicas die")
+    parser.add_argument("--step-timeout", type=float, default=60, metavar="SECONDS")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--text", type=Path)
     add_device_option(parser)
@@ -104,8 +104,15 @@ def main() -> None:
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
 
     # Join last, because the others wait from a newcomer's admission until its first step.
-    world = mw.join_world(f"shard{shard}", arguments.store, initial_size=arguments.replicas)
-    replicas = Replicas(world, {"model": model, "optimizer": optimizer, "lr": scheduler})
+    world = mw.join_world(f"shard{shard}")
+    full_size = int(os.environ["MULTIWORLD_INITIAL_SIZE"])
+    replicas = Replicas(
+        world,
+        {"model": model, "optimizer": optimizer, "lr": scheduler},
+        step_timeout=arguments.step_timeout + arguments.wait,
+        checkpoints=arguments.checkpoints and Checkpoints(arguments.checkpoints),
+        drain_on=signal.SIGTERM,
+    )
     parallel = replicas.hsdp(model) if is_sharded else replicas.ddp(model)
 
     for text, following in replicas.batches(loader, arguments.epochs):
@@ -119,9 +126,8 @@ def main() -> None:
             scheduler.step()
             origin = {"pid": os.getpid(), "replicas": replicas.size, "time": time.time()}
             progress = {"step": replicas.step, "of": steps, "samples": len(text)}
-            line = json.dumps(origin | progress | {"loss": loss.item()})
-            print(f"{line}\n", end="", flush=True)  # In one write, so that lines never mix.
-            if replicas.size < arguments.replicas and replicas.step < steps:
+            print(json.dumps(origin | progress | {"loss": loss.item()}))
+            if replicas.size < full_size and replicas.step < steps:
                 wait_for_newcomer(world, arguments.wait)
 
 

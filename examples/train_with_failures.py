@@ -1,4 +1,4 @@
-"""Runs train_transformer.py with one torchrun per replica, kills and freezes some, and plots loss.
+"""Runs train_transformer.py under `multiworld run`, kills and freezes replicas, and plots loss.
 
 python examples/train_with_failures.py [--shards 2] [--device cuda] [--compare] [--plot loss.png]
 
@@ -7,14 +7,11 @@ It needs matplotlib. Other options go to train_transformer.py.
 
 import argparse
 import collections
-import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -31,66 +28,38 @@ TOLERANCE = 1e-6  # Between the losses of two runs in float64, which differ in t
 Record = dict[str, Any]
 
 
-def free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
-
-
-def fail(pid: int, how: str) -> None:
-    """Kills or freezes a process. Torchrun restarts it, a frozen one after its eviction."""
-    os.kill(pid, signal.SIGKILL if how == "killed" else signal.SIGSTOP)
-
-    def wake() -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
-
-    if how == "frozen":
-        threading.Timer(1.5 * HEARTBEAT_TIMEOUT, wake).start()
-
-
 def run(
     devices: list[torch.device], shards: int, options: list[str], planned: list[tuple[float, str]]
 ) -> tuple[list[Record], dict[float, str]]:
     """Starts one process for each device, in replicas of `shards` processes."""
     replicas, planned = len(devices) // shards, list(planned)
-    store, script = free_address(), Path(__file__).with_name("train_transformer.py")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--max-restarts=9"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    torchrun += [f"--nproc-per-node={shards}", "--", str(script), store]
-    torchrun += [f"--replicas={replicas}", f"--device={devices[0].type}", *options]
+    script = Path(__file__).with_name("train_transformer.py")
+    command = [sys.executable, "-m", "multiworld", "run", f"--replicas={replicas}"]
+    command += [f"--procs-per-replica={shards}", str(script), f"--device={devices[0].type}"]
+    if devices[0].type == "cuda":
+        command += ["--gpus", *(str(each.index) for each in devices)]
     settings = {"MULTIWORLD_HEARTBEAT_TIMEOUT": str(HEARTBEAT_TIMEOUT), "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, "-m", "multiworld", "store", "--listen", store]]
-    for first in range(0, len(devices), shards):
-        gpus = [str(each.index) for each in devices[first : first + shards] if each.type == "cuda"]
-        commands.append([*torchrun, "--gpus", *gpus] if gpus else torchrun)
 
     records: list[Record] = []
     failures: dict[float, str] = {}
     full_size_since = 0
-    reader, writer = os.pipe()
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for command in commands:
-            output = subprocess.DEVNULL if command is commands[0] else writer
-            processes.append(subprocess.Popen(command, stdout=output, env=os.environ | settings))
-            stack.callback(stack.enter_context(processes[-1]).terminate)
-        os.close(writer)
-        for line in stack.enter_context(open(reader)):
-            records.append(record := json.loads(line))
-            if record["replicas"] < replicas:
-                full_size_since = record["step"]
-            is_stable = record["step"] > full_size_since + 10
-            if planned and is_stable and record["step"] >= planned[0][0] * record["of"]:
-                failures[time.time()], full_size_since = (how := planned.pop(0)[1]), record["step"]
-                fail(record["pid"], how)
-            last = [each for each in records[-999:] if each["step"] == record["of"]]
-            if len(last) == record["replicas"] * shards:
-                break
-        # The wait is bounded: a replica that is still restarting would wait to start a new run.
-        for process in processes[1:]:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(10)
-    if not records or records[-1]["step"] != records[-1]["of"]:
+    with subprocess.Popen(
+        command + options, stdout=subprocess.PIPE, text=True, env=os.environ | settings
+    ) as launcher:
+        try:
+            for line in launcher.stdout or ():
+                records.append(record := json.loads(line.partition("] ")[2]))
+                if record["replicas"] < replicas:
+                    full_size_since = record["step"]
+                is_stable = full_size_since + 10 < record["step"] < record["of"]
+                if planned and is_stable and record["step"] >= planned[0][0] * record["of"]:
+                    how, full_size_since = planned.pop(0)[1], record["step"]
+                    failures[time.time()] = how
+                    os.kill(record["pid"], signal.SIGKILL if how == "killed" else signal.SIGSTOP)
+        except BaseException:
+            launcher.terminate()
+            raise
+    if launcher.returncode != 0:
         sys.exit("The run did not finish.")
     return records, failures
 

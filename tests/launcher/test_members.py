@@ -86,6 +86,25 @@ def test_a_frozen_process_is_ended_on_the_word_of_another_host(launch, cluster):
     assert b.started == ["r0.0", "r1.0", "r0.1"]
 
 
+def test_a_spare_whose_world_ends_has_not_failed(launch, cluster):
+    store, has_founded = cluster.start_store(), Flags()
+
+    def founder():
+        mw.join_world("w", store, initial_size=1, max_size=1, heartbeat_timeout=60)
+        has_founded.set()
+        signal.pause()
+
+    member = cluster.start(founder)
+    has_founded.wait()
+    launcher = launch(f"--store={store}", "--max-restarts=0")
+    launcher.send("r0.0", JOIN.format(60))
+    launcher.expect("a-r0.0 waits as a spare of world 'w'")
+    member.kill()
+    launcher.send("r0.1", "sys.exit()")
+    assert launcher.status() == 0
+    assert "a-r0.0 exited with status 1\nreplacing a-r0.0" in launcher.timeline
+
+
 def test_nobody_waits_for_replicas_that_another_host_has_given_up(launch, cluster, monkeypatch):
     monkeypatch.setattr("multiworld._launcher.supervisor._STUCK_TIMEOUT", 0.5)
     flags = f"--store={cluster.start_store()}", "--initial-size=2"
