@@ -30,7 +30,7 @@ def environment_of(
     """To torch, a replica is a job of one node, whose agent serves a store at `master_port`."""
     size, label = job.procs_per_replica, label_of(job, slot, start)
     of_join = {"STORE": store, "INITIAL_SIZE": job.initial_size, "MAX_SIZE": job.max_size}
-    variables = {
+    variables: dict[str, object] = {
         **{f"MULTIWORLD_{name}": value for name, value in of_join.items()},
         "MULTIWORLD_LABEL": f"{label}-s{rank}" if size > 1 else label,
         **dict.fromkeys(("RANK", "ROLE_RANK"), rank),
@@ -48,5 +48,5 @@ def environment_of(
     }
     # As with torchrun, so that the processes do not each start a thread for every core.
     defaults = {"OMP_NUM_THREADS": 1} if (job.replicas + job.spares) * size > 1 else {}
-    merged = {**defaults, **os.environ, **variables}
+    merged: dict[str, object] = {**defaults, **os.environ, **variables}
     return {name: str(value) for name, value in merged.items() if value is not None}
