@@ -2,11 +2,13 @@
 
 Each shard of a replica writes its part without any collective, and the one that finishes last
 merges their metadata. Beside torch's files, each shard has a manifest. It tells a new process what
-to load into, such as the moments that its optimizer does not have yet.
+to load into, such as the moments that its optimizer does not have yet, and where each tensor lies.
+Resuming therefore does not read torch's metadata, which is a pickle and has no checksums.
 """
 
 import dataclasses
-from collections.abc import Sequence
+import io
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +19,12 @@ from torch.distributed.checkpoint.default_planner import (
     create_default_local_save_plan,
 )
 from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.distributed.tensor import DTensor
 
 from multiworld.training._checkpoint_folder import read_json, write_json
+from multiworld.training._digest import memory_of
 from multiworld.training._snapshot import Leaf, Snapshot
-
-# Where a tensor of the manifest lies: its key and offsets. None if it has no elements to read.
-Location = tuple[str, Sequence[int]] | None
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
@@ -35,15 +34,6 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
     def lookup_object(self, index: MetadataIndex) -> Any:
         return self._copies[index.fqn]
-
-
-class _LoadPlanner(dcp.DefaultLoadPlanner):
-    def __init__(self, targets: dict[str, torch.Tensor]) -> None:
-        super().__init__()
-        self._targets = targets
-
-    def lookup_tensor(self, index: MetadataIndex) -> torch.Tensor:
-        return self._targets[index.fqn]
 
 
 def _manifest(path: Path, shard: int) -> Path:
@@ -60,15 +50,19 @@ def _is_shared(leaf: Leaf) -> bool:
     return isinstance(tensor, DTensor) and not any(each.is_partial() for each in tensor.placements)
 
 
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(memory_of(tensor))
+
+
 def write_part(path: Path, snapshot: Snapshot, shard: int, manifest: dict[str, Any]) -> None:
     items: list[dcp.WriteItem] = []
-    locations: list[Location] = []
+    keys: list[str | None] = []  # For each tensor of the snapshot. None if it has no elements.
     copies: dict[str, Any] = {}
     paths = {}
     for leaf in snapshot.leaves:
         is_tensor, is_shared = leaf.original is not None, _is_shared(leaf)
         if shard > 0 and not (is_tensor and leaf.copy.numel()):
-            locations += [None] * is_tensor
+            keys += [None] * is_tensor
             continue
         place = leaf.path if is_shared or shard == 0 else (f"<shard {shard}>", *leaf.path)
         key = ".".join(map(str, place))
@@ -79,7 +73,7 @@ def write_part(path: Path, snapshot: Snapshot, shard: int, manifest: dict[str, A
         items.append(item)
         copies[key], paths[key] = leaf.copy, place
         if is_tensor:
-            locations.append((key, list(item.index.offset or ())) if leaf.copy.numel() else None)
+            keys.append(key if leaf.copy.numel() else None)
 
     (plan,), metadata = create_default_global_save_plan([dcp.SavePlan(items)])
     writer = _writer(path)
@@ -88,25 +82,34 @@ def write_part(path: Path, snapshot: Snapshot, shard: int, manifest: dict[str, A
     snapshot.wait()
     results = writer.write_data(plan, _SavePlanner(copies)).wait()
     writer.finish(dataclasses.replace(metadata, planner_data=paths), [results])
-    contents = {"state": snapshot.tree, "tensors": locations}
+    stored = {each.index.fqn: each.storage_data for each in results}
+
+    def locate(key: str) -> list[Any]:
+        where = stored[key]
+        return [where.relative_path, where.offset, where.length, _checksum(copies[key])]
+
+    locations = [None if key is None else locate(key) for key in keys]
+    contents = {"state": snapshot.tree, "twins": snapshot.twins, "tensors": locations}
     write_json(_manifest(path, shard), manifest | contents, sync=True)
 
 
-def merge_parts(path: Path, shards: int) -> bool:
-    """Completes the checkpoint if all parts are there. Returns True for only one of the callers."""
-    if not {_manifest(path, shard) for shard in range(shards)}.issubset(_entries(path)):
-        return False
-    claimed = path / ".metadata"
+def has_all_parts(path: Path, shards: int) -> bool:
     try:
-        claimed.touch(exist_ok=False)
-    except (FileExistsError, FileNotFoundError):
+        return {_manifest(path, shard) for shard in range(shards)}.issubset(path.iterdir())
+    except FileNotFoundError:  # Another shard has completed the checkpoint, or has given it up.
         return False
+
+
+def merge_parts(path: Path, shards: int) -> None:
     entries: dict[str, Any] = {}
     paths: dict[str, Any] = {}
     results: dict[MetadataIndex, WriteResult] = {}
     for shard in range(shards):
         part: Any = dcp.FileSystemReader(path).read_metadata(rank=shard)
         paths |= part.planner_data
+        # A late shard makes the folder anew if another saver has removed it in mid-write.
+        for name in {place.relative_path for place in part.storage_data.values()}:
+            (path / name).stat()
         for index, place in part.storage_data.items():
             entry = part.state_dict_metadata[index.fqn]
             known = entries.setdefault(index.fqn, entry)
@@ -117,34 +120,20 @@ def merge_parts(path: Path, shards: int) -> bool:
     _writer(path).finish(dcp.Metadata(entries, planner_data=paths), [list(results.values())])
     for part_path in path.glob("__*.metadata"):
         part_path.unlink()
-    return True
-
-
-def _entries(path: Path) -> list[Path]:
-    try:
-        return list(path.iterdir())
-    except FileNotFoundError:  # Another shard has completed the checkpoint, or has given it up.
-        return []
 
 
 def read_manifest(path: Path, shard: int) -> dict[str, Any]:
     return read_json(_manifest(path, shard))
 
 
-def read_tensors(path: Path, locations: list[Location], tensors: list[torch.Tensor]) -> None:
+def read_tensors(path: Path, locations: list[Any], tensors: list[torch.Tensor]) -> None:
     """Fills the tensors, which are those of a manifest's tree, in order."""
-    reader = dcp.FileSystemReader(path)
-    metadata = reader.read_metadata()
-    reader.set_up_storage_reader(metadata, True)
-    items, targets = [], {}
     for location, tensor in zip(locations, tensors, strict=True):
         if location is not None:
-            key, offsets = location
-            chunk = dcp.ChunkStorageMetadata(torch.Size(offsets), tensor.shape)
-            stored: Any = metadata.state_dict_metadata[key]
-            found = create_read_items_for_chunk_list(key, stored, [chunk])
-            if sum(item.lengths.numel() for item in found) != tensor.numel():
-                raise LookupError(f"part of {key} is missing")
-            items += found
-            targets[key] = tensor
-    reader.read_data(dcp.LoadPlan(items), _LoadPlanner(targets)).wait()
+            name, offset, length, checksum = location
+            with (path / name).open("rb") as file:
+                file.seek(offset)
+                stored = torch.load(io.BytesIO(file.read(length)), weights_only=True)
+            if _checksum(stored) != checksum:
+                raise ValueError(f"the tensor at byte {offset} of {name} has a wrong checksum")
+            tensor.copy_(stored)

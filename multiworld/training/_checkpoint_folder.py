@@ -1,7 +1,8 @@
 """The names in a folder of checkpoints. docs/architecture.md describes the layout.
 
 A checkpoint gets its name, and loses it, by one rename. So whatever has such a name is whole, at
-whichever moment a process dies, and any number of processes may write at once.
+whichever moment a process dies. Any number of processes may write at once, since a process gives an
+incomplete checkpoint a name that only it knows before it completes or removes it.
 """
 
 import contextlib
@@ -74,15 +75,33 @@ class Folder:
         """Returns where a save writes. `token` tells it from other saves of that step."""
         return self.path / f".incomplete-{step}-{token:x}"
 
+    def claim(self, path: Path, step: int) -> Path | None:
+        """Returns a new, incomplete name of `path`, or None if another process has taken it."""
+        try:
+            return path.rename(self.incomplete(step, secrets.randbits(62)))
+        except FileNotFoundError:
+            return None
+
+    def remove(self, path: Path, step: int) -> None:
+        """Removes what it can. No process can publish `path` once a file of it is gone."""
+        with contextlib.suppress(OSError):
+            if claimed := self.claim(path, step):
+                shutil.rmtree(claimed, ignore_errors=True)
+
     def publish(self, written: Path, step: int, keep: int | None) -> None:
         """Makes `written` the checkpoint of `step`, and removes what that makes useless."""
         _sync_entries(written)
-        if not self.checkpoint(step).exists():  # Otherwise another replica has saved this step.
+        if (latest := max(self.steps(), default=-1)) >= step:
+            _log.warning(
+                "%s was there before this process had saved step %d. Either an evicted replica"
+                " still saves, or another run uses this folder: each run needs its own",
+                *(self.checkpoint(latest), step),
+            )
+        if not self.checkpoint(step).exists():
             written.rename(self.checkpoint(step))
         _sync_entries(self.path)
-        for old in self.steps()[: -keep if keep else 0]:
-            with contextlib.suppress(FileNotFoundError):
-                self.checkpoint(old).rename(self.incomplete(old, secrets.randbits(62)))
+        for old in [each for each in self.steps() if each <= step][: -keep if keep else 0]:
+            self.remove(self.checkpoint(old), old)
         self.remove_incomplete(step)
         for other, path in self._matching(_LOSSES):
             if other < step:
@@ -91,7 +110,7 @@ class Folder:
     def remove_incomplete(self, last_step: int) -> None:
         for step, path in self._matching(_INCOMPLETE):
             if step <= last_step:
-                shutil.rmtree(path, ignore_errors=True)
+                self.remove(path, step)
 
     def set_aside(self, step: int) -> None:
         """Renames a checkpoint that cannot be read, so that the step can be saved again."""

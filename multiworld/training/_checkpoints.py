@@ -4,10 +4,9 @@ import contextlib
 import logging
 import os
 import secrets
-import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -74,6 +73,8 @@ class Saver:
         self._state, self._shards = state, shards
         self._snapshot = Snapshot()
         self._thread: threading.Thread | None = None
+        self._unchecked: tuple[int, Path] | None = None  # The save that `_wait` has yet to check.
+        self._is_logged = False  # Whether this shard has logged its success or its failure.
         self._latest: int | None = None  # The step last saved or tried, once the folder is read.
         self.ended = NO_STEP  # The last step whose save is known to have succeeded or failed.
 
@@ -113,8 +114,14 @@ class Saver:
         """Returns whether no shard is writing."""
         if self._thread is not None:
             self._thread.join(patience)
-        if self._shards.max([self._thread is not None and self._thread.is_alive()])[0]:
+        is_writing = self._thread is not None and self._thread.is_alive()
+        is_writing, is_logged = map(bool, self._shards.max([is_writing, self._is_logged]))
+        if is_writing:
             return False
+        if self._unchecked and not is_logged:
+            problem = "some of its files are missing. All processes must reach the same folder"
+            self._give_up(*self._unchecked, FileNotFoundError(problem))
+        self._unchecked = None
         if self._latest is not None:
             self.ended = self._latest
         return True
@@ -122,6 +129,7 @@ class Saver:
     def _start(self, step: int) -> None:
         self._latest = step
         path = self._folder.incomplete(step, self._shards.max([secrets.randbits(62)])[0])
+        self._unchecked, self._is_logged = (step, path), False
         with self._logging_errors(step, path):
             self._snapshot.take(self._state.state_dicts())
             parameters = named_parameters(self._state.all_entries())
@@ -138,12 +146,16 @@ class Saver:
             self._thread.start()
 
     def _write(self, step: int, path: Path, manifest: dict[str, Any]) -> None:
-        began = time.monotonic()
+        began, count, whole = time.monotonic(), self._shards.count, None
         with self._logging_errors(step, path):
             files.write_part(path, self._snapshot, self._shards.index, manifest)
-            if files.merge_parts(path, self._shards.count):
-                self._folder.publish(path, step, self._keep)
-                seconds = time.monotonic() - began
+            if files.has_all_parts(path, count):
+                whole = self._folder.claim(path, step)  # Several shards may have seen them all.
+        if whole:
+            with self._logging_errors(step, whole):
+                files.merge_parts(whole, count)
+                self._folder.publish(whole, step, self._keep)
+                self._is_logged, seconds = True, time.monotonic() - began
                 _log.info("saved %s in %.3f s", self._folder.checkpoint(step), seconds)
 
     @contextlib.contextmanager
@@ -153,30 +165,36 @@ class Saver:
         except dist.DistError:  # A `state_dict()` may communicate inside this replica.
             raise
         except Exception as error:
-            shutil.rmtree(path, ignore_errors=True)
-            with contextlib.suppress(OSError):
-                self._folder.remove_incomplete(step - 1)  # Dead savers' files may fill the disk.
-                if max(self._folder.steps(), default=NO_STEP) >= step:
-                    return  # Another replica was quicker, and has removed what this one wrote.
-            _log.error("could not save step %d in %s: %s", step, self._folder.path, _cause(error))
+            self._give_up(step, path, _cause(error))
+
+    def _give_up(self, step: int, path: Path, cause: BaseException) -> None:
+        self._is_logged = True
+        self._folder.remove(path, step)
+        with contextlib.suppress(OSError):
+            self._folder.remove_incomplete(step - 1)  # Dead savers' files may fill the disk.
+            is_superseded = max(self._folder.steps(), default=NO_STEP) >= step
+            if is_superseded and isinstance(cause, FileNotFoundError):
+                return  # Another replica was quicker, and has removed what this one wrote.
+        kind = type(cause).__name__
+        _log.error("could not save step %d in %s: %s: %s", step, self._folder.path, kind, cause)
 
 
-def _cause(error: BaseException) -> str:
+def _cause(error: BaseException) -> BaseException:
     """Torch reports a full disk as a RuntimeError, raised while the OSError is handled."""
     found: BaseException | None = error
     while found is not None and not isinstance(found, OSError):
         found = found.__context__
-    return f"{type(found or error).__name__}: {found or error}"
+    return found or error
 
 
 class Restorer:
-    """Loads the latest checkpoint that can be read. All shards make the same calls."""
+    """Loads the latest checkpoint that is undamaged. All shards make the same calls."""
 
     def __init__(self, checkpoints: Checkpoints, state: State, shards: Shards) -> None:
         self._folder, self._state, self._shards = checkpoints._folder, state, shards
 
-    def latest(self, before: float = float("inf")) -> int:
-        steps = (each for each in self._folder.steps() if each < before)
+    def latest(self, other_than: Container[int] = ()) -> int:
+        steps = (each for each in self._folder.steps() if each not in other_than)
         return self._shards.max([max(steps, default=NO_STEP)])[0]
 
     def restore(self, gpu: torch.device | None) -> int:
@@ -190,7 +208,7 @@ class Restorer:
         while step != NO_STEP:
             path, problem = self._folder.checkpoint(step), None
             try:
-                manifest, values = self._read(path, gpu)
+                manifest, values = self._read(step, gpu)
             except (FormatError, dist.DistError):
                 raise
             except MismatchError as error:
@@ -205,24 +223,27 @@ class Restorer:
                 _log.info("resumed from %s", path)
                 return step
             damaged.append(step)
-            step = self.latest(before=step)
+            step = self.latest(damaged)  # An evicted saver may have replaced it with a later one.
         raise ValueError(
             f"none of the checkpoints in {self._folder.path} can be read, as the log explains: to"
             " start anew, remove them"
         )
 
-    def _read(self, path: Path, gpu: torch.device | None) -> tuple[dict[str, Any], dict[str, Any]]:
-        state, shards = self._state, self._shards
+    def _read(self, step: int, gpu: torch.device | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        state, shards, path = self._state, self._shards, self._folder.checkpoint(step)
         own = state.state_dicts()  # It comes first, since it may need the other shards.
         if (count := files.read_manifest(path, 0)["shards"]) != shards.count:
             raise MismatchError(f"a replica has {shards.count} processes here, but {count} there")
         manifest, outline = files.read_manifest(path, shards.index), _outline(state)
+        if manifest["step"] != step:
+            raise ValueError(f"it holds step {manifest['step']}")
         for key in outline | manifest["outline"]:
             here, there = (each.get(key, "missing") for each in (outline, manifest["outline"]))
             if here != there:
                 raise MismatchError(f"{key} is {here} here, but {there} there")
         builder = Builder(state.parameters(), gpu)
         values = builder.build(manifest["state"], own, "state")
+        builder.check_aliasing(manifest["twins"])
         files.read_tensors(path, manifest["tensors"], builder.tensors)
         return manifest, values
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from multiworld._codec.manifest import describe
+from multiworld._codec.manifest import alias_indices, describe
 
 Path = tuple[str | int, ...]
 
@@ -42,6 +42,7 @@ class Snapshot:
 
     def __init__(self) -> None:
         self.tree: Any = None  # The state as `describe` encodes it.
+        self.twins: list[int] = []  # Which of its tensors share memory, by `alias_indices`.
         self.leaves: list[Leaf] = []
         self._buffers: dict[tuple[Path, torch.Size, torch.dtype], torch.Tensor] = {}
         self._copies: list[torch.cuda.Event] = []
@@ -50,6 +51,7 @@ class Snapshot:
         """Copies from a GPU follow the current stream, and the host does not wait for them."""
         shards: list[torch.Tensor] = []
         self.tree = describe(values, "state", shards)
+        self.twins = alias_indices(shards)
         found = list(_flatten(values, ()))
         if len(shards) != sum(isinstance(value, torch.Tensor) for _, value in found):
             raise TypeError("a tensor cannot be saved as the key of a dict")

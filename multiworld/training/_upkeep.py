@@ -1,12 +1,13 @@
 """What replicas do together between two steps besides healing: resume, save, skip and drain.
 
-Each decision follows from the statuses of one exchange, so all replicas make the same one. Work
-that takes long is spread over many exchanges. A death during it is then handled like any other, and
-nobody waits long in one collective.
+Each decision follows from the statuses of one exchange, so all replicas make the same one. A wait
+for a save or for signals is spread over many exchanges. A death during it is then handled like any
+other, and nobody waits long in one collective.
 """
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import multiworld as mw
 from multiworld.training._checkpoints import Checkpoints, Restorer, Saver
@@ -69,7 +70,7 @@ class Upkeep:
             return None
         if any(each.stored == UNKNOWN_STEP for each in statuses):
             if self._restorer:
-                with leaving_on_error(self._world):
+                with leaving_on_error(self._world), self._paused():
                     self._stored = self._restorer.latest()
             return -1
         stored = [each.stored for each in statuses]
@@ -102,16 +103,17 @@ class Upkeep:
         is_stopping = all(each.draining for each in statuses)
         if not is_finished:
             self.losses.warn(step)
-            if is_first and self._shards.index == 0:
-                with self._quorum.watchdog.paused():
-                    self.losses.record(step, is_attempted=not is_stopping)
+            if is_first and self._saver:
+                with self._paused():
+                    if self._shards.index == 0:
+                        self.losses.record(step, is_attempted=not is_stopping)
         if not is_stopping and any(each.draining == Draining.RECENTLY for each in statuses):
             time.sleep(_POLL_PERIOD)
             return False
         must_save = is_finished or is_stopping or max(s.losses for s in statuses) >= SUSPICIOUS
         if self._saver and must_save and not any(each.saved == step for each in statuses):
             if is_first:
-                with self._quorum.watchdog.paused():
+                with self._paused():
                     self._saver.save(step, _POLL_PERIOD)
             return False
         if statuses[self._quorum.rank].draining:
@@ -124,7 +126,7 @@ class Upkeep:
     def before_step(self, step: int) -> None:
         """Lets the first replica start a periodic save."""
         if self._saver and self._quorum.rank == 0 and self._saver.is_due(step):
-            with self._shards.in_lockstep(), self._quorum.watchdog.paused():
+            with self._shards.in_lockstep(), self._paused():
                 self._saver.save_if_due(step)
 
     def save_alone(self, step: int) -> None:
@@ -139,6 +141,13 @@ class Upkeep:
     def end_loop(self) -> None:
         if self._saver:
             self._saver.join()
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Stops the clocks of all shards until the slowest is done, since it blocks the rest."""
+        with self._quorum.watchdog.paused():
+            yield
+            self._shards.max([0])
 
     def _read_losses(self) -> None:
         with leaving_on_error(self._world):

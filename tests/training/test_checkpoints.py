@@ -5,9 +5,12 @@ import itertools
 import json
 import logging
 import os
+import pickle
 import resource
 import shutil
+import struct
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,6 +22,7 @@ from torch.utils.data import DataLoader
 
 import multiworld as mw
 from multiworld.training import Checkpoints, Replicas, Sampler, _checkpoint_files, _checkpoints
+from multiworld.training._checkpoint_folder import Folder
 
 from clients.settings import forked
 from harness import Flags, die, results, until
@@ -281,6 +285,183 @@ def test_a_damaged_checkpoint_is_passed_over_but_never_all_of_them(cluster, tmp_
         return final
 
     assert_fault_free([cluster.start(main).result()], 4)
+
+
+def count_alone(folder, steps, state=None):
+    """Adds 1 to a tensor in each step, and saves each. Returns the steps that were attempted."""
+    state = state or {"count": torch.full((4,), 0.125)}
+    with solo_world() as world:
+        replicas, attempted = Replicas(world, state, checkpoints=Checkpoints(folder, every=1)), []
+        for step in replicas.steps(steps):
+            wait_for_saves(replicas)()
+            attempted.append(step)
+            state["count"] += replicas.commit()
+    assert state["count"].tolist() == [steps + 0.125] * 4
+    return attempted
+
+
+@forked
+def test_one_changed_value_or_a_wrong_name_makes_a_checkpoint_damaged(tmp_path):
+    count_alone(tmp_path, 2)
+    data = tmp_path / saved(2)[0] / "__0_0.distcp"
+    data.write_bytes(data.read_bytes().replace(struct.pack("f", 2.125), bytes(4), 1))
+    shutil.copytree(tmp_path / saved(1)[0], tmp_path / saved(3)[0])
+    with logged(logging.ERROR) as messages:
+        assert count_alone(tmp_path, 3) == [1, 2]
+    assert ["holds step 1" in messages[0], "wrong checksum" in messages[1]] == [True, True]
+
+
+@forked
+def test_resuming_runs_no_code_from_a_checkpoint(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    count_alone(tmp_path, 2)
+    with (tmp_path / saved(1)[0] / ".metadata").open("wb") as file:
+        pickle.dump(MakesFolder(), file)
+    torch.save(MakesFolder(), data := tmp_path / saved(2)[0] / "__0_0.distcp")
+    manifest = json.loads((path := data.with_name("multiworld-0.json")).read_text())
+    manifest["tensors"][0][1:3] = 0, data.stat().st_size
+    path.write_text(json.dumps(manifest))
+    assert count_alone(tmp_path, 2) == [1]
+    assert "made" not in names(tmp_path)
+
+
+@forked
+def test_tensors_that_share_memory_only_here_are_refused(tmp_path):
+    count_alone(tmp_path, 1, {"count": torch.full((4,), 0.125), "other": torch.zeros(4)})
+    with pytest.raises(ValueError, match="shares its memory"):
+        count_alone(tmp_path, 1, dict.fromkeys(["count", "other"], torch.zeros(4)))
+
+
+@forked
+def test_resuming_finds_a_checkpoint_that_replaces_the_one_that_it_reads(tmp_path):
+    count_alone(tmp_path / "evicted", 2)
+    count_alone(folder := tmp_path / "run", 1)
+    read = _checkpoint_files.read_tensors
+
+    def read_after_a_late_save(path, *args):
+        if path.name == saved(1)[0]:
+            Folder(folder).publish(tmp_path / "evicted" / saved(2)[0], 2, keep=1)
+        read(path, *args)
+
+    _checkpoint_files.read_tensors = read_after_a_late_save
+    assert count_alone(folder, 3) == [2]
+
+
+@forked
+def test_a_saver_that_wakes_cannot_publish_what_another_has_begun_to_remove(tmp_path):
+    count_alone(tmp_path, 2)
+    folder, rmtree = Folder(tmp_path), shutil.rmtree
+    written = folder.checkpoint(2).rename(folder.incomplete(2, 0))
+
+    def remove_slowly(path, **options):
+        (path / "__0_0.distcp").unlink()
+        shutil.rmtree = rmtree
+        with pytest.raises(FileNotFoundError):
+            folder.publish(written, 2, keep=1)
+        rmtree(path, **options)
+
+    shutil.rmtree = remove_slowly
+    folder.remove_incomplete(2)
+    assert names(tmp_path) == saved(1)
+
+
+@forked
+def test_a_run_warns_of_another_in_its_folder_and_keeps_its_own_checkpoint(tmp_path):
+    replicas = Replicas(solo_world(), checkpoints=Checkpoints(tmp_path, keep=1))
+    with logged() as messages:
+        for _ in replicas.steps(1):
+            (tmp_path / saved(9)[0]).mkdir()
+            replicas.commit()
+    assert ["another run uses this folder" in each for each in messages] == [True]
+    assert names(tmp_path) == saved(1, 9)
+
+
+def one_step_of_two_shards(store, shard, folder):
+    """Returns the errors that this shard has logged."""
+    inner, world = mw.create_world("replica", shard, 2, store), join(store, 1, f"shard{shard}")
+    state = {"own": torch.tensor([shard])}
+    replicas = Replicas(world, state, replica=inner, checkpoints=Checkpoints(folder))
+    with logged(logging.ERROR) as messages:
+        for _ in replicas.steps(1):
+            replicas.commit()
+    return messages
+
+
+def test_only_one_of_the_shards_that_finish_together_completes_the_checkpoint(
+    cluster, store, tmp_path
+):
+    written, checked = Flags(2), Flags(2)
+
+    def main(shard):
+        has_all_parts, merge = _checkpoint_files.has_all_parts, _checkpoint_files.merge_parts
+
+        def check_together(*args):
+            written.barrier(shard)
+            assert has_all_parts(*args)
+            checked.barrier(shard)
+            return True
+
+        _checkpoint_files.has_all_parts = check_together
+        _checkpoint_files.merge_parts = lambda *args: (merges.append(args), merge(*args))
+        merges = []
+        assert one_step_of_two_shards(store, shard, tmp_path) == []
+        return len(merges)
+
+    assert (sorted(cluster.run_ranks(main, 2)), names(tmp_path)) == ([0, 1], saved(1))
+
+
+def test_a_checkpoint_that_has_lost_the_data_of_a_shard_gets_no_name(cluster, store, tmp_path):
+    def main(shard):
+        write = _checkpoint_files.write_json
+
+        def lose_the_data(path, *args, **options):
+            path.with_name("__0_0.distcp").unlink()
+            write(path, *args, **options)
+
+        if shard == 0:
+            _checkpoint_files.write_json = lose_the_data
+        return one_step_of_two_shards(store, shard, tmp_path)
+
+    first, second = cluster.run_ranks(main, 2)
+    assert (["__0_0.distcp" in each for each in first + second], names(tmp_path)) == ([True], [])
+
+
+def test_shards_that_do_not_share_the_folder_log_an_error(cluster, store, tmp_path):
+    def main(shard):
+        (message,) = one_step_of_two_shards(store, shard, folder := tmp_path / str(shard))
+        assert "must reach the same folder" in message
+        return names(folder)
+
+    assert cluster.run_ranks(main, 2) == [[], []]
+
+
+def test_a_shard_that_copies_its_state_slowly_gets_no_other_evicted(cluster, store, tmp_path):
+    outlasted = Flags()
+
+    def main(rank):
+        replica, shard = divmod(rank, 2)
+        inner = mw.create_world(f"replica{replica}", shard, 2, store)
+        world = mw.create_world(f"shard{shard}", replica, 2, store)
+        waiter = threading.Thread(target=lambda: (outlast_step_timeout(world), outlasted.set()))
+
+        class SlowInShard1:
+            def state_dict(self):
+                if (rank, replicas.step) == (0, 1):
+                    waiter.start()
+                if (rank, replicas.step) == (1, 1):
+                    outlasted.wait()
+                return {}
+
+            load_state_dict = print
+
+        options = {"step_timeout": LONG, "checkpoints": Checkpoints(tmp_path, every=1)}
+        replicas = Replicas(world, {"slow": SlowInShard1()}, replica=inner, **options)
+        return [replicas.commit() for _ in replicas.steps(2)], replicas.size
+
+    assert cluster.run_ranks(main, 4) == [([True, True], 2)] * 4
 
 
 def test_the_checkpoint_of_another_program_is_refused(cluster, tmp_path):
