@@ -24,10 +24,11 @@ void StallWatch::check() {
 
   if (actions.report) session->applyGossip({.activities = {*actions.report}});
   if (actions.hasExpired) {
-    const std::string detail =
-        concat("rank ", rank, " kept the others waiting for ", describe(limits_.timeout));
-    session->applyGossip(
-        {.failure = Failure{Cause::kTimeout, {rank}, detail}, .inUse = true, .excluded = {rank}});
+    const Failure failure{
+        Cause::kTimeout,
+        {rank},
+        concat("rank ", rank, " kept the others waiting for ", describe(limits_.timeout))};
+    session->applyGossip({.failure = failure, .inUse = true, .excluded = {rank}});
   }
   if (!actions.awaited.empty()) {
     logLine(LogLevel::kWarning,
