@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
@@ -37,11 +38,10 @@ class Batches:
         self, loop: Loop, loader: "data.DataLoader[Any]", epochs: int | None, partitions: int | None
     ) -> Iterator[Any]:
         count = math.inf if epochs is None else large_integer("epochs", epochs)
-        if not isinstance(loader, data.DataLoader):
-            raise TypeError(f"loader must be a DataLoader, not a {type(loader).__name__}")
-        if not loader.in_order:
-            raise ValueError("the loader must keep its batches in order")
-        if not isinstance(loader.dataset, data.IterableDataset):
+        # With a `Sampler`, the loader may be any iterable that has it as its `batch_sampler`.
+        if not (
+            isinstance(loader, data.DataLoader) and isinstance(loader.dataset, data.IterableDataset)
+        ):
             if partitions is not None:
                 raise ValueError("only a loader over an IterableDataset has partitions")
             prefetcher = Prefetcher(with_sampler(loader))
@@ -65,8 +65,10 @@ class Batches:
         # Without `closing`, the traceback of a loader's error would keep the attempt open.
         with contextlib.closing(loop.steps(lambda: epochs * len(sampler))) as steps:
             for step in steps:
-                attempt.share(len(sampler.global_batch(step)), *loop.data_position())
-                attempt.data = prefetcher.digest(step)
+                indices = sampler.global_batch(step)
+                attempt.share(len(indices), *loop.data_position())
+                # The samples may be augmented at random, so only their indices are compared.
+                attempt.data = zlib.crc32(repr(indices).encode()) + 1
                 yield prefetcher.fetch(step, *loop.data_position())
 
     def _streamed(self, loop: Loop, stream: Stream, epochs: float) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Digests by which replicas find out whether they hold the same samples or the same tensors."""
 
+import contextlib
 import ctypes
 import dataclasses
 import datetime
@@ -11,7 +12,7 @@ import pathlib
 import uuid
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -106,13 +107,19 @@ def tensor_digests(tensors: list[torch.Tensor], seed: bytes) -> torch.Tensor:
         is_large = tensor.is_cuda and tensor.nbytes > _CONDENSED_ABOVE
         return memory_of(condense(tensor, seed) if is_large else tensor)
 
-    # Other threads get only the tensors that need neither a copy nor the current CUDA stream.
+    futures: dict[int, Future[bytes]] = {}
     with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        futures = [
-            pool.submit(_hashed, each, read) if _is_dense(each) else None for each in tensors
-        ]
-        pairs = zip(tensors, futures, strict=True)
-        return _stacked([f.result() if f else _hashed(each, read) for each, f in pairs])
+        # A pool refuses work once the main thread has ended, but another thread may still train.
+        with contextlib.suppress(RuntimeError):
+            for index, tensor in enumerate(tensors):
+                if _is_dense(tensor):  # The others need a copy, or the current CUDA stream.
+                    futures[index] = pool.submit(_hashed, tensor, read)
+        return _stacked(
+            [
+                futures[i].result() if i in futures else _hashed(t, read)
+                for i, t in enumerate(tensors)
+            ]
+        )
 
 
 def samples_digest(samples: Sequence[Any], previous: str = "") -> str:
@@ -156,7 +163,7 @@ def _parts(value: Any) -> Iterator[str | bytes | bytearray | memoryview]:
         yield from _parts(value.tolist() if "O" in interface["typestr"] else value.tobytes())
     else:
         raise TypeError(
-            f"a sample of the stream holds a {type(value).__name__}, which cannot be compared"
-            " between replicas. Yield tensors, arrays, images, numbers, strings, bytes, containers"
-            " or dataclasses, and build anything else in collate_fn"
+            f"a sample of the stream holds a value of type {type(value).__name__}, which cannot be"
+            " compared between replicas. Yield tensors, arrays, images, numbers, strings, bytes,"
+            " containers or dataclasses, and build anything else in collate_fn"
         )

@@ -21,6 +21,7 @@ from multiworld._codec.manifest import Builder, describe
 from multiworld.training._digest import memory_of, samples_digest
 from multiworld.training._loaders import seed_of, stateful_class, worker_options
 from multiworld.training._position import SAME_DATA, Cursor, Snapshot
+from multiworld.training._sampler import require_order
 
 # Each partition keeps a file open, and perhaps a shuffle buffer.
 _MAX_DEFAULT_PARTITIONS = 32
@@ -69,8 +70,8 @@ class Source:
             raise ValueError(
                 "a stream's loader needs a batch_size, which is that of a global batch"
             )
-        dataset: Any = loader.dataset
-        self.dataset = dataset
+        require_order(loader)
+        self.dataset: Any = loader.dataset
         self.batch_size, self.drop_last = loader.batch_size, bool(loader.drop_last)
         self.workers, self.seed = worker_options(loader), seed_of(loader)
         stateful = stateful_class(loader)
@@ -99,10 +100,25 @@ class Source:
         first = step * self.batch_size
         return len(range((index - first) % self.partitions, self.batch_size, self.partitions))
 
+    def partition(self, index: int, epoch: int, *, is_copy: bool = False) -> Any:
+        """Returns a partition's dataset. Without shards, it is the program's own, or a copy."""
+        if not self.has_shards:
+            dataset = copy.copy(self.dataset) if is_copy else self.dataset
+        else:
+            dataset = self.dataset.shard(self.partitions, index)
+            if dataset is self.dataset or not isinstance(dataset, data.IterableDataset):
+                raise TypeError(
+                    "the stream's shard() must return a new IterableDataset, since one process"
+                    " may read several partitions"
+                )
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        return dataset
+
     def first_samples(self, count: int) -> list[Any]:
-        """Returns the start of the first partition that is not empty."""
+        """Returns the start of the first partition that is not empty, in the first epoch."""
         for index in range(self.partitions):
-            if samples := list(itertools.islice(self.dataset.shard(self.partitions, index), count)):
+            if samples := list(itertools.islice(self.partition(index, 0), count)):
                 return samples
         return []
 
@@ -146,12 +162,8 @@ class _Reader:
 
     def __init__(self, source: Source, index: int, epoch: int, start: Snapshot | None) -> None:
         self._source, self._index = source, index
-        if source.has_shards:
-            self.dataset = source.dataset.shard(source.partitions, index)
-        else:  # A state that turns out to be inexact must not stay in the program's dataset.
-            self.dataset = copy.copy(source.dataset) if start else source.dataset
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
+        # A state that turns out to be inexact must not stay in the program's dataset.
+        self.dataset = source.partition(index, epoch, is_copy=start is not None)
         options: dict[str, Any] = {"batch_size": None, "collate_fn": unchanged}
         if source.partitions == 1:
             options = source.workers | {"batch_size": source.batch_size}

@@ -1,7 +1,5 @@
 """Batches that depend only on the step, so that no failure skips or repeats a sample."""
 
-import zlib
-from array import array
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
@@ -84,6 +82,11 @@ class Sampler(data.Sampler[list[int]]):
         )
 
 
+def require_order(loader: "data.DataLoader[Any]") -> None:
+    if not getattr(loader, "in_order", True):
+        raise ValueError("the loader must keep its batches in order")
+
+
 class Prefetcher:
     """Lets a loader fetch ahead, and restarts it when a step repeats or the members change."""
 
@@ -91,18 +94,13 @@ class Prefetcher:
         sampler = getattr(loader, "batch_sampler", None)
         if not isinstance(sampler, Sampler):
             raise TypeError(
-                "the loader's batch_sampler must be a multiworld.training.Sampler, unless it reads"
-                " an IterableDataset or is a StatefulDataLoader"
+                "the loader's batch_sampler must be a multiworld.training.Sampler, unless it is a"
+                " DataLoader over an IterableDataset, or a StatefulDataLoader"
             )
+        require_order(loader)
         self.sampler, self._loader = sampler, loader
         self._batches: Iterator[Any] = iter(())
         self._next: _Position | None = None
-
-    def digest(self, step: int) -> int:
-        """Identifies the step's global batch. The samples may be random, so they do not count."""
-        dataset = self._loader.dataset
-        numbers = [len(dataset) if isinstance(dataset, Sized) else 0]
-        return zlib.crc32(array("q", numbers + self.sampler.global_batch(step))) + 1
 
     def fetch(self, step: int, rank: int, size: int) -> Any:
         position = _Position(step, rank, size)

@@ -6,11 +6,13 @@ everyone knows the size of the batch, and can take over the partitions of a proc
 """
 
 import copy
+import dataclasses
 import json
 import math
 import zlib
 from array import array
 from collections import Counter
+from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -101,12 +103,11 @@ class Stream:
         return position, None
 
     def collate(self, samples: list[Any]) -> Any:
-        # A collate function may change the samples, which a repeated step needs again.
-        copies = [
-            copy.copy(s) if isinstance(s, dict | list) else s for s in samples or self._example
-        ]
+        inputs = samples or self._example
+        if self.loader.collate_fn is not data.default_collate:
+            inputs = _copied(inputs)  # It may change them, and a repeated step needs them again.
         (batch,) = data.DataLoader[Any](
-            [copies],  # type: ignore[arg-type]
+            [inputs],  # type: ignore[arg-type]
             batch_size=None,
             collate_fn=self.loader.collate_fn,
             pin_memory=self.loader.pin_memory,
@@ -186,8 +187,31 @@ class Stream:
         return self._shards.max(tensor.tolist())
 
 
+def _copied(value: Any) -> Any:
+    """Like `deepcopy`, which would copy the whole storage of each view, and is slow on tokens."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    if isinstance(value, list | tuple):
+        items = value if set(map(type, value)) <= {int, float} else map(_copied, value)
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, MutableMapping):
+        result: Any = copy.copy(value)
+        result.update({key: _copied(each) for key, each in value.items()})
+        return result
+    if dataclasses.is_dataclass(value):
+        result = copy.copy(value)
+        for field in dataclasses.fields(value):  # It may be frozen.
+            object.__setattr__(result, field.name, _copied(getattr(value, field.name)))
+        return result
+    return value if isinstance(value, memoryview) else copy.deepcopy(value)
+
+
 def _combined(pairs: list[Any]) -> dict[int, _Report]:
-    """Returns for each partition what most of its readers report. The vote finds the others."""
+    """Returns for each partition what most of its readers report. The vote finds the others.
+
+    In a tie the lowest rank wins, as it does in the vote.
+    """
     reports = [(index, _Report(size, Cursor.from_json(cursor))) for index, (size, cursor) in pairs]
     counts = Counter((index, each.cursor[:3]) for index, each in reports)
+    reports.reverse()  # Of equal counts, the last report stays in the dictionary.
     return dict(sorted(reports, key=lambda pair: counts[pair[0], pair[1].cursor[:3]]))

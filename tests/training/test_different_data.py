@@ -47,10 +47,6 @@ DIFFERENCES = {
         lambda odd: DataLoader(range(18), batch_sampler=(Reversed if odd else Sampler)(18, 6)),
         f"{ANOTHER} 0",
     ),
-    "dataset's length": (
-        lambda odd: DataLoader(range(18 + odd), batch_sampler=Sampler(18, 6)),
-        f"{ANOTHER} 0",
-    ),
 }
 
 
@@ -65,6 +61,64 @@ def test_the_replica_that_differs_leaves_and_the_others_finish(cluster, differen
         return len(mw.worlds()) and (replicas.step, replicas.size)
 
     assert cluster.run_world(main, 3) == [0, (3, 2), (3, 2)]
+
+
+def test_of_two_readers_of_a_partition_the_first_is_believed(cluster):
+    def main(world):
+        replicas, is_odd, dataset = Replicas(world), world.rank == 2, Sharded([9, 9])
+        dataset.shards[0][4] += 20 * is_odd
+        with raises_if(is_odd, f"{ANOTHER} 1"):
+            commit_all(replicas, stream(dataset))
+        return replicas.step
+
+    assert cluster.run_world(main, 3) == [3, 3, 1]
+
+
+class Augmented(list):
+    def __getitem__(self, index):
+        return index, random.SystemRandom().random()
+
+
+class Wrapper:
+    """Is no `DataLoader`, like one that moves batches to a device."""
+
+    def __init__(self, loader):
+        self.loader, self.batch_sampler = loader, loader.batch_sampler
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+def test_a_sampler_needs_only_the_same_indices(cluster):
+    """The samples are random, and each replica has more of them than the sampler uses."""
+
+    def main(world):
+        dataset = Augmented(range(18 + world.rank))
+        loader = Wrapper(DataLoader(dataset, batch_sampler=Sampler(18, 6)))
+        return [n for indices, _ in commit_all(Replicas(world), loader) for n in indices.tolist()]
+
+    first, second = cluster.run_world(main, 2)
+    assert sorted(first + second) == list(range(18))
+
+
+class Reshuffled(Sharded):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def own_numbers(self):
+        return random.Random(self.epoch).sample(self.numbers, len(self.numbers))
+
+
+def test_it_does_not_matter_which_epoch_the_program_has_set(cluster):
+    """A newcomer to a loop that calls `set_epoch` first reads at a later epoch than the others."""
+
+    def main(world):
+        (dataset := Reshuffled([9, 9])).set_epoch(world.rank)
+        return len(commit_all(Replicas(world), stream(dataset)))
+
+    assert cluster.run_world(main, 2) == [3, 3]
 
 
 def test_samplers_are_compared_in_a_later_loop_too(cluster):
@@ -142,13 +196,20 @@ class Opaque(Numbers):
         return {"decoder": object()}
 
 
+class ShardedInPlace(Sharded):
+    def shard(self, num_shards, index):
+        self.numbers = self.shards[index]
+        return self
+
+
 @forked
 def test_what_cannot_be_kept_exact_is_refused():
     plain = Numbers(range(9))
     for error, message, loader, options in [
         (ValueError, "differs from one pass to the next", stream(Unseeded([4, 4])), {}),
         (ValueError, "reads the whole stream", DataLoader(Unsplit(range(9)), 3, num_workers=2), {}),
-        (TypeError, "holds a object, which cannot be compared", stream(Opaque(range(9))), {}),
+        (TypeError, "type object, which cannot be compared", stream(Opaque(range(9))), {}),
+        (TypeError, "must return a new IterableDataset", stream(ShardedInPlace([4, 4])), {}),
         (ValueError, "no batch in epoch 0", stream(Numbers([])), {}),
         (ValueError, "no batch in epoch 0", stream(Sharded([0, 0])), {}),
         (ValueError, "needs a batch_size", stream(plain, None), {}),
@@ -156,7 +217,7 @@ def test_what_cannot_be_kept_exact_is_refused():
         (ValueError, "number of shards, 1,", stream(plain), {"partitions": 2}),
         (ValueError, "partitions must be at least 1", stream(plain), {"partitions": 0}),
         (ValueError, "only a loader over an Iter", DataLoader(range(4)), {"partitions": 1}),
-        (TypeError, "must be a DataLoader, not a Numbers", plain, {}),
+        (TypeError, "unless it is a DataLoader over", plain, {}),
     ]:
         with solo_world() as world, pytest.raises(error, match=message):
             commit_all(Replicas(world), loader, **options)

@@ -2,15 +2,19 @@
 
 import collections
 import contextlib
+import dataclasses
 import json
 import pickle
 import random
 
+import fsspec  # noqa: F401  For `dcp`. Once here is faster than in every forked rank.
 import pytest
 import torch
 import torch.distributed as dist
-import torchdata.stateful_dataloader  # noqa: F401  Once here is faster than in every forked rank.
+import torchdata.stateful_dataloader  # noqa: F401  Likewise.
 from torch.distributed import checkpoint as dcp
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, TensorDataset
 
 import multiworld as mw
@@ -19,7 +23,7 @@ from multiworld.training._partition import Source, default_partitions
 from multiworld.training._position import Cursor
 
 from clients.settings import forked
-from harness import die, results, until
+from harness import Flags, die, results, until
 from training.runs import (
     CommitLog,
     Net,
@@ -41,7 +45,7 @@ from training.streams import (
     loader_class,
     train_on,
 )
-from training.test_hsdp import flat, sharded, start_replica  # noqa: F401
+from training.test_hsdp import start_replica  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(set_vital|torch.distributed is|worker processes)"
@@ -84,6 +88,8 @@ def run_alone(loader, epochs=1, **options):
 def test_a_replica_is_killed_and_another_joins(
     cluster, store, log, monkeypatch, dataset, batches, stateful, workers
 ):
+    may_join = Flags()
+
     def main(initial_size, fatal_step=None):
         if not workers:
             monkeypatch.delattr(pickle, "loads")
@@ -93,6 +99,7 @@ def test_a_replica_is_killed_and_another_joins(
             if step == fatal_step:
                 die()
             if step == 3:
+                may_join.set()
                 until(lambda: world.waiting)
 
         loader = loader_class(stateful)(dataset, batch_size=8, num_workers=workers)
@@ -101,7 +108,7 @@ def test_a_replica_is_killed_and_another_joins(
         return snapshot(replicas.state)
 
     victim, *members = (cluster.start(main, 3, step) for step in (2, None, None))
-    until(lambda: len(committed(log)) > 2)
+    may_join.wait()
     assert victim.status() == -9
     assert_trained_on(batches * 2, log, results([*members, cluster.start(main, None)]))
 
@@ -146,23 +153,22 @@ def test_no_replica_reads_what_it_does_not_use(cluster, log, reads):
         assert sorted(read) == sorted([0, 1, 0, 1, *used])  # All compare the first two, twice.
 
 
-@pytest.mark.parametrize("lost", [0, 3], ids=["exact state", "inexact state"])
 @pytest.mark.parametrize("kind", ["whole", "sharded"])
-def test_fewer_replicas_resume_from_a_checkpoint(cluster, tmp_path, log, reads, kind, lost):
-    dataset = Resumable(range(384), reads) if kind == "whole" else Sharded([128] * 3, reads)
-    batches = cut(range(384), 48) if kind == "whole" else dataset.batches(48)
-    dataset.lost = lost
+def test_fewer_replicas_resume_from_a_checkpoint(cluster, tmp_path_factory, log, reads, kind):
+    dataset = Resumable(range(240), reads) if kind == "whole" else Sharded([80] * 3, reads)
+    batches = cut(range(240), 48) if kind == "whole" else dataset.batches(48)
+    saved = tmp_path_factory.mktemp("saved")
 
     def main(world, is_resumed):
         replicas, ddp = ddp_replicas(world, Net(is_resumed))
         if is_resumed and world.rank == 1:  # The other one gets the position by healing.
-            resume(replicas, tmp_path / "saved", no_dist=True)
+            resume(replicas, saved, no_dist=True)
 
         def at(step):
-            if step == 6 and not is_resumed:  # The batch has been read, but has not committed.
+            if step == 3 and not is_resumed:  # The batch has been read, but has not committed.
                 if replicas.rank == 0:
-                    dcp.save(checkpoint(replicas), checkpoint_id=tmp_path / "saved", no_dist=True)
-                until((tmp_path / "saved" / ".metadata").exists)
+                    dcp.save(checkpoint(replicas), checkpoint_id=saved, no_dist=True)
+                until((saved / ".metadata").exists)
                 die()
 
         train_on(replicas, ddp, loader_class(True)(dataset, batch_size=48), 1, log, at)
@@ -170,10 +176,14 @@ def test_fewer_replicas_resume_from_a_checkpoint(cluster, tmp_path, log, reads, 
 
     first = cluster.start_world(lambda world: main(world, False), 3)
     assert [member.status() for member in first] == [-9] * 3
-    seen = len(reads.read())
-    assert_trained_on(batches, log, cluster.run_world(lambda world: main(world, True), 2))
-    read_again = {number for _, number in reads.read()[seen:]} - {0, 1}
-    assert bool(read_again & {n for each in batches[:5] for n in each}) == bool(lost)
+    before = log.read()
+    for dataset.lost in 0, 3:  # An exact state, and then an inexact one.
+        log, seen = CommitLog(tmp_path_factory.mktemp("log")), len(reads.read())
+        for line in before:
+            log.write(*line)
+        assert_trained_on(batches, log, cluster.run_world(lambda world: main(world, True), 2))
+        read_again = {number for _, number in reads.read()[seen:]} - {0, 1}
+        assert bool(read_again & {n for each in batches[:2] for n in each}) == bool(dataset.lost)
 
 
 @pytest.mark.parametrize("dataset", [Numbers(range(42)), Sharded(UNEVEN)], ids=["plain", "shards"])
@@ -195,6 +205,34 @@ def test_skipped_steps_and_a_second_run_on_the_same_checkpoints(cluster, tmp_pat
     assert [step for step, _ in second] == [2 * len(batches)] * 2
     expected = [[] if step in skipped else sorted(each) for step, each in enumerate(batches * 2)]
     assert committed(log) == expected[:-1]
+
+
+@forked
+def test_a_repeated_step_does_not_see_what_collate_fn_did_to_its_samples():
+    import numpy as np
+
+    Pair = collections.namedtuple("Pair", "tensor tokens")
+    Box = dataclasses.make_dataclass("Box", ["array"], frozen=True)
+
+    class Nested(Numbers):
+        def load(self, number):
+            return {
+                "pair": Pair(torch.tensor(number), [number]),
+                "boxes": [Box(np.array([number]))],
+            }
+
+    def collate(samples):
+        (sample,) = samples
+        pair, box = sample.pop("pair"), sample["boxes"].pop()
+        box.array[0] += 10
+        return int(pair.tensor.add_(10)), pair.tokens.pop(), int(box.array[0])
+
+    replicas, attempts = Replicas(world := solo_world()), []
+    for batch in replicas.batches(DataLoader(Nested([1, 2]), collate_fn=collate), 1):
+        if not attempts:
+            world.abort()
+        attempts.append((batch, replicas.commit()))
+    assert attempts == [((11, 1, 11), False), ((11, 1, 11), True), ((12, 2, 12), True)]
 
 
 @forked
@@ -222,8 +260,8 @@ def test_only_catching_up_is_exempt_from_the_step_timeout():
 @forked
 def test_the_step_alone_determines_the_batch():
     """A checkpoint may have no position, and steps may pass without their batch being read."""
-    for dataset in Numbers(range(20)), Sharded(UNEVEN):
-        loader = DataLoader(dataset, batch_size=8)
+    for dataset in Numbers(range(8)), Sharded([3, 0, 1]):  # Three steps in each epoch.
+        loader = DataLoader(dataset, batch_size=3)
         expected = run_alone(loader, 3)
         for step in range(len(expected) + 2):
             with solo_world() as world:
@@ -245,29 +283,33 @@ def test_the_step_alone_determines_the_batch():
 @pytest.mark.slow
 def test_tensor_parallel_ranks_get_the_same_samples(start_replica, log):  # noqa: F811
     dataset = Sharded([7, 9, 8, 6, 7])
+    batches = dataset.batches(10)
 
     def main(world, shard, is_victim=False):
-        replicas, model, _ = sharded(world, shape=(2, 2, 2))
-        shares = []
-
-        class Log:
-            def write(self, *line):
-                shares.append(line)
-                if shard % 2 == 0:
-                    log.write(*line)
-
-        def at(step):
-            if is_victim and step == 2:
+        replicas, model, shares = Replicas(world), torch.nn.Linear(1, 2, bias=False).double(), []
+        mesh = replicas.mesh("cpu", (2, 2, 2), ("replicate", "shard", "tp"))
+        parallelize_module(model, mesh["tp"], ColwiseParallel())
+        replicas.hsdp(fully_shard(model, mesh=mesh["shard"]))
+        for numbers, _ in replicas.batches(DataLoader(dataset, batch_size=10), 1):
+            if (step := replicas.step) == 2 and is_victim:
                 until(lambda: sum(line[0] == 1 for line in log.read()) == 4)
                 die()
-
-        train_on(replicas, model, DataLoader(dataset, batch_size=10), 1, Log(), at)
-        return shares, snapshot(replicas.state)
+            model.zero_grad()
+            model(numbers.double().view(-1, 1)).mean(0).sum().backward()
+            if replicas.commit():
+                # The gradient is the mean of the global batch, however uneven the shares are.
+                gradient = model.weight.grad.to_local()
+                assert gradient.allclose(torch.tensor(batches[step]).double().mean())
+                shares.append(numbers.tolist())
+                if shard % 2 == 0:
+                    log.write(step, *numbers.tolist())
+        return shares, gradient.numel()
 
     start_replica(lambda *args: main(*args, is_victim=True), 2, shards=4)
-    shares, snapshots = zip(*results(start_replica(main, 2, shards=4)), strict=True)
+    shares, sizes = zip(*results(start_replica(main, 2, shards=4)), strict=True)
     assert shares[0] == shares[1] != shares[2] == shares[3]
-    assert_trained_on(dataset.batches(10), log, snapshots)
+    assert sum(sizes) == 2
+    assert committed(log) == [sorted(each) for each in batches]
 
 
 @pytest.mark.slow

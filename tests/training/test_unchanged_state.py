@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import threading
 
 import pytest
 import torch
@@ -147,6 +148,21 @@ def test_the_next_donor_sends_what_a_dead_one_did_not(cluster, gate, monkeypatch
     *incumbents, newcomer = (cluster.start(main, size) for size in (2, 2, None))
     assert newcomer.result() == 8
     assert sorted(each.status() for each in incumbents) == [-9, 0]
+
+
+def test_a_thread_that_outlives_the_main_one_can_hash(cluster, tmp_path):
+    def digests():
+        return repr(_digest.tensor_digests([torch.ones(3), torch.zeros(3)], b"").tolist())
+
+    def hash_later():
+        threading.main_thread().join()
+        (tmp_path / "digests").write_text(digests())
+
+    def main():
+        threading.Thread(target=hash_later).start()
+        return digests()
+
+    assert cluster.start(main).result() == (tmp_path / "digests").read_text()
 
 
 @forked
