@@ -71,7 +71,8 @@ class Source:
                 "a stream's loader needs a batch_size, which is that of a global batch"
             )
         require_order(loader)
-        self.dataset: Any = loader.dataset
+        dataset: Any = loader.dataset
+        self.dataset = dataset
         self.batch_size, self.drop_last = loader.batch_size, bool(loader.drop_last)
         self.workers, self.seed = worker_options(loader), seed_of(loader)
         stateful = stateful_class(loader)
