@@ -11,7 +11,7 @@ import multiworld as mw
 from multiworld._aio.join import create_from_settings
 from multiworld._options import Settings
 from multiworld.serving._connection import Connection
-from multiworld.serving._record import CLIENT, Member, connection_name
+from multiworld.serving._record import CLIENT, Member, connection_name, deciding_workers
 from multiworld.serving._registry import ServiceRegistry
 
 # Uses a connection until it breaks or is no longer needed.
@@ -90,7 +90,7 @@ class PeerManager:
             self._tasks[member].cancel()
         lengths = {member.stages for member in members if member.stage != CLIENT}
         if self._me.stage == CLIENT:
-            self._choose_stages(lengths)
+            self._choose_stages({worker.stages for worker in deciding_workers(members)})
         if len(lengths) > 1:
             listed = " and ".join(f"stages={each}" for each in sorted(lengths))
             self._warn(f"its workers disagree on the number of stages: {listed}")
@@ -102,7 +102,7 @@ class PeerManager:
     def _choose_stages(self, listed: set[int]) -> None:
         """A client uses workers of one pipeline length, and none if that length is ambiguous.
 
-        Two lengths can be listed, since workers of release 0.3.0 register without a check.
+        Two lengths can be listed, since workers register again unchecked after a lost record.
         """
         connected = {member.stages for member in self._tasks.keys() - self._connecting}
         if self._stages not in listed | connected:

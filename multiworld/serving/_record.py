@@ -4,6 +4,7 @@ import json
 import math
 import re
 import secrets
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import multiworld as mw
@@ -12,6 +13,8 @@ FORMAT = 1  # Also versions the messages on a connection.
 CLIENT = -1  # A client's stage.
 
 _ID = re.compile(r"[0-9a-z]{1,32}")
+# Names the wire protocol, in a field that release 0.3.0 keeps. Its own ids are all hex digits.
+_ID_PREFIX = "p2"
 
 
 class Member(NamedTuple):
@@ -21,7 +24,7 @@ class Member(NamedTuple):
 
     @staticmethod
     def new(stage: int, stages: int) -> "Member":
-        return Member(secrets.token_hex(8), stage, stages)
+        return Member(_ID_PREFIX + secrets.token_hex(8), stage, stages)
 
     def calls(self, other: "Member") -> bool:
         return other.stage == self.stage + 1 and self.stages in (0, other.stages)
@@ -31,6 +34,15 @@ class Member(NamedTuple):
 
 
 Entries = dict[Member, float]  # The wall-clock time at which each member last renewed its lease.
+
+
+def deciding_workers(members: Iterable[Member]) -> list[Member]:
+    """The workers whose `stages` count. Those of another release do only if there are no others.
+
+    They cannot connect to this one, and those of release 0.3.0 register without any check.
+    """
+    workers = [member for member in members if member.stage != CLIENT]
+    return [worker for worker in workers if worker.id.startswith(_ID_PREFIX)] or workers
 
 
 def connection_name(pipeline: str, one: Member, other: Member) -> str:

@@ -18,7 +18,15 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._extension import C
 from multiworld.serving._admission import Admission, RefusedError
-from multiworld.serving._record import CLIENT, Entries, Member, connection_name, decode, encode
+from multiworld.serving._record import (
+    CLIENT,
+    Entries,
+    Member,
+    connection_name,
+    deciding_workers,
+    decode,
+    encode,
+)
 
 # A new replica must be found, and connected to, well within a second.
 _POLL_PERIOD = 0.2
@@ -34,7 +42,8 @@ _log = logging.getLogger("multiworld.serving")
 
 def _unexpired_workers(entries: Entries) -> Entries:
     oldest = time.time() - LEASE
-    return {member: t for member, t in entries.items() if member.stage != CLIENT and t > oldest}
+    unexpired = (member for member, renewed in entries.items() if renewed > oldest)
+    return {worker: entries[worker] for worker in deciding_workers(unexpired)}
 
 
 class ServiceRegistry:

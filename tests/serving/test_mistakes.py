@@ -110,7 +110,7 @@ def test_a_worker_that_joined_while_the_others_were_frozen_is_refused(pipeline, 
 
 
 def test_a_client_never_mixes_lengths_though_a_worker_registers_unchecked(pipeline):
-    """Workers of release 0.3.0 register without the admission check."""
+    """A worker whose entry was lost registers again without the admission check."""
     pipeline.stages = 2
     workers, start = [pipeline.add(0), pipeline.add(1)], Flags()
 
@@ -137,6 +137,23 @@ def test_a_client_never_mixes_lengths_though_a_worker_registers_unchecked(pipeli
         return str(caught.value)
 
     assert "its workers disagree" in pipeline.run(main)
+
+
+def test_a_worker_of_release_0_3_0_with_another_length_misleads_no_newcomer(pipeline):
+    pipeline.stages = 2
+    workers = [pipeline.add(0), pipeline.add(1)]
+    wait_until_listed(pipeline, [(0, 2), (1, 2)])
+
+    def register_as_that_release_does():
+        store = client_of(pipeline.store)
+        while (0, 1) not in listed(store):
+            record = json.loads(old := store.get(KEY))
+            record["members"].append(["0123456789abcdef", 0, 1, time.time() + HANG_TIMEOUT])
+            store.compare_set(KEY, old, json.dumps(record))
+
+    pipeline.cluster.start(register_as_that_release_does).result()
+    assert_raised(pipeline.add(0, stages=1), "it has stages=1, .* first have stages=2")
+    assert pipeline.run(pipeline.path_of) == [worker.process.pid for worker in workers]
 
 
 def test_a_record_in_a_newer_format_refuses_a_new_worker_and_is_left_alone(pipeline):
