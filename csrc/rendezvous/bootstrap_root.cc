@@ -167,7 +167,8 @@ void BootstrapRoot::onPresenceChange() {
 
 void BootstrapRoot::found() {
   missingRanksTimer_ = {};
-  state_.checksPeers&& PeerCheck::isNeeded(present_) ? checkPeers() : sendView();
+  if (state_.checksPeers && PeerCheck::isNeeded(present_)) return checkPeers();
+  sendView();
 }
 
 void BootstrapRoot::checkPeers() {

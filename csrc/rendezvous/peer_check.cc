@@ -93,6 +93,8 @@ std::vector<MemberInfo> PeerCheck::targetsOf(const MemberInfo& member) const {
   const size_t count = hosts_.size();
   const auto own = static_cast<size_t>(
       std::ranges::find_if(hosts_, std::bind_front(isSameHost, member)) - hosts_.begin());
+  // The other members of a host share its routes, so their dials would add only load.
+  if (own < count && hosts_[own].id != member.id) return {};
   const size_t stride = (count + kMaxTargets - 1) / kMaxTargets;
   std::vector<MemberInfo> targets;
   for (size_t distance = 1; distance < count; distance += stride) {

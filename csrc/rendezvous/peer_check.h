@@ -1,9 +1,9 @@
 #pragma once
 
 // Members that all reach the bootstrap root may still be unable to reach each other. A view cannot
-// be corrected, so the root of a world on several hosts has that checked before it sends one. Each
-// member dials one member of each other host, and reports the first that it cannot reach.
-// address_change.h says what follows.
+// be corrected, so the root of a world on several hosts has that checked before it sends one. The
+// lowest rank of each host dials those of the other hosts, and reports the first that it cannot
+// reach. address_change.h says what follows.
 
 #include <functional>
 #include <list>

@@ -125,14 +125,17 @@ def test_members_that_reach_the_store_on_different_networks_meet_on_a_common_one
 
 @pytest.mark.parametrize("way", ["gloo", "multiworld", "create_world", "join_world"])
 def test_members_that_reach_only_rank_0_on_the_stores_network_take_their_names(make_site, way):
-    """Segment 0 isolates its ports: hosts 1 and 2 reach only host 0 there."""
+    """Segment 0 isolates its ports: hosts 1 and 2 reach only host 0 there.
+
+    Rank 2 dials nobody, since rank 1 does so for their host, and yet it must move too.
+    """
     site = make_site(3, segments=2)
     name_hosts(site, segment=1)
     for host, other in (1, 2), (2, 1):
         site.hosts[host].configure(f"route add unreachable {site.hosts[other].ip()}")
     if way == "join_world":
         site.start_store(0)
-    run_job(site, way, [site.address(0)] * 3, [0, 1, 2])
+    run_job(site, way, [site.address(0)] * 3, [0, 1, 1, 2])
 
 
 @needs_nft
