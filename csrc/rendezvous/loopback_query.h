@@ -25,6 +25,7 @@ class LoopbackQuery {
 
   static bool isNeeded(const View& view, const MemberInfo& self) {
     const MemberInfo& first = view.members.front();
+    if (first.label.empty()) return false;  // The record has no tail, and so cannot be marked.
     return isLoopback(first.ip) && !isLoopback(self.ip) && first.host != self.host;
   }
 

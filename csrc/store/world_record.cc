@@ -9,9 +9,6 @@ namespace {
 
 using State = WorldRecord::State;
 
-constexpr size_t kWaitingOffset = sizeof kRecordFormat + sizeof(State);
-constexpr uint32_t kQueryMark = 1U << 31;
-
 // The fields of a WorldRecord, with a view that can be filled in.
 struct Fields {
   State state{};
@@ -55,7 +52,6 @@ Fields readBody(Reader& in) {
   int size = 0;
   in.into(fields.waiting, view.config.generation, view.config.arbiter, view.config.minSize,
           view.epoch, size);
-  fields.waiting &= ~kQueryMark;
   if (size < 1 || size > kMaxMembers) throw ProtocolError("a record has a bad size");
   while (view.size() < size) view.members.push_back(readMember(in));
   return fields;
@@ -68,6 +64,7 @@ void writeTail(const WorldRecord& record, Writer& out) {
   };
   out.put(kRecordTailVersion);
   if (record.state == State::kForming) return writeNames(record.root);
+  out.put(false);  // The query mark, which only queriedRecord() sets.
   for (const MemberInfo& info : record.view->members) writeNames(info);
   const WorldConfig& config = record.view->config;
   out.put(config.maxSize, config.keepRanks, static_cast<uint32_t>(record.spares.size()));
@@ -86,6 +83,7 @@ void readTail(Reader& in, Fields& fields) {
   };
   if (in.get<uint16_t>() == 0) throw ProtocolError("a record's tail has no version");
   if (fields.state == State::kForming) return readNames(fields.root);
+  in.get<bool>();  // The query mark.
   for (MemberInfo& info : fields.view.members) readNames(info);
   WorldConfig& config = fields.view.config;
   config.maxSize = readMaxSize(in, fields.view.size());
@@ -106,6 +104,15 @@ Fields addTail(Reader& in, const Fields& body) {
   } catch (const ProtocolError&) {
     return body;
   }
+}
+
+// Lies beyond the end of a record that has no tail.
+size_t queryMarkOffset(std::string_view bytes) {
+  Reader in(bytes);
+  Fields fields = readBody(in);
+  Writer body;
+  writeBody({fields.state, {}, std::make_shared<const View>(std::move(fields.view))}, body);
+  return body.take().size() + sizeof kRecordTailVersion;
 }
 
 }  // namespace
@@ -147,12 +154,13 @@ std::string recordKey(const std::string& world) {
 
 // This changes the bytes in place, so that the fields of a later release survive.
 std::string queriedRecord(std::string bytes) {
-  const auto waiting = Reader(std::string_view(bytes).substr(kWaitingOffset)).get<uint32_t>();
-  return bytes.replace(kWaitingOffset, sizeof waiting, encode(waiting | kQueryMark));
+  if (const size_t offset = queryMarkOffset(bytes); offset < bytes.size()) bytes[offset] = 1;
+  return bytes;
 }
 
 bool isQueried(std::string_view bytes) {
-  return (Reader(bytes.substr(kWaitingOffset)).get<uint32_t>() & kQueryMark) != 0;
+  const size_t offset = queryMarkOffset(bytes);
+  return offset < bytes.size() && bytes[offset] != 0;
 }
 
 std::string closingRecord(uint64_t nonce) {

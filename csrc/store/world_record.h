@@ -50,7 +50,7 @@ std::string describeNewerRecord(std::string_view bytes);
 std::string recordKey(const std::string& world);
 
 // A newcomer marks a formed record to ask whether its world lives (rendezvous/loopback_query.h).
-// The mark is the top bit of the count of waiting newcomers, and decode() ignores it.
+// The mark is in the tail, so a record of release 0.3.0 cannot have it. decode() ignores it.
 std::string queriedRecord(std::string bytes);
 bool isQueried(std::string_view bytes);
 

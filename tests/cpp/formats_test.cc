@@ -154,7 +154,7 @@ TEST(Formats, Records) {
             concat(kFormingBody, "01000100000061010000006816000000"));
   EXPECT_EQ(
       hexOf(kFormed),
-      concat(kFormedBody, "0100010000006101000000681600000001000000620000000026000000",
+      concat(kFormedBody, "010000010000006101000000681600000001000000620000000026000000",
              "090000000101000000",  // max_size, keep_ranks and the number of spares.
              "21000000000000002200000000000000230000000000000007000000666430303a3a3225240000000000"
              "01000000620000000026000000090000008100000000000000"));
@@ -188,6 +188,21 @@ TEST(Formats, ARecordOpensWithoutItsTailOrWithADamagedOne) {
   const std::string forming = WorldRecord{WorldRecord::State::kForming, kFirst}.encode();
   EXPECT_EQ(WorldRecord::decode(forming.substr(0, kFormingBody.size() / 2)).value().root.port,
             0x1415);
+}
+
+TEST(Formats, AQueryChangesNothingThatAnotherReleaseReads) {
+  const size_t bodySize = kFormedBody.size() / 2;
+  const std::string bytes = kFormed.encode() + "a later field";
+  std::string marked = bytes;
+  marked.at(bodySize + 2) = 1;
+  EXPECT_EQ(store::queriedRecord(bytes), marked);
+  EXPECT_FALSE(store::isQueried(bytes));
+  EXPECT_TRUE(store::isQueried(marked));
+  EXPECT_EQ(WorldRecord::decode(marked).value().encode(), kFormed.encode());
+
+  const std::string withoutTail = bytes.substr(0, bodySize);
+  EXPECT_EQ(store::queriedRecord(withoutTail), withoutTail);
+  EXPECT_FALSE(store::isQueried(withoutTail));
 }
 
 TEST(Formats, TheKnownFieldsOfALaterTailAreRead) {
