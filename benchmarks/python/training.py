@@ -1,6 +1,6 @@
-"""Measures what fault-tolerant training costs per step, per failure, and to heal a newcomer.
+"""Measures what fault-tolerant training costs per step, and to heal a newcomer.
 
-python benchmarks/python/training.py [steps] [failures] [healing]
+python benchmarks/python/training.py [steps] [healing]
 
 --torchft also measures an installed torchft-nightly. It listens on every interface, so isolate it:
 unshare -rn sh -c 'ip link set lo up && python benchmarks/python/training.py --torchft'
@@ -28,8 +28,6 @@ import multiworld as mw
 from multiworld.training import Replicas
 
 FORK = multiprocessing.get_context("fork")
-STEP_SECONDS = 0.02
-RESTART_SECONDS = 2.0
 
 Work = Callable[[nn.Module, int], None]  # Runs forward and backward on that many samples.
 Steps = Iterator[int]  # Yields the number of samples that this replica committed in each attempt.
@@ -75,16 +73,17 @@ class Trainers:
         if torchft:
             from torchft.coordination import LighthouseServer
 
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # It logs several lines for each step.
             tuning = {"join_timeout_ms": 100, "heartbeat_timeout_ms": 1000, "quorum_tick_ms": 20}
             servers.append(LighthouseServer(f"127.0.0.1:{self.lighthouse}", 2, **tuning))
         time.sleep(3600)
 
-    def _model(self) -> tuple[nn.Module, torch.optim.Optimizer]:
+    def make_model(self) -> tuple[nn.Module, torch.optim.Optimizer]:
         model = nn.Sequential(*(nn.Linear(self.width, self.width) for _ in range(4)))
         return model, torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
 
     def plain(self, group: Any) -> Steps:
-        model, optimizer = self._model()
+        model, optimizer = self.make_model()
         ddp = DistributedDataParallel(model, process_group=group)
         while True:
             optimizer.zero_grad()
@@ -93,7 +92,7 @@ class Trainers:
             yield self.batch // self.size
 
     def ours(self, name: str = "ours", fewer: int = 0) -> Steps:
-        model, optimizer = self._model()
+        model, optimizer = self.make_model()
         world = mw.join_world(name, f"127.0.0.1:{self.store}", initial_size=self.size)
         replicas = Replicas(world, {"model": model, "optimizer": optimizer})
         ddp = replicas.ddp(model)
@@ -108,7 +107,7 @@ class Trainers:
     def torchft(self) -> Steps:
         import torchft
 
-        model, optimizer = self._model()
+        model, optimizer = self.make_model()
         parts: dict[str, Any] = {"model": model, "optimizer": optimizer}
         store = host_store(free_port())
         manager = torchft.Manager(
@@ -184,61 +183,6 @@ def cost_per_step(arguments: argparse.Namespace) -> None:
             process.join()
 
 
-def cost_of_failures(loop: str, failures: int, period: float) -> None:
-    """Times three replicas that sleep as if waiting for a GPU, so that a death costs capacity."""
-
-    def work(model: nn.Module, samples: int) -> None:
-        loss = model(torch.ones(samples, 128)).mean()
-        time.sleep(0.9 * STEP_SECONDS * samples / 8)
-        loss.backward()
-
-    def replica(index: int) -> None:
-        for samples in getattr(trainers, loop)():
-            if samples:
-                log.send((index, time.monotonic(), samples))
-
-    def record_until(deadline: float) -> None:
-        while (left := deadline - time.monotonic()) > 0:
-            commits.extend([source.recv()] if source.poll(left) else [])
-
-    def rate(*spans: tuple[float, float]) -> float:
-        samples = sum(n for _, moment, n in commits for a, b in spans if a <= moment < b)
-        return samples / sum(b - a for a, b in spans)
-
-    trainers, (source, log) = Trainers(3, 24, 128, work), FORK.Pipe(duplex=False)
-    commits: list[tuple[int, float, int]] = []
-    with processes() as start:
-        start(trainers.serve, loop == "torchft")
-        members = [start(replica, index) for index in range(3)]
-        while len({index for index, _, _ in commits}) < 3:
-            commits.append(source.recv())
-        kills = [time.monotonic() + 1 + period * n for n in range(failures)]
-        for n, moment in enumerate(kills):
-            record_until(moment)
-            members[victim := 1 + n % 2].kill()
-            record_until(moment + RESTART_SECONDS)
-            members[victim] = start(replica, victim)
-        record_until(end := kills[-1] + period)
-
-    gaps = list(itertools.pairwise(moment for index, moment, _ in commits if index == 0))
-
-    def longest_gap(start: float, stop: float) -> str:
-        """Formats the longest gap between commits that begins in this interval, in ms."""
-        return f"{max((b - a for a, b in gaps if start <= a < stop), default=0) * 1e3:.0f}"
-
-    usual = statistics.median(b - a for a, b in gaps) * 1e3
-    at_kill = [longest_gap(kill - 0.1, kill + RESTART_SECONDS) for kill in kills]
-    at_join = [longest_gap(kill + RESTART_SECONDS, kill + period / 2) for kill in kills]
-    # Sample the fault-free rate throughout the run, so that the machine's drift affects both rates.
-    fault_free = rate(*((kill + period / 2, kill + period) for kill in kills))
-    print(
-        f"  {loop:<8} usual step {usual:.1f} ms; across a kill {', '.join(at_kill)};"
-        f" longest after a restart {', '.join(at_join)};"
-        f" throughput {rate((kills[0], end)) / fault_free:.1%} of fault-free",
-        flush=True,
-    )
-
-
 def speed_of_healing(transport: str) -> None:
     def member(rank: int) -> None:
         world = mw.create_world("w", rank, 2, address, transport=transport)
@@ -273,14 +217,12 @@ def speed_of_healing(transport: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["steps", "failures", "healing"])
+    parser.add_argument("parts", nargs="*", default=["steps", "healing"])
     parser.add_argument("--torchft", action="store_true")
     parser.add_argument(
         "--samples", type=int, default=192, help="per replica: sets the step's time"
     )
     parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--failures", type=int, default=3)
-    parser.add_argument("--period", type=float, default=15, help="seconds between failures")
     arguments = parser.parse_args()
     if arguments.torchft and [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("--torchft needs a network namespace that has only lo")
@@ -291,12 +233,6 @@ def main() -> None:
 
     if "steps" in arguments.parts:
         cost_per_step(arguments)
-    if "failures" in arguments.parts:
-        print(
-            f"3 replicas, a kill every {arguments.period} s, a restart {RESTART_SECONDS} s later:"
-        )
-        for loop in ["ours"] + ["torchft"] * arguments.torchft:
-            cost_of_failures(loop, arguments.failures, arguments.period)
     if "healing" in arguments.parts:
         print("Healing 512 MiB in 128 tensors:", flush=True)
         for transport in "auto", "tcp":
