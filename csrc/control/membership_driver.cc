@@ -49,6 +49,7 @@ std::vector<Joiner> MembershipDriver::spares() const {
 
 void MembershipDriver::requestJoin(ViewPtr view, std::function<void(const ViewPtr&)> onAdmitted) {
   onAdmitted_ = std::move(onAdmitted);
+  if (node_.hasJoined() && !onAdmitted_) return;
   node_.requestJoin(std::move(view));
   stepSoon();
 }

@@ -148,9 +148,13 @@ void Session::reportTimeout(uint64_t number, std::vector<int> awaited, std::stri
 }
 
 std::string Session::onNewWatcher(MemberId watcher) {
-  notWatchingUs_.erase(view_.rankOf(watcher));
-  changed_.notify_all();
+  if (notWatchingUs_.erase(view_.rankOf(watcher)) > 0) onNeighbourConnected();
   return encodeGossip(gossip_.snapshot());
+}
+
+// While all is well, only the last of these ends the wait, so the others need not wake the caller.
+void Session::onNeighbourConnected() {
+  if (!gone_.empty() || (unconfirmed_.empty() && notWatchingUs_.empty())) changed_.notify_all();
 }
 
 void Session::watchNeighbours() {
@@ -189,7 +193,7 @@ void Session::onGossip(int peer, std::string_view bytes) {
   }
   const GossipUpdate update = GossipUpdate::decode(bytes.substr(sizeof(uint64_t)), view_.size());
   replacements_.erase(peer);
-  if (unconfirmed_.erase(peer) > 0) changed_.notify_all();
+  if (unconfirmed_.erase(peer) > 0) onNeighbourConnected();
   applyGossip(update);
 }
 

@@ -94,6 +94,7 @@ class Session {
 
   bool active() const { return localMember_ && !status_.ended(); }
   std::string onNewWatcher(MemberId watcher);
+  void onNeighbourConnected();
   bool awaitsUnreachableMember() const;
   void failUnconnected(int peer);
   void watchNeighbours();

@@ -21,7 +21,10 @@ Subscription EventLoop::watch(int fd, uint32_t events, std::function<void()> han
 Subscription EventLoop::at(Time when, std::function<void()> handler) {
   const std::pair key(when, nextId_++);
   timers_.emplace(key, std::move(handler));
-  if (when < sleepingUntil_) poller_.wake();
+  if (when < sleepingUntil_) {
+    sleepingUntil_ = {};
+    poller_.wake();
+  }
   return Subscription([this, key] { timers_.extract(key); });
 }
 

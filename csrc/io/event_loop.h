@@ -72,7 +72,7 @@ class EventLoop {
   const Poller poller_;
   std::mutex mutex_;
   uint64_t nextId_ = 0;
-  Time sleepingUntil_{};  // In the past while the thread is awake.
+  Time sleepingUntil_{};  // In the past while the thread is awake, or has been woken.
   std::unordered_map<uint64_t, std::shared_ptr<std::function<void()>>> watchers_;
   std::map<std::pair<Time, uint64_t>, std::function<void()>> timers_;
   std::map<uint64_t, std::function<void()>> outOfMemoryHandlers_;

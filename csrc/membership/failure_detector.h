@@ -16,16 +16,21 @@ class FailureDetector {
   explicit FailureDetector(Time now) : lastHeard_(now) {}
 
   // Adds the heartbeat timeout of one world. The shortest determines the heartbeat interval.
-  void addTimeout(Duration timeout, Time now) {
-    if (timeout >= shortestTimeout_) return;
+  // Returns whether this one is the new shortest, and then check() is due at once.
+  bool addTimeout(Duration timeout, Time now) {
+    if (timeout >= shortestTimeout_) return false;
     shortestTimeout_ = timeout;
     lastHeard_ = now;  // Restart the count: the peer was on a longer interval until now.
+    return true;
   }
 
   // How often the peer must send something.
   Duration interval() const { return shortestTimeout_ / kHeartbeatsPerTimeout; }
 
   void onHeartbeat(Time now) { lastHeard_ = now; }
+
+  // Whether a heartbeat should have come by now. If not, check() would find no silence.
+  bool isOverdue(Time now) const { return now - lastHeard_ > interval(); }
 
   // Returns how long the peer has certainly been silent. That excludes one interval, since the peer
   // may have run for so long after its last message. Call this again at nextCheck().

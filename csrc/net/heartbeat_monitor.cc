@@ -20,8 +20,11 @@ class HeartbeatMonitor::ControlConnection : public std::enable_shared_from_this<
   ~ControlConnection() { close(); }
 
   void add(uint64_t id, Watch watch) {
-    detector_.addTimeout(watch.timeout, Clock::now());
-    timer_ = monitor_.loop_.after({}, [this] { check(); });
+    // A peer that is already silent for too long fails the new watch at once.
+    const Time now = Clock::now();
+    if (detector_.addTimeout(watch.timeout, now) || detector_.isOverdue(now)) {
+      timer_ = monitor_.loop_.after({}, [this] { check(); });
+    }
     Watch& added = watches_.emplace(id, std::move(watch)).first->second;
     if (connection_) sendWatch(id, added);
   }

@@ -16,7 +16,6 @@ BootstrapRoot::BootstrapRoot(control::LocalMember& localMember, BootstrapState& 
       seen_(state.request.size) {
   incoming_ = localMember_.acceptJoiners(
       [this](net::IncomingConnection incoming) { onIncoming(std::move(incoming)); });
-  sendHeartbeat();
 }
 
 void BootstrapRoot::sendHeartbeat() {
@@ -61,6 +60,7 @@ std::string BootstrapRoot::objectionTo(const StatedSettings& stated) const {
 
 void BootstrapRoot::onIncoming(net::IncomingConnection incoming) {
   if (state_.isDone()) return std::move(incoming).refuse(net::HandshakeStatus::kFormed);
+  if (!heartbeatTimer_) sendHeartbeat();
   const uint64_t id = nextId_++;
   Connection& connection = joiners_[id].connection = std::move(incoming).accept();
   connection.setHandlers({[this, id](std::string_view frame) { onFrame(id, frame); },

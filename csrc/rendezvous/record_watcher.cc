@@ -37,11 +37,12 @@ RecordWatcher::Report inspectRecord(Store& store, StoreWorker& worker, const std
 }  // namespace
 
 RecordWatcher::RecordWatcher(const control::LocalMember& localMember, std::shared_ptr<Store> store,
-                             std::function<void(const Report&)> onReport)
+                             std::function<void(const Report&)> onReport, bool asksIfStandalone)
     : world_(localMember.world()),
       ownRecord_(WorldRecord{WorldRecord::State::kForming, localMember.info()}.encode()),
       probe_(localMember),
       worker_(std::make_shared<StoreWorker>(localMember.plane().loop, world_, std::move(store))),
+      asksIfStandalone_(asksIfStandalone),
       onReport_(std::move(onReport)) {
   worker_->schedule(pollTask());
 }
@@ -70,14 +71,15 @@ void RecordWatcher::stop(bool erase) {
 
 // The task may outlive this object, so only its completion dereferences `this`.
 StoreWorker::Task RecordWatcher::pollTask(std::optional<Write> write) {
+  // The first read asks too, since the world may form before a replace() is reported.
+  const bool asksIfStandalone = asksIfStandalone_ && (!hasRead_ || write);
   return [this, worker = worker_.get(), key = store::recordKey(world_), probe = probe_,
-          isFirst = !hasRead_, write = std::move(write)](Store& store) {
+          asksIfStandalone, write = std::move(write)](Store& store) {
     Report report;
     try {
       if (write) store.replace(key, write->expected, write->desired);
       report = inspectRecord(store, *worker, key, probe);
-      // The first read asks too, since the world may form before a replace() is reported.
-      report.standalone = (isFirst || write) && store.isStandalone();
+      report.standalone = asksIfStandalone && store.isStandalone();
     } catch (const JoinError& error) {
       report = {error.what(), true};
     } catch (const store::TcpStoreClient::Unreachable& error) {

@@ -24,9 +24,10 @@ class RecordWatcher {
     bool standalone = false;  // Store::isStandalone().
   };
 
-  // `onReport` is called under the loop's lock after each read.
+  // `onReport` is called under the loop's lock after each read. Without `asksIfStandalone`, a
+  // report's `standalone` is false, which saves a call of the store.
   RecordWatcher(const control::LocalMember& localMember, std::shared_ptr<store::Store> store,
-                std::function<void(const Report&)> onReport);
+                std::function<void(const Report&)> onReport, bool asksIfStandalone = false);
   RecordWatcher(RecordWatcher&&) = delete;
   ~RecordWatcher() { stop(false); }
 
@@ -55,6 +56,7 @@ class RecordWatcher {
   const std::string ownRecord_;
   const control::LivenessProbe probe_;
   const std::shared_ptr<store::StoreWorker> worker_;
+  const bool asksIfStandalone_;
   const Time start_ = Clock::now();
   std::function<void(const Report&)> onReport_;  // Empty once stopped.
   bool triedToReplace_ = false;

@@ -52,8 +52,10 @@ std::optional<View> Rendezvous::run(std::shared_ptr<store::Store> store, bool ke
   const std::string storeAddress = store->restartAddress();
   problem_ =
       concat("the store", storeAddress.empty() ? "" : " at ", storeAddress, " does not answer");
+  // Only the default arbiter of a rank 0 depends on who hosts the store.
+  const bool asksIfStandalone = state_.request.rank == 0 && !state_.request.arbiter;
   RecordWatcher& watcher = watcher_.emplace(
-      localMember_, store, [this](const RecordWatcher::Report& report) { onReport(report); });
+      localMember_, store, std::bind_front(&Rendezvous::onReport, this), asksIfStandalone);
   DialReports& dialReports = dialReports_.emplace(localMember_, std::move(store),
                                                   std::bind_front(&Rendezvous::onDialReport, this));
 

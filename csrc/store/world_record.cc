@@ -125,6 +125,7 @@ std::string WorldRecord::encode() const {
 }
 
 std::optional<WorldRecord> WorldRecord::decode(std::string_view bytes) {
+  if (bytes.empty()) return std::nullopt;  // Every join meets this case, and an exception is slow.
   try {
     Reader in(bytes);
     Fields fields = readBody(in);

@@ -151,6 +151,17 @@ TEST(FailureDetector, DoesNotCountItsOwnPause) {
   EXPECT_EQ(detectionTime(detector, start + 60s, 5s), start + 65s);
 }
 
+TEST(FailureDetector, ANewWatchNeedsACheckOnlyIfItsTimeoutIsShorterOrThePeerIsOverdue) {
+  const Time start{1000s};
+  FailureDetector detector(start);
+  EXPECT_TRUE(detector.addTimeout(5s, start));
+  EXPECT_FALSE(detector.addTimeout(5s, start));
+  EXPECT_FALSE(detector.isOverdue(start + 500ms));
+  EXPECT_LE(detector.check(start + 500ms), Duration::zero());
+  EXPECT_TRUE(detector.isOverdue(start + 501ms));
+  EXPECT_TRUE(detector.addTimeout(4s, start + 501ms));
+}
+
 TEST(FailureDetector, AShorterTimeoutDoesNotApplyToThePast) {
   const Time start{1000s};
   FailureDetector detector(start);
