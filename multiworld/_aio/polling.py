@@ -37,7 +37,9 @@ class PollingBudget:
 
     def on_waste(self, start: float, end: float) -> None:
         wasted = min(max(end - start, POLL_TIME), self.MAX_WASTE)
-        self._repaid_at = max(self._repaid_at, end) + wasted / self.SHARE
+        # All the tasks that poll at one time report that same time, so the total has a limit too.
+        latest = end + (self.MAX_DEBT + self.MAX_WASTE) / self.SHARE
+        self._repaid_at = min(max(self._repaid_at, end) + wasted / self.SHARE, latest)
 
 
 _budget = PollingBudget()

@@ -99,11 +99,18 @@ def test_polling_goes_on_while_most_polls_succeed():
             budget.on_waste(0, 0)
 
 
-def test_a_loop_that_was_blocked_for_long_polls_again_within_a_second():
-    budget = PollingBudget()
-    budget.on_waste(0, 3600)
-    assert not budget.allows(3600)
-    assert budget.allows(3601)
+@pytest.mark.parametrize("tasks", [1, 1000])
+def test_a_loop_that_was_blocked_for_long_polls_again_within_a_second(clock, tasks):
+    async def block():
+        clock.advance(3600)
+
+    async def main():
+        polls = [polling.poll(PendingWork(lambda: None)) for _ in range(tasks)]
+        assert not any(await asyncio.gather(*polls, block()))
+
+    asyncio.run(main())
+    assert not polling._budget.allows(clock.now)
+    assert polling._budget.allows(clock.now + 1)
 
 
 def test_a_polled_wait_gets_its_message_is_cancelled_and_fails_as_a_sleeping_one(
