@@ -11,11 +11,26 @@ size_t divideUp(size_t dividend, size_t divisor) {
   return (dividend + divisor - 1) / divisor;
 }
 
+// If one of two hosts has a single rank, an all_reduce need not send partial results at all: that
+// rank sends its whole input, and gets the result back. This pays if partial results are wider.
+bool startsAtSingleRank(const Call& call, const Topology& topology, size_t growth) {
+  return call.kind == Kind::kAllReduce && growth > 1 && topology.hosts() == 2 &&
+         topology.fewestRanks() == 1;
+}
+
+size_t largestPieceOf(const Call& call, Team team, size_t growth, PipelineLimits limits) {
+  if (growth == 1 && (call.kind == Kind::kAllReduce || call.kind == Kind::kAllGather)) {
+    return limits.largestPieceInPlace;
+  }
+  // No piece then needs scratch memory at its origin, which leaves twice as much for the others.
+  return limits.largestPiece * (startsAtSingleRank(call, *team.topology, growth) ? 2 : 1);
+}
+
 }  // namespace
 
 Partition::Partition(const Call& call, Team team, size_t growth, PipelineLimits limits)
     : streams_(team.topology->hosts()) {
-  addBlocks(call, team);
+  addBlocks(call, team, growth);
   const size_t longest = std::ranges::max_element(streams_, {}, &Stream::bytes)->bytes;
   lanes_ =
       std::clamp<size_t>(longest * growth / limits.smallestPiece, 1, team.topology->fewestRanks());
@@ -25,10 +40,8 @@ Partition::Partition(const Call& call, Team team, size_t growth, PipelineLimits 
   constexpr size_t kPiecesPerRelay = 32;
   const size_t relays = onlyOrigin_ < 0 ? 0 : streams_.size() - 2;
   const size_t wanted = shareOf(laneBytes * growth, limits.window + kPiecesPerRelay * relays);
-  const bool inPlace =
-      growth == 1 && (call.kind == Kind::kAllReduce || call.kind == Kind::kAllGather);
-  const size_t piece = std::clamp(wanted, limits.smallestPiece,
-                                  inPlace ? limits.largestPieceInPlace : limits.largestPiece);
+  const size_t piece =
+      std::clamp(wanted, limits.smallestPiece, largestPieceOf(call, team, growth, limits));
   const size_t needed = std::max<size_t>(1, divideUp(laneBytes * growth, piece));
   const size_t windows = divideUp(needed, limits.window);
   window_ = divideUp(needed, windows);
@@ -38,7 +51,7 @@ Partition::Partition(const Call& call, Team team, size_t growth, PipelineLimits 
 
 // A stream starts at its owners' host if they have the input. If they want the result, it starts at
 // the next host, and so ends at theirs.
-void Partition::addBlocks(const Call& call, Team team) {
+void Partition::addBlocks(const Call& call, Team team, size_t growth) {
   const Topology& topology = *team.topology;
   const auto add = [&](int origin, Fragment block) {
     streams_[origin].blocks.push_back(block);
@@ -62,6 +75,9 @@ void Partition::addBlocks(const Call& call, Team team) {
     for (int rank = 0; rank < team.size; ++rank) {
       add(hostAfter(rank), {rank, call.sent[rank].data(), ownIf(rank), call.sent[rank].size()});
     }
+  } else if (startsAtSingleRank(call, topology, growth)) {
+    add(topology.ranksOn(0).size() == 1 ? 0 : 1,
+        {Fragment::kNoOwner, call.own.data(), call.own.data(), call.own.size()});
   } else {
     int origin = 0;
     for (const Bytes block : split(call.own, topology.hosts())) {

@@ -52,7 +52,7 @@ class Partition {
   size_t pieceBytes() const { return pieceBytes_; }  // No piece is longer.
 
   // The host at which the only stream of a broadcast or a reduce starts. For other kinds every host
-  // starts a stream, and this is -1.
+  // starts a stream, which may be empty, and this is -1.
   int onlyOrigin() const { return onlyOrigin_; }
 
   // The fragments of one piece of every lane, in the stream that starts at `origin`. None is empty.
@@ -64,7 +64,7 @@ class Partition {
     size_t bytes = 0;
   };
 
-  void addBlocks(const Call& call, Team team);
+  void addBlocks(const Call& call, Team team, size_t growth);
 
   std::vector<Stream> streams_;  // By origin.
   int onlyOrigin_ = -1;

@@ -15,6 +15,7 @@
 #include "collectives/pipeline.h"
 
 #include <algorithm>
+#include <array>
 #include <memory>
 
 #include "collectives/topology.h"
@@ -105,13 +106,13 @@ class Pipeline {
   }
 
   // A visit's memory is in use from its step until the step that passes it on has ended, which is
-  // two windows later at most. A step has visits on their first hop and visits on one other hop.
+  // two windows later at most. A step has visits at their origin and visits on one other hop.
   std::byte* scratchFor(const Visit& visit) {
     const size_t slots = 2 * window();
     const size_t slotBytes = partition_.pieceBytes() * growth_;
-    if (!scratch_) scratch_ = std::make_unique_for_overwrite<std::byte[]>(2 * slots * slotBytes);
-    const size_t slot = visit.time % slots + (visit.hop == 0 ? slots : 0);
-    return &scratch_[slot * slotBytes + visit.fragment.offset * growth_];
+    std::unique_ptr<std::byte[]>& scratch = scratch_.at(visit.hop == 0 ? 0 : 1);
+    if (!scratch) scratch = std::make_unique_for_overwrite<std::byte[]>(slots * slotBytes);
+    return &scratch[visit.time % slots * slotBytes + visit.fragment.offset * growth_];
   }
 
   std::byte* partialOf(const Visit& visit) {
@@ -207,7 +208,7 @@ class Pipeline {
   const int lastHop_;
   const size_t growth_;
   const Partition partition_;
-  std::unique_ptr<std::byte[]> scratch_;
+  std::array<std::unique_ptr<std::byte[]>, 2> scratch_;  // For hop 0, and for the others.
 };
 
 Schedule pipelineSteps(const Call& call, Team team, Reducer reducer, PipelineLimits limits) {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <random>
 #include <set>
+#include <tuple>
 
 #include "collectives/pipeline.h"
 #include "schedule_support.h"
@@ -145,22 +146,39 @@ TEST(ScheduleCosts, NarrowSumsSendWidePartialResults) {
   }
 }
 
+TEST(ScheduleCosts, ANarrowAllReduceWithASingleRankOnOneOfTwoHostsSendsTheLeastBytes) {
+  constexpr auto kKind = collectives::Kind::kAllReduce;
+  for (const Layout& layout : {packedLayout({3, 1}), packedLayout({1, 8})}) {
+    const CostCounter counter(layout);
+    for (int host = 0; host < 2; ++host) {
+      std::set<int> peers;
+      size_t sent = 0;
+      for (const int rank : counter.topology().ranksOn(host)) {
+        sent += counter.count(kKind, DType::kBFloat16, counter.block(), rank, peers);
+      }
+      EXPECT_NEAR(static_cast<double>(sent) / counter.least(kKind), 1, 0.01);
+    }
+  }
+}
+
 // The bytes that rank 0 may send to the other host before it needs anything from there. Over a
 // distant network, the ring moves this much per delay.
 TEST(ScheduleCosts, ALaneKeepsAWindowOfPiecesOnTheNetwork) {
-  const collectives::Topology topology(packedLayout({2, 1}));
-  for (const auto& [dtype, expected] :
-       {std::pair{DType::kFloat32, 4 * kMiB}, {DType::kBFloat16, kMiB}}) {
+  for (const auto& [local, dtype, expected] : {std::tuple{2, DType::kFloat32, 4 * kMiB},
+                                               {2, DType::kBFloat16, kMiB},
+                                               {1, DType::kBFloat16, kMiB}}) {
+    const collectives::Topology topology(packedLayout({local, 4 - local}));
+    const int remote = local;  // The first rank of the other host.
     const collectives::Call call{collectives::Kind::kAllReduce, dtype, Reduction::kSum, -1,
                                  untouchedMemory(64 * kMiB)};
     collectives::Schedule schedule =
-        pipeline(call, teamIn(topology, 0, 3), collectives::Reducer::of(dtype, Reduction::kSum, 3));
+        pipeline(call, teamIn(topology, 0, 4), collectives::Reducer::of(dtype, Reduction::kSum, 4));
     size_t sent = 0;
-    size_t waiting = 0;  // The open steps, from the first that receives from rank 2.
+    size_t waiting = 0;  // The open steps, from the first that receives from `remote`.
     for (size_t overlap = 0; waiting <= overlap;) {
       const collectives::Step& step = *schedule.next();
-      for (const auto& send : step.sends) sent += send.peer == 2 ? send.data.size() : 0;
-      if (waiting > 0 || std::ranges::count(step.receives, 2, &collectives::Receive::peer) > 0)
+      for (const auto& send : step.sends) sent += send.peer == remote ? send.data.size() : 0;
+      if (waiting > 0 || std::ranges::count(step.receives, remote, &collectives::Receive::peer) > 0)
         ++waiting;
       overlap = step.overlap;
     }
