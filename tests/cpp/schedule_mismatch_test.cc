@@ -24,6 +24,7 @@ using PeerTrace = std::vector<StepPeers>;
 std::vector<std::vector<PeerTrace>> tracesIn(const Layout& layout) {
   using enum collectives::Kind;
   constexpr size_t kSmall = 8;
+  constexpr size_t kMedium = kKiB;  // Too large for the one-shot all_reduce.
   constexpr size_t kLarge = 64 * kKiB;
   static std::vector<std::byte> memory(kMostRanks * kLarge);
   const int last = static_cast<int>(layout.size()) - 1;
@@ -33,7 +34,7 @@ std::vector<std::vector<PeerTrace>> tracesIn(const Layout& layout) {
   const std::vector<std::pair<collectives::Call, size_t>> calls{
       {shape(kBarrier, 0), 0},
       {shape(kAllReduce, 0), kSmall},
-      {shape(kAllReduce, 0, DType::kBFloat16), kSmall},
+      {shape(kAllReduce, 0, DType::kBFloat16), kMedium},
       {shape(kAllReduce, 0), kLarge},
       {shape(kAllGather, 0), kSmall},
       {shape(kAllGather, 0), kLarge},

@@ -1,4 +1,4 @@
-// Runs the two-level schedules of all ranks on real data, in random orders that Step allows.
+// Runs the schedules of all ranks on real data, in random orders that Step allows.
 
 #include <gtest/gtest.h>
 
@@ -207,7 +207,8 @@ class Trial {
         if (call.kind == Kind::kAllGather) std::ranges::fill(call.own, std::byte{0xff});
         call.own = separate[rank];
       }
-      const collectives::Team team{rank, static_cast<int>(size_), false, &topology_};
+      collectives::Team team = teamIn(topology_, rank, size_);
+      if (!team.oneHost) team.topology = &topology_;  // Even if it is flat, for more layouts.
       const auto reducer = collectives::Reducer::of(shape_.dtype, shape_.reduction, team.size);
       schedules.push_back(limits == nullptr ? scheduleFor(call, team)
                                             : pipeline(call, team, reducer, *limits));
@@ -286,7 +287,7 @@ class Trial {
 
 void checkEveryKind(const Layout& layout, size_t mostPerRank, std::mt19937& random,
                     const collectives::PipelineLimits* limits = nullptr) {
-  if (collectives::Topology(layout).hosts() == 1) return;
+  if (limits != nullptr && collectives::Topology(layout).hosts() == 1) return;
   SCOPED_TRACE(describeLayout(layout));
   for (const Kind kind : {Kind::kAllReduce, Kind::kAllGather, Kind::kReduceScatter,
                           Kind::kBroadcast, Kind::kReduce}) {
@@ -325,6 +326,16 @@ TEST(ScheduleResults, SmallCallsInEveryLayout) {
   }
 }
 
+// The sizes lie on both sides of the limits of the one-shot all_reduce.
+TEST(ScheduleResults, SmallCallsOnOneHost) {
+  std::mt19937 random(4);
+  for (size_t size = 2; size <= 9; ++size) {
+    for (const size_t mostPerRank : {0, 1, 5, 15, 60, 400}) {
+      checkEveryKind(Layout(size, 0), mostPerRank, random);
+    }
+  }
+}
+
 // Tiny pieces give little data many lanes, windows and fragments.
 TEST(ScheduleResults, ThePipelineInEveryLayoutAndInRandomLargerOnes) {
   std::mt19937 random(2);
@@ -333,6 +344,17 @@ TEST(ScheduleResults, ThePipelineInEveryLayoutAndInRandomLargerOnes) {
   for (const Layout& layout : layouts) {
     const collectives::PipelineLimits limits{1 + random() % 4, 64, 128, 192};
     checkEveryKind(layout, 1 + random() % (layout.size() > 5 ? 150 : 400), random, &limits);
+  }
+}
+
+// Nearly half of the trials are 16-bit sums, all of whose data starts at the single rank.
+TEST(ScheduleResults, AllReduceWithASingleRankOnOneOfTwoHosts) {
+  std::mt19937 random(5);
+  for (const Layout& layout : {Layout{0, 1, 1}, Layout{0, 0, 1, 0}}) {
+    for (size_t trial = 0; trial < 20; ++trial) {
+      const collectives::PipelineLimits limits{1 + trial % 4, 64, 128, 192};
+      Trial(layout, Kind::kAllReduce, 1 + random() % 600, random).check(&limits);
+    }
   }
 }
 

@@ -41,7 +41,8 @@ inline std::string describeLayout(const Layout& layout) {
 }
 
 inline collectives::Team teamIn(const collectives::Topology& topology, int rank, size_t size) {
-  return {rank, static_cast<int>(size), false, topology.isFlat() ? nullptr : &topology};
+  return {rank, static_cast<int>(size), topology.hosts() == 1,
+          topology.isFlat() ? nullptr : &topology};
 }
 
 // A call of any kind, whose data is all of `memory`. If the kind has lists, `blocks` gives their
