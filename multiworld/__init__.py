@@ -10,7 +10,7 @@ import typing as _typing
 from multiworld import _registration
 
 if _typing.TYPE_CHECKING:
-    from multiworld import checkpoint, testing
+    from multiworld import checkpoint, metrics, testing
     from multiworld._aio.channel import Channel
     from multiworld._aio.join import create_world_async
     from multiworld._aio.wait import wait
@@ -38,6 +38,7 @@ __all__ = [
     "get_include",
     "get_world",
     "join_world",
+    "metrics",
     "testing",
     "wait",
     "world_of",
@@ -57,7 +58,7 @@ _EXPORTS = {
 
 
 def __getattr__(name: str) -> object:
-    if name in ("checkpoint", "testing"):
+    if name in ("checkpoint", "metrics", "testing"):
         return _importlib.import_module(f"multiworld.{name}")
     for module, names in _EXPORTS.items():
         if name in names:

@@ -186,6 +186,12 @@ def _boolean(name: str, value: object) -> bool:
     return value
 
 
+def secret_from_environment() -> bytes:
+    """The secret of a world that is given none. Unlike `Settings`, it reads no other variable."""
+    text = os.environ.get("MULTIWORLD_SECRET", "")
+    return _secret(text if text.strip() else "")
+
+
 def _secret(value: object) -> bytes:
     if not isinstance(value, str | bytes):
         raise TypeError(f"secret must be str or bytes, not {type(value).__name__}")

@@ -151,7 +151,8 @@ class World:
 
         The keys are `name`, `rank`, `size` and `epoch`; the counts `operations`, `collectives`,
         `bytes_sent` and `bytes_received`; `transports`, by the rank of each peer that has been
-        talked to; and `recent_operations`, which are lines for people to read, oldest first.
+        talked to; `waited_for`, the seconds of finished waits, by the rank that caused them; and
+        `recent_operations`, which are lines for people to read, oldest first.
         """
         epoch = self._core.epoch
         basics = {"name": self.name, "rank": epoch.rank, "size": epoch.size, "epoch": epoch.number}

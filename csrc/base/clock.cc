@@ -1,6 +1,7 @@
 #include "base/clock.h"
 
 #include <algorithm>
+#include <ctime>
 #include <limits>
 
 #include "base/text.h"
@@ -8,6 +9,12 @@
 namespace multiworld {
 
 using Seconds = std::chrono::duration<double>;
+
+Time coarseNow() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return Time(std::chrono::seconds(now.tv_sec) + std::chrono::nanoseconds(now.tv_nsec));
+}
 
 Duration fromSeconds(double seconds) {
   constexpr double kCentury = 3.2e9;

@@ -21,6 +21,9 @@ inline Time deadlineIn(Duration span) {
   return span == kForever ? kNever : later(Clock::now(), span);
 }
 
+// Clock::now() as of the kernel's last tick. It is up to 10 ms early, and much quicker to read.
+Time coarseNow();
+
 // These conversions saturate at kForever.
 Duration fromSeconds(double seconds);
 inline Duration fromMilliseconds(std::chrono::milliseconds span) {

@@ -56,6 +56,9 @@ class Operation {
   // A collective's number among all those of its epoch, on any engine, from 1. Zero for transfers.
   uint64_t sequence = 0;
 
+  // A future or an event loop waits for the operation (Engine::expedite).
+  std::atomic<bool> isExpedited = false;
+
   // Guarded by the engine's lock.
   Duration timeout = kForever;
   Time deadline = kNever;

@@ -119,6 +119,15 @@ inline constexpr Duration kFlushTimeout = 10s;
 // The limit on each wait at process exit. The kernel delivers whatever TCP data is left.
 inline constexpr Duration kExitTimeout = 2s;
 
+// ---- Live status ----
+
+// The least time that a member gets to answer, when many have to be asked in turns.
+inline constexpr Duration kMinStatusTimeout = 200ms;
+// The time constant with which earlier waits stop counting towards a member's being slow.
+inline constexpr Duration kRecentWaits = 30s;
+// How long a caller may take between two slices of one wait, in which it checks for Ctrl-C.
+inline constexpr Duration kWaitRenewalDelay = 250ms;
+
 // ---- Waiting and background threads ----
 
 // How often a blocked caller checks for Ctrl-C: prompt to a person, and too rare to cost anything.

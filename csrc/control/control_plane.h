@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <set>
 
 #include "base/crypto.h"
 #include "base/text.h"
@@ -15,6 +16,8 @@
 #include "store/record_refresher.h"
 
 namespace multiworld::control {
+
+class StatusServer;
 
 // The control thread, and the services that it runs for all the worlds of a process. The thread
 // never copies a tensor, takes the GIL, or calls CUDA or a store, so nothing can delay a heartbeat.
@@ -31,6 +34,7 @@ struct ControlPlane {
   net::GracefulCloser closer{loop};
   store::RecordRefresher recordRefresher{loop};
   SilentProcesses silentProcesses{loop};
+  std::set<const StatusServer*> statusServers;  // One for each local member.
 
   // How many closed worlds are still removing their records. Process exit waits briefly for them.
   int storeCleanups = 0;

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/error.h"
 
 namespace multiworld::control {
@@ -25,6 +26,9 @@ class EpochStatus {
   // The error that revoked the epoch. Null if the epoch is live, or if this member left it first.
   Error revokeError() const { return ended() && revoked_ ? error_ : nullptr; }
 
+  // When the epoch ended. Valid once ended().
+  Time endTime() const { return endTime_; }
+
   // The number of newcomers that wait for admission, as far as gossip has reported.
   int waiting() const { return waiting_.load(); }
 
@@ -45,13 +49,15 @@ class EpochStatus {
     if (ended()) return;
     error_ = std::make_shared<const BrokenWorld>(std::move(error));
     revoked_ = revoked;
+    endTime_ = Clock::now();
     ended_ = true;
   }
 
   std::vector<std::atomic<bool>> departed_;
   std::atomic<int> waiting_ = 0;
-  Error error_;  // error_ and revoked_ are written before ended_, and read only after it.
+  Error error_;  // This and the next two are written before ended_, and read only after it.
   bool revoked_ = false;
+  Time endTime_;
   std::atomic<bool> ended_ = false;
 };
 

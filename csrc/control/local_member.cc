@@ -41,6 +41,7 @@ LocalMember::LocalMember(ControlPlane& plane, const MemberOptions& options)
       made.sockets.push_back(transport->listen(plane_.listener, info_));
     }
   }
+  made.statusServer = std::make_unique<StatusServer>(plane_, key_);
   made.withListener = plane_.listener.add(
       info_.id,
       {world_, key_, [this](net::IncomingConnection incoming) { route(std::move(incoming)); },
@@ -76,6 +77,8 @@ void LocalMember::route(net::IncomingConnection incoming) {
   const uint64_t epoch = incoming.hello().epoch;
   if (incoming.hello().purpose == net::Purpose::kWatch) {
     plane_.heartbeatSender.adopt(std::move(incoming).accept(), key_);
+  } else if (incoming.hello().purpose == net::Purpose::kStatus) {
+    statusServer().answer(std::move(incoming));
   } else if (incoming.hello().purpose == net::Purpose::kJoin) {
     onJoiner_ ? onJoiner_(std::move(incoming))
               : std::move(incoming).refuse(net::HandshakeStatus::kFormed);

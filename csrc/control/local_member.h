@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "control/control_plane.h"
+#include "control/status_server.h"
 #include "membership/gossip.h"
 
 namespace multiworld::control {
@@ -70,6 +71,8 @@ class LocalMember {
     return {purpose, world_, epoch, info_.id, to};
   }
 
+  StatusServer& statusServer() const { return *registrations_.statusServer; }
+
   Observer* observer() const { return observer_; }
   Subscription observe(Observer& observer);
 
@@ -83,6 +86,7 @@ class LocalMember {
   // What this member has registered with the control plane. Made and destroyed under the lock.
   struct Registrations {
     std::vector<std::shared_ptr<net::Listener::ListenSocket>> sockets;
+    std::unique_ptr<StatusServer> statusServer;
     Subscription withListener;
     Subscription withHeartbeatSender;
     std::vector<net::IncomingConnection> earlyLinks;  // For epochs that have not started.

@@ -37,6 +37,7 @@ void Session::start(Handlers handlers) {
       LinkConnector::Handlers{handlers_.onLink,
                               [this](const std::string& why) { fail(Cause::kAborted, rank_, why); },
                               [this](int peer, const std::string& why) { suspect(peer, why); }});
+  localMember_->statusServer().onStart(*this);
   if (Observer* observer = localMember_->observer()) observer->onStart(*this);
   watchNeighbours();
 }
@@ -107,6 +108,7 @@ void Session::leave(std::vector<Fd> unflushed) {
   const auto lock = plane_.loop.lock();
   for (Fd& socket : unflushed) plane_.closer.close(std::move(socket));
   if (!localMember_) return;
+  localMember_->statusServer().onLeave(*this);
   if (registrations_.published) {
     GossipUpdate update{.departed = {rank_}};
     Observer* observer = localMember_->observer();
@@ -201,6 +203,7 @@ void Session::onLoss(int peer, net::LossReason reason, const std::string& why) {
   const MemberInfo& info = view_.members[peer];
   gone_.insert(peer);
   changed_.notify_all();
+  localMember_->statusServer().onLoss(*this, peer, reason);
   if (Observer* observer = localMember_->observer()) observer->onLoss(*this, peer, reason);
   const auto failUnreachable = [&](Cause cause) {
     unreachable_.insert(peer);

@@ -7,11 +7,15 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "base/thread.h"
 #include "control/epoch_status.h"
 #include "control/link_connector.h"
 #include "control/local_member.h"
+#include "control/program_status.h"
+#include "control/wait_log.h"
 #include "membership/gossip.h"
 
 namespace multiworld::control {
@@ -24,10 +28,14 @@ namespace multiworld::control {
 // awaitNeighbours() waits for a peer.
 class Session {
  public:
+  // The sessions of an epoch's sub-worlds, each with the rank in that epoch of each of its members.
+  using Subsessions = std::vector<std::pair<const Session*, std::vector<int>>>;
+
   // The handlers run under the loop's lock, so they must not block or call the session.
   struct Handlers {
     std::function<void(LinkEnd)> onLink;
     std::function<void()> onStatusChange;  // The epoch was revoked, or a member left.
+    std::function<Subsessions()> subsessions{};
   };
 
   Session(std::shared_ptr<LocalMember> localMember, View view);
@@ -39,6 +47,11 @@ class Session {
   int rank() const { return rank_; }
   const EpochStatus& status() const { return status_; }
   Duration heartbeatTimeout() const { return heartbeatTimeout_; }
+
+  WaitLog& waits() { return waits_; }
+  const WaitLog& waits() const { return waits_; }
+  ProgramStatus& program() { return program_; }
+  const ProgramStatus& program() const { return program_; }
 
   void start(Handlers handlers);
 
@@ -63,6 +76,9 @@ class Session {
 
   // The caller holds the loop's lock.
   const GossipState& gossip() const { return gossip_; }
+  Subsessions subsessions() const {
+    return handlers_.subsessions ? handlers_.subsessions() : Subsessions();
+  }
 
   void openLink(int peer, Lane lane);
 
@@ -115,6 +131,8 @@ class Session {
   EpochStatus status_;
   std::atomic<uint64_t> called_ = 0;
   std::atomic<bool> superseded_ = false;
+  WaitLog waits_;
+  ProgramStatus program_;
 
   // Guarded by the loop's lock.
   std::shared_ptr<LocalMember> localMember_;  // Null once this member has left.

@@ -102,7 +102,12 @@ bool Engine::cancel(Operation& operation) {
 }
 
 bool Engine::wait(const OperationPtr& operation, Time until) {
-  return operation->done() || waitFor([&operation] { return operation->done(); }, until);
+  return operation->done() || waitFor([&operation] { return operation->done(); }, until, operation);
+}
+
+void Engine::expedite(Operation& operation) {
+  operation.isExpedited = true;
+  progress_.serveNow(id_);
 }
 
 bool Engine::waitAny(std::span<const OperationPtr> operations, Time until) {
@@ -216,7 +221,7 @@ void Engine::scheduleProgress() {
     progress_.serveSoon(id_);
 }
 
-bool Engine::waitFor(const auto& isDone, Time until) {
+bool Engine::waitFor(const auto& isDone, Time until, const OperationPtr& awaited) {
   Lock lock = acquire();
   if (driven_) {
     ++followers_;
@@ -225,7 +230,7 @@ bool Engine::waitFor(const auto& isDone, Time until) {
   }
   if (!driven_ && !isDone()) {
     driven_ = true;
-    drive(lock, isDone, until);
+    drive(lock, isDone, until, awaited);
     driven_ = false;
     if (followers_ > 0) served_.notify_all();
     scheduleProgress();
@@ -233,7 +238,7 @@ bool Engine::waitFor(const auto& isDone, Time until) {
   return isDone();
 }
 
-void Engine::drive(Lock& lock, const auto& isDone, Time until) {
+void Engine::drive(Lock& lock, const auto& isDone, Time until, const OperationPtr& awaited) {
   for (;;) {
     if (ops_.links().needsPolling()) ops_.links().pollEvents();
     const bool moved = advance();
@@ -253,6 +258,7 @@ void Engine::drive(Lock& lock, const auto& isDone, Time until) {
       lock = acquire();
       yieldPolicy_.onYield(now, Clock::now());
     } else {
+      if (awaited) ops_.waits().onSleep(awaited, until);
       sleep(lock, std::min(until, ops_.nextDeadline()));
     }
     if (isDone()) return;

@@ -41,7 +41,7 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   bool cancel(Operation& operation) override;
   bool wait(const OperationPtr& operation, Time until) override;
   bool poll(const Operation& operation) override;
-  void expedite(Operation& /*operation*/) override { progress_.serveNow(id_); }
+  void expedite(Operation& operation) override;
   std::vector<OperationPtr> pending() override;
   void flush(Time since) override;
   void onStatusChange() override;
@@ -82,8 +82,8 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   void yieldLock(Lock& lock);
   bool advance();
   void advanceAndWake();
-  void drive(Lock& lock, const auto& isDone, Time until);
-  bool waitFor(const auto& isDone, Time until);
+  void drive(Lock& lock, const auto& isDone, Time until, const OperationPtr& awaited);
+  bool waitFor(const auto& isDone, Time until, const OperationPtr& awaited = nullptr);
   void sleep(Lock& lock, Time until);
   void scheduleProgress();
 

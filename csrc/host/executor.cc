@@ -37,10 +37,14 @@ size_t reduceFromLink(Link& link, const collectives::Receive& receive, size_t do
   return (at - first) * spec.incomingSize;
 }
 
+std::string describeCall(const collectives::Signature& signature, uint64_t number) {
+  return concat(signature.describe(), " as collective ", number);
+}
+
 }  // namespace
 
 std::string CollectiveOp::describe() const {
-  return concat(signature.describe(), " as collective ", hostSequence);
+  return describeCall(signature, hostSequence);
 }
 
 bool Executor::advance() {
@@ -55,6 +59,7 @@ bool Executor::advance() {
     for (size_t i = 0; i < open.receives.size(); ++i) moved |= receive(open, i);
     moved |= open.copy();
   }
+  if (moved) waits_.onProgress();
   if (!endSteps()) return moved;
   beginSteps();
   return true;
@@ -87,8 +92,10 @@ void Executor::begin(const collectives::Step& step) {
   open.receives.clear();
   for (const auto& send : step.sends) {
     const size_t bytes = send.data.size();
-    open.sends.push_back(
-        {send.peer, bytes, {collective.signature, collective.hostSequence, bytes}});
+    const uint64_t number = collective.hostSequence;
+    const Header header{collective.signature, static_cast<uint32_t>(number),
+                        waits_.delayFor(send.peer, number), bytes};
+    open.sends.push_back({send.peer, bytes, header});
   }
   for (const auto& receive : step.receives) open.receives.push_back({receive.peer, receive.bytes});
   open.copied = step.copyFrom.data() == step.copyTo ? step.copyFrom.size() : 0;
@@ -132,6 +139,7 @@ bool Executor::receive(OpenStep& open, size_t index) {
     transfer.moved += transfer.link->read(bytesOf(transfer.header).subspan(transfer.moved));
     if (transfer.moved < sizeof(Header)) return transfer.moved > before;
     check(transfer);
+    waits_.onHeader(transfer.peer, transfer.header.delay);
   }
   const collectives::Receive& receive = open.step.receives[index];
   const size_t done = transfer.bodyMoved();
@@ -160,11 +168,12 @@ size_t Executor::OpenStep::receivable(size_t index) const {
 void Executor::check(const StepIo& transfer) const {
   const CollectiveOp& own = *queue_.front();
   const Header& theirs = transfer.header;
-  if (theirs.number != own.hostSequence)
+  if (theirs.number != static_cast<uint32_t>(own.hostSequence)) {
     throwCorrupt(transfer.peer, "a collective is out of order");
+  }
   if (theirs.signature != own.signature) {
     throwMismatch(rank_, own.describe(), transfer.peer,
-                  concat(theirs.signature.describe(), " as collective ", theirs.number));
+                  describeCall(theirs.signature, own.hostSequence));
   }
   if (theirs.bytes != transfer.bytes) {
     const size_t element = sizeOf(own.call.dtype);
@@ -207,6 +216,23 @@ std::vector<int> Executor::awaited() const {
     }
   }
   return {peers.begin(), peers.end()};
+}
+
+// A peer whose message has not begun is late. The others may only be waiting for room or for it.
+void Executor::reportWait() {
+  if (open_ == 0) return;
+  std::vector<int> late;
+  for (const StepIo& receive : steps_[0].receives) {
+    if (receive.moved < sizeof(Header)) late.push_back(receive.peer);
+  }
+  const bool forHeaders = !late.empty();
+  const CollectiveOp& collective = *queue_.front();
+  const uint64_t number = collective.hostSequence;
+  waits_.onBlocked(
+      {control::Wait::Kind::kCollective,
+       [signature = collective.signature, number] { return describeCall(signature, number); },
+       collective.sequence, forHeaders ? std::move(late) : awaited()},
+      number, forHeaders);
 }
 
 std::vector<int> Executor::disconnectedPeers() const {

@@ -9,6 +9,7 @@
 #include "base/operation.h"
 #include "collectives/algorithms.h"
 #include "host/link_set.h"
+#include "host/wait_tracker.h"
 
 namespace multiworld::host {
 
@@ -39,7 +40,8 @@ struct CollectiveOp : Operation {
 // the engine's lock.
 class Executor {
  public:
-  Executor(int rank, LinkSet& links) : rank_(rank), links_(links) {}
+  Executor(int rank, LinkSet& links, WaitTracker& waits)
+      : rank_(rank), links_(links), waits_(waits) {}
 
   void post(std::shared_ptr<CollectiveOp> collective) { queue_.push_back(std::move(collective)); }
 
@@ -52,6 +54,9 @@ class Executor {
   // The peers that the oldest open step waits for.
   std::vector<int> awaited() const;
 
+  // Tells the WaitTracker what the front collective waits for. Call it when nothing can move.
+  void reportWait();
+
   // Those of the awaited peers whose links have ended.
   std::vector<int> disconnectedPeers() const;
 
@@ -59,7 +64,8 @@ class Executor {
   // Precedes every message on the wire.
   struct Header {
     collectives::Signature signature;
-    uint64_t number = 0;
+    uint32_t number = 0;  // The low half of CollectiveOp::hostSequence.
+    Delay delay{};
     uint64_t bytes = 0;
   };
 
@@ -96,6 +102,7 @@ class Executor {
 
   const int rank_;
   LinkSet& links_;
+  WaitTracker& waits_;
   std::deque<std::shared_ptr<CollectiveOp>> queue_;
 
   // The first `open_` are the steps of queue_.front() that have begun and not ended, oldest first.

@@ -20,7 +20,7 @@ using transport::Message;
 PendingOps::PendingOps(control::Session& session)
     : session_(session),
       links_(session),
-      running_(std::make_unique<Running>(session.rank(), links_)) {}
+      running_(std::make_unique<Running>(session.rank(), links_, waits_)) {}
 
 void PendingOps::guarded(const auto& action) {
   if (!running_) return;
@@ -57,12 +57,16 @@ void PendingOps::post(const std::shared_ptr<CollectiveOp>& collective) {
   collective->hostSequence = ++collectives_;
   collective->sequence = session_.nextSequence();
   recorder_.add(collective);
+  session_.waits().onCall();
   guarded([&] { running_->executor.post(collective); });
 }
 
 void PendingOps::post(const transport::MessagePtr& message) {
   if (!admit(message)) return;
-  if (message->tag >= transport::kLowestUserTag) recorder_.add(message);
+  if (message->tag >= transport::kLowestUserTag) {
+    recorder_.add(message);
+    session_.waits().onCall();
+  }
   guarded([&] {
     const int peer = message->peer;
     if (message->outgoing && session_.status().hasLeft(peer)) throwLeft({peer}, session_.rank());
@@ -95,7 +99,9 @@ void PendingOps::applyControlEvents() {
 
 bool PendingOps::advanceBoth() {
   const bool moved = running_->executor.advance();
-  return running_->endpoint.advance() || moved;
+  const bool transfersMoved = running_->endpoint.advance();
+  waits_.checkTransfers(transfersMoved);
+  return moved || transfersMoved;
 }
 
 bool PendingOps::advance() {
@@ -111,6 +117,8 @@ std::shared_ptr<Poller> PendingOps::prepareSleep() {
     running_->endpoint.requestWakeup();
     if (advanceBoth()) return;
     checkEndedLinks();
+    running_->executor.reportWait();
+    waits_.findBackgroundWait(pending_);
     poller = links_.poller();
   });
   return poller;
@@ -190,6 +198,7 @@ void PendingOps::end() {
   for (const auto& operation : std::exchange(pending_, {})) {
     if (!operation->done()) operation->finish(error);
   }
+  runLogged([this] { waits_.onEnd(); });  // It allocates, and this must not throw.
 }
 
 }  // namespace multiworld::host

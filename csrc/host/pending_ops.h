@@ -51,13 +51,15 @@ class PendingOps {
 
   bool ended() const { return !running_; }
   LinkSet& links() { return links_; }
+  WaitTracker& waits() { return waits_; }
   FlightRecorder& recorder() { return recorder_; }  // It has its own lock.
   bool isUnused() const { return sweepAt_ == 0 && !links_.hasPoller(); }
   const std::vector<OperationPtr>& pending() const { return pending_; }
 
  private:
   struct Running {
-    Running(int rank, LinkSet& links) : endpoint(rank), executor(rank, links) {}
+    Running(int rank, LinkSet& links, WaitTracker& waits)
+        : endpoint(rank), executor(rank, links, waits) {}
 
     transport::P2pEndpoint endpoint;
     Executor executor;
@@ -73,6 +75,7 @@ class PendingOps {
   control::Session& session_;
   FlightRecorder recorder_;
   LinkSet links_;
+  WaitTracker waits_{session_};
   std::unique_ptr<Running> running_;   // Null once the epoch has ended here.
   std::vector<OperationPtr> pending_;  // Finished ones are swept out now and then.
   size_t sweepAt_ = 0;

@@ -46,6 +46,7 @@ OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) 
     task->sequence = context_->session->nextSequence();
   }
   if (!context_->hasEnded()) context_->host->recorder().add(task);
+  context_->session->waits().onCall();
   verifier_.add(task);
   if (!reserved) router_.add(task);
   lock.unlock();

@@ -39,6 +39,7 @@ void Verifier::advance(bool blocking) {
   try {
     announceIncoming();
     completeVerified(minOverRanks(checkLocally()));
+    showOldest();
     checkDeadlines();
   } catch (const Fault& fault) {
     session_.revoke(fault.failure);
@@ -52,6 +53,7 @@ void Verifier::advance(bool blocking) {
     check.task->onResult(std::make_exception_ptr(*ending));
     return true;
   });
+  waits_.onEnd();
 }
 
 bool Verifier::awaitMessage(const TaskPtr& task, Time until) {
@@ -74,7 +76,7 @@ void Verifier::announceIncoming() {
   incoming_.erase(incoming_.begin(), end);
   lock.unlock();
   for (const TaskPtr& task : tasks) {
-    PendingCheck& check = checks_.emplace_back(PendingCheck{task});
+    PendingCheck& check = checks_.emplace_back(PendingCheck{task, Clock::now()});
     if (session_.status().ended()) continue;
     for (size_t index = 0; index < task->requests.size(); ++index) {
       std::visit([&](const auto& each) { announce(check, index, each); }, task->requests[index]);
@@ -113,7 +115,7 @@ void Verifier::announce(PendingCheck& check, size_t index, const Transfer& trans
   check.comparisons.push_back(
       {index, own, SignatureMessage::expect(host_, peer, sends ? Topic::kReceive : Topic::kSend)});
   check.acks.push_back(
-      CountMessage::expect(host_, peer, sends ? Topic::kReceiveAck : Topic::kSendAck));
+      AckMessage::expect(host_, peer, sends ? Topic::kReceiveAck : Topic::kSendAck));
 }
 
 // A poll reads from every link, so once one has not found its message, the rest of this advance()
@@ -181,8 +183,8 @@ void Verifier::acknowledge(PendingCheck& check, std::set<Transfer::Direction>& b
   });
   task.forEachTransfer([&](const Transfer& transfer, size_t /*index*/) {
     if (check.acknowledged) {
-      CountMessage::send(host_, transfer.peer,
-                         transfer.outgoing ? Topic::kSendAck : Topic::kReceiveAck, {0});
+      AckMessage::send(host_, transfer.peer,
+                       transfer.outgoing ? Topic::kSendAck : Topic::kReceiveAck, {0});
     } else {
       blocked.insert(transfer.direction());
     }
@@ -197,7 +199,12 @@ uint64_t Verifier::checkLocally() {
   bool allVerified = true;
   for (PendingCheck& check : checks_) {
     Task& task = *check.task;
-    std::erase_if(check.comparisons, [&](const Comparison& each) { return compare(task, each); });
+    std::erase_if(check.comparisons, [&](const Comparison& each) {
+      if (!compare(task, each)) return false;
+      const bool isTransfer = std::holds_alternative<Transfer>(task.requests[each.index]);
+      waits_.onSignature(task, check.since, each.theirs->peer, isTransfer, check.lastCollective);
+      return true;
+    });
     if (check.comparisons.empty()) task.committed = true;
     allSummed = allSummed && reduceSums(check);
     acknowledge(check, blocked);
@@ -213,14 +220,17 @@ uint64_t Verifier::checkLocally() {
 uint64_t Verifier::minOverRanks(uint64_t count) {
   for (Round& round : rounds_) {
     if (count > round.sentCount) {
-      CountMessage::send(host_, round.to, Topic::kVerifiedCount, {round.sentCount = count});
+      round.sentCount = count;
+      CountMessage::send(host_, round.to, Topic::kVerifiedCount, {Count{count, waits_.lateness()}});
     }
     while (round.receivedCount < numCollectives_) {
       if (!round.message) {
         round.message = CountMessage::expect(host_, round.from, Topic::kVerifiedCount);
       }
       if (!hasArrived(round.message)) break;
-      round.receivedCount = std::exchange(round.message, nullptr)->body();
+      const Count received = std::exchange(round.message, nullptr)->body();
+      round.receivedCount = received.verified;
+      waits_.merge(received.lateness);
     }
     count = std::min(count, round.receivedCount);
   }
@@ -228,15 +238,27 @@ uint64_t Verifier::minOverRanks(uint64_t count) {
 }
 
 void Verifier::completeVerified(uint64_t confirmed) {
-  const auto arrived = [this](const CountMessage::Ptr& ack) { return hasArrived(ack); };
+  const auto arrived = [this](const AckMessage::Ptr& ack) { return hasArrived(ack); };
   std::erase_if(checks_, [&](const PendingCheck& check) {
     if (!check.acknowledged || !check.comparisons.empty()) return false;
     if (check.task->collectiveCount > 0 && check.lastCollective > confirmed) return false;
     if (!std::ranges::all_of(check.acks, arrived)) return false;
+    if (check.task->collectiveCount > 0)
+      waits_.onCollectivesDone(check.lastCollective, check.since);
     --numPending_;
     check.task->onResult(nullptr);
     return true;
   });
+}
+
+// A receive that was posted ahead holds nobody up until the program waits for it.
+void Verifier::showOldest() {
+  if (session_.status().ended()) return;
+  const auto oldest = std::ranges::find_if(checks_, [](const PendingCheck& check) {
+    return check.task->collectiveCount > 0 || check.task->committed;
+  });
+  oldest == checks_.end() ? waits_.setOldest(nullptr, {})
+                          : waits_.setOldest(oldest->task.get(), oldest->since);
 }
 
 void Verifier::checkDeadlines() {

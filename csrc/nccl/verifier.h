@@ -10,6 +10,7 @@
 #include "nccl/context.h"
 #include "nccl/control_message.h"
 #include "nccl/split_sum.h"
+#include "nccl/wait_tracker.h"
 
 namespace multiworld::nccl {
 
@@ -48,7 +49,13 @@ class Verifier {
   bool hasLostResults() const { return hasLostResults_; }
 
  private:
-  using CountMessage = ControlMessage<uint64_t>;
+  struct Count {
+    uint64_t verified = 0;
+    Lateness lateness;
+  };
+
+  using CountMessage = ControlMessage<Count>;
+  using AckMessage = ControlMessage<uint64_t>;
 
   struct Comparison {
     size_t index;
@@ -64,11 +71,12 @@ class Verifier {
 
   struct PendingCheck {
     TaskPtr task;
+    Time since;
     uint64_t lastCollective = 0;  // The value of numCollectives_ after this task.
     bool acknowledged = false;
     std::vector<Comparison> comparisons{};
     std::list<PartialSum> sums{};
-    std::vector<CountMessage::Ptr> acks{};
+    std::vector<AckMessage::Ptr> acks{};
   };
 
   // One round of the dissemination, with the latest count sent and received.
@@ -90,6 +98,7 @@ class Verifier {
   uint64_t checkLocally();
   uint64_t minOverRanks(uint64_t count);
   void completeVerified(uint64_t confirmed);
+  void showOldest();
   void checkDeadlines();
   void reportTimeout(const Task& task);
 
@@ -108,6 +117,7 @@ class Verifier {
   uint64_t numCollectives_ = 0;
   uint64_t verified_ = 0;  // How many collectives have completed and matched on this rank.
   Time nextDeadline_ = kNever;
+  WaitTracker waits_{session_};
 
   // The number of collectives by kind and root, read for those that use ncclSend and ncclRecv.
   std::map<std::pair<collectives::Kind, int>, uint64_t> p2pCollectives_;

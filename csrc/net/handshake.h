@@ -37,7 +37,7 @@ inline constexpr size_t kHandshakeFrameLimit = 1024;
 using Key = Digest;
 Key keyFor(std::string_view secret);
 
-enum class Purpose : uint8_t { kJoin, kWatch, kLink, kCount };
+enum class Purpose : uint8_t { kJoin, kWatch, kLink, kStatus, kCount };
 
 struct Hello {
   Purpose purpose{};

@@ -98,16 +98,28 @@ void bindEpoch(py::module_& module) {
       .def("error", errorOrNone<&Epoch::revokeError>)
       .def("ending", errorOrNone<&Epoch::endError>)
       .def("abort", &Epoch::abort, WithoutGil())
+      .def_property_readonly(
+          "is_broken", [](const Epoch& epoch) { return epoch.status().revokeError() != nullptr; })
+      .def_property_readonly("step",
+                             [](const Epoch& epoch) { return epoch.session().program().step(); })
+      .def("set_step",
+           [](const Epoch& epoch, int64_t step) { epoch.session().program().setStep(step); })
+      .def("set_busy",
+           [](const Epoch& epoch, bool isBusy) { epoch.session().program().setBusy(isBusy); })
       .def("stats", [](const Epoch& epoch) {
         std::optional<ReleasedGil> released(std::in_place);
         const host::Stats stats = epoch.host().stats();
+        std::map<int, double> waitedFor;
+        for (const auto& [rank, total] : epoch.session().waits().totals()) {
+          waitedFor[rank] = std::chrono::duration<double>(total).count();
+        }
         released.reset();
-        return py::dict(py::arg("operations") = stats.operations,
-                        py::arg("collectives") = stats.collectives,
-                        py::arg("bytes_sent") = stats.traffic.bytesSent,
-                        py::arg("bytes_received") = stats.traffic.bytesReceived,
-                        py::arg("transports") = stats.traffic.transports,
-                        py::arg("recent_operations") = stats.recent);
+        return py::dict(
+            py::arg("operations") = stats.operations, py::arg("collectives") = stats.collectives,
+            py::arg("bytes_sent") = stats.traffic.bytesSent,
+            py::arg("bytes_received") = stats.traffic.bytesReceived,
+            py::arg("transports") = stats.traffic.transports, py::arg("waited_for") = waitedFor,
+            py::arg("recent_operations") = stats.recent);
       });
 }
 

@@ -27,6 +27,7 @@ void bindHooks(py::module_& module);
 void bindWorlds(py::module_& module);
 void bindBackend(py::module_& module);
 void bindStores(py::module_& module);
+void bindStatus(py::module_& module);
 void bindExtensions(py::module_& module);
 void bindAsyncio(py::module_& module);
 

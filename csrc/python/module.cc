@@ -6,6 +6,7 @@ PYBIND11_MODULE(_C, module) {
   multiworld::python::bindWorlds(module);
   multiworld::python::bindBackend(module);
   multiworld::python::bindStores(module);
+  multiworld::python::bindStatus(module);
   multiworld::python::bindExtensions(module);
   multiworld::python::bindAsyncio(module);
 }

@@ -20,7 +20,8 @@ Epoch::Epoch(Runtime& runtime, std::shared_ptr<control::LocalMember> localMember
                        propagateFailure();
                        std::exchange(onRevoked, nullptr)(error);
                      }
-                   }});
+                   },
+                   [this] { return subsessions(); }});
 }
 
 Epoch::~Epoch() {
@@ -82,6 +83,18 @@ void Epoch::coupleWith(Epoch& subworld, const std::vector<int>& ranks) {
   }
   propagateFailure();
   subworld.propagateFailure();
+}
+
+// Needs the control loop's lock. A sub-world is coupled with its parent too, which is left out.
+control::Session::Subsessions Epoch::subsessions() const {
+  control::Session::Subsessions found;
+  for (const auto& [other, ranks] : coupled_) {
+    if (std::cmp_not_equal(ranks.size(), other->size())) continue;
+    std::vector<int> ranksHere(ranks.size());
+    for (const auto& [here, there] : ranks) ranksHere.at(there) = here;
+    found.emplace_back(other->session_.get(), std::move(ranksHere));
+  }
+  return found;
 }
 
 // Needs the control loop's lock. A culprit that is no member of the other world appears only in the

@@ -82,6 +82,7 @@ class Epoch {
 
  private:
   Error forProgram(Error error) const;
+  control::Session::Subsessions subsessions() const;
   void propagateFailure() const;
   void notifyDeviceEngine() const;
 

@@ -82,8 +82,14 @@ void World::changeMembers(const std::function<void()>& change) {
 
 void World::runRegroupRounds(Duration timeout, const Interrupt& interrupt) {
   for (int round = 1;; ++round) {
+    const std::shared_ptr<Epoch> current = epoch();
+    control::WaitLog& waits = current->session().waits();
+    waits.show({.kind = control::Wait::Kind::kRegroup,
+                .describe = [] { return "regroup()"; },
+                .since = Clock::now()});
+    const Subscription clear([&waits] { waits.clear(control::Wait::Kind::kRegroup); });
     const ViewPtr view =
-        membership_->regroup(epoch()->view().epoch, deadlineIn(timeout), interrupt);
+        membership_->regroup(current->view().epoch, deadlineIn(timeout), interrupt);
     const auto failure = view ? startAndConnectEpoch(*view, std::nullopt, interrupt) : std::nullopt;
     if (!failure) return;
     if (round == kMaxRounds) {

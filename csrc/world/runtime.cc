@@ -65,6 +65,7 @@ void Runtime::leaveAll() {
 
   const Time start = Clock::now();
   for (const auto& world : worlds) world->leave(start);
+  for (const auto& world : worlds) world->releaseRecord();
   auto loopLock = plane.loop.lock();
   plane.closer.await(loopLock, deadlineIn(kExitTimeout));
   loopLock.unlock();

@@ -32,8 +32,8 @@ class Runtime {
   void add(std::shared_ptr<World> world);
   void remove(const std::shared_ptr<World>& world);
 
-  // Leaves every world in good order, without touching a store. This runs automatically when the
-  // process exits with status 0. The peers see any other exit as a failure.
+  // Leaves every world in good order. This runs automatically when the process exits with status 0.
+  // The peers see any other exit as a failure.
   void leaveAll();
 
   // Waits briefly for destroyed worlds to remove their records. Stale records do no harm.

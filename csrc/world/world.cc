@@ -241,6 +241,13 @@ void World::leave(Time since) {
   epoch()->leave(since);
 }
 
+void World::releaseRecord() {
+  const std::shared_ptr<Epoch> last = epoch();
+  const bool isBroken = last->status().revokeError() != nullptr;
+  if (!membership_ || isBroken || last->view().config.arbiter != Arbiter::kStore) return;
+  membership_->close(true);  // The runtime waits for all worlds together.
+}
+
 void World::destroy() {  // NOLINT(misc-no-recursion)
   if (runtime_.isInherited()) return;
   const auto self = shared_from_this();

@@ -88,6 +88,10 @@ class World : public std::enable_shared_from_this<World> {
   // when the member decided to leave: the flush's timeouts count from then.
   void leave(Time since);
 
+  // For a process that exits after leave(). The last member of a healthy world starts to remove its
+  // record, so that the world does not look dead. Only a store arbiter is sure to outlive the job.
+  void releaseRecord();
+
   // Leaves in good order and frees everything. Needs no peer's help, and may be repeated.
   void destroy();
   bool destroyed() const { return destroyed_; }

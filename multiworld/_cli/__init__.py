@@ -24,6 +24,9 @@ def make_parser() -> argparse.ArgumentParser:
         "store", metavar="STORE", help="HOST:PORT, file:///path, env:// or etcd://HOST:PORT/PREFIX"
     )
     status.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    status.add_argument(
+        "--live", action="store_true", help="ask the members; uses MULTIWORLD_SECRET"
+    )
     add_arguments(
         commands.add_parser("bench", help="measure this backend beside Gloo, MPI and NCCL")
     )
@@ -65,5 +68,5 @@ def _run(arguments: argparse.Namespace) -> int:
     else:
         from multiworld._cli.status import show
 
-        show(arguments.store, arguments.json)
+        show(arguments.store, arguments.json, arguments.live)
     return 0

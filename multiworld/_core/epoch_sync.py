@@ -51,7 +51,7 @@ def sync_epoch(world: WorldState) -> None:
         world.is_syncing = True
         try:
             _renumber(world, before, after)
-            world.synced_epoch = after
+            world.earlier_epochs, world.synced_epoch = world.earlier_epochs.plus(before), after
         except (RuntimeError, ValueError):
             if not world.core.destroyed:  # Otherwise torch has dropped the group meanwhile.
                 raise

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from multiworld._c10d.groups import Backend, Group, OwnGroup
 from multiworld._core.joining import JoinArguments
+from multiworld._core.totals import Totals
 from multiworld._options import Settings
 
 
@@ -36,6 +37,7 @@ class WorldState:
         self.synced_epoch = self.core.epoch
         self.sync_lock = threading.RLock()
         self.is_syncing = False
+        self.earlier_epochs = Totals({}, {})  # The sum of those before `synced_epoch`.
         self.renumberings = 0  # How many regroups have changed the size or a survivor's rank.
         self.reorderings = 0  # How many regroups have changed a survivor's rank.
         # Setting this to False saves each regroup a search of the heap for sharded objects.

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import multiworld as mw
 from multiworld._c10d.private.training.rollback import BufferSnapshot, reset_scaler
 from multiworld._checks import Seconds, large_integer
+from multiworld._reporter import Reporter
 from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._batches import Batches, Loop
 from multiworld.training._checkpoints import Checkpoints
@@ -94,6 +95,7 @@ class Replicas:
         self._attempt = Attempt(world)
         self._progress = Progress(*parts, self._attempt, self._upkeep)
         self._stats = self._progress.stats
+        self._reporter = Reporter(world, self._stats.as_dict)
         progress = weakref.proxy(self._progress)  # A cycle would keep the state's memory.
         self._state.stream.step = lambda: progress.step
         self._buffers = BufferSnapshot(())
@@ -227,7 +229,7 @@ class Replicas:
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
         """Marks long work of this process, which `step_timeout` does not count."""
-        with self._watchdog.paused(), self._stats.not_working():
+        with self._watchdog.paused(), self._stats.not_working(), self._reporter.busy():
             yield
 
     def stats(self) -> dict[str, Any]:
@@ -334,6 +336,7 @@ class Replicas:
         progress = self._progress
         with self._stats.not_working():
             while not self._drain.has_left:
+                self._reporter.set_step(self.step)
                 if not progress.is_finished:
                     self._quorum.check_membership()
                 if self._quorum.needs_sync:

@@ -46,7 +46,7 @@ const auto kSampleView = std::make_shared<const View>(
 TEST(Formats, EnumsKeepTheirNumbers) {
   {
     using enum net::Purpose;
-    EXPECT_TRUE(countFromZero(kJoin, kWatch, kLink));
+    EXPECT_TRUE(countFromZero(kJoin, kWatch, kLink, kStatus));
   }
   {
     using enum HandshakeStatus;

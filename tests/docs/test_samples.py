@@ -1,6 +1,7 @@
 """Runs every Python sample of the manual as it stands, and checks what it says it does."""
 
 import contextlib
+import http.client
 import io
 import itertools
 import logging
@@ -127,6 +128,17 @@ def test_the_last_operations(cluster, sample):
     for rank, (error, last) in enumerate(cluster.run_world(main, 2)):
         assert "but rank 1 called" in error
         assert re.fullmatch(rf"all_reduce\(float32\[{1 + rank}\].*: failed", last)
+
+
+@runs("monitoring.md", "Collector")
+def test_serving_metrics(cluster, sample):
+    def main(world):
+        sample.run()
+        with contextlib.closing(http.client.HTTPConnection(sample.address)) as client:
+            client.request("GET", "/metrics")
+            return client.getresponse().read().decode()
+
+    assert 'multiworld_size{world="test"} 1.0' in cluster.run_world(main, 1)[0]
 
 
 @runs("membership.md", "join_world")

@@ -15,6 +15,7 @@ LAYERS = [
     *("_build", "_C", "_extension"),
     *("_c10d.private", "_c10d", "_core", "_etcd", "_mesh", "_codec"),
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
+    *("_reporter", "_collector", "metrics"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),
     *("serving", "training", "_bench", "_launcher", "_cli", "__main__"),
 ]
@@ -24,6 +25,7 @@ LAYERS = [
 SHARED = (
     *("_checks", "_options", "_extension", "_c10d.private", "_core.subworlds"),
     *("_codec", "_world.wrap", "_aio.join", "_notices", "_signals", "_core.spares"),
+    "_reporter",
 )
 
 

@@ -16,6 +16,7 @@ IDLE = {
     "bytes_sent": 0,
     "bytes_received": 0,
     "transports": {},
+    "waited_for": {},
     "recent_operations": [],
 }
 
