@@ -20,6 +20,7 @@ from multiworld.training._device import gpu_of, mark_end_of_attempt
 from multiworld.training._position import SAME_DATA
 from multiworld.training._quorum import Quorum
 from multiworld.training._shards import Shards
+from multiworld.training._spares import is_unhealed_spare, mark_healed
 from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
 from multiworld.training._stats import Stats
@@ -111,12 +112,13 @@ class Progress:
                 with leaving_on_error(self._world):
                     fingerprint = self._shards.max([self._state.fingerprint()])[0]
                 # A spare joins a run that is under way, and must not start it again from nothing.
-                if self._shards.max([self._world._core.was_spare and self.step == 0])[0]:
+                if self._shards.max([is_unhealed_spare(self._world) and self.step == 0])[0]:
                     self.sync_state = SyncState.STALE
             own = functools.partial(self._own_status, False, fingerprint)
             while not self._act_on(quorum.exchange_status(own)):
                 pass
         if not self._upkeep.drain.has_left:
+            mark_healed(self._world)
             self.trained = self._state.trained_parameters()
             self._attempt.reset()
             quorum.finish_sync()

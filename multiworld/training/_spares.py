@@ -1,4 +1,4 @@
-"""Ends the deadlock of two spare replicas that have each been admitted to only some worlds."""
+"""What a replica that was a spare needs between its admission and its first step."""
 
 import logging
 import threading
@@ -13,13 +13,25 @@ from multiworld.training._shards import world_or_none
 # The least time between two checks, in seconds. It grows, since a start-up may take minutes.
 _CHECK_PERIOD = 0.5
 
+_HEALED = "healed"  # The key of a world's attachment.
+
 _log = logging.getLogger("multiworld.training")
 
 
-class AdmissionWatch:
-    """Leaves the world if this process's replica must give way to another.
+def is_unhealed_spare(world: mw.World) -> bool:
+    """Once healed, a spare is a member like any other, and may start a later run of its world."""
+    return world._core.was_spare and _HEALED not in world._state.attachments
 
-    It checks in the background, since the program may be blocked in any collective of its replica.
+
+def mark_healed(world: mw.World) -> None:
+    world._state.attachments[_HEALED] = True
+
+
+class AdmissionWatch:
+    """Ends the deadlock of two spare replicas that have each been admitted to only some worlds.
+
+    It leaves the world if this process's replica must give way to the other. It checks in the
+    background, since the program may be blocked in any collective of its replica.
     """
 
     def __init__(self, world: mw.World) -> None:
@@ -56,6 +68,8 @@ class AdmissionWatch:
                 findings = findings + 1 if must_give_way(world._state, store) else 0
             except (OSError, ValueError, RuntimeError):  # The store may come back.
                 store, findings = None, 0
+        if self._is_over.is_set():  # The replica became complete while the store was being read.
+            return
         reason = (
             f"this replica has left world {world.name!r} and gives way to another, since each of"
             " the two had processes that were members and others that were still spares"

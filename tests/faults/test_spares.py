@@ -1,5 +1,6 @@
 """Worlds with a `max_size`, and the spares that wait for a place in them."""
 
+import functools
 import logging
 import os
 import signal
@@ -47,25 +48,40 @@ class FullWorld:
 
     def add_spare(self, function=gather_pids, **options):
         """Returns once the spare is in the record. It runs `function(world)` when admitted."""
-        self.labels.append(label := f"s{len(self.labels)}")
-        spare = self.cluster.start(lambda: function(self.join(label, **options)))
+        label = f"s{len(self.labels)}"
+        self.labels.append(label)
+        spare = self._start_spare(lambda join: function(join()), label, options)
         until(lambda: label in spare_labels(self.store))
         return spare
 
     def add_failing_spare(self, **options):
-        """Like `add_spare`. The result is the message of the spare's JoinError."""
-        logged = Flags()
+        """The result is the message of the spare's JoinError."""
 
-        def spare():
-            logger = logging.getLogger("multiworld")
-            logger.setLevel(logging.INFO)
-            logger.addFilter(lambda line: "waits as a spare" in line.getMessage() and logged.set())
+        def fail(join):
             with pytest.raises(mw.JoinError) as caught:
-                self.join("failing", **options)
+                join()
             return str(caught.value)
 
-        started = self.cluster.start(spare)
-        logged.wait()
+        return self._start_spare(fail, "failing", options)
+
+    def _start_spare(self, main, label, options):
+        """Runs `main(join)`, and returns once the process has logged that it is a spare."""
+        is_spare = Flags()
+
+        def join():
+            logger = logging.getLogger("multiworld")
+            logger.setLevel(logging.INFO)
+            logger.addFilter(lambda line: "as a spare" in line.getMessage() and is_spare.set())
+            while True:
+                try:
+                    return self.join(label, **options)
+                except mw.JoinError as error:
+                    # On a stalled host, a short join_timeout can pass before a member answers.
+                    if is_spare.is_set() or "the join timed out" not in str(error):
+                        raise
+
+        started = self.cluster.start(main, join)
+        is_spare.wait()
         return started
 
 
@@ -111,15 +127,15 @@ def test_a_spare_outlasts_its_join_timeout_the_store_and_every_first_member(clus
             until(lambda: world.error or world.departed)
             world.regroup()
 
-    def spare(world, index):
+    def spare(index, world):
         joined.set(index)
         assert (world.epoch, world.size) == (index + 1, 3)
         return stay(world) if index < 2 else None
 
     full = FullWorld(cluster, store, stay, arbiter="majority")
-    spares = [full.add_spare(lambda world, i=i: spare(world, i), join_timeout=3) for i in range(3)]
+    spares = [full.add_spare(functools.partial(spare, i), join_timeout=0.5) for i in range(3)]
     full.go.set()
-    time.sleep(3.2)
+    time.sleep(0.7)
     cluster.store.kill()
     for index, member in enumerate(full.members):
         member.kill()
@@ -165,21 +181,71 @@ def test_a_member_that_leaves_makes_room_for_one_spare(cluster, store):
     assert results([full.members[1], first]) == [pids([full.members[1], first])] * 2
 
 
-@pytest.mark.parametrize("ending", ["leave", "die", "die with the store", "freeze"])
+@pytest.mark.parametrize("ending", ["leave", "die", "die with the store"])
 def test_a_spare_whose_world_ends_raises_and_founds_nothing(cluster, store, ending):
     """With an initial_size of 1, any other caller would found a world at once."""
-    timeouts = {"heartbeat_timeout": 1, "join_timeout": 4} if ending == "freeze" else {}
-    full = FullWorld(cluster, store, lambda w: freeze() if ending == "freeze" else w.destroy(), 1)
-    spare = full.add_failing_spare(**timeouts)
+    full = FullWorld(cluster, store, lambda world: world.destroy(), size=1)
+    spare = full.add_failing_spare()
     if ending == "die with the store":
         cluster.store.kill()
     full.members[0].kill() if ending.startswith("die") else full.go.set()
-    if ending == "freeze":
-        assert "none of its members has answered for 4 s" in spare.result()
-    else:
-        assert spare.result() == ENDED
+    assert spare.result() == ENDED
     if ending == "die":
         assert [each["label"] for each in status_of(store)["members"]] == ["m0"]
+
+
+def test_a_spare_whose_members_stay_silent_raises_after_its_join_timeout(cluster, store):
+    full = FullWorld(cluster, store, lambda world: freeze(), size=1)
+    spare = full.add_failing_spare(initial_size=None, heartbeat_timeout=0.5, join_timeout=1)
+    full.go.set()
+    assert "none of its members has answered for 1 s" in spare.result()
+
+
+@pytest.mark.parametrize("then", ["goes on", "ends"])
+def test_a_spare_that_is_evicted_during_its_admission_stays_a_spare(cluster, store, then):
+    """A signal handler blocks its call, while its control thread answers and is admitted."""
+    is_blocked, may_resume = Flags(), Flags()
+
+    def block(*_):
+        is_blocked.set()
+        may_resume.wait()
+
+    def fail_admission(world):
+        until(lambda: world.epoch > 0 and world.size == 2)
+        world.abort("the spare does not connect")
+
+    def admit_and_evict(world):
+        """Returns False if the regroup's short timeout has passed the spare over instead."""
+        until(lambda: world.waiting)
+        before = world.epoch
+        world.regroup(timeout=0.01)
+        return world.epoch == before + 2
+
+    def member(world):
+        if world.rank == 1:
+            return None
+        threading.Thread(target=fail_admission, args=[world]).start()
+        until(lambda: admit_and_evict(world))
+        assert world.size == 1
+        if then == "ends":
+            world.destroy()
+            return may_resume.set()
+        may_resume.set()
+        until(lambda: world.waiting)
+        world.regroup()
+        return gather_pids(world)
+
+    full = FullWorld(cluster, store, member, size=2)
+    previous = signal.signal(signal.SIGUSR1, block)  # For the process that is forked next.
+    try:
+        spare = full.add_spare() if then == "goes on" else full.add_failing_spare(initial_size=1)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    spare.signal(signal.SIGUSR1)
+    is_blocked.wait()
+    full.go.set()
+    survivors = [full.members[0], spare]
+    assert results(survivors) == ([None, ENDED] if then == "ends" else [pids(survivors)] * 2)
 
 
 def test_a_spare_that_was_frozen_finds_members_that_it_never_knew(cluster, store):

@@ -1,5 +1,6 @@
 """Replicas that wait as spares, with one process or several."""
 
+import itertools
 import os
 
 import pytest
@@ -7,10 +8,11 @@ import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._core.spares import spare_order
+from multiworld.training import _spares
 
 from harness import Flags, die, free_address, results, until
 from regrouping import spare_labels, status_of
-from training.runs import Net, assert_fault_free, ddp_replicas, join, snapshot, train
+from training.runs import Net, assert_fault_free, ddp_replicas, join, snapshot, solo_world, train
 from training.test_hsdp import sharded
 
 # A regroup waits a twentieth of this timeout for a spare, which a stalled test host needs.
@@ -73,6 +75,47 @@ def test_a_spare_whose_donors_die_first_does_not_start_the_run_again(cluster, st
         cluster.start(founder)
     formed.wait()
     cluster.start(spare).result()
+
+
+def test_a_spare_that_has_trained_can_start_a_second_run_alone(cluster, store):
+    def founder():
+        world = join(store, 2, max_size=2, **PATIENT)
+        if world.rank == 1:
+            until(lambda: spare_labels(store, "dp"))
+            die()
+        until(lambda: world.error)
+        train(*ddp_replicas(world), 1)
+
+    def spare():
+        world = join(store, **PATIENT)
+        train(*ddp_replicas(world), 1)
+        until(lambda: world.departed)
+        replicas, model = ddp_replicas(world)
+        train(replicas, model, 2)
+        return snapshot(replicas.state)
+
+    for _ in range(2):
+        cluster.start(founder)
+    assert_fault_free([cluster.start(spare).result()], 2)
+
+
+def test_a_replica_that_became_complete_during_the_last_check_stays(cluster, monkeypatch):
+    def main():
+        watch, checks = _spares.AdmissionWatch(world := solo_world()), itertools.count()
+
+        def must_give_way(*_):
+            if next(checks) == 1:
+                watch.stop()
+            return True
+
+        monkeypatch.setattr(_spares, "must_give_way", must_give_way)
+        monkeypatch.setattr(_spares, "_CHECK_PERIOD", 0)
+        watch._run(dist.HashStore(), None)
+        watch.raise_if_evicted()
+        dist.barrier(world.group)
+        return next(checks)
+
+    assert cluster.start(main).result() == 2
 
 
 class Hsdp:
