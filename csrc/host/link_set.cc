@@ -4,8 +4,8 @@
 
 #include "base/text.h"
 #include "base/timing.h"
-#include "io/seccomp.h"
 #include "transport/loop_link.h"
+#include "transport/transport.h"
 
 namespace multiworld::host {
 
@@ -14,7 +14,7 @@ Link* LinkSet::find(int peer, Lane lane) {
   if (isNew && peer == session_.rank()) {
     entry->second = std::make_unique<transport::LoopLink>();
   } else if (isNew) {
-    tryOptionalCalls();  // openLink() needs the result, and must not fork under its lock.
+    for (const transport::Transport* each : transport::registry()) each->prepareToOffer();
     session_.openLink(peer, lane);
   }
   return entry->second.get();

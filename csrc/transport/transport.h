@@ -51,6 +51,10 @@ class Transport {
     return nullptr;
   }
 
+  // Called on the thread that needs a link, before offer(). Unlike the other methods, it runs
+  // without the control loop's lock, and may be slow.
+  virtual void prepareToOffer() const {}
+
   // Sets up the dialer's end. Empty if this transport cannot link `rank` to `peer`.
   virtual std::optional<Offer> offer(const View& view, int rank, int peer) const = 0;
 

@@ -54,6 +54,11 @@ std::shared_ptr<net::Listener::ListenSocket> ShmTransport::listen(net::Listener&
   }
 }
 
+// offer() needs the result of this trial, which may fork.
+void ShmTransport::prepareToOffer() const {
+  tryOptionalCalls();
+}
+
 std::optional<Offer> ShmTransport::offer(const View& view, int rank, int peer) const {
   const MemberInfo& self = view.members[rank];
   const MemberInfo& other = view.members[peer];

@@ -18,6 +18,7 @@ class ShmTransport final : public Transport {
   std::string_view name() const override { return ShmLink::kKind; }
   std::shared_ptr<net::Listener::ListenSocket> listen(net::Listener& listener,
                                                       MemberInfo& self) const override;
+  void prepareToOffer() const override;
   std::optional<Offer> offer(const View& view, int rank, int peer) const override;
   LinkFactory accept(int peer, uint32_t code, const Fd& descriptor) const override;
 };
