@@ -4,15 +4,14 @@
 #include <emmintrin.h>
 #endif
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
 namespace multiworld::transport {
 namespace {
 
-// AMD's cores may be on different dies, and moving a cache line between dies is slower than going
-// through memory.
-bool hasDistantCaches() {
+bool isAmd() {
 #ifdef __x86_64__
   return __builtin_cpu_is("amd");
 #else
@@ -20,12 +19,23 @@ bool hasDistantCaches() {
 #endif
 }
 
-void copy(std::byte* to, ConstBytes piece, [[maybe_unused]] bool nonTemporal) {
+}  // namespace
+
+// Just above 2 KiB, glibc's memcpy changes from vector instructions to `rep movsb`. On AMD's Zen 3
+// that is slower, by four times if the destination's offset in its page is just after the source's.
+void copyCached(std::byte* to, ConstBytes piece) {
+  const size_t part = isAmd() ? 2 * kKiB : piece.size();
+  for (size_t done = 0; done < piece.size(); done += part) {
+    std::memcpy(to + done, piece.data() + done, std::min(part, piece.size() - done));
+  }
+}
+
+void copyNonTemporal(std::byte* to, ConstBytes piece) {
   size_t done = 0;
 #ifdef __SSE2__
   constexpr size_t kCacheLine = 64;
   constexpr size_t kPrefetchDistance = 2 * kKiB;
-  if (nonTemporal && piece.size() >= kCacheLine) {
+  if (piece.size() >= kCacheLine) {
     done = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
     std::memcpy(to, piece.data(), done);
     for (; done + kCacheLine <= piece.size(); done += kCacheLine) {
@@ -46,16 +56,6 @@ void copy(std::byte* to, ConstBytes piece, [[maybe_unused]] bool nonTemporal) {
   }
 #endif
   std::memcpy(to + done, piece.data() + done, piece.size() - done);
-}
-
-}  // namespace
-
-void copyToBuffer(std::byte* to, ConstBytes piece, size_t remaining) {
-  copy(to, piece, remaining > kCacheBypassBytes);
-}
-
-void copyToRing(std::byte* to, ConstBytes piece, size_t remaining) {
-  copy(to, piece, remaining > kMiB && hasDistantCaches());
 }
 
 }  // namespace multiworld::transport

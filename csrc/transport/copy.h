@@ -1,9 +1,6 @@
 #pragma once
 
-// Copies for long transfers that move in pieces. memcpy sees only one piece, so it loads every
-// cache line of the destination before overwriting it. These functions know how many bytes are
-// `remaining` in the transfer, this piece included, and use non-temporal stores where that is
-// faster.
+// Copies for transfers that move in pieces.
 
 #include "base/bytes.h"
 
@@ -12,10 +9,16 @@ namespace multiworld::transport {
 // Data that is followed by more than this will be evicted from the cache before anyone reads it.
 inline constexpr size_t kCacheBypassBytes = 4 * kMiB;
 
-// Copies into a caller's buffer.
-void copyToBuffer(std::byte* to, ConstBytes piece, size_t remaining);
+// Like memcpy, but at the same speed for any two addresses.
+void copyCached(std::byte* to, ConstBytes piece);
 
-// Copies into a ring during one-way traffic, when the ring's cache lines all belong to the reader.
-void copyToRing(std::byte* to, ConstBytes piece, size_t remaining);
+// Writes straight to memory, without first loading the cache lines of the destination.
+void copyNonTemporal(std::byte* to, ConstBytes piece);
+
+// Copies into a caller's buffer. memcpy would see only one piece, whereas this function knows how
+// many bytes are `remaining` in the transfer, this piece included.
+inline void copyToBuffer(std::byte* to, ConstBytes piece, size_t remaining) {
+  remaining > kCacheBypassBytes ? copyNonTemporal(to, piece) : copyCached(to, piece);
+}
 
 }  // namespace multiworld::transport

@@ -11,6 +11,7 @@
 #include "transport/copy.h"
 #include "transport/p2p_endpoint.h"
 #include "transport/shm/shm_transport.h"
+#include "transport/shm/store_policy.h"
 
 namespace multiworld::transport {
 namespace {
@@ -339,6 +340,40 @@ TEST(Ring, AnImpossiblePositionIsAFault) {
   for (const auto role : {RingSide::Role::kReader, RingSide::Role::kWriter}) {
     EXPECT_THROW(RingSide(role, header, pool, 0, 1).next(1), Fault);
   }
+}
+
+TEST(Copy, IsExactAtEveryOffsetNearAPage) {
+  std::mt19937 random(1);
+  const std::vector<std::byte> source = randomBytes(5 * kKiB + 3, random);
+  for (size_t distance = 8 * kKiB - 2; distance < 8 * kKiB + 40; ++distance) {
+    std::vector<std::byte> memory(16 * kKiB);
+    std::ranges::copy(source, memory.begin());
+    std::vector<std::byte> expected = memory;
+    std::ranges::copy(source, &expected[distance]);
+    copyCached(&memory[distance], std::span(memory).first(source.size()));
+    ASSERT_TRUE(memory == expected) << distance;
+  }
+}
+
+// Returns how many of 1,000 copies were non-temporal, given how long each kind takes.
+int nonTemporalCopies(StorePolicy& policy, Duration cached, Duration nonTemporal) {
+  int count = 0;
+  for (int copy = 0; copy < 1000; ++copy) {
+    const bool chosen = policy.nextIsNonTemporal();
+    policy.onCopy(chosen, 32 * kKiB, chosen ? nonTemporal : cached);
+    count += chosen ? 1 : 0;
+  }
+  return count;
+}
+
+TEST(StorePolicy, FollowsTheFasterKindOfStore) {
+  using std::chrono::microseconds;
+  StorePolicy policy;
+  EXPECT_LT(nonTemporalCopies(policy, microseconds(1), microseconds(2)), 10);
+  EXPECT_GT(nonTemporalCopies(policy, microseconds(6), microseconds(2)), 980);
+  EXPECT_LT(nonTemporalCopies(policy, microseconds(1), microseconds(2)), 140);
+  policy.onCopy(false, 32 * kKiB, std::chrono::seconds(1));  // The thread was preempted.
+  EXPECT_LT(nonTemporalCopies(policy, microseconds(1), microseconds(2)), 10);
 }
 
 TEST(Copy, IsExactAtAnyAlignmentAndLength) {

@@ -3,8 +3,6 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-#include <cstring>
-
 #include "io/socket.h"
 #include "transport/copy.h"
 
@@ -17,6 +15,9 @@ constexpr size_t kMaxBurst = 128 * kKiB;
 // Below this size, CMA's system call and the wait for the peer cost more than the copy they save.
 // Above kCacheBypassBytes, the ring's non-temporal copies are faster than the kernel's copy.
 constexpr size_t kMinCmaBytes = 48 * kKiB;
+
+// A shorter copy is too quick to time.
+constexpr size_t kMinTimedBytes = 4 * kKiB;
 
 struct Direction {
   RingHeader ring;
@@ -56,16 +57,16 @@ ShmLink::ShmLink(int peer, Fd socket, SharedMemory memory, bool isDialer)
 size_t ShmLink::write(ConstBytes head, ConstBytes body) {
   if (writeEnded_) return 0;
   // In two-way traffic, writes may run one ring ahead of reads, but never two.
-  const bool isOneWay = written_ - writtenAtLastRead_ > 2 * kRingSlots * out_.chunkSize();
+  const bool isOneWay = written_ - writtenAtLastSwap_ > 2 * kRingSlots * out_.chunkSize();
   size_t total = 0;
   while (!(head.empty() && body.empty())) {
     ConstBytes& part = head.empty() ? body : head;
     const Bytes room = out_.next(part.size());
     if (room.empty()) break;
-    if (isOneWay) {
-      copyToRing(room.data(), part.first(room.size()), part.size());
+    if (isOneWay && room.size() >= kMinTimedBytes) {
+      copyOneWay(room.data(), part.first(room.size()));
     } else {
-      std::memcpy(room.data(), part.data(), room.size());
+      copyCached(room.data(), part.first(room.size()));
     }
     out_.advance(room.size());
     part = part.subspan(room.size());
@@ -77,6 +78,13 @@ size_t ShmLink::write(ConstBytes head, ConstBytes body) {
   if (total > 0 && out_.offset() != 0) wakeIf(out_.publish());
   written_ += total;
   return total;
+}
+
+void ShmLink::copyOneWay(std::byte* to, ConstBytes piece) {
+  const bool nonTemporal = storePolicy_.nextIsNonTemporal();
+  const Time start = Clock::now();
+  nonTemporal ? copyNonTemporal(to, piece) : copyCached(to, piece);
+  storePolicy_.onCopy(nonTemporal, piece.size(), Clock::now() - start);
 }
 
 size_t ShmLink::writeZeroCopy(ConstBytes head, ConstBytes body) {
@@ -134,12 +142,12 @@ ConstBytes ShmLink::peek(size_t element) {
 }
 
 void ShmLink::consume(size_t count) {
-  writtenAtLastRead_ = written_;
   read_ += count;
   if (const size_t rest = in_.chunkSize() - in_.offset(); count >= rest) {
     in_.advance(rest);
     count -= rest;
     in_.swapChunkWith(out_);
+    writtenAtLastSwap_ = written_;
     wakeIf(in_.publish());
   }
   in_.advance(count);

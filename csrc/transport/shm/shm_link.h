@@ -6,6 +6,7 @@
 #include "transport/link.h"
 #include "transport/shm/cma.h"
 #include "transport/shm/ring.h"
+#include "transport/shm/store_policy.h"
 
 namespace multiworld::transport {
 
@@ -32,6 +33,7 @@ class ShmLink final : public Link {
   void onEvents(uint32_t events) override;
 
  private:
+  void copyOneWay(std::byte* to, ConstBytes piece);
   size_t readCma(Bytes into);
   void wakeIf(bool asleep);
 
@@ -40,7 +42,8 @@ class ShmLink final : public Link {
   RingSide in_;
   CmaSender cmaSender_;
   CmaReceiver cmaReceiver_;
-  uint64_t writtenAtLastRead_ = 0;
+  StorePolicy storePolicy_;
+  uint64_t writtenAtLastSwap_ = 0;
   std::array<std::byte, kMaxElementSize> splitElement_{};  // For peek() across two chunks.
 };
 
