@@ -51,6 +51,9 @@ using Blocks = std::span<const Bytes>;
 // Up to this size latency dominates, so schedules minimize steps. Above it they minimize bytes.
 inline constexpr size_t kSmallCollectiveBytes = 32 * kKiB;
 
+// The one-shot all_reduce needs a link between every two ranks, so it is kept to small teams.
+inline constexpr int kMaxOneShotRanks = 8;
+
 // The most scratch memory that a schedule holds, not counting schedules nested in it.
 inline constexpr size_t kScratchBytes = 4 * kMiB;
 
@@ -61,6 +64,7 @@ Schedule scheduleFor(const Call& call, Team team);
 // barrier() and allToAll() do, and two_level.h has the others.
 Schedule barrier(Team team);
 Schedule recursiveDoubling(Team team, Bytes data, Reducer reducer);
+Schedule oneShot(Team team, Bytes data, Reducer reducer);  // For 2 to kMaxOneShotRanks ranks.
 Schedule allReduce(Team team, Bytes data, Reducer reducer);
 Schedule allGather(Team team, ConstBytes input, Blocks outputs, bool zeroCopy = true);
 Schedule reduceScatter(Team team, Blocks inputs, Bytes output, Reducer reducer);

@@ -1,10 +1,18 @@
-// Small data uses recursive doubling, in log2(size) steps. Large data uses a reduce-scatter and an
-// all-gather, which move the fewest bytes. For two ranks, a single exchange is best at any size.
+// Small data uses recursive doubling, in log2(size) steps, or on one host a single step if it is
+// very small. Large data uses a reduce-scatter and an all-gather, which move the fewest bytes. For
+// two ranks, a single exchange is best at any size.
 
 #include "collectives/algorithms.h"
 
 namespace multiworld::collectives {
 namespace {
+
+// If a rank sends more than this in all, the extra copies cost more than the steps that they save.
+bool suitsOneShot(Team team, Bytes data) {
+  constexpr size_t kMaxBytesSent = 4 * kKiB;
+  return team.oneHost && team.size <= kMaxOneShotRanks &&
+         data.size() * (team.size - 1) <= kMaxBytesSent;
+}
 
 // Recursive doubling sends partial results, so 16-bit floats are exchanged as float32 throughout.
 Schedule widenedDoubling(Team team, Bytes data, Reducer reducer) {
@@ -35,6 +43,7 @@ Schedule reduceScatterAllGather(Team team, Bytes data, Reducer reducer) {
 
 Schedule allReduce(Team team, Bytes data, Reducer reducer) {
   if (team.size <= 2) return recursiveDoubling(team, data, reducer);
+  if (suitsOneShot(team, data)) return oneShot(team, data, reducer);
   if (data.size() > kSmallCollectiveBytes) return reduceScatterAllGather(team, data, reducer);
   return reducer.widens() ? widenedDoubling(team, data, reducer)
                           : recursiveDoubling(team, data, reducer);

@@ -357,7 +357,7 @@ TEST(Formats, Schedules) {
   using enum collectives::Kind;
   EXPECT_EQ(schedulesOf(kBarrier), "de70e80177e897f4");
   EXPECT_EQ(schedulesOf(kBroadcast), "79bacab71bcd84a4");
-  EXPECT_EQ(schedulesOf(kAllReduce), "11e97eb684d6fe3e");
+  EXPECT_EQ(schedulesOf(kAllReduce), "8f89b1daa09a57ef");
   EXPECT_EQ(schedulesOf(kReduce), "b0edc0a05eaa8a9e");
   EXPECT_EQ(schedulesOf(kAllGather), "1ae72600ff55d407");
   EXPECT_EQ(schedulesOf(kGather), "9f070d43fc814b66");
