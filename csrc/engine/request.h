@@ -51,9 +51,12 @@ struct SubmitOptions {
   // order, so later collectives wait with it.
   bool held = false;
 
+  // The caller is about to wait for the requests. So they may run on its `stream`, or on the host
+  // its thread may spin for them briefly.
+  bool synchronous = false;
+
   // The rest is only for a DeviceEngine.
   StreamHandle stream = nullptr;  // The requests run after the work that is now on this stream.
-  bool synchronous = false;       // `stream` is about to wait for them, so they may run on it.
   bool captured = false;          // `stream` is being captured into a CUDA graph.
   bool batched = false;           // The program grouped them, as with batch_isend_irecv.
   bool timed = false;

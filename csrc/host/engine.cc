@@ -9,13 +9,12 @@
 namespace multiworld::host {
 namespace {
 
-// With more members than cores on a host, a spinning waiter would occupy the core that its peer
-// needs.
-Duration spinTimeFor(const control::Session& session) {
+// Whether this process may use as many cores as there are members on its host.
+bool hasCoresForAll(const control::Session& session) {
   const View& view = session.view();
   const auto local =
       std::ranges::count(view.members, view.members[session.rank()].host, &MemberInfo::host);
-  return local <= usableCores() ? kSpinTime : Duration::zero();
+  return local <= usableCores();
 }
 
 collectives::Topology topologyOf(const View& view) {
@@ -39,7 +38,7 @@ Engine::Engine(std::shared_ptr<control::Session> session, Progress& progress)
       progress_(progress),
       topology_(topologyOf(session_->view())),
       team_(teamOf(*session_, topology_)),
-      spinTime_(spinTimeFor(*session_)),
+      hasCoresForAll_(hasCoresForAll(*session_)),
       ops_(*session_) {}
 
 std::shared_ptr<Engine> Engine::create(std::shared_ptr<control::Session> session,
@@ -64,6 +63,48 @@ OperationPtr Engine::run(collectives::Call call, Duration timeout, bool held) {
   return collective;
 }
 
+// This thread keeps the lock throughout, reads no event, and touches only the links of collectives.
+// So whatever the Progress thread has set up to wake it stays in place, and it need not be called.
+OperationPtr Engine::runSynchronous(collectives::Call call, Duration timeout) {
+  auto collective = std::make_shared<CollectiveOp>(std::move(call), team_);
+  collective->timeout = timeout;
+  const Lock lock = acquire();
+  const bool isAlone = !driven_ && !hasControlEvents_ && ops_.isIdle();
+  ops_.post(collective);
+  if (!isAlone || ops_.links().needsPolling() || !spin(*collective)) advanceAndWake();
+  return collective;
+}
+
+// With more members than cores on a host, a spinning waiter would occupy the core that its peer
+// needs. But a launcher may also have pinned each member to a core of its own.
+Duration Engine::spinTime() const {
+  return hasCoresForAll_ || yieldPolicy_.hasCoreToItself() ? kSpinTime : Duration::zero();
+}
+
+// Returns whether the collective has succeeded. The clock is read only now and then, because that
+// takes longer than a look at the links, and most small collectives end before the first reading.
+bool Engine::spin(const Operation& collective) {
+  constexpr int kPassesPerReading = 8;
+  // A longer collective gains nothing here, and its caller may be holding the GIL.
+  constexpr Duration kMostTime = 4 * kSpinTime;
+  if (spinTime() == Duration::zero()) return false;
+  Time start = kNever;
+  Time lastMoved = kNever;
+  for (;;) {
+    bool moved = false;
+    for (int pass = 0; pass < kPassesPerReading; ++pass) {
+      const bool advanced = ops_.advanceCollectives();
+      if (collective.done()) return !collective.error();
+      if (!advanced) cpuRelax();
+      moved |= advanced;
+    }
+    const Time now = Clock::now();
+    start = std::min(start, now);
+    if (moved || start == now) lastMoved = now;
+    if (now - lastMoved > spinTime() || now - start > kMostTime || contenders_ > 0) return false;
+  }
+}
+
 void Engine::post(const transport::MessagePtr& message, Duration timeout) {
   message->timeout = timeout;
   const Lock lock = acquire();
@@ -74,6 +115,9 @@ void Engine::post(const transport::MessagePtr& message, Duration timeout) {
 OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) {
   MULTIWORLD_ASSERT(requests.size() == 1);
   if (auto* const collective = std::get_if<Collective>(requests.data())) {
+    if (options.synchronous && !options.held) {
+      return runSynchronous(std::move(collective->call), options.timeout);
+    }
     return run(std::move(collective->call), options.timeout, options.held);
   }
   const auto& [outgoing, peer, tag, dtype, buffer] = std::get<Transfer>(requests[0]);
@@ -249,7 +293,7 @@ void Engine::drive(Lock& lock, const auto& isDone, Time until, const OperationPt
     ops_.checkDeadlines(now);
     if (now >= until) return;
 
-    if (moved || now - lastActive_ < spinTime_) {
+    if (moved || now - lastActive_ < spinTime()) {
       yieldLock(lock);
       cpuRelax();
     } else if (now - lastActive_ < kYieldTime && yieldPolicy_.shouldYield(now)) {

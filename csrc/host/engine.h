@@ -50,6 +50,10 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   OperationPtr run(collectives::Call call, Duration timeout, bool held = false);
   void post(const transport::MessagePtr& message, Duration timeout);
 
+  // Like run(), for a caller that is about to wait. If the peers are prompt, the collective is done
+  // on return. It gives up on them after kSpinTime, and never sleeps.
+  OperationPtr runSynchronous(collectives::Call call, Duration timeout);
+
   // Returns whether any of `operations` is done by `until`.
   bool waitAny(std::span<const OperationPtr> operations, Time until);
 
@@ -82,6 +86,8 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   void yieldLock(Lock& lock);
   bool advance();
   void advanceAndWake();
+  Duration spinTime() const;
+  bool spin(const Operation& collective);
   void drive(Lock& lock, const auto& isDone, Time until, const OperationPtr& awaited);
   bool waitFor(const auto& isDone, Time until, const OperationPtr& awaited = nullptr);
   void sleep(Lock& lock, Time until);
@@ -92,7 +98,7 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   Progress::Id id_ = 0;
   const collectives::Topology topology_;
   const collectives::Team team_;
-  const Duration spinTime_;
+  const bool hasCoresForAll_;
 
   std::atomic<bool> hasControlEvents_ = false;   // There are new links, or the status has changed.
   std::atomic<bool> driven_ = false;             // There is a driver. Changed under the lock.

@@ -110,6 +110,12 @@ bool PendingOps::advance() {
   return moved;
 }
 
+bool PendingOps::advanceCollectives() {
+  bool moved = running_ != nullptr;
+  guarded([&] { moved = running_->executor.advance(); });
+  return moved;
+}
+
 std::shared_ptr<Poller> PendingOps::prepareSleep() {
   std::shared_ptr<Poller> poller;
   guarded([&] {
@@ -174,6 +180,11 @@ void PendingOps::reportTimeout(const Operation& operation) {
   throw Fault({Cause::kTimeout, awaited,
                concat(message.describe(), timedOut, " on rank ", session_.rank(), ", waiting for ",
                       describeRanks(awaited))});
+}
+
+bool PendingOps::isIdle() {
+  while (!pending_.empty() && pending_.back()->done()) pending_.pop_back();
+  return pending_.empty();
 }
 
 bool PendingOps::hasOutgoingWork() const {

@@ -33,6 +33,7 @@ class PendingOps {
 
   // Does a bounded amount of work. Returns whether any data moved.
   bool advance();
+  bool advanceCollectives();
 
   // Asks the links for wake-ups, and returns the poller to sleep on. Returns null if more work has
   // turned up, or if the epoch has ended.
@@ -42,6 +43,9 @@ class PendingOps {
   // nextDeadline().
   void checkDeadlines(Time now);
   Time nextDeadline() const { return std::min(nextDeadline_, links_.nextCheck()); }
+
+  // Whether every operation is done.
+  bool isIdle();
 
   // Whether a send or a collective is pending, which a peer may be waiting for.
   bool hasOutgoingWork() const;

@@ -14,7 +14,12 @@ class YieldPolicy {
  public:
   bool shouldYield(Time now) const { return now >= backoffEnd_; }
 
+  // Whether the last yields have all returned at once, because no other thread wanted the core.
+  bool hasCoreToItself() const { return quickYields_ == kEnoughQuickYields; }
+
   void onYield(Time before, Time after) {
+    quickYields_ =
+        after - before < kQuickYield ? std::min(quickYields_ + 1, kEnoughQuickYields) : 0;
     if (after - before < kSlowYield) return;
     const bool recurs = before < backoffEnd_ + std::max(backoff_, 5 * kSlowYield);
     backoff_ = recurs ? std::min(4 * backoff_, kMaxYieldBackoff) : kSlowYield;
@@ -22,6 +27,11 @@ class YieldPolicy {
   }
 
  private:
+  // Longer than a system call, and shorter than a switch to another process and back.
+  static constexpr Duration kQuickYield = std::chrono::nanoseconds(1500);
+  static constexpr int kEnoughQuickYields = 16;
+
+  int quickYields_ = 0;
   Duration backoff_{};
   Time backoffEnd_;
 };
