@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
 
 from multiworld import _options, _stored
@@ -92,6 +93,20 @@ class World:
     def waiting(self) -> int:
         """How many newcomers wait, and have room. It is a hint, and costs no round trip."""
         return self._core.epoch.waiting
+
+    def all_reduce(
+        self, tensor: torch.Tensor, op: dist.ReduceOp | dist.ReduceOp.RedOpType = dist.ReduceOp.SUM
+    ) -> None:
+        """Does what `dist.all_reduce(tensor, op, group=self.group)` does, in less time.
+
+        A plain, contiguous CPU tensor skips torch's layers. Any call in which those have a part, as
+        for a subclass, autograd or the profiler, goes through them. Members may mix the two calls.
+        """
+        group = self._state.group
+        if is_dynamo_compiling() or not (group.try_all_reduce or group.bind_all_reduce())(
+            tensor, op
+        ):
+            dist.all_reduce(tensor, op, group=group.get())
 
     def regroup(self, timeout: Seconds | None = None) -> None:
         """Drops the members who are gone, admits those who wait, and starts a new epoch.

@@ -26,6 +26,7 @@ net::NetworkSettings networkSettingsOf(py::handle settings);
 void bindHooks(py::module_& module);
 void bindWorlds(py::module_& module);
 void bindBackend(py::module_& module);
+void bindDirectCalls(py::module_& module);
 void bindStores(py::module_& module);
 void bindStatus(py::module_& module);
 void bindExtensions(py::module_& module);

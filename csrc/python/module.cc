@@ -5,6 +5,7 @@ PYBIND11_MODULE(_C, module) {
   multiworld::python::bindHooks(module);
   multiworld::python::bindWorlds(module);
   multiworld::python::bindBackend(module);
+  multiworld::python::bindDirectCalls(module);
   multiworld::python::bindStores(module);
   multiworld::python::bindStatus(module);
   multiworld::python::bindExtensions(module);

@@ -74,7 +74,8 @@ Dispatcher::WorkPtr Dispatcher::issueOnHost(const std::shared_ptr<Epoch>& epoch,
   Work::Jobs jobs;
   for (StagedRequest& request : requests) {
     auto engine = hostEngineFor(epoch, route, request.staging);
-    jobs.push_back(ordered ? sequencer_.start(epoch, std::move(engine), request, timeout)
+    jobs.push_back(ordered ? sequencer_.start(epoch, std::move(engine), request,
+                                              {.timeout = timeout, .synchronous = call.synchronous})
                            : std::make_shared<Job>(epoch, std::move(engine), std::span(&request, 1),
                                                    SubmitOptions{timeout, held}));
     if (held) batch->transfers->add(jobs.back());
@@ -82,6 +83,15 @@ Dispatcher::WorkPtr Dispatcher::issueOnHost(const std::shared_ptr<Epoch>& epoch,
   }
   if (batch != nullptr) batch->hostJobs.append(jobs);
   return c10::make_intrusive<Work>(epoch->rank(), call, std::move(jobs));
+}
+
+Dispatcher::WorkPtr Dispatcher::adopt(const std::shared_ptr<Epoch>& epoch, const CallInfo& call,
+                                      Staging staging, OperationPtr operation) {
+  const auto job = std::make_shared<Job>(epoch, std::move(staging), std::move(operation));
+  sequencer_.forgetFinished();
+  sequencer_.add(job);
+  track(job);
+  return c10::make_intrusive<Work>(epoch->rank(), call, Work::Jobs{job});
 }
 
 Dispatcher::WorkPtr Dispatcher::issueOnDevice(const std::shared_ptr<Epoch>& epoch,

@@ -44,6 +44,12 @@ class Dispatcher {
                 std::span<StagedRequest> requests, Duration timeout,
                 Batching batching = Batching::kJoin);
 
+  // Whether this thread may give the host engine a collective on tensors that need no copy, without
+  // issue(). If the operation is then still pending or has failed, adopt() makes its Work.
+  bool mayStartWithoutJob() { return batches_.find() == nullptr && !sequencer_.hasUnpackers(); }
+  WorkPtr adopt(const std::shared_ptr<Epoch>& epoch, const CallInfo& call, Staging staging,
+                OperationPtr operation);
+
   void startBatch();
   WorkPtr endBatch();
 

@@ -43,6 +43,11 @@ Job::Job(std::shared_ptr<Epoch> epoch, std::shared_ptr<Engine> engine,
   for (const Staging& staging : stagings_) guard_.protect(staging.accesses());
 }
 
+Job::Job(std::shared_ptr<Epoch> epoch, Staging staging, OperationPtr operation)
+    : epoch_(std::move(epoch)), engine_(epoch_, &epoch_->host()), operation_(std::move(operation)) {
+  guard_.protect(stagings_.emplace_back(std::move(staging)).accesses());
+}
+
 Engine& Job::engine() const {
   if (epoch_->runtime().isInherited()) {
     throw std::runtime_error("this Work belongs to the process that this one was forked from");

@@ -33,6 +33,9 @@ class Job final : public std::enable_shared_from_this<Job>, private Copier {
       std::span<StagedRequest> requests, SubmitOptions options,
       std::optional<gpu::Stream> origin = {});
 
+  // For a collective that the host engine has already been given, on tensors that need no copy.
+  Job(std::shared_ptr<Epoch> epoch, Staging staging, OperationPtr operation);
+
   const Epoch& epoch() const { return *epoch_; }
   Operation& operation() const { return *operation_; }
   bool isOnDevice() const { return origin_.has_value(); }

@@ -44,6 +44,17 @@ class ProcessGroupMultiWorld final : public c10d::Backend {
   WorkPtr transfer(const std::shared_ptr<Epoch>& epoch, bool outgoing, int peer, int tag,
                    const at::Tensor& tensor);
 
+  // Whether torch's dispatcher would pass an all_reduce of `tensor` straight on to a backend, which
+  // would reduce it in place. The answer depends on the calling thread's modes too.
+  static bool isDirectlyReducible(const at::Tensor& tensor);
+
+  // Starts the all_reduce of such a tensor. Returns null if it has already succeeded. The tensor's
+  // storage must not change during the call, which does not wait for a late peer.
+  WorkPtr allReduceDirectly(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+
+  // allreduce(), as dist.all_reduce calls it.
+  WorkPtr allReduceSynchronous(const at::Tensor& tensor, c10d::ReduceOp::RedOpType op);
+
   // NOLINTNEXTLINE(readability-const-return-type): c10d's signature.
   const std::string getBackendName() const override { return kName; }
   c10::intrusive_ptr<c10d::Backend::Options> getBackendOptions() override;

@@ -17,21 +17,6 @@ namespace {
 using collectives::Call;
 using collectives::Kind;
 
-Reduction reductionOf(const c10d::ReduceOp& op) {
-  switch (op.op_) {
-    case c10d::ReduceOp::SUM:
-    case c10d::ReduceOp::PREMUL_SUM: return Reduction::kSum;
-    case c10d::ReduceOp::AVG: return Reduction::kAvg;
-    case c10d::ReduceOp::PRODUCT: return Reduction::kProduct;
-    case c10d::ReduceOp::MIN: return Reduction::kMin;
-    case c10d::ReduceOp::MAX: return Reduction::kMax;
-    case c10d::ReduceOp::BAND: return Reduction::kAnd;
-    case c10d::ReduceOp::BOR: return Reduction::kOr;
-    case c10d::ReduceOp::BXOR: return Reduction::kXor;
-    default: throw std::invalid_argument("this ReduceOp is not a reduction");
-  }
-}
-
 at::Tensor factorOf(const c10d::ReduceOp& op) {
   const auto* factor = dynamic_cast<const c10d::NCCLPreMulSumSupplement*>(op.supplement_.get());
   if (factor == nullptr) throw std::invalid_argument("ReduceOp.PREMUL_SUM needs a factor");
@@ -68,6 +53,21 @@ std::vector<Bytes> equalBlocks(Bytes data, size_t count) {
 }
 
 }  // namespace
+
+Reduction reductionOf(c10d::ReduceOp::RedOpType op) {
+  switch (op) {
+    case c10d::ReduceOp::SUM:
+    case c10d::ReduceOp::PREMUL_SUM: return Reduction::kSum;
+    case c10d::ReduceOp::AVG: return Reduction::kAvg;
+    case c10d::ReduceOp::PRODUCT: return Reduction::kProduct;
+    case c10d::ReduceOp::MIN: return Reduction::kMin;
+    case c10d::ReduceOp::MAX: return Reduction::kMax;
+    case c10d::ReduceOp::BAND: return Reduction::kAnd;
+    case c10d::ReduceOp::BOR: return Reduction::kOr;
+    case c10d::ReduceOp::BXOR: return Reduction::kXor;
+    default: throw std::invalid_argument("this ReduceOp is not a reduction");
+  }
+}
 
 int checkedRank(int64_t rank, int size, const char* role) {
   if (rank >= 0 && rank < size) return static_cast<int>(rank);
@@ -259,7 +259,7 @@ StagedRequest RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
                                        const c10d::ReduceOp& op) const {
   StagedRequest request = begin(kind, dtypeOf(tensor));
   Call& call = request.call();
-  call.reduction = reductionOf(op);
+  call.reduction = reductionOf(op.op_);
   // complex32 and float8 are reduced in a wider copy, so the result is rounded only once, by torch.
   const bool complex32 = call.dtype == DType::kComplex32;
   if (complex32 || (call.dtype >= DType::kFloat8E4M3 && call.dtype <= DType::kFloat8E5M2Fnuz)) {

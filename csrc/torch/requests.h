@@ -23,6 +23,8 @@ struct StagedRequest {
   Staging staging{};
 };
 
+Reduction reductionOf(c10d::ReduceOp::RedOpType op);
+
 // Returns `rank`, or throws if it is outside [0, size). `role` names the rank in the error message.
 int checkedRank(int64_t rank, int size, const char* role);
 

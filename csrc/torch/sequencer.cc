@@ -16,7 +16,7 @@ void Sequencer::forgetFinished() {
 
 std::shared_ptr<Job> Sequencer::start(const std::shared_ptr<Epoch>& epoch,
                                       std::shared_ptr<Engine> engine, StagedRequest& request,
-                                      Duration timeout) {
+                                      SubmitOptions options) {
   const Staging& staging = request.staging;
   std::vector<std::shared_ptr<Job>> earlier;
   std::unique_lock lock(mutex_);
@@ -34,15 +34,19 @@ std::shared_ptr<Job> Sequencer::start(const std::shared_ptr<Epoch>& epoch,
   const bool held = !earlier.empty();
   if (!held && finished > 0) staging.repack();
 
-  auto job = std::make_shared<Job>(epoch, std::move(engine), std::span(&request, 1),
-                                   SubmitOptions{timeout, held});
+  options.held = held;
+  auto job =
+      std::make_shared<Job>(epoch, std::move(engine), std::span(&request, 1), std::move(options));
   if (held) job->resumeAfter(std::move(earlier));
-  if (job->isWriting()) {
-    lock.lock();
-    writers_.push_back({job, job->needsUnpacking()});
-    unpackers_ += job->needsUnpacking() ? 1 : 0;
-  }
+  add(job);
   return job;
+}
+
+void Sequencer::add(const std::shared_ptr<Job>& job) {
+  if (!job->isWriting()) return;
+  const std::lock_guard lock(mutex_);
+  writers_.push_back({job, job->needsUnpacking()});
+  unpackers_ += job->needsUnpacking() ? 1 : 0;
 }
 
 }  // namespace multiworld

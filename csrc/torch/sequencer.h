@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <memory>
 #include <mutex>
@@ -21,7 +22,12 @@ class Sequencer {
   void forgetFinished();
 
   std::shared_ptr<Job> start(const std::shared_ptr<Epoch>& epoch, std::shared_ptr<Engine> engine,
-                             StagedRequest& request, Duration timeout);
+                             StagedRequest& request, SubmitOptions options);
+
+  // Whether a collective may have yet to unpack an output. If none has, a collective that packs
+  // nothing may start without start(), and must then be passed to add().
+  bool hasUnpackers() const { return unpackers_ > 0; }
+  void add(const std::shared_ptr<Job>& job);
 
  private:
   struct Entry {
@@ -31,7 +37,7 @@ class Sequencer {
 
   std::mutex mutex_;  // Guards the rest. No tensor is released under it.
   std::deque<Entry> writers_;
-  size_t unpackers_ = 0;
+  std::atomic<size_t> unpackers_ = 0;  // May be read without the lock.
 };
 
 }  // namespace multiworld

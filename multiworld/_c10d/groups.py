@@ -10,10 +10,11 @@ import threading
 from collections.abc import Callable, Iterator
 
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from multiworld._c10d import ranks
 from multiworld._c10d.private import tables
-from multiworld._c10d.private.backends import make_group
+from multiworld._c10d.private.backends import make_group, serves_cpu
 from multiworld._extension import C
 
 Backend = C.ProcessGroupMultiWorld
@@ -48,6 +49,8 @@ class Group(abc.ABC):
     def __init__(self, backend: Backend, store: StoreSpec) -> None:
         self.backend = backend
         self._store = store
+        # Takes a tensor and an op. Returns False, having done nothing, if torch must make the call.
+        self.try_all_reduce: Callable[[object, object], bool] | None = None
 
     @abc.abstractmethod
     def get(self) -> dist.ProcessGroup: ...
@@ -56,6 +59,14 @@ class Group(abc.ABC):
     def store(self) -> str | dist.Store:
         """The store for sub-worlds. Torch's is never cached, so its port closes with its group."""
         return self.get().get_group_store() if self._store is None else self._store
+
+    def bind_all_reduce(self) -> Callable[[object, object], bool]:
+        """Sets `try_all_reduce`. That must wait until torch has finished making the group."""
+        if serves_cpu(self.backend, self.get()):
+            self.try_all_reduce = C.direct_all_reduce(self.backend, tables.open_batches())
+        else:
+            self.try_all_reduce = lambda tensor, op: False
+        return self.try_all_reduce
 
     def global_ranks(self) -> list[int]:
         """The number by which `src=` and `dst=` name each member, in rank order."""
@@ -97,6 +108,8 @@ class OwnGroup(Group):
         return [global_ranks[rank] for rank in members]
 
     def get(self) -> dist.ProcessGroup:
+        if is_dynamo_compiling():  # It cannot trace a lock.
+            return self._group
         with self._lock:
             if not self._released:
                 tables.register(self._group, self._rank_table, self._on_unregistered)

@@ -31,6 +31,12 @@ def backends_of(group: dist.ProcessGroup) -> list[object]:
     return [backend_for(group, device) for device in group._device_types]
 
 
+def serves_cpu(backend: object, group: dist.ProcessGroup) -> bool:
+    """Whether the group passes CPU tensors to this very backend, and not to a wrapper of it."""
+    cpu = torch.device("cpu")
+    return cpu in group._device_types and group._get_backend(cpu) is backend
+
+
 def has_only(group: dist.ProcessGroup, kinds: tuple[type, ...]) -> bool:
     """Whether all the group's backends are of these kinds. A wrapped backend is not."""
     return all(isinstance(group._get_backend(device), kinds) for device in group._device_types)

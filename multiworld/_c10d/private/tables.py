@@ -162,9 +162,14 @@ def default_store() -> dist.Store:
     return _c10d._get_default_store()
 
 
+def open_batches() -> dict[dist.ProcessGroup, Any]:
+    """The live table of the groups that are inside torch's `_coalescing_manager`."""
+    return _c10d._world.pg_coalesce_state
+
+
 def forget_batch(world: object) -> None:
     """Closes the batch that an exception has left open in torch's `_coalescing_manager`."""
-    batches = _c10d._world.pg_coalesce_state
+    batches = open_batches()
     for group in list(batches):
         if any(getattr(backend, "world", None) is world for backend in backends_of(group)):
             batches.pop(group, None)
