@@ -12,12 +12,13 @@ OPERATIONS = (
     "round_trip",
     "broadcast",
     "all_reduce",
+    "direct_all_reduce",  # World.all_reduce, beside the rivals' ordinary all_reduce.
     "all_gather",
     "reduce_scatter",
     "all_to_all",
     "new_group",  # Creates a group, runs one all_reduce on it, and destroys it.
 )
-RIVALS = ("gloo", "mpi", "nccl", "fake")
+RIVALS = ("gloo", "mpi", "nccl", "fake", "deepspeed")
 _UNITS = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -34,8 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--rivals",
         type=_subset_of(RIVALS),
-        help=f"some of {','.join(RIVALS)} (all that can run here); fake moves no data",
+        help=f"some of {','.join(RIVALS)} (all that can run here, except deepspeed); "
+        "fake moves no data",
     )
+    add(
+        "--mpi",
+        type=_mpi_prefix,
+        metavar="FOLDER",
+        help="the environment of another MPI than this Python's, such as impi-rt's or openmpi's",
+    )
+    add("--fresh", action="store_true", help="write the input anew before every call, untimed")
     add(
         "--dtype",
         type=_normalized,
@@ -92,6 +101,13 @@ def _subset_of(valid: tuple[str, ...]) -> Callable[[str], list[str]]:
         return list(dict.fromkeys(words))
 
     return parse
+
+
+def _mpi_prefix(text: str) -> Path:
+    prefix = Path(text).resolve()
+    if not (prefix / "bin/mpiexec").is_file() or not any(prefix.glob("lib/libmpi.so*")):
+        raise argparse.ArgumentTypeError(f"{text!r} has no bin/mpiexec and lib/libmpi.so")
+    return prefix
 
 
 def _output_file(text: str) -> Path:

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import multiworld as mw
 from multiworld._bench.cases import Case
 
 Call = Callable[[], object]
-Backend = Callable[[Case], Call]
+Backend = Callable[[Case], Call | None]  # None if the backend lacks the operation.
 
 # Torch 2.13 renamed these, and warns when the old names are used.
 _all_gather: Any = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -21,6 +22,8 @@ _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", dist.reduce_scatte
 def torch_call(group: dist.ProcessGroup, case: Case) -> Call:
     bind = functools.partial
     source, target, partner = case.input, case.output, case.partner
+    if case.operation == "direct_all_reduce" and dist.get_backend(group) == "multiworld":
+        return bind(mw.world_of(group).all_reduce, source)
     calls: dict[str, Call] = {
         "round_trip": _round_trip(
             case, bind(dist.send, source, partner, group), bind(dist.recv, source, partner, group)
@@ -32,7 +35,7 @@ def torch_call(group: dist.ProcessGroup, case: Case) -> Call:
         "all_to_all": bind(dist.all_to_all_single, target, source, group=group),
         "new_group": bind(_in_new_group, dist.get_backend(group), source),
     }
-    return calls[case.operation]
+    return calls["all_reduce" if case.is_all_reduce else case.operation]
 
 
 def _in_new_group(backend: str, tensor: torch.Tensor) -> None:
@@ -68,7 +71,7 @@ def mpi_call(case: Case) -> Call:
         "all_to_all": bind(world.Alltoall, source, target),
         "new_group": in_new_group,
     }
-    return calls[case.operation]
+    return calls["all_reduce" if case.is_all_reduce else case.operation]
 
 
 def _round_trip(case: Case, send: Call, receive: Call) -> Call:

@@ -18,6 +18,10 @@ class Case:
         self.output = like.new_zeros(self._block * outputs) if blocks > 1 else self.input
 
     @property
+    def is_all_reduce(self) -> bool:
+        return self.operation in ("all_reduce", "direct_all_reduce")
+
+    @property
     def partner(self) -> int | None:
         """The peer in a round trip, or None for the last of an odd number of ranks."""
         return self.rank ^ 1 if self.rank ^ 1 < self.ranks else None
@@ -27,7 +31,7 @@ class Case:
         """The bytes that the busiest link carries one way, by the convention of nccl-tests."""
         others = (self.ranks - 1) / self.ranks
         factors = {"round_trip": 2, "broadcast": 1, "all_reduce": 2 * others}
-        factors["new_group"] = factors["all_reduce"]
+        factors["new_group"] = factors["direct_all_reduce"] = factors["all_reduce"]
         return self.size * factors.get(self.operation, others)
 
     def fill(self) -> None:
@@ -48,7 +52,7 @@ class Case:
         return period.to(self.input).repeat(self._block // _PERIOD + 1)[: self._block]
 
     def _expected(self, index: int) -> torch.Tensor:
-        if self.operation in ("all_reduce", "new_group", "reduce_scatter"):
+        if self.is_all_reduce or self.operation in ("new_group", "reduce_scatter"):
             mine = self.rank if self.operation == "reduce_scatter" else 0
             total = self._values(0, mine)
             for rank in range(1, self.ranks):

@@ -3,16 +3,15 @@
 import argparse
 import importlib.util
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+from multiworld._bench import mpi
 from multiworld._bench.arguments import RIVALS
 from multiworld._bench.measure import run_rank
 from multiworld._bench.report import SHOW_PROGRESS, check_plot
@@ -25,6 +24,8 @@ def main(arguments: argparse.Namespace) -> int:
         raise ValueError("--operations names none")
     if arguments.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("torch sees no GPU")
+    if arguments.fresh and arguments.device != "cpu":
+        raise ValueError("--fresh needs --device cpu")
     if arguments.plot and _STORE not in os.environ:
         check_plot(arguments.plot)
     under_torchrun = "WORLD_SIZE" in os.environ and _STORE not in os.environ
@@ -37,7 +38,9 @@ def main(arguments: argparse.Namespace) -> int:
     elif "mpi" in arguments.rivals:
         world = importlib.import_module("mpi4py.MPI").COMM_WORLD
         if world.size != arguments.ranks:
-            raise ValueError(f"{_mpiexec()} is not of the MPI that mpi4py uses")
+            raise ValueError(
+                f"{mpi.find_mpiexec(arguments.mpi)} is not of the MPI that mpi4py uses"
+            )
         run_rank(arguments, os.environ[_STORE], world.rank, world.size)
     else:
         run_rank(arguments, os.environ[_STORE], int(os.environ["RANK"]), arguments.ranks)
@@ -55,32 +58,41 @@ def _rank_and_size_from_launcher() -> tuple[int, int]:
 
 def _rivals(arguments: argparse.Namespace, under_torchrun: bool) -> list[str]:
     reasons = {name: _why_unavailable(name, arguments, under_torchrun) for name in RIVALS}
-    if arguments.rivals is None:
-        return [name for name in RIVALS if not reasons[name]]
-    for name in arguments.rivals:
+    # DeepSpeed takes part only on request, because it compiles for a minute at first.
+    usual = [name for name in RIVALS if not reasons[name] and name != "deepspeed"]
+    rivals = usual if arguments.rivals is None else list(arguments.rivals)
+    if arguments.mpi and "mpi" not in rivals:
+        rivals.append("mpi")
+    for name in rivals:
         if reasons[name]:
             raise ValueError(f"{name} cannot take part: {reasons[name]}")
-    return list(arguments.rivals)
+    return rivals
 
 
 def _why_unavailable(rival: str, arguments: argparse.Namespace, under_torchrun: bool) -> str | None:
     if rival == "nccl" and not (arguments.device == "cuda" and dist.is_nccl_available()):
         return "it needs --device cuda, and a torch with NCCL"
-    if rival in ("gloo", "mpi") and arguments.device != "cpu":
+    if rival in ("gloo", "mpi", "deepspeed") and arguments.device != "cpu":
         return "it needs --device cpu"
-    if rival != "mpi":
+    if rival not in ("mpi", "deepspeed"):
         return None
     if under_torchrun or arguments.transport != "auto":
         return "it is compared only through shared memory, on ranks that this command starts"
+    if rival == "deepspeed":
+        return _why_no_deepspeed(arguments.dtype)
     if arguments.dtype not in ("float32", "float64"):
         return f"it has no {arguments.dtype}"
-    if not importlib.util.find_spec("mpi4py") or not _mpiexec():
-        return "pip install mpich mpi4py"
+    if not importlib.util.find_spec("mpi4py") or not mpi.find_mpiexec(arguments.mpi):
+        return "pip install mpi4py" if arguments.mpi else "pip install mpich mpi4py"
     return None
 
 
-def _mpiexec() -> str | None:
-    return shutil.which("mpiexec", path=Path(sys.executable).parent) or shutil.which("mpiexec")
+def _why_no_deepspeed(dtype: str) -> str | None:
+    if dtype == "float64":
+        return "it has no float64"
+    if dtype != "float32" and torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return f"it needs AVX-512 for {dtype}"
+    return None if importlib.util.find_spec("deepspeed") else "pip install deepspeed"
 
 
 def _start_ranks(arguments: argparse.Namespace) -> int:
@@ -91,7 +103,8 @@ def _start_ranks(arguments: argparse.Namespace) -> int:
         if sys.stderr.isatty():
             environ[SHOW_PROGRESS] = "1"
         if "mpi" in arguments.rivals:
-            command = [_mpiexec() or "", "-n", str(arguments.ranks), *command]
+            command = [mpi.find_mpiexec(arguments.mpi) or "", "-n", str(arguments.ranks), *command]
+            environ = mpi.environment(arguments.mpi, environ)
             return _supervise([subprocess.Popen(command, env=environ)])
         ranks = map(str, range(arguments.ranks))
         return _supervise([subprocess.Popen(command, env=environ | {"RANK": r}) for r in ranks])

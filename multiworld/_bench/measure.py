@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._bench import deepspeed
 from multiworld._bench.backends import Backend, Call, mpi_call, torch_call
 from multiworld._bench.cases import Case
 from multiworld._bench.report import Report
@@ -33,8 +34,8 @@ def run_rank(arguments: argparse.Namespace, store: str, rank: int, ranks: int) -
             case = Case(operation, size, rank, ranks, like)
             if report:
                 report.show_progress(case)
-            calls = {name: backend(case) for name, backend in backends.items()}
-            times = measure(calls, case, arguments.seconds)
+            calls = {name: call for name, backend in backends.items() if (call := backend(case))}
+            times = measure(calls, case, arguments.seconds, arguments.fresh)
             if report:
                 report.add(case, times)
     dist.destroy_process_group()
@@ -42,25 +43,40 @@ def run_rank(arguments: argparse.Namespace, store: str, rank: int, ranks: int) -
         report.finish()
 
 
-def measure(calls: dict[str, Call], case: Case, seconds: float) -> dict[str, float]:
+def measure(
+    calls: dict[str, Call], case: Case, seconds: float, fresh: bool = False
+) -> dict[str, float]:
     """Checks each backend's result, and returns its median seconds per call.
 
-    The backends alternate over several rounds, so that noise affects them equally.
+    The backends alternate over several rounds, so that noise affects them equally. With `fresh`,
+    each call gets an input that this rank has just written, so no peer has it in its cache.
     """
 
     def synchronize() -> None:
         if case.input.is_cuda:
             torch.cuda.synchronize()
 
-    def timed(call: Call, count: int) -> float:
-        dist.barrier()
-        call()
-        synchronize()
+    def time_unchanged(call: Call, count: int) -> float:
         start = time.perf_counter()
         for _ in range(count):
             call()
         synchronize()
-        return _max_over_ranks(time.perf_counter() - start) / count
+        return time.perf_counter() - start
+
+    def time_fresh(call: Call, count: int) -> float:
+        total = 0.0
+        for _ in range(count):
+            case.clear()
+            start = time.perf_counter()
+            call()
+            total += time.perf_counter() - start
+        return total
+
+    def timed(call: Call, count: int) -> float:
+        dist.barrier()
+        call()
+        synchronize()
+        return _max_over_ranks((time_fresh if fresh else time_unchanged)(call, count)) / count
 
     for name, call in calls.items():
         if name != "fake":
@@ -74,6 +90,8 @@ def measure(calls: dict[str, Call], case: Case, seconds: float) -> dict[str, flo
 def _create_backend(name: str) -> Backend:
     if name == "mpi":
         return mpi_call
+    if name == "deepspeed":
+        return deepspeed.connect()
     if name == "fake":
         no_op.register()
     group = dist.new_group(backend=name)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import multiworld as mw
+from multiworld._bench import mpi
 from multiworld._bench.arguments import format_size
 from multiworld._bench.cases import Case
 
@@ -43,13 +44,16 @@ class Report:
             if arguments.device == "cuda"
             else _cpu_model(),
             "cores": len(os.sched_getaffinity(0)),
+            "buffers": "fresh" if arguments.fresh else "unchanged",
         }
+        if "mpi" in arguments.rivals:
+            self._setup["mpi"] = mpi.describe_library()
         print("#", ", ".join(f"{key} {value}" for key, value in self._setup.items()))
         print("# time in us, busbw in GB/s, ratio = that backend's time / multiworld's")
         rivals = arguments.rivals
-        print(f"{'':<25}{'multiworld':>19}" + "".join(f"{name:>27}" for name in rivals))
+        print(f"{'':<27}{'multiworld':>19}" + "".join(f"{name:>27}" for name in rivals))
         pair = f"{'time':>11}{'busbw':>8}"
-        print(f"{'operation':<15}{'size':>10}{pair}" + f"{pair}{'ratio':>8}" * len(rivals))
+        print(f"{'operation':<17}{'size':>10}{pair}" + f"{pair}{'ratio':>8}" * len(rivals))
 
     def show_progress(self, case: Case) -> None:
         if sys.stderr.isatty() or SHOW_PROGRESS in os.environ:
@@ -60,10 +64,13 @@ class Report:
     def add(self, case: Case, times: dict[str, float]) -> None:
         row = {"operation": case.operation, "bytes": case.size, "bus_bytes": case.bus_bytes}
         self._rows.append({**row, "seconds": times})
-        line = f"{case.operation:<15}{format_size(case.size):>10}"
-        for name, seconds in times.items():
+        line = f"{case.operation:<17}{format_size(case.size):>10}"
+        for name in ("multiworld", *self._arguments.rivals):
+            if (seconds := times.get(name)) is None:
+                line += f"{'-':>11}{'-':>8}{'-':>8}"
+                continue
             bandwidth = "-" if name == "fake" else f"{case.bus_bytes / seconds / 1e9:.2f}"
-            line += f"{seconds * 1e6:>11.1f}{bandwidth:>8}"
+            line += f"{seconds * 1e6:>11.2f}{bandwidth:>8}"
             line += "" if name == "multiworld" else f"{seconds / times['multiworld']:>8.2f}"
         print(line, flush=True)
 
