@@ -71,7 +71,12 @@ OperationPtr Engine::runSynchronous(collectives::Call call, Duration timeout) {
   const Lock lock = acquire();
   const bool isAlone = !driven_ && !hasControlEvents_ && ops_.isIdle();
   ops_.post(collective);
-  if (!isAlone || ops_.links().needsPolling() || !spin(*collective)) advanceAndWake();
+  if (isAlone && !ops_.links().needsPolling() && (hasCoresForAll_ || spinBackoff_.shouldSpin())) {
+    const bool succeeded = spin(*collective);
+    spinBackoff_.onSpin(succeeded);
+    if (succeeded) return collective;
+  }
+  advanceAndWake();
   return collective;
 }
 
@@ -87,7 +92,6 @@ bool Engine::spin(const Operation& collective) {
   constexpr int kPassesPerReading = 8;
   // A longer collective gains nothing here, and its caller may be holding the GIL.
   constexpr Duration kMostTime = 4 * kSpinTime;
-  if (spinTime() == Duration::zero()) return false;
   Time start = kNever;
   Time lastMoved = kNever;
   for (;;) {
@@ -101,7 +105,7 @@ bool Engine::spin(const Operation& collective) {
     const Time now = Clock::now();
     start = std::min(start, now);
     if (moved || start == now) lastMoved = now;
-    if (now - lastMoved > spinTime() || now - start > kMostTime || contenders_ > 0) return false;
+    if (now - lastMoved > kSpinTime || now - start > kMostTime || contenders_ > 0) return false;
   }
 }
 

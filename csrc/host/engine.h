@@ -10,6 +10,7 @@
 #include "engine/engine.h"
 #include "host/pending_ops.h"
 #include "host/progress.h"
+#include "host/spin_backoff.h"
 #include "host/yield_policy.h"
 
 namespace multiworld::host {
@@ -112,6 +113,7 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   bool driverAsleep_ = false;
   int followers_ = 0;  // The waiters other than the driver. They sleep on served_.
   std::condition_variable served_;
+  SpinBackoff spinBackoff_;
 };
 
 }  // namespace multiworld::host

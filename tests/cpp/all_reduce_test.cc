@@ -5,6 +5,7 @@
 #include <latch>
 #include <numeric>
 
+#include "host/spin_backoff.h"
 #include "host/yield_policy.h"
 #include "support.h"
 
@@ -89,6 +90,22 @@ TEST(YieldPolicy, SeesWhetherTheCoreIsShared) {
     policy.onYield(now, now + (yield % 4 == 0 ? 5us : 1us));
     EXPECT_FALSE(policy.hasCoreToItself());
   }
+}
+
+// Returns how many of 10,000 calls spin, if one spin in `period` fails.
+int spinsWithFailuresEvery(int period) {
+  host::SpinBackoff backoff;
+  int spins = 0;
+  for (int call = 0; call < 10000; ++call) {
+    if (backoff.shouldSpin()) backoff.onSpin(++spins % period != 0);
+  }
+  return spins;
+}
+
+TEST(SpinBackoff, StopsOnlySpinsThatOftenFail) {
+  EXPECT_LT(spinsWithFailuresEvery(1), 100);
+  EXPECT_GT(spinsWithFailuresEvery(50), 9500);
+  EXPECT_LT(spinsWithFailuresEvery(2), 300);
 }
 
 INSTANTIATE_TEST_SUITE_P(SharedMemory, AllReduceTest, ::testing::Bool());
