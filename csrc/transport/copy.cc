@@ -22,9 +22,13 @@ bool isAmd() {
 }  // namespace
 
 // Just above 2 KiB, glibc's memcpy changes from vector instructions to `rep movsb`. On AMD's Zen 3
-// that is slower, by four times if the destination's offset in its page is just after the source's.
-void copyCached(std::byte* to, ConstBytes piece) {
-  const size_t part = isAmd() ? 2 * kKiB : piece.size();
+// that is slower for data in the core's own cache, and four times slower if the destination's
+// offset in its page is just after the source's. Those copies go in parts.
+void copyCached(std::byte* to, ConstBytes piece, size_t remaining) {
+  const size_t distance =
+      (reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(piece.data())) % (4 * kKiB);
+  const bool prefersVectors = remaining <= 256 * kKiB || (distance > 0 && distance < 32);
+  const size_t part = prefersVectors && isAmd() ? 2 * kKiB : piece.size();
   for (size_t done = 0; done < piece.size(); done += part) {
     std::memcpy(to + done, piece.data() + done, std::min(part, piece.size() - done));
   }

@@ -350,7 +350,7 @@ TEST(Copy, IsExactAtEveryOffsetNearAPage) {
     std::ranges::copy(source, memory.begin());
     std::vector<std::byte> expected = memory;
     std::ranges::copy(source, &expected[distance]);
-    copyCached(&memory[distance], std::span(memory).first(source.size()));
+    copyCached(&memory[distance], std::span(memory).first(source.size()), kMiB);
     ASSERT_TRUE(memory == expected) << distance;
   }
 }

@@ -64,9 +64,9 @@ size_t ShmLink::write(ConstBytes head, ConstBytes body) {
     const Bytes room = out_.next(part.size());
     if (room.empty()) break;
     if (isOneWay && room.size() >= kMinTimedBytes) {
-      copyOneWay(room.data(), part.first(room.size()));
+      copyOneWay(room.data(), part.first(room.size()), part.size());
     } else {
-      copyCached(room.data(), part.first(room.size()));
+      copyCached(room.data(), part.first(room.size()), part.size());
     }
     out_.advance(room.size());
     part = part.subspan(room.size());
@@ -80,10 +80,10 @@ size_t ShmLink::write(ConstBytes head, ConstBytes body) {
   return total;
 }
 
-void ShmLink::copyOneWay(std::byte* to, ConstBytes piece) {
+void ShmLink::copyOneWay(std::byte* to, ConstBytes piece, size_t remaining) {
   const bool nonTemporal = storePolicy_.nextIsNonTemporal();
   const Time start = Clock::now();
-  nonTemporal ? copyNonTemporal(to, piece) : copyCached(to, piece);
+  nonTemporal ? copyNonTemporal(to, piece) : copyCached(to, piece, remaining);
   storePolicy_.onCopy(nonTemporal, piece.size(), Clock::now() - start);
 }
 

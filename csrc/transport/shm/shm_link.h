@@ -33,7 +33,7 @@ class ShmLink final : public Link {
   void onEvents(uint32_t events) override;
 
  private:
-  void copyOneWay(std::byte* to, ConstBytes piece);
+  void copyOneWay(std::byte* to, ConstBytes piece, size_t remaining);
   size_t readCma(Bytes into);
   void wakeIf(bool asleep);
 
