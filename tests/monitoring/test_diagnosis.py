@@ -72,3 +72,10 @@ def test_a_stage_that_passes_on_a_delay_is_not_slow():
 def test_the_ranks_of_another_epoch_are_not_used():
     world = diagnosed([answer(9, epoch=1, wait=("transfer", 0, [8])), answer(2)])
     assert [each["waiting_for"] for each in world["members"]] == [[], []]
+
+
+def test_a_member_whose_replacement_has_taken_its_port_is_dead_and_has_not_left():
+    survivor, unknown = answer(3), Answer("left", "", None)
+    failure = {"cause": "exited", "ranks": [1], "detail": "rank 1 exited", "seconds_ago": 2.0}
+    survivor.report.update(failure=failure, departed=[2])
+    assert problems(diagnosed([survivor, unknown, unknown])) == {1: "dead", 2: "left"}

@@ -95,12 +95,15 @@ def _first_failure(reports: dict[int, Report]) -> dict[str, Any] | None:
 def _explain_absences(world: World, reports: dict[int, Report]) -> None:
     """The others know whether a process that is gone has left in good order, and when it failed."""
     members, failure = world["members"], world["failure"]
-    for rank in {rank for report in reports.values() for rank in report["departed"]}:
-        if members[rank]["state"] == "unreachable":
-            _blame(members[rank], "left", "it left in good order")
     for rank in failure["ranks"] if failure else ():
         if members[rank]["state"] == "unreachable":
             members[rank]["seconds_in_state"] = failure["seconds_ago"]
+        # With fixed ports, its replacement listens at its address, and does not know its id.
+        if (members[rank]["problem"], failure["cause"]) == ("left", "exited"):
+            _blame(members[rank], "dead", "it exited, and another process has its address")
+    for rank in {rank for report in reports.values() for rank in report["departed"]}:
+        if members[rank]["state"] == "unreachable":
+            _blame(members[rank], "left", "it left in good order")
 
 
 def _dropped(reports: list[Report]) -> list[dict[str, Any]]:
