@@ -1,10 +1,11 @@
 """Measures what kills cost a supervised job of three replicas, whose steps take about 20 ms.
 
-python benchmarks/python/recovery.py [spare] [restart] [torchft] [torchrun]
+python benchmarks/python/recovery.py [spare] [pinned] [restart] [torchft] [torchrun]
 
-spare and restart are `Replicas` under `multiworld run`, with and without a spare. torchft is an
-installed torchft-nightly, which the same launcher restarts. torchrun is plain DDP on Gloo, which
-resumes from a checkpoint. Those two listen on every interface, so isolate them:
+spare and restart are `Replicas` under `multiworld run`, with and without a spare. pinned is spare,
+but keeps one core for the processes that are starting, as a larger host would have idle ones.
+torchft is an installed torchft-nightly, which the same launcher restarts. torchrun is plain DDP on
+Gloo, which resumes from a checkpoint. Those two listen on every interface, so isolate them:
 unshare -rn sh -c 'ip link set lo up && python benchmarks/python/recovery.py torchft torchrun'
 
 Every process is a new interpreter. The steps mostly sleep, as they would for a GPU, and in
@@ -12,6 +13,7 @@ proportion to their samples, so a missing replica costs its capacity.
 """
 
 import argparse
+import contextlib
 import itertools
 import os
 import signal
@@ -32,11 +34,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from training import Trainers, free_port, processes
 
-WAYS = "spare", "restart", "torchft", "torchrun"
+RIVALS = "torchft", "torchrun"
+WAYS = "spare", "pinned", "restart", *RIVALS
 SIZE, BATCH, WIDTH = 3, 24, 128
 SLEEP_PER_SAMPLE = 0.002
 SAVE_EVERY = 100
 START_TIMEOUT = 120
+CORES = sorted(os.sched_getaffinity(0))
 
 
 class Commit(NamedTuple):
@@ -44,6 +48,12 @@ class Commit(NamedTuple):
     pid: int
     samples: int
     work: str  # Equal for commits that repeat the same work, after a return to a checkpoint.
+
+
+def pin(pid: int, cores: list[int]) -> None:
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
 
 
 def work(model: nn.Module, samples: int) -> None:
@@ -73,7 +83,7 @@ def steps_under_torchrun(trainers: Trainers, folder: Path) -> Iterator[tuple[int
         yield BATCH // SIZE, f"{rank}/{step}"
 
 
-def run_worker(way: str, folder: str, store: str, lighthouse: str) -> None:
+def run_worker(way: str, folder: str, store: str, lighthouse: str, *cores: str) -> None:
     trainers = Trainers(SIZE, BATCH, WIDTH, work)
     trainers.store, trainers.lighthouse = int(store), int(lighthouse)
     if way == "torchrun":
@@ -85,6 +95,9 @@ def run_worker(way: str, folder: str, store: str, lighthouse: str) -> None:
         for samples, name in steps:
             if samples:
                 log.write(f"{time.monotonic()} {os.getpid()} {samples} {name}\n")
+            if cores:
+                pin(os.getpid(), list(map(int, cores)))
+                cores = ()
 
 
 def read_commits(folder: Path) -> list[Commit]:
@@ -97,19 +110,23 @@ def command_of(way: str, trainers: Trainers, folder: Path) -> list[str]:
         words = ["torch.distributed.run", f"--nproc-per-node={SIZE}", "--master-addr=127.0.0.1"]
         words.append(f"--master-port={free_port()}")
     else:
-        words = ["multiworld", "run", f"--replicas={SIZE}", f"--spares={int(way == 'spare')}"]
+        words = ["multiworld", "run", f"--replicas={SIZE}", f"--spares={int(way in WAYS[:2])}"]
         words.append(f"--store=127.0.0.1:{trainers.store}")
-    worker = __file__, "worker", way, folder, trainers.store, trainers.lighthouse
+    cores = CORES[1:] if way == "pinned" else []
+    worker = __file__, "worker", way, folder, trainers.store, trainers.lighthouse, *cores
     return [sys.executable, "-m", *words, "--max-restarts=1000", *map(str, worker)]
 
 
-def inject_kills(folder: Path, count: int, period: float) -> list[float]:
-    """Kills the oldest replica once per period, and returns the times."""
+def wait_for_start(folder: Path) -> None:
     deadline = time.monotonic() + START_TIMEOUT
     while len({each.pid for each in read_commits(folder)}) < SIZE:
         if time.monotonic() > deadline:
             sys.exit(f"the job has not started:\n{(folder / 'output').read_text()}")
         time.sleep(0.2)
+
+
+def inject_kills(folder: Path, count: int, period: float) -> list[float]:
+    """Kills the oldest replica once per period, and returns the times."""
     kills: list[float] = []
     due = time.monotonic() + period / 5
     for _ in range(count):
@@ -139,6 +156,8 @@ def report(way: str, commits: list[Commit], kills: list[float], period: float) -
     # The fault-free rate is sampled throughout the run, so that the machine's drift affects both.
     fault_free = rate(commits, [(kill + 0.8 * period, kill + period) for kill in kills])
     throughput = rate(list(useful), [(kills[0], kills[-1] + period)]) / fault_free
+    # The launcher starts the next spare one second after a kill.
+    early = (1 - rate(list(useful), [(kill, kill + 1) for kill in kills]) / fault_free) / period
     gaps = list(itertools.pairwise(each.moment for each in commits))
     pauses = [max(b - a for a, b in gaps if kill < b < kill + period) for kill in kills]
     delays = [
@@ -150,7 +169,8 @@ def report(way: str, commits: list[Commit], kills: list[float], period: float) -
     print(
         f"{way:<9} step {BATCH / fault_free * 1e3:.1f} ms; longest pause"
         f" {statistics.median(pauses):.2f} s; full size after"
-        f" {', '.join(f'{each:.2f}' for each in delays)} s; throughput {throughput:.1%}",
+        f" {', '.join(f'{each:.2f}' for each in delays)} s; throughput {throughput:.1%};"
+        f" lost in the second after a kill {early:.1%}",
         flush=True,
     )
 
@@ -163,6 +183,9 @@ def measure(way: str, count: int, period: float) -> None:
         with (folder / "output").open("w") as output:
             job = subprocess.Popen(command_of(way, trainers, folder), stdout=output, stderr=output)
         try:
+            wait_for_start(folder)
+            if way == "pinned":
+                pin(job.pid, CORES[:1])  # What it starts from now on inherits that.
             kills = inject_kills(folder, count, period)
         finally:
             job.terminate()
@@ -172,16 +195,16 @@ def measure(way: str, count: int, period: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ways", nargs="*", default=WAYS[:2], help=", ".join(WAYS))
+    parser.add_argument("ways", nargs="*", default=WAYS[:3], help=", ".join(WAYS))
     parser.add_argument("--kills", type=int, default=3)
     parser.add_argument("--period", type=float, default=15, help="seconds between kills")
     arguments = parser.parse_args()
     if not set(arguments.ways) <= set(WAYS) or arguments.kills < 1:
         parser.error(f"give at least one kill, and ways out of {', '.join(WAYS)}")
-    if set(arguments.ways) & set(WAYS[2:]) and [name for _, name in socket.if_nameindex()] != [
-        "lo"
-    ]:
+    if set(arguments.ways) & set(RIVALS) and [name for _, name in socket.if_nameindex()] != ["lo"]:
         parser.error("torchft and torchrun need a network namespace that has only lo")
+    if "pinned" in arguments.ways and len(CORES) < 2:
+        parser.error("pinned needs two cores")
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["MULTIWORLD_SOCKET_IFNAME"] = "lo"
     os.environ.update(OMP_NUM_THREADS="1", TORCHFT_USE_OTEL="false")
     for way in arguments.ways:
