@@ -16,7 +16,16 @@ def notify_drained(signal_number: int = 0) -> None:
 
     Without a launcher it does nothing. `signal_number` is that of the signal that stopped it.
     """
+    _send(b"drained\n%d" % signal_number)
+
+
+def notify_evicted(member: int) -> None:
+    """Has the launcher replace this replica at once, without counting an error of the script."""
+    _send(b"evicted\n%d" % member)
+
+
+def _send(notice: bytes) -> None:
     with contextlib.suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ.get(VARIABLE, "").split(":"))
         if os.fstat(descriptor).st_ino == inode:
-            os.write(descriptor, b"drained\n%d" % signal_number)
+            os.write(descriptor, notice)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._core.spares import may_have_spares, must_give_way
+from multiworld._notices import notify_evicted
 from multiworld.training._shards import world_or_none
 
 # The least time between two checks, in seconds. It grows, since a start-up may take minutes.
@@ -75,7 +76,10 @@ class AdmissionWatch:
             " the two had processes that were members and others that were still spares"
         )
         _log.warning("%s", reason)
+        epoch = world._core.epoch
+        own_id = epoch.members()[epoch.rank][0]
         world.destroy()
+        notify_evicted(own_id)
         self._eviction = mw.EvictedError(reason)
         if replica is not None:
             replica.abort(reason)

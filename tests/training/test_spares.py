@@ -1,12 +1,15 @@
 """Replicas that wait as spares, with one process or several."""
 
+import contextlib
 import itertools
 import os
+import socket
 
 import pytest
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld import _notices
 from multiworld._core.spares import spare_order
 from multiworld.training import _spares
 
@@ -190,7 +193,9 @@ def test_all_worlds_admit_the_same_replica_whatever_order_its_shards_came_in(clu
 
 
 @pytest.mark.parametrize("backend", ["multiworld", "gloo"])
-def test_of_two_half_admitted_replicas_the_later_gives_way(cluster, store, backend):
+def test_of_two_half_admitted_replicas_the_later_gives_way(cluster, store, backend, monkeypatch):
+    launcher, sender = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    monkeypatch.setenv(_notices.VARIABLE, f"{sender.fileno()}:{os.fstat(sender.fileno()).st_ino}")
     run = Hsdp(cluster, store, backend)
     for label, shard in ("early", 0), ("late", 0), ("late", 1):
         run.let_join(label, shard)
@@ -200,3 +205,10 @@ def test_of_two_half_admitted_replicas_the_later_gives_way(cluster, store, backe
     still_a_spare, gave_way = run.finish()
     assert "ended while this process waited as a spare" in still_a_spare
     assert "gives way to another" in gave_way
+    # A launcher would otherwise count the exception as the script's error, and give up its slot.
+    notices = []
+    with launcher, sender, contextlib.suppress(BlockingIOError):
+        while True:
+            notices.append(launcher.recv(4096, socket.MSG_DONTWAIT).decode().split("\n"))
+    (evicted,) = [each[1] for each in notices if each[0] == "evicted"]
+    assert ["joining", evicted, "shard1"] in notices

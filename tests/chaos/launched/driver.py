@@ -225,6 +225,10 @@ class _Driver:
     def _judge(self, replica):
         if replica.is_hit and self._shards > 1:
             return  # The partners of a process may raise anything about their broken replica.
+        output = (self._folder / f"{replica.launcher}.stderr").read_text()
+        if re.search(rf"\[{re.escape(replica.label)}-s.* gives way to another", output):
+            self.outcome.counts["half-admitted spares that gave way"] += 1
+            return
         for error in replica.errors:
             if "waited as a spare" in error:
                 self.outcome.counts["spares whose world ended"] += 1
