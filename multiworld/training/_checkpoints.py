@@ -44,13 +44,21 @@ class Checkpoints:
         if not os.fspath(folder) or "://" in os.fspath(folder):
             raise ValueError(f"folder must be a path in the file system, not {folder!r}")
         self._folder = Folder(Path(folder).absolute())
-        if self._folder.path.is_file():
-            raise ValueError(f"folder must be a folder, but {self._folder.path} is a file")
+        _check_folder(self._folder.path)
         self._every = large_integer("every", every, lowest=1)
         self._keep = None if keep is None else large_integer("keep", keep, lowest=1)
 
     def __repr__(self) -> str:
         return f"Checkpoints({str(self._folder.path)!r}, every={self._every}, keep={self._keep})"
+
+
+def _check_folder(path: Path) -> None:
+    """Reports now what the first save would find, perhaps hours later. It creates nothing."""
+    nearest = next((each for each in (path, *path.parents) if os.path.exists(each)), path)
+    if os.path.isfile(nearest):
+        raise ValueError(f"folder must be a folder, but {nearest} is a file")
+    if not os.access(nearest, os.W_OK | os.X_OK):  # No error, since a run can still resume.
+        _log.warning("saves in %s will fail: this process may not write to %s", path, nearest)
 
 
 def _outline(state: State) -> dict[str, str]:

@@ -580,9 +580,21 @@ def test_bad_arguments_are_refused_by_name():
         ("", {}, ValueError, "folder"),
         ("s3://bucket/run", {}, ValueError, "folder"),
         (__file__, {}, ValueError, "is a file"),
+        (f"{__file__}/runs/1", {}, ValueError, r"\.py is a file"),
         ("run", {"every": 0}, ValueError, "every"),
         ("run", {"every": 1.5}, TypeError, "every"),
         ("run", {"keep": 0}, ValueError, "keep"),
     ]:
         with pytest.raises(kind, match=name):
             Checkpoints(folder, **options)
+
+
+@forked
+def test_a_folder_that_cannot_be_written_is_reported_at_once(tmp_path, monkeypatch):
+    folder = tmp_path / "runs" / "1"
+    with logged() as messages:
+        Checkpoints(folder)
+        assert (messages, names(tmp_path)) == ([], [])
+        monkeypatch.setattr(os, "access", lambda path, _: path != tmp_path)  # Root ignores modes.
+        Checkpoints(folder)
+    assert messages == [f"saves in {folder} will fail: this process may not write to {tmp_path}"]
