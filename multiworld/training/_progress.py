@@ -90,7 +90,8 @@ class Progress:
             if not result.divergence:
                 result = result._replace(value=ballot.digest)
         if result.is_rejected:
-            return self._end_step(Outcome.SKIPPED)
+            who = "another" if ok else "this"
+            return self._end_step(Outcome.SKIPPED, f", because {who} process passed ok=False")
         if not result.completed and self._shards.max([not ok])[0]:
             self._rejected_step = self.step
             return Outcome.DROPPED
@@ -135,13 +136,15 @@ class Progress:
         name = result.name or (self.trained[unaveraged[0]][0] if unaveraged else "")
         return self._resolve(result._replace(name=name))
 
-    def _end_step(self, outcome: Outcome) -> Outcome:
+    def _end_step(self, outcome: Outcome, reason: str = "") -> Outcome:
         self._has_skipped = outcome == Outcome.SKIPPED
         if self._has_skipped:
             self.stats.skips += 1
             losses = self._upkeep.losses.count(self.step)
             cost = f", which has cost {losses} replica{'s' * (losses > 1)}" if losses else ""
-            _log.warning("skipped step %d of world %r%s", self.step, self._world.name, cost)
+            _log.warning(
+                "skipped step %d of world %r%s%s", self.step, self._world.name, cost, reason
+            )
         else:
             self.stats.steps += 1
             self._seniority = min(self._seniority + 1, _status.MAX_SENIORITY)

@@ -56,6 +56,17 @@ def test_a_step_that_one_replica_rejects_is_skipped_by_all(cluster, skips_backwa
     assert_trained_on(cluster.run_world(main, 3), [1, 3, 4])
 
 
+def test_the_log_shows_which_process_rejected_a_step(cluster):
+    def main(world):
+        with logged() as messages:
+            train_on_finite_losses(*ddp(world), 2, {1})
+        return [each for each in messages if each.startswith("skipped step 1")]
+
+    (first,), (last,) = cluster.run_world(main, 2)
+    assert first.endswith("because another process passed ok=False")
+    assert last.endswith("because this process passed ok=False")
+
+
 def test_one_shard_can_reject_a_step(cluster, store):
     def main(rank):
         _, replicas, model = hsdp(store, rank, 2)
