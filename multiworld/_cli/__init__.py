@@ -2,16 +2,27 @@
 
 import argparse
 import sys
+from typing import Any
 
 import multiworld
 from multiworld._bench.arguments import add_arguments
 from multiworld._launcher.arguments import add_arguments as add_run_arguments
 
 
+class _Command(argparse.ArgumentParser):
+    """Refuses an unknown flag itself, so that the error shows the flags of this command."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        arguments, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return arguments, unknown
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="multiworld", description="Tools for multiworld.")
     parser.add_argument("--version", action="version", version=multiworld.__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=_Command)
     doctor = commands.add_parser("doctor", help="check this machine, or the way to another")
     doctor.add_argument("--peer", metavar="STORE", help="meet another host's doctor in this store")
     add_run_arguments(

@@ -109,10 +109,14 @@ def _settings() -> str:
     return ", ".join(f"{name}={text}" for name, text in given.items()) or "the defaults"
 
 
-def _warnings() -> Iterator[str]:
+def unknown_variables() -> Iterator[str]:
     for name in sorted(os.environ):
         if name.upper().startswith("MULTIWORLD_") and name not in VARIABLES:
             yield f"{name!r} has no effect; the valid ones are {', '.join(VARIABLES)}"
+
+
+def _warnings() -> Iterator[str]:
+    yield from unknown_variables()
     for variable, harmful, effect in _HAZARDS:
         if (value := os.environ.get(variable, "").strip()) in harmful:
             yield f"{variable}={value}: {effect}"

@@ -137,3 +137,18 @@ def test_untrusted_store_contents_are_escaped(command, tmp_path):
     assert worlds[2]["name"] == "a\nb  formed"
     keys = {"name", "prefix", "state", "epoch", "arbiter", "waiting", "members"}
     assert all(world.keys() == keys for world in worlds)
+
+
+def test_an_unknown_flag_shows_the_flags_of_its_command(command, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        command("run", "--nproc-per-node", "2", "train.py")
+    error = capsys.readouterr().err
+    assert "--procs-per-replica" in error
+    assert error.endswith("multiworld run: error: unrecognized arguments: --nproc-per-node\n")
+
+
+def test_the_doctor_of_a_pair_finds_a_misspelt_variable(cluster, command, monkeypatch, tmp_path):
+    monkeypatch.setenv("MULTIWORLD_PORT", "30000-30007")
+    monkeypatch.setenv("MULTIWORLD_JOIN_TIMEOUT", "0.1")
+    _, output, _ = cluster.start(command, "doctor", "--peer", f"file://{tmp_path}/store").result()
+    assert "warning        'MULTIWORLD_PORT' has no effect" in output

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld
+from multiworld._cli.doctor import unknown_variables
 from multiworld._cli.peer.exchange import Exchange, Message, printable
 from multiworld._cli.peer.meeting import Meeting
 from multiworld._core.creation import create
@@ -47,6 +48,8 @@ class _PeerFailedError(Exception):
 def main(address: str) -> int:
     """Prints a line for each step. Returns 1 if one failed."""
     settings, meeting = Settings.of({"min_size": 1}), Meeting(address)
+    for text in unknown_variables():
+        _say("warning", text)
     subject = "store"
     try:
         exchange = Exchange(meeting.connect(settings.join_timeout), settings.join_timeout)
