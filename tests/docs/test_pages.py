@@ -52,7 +52,8 @@ def test_files_and_targets_exist(page):
 
 
 @every_page
-def test_commands_parse(page):
+def test_commands_parse(page, monkeypatch):
+    monkeypatch.setattr("multiworld._bench.arguments._mpi_prefix", str)  # It reads the folder.
     for command in re.findall(r"(?m)^multiworld (.*)", "".join(blocks(page, "sh"))):
         make_parser().parse_args(shlex.split(command, comments=True))
 
