@@ -20,15 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--spares", type=int, default=0, metavar="N", help="on this host (%(default)s)")
     add("--store", metavar="ADDRESS", help="the store of all hosts (a new one on loopback)")
     add("--initial-size", type=int, metavar="N", help="the replicas of all hosts (--replicas)")
-    add("--max-size", type=int, metavar="N", help="replicas beyond it are spares (--initial-size)")
     add("--max-restarts", type=int, metavar="N", help="for each replica (until it keeps failing)")
-    add(
-        "--max-backoff",
-        type=float,
-        default=30,
-        metavar="SECONDS",
-        help="the longest pause before a restart (%(default)s)",
-    )
     add(
         "--grace-period",
         type=float,
@@ -54,9 +46,9 @@ class Job:
     initial_size: int
     max_size: int | None
     max_restarts: int | None
-    max_backoff: float
     grace_period: float
     run_id: str
+    is_named: bool  # Whether the id is the user's, and not a digest of the program.
     # False if the flags describe a job of one host, which cannot be late for a run of its own.
     may_be_late: bool
     log_dir: Path | None
@@ -72,15 +64,15 @@ class Job:
         replicas = integer("--replicas", arguments.replicas, lowest=1)
         spares = integer("--spares", arguments.spares, lowest=0)
         initial_size = count("--initial-size", 1) or replicas
-        max_size = count("--max-size", initial_size)
         if arguments.store is None and initial_size > replicas + spares:
             raise ValueError(
                 f"--initial-size {initial_size} needs replicas of other hosts, which cannot reach a"
                 " store on loopback: give --store"
             )
-        if arguments.run_id is not None and not (arguments.run_id.strip()):
+        is_named = arguments.run_id is not None
+        if is_named and not arguments.run_id.strip():
             raise ValueError("--run-id is empty")
-        digest = hashlib.sha256(b"\0".join(map(os.fsencode, program))).hexdigest()[:12]
+        grace = arguments.grace_period
         return Job(
             program=program,
             replicas=replicas,
@@ -88,19 +80,22 @@ class Job:
             spares=spares,
             store=arguments.store,
             initial_size=initial_size,
-            max_size=max_size or (max(initial_size, replicas) if spares else None),
+            max_size=max(initial_size, replicas) if spares else None,
             max_restarts=count("--max-restarts", 0, None),
-            max_backoff=_time("--max-backoff", arguments.max_backoff),
-            grace_period=_time("--grace-period", arguments.grace_period),
-            run_id=arguments.run_id or digest,
-            may_be_late=arguments.initial_size is not None or arguments.run_id is not None,
+            grace_period=grace and seconds("--grace-period", grace, shortest=0),
+            run_id=arguments.run_id or _digest(program),
+            is_named=is_named,
+            may_be_late=is_named or arguments.initial_size is not None,
             log_dir=arguments.log_dir,
             name=_name(shares_store=arguments.store is not None),
         )
 
 
-def _time(flag: str, value: float) -> float:
-    return value and seconds(flag, value, shortest=0)
+def _digest(program: tuple[str, ...]) -> str:
+    """Covers the script's text too, so that an edited script is not taken for a finished one."""
+    script = Path(program[1])
+    text = script.read_bytes() if program[0] != "-m" and script.is_file() else b""
+    return hashlib.sha256(b"\0".join([*map(os.fsencode, program), text])).hexdigest()[:12]
 
 
 def _program(words: list[str], is_module: bool) -> tuple[str, ...]:

@@ -22,9 +22,8 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         parsed, address = parse_store(job.store), job.store
         if is_environment(address) and isinstance(parsed, tuple):
-            address = join_address(
-                *parsed
-            )  # The processes get another MASTER_ADDR and MASTER_PORT.
+            # The processes get another MASTER_ADDR and MASTER_PORT.
+            address = join_address(*parsed)
     with (
         contextlib.closing(Console(job.log_dir, job.name)) as console,
         contextlib.closing(Guard()) as guard,

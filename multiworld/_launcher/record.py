@@ -7,20 +7,22 @@ import json
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch.distributed as dist
 
 from multiworld._core.store import connect_store
+from multiworld._extension import C
 
 KEY = "multiworld/launchers"
 _FORMAT = 1
 _POLL_PERIOD = 0.25
+_KEY_ITERATIONS = 600_000  # Part of the format.
 _MAX_ENTRIES = 64  # In each list. Every launcher reads them all at each poll.
 _LIST_OF = {"finished": "runs", "failed": "runs", "dropped": "members"}  # By an event's kind.
 _FIELDS: dict[str, dict[str, type]] = {
-    "finished": {"run": str, "by": str, "worlds": dict},
+    "finished": {"run": str, "by": str, "worlds": dict, "time": float},
     "failed": {"run": str, "by": str},
     "dropped": {"member": str, "world": str, "label": str, "why": str, "has_exited": bool},
 }
@@ -29,16 +31,21 @@ Event = dict[str, Any]
 Lists = dict[str, list[str]]
 
 
-def encode_entry(event: Event, secret: bytes) -> str:
+def signing_key(secret: bytes) -> bytes:
+    """Is slow on purpose, because whoever reads a signature can test guesses of the secret."""
+    return secret and hashlib.pbkdf2_hmac("sha256", secret, KEY.encode(), _KEY_ITERATIONS)
+
+
+def encode_entry(event: Event, key: bytes) -> str:
     """An event ends processes, so it is signed: anyone who reaches a store can write to it."""
     text = json.dumps(event)
-    return f"{_signature(text, secret)} {text}"
+    return f"{_signature(text, key)} {text}"
 
 
-def decode_entry(entry: str, secret: bytes) -> Event | None:
+def decode_entry(entry: str, key: bytes) -> Event | None:
     """Returns None for an entry of another secret, or of a kind that this release does not know."""
     signature, _, text = entry.partition(" ")
-    if not entry.isascii() or not hmac.compare_digest(signature, _signature(text, secret)):
+    if not entry.isascii() or not hmac.compare_digest(signature, _signature(text, key)):
         return None
     event = _parse(text)
     fields = _FIELDS.get(str(event.get("kind")))
@@ -69,8 +76,8 @@ def _parse(text: str | bytes) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _signature(text: str, secret: bytes) -> str:
-    return hmac.new(secret, f"{KEY} {text}".encode(), hashlib.sha256).hexdigest()[:32]
+def _signature(text: str, key: bytes) -> str:
+    return hmac.new(key, f"{KEY} {text}".encode(), hashlib.sha256).hexdigest()[:32]
 
 
 def _subject(event: Event) -> tuple[str, ...]:
@@ -78,6 +85,12 @@ def _subject(event: Event) -> tuple[str, ...]:
     if event["kind"] == "failed":
         return "failed", event["run"], event["by"], str(event.get("time"))
     return event["kind"], event["member" if event["kind"] == "dropped" else "run"]
+
+
+def _is_formed(store: dist.Store, world: str) -> bool:
+    # This only reads. Unlike `get`, it does not wait for a key that is missing.
+    record = C.describe_record(store.compare_set(C.RECORD_PREFIX + world, "\0", "\0"))
+    return record is not None and record["state"] == "formed"
 
 
 class SharedRecord:
@@ -92,11 +105,13 @@ class SharedRecord:
     def __init__(
         self, address: str, secret: bytes, run: str, starts_anew: bool, wake: Callable[[], None]
     ) -> None:
-        self._address, self._secret, self._wake = address, secret, wake
+        self._address, self._key, self._wake = address, signing_key(secret), wake
         self._run, self._starts_anew = run, starts_anew
         self._news: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.has_read = False  # Set only once the news of the first read is in the queue.
         self.error: Exception | None = None  # That of the last poll.
+        self._awaited: frozenset[str] = frozenset()
+        self._unformed: frozenset[str] = frozenset()  # Those of them that the last poll found so.
         self._unsent: collections.deque[Event] = collections.deque()
         self._events: dict[str, Event | None] = {}  # By entry, as last read.
         self._is_due, self._is_closed = threading.Event(), False
@@ -109,6 +124,11 @@ class SharedRecord:
 
     def take_news(self) -> list[Event]:
         return [self._news.get() for _ in range(self._news.qsize())]
+
+    def are_unformed(self, worlds: Iterable[str]) -> bool:
+        """Whether the last poll found none of these worlds formed. The next polls look for them."""
+        self._awaited = frozenset(worlds)
+        return self._awaited <= self._unformed
 
     @property
     def is_flushed(self) -> bool:
@@ -126,6 +146,9 @@ class SharedRecord:
             try:
                 store = connect_store(self._address) if store is None else store
                 self._exchange(store)
+                self._unformed = frozenset(
+                    world for world in self._awaited if not _is_formed(store, world)
+                )
                 self.error = None
             except (OSError, RuntimeError, ValueError) as error:
                 store, self.error = None, error
@@ -137,7 +160,7 @@ class SharedRecord:
         while True:
             lists = decode_record(value)
             events = {
-                entry: self._events.get(entry) or decode_entry(entry, self._secret)
+                entry: self._events.get(entry) or decode_entry(entry, self._key)
                 for entries in lists.values()
                 for entry in entries
             }
@@ -168,7 +191,7 @@ class SharedRecord:
         for name, entries in wanted.items():
             newest = [each for each in unsent if _LIST_OF[each["kind"]] == name][-_MAX_ENTRIES:]
             if missing := [each for each in newest if _subject(each) not in known]:
-                entries += [encode_entry(each, self._secret) for each in missing]
+                entries += [encode_entry(each, self._key) for each in missing]
                 del entries[:-_MAX_ENTRIES]
         return wanted
 

@@ -11,7 +11,7 @@ from multiworld._launcher.descendants import Guard
 from multiworld._launcher.environment import environment_of, label_of, serve_on_loopback
 from multiworld._launcher.output import Console
 from multiworld._launcher.process import Member, Process, describe_status, name_of
-from multiworld._launcher.restarts import Outcome
+from multiworld._launcher.restarts import LONG_LIFE, SHORT_LIFE, Outcome
 
 # How long a process that is expected to exit may take, such as one whose partner has failed.
 EXIT_TIMEOUT = 2.0
@@ -78,6 +78,12 @@ class Replica:
             (member.generation or member.is_spare) and not member.has_left
             for member in self.members()
         )
+
+    def has_worked(self, now: float) -> bool:
+        """Whether it shows that the script can run: it has lasted, or has joined a live world."""
+        if any(member.generation and not member.is_founder for member in self.members()):
+            return True
+        return now - self.working_since >= (SHORT_LIFE if self.was_admitted else LONG_LIFE)
 
     def is_finishing(self, worlds: Mapping[str, str]) -> bool:
         """Whether it has worked on the run that ended in these worlds, given with their generation.
@@ -158,9 +164,12 @@ class Replica:
         if all(map(_ended_well, self.processes)):
             if any(process.drained_by is not None for process in self.processes):
                 return Outcome.DRAINED
-            # A script may catch the JoinError of a spare, and exit without having done any work.
-            return Outcome.RELEASED if self.is_spare else Outcome.FINISHED
-        if any(map(_was_killed, self.culprits())):
+            # A script may catch a JoinError, and exit without having done any work.
+            if self.is_joining:
+                self._console.event(f"{self.label} has failed, because it never joined its world")
+            elif not self.is_spare:
+                return Outcome.FINISHED
+        elif any(map(_was_killed, self.culprits())):
             return Outcome.KILLED
         return Outcome.RELEASED if self.is_spare else Outcome.ERROR
 

@@ -2,9 +2,9 @@
 
 import enum
 
-_FIRST_BACKOFF = 0.5
-_SHORT_LIFE = 10.0  # A replica that ends sooner after its admission has probably not done any work.
-_LONG_LIFE = 600.0
+_FIRST_BACKOFF, _MAX_BACKOFF = 0.5, 30.0
+SHORT_LIFE = 10.0  # A replica that ends sooner after its admission has probably not done any work.
+LONG_LIFE = 600.0
 
 # The limits that apply without --max-restarts. Kills are what a run is meant to survive, but a
 # script that always exhausts the memory is killed too.
@@ -22,8 +22,8 @@ class Outcome(enum.Enum):
 
 
 class Restarts:
-    def __init__(self, limit: int | None, max_backoff: float) -> None:
-        self._limit, self._max_backoff = limit, max_backoff
+    def __init__(self, limit: int | None) -> None:
+        self._limit = limit
         self._failures = self._early_kills = 0
         self._backoff = 0.0
         self.errors = 0  # Since a replica last had a long life.
@@ -34,12 +34,12 @@ class Restarts:
         A founder's long life does not count. A script that always fails at the same late step
         takes its world with it, and would otherwise found a new one for ever.
         """
-        if uptime >= _SHORT_LIFE:
+        if uptime >= SHORT_LIFE:
             self._backoff, self._early_kills = 0.0, 0
-        if uptime >= _LONG_LIFE and not is_founder:
+        if uptime >= LONG_LIFE and not is_founder:
             self.errors = 0
         self.errors += outcome is Outcome.ERROR
-        self._early_kills += outcome is Outcome.KILLED and uptime < _SHORT_LIFE
+        self._early_kills += outcome is Outcome.KILLED and uptime < SHORT_LIFE
         self._failures += outcome in (Outcome.ERROR, Outcome.KILLED)
         if self._limit is not None:
             if self._failures > self._limit:
@@ -47,5 +47,5 @@ class Restarts:
         elif self.errors > _MAX_ERRORS or self._early_kills > _MAX_EARLY_KILLS:
             return None
         pause = self._backoff
-        self._backoff = min(max(2 * pause, _FIRST_BACKOFF), self._max_backoff)
+        self._backoff = min(max(2 * pause, _FIRST_BACKOFF), _MAX_BACKOFF)
         return pause

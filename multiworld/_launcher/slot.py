@@ -16,7 +16,7 @@ class Slot:
         self.replica: Replica | None = None
         self.starts = 0
         self.due = 0.0  # When its next replica may start. Infinite once its limit is reached.
-        self.restarts = Restarts(job.max_restarts, job.max_backoff)
+        self.restarts = Restarts(job.max_restarts)
         # The first replica of the present series of errors, or without one the last to be killed.
         self.failed: Replica | None = None
 

@@ -21,8 +21,9 @@ _TICK = 0.1
 _LONGEST_TICK = 1.0
 # Python's start takes much CPU time, so the next spare waits until the last one has its state.
 _PAUSE_AFTER_SPARE = 1.0
-_STUCK_TIMEOUT = 10.0  # Long enough for a live world to admit a replica, in most runs.
+_STUCK_TIMEOUT = 10.0  # How long replicas wait to found a world after others have been given up.
 _FOUNDING_TIMEOUT = 60.0
+_ERRORS_AT_START = 2  # In every slot. One retry covers a passing fault, such as a failed download.
 _FLUSH_TIMEOUT = 30.0  # How long the exit waits for a store that has not taken the last news.
 
 
@@ -43,6 +44,7 @@ class Supervisor:
         self._store_is_lost = False
         self._limit_was_reached = False  # On any host.
         self._stuck_since = math.inf
+        self._has_worked = False  # Whether any replica of this host has.
         # Once one of these three is set, nothing more is started.
         self._is_finished = self._has_failed = False
         self._stop_signal = 0
@@ -70,6 +72,10 @@ class Supervisor:
     def _is_ending(self) -> bool:
         return self._is_finished or self._has_failed or bool(self._stop_signal)
 
+    @property
+    def _has_started(self) -> bool:
+        return any(slot.starts for slot in self._slots)
+
     def _replicas(self) -> list[Replica]:
         return [slot.replica for slot in self._slots if slot.replica is not None]
 
@@ -90,6 +96,7 @@ class Supervisor:
             replica.on_exit(process, self._now)
         for event in news:
             self._on_news(event)
+        self._has_worked |= any(replica.has_worked(self._now) for replica in replicas)
 
         for slot in self._slots:
             if slot.replica is not None and not slot.replica.is_running:
@@ -129,7 +136,20 @@ class Supervisor:
         elif event["kind"] == "finished":
             shares_world = self._membership.generations & set(map(str, event["worlds"].values()))
             if event["run"] == self._job.run_id or shares_world:
+                if not self._has_started:
+                    self._on_late_start(event)
                 self._finish(event["by"], event["worlds"])
+
+    def _on_late_start(self, finish: Event) -> None:
+        """A host that is late for a run has the same command as one that is to repeat the run."""
+        age = max(time.time() - finish["time"], 0)
+        message = (
+            f"nothing is started, because {finish['by']!r} finished run {self._job.run_id}"
+            f" {age:.0f} s ago: to run it again, give a new --run-id"
+        )
+        if age > self._settings.join_timeout and not self._job.is_named:
+            raise ValueError(message)
+        self._console.event(message)
 
     def _on_end(self, slot: Slot, replica: Replica) -> None:
         slot.replica, outcome = None, replica.close()
@@ -145,23 +165,33 @@ class Supervisor:
         if self._is_ending:
             return
         slot.schedule(replica, outcome, self._now)
-        if slot.is_exhausted:
-            self._console.event(f"{replica.label} is not replaced: the restart limit is reached")
+        if slot.is_exhausted or self._fails_everywhere():
+            why = "the restart limit is reached" if slot.is_exhausted else "every replica fails"
+            self._console.event(f"{replica.label} is not replaced: {why}")
             self._record.publish({"kind": "failed", **about})
             self._limit_was_reached = True
+            if self._fails_everywhere():
+                self._fail("it would fail too")
             return
         if sum(each.knows_live_world for each in self._replicas()) >= self._job.replicas:
             slot.due = max(slot.due, self._now + _PAUSE_AFTER_SPARE)
         pause = slot.due - self._now
         self._console.event(f"replacing {replica.label}" + (f" in {pause:.1f} s" if pause else ""))
 
+    def _fails_everywhere(self) -> bool:
+        """Whether the script has failed in every slot from the start, as one with a bug does."""
+        return (
+            self._job.max_restarts is None
+            and not self._has_worked
+            and all(each.restarts.errors >= _ERRORS_AT_START for each in self._slots if each.starts)
+        )
+
     def _finish(self, label: str, worlds: dict[str, str]) -> None:
         if self._is_finished:
             return
         self._is_finished = True
-        self._console.event(f"{label} has finished run {self._job.run_id}")
-        if not any(slot.starts for slot in self._slots):
-            self._console.event("nothing is started: for a new run, give another --run-id")
+        if self._has_started:
+            self._console.event(f"{label} has finished run {self._job.run_id}")
         for replica in self._replicas():
             if replica.is_running and not replica.is_finishing(worlds):
                 self._console.event(f"ending {replica.label}, which is no longer needed")
@@ -219,12 +249,18 @@ class Supervisor:
             and all(slot.due <= self._now for slot in left)
             and sum(not slot.restarts.errors for slot in left) <= self._job.spares
         )
+        # A world that lives on other hosts may take long to admit a replica.
+        awaited = (each.world for replica in self._replicas() for each in replica.members())
+        is_stuck &= self._record.are_unformed(awaited if is_stuck else ())
         self._stuck_since = min(self._stuck_since, self._now) if is_stuck else math.inf
         if not left or self._now - self._stuck_since >= _STUCK_TIMEOUT:
-            self._has_failed = True
-            for replica in self._replicas():
-                self._console.event(f"ending {replica.label}: too few are left to found its world")
-                replica.kill(Outcome.CANCELLED)
+            self._fail("too few are left to found its world")
+
+    def _fail(self, reason: str) -> None:
+        self._has_failed = True
+        for replica in self._replicas():
+            self._console.event(f"ending {replica.label}: {reason}")
+            replica.kill(Outcome.CANCELLED)
 
     def _conclude(self) -> int:
         restarts = sum(max(slot.starts - 1, 0) for slot in self._slots)
@@ -232,7 +268,8 @@ class Supervisor:
         if self._is_finished:
             if not self._record.is_flushed:
                 self._console.event("the store is lost, so other hosts may not hear of the finish")
-            self._console.event(f"the run has finished, {summary}")
+            if self._has_started:
+                self._console.event(f"the run has finished, {summary}")
             return 0
         if self._has_failed:
             self._console.event(f"the run has failed, {summary}")

@@ -1,4 +1,4 @@
-"""The example for Slurm, on two nodes of a real Slurm that the test starts.
+"""The examples for Slurm, on two nodes of a real Slurm that the test starts.
 
 Slurm runs in namespaces of its own, with only loopback, and ends with the first process in them.
 Its packages may be installed or only unpacked: the test finds the rest from `slurmctld` on the
@@ -43,8 +43,7 @@ NodeName=node1 NodeAddr=127.0.0.1 Port=17001 CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 """
 
-# It kills the task of rank 3 once the job runs. Only this namespace's processes are in /proc.
-SCRIPT = r"""
+START = r"""
 ip link set lo up
 ip address add 127.0.0.2/8 dev lo # Without a second address, Slurm's lookups find no IPv4.
 hostname localhost
@@ -52,16 +51,34 @@ mount --bind "$1/hosts" /etc/hosts
 slurmctld -D &
 for node in node0 node1; do slurmd -D -N $node -d "$(command -v slurmstepd)" & done
 until [ "$(sinfo -h -t idle -o %D)" = 2 ]; do sleep 0.5; done
+"""
+
+# It kills the task of rank 3 once the job runs. Only this namespace's processes are in /proc.
+KILLS_A_TASK = r"""
 sbatch --output="$1/output" examples/deployment/slurm.sbatch --steps 50
 until grep -qs "rank 3 counts 4" "$1/output"; do sleep 0.1; done
 for process in /proc/[0-9]*; do
   if grep -qsxz SLURM_PROCID=3 $process/environ; then kill -KILL ${process#/proc/}; fi
 done
-while [ -n "$(squeue -h)" ]; do sleep 0.5; done
 """
 
+# One launcher is killed before the other finishes the run.
+KILLS_A_LAUNCHER = r"""
+cat > "$1/script.py" <<END
+import os, time
+if os.environ["SLURM_NODEID"] == "1":
+    os.kill(os.getppid(), 9)
+while "Killed" not in open("$1/output").read():
+    time.sleep(0.1)
+time.sleep(3)  # Longer than Slurm's WaitTime.
+END
+sbatch --output="$1/output" examples/deployment/slurm_run.sbatch "$1/script.py"
+"""
 
-def test_the_other_tasks_outlive_one_where_slurm_would_end_them_by_default(tmp_path):
+WAIT = 'while [ -n "$(squeue -h)" ]; do sleep 0.5; done'
+
+
+def output_of(script, tmp_path):
     prefix = Path(SLURMCTLD).resolve().parent.parent
     plugins = next(prefix.glob("lib*/**/slurm*/auth_none.so")).parent
     (tmp_path / "slurm.conf").write_text(CONFIGURATION.format(plugins=plugins, folder=tmp_path))
@@ -72,9 +89,17 @@ def test_the_other_tasks_outlive_one_where_slurm_would_end_them_by_default(tmp_p
         "LD_LIBRARY_PATH": f"{plugins}:{plugins.parent}",
     }
     isolated = ["unshare", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"]
-    command = [*isolated, "bash", "-ec", SCRIPT, "bash", tmp_path]
+    command = [*isolated, "bash", "-ec", START + script + WAIT, "bash", tmp_path]
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=150)
+    return (tmp_path / "output").read_text()
 
-    output = (tmp_path / "output").read_text()
+
+def test_a_launcher_outlives_that_of_another_node(tmp_path):
+    output = output_of(KILLS_A_LAUNCHER, tmp_path)
+    assert re.search(r"(?s)node1: task 1: Killed.*the run has finished", output)
+
+
+def test_the_other_tasks_outlive_one_where_slurm_would_end_them_by_default(tmp_path):
+    output = output_of(KILLS_A_TASK, tmp_path)
     assert output.count("broke in epoch 0: rank 3 exited") == 3
     assert sorted(re.findall(r"step 50: rank (\d) counts 3 members", output)) == list("012")

@@ -9,6 +9,7 @@ from pathlib import Path
 from multiworld._cli import main
 
 from harness import end_with_parent, until
+from launcher.forking import fork_workers
 
 FOLDER = Path(__file__).parent
 START_TIMEOUT = 240  # For processes that import torch, several at once on a busy machine.
@@ -28,7 +29,7 @@ def has_ended(pid):
 class Launcher:
     """Its processes have the labels `name`-r0.0 and so on. Methods take the part after `name`-."""
 
-    def __init__(self, cluster, folder, name, words, environment, stdout=None):
+    def __init__(self, cluster, folder, name, words, environment, stdout=None, forks=False):
         self.name, self._folder, self._sent = name, folder, {}
         self._paths = [folder / f"{name}.{stream}" for stream in ("stdout", "stderr")]
         for path in self._paths:
@@ -37,6 +38,8 @@ class Launcher:
         def run():
             end_with_parent()
             os.setsid()
+            if forks:
+                fork_workers()
             for descriptor, path in enumerate(self._paths, 1):
                 os.dup2(os.open(path, os.O_WRONLY | os.O_APPEND), descriptor)
             if stdout is not None:

@@ -76,7 +76,6 @@ def test_the_script_gets_its_words_as_they_are(launch, tmp_path, is_module):
         ("--replicas=0", {}, "--replicas must be 1 to 65536, not 0"),
         ("--spares=-1", {}, "--spares must be 0 to 65536, not -1"),
         ("--initial-size=2", {}, "cannot reach a store on loopback: give --store"),
-        ("--max-size=0", {}, "--max-size must be 1 to"),
         ("--max-restarts=-1", {}, "--max-restarts must be at least 0"),
         ("--grace-period=nan", {}, "--grace-period must be positive, not nan"),
         ("--run-id=", {}, "--run-id is empty"),

@@ -1,12 +1,13 @@
 """Several launchers on one store."""
 
 import json
+import re
 import signal
 
 import pytest
 
 import multiworld as mw
-from multiworld._launcher.record import KEY, decode_entry, decode_record, encode_entry
+from multiworld._launcher.record import KEY, decode_entry, decode_record, encode_entry, signing_key
 
 from harness import client_of, free_address
 from launcher.launchers import FOLDER, has_ended
@@ -34,7 +35,11 @@ def test_a_finish_on_one_host_ends_the_run_on_all(launch, cluster):
 
     late = launch(*flags, name="late")
     assert (late.status(), late.started) == (0, [])
-    assert "for a new run, give another --run-id" in late.timeline
+    assert re.fullmatch(
+        r"nothing is started, because 'a-r0.0' finished run \w+ \d+ s ago: to run it again, give a"
+        r" new --run-id\n",
+        late.timeline,
+    )
 
 
 def test_a_store_serves_later_runs(launch, store):
@@ -49,6 +54,25 @@ def test_a_store_serves_later_runs(launch, store):
     assert starts("--initial-size=2", first="sys.exit(0)")
     assert starts("--initial-size=2", "--run-id=second")
     assert not starts("--run-id=second", first="sys.exit(0)")
+
+
+def test_a_command_that_is_repeated_later_is_refused_unless_its_script_differs(
+    launch, store, tmp_path
+):
+    flags, script = (f"--store={store}", "--initial-size=1"), tmp_path / "script.py"
+    script.write_text("print(1)")
+    assert launch(*flags, script=[script]).status() == 0
+    client = mw.connect_store(store)
+    (event,) = (decode_entry(each, b"") for each in decode_record(client.get(KEY))["runs"])
+    event["time"] -= 3600
+    client.set(KEY, json.dumps({"format": 1, "runs": [encode_entry(event, b"")]}))
+
+    repeated = launch(*flags, script=[script])
+    assert (repeated.status(), repeated.started) == (1, [])
+    assert re.fullmatch(r"multiworld run: nothing is .* 3\d+ s ago.* --run-id\n", repeated.stderr)
+    script.write_text("print(2)")
+    edited = launch(*flags, script=[script])
+    assert (edited.status(), edited.stdout) == (0, "[a-r0.0] 2\n")
 
 
 def test_a_preempted_host_has_not_finished_the_run(launch, store):
@@ -95,9 +119,10 @@ def test_the_stored_sample_is_read(launch, cluster):
     cluster.start(lambda: client_of(address).set(KEY, sample)).result()
     launcher = launch(f"--store={address}", "--run-id=sample", MULTIWORLD_SECRET="secret")
     assert (launcher.status(), launcher.started) == (0, [])
-    assert "node1-r0.2 has finished run sample" in launcher.timeline
+    assert "'node1-r0.2' finished run sample" in launcher.timeline
     entries = [entry for each in decode_record(sample.encode()).values() for entry in each]
-    kinds = [decode_entry(entry, b"secret")["kind"] for entry in entries]
+    key = signing_key(b"secret")
+    kinds = [decode_entry(entry, key)["kind"] for entry in entries]
     assert kinds == ["failed", "finished", "dropped"]
 
 
@@ -108,7 +133,8 @@ def test_a_later_format_is_refused_and_garbage_is_replaced(launch, store):
     assert (launcher.status(), launcher.started, store.get(KEY)) == (1, [], b'{"format": 2}')
     assert "has format 2, but this release of multiworld reads format 1" in launcher.stderr
 
-    malformed = encode_entry({"kind": "finished", "run": "x", "by": "b", "worlds": 3}, b"")
+    event = {"kind": "finished", "run": "x", "by": "b", "worlds": 3, "time": 0.5}
+    malformed = encode_entry(event, b"")
     odd = json.dumps({"format": 1, "runs": [1, "é", malformed], "members": {}}).encode()
     for garbage in b"\xff\x00", b"[" * 5000, odd:
         store.set(KEY, garbage)

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import signal
+import time
 
 import pytest
 
@@ -59,8 +60,15 @@ def test_a_frozen_process_is_ended_on_the_word_of_another_host(launch, cluster):
     cluster.start(second_survivor)
     flags = f"--store={store}", "--initial-size=4"
     # With this timeout, the launchers would leave a stopped process alone for hours.
-    a = launch(*flags, MULTIWORLD_HEARTBEAT_TIMEOUT="1h")
-    b = launch(*flags, "--replicas=2", name="b", first="pass", MULTIWORLD_HEARTBEAT_TIMEOUT="1h")
+    a = launch(*flags, forks=True, MULTIWORLD_HEARTBEAT_TIMEOUT="1h")
+    b = launch(
+        *flags,
+        "--replicas=2",
+        name="b",
+        first="pass",
+        forks=True,
+        MULTIWORLD_HEARTBEAT_TIMEOUT="1h",
+    )
     for launcher, process in (a, "r0.0"), (b, "r0.0"), (b, "r1.0"):
         launcher.send(process, JOIN.format(5))
     for launcher, process in (a, "r0.0"), (b, "r0.0"):
@@ -96,7 +104,7 @@ def test_a_spare_whose_world_ends_has_not_failed(launch, cluster):
 
     member = cluster.start(founder)
     has_founded.wait()
-    launcher = launch(f"--store={store}", "--max-restarts=0")
+    launcher = launch(f"--store={store}", "--max-restarts=0", forks=True)
     launcher.send("r0.0", JOIN.format(60))
     launcher.expect("a-r0.0 waits as a spare of world 'w'")
     member.kill()
@@ -108,7 +116,7 @@ def test_a_spare_whose_world_ends_has_not_failed(launch, cluster):
 def test_nobody_waits_for_replicas_that_another_host_has_given_up(launch, cluster, monkeypatch):
     monkeypatch.setattr("multiworld._launcher.supervisor._STUCK_TIMEOUT", 0.5)
     flags = f"--store={cluster.start_store()}", "--initial-size=2"
-    a = launch(*flags)
+    a = launch(*flags, forks=True)
     a.send("r0.0", "raise ValueError('no such data set')")
     a.send("r0.1", JOIN.format(60))
     a.ready("r0.1")
@@ -119,6 +127,68 @@ def test_nobody_waits_for_replicas_that_another_host_has_given_up(launch, cluste
     assert a.timeline.endswith("ValueError: no such data set\n")
 
 
+def test_a_replica_waits_for_a_live_world_although_another_host_has_given_up(
+    launch, cluster, monkeypatch
+):
+    monkeypatch.setattr("multiworld._launcher.supervisor._STUCK_TIMEOUT", 0.1)
+    store, has_founded, is_awaited, admits = cluster.start_store(), Flags(), Flags(), Flags()
+
+    def founder():
+        world = mw.join_world("w", store, initial_size=1, heartbeat_timeout=60)
+        has_founded.set()
+        until(lambda: world.waiting, START_TIMEOUT)
+        is_awaited.set()
+        admits.wait()
+        world.regroup()
+        signal.pause()
+
+    cluster.start(founder)
+    has_founded.wait()
+    flags = f"--store={store}", "--initial-size=3"
+    a = launch(*flags, forks=True)
+    a.send("r0.0", "raise ValueError('a bad sample')")
+    a.send("r0.1", JOIN.format(60))
+    is_awaited.wait()
+    b = launch(*flags, "--max-restarts=0", name="b")
+    b.send("r0.0", "sys.exit(1)")
+    assert b.status() == 1
+    time.sleep(1)  # Long enough for the other launcher to give up too, if it were going to.
+    admits.set()
+    a.send("r0.1", "sys.exit()")
+    assert (a.status(), a.started) == (0, ["r0.0", "r0.1"])
+
+
+def test_a_replica_that_never_joined_has_not_finished_the_run(launch):
+    first = """
+import multiworld as mw
+try:
+    mw.join_world("w", initial_size=2, join_timeout=0.2)
+except mw.JoinError:
+    sys.exit()
+"""
+    launcher = launch(first=first, forks=True)
+    assert launcher.status() == 1
+    assert "a-r0.0 has failed, because it never joined its world" in launcher.timeline
+
+
+def test_errors_in_every_slot_do_not_end_a_world_that_outlives_them(launch, no_backoff):
+    launcher = launch("--replicas=2", forks=True)
+    admit = "while not world.waiting: world.error and world.regroup(); time.sleep(0.01)"
+    for process in "r0.0", "r1.0":
+        launcher.send(process, JOIN.format(60))
+    for failing, survivor, replacement in (
+        ("r0.0", "r1.0", "r0.1"),
+        ("r1.0", "r0.1", "r1.1"),
+        ("r0.1", "r1.1", "r0.2"),
+        ("r1.1", "r0.2", "r1.2"),
+    ):
+        launcher.call(survivor, "pass")
+        launcher.send(failing, "sys.exit(1)")
+        launcher.send(replacement, JOIN.format(60))
+        launcher.call(survivor, f"{admit}\nworld.regroup()")
+        launcher.expect(f"a-{replacement} joined")
+
+
 def test_a_serving_worker_is_replaced_and_never_finishes_the_run(launch, cluster):
     serve = """
 from multiworld.serving import serve
@@ -126,7 +196,7 @@ def answer(request):
     return sys.exit() if request == os.getpid() else os.getpid()
 sys.exit(serve("p", answer, os.environ["MULTIWORLD_STORE"]))
 """
-    launcher = launch(first=serve)
+    launcher = launch(first=serve, forks=True)
     store = launcher.expect(r"serving a store on (\S+)")[1]
 
     async def call(request):

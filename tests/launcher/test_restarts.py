@@ -34,12 +34,12 @@ def test_only_the_failed_replica_is_replaced_with_backoff_until_the_limit(launch
     assert (time_of("a-r0.2 started") - time_of("a-r0.0 was killed")).total_seconds() >= 0.49
 
 
-def test_a_script_that_fails_everywhere_gives_its_first_traceback(launch):
+def test_a_script_that_fails_everywhere_gives_its_first_traceback(launch, no_backoff):
     first = """
 if os.environ["TORCHELASTIC_RESTART_COUNT"] != "0":
     sys.exit("a consequence")
 """
-    launcher = launch("--replicas=2", "--max-backoff=0", first=first)
+    launcher = launch("--replicas=2", first=first)
     # The first to raise is the last to exit, and has printed a harmless traceback before.
     cause = """
 import threading, traceback
@@ -60,7 +60,8 @@ except KeyError as error:
     launcher.expect("a-r0.3 is not replaced")
     launcher.signal("r1.0", signal.SIGUSR1)
     assert launcher.status() == 1
-    assert len(launcher.started) == 8
+    assert launcher.started == ["r0.0", "r1.0", "r0.1", "r0.2", "r0.3", "r1.1"]
+    assert "a-r1.1 is not replaced: every replica fails" in launcher.timeline
     report = launcher.timeline.partition("the run has failed")[2]
     assert "the first to fail was a-r1.0, which exited with status 1:\nTraceback" in report
     assert "KeyError: 'the cause'" in report
@@ -71,15 +72,22 @@ except KeyError as error:
 @pytest.mark.parametrize(
     ("first", "status", "starts", "ending"),
     [
-        ("print('no such flag', file=sys.stderr); sys.exit(2)", 2, 4, "status 2:\nno such flag\n"),
+        ("print('no such flag', file=sys.stderr); sys.exit(2)", 2, 2, "status 2:\nno such flag\n"),
         ("os.kill(os.getpid(), signal.SIGKILL)", 137, 11, "was killed by SIGKILL\n"),
     ],
 )
+@pytest.mark.usefixtures("no_backoff")
 def test_the_launcher_fails_with_the_status_of_the_script(launch, first, status, starts, ending):
-    launcher = launch("--max-backoff=0", first=first)
+    launcher = launch(first=first)
     assert launcher.status() == status
     assert len(launcher.started) == starts
     assert launcher.timeline.endswith(ending)
+
+
+def test_a_script_that_has_worked_gets_more_tries(launch, no_backoff, monkeypatch):
+    monkeypatch.setattr("multiworld._launcher.replica.LONG_LIFE", 0)
+    launcher = launch(first="sys.exit(3)")
+    assert (launcher.status(), len(launcher.started)) == (3, 4)
 
 
 def test_the_processes_of_a_replica_are_replaced_together(launch):
@@ -116,13 +124,13 @@ def pauses(restarts, outcome, count, uptime=1.0, is_founder=False):
 
 
 def test_the_pause_doubles_up_to_its_limit_and_ends_with_a_replica_that_works():
-    restarts = Restarts(100, max_backoff=3)
-    assert pauses(restarts, Outcome.KILLED, 6) == [0, 0.5, 1, 2, 3, 3]
+    restarts = Restarts(100)
+    assert pauses(restarts, Outcome.KILLED, 9) == [0, 0.5, 1, 2, 4, 8, 16, 30, 30]
     assert pauses(restarts, Outcome.KILLED, 2, uptime=15) == [0, 0]
 
 
-def test_a_limit_counts_every_failure_but_no_preemption():
-    restarts = Restarts(1, max_backoff=0)
+def test_a_limit_counts_every_failure_but_no_preemption(no_backoff):
+    restarts = Restarts(1)
     assert (
         pauses(restarts, Outcome.DRAINED, 20) == pauses(restarts, Outcome.RELEASED, 20) == [0] * 20
     )
@@ -130,7 +138,7 @@ def test_a_limit_counts_every_failure_but_no_preemption():
 
 
 def test_without_a_limit_only_a_script_that_keeps_failing_is_given_up():
-    assert None not in pauses(Restarts(None, 0), Outcome.KILLED, 1000, uptime=15)
-    assert None not in pauses(Restarts(None, 0), Outcome.ERROR, 1000, uptime=3600)
-    assert pauses(Restarts(None, 0), Outcome.ERROR, 4, uptime=60) == [0, 0, 0, None]
-    assert pauses(Restarts(None, 0), Outcome.ERROR, 4, 3600, is_founder=True) == [0, 0, 0, None]
+    assert None not in pauses(Restarts(None), Outcome.KILLED, 1000, uptime=15)
+    assert None not in pauses(Restarts(None), Outcome.ERROR, 1000, uptime=3600)
+    assert pauses(Restarts(None), Outcome.ERROR, 4, uptime=60) == [0, 0, 0, None]
+    assert pauses(Restarts(None), Outcome.ERROR, 4, 3600, is_founder=True) == [0, 0, 0, None]

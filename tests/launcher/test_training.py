@@ -6,6 +6,13 @@ import signal
 
 import pytest
 
+# Loaded once here, not in every forked process.
+import torch._dynamo
+import torch.distributed.checkpoint
+import torch.distributed.fsdp  # noqa: F401
+
+import multiworld.training  # noqa: F401
+
 from harness import until
 from launcher.launchers import FOLDER, has_ended
 
@@ -30,7 +37,8 @@ def test_a_run_survives_the_loss_of_a_host_a_preemption_and_the_death_of_all(
     flags = f"--store={cluster.start_store()}", "--initial-size=2"
     script = [FOLDER / "train.py", tmp_path]
     (tmp_path / "a-r1.0.waits").touch()
-    a, b = launch(*flags, "--spares=1", script=script), launch(*flags, name="b", script=script)
+    a = launch(*flags, "--spares=1", script=script, forks=True)
+    b = launch(*flags, name="b", script=script, forks=True)
     steps_of(b, "r0.0", size=2)
     (tmp_path / "a-r1.0.waits").unlink()
     a.expect("a-r1.0 waits as a spare")
@@ -59,7 +67,7 @@ def test_a_run_survives_the_loss_of_a_host_a_preemption_and_the_death_of_all(
 
 def test_a_sharded_spare_takes_over_and_the_next_starts_behind_it(launch, tmp_path):
     flags = "--replicas=2", "--procs-per-replica=2", "--spares=1", "--max-restarts=1"
-    launcher = launch(*flags, script=[FOLDER / "train.py", tmp_path])
+    launcher = launch(*flags, script=[FOLDER / "train.py", tmp_path], forks=True)
     for shard in 0, 1:
         launcher.expect(f"a-r2.0-s{shard} waits as a spare of world 'shard{shard}'")
     assert re.search(r"(?s)joined world.*a-r2.0-s0 started", launcher.timeline)

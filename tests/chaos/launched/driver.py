@@ -16,11 +16,12 @@ from pathlib import Path
 import torch._dynamo  # noqa: F401 (DDP needs it, and each worker would take a second to import it)
 
 import multiworld._launcher.main  # noqa: F401 (loaded once here, not in every launcher)
+from multiworld._launcher import restarts
 
 from chaos.launched import train
-from chaos.launched.forking import fork_workers
 from chaos.launched.history import History
 from harness import Cluster, end_with_parent
+from launcher.forking import fork_workers
 from launcher.launchers import START_TIMEOUT, Launcher, has_ended
 
 # The faults, with their shares. One of the second group ends its burst.
@@ -70,6 +71,7 @@ def run(folder, address, seed, bursts, *, shards=1, fresh=False, patience=START_
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if not fresh:
         fork_workers()
+    restarts._MAX_BACKOFF = 0.2
     gc.freeze()
     driver = _Driver(folder, address, seed, shards, patience)
     try:
@@ -269,7 +271,7 @@ class _Driver:
         words = [
             *(f"--store={self._store}", f"--initial-size={_SIZE}", f"--replicas={_HOSTS[host]}"),
             *("--spares=1", f"--procs-per-replica={self._shards}"),
-            *("--max-restarts=1000000", "--max-backoff=0.2", train.__file__, self._folder),
+            *("--max-restarts=1000000", train.__file__, self._folder),
         ]
         variables = {"MULTIWORLD_HEARTBEAT_TIMEOUT": str(_HEARTBEAT_TIMEOUT)}
         self._launchers[name] = Launcher(self._cluster, self._folder, name, words, variables)

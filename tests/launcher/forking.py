@@ -6,6 +6,7 @@ handling that `subprocess.Popen` would have given it. It does not finalize its i
 
 import faulthandler
 import gc
+import logging
 import os
 import runpy
 import signal
@@ -18,7 +19,7 @@ from multiworld._launcher import process
 
 
 def fork_workers():
-    """Applies to the launchers that are forked from this process."""
+    """Applies to a launcher in this process, and to those that are forked from it."""
     process.subprocess = types.SimpleNamespace(**vars(subprocess) | {"Popen": _Fork})
 
 
@@ -35,20 +36,23 @@ class _Fork:
             return
         status = 1
         try:
-            gc.freeze()  # Collecting an object of the launcher could close a reused descriptor.
+            gc.freeze()  # The objects of the launcher, such as its stores, must not be collected.
             os.setsid()
             options["preexec_fn"]()
             _reset_signals()
-            _keep_descriptors([os.open(os.devnull, os.O_RDONLY), stdout, stderr], pass_fds)
+            _keep_descriptors(stdout, stderr, pass_fds)
+            logging.root.handlers.clear()  # Pytest's would keep warnings from standard error.
             os.environ.clear()
             os.environ.update(env)
             sys.argv = command[command.index("--") + 1 :]
             runpy.run_path(sys.argv[0], run_name="__main__")
             status = 0
+        except SystemExit as error:
+            status = error.code or 0
         except BaseException:
             traceback.print_exc()
         finally:
-            os._exit(status)
+            os._exit(status if isinstance(status, int) else 1)
 
     def wait(self):
         return os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
@@ -62,11 +66,12 @@ def _reset_signals():
     faulthandler.enable(2)
 
 
-def _keep_descriptors(standard, others):
-    for number, descriptor in enumerate(standard):
+def _keep_descriptors(stdout, stderr, others):
+    null = os.open(os.devnull, os.O_RDWR)
+    for number, descriptor in enumerate([null, stdout, stderr]):
         os.dup2(descriptor, number)
     sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
-    first = 3
-    for kept in [*sorted(others), os.sysconf("SC_OPEN_MAX")]:
-        os.closerange(first, kept)
-        first = kept + 1
+    # The rest keep their numbers, or else an inherited object could write to a worker's socket.
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor > 2 and descriptor not in others:
+            os.dup2(null, descriptor)
