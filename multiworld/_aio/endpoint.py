@@ -1,13 +1,13 @@
 """The wire protocol of a channel.
 
 A payload starts with a fixed-size header on the host engine, so a receiver can always post a
-receive for it without occupying a GPU. The header holds as much of the payload's metadata as fits,
-and an overflow message holds any rest. Each tensor then follows as one message, without a copy.
+receive for it without occupying a GPU. A small payload of CPU tensors is all in its header.
+Otherwise an overflow message holds any metadata that the header has no room for, and each tensor
+then follows as one message, without a copy.
 """
 
 import asyncio
 import dataclasses
-import struct
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,26 +15,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from multiworld._aio import header
 from multiworld._aio.launch_order import LaunchOrder, NcclTransfer
 from multiworld._aio.loop_lock import LoopLock
 from multiworld._aio.notifier import wait_all
 from multiworld._aio.peer_link import PeerLink, Tag
-from multiworld._codec import limits, payload
-from multiworld._codec.tensors import pack
+from multiworld._codec import payload
+from multiworld._codec.tensors import CPU, pack
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._world import World
 
 _T = TypeVar("_T")
-
-FORMAT = 1
-
-# The format, whether CUDA tensors go over NCCL, and the length of the metadata.
-HEADER = struct.Struct("<H?I")
-HEADER_BYTES = 512
-_INLINE_BYTES = HEADER_BYTES - HEADER.size
-
-_CPU = torch.device("cpu")
 
 
 @dataclasses.dataclass(slots=True)
@@ -54,7 +46,6 @@ class PendingTransfers:
 class _Incoming:
     """A partly received payload. Each field is set once, so a cancelled receive can resume."""
 
-    header: bytearray
     header_work: dist.Work
     metadata: bytearray | None = None
     overflow_work: dist.Work | None = None
@@ -71,12 +62,18 @@ class Endpoint:
         self._uses_nccl = world._settings.transport != "host"
         self._receive_lock = LoopLock()
         self._incoming: _Incoming | None = None
+        self._header = bytearray(header.SIZE)  # Of the incoming payload.
+        self._header_tensor = torch.frombuffer(self._header, dtype=torch.uint8)
         self._start_lock = threading.RLock()
         self._is_starting = False
 
     def start_send(self, metadata: bytes, tensors: list[torch.Tensor]) -> PendingTransfers:
+        if header.fits_inline(metadata, tensors):
+            message = header.encode_inline(metadata, tensors)
+            work = self._start_alone(self.link.send_bytes, Tag.HEADER, message)
+            return PendingTransfers([work], None)
         tensors = list(map(pack, tensors))  # This can fail, so it comes before the first send.
-        return self._start_alone(self._send, metadata, tensors)
+        return self._start_alone(self._send_split, metadata, tensors)
 
     async def receive(self, world: World, max_bytes: int) -> Any:
         async with self._receive_lock:
@@ -106,12 +103,10 @@ class Endpoint:
             finally:
                 self._is_starting = False
 
-    def _send(self, metadata: bytes, tensors: list[torch.Tensor]) -> PendingTransfers:
-        header = bytearray(HEADER.pack(FORMAT, self._uses_nccl, len(metadata)))
-        header += metadata[:_INLINE_BYTES].ljust(_INLINE_BYTES, b"\0")
-        overflow = bytearray(memoryview(metadata)[_INLINE_BYTES:])
+    def _send_split(self, metadata: bytes, tensors: list[torch.Tensor]) -> PendingTransfers:
+        overflow = bytearray(memoryview(metadata)[header.CAPACITY :])
         self.link.bind_gpu(tensors)
-        works = [self.link.send_bytes(Tag.HEADER, header)]
+        works = [self.link.send_bytes(Tag.HEADER, header.encode_split(metadata, self._uses_nccl))]
         try:
             if overflow:
                 works.append(self.link.send_bytes(Tag.OVERFLOW, overflow))
@@ -124,10 +119,15 @@ class Endpoint:
 
     async def _resume_receive(self, world: World, max_bytes: int) -> Any:
         if self._incoming is None:
-            header = bytearray(HEADER_BYTES)
-            self._incoming = _Incoming(header, self.link.recv_bytes(Tag.HEADER, header))
+            self._incoming = _Incoming(self.link.start(False, Tag.HEADER, self._header_tensor))
         incoming = self._incoming
         await wait_all(incoming.header_work)
+        if header.FIELDS.unpack_from(self._header)[0] == header.INLINE:
+            whole = self._start_alone(
+                self._or_refuse, header.decode_inline, self._header, max_bytes
+            )
+            self._incoming = None
+            return whole
         if incoming.metadata is None:
             self._or_refuse(self._on_header, incoming, max_bytes)
         if incoming.overflow_work is not None:
@@ -141,14 +141,14 @@ class Endpoint:
         return incoming.payload
 
     def _on_header(self, incoming: _Incoming, max_bytes: int) -> None:
-        incoming.metadata = parse_header(incoming.header, max_bytes)
-        if len(incoming.metadata) > _INLINE_BYTES:
-            overflow = memoryview(incoming.metadata)[_INLINE_BYTES:]
+        incoming.metadata = header.decode_split(self._header, max_bytes)
+        if len(incoming.metadata) > header.CAPACITY:
+            overflow = memoryview(incoming.metadata)[header.CAPACITY :]
             incoming.overflow_work = self.link.recv_bytes(Tag.OVERFLOW, overflow)
 
     def _on_metadata(self, incoming: _Incoming, world: World, max_bytes: int) -> PendingTransfers:
         assert incoming.metadata is not None
-        _, over_nccl, _ = HEADER.unpack_from(incoming.header)
+        _, over_nccl, _ = header.FIELDS.unpack_from(self._header)
 
         def allocate(spec: payload.TensorSpec) -> torch.Tensor:
             gpu = _gpu_of(world) if spec.is_cuda and over_nccl == self._uses_nccl else None
@@ -157,7 +157,7 @@ class Endpoint:
                     "its CUDA tensors come over NCCL, which this member cannot use. Send CPU"
                     ' tensors, or give both members transport="host"'
                 )
-            return torch.empty(spec.shape, dtype=spec.dtype, device=gpu or _CPU)
+            return torch.empty(spec.shape, dtype=spec.dtype, device=gpu or CPU)
 
         metadata = memoryview(incoming.metadata)
         incoming.payload, tensors = payload.decode(metadata, max_bytes, allocate)
@@ -186,16 +186,6 @@ class Endpoint:
         except (ValueError, RuntimeError, MemoryError) as error:
             reason = f"it refused a payload from rank {self.link.peer}: {str(error) or repr(error)}"
             raise self.link.abort(reason) from error
-
-
-def parse_header(header: bytearray, max_bytes: int) -> bytearray:
-    """Returns a buffer for the whole metadata, which starts with the part that is in `header`."""
-    version, _, length = HEADER.unpack_from(header)
-    if version != FORMAT:
-        raise ValueError(f"it has format {version}, and this release reads format {FORMAT}")
-    limits.check("bytes outside tensors", length, limits.MAX_METADATA_BYTES)
-    limits.check("bytes", length, max_bytes)
-    return header[HEADER.size : HEADER.size + length].ljust(length)
 
 
 def _gpu_of(world: World) -> torch.device | None:

@@ -28,14 +28,17 @@ class PeerLink:
         self.epoch = epoch
         self.peer = peer
 
+    def start(self, outgoing: bool, tag: Tag, tensor: torch.Tensor) -> dist.Work:
+        return self._backend.transfer(self.epoch, outgoing, self.peer, tag, tensor)
+
     def send_bytes(self, tag: Tag, data: bytearray) -> dist.Work:
-        return self._start(True, tag, torch.frombuffer(data, dtype=torch.uint8))
+        return self.start(True, tag, torch.frombuffer(data, dtype=torch.uint8))
 
     def recv_bytes(self, tag: Tag, buffer: bytearray | memoryview) -> dist.Work:
-        return self._start(False, tag, torch.frombuffer(buffer, dtype=torch.uint8))
+        return self.start(False, tag, torch.frombuffer(buffer, dtype=torch.uint8))
 
     def transfer(self, outgoing: bool, tensors: list[torch.Tensor]) -> list[dist.Work]:
-        return [self._start(outgoing, Tag.TENSOR, tensor) for tensor in tensors]
+        return [self.start(outgoing, Tag.TENSOR, tensor) for tensor in tensors]
 
     def bind_gpu(self, tensors: list[torch.Tensor]) -> None:
         """Binds the world to the tensors' GPU, so that a wrong device raises before any send."""
@@ -51,6 +54,3 @@ class PeerLink:
         name, number = self._backend.world.name, self.epoch.number
         message = f"world {name!r}: {self.epoch.with_labels(encoded.decode())}"
         return self.epoch.error() or BrokenWorldError(message, name, number)
-
-    def _start(self, outgoing: bool, tag: Tag, tensor: torch.Tensor) -> dist.Work:
-        return self._backend.transfer(self.epoch, outgoing, self.peer, tag, tensor)

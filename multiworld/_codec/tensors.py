@@ -1,11 +1,14 @@
 """The table of dtypes, and the copies that a tensor may need before it is sent."""
 
 import collections
+import ctypes
 import re
 
 import torch
 
 from multiworld._c10d.private.tensors import is_shared, storage_id
+
+CPU = torch.device("cpu")
 
 # Every dtype of the installed torch, by a name such as "torch.float32".
 DTYPES = {str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
@@ -23,11 +26,22 @@ def pack(tensor: torch.Tensor) -> torch.Tensor:
 
     The result is a new object, so reshaping `tensor` in place does not affect a pending transfer.
     """
-    _check_storage_size(tensor)
-    tensor = tensor.detach()
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
-    return tensor if tensor.is_contiguous() else _copy(tensor)
+    return _contiguous(tensor.detach())
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    """Copies the values of a CPU tensor. For a small one, torch's own copies take far longer."""
+    tensor = _contiguous(tensor)
+    return ctypes.string_at(_address(tensor), size) if (size := tensor.nbytes) else b""
+
+
+def from_bytes(data: bytes, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Returns a CPU tensor that owns its memory. `data` must have exactly the tensor's size."""
+    tensor = torch.empty(size=shape, dtype=dtype, device=CPU)
+    assert len(data) == tensor.nbytes
+    if data:
+        ctypes.memmove(_address(tensor), data, len(data))
+    return tensor
 
 
 def copy_shared(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -38,6 +52,20 @@ def copy_shared(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         _copy(tensor) if is_shared(tensor, listed[key]) else tensor
         for key, tensor in zip(keys, tensors, strict=True)
     ]
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    _check_storage_size(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor if tensor.is_contiguous() else _copy(tensor.detach())
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """Some tensors have a size but no memory, such as the zeros that autograd makes."""
+    if not tensor.untyped_storage().data_ptr():
+        raise ValueError("a payload's tensor has no memory")
+    return tensor.data_ptr()
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

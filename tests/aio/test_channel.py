@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
-from multiworld._aio import endpoint
+from multiworld._aio import endpoint, header
 from multiworld._aio.peer_link import PeerLink, Tag
 from multiworld._codec import payload
 
@@ -97,6 +97,60 @@ def test_subclasses_arrive_as_their_plain_types_beside_other_traffic(cluster):
         assert blame(caught.value) == ("left", (0,))
 
     results(on_channels(cluster, main))
+
+
+def test_a_payload_that_fits_its_header_is_one_message_and_its_tensors_own_memory(cluster):
+    def filled(size):
+        odd = torch.arange(size).to(torch.uint8)  # It misaligns the tensors after it.
+        return [odd, torch.tensor([size + 1j]).conj(), torch.empty(0, 2), torch.eye(2, 3).T]
+
+    metadata, tensors = payload.encode(filled(0), 2**20)
+    room = header.CAPACITY - len(metadata) - sum(tensor.nbytes for tensor in tensors)
+    sizes = [1, room, room + 1, 3]
+
+    async def main(world, channel):
+        start, messages, received = PeerLink.start, [], []
+
+        def counted(*arguments):
+            messages[-1] += 1
+            return start(*arguments)
+
+        PeerLink.start = counted
+        for size in sizes:
+            messages.append(0)
+            received.append(await (channel.recv() if world.rank else channel.send(filled(size))))
+        if world.rank == 1:
+            assert same(received, list(map(filled, sizes)))
+            for tensor in (tensor for each in received for tensor in each):
+                storage = tensor.untyped_storage()
+                assert (storage.nbytes(), storage.resizable()) == (tensor.nbytes, True)
+                assert tensor.data_ptr() % 64 == 0
+        return messages
+
+    assert results(on_channels(cluster, main)) == [[1, 1, 4, 1]] * 2
+
+
+def test_both_formats_of_a_small_payload_keep_their_bytes(cluster):
+    sent = torch.tensor([1, 2], dtype=torch.uint8)
+    metadata = struct.pack("<I?BB5sQ1sI", 1, False, 1, 5, b"uint8", 2, b"t", 0)
+    inline = bytearray(b"\2\0\0\x19\0\0\0" + metadata + b"\1\2").ljust(512, b"\0")
+    assert header.encode_inline(*payload.encode(sent, 2**20)) == inline
+
+    async def main(world, channel):
+        link = PeerLink(world, world._core.epoch, 1 - world.rank)
+        works = [link.send_bytes(Tag.HEADER, each) for each in (forge(1, 25, metadata), inline)]
+        works += link.transfer(True, [sent])
+        assert same([await channel.recv(), await channel.recv()], [sent, sent])
+        await asyncio.gather(*map(mw.wait, works))
+
+    results(on_channels(cluster, main))
+
+
+def test_a_small_tensor_without_memory_is_refused():
+    zeros = torch._efficientzerotensor(4)
+    for tensor in zeros, zeros[1:]:
+        with pytest.raises((ValueError, RuntimeError), match=r"memory|storage"):
+            header.encode_inline(*payload.encode(tensor, 2**20))
 
 
 def test_a_large_tensor_is_not_copied(cluster):
@@ -188,19 +242,28 @@ def test_an_invalid_payload_is_rejected_before_anything_is_sent(cluster):
     assert results(on_channels(cluster, main)) == ["fine", "fine"]
 
 
-def header(version, length):
-    return bytearray(
-        endpoint.HEADER.pack(version, False, length).ljust(endpoint.HEADER_BYTES, b"\0")
-    )
+def forge(version, length, metadata=b""):
+    fields = header.FIELDS.pack(version, False, length)
+    return bytearray(fields + metadata).ljust(header.SIZE, b"\0")
+
+
+def forge_inline(is_cuda, size):
+    metadata = struct.pack("<I?BB5sQ1sI", 1, is_cuda, 1, 5, b"uint8", size, b"t", 0)
+    return forge(2, len(metadata), metadata)
 
 
 @pytest.mark.parametrize(
     ("forged", "reason"),
     [
         (None, "too many bytes: 4,0"),
-        (header(2, 1), "format 2"),
-        (header(1, 2**32 - 1), "bytes outside tensors"),
-        (header(1, 5), "corrupt"),
+        (forge(3, 1), "format 3"),
+        (forge(1, 2**32 - 1), "bytes outside tensors"),
+        (forge(1, 5), "corrupt"),
+        (forge(2, 5), "corrupt"),
+        (forge(2, header.CAPACITY + 1), "bytes for its header"),
+        (forge_inline(False, 2**40), "too many bytes"),
+        (forge_inline(False, header.CAPACITY), "lacks the data"),
+        (forge_inline(True, 1), "lacks the data"),
     ],
 )
 def test_a_payload_that_cannot_be_accepted_breaks_the_world_with_the_reason(
@@ -280,7 +343,7 @@ def test_a_payload_that_a_regroup_cuts_in_half_takes_nothing_from_the_next_epoch
             asked.set()
         else:
             asked.wait()
-            await channel.send(torch.tensor(1))
+            await channel.send(torch.ones(header.SIZE))  # Too large to be one message.
         dist.barrier(world.group)
         sent.barrier(world.rank)
         world.abort()
@@ -346,7 +409,7 @@ def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
     async def main(world, channel):
         if world.rank == 1:
             return [await channel.recv() for _ in range(2)]
-        transfer, refused = PeerLink.transfer, []
+        start, refused = PeerLink.start, []
 
         def handler(*_):
             with pytest.raises(RuntimeError, match="interrupted another"):
@@ -355,12 +418,12 @@ def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
 
         def interrupted(*arguments):
             signal.raise_signal(signal.SIGUSR1)
-            return transfer(*arguments)
+            return start(*arguments)
 
         signal.signal(signal.SIGUSR1, handler)
-        PeerLink.transfer = interrupted
+        PeerLink.start = interrupted
         await channel.send("outer")
-        PeerLink.transfer = transfer
+        PeerLink.start = start
         await channel.send("next")
         return refused
 
@@ -370,7 +433,7 @@ def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
 def test_payloads_that_loops_on_several_threads_send_do_not_interleave(cluster):
     async def send(channel, first):
         for number in range(first, first + 200):
-            await channel.send((number, [torch.tensor(number)] * 3))
+            await channel.send((number, [torch.full((number % 2 * 99 + 1,), number)] * 3))
 
     async def main(world, channel):
         if world.rank == 0:
@@ -379,7 +442,7 @@ def test_payloads_that_loops_on_several_threads_send_do_not_interleave(cluster):
             return await channel.recv()
         received = [await channel.recv() for _ in range(600)]
         await channel.send(0)
-        return sum(tensor != number for number, tensors in received for tensor in tensors).item()
+        return sum(tensor[-1].item() != number for number, each in received for tensor in each)
 
     assert results(on_channels(cluster, main)) == [0, 0]
 

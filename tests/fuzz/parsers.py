@@ -15,7 +15,7 @@ from pathlib import Path
 import atheris
 import torch
 
-from multiworld._aio import endpoint
+from multiworld._aio import header
 from multiworld._codec import manifest, payload
 from multiworld._core import store
 from multiworld._launcher import record as launchers
@@ -37,8 +37,11 @@ def read_payload(data):
 
 
 def read_header(data):
-    header = bytearray(data[: endpoint.HEADER_BYTES].ljust(endpoint.HEADER_BYTES))
-    metadata = endpoint.parse_header(header, MAX_BYTES)
+    message = bytearray(data[: header.SIZE].ljust(header.SIZE))
+    if header.FIELDS.unpack_from(message)[0] == header.INLINE:
+        header.decode_inline(message, MAX_BYTES)
+        return
+    metadata = header.decode_split(message, MAX_BYTES)
     assert len(metadata) <= MAX_BYTES
     read_payload(metadata)
 
@@ -91,7 +94,8 @@ ENTRIES = [("0123456789abcdef", 1.5), ("a" * 200, 1.5), ("\ud800\n", 1.5), ("a",
 SEEDS = {
     read_payload: [payload.encode(each, MAX_BYTES)[0] for each in PAYLOADS],
     read_header: [
-        endpoint.HEADER.pack(endpoint.FORMAT, False, length) + bytes(4) for length in (4, 600)
+        *(header.FIELDS.pack(header.SPLIT, False, length) + bytes(4) for length in (4, 600)),
+        bytes(header.encode_inline(*payload.encode([torch.ones(2), 1], MAX_BYTES))),
     ],
     read_serving_record: [
         *(record.encode({record.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
@@ -121,7 +125,8 @@ if __name__ == "__main__":
                 (corpus / f"seed-{choice}-{number}").write_bytes(bytes([choice]) + seed)
     members = [*vars(payload._Reader).values(), *vars(manifest.Builder).values()]
     for function in [
-        endpoint.parse_header,
+        header.decode_inline,
+        header.decode_split,
         payload.decode,
         payload._unpack_spec.__wrapped__,
         *filter(callable, members),
