@@ -103,7 +103,10 @@ def _program(words: list[str], is_module: bool) -> tuple[str, ...]:
     if is_module:
         return "-m", script, *rest
     if not os.path.exists(script):
-        raise ValueError(f"there is no script {script!r}; give a module with -m")
+        raise ValueError(
+            f"there is no script {script!r}; give a Python file without the interpreter's name, or"
+            " a module with -m"
+        )
     return "--", script, *rest
 
 
