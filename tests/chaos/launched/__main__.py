@@ -46,7 +46,7 @@ def main():
         else:
             shutil.rmtree(folder)
     for row in dict.fromkeys([*driver.FAULTS, *total]):
-        print(f"{row:36}{total[row]:9,}")
+        print(f"{row:38}{total[row]:9,}")
     return has_failed
 
 

@@ -235,6 +235,9 @@ class _Driver:
             if "waited as a spare" in error:
                 self.outcome.counts["spares whose world ended"] += 1
                 return
+            if replica.was_resumed and re.search("'default_pg' broke .* has been silent", error):
+                self.outcome.counts["replicas that a short freeze broke up"] += 1
+                return
             if not error.startswith("EvictedError"):
                 self.outcome.findings.append(f"{replica.label} raised {error}")
         if not (replica.is_hit or replica.was_resumed):
