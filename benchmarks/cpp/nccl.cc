@@ -99,7 +99,7 @@ void allReduce(DeviceEngine& engine, Bytes data, nccl::StreamHandle stream, int 
   std::vector<OperationPtr> tasks(calls);
   for (OperationPtr& task : tasks) {
     Request sum = Collective{{Kind::kAllReduce, DType::kFloat32, Reduction::kSum, -1, data}};
-    task = engine.submit({&sum, 1}, {.stream = stream, .synchronous = true});
+    task = engine.submit({&sum, 1}, {.synchronous = true, .stream = stream});
   }
   for (const OperationPtr& task : tasks) {
     engine.wait(task, kNever);

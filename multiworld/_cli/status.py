@@ -21,7 +21,7 @@ _UNREADABLE: dict[str, Any] = {
 }
 
 
-def show(address: str, as_json: bool, is_live: bool) -> None:
+def show(address: str, as_json: bool, is_live: bool = False) -> None:
     if (path := path_of(address)) and not path.is_file():  # Connecting would create the file.
         raise ValueError(f"there is no store at {address!r}")
     store = connect_store(address)
