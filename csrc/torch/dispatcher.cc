@@ -226,16 +226,17 @@ void Dispatcher::synchronize(const Deadline& deadline) {
 
 void Dispatcher::awaitIssued(Epoch& epoch, const Deadline& deadline) {
   // The newest operation usually ends last, so waiting for it first spares the others a sleep each.
-  const auto awaitAll = [&](Engine& engine, const std::vector<OperationPtr>& operations) {
+  const auto awaitAll = [&](Engine& owner, const std::vector<OperationPtr>& operations) {
     for (const OperationPtr& operation : std::views::reverse(operations)) {
-      deadline.await([&](Time until) { return engine.wait(operation, until); });
+      deadline.await([&](Time until) { return owner.wait(operation, until); });
       // While the epoch lasts, the only error is that of a cancelled receive, which is no failure.
       if (operation->error() && epoch.status().ended()) throw BrokenWorldError(*epoch.endError());
     }
   };
   if (const Batch* batch = batches_.find()) batch->transfers->start();
   const std::vector<OperationPtr> onHost = epoch.host().pending();
-  if (const std::shared_ptr<DeviceEngine> engine = epoch.deviceEngine()) {
+  const std::shared_ptr<DeviceEngine> engine = epoch.deviceEngine();
+  if (engine) {
     const c10::DeviceGuard onDevice(gpu::cuda(engine->device()));
     // The engine does not see replays of CUDA graphs. Only the stream does.
     if (gpu_.graphs().hasGraphs()) gpu_.awaitCurrentStream(epoch, deadline);
@@ -244,6 +245,8 @@ void Dispatcher::awaitIssued(Epoch& epoch, const Deadline& deadline) {
   awaitAll(epoch.host(), onHost);
   concludeFinished();
   throwIfBroken(epoch);
+  // Leaving an epoch aborts its kernels without breaking it, and they may no longer be pending.
+  if (engine && engine->hasLostResults()) throw BrokenWorldError(*epoch.endError());
   if (epoch.takeLostResult()) throw ResultLost();
 }
 

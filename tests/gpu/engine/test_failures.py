@@ -433,6 +433,22 @@ def test_leaving_with_a_pending_receive_needs_no_peer(gpus):
     gpus.run_world(main, 2)
 
 
+def test_synchronize_reports_a_collective_that_leaving_has_aborted(gpus):
+    def main(world, device):
+        warm(world)
+        if world.rank == 1:
+            until(lambda: world.departed)
+            return
+        work = dist.all_reduce(ones(5), group=world.group, async_op=True)
+        world.destroy()
+        assert failure_of(work) == ("left", (0,))  # So the operation is no longer pending.
+        with pytest.raises(mw.BrokenWorldError) as raised:
+            world.synchronize()
+        assert (raised.value.cause, raised.value.ranks) == ("left", (0,))
+
+    gpus.run_world(main, 2)
+
+
 def test_the_end_of_the_interpreter_releases_a_pending_kernel(gpus):
     def main(world, device):
         warm(world)
