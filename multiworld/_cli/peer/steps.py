@@ -167,7 +167,10 @@ class _Check:
                 _say(subject, f"connected to {target}")
         blocked = [(subject, dial["error"]) for subject, dial, _ in directions if "error" in dial]
 
-        world, errors = self._join(is_doubtful=bool(blocked))
+        # If only one host can be reached, it is rank 0. An unreachable rank 0 would be dialed again
+        # and again until the join's timeout, whereas any other rank is reported at once.
+        rank = int("error" in dials[1]) if len(blocked) == 1 else self._exchange.rank
+        world, errors = self._join(rank, is_doubtful=bool(blocked))
         for words, subject, remedy in _JOIN_FAILURES:
             if found := [error for error in errors if words in error]:
                 raise _StepError(subject, f"{found[0]}; {remedy}")
@@ -178,7 +181,7 @@ class _Check:
             _say(subject, "the first address cannot be reached, but the join found one that can")
         return world
 
-    def _join(self, is_doubtful: bool) -> tuple[World | None, list[str]]:
+    def _join(self, rank: int, is_doubtful: bool) -> tuple[World | None, list[str]]:
         exchange, settings = self._exchange, self._settings
         # A correction takes a few heartbeat timeouts if packets are dropped.
         patience = min(settings.join_timeout, 4 * settings.heartbeat_timeout + 5)
@@ -195,9 +198,7 @@ class _Check:
                 raise _PeerFailedError
 
         def join() -> Message:
-            state = create(
-                name, exchange.rank, 2, self._address, settings, interrupt=stop_if_peer_failed
-            )
+            state = create(name, rank, 2, self._address, settings, interrupt=stop_if_peer_failed)
             joined.append(self._worlds.enter_context(wrap(state)))
             return {}
 
