@@ -136,6 +136,7 @@ def test_untrusted_store_contents_are_escaped(command, tmp_path):
     worlds = json.loads(command("status", f"file://{tmp_path}/store", "--json")[1])
     assert worlds[2]["name"] == "a\nb  formed"
     keys = {"name", "prefix", "state", "epoch", "arbiter", "waiting", "members"}
+    keys |= {"max_size", "spares"}
     assert all(world.keys() == keys for world in worlds)
 
 
