@@ -109,7 +109,7 @@ def run_rank(rank: int, host: Any, store: str, layout: list[int], arguments: Any
     host.enter()
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["MULTIWORLD_SOCKET_IFNAME"] = "eth0"
     dist.init_process_group("multiworld", f"file://{store}", rank=rank, world_size=sum(layout))
-    groups = [dist.new_group(backend=name) for name in BACKENDS]
+    groups: list[Any] = [dist.new_group(backend=name) for name in BACKENDS]
     like = torch.empty(0, dtype=getattr(torch, arguments.dtype))
     for operation in arguments.operations:
         is_barrier = operation == "barrier"
