@@ -73,7 +73,7 @@ def test_abort_reaches_every_member_with_its_reason(cluster):
 
     members = cluster.start_world(main, 6)
     message = r"world 'test' broke in epoch 0: rank 4 aborted it: loss is NaN\x0a\x1b[2J"
-    message += f" [rank 4 is '{socket.gethostname()}:{members[4].pid}']"
+    message += f" [rank 4 is '{socket.gethostname()}:{members[4].process.pid}']"
     assert results(members[:4] + members[5:]) == [(("aborted", (4,)), message)] * 5
 
 
