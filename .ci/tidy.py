@@ -27,7 +27,10 @@ def batches() -> list[list[str]]:
 
 def complaints(first: str, *others: str) -> str:
     """Checks the units as one, since the standard headers take most of the time of each."""
-    flags = ["-Wno-unknown-warning-option", *(f"-include{unit}" for unit in others)]
+    # Clang takes libstdc++ 12's own use of a deprecated function in std::stable_sort for ours. The
+    # compiler still reports real uses.
+    flags = ["-Wno-unknown-warning-option", "-Wno-deprecated-declarations"]
+    flags += [f"-include{unit}" for unit in others]
     options = ["--quiet", "-p", str(TREE), *(f"--extra-arg={flag}" for flag in flags)]
     done = subprocess.run(["clang-tidy", *options, first], capture_output=True, text=True)
     if done.returncode == 0:

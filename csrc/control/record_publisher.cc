@@ -37,10 +37,17 @@ struct Entry {
 struct PublishResult {
   RecordState state = RecordState::kUnreachable;
   std::string conflict{};  // An error clause if the store holds another world's record.
-  bool isSuperseded =
-      false;  // Another world has formed under the name of one that needs its record.
+  // Another world has formed under the name of one that needs its record.
+  bool isSuperseded = false;
   bool wasQueried = false;
 };
+
+PublishResult takenBy(const Entry& other, Arbiter arbiter) {
+  if (!other.record) return {RecordState::kTaken, store::describeNewerRecord(other.bytes)};
+  return {RecordState::kTaken,
+          "another has taken its name in the store, and newcomers will join that one",
+          arbiter == Arbiter::kStore};
+}
 
 PublishResult publishRecord(Store& store, const std::string& key, const WorldRecord& wanted,
                             bool isCheck) {
@@ -66,10 +73,7 @@ PublishResult publishRecord(Store& store, const std::string& key, const WorldRec
       if (view.config.arbiter == Arbiter::kStore) break;
       wasMissing = wasMissing || !ours;
     } else if (!ours) {
-      return {RecordState::kTaken,
-              record ? "another has taken its name in the store, and newcomers will join that one"
-                     : store::describeNewerRecord(current),
-              record && view.config.arbiter == Arbiter::kStore};
+      return takenBy(entry, view.config.arbiter);
     }
     store.replace(key, current, bytes);
   }

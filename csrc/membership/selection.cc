@@ -88,6 +88,18 @@ View nextView(const View& view, const std::vector<bool>& kept,
   return next;
 }
 
+// Which ranks some caller cannot reach.
+std::vector<bool> accusedByCallers(const std::vector<Participant>& participants) {
+  std::vector<bool> accused(participants.size());
+  for (const Participant& participant : participants) {
+    if (participant.state != MemberState::kCalling) continue;
+    for (const int other : participant.checkIn->unreachable) {
+      if (other < std::ssize(accused)) accused[other] = true;
+    }
+  }
+  return accused;
+}
+
 }  // namespace
 
 bool isMajority(const std::vector<bool>& votes, const std::vector<bool>& voters) {
@@ -107,18 +119,14 @@ Selection select(const View& view, const std::vector<Participant>& participants,
   const int size = view.size();
   std::vector<bool> calling(size);
   std::vector<bool> notDead(size);
-  std::vector<bool> accused(size);
   bool broken = false;
   for (int rank = 0; rank < size; ++rank) {
     notDead[rank] = participants[rank].state != MemberState::kDead;
     calling[rank] = participants[rank].state == MemberState::kCalling;
-    if (!calling[rank]) continue;
-    broken = broken || participants[rank].checkIn->broken;
-    for (const int other : participants[rank].checkIn->unreachable) {
-      if (other < size) accused[other] = true;
-    }
+    broken = broken || (calling[rank] && participants[rank].checkIn->broken);
   }
 
+  const std::vector<bool> accused = accusedByCallers(participants);
   std::vector<int> expected;
   std::vector<int> silent;
   for (int rank = 0; rank < size; ++rank) {

@@ -23,6 +23,12 @@ std::string describeReport(const DialReport& report, const MemberInfo& root) {
                 report.why, ")");
 }
 
+void throwUnlessMember(const View& view, MemberId id) {
+  if (view.rankOf(id) < 0) {
+    throw EvictedError("its members admitted this one, and then went on without it");
+  }
+}
+
 }  // namespace
 
 Rendezvous::~Rendezvous() {
@@ -67,10 +73,8 @@ std::optional<View> Rendezvous::run(std::shared_ptr<store::Store> store, bool ke
     if (state_.view) {
       watcher.stop(!keepsRecord);
       dialReports.stop();
-      if (state_.view->rankOf(localMember_.info().id) < 0) {
-        throw EvictedError("its members admitted this one, and then went on without it");
-      }
-      return *state_.view;
+      throwUnlessMember(*state_.view, localMember_.info().id);
+      return state_.view;
     }
     if (state_.error) throw JoinError(withLabels(*state_.error, state_.labelOf()));
     if (state_.addressChange) throw AddressChange(*state_.addressChange);
