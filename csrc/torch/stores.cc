@@ -85,9 +85,12 @@ class C10dStore final : public store::Store {
 
   bool canReconnect() const override { return tcpStore_ == nullptr; }
 
+  // The probe uses the kept connection if there is one. A flooded server may turn a new connection
+  // away while torch's client still works.
   bool isReachable() override {
-    return tcpStore_ == nullptr || Clock::now() < lastAnswer_ + kStoreProbePeriod ||
-           store::TcpStoreClient(tcpStore_->getHost(), tcpStore_->getPort()).isReachable();
+    if (!checker_ || Clock::now() < lastAnswer_ + kStoreProbePeriod) return true;
+    checker_->onIdle();  // An idle connection is pinged before it is used again.
+    return checker_->isReachable();
   }
 
   bool isServedHere() const override {

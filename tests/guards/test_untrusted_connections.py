@@ -7,6 +7,7 @@ import random
 import resource
 import socket
 import struct
+import time
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,7 @@ def test_a_flood_at_the_store_that_rank_0_hosts_breaks_no_world(cluster, caplog,
             (dist.send if rank else dist.recv)(torch.ones(1), 1 - rank, group)
             rounds[world.epoch].barrier(rank)
             world.abort() if rank == 0 else until(lambda: world.error)
+            time.sleep(0.11)  # A store that has been quiet for this long is probed before its use.
             world.regroup()
         assert store.get("kept") == b"1"
         until(lambda: rank or "run out of descriptors" in caplog.text)
