@@ -34,9 +34,11 @@ void awaitEvent(const Fd& socket, int16_t event) {
   poll(&watched, 1, -1);
 }
 
-// Any warning is a failure, except that of a broken world: that is the right response to bad input.
+// Any warning is a failure, except the two that are the right response to bad input: that the world
+// broke, and that it refused another release.
 void failOnWarning(LogLevel level, const std::string& line) {
   if (level < LogLevel::kWarning || line.starts_with("world 'w' broke")) return;
+  if (line.starts_with("world 'w' refused a process that runs an incompatible release")) return;
   std::cerr << line << '\n';
   std::abort();
 }
