@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import has_torch_function
 
 from multiworld import _options, _stored
 from multiworld._c10d.groups import Backend, TorchGroup, override_default
@@ -103,10 +104,15 @@ class World:
         for a subclass, autograd or the profiler, goes through them. Members may mix the two calls.
         """
         group = self._state.group
-        if is_dynamo_compiling() or not (group.try_all_reduce or group.bind_all_reduce())(
-            tensor, op
-        ):
-            dist.all_reduce(tensor, op, group=group.get())
+        if not is_dynamo_compiling():
+            if (group.try_all_reduce or group.bind_all_reduce())(tensor, op):
+                return
+            if torch.is_tensor(tensor) and not has_torch_function((tensor,)) and tensor.is_neg():
+                # Torch's dispatcher would reduce a copy of a negated view, and then discard it.
+                dist.all_reduce(resolved := tensor.resolve_neg(), op, group=group.get())
+                tensor.detach().copy_(resolved.detach())
+                return
+        dist.all_reduce(tensor, op, group=group.get())
 
     def regroup(self, timeout: Seconds | None = None) -> None:
         """Drops the members who are gone, admits those who wait, and starts a new epoch.

@@ -90,7 +90,6 @@ def test_unusual_tensors_and_bad_arguments(cluster):
             lambda: values.clone()[3:7],
             lambda: values.clone().view(3, 4).t(),
             lambda: values[0].clone(),
-            lambda: values.clone()._neg_view(),
             lambda: values.clone()._lazy_clone(),
             lambda: values.to_sparse(),
             lambda: torch.nn.Parameter(values.clone()),
@@ -107,6 +106,14 @@ def test_unusual_tensors_and_bad_arguments(cluster):
         assert world.error is None
 
     cluster.run_world(main, 2)
+
+
+def test_a_negated_view_is_reduced(cluster):
+    def main(world):
+        world.all_reduce(view := torch.tensor([1j, 2j]).conj().imag)
+        return view.resolve_neg().tolist()
+
+    assert cluster.run_world(main, 2) == [[-2, -4]] * 2
 
 
 def test_a_plain_tensor_skips_torch_and_counts_in_the_statistics(cluster):
