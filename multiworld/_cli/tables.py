@@ -1,6 +1,11 @@
-"""Tables for the terminal."""
+"""Text and tables for the terminal."""
 
 from collections.abc import Sequence
+
+
+def escape(text: str) -> str:
+    """Escapes what is not printable, so that a peer's text cannot inject escape codes or lines."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def cell(value: object) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from multiworld._cli.live.answers import World, processes_of
-from multiworld._cli.tables import cell, table
+from multiworld._cli.tables import cell, escape, table
 
 _MAX_RANKS = 8  # In one list.
 
@@ -23,7 +23,7 @@ def describe(world: World) -> str:
         return heading
     rows = [["RANK", "LABEL", "HOST", "PID", "STATE", "SECONDS", "STEP", "WAITING FOR", "IN"]]
     rows += map(_row, members)
-    return "\n".join([heading, table(rows), *map(_escape, _findings(world))])
+    return "\n".join([heading, table(rows), *map(escape, _findings(world))])
 
 
 def _row(member: dict[str, Any]) -> list[str]:
@@ -33,7 +33,7 @@ def _row(member: dict[str, Any]) -> list[str]:
         "-" if seconds is None else f"{seconds:.1f}",
         cell(member.get("step")),
         _numbers(member["waiting_for"]) or "-",
-        _escape(member["operation"] or "-"),
+        escape(member["operation"] or "-"),
     ]
 
 
@@ -80,7 +80,3 @@ def _ranks(ranks: Sequence[int]) -> str:
 def _numbers(ranks: Sequence[int]) -> str:
     rest = f" and {len(ranks) - _MAX_RANKS} more" if len(ranks) > _MAX_RANKS else ""
     return ",".join(map(str, ranks[:_MAX_RANKS])) + rest
-
-
-def _escape(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

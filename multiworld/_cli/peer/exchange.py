@@ -9,6 +9,8 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
+from multiworld._cli.tables import escape
+
 _PREFIX = "multiworld/doctor/"
 _SEEKER = _PREFIX + "seeker"
 _NO_VALUE = "multiworld: no value"
@@ -104,6 +106,4 @@ class Exchange:
 
 def printable(text: str) -> str:
     """Anyone who reaches the store can write to it, and could inject escape codes or lines."""
-    return "".join(
-        each if each.isprintable() else repr(each)[1:-1] for each in text[:_LONGEST_TEXT]
-    )
+    return escape(text[:_LONGEST_TEXT])
