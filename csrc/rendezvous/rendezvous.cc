@@ -23,13 +23,13 @@ std::string describeReport(const DialReport& report, const MemberInfo& root) {
                 report.why, ")");
 }
 
+}  // namespace
+
 void throwUnlessMember(const View& view, MemberId id) {
   if (view.rankOf(id) < 0) {
     throw EvictedError("its members admitted this one, and then went on without it");
   }
 }
-
-}  // namespace
 
 Rendezvous::~Rendezvous() {
   auto lock = localMember_.plane().loop.lock();

@@ -82,4 +82,7 @@ class Rendezvous {
   std::condition_variable changed_;
 };
 
+// Throws EvictedError unless `view`, the latest after an admission, still has the member `id`.
+void throwUnlessMember(const View& view, MemberId id);
+
 }  // namespace multiworld::rendezvous

@@ -124,9 +124,7 @@ View World::waitAsSpare(control::LocalMember& localMember, std::shared_ptr<store
   rendezvous::SpareWait wait(localMember, *membership_, std::move(store),
                              spareOf_ ? spareOf_ : node.view(), silenceTimeout);
   spareOf_ = wait.run(lock, interrupt);
-  if (spareOf_->rankOf(localMember.info().id) < 0) {
-    throw EvictedError("its members admitted this one, and then went on without it");
-  }
+  rendezvous::throwUnlessMember(*spareOf_, localMember.info().id);
   return *spareOf_;
 }
 
