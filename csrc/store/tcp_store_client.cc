@@ -4,10 +4,9 @@
 
 #include <array>
 #include <cerrno>
-#include <map>
 #include <mutex>
 
-#include "base/per_process.h"
+#include "base/shared_by_key.h"
 #include "base/text.h"
 #include "base/timing.h"
 #include "base/wire.h"
@@ -88,16 +87,7 @@ std::string TcpStoreClient::remedy() const {
 
 void TcpStoreClient::keepConnection() {
   if (kept_) return;
-  struct Table {
-    std::mutex mutex;
-    std::map<std::string, std::weak_ptr<KeptConnection>> connections;
-  };
-  Table* const table = perProcess<Table>;
-  const std::lock_guard lock(table->mutex);
-  std::erase_if(table->connections, [](const auto& entry) { return entry.second.expired(); });
-  auto& known = table->connections[address()];
-  kept_ = known.lock();
-  if (!kept_) known = kept_ = std::make_shared<KeptConnection>();
+  kept_ = sharedByKey<KeptConnection>(address(), [] { return std::make_shared<KeptConnection>(); });
 }
 
 void TcpStoreClient::onIdle() {

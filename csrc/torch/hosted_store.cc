@@ -4,15 +4,13 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <map>
-#include <mutex>
 #include <system_error>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/crypto.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "base/per_process.h"
+#include "base/shared_by_key.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "base/timing.h"
@@ -87,17 +85,8 @@ class HostedStore::Server {
 
   // Returns this process's server on `address`. If there is none, starts one or returns null.
   static std::shared_ptr<Server> on(const Address& address, bool start) {
-    struct Table {
-      std::mutex mutex;
-      std::map<std::string, std::weak_ptr<Server>> servers;
-    };
-    Table* const table = perProcess<Table>;
-    const std::lock_guard lock(table->mutex);
-    std::erase_if(table->servers, [](const auto& entry) { return entry.second.expired(); });
-    auto& known = table->servers[joinHostPort(address.ip(), address.port())];
-    std::shared_ptr<Server> server = known.lock();
-    if (!server && start) known = server = std::make_shared<Server>(address);
-    return server;
+    return sharedByKey<Server>(joinHostPort(address.ip(), address.port()),
+                               [&] { return start ? std::make_shared<Server>(address) : nullptr; });
   }
 
  private:
