@@ -13,8 +13,8 @@ from multiworld.training._attempt import Attempt
 from multiworld.training._loaders import with_sampler
 from multiworld.training._quorum import Quorum
 from multiworld.training._readers import Busy
+from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._sampler import Prefetcher
-from multiworld.training._shards import Shards
 from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
 from multiworld.training._stream import Stream, total_steps
@@ -30,7 +30,9 @@ class Loop(NamedTuple):
 
 
 class Batches:
-    def __init__(self, shards: Shards, quorum: Quorum, state: State, attempt: Attempt) -> None:
+    def __init__(
+        self, shards: ReplicaGroup, quorum: Quorum, state: State, attempt: Attempt
+    ) -> None:
         self._shards, self._quorum, self._state, self._attempt = shards, quorum, state, attempt
         self._stream: Stream | None = None  # Kept, so that another loop need not find its place.
 

@@ -19,7 +19,7 @@ from multiworld._codec.manifest import Builder, MismatchError
 from multiworld.training import _checkpoint_files as files
 from multiworld.training._checkpoint_folder import Folder, FormatError
 from multiworld.training._configuration import named_parameters
-from multiworld.training._shards import Shards
+from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._snapshot import Snapshot
 from multiworld.training._state import State
 from multiworld.training._status import NO_STEP
@@ -75,7 +75,7 @@ def _outline(state: State) -> dict[str, str]:
 class Saver:
     """Saves one step at a time, on a thread. All shards of the replica make the same calls."""
 
-    def __init__(self, checkpoints: Checkpoints, state: State, shards: Shards) -> None:
+    def __init__(self, checkpoints: Checkpoints, state: State, shards: ReplicaGroup) -> None:
         self._folder = checkpoints._folder
         self._every, self._keep = checkpoints._every, checkpoints._keep
         self._state, self._shards = state, shards
@@ -198,7 +198,7 @@ def _cause(error: BaseException) -> BaseException:
 class Restorer:
     """Loads the latest checkpoint that is undamaged. All shards make the same calls."""
 
-    def __init__(self, checkpoints: Checkpoints, state: State, shards: Shards) -> None:
+    def __init__(self, checkpoints: Checkpoints, state: State, shards: ReplicaGroup) -> None:
         self._folder, self._state, self._shards = checkpoints._folder, state, shards
 
     def latest(self, other_than: Container[int] = ()) -> int:

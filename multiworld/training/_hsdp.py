@@ -13,7 +13,7 @@ import multiworld as mw
 from multiworld._c10d.private.training.fsdp import FsdpUnit
 from multiworld.training._attempt import Attempt, AttemptGroup
 from multiworld.training._configuration import Entries, NameOf
-from multiworld.training._shards import world_or_none
+from multiworld.training._replica_group import world_or_none
 
 
 class _ReplicateGroup(AttemptGroup):

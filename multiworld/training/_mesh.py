@@ -19,7 +19,7 @@ from multiworld._core.subworlds import create_dependent
 from multiworld._world import wrap
 from multiworld.training._device import gpu_of
 from multiworld.training._quorum import Quorum
-from multiworld.training._shards import Shards, world_or_none
+from multiworld.training._replica_group import ReplicaGroup, world_or_none
 
 _FORMAT = 1
 
@@ -114,7 +114,7 @@ torch.serialization.add_safe_globals([restore])
 def create_mesh(
     world: mw.World,
     quorum: Quorum,
-    shards: Shards,
+    shards: ReplicaGroup,
     replica: mw.World | None,
     device_type: str,
     shape: Sequence[int],

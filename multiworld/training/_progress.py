@@ -19,7 +19,7 @@ from multiworld.training._comparison import DriftDetector, measure_gradients
 from multiworld.training._device import gpu_of, mark_end_of_attempt
 from multiworld.training._position import SAME_DATA
 from multiworld.training._quorum import Quorum
-from multiworld.training._shards import Shards
+from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._spares import is_unhealed_spare, mark_healed
 from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
@@ -42,7 +42,7 @@ class Progress:
     def __init__(
         self,
         world: mw.World,
-        shards: Shards,
+        shards: ReplicaGroup,
         quorum: Quorum,
         state: State,
         attempt: Attempt,

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.training._shards import Shards, wait_polling
+from multiworld.training._replica_group import ReplicaGroup, wait_polling
 from multiworld.training._spares import AdmissionWatch
 from multiworld.training._status import Status, SyncState
 from multiworld.training._transfer import Peer
@@ -44,7 +44,7 @@ class _Message(NamedTuple):
 
 
 class Quorum:
-    def __init__(self, world: mw.World, shards: Shards, watchdog: Watchdog) -> None:
+    def __init__(self, world: mw.World, shards: ReplicaGroup, watchdog: Watchdog) -> None:
         self._world, self._shards, self.watchdog = world, shards, watchdog
         # The id and the label of each replica's member of this world, as of the last exchange.
         self.members: list[str] = []

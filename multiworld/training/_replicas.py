@@ -28,7 +28,7 @@ from multiworld.training._hsdp import Hsdp, require_hsdp
 from multiworld.training._mesh import MeshRoot, create_mesh
 from multiworld.training._progress import Outcome, Progress
 from multiworld.training._quorum import Quorum
-from multiworld.training._shards import Shards
+from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._startup import BackgroundRegroup, leaving_on_error
 from multiworld.training._state import State
 from multiworld.training._status import SyncState
@@ -87,7 +87,7 @@ class Replicas:
         self._world, self._replica = world, replica
         world._state.may_hold_shards = False  # Models and state sharded over it are refused.
         self._state = State({} if state is None else state)
-        self._shards = Shards(world)
+        self._shards = ReplicaGroup(world)
         self._watchdog, self._drain = Watchdog(world, step_timeout), Drain(drain_on)
         self._quorum = Quorum(world, self._shards, self._watchdog)
         parts = world, self._shards, self._quorum, self._state

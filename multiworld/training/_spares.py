@@ -9,7 +9,7 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._core.spares import may_have_spares, must_give_way
 from multiworld._notices import notify_evicted
-from multiworld.training._shards import world_or_none
+from multiworld.training._replica_group import world_or_none
 
 # The least time between two checks, in seconds. It grows, since a start-up may take minutes.
 _CHECK_PERIOD = 0.5

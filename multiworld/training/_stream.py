@@ -26,8 +26,8 @@ from multiworld.training._partition import Chunk, Source
 from multiworld.training._position import SAME_DATA, Cursor, Position
 from multiworld.training._quorum import Quorum
 from multiworld.training._readers import Busy, Readers
+from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._sampler import emptied
-from multiworld.training._shards import Shards
 
 # How many samples of a split stream every process reads, to compare its stream with the others'.
 _PROBED_SAMPLES = 2
@@ -61,7 +61,7 @@ class Stream:
         loader: "data.DataLoader[Any]",
         partitions: int | None,
         world: mw.World,
-        shards: Shards,
+        shards: ReplicaGroup,
         quorum: Quorum,
     ) -> None:
         self.loader, self.source = loader, Source(loader, partitions)

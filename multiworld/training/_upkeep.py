@@ -15,7 +15,7 @@ from multiworld.training._device import gpu_of
 from multiworld.training._drain import Drain
 from multiworld.training._losses import SUSPICIOUS, Losses
 from multiworld.training._quorum import Quorum
-from multiworld.training._shards import Shards
+from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._startup import leaving_on_error
 from multiworld.training._state import State
 from multiworld.training._status import NO_STEP, UNKNOWN_STEP, Draining, Status, SyncState
@@ -28,7 +28,7 @@ class Upkeep:
     def __init__(
         self,
         world: mw.World,
-        shards: Shards,
+        shards: ReplicaGroup,
         quorum: Quorum,
         state: State,
         checkpoints: Checkpoints | None,

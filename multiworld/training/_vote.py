@@ -9,7 +9,7 @@ import torch
 from multiworld.training import _comparison
 from multiworld.training._comparison import POSITIONS, Difference, Measurement
 from multiworld.training._quorum import Quorum
-from multiworld.training._shards import Shards
+from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._status import Divergence
 
 _NO_INDEX = 2**62
@@ -45,7 +45,7 @@ class VoteResult(NamedTuple):
     slowest: int | None = None  # The rank of the replica with the slowest process.
 
 
-def vote(quorum: Quorum, shards: Shards, ballot: Ballot, wants_sync: bool) -> VoteResult:
+def vote(quorum: Quorum, shards: ReplicaGroup, ballot: Ballot, wants_sync: bool) -> VoteResult:
     """Runs one all_reduce, and two more if `ddp()` and `hsdp()` did not average every gradient."""
     # The reduction is MAX, so a value is also sent negated to get its minimum.
     pairs = [ballot.batch_size, -ballot.batch_size, ballot.reductions, -ballot.reductions]
@@ -81,7 +81,10 @@ def vote(quorum: Quorum, shards: Shards, ballot: Ballot, wants_sync: bool) -> Vo
 
 
 def _compare_gradients(
-    quorum: Quorum, shards: Shards, parameters: Sequence[tuple[str, torch.Tensor]], wants_sync: bool
+    quorum: Quorum,
+    shards: ReplicaGroup,
+    parameters: Sequence[tuple[str, torch.Tensor]],
+    wants_sync: bool,
 ) -> VoteResult:
     """Compares them by value, since a program may average them in any way."""
     gradients = _comparison.measure_gradients(parameters)
@@ -99,7 +102,7 @@ def extremes(digest: int) -> list[int]:
     return [digest, -digest] if digest else [-_NO_INDEX, -_NO_INDEX]
 
 
-def _tagged_position(difference: Difference | None, shards: Shards) -> int:
+def _tagged_position(difference: Difference | None, shards: ReplicaGroup) -> int:
     """Prefixes the shard's index, so that MAX selects the last shard that found a difference."""
     return 0 if difference is None else (shards.index + 1) * POSITIONS + difference.position
 

@@ -38,7 +38,7 @@ def wait_polling(work: dist.Work, on_poll: Callable[[float], None] | None) -> No
     work.wait()
 
 
-class Shards:
+class ReplicaGroup:
     """Communicates within a replica, over groups of any backend. A lone process needs none."""
 
     def __init__(self, world: mw.World) -> None:
