@@ -1,11 +1,11 @@
 """The collector for `prometheus_client`, which is imported only when one is created."""
 
-import importlib.util
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from multiworld._core import registry
 from multiworld._core.state import WorldState
+from multiworld._extras import require_extra
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -48,8 +48,7 @@ class Collector:
     """
 
     def __init__(self) -> None:
-        if importlib.util.find_spec("prometheus_client") is None:
-            raise ImportError('a Collector needs an extra: pip install "multiworld[metrics]"')
+        require_extra("metrics", "prometheus_client", needed_by="a Collector")
 
     def collect(self) -> Iterator["Metric"]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily

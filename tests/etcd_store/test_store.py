@@ -185,7 +185,7 @@ def test_a_member_that_is_down_is_passed_over(cluster, etcd, prefix):
 def test_without_the_extra_the_error_names_it(cluster):
     def main():
         sys.modules["etcd3gw"] = None
-        with pytest.raises(ImportError, match=r"multiworld\[etcd\]"):
+        with pytest.raises(ImportError, match=r'needs etcd3gw: .*install "\.\[etcd\]"'):
             mw.create_world("w", 0, 1, f"etcd://{free_address()}/job")
 
     cluster.start(main).result()

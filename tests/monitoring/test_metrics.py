@@ -115,7 +115,7 @@ def test_the_figures_of_replicas(cluster):
 
 def test_the_error_without_the_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
-    with pytest.raises(ImportError, match=r'pip install "multiworld\[metrics\]"'):
+    with pytest.raises(ImportError, match=r'needs prometheus_client: .*install "\.\[metrics\]"'):
         Collector()
 
 
