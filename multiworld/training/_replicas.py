@@ -1,11 +1,9 @@
 """`Replicas`, the public interface of fault-tolerant training."""
 
-import contextlib
-import logging
 import math
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +15,6 @@ from torch.utils.data import DataLoader
 import multiworld as mw
 from multiworld._c10d.private.training.rollback import BufferSnapshot, reset_scaler
 from multiworld._checks import Seconds, large_integer
-from multiworld._reporter import Reporter
 from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._batches import Batches, Loop
 from multiworld.training._checkpoints import Checkpoints
@@ -25,6 +22,7 @@ from multiworld.training._ddp import ElasticDDP
 from multiworld.training._device import bind_to_state
 from multiworld.training._drain import Drain, Signals
 from multiworld.training._hsdp import Hsdp, require_hsdp
+from multiworld.training._loop import StepLoop
 from multiworld.training._mesh import MeshRoot, create_mesh
 from multiworld.training._progress import Outcome, Progress
 from multiworld.training._quorum import Quorum
@@ -39,7 +37,6 @@ _FORMAT, _STREAM_FORMAT = 1, 2
 _LOCAL_DDP_OPTIONS = "device_ids", "output_device"  # These may differ between replicas.
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_log = logging.getLogger("multiworld.training")
 
 
 def _truth(ok: object) -> bool:
@@ -50,7 +47,7 @@ def _truth(ok: object) -> bool:
     return value
 
 
-class Replicas:
+class Replicas(StepLoop[Progress]):
     """Drives one replica's training loop while other replicas fail and join. Not thread-safe.
 
     Args:
@@ -84,18 +81,15 @@ class Replicas:
             raise TypeError(f"replica must be another multiworld.World, not {replica!r}")
         for each in (world, replica or world):
             mw.world_of(each.group)  # Raises if it has been destroyed.
-        self._world, self._replica = world, replica
+        self._replica = replica
         world._state.may_hold_shards = False  # Models and state sharded over it are refused.
         self._state = State({} if state is None else state)
         self._shards = ReplicaGroup(world)
-        self._watchdog, self._drain = Watchdog(world, step_timeout), Drain(drain_on)
-        self._quorum = Quorum(world, self._shards, self._watchdog)
-        parts = world, self._shards, self._quorum, self._state
-        self._upkeep = Upkeep(*parts, checkpoints, skip_after, self._drain)
-        self._attempt = Attempt(world)
-        self._progress = Progress(*parts, self._attempt, self._upkeep)
-        self._stats = self._progress.stats
-        self._reporter = Reporter(world, self._stats.as_dict)
+        watchdog, drain = Watchdog(world, step_timeout), Drain(drain_on)
+        quorum, attempt = Quorum(world, self._shards, watchdog), Attempt(world)
+        parts = world, self._shards, quorum, self._state
+        upkeep = Upkeep(*parts, checkpoints, skip_after, drain)
+        super().__init__(world, quorum, upkeep, attempt, Progress(*parts, attempt, upkeep))
         progress = weakref.proxy(self._progress)  # A cycle would keep the state's memory.
         self._state.stream.step = lambda: progress.step
         self._buffers = BufferSnapshot(())
@@ -103,7 +97,6 @@ class Replicas:
         self._fsdp_position: tuple[int, int] | None = None
         self._batches = Batches(self._shards, self._quorum, self._state, self._attempt)
         self._epoch = -1  # The epoch of the last attempt.
-        self._began = 0.0  # When that attempt began.
         if replica is not None:
             self._shards.add_mesh([replica.group])
         self._background = BackgroundRegroup(world, replica)
@@ -113,11 +106,6 @@ class Replicas:
     @property
     def state(self) -> MutableMapping[str, Any]:
         return self._state.entries
-
-    @property
-    def step(self) -> int:
-        """The number of steps that have been committed or skipped."""
-        return self._progress.step
 
     @property
     def rank(self) -> int:
@@ -166,19 +154,6 @@ class Replicas:
         self._meshes.append(owner)
         return owner.root
 
-    def steps(self, total: int | None = None) -> Iterator[int]:
-        """Yields step numbers until `total` steps are over, or without end if it is None.
-
-        Between steps, this regroups and heals replicas. A dropped attempt is repeated. The loop
-        ends early if this replica is drained.
-
-        Raises:
-            ValueError: This replica's state does not match the others'. It has left the world.
-            RegroupError: A regroup failed, or every replica that held the state is gone.
-        """
-        count = math.inf if total is None else large_integer("total", total)
-        return self._steps(lambda: count)
-
     def batches(
         self, loader: "DataLoader[Any]", epochs: int | None = None, *, partitions: int | None = None
     ) -> Iterator[Any]:
@@ -192,13 +167,6 @@ class Replicas:
         """
         loop = Loop(self._steps, self.commit, self.busy, self._data_position)
         return self._batches.iterate(loop, loader, epochs, partitions)
-
-    def share(self, batch_size: int) -> slice:
-        """Returns this process's share of a global batch, which may be empty if that is small.
-
-        If the loss is the mean over the share, the gradient is that of the mean over the batch.
-        """
-        return self._attempt.share(large_integer("batch_size", batch_size), *self._data_position())
 
     def commit(self, ok: bool | torch.Tensor = True) -> bool:
         """Returns whether to apply the gradients. Every surviving replica gets the same answer.
@@ -225,20 +193,6 @@ class Replicas:
                 self._roll_back()
             self._stats.begin_work()
         return outcome == Outcome.COMMITTED
-
-    @contextlib.contextmanager
-    def busy(self) -> Iterator[None]:
-        """Marks long work of this process, which `step_timeout` does not count."""
-        with self._watchdog.paused(), self._stats.not_working(), self._reporter.busy():
-            yield
-
-    def stats(self) -> dict[str, Any]:
-        """Returns what this process has seen since it started. This call does not communicate.
-
-        The keys are the counts `steps`, `drops`, `skips` and `heals`; `seconds_lost`; `slowest`,
-        which is a replica's label, or None before the first commit; and `drained`.
-        """
-        return self._stats.as_dict() | {"drained": self._drain.has_left}
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint needs besides `state`: the step, and a stream's position."""
@@ -281,28 +235,14 @@ class Replicas:
         self._attempt.averagers.append(averager)
 
     def _data_position(self) -> tuple[int, int]:
-        """Returns this process's rank among those that take different samples, and their number."""
         shard, shards = self._fsdp_position or (0, 1)
         return self.rank * shards + shard, self.size * shards
 
-    def _steps(self, total: Callable[[], float]) -> Generator[int, None, None]:
-        if self._attempt.is_open:
-            raise RuntimeError("another loop over the steps has not committed its step")
-        if self._drain.has_left:
-            return
-        self._drain.listen()
-        try:
-            if self._progress.sync_state == SyncState.NEW:
-                self._start_up()
-            self._progress.total, self._progress.trained = total, self._state.trained_parameters()
-            self._buffers = BufferSnapshot(self._state.modules())
-            self._stats.begin_work()
-            with self._watchdog.running():
-                while self._prepare_step():
-                    yield from self._attempt_step()
-            self._upkeep.end_loop()
-        finally:
-            self._drain.stop_listening()
+    def _start_loop(self) -> None:
+        if self._progress.sync_state == SyncState.NEW:
+            self._start_up()
+        self._progress.trained = self._state.trained_parameters()
+        self._buffers = BufferSnapshot(self._state.modules())
 
     def _start_up(self) -> None:
         with self._shards.in_lockstep():
@@ -318,7 +258,6 @@ class Replicas:
             self._epoch = self._world.epoch
             self._clear_gradients()
         self._buffers.take()
-        self._began = time.monotonic()
         try:
             self._attempt.begin()
             yield self.step
@@ -330,24 +269,6 @@ class Replicas:
             if self._attempt.is_open:
                 self._attempt.is_open = False
                 self._drop_attempt()
-
-    def _prepare_step(self) -> bool:
-        """Syncs the replicas if they need it, and returns whether another step follows."""
-        progress = self._progress
-        with self._stats.not_working():
-            while not self._drain.has_left:
-                self._reporter.set_step(self.step)
-                if not progress.is_finished:
-                    self._quorum.check_membership()
-                if self._quorum.needs_sync:
-                    if not self._sync():
-                        return False
-                elif progress.is_finished:
-                    return False
-                else:
-                    self._upkeep.before_step(self.step)
-                    return True
-        return False
 
     def _sync(self) -> bool:
         """Returns False if the others are lost, and this replica no longer needs them."""
@@ -370,9 +291,7 @@ class Replicas:
         return True
 
     def _drop_attempt(self) -> None:
-        _log.info("dropped an attempt at step %d", self.step)
-        self._stats.drops += 1
-        self._stats.seconds_lost += time.monotonic() - self._began
+        self._count_drop()
         self._shards.drop_out_if_broken()
         if not self._quorum.needs_sync:
             self._quorum.abort("a replica left in the middle of a step")

@@ -8,6 +8,7 @@ import importlib
 import inspect
 import pkgutil
 import re
+from collections import ChainMap
 from pathlib import Path
 
 import multiworld as mw
@@ -46,7 +47,8 @@ def describe_class(name, kind):
     yield (
         name if kind.__name__ in ("World", "WorldCommunicator") else call_form(name, kind.__init__)
     )
-    for member, value in sorted(vars(kind).items()):
+    ours = [kind] + [base for base in kind.__mro__ if base.__module__.startswith("multiworld.")]
+    for member, value in sorted(ChainMap(*map(vars, ours)).items()):
         if member in PROTOCOLS:
             yield f"{name}.{member}"
         elif not member.startswith("_"):
