@@ -1,57 +1,23 @@
-"""Service discovery: each member holds a lease in the pipeline's record, and polls that record.
+"""A pipeline's registry, which a worker enters only if its `stages` conflicts with no other."""
 
-The record only introduces members to each other; their connections decide who is alive. A member
-that finds its entry missing writes it again. So traffic goes on if the record is lost or stale, or
-is wrongly pruned because the hosts' clocks disagree.
-"""
-
-import atexit
-import contextlib
-import logging
-import queue
-import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch.distributed as dist
 
-import multiworld as mw
-from multiworld._extension import C
+from multiworld._discovery import registry
 from multiworld.serving._admission import Admission, RefusedError
-from multiworld.serving._record import (
-    CLIENT,
-    Entries,
-    Member,
-    connection_name,
-    deciding_workers,
-    decode,
-    encode,
-)
-
-# A new replica must be found, and connected to, well within a second.
-_POLL_PERIOD = 0.2
-# A lease runs out only if nobody saw its member die. It is long since each write grows a FileStore.
-LEASE = 60.0
-# A store that was passed as an object cannot reconnect, and torch logs each of its failures.
-_STORE_OBJECT_BACKOFF = 10.0
-
-_ABSENT = "multiworld: no value"
-
-_log = logging.getLogger("multiworld.serving")
+from multiworld.serving._record import CLIENT, Entries, Member, Pipeline, deciding_workers
 
 
 def _unexpired_workers(entries: Entries) -> Entries:
-    oldest = time.time() - LEASE
+    oldest = time.time() - registry.LEASE
     unexpired = (member for member, renewed in entries.items() if renewed > oldest)
     return {worker: entries[worker] for worker in deciding_workers(unexpired)}
 
 
-class ServiceRegistry:
-    """Polls the store from its own thread, since a frozen store blocks its caller.
-
-    That thread calls `on_poll(store, members)` after each poll that finds this member registered,
-    or `on_refusal(reason)`, once, if this member is a worker that may not join.
-    """
+class ServiceRegistry(registry.Registry[Member]):
+    """Its thread calls `on_refusal(reason)`, once, if this member is a worker that may not join."""
 
     def __init__(
         self,
@@ -63,98 +29,26 @@ class ServiceRegistry:
         on_poll: Callable[[dist.Store, list[Member]], object],
         on_refusal: Callable[[str], object],
     ) -> None:
-        self.last_error = ""  # Empty unless the latest poll failed.
-        self._pipeline = pipeline
-        self._key = f"multiworld/serving/{pipeline}"
-        self._store_spec = store
-        self._me = me
+        super().__init__(Pipeline(pipeline), store, me, on_poll)
         self._admission = Admission(me.stages, probe_timeout)
         self._admitted = me.stage == CLIENT
-        self._on_poll = on_poll
         self._on_refusal = on_refusal
-        self._evicted: queue.SimpleQueue[Member] = queue.SimpleQueue()
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="mw-registry", daemon=True)
-        self._store: dist.Store | None = None
-        self._cached: tuple[str, Entries] = "", {}
-
-    def open(self) -> None:
-        """Raises for an invalid address. The store need not be running yet."""
-        with contextlib.suppress(ConnectionError):
-            self._store = self._connect()
-
-    def start(self) -> None:
-        # A daemon thread that returns from a torch call while Python exits aborts the process.
-        atexit.register(self.close)
-        self._thread.start()
-
-    def evict(self, member: Member) -> None:
-        """Has the next poll remove a dead member's entry."""
-        self._evicted.put(member)
-
-    def stop(self) -> None:
-        self._stopping.set()
-
-    def close(self) -> None:
-        """Stops polling, and waits briefly for this member's entry to be removed."""
-        if self._thread.is_alive():  # A forked child does not have the thread.
-            self.stop()
-            self._thread.join(1.0)
-
-    def _connect(self) -> dist.Store:
-        # Torch's FileStore would corrupt the shared file if this member died during a write.
-        return C.with_own_file_store(mw.connect_store(self._store_spec))
-
-    def _run(self) -> None:
-        while not self._stopping.is_set():
-            delay = _POLL_PERIOD
-            try:
-                self._store = self._store or self._connect()
-                entries = self._poll(self._store) if self._admitted else self._register(self._store)
-            except RefusedError as refusal:
-                self._on_refusal(f"this worker cannot join pipeline {self._pipeline!r}: {refusal}")
-                break
-            except (OSError, RuntimeError, ValueError) as error:
-                self._on_error(error)
-                if isinstance(self._store_spec, dist.Store):
-                    delay = _STORE_OBJECT_BACKOFF
-            else:
-                self.last_error = ""
-                if self._admitted:
-                    self._on_poll(self._store, list(entries))
-            self._stopping.wait(delay)
-        with contextlib.suppress(RuntimeError, ValueError):
-            if self._store is not None and self._admitted:
-                self._update(self._store, {self._me, *self._take_evicted()})
-        self._store = None
-        atexit.unregister(self.close)
 
     def _on_error(self, error: Exception) -> None:
-        is_new, self.last_error = not self.last_error, str(error).partition("\n")[0]
-        if is_new:
-            _log.warning("pipeline %r can find no new members: %r", self._pipeline, self.last_error)
+        if isinstance(error, RefusedError):
+            self._on_refusal(f"this worker cannot join {self.service.title}: {error}")
+            self.stop()
+            return
+        super()._on_error(error)
         if not isinstance(error, ValueError):
-            self._store = None
             self._admission.record_in_doubt = True
 
-    def _take_evicted(self) -> set[Member]:
-        return {self._evicted.get() for _ in range(self._evicted.qsize())}
-
     def _poll(self, store: dist.Store) -> Entries:
+        if not self._admitted:
+            return self._register(store)
         _, entries = self._read(store)
-        self._admission.recheck(_unexpired_workers(entries), self._me in entries, time.monotonic())
-        evicted = self._take_evicted() & entries.keys()
-        must_renew = abs(time.time() - entries.get(self._me, 0)) > LEASE / 3
-        return self._update(store, evicted) if evicted or must_renew else entries
-
-    def _read(self, store: dist.Store) -> tuple[str, Entries]:
-        # Unlike get, compare_set does not wait for a missing key.
-        text = store.compare_set(self._key, _ABSENT, _ABSENT).decode()
-        if text == _ABSENT:
-            return "", {}
-        if text != self._cached[0]:
-            self._cached = text, decode(text)
-        return self._cached
+        self._admission.recheck(_unexpired_workers(entries), self.me in entries, time.monotonic())
+        return self._maintain(store, entries)
 
     def _register(self, store: dist.Store) -> Entries:
         """Adds this worker if no other conflicts with it, atomically. Otherwise probes those."""
@@ -163,11 +57,12 @@ class ServiceRegistry:
             try:
                 old, listed = self._read(store)
             except ValueError as error:
-                remedy = f"If no member is left, delete the key {self._key!r} from the store"
+                remedy = f"If no member is left, delete the key {self.service.key!r} from the store"
                 raise RefusedError(f"{error}. {remedy}") from None
             workers = _unexpired_workers(listed)
             if conflicts := admission.conflicts(workers, time.monotonic()):
-                due = round(time.time() - LEASE / 2, 1)  # Overdue for renewal, but not expired.
+                # Overdue for renewal, but not expired.
+                due = round(time.time() - registry.LEASE / 2, 1)
                 backdated = {m: min(listed[m], due) for m in conflicts if m not in admission.probes}
                 if not backdated or self._compare_set(store, old, listed | backdated):
                     admission.on_probed(backdated, time.monotonic())
@@ -178,48 +73,3 @@ class ServiceRegistry:
                 self._admitted = True
                 admission.on_registered(_unexpired_workers(entries), time.monotonic())
                 return entries
-
-    def _update(self, store: dist.Store, gone: set[Member]) -> Entries:
-        while (entries := self._try_update(store, *self._read(store), gone)) is None:
-            pass
-        return entries
-
-    def _try_update(
-        self, store: dist.Store, old: str, listed: Entries, gone: set[Member]
-    ) -> Entries | None:
-        """Renews this member's lease, and drops the members that are `gone` or have expired.
-
-        Returns None, and changes nothing, if the record is no longer `old`.
-        """
-        now = round(time.time(), 1)
-        renewed = listed | {self._me: now}
-        entries = {m: t for m, t in renewed.items() if m not in gone and t > now - LEASE}
-        if not self._compare_set(store, old, entries):
-            return None
-        self._delete_worlds(store, listed.keys() - entries.keys(), listed)
-        if not entries:
-            store.delete_key(self._key)
-        return entries
-
-    def _compare_set(self, store: dist.Store, old: str, entries: Entries) -> bool:
-        new = encode(entries)
-        return store.compare_set(self._key, old, new) == new.encode()
-
-    def _delete_worlds(self, store: dist.Store, gone: set[Member], peers: Iterable[Member]) -> None:
-        """A world's last member deletes its record, but both ends of a connection may have died."""
-        keys = {
-            C.RECORD_PREFIX + connection_name(self._pipeline, member, peer)
-            for member in gone
-            for peer in filter(member.is_adjacent, peers)
-        }
-        # A member may also have died while it connected to one that was no longer listed.
-        if dead := {member.id for member in gone - {self._me}}:
-            prefix = f"{C.RECORD_PREFIX}serving/{self._pipeline}/"
-            with contextlib.suppress(RuntimeError):  # Not every store can list its keys.
-                # Torch's `list_keys` holds the GIL, so a frozen store would stop all traffic.
-                for raw, _ in C.read_records(store):
-                    key = raw.decode(errors="replace")
-                    if key.startswith(prefix) and dead & set(key.removeprefix(prefix).split("-")):
-                        keys.add(key)
-        for key in keys:
-            store.delete_key(key)

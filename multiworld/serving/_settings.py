@@ -1,38 +1,16 @@
 """Checks the arguments from which `serve` and `Client` name and configure their worlds."""
 
-import dataclasses
-import math
 from typing import Any
 
-from multiworld._extension import C
+from multiworld._discovery.settings import pair_settings, service_name
 from multiworld._options import Settings
-
-# A world's name is limited to 255 bytes, and a connection's name also holds two member ids.
-_MAX_NAME_BYTES = 200
 
 
 def pipeline_name(name: object) -> str:
-    if not isinstance(name, str):
-        raise TypeError(f"name must be a string, not {name!r}")
-    if len(name.encode()) > _MAX_NAME_BYTES:
-        raise ValueError(f"a pipeline's name may have {_MAX_NAME_BYTES} bytes at most")
-    return name
+    return service_name("a pipeline", name)
 
 
 def connection_settings(options: dict[str, Any]) -> Settings:
-    """Reads the environment once, and raises now for a setting that would fail every connection."""
     if "timeout" in options:
         raise TypeError("serve takes no timeout: a call's deadline is set by its Client")
-    # A connection may be idle for any time and never regroups, whatever the environment says.
-    no_regroup = {"min_size": 1, "arbiter": "auto"}
-    settings = Settings.of(no_regroup | options | {"timeout": math.inf})
-    if settings.transport == "fake":
-        raise ValueError("a pipeline cannot use the fake transport")
-    if settings.min_size > 2:
-        raise ValueError(f"min_size cannot be {settings.min_size}: a pipeline's worlds are pairs")
-    if settings.network.interface:
-        try:
-            C.check_interface(settings.network.interface)
-        except ValueError as error:
-            raise ValueError(f"MULTIWORLD_SOCKET_IFNAME: {error}") from None
-    return dataclasses.replace(settings, min_size=1, arbiter="auto")
+    return pair_settings("a pipeline", options)

@@ -11,7 +11,8 @@ import time
 import torch
 
 import multiworld as mw
-from multiworld.serving import Client, StageError, _peers, serve
+from multiworld._discovery import pairs
+from multiworld.serving import Client, StageError, serve
 
 from chaos.mistakes import refused
 from chaos.node import OPTIONS, WrongResultError
@@ -23,13 +24,13 @@ _REGISTRY_KEY = "multiworld/serving/p"
 _OVERSIZED = 7, 7, 7  # A replica acts as if it had no memory for a tensor of this shape.
 
 
-def _observe_connections(node):
-    create = _peers.create_from_settings
+def observe_connections(node):
+    create = pairs.create_from_settings
 
     async def observed(*arguments, **options):
         return node.observe(await create(*arguments, **options))
 
-    _peers.create_from_settings = observed
+    pairs.create_from_settings = observed
 
 
 def _limit_memory():
@@ -56,7 +57,7 @@ def _replica(store, stage):
             node.wait()
             os.kill(os.getpid(), signal.SIGTERM)
 
-        _observe_connections(node)
+        observe_connections(node)
         _limit_memory()
         # Until serve() installs its own handler.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -106,7 +107,7 @@ def _client(store):
             await asyncio.gather(calls, return_exceptions=True)
 
     def run(node):
-        _observe_connections(node)
+        observe_connections(node)
         asyncio.run(main(node))
 
     return run, _CALLERS

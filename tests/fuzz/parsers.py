@@ -47,11 +47,11 @@ def read_header(data):
 
 
 def read_serving_record(data):
-    entries = record.decode(data.decode())
+    entries = record.Pipeline.decode(data.decode())
     try:
-        assert record.decode(record.encode(entries)) == entries
+        assert record.Pipeline.decode(record.Pipeline.encode(entries)) == entries
         for member, renewed in entries.items():
-            name = record.connection_name("pipeline", member, member)
+            name = record.Pipeline("pipeline").world_name((member, member))
             assert name.isprintable()
             assert len(name.encode()) <= 255
             assert math.isfinite(renewed)
@@ -98,7 +98,7 @@ SEEDS = {
         bytes(header.encode_inline(*payload.encode([torch.ones(2), 1], MAX_BYTES))),
     ],
     read_serving_record: [
-        *(record.encode({record.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
+        *(record.Pipeline.encode({record.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
         b"[" * 4000,
     ],
     read_address: [b"host:1", b"tcp://[::1]:29500"],
@@ -130,7 +130,7 @@ if __name__ == "__main__":
         payload.decode,
         payload._unpack_spec.__wrapped__,
         *filter(callable, members),
-        record.decode,
+        record.Pipeline.decode,
         store.parse_address,
     ]:
         atheris.instrument_func(function)

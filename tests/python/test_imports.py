@@ -17,6 +17,7 @@ LAYERS = [
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
     *("_reporter", "_collector", "metrics"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),
+    "_discovery",
     *("serving", "training", "_bench", "_launcher", "_cli", "__main__"),
 ]
 
@@ -25,7 +26,7 @@ LAYERS = [
 SHARED = (
     *("_checks", "_options", "_extension", "_c10d.private", "_core.subworlds"),
     *("_codec", "_world.wrap", "_aio.join", "_notices", "_signals", "_core.spares"),
-    *("_reporter", "_extras"),
+    *("_reporter", "_extras", "_discovery"),
 )
 
 

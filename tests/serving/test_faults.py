@@ -12,7 +12,8 @@ import time
 
 import pytest
 
-from multiworld.serving import DeadlineError, GivenUpError, _registry
+from multiworld._discovery import registry
+from multiworld.serving import DeadlineError, GivenUpError
 
 from harness import Flags, client_of, die, resources, until
 
@@ -205,7 +206,7 @@ def test_traffic_outlives_the_store_and_newcomers_join_when_it_is_back(pipeline,
 
 
 def test_nothing_piles_up_in_the_store_or_in_a_worker(pipeline, monkeypatch):
-    monkeypatch.setattr(_registry, "LEASE", 1.5)
+    monkeypatch.setattr(registry, "LEASE", 1.5)
     pipeline.stages = 2
     pipeline.start_store()
 

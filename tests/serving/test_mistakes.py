@@ -16,12 +16,12 @@ from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
 from multiworld._codec import payload as codec
+from multiworld._discovery import pairs
 from multiworld.serving import (
     DeadlineError,
     GivenUpError,
     StageError,
     _admission,
-    _peers,
     _pool,
     serve,
 )
@@ -428,13 +428,14 @@ def test_processes_that_a_stage_forks_end_on_sigterm(pipeline):
 
 EXIT_WITH_DAEMONS = """
 import asyncio, sys, threading, time
-from multiworld.serving import Client, _registry, serve
+from multiworld._discovery import registry
+from multiworld.serving import Client, serve
 
 class SlowExit:
     def __del__(self, sleep=time.sleep):
         sleep(0.3)
 
-_registry._POLL_PERIOD = 0
+registry._POLL_PERIOD = 0
 threading.Thread(target=serve, args=("p", abs, sys.argv[1]), daemon=True).start()
 loop = asyncio.new_event_loop()
 client = loop.run_until_complete(Client("p", sys.argv[1]).__aenter__())
@@ -451,7 +452,7 @@ def test_python_exits_cleanly_with_an_open_client_and_a_worker_on_a_daemon_threa
 
 def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline):
     def worker():
-        worlds, create = [], _peers.create_from_settings
+        worlds, create = [], pairs.create_from_settings
 
         async def observed(*arguments, **keywords):
             worlds.append(await create(*arguments, **keywords))
@@ -462,7 +463,7 @@ def test_aborts_for_other_reasons_do_not_count_as_refusals_of_a_request(pipeline
                 worlds[-1].abort("it is out of descriptors")
             return value
 
-        _peers.create_from_settings = observed
+        pairs.create_from_settings = observed
         serve("p", stage, pipeline.store)
 
     pipeline.cluster.start(worker)
