@@ -150,6 +150,12 @@ class Attempt:
                 return
             self._set_weight(own * count / total, unreduced)
 
+    def scale(self, weight: float) -> None:
+        """Sets the weight for the next backward directly, instead of by a share of a batch."""
+        if weight != self._weight:
+            unreduced = [grad for each in self.averagers for grad in each._unreduced_gradients()]
+            self._set_weight(weight, unreduced)
+
     def apply_weight(self, gradients: torch.Tensor) -> None:
         """Scales the gradients in place, just before they are averaged."""
         if len(self._pending_sizes) > 1:

@@ -56,6 +56,7 @@ class Progress:
         self.sync_state = SyncState.NEW
         self.trained: list[tuple[str, torch.Tensor]] = []  # Caches `State.trained_parameters()`.
         self.stats = Stats()
+        self.has_finished_peer = False  # Whether the last sync found a loop that had ended.
         self._seniority = 0
         self._drift = DriftDetector()
         self._has_skipped = False  # Whether the previous step was skipped.
@@ -159,6 +160,8 @@ class Progress:
         quorum, upkeep, rank = self._quorum, self._upkeep, self._quorum.rank
         if any(each.ready for each in statuses):
             return False  # Those replicas must first apply or drop their gradients.
+        if busy := [each for each in statuses if each.task]:
+            return self._meet_task(busy)
         if (restorer := upkeep.select_restorer(statuses)) is not None:
             if restorer == rank:
                 with quorum.watchdog.paused():
@@ -185,8 +188,20 @@ class Progress:
         if len(donors) < len(statuses):
             self._heal_some(statuses, donors)
             return False
+        self.has_finished_peer = any(each.finished for each in statuses)
         # A replica that starts a run alone has yet to report what the step cost an earlier run.
         return statuses[0].sync_state == SyncState.CURRENT and upkeep.settle(statuses)
+
+    def _meet_task(self, busy: Sequence[Status]) -> bool:
+        """Returns False to wait for the task. After the last step, no sync would follow it."""
+        if not any(each.finished for each in busy):
+            return False
+        if (self.sync_state, self.step) == (SyncState.CURRENT, busy[0].step):
+            self.has_finished_peer = True
+        else:
+            _log.info("the run of world %r has ended without this replica", self._world.name)
+            self._upkeep.leave()
+        return True
 
     def _heal_some(self, statuses: Sequence[Status], donors: Sequence[int]) -> None:
         """Has every donor heal one replica, so that the number of donors doubles."""

@@ -66,6 +66,9 @@ class Status(NamedTuple):
     draining: int = Draining.NO
     saved: int = NO_STEP  # The last step whose save it knows to have ended.
     stored: int = NO_STEP  # The latest checkpoint that it can see.
+    task: int = 0  # Identifies the work between two steps that it is at, if any. See `_tasks.py`.
+    task_results: int = 0  # How many parts of that task it has computed.
+    task_is_done: int = 0  # Whether it has the results of all parts.
 
 
 class Fault(NamedTuple):

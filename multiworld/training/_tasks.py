@@ -1,0 +1,136 @@
+"""Work that the replicas divide among themselves between two steps, such as an evaluation.
+
+A framework does such work in the middle of its own code, where a newcomer cannot enter. So the
+replicas regroup after a failure, but heal nobody: they name their task in a status exchange, and
+whoever names none waits in that exchange until the task is over.
+
+Each replica computes some of the parts, and sends the results to the others. The parts of one that
+dies are divided again. A replica goes on only after an exchange in which all had every result.
+"""
+
+import json
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import multiworld as mw
+from multiworld._codec.manifest import Builder, describe
+from multiworld.training._digest import memory_of
+from multiworld.training._progress import Progress
+from multiworld.training._quorum import Quorum
+from multiworld.training._status import Status
+from multiworld.training._transfer import Peer
+
+# Returns one result for each of the given parts: plain data and CPU tensors.
+Work = Callable[[Sequence[int]], Sequence[Any]]
+
+
+class Tasks:
+    """For replicas of one process."""
+
+    def __init__(self, world: mw.World, quorum: Quorum, progress: Progress) -> None:
+        self._world, self._quorum, self._progress = world, quorum, progress
+        self._count = 0  # How many tasks have begun since `reset`.
+
+    def reset(self) -> None:
+        """Restarts the numbering. A newcomer does not know how many tasks came before it."""
+        self._count = 0
+
+    def share_out(self, name: str, parts: int | None, work: Work) -> list[Any]:
+        """Returns the results of all parts. With `parts=None`, each replica has one of its own."""
+        if self._world._settings.transport == "fake":
+            return list(work(range(parts or 1)))
+        self._count += 1
+        task = self._count << 32 | zlib.crc32(repr((name, parts)).encode())
+        own: dict[int, bytearray] = {}
+        if parts is None:
+            own[0] = _encode(work([0])[0])
+        known: dict[int, bytearray] | None = None  # All results, or nothing.
+        while True:
+            try:
+                peers = self._meet(task, len(own), known is not None)
+            except mw.RegroupError as error:
+                if known is None or isinstance(error, mw.EvictedError):
+                    raise
+                peers = {}
+            if known is not None and all(each.task_is_done for each in peers.values()):
+                return [_decode(known.pop(part)) for part in sorted(known)]
+            known = None
+            if (gathered := self._gather(peers, own)) is None:
+                continue
+            known = {
+                rank if parts is None else part: result
+                for rank, results in gathered.items()
+                for part, result in results.items()
+            }
+            if missing := sorted(set(range(parts or 0)) - known.keys()):
+                known = None
+                if mine := missing[list(peers).index(self._quorum.rank) :: len(peers)]:
+                    own.update(zip(mine, map(_encode, work(mine)), strict=True))
+
+    def _meet(self, task: int, results: int, is_done: bool) -> dict[int, Status]:
+        """Returns the statuses of the replicas that are at this task, by rank."""
+        progress = self._progress
+        self._quorum.needs_sync = True  # The exchange may admit a newcomer.
+
+        def own() -> Status:
+            status = progress._own_status(False)
+            return status._replace(task=task, task_results=results, task_is_done=is_done)
+
+        while True:
+            statuses = self._quorum.exchange_status(own)
+            # Those that have yet to finish their commit or an earlier task are about to come.
+            if not any(each.ready or 0 < each.task < task for each in statuses):
+                return {rank: each for rank, each in enumerate(statuses) if each.task == task}
+
+    def _gather(
+        self, peers: Mapping[int, Status], own: dict[int, bytearray]
+    ) -> dict[int, dict[int, bytearray]] | None:
+        """Returns the results that each of `peers` has computed, or None if the world broke."""
+        quorum, known = self._quorum, dict[int, dict[int, bytearray]]()
+
+        def transfer() -> None:
+            for source, status in peers.items():
+                if source == quorum.rank:
+                    known[source] = own
+                    for rank in peers if own else ():
+                        if rank != source:
+                            _send(quorum.peer(rank), own)
+                elif status.task_results:
+                    known[source] = _receive(quorum.peer(source), status.task_results)
+
+        return known if quorum.try_on_all_shards(transfer, "a task's results were lost") else None
+
+
+def _send(peer: Peer, results: dict[int, bytearray]) -> None:
+    peer.send(torch.tensor([(part, len(each)) for part, each in results.items()], device="cpu"))
+    for each in results.values():
+        peer.send(torch.frombuffer(each, dtype=torch.uint8))
+
+
+def _receive(peer: Peer, count: int) -> dict[int, bytearray]:
+    sizes = peer.recv(torch.empty(count, 2, dtype=torch.int64, device="cpu"))
+    results = {part: bytearray(size) for part, size in sizes.tolist()}
+    for each in results.values():
+        peer.recv(torch.frombuffer(each, dtype=torch.uint8))
+    return results
+
+
+def _encode(result: object) -> bytearray:
+    """Returns a line of JSON, followed by the bytes of the tensors."""
+    tensors: list[torch.Tensor] = []
+    line = json.dumps(describe(result, "the result", tensors)).encode()
+    return bytearray().join([line, b"\n", *map(memory_of, tensors)])
+
+
+def _decode(encoded: bytearray) -> Any:
+    start, builder = encoded.index(b"\n") + 1, Builder((), None)
+    result = builder.build(json.loads(encoded[:start]), None, "the result")
+    remaining = torch.frombuffer(encoded, dtype=torch.uint8)[start:]
+    for each in builder.tensors:
+        if each.nbytes:
+            each.view(-1).view(torch.uint8).copy_(remaining[: each.nbytes])
+            remaining = remaining[each.nbytes :]
+    return result
