@@ -11,14 +11,14 @@ from harness import ROOT
 # entry that its name starts with. The empty entry is `multiworld/__init__.py`.
 LAYERS = [
     *("_errors", "_checks", "_nccl_settings", "_network_settings", "_options", "_notices"),
-    *("_signals", "_extras"),
+    *("_signals", "_extras", "_loaded"),
     *("_build", "_C", "_extension"),
     *("_c10d.private", "_c10d", "_core", "_etcd", "_mesh", "_codec"),
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
     *("_reporter", "_collector", "metrics"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),
     "_discovery",
-    *("serving", "training", "_bench", "_launcher", "_cli", "__main__"),
+    *("serving", "training", "integrations", "_bench", "_launcher", "_cli", "__main__"),
 ]
 
 # What serving and training may use beside the public API. They resolve their settings once, and
@@ -119,4 +119,5 @@ def test_private_names_are_imported_only_where_they_belong():
             if name.startswith("multiworld._") and is_application:
                 assert any(is_within(name, each) for each in SHARED), f"{module} imports {name}"
             if name.startswith(("multiworld.serving", "multiworld.training")):
-                assert is_within(module, name.split(".")[1]), f"{module} imports {name}"
+                owner = module.replace("multiworld.integrations", "multiworld.training")
+                assert is_within(owner, name.split(".")[1]), f"{module} imports {name}"
