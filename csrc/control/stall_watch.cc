@@ -1,5 +1,7 @@
 #include "control/stall_watch.h"
 
+#include <utility>
+
 #include "base/log.h"
 #include "base/text.h"
 
@@ -14,6 +16,10 @@ void StallWatch::check() {
   timer_ = plane_.loop.after(limits_.period(), [this] { check(); });
   const auto [session, isRegrouping] = status_();
   if (session == nullptr) return;
+
+  // Replicas that average only now and then take many steps between two collectives.
+  const std::optional<int64_t> step = session->program().step();
+  if (std::exchange(step_, step) != step) detector_.onProgress();
 
   const int rank = session->rank();
   Activity own{.rank = rank, .called = session->collectivesCalled()};

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <functional>
+#include <optional>
 
 #include "control/session.h"
 #include "membership/stall_detector.h"
@@ -40,6 +41,7 @@ class StallWatch {
   std::atomic<bool> isPaused_ = true;
   StallLimits limits_;
   StallDetector detector_;
+  std::optional<int64_t> step_;  // The program's training step at the previous check.
   Subscription timer_;
 };
 

@@ -68,4 +68,9 @@ StallDetector::Actions StallDetector::step(const StallLimits& limits, Activity o
   return actions;
 }
 
+void StallDetector::onProgress() {
+  late_ = waited_ = warnedAt_ = {};
+  previousRole_ = Role::kNone;  // The progress may have come at the very end of this period.
+}
+
 }  // namespace multiworld

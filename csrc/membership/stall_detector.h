@@ -36,6 +36,9 @@ class StallDetector {
   Actions step(const StallLimits& limits, Activity own, std::vector<Activity> others, bool isBroken,
                Time now);
 
+  // Restarts this member's clocks, since its program has made progress without a collective.
+  void onProgress();
+
  private:
   enum class Role : uint8_t { kNone, kWaiting, kAwaited };
 

@@ -79,6 +79,17 @@ TEST(StallDetector, ProgressAndPausesRestartTheClock) {
   EXPECT_EQ(members.expired, std::set({1}));
 }
 
+TEST(StallDetector, AMemberThatTakesStepsWithoutCollectivesExpiresOnlyOnceItStops) {
+  Members members({6, 5});
+  for (int step = 0; step < 5; ++step) {
+    members.detectors[1].onProgress();
+    members.run(10s);
+  }
+  EXPECT_TRUE(members.expired.empty());
+  members.run(1s);
+  EXPECT_EQ(members.expired, std::set({1}));
+}
+
 TEST(StallDetector, AWaitThatGoesOnInARegroupCountsOnce) {
   Members members({6, 5});
   members.run(8s);
