@@ -77,6 +77,8 @@ class Attempt:
         self.world = world
         self.averagers: list[Averager] = []
         self.is_open = False
+        # The data positions of the processes that average their gradients, unless all do.
+        self.averaged_with: range | None = None
         self._zeroing_hooks: list[RemovableHandle] = []  # See `_set_weight`.
         self.reset()
 
@@ -148,6 +150,9 @@ class Attempt:
                 self._pending_sizes.add(total)
             elif self._pending_sizes:  # An evaluation must not change a pending batch's weight.
                 return
+            if group := self.averaged_with:
+                first, last = split(total, group[0], count), split(total, group[-1], count)
+                total, count = max(last.stop - first.start, 1), len(group)
             self._set_weight(own * count / total, unreduced)
 
     def scale(self, weight: float) -> None:

@@ -35,6 +35,13 @@ class Batches:
     ) -> None:
         self._shards, self._quorum, self._state, self._attempt = shards, quorum, state, attempt
         self._stream: Stream | None = None  # Kept, so that another loop need not find its place.
+        self._splits_streams = True
+
+    def keep_streams_whole(self) -> None:
+        """Has every process read all of a stream, since partitions communicate in every step."""
+        if self._stream is not None:
+            raise RuntimeError("call diloco() before batches()")
+        self._splits_streams = False
 
     def iterate(
         self, loop: Loop, loader: "data.DataLoader[Any]", epochs: int | None, partitions: int | None
@@ -49,6 +56,13 @@ class Batches:
             prefetcher = Prefetcher(with_sampler(loader))
             self._require_only_source(repr(prefetcher.sampler))
             return self._sampled(loop, prefetcher, count)
+        if not self._splits_streams:
+            if partitions not in (None, 1):
+                raise ValueError(
+                    f"partitions must be 1 after diloco(), not {partitions!r}: the readers of"
+                    " several would have to communicate in every step"
+                )
+            partitions = 1
         stream = Stream(loader, partitions, self._attempt.world, self._shards, self._quorum)
         self._require_only_source(stream.source.layout)
         if self._stream is None or self._stream.loader is not loader:

@@ -36,6 +36,20 @@ class _ReplicateGroup(AttemptGroup):
         super().reduce_now(tensor, op)
 
 
+class _LocalGroup(_ReplicateGroup):
+    """Stands for the replicas where FSDP2 expects them, if the gradients stay in this one."""
+
+    def rank(self) -> int:
+        return 0
+
+    def size(self) -> int:
+        return 1
+
+    def reduce_now(self, tensor: torch.Tensor, op: Any) -> None:
+        if self._applies_weight:
+            self._attempt.apply_weight(tensor)
+
+
 def _spans(world: mw.World, group: dist.ProcessGroup | None) -> bool:
     """Also accepts a dimension of `world.mesh()` that spans the world but is not `world.group`."""
     return group is world.group or (group is not None and world_or_none(group) is world)
@@ -49,9 +63,13 @@ def require_hsdp(modules: Iterable[nn.Module], world: mw.World) -> None:
 
 
 class Hsdp:
-    """The `Averager` of a model that `fully_shard` has been applied to."""
+    """The `Averager` of a model that `fully_shard` has been applied to.
 
-    def __init__(self, model: nn.Module, attempt: Attempt) -> None:
+    Args:
+        is_local: Whether to average the gradients only inside this replica.
+    """
+
+    def __init__(self, model: nn.Module, attempt: Attempt, *, is_local: bool = False) -> None:
         world = attempt.world
         self._units = units = FsdpUnit.all_of(model)
         sharded = {id(parameter) for unit in units for parameter in unit.parameters}
@@ -77,7 +95,8 @@ class Hsdp:
             [group for group in mesh.get_all_groups() if not _spans(world, group)]
             for mesh in sorted(meshes, key=lambda mesh: (mesh.ndim, str(mesh.mesh_dim_names)))
         ]
-        across = _ReplicateGroup(attempt, applies_weight=self.position[1] == 1)
+        kind = _LocalGroup if is_local else _ReplicateGroup
+        across = kind(attempt, applies_weight=self.position[1] == 1)
         self._attempt, self._index = attempt, len(attempt.averagers)
         for index, unit in enumerate(units):
             begin = functools.partial(across.set_unit, self._index, index)

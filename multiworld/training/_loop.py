@@ -124,9 +124,7 @@ class StepLoop(abc.ABC, Generic[_Progress]):
         with self._stats.not_working():
             while not self._drain.has_left:
                 self._reporter.set_step(self.step)
-                if not progress.is_finished:
-                    self._quorum.check_membership()
-                if self._quorum.needs_sync:
+                if self._must_sync():
                     if not self._sync():
                         return False
                 elif progress.is_finished:
@@ -135,6 +133,11 @@ class StepLoop(abc.ABC, Generic[_Progress]):
                     self._before_step()
                     return True
         return False
+
+    def _must_sync(self) -> bool:
+        if not self._progress.is_finished:
+            self._quorum.check_membership()
+        return self._quorum.needs_sync
 
     def _before_step(self) -> None:
         self._upkeep.before_step(self.step)

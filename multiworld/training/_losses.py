@@ -21,6 +21,7 @@ class Losses:
         self._limit = skip_after
         if skip_after is not None:
             self._limit = large_integer("skip_after", skip_after, lowest=1)
+        self.is_counting = True
         self._counts: dict[int, int] = {}  # By step. A resumed run knows those of later steps too.
         self._step, self._members = 0, set[str]()  # The next step, and the members that attempt it.
         self._warned = self._recorded = -1, 0  # A step and its count.
@@ -40,7 +41,7 @@ class Losses:
 
     def agree(self, step: int, count: int, members: Iterable[str]) -> None:
         """Adopts the replicas' highest count, which covers all losses but those of `members`."""
-        self._step, self._members = step, set(members)
+        self._step, self._members = step, set(members if self.is_counting else ())
         if count:
             self._counts[step] = max(count, self._counts.get(step, 0))
 

@@ -66,6 +66,11 @@ class Progress:
     def is_finished(self) -> bool:
         return self.step >= self.total()
 
+    @property
+    def place(self) -> tuple[int, int]:
+        """This replica's rank among those that share a batch, and their number."""
+        return self._quorum.rank, self._world.size
+
     def commit(self, ok: bool) -> Outcome:
         """Ends the attempt."""
         attempt, quorum = self._attempt, self._quorum
@@ -123,7 +128,14 @@ class Progress:
             mark_healed(self._world)
             self.trained = self._state.trained_parameters()
             self._attempt.reset()
-            quorum.finish_sync()
+            self._finish_sync()
+
+    def _finish_sync(self) -> None:
+        self._quorum.finish_sync()
+
+    def _align(self, statuses: Sequence[Status]) -> bool:
+        """Like `_act_on`, for replicas with local steps that differ. Any other waits for them."""
+        return False
 
     def _commits(self, result: VoteResult, unaveraged: list[int]) -> bool:
         if not result.is_ready:
@@ -162,6 +174,8 @@ class Progress:
             return False  # Those replicas must first apply or drop their gradients.
         if busy := [each for each in statuses if each.task]:
             return self._meet_task(busy)
+        if not _status.are_aligned(statuses):
+            return self._align(statuses)
         if (restorer := upkeep.select_restorer(statuses)) is not None:
             if restorer == rank:
                 with quorum.watchdog.paused():

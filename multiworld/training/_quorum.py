@@ -61,6 +61,7 @@ class Quorum:
         self._world_ranks_epoch = -1
         self._failed_epochs = 0  # In a row, all among `_failed_members`.
         self._failed_members: tuple[str, ...] = ()
+        self.regroup_timeout: float | None = None  # None is the world's own.
         self.admission = AdmissionWatch(world)
         self.is_suspect = world.epoch > 0  # A newcomer is one until its first status exchange.
 
@@ -182,7 +183,8 @@ class Quorum:
                     f" last failure: {error}"
                 ) from error
         self._needs_regroup, self._may_have_partial_replicas = False, True
-        world.regroup(self._late_shard_timeout() if world.epoch == self._late_shard_epoch else None)
+        admits_late_shard = world.epoch == self._late_shard_epoch
+        world.regroup(self._late_shard_timeout() if admits_late_shard else self.regroup_timeout)
 
     def _exclude_partial_replicas(self) -> None:
         """Drops a replica from this world at once if another shard's world has dropped it.

@@ -13,13 +13,17 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import multiworld as mw
+from multiworld._c10d.private.training.fsdp import FsdpUnit
 from multiworld._c10d.private.training.rollback import BufferSnapshot, reset_scaler
-from multiworld._checks import Seconds, large_integer
+from multiworld._checks import Seconds, integer, large_integer
 from multiworld.training._attempt import Attempt, Averager
 from multiworld.training._batches import Batches, Loop
 from multiworld.training._checkpoints import Checkpoints
 from multiworld.training._ddp import ElasticDDP
 from multiworld.training._device import bind_to_state
+from multiworld.training._diloco.outer import Outer
+from multiworld.training._diloco.progress import LocalProgress
+from multiworld.training._diloco.schedule import Schedule
 from multiworld.training._drain import Drain, Signals
 from multiworld.training._hsdp import Hsdp, require_hsdp
 from multiworld.training._loop import StepLoop
@@ -90,8 +94,7 @@ class Replicas(StepLoop[Progress]):
         parts = world, self._shards, quorum, self._state
         upkeep = Upkeep(*parts, checkpoints, skip_after, drain)
         super().__init__(world, quorum, upkeep, attempt, Progress(*parts, attempt, upkeep))
-        progress = weakref.proxy(self._progress)  # A cycle would keep the state's memory.
-        self._state.stream.step = lambda: progress.step
+        self._use_progress(self._progress)
         self._buffers = BufferSnapshot(())
         self._meshes: list[MeshRoot] = []
         self._fsdp_position: tuple[int, int] | None = None
@@ -110,11 +113,11 @@ class Replicas(StepLoop[Progress]):
     @property
     def rank(self) -> int:
         """This replica's rank among the live ones. During a step, all its shards agree on it."""
-        return self._quorum.rank
+        return self._progress.place[0]
 
     @property
     def size(self) -> int:
-        return self._world.size
+        return self._progress.place[1]
 
     def ddp(self, model: nn.Module, **options: Any) -> DistributedDataParallel:
         """Wraps `model` in torch's DDP, which gets `options`. This call does not communicate."""
@@ -128,13 +131,51 @@ class Replicas(StepLoop[Progress]):
     def hsdp(self, model: _Model) -> _Model:
         """Averages `model`'s gradients over the replicas. Call it after `fully_shard`."""
         self._check_new_model(model)
-        hsdp = Hsdp(model, self._attempt)
-        if self._fsdp_position not in (None, hsdp.position):
-            raise ValueError("all models must be sharded over the same ranks")
-        self._fsdp_position = hsdp.position
-        for groups in hsdp.inner_groups:
-            self._shards.add_mesh(groups)
-        self._add_model(model, hsdp)
+        self._add_sharded_model(model, Hsdp(model, self._attempt))
+        return model
+
+    def diloco(
+        self,
+        model: _Model,
+        *,
+        every: int,
+        outer: torch.optim.Optimizer | None = None,
+        fragments: int = 1,
+        delay: int = 0,
+        bits: int | None = None,
+    ) -> _Model:
+        """Makes the steps local, and averages how far `model` has moved only in rounds.
+
+        Call it instead of `ddp` or `hsdp`, and after any `fully_shard`. It does not communicate.
+        The members change only when a round ends, and a last round ends every loop.
+
+        Args:
+            model: All that is trained. It is returned as it is.
+            every: The number of steps between two rounds of a parameter.
+            outer: An optimizer over the model's parameters, which gets the average as its gradient.
+                The program must not step it. With None, the parameters are averaged: LocalSGD.
+            fragments: Into how many parts to split the model. Their rounds take turns.
+            delay: For how many steps a round runs in the background.
+            bits: 8 to quantize what is sent.
+        """
+        self._check_new_model(model)
+        if self._state.models:
+            raise ValueError("diloco() replaces ddp() and hsdp(), and cannot be used beside them")
+        if bits is not None and integer("bits", bits, lowest=0, highest=None) != 8:
+            raise ValueError(f"bits must be 8 or None, not {bits}")
+        schedule = Schedule(every, fragments, delay)
+        state = Outer(model, outer, schedule.fragments)
+        self._batches.keep_streams_whole()
+        if FsdpUnit.all_of(model):
+            self._add_sharded_model(model, Hsdp(model, self._attempt, is_local=True))
+        else:
+            self._state.models.append(model)
+        self._state.extras["<diloco>"] = state
+        if outer is not None:
+            self._state.extras["<outer optimizer>"] = outer
+        self._state.settings["diloco()"] = f"({schedule}, bits={bits})"
+        _, data_shards = self._fsdp_position or (0, 1)
+        self._use_progress(LocalProgress(self._progress, schedule, state, bits, data_shards))
         return model
 
     def mesh(
@@ -175,6 +216,7 @@ class Replicas(StepLoop[Progress]):
 
         Args:
             ok: If any process passes False, all get False, and the step is skipped, not repeated.
+                After `diloco`, that concerns only the processes of this replica.
 
         Raises:
             ValueError: Gradients were never averaged, or this replica differs from the others.
@@ -227,7 +269,24 @@ class Replicas(StepLoop[Progress]):
         if model in self._state.models:
             raise ValueError("this model's gradients are averaged already")
         if self._progress.sync_state != SyncState.NEW:
-            raise RuntimeError("call ddp() and hsdp() before the first step")
+            raise RuntimeError("call ddp() and hsdp() before the first step, and diloco() too")
+        if isinstance(self._progress, LocalProgress):
+            raise ValueError(
+                "diloco() takes the only model of a run: give it an nn.ModuleList of several"
+            )
+
+    def _use_progress(self, progress: Progress) -> None:
+        self._progress = progress
+        proxy = weakref.proxy(progress)  # A cycle would keep the state's memory.
+        self._state.stream.step = lambda: proxy.step
+
+    def _add_sharded_model(self, model: nn.Module, hsdp: Hsdp) -> None:
+        if self._fsdp_position not in (None, hsdp.position):
+            raise ValueError("all models must be sharded over the same ranks")
+        self._fsdp_position = hsdp.position
+        for groups in hsdp.inner_groups:
+            self._shards.add_mesh(groups)
+        self._add_model(model, hsdp)
 
     def _add_model(self, model: nn.Module, averager: Averager) -> None:
         self._state.models.append(model)
@@ -237,6 +296,17 @@ class Replicas(StepLoop[Progress]):
     def _data_position(self) -> tuple[int, int]:
         shard, shards = self._fsdp_position or (0, 1)
         return self.rank * shards + shard, self.size * shards
+
+    def _must_sync(self) -> bool:
+        if isinstance(self._progress, LocalProgress):
+            return self._progress.end_due_round()
+        return super()._must_sync()
+
+    def _before_step(self) -> None:
+        if isinstance(self._progress, LocalProgress):
+            self._progress.before_step()
+        else:
+            super()._before_step()
 
     def _start_loop(self) -> None:
         if self._progress.sync_state == SyncState.NEW:
@@ -264,7 +334,8 @@ class Replicas(StepLoop[Progress]):
             if self._attempt.is_open:
                 if not self._world.error:
                     raise RuntimeError(f"step {self.step} ended without replicas.commit()")
-                self.commit()
+                # A local step is never repeated, since the world stays broken until the round ends.
+                self.commit(ok=not isinstance(self._progress, LocalProgress))
         finally:
             if self._attempt.is_open:
                 self._attempt.is_open = False

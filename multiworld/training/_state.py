@@ -56,6 +56,7 @@ class State:
         self.entries = entries  # The user's own mapping, which may grow until the first step.
         self.models: list[nn.Module] = []  # The models given to `ddp()` and `hsdp()`.
         self.describers: list[Describer] = []  # One for each of `models`.
+        self.extras: dict[str, Any] = {}  # What `diloco()` adds, unless `entries` has it too.
         self.settings: dict[str, str] = {}  # Compared with the donor's, but never copied.
         self.stream = PositionTracker()  # For the stream that `batches()` reads, if there is one.
         # The configuration at the start of the run. A program may change it later, for example by
@@ -91,12 +92,14 @@ class State:
         return [pair for key, pair in names.items() if key in wanted] + others
 
     def all_entries(self) -> dict[str, Any]:
-        """Returns the entries, plus the stream's position and any wrapped model that they lack."""
+        """Returns the entries, plus the stream's position and the extras and models they lack."""
         if not all(isinstance(name, str) for name in self.entries):
             raise TypeError(f"the keys of state must be strings, not {list(self.entries)}")
         listed = [each for each in self.entries.values() if isinstance(each, nn.Module)]
         covered = {id(parameter) for module in listed for parameter in module.parameters()}
-        return {**self.entries, "<stream>": self.stream} | {
+        known = set(map(id, self.entries.values()))
+        extras = {name: each for name, each in self.extras.items() if id(each) not in known}
+        return {**self.entries, "<stream>": self.stream, **extras} | {
             f"<model {index}>": model
             for index, model in enumerate(self.models)
             if not covered.issuperset(map(id, model.parameters()))

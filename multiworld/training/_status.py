@@ -69,6 +69,9 @@ class Status(NamedTuple):
     task: int = 0  # Identifies the work between two steps that it is at, if any. See `_tasks.py`.
     task_results: int = 0  # How many parts of that task it has computed.
     task_is_done: int = 0  # Whether it has the results of all parts.
+    rounds: int = NO_STEP  # How many rounds it has applied, if its steps are local.
+    terms: int = 0  # A digest of what must be equal for the round that it is trying to end.
+    digest: int = 0  # Of its model, if it has just applied the last round of a loop.
 
 
 class Fault(NamedTuple):
@@ -87,7 +90,7 @@ def _most_senior(statuses: Sequence[Status]) -> list[Status]:
     return [each for each in statuses if each.seniority == seniority]
 
 
-def _majority_value(statuses: Sequence[Status], margin: int = 0) -> tuple[int, bool]:
+def majority_value(statuses: Sequence[Status], margin: int = 0) -> tuple[int, bool]:
     """Returns the most common value among the most senior replicas, and whether most have it.
 
     Only the most senior count, so that no number of newcomers can outvote a run. Values that differ
@@ -114,6 +117,16 @@ def should_commit(own: Status, statuses: Sequence[Status]) -> bool:
         and not (each.divergence or each.not_finite)
         and (each.step, each.value) == (own.step, own.value)
         for each in current
+    )
+
+
+def are_aligned(statuses: Sequence[Status]) -> bool:
+    """Returns whether the replicas with local steps, if any, agree as far as they can tell."""
+    local = [each for each in _current(statuses) if each.rounds != NO_STEP]
+    return (
+        len({(each.step, each.rounds) for each in local}) <= 1
+        and len({each.terms for each in local} - {0}) <= 1
+        and len({each.digest for each in local} - {0}) <= 1
     )
 
 
@@ -167,7 +180,7 @@ def find_fault(own: Status, statuses: Sequence[Status]) -> Fault | None:
             return None
         current = [each for each in current if each.value]
     margin = _DRIFT_MARGIN if own.divergence == Divergence.DRIFT else 0
-    expected, is_majority = _majority_value(current, margin)
+    expected, is_majority = majority_value(current, margin)
     if own.divergence == Divergence.GRADIENTS and not is_majority:
         return Fault(must_leave=False)
     is_first_step = not any(each.seniority for each in current)
@@ -182,5 +195,5 @@ def select_suspects(statuses: Sequence[Status]) -> list[int]:
     seniorities = [each.seniority for each in statuses]
     if (least := min(seniorities)) != max(seniorities):
         return [rank for rank, each in enumerate(seniorities) if each == least]
-    expected, _ = _majority_value(_current(statuses) or statuses)
+    expected, _ = majority_value(_current(statuses) or statuses)
     return [rank for rank, each in enumerate(statuses) if each.value != expected]

@@ -50,7 +50,7 @@ def vote(quorum: Quorum, shards: ReplicaGroup, ballot: Ballot, wants_sync: bool)
     # The reduction is MAX, so a value is also sent negated to get its minimum.
     pairs = [ballot.batch_size, -ballot.batch_size, ballot.reductions, -ballot.reductions]
     span = [-min(ballot.unaveraged, default=_NO_INDEX), max(ballot.unaveraged, default=-1)]
-    verdict = [ballot.rejects, round(ballot.pace * 1e6) * _RANKS + quorum.rank]
+    verdict = [ballot.rejects, tagged_pace(ballot.pace, quorum.rank)]
     changes = _comparison.encode(ballot.changes)
     reduced = quorum.vote([*pairs, *span, *extremes(ballot.data), *verdict, *changes], wants_sync)
     if reduced is None:
@@ -77,7 +77,7 @@ def vote(quorum: Quorum, shards: ReplicaGroup, ballot: Ballot, wants_sync: bool)
     result = VoteResult()
     if has_unaveraged:
         result = _compare_gradients(quorum, shards, ballot.trained[first : last + 1], wants_sync)
-    return result._replace(slowest=pace % _RANKS)
+    return result._replace(slowest=slowest_rank(pace))
 
 
 def _compare_gradients(
@@ -95,6 +95,15 @@ def _compare_gradients(
         return _differing_values(Divergence.GRADIENTS, position, difference)
     # A replica may commit only once it knows that all the others are ready too.
     return VoteResult(completed=quorum.vote([], wants_sync) is not None)
+
+
+def tagged_pace(seconds: float, rank: int) -> int:
+    """Returns a number whose maximum over the replicas tells `slowest_rank` the slowest."""
+    return round(seconds * 1e6) * _RANKS + rank
+
+
+def slowest_rank(tagged: int) -> int:
+    return tagged % _RANKS
 
 
 def extremes(digest: int) -> list[int]:

@@ -261,6 +261,17 @@ def test_training_through_a_death(cluster, sample):
     assert results(cluster.start_ranks(main, 3)[:2]) == [(1000, 2, True)] * 2
 
 
+@runs("diloco.md", "replicas.diloco")
+def test_diloco(cluster, sample):
+    def main(world):
+        names = sample.run(**regression(), world=world)
+        return has_learnt(names), names["model"].weight.tolist()
+
+    first, second = cluster.run_world(main, 2)
+    assert first == second
+    assert first[0]
+
+
 @runs("data.md", "Sampler(")
 def test_loading_data(cluster, sample):
     def main(world):
