@@ -1,0 +1,266 @@
+"""What every integration needs: a world, repeatable steps, and work between them."""
+
+import contextlib
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import data
+
+import multiworld as mw
+from multiworld.integrations._micro_batches import (
+    IndexedSource,
+    Layout,
+    MicroBatch,
+    Order,
+    Place,
+    Source,
+    StreamSource,
+    default_order,
+    is_stream,
+    loader_like,
+    stream_loader,
+)
+from multiworld.training import Replicas
+from multiworld.training._driver import Driver
+
+KEYWORDS = tuple(inspect.signature(Replicas).parameters)[2:]
+
+_WORLD_NAME = "training"
+_ATTACHMENT = "runs"
+# An evaluation has this many parts for each initial replica, so that it divides evenly among any.
+_PARTS_PER_REPLICA = 8
+
+_Result = TypeVar("_Result")
+
+
+class Share(NamedTuple):
+    """This replica's micro-batches in an attempt."""
+
+    batches: list[MicroBatch]
+    rounds: int  # Of accumulation. An epoch's last step may have fewer than the others.
+    prepare: Callable[[MicroBatch], None]
+
+    def backward_passes(self, ddp: DistributedDataParallel) -> Iterator[MicroBatch]:
+        """Yields each micro-batch for one forward and one backward, and weights its gradient."""
+        for batch in self.batches:
+            self.prepare(batch)
+            with contextlib.nullcontext() if batch is self.batches[-1] else ddp.no_sync():
+                yield batch
+
+
+class Job:
+    """One replica's part in a framework's run. The calls go: `join`, `start`, steps, `finish`.
+
+    Args:
+        world: The default is the one that `multiworld run` describes.
+        **options: The keywords of `Replicas`.
+    """
+
+    def __init__(self, world: mw.World | None = None, **options: Any) -> None:
+        if not isinstance(world, mw.World | None):
+            raise TypeError(f"world must be a multiworld.World, not {world!r}")
+        if unknown := sorted(options.keys() - set(KEYWORDS)):
+            raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+        if (replica := options.get("replica")) is not None and getattr(replica, "size", 1) > 1:
+            raise ValueError("replica= must have one process, since the model is not sharded")
+        if world is None:
+            _require_launcher()
+        self._given, self._options = world, options
+        self._driver: Driver | None = None
+
+    def join(self, state: MutableMapping[str, Any]) -> Replicas:
+        """Call it late: the others wait from a newcomer's admission until its `start`."""
+        joined = (each for each in mw.worlds() if each.name == _WORLD_NAME)
+        self.world = self._given or next(joined, None) or mw.join_world(_WORLD_NAME)
+        attachments, self._driver = self.world._state.attachments, None
+        runs, size = attachments.get(_ATTACHMENT) or (0, _initial_size(self.world))
+        attachments[_ATTACHMENT] = runs + 1, size
+        self.initial_size: int = size
+        self.replicas = Replicas(self.world, state, **self._options)
+        # A restarted script begins with its first run, and must not be healed into a later one.
+        self.replicas._state.settings["the number of earlier runs in this world"] = str(runs)
+        return self.replicas
+
+    @property
+    def has_started(self) -> bool:
+        return self._driver is not None
+
+    @property
+    def rank(self) -> int:
+        """Rank 0 logs. It may change in any call that communicates."""
+        return self.replicas.rank if self._driver else 0
+
+    def start(
+        self,
+        loader: "data.DataLoader[Any]",
+        *,
+        accumulation: int = 1,
+        seed: int = 0,
+        step: int = 0,
+        order: Order | None = None,
+    ) -> None:
+        """Returns once this replica holds the run's state. A live replica's overrides its own.
+
+        Args:
+            loader: That of one device, over all the data.
+            step: The step of the checkpoint that the framework has loaded.
+            order: Replaces the loader's sampler.
+        """
+        replicas, layout = self.replicas, Layout(self.initial_size, accumulation, seed)
+        self._layout = layout
+        replicas.load_state_dict(replicas.state_dict() | {"step": step})
+        replicas._state.settings["the batches"] = f"{layout}, each of {loader.batch_size} samples"
+        if is_stream(loader):
+            driver = Driver(replicas, stream_loader(loader, layout))
+            stream = replicas._state.stream
+            source = StreamSource(loader, layout, lambda: driver.batch, lambda: stream.latest)
+            self._source: Source = source
+        else:
+            driver = Driver(replicas)
+            self._source = indexed = IndexedSource(loader, layout, order, driver.compare)
+            replicas._state.settings["the number of steps per epoch"] = str(indexed.steps_per_epoch)
+        self._driver = driver
+        self.prepare()
+
+    def prepare(self) -> bool:
+        """Regroups and heals before a step. Returns False if another replica has ended the run."""
+        with self._driving() as driver:
+            return driver.prepare()
+
+    def run(self, step: int, attempt: Callable[[Share], _Result]) -> _Result | None:
+        """Repeats `attempt` until the step commits. Returns None if it is skipped instead."""
+        with self._driving() as driver:
+            result = driver.run(step, lambda: attempt(self._share(driver, step)))
+        self._seed("after", step)  # The replicas agree again, whichever micro-batches they had.
+        return result
+
+    def place(self, step: int) -> Place:
+        """Returns where in the data the step lies that has been prepared or run last."""
+        return self._source.place(step)
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        """Adds up the numbers of all replicas, inside an attempt."""
+        tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        self.world.all_reduce(tensor)
+        return tensor.tolist()
+
+    def finish(self) -> None:
+        with self._driving() as driver:
+            driver.finish()
+
+    def abandon(self) -> None:
+        """Leaves the world after an error, so that the others do not wait for this replica."""
+        if self._driver:
+            self._driver.close()
+        self._driver = None
+        if hasattr(self, "world"):
+            self.world.destroy()
+
+    def once(self, name: str, function: Callable[[], _Result]) -> _Result:
+        """The first live replica calls `function`, or the next if it dies. All get the result."""
+        result: _Result = self._share_out(name, 1, lambda _: [_on_cpu(function())])[0]
+        return result
+
+    def gather(self, name: str, value: _Result) -> list[_Result]:
+        """Returns the values of the live replicas. All get the same list."""
+        return self._share_out(name, None, lambda _: [_on_cpu(value)])
+
+    def evaluate(
+        self, loader: "data.DataLoader[Any]", function: Callable[[Any], _Result]
+    ) -> list[_Result]:
+        """Returns `function(batch)` for all batches, in order, with tensors on the CPU."""
+        count = _PARTS_PER_REPLICA * self.initial_size if self._driver else 1
+
+        def work(parts: Sequence[int]) -> list[list[tuple[int, Any]]]:
+            results: dict[int, list[tuple[int, Any]]] = {part: [] for part in parts}
+            for number, batch in _selected(loader, lambda number: number % count in results):
+                results[number % count].append((number, _on_cpu(function(batch))))
+            return list(results.values())
+
+        results = dict(pair for part in self._share_out("evaluate", count, work) for pair in part)
+        if results.keys() != set(range(len(results))):
+            raise ValueError("the replicas have evaluation data of different lengths")
+        return [results[number] for number in range(len(results))]
+
+    def _share_out(
+        self, name: str, parts: int | None, work: Callable[[Sequence[int]], Sequence[Any]]
+    ) -> list[Any]:
+        """Before `start`, this process does all the work: the others may be training already."""
+        if self._driver is None:
+            return list(work(range(parts or 1)))
+        return self._driver.share_out(name, parts, work)
+
+    @contextlib.contextmanager
+    def _driving(self) -> Iterator[Driver]:
+        assert self._driver
+        yield self._driver
+        if self.replicas._drain.has_left:
+            # The rest of the script would take the model for finished, and save it.
+            raise SystemExit(0)
+
+    def _share(self, driver: Driver, step: int) -> Share:
+        size = self.replicas.size
+        batches, count = self._source.load(step, self.replicas.rank, size)
+
+        def prepare(batch: MicroBatch) -> None:
+            driver.weigh(round(batch.fraction * size, 12))  # A weight of exactly 1 costs nothing.
+            self._seed("forward", step, batch.number)
+
+        return Share(batches, math.ceil(count / self.initial_size), prepare)
+
+    def _seed(self, *key: object) -> None:
+        """Makes dropout depend on the micro-batch, and not on the replica that runs it."""
+        seed = self._layout.seed_for(*key)
+        torch.default_generator.manual_seed(seed)
+        if (device := self.world.device) is not None and device.type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+
+
+def _require_launcher() -> None:
+    if "MULTIWORLD_STORE" not in os.environ:
+        raise ValueError(
+            "there is no world to join: start the script with `multiworld run --replicas N`, or"
+            " pass world="
+        )
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise ValueError(
+            "a replica must be one process, but WORLD_SIZE is above 1: leave out torchrun and"
+            " --procs-per-replica, and use more replicas"
+        )
+
+
+def _initial_size(world: mw.World) -> int:
+    if size := world._state.joined_with.initial_size:
+        return size
+    if world.epoch:
+        raise ValueError(
+            f"the global batch depends on the initial size of world {world.name!r}: pass"
+            " initial_size to join_world"
+        )
+    return world.size
+
+
+def _selected(
+    loader: "data.DataLoader[Any]", is_wanted: Callable[[int], bool]
+) -> Iterator[tuple[int, Any]]:
+    """Yields some batches with their numbers. It loads only those, if the dataset has an index."""
+    if not hasattr(loader, "dataset") or is_stream(loader) or loader.batch_sampler is None:
+        return (pair for pair in enumerate(loader) if is_wanted(pair[0]))
+    wanted = {n: each for n, each in enumerate(default_order(loader, 0)(0)) if is_wanted(n)}
+    own = loader_like(loader, batch_sampler=list(wanted.values()), generator=torch.Generator())
+    return zip(wanted, own, strict=True)
+
+
+def _on_cpu(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if isinstance(value, Mapping):
+        return {key: _on_cpu(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(_on_cpu, value))
+    return value

@@ -1,0 +1,216 @@
+"""What the integrations share, under a loop that stands for a framework's."""
+
+import signal
+
+import pytest
+import torch
+import torch._dynamo  # DDP imports it, which is faster here than in every forked rank.
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset
+
+import multiworld as mw
+from multiworld.integrations._job import Job
+
+from harness import Flags, die, results, until
+from training.runs import in_subprocess
+
+SAMPLES = torch.randn(29, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+STEPS = 6  # Two epochs, whose last steps have three micro-batches instead of six.
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(SAMPLES)
+
+
+def build():
+    torch.manual_seed(0)
+    model = nn.Linear(6, 2).double()
+    return model, torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5)
+
+
+def loss_of(output):
+    """It couples the samples, so any other cut into micro-batches changes the gradient."""
+    return output.logsumexp(0).mean()
+
+
+def expected_weights():
+    model, optimizer = build()
+    for step in SAMPLES.split(12) * 2:
+        rounds = step.split(6)
+        for samples in rounds:
+            for batch in samples.split(2):
+                (loss_of(model(batch)) * len(batch) / len(samples) / len(rounds)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model.weight.flatten().tolist()
+
+
+class Loop:
+    def __init__(self, store, dataset=SAMPLES, **options):
+        self.model, self.optimizer = build()
+        self.job = Job(mw.join_world("job", store, initial_size=3), **options)
+        replicas = self.job.join({"model": self.model, "optimizer": self.optimizer})
+        self.ddp = replicas.ddp(self.model)
+        self.job.start(DataLoader(dataset, batch_size=2), accumulation=2)
+        self.step = replicas.step
+
+    def train(self, until_step=STEPS, before_backward=lambda: None):
+        def attempt(share):
+            for batch in share.backward_passes(self.ddp):
+                loss = loss_of(self.ddp(batch.inputs)) / share.rounds
+                before_backward()
+                loss.backward()
+            return self.job.sum([sum(len(each.inputs) for each in share.batches if each.fraction)])
+
+        while self.step < until_step and self.job.prepare():
+            epoch, index = divmod(self.step, 3)
+            assert self.job.place(self.step) == (epoch, index, index == 2)
+            if (count := self.job.run(self.step, attempt)) is not None:
+                assert count == [5 if index == 2 else 12]
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+                self.step += 1
+
+    def finish(self):
+        self.train()
+        self.job.finish()
+        return self.model.weight.flatten().tolist()
+
+
+@pytest.fixture(scope="module")
+def weights():
+    return pytest.approx(in_subprocess(expected_weights), abs=1e-10)
+
+
+@pytest.fixture
+def store(cluster):
+    return cluster.start_store()
+
+
+def survivors(members):
+    """Returns the results of those that were not killed."""
+    return results([each for each in members if each.status() != -signal.SIGKILL])
+
+
+@pytest.mark.parametrize("dataset", [SAMPLES, Stream()], ids=["indexed", "stream"])
+def test_the_gradient_is_that_of_the_initial_devices_with_fewer_or_more_replicas(
+    cluster, store, weights, dataset
+):
+    has_shrunk, admitted = Flags(), Flags()
+
+    def founder(_):
+        loop = Loop(store, dataset)
+        loop.train(1)
+        loop.train(2, die if loop.job.rank == 0 else lambda: None)
+        loop.train(3)
+        has_shrunk.set()
+        until(lambda: loop.job.world.waiting == 2 or admitted.is_set())
+        admitted.set()
+        return loop.finish()
+
+    founders = cluster.start_ranks(founder, 3)
+    has_shrunk.wait()
+    newcomers = cluster.start_ranks(lambda _: Loop(store, dataset).finish(), 2)
+    assert survivors(founders + newcomers) == [weights] * 4
+
+
+def test_an_evaluation_is_divided_and_only_a_dead_replicas_part_is_repeated(
+    cluster, store, weights
+):
+    is_evaluating = Flags()
+
+    def founder(_):
+        loop, seen = Loop(store), []
+        loop.train(2)
+        is_victim = loop.job.rank == 0
+
+        def evaluate(batch):
+            if is_victim:
+                is_evaluating.set()
+                until(lambda: loop.job.world.waiting)
+                die()
+            seen.append(int(batch[0]))
+            return {"twice": batch * 2, "nothing": (None, torch.empty(0))}
+
+        outputs = loop.job.evaluate(DataLoader(range(61), batch_size=2), evaluate)
+        assert torch.cat([each["twice"] for each in outputs]).tolist() == list(range(0, 122, 2))
+        assert loop.job.world.size == 3  # The newcomer is a member, and takes no part yet.
+        assert loop.job.gather("ranks", loop.job.rank) == [0, 1]
+        return loop.finish(), seen
+
+    founders = cluster.start_ranks(founder, 3)
+    is_evaluating.wait()
+    newcomer = cluster.start(lambda: Loop(store).finish())
+    (first, its_batches), (second, others) = survivors(founders)
+    assert [first, second, newcomer.result()] == [weights] * 3
+    assert sorted(its_batches + others) == list(range(0, 61, 2))
+    assert min(len(its_batches), len(others)) > 12
+
+
+def test_the_next_replica_saves_if_the_first_dies_and_a_late_newcomer_leaves(cluster, store):
+    is_saving = Flags()
+
+    def founder(_):
+        loop, calls = Loop(store), []
+        loop.finish()
+        rank = loop.job.rank
+
+        def save():
+            if rank == 0:
+                is_saving.set()
+                until(lambda: loop.job.world.waiting)
+                die()
+            calls.append(rank)
+            return f"saved by {rank}"
+
+        return loop.job.once("save", save), calls
+
+    def late():
+        with pytest.raises(SystemExit) as caught:
+            Loop(store)
+        return caught.value.code
+
+    founders = cluster.start_ranks(founder, 3)
+    is_saving.wait()
+    assert cluster.start(late).result() == 0
+    assert sorted(survivors(founders)) == [("saved by 1", []), ("saved by 1", [1])]
+
+
+def test_a_replica_may_do_a_task_alone_and_end_the_run_alone(cluster, store):
+    def main(_):
+        loop = Loop(store)
+        loop.train(1)
+        if loop.job.rank == 1:
+            assert loop.job.evaluate(DataLoader(Stream(), batch_size=10), len) == [10, 10, 9]
+        loop.train(3 if loop.job.rank == 2 else STEPS)
+        loop.job.finish()
+        return loop.step, loop.job.gather("steps", loop.step)
+
+    assert cluster.run_ranks(main, 3) == [(3, [3, 3, 3])] * 3
+
+
+def test_a_drained_replica_exits_and_the_others_go_on(cluster, store, weights):
+    def main(index):
+        loop = Loop(store, drain_on=signal.SIGUSR1)
+        if index:
+            return loop.finish()
+        signal.raise_signal(signal.SIGUSR1)
+        with pytest.raises(SystemExit) as caught:
+            loop.train()
+        return caught.value.code, loop.step
+
+    assert cluster.run_ranks(main, 3) == [(0, 1), weights, weights]
+
+
+def test_a_job_says_what_it_lacks(monkeypatch):
+    with pytest.raises(ValueError, match="start the script with `multiworld run"):
+        Job()
+    monkeypatch.setenv("MULTIWORLD_STORE", "127.0.0.1:1")
+    with pytest.raises(TypeError, match="unexpected keyword argument 'timeout'"):
+        Job(timeout=3)
+    with pytest.raises(TypeError, match=r"world must be a multiworld\.World"):
+        Job("name")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(ValueError, match="a replica must be one process"):
+        Job()
