@@ -31,5 +31,6 @@ void bindStores(py::module_& module);
 void bindStatus(py::module_& module);
 void bindExtensions(py::module_& module);
 void bindAsyncio(py::module_& module);
+void bindDigests(py::module_& module);
 
 }  // namespace multiworld::python

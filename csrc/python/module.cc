@@ -10,4 +10,5 @@ PYBIND11_MODULE(_C, module) {
   multiworld::python::bindStatus(module);
   multiworld::python::bindExtensions(module);
   multiworld::python::bindAsyncio(module);
+  multiworld::python::bindDigests(module);
 }

@@ -1,7 +1,6 @@
 """Digests by which replicas find out whether they hold the same samples or the same tensors."""
 
 import contextlib
-import ctypes
 import dataclasses
 import datetime
 import enum
@@ -17,17 +16,16 @@ from typing import Any
 
 import torch
 
+from multiworld._codec.digest import as_integers, condense, is_dense, memory_of
+
 DIGEST_BYTES = 32
 
 # A spot check reads about this many elements.
 _SPOTS = 256
-# A CUDA tensor of more bytes than this is condensed on its GPU, in rows of `_ROW_WORDS` words.
-_CONDENSED_ABOVE, _ROW_WORDS = 1 << 16, 1024
-# One key confuses two given rows with a probability of at most 2**-33.
-_KEYS = 3
+# A CUDA tensor of more bytes than this is condensed on its GPU.
+_CONDENSED_ABOVE = 1 << 16
 _MAX_THREADS = 8
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _TYPECODES: dict[int, Any] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 _PRINTABLE = (
     *(type(None), numbers.Number, enum.Enum, pathlib.PurePath, uuid.UUID),
@@ -35,53 +33,14 @@ _PRINTABLE = (
 )
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Returns whether host memory holds the elements as they are, in their order."""
-    return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
-
-
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """Returns the bytes of the elements in their order. They are a copy only where they must be."""
-    dense = tensor if _is_dense(tensor) else tensor.resolve_conj().resolve_neg().contiguous().cpu()
-    if not dense.nbytes:
-        return memoryview(b"")
-    if not dense.data_ptr():  # A subclass that only wraps other tensors.
-        raise RuntimeError(f"a {type(tensor).__name__} has no memory of its own to compare")
-    memory: Any = (ctypes.c_char * dense.nbytes).from_address(dense.data_ptr())
-    memory.owner = dense
-    return memoryview(memory)
-
-
-def _as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """Every kernel takes integers, and keeps their bits."""
-    tensor = tensor.resolve_conj().resolve_neg()
-    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-    return tensor.view(_INTEGERS[tensor.element_size()])
-
-
 def _spots(tensor: torch.Tensor) -> bytes | memoryview:
     stride = tensor.numel() // _SPOTS | 1  # An odd one does not stay in the same columns.
     if stride == 1:
         return memory_of(tensor)
-    if _is_dense(tensor) and not tensor.is_complex():  # Far cheaper than the calls below.
+    if is_dense(tensor) and not tensor.is_complex():  # Far cheaper than the calls below.
         return memory_of(tensor).cast("B").cast(_TYPECODES[tensor.itemsize])[::stride].tobytes()
-    tensor = _as_integers(tensor)
+    tensor = as_integers(tensor)
     return memory_of(tensor.take(torch.arange(0, tensor.numel(), stride, device=tensor.device)))
-
-
-def condense(tensor: torch.Tensor, seed: bytes) -> torch.Tensor:
-    """Hashes each row of 32-bit words to its products with random 64-bit keys, modulo 2**64.
-
-    This multilinear hash is universal: no structure of the data makes a collision more likely, as
-    long as the seed is drawn afterwards.
-    """
-    values = _as_integers(tensor)
-    rows = -(-values.nbytes // (4 * _ROW_WORDS))
-    words = torch.zeros(rows, _ROW_WORDS, dtype=torch.int32, device=tensor.device)
-    words.view(-1).view(values.dtype)[: values.numel()].view(values.shape).copy_(values)
-    random = bytearray(hashlib.shake_128(seed).digest(8 * _KEYS * _ROW_WORDS))
-    keys = torch.frombuffer(random, dtype=torch.int64).view(_KEYS, -1).to(tensor.device)
-    return torch.stack([words.long().mul_(key).sum(1) for key in keys])
 
 
 def _hashed(tensor: torch.Tensor, read: Callable[[torch.Tensor], bytes | memoryview]) -> bytes:
@@ -112,7 +71,7 @@ def tensor_digests(tensors: list[torch.Tensor], seed: bytes) -> torch.Tensor:
         # A pool refuses work once the main thread has ended, but another thread may still train.
         with contextlib.suppress(RuntimeError):
             for index, tensor in enumerate(tensors):
-                if _is_dense(tensor):  # The others need a copy, or the current CUDA stream.
+                if is_dense(tensor):  # The others need a copy, or the current CUDA stream.
                     futures[index] = pool.submit(_hashed, tensor, read)
         return _stacked(
             [

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from multiworld._codec.digest import condense, condense_with_kernels
 from multiworld.training import Replicas, _digest, _transfer
 
 from clients.settings import forked, full_tensor
@@ -176,7 +177,8 @@ def test_digests_ignore_strides_and_see_every_bit():
         raw[rng.randrange(len(raw))] ^= 1 << rng.randrange(8)
         tensors = [tensor, tensor.T.contiguous().T, torch.frombuffer(raw, dtype=dtype).view(shape)]
         assert torch.equal(*_digest.spot_checks(tensors[:2]))
-        condensed = [_digest.condense(each, seed) for each in tensors]
+        condensed = [condense(each, seed) for each in tensors]
+        assert torch.equal(condensed[1], condense_with_kernels(tensors[1], seed))
         for same, strided, changed in _digest.tensor_digests(tensors, seed), condensed:
             assert torch.equal(same, strided)
             assert not torch.equal(same, changed)
