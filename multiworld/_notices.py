@@ -24,6 +24,11 @@ def notify_evicted(member: int) -> None:
     _send(b"evicted\n%d" % member)
 
 
+def notify_hung() -> None:
+    """Has the launcher replace this replica, whose main thread may never return."""
+    _send(b"hung")
+
+
 def _send(notice: bytes) -> None:
     with contextlib.suppress(OSError, ValueError):
         descriptor, inode = map(int, os.environ.get(VARIABLE, "").split(":"))

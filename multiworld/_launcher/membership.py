@@ -56,6 +56,8 @@ class Membership:
                 )
             case ["evicted", _] if member:
                 replica.give_up(now, f"{process.label} was evicted from world '{member.world}'")
+            case ["hung"]:
+                replica.give_up(now, f"{process.label} has passed its hang_timeout")
             case ["left", left]:
                 self._is_news(left)
             case ["dropped", dropped, world, label, why, end]:

@@ -1,4 +1,4 @@
-"""The messages between a caller and a replica. They are part of serving's released format."""
+"""The messages between a caller and a replica. They are part of the wire protocol."""
 
 import asyncio
 import contextlib
@@ -7,26 +7,37 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
 import multiworld as mw
-from multiworld.serving._errors import GivenUpError, StageError
+from multiworld.serving._errors import GivenUpError, SessionLostError, StageError
+
+# A replica is *stalled* once one run of its function, or its silence, has lasted this long.
+STALL_TIME = 2.0
+# How many items of a stream a replica may send before its caller has passed them on.
+STREAM_WINDOW = 8
 
 
 class MessageType(enum.IntEnum):
     """The first item of a message, which is a tuple. The comments list the remaining items."""
 
-    # From the caller.
-    CALL = 0  # Request number, whether the request was lost with a replica before, payload.
+    # From the caller. A CALL has a request number; whether the request was lost with a replica
+    # before; a session number or None; the fields of StreamStart or None; and the payload.
+    CALL = 0
     CANCEL = 1  # Request number.
     ACK = 2  # Acknowledges RUNNING.
+    CREDIT = 8  # Request number, the stream's new limit.
+    CLOSE = 9  # Session number.
+    RECALL = 10  # Asks for the requests that have not begun and that could run elsewhere.
 
-    # From the replica. Each CALL is answered with a RESULT, a FAILURE or a DROPPED.
-    RESULT = 3  # Request number, payload.
+    # From the replica. Each CALL ends with a RESULT, a FAILURE, a DROPPED or a RETURNED.
+    RESULT = 3  # Request number, payload. At the end of a stream the payload is None.
     FAILURE = 4  # Request number, key of ERROR_TYPES, error message, stage.
     DROPPED = 5  # Request number.
     RUNNING = 6  # Number of the once-lost request that is about to run, or None after its run.
-    STATUS = 7  # The fields of Status.
+    STATUS = 7  # The fields of Status. It is repeated while the caller has requests here.
+    ITEM = 11  # Request number, digest of the stream up to and including this item, payload.
+    RETURNED = 12  # Number of a recalled request.
 
 
-ERROR_TYPES = {kind.__name__: kind for kind in (StageError, GivenUpError)}
+ERROR_TYPES = {kind.__name__: kind for kind in (StageError, GivenUpError, SessionLostError)}
 
 
 class Status(NamedTuple):
@@ -34,6 +45,19 @@ class Status(NamedTuple):
     other_load: int = 0  # How many unanswered requests the replica has from its other callers.
     missing_stage: int | None = None  # A later stage that has no reachable replica.
     draining: bool = False
+    stalled: bool = False
+    batch_room: int = 0  # How many requests keep the batches of this and all later stages full.
+
+
+class StreamStart(NamedTuple):
+    position: int = 0  # How many items the caller has from earlier replicas.
+    digest: bytes = b""  # Of those items.
+    limit: int = STREAM_WINDOW  # The position at which the replica must wait for a CREDIT.
+
+
+class Item(NamedTuple):
+    digest: bytes  # Of the stream up to and including this item.
+    payload: Any
 
 
 class Connection:

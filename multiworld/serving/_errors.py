@@ -18,7 +18,11 @@ class StageError(ServingError):
 
 
 class GivenUpError(ServingError):
-    """Too many replicas were lost while they had this request."""
+    """Too many replicas were lost while they had this request, or a stream cannot be resumed."""
+
+
+class SessionLostError(ServingError):
+    """A replica that held a session's state is gone. Repeat the session's calls in a new one."""
 
 
 class DeadlineError(ServingError, TimeoutError):
@@ -26,5 +30,5 @@ class DeadlineError(ServingError, TimeoutError):
 
 
 # Pickles and tracebacks must name the public module, so that this private one can move.
-for _public in ServingError, StageError, GivenUpError, DeadlineError:
+for _public in ServingError, StageError, GivenUpError, SessionLostError, DeadlineError:
     _public.__module__ = "multiworld.serving"

@@ -1,67 +1,64 @@
-"""The replica's side of its connections: runs each request, forwards the result and answers."""
+"""The replica's side of its connections: accepts requests and sessions, and reports its status."""
 
 import asyncio
 import contextlib
-import dataclasses
 import functools
-import threading
-from collections.abc import Iterator
+import itertools
 from typing import Any
 
-from multiworld.serving._connection import Connection, MessageType, Status, invalid_message
-from multiworld.serving._errors import ServingError, StageError
+from multiworld.serving._answers import Responder
+from multiworld.serving._callers import CALLER_TIMEOUT, Call, Caller, Credit, HostedSession
+from multiworld.serving._connection import (
+    STALL_TIME,
+    Connection,
+    MessageType,
+    Status,
+    StreamStart,
+    invalid_message,
+)
+from multiworld.serving._function import Action, Target
 from multiworld.serving._pool import ReplicaPool
-from multiworld.serving._runner import Runner, SuspectResultError, cannot_send
+from multiworld.serving._runner import RecalledError, Runner
 
+_WINDOW_PER_STAGE = 8
 # Load changes are batched for this long per caller, which bounds the rate of STATUS messages.
 _STATUS_DELAY = 0.005
-# The longest that a caller whose loop is blocked can delay the function or a drain.
-_CALLER_TIMEOUT = 1.0
-
-
-@dataclasses.dataclass(eq=False)
-class _Caller:
-    connection: Connection
-    sent_status: Status | None = None
-    status_task: asyncio.Task[None] | None = None
-    gone: bool = False
-    requests: dict[int, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
-    acked: threading.Event = dataclasses.field(default_factory=threading.Event)
-
-    @contextlib.contextmanager
-    def report_running(self, number: int, loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-        """Tells the caller which request to blame if this process dies inside the block."""
-        self._send_running(number, loop)
-        yield
-        self._send_running(None, loop)
-
-    def _send_running(self, number: int | None, loop: asyncio.AbstractEventLoop) -> None:
-        """Runs on the function's thread, and blocks until the caller acknowledges the message."""
-        self.acked.clear()
-        if self.gone:
-            return
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(self.connection.post, MessageType.RUNNING, number)
-            self.acked.wait(_CALLER_TIMEOUT)
+# How often a replica looks for a stall, and shows the callers that wait for it that it responds.
+_WATCH_PERIOD = 0.25
 
 
 class Replica:
-    """Belongs to the event loop's thread. `next_stage` is None in the last stage."""
+    """Belongs to the event loop's thread. `next_stage` is None in the last stage.
 
-    def __init__(self, runner: Runner, stage: int, stages: int, window: int, tries: int) -> None:
+    Without a `window`, it leaves room for every stage from this one on, and for their batches.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        stage: int,
+        stages: int,
+        window: int | None,
+        tries: int,
+        max_batch: int | None = None,
+    ) -> None:
         is_last = stage + 1 == stages
         self.next_stage = None if is_last else ReplicaPool(stage + 1, tries, self._publish_soon)
         self._runner = runner
-        self._stage = stage
-        self._window = window
-        self._callers: list[_Caller] = []
+        self._responder = Responder(runner, stage, self.next_stage)
+        self._given_window = window
+        self._default_window = _WINDOW_PER_STAGE * (stages - stage)
+        self._batch_room = 2 * (max_batch or 0)  # One batch runs while the next arrives.
+        self._callers: list[Caller] = []
+        self._session_numbers = itertools.count()
         self._load = 0
         self._draining = False
+        self._stalled = False
         self._publish_timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
 
     async def handle(self, connection: Connection) -> None:
-        caller = _Caller(connection)
+        caller = Caller(connection)
         self._callers.append(caller)
         try:
             self._publish_status()
@@ -71,70 +68,133 @@ class Replica:
             self._callers.remove(caller)
             for task in caller.requests.values():
                 task.cancel()
+            for session in caller.sessions.values():
+                self._free_when_idle(session)
+            caller.sessions.clear()
             caller.gone = True
             caller.acked.set()
             self._changed.set()
 
     async def drain(self) -> None:
-        """Announces the drain. Each caller then disconnects once it has all its answers."""
+        """Announces the drain. Each caller disconnects once it has no request or session here."""
         self._draining = True
         self._publish_status()
         with contextlib.suppress(asyncio.TimeoutError):
             while self._callers:
                 self._changed.clear()
-                timeout = None if self._load else _CALLER_TIMEOUT
-                await asyncio.wait_for(self._changed.wait(), timeout)
+                is_busy = self._load or any(caller.sessions for caller in self._callers)
+                await asyncio.wait_for(self._changed.wait(), None if is_busy else CALLER_TIMEOUT)
 
-    def _on_message(self, caller: _Caller, message: Any) -> None:
+    async def watch(self, hang_timeout: float) -> None:
+        """Reports stalls to the callers. Returns once the function has run for `hang_timeout`."""
+        while True:
+            await asyncio.sleep(_WATCH_PERIOD)
+            seconds, is_abandoned = self._runner.current_run()
+            if seconds > hang_timeout:
+                return
+            # A run that has outlasted its caller's patience need not last any longer to count.
+            self._stalled = seconds > (_WATCH_PERIOD if is_abandoned else STALL_TIME)
+            for caller in self._callers:
+                if caller.requests:
+                    caller.sent_status = None
+            self._publish_status()
+
+    def _on_message(self, caller: Caller, message: Any) -> None:
         match message:
-            case (MessageType.CALL, int(number), bool(lost), data) if number not in caller.requests:
-                task = caller.connection.spawn(self._answer(caller, number, lost, [data]))
-                task.add_done_callback(functools.partial(self._on_done, caller, number))
-                caller.requests[number] = task
-                self._add_load(+1)
+            case (
+                MessageType.CALL,
+                int(number),
+                bool(was_lost),
+                int() | None as session,
+                None | (int(), bytes(), int()) as start,
+                payload,
+            ) if number not in caller.requests:
+                is_movable = session not in caller.sessions
+                hosted = None if session is None else self._session(caller, session)
+                start = None if start is None else StreamStart(*start)
+                self._accept(Call(caller, number, was_lost, hosted, start, [payload], is_movable))
+            case (MessageType.CREDIT, int(number), int(limit)):
+                if number in caller.credits:
+                    caller.credits[number].raise_to(limit)
             case (MessageType.CANCEL, int(number)):
                 if number in caller.requests:
                     caller.requests[number].cancel()
+            case (MessageType.CLOSE, int(number)):
+                self._close_session(caller, number)
+            case (MessageType.RECALL,):
+                self._runner.recall(caller)
             case (MessageType.ACK,):
                 caller.acked.set()
             case _:
                 raise invalid_message(message)
 
-    async def _answer(self, caller: _Caller, number: int, lost: bool, request: list[Any]) -> None:
-        loop = asyncio.get_running_loop()
-        context = caller.report_running(number, loop) if lost else contextlib.nullcontext()
-        try:
-            payload = await self._runner.run(request, context)
-            if self.next_stage is not None:
-                payload = await self.next_stage.call(payload)
-                self._runner.transfer_stream.activate_for(payload)
-            await caller.connection.send(MessageType.RESULT, number, payload)
-            return
-        except SuspectResultError as error:
-            caller.connection.abort(str(error))  # The caller then retries its requests.
-            return
-        except ServingError as error:
-            failure = type(error).__name__, str(error), error.stage
-        except Exception as error:
-            failure = StageError.__name__, cannot_send(self._stage, error), self._stage
-        await caller.connection.send(MessageType.FAILURE, number, *failure)
+    def _accept(self, call: Call) -> None:
+        caller = call.caller
+        if call.start is not None:
+            caller.credits[call.number] = Credit(call.start.limit)
+        task = caller.requests[call.number] = caller.connection.spawn(self._responder.answer(call))
+        task.add_done_callback(functools.partial(self._on_done, call))
+        if call.session is not None:
+            call.session.active = task
+        self._add_load(+1)
 
-    def _on_done(self, caller: _Caller, number: int, task: asyncio.Task[None]) -> None:
-        del caller.requests[number]
-        if task.cancelled() and not caller.gone:
-            caller.connection.post(MessageType.DROPPED, number)
+    def _on_done(self, call: Call, task: asyncio.Task[None]) -> None:
+        caller, session = call.caller, call.session
+        del caller.requests[call.number]
+        caller.credits.pop(call.number, None)
+        if session is not None and session.active is task:
+            session.active = None
+        if task.cancelled():
+            caller.post(MessageType.DROPPED, call.number)
+        elif isinstance(error := task.exception(), RecalledError):
+            if session is not None:
+                self._close_session(caller, session.caller_number)
+            caller.post(MessageType.RETURNED, call.number)
+        elif error is not None:
+            caller.connection.abort(f"it could not answer a request: {error!r}")
         self._add_load(-1)
+
+    def _session(self, caller: Caller, number: int) -> HostedSession:
+        if number not in caller.sessions:
+            onward = None if self.next_stage is None else self.next_stage.open_session()
+            caller.sessions[number] = HostedSession(number, next(self._session_numbers), onward)
+        return caller.sessions[number]
+
+    def _close_session(self, caller: Caller, number: int) -> None:
+        if (session := caller.sessions.pop(number, None)) is not None:
+            if session.active is not None:
+                session.active.cancel()
+            self._free_when_idle(session)
+        if self._draining:  # A caller decides whether to disconnect only when a message arrives.
+            caller.sent_status = None
+            self._publish_status()
+            self._changed.set()
+
+    def _free_when_idle(self, session: HostedSession) -> None:
+        def free(_: object = None) -> None:
+            self._runner.close(Action.CLOSE_SESSION, Target(session.own_number))
+            if self.next_stage is not None and session.onward is not None:
+                self.next_stage.close_session(session.onward)
+
+        if session.active is None:
+            free()
+        else:
+            session.active.add_done_callback(free)
 
     def _add_load(self, change: int) -> None:
         self._load += change
         self._changed.set()
         # A status counts only the other callers' load, so a sole caller gets no updates.
-        if any(self._status_for(caller) != caller.sent_status for caller in self._callers):
+        if len(self._callers) > 1:
             self._publish_soon()
 
-    def _status_for(self, caller: _Caller) -> Status:
-        missing = None if self.next_stage is None else self.next_stage.missing_stage
-        return Status(self._window, self._load - len(caller.requests), missing, self._draining)
+    def _status_for(self, caller: Caller) -> Status:
+        missing, room = None, self._batch_room
+        if self.next_stage is not None:
+            missing, room = self.next_stage.missing_stage, room + self.next_stage.batch_room
+        window = self._given_window or self._default_window + room
+        other_load = self._load - len(caller.requests)
+        return Status(window, other_load, missing, self._draining, self._stalled, room)
 
     def _publish_soon(self) -> None:
         if self._publish_timer is None:
@@ -150,7 +210,7 @@ class Replica:
             if idle and self._status_for(caller) != caller.sent_status:
                 caller.status_task = caller.connection.spawn(self._send_status(caller))
 
-    async def _send_status(self, caller: _Caller) -> None:
+    async def _send_status(self, caller: Caller) -> None:
         """Sends one message at a time, so that none pile up for a caller whose loop is blocked."""
         while (status := self._status_for(caller)) != caller.sent_status:
             caller.sent_status = status

@@ -6,147 +6,136 @@ transfer the next request and the previous result while the function runs.
 
 import asyncio
 import contextlib
-import dataclasses
-import queue
-import traceback
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
-
 import multiworld as mw
-from multiworld._codec.payload import Snapshot
 from multiworld.serving import _streams
 from multiworld.serving._errors import StageError
+from multiworld.serving._function import Action, Failure, Outcome, Target, raised
+from multiworld.serving._jobs import Job, JobQueue
 
 # A signal delivered to another thread does not wake the main one, which therefore wakes this often.
-_SIGNAL_PERIOD = 0.25
+# So do the other ranks of a replica.
+_IDLE_PERIOD = 0.1
 
-_MAX_ERROR_LENGTH = 2**15
+Perform = Callable[[Action, list[Target], list[Any]], list[Outcome]]
 
 
 class SuspectResultError(Exception):
     """A world on a GPU broke under the function. An aborted kernel leaves garbage, not an error."""
 
 
-@dataclasses.dataclass(slots=True)
-class _Job:
-    request: list[Any]
-    context: AbstractContextManager[None]  # Entered around the function.
-    done: asyncio.Future[None]
-    cancelled: bool = False
-    result: Snapshot | None = None
-    completion: tuple[torch.device, torch.cuda.Event] | None = None
-    # The epoch of each healthy world that the function may have used.
-    epochs: dict[mw.World, int] = dataclasses.field(default_factory=dict)
-    failure: str | None = None
+class RecalledError(Exception):
+    """The job's owner has taken it back before it began."""
 
 
 class Runner:
-    def __init__(self, function: Callable[[Any], Any], stage: int, gpu: int | None = None) -> None:
+    """Only `run_jobs` runs on the function's thread."""
+
+    def __init__(
+        self, perform: Perform, stage: int, max_batch: int = 1, max_wait: float = 0.0
+    ) -> None:
         self.transfer_stream = _streams.TransferStream()
-        self._function = function
+        self._perform = perform
         self._stage = stage
-        self._gpu = gpu
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._slots = asyncio.Semaphore(2)  # One job runs while the next is queued.
+        self._queue = JobQueue(max_batch, max_wait)
+        self._running: tuple[float, list[Job]] | None = None  # Since when, and what.
+        self._stopped = False
 
-    async def run(self, request: list[Any], context: AbstractContextManager[None]) -> Any:
-        """Called on the loop. If cancelled, it still waits until the job has run or been skipped.
+    async def run(self, job: Job) -> Any:
+        """Returns the job's outcome, whose CUDA tensors are valid on every stream.
 
-        The payload is popped from `request`, so that no reference remains here and the function can
-        return its tensors without a copy. The result's CUDA tensors are valid on every stream.
+        If it is cancelled once the job has begun, it still waits for the job's end.
         """
-        self.transfer_stream.activate_for(request)
-        async with self._slots:
-            job = _Job(request, context, asyncio.get_running_loop().create_future())
-            self._jobs.put(job)
-            try:
-                await asyncio.shield(job.done)
-            except asyncio.CancelledError:
-                job.cancelled = True
-                await asyncio.shield(job.done)
-                raise
+        self.transfer_stream.activate_for(job.payloads)
+        loop = asyncio.get_running_loop()
+        job.waiter = loop.create_future()
+        self._queue.put(job)
+        try:
+            await job.waiter
+        except asyncio.CancelledError:
+            job.is_abandoned = True
+            if not (job.is_done or self._queue.remove(job)):
+                job.waiter = loop.create_future()
+                await job.waiter
+            raise
+        if job.epochs is None:  # It has not run.
+            raise RecalledError
         if job.completion is not None:
-            self.transfer_stream.activate_for(job.result)
+            self.transfer_stream.activate_for(job.outcome)
             try:
                 await self.transfer_stream.wait_for(*job.completion)
             except RuntimeError as error:  # One of the function's kernels has failed.
-                job.failure = self._format(error)
-        if job.failure is not None:
-            raise StageError(job.failure, self._stage)
+                job.outcome = Failure(raised(f"stage {self._stage}", error))
+        if isinstance(job.outcome, Failure):
+            raise StageError(job.outcome.text, self._stage)
         for world, epoch in job.epochs.items():
             on_gpu = world.device is not None and world.device.type == "cuda"
             if on_gpu and (world.error or world.epoch != epoch):
                 raise SuspectResultError(f"world {world.name!r} broke while a result was computed")
-        return job.result
+        return job.outcome
+
+    def close(self, action: Action, target: Target) -> None:
+        """Closes a stream or a session that has no job waiting, before any other job begins."""
+        self._queue.put(Job(action, target), first=True)
+
+    def recall(self, owner: object) -> None:
+        _wake(self._queue.remove_owned_by(owner))
+
+    def current_run(self) -> tuple[float, bool]:
+        """How long the function has been running, and whether all its callers have given up."""
+        if (running := self._running) is None:
+            return 0.0, False
+        since, jobs = running
+        return time.monotonic() - since, bool(jobs) and all(job.is_abandoned for job in jobs)
 
     def stop(self) -> None:
-        self._jobs.put(None)
+        """Any thread may call it."""
+        self._stopped = True
+        self._queue.put(Job(Action.IDLE, Target()), first=True)
 
     def run_jobs(self) -> None:
         """Runs on the user's thread until `stop`, or until the function reports a failed world.
 
         That error is raised and ends the replica, since every later request would fail too.
         """
-        while True:
-            try:
-                job = self._jobs.get(timeout=_SIGNAL_PERIOD)
-            except queue.Empty:
-                continue
-            if job is None:
-                return
-            if not job.cancelled:
-                self._execute(job)
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                job.done.get_loop().call_soon_threadsafe(job.done.set_result, None)
-            del job  # Frees its tensors before the wait for the next request.
+        while not self._stopped:
+            self._run(self._queue.take(_IDLE_PERIOD))
 
-    def _execute(self, job: _Job) -> None:
-        with job.context:
-            try:
-                self._call_function(job)
-            except Exception as error:
-                if _is_world_failure(error):
-                    raise
-                job.failure = self._format(error)
-
-    def _call_function(self, job: _Job) -> None:
-        _streams.record_current_stream(job.request)
-        job.epochs = _healthy_epochs()
-        returned = self._function(job.request.pop())
-        try:
-            job.result = Snapshot(returned)
-            del returned
-            _streams.wait_for_copies_to_host(job.result, self._gpu)
-            job.result.copy_shared_tensors()  # The next request may reuse a buffer.
-        except (TypeError, ValueError) as error:
-            job.failure = cannot_send(self._stage, error)
+    def _run(self, jobs: list[Job]) -> None:
+        if not jobs:
+            self._execute(Action.IDLE, jobs)
             return
-        job.epochs |= _healthy_epochs()  # The function may have created or regrouped a world.
-        job.completion = _streams.record_completion(job.result)
+        first = jobs[0]
+        with first.report or contextlib.nullcontext():
+            self._execute(first.action, jobs)
+        if first.waiter is not None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                first.waiter.get_loop().call_soon_threadsafe(_wake, jobs)
 
-    def _format(self, error: Exception) -> str:
-        summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_ERROR_LENGTH]
-        trace = "".join(traceback.format_exception(error))[-_MAX_ERROR_LENGTH:]
-        return f"stage {self._stage} raised {summary}\n\n{trace}"
+    def _execute(self, action: Action, jobs: list[Job]) -> None:
+        payloads = [job.payloads.pop() for job in jobs if job.payloads]
+        epochs = _healthy_epochs()
+        self._running = time.monotonic(), jobs
+        outcomes = self._perform(action, [job.target for job in jobs], payloads)
+        self._running = None
+        epochs |= _healthy_epochs()  # The function may have created or regrouped a world.
+        for job, outcome in zip(jobs, outcomes, strict=True):
+            job.outcome, job.epochs = outcome, epochs
+            try:
+                job.completion = _streams.record_completion(outcome)
+            except RuntimeError as error:  # One of the function's kernels has failed.
+                job.outcome = Failure(raised(f"stage {self._stage}", error))
 
 
-def cannot_send(stage: int, error: Exception) -> str:
-    return f"stage {stage} returned what cannot be sent: {error}"
+def _wake(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.is_done = True
+        if job.waiter is not None and not job.waiter.done():
+            job.waiter.set_result(None)
 
 
 def _healthy_epochs() -> dict[mw.World, int]:
     return {world: world.epoch for world in mw.worlds() if world.error is None}
-
-
-def _is_world_failure(error: BaseException | None) -> bool:
-    """Whether `error` reports a failed world, or was raised `from` such an error."""
-    seen = set()
-    while error is not None and id(error) not in seen:
-        if isinstance(error, mw.BrokenWorldError | mw.RegroupError):
-            return True
-        seen.add(id(error))
-        error = error.__cause__
-    return False

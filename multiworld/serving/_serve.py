@@ -1,32 +1,34 @@
 """A worker: its function runs on the calling thread, and its connections on an event loop."""
 
 import asyncio
-import atexit
 import contextlib
 import dataclasses
 import inspect
+import logging
+import math
 import signal
-import threading
-from collections.abc import Callable, Coroutine, Iterator
-from datetime import timedelta
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from multiworld._checks import integer, seconds
-from multiworld._notices import notify_drained
+import multiworld as mw
+from multiworld._checks import Seconds, integer, seconds
+from multiworld._notices import notify_drained, notify_hung
 from multiworld._signals import on_signal
+from multiworld.serving._function import Action, StageFunction
+from multiworld.serving._lockstep import Lockstep
+from multiworld.serving._loop_thread import ThreadSafeEvent, loop_thread
 from multiworld.serving._peers import PeerManager
 from multiworld.serving._pool import TRIES
 from multiworld.serving._record import Member
 from multiworld.serving._replica import Replica
 from multiworld.serving._runner import Runner
 from multiworld.serving._settings import connection_settings, pipeline_name
+from multiworld.serving._streams import gpu_for, use_gpu
 
-_WINDOW_PER_STAGE = 8
-# How long Python's exit waits for a worker on a daemon thread to close its connections.
-_EXIT_TIMEOUT = 5.0
+_log = logging.getLogger("multiworld.serving")
 
 
 def serve(
@@ -38,142 +40,169 @@ def serve(
     stages: int = 1,
     max_pending: int | None = None,
     tries: int = TRIES,
-    drain_timeout: float | timedelta = 30.0,
+    drain_timeout: Seconds = 30.0,
+    max_batch: int | None = None,
+    max_wait: Seconds = 0.0,
+    world: mw.World | None = None,
+    hang_timeout: Seconds | None = None,
     **options: Any,
 ) -> None:
     """Runs one replica of one stage of the pipeline `name`, until SIGTERM has drained it.
 
-    `fn` maps a payload to a payload, on this thread, one request at a time. It may run more than
-    once for a request, here or in another replica. It may return a buffer that it reuses, since a
-    tensor whose memory anything else still holds is copied.
+    `fn` maps a payload to a payload, on this thread, one request at a time. In the last stage it
+    may be a generator of payloads, which clients read with `stream`. It may run more than once for
+    a request, here or in another replica. It may return a buffer that it reuses, since a tensor
+    whose memory anything else still holds is copied.
 
     Args:
         store: Where the members meet, in any of the forms of `create_world`. No worker hosts it.
         stage: This replica's stage, from 0.
         stages: The number of stages in the pipeline.
         max_pending: How many unanswered requests each caller may have at this replica or at later
-            stages. The default is 8 for this stage, plus 8 for each later one.
+            stages. The default is 8 for this stage and for each later one, plus twice the
+            `max_batch` of each.
         tries: How many replicas of the next stage one request may take down before it is given up.
-        drain_timeout: How long a drain may take. Unanswered requests are then retried elsewhere.
+        drain_timeout: How long a drain may wait for requests, streams and sessions.
+        max_batch: Has `fn` map a list of up to this many payloads to a list of their results. An
+            exception in that list fails only its own request.
+        max_wait: How long a request may wait for its batch to fill.
+        world: The ranks of this replica, which all make this call. Each runs `fn` on every request,
+            and rank 0 answers. If one fails or is told to drain, all do.
+        hang_timeout: How long one run of `fn`, or one step of its generator, may take. The replica
+            then leaves the pipeline, as if it had died.
         **options: As for `create_world`, such as `heartbeat_timeout`, `secret` and `device`.
 
     Raises:
         ValueError: A setting is bad, the pipeline's live workers have another `stages`, or its
             record in the store has a format that this release cannot read.
-        BrokenWorldError, RegroupError: `fn` raised it. Its requests go to the other replicas.
+        BrokenWorldError, RegroupError: `fn` raised it, or `world` broke. The requests go to the
+            other replicas.
+        TimeoutError: `fn` returned after `hang_timeout`.
     """
-    if not callable(fn) or inspect.iscoroutinefunction(fn):
-        raise TypeError(f"fn must be a plain function from payload to payload, not {fn!r}")
+    name = pipeline_name(name)
     stage = integer("stage", stage, lowest=0, highest=None)
     stages = integer("stages", stages, lowest=1, highest=None)
     if stage >= stages:
         raise ValueError(f"stage must be below stages, which is {stages}, not {stage}")
-    window = _WINDOW_PER_STAGE * (stages - stage) if max_pending is None else max_pending
-    window = integer("max_pending", window, lowest=1, highest=None)
+    if max_pending is not None:
+        max_pending = integer("max_pending", max_pending, lowest=1, highest=None)
     tries = integer("tries", tries, lowest=1, highest=None)
-    drain_seconds = seconds("drain_timeout", drain_timeout, shortest=0)
+    drain_limit = seconds("drain_timeout", drain_timeout, shortest=0)
+    hang_limit = math.inf if hang_timeout is None else seconds("hang_timeout", hang_timeout)
+    max_batch, wait_limit = _batch_limits(max_batch, max_wait)
+    is_last, batched = stage + 1 == stages, max_batch is not None
+    _check_function(fn, is_last, batched)
     settings = connection_settings(options)
+    gpu = _choose_gpu(settings.device, world)
     # A connection with a device would start NCCL even if it carried only CPU tensors.
-    gpu = _gpu_for(settings.device)
     settings = dataclasses.replace(settings, device=None)
 
-    runner = Runner(fn, stage, gpu)
-    replica = Replica(runner, stage, stages, window, tries)
+    drain = ThreadSafeEvent()
+    function = StageFunction(fn, stage, is_last, batched, gpu, world.rank if world else None)
+    ranks = None if world is None else Lockstep(world, function, drain)
+    perform = (ranks or function).run
+    runner = Runner(perform, stage, max_batch or 1, wait_limit)
+    replica = Replica(runner, stage, stages, max_pending, tries, max_batch)
     peers = PeerManager(
-        pipeline_name(name),
+        name,
         store,
         Member.new(stage, stages),
         settings,
         handle_caller=replica.handle,
         handle_replica=replica.next_stage.handle if replica.next_stage else None,
     )
-    drain, stop = _ThreadSafeEvent(), _ThreadSafeEvent()
+    worker = _Worker(name, replica, peers, world, gpu, drain, drain_limit, hang_limit)
 
-    async def drain_on_request() -> None:
-        await drain.wait()
-        peers.handle_caller = None
-        await asyncio.wait([asyncio.create_task(replica.drain())], timeout=drain_seconds)
+    with contextlib.ExitStack() as stack:
+        # Serving is never finished, so `multiworld run` must replace this worker.
+        stack.callback(notify_drained)
+        stack.enter_context(on_signal(signal.SIGTERM, drain.set))
+        if ranks is not None:
+            shared = {"name": name, "stage": stage, "stages": stages, "max_batch": max_batch}
+            ranks.check_arguments(shared)
+            stack.enter_context(ranks.aborting_on_error())
+            if function.rank:
+                ranks.follow()
+                return
+        with loop_thread("mw-serve", worker.run(), worker.stop.set, runner.stop):
+            runner.run_jobs()
+        perform(Action.STOP, [], [])
 
-    async def run_connections() -> None:
-        if gpu is not None and gpu != torch.cuda.current_device():
-            torch.cuda.set_device(gpu)
-        await peers.open()
+
+@dataclasses.dataclass
+class _Worker:
+    """The life of a replica's connections, on the event loop."""
+
+    name: str
+    replica: Replica
+    peers: PeerManager
+    world: mw.World | None
+    gpu: int | None
+    drain: ThreadSafeEvent
+    drain_timeout: float
+    hang_timeout: float
+    stop: ThreadSafeEvent = dataclasses.field(default_factory=ThreadSafeEvent)
+
+    async def run(self) -> None:
+        use_gpu(self.gpu)
+        await self.peers.open()
+        hang = asyncio.create_task(self.replica.watch(self.hang_timeout))
         try:
-            endings: list[asyncio.Future[Any]] = [peers.refusal]
-            endings += map(asyncio.create_task, (drain_on_request(), stop.wait()))
+            endings: list[asyncio.Future[Any]] = [self.peers.refusal, hang]
+            endings += map(asyncio.create_task, (self._drain_on_request(), self.stop.wait()))
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            await peers.close()
-        if peers.refusal.done():
-            raise ValueError(peers.refusal.result())
+            await self.peers.close()
+        if self.peers.refusal.done():
+            raise ValueError(self.peers.refusal.result())
+        if hang.done():
+            raise self._give_up()
 
-    try:
-        with (
-            on_signal(signal.SIGTERM, drain.set),
-            _loop_thread(run_connections(), stop.set, runner.stop),
-        ):
-            runner.run_jobs()
-    finally:
-        notify_drained()  # Serving is never finished, so `multiworld run` must replace this worker.
+    async def _drain_on_request(self) -> None:
+        await self.drain.wait()
+        self.peers.handle_caller = None
+        await asyncio.wait([asyncio.create_task(self.replica.drain())], timeout=self.drain_timeout)
 
-
-@contextlib.contextmanager
-def _loop_thread(
-    main: Coroutine[Any, Any, None], stop: Callable[[], None], on_end: Callable[[], None]
-) -> Iterator[None]:
-    """Runs `main`, then `on_end`, on a thread. Leaving the block stops it and raises its error."""
-    errors: list[BaseException] = []
-    exiting = False
-
-    def run() -> None:
-        try:
-            asyncio.run(main)
-        except BaseException as error:
-            errors.append(error)
-        if not exiting:
-            on_end()
-
-    def at_exit() -> None:
-        """A daemon thread that returns from torch while Python exits aborts the process."""
-        nonlocal exiting
-        exiting = True
-        stop()
-        thread.join(_EXIT_TIMEOUT)
-
-    thread = threading.Thread(target=run, name="mw-serve", daemon=True)
-    thread.start()
-    atexit.register(at_exit)
-    try:
-        yield
-    finally:
-        stop()
-        thread.join()
-        atexit.unregister(at_exit)
-    if errors:
-        raise errors[0]
+    def _give_up(self) -> TimeoutError:
+        """Tells everyone but the function's thread, which may never come back to raise."""
+        reason = f"fn has run for longer than its hang_timeout of {self.hang_timeout:g} s"
+        _log.error("this replica has left pipeline %r: %s", self.name, reason)
+        if self.world is not None:
+            self.world.abort(reason)
+        notify_hung()
+        return TimeoutError(reason)
 
 
-class _ThreadSafeEvent:
-    """An event that any thread or signal handler may set, even before the waiter's loop exists."""
-
-    def __init__(self) -> None:
-        self._set = False
-        self._wake: Callable[[], object] = lambda: None
-
-    def set(self) -> None:
-        self._set = True
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._wake()
-
-    async def wait(self) -> None:
-        loop, event = asyncio.get_running_loop(), asyncio.Event()
-        self._wake = lambda: loop.call_soon_threadsafe(event.set)
-        if not self._set:
-            await event.wait()
+def _check_function(fn: object, is_last: bool, batched: bool) -> None:
+    if not callable(fn) or inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
+        raise TypeError(f"fn must be a plain function from payload to payload, not {fn!r}")
+    if inspect.isgeneratorfunction(fn) and not is_last:
+        raise ValueError("only the last stage's fn may be a generator")
+    if inspect.isgeneratorfunction(fn) and batched:
+        raise ValueError(
+            "with max_batch, fn cannot be a generator. Have it return a list with a generator for"
+            " each payload"
+        )
 
 
-def _gpu_for(device: torch.device | None) -> int | None:
-    """The index of the GPU on which CUDA tensors are to arrive, if one has been chosen."""
-    if device is None:
-        return torch.cuda.current_device() if torch.cuda.is_initialized() else None
-    return torch.cuda.current_stream(device).device_index if device.type == "cuda" else None
+def _batch_limits(max_batch: object, max_wait: Seconds) -> tuple[int | None, float]:
+    is_zero = not max_wait and isinstance(max_wait, int | Seconds)
+    wait = 0.0 if is_zero else seconds("max_wait", max_wait, shortest=0)
+    if max_batch is not None:
+        return integer("max_batch", max_batch, lowest=1), wait
+    if wait:
+        raise ValueError("max_wait is how long a batch may take to fill, so it needs max_batch")
+    return None, wait
+
+
+def _choose_gpu(device: torch.device | None, world: mw.World | None) -> int | None:
+    if world is None:
+        return gpu_for(device)
+    if not isinstance(world, mw.World):
+        raise TypeError(f"world must be a multiworld.World, not {world!r}")
+    if world._settings.transport == "fake":
+        raise ValueError("a replica cannot be a fake world")
+    gpu = gpu_for(device or world.device)
+    if world.device is not None and world.device.type == "cuda" and gpu != world.device.index:
+        raise ValueError(f"device must be that of world, which is {world.device}, not {device}")
+    return gpu

@@ -4,7 +4,7 @@ The event loop transfers tensors on its own stream, which never waits for the fu
 result is sent once its own kernels have ended. So no transfer waits for a later request's kernels,
 and no receive occupies a peer's GPU while this worker still computes.
 
-`TransferStream` belongs to the loop's thread. The other functions run on the function's thread.
+`TransferStream` belongs to the loop's thread. The other functions run on the user's threads.
 """
 
 import asyncio
@@ -16,6 +16,19 @@ from multiworld._codec.payload import Snapshot
 
 _POLL_PERIOD = 0.001
 _HIGH_PRIORITY = -1  # Torch pools these streams apart from the function's ordinary ones.
+
+
+def gpu_for(device: torch.device | None) -> int | None:
+    """The index of the GPU on which CUDA tensors are to arrive, if one has been chosen."""
+    if device is None:
+        return torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    return torch.cuda.current_stream(device).device_index if device.type == "cuda" else None
+
+
+def use_gpu(gpu: int | None) -> None:
+    """Makes the result of `gpu_for` the current device of the loop's thread."""
+    if gpu is not None and gpu != torch.cuda.current_device():
+        torch.cuda.set_device(gpu)
 
 
 def _cuda_tensors(payload: Any) -> list[torch.Tensor]:
@@ -47,7 +60,7 @@ def wait_for_copies_to_host(result: Snapshot, gpu: int | None) -> None:
         torch.cuda.current_stream(gpu).synchronize()
 
 
-def record_completion(result: Snapshot) -> tuple[torch.device, torch.cuda.Event] | None:
+def record_completion(result: object) -> tuple[torch.device, torch.cuda.Event] | None:
     """Records an event after the kernels that compute `result`. A payload has at most one GPU."""
     if not (tensors := _cuda_tensors(result)):
         return None

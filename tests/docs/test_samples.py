@@ -192,6 +192,15 @@ def test_a_pipeline(cluster, samples):
         each.result()
 
 
+@runs("generation.md", "import serve", "import BlockingClient")
+def test_a_session_of_streams(cluster, samples):
+    worker, client = samples
+    cluster.start_store(worker.address)
+    cluster.start(lambda: worker.run(next_token=sum))
+    replies = cluster.start(lambda: client.run(prompts=[[1], [2]])["replies"]).result()
+    assert replies == [[1, 2, 4], [10, 20, 40]]
+
+
 @runs("gpu.md", "synchronize")
 def test_the_gpu_sample_with_the_cpu_for_its_device(cluster, sample):
     def main(rank):

@@ -191,10 +191,13 @@ def test_errors_in_every_slot_do_not_end_a_world_that_outlives_them(launch, no_b
 
 def test_a_serving_worker_is_replaced_and_never_finishes_the_run(launch, cluster):
     serve = """
+import signal
 from multiworld.serving import serve
 def answer(request):
+    while request == -os.getpid():
+        signal.pause()
     return sys.exit() if request == os.getpid() else os.getpid()
-sys.exit(serve("p", answer, os.environ["MULTIWORLD_STORE"]))
+sys.exit(serve("p", answer, os.environ["MULTIWORLD_STORE"], hang_timeout=1))
 """
     launcher = launch(first=serve, forks=True)
     store = launcher.expect(r"serving a store on (\S+)")[1]
@@ -210,6 +213,8 @@ sys.exit(serve("p", answer, os.environ["MULTIWORLD_STORE"]))
     launcher.signal("r0.0", signal.SIGTERM)
     launcher.expect("a-r0.0 drained")
     assert answer(launcher.pid_of("r0.1")) == launcher.pid_of("r0.2")  # That request retires r0.1.
+    assert answer(-launcher.pid_of("r0.2")) == launcher.pid_of("r0.3")
+    assert "r0.2 has passed its hang_timeout" in launcher.timeline
     launcher.member.signal(signal.SIGTERM)
     assert launcher.status() == 143
-    assert re.findall(r"a-(\S+) drained", launcher.timeline) == ["r0.0", "r0.1", "r0.2"]
+    assert re.findall(r"a-(\S+) drained", launcher.timeline) == ["r0.0", "r0.1", "r0.3"]

@@ -9,7 +9,7 @@ import torch
 from multiworld._cli import store as store_command
 from multiworld.serving import Client, serve
 
-from harness import HANG_TIMEOUT, Flags, free_address
+from harness import HANG_TIMEOUT, Flags, free_address, until
 
 
 def stamp(payload):
@@ -51,6 +51,19 @@ class Pipeline:
         if not held:
             worker.release()
         return worker
+
+    def add_ranks(self, size, make_fn, stage=0, *, world_options=None, **options):
+        """Starts a replica of several ranks, each of which serves `make_fn(world)`."""
+        options = {"stage": stage, "stages": self.stages} | self.options | options
+
+        def main(world):
+            serve("p", make_fn(world), self.store, world=world, **options)
+
+        return self.cluster.start_world(main, size, **world_options or {})
+
+    @staticmethod
+    async def until(condition):
+        await asyncio.to_thread(until, condition)
 
     @staticmethod
     def signal(worker, number):
@@ -106,3 +119,10 @@ class Pipeline:
 @pytest.fixture
 def pipeline(cluster):
     return Pipeline(cluster)
+
+
+@pytest.fixture
+def stored(pipeline):
+    """A pipeline whose store is running."""
+    pipeline.store = pipeline.cluster.start_store()
+    return pipeline

@@ -15,9 +15,17 @@ import pytest
 import torch
 
 import multiworld as mw
-from multiworld.serving import Client, DeadlineError, GivenUpError, ServingError, StageError, serve
+from multiworld.serving import (
+    Client,
+    DeadlineError,
+    GivenUpError,
+    ServingError,
+    SessionLostError,
+    StageError,
+    serve,
+)
 
-from harness import Flags, client_of, free_address
+from harness import HANG_TIMEOUT, Flags, client_of, free_address
 
 
 async def wait_for_all(pipeline, client, *workers):
@@ -144,7 +152,8 @@ def test_requests_avoid_a_replica_that_is_busy_even_with_another_clients_work(pi
     assert pipeline.run(main) == {free.process.pid}
 
 
-def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline):
+def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline, monkeypatch):
+    monkeypatch.setattr("multiworld.serving._replica.STALL_TIME", HANG_TIMEOUT)
     pipeline.start_store()
     unblock = Flags()
 
@@ -286,6 +295,12 @@ def test_bad_arguments_are_named(cluster):
     async def coroutine(payload):
         return payload
 
+    def generator(payload):
+        yield payload
+
+    async def async_generator(payload):
+        yield payload
+
     async def enter(client):
         async with client:
             pytest.fail("it opened")
@@ -295,6 +310,16 @@ def test_bad_arguments_are_named(cluster):
         for arguments, kind, text in [
             ({"fn": None}, TypeError, "fn must be"),
             ({"fn": coroutine}, TypeError, "plain function"),
+            ({"fn": async_generator}, TypeError, "plain function"),
+            ({"fn": generator, "stages": 2}, ValueError, "only the last stage"),
+            ({"fn": generator, "max_batch": 2}, ValueError, "a generator for each payload"),
+            ({"max_batch": 0}, ValueError, "max_batch"),
+            ({"max_batch": 2, "max_wait": -1}, ValueError, "max_wait"),
+            ({"max_batch": 2, "max_wait": None}, TypeError, "max_wait"),
+            ({"max_wait": 0.1}, ValueError, "needs max_batch"),
+            ({"world": "tp"}, TypeError, "world must be"),
+            ({"world": mw.create_world("f", 0, 2, None, transport="fake")}, ValueError, "fake"),
+            ({"hang_timeout": 0}, ValueError, "hang_timeout"),
             ({"stage": 1}, ValueError, "below stages"),
             ({"stage": "0"}, TypeError, "stage must be an integer"),
             ({"max_pending": 0}, ValueError, "max_pending"),
@@ -317,7 +342,7 @@ def test_bad_arguments_are_named(cluster):
 
 
 def test_a_pickled_error_keeps_its_stage_and_names_no_private_module():
-    for kind in ServingError, StageError, GivenUpError, DeadlineError:
+    for kind in ServingError, StageError, GivenUpError, SessionLostError, DeadlineError:
         copy = pickle.loads(data := pickle.dumps(kind("why", 2)))
         assert (type(copy), str(copy), copy.stage) == (kind, "why", 2)
         assert b"._" not in data

@@ -3,8 +3,9 @@
 import asyncio
 import threading
 
-from multiworld.serving import _replica
+from multiworld.serving import _callers, _replica
 from multiworld.serving._connection import Connection, MessageType
+from multiworld.serving._function import StageFunction
 from multiworld.serving._runner import Runner
 
 from harness import HANG_TIMEOUT
@@ -32,18 +33,19 @@ def test_status_messages_do_not_pile_up_for_a_caller_whose_loop_is_blocked(clust
     monkeypatch.setattr(_replica, "_STATUS_DELAY", 0)
 
     async def main():
-        runner, blocked, busy = Runner(abs, 0), FakeConnection(), FakeConnection()
+        runner = Runner(StageFunction(abs, 0).run, 0)
+        blocked, busy = FakeConnection(), FakeConnection()
         replica = _replica.Replica(runner, 0, 1, window=50, tries=3)
         handling = [
             asyncio.create_task(replica.handle(connection)) for connection in (blocked, busy)
         ]
         await run_ready_tasks()
         for number in range(50):
-            busy.incoming.put_nowait((MessageType.CALL, number, False, 0))
+            busy.incoming.put_nowait((MessageType.CALL, number, False, None, None, 0))
             await run_ready_tasks()
         blocked.reading.set()
         await run_ready_tasks()
-        other_loads = [load for _, _, load, _, _ in blocked.sent]
+        other_loads = [load for _, _, load, *_ in blocked.sent]
         for task in handling:
             task.cancel()
         await run_ready_tasks()
@@ -53,14 +55,15 @@ def test_status_messages_do_not_pile_up_for_a_caller_whose_loop_is_blocked(clust
 
 
 def test_the_function_does_not_wait_for_a_caller_that_has_gone(cluster, monkeypatch):
-    monkeypatch.setattr(_replica, "_CALLER_TIMEOUT", 10 * HANG_TIMEOUT)
+    monkeypatch.setattr(_callers, "CALLER_TIMEOUT", 10 * HANG_TIMEOUT)
 
     async def main():
         running, gone = threading.Event(), threading.Event()
-        runner, connection = Runner(lambda _: (running.set(), gone.wait()), 0), FakeConnection()
+        function = StageFunction(lambda _: (running.set(), gone.wait()), 0)
+        runner, connection = Runner(function.run, 0), FakeConnection()
         handling = asyncio.create_task(_replica.Replica(runner, 0, 1, 8, 3).handle(connection))
         working = asyncio.create_task(asyncio.to_thread(runner.run_jobs))
-        connection.incoming.put_nowait((MessageType.CALL, 0, True, None))
+        connection.incoming.put_nowait((MessageType.CALL, 0, True, None, None, None))
         while (MessageType.RUNNING, 0) not in connection.sent:
             await asyncio.sleep(0.001)
         connection.incoming.put_nowait((MessageType.ACK,))
