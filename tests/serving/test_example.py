@@ -22,3 +22,4 @@ def test_distilgpt2_in_three_stages_equals_the_uncut_model_through_kills_and_joi
     served = dict(re.findall(r"(first-b|middle-c|last) (\d+)", done.stdout))
     assert served["last"] == "48"
     assert "0" not in served.values()
+    assert "replaying a session that was lost in stage 0" in done.stdout
