@@ -28,7 +28,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--seconds", type=float, default=80, help="how long each seed runs")
     parser.add_argument("--seeds", type=int, default=sys.maxsize, help="the most seeds to run")
-    parser.add_argument("--only", nargs="+", choices=driver.WORKLOADS, default=driver.WORKLOADS)
+    parser.add_argument(
+        "--only", nargs="+", choices=driver.WORKLOADS, default=driver.DEFAULT_WORKLOADS
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="tensors' device")
     parser.add_argument("--store", choices=["tcp", "file"], default="tcp")
     parser.add_argument(

@@ -14,7 +14,7 @@ class Checker:
 
     def __init__(self, workload, events):
         self.counts = collections.Counter()
-        self._workload = workload
+        self._is_sharded, self._trains = workload.replica_size > 1, workload.trains
         self._events = collections.defaultdict(list)
         for event in sorted(events, key=lambda event: event.time):
             self._events[event.kind].append(event)
@@ -93,10 +93,10 @@ class Checker:
         if event.cause == "aborted" and "refused a payload" in event.text:
             # The pipeline's replicas reject one oversized request on purpose.
             return "no room" in event.text
-        if event.cause in ("aborted", "left") and self._workload == "shards":
+        if event.cause in ("aborted", "left") and self._is_sharded:
             # Shards propagate any failure or partial admission to each other's worlds.
             return self._follows(event, *FAULTS, "start", "finish")
-        is_state_exchange = event.cause == "aborted" and self._workload == "training"
+        is_state_exchange = event.cause == "aborted" and self._trains
         if is_state_exchange and any(self._is_gone(member, event) for member in members):
             return True  # Replicas abort the epoch to tell each other that a member has left.
         return bool(event.ranks) and all(
@@ -140,7 +140,7 @@ class Checker:
         if any(commanded) or self._has_ended(event.pid, event) or event.pid in self._misconfigured:
             return True
         replica = self._slots[event.pid] // 2
-        return self._workload == "shards" and self._follows(
+        return self._is_sharded and self._follows(
             event,
             *FAULTS,
             *("finish", "evicted", "no regroup"),

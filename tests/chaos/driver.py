@@ -7,7 +7,7 @@ import gc
 import os
 import time
 
-from chaos import cuda, pipeline, training, worlds
+from chaos import cuda, diloco, pipeline, training, worlds
 from chaos.checker import Checker
 from chaos.history import History
 from chaos.runner import FAULTS, Setting, Workload, WorkloadRunner
@@ -15,9 +15,12 @@ from chaos.runner import FAULTS, Setting, Workload, WorkloadRunner
 WORKLOADS = {
     "worlds": Workload(worlds.programs, worlds.MISTAKES),
     "pipeline": Workload(pipeline.programs, pipeline.MISTAKES),
-    "training": Workload(training.programs, training.MISTAKES),
-    "shards": Workload(training.sharded_programs, training.SHARDED_MISTAKES, replica_size=2),
+    "training": Workload(training.programs, training.MISTAKES, trains=True),
+    "shards": Workload(training.sharded_programs, training.SHARDED_MISTAKES, 2, trains=True),
+    "diloco": Workload(diloco.programs, (), trains=True),
+    "diloco-8": Workload(diloco.sharded_programs, (), 2, trains=True),
 }
+DEFAULT_WORKLOADS = "worlds", "pipeline", "training", "shards"
 
 
 @dataclasses.dataclass
@@ -40,7 +43,7 @@ def run(
     *,
     faults=None,
     seconds=None,
-    workloads=tuple(WORKLOADS),
+    workloads=DEFAULT_WORKLOADS,
     timeout=30,
     device="cpu",
     store="tcp",
@@ -86,7 +89,7 @@ def run(
 
     counts = {}
     for runner in runners:
-        checker = Checker(runner.name, _events_of(runner.name, history.events))
+        checker = Checker(WORKLOADS[runner.name], _events_of(runner.name, history.events))
         findings += checker.findings()
         counts[runner.name] = collections.Counter(runner.counts + checker.counts)
     return Outcome(counts, findings)

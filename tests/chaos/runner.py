@@ -39,6 +39,7 @@ class Workload(NamedTuple):
     programs: Callable  # Maps the store's address to (program, work loops) for each slot.
     mistakes: tuple  # Programs of misconfigured newcomers, called with a node and that address.
     replica_size: int = 1
+    trains: bool = False
 
 
 class Setting(NamedTuple):
@@ -82,7 +83,7 @@ class WorkloadRunner:
             self._start(slot)
         yield from self._recover()
         while wants_more():
-            if self._mistake_rng.random() < self._setting.mistakes:
+            if self._mistake_rng.random() < self._setting.mistakes and self._workload.mistakes:
                 self._start_misconfigured()
                 # No fault follows, so no failure has an excuse.
                 if self._mistake_rng.random() < 0.3:

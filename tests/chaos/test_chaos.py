@@ -12,6 +12,7 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld.serving import _pool, _registry
 from multiworld.training._attempt import Attempt
+from multiworld.training._diloco.outer import Outer
 
 from chaos import driver, false_alarms
 from chaos.node import Node
@@ -35,6 +36,13 @@ def test_chaos_on_several_hosts(cluster, tmp_path):
     outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
     assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
     assert outcome.counts["worlds"]["results checked"]
+
+
+def test_chaos_with_local_steps(cluster, tmp_path):
+    options = {"seed": 0, "faults": 20, "workloads": ["diloco", "diloco-8"]}
+    outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
+    assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
+    assert all(counts["results checked"] for counts in outcome.counts.values())
 
 
 def test_a_loaded_machine_raises_no_false_alarm(cluster):
@@ -79,6 +87,15 @@ def produce_nan_gradients():
     Attempt.apply_weight = lambda attempt, gradients: gradients.fill_(torch.nan)
 
 
+def apply_an_average_unequally():
+    apply = Outer.apply
+
+    def unequal(outer, round_, gradient):
+        apply(outer, round_, gradient + 1e-12 * os.getpid() * (round_.fragments == (1,)))
+
+    Outer.apply = unequal
+
+
 def crash_a_thread():
     _registry.ServiceRegistry._run = lambda registry: 1 / 0
 
@@ -119,6 +136,7 @@ PLANTS = {
     "a wrong answer": ("pipeline", corrupt_results, "wrong result"),
     "a wrong gradient": ("training", skip_gradient_weighting, "wrong result"),
     "a gradient of NaN": ("training", produce_nan_gradients, "wrong result"),
+    "unequal outer states": ("diloco", apply_an_average_unequally, "crash"),
     "a dead thread": ("pipeline", crash_a_thread, "crash"),
     "a spurious regroup error": ("worlds", after_regroup(fail_a_regroup), "regroup failed"),
     "a hang": ("worlds", after_regroup(lambda _: time.sleep(100)), "hang"),

@@ -15,7 +15,7 @@ from chaos.mistakes import join_with_a_wrong_secret, refused
 from chaos.node import OPTIONS, WrongResultError
 from harness import HANG_TIMEOUT
 
-_REPLICAS = 3
+REPLICAS = 3
 _BATCH = torch.arange(11, dtype=torch.float64)  # 11 is prime, so the shares are always uneven.
 _COUNTERS = 2**17  # Makes the state 1 MiB, so that healing is a large transfer.
 
@@ -68,20 +68,18 @@ def _train(node, world, shard, replica):
             model.weight.data -= model.weight.grad
             counters[step] += 1
             _check(replicas, shard, thoroughly=False)
-            node.succeeded(
-                0, began, full_size=replicas.size == _REPLICAS, large=healed and step > 0
-            )
+            node.succeeded(0, began, full_size=replicas.size == REPLICAS, large=healed and step > 0)
             time.sleep(0 if node.under_load else 0.02)
 
 
-def _run_replica(node, store):
+def _run_replica(node, store, train):
     while not node.over:
-        world = node.join("dp", store, _REPLICAS)
+        world = node.join("dp", store, REPLICAS)
         with node.membership(world):
-            _train(node, world, 0, None)
+            train(node, world, 0, None)
 
 
-def _run_shard(node, store, slot, shard):
+def _run_shard(node, store, slot, shard, train):
     """Losing either process ends a replica. The other then starts over with a new partner."""
     while not node.over:
         with contextlib.suppress(mw.JoinError):
@@ -89,7 +87,7 @@ def _run_shard(node, store, slot, shard):
             with node.observe(replica):
                 if world := _join_while_intact(node, f"shard{shard}", store, replica):
                     with node.membership(world):
-                        _train(node, world, shard, replica)
+                        train(node, world, shard, replica)
 
 
 def _join_while_intact(node, name, store, replica):
@@ -99,7 +97,7 @@ def _join_while_intact(node, name, store, replica):
     """
     while replica in mw.worlds() and not (replica.error or replica.departed):
         with contextlib.suppress(mw.JoinError):
-            world = node.join(name, store, _REPLICAS, join_timeout=2, timeout=10 * HANG_TIMEOUT)
+            world = node.join(name, store, REPLICAS, join_timeout=2, timeout=10 * HANG_TIMEOUT)
             # The short join timeout is only for polling. Restore the long one, because Replicas
             # derives from it how long to wait for a slow member, and would evict healthy members on
             # a loaded machine.
@@ -133,7 +131,7 @@ def _misconfigured(what, pattern, **difference):
 
 
 def _wrong_secret(node, store):
-    join_with_a_wrong_secret(node, "dp", store, _REPLICAS)
+    join_with_a_wrong_secret(node, "dp", store, REPLICAS)
 
 
 def _frozen_layer_in_one_shard(node, store):
@@ -167,11 +165,13 @@ def _program(function, *arguments):
     return run, 1
 
 
-def programs(store):
-    return [_program(_run_replica, store) for _ in range(_REPLICAS)]
+def programs(store, train=_train):
+    return [_program(_run_replica, store, train) for _ in range(REPLICAS)]
 
 
-def sharded_programs(store):
+def sharded_programs(store, train=_train):
     return [
-        _program(_run_shard, store, slot, shard) for slot in range(_REPLICAS) for shard in (0, 1)
+        _program(_run_shard, store, slot, shard, train)
+        for slot in range(REPLICAS)
+        for shard in (0, 1)
     ]
