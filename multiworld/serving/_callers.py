@@ -30,7 +30,7 @@ class Credit:
         self._raised = asyncio.Event()
 
     def raise_to(self, limit: int) -> None:
-        self._limit = limit
+        self._limit = max(self._limit, limit)
         self._raised.set()
 
     async def wait_for(self, position: int) -> None:

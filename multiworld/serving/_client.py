@@ -214,8 +214,8 @@ class ClientSession:
         return self._client._stream(request, timeout, self._open_session())
 
     def _open_session(self) -> Session:
-        if self._session is None:
-            raise RuntimeError("call a session inside its `with` block")
+        if self._session is None or self._pool is not self._client._pool:
+            raise RuntimeError("call a session inside its `with` block, and its client's")
         return self._session
 
 
