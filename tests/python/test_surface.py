@@ -38,6 +38,12 @@ def call_form(name, function):
     return f"async {form}" if inspect.iscoroutinefunction(function) else form
 
 
+def overrides_a_framework(kind, member):
+    """Such a method is part of the framework's interface, and follows its versions."""
+    is_integration = kind.__module__.startswith("multiworld.integrations")
+    return is_integration and any(hasattr(base, member) for base in kind.__bases__)
+
+
 def describe_class(name, kind):
     if issubclass(kind, Exception):
         yield f"{name} < {', '.join(base.__name__ for base in kind.__bases__)}"
@@ -51,7 +57,7 @@ def describe_class(name, kind):
     for member, value in sorted(ChainMap(*map(vars, ours)).items()):
         if member in PROTOCOLS:
             yield f"{name}.{member}"
-        elif not member.startswith("_"):
+        elif not member.startswith("_") and not overrides_a_framework(kind, member):
             path = f"{name}.{member}"
             yield call_form(path, value) if inspect.isfunction(value) else path
 
