@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.default_planner import (
     create_default_global_save_plan,
     create_default_local_save_plan,
 )
-from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
-from torch.distributed.tensor import DTensor
 
 from multiworld.training._checkpoint_folder import read_json, write_json
 from multiworld.training._digest import memory_of
@@ -44,10 +44,12 @@ def _writer(path: Path) -> dcp.FileSystemWriter:
     return dcp.FileSystemWriter(path, per_thread_copy_ahead=0)  # The default would touch CUDA.
 
 
-def _is_shared(leaf: Leaf) -> bool:
-    """Returns whether the shards' tensors are pieces of one, and not each shard's own."""
-    tensor = leaf.original
-    return isinstance(tensor, DTensor) and not any(each.is_partial() for each in tensor.placements)
+def _write_item(key: str, leaf: Leaf) -> dcp.WriteItem:
+    if leaf.whole is None or leaf.offsets is None:
+        return create_default_local_save_plan({key: leaf.copy}, True).items[0]
+    chunk = dcp.ChunkStorageMetadata(leaf.offsets, leaf.copy.shape)
+    data = TensorWriteData(chunk, TensorProperties(leaf.copy.dtype), leaf.whole)
+    return dcp.WriteItem(MetadataIndex(key, leaf.offsets), WriteItemType.SHARD, tensor_data=data)
 
 
 def _checksum(tensor: torch.Tensor) -> int:
@@ -60,7 +62,7 @@ def write_part(path: Path, snapshot: Snapshot, shard: int, manifest: dict[str, A
     copies: dict[str, Any] = {}
     paths = {}
     for leaf in snapshot.leaves:
-        is_tensor, is_shared = leaf.original is not None, _is_shared(leaf)
+        is_tensor, is_shared = isinstance(leaf.copy, torch.Tensor), leaf.whole is not None
         if shard > 0 and not (is_tensor and leaf.copy.numel()):
             keys += [None] * is_tensor
             continue
@@ -68,9 +70,7 @@ def write_part(path: Path, snapshot: Snapshot, shard: int, manifest: dict[str, A
         key = ".".join(map(str, place))
         while key in copies:  # The keys 1 and "1" have the same text.
             key += "'"
-        layout = {key: leaf.original if is_shared else leaf.copy}
-        (item,) = create_default_local_save_plan(layout, True).items
-        items.append(item)
+        items.append(_write_item(key, leaf))
         copies[key], paths[key] = leaf.copy, place
         if is_tensor:
             keys.append(key if leaf.copy.numel() else None)
@@ -89,7 +89,7 @@ def write_part(path: Path, snapshot: Snapshot, shard: int, manifest: dict[str, A
         return [where.relative_path, where.offset, where.length, _checksum(copies[key])]
 
     locations = [None if key is None else locate(key) for key in keys]
-    contents = {"state": snapshot.tree, "twins": snapshot.twins, "tensors": locations}
+    contents = snapshot.manifest | {"tensors": locations}
     write_json(_manifest(path, shard), manifest | contents, sync=True)
 
 
@@ -126,14 +126,18 @@ def read_manifest(path: Path, shard: int) -> dict[str, Any]:
     return read_json(_manifest(path, shard))
 
 
+def read_tensor(path: Path, location: list[Any]) -> torch.Tensor:
+    name, offset, length, checksum = location
+    with (path / name).open("rb") as file:
+        file.seek(offset)
+        stored: torch.Tensor = torch.load(io.BytesIO(file.read(length)), weights_only=True)
+    if _checksum(stored) != checksum:
+        raise ValueError(f"the tensor at byte {offset} of {name} has a wrong checksum")
+    return stored
+
+
 def read_tensors(path: Path, locations: list[Any], tensors: list[torch.Tensor]) -> None:
     """Fills the tensors, which are those of a manifest's tree, in order."""
     for location, tensor in zip(locations, tensors, strict=True):
         if location is not None:
-            name, offset, length, checksum = location
-            with (path / name).open("rb") as file:
-                file.seek(offset)
-                stored = torch.load(io.BytesIO(file.read(length)), weights_only=True)
-            if _checksum(stored) != checksum:
-                raise ValueError(f"the tensor at byte {offset} of {name} has a wrong checksum")
-            tensor.copy_(stored)
+            tensor.copy_(read_tensor(path, location))

@@ -12,23 +12,22 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.lr_scheduler import LRScheduler
 
 from multiworld._checks import large_integer
 from multiworld._codec.manifest import Builder, MismatchError
 from multiworld.training import _checkpoint_files as files
 from multiworld.training._checkpoint_folder import Folder, FormatError
-from multiworld.training._configuration import named_parameters
 from multiworld.training._replica_group import ReplicaGroup
 from multiworld.training._snapshot import Snapshot
 from multiworld.training._state import State
 from multiworld.training._status import NO_STEP
+from multiworld.training._summary import require_outline, restore, summarize
 
 _log = logging.getLogger("multiworld.training")
 
 
 class Checkpoints:
-    """Tells `Replicas` where to save its state and how often, and where to resume from.
+    """Tells `Replicas` or `Shards` where to save its state and how often, and where to resume.
 
     Args:
         folder: A folder of this run's own, which all its processes can reach.
@@ -61,17 +60,6 @@ def _check_folder(path: Path) -> None:
         _log.warning("saves in %s will fail: this process may not write to %s", path, nearest)
 
 
-def _outline(state: State) -> dict[str, str]:
-    """Describes what must not change when a run resumes, besides the tensors' properties."""
-    outline = {
-        f"state[{name!r}]": type(value).__name__
-        if isinstance(value, torch.optim.Optimizer | LRScheduler)
-        else "present"
-        for name, value in state.all_entries().items()
-    }
-    return outline | {key: text for key, text in state.settings.items() if key == "the sampler"}
-
-
 class Saver:
     """Saves one step at a time, on a thread. All shards of the replica make the same calls."""
 
@@ -84,38 +72,49 @@ class Saver:
         self._unchecked: tuple[int, Path] | None = None  # The save that `_wait` has yet to check.
         self._is_logged = False  # Whether this shard has logged its success or its failure.
         self._latest: int | None = None  # The step last saved or tried, once the folder is read.
+        self._reached = 0  # Checkpoints up to this step are the run's own, though it has gone back.
         self.ended = NO_STEP  # The last step whose save is known to have succeeded or failed.
 
     def is_due(self, step: int) -> bool:
         """Returns whether `save_if_due` may have something to do."""
-        if self._latest is None or self._latest > step:
-            return True
-        return step // self._every > max(self._latest, 0) // self._every
+        latest = self._latest_as_of(step)
+        return latest is None or step // self._every > max(latest, 0) // self._every
 
     def save_if_due(self, step: int) -> None:
         """Never waits for the disk: while a save is under way, the next is put off."""
-        self._look_up(step)
-        if self.is_due(step) and self._wait(0):
-            self._start(step)
+        if self._wait(0):
+            self._look_up(step)
+            if self.is_due(step):
+                self._start(step)
 
     def save(self, step: int, patience: float | None) -> None:
         """Works towards `ended == step`, and returns after about `patience` seconds if sooner."""
-        self._look_up(step)
-        if self._wait(patience) and self._latest != step:
-            self._start(step)
-            self._wait(patience)
+        if self._wait(patience):
+            self._look_up(step)
+            if self._latest != step:
+                self._start(step)
+                self._wait(patience)
+
+    def start_over(self, reached: int) -> None:
+        """Forgets what the shards have agreed on, once they are others. A save may be under way."""
+        self._unchecked, self._latest, self.ended, self._reached = None, None, NO_STEP, reached
 
     def join(self) -> None:
         """Waits for this process's part of a save. The other shards need not make this call."""
         if self._thread is not None:
             self._thread.join()
 
+    def _latest_as_of(self, step: int) -> int | None:
+        """Returns None if the folder must be read, as after the run has gone back to a save."""
+        is_known = self._latest is not None and self._latest <= max(step, self._reached)
+        return self._latest if is_known else None
+
     def _look_up(self, step: int) -> None:
         """Finds how far the previous saver has come, which may have died in a save."""
-        if self._latest is None or self._latest > step:  # The run may have gone back to a save.
+        if self._latest_as_of(step) is None:
             found = [NO_STEP]
             with contextlib.suppress(OSError):  # The save will report it.
-                found += (each for each in self._folder.steps() if each <= step)
+                found += (each for each in self._folder.steps() if each <= max(step, self._reached))
             self._latest = self.ended = self._shards.max([max(found)])[0]
 
     def _wait(self, patience: float | None) -> bool:
@@ -140,23 +139,21 @@ class Saver:
         self._unchecked, self._is_logged = (step, path), False
         with self._logging_errors(step, path):
             self._snapshot.take(self._state.state_dicts())
-            parameters = named_parameters(self._state.all_entries())
-            manifest = {
-                "step": step,
-                "shards": self._shards.count,
-                "outline": _outline(self._state),
-                "frozen": [name for name, each in parameters.items() if not each.requires_grad],
-            }
+            manifest = {"step": step, "shards": self._shards.count} | self._summarize()
+            arguments = step, path, self._shards.index, manifest
             # It is no daemon, so that a program that ends lets it finish.
             self._thread = threading.Thread(
-                target=self._write, args=(step, path, manifest), name="mw-checkpoint", daemon=False
+                target=self._write, args=arguments, name="mw-checkpoint", daemon=False
             )
             self._thread.start()
 
-    def _write(self, step: int, path: Path, manifest: dict[str, Any]) -> None:
-        began, count, whole = time.monotonic(), self._shards.count, None
+    def _summarize(self) -> dict[str, Any]:
+        return summarize(self._state)
+
+    def _write(self, step: int, path: Path, shard: int, manifest: dict[str, Any]) -> None:
+        began, count, whole = time.monotonic(), manifest["shards"], None
         with self._logging_errors(step, path):
-            files.write_part(path, self._snapshot, self._shards.index, manifest)
+            files.write_part(path, self._snapshot, shard, manifest)
             if files.has_all_parts(path, count):
                 whole = self._folder.claim(path, step)  # Several shards may have seen them all.
         if whole:
@@ -215,17 +212,18 @@ class Restorer:
         step = self.latest()
         while step != NO_STEP:
             path, problem = self._folder.checkpoint(step), None
+            on_mismatch = f"this replica's state does not match {path}"
             try:
                 manifest, values = self._read(step, gpu)
             except (FormatError, dist.DistError):
                 raise
             except MismatchError as error:
-                raise ValueError(f"this replica's state does not match {path}: {error}") from None
+                raise ValueError(f"{on_mismatch}: {error}") from None
             except Exception as error:
                 problem = error
                 _log.error("could not read %s: %r", path, error)
             if not self._shards.max([problem is not None])[0]:
-                self._load(path, manifest, values)
+                restore(self._state, values, manifest, on_mismatch)
                 for each in damaged if self._shards.index == 0 else ():
                     self._folder.set_aside(each)
                 _log.info("resumed from %s", path)
@@ -242,26 +240,16 @@ class Restorer:
         own = state.state_dicts()  # It comes first, since it may need the other shards.
         if (count := files.read_manifest(path, 0)["shards"]) != shards.count:
             raise MismatchError(f"a replica has {shards.count} processes here, but {count} there")
-        manifest, outline = files.read_manifest(path, shards.index), _outline(state)
-        if manifest["step"] != step:
-            raise ValueError(f"it holds step {manifest['step']}")
-        for key in outline | manifest["outline"]:
-            here, there = (each.get(key, "missing") for each in (outline, manifest["outline"]))
-            if here != there:
-                raise MismatchError(f"{key} is {here} here, but {there} there")
+        manifest = self._read_manifest(step, shards.index)
+        require_outline(state, manifest)
         builder = Builder(state.parameters(), gpu)
         values = builder.build(manifest["state"], own, "state")
         builder.check_aliasing(manifest["twins"])
         files.read_tensors(path, manifest["tensors"], builder.tensors)
         return manifest, values
 
-    def _load(self, path: Path, manifest: dict[str, Any], values: dict[str, Any]) -> None:
-        try:
-            self._state.load_values(values)
-        except dist.DistError:
-            raise
-        except Exception as error:
-            raise ValueError(f"this replica's state does not match {path}: {error}") from error
-        frozen = set(manifest["frozen"])
-        for name, parameter in named_parameters(self._state.all_entries()).items():
-            parameter.requires_grad_(name not in frozen)
+    def _read_manifest(self, step: int, shard: int) -> dict[str, Any]:
+        manifest = files.read_manifest(self._folder.checkpoint(step), shard)
+        if manifest["step"] != step:
+            raise ValueError(f"it holds step {manifest['step']}")
+        return manifest

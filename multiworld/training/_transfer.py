@@ -30,12 +30,12 @@ _TAG = 0x6D77  # Avoids the program's own messages, which mostly have small tags
 _CPU = torch.device("cpu")
 
 
-def _pieces(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+def pieces_of(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
     """Splits tensors by shape alone, since the sender's and the receiver's strides may differ."""
     for tensor in tensors:
         if tensor.nbytes > _PIECE_BYTES:
             rows = _PIECE_BYTES // tensor[0].nbytes
-            yield from tensor.split(rows) if rows else _pieces(tensor.unbind())
+            yield from tensor.split(rows) if rows else pieces_of(tensor.unbind())
         elif tensor.nbytes:
             yield tensor
 
@@ -118,7 +118,7 @@ def _differing_pieces(
     A few elements of each piece are compared first, so that changed state is not hashed in full.
     Nothing is remembered: after a donor's death, the next transfer compares what is there by then.
     """
-    if not (pieces := list(_pieces(tensors))):
+    if not (pieces := list(pieces_of(tensors))):
         return []
     seed = torch.frombuffer(bytearray(os.urandom(DIGEST_BYTES)), dtype=torch.uint8)
     (peer.send if is_donor else peer.recv)(seed)

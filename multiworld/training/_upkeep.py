@@ -47,6 +47,10 @@ class Upkeep:
         if checkpoints:
             state.settings["checkpoints"] = "given"
 
+    @property
+    def _is_saver(self) -> bool:
+        return self._quorum.rank == 0
+
     def wants_sync(self, next_step: int) -> bool:
         """Returns whether the replicas must exchange statuses once this step has ended."""
         return bool(self.drain.state) or self.losses.is_charged(next_step)
@@ -98,12 +102,12 @@ class Upkeep:
 
     def settle(self, statuses: Sequence[Status]) -> bool:
         """Returns False if another exchange must follow. All replicas hold the same state."""
-        step, is_first = statuses[0].step, self._quorum.rank == 0
+        step = statuses[0].step
         is_finished = any(each.finished for each in statuses)
         is_stopping = all(each.draining for each in statuses)
         if not is_finished:
             self.losses.warn(step)
-            if is_first and self._saver:
+            if self._is_saver and self._saver:
                 with self._paused():
                     if self._shards.index == 0:
                         self.losses.record(step, is_attempted=not is_stopping)
@@ -112,7 +116,7 @@ class Upkeep:
             return False
         must_save = is_finished or is_stopping or max(s.losses for s in statuses) >= SUSPICIOUS
         if self._saver and must_save and not any(each.saved == step for each in statuses):
-            if is_first:
+            if self._is_saver:
                 with self._paused():
                     self._saver.save(step, _POLL_PERIOD)
             return False
@@ -125,7 +129,7 @@ class Upkeep:
 
     def before_step(self, step: int) -> None:
         """Lets the first replica start a periodic save."""
-        if self._saver and self._quorum.rank == 0 and self._saver.is_due(step):
+        if self._saver and self._is_saver and self._saver.is_due(step):
             with self._shards.in_lockstep(), self._paused():
                 self._saver.save_if_due(step)
 

@@ -6,13 +6,15 @@ The clock runs on the core's control thread, so it needs neither the program nor
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import multiworld as mw
 from multiworld._checks import Seconds, seconds
 
 # A member warns once it has waited this many seconds for another, and whenever that has doubled.
 WARNING_DELAY = 10.0
+# With the groups of a mesh: the part of the timeout that finding the culprit may take.
+_PATIENCE = 0.25
 
 
 class Watchdog:
@@ -22,7 +24,23 @@ class Watchdog:
         self.timeout = math.inf if timeout is None else seconds("step_timeout", timeout)
         self._core = world._core
         self._loops = self._pauses = 0
+        self._parts: Sequence[mw.World] = ()
+        self.patience: float | None = None  # See `watch_parts`.
         self._core.watch_stalls(self.timeout, WARNING_DELAY)
+
+    def watch_parts(self, parts: Sequence[mw.World]) -> None:
+        """Also watches the groups of a mesh, whose collectives the world itself does not see.
+
+        There a member that is blocked in one group looks late in another, so their clocks only
+        break the world, before its own clock drops anyone. The culprit is then the member that
+        does not regroup within `patience`.
+        """
+        self._parts = parts if self.timeout < math.inf else ()
+        self.patience = self.timeout * _PATIENCE if self._parts else None
+        self._core.watch_stalls(self.timeout + (self.patience or 0), WARNING_DELAY)
+        for each in self._parts:
+            each._core.watch_stalls(self.timeout, math.inf)
+        self._add(0, 0)
 
     def running(self) -> contextlib.AbstractContextManager[None]:
         return self._changed(loops=1)
@@ -48,4 +66,5 @@ class Watchdog:
     def _add(self, loops: int, pauses: int) -> None:
         self._loops += loops
         self._pauses += pauses
-        self._core.set_paused(not self._loops or bool(self._pauses))
+        for core in self._core, *(each._core for each in self._parts):
+            core.set_paused(not self._loops or bool(self._pauses))

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from multiworld._c10d.private.training.group import PythonGroup
 
@@ -115,6 +116,23 @@ class FsdpUnit:
                 setattr(each, _UPCAST_GRADIENT, None)
         for each in self._unit.fsdp_params:
             each.sharded_param.grad = None
+
+    def release(self) -> None:
+        """Drops FSDP2's own references to the parameters' memory. The unit cannot run again."""
+        self.clear_gradients()
+        for each in self._unit.fsdp_params:
+            each.to_sharded()
+            each._sharded_param_data = each._sharded_param_data.new_empty(0)
+
+
+def free_shards(root: nn.Module) -> None:
+    """Frees the memory of the sharded parameters and their gradients, whoever refers to them."""
+    for unit in FsdpUnit.all_of(root):
+        unit.release()
+    for parameter in root.parameters():
+        if isinstance(parameter, DTensor):
+            parameter.grad = None
+            parameter._local_tensor = torch.empty_like(parameter._local_tensor, device="meta")
 
 
 def stored_parameters(root: nn.Module) -> dict[str, nn.Parameter]:

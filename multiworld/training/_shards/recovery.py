@@ -1,0 +1,149 @@
+"""Gives new members a state: from the mirrors, or else from a checkpoint, or else as it is built.
+
+Nothing that a recovery reads is changed before it has ended. If a death interrupts it, the next
+one starts over from what the survivors then hold.
+"""
+
+import logging
+import socket
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import multiworld as mw
+from multiworld.training._quorum import Quorum
+from multiworld.training._shards.load import load_mirrors
+from multiworld.training._shards.messages import gather
+from multiworld.training._shards.mirrors import Mirrors
+from multiworld.training._shards.placement import (
+    Census,
+    Holding,
+    select_safest,
+    select_source,
+    take_census,
+)
+from multiworld.training._shards.state import ShardedState, require_replicated
+from multiworld.training._shards.upkeep import ShardUpkeep
+from multiworld.training._spares import is_unhealed_spare
+
+_log = logging.getLogger("multiworld.training")
+
+
+class _Report(NamedTuple):
+    """What a member tells the others before a recovery. The order is the wire format."""
+
+    settings: str
+    host: str
+    reached: int
+    is_spare: bool
+    holdings: list[Any]
+
+
+class Recovered(NamedTuple):
+    step: int
+    is_from_mirrors: bool
+
+
+def _host() -> str:
+    """Identifies the running kernel, as the core does, so containers share their host."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        return socket.gethostname()
+
+
+def most_common(values: Sequence[Any]) -> Any:
+    """In a tie, the first wins."""
+    return Counter(values).most_common(1)[0][0]
+
+
+class Recovery:
+    def __init__(
+        self,
+        world: mw.World,
+        quorum: Quorum,
+        state: ShardedState,
+        mirrors: Mirrors,
+        upkeep: ShardUpkeep,
+        settings: str,
+    ) -> None:
+        self._world, self._quorum, self._state = world, quorum, state
+        self._mirrors, self._upkeep, self._settings = mirrors, upkeep, settings
+        self.reached = 0  # The furthest step that any member is known to have been at.
+
+    def run(self) -> Recovered | None:
+        """Builds and fills the state. Returns None if a member with other settings must go first.
+
+        Raises:
+            ValueError: This process differs from the others.
+            RegroupError: Some shards are gone, and there is no checkpoint.
+        """
+        world, mirrors, began = self._world, self._mirrors, time.monotonic()
+        own = _Report(
+            self._settings, _host(), self.reached, is_unhealed_spare(world), mirrors.holdings()
+        )
+        reports = [_Report(*each) for each in gather(world, own)]
+        if not self._have_same_settings(reports):
+            return None
+        self.reached = max(each.reached for each in reports)
+        self._upkeep.start_over(self.reached)
+        snapshots = take_census(
+            [[Holding(tuple(serial), *rest) for serial, *rest in r.holdings] for r in reports]
+        )
+        keep = None
+        if source := select_source(snapshots):
+            self._state.rebuild()
+            kept = mirrors.find(source.serial)
+            load_mirrors(world, self._state, source, kept.parts if kept else {})
+            step, keep = source.step, select_safest(snapshots).serial
+            _log.info(
+                "resharded step %d of world %r from %d parts to %d in %.3f s",
+                *(step, world.name, len(source.holders), world.size, time.monotonic() - began),
+            )
+        else:
+            # A spare joins a run that is under way, and must not start it again from nothing.
+            step = self._start(snapshots, self.reached > 0 or all(r.is_spare for r in reports))
+        mirrors.start_over([each.host for each in reports], self._quorum.labels, keep)
+        self.reached = max(self.reached, step)
+        return Recovered(step, source is not None)
+
+    def _have_same_settings(self, reports: Sequence[_Report]) -> bool:
+        """Members that hold shards decide, so that newcomers cannot outvote a run."""
+        senior = [each for each in reports if each.holdings] or reports
+        expected = most_common([each.settings for each in senior])
+        if self._settings != expected:
+            raise ValueError(
+                f"this process cannot train in world {self._world.name!r}: it has {self._settings},"
+                f" but the others have {expected}"
+            )
+        return all(each.settings == expected for each in reports)
+
+    def _start(self, snapshots: Sequence[Census], has_trained: bool) -> int:
+        has_checkpoint = self._upkeep.has_checkpoint()
+        if has_trained and not has_checkpoint:
+            self._world.destroy()
+            raise mw.RegroupError(
+                f"{self._describe_loss(snapshots)}, and there is no checkpoint. Give Shards more"
+                " `copies`, or `checkpoints` to resume from"
+            )
+        if has_trained:
+            _log.warning("%s, so the run resumes from a checkpoint", self._describe_loss(snapshots))
+        self._state.rebuild()
+        if has_checkpoint:
+            return self._upkeep.restore()
+        require_replicated(gather(self._world, self._state.summary()))
+        return 0
+
+    def _describe_loss(self, snapshots: Sequence[Census]) -> str:
+        name = self._world.name
+        if not snapshots:
+            return f"all shards of world {name!r} are gone, with every member that held them"
+        nearest = min(snapshots, key=lambda each: len(each.lost))
+        kept, lost = self._mirrors.find(nearest.serial), nearest.lost
+        names = [f"{part} ({kept.labels[part]})" if kept else str(part) for part in lost]
+        return (
+            f"of the {len(nearest.holders)} shards that world {name!r} had at step {nearest.step},"
+            f" these are gone with all their mirrors: {', '.join(names)}"
+        )

@@ -1,0 +1,150 @@
+"""The state that `build` returns, which is replaced whenever the members change."""
+
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+import multiworld as mw
+from multiworld._c10d.private.training.fsdp import free_shards
+from multiworld._codec.manifest import MismatchError
+from multiworld.training._configuration import named_parameters
+from multiworld.training._device import gpu_of
+from multiworld.training._shards.zero import ZeroShare, is_zero, parameters_of
+from multiworld.training._snapshot import Snapshot
+from multiworld.training._state import State
+from multiworld.training._summary import summarize
+
+Build = Callable[[DeviceMesh], MutableMapping[str, Any]]
+
+# A plain parameter is compared between the ranks by the sum of about this many elements.
+_SAMPLES = 64
+_TOLERANCE = 1e-3  # Of the sum of their magnitudes. Unlike hardware may round differently.
+
+
+def _refuse_use(*_: object) -> NoReturn:
+    raise RuntimeError(
+        "this model or optimizer was built for earlier members, and has been replaced: take it from"
+        " shards.state in every attempt, and again after the loop"
+    )
+
+
+def _sample(parameter: torch.Tensor) -> list[float]:
+    spots = parameter.detach().flatten()[:: parameter.numel() // _SAMPLES | 1]
+    spots = (spots.real if spots.is_complex() else spots).cpu().double().nan_to_num(0, 0, 0)
+    return [spots.sum().item(), spots.abs().sum().item()]
+
+
+def require_replicated(summaries: Sequence[Mapping[str, Any]]) -> None:
+    """Raises if a plain parameter differs between ranks, since nothing says how to reshard it."""
+    first = summaries[0].get("samples", {})
+    for summary in summaries:
+        own = summary.get("samples", {})
+        for name in first | own:
+            is_in_both = name in first and name in own
+            if not is_in_both or abs(own[name][0] - first[name][0]) > _TOLERANCE * first[name][1]:
+                raise MismatchError(
+                    f"{name} differs between the ranks, but is no DTensor, and so cannot be"
+                    " resharded. Shard it with fully_shard, or keep it equal with DDP"
+                )
+
+
+def _default_group(world: mw.World) -> contextlib.AbstractContextManager[None]:
+    """ZeRO and tensor parallelism need one. Ranks on threads cannot each have their own."""
+    if dist.is_initialized() or threading.current_thread() is not threading.main_thread():
+        return contextlib.nullcontext()
+    return world.as_default()
+
+
+class ShardedState(State):
+    def __init__(self, world: mw.World, build: Build) -> None:
+        super().__init__({})
+        self.world, self._build = world, build
+        self._keys: set[str] = set()  # Those that `build` has returned.
+        self.is_built = False
+
+    def rebuild(self) -> None:
+        """Frees the old shards first, since the program's variables would keep them alive."""
+        old = [*self.modules(), *self._optimizers()]
+        self.entries, self.is_built = {}, False
+        try:
+            self._free(old)
+            mesh = self.world.mesh("cuda" if gpu_of(self.world) else "cpu", None, ("shard",))
+            with _default_group(self.world):
+                self._adopt(self._build(mesh))
+        finally:
+            reused = {id(each) for root in self.modules() for each in root.modules()}
+            reused.update(map(id, self._optimizers()))
+            for each in old:
+                if id(each) not in reused:
+                    _retire(each)
+
+    def all_entries(self) -> dict[str, Any]:
+        entries = super().all_entries().items()
+        return {name: ZeroShare(value) if is_zero(value) else value for name, value in entries}
+
+    def optimized(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
+        """Yields each optimizer's key, and its parameters by their numbers in its state dict."""
+        for name, value in self.entries.items():
+            if isinstance(value, torch.optim.Optimizer):
+                yield name, parameters_of(value)
+
+    def summary(self) -> dict[str, Any]:
+        parameters = named_parameters(self.entries).items()
+        plain = {name: _sample(each) for name, each in parameters if not isinstance(each, DTensor)}
+        return summarize(self) | {"samples": plain}
+
+    def capture(self, snapshot: Snapshot) -> dict[str, Any]:
+        """Takes the snapshot, and returns its manifest. Refuses what could not be loaded again."""
+        if changed := sorted(self._keys.symmetric_difference(self.entries)):
+            raise ValueError(f"state must keep the keys that build() returns, unlike {changed}")
+        snapshot.take(self.state_dicts())
+        if partial := next((leaf for leaf in snapshot.leaves if leaf.is_partial), None):
+            raise TypeError(
+                f"state{''.join(f'[{each!r}]' for each in partial.path)} is a partial DTensor,"
+                " which cannot be resharded: redistribute it to Replicate() or Shard()"
+            )
+        return self.summary() | snapshot.manifest | {"starts": snapshot.starts}
+
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        return [each for each in self.entries.values() if isinstance(each, torch.optim.Optimizer)]
+
+    def _adopt(self, entries: object) -> None:
+        if not isinstance(entries, MutableMapping):
+            raise TypeError(f"build must return a dict, not a {type(entries).__name__}")
+        self.entries, self._keys = entries, set(entries)
+        for name, parameter in named_parameters(self.all_entries()).items():
+            with torch.no_grad():
+                local = parameter.to_local() if isinstance(parameter, DTensor) else parameter
+            if local.is_meta:
+                raise ValueError(
+                    f"{name} has no memory. build must make the model anew in every call, and call"
+                    " to_empty() on one that it has made on the meta device"
+                )
+        self.is_built = True
+
+    def _free(self, old: Sequence[nn.Module | torch.optim.Optimizer]) -> None:
+        if old and (gpu := gpu_of(self.world)):
+            torch.cuda.synchronize(gpu)  # FSDP2's other streams may still work on the shards.
+            gc.collect()  # The models before this one are cycles, with buffers on the GPU.
+        for each in old:
+            if isinstance(each, nn.Module):
+                free_shards(each)
+            else:
+                (ZeroShare(each).local if is_zero(each) else each).state.clear()
+
+
+def _retire(old: nn.Module | torch.optim.Optimizer) -> None:
+    """Makes a program fail that would go on with an object that is no longer in the state."""
+    if isinstance(old, nn.Module):
+        old.register_forward_pre_hook(_refuse_use, prepend=True)
+    else:
+        old.register_step_pre_hook(_refuse_use)
+    old.register_state_dict_pre_hook(_refuse_use)

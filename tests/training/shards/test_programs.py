@@ -1,0 +1,194 @@
+"""Programs that use `Shards` in other ways than the usual loop, or wrongly."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial
+
+import multiworld as mw
+from multiworld.training import Shards
+
+from clients.settings import forked
+from harness import Flags, die, until
+from training.runs import Net, apply, batch, loss_of, raises_if, snapshot, solo_world
+from training.shards import sharded
+from training.shards.sharded import assert_fault_free, fsdp, train
+from training.unattended import survivors
+
+
+def count(shards, steps):
+    for _ in shards.steps(steps):
+        with shards.attempt():
+            shards.state["count"] += 1
+    return shards.state["count"]
+
+
+def counter(mesh):
+    return {"count": 0}
+
+
+@pytest.mark.parametrize("build", [fsdp, sharded.zero])
+def test_micro_batches_with_empty_shares_give_the_gradient_of_the_whole_batch(cluster, build):
+    def main(world):
+        shards = Shards(world, build)
+        for step in shards.steps(2):
+            with shards.attempt():
+                state = shards.state
+                state["optimizer"].zero_grad()
+                for part in batch(step).split([5, 1, 4, 1]):
+                    if build is fsdp:
+                        state["model"].set_requires_gradient_sync(len(part) == 1)
+                    loss = loss_of(state["model"](part[shards.share(len(part))]))
+                    (loss * len(part) / len(batch(step))).backward()
+                apply(state)
+        return snapshot(shards.state)
+
+    assert_fault_free(cluster.run_world(main, 2), 2)
+
+
+def test_a_loop_that_is_left_and_one_that_has_ended_can_be_taken_up(cluster, store):
+    has_ended = Flags(3)
+
+    def main(rank):
+        world = mw.create_world("test", rank, 3, store, arbiter="store")
+        shards = Shards(world, counter)
+        for _ in shards.steps():
+            break
+        assert count(shards, 2) == 2
+        has_ended.barrier(rank)
+        assert world.epoch == 0
+        has_checked.barrier(rank)
+        if rank == 1:
+            die()
+        until(lambda: world.error)
+        assert (count(shards, 2), shards.size) == (2, 2)
+        return count(shards, 3)
+
+    has_checked = Flags(3)
+    assert survivors(cluster.start_ranks(main, 3)) == [3, 3]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (
+            {"copies": 2},
+            "it has copies=2, every=1 and no checkpoints, but the others have copies=1",
+        ),
+        ({"build": lambda mesh: sharded.shard_layers(Net(width=9), mesh)}, r"shape \[9, 6\] here"),
+        ({"build": lambda mesh: fsdp(mesh) | {"more": 1}}, r"state\['more'\] is present here"),
+    ],
+    ids=["settings", "model", "keys"],
+)
+def test_a_newcomer_that_differs_is_refused_and_the_run_goes_on(cluster, gate, mistake, message):
+    def main(index):
+        world = gate.join(None if index else 1)
+        shards = Shards(world, **{"build": fsdp} | (mistake if index else {}))
+        with raises_if(index, message):
+            assert train(shards, 4, gate.admit(world)) == [(step, 1) for step in range(4)]
+            return snapshot(shards.state)
+
+    assert_fault_free(cluster.run_ranks(main, 2)[:1], 4)
+
+
+@pytest.mark.parametrize("mistake", ["another batch", "an exception"])
+def test_a_rank_that_errs_in_a_step_ends_alone(cluster, store, mistake):
+    def main(rank):
+        with mw.create_world("test", rank, 3, store, arbiter="store") as world:
+            shards = Shards(world, counter)
+            with raises_if(rank == 0, "a batch of 7 in step 1, but the others of 8|^a bug$"):
+                for step in shards.steps(3):
+                    with shards.attempt():
+                        shards.state["count"] += 1
+                        shards.share(7 if (rank, step, mistake) == (0, 1, "another batch") else 8)
+                        if (rank, step, mistake) == (0, 1, "an exception"):
+                            raise ValueError("a bug")
+                return shards.state["count"], shards.size
+
+    assert cluster.run_ranks(main, 3) == [None, (3, 2), (3, 2)]
+
+
+def test_plain_parameters_that_differ_between_ranks_are_refused(cluster):
+    def main(world):
+        with pytest.raises(ValueError, match=r"state\['model'\].first.weight differs between"):
+            count(Shards(world, lambda mesh: {"model": Net(world.rank)}), 1)
+
+    cluster.run_world(main, 2)
+
+
+@forked
+def test_a_step_that_always_breaks_the_world_is_not_repeated_for_ever():
+    shards = Shards(world := solo_world(), counter, every=5)
+
+    def loop():
+        for step in shards.steps(3):
+            with shards.attempt():
+                if step == 2:
+                    world.abort("a bad step")
+
+    with pytest.raises(mw.BrokenWorldError, match="a bad step"):
+        loop()
+
+
+@forked
+def test_a_model_of_earlier_members_refuses_to_run():
+    shards = Shards(world := solo_world(), fsdp)
+    train(shards, 1)
+    old = dict(shards.state)
+    world.abort()
+    train(shards, 2)
+    for use in lambda: old["model"](batch(0)), old["model"].state_dict, old["optimizer"].step:
+        with pytest.raises(RuntimeError, match=r"take it from shards\.state in every attempt"):
+            use()
+
+
+@forked
+def test_a_fake_world_runs_one_rank():
+    shards = Shards(mw.create_world("fake", 1, 4, None, transport="fake"), fsdp)
+    assert train(shards, 2) == [(0, 4), (1, 4)]
+
+
+def on_meta(mesh):
+    with torch.device("meta"):
+        return {"model": fully_shard(nn.Linear(2, 2), mesh=mesh)}
+
+
+def partial(mesh):
+    return {"count": 0, "sum": DTensor.from_local(torch.ones(1), mesh, [Partial()])}
+
+
+@forked
+def test_misuse_is_named():
+    with solo_world() as world:
+        for kind, message, arguments in [
+            (TypeError, "world must be", {"world": world.group}),
+            (TypeError, "build must be a function", {"build": {}}),
+            (ValueError, "copies must be 1 to", {"copies": 0}),
+            (TypeError, "every must be an integer", {"every": 1.5}),
+            (TypeError, "checkpoints must be", {"checkpoints": "folder"}),
+        ]:
+            with pytest.raises(kind, match=message):
+                Shards(**{"world": world, "build": counter} | arguments)
+        for kind, message, build in [
+            (TypeError, "build must return a dict", lambda mesh: None),
+            (TypeError, "is a object, which cannot be sent", lambda mesh: {"thing": object()}),
+            (ValueError, "to_empty", on_meta),
+            (TypeError, r"state\['sum'\] is a partial DTensor", partial),
+        ]:
+            with pytest.raises(kind, match=message):
+                count(Shards(world, build), 1)
+
+        shards = Shards(world, counter)
+        with pytest.raises(RuntimeError, match="no state until"):
+            _ = shards.state
+        with pytest.raises(RuntimeError, match=r"call share\(\) inside"):
+            shards.share(1)
+        with pytest.raises(RuntimeError, match="once for each step"), shards.attempt():
+            pass
+        with pytest.raises(RuntimeError, match=r"step 0 ended without shards\.attempt"):
+            list(shards.steps(1))
+        count(shards, 1)
+        shards.state["late"] = 1
+        with pytest.raises(ValueError, match=r"must keep the keys .* unlike \['late'\]"):
+            count(shards, 2)
