@@ -27,6 +27,8 @@ LEASE = 60.0
 _STORE_OBJECT_BACKOFF = 10.0
 
 _ABSENT = "multiworld: no value"
+# Where a member says that it cannot reach a world's root. One that is killed meanwhile leaves it.
+_DIAL_REPORT_PREFIX = "multiworld/unreachable/"
 
 
 class Registry(Generic[M]):
@@ -176,3 +178,4 @@ class Registry(Generic[M]):
                         keys.add(key)
         for key in keys:
             store.delete_key(key)
+            store.delete_key(_DIAL_REPORT_PREFIX + key.removeprefix(C.RECORD_PREFIX))
