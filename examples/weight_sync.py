@@ -1,109 +1,101 @@
-"""A training job streams weights to an inference job, crashes midway, restarts and reconnects.
+"""An FSDP2 trainer publishes its weights, and workers generate text with the latest.
 
-    torchrun --nproc-per-node 2 --master-port 29501 examples/weight_sync.py server &
-    torchrun --nproc-per-node 2 --master-port 29502 examples/weight_sync.py trainer --crash-in 3
-    torchrun --nproc-per-node 2 --master-port 29502 examples/weight_sync.py trainer
+    multiworld store --listen 127.0.0.1:29600 &
+    python examples/weight_sync.py worker &
+    python examples/weight_sync.py worker &
+    torchrun --nproc-per-node 2 --max-restarts 9 examples/weight_sync.py trainer
 
-Each job has its own default group. All the server's ranks and the trainer's rank 0 also share a
-world, in which the trainer comes last. It breaks with the trainer; the server's job does not.
+Kill, freeze or add workers, and kill the trainer's ranks, at any moment. A restarted trainer goes
+back to its last checkpoint, and the workers keep what they have until it has caught up.
 """
 
 import argparse
-import contextlib
-import copy
-import os
-import signal
+import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-import multiworld as mw
+from multiworld.weights import Publisher, Subscriber
 
-
-def make_model() -> nn.Module:
-    torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
-
-
-def answer(model: nn.Module) -> str:
-    return f"{model(torch.ones(4)).item():.6f}"
+TEXT = torch.tensor(list(b"weights flow from the trainer to every worker. " * 2))
+CONTEXT = 8
+WINDOWS = TEXT.unfold(0, CONTEXT + 1, 1)
 
 
-def stream(
-    model: nn.Module, version: int, world: mw.World, source: int, crash: bool = False
-) -> int:
-    """Copies the weights from rank `source` of the world, and returns their version."""
-    header = torch.tensor(version)
-    dist.broadcast(header, group=world.group, group_src=source)
-    for tensor in model.state_dict().values():
-        dist.broadcast(tensor, group=world.group, group_src=source)
-        if crash:
-            os.kill(os.getpid(), signal.SIGKILL)
-    return int(header)
+class LanguageModel(nn.Module):
+    """Predicts the next character from the last few."""
+
+    def __init__(self, width: int = 32) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.head = nn.Embedding(128, width), nn.Linear(width, 128)
+        self.mix = nn.Linear(CONTEXT * width, width)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.head(self.mix(self.embedding(tokens).flatten(-2)).tanh())
+        return logits.clone()  # FSDP2 warns of an output that is a view.
+
+    def loss(self, windows: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(self(windows[:, :-1]), windows[:, -1])
+
+    @torch.no_grad()
+    def generate(self, length: int = 38) -> str:
+        tokens = TEXT[:CONTEXT]
+        for _ in range(length):
+            tokens = torch.cat([tokens, self(tokens[-CONTEXT:]).argmax(-1, keepdim=True)])
+        return bytes(tokens.tolist()).decode()
 
 
-def serve(address: str, versions: int) -> None:
-    rank, trainer = dist.get_rank(), dist.get_world_size()
-    model, version = make_model(), 0
-    while version < versions:
-        with mw.create_world("weights", rank, trainer + 1, address) as world:
-            with contextlib.suppress(mw.BrokenWorldError):  # Then the next transfer fails too.
-                stream(model, version, world, 0)  # A restarted trainer resumes from these.
-            while version < versions:
-                # Receive into a spare model, so that a partial transfer is never served.
-                spare, received = copy.deepcopy(model), torch.tensor(-1)
-                with contextlib.suppress(mw.BrokenWorldError):
-                    received.fill_(stream(spare, version, world, trainer))
-                # A transfer may succeed on only some ranks, so agree on whether to switch.
-                dist.all_reduce(received, dist.ReduceOp.MIN)
-                if received < 0:
-                    break
-                model, version = spare, int(received)
-                print(f"server {rank}: version {version} answers {answer(model)}", flush=True)
-            if version < versions:
-                print(
-                    f"server {rank}: version {version} still answers {answer(model)}"
-                    f" after: {world.error}",
-                    flush=True,
-                )
+def work(store: str, last: int) -> None:
+    model, version = LanguageModel(), 0
+    with Subscriber("example", store) as subscriber:
+        while version < last:
+            version, state_dict = subscriber.latest(after=version)
+            model.load_state_dict(state_dict)
+            loss, text = model.loss(WINDOWS).item(), model.generate()
+            print(f"version {version}, loss {loss:.5f}: {text!r}", flush=True)
 
 
-def train(address: str, versions: int, servers: int, crash_in: int | None) -> None:
-    model, start, world = make_model(), torch.tensor(0), None
-    if dist.get_rank() == 0:
-        world = mw.create_world("weights", servers, servers + 1, address)
-        start.fill_(stream(model, 0, world, 0))
-    dist.broadcast(start, src=0)
-    ddp = DistributedDataParallel(model)  # Gives the other ranks the weights of rank 0.
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    for version in range(int(start) + 1, versions + 1):
-        x = torch.randn(24, 4, generator=torch.Generator().manual_seed(version))
-        x = x.chunk(dist.get_world_size())[dist.get_rank()]
-        optimizer.zero_grad()
-        nn.functional.mse_loss(ddp(x), x.sum(1, keepdim=True)).backward()
-        optimizer.step()
-        if world is not None:
-            stream(model, version, world, servers, crash=version == crash_in)
-            print(f"trainer: version {version} answers {answer(model)}", flush=True)
+def train(store: str, last: int, checkpoints: Path, pause: float) -> None:
+    dist.init_process_group("multiworld")
+    rank, size, model = dist.get_rank(), dist.get_world_size(), LanguageModel()
+    fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    saved = max((int(each.parent.name) for each in checkpoints.glob("*/.metadata")), default=0)
+    if saved:
+        dcp.load({"model": model}, checkpoint_id=checkpoints / str(saved))
+
+    with Publisher("example", store) as publisher:
+        publisher.publish(model.state_dict(), saved)
+        for step in range(saved + 1, last + 1):
+            optimizer.zero_grad()
+            model.loss(WINDOWS[rank::size]).backward()
+            optimizer.step()
+            publisher.publish(model.state_dict(), step)
+            if step % 10 == 0:
+                dcp.save({"model": model}, checkpoint_id=checkpoints / str(step))
+            time.sleep(pause)
+    dist.destroy_process_group()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("role", choices=["server", "trainer"])
-    parser.add_argument("--address", default="127.0.0.1:29600", help="the address of server rank 0")
-    parser.add_argument("--versions", type=int, default=5, help="both jobs end after this many")
-    parser.add_argument("--servers", type=int, default=2, help="the size of the server's job")
-    parser.add_argument("--crash-in", type=int, metavar="VERSION", help="die while sending it")
+    parser.add_argument("role", choices=["trainer", "worker"])
+    parser.add_argument("--store", default="127.0.0.1:29600")
+    parser.add_argument("--steps", type=int, default=100, help="everyone ends at this version")
+    parser.add_argument("--checkpoints", type=Path, default=Path("weight-sync-checkpoints"))
+    parser.add_argument("--pause", type=float, default=0.3, help="seconds to rest after a step")
     arguments = parser.parse_args()
-
-    dist.init_process_group("multiworld")
-    if arguments.role == "server":
-        serve(arguments.address, arguments.versions)
+    if arguments.role == "worker":
+        work(arguments.store, arguments.steps)
     else:
-        train(arguments.address, arguments.versions, arguments.servers, arguments.crash_in)
-    dist.destroy_process_group()
+        train(arguments.store, arguments.steps, arguments.checkpoints, arguments.pause)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._c10d.devices import device_for
 from multiworld.training._callbacks import on_broken
 
 _POLL_PERIOD = 0.0005
@@ -20,13 +21,6 @@ def world_or_none(group: dist.ProcessGroup | None) -> mw.World | None:
         return mw.world_of(group)
     except ValueError:
         return None
-
-
-def _device_for(group: dist.ProcessGroup) -> torch.device:
-    """Callers keep the result, since the current device can change and differs between threads."""
-    if "cpu" in dist.get_backend_config(group):
-        return torch.device("cpu")
-    return group.bound_device_id or torch.device("cuda", torch.cuda.current_device())
 
 
 def wait_polling(work: dist.Work, on_poll: Callable[[float], None] | None) -> None:
@@ -52,7 +46,7 @@ class ReplicaGroup:
         """Registers a mesh by its group per dimension. The largest mesh defines the replica."""
         groups = [group for group in groups if group.size() > 1]
         if (count := math.prod(group.size() for group in groups)) > self.count:
-            self._groups = [(group, _device_for(group)) for group in groups]
+            self._groups = [(group, device_for(group)) for group in groups]
             self.count, self.index = count, 0
             for group in groups:
                 self.index = self.index * group.size() + group.rank()

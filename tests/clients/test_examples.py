@@ -1,10 +1,8 @@
 """The examples for launchers and other clients, run as a user would run them."""
 
-import contextlib
 import os
 import re
 import runpy
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -17,7 +15,7 @@ from torch.utils import cpp_extension
 
 import multiworld as mw
 
-from harness import ROOT, free_address, free_port, results
+from harness import ROOT, free_port
 
 EXAMPLES = ROOT / "examples"
 
@@ -28,37 +26,6 @@ def output_of(*command, **environment):
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=280)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
-
-
-def test_a_trainer_crashes_and_reconnects_to_the_server(cluster, tmp_path):
-    def job(log, address, *arguments):
-        port = free_port()
-
-        def rank_of_job(rank):
-            os.environ.update(
-                MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank), WORLD_SIZE="2"
-            )
-            sys.argv[1:] = [*arguments, "--address", address]
-            with (tmp_path / f"{log}{rank}").open("w") as file, contextlib.redirect_stdout(file):
-                runpy.run_path(str(EXAMPLES / "weight_sync.py"), run_name="__main__")
-
-        return cluster.start_ranks(rank_of_job, 2)
-
-    healthy, faulty = free_address(), free_address()
-    results(job("healthy", healthy, "server") + job("trainer", healthy, "trainer"))
-    expected = re.findall(r"version \d answers \S+", (tmp_path / "trainer0").read_text())
-    assert len({line.split()[-1] for line in expected}) == 5
-
-    servers = job("faulty", faulty, "server")
-    for version in "3", "3", "5":
-        crashing, _ = job("crash", faulty, "trainer", "--crash-in", version)
-        assert crashing.status() == -signal.SIGKILL
-    results(servers + job("last", faulty, "trainer"))
-    for rank in range(2):
-        log = (tmp_path / f"faulty{rank}").read_text()
-        assert re.findall(r"version \d answers \S+", log) == expected
-        kept = re.findall(r"(version \d) still( answers \S+) after: .*rank 2 exited", log)
-        assert ["".join(each) for each in kept] == [expected[1], expected[1], expected[3]]
 
 
 @pytest.mark.slow

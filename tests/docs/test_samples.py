@@ -357,3 +357,25 @@ def test_hsdp(cluster, sample):
 
     members = [cluster.start(main, *place) for place in itertools.product(ports, range(4))]
     assert results(members, 180) == [((3, 2, 2), [[1.0] * 4] * 2)] * 12
+
+
+@runs("weights.md", "Publisher(", "Subscriber(")
+def test_weights_reach_a_worker(cluster, samples):
+    store, has_begun, seen = cluster.start_store(), Flags(), []
+
+    def main(rank):
+        def train_step(model):
+            nn.init.constant_(model.bias, len(seen))
+            seen.append(None)
+            if len(seen) == 2:
+                has_begun.wait()
+
+        def generate(model):
+            seen.append(model.bias.item())
+            has_begun.set()
+
+        steps = {"steps": 3, "train_step": train_step, "generate": generate}
+        samples[rank].run(store=store, model=nn.Linear(1, 1), **steps)
+        return seen
+
+    assert cluster.run_ranks(main, 2)[1] in ([0, 2], [0, 1, 2])

@@ -17,16 +17,16 @@ LAYERS = [
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
     *("_reporter", "_collector", "metrics"),
     *("_registration", "checkpoint", "testing", "communicator", "manager", ""),
-    "_discovery",
+    *("_discovery", "weights"),
     *("serving", "training", "integrations", "_bench", "_launcher", "_cli", "__main__"),
 ]
 
-# What serving and training may use beside the public API. They resolve their settings once, and
+# What the applications may use beside the public API. They resolve their settings once, and
 # pass them to the worlds that they create.
 SHARED = (
     *("_checks", "_options", "_extension", "_c10d.private", "_core.subworlds"),
     *("_codec", "_world.wrap", "_aio.join", "_notices", "_signals", "_core.spares"),
-    *("_reporter", "_extras", "_discovery"),
+    *("_reporter", "_extras", "_discovery", "_c10d.devices"),
 )
 
 
@@ -112,12 +112,12 @@ def test_nothing_imports_the_etcd_store_or_its_client():
 
 def test_private_names_are_imported_only_where_they_belong():
     for module, source in read_package().items():
-        is_application = is_within(module, "serving") or is_within(module, "training")
+        is_application = any(is_within(module, each) for each in ("serving", "training", "weights"))
         for name in imported_names(source):
             if name.startswith("torch.") and "._" in name:
                 assert is_within(module, "_c10d.private"), f"{module} imports {name}"
             if name.startswith("multiworld._") and is_application:
                 assert any(is_within(name, each) for each in SHARED), f"{module} imports {name}"
-            if name.startswith(("multiworld.serving", "multiworld.training")):
+            if name.startswith(("multiworld.serving", "multiworld.training", "multiworld.weights")):
                 owner = module.replace("multiworld.integrations", "multiworld.training")
                 assert is_within(owner, name.split(".")[1]), f"{module} imports {name}"

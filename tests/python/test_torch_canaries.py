@@ -39,6 +39,7 @@ from multiworld._c10d.private import (
     tables,
     tensors,
     versions,
+    weights,
 )
 from multiworld._c10d.private.mesh import base, elastic, layout, world
 from multiworld._c10d.private.training import ddp, fsdp, rollback
@@ -454,6 +455,21 @@ def test_async_tensors():
     result = tensors.unwrap_async(pending)
     assert type(pending) is not torch.Tensor
     assert (type(result), result.item()) == (torch.Tensor, 2)
+
+
+@canary("weights.py", "`__create_chunk_list__` gives the place of a DTensor's local shard")
+def test_the_bounds_of_a_shard():
+    mesh = fake_world(rank=1).mesh("cpu")
+    tensor = DTensor.from_local(torch.ones(3, 2), mesh, [Shard(1)], shape=(3, 5), stride=(5, 1))
+    assert weights.shard_bounds(tensor) == ((0, 3), (3, 2))
+
+
+@canary("weights.py", "a tensor's `_version` counts the writes through its views too")
+def test_counting_writes():
+    before = weights.write_count(tensor := torch.ones(2))
+    with torch.inference_mode():
+        tensor.detach()[1].zero_()
+    assert weights.write_count(tensor) > before
 
 
 @canary("checkpoint.py", "`_storage_setup` creates or redirects a checkpoint's storage")
