@@ -269,12 +269,36 @@ Kernels complex(Reduction reduction) {
   return reduction == kSum || reduction == kAvg ? floating<Plain<T>>(reduction) : kUnsupported;
 }
 
+// The sum of 64-bit integers wraps, and the division rounds towards zero, as in NCCL.
+template <typename T>
+[[gnu::flatten]] void averageIntegers(std::byte* out, const std::byte* a, const std::byte* b,
+                                      size_t count, int divisor) {
+  using Bits = Plain<uint64_t>;
+  combine<Lanewise<Reduction::kSum>, Bits, Bits, Bits>(out, a, b, count, 1);
+  if (divisor <= 1) return;
+  forEachVector<Plain<T>>(count, [=](size_t at, size_t lanes) {
+    store<Plain<T>>(out, at, lanes, load<Plain<T>>(out, at, lanes) / static_cast<T>(divisor));
+  });
+}
+
+// Narrower integers have no such kernels. Callers widen them, so that their sum cannot overflow.
+template <typename T>
+Kernels integralAverage() {
+  if constexpr (sizeof(T) == sizeof(uint64_t)) {
+    constexpr Combine kAll = averageIntegers<T>;
+    return {sizeof(T), sizeof(T), {{kAll, kAll}, {kAll, kAll}}, nullptr, nullptr};
+  } else {
+    return kUnsupported;
+  }
+}
+
 // Arithmetic is done in `Bits`, the unsigned counterpart of T, where overflow wraps as in torch.
 template <typename T, typename Bits = T>
 Kernels integral(Reduction reduction) {
   using enum Reduction;
   switch (reduction) {
     case kSum: return exact<Lanewise<kSum>, Plain<Bits>>();
+    case kAvg: return integralAverage<T>();
     case kProduct: return exact<Lanewise<kProduct>, Plain<Bits>>();
     case kMin: return exact<Lanewise<kMin>, Plain<T>>();
     case kMax: return exact<Lanewise<kMax>, Plain<T>>();

@@ -4,6 +4,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include "torch/process_group.h"
+#include "torch/requests.h"
 
 namespace multiworld {
 
@@ -24,11 +25,16 @@ bool ProcessGroupMultiWorld::isDirectlyReducible(const at::Tensor& tensor) {
 ProcessGroupMultiWorld::WorkPtr ProcessGroupMultiWorld::allReduceDirectly(
     const at::Tensor& tensor, c10d::ReduceOp::RedOpType op) {
   const std::shared_ptr<Epoch> epoch = this->epoch();
-  if (epoch->isFake() || !dispatcher_.mayStartWithoutJob()) return allReduceSynchronous(tensor, op);
+  const DType dtype = dtypeOf(tensor);
+  const Reduction reduction = reductionOf(op);
+  if (epoch->isFake() || !dispatcher_.mayStartWithoutJob() ||
+      averagesNarrowIntegers(dtype, reduction)) {
+    return allReduceSynchronous(tensor, op);
+  }
 
   const Access access(tensor, /*written=*/true);
   OperationPtr operation = epoch->host().runSynchronous(
-      {collectives::Kind::kAllReduce, dtypeOf(tensor), reductionOf(op), -1, access.extent.memory},
+      {collectives::Kind::kAllReduce, dtype, reduction, -1, access.extent.memory},
       world_->timeout());
   if (operation->done() && !operation->error()) return {};
 

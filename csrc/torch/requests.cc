@@ -69,6 +69,11 @@ Reduction reductionOf(c10d::ReduceOp::RedOpType op) {
   }
 }
 
+bool averagesNarrowIntegers(DType dtype, Reduction reduction) {
+  const bool isInteger = dtype >= DType::kInt8 && dtype <= DType::kUInt64;
+  return reduction == Reduction::kAvg && isInteger && sizeOf(dtype) < sizeof(int64_t);
+}
+
 int checkedRank(int64_t rank, int size, const char* role) {
   if (rank >= 0 && rank < size) return static_cast<int>(rank);
   throw std::invalid_argument(
@@ -271,10 +276,14 @@ StagedRequest RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
     call.original = std::exchange(call.dtype, DType::kInt32);  // NCCL has no 16-bit integers.
     request.staging.convertTo(at::kInt);
   }
+  if (!overNccl && averagesNarrowIntegers(call.dtype, call.reduction)) {
+    call.original = std::exchange(call.dtype, DType::kInt64);
+    request.staging.convertTo(at::kLong);
+  }
 
   const bool scales = op.op_ == c10d::ReduceOp::PREMUL_SUM;
-  const bool hostSupports =
-      collectives::kernelsFor(call.dtype, scales ? Reduction::kAvg : call.reduction).size != 0;
+  const bool hostSupports = collectives::kernelsFor(call.dtype, call.reduction).size != 0 &&
+                            (!scales || tensor.is_floating_point() || tensor.is_complex());
   if (overNccl && !scales ? !nccl::canReduce(call.dtype, call.reduction) : !hostSupports) {
     const std::string_view name = scales ? "PREMUL_SUM" : nameOf(call.reduction);
     const std::string_view dtype = nameOf(dtypeOf(tensor));

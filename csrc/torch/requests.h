@@ -25,6 +25,9 @@ struct StagedRequest {
 
 Reduction reductionOf(c10d::ReduceOp::RedOpType op);
 
+// The host averages these in a copy of int64, where their sum cannot overflow.
+bool averagesNarrowIntegers(DType dtype, Reduction reduction);
+
 // Returns `rank`, or throws if it is outside [0, size). `role` names the rank in the error message.
 int checkedRank(int64_t rank, int size, const char* role);
 

@@ -36,7 +36,8 @@ Header headerOf(const at::Tensor& tensor, const c10d::ReduceOp& op) {
     throw std::invalid_argument("sparse tensors can be reduced only with ReduceOp.SUM or AVG");
   }
   if (averages && !tensor.is_floating_point() && !tensor.is_complex()) {
-    throw TypeError(concat("ReduceOp.AVG has no meaning for ", nameOf(dtypeOf(tensor))));
+    throw TypeError(
+        concat("ReduceOp.AVG cannot take a sparse ", nameOf(dtypeOf(tensor)), " tensor"));
   }
   const std::string call =
       concat("all_reduce(sparse ", nameOf(dtypeOf(tensor)), tensor.sizes(), " with ",

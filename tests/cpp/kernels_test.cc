@@ -44,7 +44,7 @@ void expectPortableBits(Kernels (*build)(DType, Reduction)) {
       }
     }
   }
-  EXPECT_EQ(compared, 4 * (9 * 7 + 4 * 5 + 2 * 3));
+  EXPECT_EQ(compared, 4 * (9 * 7 + 2 + 4 * 5 + 2 * 3));
 }
 
 TEST(Kernels, GiveTheSameBitsInEveryBuildAndAtAnyAlignment) {

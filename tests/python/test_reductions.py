@@ -17,9 +17,16 @@ DTYPES = [torch.bool, *INTEGERS, *UNSIGNED, *FLOATS, *FLOAT8, *COMPLEX]
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf")
 
+
+def mean(stack):
+    if stack.dtype == torch.int64:
+        return stack.sum(0).div(len(stack), rounding_mode="trunc")
+    return stack.mean(0)
+
+
 REFERENCES = {
     "SUM": lambda stack: stack.sum(0),
-    "AVG": lambda stack: stack.mean(0),
+    "AVG": mean,
     "PRODUCT": lambda stack: stack.prod(0),
     "MIN": lambda stack: stack.amin(0),
     "MAX": lambda stack: stack.amax(0),
@@ -32,7 +39,9 @@ REFERENCES = {
 def is_defined(name, dtype):
     if dtype.is_complex:
         return name in ("SUM", "AVG", "PRODUCT")
-    return not name.startswith("B") if dtype.is_floating_point else name != "AVG"
+    if dtype.is_floating_point:
+        return not name.startswith("B")
+    return (name, dtype) != ("AVG", torch.bool)
 
 
 def widened(tensor):
@@ -90,7 +99,23 @@ def test_every_reduction_of_every_dtype(cluster, size, count):
         assert world.error is None
         return checked
 
-    assert cluster.run_world(main, size) == [9 * 7 + 8 * 5 + 3 * 3] * size
+    assert cluster.run_world(main, size) == [7 + 8 * 8 + 8 * 5 + 3 * 3] * size
+
+
+def test_an_average_of_integers_is_exact_at_the_limits_of_their_dtype(cluster):
+    def main(world):
+        for dtype in *INTEGERS, *UNSIGNED:
+            # Only the sum of 64-bit integers can overflow.
+            info, share = torch.iinfo(dtype), world.size if dtype.itemsize == 8 else 1
+            limits = [-(-info.min // share), info.max // share]
+            tensor = torch.tensor(limits, dtype=dtype)
+            if world.rank == 0:
+                world.all_reduce(tensor, ReduceOp.AVG)
+            else:
+                dist.all_reduce(tensor, ReduceOp.AVG, world.group)
+            assert tensor.tolist() == limits, dtype
+
+    cluster.run_world(main, 3)
 
 
 @pytest.mark.parametrize("size", [2, 3])
