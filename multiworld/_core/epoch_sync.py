@@ -9,6 +9,7 @@ import torch.distributed as dist
 from multiworld._c10d.groups import Backend, OwnGroup, TorchGroup, is_default_overridden
 from multiworld._c10d.private import sharded, tables
 from multiworld._c10d.private.backends import has_only
+from multiworld._core.frameworks import warn_of_stale_frameworks
 from multiworld._core.state import WorldState
 from multiworld._errors import RegroupError
 from multiworld._extension import C
@@ -33,10 +34,20 @@ def changing_members(world: WorldState) -> Iterator[None]:
     with world.sync_lock:
         if world.is_syncing:  # A signal handler has interrupted this thread's own sync.
             raise RegroupError(f"world {name!r} did not regroup: it is regrouping already")
+        renumberings, size = world.renumberings, world.synced_epoch.size
     try:
         yield
     finally:
         sync_epoch(world)
+    # This comes last, since the program may have turned warnings into errors.
+    if world.renumberings != renumberings and _may_serve_a_framework(world):
+        warn_of_stale_frameworks(size, world.synced_epoch.size)
+
+
+def _may_serve_a_framework(world: WorldState) -> bool:
+    """Frameworks use the default group. A `Replicas` follows its world's ranks by itself."""
+    is_default = not world.core.destroyed and world.group.get() is dist.group.WORLD
+    return is_default and world.may_hold_shards
 
 
 def sync_epoch(world: WorldState) -> None:

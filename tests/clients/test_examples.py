@@ -15,6 +15,7 @@ from torch.utils import cpp_extension
 
 import multiworld as mw
 
+from clients.isolated_ray import TIMEOUT, output_under_ray
 from harness import ROOT, free_port
 
 EXAMPLES = ROOT / "examples"
@@ -57,18 +58,9 @@ def test_a_hugging_face_model_with_fsdp2_under_torchrun(cluster, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(TIMEOUT)
 def test_ray_actors(tmp_path):
-    # Ray runs in a network namespace with nothing but loopback. Even with usage statistics off, it
-    # asks cloud metadata services where it is, unless it finds this file in the home folder.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"']
-    if subprocess.run(["env", *isolated, "sh", "true"], capture_output=True).returncode != 0:
-        pytest.skip("needs unshare, ip and the right to make a network namespace")
-    # Ray lowers its workers' priority by default, so they would starve beside other tests.
-    script = EXAMPLES / "ray_actors.py"
-    output = output_of(
-        *isolated, "sh", sys.executable, script, HOME=tmp_path, RAY_worker_niceness=0
-    )
+    output = output_under_ray(tmp_path, EXAMPLES / "ray_actors.py")
     lines = [line for line in output.splitlines() if line.startswith("['")]
     assert lines == [str(["sum 6"] * 3), str(["exited: [2]"] * 2), str(["sum 6"] * 3)]
 

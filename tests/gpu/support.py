@@ -2,10 +2,12 @@
 
 import concurrent.futures
 import datetime
+import importlib.util
 import os
 import threading
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -17,6 +19,12 @@ MODES = ["blocking", "nonblocking"]
 COUNT = 1 << 20
 # For torch.cuda._sleep: some tens of milliseconds, in which the host runs ahead.
 CYCLES = 100_000_000
+
+
+def require(package):
+    """Like `importorskip`, but without the import, which could initialise CUDA here."""
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"could not import {package!r}")
 
 
 def device_of(rank, size):

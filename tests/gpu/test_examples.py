@@ -1,6 +1,5 @@
 """The examples with `--device cuda`, as commands. Each checks its own answers."""
 
-import importlib.util
 import os
 import re
 import subprocess
@@ -8,6 +7,7 @@ import sys
 
 import pytest
 
+from gpu.support import require
 from harness import ROOT
 
 pytestmark = pytest.mark.slow
@@ -45,12 +45,6 @@ def output_of(*arguments, **environment):
     done = run(*arguments, **environment)
     assert done.returncode == 0, done.stdout + done.stderr[-4000:]
     return done.stdout
-
-
-def require(package):
-    """Like `importorskip`, but without the import, which could initialise CUDA here."""
-    if importlib.util.find_spec(package) is None:
-        pytest.skip(f"{package} is not installed")
 
 
 @pytest.mark.parametrize("gpus_seen", ["all", "one"])

@@ -6,11 +6,13 @@ list of these objects and cannot notify them, so they are found through the garb
 
 import gc
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+
+from multiworld._loaded import loaded_classes
 
 # The module below torch.distributed, the class, and the attribute that holds the group.
 _HOLDERS = (
@@ -30,8 +32,7 @@ def replace_groups(
     attributes = {
         kind: attribute
         for module, name, attribute in _HOLDERS
-        if (loaded := sys.modules.get(f"torch.distributed.{module}"))
-        for kind in _with_subclasses(getattr(loaded, name, None))
+        for kind in loaded_classes(f"torch.distributed.{module}", name)
     }
     if not attributes and "torch.distributed.tensor" not in sys.modules:
         return
@@ -42,13 +43,6 @@ def replace_groups(
             held = vars(holder).get(attribute, False)
             if (dist.group.WORLD if held is None else held) in groups:
                 vars(holder)[attribute] = replacement()
-
-
-def _with_subclasses(kind: type[object] | None) -> Iterator[type]:
-    if kind is not None:  # A class is missing while another thread is importing its module.
-        yield kind
-        for subclass in kind.__subclasses__():
-            yield from _with_subclasses(subclass)
 
 
 def _replace_in_mesh(
