@@ -4,7 +4,7 @@ ifneq ($(filter test-virtual-gpu,$(MAKECMDGOALS)),)
 # Exported, since `build` calls make again with another goal.
 export TORCH ?= torch==2.14.1
 export VENV ?= .venv-cuda
-TOOLS ?= expecttest matplotlib pytest pytest-timeout transformers
+TOOLS ?= --requirement tests/requirements.txt
 endif
 TORCH ?= torch==2.13.0
 VENV ?= .venv
@@ -124,8 +124,9 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml
 	$(INSTALL) --no-build-isolation --no-deps --editable .
 	touch $@
 
-$(VENV)/.tools: $(VENV)/.created requirements-dev.txt
-	$(INSTALL) $(TOOLS)
+# With the installed torch among the requirements, pip cannot replace it to satisfy a library.
+$(VENV)/.tools: $(VENV)/.created requirements-dev.txt tests/requirements.txt
+	$(INSTALL) $(TOOLS) "torch==$$($(BIN)/python -c 'import importlib.metadata as m; print(m.version("torch"))')"
 	touch $@
 
 $(CORE)/CMakeCache.txt: | $(VENV)/.created
