@@ -1,6 +1,7 @@
 """Stock frameworks with nothing changed but the backend's name, and what a regroup does to them."""
 
 import contextlib
+import re
 import warnings
 
 import pytest
@@ -47,6 +48,16 @@ def test_the_numbers_are_those_of_gloo(cluster, tmp_path, name, zero_stage):
 def test_the_numbers_of_ray_train_are_those_of_gloo(tmp_path):
     output = output_under_ray(tmp_path, ROOT / "tests/clients/ray_train.py", "cpu")
     assert "the weights are those of Gloo" in output
+
+
+def test_the_lines_in_the_manual_are_those_that_are_tested():
+    table = (ROOT / "docs/frameworks.md").read_text().split("| The line |")[1].split("\n\n")[0]
+    lines = re.findall(r"\| `(.*?)`", table)
+    programs = [ROOT / "tests/clients" / name for name in ("frameworks.py", "ray_train.py")]
+    source = "".join(path.read_text() for path in programs)
+    source = re.sub(r"(?<=[(=])backend(?=\))", '"multiworld"', source)
+    assert len(lines) == 5
+    assert [line for line in lines if line not in source] == []
 
 
 def test_trainer_and_accelerate_refuse_the_name_as_an_argument_on_cpus(cluster, tmp_path):
@@ -105,7 +116,7 @@ def test_a_regroup_warns_that_the_framework_remembers_its_size(
         return model.trained_on
 
     first, second = after_a_death(cluster, job_named(name), tmp_path, go_on)
-    if name in ("lightning", "fabric", "accelerate"):
+    if name in ("lightning", "fabric", "accelerate"):  # The others raise in their first step.
         assert len({*first, *second}) == SAMPLES * 2 // 3
 
 
