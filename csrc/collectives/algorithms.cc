@@ -1,3 +1,26 @@
+// On one host, and on up to four hosts of one rank each, the schedules treat all ranks alike:
+//
+//   kind                  small, or two ranks    larger
+//   all_reduce, barrier   recursive doubling     reduce_scatter, then all_gather
+//   broadcast             a ternary tree         scatter, then all_gather
+//   reduce                straight to the root   reduce_scatter, then gather
+//
+// The other kinds send each block straight to its owner. Any other layout uses two_level.h.
+//
+// A mismatch cannot hang. Every message starts with its call's signature, which the receiver checks
+// before it reads the data. Every schedule opens either with a step between all pairs of ranks, or
+// with the barrier's pattern, which connects all ranks and depends on the topology alone. Suppose
+// that the calls differ:
+//
+//   - If all ranks open with the pattern, they run it in step until a message passes between two
+//     that disagree. Its receiver is waiting for that very message.
+//   - If all open with all pairs, each reads a message from every other.
+//   - Otherwise the ranks in the pattern run until one has a transfer with a rank outside it. That
+//     rank sends to and reads from everybody, so one of the two reads the other's signature.
+//
+// The rank that finds the mismatch revokes the epoch. No rank has finished, since each opening ends
+// only after word from every rank. tests/cpp/schedule_mismatch_test.cc tries every such division.
+
 #include "collectives/algorithms.h"
 
 #include <algorithm>

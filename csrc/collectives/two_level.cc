@@ -1,5 +1,15 @@
 // A small call is one leaderAllReduce(), whatever its kind, and so takes log2(hosts) steps on the
 // network. A large call runs an empty one to compare the ranks' calls, and then the pipeline.
+//
+// A host is one running kernel, known by its boot id, so the containers of a machine are one host.
+// Its lowest rank is its leader. For h hosts and n bytes, a large call costs the following, which
+// tests/cpp/schedule_costs_test.cc counts:
+//
+//   - Bytes that leave a host: 2n(h - 1)/h for all_reduce, n for broadcast and reduce, and all
+//     blocks but one host's for all_gather and reduce_scatter. No schedule puts less on the busiest
+//     link. Partial sums of 16-bit floats cross as float32, so that a result is rounded only once.
+//   - Links of a rank: at most its host's ranks + ceil(log2 h) + 1.
+//   - Delays of the network: log2 h, and h - 1 more, or twice that for all_reduce.
 
 #include "collectives/two_level.h"
 

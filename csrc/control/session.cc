@@ -1,3 +1,21 @@
+// The path of a failure:
+//
+//   1. A neighbour's control connection closes before it has left, or falls silent, and onLoss() is
+//      called. Or an engine finds a mismatch or a missed deadline, and calls revoke().
+//   2. applyGossip() records the first cause and sends it to this member's watchers, which do the
+//      same. The gossip is sent before any local thread can see the error, so a process that dies
+//      of the exception has already named the culprit.
+//   3. The EpochStatus ends, and the Epoch tells its engines. Under the same lock the failure
+//      reaches the groups of a mesh and their parent. No callback takes part, so user code cannot
+//      delay it.
+//   4. Each engine closes its links, and then fails its pending operations. Only then does the
+//      program hear of the failure. It may then reuse a buffer, which a peer that has not heard yet
+//      must not read as data.
+//
+// A closed data link blames nobody at first, since the peer may have left or be reacting to another
+// member's failure. reportLostLink() blames the peer only if no gossip explains the loss within two
+// heartbeat timeouts.
+
 #include "control/session.h"
 
 #include <algorithm>

@@ -1,3 +1,11 @@
+// One short-lived child tries all the optional calls. If it dies, one more child per call finds out
+// which is fatal. The program gets no SIGCHLD and no core dump from them, but the kernel may log
+// their deaths. So a filter must not kill on clone, wait4 or prctl.
+//
+// Filters may differ between threads, and a thread's first filter may come at any time. A filter
+// that is added to an already filtered thread is noticed only when that thread next creates a world
+// or opens a link, and only from Linux 5.9 on.
+
 #include "io/seccomp.h"
 
 #include <fcntl.h>

@@ -1,3 +1,16 @@
+// The first of these that applies gives the address:
+//
+//   1. The interface that a variable names, with its IPv4 address if it has both kinds. Gloo's and
+//      NCCL's variables are skipped if they match no interface that is up, and for a HashStore. The
+//      join may still correct NCCL's choice, and loopback where a "^" pattern leaves nothing else.
+//   2. MULTIWORLD_ADVERTISE, if that is an address of this host.
+//   3. The local end of the route to a TCP store or to etcd.
+//   4. Loopback, for a HashStore.
+//   5. The address of the host's name.
+//
+// A world cannot leave loopback once it has formed. So join_world does not start there if the
+// store's host is a wildcard, or a name other than localhost: those are meant for other hosts too.
+
 #include "net/local_address.h"
 
 #include <algorithm>

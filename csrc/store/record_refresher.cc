@@ -1,3 +1,10 @@
+// The lowest living rank of a world makes the check. When a store counts as lost depends on it:
+//
+//   a TCP store   at the next check, or after 12 s if its host vanishes or it freezes
+//   a file        at the next check if it is deleted, emptied or unreadable, or locked for 12 s
+//   etcd          after about 5 s without an answer, which is longer than an election
+//   any other     when its compare_set raises. A HashStore is never checked
+
 #include "store/record_refresher.h"
 
 #include <algorithm>

@@ -1,3 +1,11 @@
+// The log's order decides every race, but torch's FileStore knows nothing of conditions or torn
+// writes. So before a writer releases its lock, it writes the right value again after a write that
+// did not count, and overwrites the head of a torn entry so that torch skips it.
+//
+// If the writer is killed just before that, torch's FileStore and release 0.3.0 read the losing
+// value until a member next uses the file. If one of their processes dies in a write, the next
+// member repairs the file; torch's FileStore, if it comes first, hangs while it holds the lock.
+
 #include "store/store_file.h"
 
 #include <fcntl.h>

@@ -1,3 +1,19 @@
+// The layout of a record, in the encoding of base/wire.h:
+//
+//   head               format (u16), state (u8)
+//   forming, closing   the bootstrap root's id (u64), IP address (text), port (u16)
+//   formed             waiting (u32), generation (u64), arbiter (u8), min_size (i32), epoch (u64),
+//                      size (i32), and each member
+//   a member           member, process and host id (u64 each), IP address (text), port (u16),
+//                      whether it shares memory (u8), metadata (text)
+//
+// Unless the record is closing, a tail follows:
+//
+//   head               version (u16), and if formed the query mark (u8)
+//   names              for the root, or for each member: label, host name (text each), pid (u32)
+//   formed             max_size (i32, 0 for none), keep_ranks (u8), the number of spares (u32)
+//   each spare         a member, its names, the max_size that binds it (i32), its order (u64)
+
 #include "store/world_record.h"
 
 #include "base/crypto.h"

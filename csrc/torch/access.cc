@@ -1,3 +1,12 @@
+// One call, or the sends and receives of one batch, behave as if all inputs were read before any
+// output is written, or else throw before anything is sent:
+//
+//   - An input that overlaps an output of the same operation gives the correct result.
+//   - A tensor that all_reduce_coalesced lists twice is reduced once.
+//   - A batch may send from and receive into the same memory, except over NCCL.
+//   - Two outputs must not overlap, and one operation of a coalesced call must not write what
+//     another reads.
+
 #include "torch/access.h"
 
 #include <ATen/EmptyTensor.h>

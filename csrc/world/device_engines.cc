@@ -1,3 +1,14 @@
+// To add an engine, implement DeviceEngine in a new folder of csrc/, as nccl/engine.h does. Give
+// the folder a row before world/ in the table of layers in docs/architecture.md, which the test of
+// includes reads. List the engine below, before NCCL's, which never declines. An engine must:
+//
+//   - Override Operation::at and transfer, and number a collective by Session::nextSequence.
+//   - Call the Copier before and after each request's kernel.
+//   - Report a failure by Session::revoke. Users see the cause "nccl" for any device engine.
+//
+// nccl/streams.h has streams and events, without linking CUDA. The backend refuses the reductions
+// that NCCL lacks for every device engine, and host memory always goes to host::Engine.
+
 #include "world/device_engines.h"
 
 #include "nccl/engine.h"

@@ -14,7 +14,7 @@ LONG = datetime.timedelta(seconds=50)
 
 
 class _Knobs:
-    """`gpu[name]` is one of this process's knobs or counters. See docs/virtual-gpu.md."""
+    """`gpu[name]` is one of this process's knobs or counters. See virtual_gpu.py."""
 
     def __getitem__(self, name):
         return importlib.import_module("virtual_gpu").get(name)

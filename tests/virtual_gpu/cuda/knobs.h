@@ -1,6 +1,6 @@
 #pragma once
 
-// What a test can set and read, and the reports of misuse. docs/virtual-gpu.md explains each name.
+// What a test can set and read, and the reports of misuse. virtual_gpu.py explains each name.
 
 #include <atomic>
 #include <string>

@@ -1,6 +1,41 @@
 """This process's virtual GPU, for commands under tests/virtual_gpu/run.
 
-docs/virtual-gpu.md lists the knobs and counters.
+The variable VIRTUAL_GPU holds the number of GPUs. VIRTUAL_GPU_KNOBS=trace=1,lag_us=200 sets knobs
+in every process, and `set` in the calling one.
+
+Knobs:
+    trace: Prints each launch with the memory that it touches and the work that it follows.
+    lag_us: Delays each kernel and copy.
+    own_devices: A bit mask of the devices on which a context is no misuse.
+    free_locks, synchronize_locks: Whether a free (default 1) or cudaDeviceSynchronize (default 0)
+        holds a lock while it waits, which blocks other threads' CUDA calls and NCCL's launches.
+    context_locked: Holds that lock while any NCCL kernel is unfinished.
+    cuda_failed: Waits and queries return an error.
+    version: NCCL's version. Before 22907, an average or scaled sum on one rank can skip the last
+        elements, as in NCCL.
+    hold_init, fail_init: Making a communicator blocks, or fails.
+    hold_enqueue: A launch blocks until its communicator's kernels have ended.
+    launch_delay_us: Delays each of NCCL's launches.
+    call_delay_us: Keeps the caller that long inside each call that enqueues an operation.
+    hold_kernels: NCCL's kernels do not start until an abort.
+    feed_garbage: NCCL's kernels send garbage, and do not end until an abort.
+    die_slowly, ignore_abort: An abort does not end a kernel, or a call that is connecting.
+    refuse_calls: NCCL refuses every operation.
+    network_error: The communicator with this number, counted from 1, reports a network error.
+    report_order: Reports collectives that two ranks launch in different orders. Independent worlds
+        do that on purpose, so it is off by default.
+
+Counters:
+    streams, high_priority_streams, events, communicators: Those that exist, torch's included.
+    torch_kernels: Torch's kernels that have been launched.
+    kernels, most_kernels, kernels_ended: NCCL's kernels that are unfinished, the most at once on
+        one communicator, and those that have ended.
+    groups, communicators_made, aborts_begun, order_inversions: All so far.
+    device_waits: The threads that are now in a device-wide wait.
+    blocked_calls: The calls so far that the lock or hold_enqueue has blocked.
+    blocking, min_ctas, max_ctas, cga_cluster_size, net_name: The last communicator's settings.
+    calls.NAME: Calls of an NCCL operation, or of CUDA's waits, event calls, copies and allocations,
+        as in calls.cudaStreamWaitEvent.
 """
 
 import contextlib
