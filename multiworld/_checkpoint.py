@@ -37,7 +37,10 @@ def save(
     storage_writer: dcp.StorageWriter | None = None,
     planner: dcp.SavePlanner | None = None,
 ) -> dcp.Metadata:
-    """Like `dcp.save`. Every member calls it, and a failure on one member raises on all."""
+    """Like `dcp.save`. Every member calls it, and a failure on one member raises on all.
+
+    `dcp.load` reads what it writes. The members exchange their plans as pickles, as in torch.
+    """
     writer = _storage(world, storage_writer, checkpoint_id, reader=False)
     plain = _run_on_all(world, lambda: _to_state_dicts(state_dict))
     return _write(plain, world, writer, planner, _gpu_of(world))
@@ -53,7 +56,9 @@ def async_save(
 ) -> Future[dcp.Metadata]:
     """Copies the state to CPU memory, and saves the copy in the background.
 
-    The members coordinate through a separate world, so training on `world` can continue.
+    The members coordinate through a separate world, which has no `timeout`, so training on `world`
+    can continue. Wait for the future before you destroy or regroup `world`. Unlike
+    `dcp.async_save`, it makes no CUDA context on a GPU other than the world's.
     """
     writer = _storage(world, storage_writer, checkpoint_id, reader=False)
     copy = _run_on_all(world, lambda: _stage(_to_state_dicts(state_dict)))

@@ -41,7 +41,18 @@ _TRAINING["seconds_lost"] = "training_lost_seconds"
 class Collector:
     """Gives the figures of all this process's worlds to the registry that it is registered with.
 
-    A scrape does not communicate. Counters run on over regroups, and end with their world.
+    A scrape needs the GIL, and does not communicate. Counters run on over regroups, and end with
+    their world. Every name begins with `multiworld_`, and has the label `world`:
+
+    - `operations_total`, `collectives_total`, `sent_bytes_total` and `received_bytes_total` count
+      as `World.stats` does.
+    - `waited_seconds_total{peer}` is `waited_for` by the member's label, since ranks change. It
+      keeps the last 256 former members.
+    - `rank`, `size`, `epoch`, `waiting_newcomers`, `broken` and `member_info{label}` describe the
+      world.
+    - `training_step` is the step that the run has reached. `training_steps_total`,
+      `training_drops_total`, `training_skips_total`, `training_heals_total`,
+      `training_lost_seconds_total` and `training_slowest_info{peer}` follow `Replicas.stats`.
 
     Raises:
         ImportError: `prometheus_client` is not installed.
@@ -51,6 +62,7 @@ class Collector:
         require_extra("metrics", "prometheus_client", needed_by="a Collector")
 
     def collect(self) -> Iterator["Metric"]:
+        """Yields the metrics. `prometheus_client` calls it for each scrape."""
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}

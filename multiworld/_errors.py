@@ -36,11 +36,22 @@ class JoinError(dist.DistBackendError):
 
 
 class RegroupError(dist.DistBackendError):
-    """The next epoch could not be chosen: too few members, no majority, or no store."""
+    """A regroup has not reached a healthy epoch, as with too few members, no majority or no store.
+
+    This member still belongs to the world, and may regroup again or destroy it. The world may be
+    broken, and may have moved to a later epoch, so read its `rank` and `size` again.
+
+    `dist.shrink_group` and `dist._reconfigure` raise it if the members that they name do not all
+    come, or give different lists. The group is then in the new epoch, broken and with its new
+    ranks.
+    """
 
 
 class EvictedError(RegroupError):
-    """The other members went on without this one."""
+    """The other members went on without this one, which was paused, cut off or late.
+
+    Its world is destroyed. It can come back as a newcomer, through `join_world`.
+    """
 
 
 class WaitTimeoutError(TimeoutError, dist.DistBackendError):

@@ -51,7 +51,11 @@ class Options:
     """The keyword arguments of `create_world`, for `pg_options=` in `init_process_group`.
 
     A setting that is not given, other than `device` and `nccl`, comes from the environment:
-    `MULTIWORLD_` and its name in capitals.
+    `MULTIWORLD_` and its name in capitals. A blank variable counts as unset. A time may have units
+    there, as in "500ms" or "1m30s", and a switch is 1 or 0, true or false, yes or no, or on or off.
+    `MULTIWORLD_TIMEOUT=None` means no deadline.
+
+    The object is immutable, and has an attribute for each setting. Its pickle holds the secret.
     """
 
     device: torch.device | str | int | None = None

@@ -29,11 +29,14 @@ def run_ranks(
     destroyed when `fn` returns. If `fn` raises, that rank's worlds are aborted, so that the others
     do not wait for it, and the first cause is raised here once all have ended.
 
+    The threads share torch's global state. So give each its own `torch.Generator`, and avoid
+    `as_default()`. A rank that waits for a failed one in `create_world` waits until `join_timeout`.
+
     Args:
         fn: What each rank does.
         size: The number of ranks.
         name: The world's name.
-        options: Keyword arguments of `create_world`. `MULTIWORLD_MIN_SIZE` does not apply.
+        **options: Keyword arguments of `create_world`. `MULTIWORLD_MIN_SIZE` does not apply.
     """
     if not callable(fn):
         raise TypeError(f"fn must be callable, not {fn!r}")

@@ -9,7 +9,13 @@ MESH_FORMAT = 1
 
 
 def mesh(version: int, record: dict[str, Any]) -> Any:
-    """The mesh that `record` describes, in this process's world of the same name."""
+    """The mesh that `record` describes, in this process's world of the same name.
+
+    The record has the world's name and size as `world` and `size`, and the root mesh's
+    `device_type`, `shape` and `names`. `flattened` maps the name of each flattened dimension to its
+    axis. `view` is None for the root, or else this mesh's axes and names. An axis is a tuple of
+    (size, stride) pairs over the world's ranks, outermost first.
+    """
     if version != MESH_FORMAT:
         raise ValueError(
             f"this mesh was stored in format {version!r}, but this release of multiworld reads"

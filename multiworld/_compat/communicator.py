@@ -30,28 +30,34 @@ class WorldCommunicator:
         return world is None or world._core.destroyed or bool(world.error or world.departed)
 
     async def send(self, tensor: torch.Tensor, dst: int, world_name: str = "") -> None:
+        """Sends `tensor` to rank `dst`."""
         await self._run(world_name, lambda group: group.send([_checked(tensor)], dst, 0))
 
     async def recv(self, tensor: torch.Tensor, src: int | None, world_name: str = "") -> None:
+        """Receives into `tensor` from rank `src`, or from any rank if that is None."""
         if src is None:
             await self._run(world_name, lambda group: group.recv_anysource([_checked(tensor)], 0))
         else:
             await self._run(world_name, lambda group: group.recv([_checked(tensor)], src, 0))
 
     async def broadcast(self, tensor: torch.Tensor, src: int, world_name: str = "") -> None:
+        """Copies `tensor` from rank `src` to all ranks."""
         await self._collective(world_name, dist.broadcast, tensor, group_src=src)
 
     async def all_reduce(self, tensor: torch.Tensor, op: Any = _SUM, world_name: str = "") -> None:
+        """Reduces `tensor` in place, on all ranks."""
         await self._collective(world_name, dist.all_reduce, tensor, op)
 
     async def reduce(
         self, tensor: torch.Tensor, dst: int, op: Any = _SUM, world_name: str = ""
     ) -> None:
+        """Reduces `tensor` into that of rank `dst`."""
         await self._collective(world_name, dist.reduce, tensor, op=op, group_dst=dst)
 
     async def all_gather(
         self, tensors: list[torch.Tensor], tensor: torch.Tensor, world_name: str = ""
     ) -> None:
+        """Fills `tensors` with every rank's `tensor`, on all ranks."""
         await self._collective(world_name, dist.all_gather, tensors, tensor)
 
     async def gather(
@@ -61,6 +67,7 @@ class WorldCommunicator:
         dst: int = 0,
         world_name: str = "",
     ) -> None:
+        """Fills `gather_list` on rank `dst` with every rank's `tensor`."""
         await self._collective(world_name, dist.gather, tensor, gather_list, group_dst=dst)
 
     async def scatter(
@@ -70,6 +77,7 @@ class WorldCommunicator:
         src: int = 0,
         world_name: str = "",
     ) -> None:
+        """Fills each rank's `tensor` from `scatter_list` on rank `src`."""
         await self._collective(world_name, dist.scatter, tensor, scatter_list, group_src=src)
 
     async def _collective(

@@ -35,6 +35,7 @@ class WorldManager:
 
     @property
     def communicator(self) -> WorldCommunicator:
+        """The object whose methods communicate in this manager's worlds."""
         return self._communicator
 
     async def initialize_world(

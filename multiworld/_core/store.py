@@ -33,6 +33,15 @@ _ASYNCHRONOUS_SIGNALS = signal.valid_signals() - {signal.SIGSEGV, signal.SIGBUS,
 def connect_store(store: str | dist.Store) -> dist.Store:
     """Returns the `dist.Store` that a `store` argument names. It never starts a server.
 
+    Use it for keys of your own, or as the `store=` of `init_process_group`. A "file://" store can
+    share its file with torch's `FileStore`, but survives a process that dies in a write, and does
+    not delete the file at the end.
+
+    An "etcd://" store is one object per address and process, so `set_timeout` affects all its
+    users. Its `get` and `wait` poll, and it has no queues. A write is applied at most once, and a
+    call raises `ConnectionError` after 30 s without a majority. Its keys outlast a job, so Gloo and
+    NCCL need a new prefix for each run.
+
     Raises:
         ConnectionError: No store answers at the address.
         ValueError: The address is malformed, or its file cannot be a store.

@@ -1,4 +1,10 @@
-"""The key of the store through which the launchers of all hosts tell each other what happened."""
+"""The key of the store through which the launchers of all hosts tell each other what happened.
+
+It holds JSON: {"format": 1, "runs": [...], "members": [...]}. An entry of a list is a signature, a
+space, and an event as JSON text. The signature is the first 32 hex digits of the HMAC-SHA256 of the
+store's key, a space and that text. The HMAC's key comes from the secret by PBKDF2, and is empty
+without a secret.
+"""
 
 import collections
 import hashlib

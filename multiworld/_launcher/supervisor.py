@@ -1,4 +1,15 @@
-"""The launcher's loop: it starts replicas, reacts to what happens to them, and ends the run."""
+"""The launcher's loop: it starts replicas, reacts to what happens to them, and ends the run.
+
+It does not use `torch.distributed.elastic.multiprocessing`, which blocks while it ends a group,
+takes over the signal handlers, and cannot pass a socket on. Threads do whatever may block.
+
+The launcher fails in three cases:
+
+- No slot is left.
+- There is no --max-restarts, every slot has had two errors, and no replica has worked yet.
+- A slot has been given up on some host, this host's other slots have had errors too, and their
+  replicas wait in vain to found a world.
+"""
 
 import math
 import signal

@@ -4,6 +4,18 @@ Each shard of a replica writes its part without any collective, and the one that
 merges their metadata. Beside torch's files, each shard has a manifest. It tells a new process what
 to load into, such as the moments that its optimizer does not have yet, and where each tensor lies.
 Resuming therefore does not read torch's metadata, which is a pickle and has no checksums.
+
+A key is a value's path in the state, joined by dots. A tensor that each shard has for itself is
+prefixed with "<shard 1>." and so on, except in shard 0. A manifest has these keys:
+    format, step, shards: 1, the step, and the number of processes in a replica.
+    outline: The keys of the state, the classes of its optimizers and schedulers, and the sampler.
+    frozen: The parameters that require no gradient.
+    state: This shard's state, as a tree of `_codec/manifest.py`.
+    twins: For each tensor of that tree, the index of the first one with the same memory.
+    offsets: For each, where it begins in its DTensor, or null. `Shards` reshards by these.
+    tensors: For each, its file, offset, length and CRC-32, or null if it is empty.
+    samples: From `Shards` only. Sums over each parameter that is no DTensor, which show whether the
+        ranks agree.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""The names in a folder of checkpoints. docs/architecture.md describes the layout.
+"""The names in a folder of checkpoints.
+
+    step-00000300/            A checkpoint.
+    .incomplete-300-<token>/  One that is being written or removed. A later save deletes it.
+    losses-00000307.json      How many replicas that step has cost, for a run that resumes.
+    damaged-step-...          One that could not be read. It is never deleted.
 
 A checkpoint gets its name, and loses it, by one rename. So whatever has such a name is whole, at
 whichever moment a process dies. Any number of processes may write at once, since a process gives an

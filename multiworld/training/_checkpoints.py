@@ -29,8 +29,22 @@ _log = logging.getLogger("multiworld.training")
 class Checkpoints:
     """Tells `Replicas` or `Shards` where to save its state and how often, and where to resume.
 
+    A save copies the state to host memory, and a thread writes it. While one is under way the next
+    is put off, and one that fails only logs an error. A loop that reaches its last step saves that
+    too, but one that is left by `break` does not.
+
+    To resume, a replica needs the same keys, tensors, device types, optimizer classes and sampler,
+    and for `Replicas` the same sharding. A checkpoint that cannot be read, or has a wrong checksum,
+    is renamed to "damaged-...", and the one before it is loaded. If none can be read, or they are
+    another program's, `steps()` raises `ValueError`. A fake world neither saves nor resumes.
+
+    The files have the format of `torch.distributed.checkpoint`, which holds pickles. Resuming runs
+    no code from them, but `dcp.load` does, and a save reads back its own. So let only those whom
+    you trust write to the folder.
+
     Args:
-        folder: A folder of this run's own, which all its processes can reach.
+        folder: A folder of this run's own, which all its processes can reach. It is created when
+            needed.
         every: The number of steps between two saves.
         keep: How many of the latest checkpoints to keep. None keeps all.
     """

@@ -54,11 +54,13 @@ class StepLoop(abc.ABC, Generic[_Progress]):
         """Yields step numbers until `total` steps are over, or without end if it is None.
 
         Between steps, this regroups and restores the state where it is missing. A step that a
-        failure has undone is repeated. The loop ends early if this process is drained.
+        failure has undone is repeated. The loop ends early if this process is drained. It may be
+        called again with a larger total.
 
         Raises:
             ValueError: This process's state does not match the others'. It has left the world.
             RegroupError: A regroup failed, or the state is lost.
+            EvictedError: The others went on while this process was frozen, cut off or hung.
         """
         count = math.inf if total is None else large_integer("total", total)
         return self._steps(lambda: count)
@@ -66,21 +68,32 @@ class StepLoop(abc.ABC, Generic[_Progress]):
     def share(self, batch_size: int) -> slice:
         """Returns this process's share of a global batch, which may be empty if that is small.
 
-        If the loss is the mean over the share, the gradient is that of the mean over the batch.
+        If the loss is the mean over the share, the gradient is that of the mean over the batch. For
+        a mean over tokens, sum over the share's tokens, divide by the global batch's tokens, and
+        multiply by the batch's samples over the share's. For an evaluation inside a step, make this
+        call under `torch.no_grad()`.
         """
         return self._attempt.share(large_integer("batch_size", batch_size), *self._data_position())
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """Marks long work of this process, which `step_timeout` does not count."""
+        """Marks long work of this process, which `step_timeout` does not count.
+
+        If a replica has several processes, all must stay inside the block until the work is done.
+        """
         with self._watchdog.paused(), self._stats.not_working(), self._reporter.busy():
             yield
 
     def stats(self) -> dict[str, Any]:
         """Returns what this process has seen since it started. This call does not communicate.
 
-        The keys are the counts `steps`, `drops`, `skips` and `heals`; `seconds_lost`; `slowest`,
-        which is a member's label, or None before the first commit; and `drained`.
+        - `steps` and `skips` count the steps committed and skipped, and `drops` the attempts
+          dropped.
+        - `heals` counts the transfers of state to any replica, once the run had trained.
+        - `seconds_lost` is the time spent in dropped attempts and in changes of members.
+        - `slowest` is the label of the member that works longest on a step, by its median over nine
+          steps. It is None before the first commit.
+        - `drained` says whether this process has left on a signal.
         """
         return self._stats.as_dict() | {"drained": self._drain.has_left}
 

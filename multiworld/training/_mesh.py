@@ -93,7 +93,12 @@ class MeshRoot:
 
 
 def restore(version: int, outline: dict[str, Any], view: Sequence[Sequence[Any]]) -> DeviceMesh:
-    """Unpickles a mesh, as a slice of the newest live mesh that has the same outline."""
+    """Unpickles a mesh, as a slice of the newest live mesh that has the same outline.
+
+    `outline` has the keys `world`, `device_type`, `names` and `shape`, in which the replicas'
+    dimension is -1. `view` has each dimension's name, whether it crosses replicas, and the names of
+    the fixed dimensions that it spans.
+    """
     if version != _FORMAT:
         raise ValueError(
             f"this mesh was stored in format {version!r}, but this release of multiworld reads"

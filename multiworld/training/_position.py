@@ -3,6 +3,9 @@
 The step number alone determines a step's samples. A position only shortens the way to them, and
 proves that a process which reads the stream anew finds the samples that the run has trained on.
 Any earlier position of the run therefore serves too.
+
+The JSON is [format, layout, epoch, the epoch's first step, cursors]. A partition's cursor is
+[steps, digest, has ended, snapshot], and a snapshot is null or [steps, digest, the loader's state].
 """
 
 import json

@@ -54,16 +54,40 @@ def _truth(ok: object) -> bool:
 class Replicas(StepLoop[Progress]):
     """Drives one replica's training loop while other replicas fail and join. Not thread-safe.
 
+    Make it right after `join_world`, before any collective inside the replica, since it takes part
+    in regroups from then on. Give every process the same options. Before the first step it binds
+    the world to a GPU: that of the averaged models, or else the world's `device`, or else that of
+    the first CUDA parameter in `state`.
+
+    A newcomer copies `state`, the step and the averaged models from one live replica, its donor. It
+    first compares the keys, the tensors' shapes, dtypes and sharding, which parameters are frozen
+    or tied, the classes of optimizers and schedulers, DDP's options and the sampler. It receives
+    the present `requires_grad` but no other setting, so compute one that changes, such as a dropout
+    rate, from the step. Training pauses meanwhile, so the world's `timeout` must be longer than
+    that.
+
     Args:
         world: The world whose members are the replicas. If a replica has several processes, each
-            joins its own world, with the same shard of the other replicas.
-        state: What a newcomer must copy: objects with `state_dict` and `load_state_dict`, tensors,
-            and plain data. The mapping is kept, not copied, and may grow until the first step.
+            joins its own world, with the same shard of the other replicas, and all in one store.
+        state: What a newcomer must copy. The mapping is kept, and may grow until the first step. An
+            object is copied through `state_dict` and `load_state_dict`, and a tensor, dict, list or
+            set in place. Any other entry is replaced, so read it as `state["tokens"]`. All must
+            consist of dense tensors, numbers, strings, bytes, None, dtypes and containers of these,
+            with at most 256 MiB besides the tensors. Nothing is pickled.
         replica: The world of this replica's processes, if they are not the default group.
-        step_timeout: How long this replica may keep the others waiting before they drop it.
+        step_timeout: How long this replica may keep the others waiting, in a collective or a
+            regroup, before they drop it. Make it longer than a step and than `heartbeat_timeout`.
+            Start-up, healing, saving and `busy()` do not count. Those, a wait for a single message,
+            and a GPU that hangs after the step's last collective are bounded only by the world's
+            `timeout`, or in a regroup without one by `join_timeout`.
         checkpoints: Where to save the state, and to resume from if no live replica holds it.
-        skip_after: Skip a step once it has cost this many replicas.
-        drain_on: A signal, or several, on which this replica leaves after the next commit.
+        skip_after: Skip a step once it has cost this many replicas. A step costs every replica that
+            is lost, but not drained, while it is the next to commit, so a host with two costs it
+            two. Nothing is counted if all die at once. From two on, the step is saved first.
+        drain_on: A signal, or several, on which this replica leaves after the next commit. The
+            replicas wait 0.25 s for more signals, so that a whole job stops at one step, and the
+            last to leave save a checkpoint. The handler needs the main thread, and is installed
+            until a loop ends.
     """
 
     def __init__(
@@ -108,6 +132,7 @@ class Replicas(StepLoop[Progress]):
 
     @property
     def state(self) -> MutableMapping[str, Any]:
+        """The mapping that was given as `state`. It may grow until the first step."""
         return self._state.entries
 
     @property
@@ -117,10 +142,20 @@ class Replicas(StepLoop[Progress]):
 
     @property
     def size(self) -> int:
+        """The number of live replicas."""
         return self._progress.place[1]
 
     def ddp(self, model: nn.Module, **options: Any) -> DistributedDataParallel:
-        """Wraps `model` in torch's DDP, which gets `options`. This call does not communicate."""
+        """Wraps `model` in torch's DDP, which gets `options`. This call does not communicate.
+
+        It refuses `process_group`, `device_mesh`, `init_sync`, `mixed_precision`,
+        `skip_all_reduce_unused_params` and the delayed all_reduce. A comm hook must keep nothing
+        from step to step, so those of PowerSGD and post-local SGD are refused too.
+
+        The first replica's buffers are broadcast in `commit()` and not in forward, so one replica
+        can evaluate alone under `no_grad`. A parameter is averaged from the first forward in which
+        it requires a gradient. To freeze one later, pass `find_unused_parameters=True`.
+        """
         self._check_new_model(model)
         ddp = ElasticDDP(model, self._attempt, **options)
         common = sorted(each for each in options.items() if each[0] not in _LOCAL_DDP_OPTIONS)
@@ -129,7 +164,15 @@ class Replicas(StepLoop[Progress]):
         return ddp
 
     def hsdp(self, model: _Model) -> _Model:
-        """Averages `model`'s gradients over the replicas. Call it after `fully_shard`."""
+        """Averages `model`'s gradients over the replicas. Call it after `fully_shard`.
+
+        The model may be sharded over any mesh inside the replica. This call takes FSDP2's
+        all-reduce hook and wraps its reduce-scatter, so call `set_custom_reduce_scatter` first.
+
+        A process that is still in `join_world` is not told that its partner has died, and waits
+        until `join_timeout` or until its launcher ends it. If the shards' worlds admit different
+        spares, the later one leaves with `EvictedError` or `BrokenWorldError`.
+        """
         self._check_new_model(model)
         self._add_sharded_model(model, Hsdp(model, self._attempt))
         return model
@@ -188,6 +231,12 @@ class Replicas(StepLoop[Progress]):
         """Creates a mesh whose `replicate_dim` is the world, whatever size `mesh_shape` gives it.
 
         The other dimensions divide this replica. All of its processes must make this call.
+
+        The mesh's sizes, ranks and coordinates follow the membership, while its hash and equality
+        never change. A slice without the replicate dimension is an ordinary mesh. A dimension that
+        is flattened with it has only `all_reduce`. State that is sharded along it is refused. A
+        pickled mesh loads once the process has made one of the same shape and names, on a world of
+        the same name.
         """
         arguments = device_type, mesh_shape, mesh_dim_names, replicate_dim
         with self._background.lock:  # `create_mesh` does its own regrouping.
@@ -200,11 +249,36 @@ class Replicas(StepLoop[Progress]):
     ) -> Iterator[Any]:
         """Like `steps`, but yields this process's share of each batch.
 
+        A run has one loader. A `StatefulDataLoader` over a dataset with an index is given a
+        `Sampler`, seeded by its `generator` or with 0. Other samplers are refused.
+
+        For a stream, this call makes loaders of its own with the same settings, so do not put
+        `loader` in `state`. It reads one step ahead, calls the dataset's `set_epoch` if there is
+        one, and runs `collate_fn` in this process. Workers must split a stream without shards among
+        themselves, and all replicas need the same number of them. Samples are compared bit by bit
+        before `collate_fn`. They may consist of tensors, arrays, images, numbers, strings, bytes,
+        paths, dates, containers and dataclasses.
+
+        A stream with `num_shards` and `shard` is split into partitions, which take turns to give
+        the next sample. Hugging Face's `shuffle`, `take` and `skip` act on each partition, and
+        `shuffle` may merge shards unless it has `max_buffer_input_shards=1`. A partition that has
+        ended loses its turns, so an epoch's last batches may be smaller. A process that takes over
+        a partition reads it from the start of the epoch, unless a `StatefulDataLoader` has an exact
+        state of plain data for it. Such states are sent in every step, so keep them small.
+
         Args:
             loader: One with a `Sampler`, one over an `IterableDataset`, or a `StatefulDataLoader`.
                 Its batch size is global.
             epochs: When to end, counted from the start of the run.
-            partitions: Into how many parts to split a stream that has shards.
+            partitions: Into how many parts to split a stream that has shards, for the whole run. It
+                is at most the number of shards and the batch size, and by default also at most 32.
+                Shares are even only if the number of processes divides it. With 1, every process
+                reads everything, and `drop_last` keeps all batches full.
+
+        Raises:
+            ValueError: This replica's loader or samples differ from the others', or a stream has
+                changed from one pass to the next. All raise if there is no majority in the first
+                step, as when each replica has split the stream by its rank.
         """
         loop = Loop(self._steps, self.commit, self.busy, self._data_position)
         return self._batches.iterate(loop, loader, epochs, partitions)
@@ -213,13 +287,27 @@ class Replicas(StepLoop[Progress]):
         """Returns whether to apply the gradients. Every surviving replica gets the same answer.
 
         If it is False, the modules' buffers have been rolled back and the gradients are None.
+        Change anything else only once it has returned True.
+
+        It compares the global batch size, which gradients were averaged, and how a sample of the
+        weights has changed. If replicas differ, the majority of those with the most commits stays,
+        so newcomers cannot outvote a run. Gradients that the program has averaged itself must agree
+        within 0.1%. If a backward passes through a model that this step does not update, such as a
+        GAN's discriminator, freeze that model or clear its gradients before this call.
 
         Args:
             ok: If any process passes False, all get False, and the step is skipped, not repeated.
-                After `diloco`, that concerns only the processes of this replica.
+                After `diloco`, that concerns only the processes of this replica. A peer's failure
+                can leave gradients partly averaged, so a verdict on their size should be `is_small
+                or bool(world.error)`.
 
         Raises:
-            ValueError: Gradients were never averaged, or this replica differs from the others.
+            ValueError: This replica differs from the others, and has left the world. Or the attempt
+                is dropped, because gradients were never averaged or one backward had shares of two
+                batch sizes.
+            RegroupError: A regroup failed, or this replica was evicted.
+            BrokenWorldError: The world was destroyed, another process of this replica has failed,
+                or 21 epochs in a row have failed among the same members.
         """
         if not self._attempt.is_open:
             raise RuntimeError("commit() must be called once for each step of replicas.steps()")
@@ -238,6 +326,7 @@ class Replicas(StepLoop[Progress]):
 
     def state_dict(self) -> dict[str, Any]:
         """Returns what a checkpoint needs besides `state`: the step, and a stream's position."""
+        # With a stream, "format" is the pair (2, position), and otherwise 1.
         # The keys never change, since torch's checkpoints load only the keys that they are given.
         position = self._state.stream.state_dict()
         stored = _FORMAT if position is None else (_STREAM_FORMAT, position)

@@ -1,6 +1,11 @@
 """Streams a state from one member of a world to another: a manifest in JSON, then the tensors.
 
 Between the two, both sides compare digests, and leave out what the receiver has already.
+
+They first compare a few elements of each piece, which tells changed state apart without reading it
+all, and only then the digest of the whole piece. Pieces go straight into place, so a transfer needs
+little extra memory. A replica that has not trained yet, and is at its donor's step, keeps its own
+state usable in case the donor dies: it stores a piece only once that is known to be valid.
 """
 
 import itertools

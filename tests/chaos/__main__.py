@@ -1,4 +1,13 @@
-"""Injects random faults into worlds, a serving pipeline and training, and prints counts."""
+"""Injects random faults into worlds, a serving pipeline and training, and prints counts.
+
+A run fails on a wrong result, a hang, a crash, a break or an eviction that no fault explains, two
+views of one epoch, or a leak. Faults come in bursts, so that some hit the recovery from earlier
+ones. The seed fixes the sequence of faults, but not the state that each one hits.
+
+The checker has blind spots. During a burst it accepts any abort or leave among HSDP's shards, and
+the loss of all replicas that held the state. Where it cannot identify a break's culprit, it
+requires only a recent fault. It finds leaked memory only from 8 MiB.
+"""
 
 import argparse
 import collections

@@ -1,6 +1,6 @@
 """Pins the public API. Nothing that has been released can be removed, so add to it with care.
 
-`python tests/python/test_surface.py` rewrites surface.txt. docs/api.md must then name what is new.
+`python tests/python/test_surface.py` rewrites surface.txt. What is new needs a docstring.
 """
 
 import argparse

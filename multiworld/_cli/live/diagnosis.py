@@ -1,4 +1,25 @@
-"""Turns the members' answers into the fields that `--live` adds to a world."""
+"""Turns the members' answers into the fields that `--live` adds to a world.
+
+Later releases may add fields to those of a world:
+    condition: "running", "forming", "hung", "broken", "idle", "dead", "finished" or "unknown".
+    failure: None, or the `cause`, `ranks`, `detail` and `seconds_ago` of this epoch's failure.
+    dropped: The last members that regroups have left out, oldest first, each with `id`, `label`,
+        `host`, `pid`, `epoch`, `rank`, `cause`, `detail` and `seconds_ago`.
+
+And to those of a member or spare:
+    state: "running", "waiting", "spare" or "unreachable".
+    seconds_in_state: The age of its wait, or the time since it last used the world, or the age of
+        the failure that names it.
+    operation: What it waits in, for people.
+    waiting_for: The ranks at the end of its chain of waits. In a deadlock, those that it waits for
+        directly.
+    step: The step that it has reached, if it trains.
+    problem, explanation: What is wrong with it, as a word and as a sentence, or None.
+
+A member waits while a collective of its own can make no progress, while something waits for a send
+or receive of its own, while an operation on CUDA tensors has been pending for 16 ms, and while it
+is in `regroup()`. A wait in a group of a mesh counts for the mesh's world.
+"""
 
 from collections import defaultdict
 from typing import Any

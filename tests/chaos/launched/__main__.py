@@ -1,4 +1,10 @@
-"""Injects random faults into training under `multiworld run`, and prints counts."""
+"""Injects random faults into training under `multiworld run`, and prints counts.
+
+A run fails if the weights after any commit differ from those of a fault-free run. It also fails on
+a repeated step that was safe, an orphan, a wrong exit status, a hang whose stacks are not printed,
+an eviction without a fault, or a job that does not return to its full size. The store is never hit,
+and any exception is accepted from a sharded replica that a fault has hit.
+"""
 
 import argparse
 import collections

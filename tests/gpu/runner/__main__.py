@@ -2,6 +2,9 @@
 
 The folder of results gets results.txt (a line for each test and finding), log.txt (all output,
 tracebacks and stacks) and extension.zip. They are written as the run goes, so a kill loses nothing.
+
+The stages are listed in order.py, most valuable first. With too few GPUs, all ranks share one and
+each gets its own NCCL_HOSTID, which covers only NCCL's sockets.
 """
 
 import argparse
