@@ -93,6 +93,10 @@ class Checker:
         if event.cause == "aborted" and "refused a payload" in event.text:
             # The pipeline's replicas reject one oversized request on purpose.
             return "no room" in event.text
+        if event.cause == "aborted" and "stalled in the middle of a piece" in event.text:
+            # A subscriber drops a source that another has overtaken, which load alone can cause.
+            self.counts["  of a source that stalled"] += 1
+            return True
         if event.cause in ("aborted", "left") and self._is_sharded:
             # Shards propagate any failure or partial admission to each other's worlds.
             return self._follows(event, *FAULTS, "start", "finish")

@@ -113,8 +113,8 @@ def _client(store):
     return run, _CALLERS
 
 
-def _listed(store):
-    return json.loads(store.get(_REGISTRY_KEY))["members"] if store.check([_REGISTRY_KEY]) else []
+def _listed(store, key=_REGISTRY_KEY):
+    return json.loads(store.get(key))["members"] if store.check([key]) else []
 
 
 def _wrong_stages(node, store):
@@ -147,8 +147,9 @@ def leased_keys(store):
 
     So do the worlds that connected it to its peers.
     """
-    ids = [each[0] for each in _listed(store)]
-    return {key for key in store.list_keys() for each in ids if key == _REGISTRY_KEY or each in key}
+    records = _REGISTRY_KEY, "multiworld/weights/w"
+    ids = [each[0] for record in records for each in _listed(store, record)]
+    return {key for key in store.list_keys() for each in ids if key in records or each in key}
 
 
 def programs(store):

@@ -13,6 +13,7 @@ import multiworld as mw
 from multiworld.serving import _pool, _registry
 from multiworld.training._attempt import Attempt
 from multiworld.training._diloco.outer import Outer
+from multiworld.weights import _deltas, _intake
 
 from chaos import driver, false_alarms
 from chaos.node import Node
@@ -43,6 +44,13 @@ def test_chaos_with_local_steps(cluster, tmp_path):
     outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
     assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
     assert all(counts["results checked"] for counts in outcome.counts.values())
+
+
+def test_chaos_with_weights(cluster, tmp_path):
+    options = {"seed": 0, "faults": 20, "workloads": ["weights"], "mistakes": 0.2}
+    outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
+    assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
+    assert outcome.counts["weights"]["results checked"]
 
 
 def test_a_loaded_machine_raises_no_false_alarm(cluster):
@@ -96,6 +104,11 @@ def apply_an_average_unequally():
     Outer.apply = unequal
 
 
+def skip_deltas_and_digests():
+    _deltas.apply = lambda chain, piece: None
+    _intake.Intake._is_right = lambda intake, index, data: True
+
+
 def crash_a_thread():
     _registry.ServiceRegistry._run = lambda registry: 1 / 0
 
@@ -137,6 +150,7 @@ PLANTS = {
     "a wrong gradient": ("training", skip_gradient_weighting, "wrong result"),
     "a gradient of NaN": ("training", produce_nan_gradients, "wrong result"),
     "unequal outer states": ("diloco", apply_an_average_unequally, "crash"),
+    "stale weights": ("weights", skip_deltas_and_digests, "wrong result"),
     "a dead thread": ("pipeline", crash_a_thread, "crash"),
     "a spurious regroup error": ("worlds", after_regroup(fail_a_regroup), "regroup failed"),
     "a hang": ("worlds", after_regroup(lambda _: time.sleep(100)), "hang"),
