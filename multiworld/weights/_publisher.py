@@ -26,10 +26,14 @@ class Publisher:
     It never waits for a subscriber, except briefly in `close`, and none can make it fail.
 
     Args:
+        name: What both sides call these weights. If two trainers publish one name at once, their
+            clocks decide which call was the last.
         store: Where both sides meet, as for `create_world`. No member hosts it.
         group: The ranks that publish together, on any backend. None means those over which the
             state dict's DTensors are sharded, or else this process alone.
         deltas: Send a subscriber only the elements that differ from the version that it has.
+            Each costs 4 more bytes for its position. A subscriber gets whole pieces where that is
+            cheaper, or if it is more than eight versions behind.
         **options: The keyword arguments of `create_world`, except `timeout`. `device` is where
             the copy of CUDA tensors is kept: by default on their GPU, or with "cpu" in host memory.
     """
@@ -61,7 +65,14 @@ class Publisher:
         """Returns once the caller may change its tensors. Every rank of the group calls it.
 
         The last call wins, even if its version is not above earlier ones, as after a restart from a
-        checkpoint. A plain tensor that several ranks have is taken from the lowest of them.
+        checkpoint. The ranks exchange only shapes and digests. If one of them fails, the call raises
+        on the others as a collective would, and works again after a `regroup()`.
+
+        Args:
+            state_dict: Dense tensors and DTensors, by name. It may also hold numbers, strings,
+                bytes, None, and containers of these. Subscribers get the keys of all ranks. A plain
+                tensor that several ranks have is taken from the lowest, so give shards as DTensors.
+            version: A number from 0 up, the same on every rank.
 
         Raises:
             TypeError, ValueError: The arguments of some rank are invalid, or contradict another's.

@@ -17,9 +17,12 @@ from multiworld.weights._fetcher import Fetcher
 class Subscriber:
     """Fetches the latest version in the background, and passes it on to other subscribers.
 
-    Any thread may use it.
+    Any thread may use it. It checks each piece against a digest, which finds damage and mixed
+    versions. Only a `secret` keeps attackers out. If a peer has sent nothing for a fifth of
+    `heartbeat_timeout`, it asks another.
 
     Args:
+        name: The name that the `Publisher` was given.
         store: Where both sides meet, as for `create_world`. No member hosts it.
         **options: The keyword arguments of `create_world`, except `timeout`. `device` is where
             CUDA tensors arrive: by default on the current GPU, or without one on the CPU.
@@ -35,7 +38,8 @@ class Subscriber:
         """Returns the last published version that has arrived whole, and its state dict.
 
         Later versions never change the tensors. They are also what this process passes on, so
-        leave them unchanged too: a version that was changed has to be fetched again.
+        leave them unchanged too. If torch has seen a write to one, the next call fetches that
+        version again.
 
         Args:
             after: Wait for a version above this one.
