@@ -65,8 +65,8 @@ class Publisher:
         """Returns once the caller may change its tensors. Every rank of the group calls it.
 
         The last call wins, even if its version is not above earlier ones, as after a restart from a
-        checkpoint. The ranks exchange only shapes and digests. If one of them fails, the call raises
-        on the others as a collective would, and works again after a `regroup()`.
+        checkpoint. The ranks exchange only shapes and digests. If one of them fails, the call
+        raises on the others as a collective would, and works again after a `regroup()`.
 
         Args:
             state_dict: Dense tensors and DTensors, by name. It may also hold numbers, strings,
