@@ -23,7 +23,7 @@ loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/map
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-previous-release test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl lint format build venv tools nccl-wheels clean
+.PHONY: demo test test-cpp test-python test-previous-release test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl docs lint format build venv tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -86,6 +86,10 @@ bench-nccl:
 	cmake --build build/bench --parallel $(JOBS) --target multiworld_bench_nccl
 	build/bench/benchmarks/cpp/multiworld_bench_nccl \
 	  "$(call loaded_by_torch,libnccl)" "$(call loaded_by_torch,libcudart)" $(or $(RANKS),2) $(BENCH_ARGS)
+
+# The reference is drawn from the source, so nothing needs to be compiled.
+docs: tools
+	NO_MKDOCS_2_WARNING=1 mkdocs build
 
 lint: build tools
 	ruff check

@@ -3,12 +3,15 @@
 import re
 import shlex
 
+import griffe
 import pytest
 
 from multiworld._cli import make_parser
 
 from docs.manual import FENCED, PAGES, blocks
 from harness import ROOT
+
+SURFACE = (ROOT / "tests/python/surface.txt").read_text()
 
 every_page = pytest.mark.parametrize("page", PAGES)
 
@@ -36,7 +39,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = re.findall(r"\| \[.*\]\(docs/(.*?)\) \|", prose("README.md"))
+    listed = re.findall(r"\(docs/(.*?)\)", prose("README.md").partition("## Documentation")[2])
     assert {"README.md", *listed} == PAGES.keys()
 
 
@@ -72,21 +75,37 @@ def test_the_messages_that_troubleshooting_quotes_are_in_the_source():
     assert [quote for quote in quotes if quote not in source] == []
 
 
-def test_the_reference_has_every_public_name_with_its_parameters():
-    documented = [
-        re.findall(r"[\w-]+", span) for span in spans("api.md") + spans("configuration.md")
-    ]
+def public_paths():
+    lines = re.findall(r"(?m)^(?:async )?multiworld\.([\w.]+)", SURFACE)
+    return [path for path in lines if "__" not in path]
 
-    def in_order(wanted, words):
-        rest = iter(words)
-        return all(word in rest for word in wanted)
 
-    for line in (ROOT / "tests/python/surface.txt").read_text().splitlines():
-        if line.startswith(("$", "#")):
-            wanted = re.findall(r"[\w-]+", line.removeprefix("#include"))
-        elif line.startswith(("virtual", "inline")):
-            wanted = re.findall(r"(\w+)\(", line)
+def test_the_reference_shows_a_docstring_for_every_public_name():
+    """Griffe is what mkdocstrings reads the source with."""
+    package = griffe.load("multiworld", search_paths=[ROOT], allow_inspection=False)
+    shown = re.findall(r"(?m)^::: (\S+)", prose("api.md"))
+    assert len(public_paths()) > 100
+    undocumented = []
+    for path in public_paths():
+        owner_path, _, name = path.rpartition(".")
+        owner = package[owner_path] if owner_path else package
+        member = owner.all_members[name]
+        if owner.is_module:
+            assert owner.path in shown, path
+        is_field = member.is_attribute and "property" not in member.labels
+        if not (owner if is_field else member).docstring:
+            undocumented.append(path)
+    assert undocumented == []
+
+
+def test_the_manual_names_every_command_variable_and_cpp_name():
+    words = set(re.findall(r"[\w/.-]*\w", " ".join(spans("api.md") + spans("configuration.md"))))
+    words |= set(spans("running.md"))
+    for line in SURFACE.splitlines():
+        if line.startswith("$ multiworld bench"):
+            wanted = ["bench"]  # Its --help explains the flags.
+        elif line.startswith(("$", "#include")):
+            wanted = re.findall(r"[\w/.-]*\w", line.removeprefix("#include").removesuffix("SCRIPT"))
         else:
-            name, parameters = re.match(r"(?:async )?[\w.]*\.(\w+)(.*)", line).groups()
-            wanted = [name, *re.findall(r"(?:^\(|, )\**([a-z_]+)", parameters)]
-        assert wanted[0].startswith("__") or any(in_order(wanted, w) for w in documented), line
+            wanted = re.findall(r"^(?:virtual|inline) .*?(\w+)\(", line)
+        assert words.issuperset(wanted), line

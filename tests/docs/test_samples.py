@@ -9,6 +9,7 @@ import os
 import re
 import signal
 import sys
+from datetime import timedelta
 
 import pytest
 import torch
@@ -81,6 +82,38 @@ def test_the_workers_outlive_any_one(cluster, tmp_path, sample, victim):
     until(lambda: all_printed("2 workers\n"))
 
 
+@runs("tutorial.md", "join_world")
+def test_the_tutorial_prints_what_it_says(cluster, tmp_path, sample):
+    formed, killed, rejoined, frozen = blocks("tutorial.md", "text")
+
+    def main(label):
+        sys.argv[1:] = [label]
+        sys.stdout = (tmp_path / label).open("w", buffering=1)
+        with pytest.raises(mw.EvictedError):
+            sample.run()
+
+    def await_output(log, text):
+        until(lambda: log.exists() and log.read_text().count("\n") >= text.count("\n"))
+        assert log.read_text() == text, log.name
+
+    def expect(**outputs):
+        for label, text in outputs.items():
+            await_output(tmp_path / label, text)
+
+    cluster.start_store(sample.address)
+    _, bob, cat = (cluster.start(main, label) for label in ("ann", "bob", "cat"))
+    expect(ann=formed, bob=formed, cat=formed)
+    cat.kill()
+    expect(ann=formed + killed, bob=formed + killed)
+    (tmp_path / "cat").unlink()
+    cluster.start(main, "cat")
+    expect(ann=formed + killed + rejoined, bob=formed + killed + rejoined, cat=rejoined)
+    bob.signal(signal.SIGSTOP)
+    expect(ann=formed + killed + rejoined + frozen, cat=rejoined + frozen)
+    bob.signal(signal.SIGCONT)
+    bob.result()
+
+
 @runs("concepts.md", "new_group")
 def test_the_drop_in(cluster, sample):
     def main(rank):
@@ -100,21 +133,38 @@ def test_creating_a_world(cluster, sample):
     assert cluster.run_ranks(main, 2) == [(2, [])] * 2
 
 
-@runs("configuration.md", "pg_options", "logging")
-def test_options_and_logs(cluster, capfd, samples):
-    def main(rank):
-        as_if_launched(samples[0].port, rank, 2)
-        logging.root.handlers.clear()  # Pytest's handlers would make basicConfig do nothing.
-        for sample in samples:
-            sample.run()
-        dist.barrier(pair := dist.new_group())
-        transports = mw.world_of(pair).stats()["transports"]
-        if rank == 0:
-            mw.create_world("w", 0, 1, dist.HashStore()).abort("a drill")
-            C.stop_callbacks()
-        return transports
+def test_only_the_world_knows_its_rank_without_a_default_group(cluster):
+    def main(world):
+        with pytest.raises(ValueError, match="Default process group has not been initialized"):
+            dist.get_rank(world.group)
+        return world.rank, dist.get_world_size(world.group)
 
-    assert cluster.run_ranks(main, 2) == [{1: "tcp"}, {0: "tcp"}]
+    assert cluster.run_world(main, 1) == [(0, 1)]
+
+
+@runs("configuration.md", "pg_options")
+def test_options_and_what_a_subgroup_inherits(cluster, sample):
+    def main(rank):
+        as_if_launched(sample.port, rank, 2)
+        sample.run()
+        plain = dist.new_group(timeout=timedelta(seconds=70))
+        with_options = dist.new_group(pg_options=mw.Options(min_size=2))
+        dist.barrier(plain)
+        settings = [mw.world_of(each)._settings for each in (None, plain, with_options)]
+        return [(each.transport, each.heartbeat_timeout, each.timeout) for each in settings]
+
+    assert cluster.run_ranks(main, 2) == [[("tcp", 2, 1800), ("tcp", 2, 70), ("auto", 5, 1800)]] * 2
+
+
+@runs("monitoring.md", "logging")
+def test_logs(cluster, capfd, sample):
+    def main():
+        logging.root.handlers.clear()  # Pytest's handlers would make basicConfig do nothing.
+        sample.run()
+        mw.create_world("w", 0, 1, dist.HashStore()).abort("a drill")
+        C.stop_callbacks()
+
+    cluster.start(main).result()
     assert " multiworld INFO world 'w' broke in epoch 0" in capfd.readouterr().err
 
 
@@ -211,13 +261,14 @@ def test_the_gpu_sample_with_the_cpu_for_its_device(cluster, sample):
     assert cluster.run_ranks(main, 2) == [2, 2]
 
 
-@runs("testing.md", '"dry"', "a drill", "run_ranks")
+@runs("testing.md", '"dry"', "run_ranks")
 def test_the_tools_for_tests(cluster, samples):
     def main():
         model = nn.Linear(4, 2048)
-        world = samples[0].run(model=model, batch=torch.ones(4), fully_shard=fully_shard)["world"]
-        samples[1].run(world=world, pytest=pytest, train_step=lambda _: model(torch.ones(4)))
-        samples[2].run()
+        tools = {"fully_shard": fully_shard, "pytest": pytest}
+        batch = torch.ones(4)
+        samples[0].run(model=model, batch=batch, train_step=lambda _: model(batch), **tools)
+        samples[1].run()
         return model.weight.grad.to_local().shape
 
     assert cluster.start(main).result() == (2, 4)
@@ -307,7 +358,7 @@ def test_reading_a_stream(cluster, sample):
     assert cluster.run_world(main, 2) == [(20, 128, True)] * 2
 
 
-@runs("training.md", "dcp.save")
+@runs("unattended.md", "dcp.save")
 def test_resuming_from_a_checkpoint(cluster, tmp_path, sample):
     def run(latest):
         os.chdir(tmp_path)
@@ -329,7 +380,7 @@ def test_resuming_from_a_checkpoint(cluster, tmp_path, sample):
     assert (first, *cluster.start(run, "step-900").result()) == (0, 900, *outcome)
 
 
-@runs("unattended.md", "step_timeout", "dcp.load")
+@runs("unattended.md", "step_timeout", "step-00000300")
 def test_an_unattended_run_is_not_repeated_and_torch_loads_its_result(cluster, tmp_path, samples):
     def run():
         os.chdir(tmp_path)
