@@ -13,6 +13,10 @@ from typing import Any
 
 import torch
 
+# Linux's MADV_WIPEONFORK, which `mmap` does not name. A forked child, such as a loader's worker,
+# would otherwise keep the old contents of every page that the next snapshot overwrites.
+_WIPE_ON_FORK = 18
+
 
 class _Pages(mmap.mmap):
     _pinning: tuple[int, torch.device, int] | None = None  # The process, the GPU and the address.
@@ -39,8 +43,9 @@ class HostMemory:
     def __init__(self, size: int, gpu: torch.device | None = None) -> None:
         self.size = size
         self._pages = _Pages(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # A kernel may lack huge pages, which only save time.
-            self._pages.madvise(mmap.MADV_HUGEPAGE)
+        for advice in mmap.MADV_HUGEPAGE, _WIPE_ON_FORK:
+            with contextlib.suppress(OSError):  # A kernel may lack it, which costs only resources.
+                self._pages.madvise(advice)
         if gpu is not None:
             self._pages.pin(gpu)
 

@@ -26,11 +26,23 @@ class Shards(StepLoop[ShardProgress]):
         build: Takes a mesh of one dimension over the members, and returns the state: a dict of
             objects with `state_dict` and `load_state_dict`, tensors, and plain data. It is called
             anew for every membership. The mesh is on GPUs if the world has a CUDA `device`.
+            DTensors and the state of a `ZeroRedundancyOptimizer` are resharded. Rank r gets every
+            other value from the old rank r, modulo the old size. These are refused: parameters
+            that differ between ranks but are no DTensors, partial DTensors, keys that are added
+            later, and ZeRO's `overlap_with_ddp`.
         copies: How many other ranks mirror each rank's shards, and so how many may die at once.
+            A smaller world mirrors them on all its ranks.
         every: The number of steps between two snapshots.
-        checkpoints: Where to save the state, and to resume from if some shards are gone.
-        step_timeout: How long this rank may keep the others waiting before they drop it.
-        drain_on: A signal, or several, on which this rank leaves after the next step.
+        checkpoints: Where to save the state, and to resume from if some shards are gone. A world
+            of any size can resume.
+        step_timeout: How long this rank may keep the others waiting before they drop it. The time
+            of a recovery, and so of `build`, does not count.
+        drain_on: A signal, or several, on which this rank leaves after the next step. It first
+            hands its shards to the others, so any number of ranks may leave together.
+
+    All members must have the same `copies`, `every`, period of checkpoints and model. One that
+    differs raises `ValueError` from `steps()` and leaves. If shards are gone and there is no
+    checkpoint, `steps()` raises a `RegroupError` that names them.
     """
 
     def __init__(
@@ -70,10 +82,12 @@ class Shards(StepLoop[ShardProgress]):
 
     @property
     def rank(self) -> int:
+        """This process's rank in the mesh that `build` has last been given."""
         return self._world.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks over which the state is sharded."""
         return self._world.size
 
     @contextlib.contextmanager

@@ -28,13 +28,15 @@ from multiworld.training._shards.state import ShardedState, require_replicated
 from multiworld.training._shards.upkeep import ShardUpkeep
 from multiworld.training._spares import is_unhealed_spare
 
+# The version of all that the members send after their first message, which `_is_alike` sends.
+_FORMAT = 1
+
 _log = logging.getLogger("multiworld.training")
 
 
 class _Report(NamedTuple):
     """What a member tells the others before a recovery. The order is the wire format."""
 
-    settings: str
     host: str
     reached: int
     is_spare: bool
@@ -81,12 +83,10 @@ class Recovery:
             RegroupError: Some shards are gone, and there is no checkpoint.
         """
         world, mirrors, began = self._world, self._mirrors, time.monotonic()
-        own = _Report(
-            self._settings, _host(), self.reached, is_unhealed_spare(world), mirrors.holdings()
-        )
-        reports = [_Report(*each) for each in gather(world, own)]
-        if not self._have_same_settings(reports):
+        if not self._is_alike():
             return None
+        own = _Report(_host(), self.reached, is_unhealed_spare(world), mirrors.holdings())
+        reports = [_Report(*each) for each in gather(world, own)]
         self.reached = max(each.reached for each in reports)
         self._upkeep.start_over(self.reached)
         snapshots = take_census(
@@ -109,16 +109,23 @@ class Recovery:
         self.reached = max(self.reached, step)
         return Recovered(step, source is not None)
 
-    def _have_same_settings(self, reports: Sequence[_Report]) -> bool:
-        """Members that hold shards decide, so that newcomers cannot outvote a run."""
-        senior = [each for each in reports if each.holdings] or reports
-        expected = most_common([each.settings for each in senior])
-        if self._settings != expected:
-            raise ValueError(
-                f"this process cannot train in world {self._world.name!r}: it has {self._settings},"
-                f" but the others have {expected}"
-            )
-        return all(each.settings == expected for each in reports)
+    def _is_alike(self) -> bool:
+        """Returns whether all members have the same format and settings. The odd one raises.
+
+        Members that hold shards decide, so that newcomers cannot outvote a run. Every release must
+        send this message as it is.
+        """
+        own = f"version {_FORMAT} of the protocol of Shards", self._settings
+        answers = gather(self._world, [bool(self._mirrors.holdings()), *own])
+        senior = [each for each in answers if each[0]] or answers
+        expected = most_common([tuple(each[1:]) for each in senior])
+        for here, there in zip(own, expected, strict=True):
+            if here != there:
+                raise ValueError(
+                    f"this process cannot train in world {self._world.name!r}: it has {here}, but"
+                    f" the others have {there}"
+                )
+        return all(tuple(each[1:]) == expected for each in answers)
 
     def _start(self, snapshots: Sequence[Census], has_trained: bool) -> int:
         has_checkpoint = self._upkeep.has_checkpoint()

@@ -136,7 +136,9 @@ def test_a_death_in_the_middle_of_a_snapshot(cluster, number, expected):
 @pytest.mark.parametrize("second", ["at once", "in the resharding", "in the next snapshot"])
 def test_two_copies_outlast_two_neighbours(cluster, store, second):
     def main(rank):
-        shards = Shards(mw.create_world("test", rank, 4, store, arbiter="store"), fsdp, copies=2, every=2)
+        shards = Shards(
+            mw.create_world("test", rank, 4, store, arbiter="store"), fsdp, copies=2, every=2
+        )
         victims = [1, 2] if second == "at once" else [1]
         first = dies_at("start", 3, ranks=victims, shards=shards)
 
@@ -170,14 +172,22 @@ def test_a_death_while_a_newcomer_is_given_its_shards(cluster, gate):
 def test_a_whole_host_may_die(cluster, store, pretend_host):
     def main(rank):
         pretend_host(rank // 2)
-        return run(mw.create_world("test", rank, 4, store, arbiter="store"), fsdp, 3, ("forward", 1), [2, 3])[1]
+        return run(
+            mw.create_world("test", rank, 4, store, arbiter="store"),
+            fsdp,
+            3,
+            ("forward", 1),
+            [2, 3],
+        )[1]
 
     assert_fault_free(survivors(cluster.start_ranks(main, 4)), 3)
 
 
 def test_the_error_names_the_shards_that_are_gone(cluster, store):
     def main(rank):
-        shards = Shards(mw.create_world("test", rank, 3, store, arbiter="store", label=f"worker {rank}"), fsdp)
+        shards = Shards(
+            mw.create_world("test", rank, 3, store, arbiter="store", label=f"worker {rank}"), fsdp
+        )
         at = dies_at("start", 2, ranks=[1, 2], shards=shards)
         with pytest.raises(mw.RegroupError) as caught:
             train(shards, 3, at)

@@ -14,7 +14,7 @@ from multiworld.training import Shards
 from multiworld.training._shards import mirrors
 
 from harness import die, memory
-from training.runs import solo_world
+from training.runs import in_subprocess, solo_world
 from training.unattended import survivors
 
 MIB = 2**20
@@ -49,6 +49,16 @@ def test_a_rank_needs_its_shard_and_four_times_that_also_while_it_reshards(clust
     for peaks in survivors(cluster.start_ranks(main, 4)):
         for ranks, peak in peaks.items():
             assert 4 * whole / 4 < peak < 5 * whole / ranks + 20 * MIB
+
+
+def test_a_forked_worker_holds_no_snapshot(cluster):
+    def main():
+        shards = Shards(solo_world(), lambda mesh: {"weights": torch.ones(1024)})
+        list(shards.steps(0))
+        snapshot = shards._progress.mirrors._kept[-1].own.memory.as_bytes()
+        return bool(snapshot.any()), in_subprocess(lambda: bool(snapshot.any()))
+
+    assert cluster.start(main).result() == (True, False)
 
 
 def test_tied_weights_are_copied_once_and_old_shards_are_freed_before_the_next_build(cluster):

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor, Partial
 
 import multiworld as mw
 from multiworld.training import Shards
+from multiworld.training._shards import recovery
 
 from clients.settings import forked
 from harness import Flags, die, until
@@ -78,12 +79,15 @@ def test_a_loop_that_is_left_and_one_that_has_ended_can_be_taken_up(cluster, sto
         ),
         ({"build": lambda mesh: sharded.shard_layers(Net(width=9), mesh)}, r"shape \[9, 6\] here"),
         ({"build": lambda mesh: fsdp(mesh) | {"more": 1}}, r"state\['more'\] is present here"),
+        ({}, "it has version 2 of the protocol of Shards, but the others have version 1"),
     ],
-    ids=["settings", "model", "keys"],
+    ids=["settings", "model", "keys", "release"],
 )
 def test_a_newcomer_that_differs_is_refused_and_the_run_goes_on(cluster, gate, mistake, message):
     def main(index):
         world = gate.join(None if index else 1)
+        if index and not mistake:
+            recovery._FORMAT = 2
         shards = Shards(world, **{"build": fsdp} | (mistake if index else {}))
         with raises_if(index, message):
             assert train(shards, 4, gate.admit(world)) == [(step, 1) for step in range(4)]
