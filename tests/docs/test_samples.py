@@ -332,6 +332,20 @@ def test_diloco(cluster, sample):
     assert first[0]
 
 
+@runs("shards.md", "Shards(")
+def test_shards_through_a_death(cluster, sample):
+    def main(rank):
+        names = regression()
+        batch = names["global_batch"]
+        names["global_batch"] = lambda step: die() if (rank, step) == (2, 15) else batch(step)
+        shards = sample.run(**names, Model=lambda: nn.Linear(2, 1, bias=False))["shards"]
+        weights = shards.state["model"].weight.full_tensor()
+        return shards.step, shards.size, torch.allclose(weights, torch.ones(1, 2), atol=0.05)
+
+    cluster.start_store(sample.address)
+    assert results(cluster.start_ranks(main, 3)[:2]) == [(100, 2, True)] * 2
+
+
 @runs("data.md", "Sampler(")
 def test_loading_data(cluster, sample):
     def main(world):
