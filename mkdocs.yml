@@ -38,7 +38,7 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: true
-            show_root_toc_entry: false
+            show_root_heading: true
             show_source: false
 
 nav:

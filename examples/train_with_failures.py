@@ -103,12 +103,14 @@ def plot(records: list[Record], failures: dict[float, str], path: Path) -> list[
     above, below = figure.subplots(2, sharex=True, height_ratios=(4, 1))
     above.plot(times, losses, ".", markersize=2)
     above.set_ylabel("loss of each committed step")
-    below.step(times, [step[0]["replicas"] for step in steps])
-    below.set(xlabel="seconds", ylabel="replicas", yticks=range(records[0]["replicas"] + 1))
+    sizes = [step[0]["replicas"] for step in steps]
+    below.step(times, sizes)
+    below.set(xlabel="seconds", ylabel="replicas", yticks=range(max(sizes) + 1))
+    below.set_ylim(0, max(sizes) + 0.5)
     for moment, how in failures.items():
         for axes in above, below:
             axes.axvline(moment - start, color="tab:red", linestyle=":")
-        above.text(moment - start, max(losses), f" one {how}", color="tab:red", va="top")
+        above.text(moment - start, max(losses), f" replica {how}", color="tab:red", va="top")
     figure.savefig(path, dpi=100)
     return losses
 

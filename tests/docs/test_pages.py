@@ -83,7 +83,7 @@ def public_paths():
 def test_the_reference_shows_a_docstring_for_every_public_name():
     """Griffe is what mkdocstrings reads the source with."""
     package = griffe.load("multiworld", search_paths=[ROOT], allow_inspection=False)
-    shown = re.findall(r"(?m)^::: (\S+)", prose("api.md"))
+    reference = prose("api.md")
     assert len(public_paths()) > 100
     undocumented = []
     for path in public_paths():
@@ -91,7 +91,7 @@ def test_the_reference_shows_a_docstring_for_every_public_name():
         owner = package[owner_path] if owner_path else package
         member = owner.all_members[name]
         if owner.is_module:
-            assert owner.path in shown, path
+            assert f"`multiworld.{path}`" in reference or f"::: multiworld.{path}\n" in reference
         is_field = member.is_attribute and "property" not in member.labels
         if not (owner if is_field else member).docstring:
             undocumented.append(path)
