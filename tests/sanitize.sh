@@ -4,6 +4,10 @@
 #   sanitize.sh build                     builds the core for ASan with UBSan, and for TSan
 #   sanitize.sh test                      runs the C++ tests in both, then each fuzzer briefly
 #   sanitize.sh fuzz SECONDS [TARGET...]  runs each fuzzer for SECONDS, and keeps its corpus
+#
+# An input that fails is kept in build/address. Replay it with `multiworld_fuzz --target=NAME FILE`.
+# The sanitizers see neither the torch and Python layers nor the NCCL engine, and TSan cannot follow
+# memory that is shared through two mappings.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

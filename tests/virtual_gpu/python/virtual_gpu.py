@@ -36,6 +36,11 @@ Counters:
     blocking, min_ctas, max_ctas, cga_cluster_size, net_name: The last communicator's settings.
     calls.NAME: Calls of an NCCL operation, or of CUDA's waits, event calls, copies and allocations,
         as in calls.cudaStreamWaitEvent.
+
+Races are found by vector clocks and the bytes that each launch touches, but only in the first 32
+contiguous pieces of a tensor, and not for the host's own use of pinned memory. Every stream always
+runs, and a graph replays its branches one after another. Which calls hold a lock is an assumption
+that errs on the side of blocking. A function or kernel that is not emulated fails with its name.
 """
 
 import contextlib
