@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
@@ -27,6 +28,7 @@ from multiworld.integrations._micro_batches import (
 )
 from multiworld.training import Replicas
 from multiworld.training._driver import Driver
+from multiworld.training._tasks import decode, encode
 
 KEYWORDS = tuple(inspect.signature(Replicas).parameters)[2:]
 
@@ -72,12 +74,36 @@ class Job:
             _require_launcher()
         self._given, self._options = world, options
         self._driver: Driver | None = None
+        self._peeked: Share | None = None  # The share of the open attempt, if it has been loaded.
+
+    @property
+    def planned_size(self) -> int:
+        """The initial number of replicas, which is known before this process has joined."""
+        if (world := getattr(self, "world", self._given)) is None:
+            return int(os.environ.get("MULTIWORLD_INITIAL_SIZE", "1"))
+        _, size = world._state.attachments.get(_ATTACHMENT) or (0, _initial_size(world))
+        return int(size)
+
+    @property
+    def founded_world(self) -> mw.World | None:
+        """The world, if this process is in it and its members are still the first ones."""
+        world = getattr(self, "world", None)
+        return world if world and not world.epoch else None
+
+    @property
+    def is_newcomer(self) -> bool:
+        """Whether this process has been admitted to a running world, and has not trained in it."""
+        return self.world.epoch > 0 and _ATTACHMENT not in self.world._state.attachments
+
+    def connect(self) -> mw.World:
+        """Becomes a member, for a framework that needs its rank before it has built its state."""
+        joined = (each for each in mw.worlds() if each.name == _WORLD_NAME)
+        self.world: mw.World = self._given or next(joined, None) or mw.join_world(_WORLD_NAME)
+        return self.world
 
     def join(self, state: MutableMapping[str, Any]) -> Replicas:
         """Call it late: the others wait from a newcomer's admission until its `start`."""
-        joined = (each for each in mw.worlds() if each.name == _WORLD_NAME)
-        self.world = self._given or next(joined, None) or mw.join_world(_WORLD_NAME)
-        attachments, self._driver = self.world._state.attachments, None
+        attachments, self._driver = self.connect()._state.attachments, None
         runs, size = attachments.get(_ATTACHMENT) or (0, _initial_size(self.world))
         attachments[_ATTACHMENT] = runs + 1, size
         self.initial_size: int = size
@@ -132,10 +158,21 @@ class Job:
         with self._driving() as driver:
             return driver.prepare()
 
+    def peek(self) -> Share:
+        """Returns the share of the attempt that `prepare` has opened."""
+        assert self._driver
+        self._peeked = self._peeked or self._share(self._driver, self.replicas.step)
+        return self._peeked
+
     def run(self, step: int, attempt: Callable[[Share], _Result]) -> _Result | None:
         """Repeats `attempt` until the step commits. Returns None if it is skipped instead."""
+
+        def attempt_share() -> _Result:
+            share, self._peeked = self.peek(), None
+            return attempt(share)
+
         with self._driving() as driver:
-            result = driver.run(step, lambda: attempt(self._share(driver, step)))
+            result = driver.run(step, attempt_share)
         self._seed("after", step)  # The replicas agree again, whichever micro-batches they had.
         return result
 
@@ -149,7 +186,20 @@ class Job:
         self.world.all_reduce(tensor)
         return tensor.tolist()
 
+    def exchange(self, value: _Result) -> list[_Result]:
+        """Returns the values of all replicas, inside an attempt: plain data and CPU tensors."""
+        world, own = self.world, torch.frombuffer(encode(value), dtype=torch.uint8)
+        sizes = self.sum([len(own) * (rank == world.rank) for rank in range(world.size)])
+        joined = bytearray(int(sum(sizes)))
+        ends = [0, *itertools.accumulate(map(int, sizes))]
+        tensor = torch.frombuffer(joined, dtype=torch.uint8)
+        tensor[ends[world.rank] : ends[world.rank + 1]] = own
+        world.all_reduce(tensor)
+        parts = enumerate(itertools.pairwise(ends))
+        return [value if rank == world.rank else decode(joined[a:b]) for rank, (a, b) in parts]
+
     def finish(self) -> None:
+        self._peeked = None
         with self._driving() as driver:
             driver.finish()
 
@@ -174,12 +224,21 @@ class Job:
         self, loader: "data.DataLoader[Any]", function: Callable[[Any], _Result]
     ) -> list[_Result]:
         """Returns `function(batch)` for all batches, in order, with tensors on the CPU."""
+        return self.evaluate_numbered(loader, lambda _, batch: function(batch))
+
+    def evaluate_numbered(
+        self,
+        loader: "data.DataLoader[Any]",
+        function: Callable[[int, Any], _Result],
+        limit: int | None = None,
+    ) -> list[_Result]:
+        """Like `evaluate`, but passes each batch's number too, and ends after `limit` batches."""
         count = _PARTS_PER_REPLICA * self.initial_size if self._driver else 1
 
         def work(parts: Sequence[int]) -> list[list[tuple[int, Any]]]:
             results: dict[int, list[tuple[int, Any]]] = {part: [] for part in parts}
-            for number, batch in _selected(loader, lambda number: number % count in results):
-                results[number % count].append((number, _on_cpu(function(batch))))
+            for number, batch in numbered_batches(loader, limit, lambda n: n % count in results):
+                results[number % count].append((number, _on_cpu(function(number, batch))))
             return list(results.values())
 
         results = dict(pair for part in self._share_out("evaluate", count, work) for pair in part)
@@ -193,6 +252,7 @@ class Job:
         """Before `start`, this process does all the work: the others may be training already."""
         if self._driver is None:
             return list(work(range(parts or 1)))
+        self._peeked = None  # A task ends the attempt.
         return self._driver.share_out(name, parts, work)
 
     @contextlib.contextmanager
@@ -245,13 +305,15 @@ def _initial_size(world: mw.World) -> int:
     return world.size
 
 
-def _selected(
-    loader: "data.DataLoader[Any]", is_wanted: Callable[[int], bool]
+def numbered_batches(
+    loader: "data.DataLoader[Any]",
+    limit: int | None = None,
+    is_wanted: Callable[[int], bool] = lambda _: True,
 ) -> Iterator[tuple[int, Any]]:
     """Yields some batches with their numbers. It loads only those, if the dataset has an index."""
     if not hasattr(loader, "dataset") or is_stream(loader) or loader.batch_sampler is None:
-        return (pair for pair in enumerate(loader) if is_wanted(pair[0]))
-    wanted = {n: each for n, each in enumerate(default_order(loader, 0)(0)) if is_wanted(n)}
+        return (pair for pair in enumerate(itertools.islice(loader, limit)) if is_wanted(pair[0]))
+    wanted = {n: each for n, each in enumerate(default_order(loader, 0)(0)[:limit]) if is_wanted(n)}
     own = loader_like(loader, batch_sampler=list(wanted.values()), generator=torch.Generator())
     return zip(wanted, own, strict=True)
 

@@ -46,7 +46,7 @@ class Tasks:
         task = self._count << 32 | zlib.crc32(repr((name, parts)).encode())
         own: dict[int, bytearray] = {}
         if parts is None:
-            own[0] = _encode(work([0])[0])
+            own[0] = encode(work([0])[0])
         known: dict[int, bytearray] | None = None  # All results, or nothing.
         while True:
             try:
@@ -56,7 +56,7 @@ class Tasks:
                     raise
                 peers = {}
             if known is not None and all(each.task_is_done for each in peers.values()):
-                return [_decode(known.pop(part)) for part in sorted(known)]
+                return [decode(known.pop(part)) for part in sorted(known)]
             known = None
             if (gathered := self._gather(peers, own)) is None:
                 continue
@@ -68,7 +68,7 @@ class Tasks:
             if missing := sorted(set(range(parts or 0)) - known.keys()):
                 known = None
                 if mine := missing[list(peers).index(self._quorum.rank) :: len(peers)]:
-                    own.update(zip(mine, map(_encode, work(mine)), strict=True))
+                    own.update(zip(mine, map(encode, work(mine)), strict=True))
 
     def _meet(self, task: int, results: int, is_done: bool) -> dict[int, Status]:
         """Returns the statuses of the replicas that are at this task, by rank."""
@@ -118,14 +118,14 @@ def _receive(peer: Peer, count: int) -> dict[int, bytearray]:
     return results
 
 
-def _encode(result: object) -> bytearray:
+def encode(result: object) -> bytearray:
     """Returns a line of JSON, followed by the bytes of the tensors."""
     tensors: list[torch.Tensor] = []
     line = json.dumps(describe(result, "the result", tensors)).encode()
     return bytearray().join([line, b"\n", *map(memory_of, tensors)])
 
 
-def _decode(encoded: bytearray) -> Any:
+def decode(encoded: bytearray) -> Any:
     start, builder = encoded.index(b"\n") + 1, Builder((), None)
     result = builder.build(json.loads(encoded[:start]), None, "the result")
     remaining = torch.frombuffer(encoded, dtype=torch.uint8)[start:]
