@@ -22,6 +22,7 @@ from multiworld._c10d.private import versions
 from harness import ROOT
 
 PACKAGE = ROOT / "multiworld"
+LIGHTNING_INTERNALS = PACKAGE / "integrations/lightning/_private.py"  # It has its own canary.
 STANDARD_LIBRARY = {"_asdict", "_fields", "_make", "_replace", "_exit", "_getframe"}
 
 
@@ -59,7 +60,7 @@ def read_package():
         tree = ast.parse(path.read_text())
         if path.is_relative_to(PACKAGE / "_c10d/private"):
             names |= defined_names(tree) - members_of_torch_bases()
-        else:
+        elif path != LIGHTNING_INTERNALS:
             outside[path] = tree
             names |= defined_names(tree)
     return outside, names

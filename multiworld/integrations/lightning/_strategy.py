@@ -1,0 +1,304 @@
+"""`ElasticStrategy`: the methods that Lightning calls."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.strategies import ParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
+from torch.utils import data
+
+import multiworld as mw
+from multiworld.integrations._job import Job
+from multiworld.integrations.lightning import _evaluation, _loaders, _private, _refusals, _reporting
+from multiworld.integrations.lightning._records import Record, Recorder, to_device, to_host
+from multiworld.integrations.lightning._state import Point
+from multiworld.integrations.lightning._training import Training
+
+_Value = TypeVar("_Value")
+
+
+class ElasticStrategy(ParallelStrategy):
+    """A Lightning strategy for one of several replicas, which may fail and join at any time.
+
+    The run is that of Lightning's DDP on as many devices as the world's initial size. Only
+    `training_step` and its backward are repeated after a failure.
+
+    Every replica gets the results of all batches: the calls of `self.log`, the updates of the
+    module's torchmetrics, and the tensors and plain data that a step appends to the module's
+    lists. So `sync_dist` changes nothing, and `all_gather` returns one row. If an evaluation step
+    changes any other attribute, every replica evaluates all batches, with a warning. Every replica
+    also runs all of `predict`. The hooks around a training batch see one of the replica's own
+    micro-batches, with the loss of all devices.
+
+    A newcomer gets what a checkpoint holds, so the states of callbacks and of the data module must
+    be tensors and plain data.
+
+    Args:
+        world: The world of the replicas. The default is the one that `multiworld run` describes.
+        find_unused_parameters: As in torch's DDP.
+        **options: The keywords of `multiworld.training.Replicas`, such as `step_timeout`.
+
+    Raises:
+        ValueError: From `Trainer.fit`, with the name of what cannot work.
+
+            - At the start: manual optimization, LBFGS, `sync_batchnorm`, a sharded model,
+              `dataloader_iter`, `reload_dataloaders_every_n_epochs`, a time as
+              `val_check_interval`, training data other than one `DataLoader`, torchmetrics with a
+              default process group, and the callbacks for fine-tuning, pruning, stochastic weight
+              averaging, scheduled accumulation, and finding a batch size or a learning rate.
+            - When it first happens: a `training_step` that returns no loss or calls a collective,
+              a metric's `compute` inside a step, and a hook that ends an epoch early.
+    """
+
+    def __init__(
+        self, world: mw.World | None = None, *, find_unused_parameters: bool = False, **options: Any
+    ) -> None:
+        _private.warn_if_untested()
+        # Lightning would otherwise detect Slurm or MPI, whose ranks are not those of the world.
+        super().__init__(cluster_environment=LightningEnvironment())
+        self._job = Job(world, **options)
+        self._ddp_options = {"find_unused_parameters": find_unused_parameters}
+        self._training: Training | None = None
+        self._passes_index = True  # Whether `training_step` takes `batch_idx`.
+        self._outputs: dict[int, Iterator[Any]] = {}  # Of the evaluation in progress, by loader.
+        self._busy = contextlib.ExitStack()
+        self._is_in_job = False  # Whether a call of the job is running the present hook.
+        self._is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        # The rank is a guess until this process has joined. A restarted one avoids 0, so that it
+        # does not overwrite the files of the live rank 0.
+        self._rank = world.rank if world else self.local_rank or int(self._is_restarted)
+        rank_zero_only.rank = self._rank
+
+    @property
+    def global_rank(self) -> int:
+        return self._rank
+
+    @property
+    def world_size(self) -> int:
+        """The initial number of replicas, which determines the global batch."""
+        return self._job.planned_size
+
+    @property
+    def root_device(self) -> torch.device:
+        assert self.parallel_devices
+        return self.parallel_devices[self.local_rank % len(self.parallel_devices)]
+
+    def model_to_device(self) -> None:
+        self._module.to(self.root_device)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        # The others wait for a new member, so a restarted process joins once it is ready to train.
+        if not (self._is_restarted or self._job.has_started):
+            world = self._job.connect()
+            # A newcomer must not open the run's logs before it has the run's state.
+            rank_zero_only.rank = self._rank = world.rank or int(self._job.is_newcomer)
+
+    def setup(self, trainer: Trainer) -> None:
+        super().setup(trainer)
+        self._recorder = Recorder(self._module)
+        _refusals.check(trainer)
+        if trainer.state.fn == "fit":
+            self._training = None
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._busy.close()
+        self._job.abandon()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        trainer = self._trainer
+        if not _loaders.is_ordinary(dataloader) or trainer.predicting:
+            return dataloader
+        if trainer.training:
+            order = _loaders.stock_order(trainer, dataloader)
+            length = _loaders.rounds_per_epoch(dataloader, order, self.world_size)
+            return _loaders.StandIn(dataloader, length, self._training_batches)
+        dataloader = _loaders.undivided(dataloader)
+        batches = functools.partial(self._evaluation_batches, dataloader)
+        return _loaders.StandIn(dataloader, _loaders.length_of(dataloader), batches)
+
+    # Training
+
+    def on_train_start(self) -> None:
+        trainer = self._trainer
+        if not isinstance(stand_in := trainer.train_dataloader, _loaders.StandIn):
+            what = f"a {type(stand_in).__name__} as training data"
+            raise _refusals.refusal(what, "pass one DataLoader, with torch's own `__iter__`")
+        with self._in_job():
+            parts = self._recorder, self._run_batch, self._to_module, self._ddp_options
+            self._training = Training(trainer, self._job, *parts)
+            self._training.start(stand_in.loader)
+
+    def _training_batches(self) -> Iterator[Any]:
+        return self._training.batches(self._in_job) if self._training else iter(())
+
+    def training_step(self, batch: Any, *index: Any) -> Any:
+        assert self._training
+        self._passes_index = bool(index)
+        with self._in_job():
+            return self._training.step(batch, self._trainer.fit_loop.batch_idx)
+
+    def _run_batch(self, ddp: nn.Module, batch: Any, index: int) -> Any:
+        self.model = ddp
+        try:
+            output = super().training_step(batch, *[index] * self._passes_index)
+        finally:
+            self.model = self._module
+        loss = output.get("loss") if isinstance(output, Mapping) else output
+        if not isinstance(loss, torch.Tensor):
+            raise _refusals.refusal("a training_step without a loss", f"it returned {output!r}")
+        super().backward(loss / self._trainer.accumulate_grad_batches, self.optimizers[0])
+        return output
+
+    def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        assert self._training
+        self._training.restore_gradients()
+        return closure_loss
+
+    def optimizer_step(
+        self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        def loss_unless_skipped() -> Any:  # A scaler expects gradients if there is a loss.
+            loss = closure()
+            return loss if self._training and self._training.results else None
+
+        return super().optimizer_step(optimizer, loss_unless_skipped, *args, **kwargs)
+
+    def on_train_end(self) -> None:
+        assert self._training
+        with self._in_job():
+            self._training.state.point = Point.END
+            self._training.state.catch_up(Point.END)
+            self._job.finish()
+
+    # Evaluation
+
+    def on_validation_start(self) -> None:
+        self._outputs.clear()
+        if self._job.has_started:
+            self._busy.enter_context(self._job.replicas.busy())
+
+    def on_validation_end(self) -> None:
+        self._busy.close()
+
+    def on_test_start(self) -> None:
+        self._outputs.clear()
+
+    def validation_step(self, *args: Any) -> Any:
+        return self._evaluation_step(super().validation_step, args)
+
+    def test_step(self, *args: Any) -> Any:
+        return self._evaluation_step(super().test_step, args)
+
+    def _evaluation_batches(self, loader: "data.DataLoader[Any]") -> Iterator[Any]:
+        is_shared = self._is_in_step and _private.evaluation_loaders(self._trainer)
+        return _evaluation.batches(self._trainer, loader) if is_shared else iter(loader)
+
+    def _evaluation_step(self, step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        loaders = _private.evaluation_loaders(self._trainer) if self._is_in_step else []
+        tail = args[-1:] if len(loaders) > 1 else ()  # Lightning then passes `dataloader_idx`.
+        which = tail[0] if tail else 0
+        if not loaders or not isinstance(loaders[which][0], _loaders.StandIn):
+            return step(*args)
+
+        def run(index: int, inputs: Any) -> tuple[Any, Record]:
+            batch = self._to_module(inputs, which)
+            head = (batch, index)[: len(args) - len(tail)]  # The step need not take `batch_idx`.
+            return self._recorder.record(batch, step, *head, *tail)
+
+        with self._in_job():
+            if which not in self._outputs:
+                stand_in, count = loaders[which]
+                parts = self._trainer, self._job, self._recorder
+                self._outputs[which] = _evaluation.outputs(*parts, stand_in.loader, count, run)
+            return next(self._outputs[which])
+
+    # Communication. Every replica holds the totals of all the data, as a single process would.
+
+    def reduce(self, tensor: _Value, *args: Any, **kwargs: Any) -> _Value:
+        if self.model is not self._module:
+            reason = "the replicas run different numbers of batches. `self.log` needs none"
+            raise _refusals.refusal("a collective in training_step", reason)
+        return tensor
+
+    def all_gather(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self.reduce(tensor)[None]
+
+    def broadcast(self, obj: _Value, src: int = 0) -> _Value:
+        values = self._gather("broadcast", obj)
+        return values[src] if len(values) > 1 else values[0]
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return (min if all else max)(self._gather("decision", bool(decision)))
+
+    def barrier(self, name: str | None = None) -> None:
+        if self._job.has_started:
+            self._gather("barrier", None)
+        elif (world := self._job.founded_world) and not self._trainer.interrupted:
+            with contextlib.suppress(mw.BrokenWorldError):  # The first step regroups.
+                dist.barrier(world.group)
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
+    ) -> None:
+        save = self.checkpoint_io.save_checkpoint
+        self._once("save", lambda: save(checkpoint, filepath, storage_options=storage_options))
+
+    def remove_checkpoint(self, filepath: Any) -> None:
+        self._once("remove", lambda: self.checkpoint_io.remove_checkpoint(filepath))
+
+    def _gather(self, name: str, value: _Value) -> list[_Value]:
+        if not self._is_in_step:
+            return [value]
+        with self._in_job():
+            values = self._job.gather(name, to_host(value))
+        return [to_device(each, self.root_device) for each in values]
+
+    def _once(self, name: str, action: Callable[[], None]) -> None:
+        if self._is_in_step:
+            with self._in_job():
+                self._job.once(name, action)
+        elif self.is_global_zero:
+            action()
+
+    @property
+    def _is_in_step(self) -> bool:
+        """Whether the other replicas are at the same place in Lightning's code, between steps."""
+        is_behind = self._training is not None and self._training.state.is_catching_up
+        is_apart = self._is_in_job or self._trainer.interrupted or self._trainer.sanity_checking
+        return self._job.has_started and not (is_behind or is_apart)
+
+    @contextlib.contextmanager
+    def _in_job(self) -> Iterator[None]:
+        """Surrounds the calls of the job, after each of which this replica may have a new rank."""
+        self._is_in_job = True
+        try:
+            yield
+            previous, self._rank = self._rank, self._job.rank
+            rank_zero_only.rank = self._rank
+            if previous and not self._rank:
+                _reporting.take_over(self._trainer)
+        finally:
+            self._is_in_job = False
+
+    def _to_module(self, inputs: Any, loader_index: int = 0) -> Any:
+        converted = self.precision_plugin.convert_input(inputs)
+        batch = _private.before_transfer(self._module, converted, loader_index)
+        return self.batch_to_device(batch, dataloader_idx=loader_index)
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    @property
+    def _trainer(self) -> Trainer:
+        return self._module.trainer
