@@ -11,6 +11,7 @@ import contextlib
 import importlib
 import io
 import itertools
+import logging
 import multiprocessing
 import os
 import statistics
@@ -64,7 +65,46 @@ def transformers_case() -> Train:
     return train
 
 
-CASES: dict[str, Callable[[], Train]] = {"transformers": transformers_case}
+def lightning_case() -> Train:
+    from lightning.pytorch import LightningModule, Trainer
+
+    from multiworld.integrations.lightning import ElasticStrategy
+
+    logging.getLogger("lightning").setLevel(logging.ERROR)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+    def train(is_elastic: bool, folder: str, on_step: Callable[[], None]) -> None:
+        class Model(LightningModule):
+            def __init__(self) -> None:
+                super().__init__()
+                self.layers = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(16)))
+
+            def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+                time.sleep(SLEEP)
+                loss: torch.Tensor = self.layers(batch).square().mean()
+                self.log("loss", loss)
+                return loss
+
+            def on_train_batch_end(self, *_: Any) -> None:
+                on_step()
+
+            def configure_optimizers(self) -> torch.optim.Optimizer:
+                return torch.optim.AdamW(self.parameters())
+
+        Trainer(
+            strategy=ElasticStrategy() if is_elastic else "ddp",
+            accelerator="cpu",
+            devices=REPLICAS,
+            max_steps=STEPS,
+            default_root_dir=folder,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+        ).fit(Model(), torch.utils.data.DataLoader(list(torch.randn(8192, 256)), batch_size=48))
+
+    return train
+
+
+CASES = {"transformers": transformers_case, "lightning": lightning_case}
 
 
 def median_step(train: Train, is_elastic: bool) -> float:
