@@ -4,6 +4,9 @@
 this class runs the real ones, and repeats them until the step commits. `Trainer` then clips, steps,
 logs, evaluates and saves as usual. It counts its epochs from wherever this replica came in, so a
 callback ends each of them where the data's epoch ends, and corrects `state.epoch`.
+
+Beside public methods and callbacks, it uses `_save_checkpoint`, `_finalize_training`,
+`_track_num_input_tokens`, and the counters behind the logged loss.
 """
 
 import copy
@@ -45,10 +48,28 @@ class ElasticTrainer(Trainer):
     """A `Trainer` that is one of several replicas, which may fail and join at any time.
 
     It takes the arguments of `Trainer` and the keywords of `multiworld.training.Replicas`. The
-    global batch is that of a stock run on as many devices as the world's initial size.
+    global batch is that of a stock run on as many devices as the world's initial size. Subclass it
+    as you would `Trainer`, or put it first: `class Mine(ElasticTrainer, Seq2SeqTrainer)`.
+
+    - A newcomer gets the `attributes` of each `ExportableState` callback. Any other callback that
+      affects training must act on the step alone.
+    - When a replica becomes rank 0, those other callbacks get `on_train_begin` again, to open their
+      bars and files, and the loggers of `report_to` are made anew.
+    - Call `save_model`, `save_state` and `save_metrics` on every replica. One of them writes.
+    - A resumed run continues the data from its step, whatever `ignore_data_skip` says.
+    - In `evaluate` and `predict`, every replica holds all outputs in host memory, even with
+      `batch_eval_metrics`. Shrink logits in `preprocess_logits_for_metrics`.
+    - `on_substep_end` is called as often as in the stock run, but before the step's micro-batches.
+    - `args.world_size` and `accelerator` describe this process alone.
 
     Args:
         world: The world of the replicas. By default, `train` joins that of `multiworld run`.
+
+    Raises:
+        ValueError: With the name of what cannot work: DeepSpeed, FSDP, tensor parallelism,
+            `DataParallel`, torchrun, a `device_map` over several devices, `auto_find_batch_size`,
+            `split_batches`, `batch_rebalance`, `save_on_each_node`, `enable_jit_checkpoint`,
+            `hyperparameter_search`, LOMO, the layerwise optimizers, and `should_epoch_stop`.
     """
 
     _track_num_input_tokens: Callable[[Any], None]
