@@ -1,5 +1,6 @@
 #include "python/interpreter.h"
 
+#include <sys/syscall.h>
 #include <torch/csrc/Exceptions.h>
 #include <unistd.h>
 
@@ -90,7 +91,7 @@ void prepareThread() {
 }
 
 void checkSignals() {
-  if (gettid() != getpid()) {
+  if (syscall(SYS_gettid) != getpid()) {
     // Only the main thread runs signal handlers. A daemon thread stops here once the interpreter is
     // finalizing, since what it would use next is about to be destroyed.
     while (Py_IsInitialized() == 0) pause();
