@@ -116,6 +116,28 @@ void Engine::post(const transport::MessagePtr& message, Duration timeout) {
   advanceAndWake();
 }
 
+// serve() clears progressWatches_ before it tries the lock, and this reads it after unlocking. So
+// an event that serve() could not handle meanwhile is raised again.
+void Engine::postAll(std::span<const transport::MessagePtr> messages) {
+  const int peer = messages.front()->peer;
+  Lock lock = acquire();
+  ops_.links().setCorked(peer, true);
+  for (const transport::MessagePtr& message : messages) {
+    message->isExpedited = true;
+    ops_.post(message);
+  }
+  lastActive_ = Clock::now();
+  const bool isIdle = advanceUntilIdle();
+  ops_.links().setCorked(peer, false);
+  if (driven_ || followers_ > 0) return advanceAndWake();
+
+  const auto poller = isIdle ? ops_.prepareSleep() : nullptr;
+  if (ops_.nextDeadline() < progressAlarm_) scheduleProgress();
+  lock.unlock();
+  if (!poller) return progress_.serveNow(id_);
+  if (!progressWatches_.exchange(true)) progress_.serveOn(id_, poller->fd());
+}
+
 OperationPtr Engine::submit(std::span<Request> requests, SubmitOptions options) {
   MULTIWORLD_ASSERT(requests.size() == 1);
   if (auto* const collective = std::get_if<Collective>(requests.data())) {
@@ -154,8 +176,8 @@ bool Engine::wait(const OperationPtr& operation, Time until) {
 }
 
 void Engine::expedite(Operation& operation) {
-  operation.isExpedited = true;
-  progress_.serveNow(id_);
+  // A second request matters only if other calls have since left work for the next tick.
+  if (!operation.isExpedited.exchange(true) || progressScheduled_) progress_.serveNow(id_);
 }
 
 bool Engine::waitAny(std::span<const OperationPtr> operations, Time until) {
@@ -262,6 +284,16 @@ void Engine::advanceAndWake() {
   scheduleProgress();
 }
 
+// Returns false if it had to stop early, because its time slice was over or the lock was wanted.
+bool Engine::advanceUntilIdle() {
+  const Time start = Clock::now();
+  while (advance()) {
+    lastActive_ = Clock::now();
+    if (lastActive_ - start > kProgressTimeSlice || contenders_ > 0) return false;
+  }
+  return true;
+}
+
 // serve() clears progressScheduled_ and then reads driven_. A driver clears driven_ and then calls
 // this. So at least one of them sees that the engine needs the Progress thread.
 void Engine::scheduleProgress() {
@@ -333,6 +365,7 @@ void Engine::sleep(Lock& lock, Time until) {
 
 Time Engine::serve() {
   progressScheduled_ = false;
+  progressWatches_ = false;
   if (driven_) return kNever;
   const Lock lock(mutex_, std::try_to_lock);
   if (!lock || driven_) {
@@ -340,23 +373,21 @@ Time Engine::serve() {
     return kNever;
   }
 
-  const Time start = Clock::now();
-  Time now = start;
+  progressAlarm_ = kNever;
   ops_.links().pollEvents();
-  while (advance()) {
-    lastActive_ = now = Clock::now();
-    if (now - start > kProgressTimeSlice || contenders_ > 0) break;
-  }
+  const bool isIdle = advanceUntilIdle();
+  const Time now = Clock::now();
   ops_.checkDeadlines(now);
   if (ops_.ended() || ops_.isUnused()) return kNever;
   if (contenders_ > 0) {
     scheduleProgress();
     return kNever;
   }
-  const auto poller = now - start > kProgressTimeSlice ? nullptr : ops_.prepareSleep();
+  const auto poller = isIdle ? ops_.prepareSleep() : nullptr;
   if (!poller) return now;
+  progressWatches_ = true;
   progress_.serveOn(id_, poller->fd());
-  return ops_.nextDeadline();
+  return progressAlarm_ = ops_.nextDeadline();
 }
 
 }  // namespace multiworld::host

@@ -51,6 +51,11 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   OperationPtr run(collectives::Call call, Duration timeout, bool held = false);
   void post(const transport::MessagePtr& message, Duration timeout);
 
+  // Posts transfers with one peer, for an event loop that cannot wait for them. The caller moves
+  // what can be moved now, and wakes the peer once. The rest is expedited, but the Progress thread
+  // sleeps on until there is something for it to do.
+  void postAll(std::span<const transport::MessagePtr> messages);
+
   // Like run(), for a caller that is about to wait. If the peers are prompt, the collective is done
   // on return. It gives up on them after kSpinTime, and never sleeps.
   OperationPtr runSynchronous(collectives::Call call, Duration timeout);
@@ -87,6 +92,7 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   void yieldLock(Lock& lock);
   bool advance();
   void advanceAndWake();
+  bool advanceUntilIdle();
   Duration spinTime() const;
   bool spin(const Operation& collective);
   void drive(Lock& lock, const auto& isDone, Time until, const OperationPtr& awaited);
@@ -104,11 +110,13 @@ class Engine final : public multiworld::Engine, public Progress::Client {
   std::atomic<bool> hasControlEvents_ = false;   // There are new links, or the status has changed.
   std::atomic<bool> driven_ = false;             // There is a driver. Changed under the lock.
   std::atomic<bool> progressScheduled_ = false;  // The Progress thread is going to call serve().
+  std::atomic<bool> progressWatches_ = false;    // It will if the links' poller gets an event.
   std::atomic<int> contenders_ = 0;              // The threads that are waiting for the lock.
 
   std::mutex mutex_;  // Guards the rest.
   PendingOps ops_;
   Time lastActive_;
+  Time progressAlarm_ = kNever;  // When the Progress thread calls serve() if no event comes.
   YieldPolicy yieldPolicy_;
   bool driverAsleep_ = false;
   int followers_ = 0;  // The waiters other than the driver. They sleep on served_.

@@ -20,6 +20,11 @@ Link* LinkSet::find(int peer, Lane lane) {
   return entry->second.get();
 }
 
+void LinkSet::setCorked(int peer, bool corked) {
+  const auto entry = links_.find(keyOf(peer, Lane::kMessages));
+  if (entry != links_.end() && entry->second) entry->second->setCorked(corked);
+}
+
 void LinkSet::deliver(control::LinkEnd end) {
   const std::lock_guard lock(mutex_);
   if (!closed_) delivered_.push_back(std::move(end));

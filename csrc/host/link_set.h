@@ -31,6 +31,9 @@ class LinkSet {
   // Returns null until the link is open. The first call asks the control thread to open it.
   Link* find(int peer, Lane lane);
 
+  // Calls Link::setCorked() on the link for messages to `peer`, if that is open.
+  void setCorked(int peer, bool corked);
+
   // Queues a connection for takeDelivered(). The control thread calls it without the engine's lock.
   void deliver(control::LinkEnd end);
 

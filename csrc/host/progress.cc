@@ -7,6 +7,12 @@
 #include "base/timing.h"
 
 namespace multiworld::host {
+namespace {
+
+// Null except on the progress thread, during a client's turn.
+thread_local std::vector<std::function<void()>>* deferred = nullptr;
+
+}  // namespace
 
 Progress::Progress() {
   startThread("mw-progress", [this] { run(); });
@@ -36,6 +42,10 @@ void Progress::serveSoon(Id id) {
   if (nextTick_ != kNever) return;
   nextTick_ = deadlineIn(kProgressTick);
   if (std::exchange(asleep_, false)) poller_.wake();
+}
+
+void Progress::afterTurn(std::function<void()> action) {
+  deferred != nullptr ? deferred->push_back(std::move(action)) : action();
 }
 
 void Progress::setAlarm(Id id, Time alarm) {
@@ -97,7 +107,11 @@ void Progress::serve(Id id) {
   if (!client) return;
   lock.unlock();
   Time alarm = kNever;
+  std::vector<std::function<void()>> actions;
+  deferred = &actions;
   if (runLogged([&] { alarm = client->serve(); })) alarm = deadlineIn(kOutOfMemoryRetryDelay);
+  deferred = nullptr;
+  for (const auto& action : actions) action();
   client.reset();  // Before locking: if this is the last owner, the destructor takes mutex_.
   lock.lock();
   setAlarm(id, alarm);

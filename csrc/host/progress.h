@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <set>
@@ -44,6 +45,10 @@ class Progress {
 
   // Serves the client once, when `fd` becomes readable.
   void serveOn(Id id, int fd) const { poller_.watch(fd, EPOLLIN | EPOLLONESHOT, id); }
+
+  // On the progress thread, calls `action` once the current client's turn is over. On any other
+  // thread, calls it at once.
+  static void afterTurn(std::function<void()> action);
 
  private:
   struct Entry {

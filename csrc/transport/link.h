@@ -44,6 +44,10 @@ class Link {
   // raise no event, so the caller must try to read or write once more before it sleeps.
   virtual void requestWakeup(bool /*readable*/, bool /*writable*/) {}
 
+  // While a link is corked it may put off waking its peer, which then finds all that was written
+  // in one piece.
+  virtual void setCorked(bool /*corked*/) {}
+
   // Receives the edge-triggered epoll events of socket().
   virtual void onEvents(uint32_t /*events*/) {}
 

@@ -22,6 +22,7 @@
 #include "base/bytes.h"
 #include "base/dtype.h"
 #include "base/operation.h"
+#include "transport/message_buffer.h"
 
 namespace multiworld::transport {
 
@@ -46,6 +47,11 @@ struct Message : Operation, Transfer {
       : Transfer{outgoing, peer, tag, dtype, buffer} {}
   Transfer* transfer() override { return this; }
   std::string describe() const override { return Transfer::describe(); }
+
+  // A receive that may adopt does not copy an eager message that came before it. The data is then
+  // in `adopted` once the receive is done, and `buffer` is untouched.
+  bool mayAdopt = false;
+  MessageBuffer adopted;
 };
 using MessagePtr = std::shared_ptr<Message>;
 
@@ -68,7 +74,7 @@ struct Frame {
 // An eager message or an RTS that arrived before its receive was posted.
 struct UnexpectedMessage {
   Frame frame;
-  std::unique_ptr<std::byte[]> data{};  // Null for an RTS that has not been answered.
+  MessageBuffer data{};  // Null for an RTS that has not been answered.
 };
 
 }  // namespace multiworld::transport

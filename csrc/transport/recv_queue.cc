@@ -65,7 +65,7 @@ RecvQueue::RecvTarget RecvQueue::findTarget(bool dataFollows) {
     return {.receive = std::move(receive)};
   }
   auto unexpected = std::make_shared<UnexpectedMessage>(UnexpectedMessage{frame_});
-  if (dataFollows) unexpected->data = std::make_unique_for_overwrite<std::byte[]>(frame_.bytes);
+  if (dataFollows) unexpected->data = allocateMessageBuffer(frame_.bytes);
   matcher_.addUnexpected(peer_, unexpected);
   return {.unexpected = std::move(unexpected)};
 }
@@ -81,8 +81,8 @@ void RecvQueue::onBody() {
   if (const MessagePtr receive = std::exchange(target_, {}).receive) deliver(*receive, frame_);
 }
 
-// Copies the data that has been buffered so far. The rest is read straight into the receive.
-void RecvQueue::claim(const UnexpectedMessage& unexpected, const MessagePtr& receive) {
+// Copies or adopts the data that has been buffered so far. The rest is read straight into place.
+void RecvQueue::claim(UnexpectedMessage& unexpected, const MessagePtr& receive) {
   bind(*receive, unexpected.frame);
   if (!unexpected.data) return sendCts(unexpected.frame.rtsId, receive);
   if (unexpected.frame.type == FrameType::kRts) {
@@ -94,11 +94,15 @@ void RecvQueue::claim(const UnexpectedMessage& unexpected, const MessagePtr& rec
     }
   }
   const bool isComplete = target_.unexpected.get() != &unexpected;
-  const size_t arrived = unexpected.frame.bytes - (isComplete ? 0 : unread_.size());
-  std::copy_n(unexpected.data.get(), arrived, receive->buffer.data());
+  if (receive->mayAdopt && unexpected.frame.type == FrameType::kEager) {
+    receive->adopted = std::move(unexpected.data);
+  } else {
+    const size_t arrived = unexpected.frame.bytes - (isComplete ? 0 : unread_.size());
+    std::copy_n(unexpected.data.get(), arrived, receive->buffer.data());
+    if (!isComplete) unread_ = receive->buffer.subspan(arrived);
+  }
   if (isComplete) return deliver(*receive, unexpected.frame);
   target_ = {receive};
-  unread_ = receive->buffer.subspan(arrived);
 }
 
 void RecvQueue::sendEarlyCts(const Message& receive) {

@@ -22,7 +22,7 @@ class RecvQueue {
   bool read(Link& link);
 
   // Hands `receive` the unexpected message that it has matched.
-  void claim(const UnexpectedMessage& unexpected, const MessagePtr& receive);
+  void claim(UnexpectedMessage& unexpected, const MessagePtr& receive);
 
   // Sends an early CTS, if one is allowed, for a receive that has matched nothing yet.
   void sendEarlyCts(const Message& receive);

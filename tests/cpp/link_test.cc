@@ -283,6 +283,35 @@ TEST_P(P2pTest, AnEarlyCtsDoesNotClearAnotherTag) {
   EXPECT_TRUE(received == other);
 }
 
+TEST_P(P2pTest, AReceiveAdoptsAMessageThatHasArrivedInPartOrInFull) {
+  sent.resize(kEagerLimit);
+  const std::vector<std::byte> untouched(sent.size());
+  for (const size_t arrived : {size_t{0}, sent.size()}) {
+    const uint64_t wanted = far->bytesRead() + sizeof(Frame) + arrived;
+    post(sender, true, 7, sent);
+    testing::eventually(
+        [&] { return advance(sender), advance(receiver), far->bytesRead() >= wanted; });
+    received = untouched;
+    const auto receive = std::make_shared<Message>(false, 0, 7, DType::kUInt8, received);
+    receive->mayAdopt = true;
+    receiver.post(receive);
+    finish(receive);
+    ASSERT_NE(receive->adopted, nullptr);
+    EXPECT_TRUE(std::ranges::equal(Bytes(receive->adopted.get(), sent.size()), sent));
+    EXPECT_TRUE(received == untouched);
+  }
+}
+
+TEST_P(ShmLinkTest, ACorkedLinkWakesASleeperWhenItIsUncorked) {
+  uint64_t word = 42;
+  far->requestWakeup(true, false);
+  near->setCorked(true);
+  EXPECT_EQ(near->write(bytesOf(word), {}), sizeof word);
+  EXPECT_FALSE(notify(*far, POLLIN));
+  near->setCorked(false);
+  EXPECT_TRUE(notify(*far, POLLIN, 60000));
+}
+
 TEST_P(LinkTest, WakesASleeperAndDeliversWhatCameBeforeTheEnd) {
   uint64_t word = 42;
   far->requestWakeup(true, false);
@@ -332,6 +361,25 @@ INSTANTIATE_TEST_SUITE_P(Every, LinkTest, ::testing::ValuesIn(registry().begin()
 INSTANTIATE_TEST_SUITE_P(Every, P2pTest, ::testing::ValuesIn(registry().begin(), registry().end()),
                          kNameOfTransport);
 INSTANTIATE_TEST_SUITE_P(Only, ShmLinkTest, ::testing::Values(&kShm), kNameOfTransport);
+
+TEST(MessageBuffer, IsAlignedAndHasRoomWhateverWasFreedBefore) {
+  std::mt19937 random(1);
+  std::vector<std::pair<MessageBuffer, size_t>> held(40);
+  for (int turn = 0; turn < 1000; ++turn) {
+    if (turn % 200 == 199) held = decltype(held)(held.size());  // More than can be kept.
+    const size_t index = random() % held.size();
+    auto& [buffer, size] = held[index];
+    const auto mark = static_cast<std::byte>(index);
+    if (size > 0) {
+      ASSERT_EQ(buffer.get()[0], mark);
+      ASSERT_EQ(buffer.get()[size - 1], mark);
+    }
+    size = random() % 18 * 64 * kKiB + random() % 2;
+    buffer = allocateMessageBuffer(size);
+    ASSERT_EQ(reinterpret_cast<uintptr_t>(buffer.get()) % 64, 0U);
+    std::fill_n(buffer.get(), size, mark);
+  }
+}
 
 TEST(Ring, AnImpossiblePositionIsAFault) {
   RingHeader header{};

@@ -154,10 +154,17 @@ void ShmLink::consume(size_t count) {
 }
 
 void ShmLink::wakeIf(bool asleep) {
-  if (!asleep) return;
+  owesWakeup_ |= asleep;
+  if (!owesWakeup_ || isCorked_) return;
+  owesWakeup_ = false;
   const std::byte wakeup{};
   const std::array parts{ConstBytes(&wakeup, 1)};
   sendSome(socket_, parts);  // If this fails, the peer has wake-ups pending or is gone.
+}
+
+void ShmLink::setCorked(bool corked) {
+  isCorked_ = corked;
+  wakeIf(false);
 }
 
 void ShmLink::requestWakeup(bool readable, bool writable) {

@@ -30,6 +30,7 @@ class ShmLink final : public Link {
   ConstBytes peek(size_t element) override;
   void consume(size_t count) override;
   void requestWakeup(bool readable, bool writable) override;
+  void setCorked(bool corked) override;
   void onEvents(uint32_t events) override;
 
  private:
@@ -44,6 +45,8 @@ class ShmLink final : public Link {
   CmaReceiver cmaReceiver_;
   StorePolicy storePolicy_;
   uint64_t writtenAtLastSwap_ = 0;
+  bool isCorked_ = false;
+  bool owesWakeup_ = false;
   std::array<std::byte, kMaxElementSize> splitElement_{};  // For peek() across two chunks.
 };
 
