@@ -4,6 +4,7 @@
 
 #include <mutex>
 
+#include "host/progress.h"
 #include "io/fd.h"
 #include "python/bindings.h"
 #include "torch/work.h"
@@ -31,10 +32,11 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
     };
     const Job* job = soleJobOf(work);
     if (job == nullptr || job->needsUnpacking()) {
+      const ReleasedGil released;
       return work.getFutureResult()->addCallback([done](c10::ivalue::Future&) { done(); });
     }
     // No output needs unpacking, so the thread that finishes the operation can notify directly.
-    job->startBatch();
+    if (!job->operation().isExpedited) hooks.withoutGil([job] { job->startBatch(); });
     job->operation().whenDone(done);
     job->engine().expedite(job->operation());
   }
@@ -47,15 +49,17 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
     return std::exchange(done_, {});
   }
 
- private:
+  // Any thread may call it.
   void notify(Token token) {
     std::unique_lock lock(mutex_);
     done_.push_back(token);
     if (done_.size() > 1) return;
     lock.unlock();
-    eventfd_write(fd(), 1);
+    // A loop that woke earlier would find the engine locked, and a payload only half received.
+    host::Progress::afterTurn([self = shared_from_this()] { eventfd_write(self->fd(), 1); });
   }
 
+ private:
   const Fd fd_ =
       Fd::open("create an eventfd", [] { return eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK); });
   std::mutex mutex_;  // Guards done_.
@@ -82,7 +86,8 @@ void bindAsyncio(py::module_& module) {
   py::class_<Notifier, std::shared_ptr<Notifier>>(module, "Notifier")
       .def(py::init())
       .def("fileno", &Notifier::fd)
-      .def("watch", &Notifier::watch, WithoutGil())
+      .def("watch", &Notifier::watch)
+      .def("notify", &Notifier::notify)
       .def("take", &Notifier::take);
 
   module.def("stop_receive", &stopReceive, WithoutGil());

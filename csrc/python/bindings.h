@@ -32,5 +32,6 @@ void bindStatus(py::module_& module);
 void bindExtensions(py::module_& module);
 void bindAsyncio(py::module_& module);
 void bindDigests(py::module_& module);
+void bindChannels(py::module_& module);
 
 }  // namespace multiworld::python

@@ -11,4 +11,5 @@ PYBIND11_MODULE(_C, module) {
   multiworld::python::bindExtensions(module);
   multiworld::python::bindAsyncio(module);
   multiworld::python::bindDigests(module);
+  multiworld::python::bindChannels(module);
 }

@@ -33,7 +33,7 @@ class Job final : public std::enable_shared_from_this<Job>, private Copier {
       std::span<StagedRequest> requests, SubmitOptions options,
       std::optional<gpu::Stream> origin = {});
 
-  // For a collective that the host engine has already been given, on tensors that need no copy.
+  // For an operation that the caller itself gives to the host engine.
   Job(std::shared_ptr<Epoch> epoch, Staging staging, OperationPtr operation);
 
   const Epoch& epoch() const { return *epoch_; }

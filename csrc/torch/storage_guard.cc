@@ -57,23 +57,15 @@ constexpr auto kWrappers = []<size_t... kIndex>(std::index_sequence<kIndex...>) 
   return std::array<c10::DeleterFnPtr, kMaxDeleters>{freeUnlessGuarded<kIndex>...};
 }(std::make_index_sequence<kMaxDeleters>());
 
-// Torch recognizes these kinds of memory by their deleters, so the deleters cannot be wrapped. None
-// can be freed during an operation: the first three are already shared and not resizable, and the
-// last has other owners.
-bool mustKeepDeleter(const c10::DataPtr& data) {
-  return at::MapAllocator::fromDataPtr(data) != nullptr ||
-         at::RefcountedMapAllocator::fromDataPtr(data) != nullptr ||
-         THManagedMapAllocator::fromDataPtr(data) != nullptr ||
-         data.get_deleter() == c10::refcounted_deleter;
-}
-
 // The wrapper is never removed, because restoring the original could race with the user's
 // resize_().
 bool wrapDeleter(const c10::Storage& storage, Registry& all) {
   c10::DataPtr& data = storage.mutable_data_ptr();
   const c10::DeleterFnPtr deleter = data.get_deleter();
   if (std::ranges::count(kWrappers, deleter) > 0) return true;
-  if (mustKeepDeleter(data)) return false;
+  // Torch recognizes such memory by its deleter. It cannot be freed during an operation anyway: it
+  // is not resizable, or it has other owners.
+  if (isSharedMemory(data)) return false;
   for (size_t i = 0; i < kMaxDeleters; ++i) {
     if (all.originals[i] == nullptr) all.originals[i] = deleter;
     if (all.originals[i] == deleter) return data.compare_exchange_deleter(deleter, kWrappers[i]);
@@ -82,6 +74,13 @@ bool wrapDeleter(const c10::Storage& storage, Registry& all) {
 }
 
 }  // namespace
+
+bool isSharedMemory(const c10::DataPtr& data) {
+  return at::MapAllocator::fromDataPtr(data) != nullptr ||
+         at::RefcountedMapAllocator::fromDataPtr(data) != nullptr ||
+         THManagedMapAllocator::fromDataPtr(data) != nullptr ||
+         data.get_deleter() == c10::refcounted_deleter;
+}
 
 void StorageGuard::protect(c10::ArrayRef<Access> accesses) {
   Registry& all = registry();

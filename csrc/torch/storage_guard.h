@@ -9,6 +9,9 @@
 
 namespace multiworld {
 
+// Whether other processes or other storages may use this memory too.
+bool isSharedMemory(const c10::DataPtr& data);
+
 // Keeps the memory of a pending operation allocated. A reference to the storage is not enough,
 // because resize_() and share_memory_() give a storage new memory and free the old.
 //

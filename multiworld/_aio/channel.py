@@ -3,17 +3,17 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from multiworld._aio.endpoint import Endpoint
+from multiworld._aio.shared_endpoint import SharedEndpoint
 from multiworld._checks import integer
 from multiworld._codec.limits import MAX_BYTES
-from multiworld._codec.payload import encode
+from multiworld._codec.payload import Snapshot
 from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._world import World
 
 # By epoch and rank. Channels to one peer share an endpoint, since a payload may be half received.
 # An endpoint must not refer to its `World`, or that would never be freed.
-_endpoints: WeakKeyDictionary[World, dict[tuple[int, int], Endpoint]] = WeakKeyDictionary()
+_endpoints: WeakKeyDictionary[World, dict[tuple[int, int], SharedEndpoint]] = WeakKeyDictionary()
 
 
 class Channel:
@@ -22,6 +22,12 @@ class Channel:
     A payload is a tensor, a number, a string, bytes or None, or dicts, lists and tuples of them.
     Nothing is pickled. Any number of tasks of one event loop may send and receive at once. After a
     regroup, the channel still leads to the same member, but what was not yet received is lost.
+
+    NumPy's numbers arrive as Python's. An `AsyncCollectiveTensor` is waited for, and other
+    subclasses of `Tensor` except `Parameter` are refused. A payload may have 256 MiB outside its
+    tensors, 1,048,576 values, 64 levels of nesting, and 16,384 tensors of up to 64 dimensions on at
+    most one GPU. A channel uses the tags from -2**31 + 64 to -2**31 + 68, and leaves the world free
+    for other traffic.
 
     Args:
         peer: The other end's rank in `world`.
@@ -51,20 +57,26 @@ class Channel:
         Raises:
             TypeError, ValueError: The payload is unsupported or too large. Nothing was sent.
             BrokenWorldError: The world is broken, or the peer has left.
+            RuntimeError: Another event loop has CUDA tensors waiting for this peer, or this call
+                comes from a signal handler and has interrupted another. Nothing was sent.
         """
-        metadata, tensors = encode(payload, self._max_bytes)
-        await self._current_endpoint().start_send(metadata, tensors).wait()
+        snapshot = Snapshot(payload, self._max_bytes, 0)
+        if (pending := self._current_endpoint().start_send(snapshot)) is not None:
+            await pending.wait()
 
     async def recv(self) -> Any:
         """Returns the next payload. If the call is cancelled, the next call gets that payload.
 
+        The world's `timeout`, if it has one, bounds the wait.
+
         Raises:
             BrokenWorldError: The world is broken, or the peer has left and all that it sent has
                 been received. A payload that this end cannot accept breaks the world.
+            RuntimeError: Another event loop is receiving from this peer. Nothing is lost.
         """
         return await self._current_endpoint().receive(self._world, self._max_bytes)
 
-    def _current_endpoint(self) -> Endpoint:
+    def _current_endpoint(self) -> SharedEndpoint:
         """Looks up the peer's new rank if the world has regrouped since the last call."""
         world, endpoint = self._world, self._endpoint
         while (epoch := world._core.epoch).number != (last := endpoint.link.epoch.number):
@@ -78,9 +90,9 @@ class Channel:
         return endpoint
 
 
-def _shared_endpoint(world: World, epoch: C.Epoch, rank: int) -> Endpoint:
+def _shared_endpoint(world: World, epoch: C.Epoch, rank: int) -> SharedEndpoint:
     endpoints = _endpoints.setdefault(world, {})
     for key in list(endpoints):
         if key[0] < epoch.number:
             endpoints.pop(key, None)
-    return endpoints.setdefault((epoch.number, rank), Endpoint(world, epoch, rank))
+    return endpoints.setdefault((epoch.number, rank), SharedEndpoint(world, epoch, rank))

@@ -56,7 +56,10 @@ class LaunchOrder:
             if task.get_loop() is not asyncio.get_running_loop():
                 raise RuntimeError(IN_USE)
 
-    def enqueue(self, outgoing: bool, tensors: list[torch.Tensor]) -> NcclTransfer:
+    def enqueue(self, outgoing: bool, tensors: list[torch.Tensor]) -> NcclTransfer | None:
+        """Returns None if the tensors are all empty."""
+        if not (tensors := [tensor for tensor in tensors if tensor.numel() > 0]):
+            return None
         transfer = NcclTransfer(tensors, torch.cuda.current_stream(tensors[0].device))
         self._queues[outgoing].append(transfer)
         task = asyncio.create_task((self._lead if self._is_leader else self._follow)(outgoing))

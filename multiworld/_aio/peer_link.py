@@ -1,4 +1,4 @@
-"""The point-to-point messages under a channel."""
+"""The point-to-point messages that carry a channel's CUDA tensors, and order their launches."""
 
 import enum
 
@@ -11,7 +11,7 @@ from multiworld._world import World
 
 
 class Tag(enum.IntEnum):
-    """The tag of each kind of message. They follow the range that the core reserves."""
+    """The tag of each kind of message. The first three are also in csrc/python/channel.cc."""
 
     HEADER = -(2**31) + 64
     OVERFLOW = enum.auto()
@@ -34,7 +34,7 @@ class PeerLink:
     def send_bytes(self, tag: Tag, data: bytearray) -> dist.Work:
         return self.start(True, tag, torch.frombuffer(data, dtype=torch.uint8))
 
-    def recv_bytes(self, tag: Tag, buffer: bytearray | memoryview) -> dist.Work:
+    def recv_bytes(self, tag: Tag, buffer: bytearray) -> dist.Work:
         return self.start(False, tag, torch.frombuffer(buffer, dtype=torch.uint8))
 
     def transfer(self, outgoing: bool, tensors: list[torch.Tensor]) -> list[dist.Work]:
@@ -42,7 +42,7 @@ class PeerLink:
 
     def bind_gpu(self, tensors: list[torch.Tensor]) -> None:
         """Binds the world to the tensors' GPU, so that a wrong device raises before any send."""
-        gpus = {tensor.device.index for tensor in tensors if tensor.is_cuda}
+        gpus = {tensor.device.index for tensor in tensors}
         if len(gpus) > 1:  # Binding to one of them would make later payloads fail too.
             raise ValueError(f"a payload may have tensors on one GPU, not on GPUs {sorted(gpus)}")
         for gpu in gpus:

@@ -2,12 +2,14 @@
 
 import asyncio
 import collections
+import fractions
 import math
 import random
 import resource
 import signal
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -16,13 +18,19 @@ import torch.distributed as dist
 from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
-from multiworld._aio import endpoint, header
+from multiworld._aio import endpoint
+from multiworld._aio.launch_order import LaunchOrder
 from multiworld._aio.peer_link import PeerLink, Tag
+from multiworld._aio.service_channel import ServiceChannel
 from multiworld._codec import payload
 
 from harness import Flags, blame, die, memory, results, until
 
 DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64, torch.uint8]
+
+HEADER_FIELDS = struct.Struct("<H?I")
+HEADER_SIZE = 512
+HEADER_CAPACITY = HEADER_SIZE - HEADER_FIELDS.size
 
 
 def random_payload(rng, depth=0):
@@ -56,6 +64,11 @@ def same(left, right):
 
 def nested(levels):
     return [nested(levels - 1)] if levels else None
+
+
+def owns_its_memory(tensor):
+    storage = tensor.untyped_storage()
+    return storage.nbytes() == tensor.nbytes and storage.resizable() and tensor.data_ptr() % 64 == 0
 
 
 def on_channels(cluster, main, run=asyncio.run, **options):
@@ -105,26 +118,18 @@ def test_a_payload_that_fits_its_header_is_one_message_and_its_tensors_own_memor
         return [odd, torch.tensor([size + 1j]).conj(), torch.empty(0, 2), torch.eye(2, 3).T]
 
     metadata, tensors = payload.encode(filled(0), 2**20)
-    room = header.CAPACITY - len(metadata) - sum(tensor.nbytes for tensor in tensors)
+    room = HEADER_CAPACITY - len(metadata) - sum(tensor.nbytes for tensor in tensors)
     sizes = [1, room, room + 1, 3]
 
     async def main(world, channel):
-        start, messages, received = PeerLink.start, [], []
-
-        def counted(*arguments):
-            messages[-1] += 1
-            return start(*arguments)
-
-        PeerLink.start = counted
+        messages, received = [], []
         for size in sizes:
-            messages.append(0)
+            before = world.stats()["operations"]
             received.append(await (channel.recv() if world.rank else channel.send(filled(size))))
+            messages.append(world.stats()["operations"] - before)
         if world.rank == 1:
             assert same(received, list(map(filled, sizes)))
-            for tensor in (tensor for each in received for tensor in each):
-                storage = tensor.untyped_storage()
-                assert (storage.nbytes(), storage.resizable()) == (tensor.nbytes, True)
-                assert tensor.data_ptr() % 64 == 0
+            assert all(owns_its_memory(tensor) for each in received for tensor in each)
         return messages
 
     assert results(on_channels(cluster, main)) == [[1, 1, 4, 1]] * 2
@@ -134,10 +139,12 @@ def test_both_formats_of_a_small_payload_keep_their_bytes(cluster):
     sent = torch.tensor([1, 2], dtype=torch.uint8)
     metadata = struct.pack("<I?BB5sQ1sI", 1, False, 1, 5, b"uint8", 2, b"t", 0)
     inline = bytearray(b"\2\0\0\x19\0\0\0" + metadata + b"\1\2").ljust(512, b"\0")
-    assert header.encode_inline(*payload.encode(sent, 2**20)) == inline
 
     async def main(world, channel):
         link = PeerLink(world, world._core.epoch, 1 - world.rank)
+        await channel.send(sent)
+        await mw.wait(link.recv_bytes(Tag.HEADER, header := bytearray(HEADER_SIZE)))
+        assert header == inline
         works = [link.send_bytes(Tag.HEADER, each) for each in (forge(1, 25, metadata), inline)]
         works += link.transfer(True, [sent])
         assert same([await channel.recv(), await channel.recv()], [sent, sent])
@@ -150,7 +157,131 @@ def test_a_small_tensor_without_memory_is_refused():
     zeros = torch._efficientzerotensor(4)
     for tensor in zeros, zeros[1:]:
         with pytest.raises((ValueError, RuntimeError), match=r"memory|storage"):
-            header.encode_inline(*payload.encode(tensor, 2**20))
+            payload.Snapshot(tensor).pack()
+
+
+def test_tensors_that_arrive_before_their_receive_are_like_any_others(cluster, transport):
+    """They keep the buffers in which they have waited."""
+    sent = [torch.arange(size).to(dtype) for size in (600, 2**15) for dtype in DTYPES]
+
+    async def main(world, channel):
+        if world.rank == 0:
+            await channel.send(sent)
+            return dist.send(torch.ones(1), group=world.group, group_dst=1)
+        dist.recv(torch.ones(1), group=world.group, group_src=0)
+        received = await channel.recv()
+        assert all(map(owns_its_memory, received))
+        received[0].resize_(2**20).resize_(600)
+        received[1].share_memory_()
+        received[2] = torch._lazy_clone(received[2])
+        assert same(received, sent)
+        return None
+
+    results(on_channels(cluster, main, transport=transport))
+
+
+def test_started_payloads_keep_their_order_and_leave_while_the_loop_is_blocked(cluster, transport):
+    received = Flags()
+    sent = [torch.full((size,), size) for size in (1, 2**16, 2**20, 3, 2**16)]
+
+    async def main(world):
+        channel = ServiceChannel(world, 1 - world.rank)
+        if world.rank == 0:
+            for each in sent:
+                channel.start_send(each.clone())
+            received.wait()
+        else:
+            got = []
+            await channel.listen(lambda each: got.append(each) or len(got) < len(sent))
+            assert same(got, sent)
+            received.set()
+
+    cluster.run_world(lambda world: asyncio.run(main(world)), 2, transport=transport)
+
+
+def test_the_timeout_of_the_world_ends_a_receive(cluster):
+    timed_out = Flags()
+
+    async def main(world):
+        channel = ServiceChannel(world, 1 - world.rank)
+        channel.start_send(None)
+        await channel.listen(lambda _: False)
+        if world.rank == 1:
+            return timed_out.wait()
+        world.group.set_timeout(timedelta(milliseconds=50))
+        with pytest.raises(mw.BrokenWorldError) as caught:
+            await channel.listen(pytest.fail)
+        timed_out.set()
+        return blame(caught.value)
+
+    assert cluster.run_world(lambda world: asyncio.run(main(world)), 2)[0] == ("timeout", (1,))
+
+
+def test_a_listener_that_is_cancelled_or_raises_loses_no_later_payload(cluster):
+    cancelled = Flags()
+
+    async def main(world):
+        if world.rank == 0:
+            cancelled.wait()
+            for number in range(3):
+                await mw.Channel(world, 1).send(number)
+            return None
+        channel, got = ServiceChannel(world, 0), []
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(channel.listen(pytest.fail), 0.01)
+        cancelled.set()
+        with pytest.raises(ZeroDivisionError):
+            await channel.listen(lambda number: 1 / number)
+        with pytest.raises(mw.BrokenWorldError) as caught:
+            await channel.listen(lambda number: got.append(number) or True)
+        return got, blame(caught.value)
+
+    assert cluster.run_world(lambda w: asyncio.run(main(w)), 2)[1] == ([1, 2], ("left", (0,)))
+
+
+def decoded(value):
+    metadata, tensors = payload.encode(value, 2**20)
+    unused = iter(tensors)
+    return payload.decode(memoryview(metadata), 2**20, lambda spec: next(unused))[0]
+
+
+def test_snapshots_go_anywhere_in_a_payload_and_count_towards_its_limits():
+    rng = random.Random(0)
+    for _ in range(200):
+        first, second, third = (random_payload(rng) for _ in range(3))
+        inner = payload.Snapshot([second, payload.Snapshot(third)])
+        got = decoded({"a": first, "b": inner, "c": [inner]})
+        assert same(got, {"a": first, "b": [second, third], "c": [[second, third]]})
+
+    deep, wide = payload.Snapshot([payload.Snapshot(nested(62))]), payload.Snapshot([0] * 2**19)
+    assert decoded([deep]) == nested(64)
+    for value, text in [([[deep]], "levels of nesting"), ([wide, wide], "too many values")]:
+        with pytest.raises(ValueError, match=text):
+            payload.encode(value, 2**30)
+
+
+def test_integers_keep_their_bytes_at_the_edges_of_64_bits():
+    for number, code in [(2**63 - 1, b"i"), (2**63, b"I"), (1 - 2**63, b"i"), (-(2**63), b"I")]:
+        assert payload.encode(number, 99)[0][4:5] == code
+        assert decoded(number) == number
+
+
+def test_a_container_that_changes_while_it_is_encoded_arrives_as_it_was():
+    class Meddler(fractions.Fraction):
+        def __float__(self):
+            items.clear()
+            entries.clear()
+            return 0.5
+
+    items = [Meddler(), "a" * 100]
+    entries = {1: items, 2: "b" * 100}
+    assert decoded(entries) == {1: [0.5, "a" * 100], 2: "b" * 100}
+
+
+def test_an_ordered_dict_arrives_in_its_own_order():
+    ordered = collections.OrderedDict(a=1, b=2)
+    ordered.move_to_end("a")
+    assert list(decoded(ordered)) == ["b", "a"]
 
 
 def test_a_large_tensor_is_not_copied(cluster):
@@ -220,8 +351,8 @@ def test_an_invalid_payload_is_rejected_before_anything_is_sent(cluster):
         (np.ones(2), TypeError, "cannot hold a ndarray"),
         (torch.eye(2).to_sparse(), TypeError, "must be dense"),
         (torch.ones(1, device="meta"), ValueError, "not ones on meta"),
-        (freed, ValueError, "needs 64 bytes, but its storage has 8"),
-        (strided, ValueError, "needs 64 bytes, but its storage has 8"),
+        (freed, ValueError, "needs 64 bytes of its storage, which has been resized to 8"),
+        (strided, ValueError, "needs 64 bytes of its storage, which has been resized to 8"),
         (nested(64), ValueError, "levels of nesting: 65"),
         (cycle, ValueError, "levels of nesting"),
         ([None] * 2**20, ValueError, "too many values"),
@@ -243,8 +374,8 @@ def test_an_invalid_payload_is_rejected_before_anything_is_sent(cluster):
 
 
 def forge(version, length, metadata=b""):
-    fields = header.FIELDS.pack(version, False, length)
-    return bytearray(fields + metadata).ljust(header.SIZE, b"\0")
+    fields = HEADER_FIELDS.pack(version, False, length)
+    return bytearray(fields + metadata).ljust(HEADER_SIZE, b"\0")
 
 
 def forge_inline(is_cuda, size):
@@ -260,9 +391,9 @@ def forge_inline(is_cuda, size):
         (forge(1, 2**32 - 1), "bytes outside tensors"),
         (forge(1, 5), "corrupt"),
         (forge(2, 5), "corrupt"),
-        (forge(2, header.CAPACITY + 1), "bytes for its header"),
+        (forge(2, HEADER_CAPACITY + 1), "bytes for its header"),
         (forge_inline(False, 2**40), "too many bytes"),
-        (forge_inline(False, header.CAPACITY), "lacks the data"),
+        (forge_inline(False, HEADER_CAPACITY), "lacks the data"),
         (forge_inline(True, 1), "lacks the data"),
     ],
 )
@@ -296,6 +427,12 @@ def test_limits_are_checked_before_anything_is_allocated():
         (no_tensors + b"[" + struct.pack("<I", 2**32 - 1), "too many values"),
         (no_tensors + one_item * 10000, "levels of nesting"),
         (no_tensors + b"b" + struct.pack("<I", 2**32 - 1), "ends too soon"),
+        (no_tensors + b"t" + struct.pack("<I", 0), "not in its table"),
+        (no_tensors + b"{" + struct.pack("<I", 1) + b"0", "a key has no value"),
+        (no_tensors + b"{" + struct.pack("<IcI", 2, b"[", 0) + b"0", "cannot be hashed"),
+        (no_tensors + b"00", "trailing bytes"),
+        (struct.pack("<I?BB5s2Q", 1, False, 2, 5, b"uint8", 2**32, 2**32), "too many bytes"),
+        (struct.pack("<I?BB5sQ", 1, False, 1, 5, b"uint8", 2**64 - 1), "too many bytes"),
     ]:
         with pytest.raises(ValueError, match=reason):
             payload.decode(memoryview(metadata), 2**33, pytest.fail)
@@ -343,7 +480,7 @@ def test_a_payload_that_a_regroup_cuts_in_half_takes_nothing_from_the_next_epoch
             asked.set()
         else:
             asked.wait()
-            await channel.send(torch.ones(header.SIZE))  # Too large to be one message.
+            await channel.send(torch.ones(HEADER_SIZE))  # Too large to be one message.
         dist.barrier(world.group)
         sent.barrier(world.rank)
         world.abort()
@@ -409,7 +546,7 @@ def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
     async def main(world, channel):
         if world.rank == 1:
             return [await channel.recv() for _ in range(2)]
-        start, refused = PeerLink.start, []
+        check, refused = LaunchOrder.check_loop, []
 
         def handler(*_):
             with pytest.raises(RuntimeError, match="interrupted another"):
@@ -418,12 +555,12 @@ def test_a_send_from_a_signal_handler_that_interrupts_a_send_raises(cluster):
 
         def interrupted(*arguments):
             signal.raise_signal(signal.SIGUSR1)
-            return start(*arguments)
+            return check(*arguments)
 
         signal.signal(signal.SIGUSR1, handler)
-        PeerLink.start = interrupted
+        LaunchOrder.check_loop = interrupted
         await channel.send("outer")
-        PeerLink.start = start
+        LaunchOrder.check_loop = check
         await channel.send("next")
         return refused
 

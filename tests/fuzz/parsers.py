@@ -15,7 +15,6 @@ from pathlib import Path
 import atheris
 import torch
 
-from multiworld._aio import header
 from multiworld._codec import manifest, payload
 from multiworld._core import store
 from multiworld._launcher import record as launchers
@@ -34,16 +33,6 @@ def read_payload(data):
         return allocated[-1]
 
     payload.decode(memoryview(data), MAX_BYTES, allocate)
-
-
-def read_header(data):
-    message = bytearray(data[: header.SIZE].ljust(header.SIZE))
-    if header.FIELDS.unpack_from(message)[0] == header.INLINE:
-        header.decode_inline(message, MAX_BYTES)
-        return
-    metadata = header.decode_split(message, MAX_BYTES)
-    assert len(metadata) <= MAX_BYTES
-    read_payload(metadata)
 
 
 def read_serving_record(data):
@@ -93,10 +82,6 @@ PAYLOADS = [
 ENTRIES = [("0123456789abcdef", 1.5), ("a" * 200, 1.5), ("\ud800\n", 1.5), ("a", math.nan)]
 SEEDS = {
     read_payload: [payload.encode(each, MAX_BYTES)[0] for each in PAYLOADS],
-    read_header: [
-        *(header.FIELDS.pack(header.SPLIT, False, length) + bytes(4) for length in (4, 600)),
-        bytes(header.encode_inline(*payload.encode([torch.ones(2), 1], MAX_BYTES))),
-    ],
     read_serving_record: [
         *(record.Pipeline.encode({record.Member(i, 0, 2): t}).encode() for i, t in ENTRIES),
         b"[" * 4000,
@@ -123,12 +108,8 @@ if __name__ == "__main__":
         for choice, seeds in enumerate(SEEDS.values()):
             for number, seed in enumerate(seeds):
                 (corpus / f"seed-{choice}-{number}").write_bytes(bytes([choice]) + seed)
-    members = [*vars(payload._Reader).values(), *vars(manifest.Builder).values()]
+    members = vars(manifest.Builder).values()
     for function in [
-        header.decode_inline,
-        header.decode_split,
-        payload.decode,
-        payload._unpack_spec.__wrapped__,
         *filter(callable, members),
         record.Pipeline.decode,
         store.parse_address,

@@ -27,6 +27,7 @@ SHARED = (
     *("_checks", "_options", "_extension", "_c10d.private", "_core.subworlds"),
     *("_codec", "_world.wrap", "_aio.join", "_notices", "_signals", "_core.spares"),
     *("_reporter", "_extras", "_discovery", "_c10d.devices"),
+    *("_aio.notifier", "_aio.service_channel"),
 )
 
 

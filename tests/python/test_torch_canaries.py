@@ -446,7 +446,6 @@ def test_counting_owners():
         assert tensors.is_shared(tensor, 1), share
         del owner
     assert tensors.is_shared(torch.ones(4).share_memory_(), 1)
-    assert tensors.storage_id(tensor) == tensors.storage_id(tensor[1:])
 
 
 @canary("tensors.py", "functional collectives return an `AsyncCollectiveTensor`")

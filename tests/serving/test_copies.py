@@ -58,7 +58,13 @@ def test_a_caller_may_change_a_request_once_the_call_has_begun(pipeline):
 
 
 def test_a_pipeline_copies_no_tensor_that_it_alone_holds(pipeline, monkeypatch):
-    monkeypatch.setattr("multiworld._codec.tensors._copy", None)
+    def refuse_to_copy(snapshot):
+        before = [tensor.data_ptr() for tensor in snapshot.tensors]
+        copy_shared_tensors(snapshot)
+        assert [tensor.data_ptr() for tensor in snapshot.tensors] == before
+
+    copy_shared_tensors = Snapshot.copy_shared_tensors
+    monkeypatch.setattr(Snapshot, "copy_shared_tensors", refuse_to_copy)
     pipeline.stages = 2
     pipeline.store = pipeline.cluster.start_store()
     pipeline.add(0, lambda tensor: tensor)

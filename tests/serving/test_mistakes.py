@@ -269,11 +269,14 @@ def test_a_request_that_kills_replicas_on_arrival_takes_no_other_with_it(pipelin
     """This stands for the OOM poison, which ends a process whose memory a payload fills."""
 
     def start_worker():
-        class Fatal(dict):
-            def __contains__(self, name):
-                return die() if name == b"int16" else super().__contains__(name)
+        class Fatal(bytes):
+            __hash__ = bytes.__hash__
 
-        codec._DTYPES = Fatal(codec._DTYPES)
+            def __eq__(self, name):
+                die()
+
+        del codec._DTYPES[b"int16"]
+        codec._DTYPES[Fatal(b"int16")] = torch.int16
         serve("p", abs, pipeline.store)
 
     async def main():

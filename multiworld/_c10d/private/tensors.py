@@ -19,11 +19,6 @@ def unwrap_async(tensor: torch.Tensor) -> torch.Tensor:
     return kind.trigger_wait(tensor) if isinstance(tensor, kind) else tensor
 
 
-def storage_id(tensor: torch.Tensor) -> int:
-    """A number that is equal for tensors that share a storage."""
-    return int(tensor.untyped_storage()._cdata)
-
-
 def is_shared(tensor: torch.Tensor, known: int) -> bool:
     """Whether the storage has any owner besides `known` tensors, of which `tensor` is one."""
     if _is_external(tensor):
