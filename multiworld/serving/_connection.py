@@ -7,12 +7,15 @@ from collections.abc import Coroutine
 from typing import Any, NamedTuple
 
 import multiworld as mw
+from multiworld._aio.service_channel import ServiceChannel
 from multiworld.serving._errors import GivenUpError, SessionLostError, StageError
 
 # A replica is *stalled* once one run of its function, or its silence, has lasted this long.
 STALL_TIME = 2.0
 # How many items of a stream a replica may send before its caller has passed them on.
 STREAM_WINDOW = 8
+
+_UNLESS_BROKEN = contextlib.suppress(mw.BrokenWorldError)
 
 
 class MessageType(enum.IntEnum):
@@ -61,22 +64,24 @@ class Item(NamedTuple):
 
 
 class Connection:
-    """The world of one caller and one replica. Only `recv` reports that it has broken."""
+    """The world of one caller and one replica. Only `listen` reports that it has broken."""
 
     def __init__(self, world: mw.World, peer_id: str) -> None:
         self.peer_id = peer_id  # Stays the same if the peer reconnects.
         self.abort = world.abort
-        self._channel = mw.Channel(world, 1 - world.rank)
+        self._channel = ServiceChannel(world, 1 - world.rank)
         self._tasks: set[asyncio.Task[None]] = set()
-        self.recv = self._channel.recv
+        self.listen = self._channel.listen
 
     async def send(self, *message: Any) -> None:
-        with contextlib.suppress(mw.BrokenWorldError):
-            await self._channel.send(message)
+        with _UNLESS_BROKEN:
+            if (pending := self._channel.start_send(message)) is not None:
+                await pending.wait(polls=False)
 
     def post(self, *message: Any) -> None:
-        """Sends without waiting. Posted messages keep their order."""
-        self.spawn(self.send(*message))
+        """Sends without waiting."""
+        with _UNLESS_BROKEN:
+            self._channel.start_send(message)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

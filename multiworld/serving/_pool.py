@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import copy
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -150,10 +151,7 @@ class ReplicaPool:
         cause: str | None = None
         refused = False
         try:
-            while replica.is_needed():
-                self._on_message(replica, await connection.recv())
-                replica.silence = 0.0
-                self._dispatch()
+            await connection.listen(functools.partial(self._on_message, replica))
         except Exception as error:
             cause, refused = str(error), is_refusal(error)
             raise
@@ -219,26 +217,25 @@ class ReplicaPool:
 
     def _assign(self, replica: RemoteReplica, request: Request) -> None:
         request.replica = replica
-        replica.requests[request.number] = request
-        replica.connection.spawn(self._send(replica, request))
-
-    async def _send(self, replica: RemoteReplica, request: Request) -> None:
+        replica.requests[number := request.number] = request
         session = None if request.session is None else request.session.number
         start = None if request.stream is None else request.stream.start()
         try:
-            await replica.connection.send(
-                MessageType.CALL,
-                request.number,
-                request.losses > 0,
-                session,
-                start,
-                request.payload,
+            replica.connection.post(
+                MessageType.CALL, number, request.losses > 0, session, start, request.payload
             )
         except Exception as error:
-            self._finish(replica.take(request.number), error=error.with_traceback(None))
+            # Not at once, since finishing a request can assign the next one.
+            loop = request.answer.get_loop()
+            loop.call_soon(self._on_unsent, replica, number, error.with_traceback(None))
+
+    def _on_unsent(self, replica: RemoteReplica, number: int, error: Exception) -> None:
+        if replica in self._replicas:  # Otherwise the request has been retried.
+            self._finish(replica.take(number), error=error)
             self._dispatch()
 
-    def _on_message(self, replica: RemoteReplica, message: Any) -> None:
+    def _on_message(self, replica: RemoteReplica, message: Any) -> bool:
+        """Returns whether the connection is still needed."""
         match message:
             case (MessageType.RESULT, int(number), payload):
                 self._finish(_bind(replica.take(number)), payload)
@@ -264,6 +261,9 @@ class ReplicaPool:
                 self._on_status(replica, Status(*message[1:]))
             case _:
                 raise invalid_message(message)
+        replica.silence = 0.0
+        self._dispatch()
+        return replica.is_needed()
 
     def _on_item(self, replica: RemoteReplica, request: Request, item: Item) -> None:
         if (stream := request.stream) is None or stream.position >= stream.limit:

@@ -62,8 +62,7 @@ class Replica:
         self._callers.append(caller)
         try:
             self._publish_status()
-            while True:
-                self._on_message(caller, await connection.recv())
+            await connection.listen(functools.partial(self._on_message, caller))
         finally:
             self._callers.remove(caller)
             for task in caller.requests.values():
@@ -99,7 +98,7 @@ class Replica:
                     caller.sent_status = None
             self._publish_status()
 
-    def _on_message(self, caller: Caller, message: Any) -> None:
+    def _on_message(self, caller: Caller, message: Any) -> bool:
         match message:
             case (
                 MessageType.CALL,
@@ -127,12 +126,13 @@ class Replica:
                 caller.acked.set()
             case _:
                 raise invalid_message(message)
+        return True  # It is the caller that disconnects.
 
     def _accept(self, call: Call) -> None:
         caller = call.caller
         if call.start is not None:
             caller.credits[call.number] = Credit(call.start.limit)
-        task = caller.requests[call.number] = caller.connection.spawn(self._responder.answer(call))
+        task = caller.requests[call.number] = asyncio.create_task(self._responder.answer(call))
         task.add_done_callback(functools.partial(self._on_done, call))
         if call.session is not None:
             call.session.active = task
@@ -183,7 +183,8 @@ class Replica:
 
     def _add_load(self, change: int) -> None:
         self._load += change
-        self._changed.set()
+        if self._draining:
+            self._changed.set()
         # A status counts only the other callers' load, so a sole caller gets no updates.
         if len(self._callers) > 1:
             self._publish_soon()

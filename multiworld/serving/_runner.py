@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import multiworld as mw
+from multiworld._aio.notifier import Notifier, running_notifier
 from multiworld.serving import _streams
 from multiworld.serving._errors import StageError
 from multiworld.serving._function import Action, Failure, Outcome, Target, raised
@@ -19,6 +20,8 @@ from multiworld.serving._jobs import Job, JobQueue
 # A signal delivered to another thread does not wake the main one, which therefore wakes this often.
 # So do the other ranks of a replica.
 _IDLE_PERIOD = 0.1
+
+_NO_REPORT = contextlib.nullcontext()
 
 Perform = Callable[[Action, list[Target], list[Any]], list[Outcome]]
 
@@ -42,6 +45,7 @@ class Runner:
         self._stage = stage
         self._queue = JobQueue(max_batch, max_wait)
         self._running: tuple[float, list[Job]] | None = None  # Since when, and what.
+        self._notifier: Notifier | None = None  # That of the loop, from the first `run` on.
         self._stopped = False
 
     async def run(self, job: Job) -> Any:
@@ -52,6 +56,7 @@ class Runner:
         self.transfer_stream.activate_for(job.payloads)
         loop = asyncio.get_running_loop()
         job.waiter = loop.create_future()
+        self._notifier = self._notifier or running_notifier()
         self._queue.put(job)
         try:
             await job.waiter
@@ -109,11 +114,10 @@ class Runner:
             self._execute(Action.IDLE, jobs)
             return
         first = jobs[0]
-        with first.report or contextlib.nullcontext():
+        with first.report or _NO_REPORT:
             self._execute(first.action, jobs)
-        if first.waiter is not None:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                first.waiter.get_loop().call_soon_threadsafe(_wake, jobs)
+        if first.waiter is not None and self._notifier is not None:
+            self._notifier.call_from_thread(_wake, jobs)
 
     def _execute(self, action: Action, jobs: list[Job]) -> None:
         payloads = [job.payloads.pop() for job in jobs if job.payloads]

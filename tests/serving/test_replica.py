@@ -17,7 +17,13 @@ class FakeConnection(Connection):
     def __init__(self):
         self._tasks, self.sent = set(), []
         self.incoming, self.reading = asyncio.Queue(), asyncio.Event()
-        self.recv = self.incoming.get
+
+    async def listen(self, on_payload):
+        while on_payload(await self.incoming.get()):
+            pass
+
+    def post(self, *message):
+        self.sent.append(message)
 
     async def send(self, *message):
         self.sent.append(message)
