@@ -13,6 +13,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import multiprocessing
@@ -95,6 +96,10 @@ class WorkerGroup:
 
 @contextlib.contextmanager
 def worker_group() -> Iterator[WorkerGroup]:
+    # Otherwise each worker's first full collection would copy all the objects that it has
+    # inherited, which takes longer than many requests do.
+    gc.collect()
+    gc.freeze()
     with tempfile.TemporaryDirectory() as folder:
         workers = WorkerGroup(f"file://{folder}/store")
         try:
@@ -113,6 +118,10 @@ class Round:
     @staticmethod
     def between(start: tuple[float, float], end: tuple[float, float], count: int) -> "Round":
         return Round(count / (end[0] - start[0]), (end[1] - start[1]) / count)
+
+
+def warm_up(count: int) -> int:
+    return max(count // 10, 8)
 
 
 def in_plain_group(stages: list[Stage], count: int) -> Round:
@@ -147,7 +156,7 @@ def in_plain_group(stages: list[Stage], count: int) -> Round:
         for rank, stage in enumerate(STAGE_OF_WORKER):
             workers.start(functools.partial(work, rank), stages[stage])
         with mw.create_world("plain", 4, 5, workers.store) as world:
-            drive(world.group, 4)
+            drive(world.group, warm_up(count))
             start = workers.clocks()
             drive(world.group, count)
             return Round.between(start, workers.clocks(), count)
@@ -167,7 +176,7 @@ def in_pipeline(stages: list[Stage], count: int) -> Round:
         async with Client("bench", workers.store) as client:
             await client.call(torch.randn(SHAPE))
             await asyncio.sleep(0.4)  # Lets the second replica connect.
-            await drive(client, 4)
+            await drive(client, warm_up(count))
             start = workers.clocks()
             await drive(client, count)
             return Round.between(start, workers.clocks(), count)
