@@ -19,7 +19,7 @@ from chaos.mistakes import refused
 from chaos.node import OPTIONS, WrongResultError
 from chaos.pipeline import observe_connections
 
-_ROWS, _COLUMNS = 384, 1024  # 1.5 MiB.
+_ROWS, _COLUMNS = 256, 1024  # 1 MiB.
 
 
 def _matrix(author, version, device):
@@ -49,7 +49,7 @@ def _lone_trainer(store):
                     ):
                         publisher.publish({"x": {torch.ones(1)}}, version)
                 node.succeeded(0, _publish(node, publisher, os.getpid(), version), large=True)
-                time.sleep(0.01 if node.under_load else 0.25)
+                time.sleep(0.01 if node.under_load else 0.4)
 
     return run, 1
 
@@ -66,9 +66,14 @@ def _sharded_trainer(store):
             world.all_reduce(flags := torch.tensor([node.over, world.waiting, node.under_load]))
             if flags[:2].any():
                 return
-            began = _publish(node, publisher, author, version, shard)
+            try:
+                began = _publish(node, publisher, author, version, shard)
+            except (ValueError, RuntimeError):
+                if world in mw.worlds():
+                    raise
+                return  # A command has destroyed the world, whose mesh torch then refuses.
             node.succeeded(0, began, full_size=world.size == 2, large=True)
-            time.sleep(0.005 if flags[2] else 0.06)
+            time.sleep(0.005 if flags[2] else 0.12)
 
     def run(node):
         observe_connections(node)
