@@ -6,6 +6,7 @@ All inherit their parent's settings. Mesh groups and splits also use their paren
 import dataclasses
 import hashlib
 import math
+import time
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -52,8 +53,16 @@ def _create_child(
     # In another epoch the same ranks are other members, whose world may still exist.
     name = _child_name(parent, f"{suffix}@{epoch.number}" if epoch.number else suffix)
     global_ranks = parent.group.global_ranks()
+    deadline = math.inf
 
     def raise_if_parent_ended() -> None:
+        nonlocal deadline
+        # Leaving does not break the parent. The member may have done its part of the join before
+        # it left, so the join gets some time to end.
+        if departed := set(ranks).intersection(epoch.departed()):
+            deadline = min(deadline, time.monotonic() + settings.heartbeat_timeout)
+            if time.monotonic() >= deadline:
+                epoch.abort(f"rank {min(departed)} left before world {name!r} had formed".encode())
         if error := epoch.ending():  # Otherwise the join would wait for a dead member.
             raise error
 

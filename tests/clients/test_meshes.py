@@ -315,6 +315,16 @@ def test_a_mesh_stops_forming_when_its_world_breaks():
         mw.testing.run_ranks(member, 4, join_timeout=3600)
 
 
+def test_a_mesh_stops_forming_when_a_member_has_left():
+    def member(world):
+        if world.rank in (1, 2):  # The others then wait in a group's join, and not in a barrier.
+            return world.destroy()
+        return str(broken_by(world.mesh, "cpu", (2, 2)))
+
+    errors = mw.testing.run_ranks(member, 4, join_timeout=3600, heartbeat_timeout=1)
+    assert all("left before world" in errors[rank] for rank in (0, 3))
+
+
 def test_a_failure_in_one_group_of_a_mesh_breaks_the_world():
     def member(world):
         mesh = world.mesh("cpu", (2, 2), ("dp", "tp"))
