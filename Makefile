@@ -18,12 +18,12 @@ CORE := build/core
 PREVIOUS_COMMIT := 5f717e3
 PREVIOUS_TREE := $(CURDIR)/build/release-0.3.0
 JOBS := $(shell nproc)
-CPP_FILES = $(shell find csrc tests examples benchmarks -name '*.h' -o -name '*.cc')
+CPP_FILES = $(shell find csrc release tests examples benchmarks -name '*.h' -o -name '*.cc')
 loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/maps").read())' | grep -o '/.*/$(1)\.so.*' | sort -u)
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test test-cpp test-python test-previous-release test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl docs lint format build venv tools nccl-wheels clean
+.PHONY: demo wheel test test-cpp test-python test-previous-release test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl docs lint format build venv tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
@@ -46,6 +46,14 @@ test-previous-release: build tools
 	cd $(PREVIOUS_TREE) && CCACHE_BASEDIR=$(PREVIOUS_TREE) $(BIN)/python setup.py --quiet build_ext --inplace
 	cd $(PREVIOUS_TREE) && PYTHONPATH=$(PREVIOUS_TREE) $(BIN)/python -m pytest $(CURDIR)/tests/formats/test_stored_samples.py
 	PREVIOUS_RELEASE=$(PREVIOUS_TREE) $(BIN)/python -m pytest tests/formats $(PYTEST_ARGS)
+
+# make wheel [TORCHES="2.13.0 2.14.1"] [DOWNLOADS=folder]. It puts an sdist and a manylinux wheel in dist/.
+DOWNLOADS ?= build/downloads
+WHEEL_TOOLS = $(abspath $(DOWNLOADS))/tools-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+wheel:
+	test -x $(WHEEL_TOOLS)/bin/pip || $(PYTHON) -m venv $(WHEEL_TOOLS)
+	$(WHEEL_TOOLS)/bin/pip install --quiet --requirement release/requirements.txt
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" python -m release.build_wheel --downloads $(DOWNLOADS) $(TORCHES)
 
 # These three need Clang with its runtime libraries.
 build-sanitized:

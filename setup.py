@@ -24,6 +24,13 @@ def quietly(*command: str | Path) -> None:
 
 class CMakeBuild(build_ext):  # type: ignore[misc]
     def run(self) -> None:
+        # `make wheel` compiles for several torches itself, and names the resulting folder here.
+        if prebuilt := os.environ.get("MULTIWORLD_PREBUILT"):
+            base = ROOT if self.inplace else Path(self.build_lib)
+            shutil.rmtree(base / NATIVE, ignore_errors=True)
+            shutil.copytree(prebuilt, base / NATIVE)
+            return
+
         torch = target["find_package"]("torch")
         options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DMULTIWORLD_TORCH_DIR={torch or ''}"]
         if torch is None:

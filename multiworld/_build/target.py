@@ -5,6 +5,7 @@ the rest of this package, since setup.py and the build backend run it too.
 """
 
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -42,3 +43,15 @@ def stamp(torch: Path) -> str:
 def extension_path(torch: Path) -> Path:
     """Returns the extension's path for this torch and Python, relative to a folder of builds."""
     return Path(stamp(torch), "_C" + sysconfig.get_config_var("EXT_SUFFIX"))
+
+
+def portable_extension_path(torch: Path) -> Path | None:
+    """Returns the path of a binary that serves both the CPU and the CUDA builds of this release.
+
+    PyTorch's own builds of one commit have the same C++ ABI, and the extension uses nothing that
+    only a CUDA build has. The result is None for any other build, such as conda-forge's, a ROCm
+    build or one from source, whose compiler options are unknown.
+    """
+    exact = extension_path(torch)
+    folder, found = re.subn(r"\+(cpu|cu\d+)-", "+cpu.cuda-", exact.parent.name)
+    return Path(folder, exact.name) if found else None

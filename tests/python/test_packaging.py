@@ -12,11 +12,14 @@ import pytest
 import torch
 
 import multiworld as mw
-from multiworld._build.target import stamp
+from multiworld._build.target import portable_extension_path, stamp
+from multiworld._extension import C
 
 from harness import ROOT, free_port
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+PORTABLE = portable_extension_path(Path(torch.__file__).parent)
 
 RANK = """
 import sys, torch, torch.distributed as dist
@@ -129,3 +132,53 @@ def test_a_wheel_made_without_torch_builds_the_rest_on_first_use(environment, ch
     assert extension.is_relative_to(environment.folder / "cache")
     assert errors.count("multiworld: building for torch") == 1
     assert "building" not in environment.run_a_job()[1]
+
+
+def wheel_of_this_build(environment, checkout, folder):
+    """Packages the running extension as `make wheel` does its own, which saves compiling."""
+    native = shutil.copytree(
+        ROOT / "multiworld/_native", folder / "native", ignore=shutil.ignore_patterns("torch-*")
+    )
+    (native / PORTABLE).parent.mkdir()
+    shutil.copy(C.__file__, native / PORTABLE)
+    environment.variables["MULTIWORLD_PREBUILT"] = str(native)
+    environment.run("-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, checkout)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.mark.skipif(PORTABLE is None, reason="wheels serve only PyTorch's own builds")
+def test_a_wheel_runs_without_a_compiler(environment, checkout, tmp_path):
+    """With WHEEL=dist/NAME.whl this tries the real wheel, and runs the demo too."""
+    real = os.environ.get("WHEEL")
+    wheel = Path(real).resolve() if real else wheel_of_this_build(environment, checkout, tmp_path)
+    environment.share("*")
+    environment.variables["PATH"] = str(environment.folder / "bin")
+    environment.variables.pop("CXX", None)
+    environment.run("-m", "pip", "install", wheel)
+
+    extension, errors = environment.run_a_job()
+    assert extension == environment.site / "multiworld/_native" / PORTABLE
+    assert "building" not in errors
+    if real:
+        assert "rank 1 has been silent" in environment.run(checkout / "examples/demo.py")
+
+    def link(output, source, *options):
+        (tmp_path / "source.c").write_text(source)
+        command = ["cc", "-shared", "-fPIC", "source.c", *options, "-o", output]
+        subprocess.run(command, check=True, cwd=tmp_path)
+
+    def error_of_loading():
+        return environment.start("-c", "import multiworld._extension").communicate()[1]
+
+    # A binary that does not fit this torch after all gives way to the build on first use.
+    link(extension, "extern int missing; int* address = &missing;")
+    assert "install a C++20 compiler" in error_of_loading()
+
+    # This binary is linked against a newer library than the one that it finds when it is loaded.
+    library = tmp_path / "library.so"
+    for name in ("GLIBCXX_3.4.99", "GLIBCXX_3.4"):
+        (tmp_path / name).write_text(name + " { f; };")
+    link(library, "void f(void) {}", "-Wl,--version-script=GLIBCXX_3.4.99")
+    link(extension, "void f(void); void g(void) { f(); }", library)
+    link(library, "void f(void) {}", "-Wl,--version-script=GLIBCXX_3.4")
+    assert "compiled for a newer glibc or libstdc++" in error_of_loading()

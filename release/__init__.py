@@ -1,0 +1,1 @@
+"""Builds and checks the manylinux wheel. It is not part of the installed package."""
