@@ -70,8 +70,7 @@ def lightning_case() -> Train:
 
     from multiworld.integrations.lightning import ElasticStrategy
 
-    logging.getLogger("lightning").setLevel(logging.ERROR)
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
 
     def train(is_elastic: bool, folder: str, on_step: Callable[[], None]) -> None:
         class Model(LightningModule):
