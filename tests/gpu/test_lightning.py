@@ -47,7 +47,9 @@ def program(strategy, folder, at, **options):
     ]
     options |= {"callbacks": watchers, "enable_checkpointing": True, "gradient_clip_val": 0.4}
     trainer = trainer_with(strategy, max_epochs=2, accumulate_grad_batches=2, **options)
-    trainer.fit(Remembering(at), loader(18), loader(6))
+    # Stock Lightning rounds down the ranks' mean batch size, which would bias its `val_loss`. These
+    # 12 sentences have 48 tokens, which three ranks divide evenly.
+    trainer.fit(Remembering(at), loader(18), loader(12))
     return outcome(trainer) | {"best": watchers[0].best_model_score.item()}
 
 
@@ -66,4 +68,6 @@ def test_a_run_with_a_death_and_a_newcomer_ends_as_the_stock_one_on_cpus(gpus, c
         cluster,
         lambda strategy, **more: program(strategy, tmp_path / "stock", lambda *_: 0, **more),
     )
-    assert outcomes == [close_to(expected, 1e-5)] * SIZE
+    assert len(outcomes) == SIZE
+    for numbers in outcomes:
+        assert numbers == close_to(expected, 1e-5)
