@@ -13,7 +13,7 @@ from multiworld._codec.tensors import DTYPES
 
 # A piece in host memory stays in the cache between its arrival and its digest. One on a GPU is
 # larger, since its digest costs a wait for the GPU.
-MAX_PIECE_BYTES = {False: 4 << 20, True: 32 << 20}  # By `is_cuda`.
+MAX_PIECE_BYTES = {False: 8 << 20, True: 32 << 20}  # By `is_cuda`.
 
 Shape = tuple[int, ...]
 

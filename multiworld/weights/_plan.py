@@ -10,7 +10,7 @@ from multiworld._codec.tensors import DTYPES
 from multiworld.weights._layout import MAX_PIECE_BYTES, Layout, Segment, Shape, to_json, word_of
 
 # A subscriber passes on only whole pieces, so each hop delays the end by the time of one piece.
-_FEWEST_PIECES = 64
+_FEWEST_PIECES = 32
 _MIN_PIECE_BYTES = 256 << 10
 
 
