@@ -31,9 +31,13 @@ RowHash hashRowPortably(ConstBytes bytes, const RowKeys& keys) {
   return _mm256_loadu_si256(static_cast<const __m256i*>(row) + first / 8);
 }
 
-[[gnu::target("avx2")]] RowHash hashRowWithAvx2(const std::byte* row, const RowKeys& keys) {
+// Also fetches the row `next` into the cache. The processor's own prefetcher falls behind, since it
+// starts anew in each half of a row.
+[[gnu::target("avx2")]] RowHash hashRowWithAvx2(const std::byte* row, const std::byte* next,
+                                                const RowKeys& keys) {
   __m256i sums[kRowKeys] = {};
   for (size_t i = 0; i < kHalfRow; i += 8) {
+    __builtin_prefetch(next + 2 * i * sizeof(uint32_t));
     const __m256i first = loadWords(row, i);
     const __m256i second = loadWords(row, kHalfRow + i);
 #pragma GCC unroll 3
@@ -60,7 +64,8 @@ RowHash hashRowPortably(ConstBytes bytes, const RowKeys& keys) {
 RowHash hashFirstRow(ConstBytes data, const RowKeys& keys) {
   if (data.size() < kRowBytes) return hashRowPortably(data, keys);
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2")) return hashRowWithAvx2(data.data(), keys);
+  const size_t next = data.size() < 2 * kRowBytes ? 0 : kRowBytes;
+  if (__builtin_cpu_supports("avx2")) return hashRowWithAvx2(data.data(), &data[next], keys);
 #endif
   return hashRowPortably(data.first(kRowBytes), keys);
 }
@@ -68,8 +73,9 @@ RowHash hashFirstRow(ConstBytes data, const RowKeys& keys) {
 }  // namespace
 
 void hashRows(ConstBytes data, const RowKeys& keys, std::span<RowHash> hashes) {
+  alignas(64) const RowKeys aligned = keys;  // So that no load of a key spans two cache lines.
   for (size_t row = 0; row < hashes.size(); ++row) {
-    hashes[row] = hashFirstRow(data.subspan(row * kRowBytes), keys);
+    hashes[row] = hashFirstRow(data.subspan(row * kRowBytes), aligned);
   }
 }
 
