@@ -93,10 +93,12 @@ class Folder:
             if claimed := self.claim(path, step):
                 shutil.rmtree(claimed, ignore_errors=True)
 
-    def publish(self, written: Path, step: int, keep: int | None) -> None:
+    def publish(self, written: Path, step: int, keep: int | None, replaces: bool = False) -> None:
         """Makes `written` the checkpoint of `step`, and removes what that makes useless."""
         _sync_entries(written)
-        if (latest := max(self.steps(), default=-1)) >= step:
+        if replaces:
+            self.claim(self.checkpoint(step), step)
+        elif (latest := max(self.steps(), default=-1)) >= step:
             _log.warning(
                 "%s was there before this process had saved step %d. Either an evicted replica"
                 " still saves, or another run uses this folder: each run needs its own",

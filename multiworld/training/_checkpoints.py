@@ -87,7 +87,18 @@ class Saver:
         self._is_logged = False  # Whether this shard has logged its success or its failure.
         self._latest: int | None = None  # The step last saved or tried, once the folder is read.
         self._reached = 0  # Checkpoints up to this step are the run's own, though it has gone back.
-        self.ended = NO_STEP  # The last step whose save is known to have succeeded or failed.
+        self._ended = NO_STEP
+        self._outdated = NO_STEP  # A step whose state has changed since any save of it began.
+        self._replaces = False  # Whether the last save replaces a checkpoint of its step.
+
+    @property
+    def ended(self) -> int:
+        """The last step whose save is known to have succeeded or failed."""
+        return NO_STEP if self._ended == self._outdated else self._ended
+
+    def outdate(self, step: int) -> None:
+        """Has the next save of this step replace any earlier one."""
+        self._outdated = step
 
     def is_due(self, step: int) -> bool:
         """Returns whether `save_if_due` may have something to do."""
@@ -105,13 +116,13 @@ class Saver:
         """Works towards `ended == step`, and returns after about `patience` seconds if sooner."""
         if self._wait(patience):
             self._look_up(step)
-            if self._latest != step:
+            if self._latest != step or self._outdated == step:
                 self._start(step)
                 self._wait(patience)
 
     def start_over(self, reached: int) -> None:
         """Forgets what the shards have agreed on, once they are others. A save may be under way."""
-        self._unchecked, self._latest, self.ended, self._reached = None, None, NO_STEP, reached
+        self._unchecked, self._latest, self._ended, self._reached = None, None, NO_STEP, reached
 
     def join(self) -> None:
         """Waits for this process's part of a save. The other shards need not make this call."""
@@ -129,7 +140,7 @@ class Saver:
             found = [NO_STEP]
             with contextlib.suppress(OSError):  # The save will report it.
                 found += (each for each in self._folder.steps() if each <= max(step, self._reached))
-            self._latest = self.ended = self._shards.max([max(found)])[0]
+            self._latest = self._ended = self._shards.max([max(found)])[0]
 
     def _wait(self, patience: float | None) -> bool:
         """Returns whether no shard is writing."""
@@ -144,10 +155,13 @@ class Saver:
             self._give_up(*self._unchecked, FileNotFoundError(problem))
         self._unchecked = None
         if self._latest is not None:
-            self.ended = self._latest
+            self._ended = self._latest
         return True
 
     def _start(self, step: int) -> None:
+        self._replaces = self._latest == step
+        if self._outdated == step:
+            self._outdated = self._ended = NO_STEP
         self._latest = step
         path = self._folder.incomplete(step, self._shards.max([secrets.randbits(62)])[0])
         self._unchecked, self._is_logged = (step, path), False
@@ -173,7 +187,7 @@ class Saver:
         if whole:
             with self._logging_errors(step, whole):
                 files.merge_parts(whole, count)
-                self._folder.publish(whole, step, self._keep)
+                self._folder.publish(whole, step, self._keep, replaces=self._replaces)
                 self._is_logged, seconds = True, time.monotonic() - began
                 _log.info("saved %s in %.3f s", self._folder.checkpoint(step), seconds)
 

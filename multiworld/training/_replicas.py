@@ -189,17 +189,35 @@ class Replicas(StepLoop[Progress]):
     ) -> _Model:
         """Makes the steps local, and averages how far `model` has moved only in rounds.
 
-        Call it instead of `ddp` or `hsdp`, and after any `fully_shard`. It does not communicate.
-        The members change only when a round ends, and a last round ends every loop.
+        Call it instead of `ddp` or `hsdp`, after any `fully_shard` and before `batches`. It does
+        not communicate. All replicas count equally in an average, whatever their shares. A
+        parameter is sent from the step that first trains it, and then has a global copy on its
+        device. `checkpoints` hold these copies, but `state_dict` does not.
+
+        Every loop ends with a round over the whole model, without delay. All replicas then have
+        the same parameters, and the first one's persistent buffers. After leaving a loop by
+        `break`, run `for _ in replicas.steps(replicas.step): pass` on every replica for that round.
+
+        The loop raises `ValueError`, and this replica leaves, if its parameters are not finite. So
+        it does if it differs from the majority in these arguments, in the learning rate of `outer`,
+        in the trained parameters, in the data of `batches` or in the loop's last step.
 
         Args:
-            model: All that is trained. It is returned as it is.
+            model: All that is trained, so pass several models as one `nn.ModuleList`. It is
+                returned as it is.
             every: The number of steps between two rounds of a parameter.
             outer: An optimizer over the model's parameters, which gets the average as its gradient.
-                The program must not step it. With None, the parameters are averaged: LocalSGD.
-            fragments: Into how many parts to split the model. Their rounds take turns.
-            delay: For how many steps a round runs in the background.
-            bits: 8 to quantize what is sent.
+                The program must not step it, and need not put it into `state`. Parameters that it
+                lacks are simply averaged. With None all are, which is LocalSGD.
+            fragments: Into how many parts to split the model, at most `every`. Each parameter
+                goes to the smallest fragment, the largest parameter first. Fragment `p` starts its
+                first round at step `every + p * every // fragments`.
+            delay: For how many steps a round runs in the background, less than `every`. The
+                fragment then becomes the mean of its own and its new global values. Above
+                `every // fragments`, a round also waits for the transfers of later ones.
+            bits: 8 sends one byte per value, and a scale per 128 values. Each replica sums a part
+                in float32 and sends it back, so halfway through a `delay` one step waits until the
+                others' parts have arrived.
         """
         self._check_new_model(model)
         if self._state.models:

@@ -133,6 +133,11 @@ class Upkeep:
             with self._shards.in_lockstep(), self._paused():
                 self._saver.save_if_due(step)
 
+    def outdate_checkpoint(self, step: int) -> None:
+        """Notes that the state has changed without a step, so any save of `step` is repeated."""
+        if self._saver:
+            self._saver.outdate(step)
+
     def save_alone(self, step: int) -> None:
         """Saves when no regroup is possible. Several shards cannot: their replica has broken up."""
         if self._saver and self._shards.count == 1:

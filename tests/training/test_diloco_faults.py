@@ -118,6 +118,29 @@ def test_a_newcomer_gets_the_outer_state_at_the_end_of_a_round(cluster, store, m
     Reference(method, 2, 22, joins={2: step}).check(results(members))
 
 
+@pytest.mark.parametrize(("method", "step"), [(PLAIN, 8), (STREAMING, 9)], ids=repr)
+def test_a_newcomer_passes_over_the_loops_that_have_ended(cluster, store, method, step):
+    wanted = Flags()
+
+    def main(index):
+        if index == 2:
+            wanted.wait()
+        world = join(store, None if index == 2 else 2)
+        replicas, model = method.start(world)
+
+        def at(*here):
+            if here == ("start", step - 1):
+                wanted.set()
+                until(lambda: world.waiting)
+
+        for total in 3, 6, 14:
+            train(replicas, model, total, at)
+        return weights(model)
+
+    reference = Reference(method, 2, 14, joins={2: step}, loop_ends=(3, 6))
+    reference.check(cluster.run_ranks(main, 3))
+
+
 def test_a_spare_takes_no_part_in_the_round_that_a_death_has_interrupted(cluster, store):
     flags, founded = Flags(3), Flags(3)
 
@@ -270,6 +293,26 @@ def test_a_replica_that_hangs_is_dropped(cluster, method, step):
     reference.check(cluster.run_world(main, 3)[:2], 3e-3 if method.bits else 1e-9)
 
 
+def test_a_replica_that_hangs_after_a_death_is_dropped_from_the_regroup(cluster):
+    flags, finished = Flags(4), Flags(2)
+
+    def main(world):
+        rank, (replicas, model) = world.rank, PLAIN.start(world, step_timeout=LONG)
+
+        def fail():
+            die() if rank == 3 else until(lambda: world.error)
+            if rank == 2:
+                shorten_step_timeout(world)
+                finished.wait()
+
+        with raises_if(rank == 2, "", mw.EvictedError):
+            train(replicas, model, 10, when_all_reach(5, flags, rank, fail))
+            finished.set(rank)
+        return weights(model)
+
+    Reference(PLAIN, 4, 10, deaths={2: 5, 3: 5}).check(survivors(cluster.start_world(main, 4))[:2])
+
+
 def test_step_timeout_applies_to_each_step_and_not_to_the_round(cluster):
     timeout, steps = 3, 70
 
@@ -328,6 +371,57 @@ def test_checkpoints_follow_rounds_and_hold_the_outer_state(cluster, tmp_path, m
     assert sorted(int(each.name[5:]) for each in tmp_path.glob("step-*")) == saved
     Reference(method, 1, 12).check([final])
     assert cluster.start(run_alone, tmp_path, method, 12).result() == ([], final)
+
+
+def test_a_resumed_run_passes_over_the_loops_that_have_ended(cluster, tmp_path):
+    def main(stop):
+        options = {"checkpoints": Checkpoints(tmp_path), "drain_on": signal.SIGTERM}
+        replicas, model = PLAIN.start(solo_world(), **options)
+
+        def at(*here):
+            if here == ("start", stop):
+                signal.raise_signal(signal.SIGTERM)
+
+        for total in 3, 10:
+            train(replicas, model, total, at)
+        return replicas.step, weights(model)
+
+    assert cluster.start(main, 6).result()[0] == 8
+    Reference(PLAIN, 1, 10, loop_ends=(3,)).check([cluster.start(main, None).result()[1]])
+
+
+def test_the_last_round_replaces_a_checkpoint_of_its_step(cluster, tmp_path):
+    method = Method(fragments=2)
+
+    def main(world):
+        replicas, model = method.start(world, checkpoints=Checkpoints(tmp_path, every=4, keep=1))
+        with logged() as warnings:
+            train(replicas, model, None, is_over=lambda step: step == 4)
+            train(replicas, model, 4)
+        assert not [each for each in warnings if "was there before" in each]
+        return weights(model)
+
+    finals = cluster.run_world(main, 2)
+    assert [each.name for each in tmp_path.iterdir()] == ["step-00000004"]
+    assert cluster.start(run_alone, tmp_path, method, 4).result() == ([], finals[0])
+
+
+def test_an_fsdp2_replica_is_drained_and_resumes(cluster, store, tmp_path):
+    def main(rank, store, stop):
+        options = {"checkpoints": Checkpoints(tmp_path), "drain_on": signal.SIGTERM}
+        _, replicas, model = STREAMING.start_sharded(store, rank, 1, **options)
+
+        def at(*here):
+            if (rank, *here) == (1, "start", stop):
+                signal.raise_signal(signal.SIGTERM)
+
+        return train(replicas, model, 10, at)[0][0], weights(model)
+
+    cluster.run_ranks(lambda rank: main(rank, store, 5), 2)
+    other = cluster.start_store()
+    firsts, finals = zip(*cluster.run_ranks(lambda rank: main(rank, other, None), 2), strict=True)
+    assert firsts == (7, 7)
+    Reference(STREAMING, 1, 10, shards=2).check(finals)
 
 
 def test_a_round_that_was_under_way_in_a_checkpoint_is_made_up(cluster, tmp_path):
@@ -410,6 +504,45 @@ def test_a_replica_that_differs_leaves_alone(cluster, method, steps, mistake, me
     if method != PLAIN:
         reference = Reference(PLAIN, 2, 10)
     reference.check(cluster.run_world(main, 3)[1:])
+
+
+@pytest.mark.parametrize("rates", [(0.3, 0.4), (0.4, 0.3)], ids=str)
+def test_a_difference_in_one_shard_is_found_whatever_the_other_holds(cluster, store, rates):
+    def main(rank):
+        _, replicas, model = PLAIN.start_sharded(store, rank, 2)
+        group = replicas._state.extras["<outer optimizer>"].param_groups[0]
+
+        def at(*_):
+            group["lr"] = rates[(replicas.rank, rank % 2) == (1, 1)]
+
+        try:
+            train(replicas, model, 4, at)
+        except (ValueError, mw.BrokenWorldError) as error:
+            return str(error)
+        return None
+
+    errors = list(filter(None, cluster.run_ranks(main, 4)))
+    assert len(errors) == 2
+    assert any("learning rate differs" in each for each in errors)
+
+
+def test_a_replica_whose_outer_step_raises_leaves_at_once(cluster):
+    finished = Flags()
+
+    def fail(*_):
+        raise MemoryError("injected")
+
+    def main(world):
+        rank, (replicas, model) = world.rank, PLAIN.start(world)
+        if rank == 1:
+            replicas._state.extras["<outer optimizer>"].register_step_pre_hook(fail)
+        with raises_if(rank == 1, "injected", MemoryError):
+            train(replicas, model, 10)
+            finished.set()
+        finished.wait()
+        return replicas.step
+
+    assert cluster.run_world(main, 2) == [10, 4]
 
 
 @pytest.mark.parametrize(("starts", "raises"), [([0, 0, 1], [0, 0, 1]), ([0, 1], [1, 1])], ids=str)

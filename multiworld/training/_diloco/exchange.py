@@ -61,9 +61,9 @@ class Exchange:
 
     def reset(self) -> None:
         """Forgets all communication, since the members may have changed."""
-        # It has no reference to this object, whose memory a cycle would keep.
+        # The generator must not refer to this object, since a cycle would keep the tensors alive.
         self._run = _average(self._sum, self._values, self._contributes, self._world)
-        self._started = 0  # The number of phases.
+        self._started = 0  # How many phases have started.
         self._is_broken = False
 
     def advance(self, fraction: float) -> None:
@@ -97,7 +97,7 @@ def _average(
     contributes: bool,
     world: mw.World,
 ) -> Generator[None, None, torch.Tensor | None]:
-    # It is on the CPU and comes first, so that it mismatches with a peer's other call at once.
+    # The count comes first and is on the CPU, where a peer's different call is noticed at once.
     count = torch.tensor([contributes], dtype=torch.int64, device="cpu")
     work = _start(dist.all_reduce, world, count)
     total = yield from add_up(values, world)

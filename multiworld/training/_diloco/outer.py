@@ -1,4 +1,13 @@
-"""The outer state, which is equal on all replicas: the global parameters and their optimizer."""
+"""The outer state, which is equal on all replicas: the global parameters and their optimizer.
+
+A checkpoint holds it in the entry `<diloco>`, with the optimizer in `<outer optimizer>`:
+
+    format      1.
+    fragments   Their number.
+    counts      `rounds`, `merged_at`, `equal_at` and `data`, as described in `Outer`.
+    global      The global values of each trained parameter, by name.
+    places      The fragment of each such parameter, and the first step that could change it.
+"""
 
 import functools
 import zlib
@@ -78,7 +87,7 @@ class Outer:
         return dict(named.values())
 
     def begin(self, step: int) -> None:
-        """Call this once all replicas have the same model."""
+        """Takes the model as the first global one. All replicas must have the same."""
         self.equal_at, self._others = step, self.parameters()
         self.include_trained(step)
 
@@ -99,6 +108,7 @@ class Outer:
             sizes[fragment] += self._global[name].numel()
 
     def names(self, round_: Round) -> list[str]:
+        """Returns the names of the parameters that the round averages."""
         return [
             name
             for name, (fragment, first_step) in self._places.items()

@@ -1,14 +1,15 @@
 """The progress of a replica whose steps are local, and which meets the others only in rounds.
 
-A round takes the place of a step's vote. The replicas average, then vote that they hold the result,
-and only then apply it. So if one replica has applied a round, every other one can.
+At the end of a round the replicas finish their average, vote to confirm that they all hold it, and
+only then apply it. So if one replica has applied a round, every other one can.
 
 The members change only at the end of a round. A replica that learns of a failure earlier goes on
 with its steps. If the round then fails, the survivors repeat its average among themselves.
 
-A vote, or the barrier that ends a sync, can succeed on some replicas only. Those go on to their
-next round, and find the rest still in a status exchange. The rest then take the steps that they
-have missed, on the same shares of the batches, so no survivor's work is lost or repeated.
+A vote, or the barrier that ends a sync, can succeed on some replicas and fail on the rest. The
+former take steps until their next round, while the rest wait in a status exchange. The rest then
+learn that they are behind, and take the same steps on their own shares of the batches. So no
+survivor's work is lost or repeated.
 """
 
 import dataclasses
@@ -43,13 +44,6 @@ class _Result:
     round: Round
     gradient: torch.Tensor | None = None
     buffers: torch.Tensor | None = None
-
-
-def _terms(*values: object) -> int:
-    terms = 1  # The result must not be 0.
-    for value in values:
-        terms = terms << _TERM_BITS | zlib.crc32(repr(value).encode()) % 2**_TERM_BITS
-    return terms
 
 
 class LocalProgress(Progress):
@@ -149,10 +143,11 @@ class LocalProgress(Progress):
     def _due_round(self) -> Round | None:
         """Returns the round that must end before anything else happens at this step."""
         outer, step = self._outer, self.step
-        if not outer.has_begun or outer.equal_at == step:
+        # A newcomer or a resumed run passes through the program's earlier loops, which are over.
+        if not outer.has_begun or outer.equal_at == step or step > self.total():
             return None
         regular = self._schedule.ending_at(step)
-        if step >= self.total():
+        if step == self.total():
             # A fragment that has just been set to its global values needs no second outer step.
             is_reset = outer.merged_at == step and not self._schedule.delay
             done = regular.fragments if regular and is_reset else ()
@@ -178,9 +173,8 @@ class LocalProgress(Progress):
 
     def _end_round(self, round_: Round) -> None:
         """Applies the round, or else leaves a sync to follow."""
-        quorum, outer = self._quorum, self._outer
-        terms = _terms((round_, outer.names(round_)), outer.learning_rates(), outer.data)
-        self._terms = terms = self._shards.max([terms])[0]
+        quorum = self._quorum
+        self._terms = terms = self._terms_of(round_)
         # A replica that has only just copied its model would count the donor's steps twice.
         self._exchange(round_, contributes=round_.start == self.step != self._adopted_at)
         quorum.check_membership()
@@ -198,6 +192,18 @@ class LocalProgress(Progress):
         self.stats.slowest = quorum.labels[slowest_rank(self._shards.max(reduced[2:])[0])]
         self._apply()
 
+    def _terms_of(self, round_: Round) -> int:
+        outer, terms = self._outer, 1  # The result must not be 0.
+        for value in (round_, outer.names(round_)), outer.learning_rates(), outer.data:
+            terms = terms << _TERM_BITS | self._digest_over_shards(value) % 2**_TERM_BITS
+        return terms
+
+    def _digest_over_shards(self, value: object) -> int:
+        """Returns the same on all shards. Each adds its own value, since any of them may differ."""
+        own, shards = zlib.crc32(repr(value).encode()), self._shards
+        digests = shards.max([own * (index == shards.index) for index in range(shards.count)])
+        return zlib.crc32(repr(digests).encode())
+
     def _average(self, round_: Round) -> _Result | None:
         """Returns None if the round has failed in the world of any shard."""
         result = _Result(round_)
@@ -211,7 +217,8 @@ class LocalProgress(Progress):
         while self._quorum.try_on_all_shards(finish, "a round failed"):
             if result.gradient is not None:
                 return result
-            # All who started the round are gone, but their steps live on in the copies.
+            # Every replica has copied its model since the round started, from a donor or from a
+            # checkpoint. The copies hold the steps of that round, so they are averaged instead.
             del self._exchanges[round_]
             self._exchange(round_, contributes=True)
         return None
@@ -221,19 +228,19 @@ class LocalProgress(Progress):
         assert result is not None
         assert result.gradient is not None
         del self._exchanges[result.round]
-        self._outer.apply(result.round, result.gradient)
+        with leaving_on_error(self._world):  # Half of an outer step cannot be repeated.
+            self._outer.apply(result.round, result.gradient)
         self._own_rounds += 1
         self._quorum.reset_failed_epochs()
         if result.buffers is not None:
             self._exchanges.clear()
             self._outer.load_buffers(result.buffers)
-            own, shards = self._outer.digest(), self._shards
-            digests = shards.max([own * (index == shards.index) for index in range(shards.count)])
-            self._digest = zlib.crc32(repr(digests).encode()) + 1
+            self._digest = self._digest_over_shards(self._outer.digest()) + 1
+            self._upkeep.outdate_checkpoint(self.step)
         self._set_patience()
 
     def _set_patience(self) -> None:
-        """Has a regroup wait as a collective would, since a healthy peer may be a round behind."""
+        """Lets a regroup wait as long as a collective, since a peer may need a round to come."""
         is_patient = not self.is_finished and self._world._settings.timeout == math.inf
         self._quorum.regroup_timeout = math.inf if is_patient else None
 
@@ -248,6 +255,7 @@ class LocalProgress(Progress):
         )
 
     def _align(self, statuses: Sequence[Status]) -> bool:
+        """Catches up on a round, or returns True if this replica must catch up on steps first."""
         own = statuses[self._quorum.rank]
         if own.sync_state != SyncState.CURRENT:
             return False
@@ -276,7 +284,8 @@ class LocalProgress(Progress):
                 )
         elif len({each.value for each in terms}) > 1:
             expected, is_majority = _status.majority_value(terms)
-            # If each replica has split the data for itself, a survivor would train on a part of it.
+            # If the data differs from the start and no majority agrees, each replica has probably
+            # split it for itself. All then leave, since a survivor would train on only a part.
             if not (is_majority or own.rounds) and len({t.value >> _TERM_BITS for t in terms}) == 1:
                 expected = own.terms ^ 1
             if own.terms not in (0, expected):
@@ -325,9 +334,9 @@ class LocalProgress(Progress):
         self._place = quorum.rank, len(quorum.members)
         first = quorum.rank * self._data_shards
         self._attempt.averaged_with = range(first, first + self._data_shards)
-        # Steps would not notice a failure here, and a replica that is left behind would lack its
-        # place. After the last step, the others may be gone, so the sync must not be repeated.
-        if self.is_finished:
+        # If the barrier fails, some replica may not have learnt its share of the batches, so the
+        # sync is repeated. The last sync of a loop is not, since the others may have exited.
+        if self.is_finished and self.step == self.total():
             quorum.finish_sync()
         elif quorum.try_on_all_shards(lambda: dist.barrier(self._world.group), "a sync failed"):
             quorum.needs_sync = False
