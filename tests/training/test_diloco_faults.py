@@ -376,7 +376,7 @@ def test_checkpoints_follow_rounds_and_hold_the_outer_state(cluster, tmp_path, m
 def test_a_resumed_run_passes_over_the_loops_that_have_ended(cluster, tmp_path):
     def main(stop):
         options = {"checkpoints": Checkpoints(tmp_path), "drain_on": signal.SIGTERM}
-        replicas, model = PLAIN.start(solo_world(), **options)
+        replicas, model = STREAMING.start(solo_world(), **options)
 
         def at(*here):
             if here == ("start", stop):
@@ -386,8 +386,8 @@ def test_a_resumed_run_passes_over_the_loops_that_have_ended(cluster, tmp_path):
             train(replicas, model, total, at)
         return replicas.step, weights(model)
 
-    assert cluster.start(main, 6).result()[0] == 8
-    Reference(PLAIN, 1, 10, loop_ends=(3,)).check([cluster.start(main, None).result()[1]])
+    assert cluster.start(main, 6).result()[0] == 7
+    Reference(STREAMING, 1, 10, loop_ends=(3,)).check([cluster.start(main, None).result()[1]])
 
 
 def test_the_last_round_replaces_a_checkpoint_of_its_step(cluster, tmp_path):
