@@ -1,18 +1,26 @@
-# Each target sets up what it needs in a virtual environment.
+# Each target sets up what it needs in a virtual environment, unless its comment says otherwise.
 PYTHON ?= python3
+CUDA_TORCH := torch==2.14.1
+CUDA_VENV := .venv-cuda
 ifneq ($(filter test-virtual-gpu,$(MAKECMDGOALS)),)
 # Exported, since `build` calls make again with another goal.
-export TORCH ?= torch==2.14.1
-export VENV ?= .venv-cuda
-TOOLS ?= --requirement tests/requirements.txt
+export TORCH ?= $(CUDA_TORCH)
+export VENV ?= $(CUDA_VENV)
 endif
 TORCH ?= torch==2.13.0
 VENV ?= .venv
-TOOLS ?= --requirement requirements-dev.txt
+# Tests wait about half of the time, so two of pytest's workers share a core. 0 runs without workers.
+WORKERS ?= 4
 
 BIN := $(abspath $(VENV))/bin
 # Compiling all of torch and transformers to bytecode would take longer than the rest.
 INSTALL := $(BIN)/pip install --quiet --no-compile
+# With the installed torch among the requirements, pip cannot replace it to satisfy a library.
+INSTALLED_TORCH = "torch==$$($(BIN)/python -c 'import importlib.metadata as m; print(m.version("torch"))')"
+# Without bytecode, every interpreter that a test starts would compile torch's sources anew. OpenMP's
+# idle threads must not spin on cores that the workers share.
+FOR_TESTS := env -u MAKEFLAGS -u PYTHONDONTWRITEBYTECODE OMP_WAIT_POLICY=passive
+PYTEST = -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 IMPORT_PATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 CORE := build/core
 PREVIOUS_COMMIT := 5f717e3
@@ -23,21 +31,46 @@ loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/map
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo wheel test test-cpp test-python test-previous-release test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl docs lint format build venv tools nccl-wheels clean
+.PHONY: demo wheel test test-all test-cpp test-quick test-long test-python test-version-bound test-in-cuda-venv test-previous-release test-virtual-gpu test-gpu build-sanitized test-sanitized fuzz bench-gpu bench-cpp bench-nccl docs lint format build build-for-python venv test-tools long-test-tools tools nccl-wheels clean
 
 # make demo [MODEL=distilbert/distilbert-base-uncased-finetuned-sst-2-english] [TEXT=file]
 demo: build
 	$(if $(MODEL),$(INSTALL) transformers)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model '$(MODEL)') $(if $(TEXT),'$(TEXT)')
 
-test: test-cpp test-python
+# The C++ tests and the quick suite. tests/suites.py says which Python tests are in which suite.
+test: test-cpp test-quick
+
+# Every test, except those that need a real GPU or release 0.3.0.
+test-all: test test-long test-sanitized test-in-cuda-venv
+
+ifeq ($(MAKECMDGOALS),test)
+# pip uses one core, so the C++ tests are built and run meanwhile. Two pips must not run at once.
+# Recipes that call CMake clear MAKEFLAGS, since CMake sets its own number of jobs.
+MAKEFLAGS += --jobs=2
+build: test-tools
+endif
 
 test-cpp: $(CORE)/CMakeCache.txt
-	cmake --build $(CORE) --parallel $(JOBS)
+	MAKEFLAGS= cmake --build $(CORE) --parallel $(JOBS)
 	$(CORE)/tests/cpp/multiworld_tests --gtest_brief=1
 
+test-quick: build test-tools
+	$(FOR_TESTS) $(BIN)/python $(PYTEST) --suite=quick
+
+test-long: build tools nccl-wheels
+	$(FOR_TESTS) $(BIN)/python $(PYTEST) --suite=long
+
+# make test-python PYTEST_ARGS=tests/faults. It runs those tests, whatever their suite.
 test-python: build tools nccl-wheels
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(FOR_TESTS) $(BIN)/python $(PYTEST)
+
+# make test-version-bound PYTHON=other/bin/python. It runs the tests that can depend on the version of
+# torch or Python in that environment, which must have tests/requirements.txt, and installs nothing.
+# With MULTIWORLD_PREBUILT=folder, it takes that multiworld/_native of an unpacked wheel instead of
+# compiling.
+test-version-bound: build-for-python
+	$(FOR_TESTS) PYTHONPATH=$(IMPORT_PATH) DIFFERENTIAL_SEEDS=8:11 $(PYTHON) $(PYTEST) --suite=version-bound
 
 # Builds release 0.3.0 from the git history. First that release shows that the stored samples are its
 # own, and then it and this checkout must refuse each other.
@@ -67,8 +100,11 @@ fuzz: build-sanitized
 	tests/sanitize.sh fuzz $(or $(FUZZ_SECONDS),60) $(FUZZ_TARGETS)
 
 # Needs no GPU, but a CUDA build of torch, which gets an environment of its own unless VENV names one.
-test-virtual-gpu: build tools
-	tests/virtual_gpu/run --gpus 8 python -m pytest tests/virtual_gpu tests/gpu $(PYTEST_ARGS)
+test-virtual-gpu: build long-test-tools
+	$(FOR_TESTS) tests/virtual_gpu/run --gpus 8 python $(PYTEST) --suite=gpu
+
+test-in-cuda-venv:
+	$(MAKE) test-virtual-gpu TORCH=$(CUDA_TORCH) VENV=$(CUDA_VENV)
 
 # For a machine with a GPU and no network: it uses that machine's Python and torch as they are.
 # make test-gpu [STAGES="1 2 3 rest" or STAGES=failed] [RESULTS=folder] [PREVIOUS=folder] [DEADLINE=540]
@@ -113,10 +149,18 @@ format: tools
 
 # Compiles before pip installs, since pip would hide the progress of the first few minutes.
 build: $(VENV)/.created
-	$(BIN)/python setup.py --quiet build_ext --inplace
+	MAKEFLAGS= $(BIN)/python setup.py --quiet build_ext --inplace
 	@$(MAKE) --silent $(VENV)/.installed
 
+# The egg-info gives torch the entry point of a package that is not installed.
+build-for-python:
+	$(PYTHON) setup.py --quiet build_ext --inplace egg_info
+
 venv: $(VENV)/.created
+
+test-tools: $(VENV)/.test-tools
+
+long-test-tools: $(VENV)/.long-test-tools
 
 tools: $(VENV)/.tools
 
@@ -136,12 +180,19 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml
 	$(INSTALL) --no-build-isolation --no-deps --editable .
 	touch $@
 
-# With the installed torch among the requirements, pip cannot replace it to satisfy a library.
-$(VENV)/.tools: $(VENV)/.created requirements-dev.txt tests/requirements.txt
-	$(INSTALL) $(TOOLS) "torch==$$($(BIN)/python -c 'import importlib.metadata as m; print(m.version("torch"))')"
+$(VENV)/.test-tools: tests/requirements.txt $(VENV)/.created
+	$(INSTALL) --requirement $< $(INSTALLED_TORCH)
 	touch $@
 
-$(CORE)/CMakeCache.txt: | $(VENV)/.created
+$(VENV)/.long-test-tools: tests/requirements-long.txt $(VENV)/.test-tools
+	$(INSTALL) --requirement $< $(INSTALLED_TORCH)
+	touch $@
+
+$(VENV)/.tools: requirements-dev.txt $(VENV)/.long-test-tools
+	$(INSTALL) --requirement $< $(INSTALLED_TORCH)
+	touch $@
+
+$(CORE)/CMakeCache.txt: | $(if $(shell command -v cmake),,$(VENV)/.created)
 	third_party/unpack_googletest.sh build/googletest
 	cmake -S . -B $(CORE) -DMULTIWORLD_TESTS=ON -DMULTIWORLD_WERROR=ON \
 	  -DCMAKE_PREFIX_PATH=$(abspath build/googletest/usr)

@@ -11,6 +11,7 @@ import multiworld._world  # noqa: F401
 
 from harness import Cluster
 from networks import hosts
+from suites import SUITES, Suite
 
 # OpenMP's threads do not survive a fork.
 torch.set_num_threads(1)
@@ -28,6 +29,15 @@ for variable in [name for name in os.environ if name.startswith("MULTIWORLD_")]:
 
 # Otherwise worlds that use a file store would listen on the address of the hostname.
 os.environ["MULTIWORLD_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--suite", choices=SUITES, help="run only this suite of tests/suites.py")
+
+
+def pytest_configure(config):
+    if name := config.getoption("suite"):
+        config.pluginmanager.register(Suite(name))
 
 
 def pytest_collection_finish():

@@ -34,7 +34,7 @@ def _claim_ports():
     The ports are below the ephemeral range, so no outgoing connection takes one before it is used.
     """
     claim = socket.socket(socket.AF_UNIX)
-    for first in range(20000, 32000, _PORT_BLOCK):
+    for first in range(10000, 32000, _PORT_BLOCK):
         with contextlib.suppress(OSError):
             claim.bind(f"\0multiworld-tests-{first}")
             return claim, itertools.cycle(range(first, first + _PORT_BLOCK))

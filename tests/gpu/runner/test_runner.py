@@ -100,8 +100,8 @@ def test_the_deadline_includes_the_build(checkout):
 
 def with_fixtures(checkout):
     """Gives the made-up tests the real `gpus` fixture, on one GPU that they never touch."""
-    for name in ("conftest.py", "harness.py", "gpu/conftest.py", "gpu/stacks.py", "gpu/support.py"):
-        shutil.copy(ROOT / "tests" / name, checkout.root / "tests" / name)
+    for name in ("conftest", "harness", "suites", "gpu/conftest", "gpu/stacks", "gpu/support"):
+        shutil.copy(ROOT / f"tests/{name}.py", checkout.root / f"tests/{name}.py")
     (checkout.root / "tests/networks").symlink_to(ROOT / "tests/networks")
     with (checkout.root / "tests/gpu/conftest.py").open("a") as conftest:
         conftest.write("torch.cuda.device_count = lambda: 1\n")
