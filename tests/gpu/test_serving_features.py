@@ -6,6 +6,7 @@ import signal
 
 import pytest
 import torch
+import torch._dynamo  # Functional collectives need it, and it is slow to import in every rank.
 from torch.distributed import _functional_collectives as functional
 
 import multiworld as mw
