@@ -88,10 +88,13 @@ def reserve(scope: str, name: str) -> Iterator[Callable[[WorldState], None]]:
 
 def worlds() -> list[WorldState]:
     """The worlds of the current scope, oldest first."""
+    scope = _scope.get()
     with _lock:
-        _sweep(_worlds)
-        known = list(_worlds.values())
-    return [world for world in known if world and world.scope == _scope.get()]
+        # A server asks for every request, and has a world in another scope for each connection.
+        if not (keys := [key for key in list(_worlds) if key[0] == scope]):
+            return []
+        _sweep(keys)
+        return [world for world in map(_worlds.get, keys) if world]
 
 
 def find(name: str, scope: str | None = None) -> WorldState | None:

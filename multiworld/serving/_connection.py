@@ -1,7 +1,6 @@
 """The messages between a caller and a replica. They are part of the wire protocol."""
 
 import asyncio
-import contextlib
 import enum
 from collections.abc import Coroutine
 from typing import Any, NamedTuple
@@ -14,8 +13,6 @@ from multiworld.serving._errors import GivenUpError, SessionLostError, StageErro
 STALL_TIME = 2.0
 # How many items of a stream a replica may send before its caller has passed them on.
 STREAM_WINDOW = 8
-
-_UNLESS_BROKEN = contextlib.suppress(mw.BrokenWorldError)
 
 
 class MessageType(enum.IntEnum):
@@ -74,14 +71,18 @@ class Connection:
         self.listen = self._channel.listen
 
     async def send(self, *message: Any) -> None:
-        with _UNLESS_BROKEN:
+        try:
             if (pending := self._channel.start_send(message)) is not None:
                 await pending.wait(polls=False)
+        except mw.BrokenWorldError:
+            return
 
     def post(self, *message: Any) -> None:
         """Sends without waiting."""
-        with _UNLESS_BROKEN:
+        try:
             self._channel.start_send(message)
+        except mw.BrokenWorldError:
+            return
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)

@@ -40,38 +40,42 @@ class Job:
 
 
 class JobQueue:
-    """Any thread may use it."""
+    """Any thread may use it, but only one may call `take`."""
 
     def __init__(self, max_batch: int, max_wait: float) -> None:
         self._max_batch = max_batch
         self._max_wait = max_wait
         self._jobs: collections.deque[Job] = collections.deque()
-        self._changed = threading.Condition(threading.Lock())
+        # These do the work of a `threading.Condition`, which takes several times as long.
+        self._lock = threading.Lock()
+        self._wakeup = threading.Lock()  # `put` releases it, and `take` waits for that.
 
     def put(self, job: Job, *, first: bool = False) -> None:
-        with self._changed:
+        with self._lock:
             (self._jobs.appendleft if first else self._jobs.append)(job)
-            self._changed.notify()
+            if self._wakeup.locked():
+                self._wakeup.release()
 
     def remove(self, job: Job) -> bool:
         """Returns False if the job has been taken."""
-        with self._changed:
+        with self._lock:
             if is_queued := job in self._jobs:
                 self._jobs.remove(job)
             return is_queued
 
     def remove_owned_by(self, owner: object) -> list[Job]:
-        with self._changed:
+        with self._lock:
             return self._without([job for job in self._jobs if job.owner is owner])
 
     def take(self, timeout: float) -> list[Job]:
         """Returns a job or a batch of calls, or nothing if neither was due within `timeout`."""
         deadline = time.monotonic() + timeout
-        with self._changed:
-            while not (jobs := self._take_due()) and (now := time.monotonic()) < deadline:
+        while True:
+            with self._lock:
+                if (jobs := self._take_due()) or (now := time.monotonic()) >= deadline:
+                    return jobs
                 due = self._jobs[0].queued_at + self._max_wait if self._jobs else deadline
-                self._changed.wait(min(due, deadline) - now)
-            return jobs
+            self._wakeup.acquire(timeout=max(min(due, deadline) - now, 0))
 
     def _take_due(self) -> list[Job]:
         if not (jobs := self._jobs):

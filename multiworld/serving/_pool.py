@@ -237,7 +237,7 @@ class ReplicaPool:
     def _on_message(self, replica: RemoteReplica, message: Any) -> bool:
         """Returns whether the connection is still needed."""
         match message:
-            case (MessageType.RESULT, int(number), payload):
+            case (MessageType.RESULT, int() as number, payload):
                 self._finish(_bind(replica.take(number)), payload)
                 replica.failures = 0
             case (MessageType.ITEM, int(number), bytes(digest), payload):
@@ -278,8 +278,8 @@ class ReplicaPool:
             replica.connection.post(MessageType.CANCEL, request.number)  # `abandon` could not.
 
     def _on_status(self, replica: RemoteReplica, status: Status) -> None:
-        if status != replica.status:
-            replica.status = status
+        before, replica.status = replica.status, status
+        if status != before._replace(other_load=status.other_load):  # No property depends on that.
             self._on_change()
         is_stuck = status.stalled and any(not r.answer.done() for r in replica.in_window.values())
         if is_stuck and any(each.is_healthy() for each in self._usable()):

@@ -23,8 +23,11 @@ from multiworld.serving._runner import RecalledError, Runner
 _WINDOW_PER_STAGE = 8
 # Load changes are batched for this long per caller, which bounds the rate of STATUS messages.
 _STATUS_DELAY = 0.005
-# How often a replica looks for a stall, and shows the callers that wait for it that it responds.
+# How often a replica looks for a stall.
 _WATCH_PERIOD = 0.25
+# It shows the callers that wait for it that it responds after this many periods, which take well
+# under STALL_TIME. During a stall it does so after each, so that they recall their requests.
+_PERIODS_PER_REPEAT = 4
 
 
 class Replica:
@@ -86,7 +89,7 @@ class Replica:
 
     async def watch(self, hang_timeout: float) -> None:
         """Reports stalls to the callers. Returns once the function has run for `hang_timeout`."""
-        while True:
+        for period in itertools.count():
             await asyncio.sleep(_WATCH_PERIOD)
             seconds, is_abandoned = self._runner.current_run()
             if seconds > hang_timeout:
@@ -94,7 +97,7 @@ class Replica:
             # A run that has outlasted its caller's patience need not last any longer to count.
             self._stalled = seconds > (_WATCH_PERIOD if is_abandoned else STALL_TIME)
             for caller in self._callers:
-                if caller.requests:
+                if caller.requests and (self._stalled or period % _PERIODS_PER_REPEAT == 0):
                     caller.sent_status = None
             self._publish_status()
 
@@ -102,8 +105,8 @@ class Replica:
         match message:
             case (
                 MessageType.CALL,
-                int(number),
-                bool(was_lost),
+                int() as number,
+                bool() as was_lost,
                 int() | None as session,
                 None | (int(), bytes(), int()) as start,
                 payload,
