@@ -79,6 +79,10 @@ def test_what_cannot_work_is_refused_by_name_before_a_weight_has_changed():
             with pytest.raises(ValueError, match=f"ElasticStrategy does not support .*{name}"):
                 trainer.fit(module, batches)
             torch.testing.assert_close(module.state_dict(), before)
+        trainer = trainer_with(ElasticStrategy(solo_world()))
+        assert len(trainer.predict(Module(), loader(4))) == 2
+        with pytest.raises(ValueError, match="a DistributedSampler in predict"):
+            trainer.predict(Module(), loader(4, sampler=data.DistributedSampler(range(4), 2, 0)))
         dist.init_process_group("multiworld", store=dist.HashStore(), rank=0, world_size=1)
         with pytest.raises(ValueError, match="torchmetrics with a default process group"):
             trainer_with(ElasticStrategy(solo_world())).test(Module(), loader(4))

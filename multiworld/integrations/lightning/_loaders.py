@@ -52,9 +52,14 @@ def is_ordinary(loader: object) -> bool:
     return type(loader).__iter__ is (stateful_class(loader) or data.DataLoader).__iter__
 
 
+def is_divided(loader: object) -> bool:
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    return isinstance(sampler, data.DistributedSampler)
+
+
 def undivided(loader: _Loader) -> _Loader:
     """Returns a loader over all the evaluation data, if the program has divided them by rank."""
-    if not isinstance(getattr(loader.batch_sampler, "sampler", None), data.DistributedSampler):
+    if not is_divided(loader):
         return loader
     if loader.batch_size is None:
         raise refusal("a DistributedSampler inside a batch sampler", "give it all the data")

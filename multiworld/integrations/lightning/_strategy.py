@@ -35,8 +35,8 @@ class ElasticStrategy(ParallelStrategy):
     module's torchmetrics, and the tensors and plain data that a step appends to the module's
     lists. So `sync_dist` changes nothing, and `all_gather` returns one row. If an evaluation step
     changes any other attribute, every replica evaluates all batches, with a warning. Every replica
-    also runs all of `predict`. The hooks around a training batch see one of the replica's own
-    micro-batches, with the loss of all devices.
+    also runs all of `predict`, which refuses a `DistributedSampler`. The hooks around a training
+    batch see one of the replica's own micro-batches, with the loss of all devices.
 
     A newcomer gets what a checkpoint holds, so the states of callbacks and of the data module must
     be tensors and plain data.
@@ -115,6 +115,9 @@ class ElasticStrategy(ParallelStrategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         trainer = self._trainer
+        if trainer.predicting and _loaders.is_divided(dataloader):
+            reason = "a dead replica's share would be missing. Give it all the data"
+            raise _refusals.refusal("a DistributedSampler in predict", reason)
         if not _loaders.is_ordinary(dataloader) or trainer.predicting:
             return dataloader
         if trainer.training:
