@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 
 _OBJECT_RECEIVERS = ("broadcast_object_list", "scatter_object_list", "recv_object_list")
+_SAVE_PLANNER = "torch.distributed.checkpoint.default_planner"
 
 
 def _frames_of(module: str) -> Iterator[FrameType]:
@@ -32,7 +33,8 @@ def refuse_uncoordinated_save(world: str) -> None:
 
     Call it directly from a mesh's `get_coordinate`, which the save planner uses.
     """
-    if sys._getframe(2).f_globals.get("__name__") != "torch.distributed.checkpoint.default_planner":
+    caller = sys._getframe(1).f_back  # There is none if C++ calls it on a thread of autograd.
+    if not caller or caller.f_globals.get("__name__") != _SAVE_PLANNER:
         return
     for frame in _frames_of("torch.distributed.checkpoint.state_dict_saver"):
         if frame.f_locals.get("no_dist"):
@@ -48,7 +50,8 @@ def refuse_partial_resharding(world: str) -> None:
 
     Call it directly from a mesh's `mesh` property, where FSDP2 reads those ranks.
     """
-    if sys._getframe(2).f_code.co_name == "_get_post_forward_mesh_info":
+    caller = sys._getframe(1).f_back
+    if caller and caller.f_code.co_name == "_get_post_forward_mesh_info":
         raise ValueError(
             "for an integer reshard_after_forward, FSDP2 makes its groups from the default group,"
             f" whose processes need not be those of world {world!r}: use True or False"
