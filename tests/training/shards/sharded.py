@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed.tensor.parallel as tp
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import Replicate
 from torch.nn.parallel import DistributedDataParallel
@@ -35,6 +35,11 @@ def new_net(mesh, seed=None):
 
 def fsdp(mesh, seed=None, **options):
     return shard_layers(new_net(mesh, seed), mesh, **options)
+
+
+def mixed_precision(mesh):
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+    return fsdp(mesh, mp_policy=policy)
 
 
 def hsdp(mesh):

@@ -4,7 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import multiworld as mw
@@ -65,12 +64,9 @@ def test_the_run_goes_back_to_its_last_snapshot_down_to_one_rank(cluster, store)
     assert_fault_free([state], 6)
 
 
-def mixed_precision(mesh):
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    return fsdp(mesh, mp_policy=policy)
-
-
-@pytest.mark.parametrize(("build", "size"), [(mixed_precision, 2), (sharded.fsdp_over_tp, 4)])
+@pytest.mark.parametrize(
+    ("build", "size"), [(sharded.mixed_precision, 2), (sharded.fsdp_over_tp, 4)]
+)
 def test_with_a_spare_the_run_ends_with_the_same_bits(cluster, store, build, size):
     started = Flags()
 
