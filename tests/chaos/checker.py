@@ -2,11 +2,13 @@
 
 import collections
 import math
+import re
 
 from chaos.node import HEARTBEAT_TIMEOUT
 from chaos.runner import FAULTS
 
 _LEAVE_EVENTS = "destroy", "evicted", "no regroup", "dropped"
+_LOST_SHARDS = re.compile("shards .* are gone")
 
 
 class Checker:
@@ -15,6 +17,7 @@ class Checker:
     def __init__(self, workload, events):
         self.counts = collections.Counter()
         self._is_sharded, self._trains = workload.replica_size > 1, workload.trains
+        self._copies = workload.copies
         self._events = collections.defaultdict(list)
         for event in sorted(events, key=lambda event: event.time):
             self._events[event.kind].append(event)
@@ -52,6 +55,11 @@ class Checker:
         for event in self._all("log"):
             if "error in a background thread" in event.text or "Traceback" in event.text:
                 yield "crash", f"process {event.pid} logged: {event.text}"
+        for event in self._all("log", "no regroup"):
+            if _LOST_SHARDS.search(event.text):
+                self.counts["ranks that found shards gone"] += 1
+                if not self._explains_lost_shards(event):
+                    yield "lost shards", f"process {event.pid}: {event.text}"
 
     def _all(self, *kinds):
         return (event for kind in kinds for event in self._events[kind])
@@ -124,7 +132,23 @@ class Checker:
     def _explains_eviction(self, event):
         return self._was_silent(event.pid, event)
 
+    def _explains_lost_shards(self, event):
+        """Whether this burst has cost more members than a shard has mirrors."""
+        since = self._burst_before(event)
+        given_up = {each.member for each in self._all("no regroup")}  # They left because of it.
+        lost = [
+            member
+            for member, pid in self._pids.items()
+            if min(self._left.get(member, math.inf), self._ended.get(pid, math.inf)) > since
+            and member not in given_up
+            and pid not in self._misconfigured
+            and (self._is_gone(member, event) or self._was_silent(pid, event))
+        ]
+        return len(lost) > self._copies
+
     def _explains_regroup(self, event):
+        if _LOST_SHARDS.search(event.text):
+            return True  # It is checked with the losses that a checkpoint has made up for.
         if "held the state" in event.text:
             # The loss of each replica that held the state is checked separately. In a burst with a
             # mistake one such replica is spared, so the state must survive.

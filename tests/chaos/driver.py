@@ -7,7 +7,7 @@ import gc
 import os
 import time
 
-from chaos import cuda, diloco, pipeline, training, weights, worlds
+from chaos import cuda, diloco, mirrors, pipeline, training, weights, worlds
 from chaos.checker import Checker
 from chaos.history import History
 from chaos.runner import FAULTS, Setting, Workload, WorkloadRunner
@@ -19,6 +19,7 @@ WORKLOADS = {
     "shards": Workload(training.sharded_programs, training.SHARDED_MISTAKES, 2, trains=True),
     "diloco": Workload(diloco.programs, (), trains=True),
     "diloco-8": Workload(diloco.sharded_programs, (), 2, trains=True),
+    "mirrors": Workload(mirrors.programs, mirrors.MISTAKES, trains=True, copies=mirrors.COPIES),
     "weights": Workload(weights.programs, weights.MISTAKES),
 }
 DEFAULT_WORKLOADS = "worlds", "pipeline", "training", "shards"

@@ -10,6 +10,7 @@ class History:
     """A file of JSON lines. Each line is one append, so a killed writer leaves no partial line."""
 
     def __init__(self, path):
+        self.folder = path.parent
         self._out = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self._in = os.open(path, os.O_RDONLY)
         self._rest = b""

@@ -9,14 +9,17 @@ import torch
 import multiworld as mw
 
 from chaos import cuda
-from harness import resources, until
+from harness import resources, thread_names, until
 
 _HEAP_ALLOWANCE = 8 << 20  # For what torch and Python set up at their first use.
 
 
 def usage():
     on_gpu = cuda.usage() if torch.cuda.is_initialized() else {}
-    return resources() | {"bytes": _heap()} | on_gpu
+    counts = resources() | {"bytes": _heap()} | on_gpu
+    # Torch's CUDA build starts these in its first backward after DTensor has run, for good.
+    counts["threads"] -= sum(name.startswith("pt_autograd") for name in thread_names())
+    return counts
 
 
 def beyond(before):

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 
 import torch
 import torch.distributed as dist
@@ -72,6 +73,7 @@ class Node:
         self.shared = SharedState.from_buffer(mmap.mmap(-1, ctypes.sizeof(SharedState)))
         self._worlds = {}  # Maps to (store, full size) if the world was joined by name.
         self.command_lock = threading.Lock()
+        self.told_to_destroy = weakref.WeakSet()  # The worlds that a command has destroyed.
         self._threads = []
         self._ended = threading.Event()
         self._exiting = False
@@ -232,6 +234,8 @@ class Node:
                 if live:
                     world = live[choice % len(live)]
                     self.history.write(verb, member=_member(world), epoch=world.epoch)
+                    if verb == "destroy":
+                        self.told_to_destroy.add(world)
                     with self.command_lock:
                         world.abort("injected fault") if verb == "abort" else world.destroy()
                 self.history.write("command done")

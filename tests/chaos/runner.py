@@ -12,6 +12,7 @@ import itertools
 import math
 import os
 import random
+import re
 import signal
 import time
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class Workload(NamedTuple):
     mistakes: tuple  # Programs of misconfigured newcomers, called with a node and that address.
     replica_size: int = 1
     trains: bool = False
+    copies: int = 0  # How many members may be lost at once without their shards, if any.
 
 
 class Setting(NamedTuple):
@@ -261,7 +263,13 @@ class WorkloadRunner:
         yield from self._until(lambda: not self._ending, "a process did not finish")
         yield from self._until(self._store_answers, "the store did not come back")
         store = mw.connect_store(self._address)
-        if keys := set(store.list_keys()) - {C.STANDALONE_KEY} - leased_keys(store):
+        keys = set(store.list_keys()) - {C.STANDALONE_KEY} - leased_keys(store)
+        # Only the first rank of a mesh's group removes its key, so a kill can leave one behind.
+        orphans = {key for key in keys if re.fullmatch(r".*/\d+(,\d+)+@\d+", key)}
+        if orphans and len(orphans) <= self.counts["kill"]:
+            self.counts["keys left by killed members"] += len(orphans)
+            keys -= orphans
+        if keys:
             self._fail("leak", f"keys are left in the store: {sorted(keys)}")
 
     def _fail(self, what, text):

@@ -13,9 +13,11 @@ import multiworld as mw
 from multiworld.serving import _pool, _registry
 from multiworld.training._attempt import Attempt
 from multiworld.training._diloco.outer import Outer
+from multiworld.training._shards import placement, recovery
 from multiworld.weights import _deltas, _intake
 
 from chaos import driver, false_alarms
+from chaos.checker import Checker
 from chaos.node import Node
 
 pytestmark = pytest.mark.slow
@@ -44,6 +46,26 @@ def test_chaos_with_local_steps(cluster, tmp_path):
     outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
     assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
     assert all(counts["results checked"] for counts in outcome.counts.values())
+
+
+def test_chaos_with_mirrored_shards(cluster, tmp_path):
+    options = {"seed": 0, "faults": 15, "workloads": ["mirrors"], "mistakes": 0.2}
+    outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
+    assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
+    assert outcome.counts["mirrors"]["results checked"]
+
+
+@pytest.mark.parametrize("kind", ["log", "no regroup"])
+@pytest.mark.parametrize(("killed", "expected"), [(2, ["lost shards"]), (3, [])])
+def test_shards_may_be_lost_only_with_more_members_than_copies(kind, killed, expected):
+    def event(at, kind, pid=0, **fields):
+        return types.SimpleNamespace(time=at, kind=kind, pid=pid, member=str(pid), **fields)
+
+    events = [event(1, "view", pid, world="w", epoch=0, members=list("0123")) for pid in range(4)]
+    events += [event(2, "kill", victim=3 - number) for number in range(killed)]
+    events.append(event(3, kind, text="of the 4 shards that it had, these are gone"))
+    findings = Checker(driver.WORKLOADS["mirrors"], events).findings()
+    assert [what for what, _ in findings] == expected
 
 
 def test_chaos_with_weights(cluster, tmp_path):
@@ -104,6 +126,12 @@ def apply_an_average_unequally():
     Outer.apply = unequal
 
 
+def mistake_a_snapshots_step():
+    recovery.select_source = lambda snapshots: (
+        (found := placement.select_source(snapshots)) and found._replace(step=found.step + 1)
+    )
+
+
 def skip_deltas_and_digests():
     _deltas.apply = lambda chain, piece: None
     _intake.Intake._is_right = lambda intake, index, data: True
@@ -150,6 +178,7 @@ PLANTS = {
     "a wrong gradient": ("training", skip_gradient_weighting, "wrong result"),
     "a gradient of NaN": ("training", produce_nan_gradients, "wrong result"),
     "unequal outer states": ("diloco", apply_an_average_unequally, "crash"),
+    "shards of another step": ("mirrors", mistake_a_snapshots_step, "wrong result"),
     "stale weights": ("weights", skip_deltas_and_digests, "wrong result"),
     "a dead thread": ("pipeline", crash_a_thread, "crash"),
     "a spurious regroup error": ("worlds", after_regroup(fail_a_regroup), "regroup failed"),

@@ -21,6 +21,13 @@ def test_sixty_faults(gpu_count, cluster, tmp_path):
     assert sum(counts["breaks seen"] for counts in outcome.counts.values())
 
 
+def test_mirrored_shards(gpu_count, cluster, tmp_path):
+    options = {"faults": 8, "workloads": ["mirrors"], "device": "cuda"}
+    outcome = cluster.start(lambda: driver.run(tmp_path, 0, **options)).result(200)
+    assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
+    assert outcome.counts["mirrors"]["results checked"]
+
+
 def read_too_early():
     import virtual_gpu
 
