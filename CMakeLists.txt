@@ -41,7 +41,11 @@ foreach(layer ${layers})
   target_sources(multiworld_core PRIVATE ${sources})
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${layer})
 endforeach()
-set_target_properties(multiworld_core PROPERTIES UNITY_BUILD_MODE GROUP) # If CMAKE_UNITY_BUILD.
+# Headers take most of the compile time, so each folder is one unit. A unit names its files by their
+# full paths, which would end up in the binary.
+set_target_properties(multiworld_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set(relative_paths -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+target_compile_options(multiworld_core PRIVATE ${relative_paths})
 target_include_directories(multiworld_core PUBLIC csrc)
 target_link_libraries(multiworld_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # A fused multiply-add rounds differently, and ranks on different processors must agree to the bit.
@@ -58,7 +62,7 @@ install(TARGETS multiworld_core ARCHIVE DESTINATION lib)
 install(DIRECTORY csrc/ DESTINATION csrc FILES_MATCHING PATTERN "*.h")
 install(DIRECTORY csrc/torch csrc/python DESTINATION csrc)
 
-# The extension. Torch's headers take most of its compile time, so each folder is one unit.
+# The extension.
 if(MULTIWORLD_TORCH_DIR)
   find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(TorchPackage REQUIRED)
@@ -69,8 +73,7 @@ if(MULTIWORLD_TORCH_DIR)
     set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${layer})
   endforeach()
   set_target_properties(multiworld_extension PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  # A unit names its files by their full paths, which would end up in the binary.
-  target_compile_options(multiworld_extension PRIVATE -fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+  target_compile_options(multiworld_extension PRIVATE ${relative_paths})
   target_link_libraries(multiworld_extension PRIVATE multiworld_core Torch::Package Python::Module)
 
   get_filename_component(folder "${MULTIWORLD_EXTENSION}" DIRECTORY)

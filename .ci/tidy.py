@@ -2,9 +2,10 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,33 +17,37 @@ ROOT = Path(__file__).resolve().parent.parent
 TREE = ROOT / "build" / f"{stamp(Path(torch.__file__).parent)}-{sys.implementation.cache_tag}"
 
 
-def batches() -> list[list[str]]:
-    """The units that share a folder and their flags. The slowest, the extension's, first."""
-    alike = defaultdict(list)
-    for entry in json.loads((TREE / "compile_commands.json").read_text()):
-        unit, flags = entry["file"], entry["command"].partition(" -o ")[0]
-        alike[unit if "unity" in unit else Path(unit).parent, flags].append(unit)
-    return sorted(alike.values(), key=lambda units: "unity" not in units[0])
+def batches() -> list[tuple[list[str], list[str]]]:
+    """The flags and the files of each unit. The slowest, the extension's, come first."""
+    found = []
+    entries = json.loads((TREE / "compile_commands.json").read_text())
+    for entry in sorted(entries, key=lambda entry: "multiworld_extension" not in entry["file"]):
+        unit, flags = entry["file"], shlex.split(entry["command"].partition(" -o ")[0])[1:]
+        is_core_folder = "multiworld_core.dir/Unity" in unit
+        files = re.findall(r'#include "(.*)"', Path(unit).read_text()) if is_core_folder else [unit]
+        found.append((flags, files))
+    return found
 
 
-def complaints(first: str, *others: str) -> str:
-    """Checks the units as one, since the standard headers take most of the time of each."""
+def complaints(flags: list[str], files: list[str]) -> str:
+    """Checks the files as one, since the standard headers take most of the time of each."""
+    first, *others = files
     # Clang takes libstdc++ 12's own use of a deprecated function in std::stable_sort for ours. The
     # compiler still reports real uses.
-    flags = ["-Wno-unknown-warning-option", "-Wno-deprecated-declarations"]
-    flags += [f"-include{unit}" for unit in others]
-    options = ["--quiet", "-p", str(TREE), *(f"--extra-arg={flag}" for flag in flags)]
-    done = subprocess.run(["clang-tidy", *options, first], capture_output=True, text=True)
+    extra = ["-Wno-unknown-warning-option", "-Wno-deprecated-declarations"]
+    extra += [f"-include{file}" for file in others]
+    command = ["clang-tidy", "--quiet", first, "--", *flags, *extra]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode == 0:
         return ""
-    if others:  # Their private names may merely clash.
-        return "".join(map(complaints, (first, *others)))
+    if others:  # The complaint may only be about their being joined.
+        return "".join(complaints(flags, [file]) for file in files)
     return f"{first}:\n{done.stdout}{done.stderr}"
 
 
 def main() -> None:
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        found = "".join(pool.map(lambda units: complaints(*units), batches()))
+        found = "".join(pool.map(lambda batch: complaints(*batch), batches()))
     print(found or "clang-tidy: no complaints")
     sys.exit(bool(found))
 
