@@ -1,4 +1,7 @@
-"""The value in the store that lists a pipeline's members."""
+"""The value in the store that lists a pipeline's members.
+
+It is JSON: {"format": 1, "members": [[id, stage, stages, renewed], ...]}.
+"""
 
 import secrets
 from collections.abc import Iterable

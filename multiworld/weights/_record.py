@@ -1,4 +1,7 @@
-"""The value in the store that lists the publishers and subscribers of one name."""
+"""The value in the store that lists the publishers and subscribers of one name.
+
+It is JSON: {"format": 1, "members": [[id, role, renewed], ...]}.
+"""
 
 import secrets
 from collections.abc import Iterable
