@@ -107,12 +107,14 @@ class StageFunction:
     is_last: bool = True
     batched: bool = False
     gpu: int | None = None
-    rank: int | None = None  # In a replica of several ranks. Only rank 0's results are sent.
+    world: mw.World | None = None  # Of a replica of several ranks. Only rank 0's results are sent.
 
     def __post_init__(self) -> None:
         self._name = f"stage {self.stage}"
-        if self.rank is not None:
-            self._name += f" (rank {self.rank})"
+        self.rank = 0
+        if self.world is not None:
+            self.rank = self.world.rank
+            self._name += self.world._core.epoch.with_labels(f" (rank {self.rank})")
         self._states: dict[int, dict[Any, Any]] = {}
         self._streams: dict[int | None, _Stream] = {}
 

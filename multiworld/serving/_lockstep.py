@@ -52,8 +52,10 @@ class Lockstep:
             for key, value in by_rank[0].items():
                 if others[key] != value:
                     raise ValueError(
-                        f"the members of world {self._world.name!r} must call serve alike, but rank"
-                        f" 0 has {key}={value!r} and rank {rank} has {key}={others[key]!r}"
+                        self._world._core.epoch.with_labels(
+                            f"the members of world {self._world.name!r} must call serve alike, but"
+                            f" rank 0 has {key}={value!r} and rank {rank} has {key}={others[key]!r}"
+                        )
                     )
 
     @contextlib.contextmanager
@@ -93,8 +95,12 @@ class Lockstep:
                 own = {i: each.text for i, each in enumerate(outcomes) if isinstance(each, Failure)}
                 failures |= {i: Failure(text) for i, text in self._broadcast(own, rank).items()}
         if not failures and any(each != codes[0] for each in codes):
-            ended = [rank for rank, each in enumerate(codes) if each == [_Code.DONE]]
-            text = f"stage {self._function.stage}'s generator ended only on the ranks {ended}"
+            ended = codes.index([_Code.DONE])
+            yielded = codes.index([_Code.YIELDED])
+            text = self._world._core.epoch.with_labels(
+                f"stage {self._function.stage}'s generator ended on rank {ended}, but yielded"
+                f" another item on rank {yielded}"
+            )
             return [Failure(text)]
         return [failures.get(index, outcome) for index, outcome in enumerate(outcomes)]
 

@@ -98,7 +98,7 @@ def serve(
     settings = dataclasses.replace(settings, device=None)
 
     drain = ThreadSafeEvent()
-    function = StageFunction(fn, stage, is_last, batched, gpu, world.rank if world else None)
+    function = StageFunction(fn, stage, is_last, batched, gpu, world)
     ranks = None if world is None else Lockstep(world, function, drain)
     perform = (ranks or function).run
     runner = Runner(perform, stage, max_batch or 1, wait_limit)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from multiworld._codec.tensors import DTYPES
 from multiworld.weights._layout import MAX_PIECE_BYTES, Layout, Segment, Shape, to_json, word_of
+from multiworld.weights._ranks import Ranks
 
 # A subscriber passes on only whole pieces, so each hop delays the end by the time of one piece.
 _FEWEST_PIECES = 32
@@ -34,12 +35,13 @@ Description = dict[str, Shard | None]
 _Part = tuple[int, Segment]  # With the rank that sends it.
 
 
-def plan(descriptions: list[Description]) -> Layout:
+def plan(descriptions: list[Description], ranks: Ranks) -> Layout:
     """Every rank gets the same layout, or the same ValueError."""
     keys: dict[str, int | None] = {}
     tensors: list[Shard] = []
     parts: list[_Part] = []
     for key in dict.fromkeys(itertools.chain(*descriptions)):
+        _check_alike(key, descriptions, ranks)
         shards = _shards_of(key, descriptions)
         if not shards:
             keys[key] = None
@@ -54,8 +56,8 @@ def plan(descriptions: list[Description]) -> Layout:
     return Layout(to_json(fields))
 
 
-def _shards_of(key: str, descriptions: list[Description]) -> dict[int, Shard]:
-    """By rank. Ranks may have different keys, as the stages of a pipeline do."""
+def _check_alike(key: str, descriptions: list[Description], ranks: Ranks) -> None:
+    """Raises unless the ranks that have `key` agree on its dtype, shape and kind of device."""
 
     def kind(shard: Shard | None) -> str:
         if shard is None:
@@ -65,11 +67,17 @@ def _shards_of(key: str, descriptions: list[Description]) -> dict[int, Shard]:
     held = {rank: each[key] for rank, each in enumerate(descriptions) if key in each}
     kinds = {kind(shard): rank for rank, shard in reversed(held.items())}
     if len(kinds) > 1:
-        listed = ", but ".join(
-            f"{text} at rank {kinds[text]}" for text in sorted(kinds, key=kinds.__getitem__)
+        texts = sorted(kinds, key=kinds.__getitem__)
+        raise ValueError(
+            ranks.with_labels(
+                f"{key!r} is " + ", but ".join(f"{text} at rank {kinds[text]}" for text in texts)
+            )
         )
-        raise ValueError(f"{key!r} is {listed}")
-    return {rank: shard for rank, shard in held.items() if shard is not None}
+
+
+def _shards_of(key: str, descriptions: list[Description]) -> dict[int, Shard]:
+    """By rank. Ranks may have different keys, as the stages of a pipeline do."""
+    return {rank: shard for rank, each in enumerate(descriptions) if (shard := each.get(key))}
 
 
 def _tied_to(key: str, shards: dict[int, Shard], descriptions: list[Description]) -> str:

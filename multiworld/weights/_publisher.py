@@ -149,5 +149,6 @@ def _plan_together(ranks: Ranks, state: LocalState) -> Layout:
         [
             {key: fields and Shard.from_json(fields) for key, fields in description.items()}
             for description in ranks.gather(state.description)
-        ]
+        ],
+        ranks,
     )

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+import multiworld as mw
 from multiworld._c10d.devices import device_for
 from multiworld._codec.digest import memory_of
 from multiworld.weights._layout import to_json
@@ -53,8 +54,18 @@ class Ranks:
         reports = [json.loads(each) for each in self._all_gather(to_json({"value": value}))]
         for rank, each in enumerate(reports):
             if "error" in each:
-                raise ValueError(f"rank {rank} could not publish: {each['error']}")
+                raise ValueError(
+                    self.with_labels(f"rank {rank} could not publish: {each['error']}")
+                )
         return [each["value"] for each in reports]
+
+    def with_labels(self, text: str) -> str:
+        """Appends the labels of the ranks that `text` names, unless the group has no world."""
+        text = text.encode(errors="backslashreplace").decode()  # It may quote any key.
+        if self._group is not None:
+            with contextlib.suppress(ValueError):  # The group has another backend.
+                return mw.world_of(self._group)._core.epoch.with_labels(text)
+        return text
 
     def _all_gather(self, text: bytes) -> list[bytes]:
         if (group := self._group) is None:

@@ -96,10 +96,12 @@ def test_an_error_on_any_rank_fails_its_request_and_the_replica_goes_on(stored):
 
     async def main(client):
         for failing in [0], [2], [1, 2], [0, 1, 2]:
-            text = rf"stage 0 \(rank {failing[0]}\) raised KeyError: {failing[0]}"
+            rank = failing[0]
+            text = rf"stage 0 \(rank {rank}\) \[rank {rank} is '.+'\] raised KeyError: {rank}"
             with pytest.raises(StageError, match=text):
                 await client.call(failing)
-        with pytest.raises(StageError, match=r"generator ended only on the ranks \[0\]"):
+        text = r"ended on rank 0, but yielded another item on rank 1 \[rank 0 is '.*rank 1 is '"
+        with pytest.raises(StageError, match=text):
             [item async for item in client.stream("uneven")]
         return await client.call([])
 
@@ -168,7 +170,8 @@ def test_sessions_batches_and_streams_together(stored):
 
 def test_ranks_that_disagree_all_raise(stored):
     def member(world):
-        with pytest.raises(ValueError, match="rank 0 has max_batch=1 and rank 1 has max_batch=2"):
+        text = r"rank 0 has max_batch=1 and rank 1 has max_batch=2 \[rank 0 is '.*rank 1 is '"
+        with pytest.raises(ValueError, match=text):
             serve("p", abs, stored.store, world=world, max_batch=1 + world.rank)
         world.all_reduce(torch.ones(1))
 

@@ -158,11 +158,15 @@ def test_one_ranks_mistake_raises_on_all_and_the_next_call_works(stream, cluster
         with stream.publisher(group=dist.group.WORLD) as publisher:
             for state, version, pattern in [
                 ({"x": sharded}, rank, r"one version, not \[0, 1\]"),
-                ({"x": object() if rank else 1}, 1, "'x' is a object"),
+                (
+                    {"x": object() if rank else 1},
+                    1,
+                    "'x' is a object" if rank else "object.*rank 1 is '",
+                ),
                 (
                     {"x": torch.ones(1 + rank)},
                     1,
-                    r"float32\[1\] on the CPU at rank 0, but .* rank 1",
+                    r"float32\[1\] on the CPU at rank 0, but .* rank 1 \[rank 0 is '.*rank 1 is '",
                 ),
                 ({"x": sharded} if rank else {}, 1, "shards of 'x' .* do not make up the tensor"),
                 ({"x": partial}, 1, "partial sum"),
