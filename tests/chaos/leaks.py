@@ -5,6 +5,7 @@ import ctypes
 import gc
 
 import torch
+import torch.distributed as dist
 
 import multiworld as mw
 
@@ -29,11 +30,21 @@ def beyond(before):
     def excess():
         return {kind: now - before[kind] for kind, now in usage().items() if now > allowed[kind]}
 
+    _displace_spare_buffers()
     mw.worlds()  # The registry keeps destroyed worlds until it is next used.
     gc.collect()
     with contextlib.suppress(AssertionError):
         until(lambda: not excess(), 5)
     return excess()
+
+
+def _displace_spare_buffers():
+    """A process keeps 16 buffers of messages that came early. This leaves it the smallest ones."""
+    with mw.create_world("last", 0, 1, dist.HashStore()) as world:
+        tensor = torch.zeros(64 << 10, dtype=torch.uint8, device="cpu")
+        for start in world.group.send, world.group.recv:
+            for _ in range(32):
+                start([tensor], 0, 0).wait()
 
 
 def _heap():

@@ -11,6 +11,7 @@ import time
 import torch
 
 import multiworld as mw
+from multiworld._codec import payload as codec
 from multiworld._discovery import pairs
 from multiworld.serving import Client, StageError, serve
 
@@ -21,7 +22,6 @@ from harness import HANG_TIMEOUT, until
 _CALLERS = 2
 _SETTINGS = OPTIONS | {"tries": 1000}  # Only injected faults kill replicas, so always retry.
 _REGISTRY_KEY = "multiworld/serving/p"
-_OVERSIZED = 7, 7, 7  # A replica acts as if it had no memory for a tensor of this shape.
 
 
 def observe_connections(node):
@@ -31,17 +31,6 @@ def observe_connections(node):
         return node.observe(await create(*arguments, **options))
 
     pairs.create_from_settings = observed
-
-
-def _limit_memory():
-    empty = torch.empty
-
-    def limited(*arguments, **options):
-        if arguments == (_OVERSIZED,):
-            raise MemoryError("there is no room for this tensor")
-        return empty(*arguments, **options)
-
-    torch.empty = limited
 
 
 def _replica(store, stage):
@@ -58,7 +47,7 @@ def _replica(store, stage):
             os.kill(os.getpid(), signal.SIGTERM)
 
         observe_connections(node)
-        _limit_memory()
+        del codec._DTYPES[b"int16"]  # As if its torch lacked this dtype.
         # Until serve() installs its own handler.
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
@@ -74,7 +63,7 @@ async def _call_wrongly(node, client):
     """Sends bad requests. Each must fail without affecting the other callers' requests."""
     for what, payload, kind, pattern in itertools.cycle(
         [
-            ("an oversized request", torch.zeros(_OVERSIZED), StageError, "no room"),
+            ("a request of an unknown dtype", torch.zeros(343).short(), StageError, "int16"),
             ("a request that is no payload", {1}, TypeError, "set"),
             ("a request on which a stage raises", "no number", StageError, "no number"),
             ("a result that is no payload", "return a set", StageError, "set"),
