@@ -27,6 +27,7 @@ class Checker:
         self._slots = {start.victim: start.slot for start in self._all("start")}
         self._ended = {each.victim: each.time for each in self._all("finish", "exit", "kill")}
         self._misconfigured = {each.victim for each in self._all("mistake")}
+        self._serving_ranks = {each.pid for each in self._all("serves as a rank")}
         self._left = {}
         for each in self._all(*_LEAVE_EVENTS):
             self._left[each.member] = min(each.time, self._left.get(each.member, math.inf))
@@ -99,8 +100,8 @@ class Checker:
         if event.cause == "mismatch":  # A mismatch names the ranks on both sides.
             return any(self._pids[members[rank]] in self._misconfigured for rank in event.ranks)
         if event.cause == "aborted" and "refused a payload" in event.text:
-            # The pipeline's replicas reject one oversized request on purpose.
-            return "no room" in event.text
+            # The pipeline's replicas reject one dtype on purpose.
+            return "int16" in event.text
         if event.cause == "aborted" and "stalled in the middle of a piece" in event.text:
             # A subscriber drops a source that another has overtaken, which load alone can cause.
             self.counts["  of a source that stalled"] += 1
@@ -108,6 +109,14 @@ class Checker:
         if event.cause in ("aborted", "left") and self._is_sharded:
             # Shards propagate any failure or partial admission to each other's worlds.
             return self._follows(event, *FAULTS, "start", "finish")
+        if event.cause == "left" and self._serving_ranks & set(map(self._pids.get, members)):
+            # A fault in one rank of a replica makes all its ranks leave `serve`.
+            return self._follows(
+                event,
+                *FAULTS,
+                "finish",
+                only=lambda each: getattr(each, "victim", each.pid) in self._serving_ranks,
+            ) or all(self._matches_fault(members[rank], event) for rank in event.ranks)
         is_state_exchange = event.cause == "aborted" and self._trains
         if is_state_exchange and any(self._is_gone(member, event) for member in members):
             return True  # Replicas abort the epoch to tell each other that a member has left.

@@ -7,7 +7,7 @@ import gc
 import os
 import time
 
-from chaos import cuda, diloco, mirrors, pipeline, training, weights, worlds
+from chaos import cuda, diloco, mirrors, pipeline, serving, training, weights, worlds
 from chaos.checker import Checker
 from chaos.history import History
 from chaos.runner import FAULTS, Setting, Workload, WorkloadRunner
@@ -15,6 +15,7 @@ from chaos.runner import FAULTS, Setting, Workload, WorkloadRunner
 WORKLOADS = {
     "worlds": Workload(worlds.programs, worlds.MISTAKES),
     "pipeline": Workload(pipeline.programs, pipeline.MISTAKES),
+    "serving": Workload(serving.programs, ()),
     "training": Workload(training.programs, training.MISTAKES, trains=True),
     "shards": Workload(training.sharded_programs, training.SHARDED_MISTAKES, 2, trains=True),
     "diloco": Workload(diloco.programs, (), trains=True),

@@ -199,8 +199,10 @@ class WorkloadRunner:
 
     def _slots_for(self, fault):
         spared = {_LONG_LIVED} if fault in ("kill", "exit") else set()
-        # Only these two are meant to survive a store that restarts empty.
-        if fault != "freeze" and (fault != "kill" or self.name not in ("pipeline", "weights")):
+        # Only these are meant to survive a store that restarts empty.
+        if fault != "freeze" and (
+            fault != "kill" or self.name not in ("pipeline", "serving", "weights")
+        ):
             spared.add(_STORE)
         return [slot for slot in self._programs if slot not in spared]
 

@@ -88,6 +88,7 @@ def _serve(store, stage, node, world=None):
 
 def _serve_as_rank(store, rank, node):
     options = OPTIONS | {"join_timeout": 1}  # The other rank may have finished.
+    node.history.write("serves as a rank")
     with (
         contextlib.suppress(mw.JoinError, mw.BrokenWorldError),
         node.observe(mw.create_world("ranks", rank, 2, store, **options)) as world,

@@ -68,6 +68,13 @@ def test_shards_may_be_lost_only_with_more_members_than_copies(kind, killed, exp
     assert [what for what, _ in findings] == expected
 
 
+def test_chaos_with_streams_sessions_and_batches(cluster, tmp_path):
+    options = {"seed": 0, "faults": 15, "workloads": ["serving"]}
+    outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
+    assert not outcome.findings, f"{outcome.findings[:5]}; the history is in {tmp_path}"
+    assert outcome.counts["serving"]["results checked"]
+
+
 def test_chaos_with_weights(cluster, tmp_path):
     options = {"seed": 0, "faults": 20, "workloads": ["weights"], "mistakes": 0.2}
     outcome = cluster.start(lambda: driver.run(tmp_path, **options)).result(200)
