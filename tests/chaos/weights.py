@@ -77,9 +77,11 @@ def _sharded_trainer(store):
 
     def run(node):
         observe_connections(node)
+        # This workload's store is killed, and a world of two needs a store to regroup.
+        own_store = f"file://{node.history.folder}/trainer.store"
         with Publisher("w", store, deltas=True, **OPTIONS) as publisher:
             while not node.over:
-                with node.membership(world := node.join("trainer", store, 2)):
+                with node.membership(world := node.join("trainer", own_store, 2)):
                     while not node.over:
                         with contextlib.suppress(mw.BrokenWorldError):
                             train(node, world, publisher)
