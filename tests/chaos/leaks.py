@@ -35,6 +35,7 @@ def beyond(before):
     gc.collect()
     with contextlib.suppress(AssertionError):
         until(lambda: not excess(), 5)
+        return {}  # A second look could count what a background thread holds for a moment.
     return excess()
 
 
