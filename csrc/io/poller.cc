@@ -24,9 +24,11 @@ Poller::Poller()
 
 void Poller::watch(int fd, uint32_t events, uint64_t token) const {
   epoll_event event{events, {.u64 = token}};
-  if (epoll_ctl(epoll_.get(), EPOLL_CTL_MOD, fd, &event) == 0) return;
-  if (errno != ENOENT || epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) != 0) {
-    throwErrno("watch a descriptor");
+  const auto apply = [&](int action) { return epoll_ctl(epoll_.get(), action, fd, &event) == 0; };
+  while (!apply(EPOLL_CTL_MOD)) {
+    if (errno == ENOENT && apply(EPOLL_CTL_ADD)) return;
+    // EEXIST means that another thread has added the descriptor between the two calls.
+    if (errno != EEXIST) throwErrno("watch a descriptor");
   }
 }
 
