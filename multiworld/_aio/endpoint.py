@@ -21,6 +21,9 @@ from multiworld._errors import BrokenWorldError
 from multiworld._extension import C
 from multiworld._world import World
 
+# What the extension raises if it has started none of a payload's transfers.
+_NOT_STARTED = TypeError, ValueError, RuntimeError, MemoryError
+
 
 @dataclasses.dataclass(slots=True)
 class PendingSend:
@@ -54,13 +57,18 @@ class Endpoint:
         """`on_gpu` is what `snapshot.pack()` has returned. Returns None if all has been sent."""
         if on_gpu:
             self.link.bind_gpu(on_gpu)
-        works = self._peer.send(snapshot, self._uses_nccl)
         if not (on_gpu and self._uses_nccl):
-            return PendingSend(works) if works else None
+            sends = self._peer.send(snapshot, self._uses_nccl)
+            return PendingSend(sends) if sends else None
+        works = None
         try:
+            works = self._peer.send(snapshot, True)
             return PendingSend(works, self.order.enqueue(True, on_gpu))
         except BaseException as error:
-            self.link.abort(f"it could send only part of a payload: {error!r}")
+            # A signal's handler can raise after the header has gone and before `works` is set. The
+            # peer would then fill this payload with the tensors of the next one.
+            if works is not None or not isinstance(error, _NOT_STARTED):
+                self.link.abort(f"it could send only part of a payload: {error!r}")
             raise
 
     def advance(self, world: World, max_bytes: int) -> dist.Work | None:
@@ -81,6 +89,12 @@ class Endpoint:
         except (ValueError, RuntimeError, MemoryError) as error:
             reason = f"it refused a payload from rank {self.link.peer}: {str(error) or repr(error)}"
             raise self.link.abort(reason) from error
+        except BaseException as error:
+            # After a signal's handler has raised, the next call would return unfilled tensors.
+            if on_gpu and self.from_nccl is None:
+                self.link.abort(f"it could receive only part of a payload: {error!r}")
+                self._receiver.reset()
+            raise
 
     def take(self) -> Any:
         self.from_nccl = None

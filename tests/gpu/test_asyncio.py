@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._extension import C
 
 from gpu.support import nccl_threads, warm
 from harness import Flags, blame, die, free_address, until
@@ -288,3 +289,39 @@ def test_a_payload_on_two_gpus_is_refused_and_binds_the_world_to_neither(gpus, g
         return (await asyncio.gather(channel.send(sent), channel.recv()))[1].item()
 
     assert gpus.run_world(on_a_loop(main), 2, check=False) == [1, 1]
+
+
+@needs_nccl
+@pytest.mark.parametrize("interrupted", [0, 1], ids=["sender", "receiver"])
+def test_ctrl_c_before_a_payloads_tensors_are_queued_gives_no_wrong_payload(gpus, interrupted):
+    """Python runs a signal's handler as soon as the extension has returned."""
+    ended = Flags(2)
+
+    def interrupt_after(kind, name):
+        original = getattr(kind, name)
+
+        def call(*arguments):
+            while (work := original(*arguments)) is not None and name == "advance":
+                until(work.is_completed)
+            setattr(kind, name, original)
+            raise KeyboardInterrupt
+
+        setattr(kind, name, call)
+
+    async def main(world, device):
+        channel = mw.Channel(world, 1 - world.rank)
+
+        def transfer(number):
+            sent = number, torch.full((4,), number, device=device)
+            return channel.recv() if world.rank else channel.send(sent)
+
+        if world.rank == interrupted:
+            interrupt_after(*[(C.ChannelPeer, "send"), (C.ChannelReceiver, "advance")][interrupted])
+            with pytest.raises(KeyboardInterrupt):
+                await transfer(1)
+        with pytest.raises(mw.BrokenWorldError, match="only part of a payload"):
+            await transfer(2)
+        ended.set(world.rank)
+        ended.wait(1 - world.rank)
+
+    gpus.run_world(on_a_loop(main), 2, check=False)
