@@ -90,11 +90,16 @@ class Runner:
         _wake(self._queue.remove_owned_by(owner))
 
     def current_run(self) -> tuple[float, bool]:
-        """How long the function has been running, and whether all its callers have given up."""
+        """How long the function has been running, and whether all its callers have given up.
+
+        The kernels of a function that has returned count as a run, since they too can hang.
+        """
+        on_gpu = self.transfer_stream.seconds_waited()
         if (running := self._running) is None:
-            return 0.0, False
+            return on_gpu, False
         since, jobs = running
-        return time.monotonic() - since, bool(jobs) and all(job.is_abandoned for job in jobs)
+        is_abandoned = bool(jobs) and all(job.is_abandoned for job in jobs)
+        return max(time.monotonic() - since, on_gpu), is_abandoned
 
     def stop(self) -> None:
         """Any thread may call it."""

@@ -68,8 +68,9 @@ def serve(
         max_wait: How long a request may wait for its batch to fill.
         world: The ranks of this replica, which all make this call. Each runs `fn` on every request,
             and rank 0 answers. If one fails or is told to drain, all do.
-        hang_timeout: How long one run of `fn`, or one step of its generator, may take. The replica
-            then leaves the pipeline, as if it had died.
+        hang_timeout: How long one run of `fn`, or one step of its generator, may take. The
+            kernels of its result then have as long again. After that the replica leaves the
+            pipeline, as if it had died.
         **options: As for `create_world`, such as `heartbeat_timeout`, `secret` and `device`.
 
     Raises:

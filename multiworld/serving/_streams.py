@@ -8,6 +8,8 @@ and no receive occupies a peer's GPU while this worker still computes.
 """
 
 import asyncio
+import contextlib
+import time
 from typing import Any
 
 import torch
@@ -76,6 +78,8 @@ class TransferStream:
         self._stream: torch.cuda.Stream | None = None
         # One task polls at a time, since the events complete in the order of their requests.
         self._polling = asyncio.Lock()
+        # Since when an event has been awaited, and which. It stays if the wait is cancelled.
+        self._awaited: tuple[float, torch.device, torch.cuda.Event] | None = None
 
     def activate_for(self, payload: Any) -> None:
         """Creates the stream and makes it current, if `payload` is the first with a CUDA tensor."""
@@ -89,11 +93,23 @@ class TransferStream:
 
         It polls, since a thread that is blocked on a stuck kernel could not be stopped at exit.
         """
-
-        def has_ended() -> bool:
-            with torch.cuda.device(device):  # Otherwise CUDA creates a context on device 0.
-                return bool(event.query())
-
         async with self._polling:
-            while not has_ended():
+            while not _has_ended(device, event):
+                self._awaited = self._awaited or (time.monotonic(), device, event)
                 await asyncio.sleep(_POLL_PERIOD)
+            self._awaited = None
+
+    def seconds_waited(self) -> float:
+        """How long the kernels of the oldest unfinished result have been awaited, or 0."""
+        if self._awaited is not None:
+            since, device, event = self._awaited
+            with contextlib.suppress(RuntimeError):  # A kernel has failed, which ends it too.
+                if not _has_ended(device, event):
+                    return time.monotonic() - since
+            self._awaited = None
+        return 0.0
+
+
+def _has_ended(device: torch.device, event: torch.cuda.Event) -> bool:
+    with torch.cuda.device(device):  # Otherwise CUDA creates a context on device 0.
+        return bool(event.query())

@@ -311,3 +311,31 @@ def test_a_worker_ends_though_a_results_kernel_waits_behind_a_receive(gpus, stor
         return left
 
     assert gpus.results(gpus.start_ranks(main, 2)[:1]) == [[]]
+
+
+@needs_nccl
+def test_a_kernel_that_never_ends_is_a_hang_though_the_function_has_returned(gpus, store):
+    address, ended = free_address(), Flags()
+
+    async def client():
+        async with connect(store) as pipeline:
+            call = asyncio.create_task(pipeline.call(None))
+            await until_set(ended, 0)
+            call.cancel()
+
+    def main(rank, device):
+        warm(gate := mw.create_world("gate", rank, 2, address), device)
+        if rank == 1:
+            asyncio.run(client())
+            return until(lambda: bool(gate.error or gate.departed))
+
+        def function(_):
+            dist.recv(tensor := torch.zeros(1, device=device), group=gate.group, group_src=1)
+            return tensor + 1
+
+        with pytest.raises(TimeoutError, match="hang_timeout of 2 s"):
+            serve("p", function, store, hang_timeout=2)
+        ended.set()
+        return gate.abort()
+
+    gpus.results(gpus.start_ranks(main, 2)[::-1])
