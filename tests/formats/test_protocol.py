@@ -3,13 +3,16 @@
 After a deliberate change to the protocol, `python -m formats.test_protocol` rewrites the pin.
 """
 
+import asyncio
 import contextlib
+import json
 import logging.handlers
 import os
 import queue
 import socket
 import struct
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -17,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld import serving
 
 from formats import samples
 from formats.scripted_peer import PREAMBLE, Connection, sized
@@ -62,8 +66,15 @@ def test_a_member_sends_the_pinned_bytes(cluster):
     assert samples.conversation(cluster) == CONVERSATION.read_text().splitlines()
 
 
-@pytest.mark.parametrize("state", ["forming", "formed"])
-def test_a_world_of_release_0_3_0_is_refused_and_keeps_its_record(cluster, store, state):
+def test_the_pinned_payload_is_that_of_release_0_3_0():
+    pinned = dict(line.split(": ") for line in CONVERSATION.read_text().splitlines())
+    for part in "head", "tail", "tensor":
+        assert bytes.fromhex(pinned[f"payload's {part}"]) == recorded(f"payload's {part}")
+
+
+def listen_as_0_3_0(state):
+    """Answers every hello as that release would, and returns its world's record."""
+
     def answer(listener):
         preamble = recorded("hello of a watch", id=bytes(8))[: len(PREAMBLE)]
         while True:
@@ -71,12 +82,39 @@ def test_a_world_of_release_0_3_0_is_refused_and_keeps_its_record(cluster, store
                 connected.recv(1024)
                 connected.sendall(sized(preamble + bytes(16)))
 
+    listener = socket.create_server(("127.0.0.1", 0))
+    threading.Thread(target=answer, args=(listener,), daemon=True).start()
+    address = sized(b"127.0.0.1") + struct.pack("<H", listener.getsockname()[1])
+    ids = dict.fromkeys(("id", "process", "host"), b"\7" * 8)
+    return recorded(f"{state} record", address=address, **ids)
+
+
+def test_a_client_names_the_release_of_a_worker_that_it_cannot_use(cluster, store):
+    async def main():
+        next_line, shared = follow_log(), mw.connect_store(store)
+        record = json.loads((samples.STORED / "serving.json").read_text())
+        async with serving.Client("p", store) as client:
+            until(lambda: shared.check([samples.SERVING_KEY]))
+            (own,) = json.loads(shared.get(samples.SERVING_KEY))["members"]
+            (worker,) = record["members"]
+            worker[1], worker[3] = 0, time.time()  # It is now a live worker of the first stage.
+            shared.set(
+                f"multiworld/world/serving/p/{own[0]}-{worker[0]}", listen_as_0_3_0("forming")
+            )
+            shared.set(samples.SERVING_KEY, json.dumps(record | {"members": [own, worker]}))
+            while "cannot connect to a replica" not in await asyncio.to_thread(next_line):
+                pass
+            with pytest.raises(serving.DeadlineError) as caught:
+                await client.call(None, timeout=0.01)
+        return str(caught.value)
+
+    assert REFUSAL in cluster.start(lambda: asyncio.run(main())).result()
+
+
+@pytest.mark.parametrize("state", ["forming", "formed"])
+def test_a_world_of_release_0_3_0_is_refused_and_keeps_its_record(cluster, store, state):
     def main():
-        listener = socket.create_server(("127.0.0.1", 0))
-        threading.Thread(target=answer, args=(listener,), daemon=True).start()
-        address = sized(b"127.0.0.1") + struct.pack("<H", listener.getsockname()[1])
-        ids = dict.fromkeys(("id", "process", "host"), b"\7" * 8)
-        record = recorded(f"{state} record", address=address, **ids)
+        record = listen_as_0_3_0(state)
         mw.connect_store(store).set(RECORD, record)
         for join in (
             lambda: mw.create_world("w", 0, 2, store),
