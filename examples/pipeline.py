@@ -111,11 +111,25 @@ async def http_server(store: str, tokenizer: Any, longest: int, port: int) -> As
     """Yields the URL to which a prompt is posted. The response has a line of JSON per token."""
 
     async def respond(request: web.Request) -> web.StreamResponse:
-        prompt, count = tokenizer.encode(await request.text()), request.query.get("tokens", "24")
-        if not (prompt and count.isdecimal() and len(prompt) + int(count) <= longest):
+        try:
+            prompt = tokenizer.encode(await request.text())
+            count = int(request.query.get("tokens", "24"))
+        except (ValueError, LookupError):
+            raise web.HTTPBadRequest(text="give a prompt in UTF-8, and tokens=NUMBER\n") from None
+        if not (prompt and 0 <= count <= longest - len(prompt)):
             raise web.HTTPBadRequest(text=f"give a prompt, and at most {longest} tokens in all\n")
         response = web.StreamResponse(headers={"Content-Type": "application/x-ndjson"})
         await response.prepare(request)
+        unwritten: list[int] = []
+
+        def text_of(token: int) -> str:
+            """A character may take several tokens. Its text comes with the last of them."""
+            unwritten.append(token)
+            text: str = tokenizer.decode(unwritten)
+            if text.endswith("\N{REPLACEMENT CHARACTER}"):
+                return ""
+            unwritten.clear()
+            return text
 
         async def write(line: dict[str, Any]) -> None:
             await response.write(json.dumps(line).encode() + b"\n")
@@ -123,9 +137,9 @@ async def http_server(store: str, tokenizer: Any, longest: int, port: int) -> As
         # If the reader goes away, closing the generator ends the session and frees its caches.
         with contextlib.suppress(ConnectionError):
             try:
-                async with contextlib.aclosing(generate(client, prompt, int(count))) as answers:
+                async with contextlib.aclosing(generate(client, prompt, count)) as answers:
                     async for answer in answers:
-                        await write({"text": tokenizer.decode(answer["token"])} | answer)
+                        await write({"text": text_of(answer["token"])} | answer)
             except ServingError as error:
                 await write({"error": str(error)})
         return response
