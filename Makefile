@@ -26,7 +26,7 @@ CORE := build/core
 PREVIOUS_COMMIT := 5f717e3
 PREVIOUS_TREE := $(CURDIR)/build/release-0.3.0
 JOBS := $(shell nproc)
-CPP_FILES = $(shell find csrc release tests examples benchmarks -name '*.h' -o -name '*.cc')
+CPP_FILES = $(shell find csrc .ci tests examples benchmarks -name '*.h' -o -name '*.cc')
 loaded_by_torch = $(shell $(PYTHON) -c 'import torch; print(open("/proc/self/maps").read())' | grep -o '/.*/$(1)\.so.*' | sort -u)
 MAKEFLAGS += --no-print-directory
 export PATH := $(BIN):$(PATH)
@@ -85,8 +85,8 @@ DOWNLOADS ?= build/downloads
 WHEEL_TOOLS = $(abspath $(DOWNLOADS))/tools-$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 wheel:
 	test -x $(WHEEL_TOOLS)/bin/pip || $(PYTHON) -m venv $(WHEEL_TOOLS)
-	$(WHEEL_TOOLS)/bin/pip install --quiet --requirement release/requirements.txt
-	PATH="$(WHEEL_TOOLS)/bin:$$PATH" python -m release.build_wheel --downloads $(DOWNLOADS) $(TORCHES)
+	$(WHEEL_TOOLS)/bin/pip install --quiet --requirement .ci/release/requirements.txt
+	PATH="$(WHEEL_TOOLS)/bin:$$PATH" PYTHONPATH=.ci python -m release.build_wheel --downloads $(DOWNLOADS) $(TORCHES)
 
 # These three need Clang with its runtime libraries.
 build-sanitized:

@@ -14,7 +14,7 @@ from multiworld._extension import C
 
 from harness import ROOT
 
-sys.path.append(str(ROOT))
+sys.path.append(str(ROOT / ".ci"))
 from release import audit, toolchain, torches
 
 TORCH = Path(torch.__file__).parent
@@ -119,7 +119,7 @@ def test_a_private_copy_of_the_standard_librarys_state_is_refused():
 
 @pytest.mark.parametrize("function", ["pthread_cond_clockwait", "a_function_that_glibc_lacks"])
 def test_timed_waits_end_on_time_with_and_without_glibcs_function(tmp_path, function):
-    header = (ROOT / "release/monotonic_waits.h").read_text()
+    header = (ROOT / ".ci/release/monotonic_waits.h").read_text()
     header = header.replace("!__GLIBC_PREREQ(2, 30)", "1").replace("#pragma once", "")
     (tmp_path / "wait.cc").write_text(
         header.replace('asm("pthread_cond_clockwait")', f'asm("{function}")') + TIMED_WAIT

@@ -1,6 +1,6 @@
 """Builds an sdist, and from it a manylinux wheel with a binary for each supported torch release.
 
-`make wheel` runs this in an environment that has release/requirements.txt.
+`make wheel` runs this in an environment that has .ci/release/requirements.txt.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from release.audit import check_needs_no_more, check_own_standard_library
 from release.toolchain import GLIBC, Toolchain, check_no_private_state, find_toolchain
 from release.torches import LIBRARIES, RELEASES, fetch_torch
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 TREE = ROOT / "build" / f"manylinux-{sys.implementation.cache_tag}"
 
 # Not imported, since importing the package would import torch.
@@ -49,7 +49,7 @@ def build_extension(torch: Path, toolchain: Toolchain, native: Path, work: Path)
     (TREE / "CMakeCache.txt").unlink(missing_ok=True)
 
     link_map = TREE / "extension.map"
-    compile_flags = ["-include", str(ROOT / "release/monotonic_waits.h")]
+    compile_flags = ["-include", str(ROOT / ".ci/release/monotonic_waits.h")]
     compile_flags += [f"-fmacro-prefix-map={ROOT}/=", f"-fmacro-prefix-map={current}=torch"]
     # Functions from static libraries stay private, so that no other library binds to them.
     link_flags = [*toolchain.link_flags, "-Wl,--exclude-libs,ALL", f"-Wl,-Map,{link_map}"]
@@ -57,7 +57,7 @@ def build_extension(torch: Path, toolchain: Toolchain, native: Path, work: Path)
         "CMAKE_CXX_COMPILER": toolchain.compiler,
         "CMAKE_CXX_FLAGS": shlex.join(compile_flags),
         "CMAKE_MODULE_LINKER_FLAGS": shlex.join(link_flags),
-        "CMAKE_PROJECT_INCLUDE": ROOT / "release/link_order.cmake",
+        "CMAKE_PROJECT_INCLUDE": ROOT / ".ci/release/link_order.cmake",
         "CMAKE_UNITY_BUILD": "ON",
         "MULTIWORLD_EXTENSION": extension,
         "MULTIWORLD_TORCH_DIR": current,
