@@ -76,7 +76,7 @@ def train(world: mw.World, method: Method, arguments: argparse.Namespace) -> Run
         if not times:
             began, sent_before = time.monotonic(), bytes_sent()
         optimizer.zero_grad()
-        (loss := loss_of(parallel, *batch)).backward()  # type: ignore[no-untyped-call]
+        (loss := loss_of(parallel, *batch)).backward()
         if not replicas.commit():
             raise RuntimeError(f"step {replicas.step} failed: {world.error}")
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)

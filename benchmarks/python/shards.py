@@ -25,6 +25,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 
 import multiworld as mw
 from multiworld.training import Shards
@@ -41,7 +42,9 @@ def build(mesh: DeviceMesh, width: int, is_first: bool) -> dict[str, Any]:
         fully_shard(module, mesh=mesh)
     model.to_empty(device="cpu")
     for parameter in model.parameters() if is_first else ():
-        parameter.detach().to_local().normal_(std=width**-0.5)
+        shard = parameter.detach()
+        assert isinstance(shard, DTensor)
+        shard.to_local().normal_(std=width**-0.5)
     return {"model": model, "optimizer": torch.optim.AdamW(model.parameters(), lr=1e-5)}
 
 

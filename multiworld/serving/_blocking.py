@@ -115,7 +115,7 @@ class _ClientLoop:
             stack.enter_context(loop_thread("mw-client", main, stop.set, self._on_end))
             self._started.wait()
             if self._loop is not None:  # Otherwise leaving the block raises the client's error.
-                self._exit_stack = stack.pop_all()
+                self._exit_stack: contextlib.ExitStack = stack.pop_all()
 
     def close(self) -> None:
         self._exit_stack.close()

@@ -164,7 +164,8 @@ class Lockstep:
                 dist.broadcast(as_bytes(tensor), group=self._world.group, group_src=source)
 
     def _allocate(self, spec: TensorSpec) -> torch.Tensor:
-        device = torch.device("cuda", self._function.gpu) if spec.is_cuda else CPU
+        gpu = "cuda" if self._function.gpu is None else self._function.gpu
+        device = gpu if spec.is_cuda else CPU
         return torch.empty(spec.shape, dtype=spec.dtype, device=device)
 
 

@@ -34,8 +34,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex, TensorPropertie
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
+from multiworld._codec.digest import memory_of
 from multiworld.training._checkpoint_folder import read_json, write_json
-from multiworld.training._digest import memory_of
 from multiworld.training._snapshot import Leaf, Snapshot
 
 

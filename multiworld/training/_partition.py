@@ -17,8 +17,9 @@ import torch
 from torch.utils import data
 
 from multiworld._checks import large_integer
+from multiworld._codec.digest import memory_of
 from multiworld._codec.manifest import Builder, describe
-from multiworld.training._digest import memory_of, samples_digest
+from multiworld.training._digest import samples_digest
 from multiworld.training._loaders import seed_of, stateful_class, worker_options
 from multiworld.training._position import SAME_DATA, Cursor, Snapshot
 from multiworld.training._sampler import require_order

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 import multiworld as mw
+from multiworld._codec.digest import memory_of
 from multiworld._codec.manifest import Builder, describe
-from multiworld.training._digest import memory_of
 from multiworld.training._progress import Progress
 from multiworld.training._quorum import Quorum
 from multiworld.training._status import Status

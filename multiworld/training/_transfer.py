@@ -18,10 +18,11 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._codec.digest import memory_of
 from multiworld._codec.limits import MAX_METADATA_BYTES
 from multiworld._codec.manifest import MismatchError
 from multiworld.training._device import gpu_of
-from multiworld.training._digest import DIGEST_BYTES, memory_of, spot_checks, tensor_digests
+from multiworld.training._digest import DIGEST_BYTES, spot_checks, tensor_digests
 from multiworld.training._state import State
 
 # Larger tensors are split into messages of at most this size.

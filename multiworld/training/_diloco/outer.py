@@ -20,8 +20,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from multiworld._c10d.private.training.ddp import unwrapped_name
 from multiworld._c10d.private.training.fsdp import stored_parameters
+from multiworld._codec.digest import memory_of
 from multiworld._codec.manifest import local_shard
-from multiworld.training._digest import memory_of, tensor_digests
+from multiworld.training._digest import tensor_digests
 from multiworld.training._diloco.schedule import Round
 from multiworld.training._status import NO_STEP
 

@@ -72,7 +72,7 @@ class ShardedState(State):
 
     def rebuild(self) -> None:
         """Frees the old shards first, since the program's variables would keep them alive."""
-        old = [*self.modules(), *self._optimizers()]
+        old: list[torch.nn.Module | torch.optim.Optimizer] = [*self.modules(), *self._optimizers()]
         self.entries, self.is_built = {}, False
         try:
             self._free(old)
