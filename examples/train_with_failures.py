@@ -24,6 +24,8 @@ HEARTBEAT_TIMEOUT = 2
 # Each fault, with the share of steps after which it is injected.
 FAILURES = [(0.15, "killed"), (0.4, "frozen"), (0.65, "killed")]
 TOLERANCE = 1e-6  # Between the losses of two runs in float64, which differ in the order of sums.
+# `python -m multiworld`, without the working directory on the path: a checkout may not be built.
+MULTIWORLD = "import sys; sys.path = [p for p in sys.path if p]; import multiworld.__main__"
 
 Record = dict[str, Any]
 
@@ -34,7 +36,7 @@ def run(
     """Starts one process for each device, in replicas of `shards` processes."""
     replicas, planned = len(devices) // shards, list(planned)
     script = Path(__file__).with_name("train_transformer.py")
-    command = [sys.executable, "-m", "multiworld", "run", f"--replicas={replicas}"]
+    command = [sys.executable, "-c", MULTIWORLD, "run", f"--replicas={replicas}"]
     command += [f"--procs-per-replica={shards}", str(script), f"--device={devices[0].type}"]
     if devices[0].type == "cuda":
         command += ["--gpus", *(str(each.index) for each in devices)]

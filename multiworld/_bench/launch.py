@@ -15,6 +15,7 @@ from multiworld._bench import mpi
 from multiworld._bench.arguments import RIVALS
 from multiworld._bench.measure import run_rank
 from multiworld._bench.report import SHOW_PROGRESS, check_plot
+from multiworld._subprocesses import module_command
 
 _STORE = "_MULTIWORLD_BENCH_STORE"  # Set for the ranks that this command starts.
 
@@ -96,7 +97,7 @@ def _why_no_deepspeed(dtype: str) -> str | None:
 
 
 def _start_ranks(arguments: argparse.Namespace) -> int:
-    command = [sys.executable, "-m", "multiworld", *sys.argv[1:]]
+    command = [*module_command("multiworld"), *sys.argv[1:]]
     with tempfile.TemporaryDirectory() as folder:
         environ = {"GLOO_SOCKET_IFNAME": "lo", "MULTIWORLD_SOCKET_IFNAME": "lo", **os.environ}
         environ[_STORE] = f"file://{folder}/store"

@@ -24,7 +24,10 @@ def build(native: Path, extension: Path) -> Path:
     """
     core = native / "lib" / "libmultiworld_core.a"
     if not core.exists():
-        raise ImportError(f"multiworld is not built: run `pip install .` in {native.parents[1]}")
+        raise ImportError(
+            f"multiworld is not built: run `pip install .` in {native.parents[1]}. If you have"
+            " installed a wheel, run your program from outside that folder, which hides the wheel."
+        )
 
     cache = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
     result = Path(cache, "multiworld", _fingerprint(core, native / "csrc"), extension)

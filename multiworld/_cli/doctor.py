@@ -16,6 +16,7 @@ from multiworld._core.store import join_address
 from multiworld._extension import C
 from multiworld._network_settings import NetworkSettings
 from multiworld._options import VARIABLES, Options
+from multiworld._subprocesses import module_command
 
 _SELF_TEST_TIMEOUT = 120.0
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -150,7 +151,7 @@ def _self_test(kind: str) -> str:
     } | {"MULTIWORLD_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
         store = f"file://{folder}/store"
-        command = [sys.executable, "-m", "multiworld._cli.self_test", kind, store]
+        command = [*module_command("multiworld._cli.self_test"), kind, store]
         survivor, victim = (
             subprocess.Popen(
                 [*command, rank], env=environment, stdout=subprocess.PIPE, stderr=errors, text=True

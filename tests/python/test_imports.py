@@ -11,7 +11,7 @@ from harness import ROOT
 # entry that its name starts with. The empty entry is `multiworld/__init__.py`.
 LAYERS = [
     *("_errors", "_checks", "_nccl_settings", "_network_settings", "_options", "_notices"),
-    *("_signals", "_extras", "_loaded"),
+    *("_signals", "_extras", "_loaded", "_subprocesses"),
     *("_build", "_C", "_extension"),
     *("_c10d.private", "_c10d", "_core", "_etcd", "_mesh", "_codec"),
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),

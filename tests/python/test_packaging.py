@@ -159,6 +159,10 @@ def test_a_wheel_runs_without_a_compiler(environment, checkout, tmp_path):
     extension, errors = environment.run_a_job()
     assert extension == environment.site / "multiworld/_native" / PORTABLE
     assert "building" not in errors
+    # The unbuilt sources in the working directory must not reach the doctor's child processes.
+    assert "self-test" in environment.run(
+        environment.folder / "bin/multiworld", "doctor", cwd=checkout
+    )
     if real:
         assert "rank 1 has been silent" in environment.run(checkout / "examples/demo.py")
 
