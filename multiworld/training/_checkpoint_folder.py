@@ -2,6 +2,8 @@
 
     step-00000300/            A checkpoint.
     .incomplete-300-<token>/  One that is being written or removed. A later save deletes it.
+    replaced-300-<token>/     One that has given up its name to a newer save of the same step. It is
+                              that step's checkpoint until the newer one has taken the name.
     losses-00000307.json      How many replicas that step has cost, for a run that resumes.
     damaged-step-...          One that could not be read. It is never deleted.
 
@@ -24,6 +26,7 @@ FORMAT = 1
 
 _COMPLETE = re.compile(r"step-([0-9]{8,})")
 _INCOMPLETE = re.compile(r"\.incomplete-([0-9]+)-[0-9a-f]+")
+_REPLACED = re.compile(r"replaced-([0-9]+)-[0-9a-f]+")
 _LOSSES = re.compile(r"losses-([0-9]{8,})\.json")
 
 _log = logging.getLogger("multiworld.training")
@@ -71,10 +74,13 @@ class Folder:
 
     def steps(self) -> list[int]:
         """Returns the steps that have a checkpoint, in ascending order."""
-        return [step for step, _ in self._matching(_COMPLETE)]
+        return sorted({step for step, _ in self._matching(_COMPLETE, _REPLACED)})
 
     def checkpoint(self, step: int) -> Path:
-        return self.path / f"step-{step:08d}"
+        """Returns where the checkpoint of `step` is, or else where it will be."""
+        if os.path.exists(usual := self._usual(step)):
+            return usual
+        return dict(self._matching(_REPLACED)).get(step, usual)
 
     def incomplete(self, step: int, token: int) -> Path:
         """Returns where a save writes. `token` tells it from other saves of that step."""
@@ -96,17 +102,24 @@ class Folder:
     def publish(self, written: Path, step: int, keep: int | None, replaces: bool = False) -> None:
         """Makes `written` the checkpoint of `step`, and removes what that makes useless."""
         _sync_entries(written)
-        if replaces:
-            self.claim(self.checkpoint(step), step)
+        usual = self._usual(step)
+        if replaces:  # A rename cannot replace a folder, and not every file system can swap two.
+            with contextlib.suppress(FileNotFoundError):
+                usual.rename(self.path / f"replaced-{step}-{secrets.token_hex(8)}")
         elif (latest := max(self.steps(), default=-1)) >= step:
             _log.warning(
                 "%s was there before this process had saved step %d. Either an evicted replica"
                 " still saves, or another run uses this folder: each run needs its own",
                 *(self.checkpoint(latest), step),
             )
-        if not self.checkpoint(step).exists():
-            written.rename(self.checkpoint(step))
+        # They are listed first, since another saver may replace this checkpoint in its turn.
+        replaced = self._matching(_REPLACED)
+        if not usual.exists():
+            written.rename(usual)
         _sync_entries(self.path)
+        for other, path in replaced:
+            if self._usual(other).exists():
+                self.remove(path, other)
         for old in [each for each in self.steps() if each <= step][: -keep if keep else 0]:
             self.remove(self.checkpoint(old), old)
         self.remove_incomplete(step)
@@ -121,9 +134,9 @@ class Folder:
 
     def set_aside(self, step: int) -> None:
         """Renames a checkpoint that cannot be read, so that the step can be saved again."""
-        path = self.checkpoint(step)
+        name = f"damaged-{self._usual(step).name}-{secrets.token_hex(4)}"
         with contextlib.suppress(OSError):
-            path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(4)}"))
+            self.checkpoint(step).rename(self.path / name)
 
     def write_losses(self, step: int, count: int) -> None:
         try:
@@ -145,12 +158,16 @@ class Folder:
                 _log.error("ignored %s, which cannot be read: %r", path, error)
         return counts
 
+    def _usual(self, step: int) -> Path:
+        return self.path / f"step-{step:08d}"
+
     def _losses(self, step: int) -> Path:
         return self.path / f"losses-{step:08d}.json"
 
-    def _matching(self, pattern: re.Pattern[str]) -> list[tuple[int, Path]]:
+    def _matching(self, *patterns: re.Pattern[str]) -> list[tuple[int, Path]]:
         try:
             paths = list(self.path.iterdir())
         except FileNotFoundError:
             return []
-        return sorted((int(found[1]), p) for p in paths if (found := pattern.fullmatch(p.name)))
+        matches = ((each.fullmatch(path.name), path) for path in paths for each in patterns)
+        return sorted((int(found[1]), path) for found, path in matches if found)

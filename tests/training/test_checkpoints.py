@@ -368,6 +368,25 @@ def test_a_saver_that_wakes_cannot_publish_what_another_has_begun_to_remove(tmp_
     assert names(tmp_path) == saved(1)
 
 
+@pytest.mark.parametrize("renames", [1, 2, 3])
+def test_a_death_while_a_checkpoint_is_replaced_loses_nothing(cluster, tmp_path, renames):
+    def replace():
+        count_alone(tmp_path, 2)
+        folder, rename, numbers = Folder(tmp_path), Path.rename, itertools.count(1)
+        written = shutil.copytree(folder.checkpoint(2), folder.incomplete(2, 0))
+
+        def rename_and_die(path, target):
+            renamed = rename(path, target)
+            return die() if next(numbers) == renames else renamed
+
+        Path.rename = rename_and_die
+        folder.publish(written, 2, keep=1, replaces=True)
+
+    assert survivors([cluster.start(replace)]) == []
+    assert cluster.start(lambda: count_alone(tmp_path, 5)).result() == [2, 3, 4]
+    assert names(tmp_path) == saved(3, 4, 5)
+
+
 @forked
 def test_a_run_warns_of_another_in_its_folder_and_keeps_its_own_checkpoint(tmp_path):
     replicas = Replicas(solo_world(), checkpoints=Checkpoints(tmp_path, keep=1))
