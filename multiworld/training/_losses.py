@@ -26,6 +26,10 @@ class Losses:
         self._step, self._members = 0, set[str]()  # The next step, and the members that attempt it.
         self._warned = self._recorded = -1, 0  # A step and its count.
 
+    @property
+    def has_limit(self) -> bool:
+        return self._limit is not None
+
     def count(self, step: int) -> int:
         if lost := self._members.difference(self._world.members):
             self._members -= lost

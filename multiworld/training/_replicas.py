@@ -84,6 +84,7 @@ class Replicas(StepLoop[Progress]):
         skip_after: Skip a step once it has cost this many replicas. A step costs every replica that
             is lost, but not drained, while it is the next to commit, so a host with two costs it
             two. Nothing is counted if all die at once. From two on, the step is saved first.
+            `diloco` refuses it.
         drain_on: A signal, or several, on which this replica leaves after the next commit. The
             replicas wait 0.25 s for more signals, so that a whole job stops at one step, and the
             last to leave save a checkpoint. The handler needs the main thread, and is installed
@@ -207,8 +208,8 @@ class Replicas(StepLoop[Progress]):
                 returned as it is.
             every: The number of steps between two rounds of a parameter.
             outer: An optimizer over the model's parameters, which gets the average as its gradient.
-                The program must not step it, and need not put it into `state`. Parameters that it
-                lacks are simply averaged. With None all are, which is LocalSGD.
+                It need not be in `state`, and raises `RuntimeError` if the program steps it.
+                Parameters that it lacks are simply averaged. With None all are, which is LocalSGD.
             fragments: Into how many parts to split the model, at most `every`. Each parameter
                 goes to the smallest fragment, the largest parameter first. Fragment `p` starts its
                 first round at step `every + p * every // fragments`.
@@ -222,6 +223,10 @@ class Replicas(StepLoop[Progress]):
         self._check_new_model(model)
         if self._state.models:
             raise ValueError("diloco() replaces ddp() and hsdp(), and cannot be used beside them")
+        if self._upkeep.losses.has_limit:
+            raise ValueError(
+                "skip_after cannot be used with diloco(), after which a failure repeats no step"
+            )
         if bits is not None and integer("bits", bits, lowest=0, highest=None) != 8:
             raise ValueError(f"bits must be 8 or None, not {bits}")
         schedule = Schedule(every, fragments, delay)

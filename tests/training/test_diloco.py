@@ -24,7 +24,7 @@ from training.diloco import (
     Reference,
     weights,
 )
-from training.runs import Net, apply, batch, fault_free, loss_of, solo_world, train
+from training.runs import Net, apply, batch, fault_free, loss_of, solo_world, train, training_state
 from training.streams import Sharded
 from training.unattended import logged
 
@@ -325,6 +325,18 @@ def test_bad_arguments_are_refused_and_change_nothing():
     replicas.ddp(Net())
     with pytest.raises(ValueError, match="cannot be used beside them"):
         replicas.diloco(model, every=8)
+
+
+@forked
+def test_skip_after_and_the_inner_optimizer_as_outer_are_refused():
+    with solo_world() as world, pytest.raises(ValueError, match="skip_after cannot be used"):
+        PLAIN.start(world, skip_after=2)
+
+    replicas = Replicas(solo_world(), training_state(model := Net()))
+    replicas.diloco(model, every=2, outer=replicas.state["optimizer"])
+    with pytest.raises(RuntimeError, match="only a round may step it"):
+        train(replicas, model, 1)
+    assert weights(model) == weights(Net())
 
 
 @forked

@@ -53,7 +53,7 @@ def test_a_death_loses_only_that_replicas_share_of_the_round(cluster, method, vi
     flags = Flags(3)
 
     def main(world):
-        rank, (replicas, model) = world.rank, method.start(world, skip_after=1)
+        rank, (replicas, model) = world.rank, method.start(world)
         at = when_all_reach(step, flags, rank, lambda: rank == victim and fault())
         attempts = train(replicas, model, 14, at)
         assert [(step, ok) for step, _, ok in attempts] == [(step, True) for step in range(14)]

@@ -10,6 +10,7 @@ A checkpoint holds it in the entry `<diloco>`, with the optimizer in `<outer opt
 """
 
 import functools
+import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -75,10 +76,26 @@ class Outer:
         # For each of those, its fragment and the first step that could change it.
         self._places: dict[str, tuple[int, int]] = {}
         self._others: dict[str, nn.Parameter] = {}  # The parameters that were never trained.
+        self._is_stepping = False
 
     @property
     def has_begun(self) -> bool:
         return self.equal_at != NO_STEP
+
+    def reserve_optimizer(self) -> None:
+        """Refuses the program's own steps of the outer optimizer, for as long as this exists."""
+        if self._optimizer is None:
+            return
+        reference = weakref.ref(self)  # A cycle would keep the global parameters' memory.
+
+        def refuse_other_steps(*_: object) -> None:
+            if (outer := reference()) is not None and not outer._is_stepping:
+                raise RuntimeError(
+                    "this optimizer was given to diloco() as outer, so only a round may step it:"
+                    " make a second optimizer for the program's own steps"
+                )
+
+        self._optimizer.register_step_pre_hook(refuse_other_steps)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Returns the model's parameters. A tied one appears under its first name."""
@@ -218,8 +235,10 @@ class Outer:
         try:
             for parameter, _ in kept:
                 parameter.grad = gradients.get(id(parameter))
+            self._is_stepping = True
             self._optimizer.step()
         finally:
+            self._is_stepping = False
             for parameter, gradient in kept:
                 parameter.grad = gradient
 

@@ -66,6 +66,7 @@ class LocalProgress(Progress):
         self.step, self.stats = previous.step, previous.stats
         self._schedule, self._outer, self._bits = schedule, outer, bits
         self._data_shards = data_shards
+        outer.reserve_optimizer()
         self._upkeep.losses.is_counting = False  # No batch is repeated, so none can cost more.
         self._exchanges: dict[Round, Exchange] = {}  # Of the rounds that are under way.
         self._result: _Result | None = None
