@@ -99,6 +99,8 @@ class Shards(StepLoop[ShardProgress]):
 
         Raises:
             ValueError: This rank shared out another batch size than most. It has left the world.
+                Or an optimizer of the state was about to apply gradients of an earlier step, which
+                no snapshot holds.
         """
         if not self._may_attempt:
             raise RuntimeError("attempt() must be entered once for each step of shards.steps()")
@@ -131,9 +133,9 @@ class Shards(StepLoop[ShardProgress]):
     def _attempt_step(self) -> Generator[int, None, None]:
         if self._quorum.needs_sync:  # The world broke while a snapshot or a checkpoint began.
             return
-        self._attempt.begin()
-        self._may_attempt = True
         try:
+            self._attempt.begin()
+            self._may_attempt = True
             yield self.step
             if self._may_attempt:
                 if not self._world.error:

@@ -13,7 +13,8 @@ from multiworld._c10d.private.training.fsdp import FsdpUnit
 from multiworld._c10d.private.training.group import PythonGroup
 from multiworld.training._attempt import Attempt, remove_hooks
 from multiworld.training._configuration import Entries, NameOf, named_parameters
-from multiworld.training._state import State
+from multiworld.training._shards.accumulation import AccumulationGuard
+from multiworld.training._shards.state import ShardedState
 
 
 class _WeightingGroup(PythonGroup):
@@ -45,7 +46,7 @@ def _position(groups: Iterable[dist.ProcessGroup | None]) -> tuple[int, int]:
 class Shares:
     """The `Averager` of a sharded state. FSDP2, DDP or the program itself does the averaging."""
 
-    def __init__(self, state: State, attempt: Attempt) -> None:
+    def __init__(self, state: ShardedState, attempt: Attempt) -> None:
         self._attempt, modules = attempt, state.modules()
         # A module may be in the state both alone and inside another.
         units = (unit for module in modules for unit in FsdpUnit.all_of(module))
@@ -54,6 +55,7 @@ class Shares:
         parameters = [*named_parameters(state.entries).values(), *state.parameters()]
         self._others = list({id(p): p for p in parameters if id(p) not in sharded}.values())
         self._hooks: list[RemovableHandle] = []
+        self._guard = AccumulationGuard(state.optimizers(), self._units)
 
         trained = [unit for unit in self._units if any(p.requires_grad for p in unit.parameters)]
         wrappers = (each for root in modules for each in root.modules())
@@ -96,12 +98,14 @@ class Shares:
 
     def _begin_attempt(self) -> None:
         remove_hooks(self._hooks)
+        self._guard.begin_attempt()
 
     def _finish_attempt(self) -> None:
         remove_hooks(self._hooks)
 
     def _discard_attempt(self) -> None:
         remove_hooks(self._hooks)
+        self._guard.stop()
 
     def _unreduced_gradients(self) -> list[torch.Tensor]:
         return [gradient for unit in self._units for gradient in unit.unreduced_gradients()]

@@ -72,7 +72,7 @@ class ShardedState(State):
 
     def rebuild(self) -> None:
         """Frees the old shards first, since the program's variables would keep them alive."""
-        old: list[torch.nn.Module | torch.optim.Optimizer] = [*self.modules(), *self._optimizers()]
+        old: list[torch.nn.Module | torch.optim.Optimizer] = [*self.modules(), *self.optimizers()]
         self.entries, self.is_built = {}, False
         try:
             self._free(old)
@@ -81,7 +81,7 @@ class ShardedState(State):
                 self._adopt(self._build(mesh))
         finally:
             reused = {id(each) for root in self.modules() for each in root.modules()}
-            reused.update(map(id, self._optimizers()))
+            reused.update(map(id, self.optimizers()))
             for each in old:
                 if id(each) not in reused:
                     _retire(each)
@@ -113,7 +113,7 @@ class ShardedState(State):
             )
         return self.summary() | snapshot.manifest | {"starts": snapshot.starts}
 
-    def _optimizers(self) -> list[torch.optim.Optimizer]:
+    def optimizers(self) -> list[torch.optim.Optimizer]:
         return [each for each in self.entries.values() if isinstance(each, torch.optim.Optimizer)]
 
     def _adopt(self, entries: object) -> None:

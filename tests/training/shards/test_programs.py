@@ -48,6 +48,44 @@ def test_micro_batches_with_empty_shares_give_the_gradient_of_the_whole_batch(cl
     assert_fault_free(cluster.run_world(main, 2), 2)
 
 
+def _backward(shards, step):
+    loss_of(shards.state["model"](batch(step))).backward()
+
+
+@pytest.mark.parametrize(("build", "syncs"), [(fsdp, True), (fsdp, False), (sharded.zero, True)])
+def test_gradients_that_are_accumulated_across_steps_are_refused(cluster, build, syncs):
+    def accumulate(shards):
+        for step in shards.steps(2):
+            with shards.attempt():
+                if not syncs:
+                    shards.state["model"].set_requires_gradient_sync(step == 1)
+                _backward(shards, step)
+                if step == 1:
+                    apply(shards.state)
+
+    def main(world):
+        with pytest.raises(ValueError, match="gradients of an earlier step"):
+            accumulate(shards := Shards(world, build))
+        return shards.step
+
+    assert cluster.run_world(main, 1) == [1]
+
+
+@pytest.mark.parametrize("build", [fsdp, sharded.zero])
+def test_the_gradients_of_a_skipped_step_may_be_cleared_in_the_next(cluster, build):
+    def main(world):
+        shards = Shards(world, build)
+        for step in shards.steps(4):
+            with shards.attempt():
+                shards.state["optimizer"].zero_grad(set_to_none=step < 2)
+                _backward(shards, step // 2)
+                if step % 2:
+                    apply(shards.state)
+        return snapshot(shards.state)
+
+    assert_fault_free(cluster.run_world(main, 2), 2)
+
+
 def test_a_loop_that_is_left_and_one_that_has_ended_can_be_taken_up(cluster, store):
     has_ended = Flags(3)
 
