@@ -9,6 +9,7 @@ import torch.distributed as dist
 from multiworld._c10d.groups import Backend, OwnGroup, TorchGroup, is_default_overridden
 from multiworld._c10d.private import sharded, tables
 from multiworld._c10d.private.backends import has_only
+from multiworld._core import stale_records
 from multiworld._core.frameworks import warn_of_stale_frameworks
 from multiworld._core.state import WorldState
 from multiworld._errors import RegroupError
@@ -87,6 +88,9 @@ def _renumber(world: WorldState, before: C.Epoch, after: C.Epoch) -> None:
     world.release_subworlds(except_epoch=after.number)
     C.renumber(world.group.get(), after.rank, after.size)
     tables.move_ranks(world.group.get(), new_ranks)
+    is_first_survivor = before.rank == min(new_ranks, default=None)
+    if world.subworld_purposes and len(new_ranks) < before.size and is_first_survivor:
+        stale_records.delete_in_background(world)
 
 
 def _invalidate_shards(world: WorldState, before: C.Epoch) -> None:

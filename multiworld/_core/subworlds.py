@@ -130,6 +130,7 @@ def subworld(
                 old.release()
         if known := parent.subworlds.get(key := SubworldKey(epoch.number, ranks, purpose)):
             return known
+        parent.subworld_purposes.add(purpose)
         timeout = parent.settings.timeout if use_timeout else math.inf
         settings = _inherit_settings(parent, timeout=timeout)
         child = _create_child(parent, epoch, suffix, ranks, settings, make_group, False)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import os
 
 import torch
 import torch.distributed as dist
@@ -37,6 +38,15 @@ def beyond(before):
         until(lambda: not excess(), 5)
         return {}  # A second look could count what a background thread holds for a moment.
     return excess()
+
+
+def open_files():
+    """Says what each descriptor refers to, so that a rare leak can be traced."""
+    targets = []
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            targets.append(os.readlink(f"/proc/self/fd/{name}"))
+    return targets
 
 
 def _displace_spare_buffers():

@@ -260,7 +260,8 @@ class Node:
             thread.join()
         self._worlds = {}
         if leaked := leaks.beyond(before):
-            self.history.write("finding", what="leak", text=f"leaked resources: {leaked}")
+            held = f", among {leaks.open_files()}" if "descriptors" in leaked else ""
+            self.history.write("finding", what="leak", text=f"leaked resources: {leaked}{held}")
 
 
 class _HistoryHandler(logging.Handler):

@@ -12,7 +12,6 @@ import itertools
 import math
 import os
 import random
-import re
 import signal
 import time
 from collections.abc import Callable
@@ -265,13 +264,7 @@ class WorkloadRunner:
         yield from self._until(lambda: not self._ending, "a process did not finish")
         yield from self._until(self._store_answers, "the store did not come back")
         store = mw.connect_store(self._address)
-        keys = set(store.list_keys()) - {C.STANDALONE_KEY} - leased_keys(store)
-        # Only the first rank of a mesh's group removes its key, so a kill can leave one behind.
-        orphans = {key for key in keys if re.fullmatch(r".*/\d+(,\d+)+@\d+", key)}
-        if orphans and len(orphans) <= self.counts["kill"]:
-            self.counts["keys left by killed members"] += len(orphans)
-            keys -= orphans
-        if keys:
+        if keys := set(store.list_keys()) - {C.STANDALONE_KEY} - leased_keys(store):
             self._fail("leak", f"keys are left in the store: {sorted(keys)}")
 
     def _fail(self, what, text):

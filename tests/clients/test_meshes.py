@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import multiworld as mw
+from multiworld._extension import C
 
 from clients.settings import SETTINGS, assert_same_weights, forked, mlp, random, run_in, train
 from harness import Flags, blame, broken_by, die, free_address, freeze, results, run_script, until
@@ -323,6 +325,29 @@ def test_a_mesh_stops_forming_when_a_member_has_left():
 
     errors = mw.testing.run_ranks(member, 4, join_timeout=3600, heartbeat_timeout=1)
     assert all("left before world" in errors[rank] for rank in (0, 3))
+
+
+def test_a_rank_that_dies_while_its_group_forms_leaves_no_key(cluster):
+    store = cluster.start_store()
+
+    def is_stored():
+        return mw.connect_store(store).check([f"{C.RECORD_PREFIX}test/1,3"])
+
+    def member(rank):
+        world = mw.create_world("test", rank, 4, store)
+        if rank == 1:
+            threading.Thread(target=lambda: (until(is_stored), die())).start()
+        if rank == 3:  # Rank 1 waits for it in the first group.
+            until(lambda: world.error)
+        else:
+            broken_by(world.mesh, "cpu", (2, 2))
+        world.regroup()
+        until(lambda: not is_stored())
+        dist.barrier(world.group)
+
+    members = cluster.start_ranks(member, 4)
+    del members[1]
+    results(members)
 
 
 def test_a_failure_in_one_group_of_a_mesh_breaks_the_world():
