@@ -29,7 +29,7 @@ class Shards(StepLoop[ShardProgress]):
             DTensors and the state of a `ZeroRedundancyOptimizer` are resharded. Rank r gets every
             other value from the old rank r, modulo the old size. These are refused: parameters
             that differ between ranks but are no DTensors, partial DTensors, keys that are added
-            later, and ZeRO's `overlap_with_ddp`.
+            later, trained parameters that only an optimizer holds, and ZeRO's `overlap_with_ddp`.
         copies: How many other ranks mirror each rank's shards, and so how many may die at once.
             A smaller world mirrors them on all its ranks.
         every: The number of steps between two snapshots.

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor
 
 import multiworld as mw
 from multiworld._c10d.private.training.fsdp import free_shards
-from multiworld._codec.manifest import MismatchError
-from multiworld.training._configuration import named_parameters
+from multiworld._codec.manifest import MismatchError, describe, local_shard
+from multiworld.training._configuration import named_parameters, optimized_parameters
 from multiworld.training._device import gpu_of
 from multiworld.training._shards.zero import ZeroShare, is_zero, parameters_of
 from multiworld.training._snapshot import Snapshot
@@ -34,6 +34,10 @@ def _refuse_use(*_: object) -> NoReturn:
         "this model or optimizer was built for earlier members, and has been replaced: take it from"
         " shards.state in every attempt, and again after the loop"
     )
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return local_shard(tensor).untyped_storage().data_ptr()
 
 
 def _sample(parameter: torch.Tensor) -> list[float]:
@@ -128,7 +132,30 @@ class ShardedState(State):
                     f"{name} has no memory. build must make the model anew in every call, and call"
                     " to_empty() on one that it has made on the meta device"
                 )
+        self._require_optimized_in_state()
         self.is_built = True
+
+    def _require_optimized_in_state(self) -> None:
+        """Refuses a trained parameter that no snapshot would hold, since a recovery resets it."""
+        listed = set(map(id, named_parameters(self.entries).values()))
+        others = [
+            (name, parameter)
+            for key, value in self.entries.items()
+            for name, parameter in optimized_parameters(key, value)
+            if parameter.requires_grad and id(parameter) not in listed
+        ]
+        if not others:
+            return
+        held: list[torch.Tensor] = []  # A list, or any object's state dict, may hold them too.
+        describe(self.state_dicts(), "state", held)
+        addresses = set(map(_address, held))
+        for name, parameter in others:
+            if _address(parameter) not in addresses:
+                raise ValueError(
+                    f"{name}, of shape {list(parameter.shape)}, is in no other entry of the state."
+                    " build must return every module that is trained, and make the optimizer"
+                    " last, since fully_shard replaces the parameters"
+                )
 
     def _free(self, old: Sequence[nn.Module | torch.optim.Optimizer]) -> None:
         if old and (gpu := gpu_of(self.world)):

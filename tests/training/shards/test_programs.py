@@ -200,6 +200,42 @@ def partial(mesh):
     return {"count": 0, "sum": DTensor.from_local(torch.ones(1), mesh, [Partial()])}
 
 
+class Wrapper:
+    """Holds a model, but is no module."""
+
+    def __init__(self, model):
+        self.state_dict, self.load_state_dict = model.state_dict, model.load_state_dict
+
+
+@pytest.mark.parametrize("case", ["wrapped", "frozen", "left out", "optimizer first"])
+def test_a_trained_parameter_must_be_in_the_state(cluster, case):
+    def build(entry, mesh, is_optimizer_first=False, is_head_frozen=False):
+        model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 1))  # Rank 1 has none of the head.
+        model[1].requires_grad_(not is_head_frozen)
+        unsharded = list(model.parameters())
+        for layer in model:
+            fully_shard(layer, mesh=mesh)
+        optimizer = torch.optim.SGD(unsharded if is_optimizer_first else model.parameters())
+        return {"count": 0, "model": entry(model), "optimizer": optimizer}
+
+    def main(world):
+        def run(entry, **options):
+            return count(Shards(world, lambda mesh: build(entry, mesh, **options)), 1)
+
+        if case == "wrapped":
+            assert run(Wrapper) == 1
+        elif case == "frozen":
+            assert run(lambda model: model[0], is_head_frozen=True) == 1
+        elif case == "left out":
+            with pytest.raises(ValueError, match=r"parameter 2 in .*\[1, 3\], is in no other"):
+                run(lambda model: model[0])
+        else:
+            with pytest.raises(ValueError, match=r"parameter 0 in .* make the optimizer last"):
+                run(lambda model: model, is_optimizer_first=True)
+
+    cluster.run_world(main, 2)
+
+
 @forked
 def test_misuse_is_named():
     with solo_world() as world:
