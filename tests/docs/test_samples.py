@@ -82,9 +82,9 @@ def test_the_workers_outlive_any_one(cluster, tmp_path, sample, victim):
     until(lambda: all_printed("2 workers\n"))
 
 
-@runs("tutorial.md", "join_world")
+@runs("tutorial.md", "world.waiting")
 def test_the_tutorial_prints_what_it_says(cluster, tmp_path, sample):
-    formed, killed, rejoined, frozen = blocks("tutorial.md", "text")
+    formed, killed, rejoined, frozen, _ = blocks("tutorial.md", "text")
 
     def main(label):
         sys.argv[1:] = [label]
@@ -112,6 +112,21 @@ def test_the_tutorial_prints_what_it_says(cluster, tmp_path, sample):
     expect(ann=formed + killed + rejoined + frozen, cat=rejoined + frozen)
     bob.signal(signal.SIGCONT)
     bob.result()
+
+
+@runs("tutorial.md", "Replicas(")
+def test_the_tutorials_losses_survive_a_death(cluster, tmp_path, sample):
+    store, log = cluster.start_store(), tmp_path / "log"
+    assert sample.text.count("time.sleep(0.1)") == 1
+
+    def main(index):
+        os.environ.update(MULTIWORLD_STORE=store, MULTIWORLD_INITIAL_SIZE="3")
+        sys.stdout = log.open("a", buffering=1)
+        sample.text = sample.text.replace("time.sleep(0.1)", "pause(step)")
+        return sample.run(pause=lambda step: (index, step) == (2, 150) and die())["replicas"].size
+
+    assert results(cluster.start_ranks(main, 3)[:2]) == [2, 2]
+    assert log.read_text() == blocks("tutorial.md", "text")[-1]
 
 
 @runs("concepts.md", "new_group")
