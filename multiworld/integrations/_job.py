@@ -140,7 +140,12 @@ class Job:
         replicas, layout = self.replicas, Layout(self.initial_size, accumulation, seed)
         self._layout = layout
         replicas.load_state_dict(replicas.state_dict() | {"step": step})
-        replicas._state.settings["the batches"] = f"{layout}, each of {loader.batch_size} samples"
+        replicas._state.settings |= {
+            "the initial number of replicas": str(layout.devices),
+            "the number of accumulated batches": str(accumulation),
+            "the seed": str(seed),
+            "the loader's batch size": str(loader.batch_size),
+        }
         if is_stream(loader):
             driver = Driver(replicas, stream_loader(loader, layout))
             stream = replicas._state.stream

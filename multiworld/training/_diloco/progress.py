@@ -104,7 +104,8 @@ class LocalProgress(Progress):
         outer.include_trained(self.step)
         outer.data = zlib.crc32(b"%d" % attempt.data, outer.data)
         if self._shards.max([not ok])[0]:
-            return self._end_step(Outcome.SKIPPED, " on this replica, because it passed ok=False")
+            reason = " on this replica, which passed ok=False or did not reach commit()"
+            return self._end_step(Outcome.SKIPPED, reason)
         return self._end_step(Outcome.COMMITTED)
 
     def end_due_round(self) -> bool:
