@@ -2,6 +2,7 @@
 
 import abc
 import collections
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -68,6 +69,11 @@ class Snapshot(Copy):
         super().__init__(manifest, stamp)
         self.pieces, self.chains = pieces, chains
         self.holds = _bitmaps.union(1 << index for index in pieces)
+        self._published_at = time.monotonic()
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._published_at
 
     def piece(self, index: int) -> torch.Tensor:
         return self.pieces[index].detach()

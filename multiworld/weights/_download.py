@@ -20,6 +20,7 @@ class Request:
     release: str
     pieces: int = 0  # A bitmap.
     known_layout: Layout | None = None  # Of a DESCRIBE.
+    base: str = ""  # The release against which the reply may be deltas.
 
 
 class Source:
@@ -75,14 +76,15 @@ class Release(NamedTuple):
 
 def obtainable(sources: Iterable[Source]) -> list[Release]:
     """The releases of which the sources hold every piece between them, oldest first."""
-    releases: dict[str, Release] = {}
-    held: dict[str, int] = collections.defaultdict(int)
+    # Also by the number of pieces, so that a peer that lists a wrong one hides no other's copy.
+    releases: dict[tuple[str, int], Release] = {}
+    held: dict[tuple[str, int], int] = collections.defaultdict(int)
     for source in sources:
         for id, listing in source.peer.listings.items():
-            heard = Release(listing.stamp, id, listing.pieces)
-            releases[id] = max(heard, releases.get(id, heard))
-            held[id] |= source.holds(id)
-    return sorted(each for each in releases.values() if held[each.id] == _bitmaps.full(each.pieces))
+            heard, key = Release(listing.stamp, id, listing.pieces), (id, listing.pieces)
+            releases[key] = max(heard, releases.get(key, heard))
+            held[key] |= source.holds(id)
+    return sorted(each for key, each in releases.items() if held[key] == _bitmaps.full(each.pieces))
 
 
 class Download:

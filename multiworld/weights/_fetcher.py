@@ -16,7 +16,7 @@ from multiworld.weights._copies import Assembly, Copy, Recycler
 from multiworld.weights._download import Download, Release, Request, Source, obtainable
 from multiworld.weights._intake import Intake
 from multiworld.weights._layout import MAX_PIECE_BYTES, Layout, id_of
-from multiworld.weights._manifest import Manifest
+from multiworld.weights._manifest import Manifest, names_layout
 from multiworld.weights._messages import Listing, MessageType, invalid_message
 from multiworld.weights._node import Node
 from multiworld.weights._record import PUBLISHER, SUBSCRIBER, Member, neighbours
@@ -36,6 +36,7 @@ class Fetcher(Node):
         self._intake: Intake | None = None  # None until the download's manifest has come.
         self._layout: Layout | None = None
         self._oldest_stamp = 0  # Nothing older than a release that was held is ever fetched.
+        self._published_at: dict[int, float] = {}  # By stamp, on this host's monotonic clock.
         self._refused: Release | None = None
         self._was_overtaken = False
         self._memory = Recycler()
@@ -77,11 +78,22 @@ class Fetcher(Node):
     def _status(self) -> list[Listing]:
         listings = []
         if held := self.held:
-            listings.append(Listing(held.id, held.stamp, held.count, held.holds, held.holds))
+            listings.append(self._listing(Release(held.stamp, held.id, held.count), held.holds))
         if self._download is not None:
-            (stamp, id, pieces), holds = self._download.release, self._holds()
-            listings.append(Listing(id, stamp, pieces, holds, holds))
+            listings.append(self._listing(self._download.release, self._holds()))
         return listings
+
+    def _listing(self, release: Release, holds: int) -> Listing:
+        age = time.monotonic() - self._published_at[release.stamp]
+        return Listing(release.id, release.stamp, age, release.pieces, holds, holds)
+
+    def _note_ages(self, listings: list[Listing]) -> None:
+        """Keeps the highest age of each stamp in use, since a delayed status understates it."""
+        now, known = time.monotonic(), self._published_at
+        for each in listings:
+            known[each.stamp] = min(now - each.age, known.get(each.stamp, now))
+        heard = [each for peer in self._connections.values() for each in peer.listings.values()]
+        self._published_at = {each.stamp: known[each.stamp] for each in (*heard, *self._status())}
 
     def _offers(self, copy: Copy) -> int:
         return copy.holds
@@ -91,13 +103,16 @@ class Fetcher(Node):
 
     def _on_status(self, connection: Connection, listings: list[Listing]) -> None:
         connection.on_status(listings)
+        self._note_ages(listings)
         source = self._sources.setdefault(connection, Source(connection))
         source.damaged = {
             id: bits for id, bits in source.damaged.items() if id in connection.listings
         }
         # The same weights get a new stamp if they are published again under the same version.
-        if self.held and (again := connection.listings.get(self.held.id)):
-            self.held.stamp = self._oldest_stamp = max(self.held.stamp, again.stamp)
+        held = self.held
+        if held and (again := connection.listings.get(held.id)) and again.stamp > held.stamp:
+            held.stamp = self._oldest_stamp = again.stamp
+            self._post_status()
         if self._download and (again := connection.listings.get(self._download.release.id)):
             release = self._download.release
             self._download.release = max(release, release._replace(stamp=again.stamp))
@@ -165,7 +180,8 @@ class Fetcher(Node):
             fields = (request.known_layout.id if request.known_layout else "",)
         else:
             takes_cuda = intake.assembly.gpu is not None and connection.uses_nccl
-            fields = request.pieces, intake.base.id if intake.base else "", takes_cuda
+            request.base = intake.base.id if intake.base else ""
+            fields = request.pieces, request.base, takes_cuda
         connection.post(functools.partial(Outgoing, (request.kind, request.release, *fields)))
 
     def _on_reply(self, connection: Connection, message: Any) -> None:
@@ -179,30 +195,42 @@ class Fetcher(Node):
             case (MessageType.MANIFEST, bytes(text), bytes() | None as layout_text):
                 self._on_manifest(request, text, layout_text)
             case (int(), int(index), _) if index >= 0 and request.pieces >> index & 1:
-                self._on_piece(source, request.release, message)
+                self._on_piece(source, request, message)
             case _:
                 raise invalid_message(message)
         self._advance()
 
     def _on_manifest(self, request: Request, text: bytes, layout_text: bytes | None) -> None:
-        if id_of(text) != request.release:
-            raise invalid_message("a manifest with a wrong digest")
+        known = request.known_layout
+        layout_id = known.id if known and layout_text is None else id_of(layout_text or b"")
+        if id_of(text) != request.release or not names_layout(text, layout_id):
+            raise invalid_message("a manifest or a layout with a wrong digest")
         if (download := self._download) is None or download.release.id != request.release:
             return
         if self._intake is not None:  # Another source has answered first.
             return
-        release, known = download.release, request.known_layout
+        release = download.release
         try:
             layout = known if known and layout_text is None else Layout(layout_text or b"")
             if len(layout.pieces) != release.pieces:
-                raise ValueError("it was announced with another number of pieces")
+                self._abort_wrong_listers(release)
+                return
             manifest = Manifest(text, layout)
             assembly = Assembly(manifest, release.stamp, self._gpu_for(layout), self._memory)
         except (ValueError, RuntimeError, MemoryError) as error:
             self._refuse(release, error)
         else:
+            with self.changed:
+                self.refusal = ""
             self._layout, self._intake = layout, Intake(assembly, self.held)
             self._on_progress(download, assembly)
+
+    def _abort_wrong_listers(self, release: Release) -> None:
+        for peer in self._connections.values():
+            if (listing := peer.listings.get(release.id)) and listing.pieces == release.pieces:
+                del peer.listings[release.id]
+                peer.abort("its peer listed a version with a wrong number of pieces")
+        self._begin(None)
 
     def _refuse(self, release: Release, error: Exception) -> None:
         self._refused = release
@@ -218,9 +246,9 @@ class Fetcher(Node):
         self._use_gpu(self.device or torch.device("cuda", self._current_gpu))
         return self._gpu
 
-    def _on_piece(self, source: Source, release: str, message: Any) -> None:
+    def _on_piece(self, source: Source, asked: Request, message: Any) -> None:
         """Tasks start in the order of their creation, and so do the receives of their data."""
-        request = Request(MessageType.FETCH, release, 1 << message[1])
+        request = Request(MessageType.FETCH, asked.release, 1 << message[1], base=asked.base)
         source.arriving.append(request)
         self._arrivals.add(task := asyncio.create_task(self._arrive(source, request, message)))
         task.add_done_callback(self._arrivals.remove)
@@ -237,7 +265,8 @@ class Fetcher(Node):
         finally:
             source.arriving.remove(request)
         source.active_at = time.monotonic()
-        if not is_right and message[0] != MessageType.DELTAS:
+        may_be_our_base = message[0] == MessageType.DELTAS and request.base
+        if not is_right and not may_be_our_base:
             source.damaged[request.release] = (
                 source.damaged.get(request.release, 0) | request.pieces
             )

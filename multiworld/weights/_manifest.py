@@ -19,6 +19,11 @@ def digest_of(piece: torch.Tensor) -> str:
     return hashlib.sha256(memory_of(condense(piece, _SEED))).hexdigest()[:32]
 
 
+def names_layout(manifest_text: bytes, layout_id: str) -> bool:
+    """It parses nothing, so that a damaged layout is told from one that this process cannot use."""
+    return to_json({"layout": layout_id}).strip(b"{}") in manifest_text
+
+
 class Manifest:
     """Its id is the digest of its text, and so of every bit of the release.
 

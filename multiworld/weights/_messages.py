@@ -1,6 +1,7 @@
 """The messages on a connection. They are part of the format that `_record.FORMAT` numbers."""
 
 import enum
+import math
 from typing import Any, NamedTuple
 
 from multiworld.weights import _bitmaps
@@ -32,6 +33,7 @@ class Listing(NamedTuple):
 
     id: str
     stamp: int
+    age: float  # The seconds since the `publish` that the stamp stands for, or somewhat fewer.
     pieces: int  # How many the release has.
     holds: int  # A bitmap.
     offers: int  # A bitmap. A publisher leaves out the pieces that some subscriber has.
@@ -43,8 +45,11 @@ class Listing(NamedTuple):
     @staticmethod
     def parse(fields: Any) -> "Listing":
         match fields:
-            case (str(), int(stamp), int(pieces), int(holds), int(offers)) if (
-                0 <= stamp < 2**63 and 0 <= pieces <= MAX_PIECES and not (holds | offers) >> pieces
+            case (str(), int(stamp), float(age), int(pieces), int(holds), int(offers)) if (
+                0 <= stamp < 2**63
+                and 0 <= age < math.inf
+                and 0 <= pieces <= MAX_PIECES
+                and not (holds | offers) >> pieces
             ):
                 return Listing(*fields)
         raise invalid_message(fields)

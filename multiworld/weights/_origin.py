@@ -1,6 +1,7 @@
 """A publisher's node: it keeps one rank's snapshots, and hands out each piece about once."""
 
 import asyncio
+import itertools
 import math
 import time
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ _MAX_SUPERSEDED = 2
 # How long a superseded release waits for a subscriber that is behind to begin it.
 _GRACE = 1.0
 _CLOSING_POLL = 0.01
+# Ages are measured on different hosts, whose clocks may run at rates that differ by this factor.
+_CLOCK_DRIFT = 1.001
 
 
 class Claim(NamedTuple):
@@ -70,16 +73,28 @@ class Origin(Node):
             self.memory.keep(())
 
     async def _finish_delivery(self) -> None:
-        """Waits until all subscribers have the last release, or none has got a piece for long."""
-        polls, progress, deadline = self._polls, None, math.inf
+        """Waits until all subscribers have the last release, or none has got a piece for long.
+
+        Only new pieces of those that were there at the start count, so that a subscriber that
+        keeps restarting or reconnecting cannot prolong the wait for ever.
+        """
+        polls, patience = self._polls, self._settings.heartbeat_timeout
+        deadline = time.monotonic() + patience
+        delivered: dict[tuple[Member, str], int] = {}  # By subscriber and release, a bitmap.
+        present = set(self._connections)
         while self.newest is not None and time.monotonic() < deadline:
             # The first poll to end may have begun before the subscriber registered.
             has_polled = self._polls > polls + 1 or self._registry.last_error
             if has_polled and not self._is_awaited(self.newest):
                 return
-            now = [each.has(id) for each in self._peers for id in self._snapshots]
-            if now != progress:
-                progress, deadline = now, time.monotonic() + self._settings.heartbeat_timeout
+            if self._polls <= polls + 2:
+                present.update(self._listed or ())
+            for member, id in itertools.product(
+                present & self._connections.keys(), self._snapshots
+            ):
+                before = delivered.get((member, id), 0)
+                if new := self._connections[member].has(id) & ~before:
+                    delivered[member, id], deadline = before | new, time.monotonic() + patience
             await asyncio.sleep(_CLOSING_POLL)
 
     @property
@@ -117,20 +132,18 @@ class Origin(Node):
 
     def _status(self) -> list[Listing]:
         snapshots = self._snapshots.values()
-        return [Listing(s.id, s.stamp, s.count, s.holds, self._offers(s)) for s in snapshots]
+        return [Listing(s.id, s.stamp, s.age, s.count, s.holds, self._offers(s)) for s in snapshots]
 
     def _offers(self, copy: Copy) -> int:
         return copy.holds & ~_bitmaps.union(each.has(copy.id) for each in self._peers)
 
     def _on_status(self, connection: Connection, listings: list[Listing]) -> None:
-        is_first = connection.heard_at is None
         before = {id: connection.has(id) for id in self._snapshots}
         connection.on_status(listings)
         self._may_offer_more |= any(had & ~connection.has(id) for id, had in before.items())
         highest = max((each.stamp for each in listings), default=0)
         self._highest_stamp = max(self._highest_stamp, highest)
-        # A stamp from the future is that of an earlier trainer, whose clock was ahead.
-        if is_first and self.newest and highest > max(self.newest.stamp, time.time_ns()):
+        if self.newest and any(_wrongly_outranks(each, self.newest) for each in listings):
             self.newest.stamp = self._highest_stamp = self._highest_stamp + 1
             self._post_status()
 
@@ -143,6 +156,15 @@ class Origin(Node):
         if unneeded or self._may_offer_more:
             self._may_offer_more = False
             self._post_status()
+
+
+def _wrongly_outranks(listing: Listing, snapshot: Snapshot) -> bool:
+    """Whether an earlier release has the higher stamp, as its trainer's clock was ahead.
+
+    Unlike stamps, ages do not depend on how the hosts' clocks are set.
+    """
+    is_earlier = listing.age > snapshot.age * _CLOCK_DRIFT
+    return is_earlier and listing.id != snapshot.id and listing.stamp >= snapshot.stamp
 
 
 def _is_behind(connection: Connection, snapshot: Snapshot) -> bool:

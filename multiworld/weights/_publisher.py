@@ -26,8 +26,8 @@ class Publisher:
     It never waits for a subscriber, except briefly in `close`, and none can make it fail.
 
     Args:
-        name: What both sides call these weights. If two trainers publish one name at once, their
-            clocks decide which call was the last.
+        name: What both sides call these weights. If two trainers publish one name, the last
+            call wins, however their hosts' clocks are set.
         store: Where both sides meet, as for `create_world`. No member hosts it.
         group: The ranks that publish together, on any backend. None means those over which the
             state dict's DTensors are sharded, or else this process alone.
@@ -112,7 +112,7 @@ class Publisher:
     def close(self) -> None:
         """Leaves once the subscribers have the last version. It may be repeated.
 
-        It gives up on them when none has got a piece for a `heartbeat_timeout`.
+        It gives up when none that was there at the call has got a piece for a `heartbeat_timeout`.
         """
         self._background.close()
 

@@ -1,5 +1,6 @@
 """Weights that anyone can check, and trainers and workers that a test directs."""
 
+import contextlib
 import ctypes
 import itertools
 import mmap
@@ -171,9 +172,13 @@ class Stream:
 
     def worker(self, prepare=lambda: None, weights=weights_of):
         def turn(subscriber, shared):
+            with contextlib.suppress(TimeoutError):
+                subscriber.latest(after=shared.version, timeout=0.02)
             try:
-                version, state_dict = subscriber.latest(after=shared.version, timeout=0.02)
+                version, state_dict = subscriber.latest(timeout=0)
             except TimeoutError:
+                return
+            if version == shared.version:  # A restarted trainer's version may also be lower.
                 return
             assert_same(state_dict, weights(version))
             shared.version = version

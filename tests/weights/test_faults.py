@@ -3,10 +3,12 @@
 import itertools
 import signal
 import threading
+import time
 
 import pytest
 
-from multiworld.weights import _connection, _intake, _node, _record
+from multiworld.weights import _connection, _fetcher, _intake, _node, _record
+from multiworld.weights._messages import MessageType
 
 from harness import Flags, die, freeze, until
 from weights.support import MODEL_BYTES, WAIT, Traffic, assert_same, on_call, peers_of, weights_of
@@ -103,7 +105,8 @@ def test_a_piece_that_was_overtaken_cannot_write_into_a_checked_version(stream):
         send = _connection.Connection._send
 
         async def send_late(connection, outgoing):
-            if outgoing.data is None or announced.is_set():
+            # The one small piece is a bucket, which is never received in its final memory.
+            if outgoing.data is None or outgoing.data.nbytes < 1000 or announced.is_set():
                 return await send(connection, outgoing)
             await send(connection, outgoing._replace(data=None))
             announced.set()
@@ -153,6 +156,49 @@ def test_a_piece_with_one_wrong_bit_is_fetched_from_someone_else(stream):
     early.reaches(1)
     stream.worker().reaches(1)
     assert early.bytes_sent > MODEL_BYTES
+
+
+def send_a_wrong_layout():
+    describe = _node.Node._describe
+
+    def wrong(*arguments):
+        *others, layout = describe(*arguments).message
+        return _connection.Outgoing((*others, layout.replace(b"head", b"heap")))
+
+    _node.Node._describe = wrong
+    return "_describe"
+
+
+def send_deltas_that_nobody_asked_for():
+    def wrong(node, to, kind, release, wanted, *others):
+        return _connection.Outgoing((MessageType.DELTAS, wanted.bit_length() - 1, []))
+
+    _node.Node._serve = wrong
+    return "_serve"
+
+
+def list_another_number_of_pieces():
+    status = _fetcher.Fetcher._status
+    wrong = {"pieces": 20, "holds": 2**20 - 1}
+    _fetcher.Fetcher._status = lambda node: [each._replace(**wrong) for each in status(node)]
+    return "_describe"
+
+
+@pytest.mark.parametrize(
+    "lie", [send_a_wrong_layout, send_deltas_that_nobody_asked_for, list_another_number_of_pieces]
+)
+@pytest.mark.usefixtures("patience")
+def test_a_peer_that_always_answers_wrongly_is_replaced_by_the_trainer(stream, lie):
+    was_asked = Flags()
+    trainer = stream.trainer()
+    early = stream.worker(lambda: on_call(_node.Node, lie(), 1, was_asked.set))
+    trainer.publish(1)
+    early.reaches(1)
+    trainer.member.signal(signal.SIGSTOP)
+    late = stream.worker()
+    was_asked.wait()
+    trainer.member.signal(signal.SIGCONT)
+    late.reaches(1)
 
 
 def test_a_version_that_nobody_has_intact_is_never_returned(stream):
@@ -253,6 +299,71 @@ def test_a_frozen_subscriber_is_dropped_and_comes_back(stream):
     trainer.finish()  # Closing gives up on it.
 
 
+def test_subscribers_that_keep_restarting_do_not_keep_the_trainer_from_closing(stream):
+    stream.options = {"heartbeat_timeout": 2}
+    trainer = stream.trainer(corrupt_every_piece)  # So that no subscriber ever finishes.
+
+    def restart_for_ever():
+        while True:
+            with stream.subscriber():
+                time.sleep(0.6)
+
+    stream.worker()
+    trainer.publish(1)
+    trainer.connects_to(1)
+    stream.cluster.start(restart_for_ever)
+    trainer.finish()
+
+
+def skew_clock(seconds):
+    now = time.time_ns
+    time.time_ns = lambda: now() + seconds * 10**9
+
+
+def test_a_restarted_trainer_wins_although_its_clock_has_since_passed_the_old_stamp(stream):
+    """The first trainer's clock is ahead, and the worker is frozen for longer than that."""
+    first, worker = stream.trainer(lambda: skew_clock(100)), stream.worker()
+    first.publish(9)
+    worker.reaches(9)
+    first.member.kill()
+    worker.member.signal(signal.SIGSTOP)
+    has_published = Flags()
+
+    def restarted():
+        with stream.publisher() as publisher:
+            publisher.publish(weights_of(4), 4)
+            skew_clock(200)
+            has_published.set()
+            hang()
+
+    stream.cluster.start(restarted)
+    has_published.wait()
+    worker.member.signal(signal.SIGCONT)
+    worker.reaches(4)
+
+
+def test_a_replaced_trainer_that_wakes_does_not_bring_its_weights_back(stream):
+    """Its clock is behind, so the stamps of its successor seem to come from the future."""
+    replaced = stream.trainer(lambda: skew_clock(-3600))
+    replaced.publish(9)
+    replaced.member.signal(signal.SIGSTOP)
+    stream.trainer().publish(4)
+
+    def main():
+        with stream.subscriber() as subscriber:
+            assert subscriber.latest(timeout=WAIT)[0] == 4
+            has_version.set()
+            until(lambda: peers_of(subscriber) == 2)
+            with pytest.raises(TimeoutError):
+                subscriber.latest(after=4, timeout=1)
+
+    has_version = Flags()
+    member = stream.cluster.start(main)
+    has_version.wait()
+    replaced.member.signal(signal.SIGCONT)
+    member.result()
+
+
 def test_weights_flow_without_the_store_and_members_meet_in_its_successor(stream, cluster):
     stream.store = cluster.start_store()
     trainer, worker = stream.trainer(), stream.worker()
@@ -266,7 +377,7 @@ def test_weights_flow_without_the_store_and_members_meet_in_its_successor(stream
 
 
 @pytest.mark.parametrize(
-    "message", [7, (0, [("id", 1, 2, -1, 0)]), (6, 0, 4), (2, "id", 1.0, "", True)]
+    "message", [7, (0, [("id", 1, 0.0, 2, -1, 0)]), (6, 0, 4), (2, "id", 1.0, "", True)]
 )
 def test_an_invalid_message_ends_only_its_connection(stream, message):
     def main(publisher, subscriber):
