@@ -314,10 +314,11 @@ def test_closing_frees_threads_descriptors_and_keys(stream):
 
     def main():
         mw.create_world("first", 0, 1, torch.distributed.HashStore()).destroy()
+        gc.collect()  # The garbage of earlier tests may hold descriptors.
         before = resources()
         use()
-        until(lambda: (gc.collect(), resources())[1] == before)
-        until(lambda: not mw.connect_store(stream.store).list_keys())
+        until(lambda: (gc.collect(), resources())[1] == before, WAIT)
+        until(lambda: not mw.connect_store(stream.store).list_keys(), WAIT)
 
     stream.cluster.start(main).result()
 
