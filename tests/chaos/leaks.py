@@ -31,9 +31,9 @@ def beyond(before):
     def excess():
         return {kind: now - before[kind] for kind, now in usage().items() if now > allowed[kind]}
 
+    _free_garbage()  # First, because the message buffers that it frees become spare ones.
     _displace_spare_buffers()
-    mw.worlds()  # The registry keeps destroyed worlds until it is next used.
-    gc.collect()
+    _free_garbage()
     with contextlib.suppress(AssertionError):
         until(lambda: not excess(), 5)
         return {}  # A second look could count what a background thread holds for a moment.
@@ -47,6 +47,11 @@ def open_files():
         with contextlib.suppress(OSError):
             targets.append(os.readlink(f"/proc/self/fd/{name}"))
     return targets
+
+
+def _free_garbage():
+    mw.worlds()  # The registry keeps destroyed worlds until it is next used.
+    gc.collect()
 
 
 def _displace_spare_buffers():
