@@ -22,6 +22,8 @@ class ServiceChannel:
         self._world = world
         self._endpoint = Endpoint(world, world._core.epoch, peer)
         self._notifier = running_notifier()
+        # A future would keep its error, whose traceback keeps that future and the world.
+        self._failures: list[BaseException] = []
 
     def start_send(self, payload: Any) -> PendingSend | None:
         """The payload is sent whether or not the caller waits for what this returns."""
@@ -36,18 +38,21 @@ class ServiceChannel:
                 paused = asyncio.get_running_loop().create_future()
                 self._deliver(on_payload, paused)
                 await paused
+                if self._failures:
+                    raise self._failures.pop()
                 if endpoint.from_nccl is None:
                     return
                 await endpoint.from_nccl.wait()
                 if not on_payload(endpoint.take()):
                     return
         except BaseException as error:
+            self._failures.clear()  # A cancellation can overtake one.
             endpoint.stop_receiving(error)
             raise
 
     def _deliver(self, on_payload: Callable[[Any], bool], paused: asyncio.Future[None]) -> None:
         """Completes `paused` if `listen` is to end, or must wait for a payload's CUDA tensors."""
-        endpoint, failure = self._endpoint, None
+        endpoint = self._endpoint
         try:
             while not paused.done():
                 if (work := endpoint.advance(self._world, MAX_BYTES)) is not None:
@@ -56,6 +61,6 @@ class ServiceChannel:
                 if endpoint.from_nccl is not None or not on_payload(endpoint.take()):
                     break
         except BaseException as error:
-            failure = error
+            self._failures.append(error)
         if not paused.done():
-            paused.set_result(None) if failure is None else paused.set_exception(failure)
+            paused.set_result(None)

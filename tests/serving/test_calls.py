@@ -245,6 +245,34 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, case):
     assert pipeline.run(main) == (0, 0)
 
 
+def test_a_broken_connection_is_freed_without_the_garbage_collector(stored):
+    """Its world keeps the messages that have arrived and were never received."""
+    worlds = weakref.WeakSet()
+
+    def stage(request):
+        if request == "break" and gc.isenabled():  # A retry of this request breaks nothing.
+            gc.disable()
+            worlds.update(each for each in gc.get_objects() if type(each) is mw.World)
+            assert len(worlds) == 2  # One to the client, and one to the next stage.
+            for world in worlds:
+                world.abort("the test breaks it")
+        return len(worlds)
+
+    stored.stages = 2
+    stored.add(0, stage)
+    stored.add(1, lambda count: count)
+
+    async def main(client):
+        await client.call("break")
+        for _ in range(500):
+            if (held := await client.call("count")) == 0:
+                break
+            await asyncio.sleep(0.01)
+        return held
+
+    assert stored.run(main) == 0
+
+
 def test_closing_a_client_ends_its_calls(pipeline):
     pipeline.start_store()
     pipeline.add(0, time.sleep, max_pending=1)
