@@ -155,7 +155,7 @@ class Node(Pairs[Member]):
         if chain := _deltas.since(copy.chains.get(index, []), base):
             chain = chain if may_use_nccl else [each.to(CPU) for each in chain]
             return Outgoing((MessageType.DELTAS, index, chain), over_nccl=chain[0].words.is_cuda)
-        data = copy.piece(index).view(torch.uint8)
+        data = copy.piece(index).contiguous().view(torch.uint8)  # A single column has gaps.
         if data.is_cuda and may_use_nccl:
             return Outgoing((MessageType.CUDA_PIECE, index, data), over_nccl=True)
         return Outgoing((MessageType.PIECE, index, data.nbytes), data.cpu())

@@ -210,3 +210,27 @@ def test_a_rank_dies_inside_publish_and_the_survivors_go_on_with_new_shards(stre
     worker = stream.worker(weights=lambda version: {"x": torch.arange(300_000.0) + version})
     results(cluster.start_world(train, 3)[1:])
     worker.reaches(3)
+
+
+def test_a_subscriber_passes_on_a_shard_that_is_one_column_wide(stream, cluster):
+    def weights(version):
+        tensor = torch.arange(2**16 * 3.0).view(-1, 3)
+        tensor[1] = version
+        return {"narrow": tensor}
+
+    got, worker = Flags(3), stream.worker(weights=weights)
+
+    def train(rank):
+        mesh = init_device_mesh("cpu", (2,))
+        with stream.publisher(deltas=True) as publisher:
+            for version in 1, 2:
+                shards = distribute_tensor(weights(version)["narrow"], mesh, [Shard(1)])
+                publisher.publish({"narrow": shards}, version)
+                got.wait(version)
+
+    trainers = start_job(cluster, 2, train)
+    for version in 1, 2:
+        worker.reaches(version)
+        got.set(version)
+    results(trainers)
+    stream.worker(weights=weights).reaches(2)
