@@ -29,6 +29,16 @@ class TensorSpec(NamedTuple):
     is_cuda: bool
 
 
+def dtype_names() -> list[bytes]:
+    """The dtypes that this process can receive, which depend on its release of torch."""
+    return list(_DTYPES)
+
+
+def dtypes_except(names: list[bytes]) -> set[torch.dtype]:
+    """The dtypes that this process cannot send to one whose `dtype_names` are `names`."""
+    return {_DTYPES[name] for name in _DTYPES.keys() - names}
+
+
 def encode(payload: object, max_bytes: int) -> tuple[bytes, list[torch.Tensor]]:
     """Returns the metadata and the tensors of `payload`. Raises TypeError or ValueError."""
     snapshot = Snapshot(payload, max_bytes, 0)

@@ -81,7 +81,7 @@ class Client:
         was when the call began to run, so it copies each tensor that anything else still holds.
 
         Raises:
-            StageError: A stage's function raised, or a stage could not accept a payload.
+            StageError: A stage's function raised, or a stage could not accept a payload or session.
             GivenUpError: Too many replicas were lost while they had the request.
             DeadlineError: `timeout` passed.
             TypeError, ValueError: A `Channel` cannot carry the payload.
@@ -201,7 +201,10 @@ class ClientSession:
         return await self._call(request, timeout)
 
     def stream(self, payload: Any, *, timeout: Seconds | None = None) -> AsyncGenerator[Any, None]:
-        """As `Client.stream`, but it cannot be resumed, since the session's state is lost too."""
+        """As `Client.stream`, but it cannot be resumed, since the session's state is lost too.
+
+        If the reader stops early, the state includes the steps that the generator had run ahead.
+        """
         request = Snapshot(payload)
         del payload
         request.copy_shared_tensors()

@@ -14,7 +14,7 @@ class ServingError(RuntimeError):
 
 
 class StageError(ServingError):
-    """A stage's function raised, or a payload could not be carried. The message has the cause."""
+    """A stage's function raised, or a payload or session was refused. The message has the cause."""
 
 
 class GivenUpError(ServingError):

@@ -14,6 +14,7 @@ from multiworld.serving._connection import (
     Item,
     MessageType,
     Status,
+    UnacceptableError,
     invalid_message,
     is_refusal,
 )
@@ -230,9 +231,25 @@ class ReplicaPool:
             loop.call_soon(self._on_unsent, replica, number, error.with_traceback(None))
 
     def _on_unsent(self, replica: RemoteReplica, number: int, error: Exception) -> None:
-        if replica in self._replicas:  # Otherwise the request has been retried.
+        if replica not in self._replicas:  # The request has been retried.
+            return
+        if isinstance(error, UnacceptableError):
+            self._on_declined(replica, number, str(error))
+        else:
             self._finish(replica.take(number), error=error)
-            self._dispatch()
+        self._dispatch()
+
+    def _on_declined(self, replica: RemoteReplica, number: int, reason: str) -> None:
+        """The replica cannot take the request and has not run it. Each of the others is tried."""
+        if (request := replica.take(number)) is None:
+            return
+        request.refused_by += (replica.connection.peer_id,)
+        is_bound = request.session is not None and request.session.is_bound
+        if not is_bound and self._usable(request.refused_by):
+            self._retry(request)
+        else:
+            text = f"stage {self._stage} cannot accept the request: {reason}"
+            self._finish(request, error=StageError(text, self._stage))
 
     def _on_message(self, replica: RemoteReplica, message: Any) -> bool:
         """Returns whether the connection is still needed."""
@@ -254,6 +271,8 @@ class ReplicaPool:
                 self._finish(_bind(replica.take(number)))
             case (MessageType.RETURNED, int(number)):
                 self._retry(replica.take(number))
+            case (MessageType.DECLINED, int(number), str(reason)):
+                self._on_declined(replica, number, reason)
             case (MessageType.RUNNING, int() | None as number):
                 replica.running = number
                 replica.connection.post(MessageType.ACK)

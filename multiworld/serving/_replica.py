@@ -20,6 +20,8 @@ from multiworld.serving._function import Action, Target
 from multiworld.serving._pool import ReplicaPool
 from multiworld.serving._runner import RecalledError, Runner
 
+MAX_SESSIONS = 1024
+
 _WINDOW_PER_STAGE = 8
 # Load changes are batched for this long per caller, which bounds the rate of STATUS messages.
 _STATUS_DELAY = 0.005
@@ -44,6 +46,7 @@ class Replica:
         window: int | None,
         tries: int,
         max_batch: int | None = None,
+        max_sessions: int = MAX_SESSIONS,
     ) -> None:
         is_last = stage + 1 == stages
         self.next_stage = None if is_last else ReplicaPool(stage + 1, tries, self._publish_soon)
@@ -52,6 +55,7 @@ class Replica:
         self._given_window = window
         self._default_window = _WINDOW_PER_STAGE * (stages - stage)
         self._batch_room = 2 * (max_batch or 0)  # One batch runs while the next arrives.
+        self._max_sessions = max_sessions
         self._callers: list[Caller] = []
         self._session_numbers = itertools.count()
         self._load = 0
@@ -112,6 +116,10 @@ class Replica:
                 payload,
             ) if number not in caller.requests:
                 is_movable = session not in caller.sessions
+                if session is not None and is_movable and self._is_full():
+                    reason = f"the replica has reached its max_sessions of {self._max_sessions}"
+                    caller.post(MessageType.DECLINED, number, reason)
+                    return True
                 hosted = None if session is None else self._session(caller, session)
                 start = None if start is None else StreamStart(*start)
                 self._accept(Call(caller, number, was_lost, hosted, start, [payload], is_movable))
@@ -156,6 +164,9 @@ class Replica:
         elif error is not None:
             caller.connection.abort(f"it could not answer a request: {error!r}")
         self._add_load(-1)
+
+    def _is_full(self) -> bool:
+        return sum(len(caller.sessions) for caller in self._callers) >= self._max_sessions
 
     def _session(self, caller: Caller, number: int) -> HostedSession:
         if number not in caller.sessions:

@@ -79,7 +79,7 @@ class Request:
     losses: int = 0  # How many replicas were lost while they had this request.
     tries: int = 0  # How many of those losses this request may have caused.
     isolated: bool = False  # Whether it must be the only request in its replica's window.
-    refused_by: tuple[str, ...] = ()  # The ids of replicas whose connections could not carry it.
+    refused_by: tuple[str, ...] = ()  # The ids of replicas that could not accept it.
 
 
 @dataclasses.dataclass(eq=False, slots=True)

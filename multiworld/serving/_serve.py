@@ -23,7 +23,7 @@ from multiworld.serving._loop_thread import ThreadSafeEvent, loop_thread
 from multiworld.serving._peers import PeerManager
 from multiworld.serving._pool import TRIES
 from multiworld.serving._record import Member
-from multiworld.serving._replica import Replica
+from multiworld.serving._replica import MAX_SESSIONS, Replica
 from multiworld.serving._runner import Runner
 from multiworld.serving._settings import connection_settings, pipeline_name
 from multiworld.serving._streams import gpu_for, use_gpu
@@ -43,6 +43,7 @@ def serve(
     drain_timeout: Seconds = 30.0,
     max_batch: int | None = None,
     max_wait: Seconds = 0.0,
+    max_sessions: int = MAX_SESSIONS,
     world: mw.World | None = None,
     hang_timeout: Seconds | None = None,
     **options: Any,
@@ -66,6 +67,8 @@ def serve(
         max_batch: Has `fn` map a list of up to this many payloads to a list of their results. An
             exception in that list fails only its own request.
         max_wait: How long a request may wait for its batch to fill.
+        max_sessions: How many sessions this replica keeps at once, for all its callers. A further
+            one goes to another replica. If all are full, its call raises `StageError` at once.
         world: The ranks of this replica, which all make this call. Each runs `fn` on every request,
             and rank 0 answers. If one fails or is told to drain, all do.
         hang_timeout: How long one run of `fn`, or one step of its generator, may take. The
@@ -88,6 +91,7 @@ def serve(
     if max_pending is not None:
         max_pending = integer("max_pending", max_pending, lowest=1, highest=None)
     tries = integer("tries", tries, lowest=1, highest=None)
+    max_sessions = integer("max_sessions", max_sessions, lowest=1, highest=None)
     drain_limit = seconds("drain_timeout", drain_timeout, shortest=0)
     hang_limit = math.inf if hang_timeout is None else seconds("hang_timeout", hang_timeout)
     max_batch, wait_limit = _batch_limits(max_batch, max_wait)
@@ -103,7 +107,7 @@ def serve(
     ranks = None if world is None else Lockstep(world, function, drain)
     perform = (ranks or function).run
     runner = Runner(perform, stage, max_batch or 1, wait_limit)
-    replica = Replica(runner, stage, stages, max_pending, tries, max_batch)
+    replica = Replica(runner, stage, stages, max_pending, tries, max_batch, max_sessions)
     peers = PeerManager(
         name,
         store,

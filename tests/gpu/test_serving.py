@@ -224,11 +224,13 @@ def test_a_kernel_that_fails_after_the_function_has_returned_is_the_stages_error
 @needs_nccl
 def test_a_request_on_a_device_that_its_replica_cannot_use_fails_alone(gpus, store):
     async def client(device):
-        async with connect(store, tries=1) as pipeline:
-            calls = map(pipeline.call, [torch.ones(1, device=device), -1, -2])
+        async with connect(store, tries=1) as pipeline, pipeline.session() as session:
+            await session.call(0)
+            calls = map(pipeline.call, [torch.ones(1, device=device), -1])
             error, *others = await asyncio.gather(*calls, return_exceptions=True)
+            others.append(await session.call(-2))
         assert isinstance(error, StageError)
-        assert "NCCL, which this member cannot use" in str(error)
+        assert "NCCL, which the receiver cannot use" in str(error)
         return others
 
     def main(rank, device):

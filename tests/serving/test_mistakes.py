@@ -22,6 +22,7 @@ from multiworld.serving import (
     GivenUpError,
     StageError,
     _admission,
+    _connection,
     _pool,
     serve,
 )
@@ -208,6 +209,12 @@ def test_settings_are_read_once_and_a_bad_one_raises_at_the_call(pipeline, monke
     pipeline.run(main, arbiter="majority")
 
 
+@pytest.fixture
+def unchecked_dtypes(monkeypatch):
+    """A missing dtype then stands for a lack of memory, which no sender can foresee."""
+    monkeypatch.setattr(_connection, "dtypes_except", lambda names: set())
+
+
 def cap_memory():
     resource.setrlimit(resource.RLIMIT_DATA, (memory("VmData") + 2**29, resource.RLIM_INFINITY))
 
@@ -224,6 +231,7 @@ def lack_a_dtype():
         (lack_a_dtype, "client", "dtype that this torch lacks"),
     ],
 )
+@pytest.mark.usefixtures("unchecked_dtypes")
 def test_a_payload_that_its_receiver_cannot_accept_fails_alone(pipeline, limit, receiver, cause):
     pipeline.stages = 2
 
@@ -249,6 +257,7 @@ def test_a_payload_that_its_receiver_cannot_accept_fails_alone(pipeline, limit, 
     assert cause in str(error)
 
 
+@pytest.mark.usefixtures("unchecked_dtypes")
 def test_a_request_that_one_replica_cannot_accept_goes_to_another(pipeline):
     def lacking(payload):
         codec._DTYPES.pop(b"int16", None)
@@ -265,6 +274,7 @@ def test_a_request_that_one_replica_cannot_accept_goes_to_another(pipeline):
     assert pipeline.run(main) == {workers[1].process.pid}
 
 
+@pytest.mark.usefixtures("unchecked_dtypes")
 def test_a_request_that_kills_replicas_on_arrival_takes_no_other_with_it(pipeline):
     """This stands for the OOM poison, which ends a process whose memory a payload fills."""
 

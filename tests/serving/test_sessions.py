@@ -1,18 +1,22 @@
 """Sessions: one replica in each stage, state that is freed, losses and drains."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
 import weakref
 
 import pytest
+import torch
 
+from multiworld._codec import payload as codec
 from multiworld.serving import (
     DeadlineError,
     ServingError,
     SessionLostError,
     StageError,
+    serve,
     session_state,
 )
 
@@ -235,3 +239,72 @@ def test_an_error_keeps_the_session_and_misuse_is_named(stored):
             await session.call(None)
 
     stored.run(main)
+
+
+@pytest.mark.parametrize("receiver", [0, 1, "client"])
+def test_a_payload_that_its_receiver_cannot_accept_ends_no_session(stored, receiver):
+    def limit(member):
+        if member == receiver:
+            del codec._DTYPES[b"int16"]
+
+    def work(stage):
+        def function(payload):
+            is_odd = payload[0] == "odd" and stage == int(receiver == "client")
+            return torch.ones(1, dtype=torch.int16) if is_odd else remember(payload)
+
+        limit(stage)
+        serve("p", function, stored.store, stage=stage, stages=2)
+
+    async def main():
+        limit("client")
+        async with stored.client() as client, client.session() as one, client.session() as other:
+            await asyncio.gather(visit(one, 1), visit(other, 1))
+            with pytest.raises(StageError, match=r"release of torch lacks torch\.int16"):
+                await visit(one, torch.ones(1, dtype=torch.int16) if receiver == 0 else "odd")
+            return (await visit(one, 2))[1][1], (await visit(other, 2))[1]
+
+    stored.cluster.start_ranks(work, 2)
+    assert stored.cluster.start(lambda: asyncio.run(main())).result() == ([1, 2], ([1, 2], [1, 2]))
+
+
+def test_a_request_goes_to_the_replica_that_has_its_dtype(stored):
+    def lacking():
+        del codec._DTYPES[b"int16"]
+        serve("p", stored.stamp, stored.store)
+
+    workers = [stored.cluster.start(lacking), stored.add()]
+
+    async def main(client):
+        while len({(await client.call((0, [])))[1][0] for _ in range(4)}) < 2:
+            pass
+        calls = [client.call((torch.ones(1, dtype=torch.int16), [])) for _ in range(4)]
+        return {path[0] for _, path in await asyncio.gather(*calls)}
+
+    assert stored.run(main) == {workers[1].process.pid}
+
+
+@pytest.mark.parametrize("full", [0, 1])
+def test_a_session_past_the_limit_goes_to_another_replica_or_is_refused(stored, full):
+    stored.stages = 2
+    stored.add(1 - full, remember)
+    workers = [stored.add(full, remember, max_sessions=limit) for limit in (1, 3)]
+
+    async def main(client):
+        used = set()
+        while len(used) < 2:
+            async with client.session() as session:
+                used.add((await visit(session, 0))[0][full])
+        async with contextlib.AsyncExitStack() as stack:
+            first, *others, late = [
+                await stack.enter_async_context(client.session()) for _ in range(5)
+            ]
+            pids = [(await visit(each, 1))[0][full] for each in (first, *others)]
+            with pytest.raises(StageError, match="reached its max_sessions") as caught:
+                await visit(late, 1)
+            assert caught.value.stage == full
+            assert (await visit(first, 2))[1] == ([1, 2], [1, 2])
+            await first.__aexit__()
+            assert (await visit(late, 2))[1][full] == [2]
+        return [pids.count(worker.process.pid) for worker in workers]
+
+    assert stored.run(main) == [1, 3]
