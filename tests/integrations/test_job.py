@@ -158,9 +158,11 @@ def test_the_next_replica_saves_if_the_first_dies_and_a_late_newcomer_leaves(clu
 
         def save():
             if rank == 0:
-                is_saving.set()
-                until(lambda: loop.job.world.waiting)
                 die()
+            # A newcomer asks only the first member, so a request to the one that dies may be lost.
+            is_saving.set()
+            until(lambda: loop.job.world.waiting)
+            loop.job.world.abort("the regroup that follows admits the newcomer")
             calls.append(rank)
             return f"saved by {rank}"
 
@@ -175,6 +177,41 @@ def test_the_next_replica_saves_if_the_first_dies_and_a_late_newcomer_leaves(clu
     is_saving.wait()
     assert cluster.start(late).result() == 0
     assert sorted(survivors(founders)) == [("saved by 1", []), ("saved by 1", [1])]
+
+
+def test_a_newcomer_whose_request_died_with_the_first_replica_gives_up(cluster, store):
+    """The others never hear of it. Under `multiworld run`, the launcher would end it at once."""
+    flags = Flags(3)  # The first replica saves, it has the request, and the newcomer is stopped.
+
+    def founder(_):
+        loop = Loop(store)
+        loop.finish()
+        rank = loop.job.rank
+
+        def save():
+            if rank == 0:
+                flags.set(0)
+                until(lambda: loop.job.world.waiting)
+                flags.set(1)
+                flags.wait(2)
+                die()
+
+        loop.job.once("save", save)
+        return loop.job.world.size
+
+    def late():
+        with pytest.raises(mw.JoinError, match="timed out"):
+            mw.join_world("job", store, initial_size=3, join_timeout=5)
+
+    founders = cluster.start_ranks(founder, 3)
+    flags.wait(0)
+    newcomer = cluster.start(late)
+    flags.wait(1)
+    newcomer.signal(signal.SIGSTOP)
+    flags.set(2)
+    assert survivors(founders) == [2, 2]
+    newcomer.signal(signal.SIGCONT)
+    newcomer.result()
 
 
 def test_a_replica_may_do_a_task_alone_and_end_the_run_alone(cluster, store):
