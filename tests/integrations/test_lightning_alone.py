@@ -95,6 +95,40 @@ def test_what_cannot_work_is_refused_by_name_before_a_weight_has_changed():
     in_subprocess(main)
 
 
+def log_sum(module, **options):
+    module.log("samples", 2.0, reduce_fx="sum", sync_dist=True, batch_size=2, **options)
+
+
+def update_metric(module):
+    module.accuracy.update(torch.tensor([1]), torch.tensor([1]))
+
+
+def test_a_hook_around_a_training_batch_cannot_take_a_total_of_its_one_micro_batch():
+    def fit(hook, action, validation=None):
+        module = module_with(**{hook: lambda self, *_: action(self)})
+        strategy = ElasticStrategy(world := solo_world())
+        trainer = trainer_with(strategy, max_epochs=2, val_check_interval=1)
+        trainer.fit(module, loader(4), validation)
+        world.destroy()
+        return trainer.global_step
+
+    def main():
+        for hook, action, name in [
+            ("on_train_batch_end", log_sum, "sync_dist"),
+            ("on_train_batch_start", lambda m: log_sum(m, on_step=False, on_epoch=True), "sync_"),
+            ("on_before_backward", lambda m: m.all_gather(torch.ones(1)), "in on_before_backward"),
+            ("on_train_batch_start", update_metric, "an update of self.accuracy"),
+            ("on_train_batch_end", update_metric, "an update of self.accuracy"),
+        ]:
+            with pytest.raises(ValueError, match=f"does not support .*{name}"):
+                fit(hook, action)
+        assert fit("on_train_batch_end", lambda m: m.log("rate", 0.1), loader(2)) == 4
+        assert fit("on_validation_batch_end", update_metric, loader(2)) == 4
+        assert fit("on_train_epoch_end", update_metric, loader(2)) == 4
+
+    in_subprocess(main)
+
+
 def test_an_untested_release_and_a_counter_in_training_step_get_warnings(monkeypatch):
     def count(point, module):
         module.calls += 1

@@ -61,6 +61,16 @@ def evaluation_loaders(trainer: Trainer) -> list[tuple[Any, float]]:
     return list(zip(loaders, loop.max_batches, strict=True)) if loop._is_sequential else []
 
 
+def current_hook(module: LightningModule) -> str | None:
+    return module._current_fx_name
+
+
+def hooks_with_synced_logs(trainer: Trainer) -> set[str]:
+    """Returns the hooks of the training loop that have called `self.log` with `sync_dist`."""
+    results = trainer.fit_loop.epoch_loop._results.values()
+    return {each.meta.fx for each in results if each.meta.sync.should}
+
+
 def restart_fetching(trainer: Trainer) -> None:
     """Has the loop fetch each batch only once it is due. It would read ahead of a stream."""
     fetcher: Any = trainer.fit_loop._data_fetcher

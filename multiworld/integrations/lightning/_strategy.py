@@ -18,6 +18,7 @@ from torch.utils import data
 import multiworld as mw
 from multiworld.integrations._job import Job
 from multiworld.integrations.lightning import _evaluation, _loaders, _private, _refusals, _reporting
+from multiworld.integrations.lightning._batch_hooks import BATCH_HOOKS, refuse_reduction
 from multiworld.integrations.lightning._records import Record, Recorder, to_device, to_host
 from multiworld.integrations.lightning._state import Point
 from multiworld.integrations.lightning._training import Training
@@ -55,7 +56,8 @@ class ElasticStrategy(ParallelStrategy):
               default process group, and the callbacks for fine-tuning, pruning, stochastic weight
               averaging, scheduled accumulation, and finding a batch size or a learning rate.
             - When it first happens: a `training_step` that returns no loss or calls a collective,
-              a metric's `compute` inside a step, and a hook that ends an epoch early.
+              a metric's `compute` inside a step, a hook that ends an epoch early, and `sync_dist`,
+              a collective or an update of the module's metrics in a hook around a training batch.
     """
 
     def __init__(
@@ -85,6 +87,12 @@ class ElasticStrategy(ParallelStrategy):
     def world_size(self) -> int:
         """The initial number of replicas, which determines the global batch."""
         return self._job.planned_size
+
+    @property
+    def is_distributed(self) -> bool:
+        """Without it `self.log` ignores `sync_dist`, which is right except in these hooks."""
+        module = self.lightning_module
+        return module is not None and _private.current_hook(module) in BATCH_HOOKS
 
     @property
     def root_device(self) -> torch.device:
@@ -177,6 +185,8 @@ class ElasticStrategy(ParallelStrategy):
 
     def on_train_end(self) -> None:
         assert self._training
+        self._training.hooks.stop_watching()
+        self._training.hooks.check()
         with self._in_job():
             self._training.state.point = Point.END
             self._training.state.catch_up(Point.END)
@@ -186,6 +196,8 @@ class ElasticStrategy(ParallelStrategy):
 
     def on_validation_start(self) -> None:
         self._outputs.clear()
+        if self._training:
+            self._training.hooks.check()
         if self._job.has_started:
             self._busy.enter_context(self._job.replicas.busy())
 
@@ -230,6 +242,7 @@ class ElasticStrategy(ParallelStrategy):
         if self.model is not self._module:
             reason = "the replicas run different numbers of batches. `self.log` needs none"
             raise _refusals.refusal("a collective in training_step", reason)
+        refuse_reduction(_private.current_hook(self._module))
         return tensor
 
     def all_gather(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -18,6 +18,7 @@ from torch.utils import data
 from multiworld.integrations._job import Job, Share
 from multiworld.integrations._micro_batches import Layout, MicroBatch, default_order, is_stream
 from multiworld.integrations.lightning import _loaders, _private
+from multiworld.integrations.lightning._batch_hooks import BatchHooks
 from multiworld.integrations.lightning._records import (
     Attributes,
     Record,
@@ -54,6 +55,7 @@ class Training:
         self._trainer, self._job, self._recorder = trainer, job, recorder
         self._run_batch, self._to_module = run_batch, to_module
         self.state = TrainerState(trainer, recorder)
+        self.hooks = BatchHooks(trainer.lightning_module)
         self._ddp = job.join(self.state.entries()).ddp(trainer.lightning_module, **ddp_options)
         accumulation = trainer.accumulate_grad_batches
         self._layout = Layout(job.initial_size, accumulation, _loaders.global_seed())
@@ -119,19 +121,23 @@ class Training:
                 _private.set_next_batch(trainer, first + number, is_last)
                 own = [each for each in share.batches if each.number // layout.devices == number]
                 self._round, self._shown = number, (own or share.batches)[0]
+                self.hooks.watch()
                 yield self._shown.inputs
+                self.hooks.check()
 
     def step(self, batch: Any, index: int) -> Any:
         """Returns the output of `training_step` for the batch that the loop has fetched."""
         number, self._round, devices = self._round, -1, self._layout.devices
         if number < 0:
             raise refusal("an optimizer that calls its closure twice", "a step has one gradient")
+        self.hooks.check()
         if number == 0:
             self._run(batch, index)
         if self.results is None:
             return torch.zeros((), device=self._trainer.strategy.root_device)
         records = self.results.records[number * devices : (number + 1) * devices]
         self._recorder.replay(records)
+        self.hooks.watch()
         assert self._shown
         output = self.results.outputs.get(self._shown.number)
         loss = sum(each["loss"] * each["fraction"] for each in records)
