@@ -1,7 +1,9 @@
 """`ElasticTrainer` through kills and joins, against the stock `Trainer` without them."""
 
 import contextlib
+import copy
 import io
+import math
 import os
 import time
 
@@ -55,6 +57,25 @@ def trained(trainer, **options):
     return outcome(trainer)
 
 
+def small_t5():
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 17, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}
+    config = T5Config(**sizes, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0)
+    return T5ForConditionalGeneration(config)
+
+
+def on_gloo(cluster, main, size=3):
+    """Returns what `main()` returns in rank 0 of a stock job."""
+    port = free_port()
+
+    def stock(rank):
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE=str(size))
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+        return main()
+
+    return cluster.run_ranks(stock, size)[0]
+
+
 class Events(TrainerCallback):
     def __init__(self):
         self.seen = []
@@ -77,11 +98,9 @@ def test_a_lora_run_ends_like_the_stock_run_on_gloo(cluster, tmp_path, over_devi
         "include_num_input_tokens_seen": "non_padding",
         "disable_tqdm": False,
     }
-    data, port = sentences(30), free_port()  # An epoch's last step has one round instead of two.
+    data = sentences(30)  # An epoch's last step has one round instead of two.
 
-    def stock(rank):
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="3")
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+    def stock():
         return stock_outcome(tmp_path, settings, model=with_adapters(), train_dataset=data)
 
     def main():
@@ -99,7 +118,7 @@ def test_a_lora_run_ends_like_the_stock_run_on_gloo(cluster, tmp_path, over_devi
         model = PeftModel.from_pretrained(language_model(), tmp_path / "run")
         return torch.cat([each.flatten() for each in model.parameters()]).tolist()
 
-    expected, faults = cluster.run_ranks(stock, 3)[0], Faults(kill_in=1, join_after=3)
+    expected, faults = on_gloo(cluster, stock), Faults(kill_in=1, join_after=3)
     replicas = faults.run(cluster, main)
     assert [each[0] for each in replicas] == [like(expected)] * 3
     rest = [2, 3, ("epoch", 1), 4, 5, 6, ("epoch", 2)]
@@ -109,6 +128,78 @@ def test_a_lora_run_ends_like_the_stock_run_on_gloo(cluster, tmp_path, over_devi
     assert replicas[2][1:] == ([("begin", 4, False), 5, 6, ("epoch", 2)], False, 0)
     weights = [value for key, value in expected.items() if isinstance(key, int)]
     assert in_subprocess(load) == pytest.approx(weights, abs=2e-5)
+
+
+class WithPenalty(Trainer):
+    """`Trainer` multiplies its own part of this loss by the number of devices, but not the rest."""
+
+    def compute_loss(self, model, inputs, **options):
+        loss, outputs = super().compute_loss(model, inputs, return_outputs=True, **options)
+        return loss + outputs.logits.square().mean()
+
+
+def test_a_loss_that_ignores_the_count_of_tokens_is_scaled_as_on_gloo(cluster, tmp_path):
+    class Elastic(ElasticTrainer, WithPenalty):
+        pass
+
+    def main(kind, *callbacks):
+        settings = {"max_steps": 3, "gradient_accumulation_steps": 2, "logging_steps": 1}
+        parts = {"model": small_t5(), "train_dataset": sentences(24), "callbacks": list(callbacks)}
+        return trained(build(kind, tmp_path, settings, **parts))
+
+    expected, faults = on_gloo(cluster, lambda: main(WithPenalty), size=2), Faults(kill_in=1)
+    assert faults.run(cluster, lambda: main(Elastic, faults), size=2) == [like(expected)]
+
+
+def test_all_skip_the_update_if_one_replicas_gradient_overflows(cluster, tmp_path):
+    def main(kind, *callbacks):
+        def overflow(gradient):
+            is_due = trainer.state.global_step == 1 and trainer.is_world_process_zero()
+            return gradient * math.inf if is_due else gradient
+
+        settings = {"max_steps": 4, "max_grad_norm": 0, "optim": "adamw_torch"}
+        trainer = build(kind, tmp_path, settings, callbacks=[*callbacks])
+        # On a CPU, accelerate makes no scaler itself.
+        scaler = trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+        trainer.model.transformer.ln_f.bias.register_hook(overflow)
+        result = trained(trainer)
+        counts = {"scale": scaler.get_scale(), "updates": trainer.lr_scheduler.last_epoch}
+        assert counts == {"scale": 2, "updates": 3}
+        return result
+
+    expected, faults = in_subprocess(main, Trainer), Faults(kill_in=3, join_after=2)
+    outcomes = faults.run(cluster, lambda: main(ElasticTrainer, faults))
+    assert outcomes == [like(expected, FLOS, "grad_norm")] * 3
+
+
+def test_step_timeout_does_not_count_starting_evaluating_or_saving(cluster, tmp_path):
+    def delay(*_, **__):
+        if world().rank == 0:
+            time.sleep(1.5 * timeout)
+
+    class Slow(TrainerCallback):
+        on_train_begin = delay
+
+        def on_save(self, args, state, control, **_):
+            if state.global_step == 1:
+                delay()
+
+    def main(_):
+        def metrics(_):
+            if trainer.state.global_step == 0:
+                delay()
+            return {}
+
+        own = mw.join_world("training", store, initial_size=2, heartbeat_timeout=timeout - 0.5)
+        settings = {"max_steps": 2, "eval_on_start": True, "save_strategy": "steps"}
+        parts = {"eval_dataset": sentences(4), "compute_metrics": metrics, "callbacks": [Slow()]}
+        parts |= {"world": own, "step_timeout": timeout}
+        trainer = build(ElasticTrainer, tmp_path, settings | {"save_steps": 1}, **parts)
+        trainer.train()
+        return trainer.state.global_step, own.epoch
+
+    store, timeout = cluster.start_store(), 4
+    assert cluster.run_ranks(main, 2) == [(2, 0)] * 2
 
 
 class Stream(IterableDataset):
@@ -262,9 +353,6 @@ def test_it_mixes_with_a_trainer_that_generates_and_trains_twice(cluster, tmp_pa
             seen.append(outputs.predictions.sum().item())
             return {"digest": sum(index * each for index, each in enumerate(seen))}
 
-        torch.manual_seed(0)
-        sizes = {"vocab_size": 17, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1}
-        config = T5Config(**sizes, num_heads=2, dropout_rate=0.0, decoder_start_token_id=0)
         args = Seq2SeqTrainingArguments(
             str(tmp_path),
             use_cpu=True,
@@ -279,7 +367,7 @@ def test_it_mixes_with_a_trainer_that_generates_and_trains_twice(cluster, tmp_pa
             batch_eval_metrics=True,
         )
         parts = {"train_dataset": [sentences(4)[0]] * 8, "eval_dataset": Stream()}
-        model = T5ForConditionalGeneration(config)
+        model = small_t5()
         # T5 ignores `num_items_in_batch`, so `Trainer` would scale its loss by the devices.
         model.accepts_loss_kwargs = False
         trainer = kind(model, args, data_collator=collate, compute_metrics=metrics, **parts)
@@ -316,6 +404,26 @@ def test_a_logger_that_sets_itself_up_once_goes_on_after_its_replica_has_died(
     faults = Faults(kill_in=2)
     faults.run(cluster, main, size=2)
     assert (tmp_path / "steps").read_text().split() == ["1", "2", "3", "4"]
+
+
+def test_tensorboard_goes_on_after_its_replica_has_died(cluster, tmp_path):
+    events = pytest.importorskip("tensorboardX.proto.event_pb2")
+
+    def logged_steps(path):
+        records = path.read_bytes()  # Each is a length, a checksum, an event and a checksum.
+        while records:
+            end = 12 + int.from_bytes(records[:8], "little")
+            event, records = events.Event.FromString(records[12:end]), records[end + 4 :]
+            yield from (event.step for each in event.summary.value if each.tag == "train/loss")
+
+    def main():
+        settings = {"report_to": "tensorboard", "logging_steps": 1, "max_steps": 4}
+        build(ElasticTrainer, tmp_path, settings, callbacks=[faults]).train()
+
+    faults = Faults(kill_in=2)
+    faults.run(cluster, main, size=2)
+    steps = sorted(step for each in tmp_path.rglob("*tfevents*") for step in logged_steps(each))
+    assert steps in ([3, 4], [1, 3, 4], [1, 2, 3, 4])  # The writer's thread may lag when it dies.
 
 
 @pytest.mark.parametrize("own_format", [True, False], ids=["Trainer's", "Checkpoints"])
@@ -422,6 +530,23 @@ def test_what_cannot_work_is_refused_by_name(cluster, tmp_path):
         args.deepspeed = {"zero_optimization": {"stage": 2}}
         with pytest.raises(ValueError, match="does not support deepspeed: "):
             ElasticTrainer(language_model(), args)
+        args.deepspeed, args._n_gpu = None, 2
+        with pytest.raises(ValueError, match="does not support DataParallel: "):
+            ElasticTrainer(language_model(), args)
+        args._n_gpu, args.distributed_state = 0, copy.copy(args.distributed_state)
+        args.distributed_state.num_processes = 2
+        with pytest.raises(ValueError, match="does not support torchrun"):
+            ElasticTrainer(language_model(), args)
+        with pytest.raises(ValueError, match="does not support DataParallel: "):
+            build(ElasticTrainer, tmp_path, model=torch.nn.DataParallel(language_model()))
+        for name, attributes in [
+            ("a device_map", {"hf_device_map": {"transformer": "cpu", "lm_head": "disk"}}),
+            ("a device_map", {"hf_device_map": {"": "meta"}}),
+            ("tensor parallelism", {"_tp_size": 2}),
+        ]:
+            vars(model := language_model()).update(attributes)
+            with pytest.raises(ValueError, match=f"does not support {name}"):
+                build(ElasticTrainer, tmp_path, model=model)
         with pytest.raises(ValueError, match="does not support hyperparameter_search"):
             build(ElasticTrainer, tmp_path).train(trial={})
         with pytest.raises(ValueError, match="does not support should_epoch_stop"):

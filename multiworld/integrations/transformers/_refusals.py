@@ -1,5 +1,7 @@
 """The settings of `Trainer` that cannot work with replicas that come and go."""
 
+from torch import nn
+from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
 
 _WHOLE_MODEL = "every replica holds the whole model on one device"
@@ -37,12 +39,30 @@ def check_arguments(args: TrainingArguments) -> None:
     )
 
 
+def check_model(model: nn.Module | None) -> None:
+    """Runs before `Trainer.__init__` too, whose errors for these would suggest other remedies."""
+    if model is None:
+        return
+    is_sharded = (
+        getattr(model, "is_distributed_loading_by_transformers", False)
+        or (getattr(model, "_tp_size", None) or 1) > 1
+        or any(isinstance(each, DTensor) for each in model.parameters())
+    )
+    devices = set((getattr(model, "hf_device_map", None) or {}).values())
+    is_wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    _refuse(
+        (is_sharded, "tensor parallelism or a sharded model", _WHOLE_MODEL),
+        (len(devices) > 1, "a device_map with several devices", _WHOLE_MODEL),
+        (is_wrapped, type(model).__name__, "pass the model that it wraps"),
+    )
+
+
 def check_trainer(trainer: Trainer) -> None:
-    """Finds what the environment or the model has turned on."""
-    is_sharded = getattr(trainer.model, "is_distributed_loading_by_transformers", False)
+    """Finds what the environment or `model_init` has turned on."""
+    check_model(trainer.model)
     _refuse(
         (trainer.is_deepspeed_enabled, "DeepSpeed", _WHOLE_MODEL),
         (trainer.is_fsdp_enabled, "FSDP", _WHOLE_MODEL),
-        (is_sharded or trainer.get_tp_size() > 1, "a model that is loaded in shards", _WHOLE_MODEL),
-        (trainer.is_model_parallel, "a device_map with other devices", _WHOLE_MODEL),
+        (trainer.get_tp_size() > 1, "tensor parallelism", _WHOLE_MODEL),
+        (trainer.is_model_parallel, "a device_map with another device", _WHOLE_MODEL),
     )

@@ -6,9 +6,10 @@ logs, evaluates and saves as usual. It counts its epochs from wherever this repl
 callback ends each of them where the data's epoch ends, and corrects `state.epoch`.
 
 Beside public methods and callbacks, it uses `_save_checkpoint`, `_finalize_training`,
-`_track_num_input_tokens`, and the counters behind the logged loss.
+`_maybe_log_save_evaluate`, `_track_num_input_tokens`, and the counters behind the logged loss.
 """
 
+import contextlib
 import copy
 import math
 import sys
@@ -16,7 +17,6 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 from torch.utils import data
 from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations import get_reporting_integration_callbacks
@@ -26,7 +26,11 @@ from transformers.trainer_utils import has_length
 import multiworld as mw
 from multiworld.integrations._job import KEYWORDS, Job, Share
 from multiworld.integrations.transformers._evaluation import overriding, predict_together, replaying
-from multiworld.integrations.transformers._refusals import check_arguments, check_trainer
+from multiworld.integrations.transformers._refusals import (
+    check_arguments,
+    check_model,
+    check_trainer,
+)
 from multiworld.integrations.transformers._state import LoopState
 
 
@@ -60,7 +64,9 @@ class ElasticTrainer(Trainer):
     - In `evaluate` and `predict`, every replica holds all outputs in host memory, even with
       `batch_eval_metrics`. Shrink logits in `preprocess_logits_for_metrics`.
     - `on_substep_end` is called as often as in the stock run, but before the step's micro-batches.
-    - `args.world_size` and `accelerator` describe this process alone.
+    - `args.world_size` and `accelerator` describe this process alone, except that inside
+      `training_step`, `accelerator.num_processes` is the initial size, by which losses are scaled.
+    - `step_timeout` does not count `on_train_begin`, evaluation, saving, or the callbacks of these.
 
     Args:
         world: The world of the replicas. By default, `train` joins that of `multiworld run`.
@@ -84,10 +90,11 @@ class ElasticTrainer(Trainer):
     ) -> None:
         options = {name: keywords.pop(name) for name in KEYWORDS if name in keywords}
         self._job = Job(world, **options)
-        self._fraction = 0.0  # That of the micro-batch that is running, if it counts.
         self._is_saving = False
+        self._starting = contextlib.ExitStack()  # Holds `busy()` until the first epoch begins.
         args = args or TrainingArguments()
         check_arguments(args)
+        check_model(model)
         super().__init__(model, args, *arguments, **keywords)
         check_trainer(self)
         # `args` reads from this whether to log and save. The original is accelerate's singleton.
@@ -114,6 +121,7 @@ class ElasticTrainer(Trainer):
             self._job.abandon()
             raise
         finally:
+            self._starting.close()
             self.remove_callback(first)
             self.remove_callback(last)
 
@@ -155,24 +163,6 @@ class ElasticTrainer(Trainer):
         batches[-1].is_last = True
         return batches, None
 
-    def compute_loss(
-        self,
-        model: nn.Module,
-        inputs: Any,
-        return_outputs: bool = False,
-        num_items_in_batch: Any = None,
-    ) -> Any:
-        result = super().compute_loss(
-            model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
-        )
-        is_global = num_items_in_batch is not None and self.args.average_tokens_across_devices
-        if not (self._fraction and is_global):
-            return result
-        # The loss is divided by the tokens of all devices already, so this undoes its weight.
-        if return_outputs:
-            return result[0] / self._fraction, *result[1:]
-        return result / self._fraction
-
     def floating_point_ops(self, inputs: Any) -> int:
         return 0 if isinstance(inputs, _Placeholder) else int(super().floating_point_ops(inputs))
 
@@ -191,7 +181,7 @@ class ElasticTrainer(Trainer):
             prediction_loss_only = self.args.prediction_loss_only
         batches = predict_together(self, self._job, dataloader, prediction_loss_only, ignore_keys)
         self._follow_rank()
-        with replaying(self, batches) as loader:
+        with self._job.replicas.busy(), replaying(self, batches) as loader:
             output = super().evaluation_loop(loader, *others)
         self.callback_handler.eval_dataloader = dataloader
         return output
@@ -212,6 +202,11 @@ class ElasticTrainer(Trainer):
         self.store_flos()
         self._save_once("checkpoint", lambda: save(*arguments, **keywords))
 
+    def _maybe_log_save_evaluate(self, *arguments: Any, **keywords: Any) -> None:
+        is_long = self.control.should_evaluate or self.control.should_save
+        with self._job.replicas.busy() if is_long else contextlib.nullcontext():
+            super()._maybe_log_save_evaluate(*arguments, **keywords)
+
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
         self._job.finish()  # Before the best model replaces that of the last step.
         self._follow_rank()
@@ -224,6 +219,7 @@ class ElasticTrainer(Trainer):
             state["scaler"] = self.accelerator.scaler
         accumulation, step = args.gradient_accumulation_steps, self.state.global_step
         self._job.start(self._loader, accumulation=accumulation, seed=args.seed, step=step)
+        self._starting.enter_context(self._job.replicas.busy())
         self._set_rank(self._job.rank)
 
     def _placeholder_step(self, model: Any, inputs: _Placeholder, _: object) -> torch.Tensor:
@@ -244,10 +240,18 @@ class ElasticTrainer(Trainer):
     def _attempt(self, model: Any, share: Share) -> _Totals:
         counts, losses, flos = self._count_items(share), [], 0
         self.current_gradient_accumulation_steps = share.rounds
+        # `compute_loss` multiplies by this. The original is accelerate's singleton.
+        processes = copy.copy(self.accelerator.state)
+        processes.num_processes = devices = self._job.initial_size
         with overriding(self.state, num_input_tokens_seen=0):
             for batch in share.backward_passes(model):
-                with overriding(self, _fraction=batch.fraction):
-                    loss = self._real_training_step(model, batch.inputs, counts[batch.device])
+                count = counts[batch.device]
+                if count is not None and batch.fraction and self.args.average_tokens_across_devices:
+                    # A sum over the global count needs the same weight in every micro-batch, so
+                    # this undoes the weight of one that has more or fewer samples than the others.
+                    count = count * (batch.fraction * devices)
+                with overriding(self.accelerator, state=processes):
+                    loss = self._real_training_step(model, batch.inputs, count)
                 if batch.fraction:
                     losses.append(loss * batch.fraction)
                     flos += self.floating_point_ops(batch.inputs)
@@ -306,7 +310,7 @@ class ElasticTrainer(Trainer):
         handler.callbacks[:] = [type(c)() if type(c) in loggers else c for c in handler.callbacks]
         # The others keep the state of the run, which they might reset.
         stateless = [c for c in handler.callbacks if not isinstance(c, ExportableState | _Opening)]
-        with overriding(handler, callbacks=stateless):
+        with self._job.replicas.busy(), overriding(handler, callbacks=stateless):
             handler.call_event("on_train_begin", self.args, self.state, self.control)
 
 
@@ -321,6 +325,7 @@ class _Opening(TrainerCallback):
         args.eval_on_start &= not self._trainer._loop.has_begun
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._trainer._starting.close()
         args.eval_on_start = self._evaluates_first
         self._trainer._is_epoch_empty = self._may_end_epoch = True
 
