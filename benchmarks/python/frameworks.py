@@ -51,7 +51,7 @@ def transformers_case() -> Train:
             def on_step_end(self, *_: Any, **__: Any) -> None:
                 on_step()
 
-        sizes = {"vocab_size": 2048, "n_embd": 128, "n_layer": 3, "n_head": 4}
+        sizes: dict[str, Any] = {"vocab_size": 2048, "n_embd": 128, "n_layer": 3, "n_head": 4}
         model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=0, eos_token_id=0))
         model.loss_type = "ForCausalLM"
         model.register_forward_hook(lambda *_: time.sleep(SLEEP))
@@ -90,6 +90,7 @@ def lightning_case() -> Train:
             def configure_optimizers(self) -> torch.optim.Optimizer:
                 return torch.optim.AdamW(self.parameters())
 
+        samples: Any = list(torch.randn(8192, 256))
         Trainer(
             strategy=ElasticStrategy() if is_elastic else "ddp",
             accelerator="cpu",
@@ -98,7 +99,7 @@ def lightning_case() -> Train:
             default_root_dir=folder,
             enable_checkpointing=False,
             enable_progress_bar=False,
-        ).fit(Model(), torch.utils.data.DataLoader(list(torch.randn(8192, 256)), batch_size=48))
+        ).fit(Model(), torch.utils.data.DataLoader(samples, batch_size=48))
 
     return train
 

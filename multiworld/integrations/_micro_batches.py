@@ -93,7 +93,7 @@ def default_order(loader: "data.DataLoader[Any]", seed: int) -> Order:
 
     def order(epoch: int) -> list[list[Any]]:
         for each in batches, sampler:
-            if hasattr(each, "set_epoch"):
+            if each is not None and hasattr(each, "set_epoch"):
                 each.set_epoch(epoch)
         if generator is not None and own_seed is not None:
             generator.manual_seed((own_seed + epoch) % 2**64)

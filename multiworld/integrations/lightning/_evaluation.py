@@ -13,6 +13,7 @@ from torch.utils import data
 
 from multiworld.integrations._job import Job, numbered_batches
 from multiworld.integrations._micro_batches import is_stream
+from multiworld.integrations.lightning._private import callbacks_of
 from multiworld.integrations.lightning._records import (
     Attributes,
     Record,
@@ -25,7 +26,7 @@ from multiworld.integrations.lightning._records import (
 
 def _has_batch_hooks(trainer: Trainer) -> bool:
     stage = "test" if trainer.testing else "validation"
-    callbacks = [each for each in trainer.callbacks if not isinstance(each, ProgressBar)]
+    callbacks = [each for each in callbacks_of(trainer) if not isinstance(each, ProgressBar)]
     return any(
         is_overridden(f"on_{stage}_batch_{edge}", owner)
         for owner in (trainer.lightning_module, *callbacks)

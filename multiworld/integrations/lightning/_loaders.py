@@ -79,7 +79,8 @@ def stock_order(trainer: Trainer, loader: _Loader) -> Order | None:
         return None
     sampler, devices = loader.sampler, trainer.world_size
     size, count = loader.batch_size * devices, len(loader.dataset)  # type: ignore[arg-type]
-    seed, shuffle, used = global_seed(), not trainer.overfit_batches, count
+    shuffle = not trainer.overfit_batches  # type: ignore[attr-defined]
+    seed, used = global_seed(), count
     is_standard = type(sampler) in (data.RandomSampler, data.SequentialSampler)
     if type(sampler) is data.DistributedSampler:
         seed, shuffle = sampler.seed, sampler.shuffle
@@ -127,7 +128,7 @@ def shortened_stream(loader: _Loader, rounds: int, layout: Layout) -> _Loader:
     """Returns a loader whose epoch ends after that many batches for each device."""
     size = loader.batch_size or 1
     stream = _FirstSamples(loader.dataset, rounds * layout.devices * size, layout.per_step * size)
-    options = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+    options: dict[str, Any] = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     return data.DataLoader(
         stream, collate_fn=loader.collate_fn, **options, **worker_options(loader)
     )

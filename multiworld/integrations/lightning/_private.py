@@ -37,6 +37,10 @@ def warn_if_untested() -> None:
             )
 
 
+def callbacks_of(trainer: Trainer) -> list[Any]:
+    return list(vars(trainer)["callbacks"])
+
+
 def replaces_samplers(trainer: Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
 
@@ -46,7 +50,7 @@ def syncs_layers(trainer: Trainer) -> bool:
 
 
 def validates_by_time(trainer: Trainer) -> bool:
-    return trainer._val_check_time_interval is not None
+    return trainer._val_check_time_interval is not None  # type: ignore[attr-defined]
 
 
 def before_transfer(module: LightningModule, batch: Any, loader_index: int) -> Any:
@@ -171,8 +175,8 @@ class _LogCalls(_ResultCollection):
         super().__init__(training=False)
         self.calls: list[dict[str, Any]] = []
 
-    @torch.compiler.disable
-    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def log(self, fx: str, name: str, value: Any, **options: Any) -> None:
         reduction = getattr(options["reduce_fx"], "__name__", options["reduce_fx"]).lower()
         self.calls.append(
             {key: options[key] for key in (*LOG_OPTIONS, "batch_size")}
@@ -219,10 +223,12 @@ def add_state(metric: Metric, count: int, state: Mapping[str, Any]) -> None:
     """Adds a state as if it were another rank's. `Metric.merge_state` refuses many metrics."""
     own_count, merged = state_of(metric)
     for key, new in state.items():
-        own, reduction = merged[key], metric._reductions[key]
+        own = merged[key]
+        default: Any = metric._defaults[key]
+        reduction: Any = metric._reductions[key]
         if isinstance(own, list):
             merged[key] = [*own, *new]
-        elif not own_count and torch.equal(own, metric._defaults[key]):
+        elif not own_count and torch.equal(own, default):
             merged[key] = new
         elif reduction is None:  # `compute` then expects one row for each rank.
             merged[key] = torch.cat([own.reshape(-1, *new.shape), new[None]])

@@ -48,7 +48,7 @@ def _problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
         yield "a model that FSDP has sharded", "use multiworld.training.Shards"
     if any(isinstance(each, DTensor) for each in module.parameters()):
         yield "tensor parallelism", "every replica holds the whole model on one device"
-    if trainer.reload_dataloaders_every_n_epochs:
+    if trainer.reload_dataloaders_every_n_epochs:  # type: ignore[attr-defined]
         yield "reload_dataloaders_every_n_epochs", "the step must determine the batch"
     if _private.validates_by_time(trainer):
         yield "a time as val_check_interval", "the replicas' clocks differ"
@@ -56,7 +56,7 @@ def _problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
         if "dataloader_iter" in inspect.signature(step).parameters:
             yield "dataloader_iter", "a step must be repeatable on the same batch"
     for kind, reason in _CALLBACKS.items():
-        if any(isinstance(each, kind) for each in trainer.callbacks):
+        if any(isinstance(each, kind) for each in _private.callbacks_of(trainer)):
             yield f"the callback {kind.__name__}", reason
     if any(isinstance(each, torch.optim.LBFGS) for each in trainer.optimizers):
         yield "LBFGS", "it computes a step's gradient more than once"

@@ -3,7 +3,7 @@
 import csv
 import warnings
 
-import fsspec
+import fsspec  # type: ignore[import-untyped]
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers import CSVLogger
 

@@ -49,7 +49,7 @@ class TrainerState:
         entries = {"model": trainer.lightning_module, "optimizer": trainer.optimizers[0]}
         for index, config in enumerate(trainer.lr_scheduler_configs):
             entries[f"scheduler {index}"] = config.scheduler
-        for callback in trainer.callbacks:  # `WeightAveraging` has a model of its own.
+        for callback in _private.callbacks_of(trainer):  # `WeightAveraging` has its own model.
             for name, value in vars(callback).items():
                 if isinstance(value, nn.Module) and value is not trainer.lightning_module:
                     entries[f"{name} of {callback.state_key}"] = value
@@ -88,7 +88,7 @@ class TrainerState:
         trainer.should_stop = state["should_stop"]
         for group, rate in zip(trainer.optimizers[0].param_groups, state["rates"], strict=True):
             group["lr"] = rate
-        for callback in trainer.callbacks:
+        for callback in _private.callbacks_of(trainer):
             if isinstance(callback, Timer):  # It adds its own time to the donor's.
                 callback.on_train_start(trainer, trainer.lightning_module)
         if point == Point.START != state["point"]:

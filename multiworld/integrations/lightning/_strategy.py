@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
@@ -77,7 +77,7 @@ class ElasticStrategy(ParallelStrategy):
         # The rank is a guess until this process has joined. A restarted one avoids 0, so that it
         # does not overwrite the files of the live rank 0.
         self._rank = world.rank if world else self.local_rank or int(self._is_restarted)
-        rank_zero_only.rank = self._rank
+        rank_zero_only.rank = self._rank  # type: ignore[attr-defined]
 
     @property
     def global_rank(self) -> int:
@@ -108,7 +108,8 @@ class ElasticStrategy(ParallelStrategy):
         if not (self._is_restarted or self._job.has_started):
             world = self._job.connect()
             # A newcomer must not open the run's logs before it has the run's state.
-            rank_zero_only.rank = self._rank = world.rank or int(self._job.is_newcomer)
+            self._rank = world.rank or int(self._job.is_newcomer)
+            rank_zero_only.rank = self._rank  # type: ignore[attr-defined]
 
     def setup(self, trainer: Trainer) -> None:
         super().setup(trainer)
@@ -299,7 +300,7 @@ class ElasticStrategy(ParallelStrategy):
         try:
             yield
             previous, self._rank = self._rank, self._job.rank
-            rank_zero_only.rank = self._rank
+            rank_zero_only.rank = self._rank  # type: ignore[attr-defined]
             if previous and not self._rank:
                 _reporting.take_over(self._trainer)
         finally:

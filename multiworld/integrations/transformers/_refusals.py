@@ -1,5 +1,7 @@
 """The settings of `Trainer` that cannot work with replicas that come and go."""
 
+from typing import Any
+
 from torch import nn
 from torch.distributed.tensor import DTensor
 from transformers import Trainer, TrainingArguments
@@ -16,6 +18,7 @@ def _refuse(*rows: tuple[object, str, str]) -> None:
 def check_arguments(args: TrainingArguments) -> None:
     """Runs before `Trainer.__init__`, which would set some of these up."""
     optimizer = getattr(args.optim, "value", args.optim)
+    accelerator: Any = args.accelerator_config
     _refuse(
         (args.deepspeed, "deepspeed", _WHOLE_MODEL),
         (args.fsdp, "fsdp", _WHOLE_MODEL),
@@ -23,7 +26,7 @@ def check_arguments(args: TrainingArguments) -> None:
         (args.world_size > 1, "torchrun or accelerate launch", "use `multiworld run`"),
         (args.n_gpu > 1, "DataParallel", "use `multiworld run`, or set CUDA_VISIBLE_DEVICES"),
         (args.auto_find_batch_size, "auto_find_batch_size", "the global batch is fixed"),
-        (args.accelerator_config.split_batches, "split_batches", "the batch size is per device"),
+        (accelerator.split_batches, "split_batches", "the batch size is per device"),
         (
             args.train_sampling_strategy == "batch_rebalance",
             "batch_rebalance",

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 from transformers import Trainer, TrainerCallback, TrainingArguments
-from transformers.integrations import get_reporting_integration_callbacks
+from transformers.integrations.integration_utils import get_reporting_integration_callbacks
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import has_length
 
@@ -79,6 +79,9 @@ class ElasticTrainer(Trainer):
     """
 
     _track_num_input_tokens: Callable[[Any], None]
+    _is_epoch_empty: bool
+    current_flos: float  # type: ignore[assignment]
+    optimizer: Any
 
     def __init__(
         self,
@@ -136,7 +139,8 @@ class ElasticTrainer(Trainer):
         if has_length(dataloader):
             rounding = math.floor if args.dataloader_drop_last else math.ceil
             rounds: Any = range(rounding(len(dataloader) / self._job.initial_size))
-            dataloader = data.DataLoader(range(self.num_examples(dataloader)), batch_sampler=rounds)
+            indices: Any = range(self.num_examples(self._loader))
+            dataloader = data.DataLoader(indices, batch_sampler=rounds)
         values = super().set_initial_training_values(args, dataloader)
         epochs, _, examples, samples, batch_size, self._rounds_per_epoch, max_steps = values
         return epochs, sys.maxsize, examples, samples, batch_size, sys.maxsize, max_steps
@@ -159,7 +163,9 @@ class ElasticTrainer(Trainer):
             self._loader.dataset.set_epoch(self._job.place(state.global_step).epoch)
         self._is_epoch_empty = False
         names = getattr(self.model, "main_input_name", "input_ids"), "attention_mask"
-        batches = [_Placeholder.fromkeys(names, torch.empty(0)) for _ in range(num_batches)]
+        batches: list[Any] = [
+            _Placeholder.fromkeys(names, torch.empty(0)) for _ in range(num_batches)
+        ]
         batches[-1].is_last = True
         return batches, None
 
@@ -210,7 +216,7 @@ class ElasticTrainer(Trainer):
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
         self._job.finish()  # Before the best model replaces that of the last step.
         self._follow_rank()
-        return super()._finalize_training(*arguments, **keywords)
+        return super()._finalize_training(*arguments, **keywords)  # type: ignore[no-untyped-call]
 
     def _start(self) -> None:
         args, state = self.args, self._job.replicas.state
