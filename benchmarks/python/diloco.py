@@ -36,7 +36,7 @@ example = importlib.import_module("train_transformer")
 Method = dict[str, Any]
 METHODS: dict[str, Method] = {
     "ddp": {},
-    "diloco-8": {"every": 10, "bits": 8, "lr": 0.9, "momentum": 0.7},
+    "diloco-8": {"every": 5, "bits": 8, "lr": 1.0, "momentum": 0.4},
     "streaming": {"every": 20, "fragments": 2, "delay": 4, "lr": 0.7, "momentum": 0.9},
 }
 HELD_OUT = 32  # One passage in this many.
