@@ -24,7 +24,12 @@ def test_the_survivors_reshard_and_a_smaller_world_resumes(gpus, cluster, tmp_pa
             shards = Shards(world, build, checkpoints=Checkpoints(tmp_path))
             committed = train(shards, steps, dies_at("forward", 1, ranks=victims, shards=shards))
             assert {each.device for each in shards.state["model"].parameters()} == {device}
-            return committed, snapshot(shards.state)
+            final = snapshot(shards.state)
+            if size == 1:
+                next(shards.state["model"].parameters()).data.neg_()
+                with pytest.raises(ValueError, match="changed between two loops"):
+                    train(shards, steps + 1)
+            return committed, final
 
         return zip(*survivors(gpus.start_ranks(main, size)), strict=True)
 

@@ -1,7 +1,7 @@
 """`Shards`, the public interface of training whose state is sharded over the members."""
 
 import contextlib
-from collections.abc import Generator, Iterator, MutableMapping
+from collections.abc import Callable, Generator, Iterator, MutableMapping
 from typing import Any
 
 import multiworld as mw
@@ -12,6 +12,7 @@ from multiworld.training._drain import Drain, Signals
 from multiworld.training._loop import StepLoop
 from multiworld.training._quorum import Quorum
 from multiworld.training._replica_group import ReplicaGroup
+from multiworld.training._shards.changes import ChangeGuard
 from multiworld.training._shards.progress import ShardProgress
 from multiworld.training._shards.state import Build, ShardedState
 from multiworld.training._shards.upkeep import ShardUpkeep
@@ -25,7 +26,8 @@ class Shards(StepLoop[ShardProgress]):
         world: The world over which the state is sharded.
         build: Takes a mesh of one dimension over the members, and returns the state: a dict of
             objects with `state_dict` and `load_state_dict`, tensors, and plain data. It is called
-            anew for every membership. The mesh is on GPUs if the world has a CUDA `device`.
+            anew for every membership, and must make the model itself in every call.
+            The mesh is on GPUs if the world has a CUDA `device`.
             DTensors and the state of a `ZeroRedundancyOptimizer` are resharded. Rank r gets every
             other value from the old rank r, modulo the old size. These are refused: parameters
             that differ between ranks but are no DTensors, partial DTensors, keys that are added
@@ -43,6 +45,11 @@ class Shards(StepLoop[ShardProgress]):
     All members must have the same `copies`, `every`, period of checkpoints and model. One that
     differs raises `ValueError` from `steps()` and leaves. If shards are gone and there is no
     checkpoint, `steps()` raises a `RegroupError` that names them.
+
+    If the state has changed since the previous loop ended, `steps()` raises `ValueError`, because a
+    recovery would undo the change. The process stays in the world, and may go on once it has put
+    the old values back. This check reads the rank's shards at the end of every loop, and again at
+    the start of the next.
     """
 
     def __init__(
@@ -68,7 +75,7 @@ class Shards(StepLoop[ShardProgress]):
         upkeep = ShardUpkeep(world, quorum, self._state, checkpoints, Drain(drain_on))
         progress = ShardProgress(quorum, self._state, attempt, upkeep, copies, every)
         super().__init__(world, quorum, upkeep, attempt, progress)
-        self._may_attempt = False
+        self._may_attempt, self._changes = False, ChangeGuard(self._state)
         self._drain.listen()
 
     @property
@@ -119,7 +126,14 @@ class Shards(StepLoop[ShardProgress]):
     def __repr__(self) -> str:
         return f"<Shards {self._world.name!r}: {self.rank} of {self.size}, step {self.step}>"
 
+    def _steps(self, total: Callable[[], float]) -> Generator[int, None, None]:
+        with contextlib.suppress(GeneratorExit):  # The program may leave the loop early.
+            yield from super()._steps(total)
+        if not self._drain.has_left:
+            self._changes.end_loop(self._progress.is_valid)
+
     def _start_loop(self) -> None:
+        self._changes.start_loop()
         if self._world.error:  # Even a run that has finished gets its state back.
             self._quorum.check_membership()
 

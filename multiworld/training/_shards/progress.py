@@ -63,6 +63,11 @@ class ShardProgress:
     def is_finished(self) -> bool:
         return self.step >= self.total()
 
+    @property
+    def is_valid(self) -> bool:
+        """Whether the state is that of `step`, and not what a failed attempt has left."""
+        return self._epoch not in (None, _NO_EPOCH)
+
     @contextlib.contextmanager
     def surviving_failure(self) -> Iterator[None]:
         """Ends the block quietly if the world breaks, after which a sync is due."""

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NoReturn
 
@@ -82,7 +83,7 @@ class ShardedState(State):
             self._free(old)
             mesh = self.world.mesh("cuda" if gpu_of(self.world) else "cpu", None, ("shard",))
             with _default_group(self.world):
-                self._adopt(self._build(mesh))
+                self._adopt(self._call_build(mesh, old))
         finally:
             reused = {id(each) for root in self.modules() for each in root.modules()}
             reused.update(map(id, self.optimizers()))
@@ -105,10 +106,13 @@ class ShardedState(State):
         plain = {name: _sample(each) for name, each in parameters if not isinstance(each, DTensor)}
         return summarize(self) | {"samples": plain}
 
-    def capture(self, snapshot: Snapshot) -> dict[str, Any]:
-        """Takes the snapshot, and returns its manifest. Refuses what could not be loaded again."""
+    def require_same_keys(self) -> None:
         if changed := sorted(self._keys.symmetric_difference(self.entries)):
             raise ValueError(f"state must keep the keys that build() returns, unlike {changed}")
+
+    def capture(self, snapshot: Snapshot) -> dict[str, Any]:
+        """Takes the snapshot, and returns its manifest. Refuses what could not be loaded again."""
+        self.require_same_keys()
         snapshot.take(self.state_dicts())
         if partial := next((leaf for leaf in snapshot.leaves if leaf.is_partial), None):
             raise TypeError(
@@ -119,6 +123,19 @@ class ShardedState(State):
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [each for each in self.entries.values() if isinstance(each, torch.optim.Optimizer)]
+
+    def _call_build(self, mesh: DeviceMesh, old: Sequence[object]) -> object:
+        """Only a second call shows that `build` shards a model that it has not made."""
+        try:
+            return self._build(mesh)
+        except Exception as error:
+            if self.world.error or not _involves_sharded_module(error, old):
+                raise
+            raise ValueError(
+                "build failed on a model that its previous call had already sharded. It is called"
+                " again whenever the members change, so create the model inside build, and not"
+                " once outside it"
+            ) from error
 
     def _adopt(self, entries: object) -> None:
         if not isinstance(entries, MutableMapping):
@@ -166,6 +183,17 @@ class ShardedState(State):
                 free_shards(each)
             else:
                 (ZeroShare(each).local if is_zero(each) else each).state.clear()
+
+
+def _involves_sharded_module(error: Exception, old: Sequence[object]) -> bool:
+    """Returns whether the code that raised held a sharded part of `old`.
+
+    The error itself does not tell, since it depends on what `build` does to the model first.
+    """
+    parts = (each for root in old if isinstance(root, nn.Module) for each in root.modules())
+    sharded = {id(each) for each in parts if any(isinstance(p, DTensor) for p in each.parameters())}
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(id(value) in sharded for frame, _ in frames for value in frame.f_locals.values())
 
 
 def _retire(old: nn.Module | torch.optim.Optimizer) -> None:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial
+from torch.nn.parallel import DistributedDataParallel
 
 import multiworld as mw
 from multiworld.training import Shards
@@ -106,6 +107,90 @@ def test_a_loop_that_is_left_and_one_that_has_ended_can_be_taken_up(cluster, sto
 
     has_checked = Flags(3)
     assert survivors(cluster.start_ranks(main, 3)) == [3, 3]
+
+
+def test_a_change_between_two_loops_is_refused_until_it_is_taken_back(cluster):
+    def main(world):
+        shards = Shards(world, fsdp)
+        train(shards, 1)
+        group, weight = shards.state["optimizer"].param_groups[0], shards.state["model"].last.weight
+        rate, group["lr"] = group["lr"], 0.5
+        weight.data.neg_()
+        with pytest.raises(ValueError, match=r"^state\['model'\], state\['optimizer'\] changed"):
+            train(shards, 2)
+        weight.data.neg_()
+        with pytest.raises(ValueError, match=r"^state\['optimizer'\] changed between two loops"):
+            train(shards, 2)
+        group["lr"] = rate
+        train(shards, 2)
+        with torch.no_grad():  # An evaluation leaves the root's parameters gathered.
+            shards.state["model"](batch(0))
+        train(shards, 3)
+        return snapshot(shards.state)
+
+    assert_fault_free(cluster.run_world(main, 2), 3)
+
+
+@forked
+def test_a_change_is_refused_however_the_loop_has_ended():
+    def after_a_step(shards):
+        for _ in shards.steps():
+            with shards.attempt():
+                pass
+            break
+
+    def within_a_step(shards):
+        for _ in shards.steps():
+            with shards.attempt():
+                break
+
+    def before_a_failure(shards):
+        count(shards, 1)
+        world.abort()
+
+    world = solo_world()
+    for leave in after_a_step, within_a_step, before_a_failure:
+        leave(shards := Shards(world, counter, every=5))
+        shards.state["count"] += 10
+        with pytest.raises(ValueError, match=r"state\['count'\] changed .* inside shards.attempt"):
+            count(shards, 2)
+
+
+def test_the_buffers_that_ddp_broadcasts_in_an_evaluation_are_no_change(cluster):
+    def build(mesh):
+        return {"model": DistributedDataParallel(nn.BatchNorm1d(1), process_group=mesh.get_group())}
+
+    def main(world):
+        shards, samples = Shards(world, build), torch.full((2, 1), float(world.rank))
+        for total in 1, 2:
+            for _ in shards.steps(total):
+                with shards.attempt():
+                    shards.state["model"].train()(samples).sum().backward()
+            with torch.no_grad():
+                shards.state["model"].eval()(samples)
+        return shards.step
+
+    assert cluster.run_world(main, 2) == [2, 2]
+
+
+@forked
+def test_a_model_that_is_made_outside_build_is_named_as_the_cause():
+    def with_a_bug(mesh):
+        if sharded.world_of(mesh).epoch:
+            raise KeyError("a bug")
+        return fsdp(mesh)
+
+    first, second = Net(), Net()
+    for kind, message, build in [
+        (ValueError, "model inside build", lambda mesh: sharded.shard_layers(first, mesh)),
+        (ValueError, "model inside build", lambda mesh: sharded.shard_layers(second.cpu(), mesh)),
+        (KeyError, "a bug", with_a_bug),
+    ]:
+        with solo_world() as world:
+            train(shards := Shards(world, build), 1)
+            world.abort()
+            with pytest.raises(kind, match=message):
+                train(shards, 2)
 
 
 @pytest.mark.parametrize(
