@@ -12,7 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch.utils import cpp_extension
+
+# torch.utils.cpp_extension knows these paths too, but importing it can print a warning about CUDA,
+# which would then appear at every start.
+_TORCH = Path(torch.__file__).parent
+_INCLUDES = (_TORCH / "include", _TORCH / "include/torch/csrc/api/include")
 
 _LAYERS = ("torch", "python")
 
@@ -29,7 +33,8 @@ def build(native: Path, extension: Path) -> Path:
             " installed a wheel, run your program from outside that folder, which hides the wheel."
         )
 
-    cache = os.environ.get("TORCH_EXTENSIONS_DIR") or cpp_extension.get_default_build_root()
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = os.environ.get("TORCH_EXTENSIONS_DIR") or Path(user_cache, "torch_extensions")
     result = Path(cache, "multiworld", _fingerprint(core, native / "csrc"), extension)
     if result.exists():
         return result
@@ -59,7 +64,7 @@ def _fingerprint(core: Path, sources: Path) -> str:
 
 
 def _compile(sources: Path, core: Path, scratch: Path) -> Path:
-    includes = [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    includes = [*_INCLUDES, sysconfig.get_path("include")]
     flags = ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", f"-I{sources}"]
     flags += [f"-isystem{folder}" for folder in includes]
 
@@ -73,14 +78,14 @@ def _compile(sources: Path, core: Path, scratch: Path) -> Path:
 
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(compile_layer, _LAYERS))
-    libraries = [f"-L{folder}" for folder in cpp_extension.library_paths()]
+    libraries = [f"-L{_TORCH / 'lib'}"]
     libraries += ["-lc10", "-ltorch_cpu", "-ltorch_python", "-lshm", "-ldl", "-pthread"]
     _run_compiler("-shared", *objects, core, *libraries, "-o", scratch / "extension")
     return scratch / "extension"
 
 
 def _run_compiler(*arguments: str | Path) -> None:
-    compiler = cpp_extension.get_cxx_compiler()
+    compiler = os.environ.get("CXX", "c++")
     problem = f"multiworld cannot be built for torch {torch.__version__} with {compiler}"
     try:
         done = subprocess.run([*shlex.split(compiler), *arguments], capture_output=True, text=True)
