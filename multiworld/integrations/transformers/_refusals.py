@@ -48,7 +48,7 @@ def check_model(model: nn.Module | None) -> None:
         return
     is_sharded = (
         getattr(model, "is_distributed_loading_by_transformers", False)
-        or (getattr(model, "_tp_size", None) or 1) > 1
+        or (getattr(model, "tp_size", None) or 1) > 1
         or any(isinstance(each, DTensor) for each in model.parameters())
     )
     devices = set((getattr(model, "hf_device_map", None) or {}).values())
