@@ -108,6 +108,9 @@ def functional_collectives(world, group):
 
 
 def pipeline(world, group):
+    if torch.__version__ < "2.12":
+        return  # A middle stage receives two messages into one tensor there, which is refused.
+
     def layer(index):
         linear = torch.nn.Linear(6, 6, bias=False)
         linear.weight.data = random(index, 6, 6) / 2

@@ -127,4 +127,5 @@ def _gloo_supports(step):
         step.dtype in (torch.int16, torch.complex64)
         or step.reduction == "AVG"
         or (step.is_uneven and step.name != "all_to_all_single")
+        or (step.name == "all_to_all" and torch.__version__ < "2.12")
     )

@@ -266,7 +266,9 @@ def test_mesh_arithmetic():
     for names, chosen in [("ab", axes[:2]), ("ac", axes[::2])]:
         flat, axis = cube[tuple(names)]._flatten(), layout.flatten(chosen)
         assert base.axes_of(flat._layout) == (axis,)
-        assert base.torch_layout_of((axis,)) == flat._layout
+        assert base.axes_of(base.torch_layout_of((axis,))) == (axis,)
+        # Before 2.13, torch writes one flattened dimension without the tuple around it.
+        assert base.torch_layout_of((axis,))[0] == flat._layout[0]
         assert tuple(flat.mesh.tolist()) == layout.ranks_along(axis, 5)
 
 

@@ -16,7 +16,7 @@ def torch_layout_of(axes: Axes) -> Any:
     pairs = [tuple(zip(*axis or [(1, 1)], strict=True)) for axis in axes]
     if hasattr(module, "_FlatLayout"):
         return module._MeshLayout([module._FlatLayout(*pair) for pair in pairs])
-    # Torch 2.11 takes integers instead of tuples for a dimension that has one stride.
+    # Before 2.13, torch takes integers instead of tuples for a dimension that has one stride.
     sizes, strides = (
         [each[0] if len(each) == 1 else each for each in side] for side in zip(*pairs, strict=True)
     )
