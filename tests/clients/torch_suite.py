@@ -82,6 +82,20 @@ def replace_nccl_by(backend):
     dist.init_process_group = redirect(dist.init_process_group)
 
 
+def destroy_groups_together(case):
+    """For a test that expects rank 0 to time out in a group which the others destroy at once.
+
+    Otherwise the error about their departure would race with the timeout.
+    """
+    destroy = dist.destroy_process_group
+
+    def wait_and_destroy(*arguments):
+        case._barrier(timeout=HANG_TIMEOUT)
+        destroy(*arguments)
+
+    dist.destroy_process_group = wait_and_destroy
+
+
 def run_rank(backend, module, name, rank, size, folder):
     torch.set_num_threads(1)  # Otherwise autograd's threads race to rebuild the pool after a fork.
     reported = "nccl" if module.BACKEND == "nccl" else backend
@@ -93,6 +107,8 @@ def run_rank(backend, module, name, rank, size, folder):
         module.BACKEND = backend
     case = type("Case", (module.TestDistBackend, module.DistributedTest._DistTestBase), {})(name)
     case.rank, case.file_name = rank, str(folder / "store")
+    if name == "test_barrier_timeout_arg":
+        destroy_groups_together(case)
     try:
         seconds = module.CUSTOM_PG_TIMEOUT.get(name, module.default_pg_timeout)
         timeout = timedelta(seconds=seconds)

@@ -170,4 +170,11 @@ def test_all_shards_raise_if_one_holds_a_gradient_that_was_never_averaged(cluste
         with raises_if(replica == 0, "never averaged", (ValueError, mw.BrokenWorldError)):
             return commit_one_step(replicas, backward)
 
-    assert cluster.run_ranks(main, 6) == [None] * 2 + [[False, True]] * 4
+    answers = cluster.run_ranks(main, 6)
+    assert answers[:2] == [None, None]
+    # A shard that waits long for its neighbour regroups ahead of it. That breaks the next status
+    # exchange for some replicas only, and the others drop one more attempt.
+    for first, second in answers[2:4], answers[4:]:
+        assert first == second
+        assert len(first) > 1
+        assert first == [False] * (len(first) - 1) + [True]
