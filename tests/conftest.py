@@ -29,6 +29,8 @@ for variable in [name for name in os.environ if name.startswith("MULTIWORLD_")]:
 
 # Otherwise worlds that use a file store would listen on the address of the hostname.
 os.environ["MULTIWORLD_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+# Otherwise torch's TCPStore would ask the machine's name server for the name of ::ffff:127.0.0.1.
+os.environ["RES_OPTIONS"] = "attempts:0"
 
 
 def pytest_addoption(parser):

@@ -217,8 +217,6 @@ def as_under_torchrun(port, rank, size, device):
     os.environ.update(LOCAL_RANK=str(rank if device.type == "cpu" else device.index))
     os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
     os.environ.update(DS_ACCELERATOR=device.type)
-    # Otherwise torch's TCPStore asks the name server for the name of ::ffff:127.0.0.1.
-    os.environ.update(RES_OPTIONS="attempts:0")
 
 
 def train_one_epoch(job, backend, port, rank, size, device, folder, **options):

@@ -21,6 +21,7 @@ def test_silent_dns_holds_up_neither_the_deadline_nor_ctrl_c(make_site, tmp_path
     settings = {"resolv.conf": "nameserver 127.0.0.1\n", "nsswitch.conf": "hosts: dns\n"}
 
     def main():
+        del os.environ["RES_OPTIONS"]  # This name server is the test's own.
         for name, text in settings.items():
             (tmp_path / name).write_text(text)
             subprocess.run(["mount", "--bind", tmp_path / name, f"/etc/{name}"], check=True)
