@@ -340,6 +340,17 @@ def test_skip_after_and_the_inner_optimizer_as_outer_are_refused():
 
 
 @forked
+def test_an_outer_optimizer_can_serve_another_run_while_the_first_still_exists():
+    model, runs = Net(), []
+    outer = torch.optim.SGD(model.parameters(), 0.7)
+    for _ in range(2):
+        with solo_world() as world:
+            runs.append(replicas := Replicas(world, training_state(model)))
+            train(replicas, replicas.diloco(model, every=2, outer=outer), 2)
+    assert [each.step for each in runs] == [2, 2]
+
+
+@forked
 def test_a_trained_parameter_outside_the_model_is_refused():
     replicas, model = PLAIN.start(solo_world())
     scale = replicas.state["scale"] = nn.Parameter(torch.ones(()))

@@ -33,6 +33,9 @@ _FORMAT = 1
 # has taken steps since the round started.
 _MIX = 0.5
 
+# The optimizers that a round is stepping now. An earlier `Outer` may have reserved the same one.
+_stepping: set[torch.optim.Optimizer] = set()
+
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     """Returns this process's elements, as real numbers in the tensor's own memory."""
@@ -76,7 +79,6 @@ class Outer:
         # For each of those, its fragment and the first step that could change it.
         self._places: dict[str, tuple[int, int]] = {}
         self._others: dict[str, nn.Parameter] = {}  # The parameters that were never trained.
-        self._is_stepping = False
 
     @property
     def has_begun(self) -> bool:
@@ -88,8 +90,8 @@ class Outer:
             return
         reference = weakref.ref(self)  # A cycle would keep the global parameters' memory.
 
-        def refuse_other_steps(*_: object) -> None:
-            if (outer := reference()) is not None and not outer._is_stepping:
+        def refuse_other_steps(optimizer: torch.optim.Optimizer, *_: object) -> None:
+            if reference() is not None and optimizer not in _stepping:
                 raise RuntimeError(
                     "this optimizer was given to diloco() as outer, so only a round may step it:"
                     " make a second optimizer for the program's own steps"
@@ -235,10 +237,10 @@ class Outer:
         try:
             for parameter, _ in kept:
                 parameter.grad = gradients.get(id(parameter))
-            self._is_stepping = True
+            _stepping.add(self._optimizer)
             self._optimizer.step()
         finally:
-            self._is_stepping = False
+            _stepping.discard(self._optimizer)
             for parameter, gradient in kept:
                 parameter.grad = gradient
 
