@@ -31,10 +31,17 @@ class ChangeGuard:
         self._state = state
         self._recorded: dict[str, int] = {}  # By the state's keys. It is empty during a loop.
         self._reads_tensors = False
+        self._last_step: int | None = None  # At which the previous loop ended.
 
-    def end_loop(self, is_valid: bool) -> None:
-        """The tensors of a state that is not valid mean nothing, and may still be written to."""
-        self._recorded, self._reads_tensors = {}, is_valid
+    def end_loop(self, step: int, total: float, is_valid: bool) -> None:
+        """The tensors of a state that is not valid mean nothing, and may still be written to.
+
+        The others wait while a newcomer passes through the loops that the run is past. So its
+        tensors are read only after the first of those, however many they are.
+        """
+        is_passing = total < step == self._last_step
+        self._recorded, self._last_step = {}, step
+        self._reads_tensors = is_valid and not is_passing
         # A loop that the program has left cannot raise. The next snapshot refuses such a value.
         with contextlib.suppress(TypeError), self._unless_world_is_broken():
             self._recorded = self._checksums()

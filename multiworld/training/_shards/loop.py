@@ -48,8 +48,8 @@ class Shards(StepLoop[ShardProgress]):
 
     If the state has changed since the previous loop ended, `steps()` raises `ValueError`, because a
     recovery would undo the change. The process stays in the world, and may go on once it has put
-    the old values back. This check reads the rank's shards at the end of every loop, and again at
-    the start of the next.
+    the old values back. This check reads the rank's shards at the end of a loop, and again at the
+    start of the next. Of the loops that a newcomer only passes through, it does so for the first.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class Shards(StepLoop[ShardProgress]):
         with contextlib.suppress(GeneratorExit):  # The program may leave the loop early.
             yield from super()._steps(total)
         if not self._drain.has_left:
-            self._changes.end_loop(self._progress.is_valid)
+            self._changes.end_loop(self.step, total(), self._progress.is_valid)
 
     def _start_loop(self) -> None:
         self._changes.start_loop()

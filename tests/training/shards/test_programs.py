@@ -8,8 +8,8 @@ from torch.distributed.tensor import DTensor, Partial
 from torch.nn.parallel import DistributedDataParallel
 
 import multiworld as mw
-from multiworld.training import Shards
-from multiworld.training._shards import recovery
+from multiworld.training import Checkpoints, Shards
+from multiworld.training._shards import changes, recovery
 
 from clients.settings import forked
 from harness import Flags, die, until
@@ -154,6 +154,25 @@ def test_a_change_is_refused_however_the_loop_has_ended():
         shards.state["count"] += 10
         with pytest.raises(ValueError, match=r"state\['count'\] changed .* inside shards.attempt"):
             count(shards, 2)
+
+
+@forked
+def test_the_tensors_are_not_read_again_for_each_loop_that_the_run_is_past(tmp_path, monkeypatch):
+    def start(world):
+        return Shards(world, lambda _: {"count": torch.zeros(1)}, checkpoints=Checkpoints(tmp_path))
+
+    with solo_world() as world:
+        count(start(world), 10)
+    reads, read = [], changes._bytes_of
+    monkeypatch.setattr(changes, "_bytes_of", lambda piece: reads.append(piece) or read(piece))
+    count(shards := start(solo_world()), 1)
+    shards.state["count"] += 1
+    with pytest.raises(ValueError, match="changed between two loops"):
+        count(shards, 2)
+    shards.state["count"] -= 1
+    reads.clear()
+    assert [count(shards, total).item() for total in range(2, 10)] == [10] * 8
+    assert len(reads) == 1
 
 
 def test_the_buffers_that_ddp_broadcasts_in_an_evaluation_are_no_change(cluster):
