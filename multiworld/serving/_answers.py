@@ -33,10 +33,8 @@ class Responder:
                     onward = None if call.session is None else call.session.onward
                     payload = await self._next_stage.call(payload, None, onward)
                     self._runner.transfer_stream.activate_for(payload)
-            elif self._next_stage is None:
-                await self._generate(call, call.start)
             else:
-                await self._relay(call, call.start, self._next_stage)
+                await self._stream(call, call.start)
             await connection.send(MessageType.RESULT, call.number, payload)
             return
         except SuspectResultError as error:
@@ -52,6 +50,15 @@ class Responder:
         target = Target(None if call.session is None else call.session.own_number, stream)
         owner = call.caller if call.is_movable else None
         return await self._runner.run(Job(Action.CALL, target, call.payloads, _report(call), owner))
+
+    async def _stream(self, call: Call, start: StreamStart) -> None:
+        try:
+            if self._next_stage is None:
+                await self._generate(call, start)
+            else:
+                await self._relay(call, start, self._next_stage)
+        finally:  # Before the last message, upon which the caller may open another.
+            call.caller.streams.discard(call.number)
 
     async def _relay(self, call: Call, start: StreamStart, next_stage: ReplicaPool) -> None:
         onward = None if call.session is None else call.session.onward

@@ -59,6 +59,7 @@ class Caller:
     requests: dict[int, asyncio.Task[None]] = dataclasses.field(default_factory=dict)
     credits: dict[int, Credit] = dataclasses.field(default_factory=dict)  # Of its streams.
     sessions: dict[int, HostedSession] = dataclasses.field(default_factory=dict)
+    streams: set[int] = dataclasses.field(default_factory=set)  # Those outside sessions.
     acked: threading.Event = dataclasses.field(default_factory=threading.Event)
 
     def post(self, *message: Any) -> None:

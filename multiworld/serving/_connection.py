@@ -42,7 +42,7 @@ class MessageType(enum.IntEnum):
     STATUS = 7  # The fields of Status. It is repeated while the caller has requests here.
     ITEM = 11  # Request number, digest of the stream up to and including this item, payload.
     RETURNED = 12  # Number of a recalled request.
-    DECLINED = 14  # Number of a request that would have begun a session, and the reason.
+    DECLINED = 14  # Number of a request that would have begun a session or stream, and the reason.
 
 
 ERROR_TYPES = {kind.__name__: kind for kind in (StageError, GivenUpError, SessionLostError)}

@@ -116,12 +116,14 @@ class Replica:
                 payload,
             ) if number not in caller.requests:
                 is_movable = session not in caller.sessions
-                if session is not None and is_movable and self._is_full():
+                start = None if start is None else StreamStart(*start)
+                # A stream that resumes is always taken, since its first run may still count here.
+                is_new_stream = start is not None and start.position == 0
+                if is_movable and (session is not None or is_new_stream) and self._is_full():
                     reason = f"the replica has reached its max_sessions of {self._max_sessions}"
                     caller.post(MessageType.DECLINED, number, reason)
                     return True
                 hosted = None if session is None else self._session(caller, session)
-                start = None if start is None else StreamStart(*start)
                 self._accept(Call(caller, number, was_lost, hosted, start, [payload], is_movable))
             case (MessageType.CREDIT, int(number), int(limit)):
                 if number in caller.credits:
@@ -129,6 +131,7 @@ class Replica:
             case (MessageType.CANCEL, int(number)):
                 if number in caller.requests:
                     caller.requests[number].cancel()
+                caller.streams.discard(number)
             case (MessageType.CLOSE, int(number)):
                 self._close_session(caller, number)
             case (MessageType.RECALL,):
@@ -143,6 +146,8 @@ class Replica:
         caller = call.caller
         if call.start is not None:
             caller.credits[call.number] = Credit(call.start.limit)
+            if call.session is None:
+                caller.streams.add(call.number)
         task = caller.requests[call.number] = asyncio.create_task(self._responder.answer(call))
         task.add_done_callback(functools.partial(self._on_done, call))
         if call.session is not None:
@@ -166,7 +171,8 @@ class Replica:
         self._add_load(-1)
 
     def _is_full(self) -> bool:
-        return sum(len(caller.sessions) for caller in self._callers) >= self._max_sessions
+        count = sum(len(caller.sessions) + len(caller.streams) for caller in self._callers)
+        return count >= self._max_sessions
 
     def _session(self, caller: Caller, number: int) -> HostedSession:
         if number not in caller.sessions:

@@ -67,8 +67,9 @@ def serve(
         max_batch: Has `fn` map a list of up to this many payloads to a list of their results. An
             exception in that list fails only its own request.
         max_wait: How long a request may wait for its batch to fill.
-        max_sessions: How many sessions this replica keeps at once, for all its callers. A further
-            one goes to another replica. If all are full, its call raises `StageError` at once.
+        max_sessions: How many sessions this replica keeps at once, for all its callers. An open
+            stream outside a session counts as one. A further one goes to another replica. If all
+            are full, it raises `StageError` at once, unless it is a stream that resumes.
         world: The ranks of this replica, which all make this call. Each runs `fn` on every request,
             and rank 0 answers. If one fails or is told to drain, all do.
         hang_timeout: How long one run of `fn`, or one step of its generator, may take. The

@@ -81,3 +81,18 @@ def test_the_function_does_not_wait_for_a_caller_that_has_gone(cluster, monkeypa
         await working
 
     cluster.start(lambda: asyncio.run(main())).result()
+
+
+def test_a_full_replica_takes_calls_and_the_streams_that_have_begun_elsewhere(cluster):
+    async def main():
+        runner, connection = Runner(StageFunction(abs, 0).run, 0), FakeConnection()
+        replica = _replica.Replica(runner, 0, 1, 8, 3, max_sessions=1)
+        handling = asyncio.create_task(replica.handle(connection))
+        for number, start in enumerate([(0, b"", 8), (0, b"", 8), (5, b"digest", 13), None]):
+            connection.incoming.put_nowait((MessageType.CALL, number, False, None, start, 0))
+        await run_ready_tasks()
+        handling.cancel()
+        await run_ready_tasks()
+        return [number for kind, number, *_ in connection.sent if kind == MessageType.DECLINED]
+
+    assert cluster.start(lambda: asyncio.run(main())).result() == [1]

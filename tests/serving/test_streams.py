@@ -246,3 +246,25 @@ def test_a_generator_keeps_its_modes_to_itself(stored):
     plain = True, False, False
     inside = [(False, False, False), (False, True, False), (True, False, True), plain]
     assert stored.run(main) == [inside] * 20 + [[plain] * 4]
+
+
+@pytest.mark.parametrize("full", [0, 1])
+def test_streams_outside_sessions_count_against_max_sessions(stored, full):
+    stored.stages = 2
+    for stage, fn in enumerate([identity, count_to]):
+        stored.add(stage, fn, max_sessions=2 if stage == full else 3)
+
+    async def main(client):
+        async with client.session() as session:
+            inside = session.stream(1000)
+            assert await anext(inside) == 0
+            for _ in range(3):  # A stream that has ended or was closed leaves its place at once.
+                assert await read(client.stream(2)) == [0, 1]
+                async with contextlib.aclosing(client.stream(1000)) as held:
+                    assert await anext(held) == 0
+                    with pytest.raises(StageError, match="reached its max_sessions") as caught:
+                        await read(client.stream(2))
+                    assert caught.value.stage == full
+            return await anext(inside)
+
+    assert stored.run(main) == 1
