@@ -37,7 +37,7 @@ def save(
     storage_writer: dcp.StorageWriter | None = None,
     planner: dcp.SavePlanner | None = None,
 ) -> dcp.Metadata:
-    """Like `dcp.save`. Every member calls it, and a failure on one member raises on all.
+    """Saves like `dcp.save`. Every member calls it, and a failure on one raises on all.
 
     `dcp.load` reads what it writes. The members exchange their plans as pickles, as in torch.
     """

@@ -41,13 +41,14 @@ _TRAINING["seconds_lost"] = "training_lost_seconds"
 class Collector:
     """Gives the figures of all this process's worlds to the registry that it is registered with.
 
-    A scrape needs the GIL, and does not communicate. Counters run on over regroups, and end with
-    their world. Every name begins with `multiworld_`, and has the label `world`:
+    A scrape needs the GIL, and does not communicate. Counters keep their values across regroups,
+    and disappear when their world is destroyed. Every name begins with `multiworld_`, and has the
+    label `world`:
 
     - `operations_total`, `collectives_total`, `sent_bytes_total` and `received_bytes_total` count
       as `World.stats` does.
-    - `waited_seconds_total{peer}` is `waited_for` by the member's label, since ranks change. It
-      keeps the last 256 former members.
+    - `waited_seconds_total{peer}` is the `waited_for` of `World.stats`. It names each peer by its
+      label, since ranks change. It keeps the last 256 former members.
     - `rank`, `size`, `epoch`, `waiting_newcomers`, `broken` and `member_info{label}` describe the
       world.
     - `training_step` is the step that the run has reached. `training_steps_total`,

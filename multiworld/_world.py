@@ -122,14 +122,14 @@ class World:
     ) -> None:
         """Does what `dist.all_reduce(tensor, op, group=self.group)` does, in less time.
 
-        A plain, contiguous CPU tensor skips torch's layers. The result, the errors and the order
-        among other operations are the same, and members may mix the two calls. Up to 256 KiB the
-        call keeps the GIL while its data moves, and releases it to wait for a late peer. Hooks that
-        are registered on the group do not see it.
+        A plain, contiguous CPU tensor skips torch's Python wrapper and dispatcher. The result, the
+        errors and the order among other operations are the same, and members may mix the two calls.
+        Up to 256 KiB the call keeps the GIL while its data moves, and releases it to wait for a
+        late peer. Hooks that are registered on the group do not see it.
 
-        Any call in which torch's layers have a part goes through them: for CUDA tensors, float8,
-        complex numbers, subclasses, `requires_grad` and `PREMUL_SUM`, and under `torch.compile`,
-        the profiler, a dispatch mode or a coalescing manager.
+        The call goes through the wrapper and the dispatcher whenever it needs them: for CUDA
+        tensors, float8, complex numbers, subclasses, `requires_grad` and `PREMUL_SUM`, and under
+        `torch.compile`, the profiler, a dispatch mode or a coalescing manager.
 
         Unlike `dist.all_reduce` on any backend, it also reduces a negated view such as
         `z.conj().imag` correctly.
@@ -151,7 +151,7 @@ class World:
         Every remaining member calls it, on a broken or a healthy world. Survivors keep their order
         and newcomers follow. With `keep_ranks`, newcomers fill the vacated ranks, lowest first, and
         any gaps that remain are closed. This object and its `group` stay the same. If the world is
-        healthy and nobody comes or goes, so does the epoch.
+        healthy and nobody comes or goes, the epoch stays the same too.
 
         No message or `Work` of the old epoch reaches the new one, so wait for your sends before you
         regroup a healthy world. When the default group regroups, global ranks are reassigned, and
@@ -159,8 +159,9 @@ class World:
 
         If the size or a survivor's rank changes, whatever torch has sharded over the world raises
         `ValueError` from then on: meshes, DTensors, FSDP, `ZeroRedundancyOptimizer`,
-        `ShardedTensor` and pipeline stages. Those that do not come from `mesh()` are found through
-        the garbage collector, which cannot see what `gc.freeze()` has hidden.
+        `ShardedTensor` and pipeline stages. Objects that do not come from `mesh()` are found
+        through the garbage collector, so any that `gc.freeze()` has hidden are missed and do not
+        raise.
 
         Args:
             timeout: How long to wait for members that are alive but have not called, before going
@@ -228,10 +229,11 @@ class World:
         - `transports` has "shm" or "tcp" for each rank that a link has been opened to.
         - `recent_operations` has the last 16 operations up to a break, oldest first. They are lines
           for people to read, and their wording may change.
-        - `waited_for` has the seconds of finished waits, by the rank that caused them. A collective
-          charges the rank at the end of the chain of waits, and each of several late ranks, so the
-          sum may exceed the time that has passed. A send or receive charges its peer. A collective
-          on CUDA tensors charges the rank that called it last, if that was over 16 ms late.
+        - `waited_for` has the seconds of finished waits, by the rank that caused them. A wait in a
+          collective counts for the rank that held the others up. If several ranks were late, it
+          counts for each, so the sum may exceed the time that has passed. A wait in a send or
+          receive counts for the peer. On CUDA tensors, a collective's wait counts for the rank that
+          called it last, if that rank was over 16 ms late.
         """
         epoch = self._core.epoch
         basics = {"name": self.name, "rank": epoch.rank, "size": epoch.size, "epoch": epoch.number}
@@ -250,8 +252,9 @@ class World:
         form through the parent's store, end with the parent's epoch, and all break when one does.
         An error's `ranks` are those of the world that it names.
 
-        Meshes of different worlds never compare equal, so torch's caches cannot confuse them as
-        they can those of `DeviceMesh.from_group`. A "cuda" mesh makes the world's `device` current.
+        Meshes of different worlds never compare equal, so torch's caches cannot confuse them, as
+        can happen with meshes from `DeviceMesh.from_group`. A "cuda" mesh makes the world's
+        `device` current.
 
         A mesh survives `pickle`, `copy.deepcopy` and `torch.save`, also into a later run. Loading
         it needs no peer, but raises `ValueError` unless the process has a world of that name and
@@ -327,8 +330,8 @@ def create_world(
     Args:
         name: Distinguishes this world from others in the store and in this process. It has 1 to 255
             bytes, and is free again once its world is destroyed or all its members are dead.
-        rank: This member's rank, from 0. With "env://", None takes it from the first variable that
-            is set of `RANK`, `OMPI_COMM_WORLD_RANK` and `SLURM_PROCID`.
+        rank: This member's rank, from 0. With "env://", None takes it from `RANK`,
+            `OMPI_COMM_WORLD_RANK` or `SLURM_PROCID`, in that order of preference.
         size: The number of members, at most 65,536. With "env://", None takes it from `WORLD_SIZE`,
             `OMPI_COMM_WORLD_SIZE`, `SLURM_STEP_NUM_TASKS` or `SLURM_NTASKS`.
         store: Where the members meet: "host:port", "tcp://host:port", "[::1]:port", "file:///path",
@@ -393,8 +396,8 @@ def join_world(
             for a world that others create.
         max_size: The most members. A caller beyond it is a spare: it waits here for as long as the
             world lives, and is admitted by the regroup that drops a member. It never creates a
-            world. The default is `MULTIWORLD_MAX_SIZE`, or else the world's. If the world has none,
-            the limit holds back only this caller.
+            world. The default is `MULTIWORLD_MAX_SIZE`, or else the world's. If the world has no
+            `max_size`, this one applies only to this caller.
         settle: Create the world with fewer than `initial_size` callers, but at least `min_size`,
             once nobody has come for this long. The first caller's value counts.
         **options: The keyword arguments of `create_world`. `min_size` and `arbiter` count only for

@@ -26,8 +26,8 @@ class Channel:
     NumPy's numbers arrive as Python's. An `AsyncCollectiveTensor` is waited for, and other
     subclasses of `Tensor` except `Parameter` are refused. A payload may have 256 MiB outside its
     tensors, 1,048,576 values, 64 levels of nesting, and 16,384 tensors of up to 64 dimensions on at
-    most one GPU. A channel uses the tags from -2**31 + 64 to -2**31 + 68, and leaves the world free
-    for other traffic.
+    most one GPU. A channel uses the tags from -2**31 + 64 to -2**31 + 68, so the world may carry
+    other messages under any other tag.
 
     Args:
         peer: The other end's rank in `world`.

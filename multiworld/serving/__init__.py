@@ -5,8 +5,9 @@ world of two, to each replica of that stage, so a death breaks only the dead rep
 The caller keeps each request until it is answered, and retries it on another replica if its
 connection breaks. Answers return over the connections that carried the request.
 
-A *stream* is a request with many answers. It is retried in the same way, from the item that its
-caller lacks. A *session* is a series of requests that keep to one connection in each stage.
+A *stream* is a request with many answers. It is retried in the same way, and continues at the first
+item that its caller lacks. A *session* is a series of requests that all go to the same replica in
+each stage.
 """
 
 from multiworld.serving._blocking import BlockingClient

@@ -93,14 +93,15 @@ class Client:
         return await self._call(request, timeout, None)
 
     def stream(self, payload: Any, *, timeout: Seconds | None = None) -> AsyncGenerator[Any, None]:
-        """Passes `payload` through every stage, and yields what the last stage's generator does.
+        """Passes `payload` through every stage, and yields the last stage's generated items.
 
         The generator runs only a few items ahead of the reader, and is closed if the reader stops.
         If a replica is lost, another runs the request again and skips the items that have arrived.
         `timeout` bounds the wait for each item.
 
         Raises:
-            GivenUpError: The second run gave other items than the first. Otherwise as for `call`.
+            GivenUpError: The request was run again, and did not repeat the items that had arrived.
+                All errors of `call` are possible too.
         """
         request = Snapshot(payload)
         del payload
@@ -110,7 +111,8 @@ class Client:
     def session(self) -> "ClientSession":
         """Returns a context manager, whose requests all go to the same replica in each stage.
 
-        There they share the dict that `session_state()` returns, until the `async with` block ends.
+        In each replica, the requests share the dict that `session_state()` returns, until the
+        `async with` block ends.
         """
         return ClientSession(self)
 
@@ -169,8 +171,9 @@ class Client:
 class ClientSession:
     """What `Client.session` returns. Its calls and streams run one at a time, in order.
 
-    One that has been sent runs in every stage, even if it is cancelled or passes its deadline. All
-    raise `SessionLostError` once a replica that has answered the session is gone.
+    A request that has been sent runs in every stage, even if it is cancelled or passes its
+    deadline. All calls and streams raise `SessionLostError` once a replica that has answered the
+    session is gone.
     """
 
     def __init__(self, client: Client) -> None:

@@ -64,17 +64,18 @@ def serve(
             `max_batch` of each.
         tries: How many replicas of the next stage one request may take down before it is given up.
         drain_timeout: How long a drain may wait for requests, streams and sessions.
-        max_batch: Has `fn` map a list of up to this many payloads to a list of their results. An
-            exception in that list fails only its own request.
+        max_batch: If given, `fn` takes a list of up to this many payloads, and returns a list of
+            their results. An exception in that list fails only its own request.
         max_wait: How long a request may wait for its batch to fill.
         max_sessions: How many sessions this replica keeps at once, for all its callers. An open
-            stream outside a session counts as one. A further one goes to another replica. If all
-            are full, it raises `StageError` at once, unless it is a stream that resumes.
+            stream outside a session counts as one. A further session or stream goes to another
+            replica. If all replicas are full, it raises `StageError` at once, unless it is a stream
+            that is being resumed after a failure.
         world: The ranks of this replica, which all make this call. Each runs `fn` on every request,
             and rank 0 answers. If one fails or is told to drain, all do.
-        hang_timeout: How long one run of `fn`, or one step of its generator, may take. The
-            kernels of its result then have as long again. After that the replica leaves the
-            pipeline, as if it had died.
+        hang_timeout: How long one run of `fn`, or one step of its generator, may take. The CUDA
+            kernels that compute its result may then take as long again. A replica that passes this
+            limit leaves the pipeline, as if it had died.
         **options: As for `create_world`, such as `heartbeat_timeout`, `secret` and `device`.
 
     Raises:
@@ -137,7 +138,7 @@ def serve(
 
 @dataclasses.dataclass
 class _Worker:
-    """The life of a replica's connections, on the event loop."""
+    """Opens a replica's connections on the event loop, and closes them when the replica ends."""
 
     name: str
     replica: Replica
@@ -170,7 +171,7 @@ class _Worker:
         await asyncio.wait([asyncio.create_task(self.replica.drain())], timeout=self.drain_timeout)
 
     def _give_up(self) -> TimeoutError:
-        """Tells everyone but the function's thread, which may never come back to raise."""
+        """Reports the hang to the log, the other ranks and the launcher. `fn` may never return."""
         reason = f"fn has run for longer than its hang_timeout of {self.hang_timeout:g} s"
         _log.error("this replica has left pipeline %r: %s", self.name, reason)
         if self.world is not None:

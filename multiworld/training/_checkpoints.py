@@ -29,9 +29,9 @@ _log = logging.getLogger("multiworld.training")
 class Checkpoints:
     """Tells `Replicas` or `Shards` where to save its state and how often, and where to resume.
 
-    A save copies the state to host memory, and a thread writes it. While one is under way the next
-    is put off, and one that fails only logs an error. A loop that reaches its last step saves that
-    too, but one that is left by `break` does not.
+    A save copies the state to host memory, and a thread writes it. While one save is under way the
+    next is put off, and a save that fails only logs an error. A loop also saves after its last
+    step, unless it is left by `break`.
 
     To resume, a replica needs the same keys, tensors, device types, optimizer classes and sampler,
     and for `Replicas` the same sharding. A checkpoint that cannot be read, or has a wrong checksum,
@@ -39,8 +39,8 @@ class Checkpoints:
     another program's, `steps()` raises `ValueError`. A fake world neither saves nor resumes.
 
     The files have the format of `torch.distributed.checkpoint`, which holds pickles. Resuming runs
-    no code from them, but `dcp.load` does, and a save reads back its own. So let only those whom
-    you trust write to the folder.
+    no code from them, but `dcp.load` unpickles them, and so does a save when it reads back the
+    files that it has just written. So let only those whom you trust write to the folder.
 
     Args:
         folder: A folder of this run's own, which all its processes can reach. It is created when
@@ -113,7 +113,7 @@ class Saver:
                 self._start(step)
 
     def save(self, step: int, patience: float | None) -> None:
-        """Works towards `ended == step`, and returns after about `patience` seconds if sooner."""
+        """Saves `step`, waiting at most about `patience` seconds. Repeat until `ended == step`."""
         if self._wait(patience):
             self._look_up(step)
             if self._latest != step or self._outdated == step:
@@ -121,7 +121,7 @@ class Saver:
                 self._wait(patience)
 
     def start_over(self, reached: int) -> None:
-        """Forgets what the shards have agreed on, once they are others. A save may be under way."""
+        """Forgets what the shards agreed on, after a change of members. A save may be under way."""
         self._unchecked, self._latest, self._ended, self._reached = None, None, NO_STEP, reached
 
     def join(self) -> None:

@@ -69,9 +69,10 @@ class StepLoop(abc.ABC, Generic[_Progress]):
         """Returns this process's share of a global batch, which may be empty if that is small.
 
         If the loss is the mean over the share, the gradient is that of the mean over the batch. For
-        a mean over tokens, sum over the share's tokens, divide by the global batch's tokens, and
-        multiply by the batch's samples over the share's. For an evaluation inside a step, make this
-        call under `torch.no_grad()`.
+        a mean over tokens, sum the loss over the share's tokens, and divide it by the number of
+        tokens in the global batch. Then multiply it by `batch_size` divided by the number of
+        samples in the share. For an evaluation inside a step, make this call under
+        `torch.no_grad()`.
         """
         return self._attempt.share(large_integer("batch_size", batch_size), *self._data_position())
 
@@ -89,7 +90,8 @@ class StepLoop(abc.ABC, Generic[_Progress]):
 
         - `steps` and `skips` count the steps committed and skipped, and `drops` the attempts
           dropped.
-        - `heals` counts the transfers of state to any replica, once the run had trained.
+        - `heals` counts the transfers of state to any replica, except those before the run's first
+          step.
         - `seconds_lost` is the time spent in dropped attempts and in changes of members.
         - `slowest` is the label of the member that works longest on a step, by its median over nine
           steps. It is None before the first commit.

@@ -62,9 +62,9 @@ class Replicas(StepLoop[Progress]):
     A newcomer copies `state`, the step and the averaged models from one live replica, its donor. It
     first compares the keys, the tensors' shapes, dtypes and sharding, which parameters are frozen
     or tied, the classes of optimizers and schedulers, DDP's options and the sampler. It receives
-    the present `requires_grad` but no other setting, so compute one that changes, such as a dropout
-    rate, from the step. Training pauses meanwhile, so the world's `timeout` must be longer than
-    that.
+    each parameter's present `requires_grad`, but no other setting. So compute any setting that
+    changes, such as a dropout rate, from the step. Training pauses during the copy, so the world's
+    `timeout` must be longer than the copy takes.
 
     Args:
         world: The world whose members are the replicas. If a replica has several processes, each
@@ -77,14 +77,16 @@ class Replicas(StepLoop[Progress]):
         replica: The world of this replica's processes, if they are not the default group.
         step_timeout: How long this replica may keep the others waiting, in a collective or a
             regroup, before they drop it. Make it longer than a step and than `heartbeat_timeout`.
-            Start-up, healing, saving and `busy()` do not count. Those, a wait for a single message,
-            and a GPU that hangs after the step's last collective are bounded only by the world's
-            `timeout`, or in a regroup without one by `join_timeout`.
+            It does not count start-up, copying the state to a newcomer, saving, `busy()`, a wait
+            for a single message, or a GPU that hangs after the step's last collective. Only the
+            world's `timeout` bounds these. If the world has none, `join_timeout` bounds a wait in a
+            regroup.
         checkpoints: Where to save the state, and to resume from if no live replica holds it.
-        skip_after: Skip a step once it has cost this many replicas. A step costs every replica that
-            is lost, but not drained, while it is the next to commit, so a host with two costs it
-            two. Nothing is counted if all die at once. From two on, the step is saved first.
-            `diloco` refuses it.
+        skip_after: Skip a step once it has cost this many replicas. Every replica that is lost,
+            other than by a drain, counts against the step that is next to commit, so the loss of a
+            host with two replicas counts twice. Nothing is counted if all die at once. Once a step
+            has cost two, the state before it is saved to `checkpoints`. `diloco` refuses this
+            option.
         drain_on: A signal, or several, on which this replica leaves after the next commit. The
             replicas wait 0.25 s for more signals, so that a whole job stops at one step, and the
             last to leave save a checkpoint. The handler needs the main thread, and is installed
@@ -170,9 +172,10 @@ class Replicas(StepLoop[Progress]):
         The model may be sharded over any mesh inside the replica. This call takes FSDP2's
         all-reduce hook and wraps its reduce-scatter, so call `set_custom_reduce_scatter` first.
 
-        A process that is still in `join_world` is not told that its partner has died, and waits
-        until `join_timeout` or until its launcher ends it. If the shards' worlds admit different
-        spares, the later one leaves with `EvictedError` or `BrokenWorldError`.
+        A process that is still in `join_world` is not told if another process of its replica dies,
+        and waits until `join_timeout` or until its launcher ends it. If the shards' worlds admit
+        different spares, the spare that came later leaves with `EvictedError` or
+        `BrokenWorldError`.
         """
         self._check_new_model(model)
         self._add_sharded_model(model, Hsdp(model, self._attempt))
@@ -188,7 +191,10 @@ class Replicas(StepLoop[Progress]):
         delay: int = 0,
         bits: int | None = None,
     ) -> _Model:
-        """Makes the steps local, and averages how far `model` has moved only in rounds.
+        """Has each replica step on its own, and average its changes to `model` only in rounds.
+
+        A *round* averages how far each replica's parameters have moved from the *global*
+        parameters, which are equal on all replicas, and updates the global ones by that average.
 
         Call it instead of `ddp` or `hsdp`, after any `fully_shard` and before `batches`. It does
         not communicate. All replicas count equally in an average, whatever their shares. A
@@ -199,9 +205,9 @@ class Replicas(StepLoop[Progress]):
         the same parameters, and the first one's persistent buffers. After leaving a loop by
         `break`, run `for _ in replicas.steps(replicas.step): pass` on every replica for that round.
 
-        The loop raises `ValueError`, and this replica leaves, if its parameters are not finite. So
-        it does if it differs from the majority in these arguments, in the learning rate of `outer`,
-        in the trained parameters, in the data of `batches` or in the loop's last step.
+        The loop raises `ValueError`, and this replica leaves, if its parameters are not finite. The
+        same happens if it differs from the majority in these arguments, in the learning rate of
+        `outer`, in the trained parameters, in the data of `batches` or in the loop's last step.
 
         Args:
             model: All that is trained, so pass several models as one `nn.ModuleList`. It is
@@ -216,9 +222,10 @@ class Replicas(StepLoop[Progress]):
             delay: For how many steps a round runs in the background, less than `every`. The
                 fragment then becomes the mean of its own and its new global values. Above
                 `every // fragments`, a round also waits for the transfers of later ones.
-            bits: 8 sends one byte per value, and a scale per 128 values. Each replica sums a part
-                in float32 and sends it back, so halfway through a `delay` one step waits until the
-                others' parts have arrived.
+            bits: 8 sends one byte per value, and a scale per 128 values. The average then takes two
+                transfers: each replica receives one part of everyone's values, sums it in float32,
+                and sends the sum back. So the step halfway through a `delay` waits for the first
+                transfer.
         """
         self._check_new_model(model)
         if self._state.models:
@@ -286,8 +293,9 @@ class Replicas(StepLoop[Progress]):
         the next sample. Hugging Face's `shuffle`, `take` and `skip` act on each partition, and
         `shuffle` may merge shards unless it has `max_buffer_input_shards=1`. A partition that has
         ended loses its turns, so an epoch's last batches may be smaller. A process that takes over
-        a partition reads it from the start of the epoch, unless a `StatefulDataLoader` has an exact
-        state of plain data for it. Such states are sent in every step, so keep them small.
+        a partition reads it from the start of the epoch, unless a `StatefulDataLoader` has recorded
+        the partition's exact position as plain data. Such states are sent in every step, so keep
+        them small.
 
         Args:
             loader: One with a `Sampler`, one over an `IterableDataset`, or a `StatefulDataLoader`.
@@ -313,16 +321,17 @@ class Replicas(StepLoop[Progress]):
         Change anything else only once it has returned True.
 
         It compares the global batch size, which gradients were averaged, and how a sample of the
-        weights has changed. If replicas differ, the majority of those with the most commits stays,
-        so newcomers cannot outvote a run. Gradients that the program has averaged itself must agree
-        within 0.1%. If a backward passes through a model that this step does not update, such as a
-        GAN's discriminator, freeze that model or clear its gradients before this call.
+        weights has changed. If replicas differ, those that disagree with the majority leave. Only
+        the replicas with the most commits count towards that majority, so newcomers cannot outvote
+        a run. Gradients that the program has averaged itself must agree within 0.1%. If a backward
+        passes through a model that this step does not update, such as a GAN's discriminator, freeze
+        that model or clear its gradients before this call.
 
         Args:
             ok: If any process passes False, all get False, and the step is skipped, not repeated.
                 After `diloco`, that concerns only the processes of this replica. A peer's failure
-                can leave gradients partly averaged, so a verdict on their size should be `is_small
-                or bool(world.error)`.
+                can leave gradients partly averaged, so to skip steps with large gradients, pass
+                `is_small or bool(world.error)`. A failure then repeats the step instead.
 
         Raises:
             ValueError: This replica differs from the others, and has left the world. Or the attempt

@@ -1,4 +1,4 @@
-"""The trainer's end."""
+"""`Publisher`, with which a trainer offers its weights."""
 
 import threading
 from collections.abc import Mapping
@@ -23,17 +23,18 @@ from multiworld.weights._ranks import Ranks, group_of_shards
 class Publisher:
     """Makes versions of a model's weights available to every `Subscriber` of the same name.
 
-    It never waits for a subscriber, except briefly in `close`, and none can make it fail.
+    It never waits for a subscriber, except briefly in `close`, and no subscriber can make it fail.
 
     Args:
-        name: What both sides call these weights. If two trainers publish one name, the last
-            call wins, however their hosts' clocks are set.
-        store: Where both sides meet, as for `create_world`. No member hosts it.
+        name: What both sides call these weights. If two trainers publish one name, subscribers get
+            the weights of the last call of `publish`, however the hosts' clocks are set.
+        store: Where both sides meet, as for `create_world`. Neither side starts the store.
         group: The ranks that publish together, on any backend. None means those over which the
             state dict's DTensors are sharded, or else this process alone.
         deltas: Send a subscriber only the elements that differ from the version that it has.
-            Each costs 4 more bytes for its position. A subscriber gets whole pieces where that is
-            cheaper, or if it is more than eight versions behind.
+            Each such element costs 4 more bytes for its position. A subscriber gets all the
+            elements of a piece, the unit of transfer, where that is cheaper, or if it is more than
+            eight versions behind.
         **options: The keyword arguments of `create_world`, except `timeout`. `device` is where
             the copy of CUDA tensors is kept: by default on their GPU, or with "cpu" in host memory.
     """
@@ -62,16 +63,18 @@ class Publisher:
         self._background = Background(self._origin)
 
     def publish(self, state_dict: Mapping[str, Any], version: int) -> None:
-        """Returns once the caller may change its tensors. Every rank of the group calls it.
+        """Publishes a copy of the state dict. Every rank of the group calls it.
 
-        The last call wins, even if its version is not above earlier ones, as after a restart from a
-        checkpoint. The ranks exchange only shapes and digests. If one of them fails, the call
-        raises on the others as a collective would, and works again after a `regroup()`.
+        It returns once the caller may change its tensors. The last call wins, even if its version
+        is not above earlier ones, as after a restart from a checkpoint. The ranks exchange only
+        shapes and digests. If one of them fails, the call raises on the others as a collective
+        would, and works again after a `regroup()`.
 
         Args:
             state_dict: Dense tensors and DTensors, by name. It may also hold numbers, strings,
                 bytes, None, and containers of these. Subscribers get the keys of all ranks. A plain
-                tensor that several ranks have is taken from the lowest, so give shards as DTensors.
+                tensor that several ranks have is taken from the lowest of them, so give shards as
+                DTensors.
             version: A number from 0 up, the same on every rank.
 
         Raises:
@@ -112,7 +115,8 @@ class Publisher:
     def close(self) -> None:
         """Leaves once the subscribers have the last version. It may be repeated.
 
-        It gives up when none that was there at the call has got a piece for a `heartbeat_timeout`.
+        It stops waiting after a `heartbeat_timeout` in which no subscriber has received any data.
+        Only the subscribers that were there at the call count for that limit.
         """
         self._background.close()
 

@@ -1,4 +1,4 @@
-"""The end of a process that uses the weights."""
+"""`Subscriber`, with which a process receives the weights."""
 
 import functools
 import math
@@ -23,9 +23,9 @@ class Subscriber:
 
     Args:
         name: The name that the `Publisher` was given.
-        store: Where both sides meet, as for `create_world`. No member hosts it.
+        store: Where both sides meet, as for `create_world`. Neither side starts the store.
         **options: The keyword arguments of `create_world`, except `timeout`. `device` is where
-            CUDA tensors arrive: by default on the current GPU, or without one on the CPU.
+            CUDA tensors arrive: by default on the current GPU, or on the CPU if there is no GPU.
     """
 
     def __init__(self, name: str, store: str | dist.Store, **options: Any) -> None:
@@ -37,9 +37,9 @@ class Subscriber:
     ) -> tuple[int, dict[str, Any]]:
         """Returns the last published version that has arrived whole, and its state dict.
 
-        Later versions never change the tensors. They are also what this process passes on, so
-        leave them unchanged too. If torch has seen a write to one, the next call fetches that
-        version again.
+        Later versions never change the tensors. Do not change them either, since this process
+        passes them on to other subscribers. If torch has seen a write to one of them, the next call
+        fetches that version again.
 
         Args:
             after: Wait for a version above this one.

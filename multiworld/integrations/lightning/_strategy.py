@@ -29,15 +29,18 @@ _Value = TypeVar("_Value")
 class ElasticStrategy(ParallelStrategy):
     """A Lightning strategy for one of several replicas, which may fail and join at any time.
 
-    The run is that of Lightning's DDP on as many devices as the world's initial size. Only
+    It trains as Lightning's DDP would on n devices, where n is the world's initial size. Only
     `training_step` and its backward are repeated after a failure.
 
     Every replica gets the results of all batches: the calls of `self.log`, the updates of the
     module's torchmetrics, and the tensors and plain data that a step appends to the module's
     lists. So `sync_dist` changes nothing, and `all_gather` returns one row. If an evaluation step
     changes any other attribute, every replica evaluates all batches, with a warning. Every replica
-    also runs all of `predict`, which refuses a `DistributedSampler`. The hooks around a training
-    batch see one of the replica's own micro-batches, with the loss of all devices.
+    also runs all of `predict`, which refuses a `DistributedSampler`.
+
+    A micro-batch is the batch that one of the n devices would get. The hooks around a training
+    batch, such as `on_train_batch_end`, see one of this replica's micro-batches, together with the
+    mean loss over all n devices.
 
     A newcomer gets what a checkpoint holds, so the states of callbacks and of the data module must
     be tensors and plain data.
@@ -72,7 +75,7 @@ class ElasticStrategy(ParallelStrategy):
         self._passes_index = True  # Whether `training_step` takes `batch_idx`.
         self._outputs: dict[int, Iterator[Any]] = {}  # Of the evaluation in progress, by loader.
         self._busy = contextlib.ExitStack()
-        self._is_in_job = False  # Whether a call of the job is running the present hook.
+        self._is_in_job = False  # Whether the present hook runs inside a call of `self._job`.
         self._is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
         # The rank is a guess until this process has joined. A restarted one avoids 0, so that it
         # does not overwrite the files of the live rank 0.
@@ -90,7 +93,10 @@ class ElasticStrategy(ParallelStrategy):
 
     @property
     def is_distributed(self) -> bool:
-        """Without it `self.log` ignores `sync_dist`, which is right except in these hooks."""
+        """True only in the hooks around a training batch, so that `sync_dist` is refused there.
+
+        Elsewhere `self.log` ignores `sync_dist`, since every replica has the totals already.
+        """
         module = self.lightning_module
         return module is not None and _private.current_hook(module) in BATCH_HOOKS
 

@@ -2,8 +2,9 @@
 
 `Trainer` keeps its loop, but the loop's micro-batches are placeholders. For the last one of a step,
 this class runs the real ones, and repeats them until the step commits. `Trainer` then clips, steps,
-logs, evaluates and saves as usual. It counts its epochs from wherever this replica came in, so a
-callback ends each of them where the data's epoch ends, and corrects `state.epoch`.
+logs, evaluates and saves as usual. `Trainer` would count its epochs from the step at which this
+replica joined, so a callback ends each epoch where the data's epoch ends, and corrects
+`state.epoch`.
 
 Beside public methods and callbacks, it uses `_save_checkpoint`, `_finalize_training`,
 `_maybe_log_save_evaluate`, `_track_num_input_tokens`, and the counters behind the logged loss.
@@ -52,21 +53,26 @@ class ElasticTrainer(Trainer):
     """A `Trainer` that is one of several replicas, which may fail and join at any time.
 
     It takes the arguments of `Trainer` and the keywords of `multiworld.training.Replicas`. The
-    global batch is that of a stock run on as many devices as the world's initial size. Subclass it
-    as you would `Trainer`, or put it first: `class Mine(ElasticTrainer, Seq2SeqTrainer)`.
+    global batch is the one that a plain `Trainer` would have on n devices, where n is the world's
+    initial size.
 
-    - A newcomer gets the `attributes` of each `ExportableState` callback. Any other callback that
-      affects training must act on the step alone.
+    Subclass it as you would `Trainer`. To combine it with another subclass, put it first, as in
+    `class Mine(ElasticTrainer, Seq2SeqTrainer)`.
+
+    - A newcomer gets the `attributes` of each `ExportableState` callback. Other callbacks are not
+      copied, so one that affects training must depend only on the step number.
     - When a replica becomes rank 0, those other callbacks get `on_train_begin` again, to open their
-      bars and files, and the loggers of `report_to` are made anew.
+      progress bars and files, and the loggers of `report_to` are made anew.
     - Call `save_model`, `save_state` and `save_metrics` on every replica. One of them writes.
     - A resumed run continues the data from its step, whatever `ignore_data_skip` says.
     - In `evaluate` and `predict`, every replica holds all outputs in host memory, even with
       `batch_eval_metrics`. Shrink logits in `preprocess_logits_for_metrics`.
-    - `on_substep_end` is called as often as in the stock run, but before the step's micro-batches.
+    - `on_substep_end` is called as often as by a plain `Trainer`, but before the step's
+      micro-batches.
     - `args.world_size` and `accelerator` describe this process alone, except that inside
-      `training_step`, `accelerator.num_processes` is the initial size, by which losses are scaled.
-    - `step_timeout` does not count `on_train_begin`, evaluation, saving, or the callbacks of these.
+      `training_step`, `accelerator.num_processes` is n, because losses are scaled by it.
+    - `step_timeout` does not count `on_train_begin`, evaluation or saving, or the callbacks that
+      run during them.
 
     Args:
         world: The world of the replicas. By default, `train` joins that of `multiworld run`.
@@ -100,7 +106,8 @@ class ElasticTrainer(Trainer):
         check_model(model)
         super().__init__(model, args, *arguments, **keywords)
         check_trainer(self)
-        # `args` reads from this whether to log and save. The original is accelerate's singleton.
+        # `args` reads from `distributed_state` whether to log and save. It is copied so that
+        # `_set_rank` does not change accelerate's singleton.
         args.distributed_state = copy.copy(args.distributed_state)
 
     def train(
@@ -246,7 +253,8 @@ class ElasticTrainer(Trainer):
     def _attempt(self, model: Any, share: Share) -> _Totals:
         counts, losses, flos = self._count_items(share), [], 0
         self.current_gradient_accumulation_steps = share.rounds
-        # `compute_loss` multiplies by this. The original is accelerate's singleton.
+        # `compute_loss` multiplies the loss by `num_processes`. The state is copied so that
+        # accelerate's singleton does not change.
         processes = copy.copy(self.accelerator.state)
         processes.num_processes = devices = self._job.initial_size
         with overriding(self.state, num_input_tokens_seen=0):
@@ -279,7 +287,7 @@ class ElasticTrainer(Trainer):
         return list(torch.tensor(counts, device=device).unbind())
 
     def _skip_update(self) -> None:
-        """There are no gradients. A scaler cannot step without any, so it gets an overflow."""
+        """Has a scaler skip its update by giving it an overflow, since it needs some gradient."""
         if (scaler := self.accelerator.scaler) is not None:
             parameter = next(p for group in self.optimizer.param_groups for p in group["params"])
             parameter.grad = scaler.scale(torch.full_like(parameter, math.inf))
@@ -306,7 +314,7 @@ class ElasticTrainer(Trainer):
         self.state.is_world_process_zero = self.state.is_local_process_zero = rank == 0
 
     def _follow_rank(self) -> None:
-        """Lets callbacks open their bars and files, if this replica has become the first."""
+        """Lets callbacks open their progress bars and files, if this replica has become rank 0."""
         was_first, handler = self.state.is_world_process_zero, self.callback_handler
         self._set_rank(self._job.rank)
         if was_first or self._job.rank or not self.is_in_train:
@@ -314,7 +322,7 @@ class ElasticTrainer(Trainer):
         # Loggers such as that of W&B set themselves up only once, so they are replaced.
         loggers = get_reporting_integration_callbacks(self.args.report_to)
         handler.callbacks[:] = [type(c)() if type(c) in loggers else c for c in handler.callbacks]
-        # The others keep the state of the run, which they might reset.
+        # The callbacks that hold state of the run are left out, since they might reset it.
         stateless = [c for c in handler.callbacks if not isinstance(c, ExportableState | _Opening)]
         with self._job.replicas.busy(), overriding(handler, callbacks=stateless):
             handler.call_event("on_train_begin", self.args, self.state, self.control)

@@ -28,13 +28,14 @@ class Shards(StepLoop[ShardProgress]):
             objects with `state_dict` and `load_state_dict`, tensors, and plain data. It is called
             anew for every membership, and must make the model itself in every call.
             The mesh is on GPUs if the world has a CUDA `device`.
-            DTensors and the state of a `ZeroRedundancyOptimizer` are resharded. Rank r gets every
-            other value from the old rank r, modulo the old size. These are refused: parameters
-            that differ between ranks but are no DTensors, partial DTensors, keys that are added
+            DTensors and the state of a `ZeroRedundancyOptimizer` are resharded. For any other
+            value, rank r gets that of the old rank `r % old_size`. These are refused: parameters
+            that differ between ranks but are not DTensors, partial DTensors, keys that are added
             later, trained parameters that only an optimizer holds, and ZeRO's `overlap_with_ddp`.
-        copies: How many other ranks mirror each rank's shards, and so how many may die at once.
-            A smaller world mirrors them on all its ranks.
-        every: The number of steps between two snapshots.
+        copies: How many other ranks keep a copy of each rank's shards in host memory, and so how
+            many may die at once. In a world with too few ranks, every rank keeps a copy.
+        every: The number of steps between two snapshots, which renew those copies. After a failure,
+            the run goes back to the latest snapshot that is complete.
         checkpoints: Where to save the state, and to resume from if some shards are gone. A world
             of any size can resume.
         step_timeout: How long this rank may keep the others waiting before they drop it. The time
@@ -102,12 +103,12 @@ class Shards(StepLoop[ShardProgress]):
         """Encloses the work of one step. A peer's failure ends the block, and does not raise.
 
         If every rank has come to the end of the block, `step` has grown by one afterwards.
-        Otherwise the state is garbage until the loop has gone on.
+        Otherwise the state is invalid until the loop's next iteration has restored it.
 
         Raises:
-            ValueError: This rank shared out another batch size than most. It has left the world.
-                Or an optimizer of the state was about to apply gradients of an earlier step, which
-                no snapshot holds.
+            ValueError: This rank passed `share` a batch size that differs from most ranks', and has
+                left the world. Or an optimizer of the state was about to apply gradients of an
+                earlier step, which no snapshot holds.
         """
         if not self._may_attempt:
             raise RuntimeError("attempt() must be entered once for each step of shards.steps()")
