@@ -32,15 +32,15 @@ def batches() -> list[tuple[list[str], list[str]]]:
 def complaints(flags: list[str], files: list[str]) -> str:
     """Checks the files as one, since the standard headers take most of the time of each."""
     first, *others = files
-    # Clang takes libstdc++ 12's own use of a deprecated function in std::stable_sort for ours. The
-    # compiler still reports real uses.
+    # Clang blames this project for a deprecated function that libstdc++ 12's std::stable_sort
+    # calls. The compiler still reports real uses.
     extra = ["-Wno-unknown-warning-option", "-Wno-deprecated-declarations"]
     extra += [f"-include{file}" for file in others]
     command = ["clang-tidy", "--quiet", first, "--", *flags, *extra]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode == 0:
         return ""
-    if others:  # The complaint may only be about their being joined.
+    if others:  # Joining the files may have caused the complaint, so check each alone.
         return "".join(complaints(flags, [file]) for file in files)
     return f"{first}:\n{done.stdout}{done.stderr}"
 

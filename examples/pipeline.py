@@ -123,7 +123,7 @@ async def http_server(store: str, tokenizer: Any, longest: int, port: int) -> As
         unwritten: list[int] = []
 
         def text_of(token: int) -> str:
-            """A character may take several tokens. Its text comes with the last of them."""
+            """Returns the text that the token completes. A character may take several tokens."""
             unwritten.append(token)
             text: str = tokenizer.decode(unwritten)
             if text.endswith("\N{REPLACEMENT CHARACTER}"):

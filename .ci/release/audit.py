@@ -1,4 +1,4 @@
-"""Checks what auditwheel does not: a binary may ask no more of the system than torch does."""
+"""Checks that a binary needs no newer system libraries than torch, which auditwheel does not."""
 
 import re
 import subprocess

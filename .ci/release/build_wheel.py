@@ -35,8 +35,9 @@ def run(*command: str | Path, **variables: str) -> None:
 def build_extension(torch: Path, toolchain: Toolchain, native: Path, work: Path) -> None:
     """Installs the core and the extension for `torch` into `native`.
 
-    All releases share one CMake tree, so the core is compiled once. They also share one path, so
-    ccache knows a patch release whose headers are those of the release before it.
+    All releases share one CMake tree, so the core is compiled once. They also reach torch through
+    one symbolic link, so ccache can reuse its objects for a patch release whose headers have not
+    changed.
     """
     extension = target["portable_extension_path"](torch)
     if extension is None:

@@ -36,7 +36,7 @@ class Toolchain:
 
 
 def find_toolchain(work: Path) -> Toolchain:
-    """Returns this machine's compiler if its glibc is the oldest, or installs one below `work`."""
+    """Returns the system's compiler if its glibc is `GLIBC`, or else installs one below `work`."""
     if platform.libc_ver() == ("glibc", GLIBC):
         return Toolchain(os.environ.get("CXX", "c++"))
 

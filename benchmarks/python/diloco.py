@@ -39,13 +39,13 @@ METHODS: dict[str, Method] = {
     "diloco-8": {"every": 5, "bits": 8, "lr": 1.0, "momentum": 0.4},
     "streaming": {"every": 20, "fragments": 2, "delay": 4, "lr": 0.7, "momentum": 0.9},
 }
-HELD_OUT = 32  # One passage in this many.
+HELD_OUT = 32  # One passage in this many is kept out of training, for the final loss.
 
 
 class Run(NamedTuple):
     times: list[float]  # When each step ended, from the start of the first.
     losses: list[float]  # Of the first replica's shares.
-    seconds: float  # With the last round.
+    seconds: float  # Of the whole run, including the last round.
     sent: int  # The bytes that left the first replica's host.
     final_loss: float
 

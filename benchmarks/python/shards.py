@@ -55,7 +55,7 @@ def train(state: Any, samples: torch.Tensor) -> None:
 
 
 def snapshot_bytes() -> int:
-    """Snapshots are this program's only mappings that ask for huge pages."""
+    """Returns the snapshots' resident bytes. No other mapping here asks for huge pages."""
     total = resident = 0
     for line in Path("/proc/self/smaps").read_text().splitlines():
         if line.startswith("Rss:"):
@@ -68,14 +68,14 @@ def snapshot_bytes() -> int:
 def measure_steps(world: mw.World, shards: Shards, arguments: argparse.Namespace) -> None:
     batch, every = torch.randn(arguments.batch, arguments.width), arguments.every
     own = batch.chunk(RANKS)[world.rank]
-    first = 3 * every  # By then both snapshots have their memory. Most steps before do nothing.
+    first = 3 * every  # The first timed step. By then both snapshots have their memory.
     mirrored, plain, began = [], [], time.perf_counter()
     for step in shards.steps():
         with shards.attempt():
             if step in (0, first - 1) or step >= first:
                 train(shards.state, batch[shards.share(len(batch))])
         if step % every == 0:
-            shards._progress.mirrors.finish()  # Or the plain step would pay for the rest.
+            shards._progress.mirrors.finish()  # Otherwise mirroring slows the plain step.
         if step >= first:
             mirrored.append(time.perf_counter() - began)
             if step % 2:

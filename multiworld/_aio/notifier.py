@@ -1,4 +1,4 @@
-"""Wakes the running event loop when a Work completes, or for another thread."""
+"""Wakes the running event loop when a Work completes, or when another thread asks it to."""
 
 import asyncio
 import itertools
@@ -19,7 +19,7 @@ _HOST_WAIT = timedelta(days=365)
 class Notifier:
     """One loop's eventfd. The loop's selector owns this object, and frees it on closing.
 
-    It runs callbacks on the loop as soon as that wakes. They must not raise.
+    It runs callbacks as soon as the loop wakes. They must not raise.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

@@ -1,4 +1,4 @@
-"""A channel without the costs that a server's event loop can do without."""
+"""A faster channel for a server, which uses it from one event loop only."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,7 +22,8 @@ class ServiceChannel:
         self._world = world
         self._endpoint = Endpoint(world, world._core.epoch, peer)
         self._notifier = running_notifier()
-        # A future would keep its error, whose traceback keeps that future and the world.
+        # The error of `_deliver`. In a future, it would form a cycle with its traceback and keep
+        # the world alive.
         self._failures: list[BaseException] = []
 
     def start_send(self, payload: Any) -> PendingSend | None:
@@ -46,7 +47,7 @@ class ServiceChannel:
                 if not on_payload(endpoint.take()):
                     return
         except BaseException as error:
-            self._failures.clear()  # A cancellation can overtake one.
+            self._failures.clear()  # A cancellation can come before `listen` has raised one.
             endpoint.stop_receiving(error)
             raise
 

@@ -7,7 +7,7 @@ from multiworld._c10d.private.backends import backends_of, serves_cpu
 
 
 def device_for(group: dist.ProcessGroup) -> torch.device:
-    """The CPU if the backend takes it. Otherwise the answer may be the current device."""
+    """The CPU if the backend takes CPU tensors, or else the group's GPU or the current one."""
     # Torch's tables have no entry for a destroyed world, whose own error is the one to raise.
     has_cpu_backend = any(serves_cpu(backend, group) for backend in backends_of(group))
     if has_cpu_backend or "cpu" in dist.get_backend_config(group):

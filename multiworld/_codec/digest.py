@@ -32,7 +32,10 @@ def memory_of(tensor: torch.Tensor) -> memoryview:
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """Every kernel takes integers, and keeps their bits. A complex tensor gains a dimension."""
+    """Views the elements as integers, which every kernel accepts and copies bit for bit.
+
+    A complex tensor gains a last dimension of size 2.
+    """
     tensor = tensor.resolve_conj().resolve_neg()
     tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
     return tensor.view(INTEGERS[tensor.element_size()])

@@ -90,7 +90,8 @@ def worlds() -> list[WorldState]:
     """The worlds of the current scope, oldest first."""
     scope = _scope.get()
     with _lock:
-        # A server asks for every request, and has a world in another scope for each connection.
+        # A server calls this for every request, and has a world in another scope for each
+        # connection, so only this scope's worlds are swept.
         if not (keys := [key for key in list(_worlds) if key[0] == scope]):
             return []
         _sweep(keys)

@@ -1,6 +1,7 @@
 """Deletes the store keys of sub-worlds whose first rank died while they formed.
 
-Only that rank erases such a key. No later world would overwrite it, since its name has the epoch.
+Normally only the first rank erases such a key. No later world would overwrite it, since its name
+has the epoch.
 """
 
 import atexit
@@ -19,7 +20,7 @@ _EXIT_PATIENCE = 1.0  # Seconds.
 
 
 def delete_in_background(parent: WorldState) -> None:
-    """Does not wait, since a regroup must not depend on the store."""
+    """Deletes the keys on a thread, since a regroup must not depend on the store."""
     kinds = (re.escape(purpose) or "[0-9,]+" for purpose in list(parent.subworld_purposes))
     prefix = re.escape(f"{C.RECORD_PREFIX}{parent.core.name}/")
     pattern = re.compile(f"{prefix}(?:{'|'.join(kinds)})(?:@([0-9]+))?".encode())
@@ -30,7 +31,7 @@ def delete_in_background(parent: WorldState) -> None:
 
 
 def _delete(address: str | dist.Store, pattern: re.Pattern[bytes], epoch: int) -> None:
-    """If the key is that of a live first rank after all, that rank writes it again."""
+    """Deleting a key by mistake is harmless, since a live first rank writes it again."""
     # The store may be gone, or unable to list its keys. The next loss of a member tries again.
     with contextlib.suppress(OSError, RuntimeError, ValueError):
         store = connect_store(address)

@@ -51,7 +51,7 @@ class WorldState:
         # they are listed here only to be found again, and to have their groups released.
         self.subworlds: dict[SubworldKey, WorldState] = {}
         self.subworld_lock = threading.RLock()  # Held while one is being created.
-        self.subworld_purposes: set[str] = set()  # Of all that this member has begun to create.
+        self.subworld_purposes: set[str] = set()  # Of every sub-world begun, formed or not.
         self.dependents: list[WorldState] = []
         self.split_counts: Counter[str] = Counter()
         # The last split or merge: its store, its rank if it is a merge, and its backend.

@@ -1,4 +1,4 @@
-"""Keeps a world of two with each chosen member of a service, so that a failure breaks no other."""
+"""Forms a two-member world with each chosen peer, so that a failure breaks only that one."""
 
 import abc
 import asyncio

@@ -27,7 +27,8 @@ LEASE = 60.0
 _STORE_OBJECT_BACKOFF = 10.0
 
 _ABSENT = "multiworld: no value"
-# Where a member says that it cannot reach a world's root. One that is killed meanwhile leaves it.
+# The keys in which a member reports that it cannot reach a world's root. A member that is killed
+# while it joins leaves its key behind.
 _DIAL_REPORT_PREFIX = "multiworld/unreachable/"
 
 

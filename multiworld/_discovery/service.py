@@ -25,9 +25,9 @@ M = TypeVar("M", bound=Member)
 
 
 class Service(abc.ABC, Generic[M]):
-    """What differs between a pipeline and a stream of weights.
+    """The parts of discovery that differ between `serving` and `weights`.
 
-    Its entries map each member to the wall-clock time at which that last renewed its lease.
+    A record's entries map each member to the wall-clock time at which it last renewed its lease.
     """
 
     layer: str  # Part of the keys in the store, and of the logger's name.

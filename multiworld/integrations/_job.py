@@ -44,7 +44,7 @@ class Share(NamedTuple):
     """This replica's micro-batches in an attempt."""
 
     batches: list[MicroBatch]
-    rounds: int  # Of accumulation. An epoch's last step may have fewer than the others.
+    rounds: int  # Of gradient accumulation. An epoch's last step may have fewer than the others.
     prepare: Callable[[MicroBatch], None]
 
     def backward_passes(self, ddp: DistributedDataParallel) -> Iterator[MicroBatch]:
@@ -102,13 +102,18 @@ class Job:
         return self.world
 
     def join(self, state: MutableMapping[str, Any]) -> Replicas:
-        """Call it late: the others wait from a newcomer's admission until its `start`."""
+        """Joins the world if need be, and makes the `Replicas`.
+
+        Call it as late as possible, since the others wait from a newcomer's admission until its
+        `start`.
+        """
         attachments, self._driver = self.connect()._state.attachments, None
         runs, size = attachments.get(_ATTACHMENT) or (0, _initial_size(self.world))
         attachments[_ATTACHMENT] = runs + 1, size
         self.initial_size: int = size
         self.replicas = Replicas(self.world, state, **self._options)
-        # A restarted script begins with its first run, and must not be healed into a later one.
+        # A script may train several times in one world. After a restart it begins with its first
+        # run, and must not receive the state of a later one.
         self.replicas._state.settings["the number of earlier runs in this world"] = str(runs)
         return self.replicas
 
@@ -118,7 +123,7 @@ class Job:
 
     @property
     def rank(self) -> int:
-        """Rank 0 logs. It may change in any call that communicates."""
+        """This replica's rank, which may change in any call that communicates. Rank 0 logs."""
         return self.replicas.rank if self._driver else 0
 
     def start(
@@ -130,10 +135,10 @@ class Job:
         step: int = 0,
         order: Order | None = None,
     ) -> None:
-        """Returns once this replica holds the run's state. A live replica's overrides its own.
+        """Returns once this replica holds the run's state, copied from a live one if any.
 
         Args:
-            loader: That of one device, over all the data.
+            loader: A loader over all the data, with the batch size of one device.
             step: The step of the checkpoint that the framework has loaded.
             order: Replaces the loader's sampler.
         """
@@ -182,7 +187,7 @@ class Job:
         return result
 
     def place(self, step: int) -> Place:
-        """Returns where in the data the step lies that has been prepared or run last."""
+        """Returns the place in the data of `step`, which must be the last one prepared or run."""
         return self._source.place(step)
 
     def sum(self, numbers: Sequence[float]) -> list[float]:

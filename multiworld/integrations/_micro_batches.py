@@ -1,8 +1,9 @@
-"""Cuts a step's global batch into the micro-batches of the stock framework, and loads some.
+"""Cuts a step's global batch into the micro-batches of the stock framework, and loads them.
 
-A run that began with n replicas keeps n *devices*. In each step, each device has one micro-batch
-for every round of gradient accumulation. Replicas divide the micro-batches and never cut one, so
-the gradient is the stock run's for any loss, and a survivor needs no more memory than before.
+A run that began with n replicas divides its data as the framework would for n *devices*, however
+many replicas are alive. In each step, each device has one micro-batch for every round of gradient
+accumulation. Replicas divide the micro-batches and never cut one, so the gradient is the stock
+run's for any loss, and a survivor needs no more memory than before.
 """
 
 import math
@@ -23,8 +24,8 @@ class MicroBatch(NamedTuple):
     inputs: Any  # What the loader's `collate_fn` has returned.
     number: int  # Within the step.
     device: int
-    # Its part of its round's samples. 0 marks a stand-in, which a replica without a micro-batch
-    # runs in order to take part in DDP's reductions.
+    # The fraction of its round's samples that it holds. 0 marks a stand-in, which a replica without
+    # a micro-batch runs in order to take part in DDP's reductions.
     fraction: float
 
 
@@ -105,7 +106,7 @@ def default_order(loader: "data.DataLoader[Any]", seed: int) -> Order:
 
 
 class IndexedSource:
-    """Fetches ahead, and starts again when a step repeats or the members change."""
+    """Loads ahead from an indexed dataset, and restarts when a step repeats or members change."""
 
     def __init__(
         self,

@@ -183,7 +183,7 @@ class _ClientLoop:
 
 
 def _prepare(request: Snapshot) -> None:
-    """The loop's thread has another CUDA stream, so the request's kernels must have ended."""
+    """Waits for the request's kernels, since the loop's thread sends it on another CUDA stream."""
     request.copy_shared_tensors()
     if (completion := _streams.record_completion(request)) is not None:
         device, event = completion

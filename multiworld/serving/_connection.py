@@ -38,7 +38,7 @@ class MessageType(enum.IntEnum):
     RESULT = 3  # Request number, payload. At the end of a stream the payload is None.
     FAILURE = 4  # Request number, key of ERROR_TYPES, error message, stage.
     DROPPED = 5  # Request number.
-    RUNNING = 6  # Number of the once-lost request that is about to run, or None after its run.
+    RUNNING = 6  # Number of a request that was lost before and is about to run, or None afterwards.
     STATUS = 7  # The fields of Status. It is repeated while the caller has requests here.
     ITEM = 11  # Request number, digest of the stream up to and including this item, payload.
     RETURNED = 12  # Number of a recalled request.

@@ -20,7 +20,8 @@ class Job:
     action: Action
     target: Target
     payloads: list[Any] = dataclasses.field(default_factory=list)  # One, for a call.
-    # Entered around the function, to tell a caller what to blame for a death. The job runs alone.
+    # Entered around the function, to tell the caller which request was running if this process
+    # dies. A job that has one is never batched.
     report: AbstractContextManager[None] | None = None
     owner: object = None  # Who may recall the job, if it could as well run in another replica.
     queued_at: float = dataclasses.field(default_factory=time.monotonic)

@@ -26,7 +26,8 @@ from multiworld.serving._loop_thread import ThreadSafeEvent
 # may be waiting for it in a collective that it has skipped.
 _FAILURE_TIMEOUT = 10.0
 
-# Begins a report, and so tells it from a collective of the function that has the same signature.
+# Every report begins with these bytes, which distinguish it from one of the function's own
+# collectives with the same signature.
 _REPORT_MARK = list(b"replica")
 
 
@@ -85,7 +86,7 @@ class Lockstep:
     ) -> list[Outcome]:
         outcomes = self._function.run(action, targets, payloads)
         if action == Action.STOP:
-            with contextlib.suppress(mw.BrokenWorldError):  # A rank that is through may exit.
+            with contextlib.suppress(mw.BrokenWorldError):  # A finished rank may have exited.
                 self._gather_codes(outcomes)
             return outcomes
         codes = self._gather_codes(outcomes)

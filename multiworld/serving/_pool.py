@@ -27,12 +27,13 @@ TRIES = 3
 # function sees it, for instance by filling its memory.
 _LOSSES_PER_TRY = 4
 
-# An ejection doubles with each further failure. The first ones are short, since the requests may be
-# at fault and not the replica.
+# A replica whose function keeps failing is *ejected*: it is passed over for a time that doubles
+# with each further failure. The first ejections are short, since the requests may be at fault and
+# not the replica.
 _MIN_EJECTION = 0.01
 _MAX_EJECTION = 1.0
 
-_SILENCE_PERIOD = 0.5  # Silence is counted in these, so a pause of this loop counts only once.
+_SILENCE_PERIOD = 0.5  # A replica's silence is counted in periods, so a blocked loop adds only one.
 
 
 class ReplicaPool:

@@ -12,7 +12,8 @@ from multiworld._discovery.service import Service
 FORMAT = 1  # Also versions the messages on a connection.
 CLIENT = -1  # A client's stage.
 
-# Names the wire protocol, in a field that release 0.3.0 keeps. Its own ids are all hex digits.
+# A member's id begins with the version of its wire protocol, since release 0.3.0 keeps ids when it
+# rewrites the record. The ids of that release consist of hex digits only.
 _ID_PREFIX = "p2"
 
 

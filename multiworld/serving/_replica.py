@@ -27,15 +27,17 @@ _WINDOW_PER_STAGE = 8
 _STATUS_DELAY = 0.005
 # How often a replica looks for a stall.
 _WATCH_PERIOD = 0.25
-# It shows the callers that wait for it that it responds after this many periods, which take well
-# under STALL_TIME. During a stall it does so after each, so that they recall their requests.
+# After this many periods, which take well under STALL_TIME, a replica repeats its status to show
+# waiting callers that it still responds. During a stall it does so in every period, so that they
+# recall their requests.
 _PERIODS_PER_REPEAT = 4
 
 
 class Replica:
     """Belongs to the event loop's thread. `next_stage` is None in the last stage.
 
-    Without a `window`, it leaves room for every stage from this one on, and for their batches.
+    `window` is the `max_pending` of `serve`. Its default leaves room for every stage from this one
+    on, and for their batches.
     """
 
     def __init__(
@@ -98,7 +100,7 @@ class Replica:
             seconds, is_abandoned = self._runner.current_run()
             if seconds > hang_timeout:
                 return
-            # A run that has outlasted its caller's patience need not last any longer to count.
+            # A run whose callers have all given up counts as a stall after only one period.
             self._stalled = seconds > (_WATCH_PERIOD if is_abandoned else STALL_TIME)
             for caller in self._callers:
                 if caller.requests and (self._stalled or period % _PERIODS_PER_REPEAT == 0):

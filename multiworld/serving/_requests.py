@@ -25,14 +25,14 @@ FAILURES_TO_EJECT = 3
 class Stream:
     """The items that have arrived, from all the replicas that have had the request."""
 
-    position: int  # How many they are.
+    position: int  # How many items have arrived.
     digest: bytes
-    limit: int = 0  # The latest that the replica was told.
+    limit: int = 0  # The position at which the replica was last told to wait for a CREDIT.
     unread: collections.deque[Item] = dataclasses.field(default_factory=collections.deque)
     changed: asyncio.Event = dataclasses.field(default_factory=asyncio.Event)
 
     def start(self) -> StreamStart:
-        """Always allows one item, since a request takes up room at its replica until the first."""
+        """Always allows one item, since a stream counts against the window until its first item."""
         self.limit = max(self._room(), self.position + 1)
         return StreamStart(self.position, self.digest, self.limit)
 

@@ -18,7 +18,7 @@ from multiworld.serving._function import Action, Failure, Outcome, Target, raise
 from multiworld.serving._jobs import Job, JobQueue
 
 # A signal delivered to another thread does not wake the main one, which therefore wakes this often.
-# So do the other ranks of a replica.
+# The other ranks of a replica wake with it, for an IDLE action.
 _IDLE_PERIOD = 0.1
 
 _NO_REPORT = contextlib.nullcontext()

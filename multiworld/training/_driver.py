@@ -21,7 +21,7 @@ class Driver:
     The framework decides when the run ends. Once any replica has finished, all have.
 
     Args:
-        replicas: Those of one process each.
+        replicas: Each replica must have a single process.
         stream: A loader over an `IterableDataset`. `batch` is then the whole batch of the step.
     """
 

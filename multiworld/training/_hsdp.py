@@ -37,7 +37,7 @@ class _ReplicateGroup(AttemptGroup):
 
 
 class _LocalGroup(_ReplicateGroup):
-    """Stands for the replicas where FSDP2 expects them, if the gradients stay in this one."""
+    """A group of one, which FSDP2 gets as its replicate group if gradients stay in this replica."""
 
     def rank(self) -> int:
         return 0

@@ -134,7 +134,10 @@ class Progress:
         self._quorum.finish_sync()
 
     def _align(self, statuses: Sequence[Status]) -> bool:
-        """Like `_act_on`, for replicas with local steps that differ. Any other waits for them."""
+        """Takes over from `_act_on` while replicas that use `diloco` differ in step or round.
+
+        `LocalProgress` overrides it. Any other replica only waits for them.
+        """
         return False
 
     def _commits(self, result: VoteResult, unaveraged: list[int]) -> bool:
@@ -207,7 +210,10 @@ class Progress:
         return statuses[0].sync_state == SyncState.CURRENT and upkeep.settle(statuses)
 
     def _meet_task(self, busy: Sequence[Status]) -> bool:
-        """Returns False to wait for the task. After the last step, no sync would follow it."""
+        """Returns False to wait until the `busy` replicas have finished their task.
+
+        It does not wait for a task after the run's last step, since no sync would follow that.
+        """
         if not any(each.finished for each in busy):
             return False
         if (self.sync_state, self.step) == (SyncState.CURRENT, busy[0].step):

@@ -216,9 +216,9 @@ class Replicas(StepLoop[Progress]):
             outer: An optimizer over the model's parameters, which gets the average as its gradient.
                 It need not be in `state`, and raises `RuntimeError` if the program steps it.
                 Parameters that it lacks are simply averaged. With None all are, which is LocalSGD.
-            fragments: Into how many parts to split the model, at most `every`. Each parameter
-                goes to the smallest fragment, the largest parameter first. Fragment `p` starts its
-                first round at step `every + p * every // fragments`.
+            fragments: Into how many parts to split the model, at most `every`. In order of
+                decreasing size, each parameter goes to the fragment that is smallest so far.
+                Fragment `p` starts its first round at step `every + p * every // fragments`.
             delay: For how many steps a round runs in the background, less than `every`. The
                 fragment then becomes the mean of its own and its new global values. Above
                 `every // fragments`, a round also waits for the transfers of later ones.

@@ -75,7 +75,8 @@ class Snapshot:
         self.leaves: list[Leaf] = []
         self.memory = HostMemory(0)
         self.starts: list[int] = []  # Where each tensor's copy begins in `memory`.
-        # The state as `describe` encodes it, and for each tensor its twin and its offsets.
+        # The state as `describe` encodes it. For each tensor, it also has the index of the first
+        # one with the same memory, and the offsets in its DTensor.
         self.manifest: dict[str, Any] = {}
         self._offsets: dict[object, torch.Size] = {}  # A cache, since torch finds them slowly.
         self._copies: list[torch.cuda.Event] = []
@@ -90,7 +91,7 @@ class Snapshot:
         gpus = {shard.device for shard in shards if shard.is_cuda}
         self.leaves, (self.starts, size) = [], _lay_out(shards)
         if size != self.memory.size:
-            self.memory = HostMemory(0)  # The old pages go before the new ones come.
+            self.memory = HostMemory(0)  # Frees the old memory before the new is allocated.
             self.memory = HostMemory(size, next(iter(gpus), None))
         remaining, offsets = zip(shards, self.starts, strict=True), []
         for path, value in found:

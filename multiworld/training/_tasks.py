@@ -28,7 +28,7 @@ Work = Callable[[Sequence[int]], Sequence[Any]]
 
 
 class Tasks:
-    """For replicas of one process."""
+    """Runs such tasks. Each replica must have a single process."""
 
     def __init__(self, world: mw.World, quorum: Quorum, progress: Progress) -> None:
         self._world, self._quorum, self._progress = world, quorum, progress

@@ -31,9 +31,9 @@ class Watchdog:
     def watch_parts(self, parts: Sequence[mw.World]) -> None:
         """Also watches the groups of a mesh, whose collectives the world itself does not see.
 
-        There a member that is blocked in one group looks late in another, so their clocks only
-        break the world, before its own clock drops anyone. The culprit is then the member that
-        does not regroup within `patience`.
+        A member that is blocked in one group looks late in another, so a group's timeout cannot
+        name the culprit. It only breaks the world, and does so before the world's own timeout would
+        drop anyone. The culprit is then the member that does not regroup within `patience`.
         """
         self._parts = parts if self.timeout < math.inf else ()
         self.patience = self.timeout * _PATIENCE if self._parts else None

@@ -1,4 +1,4 @@
-"""The world of two members, over which either may fetch from the other."""
+"""A connection: a world of two members, in which either may fetch from the other."""
 
 import asyncio
 import collections

@@ -25,7 +25,10 @@ class Recycler:
         self._spare: dict[tuple[Shape, torch.dtype], list[torch.Tensor]] = {}
 
     def keep(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Replaces what it has kept before. Whoever still uses these tensors must hold a view."""
+        """Keeps these tensors for reuse, instead of the earlier ones.
+
+        Whoever still uses one must hold a view of it, since that is how `empty` sees it is in use.
+        """
         spare = collections.defaultdict(list)
         for tensor in tensors:
             if tensor.is_cpu:
@@ -53,7 +56,7 @@ class Copy(abc.ABC):
 
     @abc.abstractmethod
     def piece(self, index: int) -> torch.Tensor:
-        """The words of a piece that it holds, in a row."""
+        """The words of a piece that it holds, as a tensor of one dimension."""
 
 
 class Snapshot(Copy):
@@ -102,7 +105,7 @@ class Assembly(Copy):
         return self._device(self._pieces[index].is_cuda)
 
     def place_of(self, index: int) -> torch.Tensor | None:
-        """The piece's final memory, if that is in a row and so can take it without a copy."""
+        """The piece's final memory, if that is contiguous and so can receive it directly."""
         if len(self._pieces[index].segments) > 1:
             return None
         (view,) = self._views(index)

@@ -94,7 +94,8 @@ class Download:
         self.release = release
         self.missing = _bitmaps.full(release.pieces)
         self.progress_at = now
-        # What to take from a publisher although some subscriber has it: that one is of no help.
+        # The pieces to fetch from a publisher even if some subscriber has them, because they have
+        # not arrived in time or have arrived damaged.
         self.overdue = 0
 
     def can_finish(self, sources: list[Source]) -> bool:

@@ -43,7 +43,7 @@ class Fetcher(Node):
         self._arrivals: set[asyncio.Task[None]] = set()
 
     def situation(self) -> str:
-        """What a program that waits in vain should know. Any thread may ask."""
+        """Says why no version has arrived, for the message of a timeout. Any thread may call it."""
         if (download := self._download) is not None:
             count = download.release.pieces
             return f"{count - download.missing.bit_count()} of a version's {count} pieces have come"
@@ -156,12 +156,13 @@ class Fetcher(Node):
     def _choose_release(self, sources: list[Source], now: float) -> None:
         if releases := list(filter(self._is_wanted, obtainable(sources))):
             self._was_overtaken |= self._download is not None
-            # A trainer that outruns this member drops its newest release soonest.
+            # A trainer that publishes faster than this member fetches drops its newest release
+            # soonest, so the one before it is the safer choice.
             chosen = releases[-2:][0] if self._was_overtaken else releases[-1]
             self._begin(Download(chosen, now))
 
     def _begin(self, download: Download | None) -> None:
-        if self._intake is not None and not self._arrivals:  # Those may still write to it.
+        if self._intake is not None and not self._arrivals:  # Arrivals may still write to it.
             self._memory.keep(self._intake.assembly.tensors)
         self._download, self._intake = download, None
         self._post_status()

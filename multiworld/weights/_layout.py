@@ -1,4 +1,7 @@
-"""Which tensors a state dict has, and how they are cut into pieces. Versions mostly share one."""
+"""A layout says which tensors a state dict has, and how they are cut into pieces.
+
+Successive versions usually have the same layout, so it is sent only when it changes.
+"""
 
 import hashlib
 import json
@@ -11,8 +14,8 @@ import torch
 from multiworld._codec.digest import INTEGERS
 from multiworld._codec.tensors import DTYPES
 
-# A piece in host memory stays in the cache between its arrival and its digest. One on a GPU is
-# larger, since its digest costs a wait for the GPU.
+# A piece in host memory is small enough to stay in the CPU's cache between its arrival and its
+# digest. One on a GPU is larger, since its digest costs a wait for the GPU.
 MAX_PIECE_BYTES = {False: 8 << 20, True: 32 << 20}  # By `is_cuda`.
 
 Shape = tuple[int, ...]
@@ -27,7 +30,7 @@ def to_json(value: object) -> bytes:
 
 
 def word_of(dtype: torch.dtype) -> torch.dtype:
-    """The integer type in which a tensor travels. A complex element takes two words."""
+    """The integer type, or *word*, as which a tensor is sent. A complex element takes two."""
     return INTEGERS[dtype.itemsize // (2 if dtype.is_complex else 1)]
 
 

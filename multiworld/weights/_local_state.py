@@ -28,7 +28,7 @@ class LocalState:
                 f"state_dict must be a mapping, such as model.state_dict(), not a {kind}"
             )
         self.description: Description = {}
-        self.values: dict[str, Any] = {}  # What is no tensor, as nodes of `_codec.manifest`.
+        self.values: dict[str, Any] = {}  # The non-tensors, as nodes of `_codec.manifest`.
         self.gpu: torch.device | None = None  # That of the first CUDA tensor.
         self._known_bounds = known_bounds
         self._shards: dict[str, tuple[torch.Tensor, Shape]] = {}  # With their offsets.

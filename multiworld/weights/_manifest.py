@@ -20,7 +20,10 @@ def digest_of(piece: torch.Tensor) -> str:
 
 
 def names_layout(manifest_text: bytes, layout_id: str) -> bool:
-    """It parses nothing, so that a damaged layout is told from one that this process cannot use."""
+    """Whether the manifest refers to that layout.
+
+    It parses nothing, so that a damaged layout can be told from one that this process cannot use.
+    """
     return to_json({"layout": layout_id}).strip(b"{}") in manifest_text
 
 

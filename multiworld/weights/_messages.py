@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from multiworld.weights import _bitmaps
 
 MAX_PIECES = 2**24  # Enough for 128 TiB.
-DATA_TAG = 1  # Of the message that follows a PIECE. It is outside the channel, to land in place.
+DATA_TAG = 1  # Of the bytes after a PIECE. They bypass the channel, to be received in place.
 
 
 class MessageType(enum.IntEnum):

@@ -27,7 +27,7 @@ _CLOCK_DRIFT = 1.001
 
 
 class Claim(NamedTuple):
-    """A rank's reason to keep a release past the next. The smaller claim is the stronger."""
+    """A rank's request to keep a release after a newer one. Claims that sort first win."""
 
     is_unbegun: bool
     stamp: int
@@ -35,7 +35,7 @@ class Claim(NamedTuple):
 
 
 def strongest(claims: list[Claim]) -> list[str]:
-    """The releases to keep. A release is of use only if all ranks do, so they pool their claims."""
+    """The releases to keep. The ranks pool their claims, since all must keep the same ones."""
     return list(dict.fromkeys(each.release for each in sorted(claims)))[:_MAX_SUPERSEDED]
 
 

@@ -1,4 +1,4 @@
-"""What the ranks of a trainer tell each other during `publish`. It is never the weights."""
+"""Exchanges descriptions, never weights, among the ranks of a trainer during `publish`."""
 
 import contextlib
 import json

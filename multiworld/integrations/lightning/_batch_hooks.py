@@ -22,7 +22,7 @@ def refuse_reduction(hook: str | None) -> None:
 
 
 class BatchHooks:
-    """Finds what these hooks have done between a call of `watch` and the next of `check`."""
+    """Refuses synced logs in `BATCH_HOOKS`, and updates of metrics between `watch` and `check`."""
 
     def __init__(self, module: LightningModule) -> None:
         self._module = module

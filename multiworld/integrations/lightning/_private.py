@@ -1,7 +1,7 @@
 """Every use of a name that Lightning or torchmetrics does not document.
 
-Lightning has no interface to a running trainer's state, or to the values of `self.log`. A canary in
-tests/integrations/test_lightning_alone.py holds the names whose change would raise no error here,
+Lightning has no interface to a running trainer's state, or to the values of `self.log`. A test in
+tests/integrations/test_lightning_alone.py checks the names whose change would raise no error here,
 and a release that has not been tested gets a warning.
 """
 
@@ -25,7 +25,7 @@ LOG_OPTIONS = "prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx",
 
 
 def warn_if_untested() -> None:
-    """A patch release counts as its minor release."""
+    """Warns unless both libraries have the tested minor release, with any patch number."""
     for library, tested in (lightning, "2.6"), (torchmetrics, "1.9"):
         if not library.__version__.startswith(f"{tested}."):
             warnings.warn(
@@ -83,7 +83,7 @@ def restart_fetching(trainer: Trainer) -> None:
 
 
 def set_next_batch(trainer: Trainer, index: int, is_last: bool) -> None:
-    """Tells the loop where in the epoch the batch lies that it is fetching."""
+    """Tells the loop the index, within the epoch, of the batch that it is fetching."""
     fetcher: Any = trainer.fit_loop._data_fetcher
     fetcher.fetched, fetcher.length = index, index + 1 if is_last else math.inf
     progress = trainer.fit_loop.epoch_loop.batch_progress

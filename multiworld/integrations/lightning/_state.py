@@ -26,17 +26,18 @@ class Point(enum.IntEnum):
 
 
 class TrainerState:
-    """A newcomer runs some of Lightning's hooks on the way to its donor's point.
+    """The trainer's own state, which a newcomer copies from a live replica, its donor.
 
-    The donor's state includes their effects already, so it is loaded anew at each point until then.
+    The newcomer runs some of Lightning's hooks before it reaches the donor's `Point`. The donor's
+    state includes their effects already, so it is loaded anew at each point on the way.
     """
 
     def __init__(self, trainer: Trainer, recorder: Recorder) -> None:
         self._trainer, self._recorder = trainer, recorder
         self.point = Point.START
         self._received: dict[str, Any] | None = None
-        # Under a key of its own, a donor's state is not matched with the tensors of this one,
-        # which may have other shapes and devices.
+        # The key differs in every process, so that a donor's state is not loaded into this
+        # replica's tensors, which may have other shapes and devices.
         self._key = uuid.uuid4().hex
 
     @property

@@ -60,7 +60,7 @@ class Training:
         accumulation = trainer.accumulate_grad_batches
         self._layout = Layout(job.initial_size, accumulation, _loaders.global_seed())
         self.results: _Results | None = None  # None if the step has been skipped.
-        self._round = -1  # That of the batch that the loop has fetched. It is -1 once it has run.
+        self._round = -1  # The round of the batch that the loop has fetched, or -1 once it has run.
         self._shown: MicroBatch | None = None  # That batch.
         self._gradients: list[tuple[nn.Parameter, torch.Tensor | None]] = []
         self._has_run = False
@@ -114,7 +114,7 @@ class Training:
                 raise refusal("an epoch that a hook ends early", "each sample must be trained on")
             first = place.steps_before * layout.accumulation
             rounds = share.rounds
-            if job.replicas.step != step:  # The step has been skipped, and the share is a later's.
+            if job.replicas.step != step:  # The step was skipped, so `share` is a later step's.
                 rounds = int(min(layout.accumulation, trainer.num_training_batches - first))
             for number in range(rounds):
                 is_last = place.is_last and number == rounds - 1

@@ -114,8 +114,8 @@ class Outer:
     def include_trained(self, step: int) -> None:
         """Includes the parameters that have been unfrozen. Call it before they change.
 
-        Each goes to the smallest fragment, the largest first. Equal layers thus take turns, which
-        is the strided pattern of Streaming DiLoCo.
+        In order of decreasing size, each parameter goes to the fragment that is smallest so far.
+        Equal layers thus take turns, which is the strided pattern of Streaming DiLoCo.
         """
         if not (names := [name for name, each in self._others.items() if each.requires_grad]):
             return

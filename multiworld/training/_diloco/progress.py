@@ -39,7 +39,7 @@ _log = logging.getLogger("multiworld.training")
 
 @dataclasses.dataclass
 class _Result:
-    """What a round has brought, until it is applied."""
+    """The result of a round, which is kept until it is applied."""
 
     round: Round
     gradient: torch.Tensor | None = None
@@ -67,7 +67,7 @@ class LocalProgress(Progress):
         self._schedule, self._outer, self._bits = schedule, outer, bits
         self._data_shards = data_shards
         outer.reserve_optimizer()
-        self._upkeep.losses.is_counting = False  # No batch is repeated, so none can cost more.
+        self._upkeep.losses.is_counting = False  # Counts matter only if a step is repeated.
         self._exchanges: dict[Round, Exchange] = {}  # Of the rounds that are under way.
         self._result: _Result | None = None
         self._place: tuple[int, int] | None = None
@@ -201,7 +201,7 @@ class LocalProgress(Progress):
         return terms
 
     def _digest_over_shards(self, value: object) -> int:
-        """Returns the same on all shards. Each adds its own value, since any of them may differ."""
+        """Returns a digest of the values of all this replica's shards, which each of them gets."""
         own, shards = zlib.crc32(repr(value).encode()), self._shards
         digests = shards.max([own * (index == shards.index) for index in range(shards.count)])
         return zlib.crc32(repr(digests).encode())

@@ -15,7 +15,10 @@ class Round(NamedTuple):
 
 
 class Schedule:
-    """Fragment p starts a round at step `every + p * every // fragments`, and every `every` on."""
+    """Fragment p starts a round at step `every + p * every // fragments`, and so on.
+
+    A fragment's rounds start `every` steps apart, and each ends `delay` steps after its start.
+    """
 
     def __init__(self, every: int, fragments: int, delay: int) -> None:
         self.every = large_integer("every", every, lowest=1)

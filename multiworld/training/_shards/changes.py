@@ -34,7 +34,7 @@ class ChangeGuard:
         self._last_step: int | None = None  # At which the previous loop ended.
 
     def end_loop(self, step: int, total: float, is_valid: bool) -> None:
-        """The tensors of a state that is not valid mean nothing, and may still be written to.
+        """Records the checksums. It skips an invalid state's tensors, which may still change.
 
         The others wait while a newcomer passes through the loops that the run is past. So its
         tensors are read only after the first of those, however many they are.
@@ -81,7 +81,7 @@ class ChangeGuard:
         return checksums
 
     def _overwritten_buffers(self) -> set[int]:
-        """Returns the addresses of those that DDP copies from its rank 0, even in an evaluation."""
+        """Returns the addresses of the buffers that DDP copies from rank 0, even in evaluation."""
         return {
             buffer.data_ptr()
             for root in self._state.modules()

@@ -1,8 +1,9 @@
 """The snapshots that a rank keeps in host memory: of its own shards, and of some other ranks'.
 
-A snapshot has one *part* per rank. It is good once every mirror has arrived, so the previous one is
-kept until then, and its memory is used again for the one after. That makes two snapshots, each with
-this rank's part and `copies` mirrors.
+A snapshot has one *part* per rank, and a *mirror* is another rank's copy of a part. A snapshot is
+safe only once every mirror has arrived, so the previous one is kept until then, and its memory is
+reused for the next. A rank therefore holds two snapshots, each with this rank's part and `copies`
+mirrors.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from multiworld.training._shards.placement import Holding, Serial, place_mirrors
 from multiworld.training._shards.state import ShardedState
 from multiworld.training._snapshot import Snapshot
 
-# Seconds between two questions whether all mirrors have arrived. One long wait for a message would
+# Seconds between two checks of whether all mirrors have arrived. One long wait for a message would
 # hide from `step_timeout` whom the ranks wait for.
 _POLL_PERIOD = 0.02
 

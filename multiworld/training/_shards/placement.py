@@ -42,12 +42,14 @@ def place_mirrors(
     """Returns for each rank the others that mirror its shards. `hosts` has each rank's host.
 
     A mirror goes to another host if there is one, then to a host that has no copy yet, and then to
-    the rank that holds the fewest. Ranks that are `leaving` hold none, and get one more instead.
+    the rank that holds the fewest. Ranks that are `leaving` hold no mirrors, and their own shards
+    get one extra mirror.
     """
     size, counts = len(hosts), Counter(hosts)
     first = {host: hosts.index(host) for host in counts}
     ring = sorted(range(size), key=lambda rank: (-counts[hosts[rank]], first[hosts[rank]]))
-    # A rank's host ends within this distance, so looking there first spreads mirrors evenly.
+    # The ring keeps each host's ranks together. The search starts this far from the owner, which is
+    # past the owner's host, and so spreads the mirrors evenly.
     distance = max(counts.values()) if len(counts) > 1 else 1
     load = [0] * size
     holders: list[list[int]] = [[] for _ in hosts]
@@ -86,8 +88,9 @@ def select_source(snapshots: Sequence[Census]) -> Census | None:
 
 
 def select_safest(snapshots: Sequence[Census]) -> Census:
-    """Returns the one to keep while a new one is taken: that which outlasts the most deaths.
+    """Returns the snapshot that would survive the most deaths, to keep while a new one is taken.
 
-    It is not always the source, whose mirrors may have been on their way when a rank died.
+    It may differ from the result of `select_source`, whose mirrors may have been on their way when
+    a rank died.
     """
     return max(snapshots, key=lambda each: (each.redundancy, each.serial))

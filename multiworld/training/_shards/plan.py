@@ -61,7 +61,7 @@ def plan_load(
     manifests: Sequence[Manifest],
     nearby: Container[int] = (),
 ) -> Plan:
-    """Of parts that hold the same shard, it prefers those that are `nearby`.
+    """Plans the reads. If several parts hold the same shard, it prefers those that are `nearby`.
 
     Raises:
         MismatchError: The parts are not those of this state.
@@ -120,7 +120,7 @@ class _Targets(Builder):
         return tensor
 
     def _allocate(self, theirs: dict[str, Any], path: str) -> torch.Tensor:
-        """An optimizer makes its state only in its first step, mostly like the parameter."""
+        """Makes a tensor that the new state lacks, such as a moment of an unstepped optimizer."""
         shape, dtype = theirs["shape"], DTYPES[theirs["dtype"]]
         parameter = self._parameters.get(path.rpartition("[")[0])
         if parameter is not None and shape and list(parameter.shape) == shape:

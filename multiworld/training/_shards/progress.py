@@ -112,7 +112,7 @@ class ShardProgress:
         self.stats.steps += 1
         self.stats.slowest = quorum.labels[slowest_rank(reduced[2])]
         self._seconds_committed += time.monotonic() - began
-        if self.step > self._recovery.reached:  # A repeated step shows no fault to be over.
+        if self.step > self._recovery.reached:  # Only a new step shows that a fault has passed.
             self._recovery.reached = self.step
             quorum.reset_failed_epochs()
         return True
@@ -139,7 +139,8 @@ class ShardProgress:
     def _try_sync(self) -> bool:
         world, mirrors = self._world, self.mirrors
         with self._leaving_on_own_error():
-            # Mirroring the present step means that a newcomer, or the end of the run, undoes none.
+            # The present step is mirrored first, so that neither a newcomer nor the end of the run
+            # makes the members go back to an earlier one.
             if self._epoch == world.epoch and not world.error:
                 if mirrors.latest_step != self.step:
                     world.synchronize()
@@ -171,7 +172,7 @@ class ShardProgress:
         self._attempt.discard()
         self.shares, self._attempt.averagers = None, []
         if (recovered := self._recovery.run()) is None:
-            self._quorum.request_regroup()  # It returns as soon as the odd member has left.
+            self._quorum.request_regroup()  # It returns once the member that differs has left.
             return
         self.shares = Shares(self._state, self._attempt)
         self._attempt.averagers.append(self.shares)

@@ -110,7 +110,7 @@ class Recovery:
         return Recovered(step, source is not None)
 
     def _is_alike(self) -> bool:
-        """Returns whether all members have the same format and settings. The odd one raises.
+        """Returns whether all members have the same format and settings. One that differs raises.
 
         Members that hold shards decide, so that newcomers cannot outvote a run. Every release must
         send this message as it is.

@@ -72,7 +72,8 @@ class Shares:
     def position(self) -> tuple[int, int]:
         """Returns this rank's place among those that take different samples, and their number.
 
-        The next backward's gradients are weighted, also those of layers that have just thawed.
+        The next backward's gradients are weighted, including those of layers that have just been
+        unfrozen.
         """
         if len(self._positions) != 1:
             raise ValueError(
@@ -84,7 +85,11 @@ class Shares:
         return next(iter(self._positions))
 
     def _unwrapped_positions(self, rank: int, size: int) -> set[tuple[int, int]]:
-        """Tensor parallelism alone takes whole batches. Plain gradients are averaged by hand."""
+        """Returns the data position of a state that has neither FSDP2 nor DDP.
+
+        Under tensor parallelism alone, every rank takes the whole batch. Without DTensors, each
+        rank takes a share, and the program averages the gradients itself.
+        """
         spans = {each.device_mesh.size() for each in self._others if isinstance(each, DTensor)}
         return {(rank, size)} if not spans else {(0, 1)} if spans == {size} else set()
 
@@ -114,7 +119,7 @@ class Shares:
         return [*(p for unit in self._units for p in unit.unsharded_parameters()), *self._others]
 
     def _averaged_parameters(self) -> set[int]:
-        return set()  # Nobody asks: the step has been applied by the time that the ranks vote.
+        return set()  # Unused, since the step has been applied before the ranks vote.
 
     def _is_bypassed(self) -> bool:
         return False

@@ -27,7 +27,7 @@ Build = Callable[[DeviceMesh], MutableMapping[str, Any]]
 
 # A plain parameter is compared between the ranks by the sum of about this many elements.
 _SAMPLES = 64
-_TOLERANCE = 1e-3  # Of the sum of their magnitudes. Unlike hardware may round differently.
+_TOLERANCE = 1e-3  # Of the sum of their magnitudes. Other hardware may round differently.
 
 
 def _refuse_use(*_: object) -> NoReturn:
@@ -62,7 +62,10 @@ def require_replicated(summaries: Sequence[Mapping[str, Any]]) -> None:
 
 
 def _default_group(world: mw.World) -> contextlib.AbstractContextManager[None]:
-    """ZeRO and tensor parallelism need one. Ranks on threads cannot each have their own."""
+    """Makes `world` the default group if there is none, as ZeRO and tensor parallelism need one.
+
+    It does so only on the main thread, since ranks on threads cannot each have their own.
+    """
     if dist.is_initialized() or threading.current_thread() is not threading.main_thread():
         return contextlib.nullcontext()
     return world.as_default()
@@ -125,7 +128,7 @@ class ShardedState(State):
         return [each for each in self.entries.values() if isinstance(each, torch.optim.Optimizer)]
 
     def _call_build(self, mesh: DeviceMesh, old: Sequence[object]) -> object:
-        """Only a second call shows that `build` shards a model that it has not made."""
+        """Calls `build`, and explains its error if it has reused the model of an earlier call."""
         try:
             return self._build(mesh)
         except Exception as error:
@@ -197,7 +200,7 @@ def _involves_sharded_module(error: Exception, old: Sequence[object]) -> bool:
 
 
 def _retire(old: nn.Module | torch.optim.Optimizer) -> None:
-    """Makes a program fail that would go on with an object that is no longer in the state."""
+    """Makes any further use of a replaced model or optimizer raise an error."""
     if isinstance(old, nn.Module):
         old.register_forward_pre_hook(_refuse_use, prepend=True)
     else:

@@ -24,7 +24,7 @@ class _WholeWorld(ReplicaGroup):
         self.index, self.count = self._world.rank, self._world.size
 
     def drop_out(self, error: BaseException) -> None:
-        """Stays, since the mirrors that this process holds may be needed."""
+        """Stays in the world, since the mirrors that this process holds may be needed."""
 
 
 class _ShardSaver(Saver):

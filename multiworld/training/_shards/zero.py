@@ -1,6 +1,7 @@
 """Reads and loads one rank's share of a `ZeroRedundancyOptimizer`, without communicating.
 
-Its own `state_dict` first gathers the whole state on one rank.
+The optimizer's own `state_dict` is of no use here, since it needs the whole state gathered on one
+rank.
 """
 
 import sys
@@ -17,7 +18,7 @@ def is_zero(value: object) -> bool:
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """Returns them in the order by which a state dict numbers them."""
+    """Returns the optimizer's parameters, in the order in which its state dict numbers them."""
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
