@@ -57,7 +57,7 @@ class Responder:
                 await self._generate(call, start)
             else:
                 await self._relay(call, start, self._next_stage)
-        finally:  # Before the last message, upon which the caller may open another.
+        finally:  # Before the last message, after which the caller may open another stream.
             call.caller.streams.discard(call.number)
 
     async def _relay(self, call: Call, start: StreamStart, next_stage: ReplicaPool) -> None:

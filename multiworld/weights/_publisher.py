@@ -66,9 +66,9 @@ class Publisher:
         """Publishes a copy of the state dict. Every rank of the group calls it.
 
         It returns once the caller may change its tensors. The last call wins, even if its version
-        is not above earlier ones, as after a restart from a checkpoint. The ranks exchange only
-        shapes and digests. If one of them fails, the call raises on the others as a collective
-        would, and works again after a `regroup()`.
+        is not above earlier ones, as after a restart from a checkpoint. The ranks exchange
+        descriptions and digests, but no tensors. If one of them fails, the call raises on the
+        others as a collective would, and works again after a `regroup()`.
 
         Args:
             state_dict: Dense tensors and DTensors, by name. It may also hold numbers, strings,

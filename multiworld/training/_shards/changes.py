@@ -36,7 +36,7 @@ class ChangeGuard:
     def end_loop(self, step: int, total: float, is_valid: bool) -> None:
         """Records the checksums. It skips an invalid state's tensors, which may still change.
 
-        The others wait while a newcomer passes through the loops that the run is past. So its
+        The others wait while a newcomer passes through the loops that the run has finished. So its
         tensors are read only after the first of those, however many they are.
         """
         is_passing = total < step == self._last_step

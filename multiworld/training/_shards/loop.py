@@ -50,7 +50,8 @@ class Shards(StepLoop[ShardProgress]):
     If the state has changed since the previous loop ended, `steps()` raises `ValueError`, because a
     recovery would undo the change. The process stays in the world, and may go on once it has put
     the old values back. This check reads the rank's shards at the end of a loop, and again at the
-    start of the next. Of the loops that a newcomer only passes through, it does so for the first.
+    start of the next. A newcomer passes through the loops that the run has finished already, and
+    reads its shards only for the first of those.
     """
 
     def __init__(
