@@ -205,7 +205,7 @@ class StageFunction:
         except (TypeError, ValueError) as error:
             if not isinstance(returned, Iterator):
                 return Failure(cannot_send(self.stage, error))
-            advice = "Read it with stream()" if self.is_last else "Only the last stage may"
+            advice = "Read it with stream()" if self.is_last else "Only the last stage may stream"
             return Failure(cannot_send(self.stage, f"a {type(returned).__name__}. {advice}"))
         return result
 

@@ -27,10 +27,11 @@ class Publisher:
 
     Args:
         name: What both sides call these weights. If two trainers publish one name, subscribers get
-            the weights of the last call of `publish`, however the hosts' clocks are set.
+            the weights of the last call of `publish`, even if the hosts' clocks disagree.
         store: Where both sides meet, as for `create_world`. Neither side starts the store.
         group: The ranks that publish together, on any backend. None means those over which the
-            state dict's DTensors are sharded, or else this process alone.
+            state dict's DTensors are sharded, or else this process alone. So give it if the state
+            dict of some rank may hold no shard, or the others would wait for that rank.
         deltas: Send a subscriber only the elements that differ from the version that it has.
             Each such element costs 4 more bytes for its position. A subscriber gets all the
             elements of a piece, the unit of transfer, where that is cheaper, or if it is more than

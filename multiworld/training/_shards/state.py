@@ -110,8 +110,10 @@ class ShardedState(State):
         return summarize(self) | {"samples": plain}
 
     def require_same_keys(self) -> None:
-        if changed := sorted(self._keys.symmetric_difference(self.entries)):
-            raise ValueError(f"state must keep the keys that build() returns, unlike {changed}")
+        gained, lost = self.entries.keys() - self._keys, self._keys - self.entries.keys()
+        if gained or lost:
+            change = f"gained {sorted(gained)}" if gained else f"lost {sorted(lost)}"
+            raise ValueError(f"state must keep the keys that build() returns, but it has {change}")
 
     def capture(self, snapshot: Snapshot) -> dict[str, Any]:
         """Takes the snapshot, and returns its manifest. Refuses what could not be loaded again."""

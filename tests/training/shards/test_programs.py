@@ -372,5 +372,5 @@ def test_misuse_is_named():
             list(shards.steps(1))
         count(shards, 1)
         shards.state["late"] = 1
-        with pytest.raises(ValueError, match=r"must keep the keys .* unlike \['late'\]"):
+        with pytest.raises(ValueError, match=r"must keep the keys .* has gained \['late'\]"):
             count(shards, 2)
