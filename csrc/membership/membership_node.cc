@@ -76,6 +76,7 @@ void MembershipNode::onReached(MemberId id) {
 
 void MembershipNode::onLost(MemberId id, MemberState state) {
   if (joiners_.erase(id)) changed_ = true;
+  earlyJoinRequests_.erase(id);
   const int rank = view_ ? view_->rankOf(id) : -1;
   if (rank < 0 || rank == rank_) return;
   changed_ |= peers_.lost.insert_or_assign(rank, state).second;
@@ -134,6 +135,11 @@ void MembershipNode::handle(const MembershipMessage& message, Time now) {
   if (message.kind == Kind::kDecided) return learnView(message.view, false);
   const bool sameWorld = isOwnWorld(message.generation);
   const bool senderIsBehind = hasJoined() && sameWorld && message.epoch < view_->epoch;
+  const bool senderIsAhead = sameWorld && message.epoch > view_->epoch;
+  if (senderIsAhead && message.kind == Kind::kJoinRequest &&
+      earlyJoinRequests_.size() < kMaxMembers) {
+    earlyJoinRequests_.insert_or_assign(message.from.id, message);
+  }
   if (message.kind == Kind::kViewRequest || senderIsBehind) {
     if (view_) send(message.from, {.kind = Kind::kDecided, .view = view_});
     // A newcomer that has missed a view has still answered its poll.
@@ -142,7 +148,7 @@ void MembershipNode::handle(const MembershipMessage& message, Time now) {
     }
   } else if (!hasJoined()) {
     handleAsNewcomer(message);
-  } else if (sameWorld && message.epoch > view_->epoch) {
+  } else if (senderIsAhead) {
     send(message.from, {Kind::kViewRequest});
   } else if (sameWorld && role_ == Role::kMember) {
     message.kind == Kind::kJoinRequest ? onJoinRequest(message) : handleAsMember(message, now);
@@ -244,6 +250,7 @@ void MembershipNode::switchView(ViewPtr view) {
   }
   if (role_ != Role::kMember) joiners_ = {};
   joiners_.eraseMembers(*view_);
+  for (auto& [id, request] : std::exchange(earlyJoinRequests_, {})) receive(std::move(request));
   endCall(std::nullopt);
   coordinator_.reset();
   restorer_.reset();

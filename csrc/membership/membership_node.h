@@ -153,6 +153,9 @@ class MembershipNode {
   std::deque<MembershipMessage> inbox_;
   Actions actions_;
   JoinerQueue joiners_;
+  // Requests that name a view which this node has not seen yet. It handles them once it has, since
+  // their senders would repeat them only after half a heartbeat timeout.
+  std::map<MemberId, MembershipMessage> earlyJoinRequests_;
   bool isSpare_ = false;
 
   // The program's latest call of regroup(). It has a deadline while it lasts.

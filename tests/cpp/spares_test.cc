@@ -60,6 +60,18 @@ TEST(Spares, OutlastEveryMemberThatTheyFirstAsked) {
   }
 }
 
+// The second spare may learn of the new view, and ask the first, before the first has learned of it.
+TEST(Spares, AreKnownAtOnceToOneThatHasJustBeenAdmitted) {
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    SCOPED_TRACE(seed);
+    FullWorld world(seed, 3, true);
+    world.crash(0);
+    world.runFor(50ms);
+    world.expectEpoch(1, 3);
+    EXPECT_EQ(world.nodes()[world.first]->protocol.joiners().spares(3).size(), 2U);
+  }
+}
+
 TEST(Spares, OneThatHasJustDiedOrFrozenIsPassedOver) {
   for (uint64_t seed = 0; seed < 12; ++seed) {
     SCOPED_TRACE(seed);
