@@ -38,6 +38,7 @@ class Launcher:
         def run():
             end_with_parent()
             os.setsid()
+            signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
             if forks:
                 fork_workers()
             for descriptor, path in enumerate(self._paths, 1):

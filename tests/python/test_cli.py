@@ -1,6 +1,7 @@
 """`multiworld store` and `multiworld status`."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -46,8 +47,10 @@ def test_a_standalone_store_and_its_status(cluster, command):
         return json.loads(output) if options else output
 
     launch = [sys.executable, "-m", "multiworld", "store", "--listen", address]
+    # Without a name server, torch warns that it cannot find the name of a client.
+    variables = os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
     with subprocess.Popen(
-        launch, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        launch, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as store:
         try:
             assert store.stdout.readline() == f"Serving a store on {address}\n"
