@@ -9,6 +9,7 @@ import itertools
 import mmap
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -103,11 +104,18 @@ def end_with_parent():
     ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
+def without_lookup_warnings(stderr):
+    """Drops torch's warning about the name of a store's client, since tests ask no name server."""
+    return re.sub(r"(?m)^.*The hostname of the client socket cannot be retrieved.*\n", "", stderr)
+
+
 def run_script(source, *args, env=None, timeout=120):
     """Runs Python source in a fresh interpreter."""
     command = [sys.executable, "-c", source, *map(str, args)]
     environment = os.environ | (env or {})
-    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
+    done.stderr = without_lookup_warnings(done.stderr)
+    return done
 
 
 def thread_names():

@@ -191,13 +191,20 @@ def deepspeed(backend, device, folder, stage=2):
     return model, train
 
 
+def preload_deepspeed():
+    """accelerate imports DeepSpeed wherever it is installed, so this saves each rank that time.
+
+    With a GPU it does nothing: the import may initialise CUDA, and binds all ranks to that device.
+    """
+    if importlib.util.find_spec("deepspeed") and not torch.cuda.device_count():
+        importlib.import_module("deepspeed")
+
+
 def job_named(name):
     """Imports the job's library here, which is faster than in every forked rank."""
     module = {"trainer": "transformers.trainer", "fabric": "lightning"}.get(name, name)
     pytest.importorskip(module)
-    # accelerate imports DeepSpeed wherever it is installed, which may initialise CUDA.
-    if importlib.util.find_spec("deepspeed") and not torch.cuda.device_count():
-        importlib.import_module("deepspeed")
+    preload_deepspeed()
     if name == "deepspeed":
         importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     return globals()[name]

@@ -112,8 +112,9 @@ def test_the_end_of_a_script_with_work_pending(cluster, ending, status, cause):
 
 
 MANY_RUNS = """
-import os, sys, torch, torch.distributed as dist, multiworld as mw
+import gc, os, sys, torch, torch.distributed as dist, multiworld as mw
 torch.set_num_threads(1)
+gc.freeze()  # Otherwise each exit spends half of its time collecting torch's modules.
 for run in range(8):
     children = []
     for rank in range(2):

@@ -67,14 +67,17 @@ def test_a_gpu_and_the_cpu_compute_the_same_digest(gpus):
 
 @needs_nccl
 def test_pieces_and_deltas_go_over_nccl_also_between_subscribers(gpus, store):
-    """The second subscriber comes late, and the third takes the tensors on its CPU."""
-    got = [Flags(4) for _ in range(3)]
+    """The second subscriber comes late, and the third takes the tensors on its CPU.
+
+    The third comes only after version 2, since it could otherwise relay all deltas over the host.
+    """
+    got = [Flags(4) for _ in range(4)]
 
     def main(rank, device):
         served = count_pieces()
         if rank == 0:
             with Publisher("w", store, deltas=True, **PATIENT) as publisher:
-                for version in 1, 2:
+                for version in 1, 2, 3:
                     with torch.cuda.stream(torch.cuda.Stream()):
                         state = weights_of(version, device)
                         state["bias"].zero_()
@@ -82,16 +85,16 @@ def test_pieces_and_deltas_go_over_nccl_also_between_subscribers(gpus, store):
                         state["bias"].fill_(version)
                         publisher.publish(state, version)
                         state["head"].zero_()
-                    got[version].wait(1, 2, 3)
+                    got[version].wait(*range(1, 3 if version == 1 else 4))
             return set(served)
         if rank > 1:
-            got[1].wait(rank - 1)
+            got[rank - 1].wait(*range(1, rank))
         target = torch.device("cpu") if rank == 3 else device
         with Subscriber("w", store, device=target if rank == 3 else None, **PATIENT) as subscriber:
-            for version in 1, 2:
+            for version in range(2 if rank == 3 else 1, 4):
                 follow(subscriber, version, target)
                 got[version].set(rank)
-            got[2].wait(1, 2, 3)
+            got[3].wait(1, 2, 3)
             assert bool(nccl_threads()) == (rank < 3)
         return set(served)
 

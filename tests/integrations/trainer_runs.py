@@ -1,6 +1,5 @@
 """A tiny language model for `Trainer` and `ElasticTrainer`, and faults to put into their runs."""
 
-import contextlib
 import os
 import signal
 from unittest.mock import ANY
@@ -14,10 +13,10 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, 
 import multiworld as mw
 from multiworld.integrations.transformers import ElasticTrainer
 
+from clients.frameworks import preload_deepspeed
 from harness import Flags, die, results, until
 
-with contextlib.suppress(ImportError):
-    import deepspeed  # noqa: F401  If it is installed, accelerate imports it in every rank.
+preload_deepspeed()
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 VOCABULARY = 17

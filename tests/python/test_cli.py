@@ -1,7 +1,6 @@
 """`multiworld store` and `multiworld status`."""
 
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -13,7 +12,7 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._cli import main
 
-from harness import HANG_TIMEOUT, Flags, free_port, results, until
+from harness import HANG_TIMEOUT, Flags, free_port, results, until, without_lookup_warnings
 
 
 @pytest.fixture
@@ -47,10 +46,8 @@ def test_a_standalone_store_and_its_status(cluster, command):
         return json.loads(output) if options else output
 
     launch = [sys.executable, "-m", "multiworld", "store", "--listen", address]
-    # Without a name server, torch warns that it cannot find the name of a client.
-    variables = os.environ | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
     with subprocess.Popen(
-        launch, env=variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        launch, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as store:
         try:
             assert store.stdout.readline() == f"Serving a store on {address}\n"
@@ -75,7 +72,7 @@ def test_a_standalone_store_and_its_status(cluster, command):
             until(lambda: status("--json") == [])
         finally:
             store.send_signal(signal.SIGTERM)
-        assert (store.wait(HANG_TIMEOUT), store.stderr.read()) == (0, "")
+        assert (store.wait(HANG_TIMEOUT), without_lookup_warnings(store.stderr.read())) == (0, "")
 
 
 def test_the_status_of_a_file_store(cluster, command, tmp_path):
