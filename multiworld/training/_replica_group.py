@@ -78,7 +78,7 @@ class ReplicaGroup:
 
     def drop_out_if_broken(self) -> None:
         """Does the work of the `on_broken` callback, which a blocked user callback can delay."""
-        if error := next(filter(None, (inner.error for inner in self._inner_worlds)), None):
+        if error := self._inner_error():
             self.drop_out(error)
 
     @contextlib.contextmanager
@@ -87,6 +87,13 @@ class ReplicaGroup:
         try:
             yield
         except BaseException as error:
+            inner_error = self._inner_error()
             if self.count > 1:
                 self.drop_out(error)
+            # The failure of another shard makes this one leave its world, even during a regroup.
+            if inner_error and type(error) is mw.RegroupError:
+                raise inner_error from error
             raise
+
+    def _inner_error(self) -> mw.BrokenWorldError | None:
+        return next(filter(None, (inner.error for inner in self._inner_worlds)), None)

@@ -109,6 +109,44 @@ def test_a_blocked_callback_does_not_keep_half_a_replica_in_the_run(cluster, sto
     assert results(cluster.start_ranks(main, 4)[:3]) == [3, 3, 1]
 
 
+def test_a_shard_in_a_regroup_learns_that_the_rest_of_its_replica_has_died(cluster, store):
+    began, regrouping, finished = Flags(2), Flags(2), Flags()
+
+    def main(rank):
+        replica, shard = divmod(rank, 2)
+        inner = mw.create_world(f"replica{replica}", shard, 2, store)
+        world = join(store, 2, f"shard{shard}")
+        replicas = Replicas(world, replica=inner)
+        if replica == 0:
+            for _ in replicas.steps(2):
+                began.set(shard)
+                finished.wait()  # The other replica's regroup waits for this one.
+                replicas.commit()
+            return replicas.step
+
+        def announced_regroup(*arguments):
+            regrouping.set(shard)
+            return mw.World.regroup(world, *arguments)
+
+        def run():
+            for _ in replicas.steps(2):
+                began.wait()
+                world.regroup = announced_regroup
+                world.abort()
+                replicas.commit()
+
+        with pytest.raises(mw.BrokenWorldError) as caught:
+            run()
+        return caught.value.world, caught.value.ranks
+
+    members = cluster.start_ranks(main, 4)
+    regrouping.wait()
+    members.pop(2).kill()
+    assert members.pop().result() == ("replica1", (0,))
+    finished.set()
+    assert results(members) == [2, 2]
+
+
 def test_a_shard_that_leaves_its_world_drops_only_its_own_replica(cluster, store):
     def train(world, replicas, leaves):
         for step in replicas.steps(3):
