@@ -1,4 +1,5 @@
-#include <cstring>
+#include <array>
+#include <bit>
 
 #include "base/text.h"
 #include "python/payload.h"
@@ -38,9 +39,9 @@ class Decoder {
 
   template <typename T>
   T get() {
-    T value{};
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
-    return value;
+    std::array<char, sizeof(T)> bytes{};
+    take(sizeof(T)).copy(bytes.data(), sizeof(T));
+    return std::bit_cast<T>(bytes);
   }
 
   std::string_view readSized() { return take(get<uint32_t>()); }
@@ -72,6 +73,7 @@ class Decoder {
       case Code::kComplex: return owned(PyComplex_FromCComplex(get<Py_complex>()));
       case Code::kString: {
         const std::string_view text = readSized();
+        // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): the size is given.
         return owned(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogatepass"));
       }
       case Code::kBytes: return py::bytes(readSized());

@@ -60,7 +60,8 @@ TEST(Spares, OutlastEveryMemberThatTheyFirstAsked) {
   }
 }
 
-// The second spare may learn of the new view, and ask the first, before the first has learned of it.
+// The second spare may learn of the new view, and ask the first, before the first has learned of
+// it.
 TEST(Spares, AreKnownAtOnceToOneThatHasJustBeenAdmitted) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
     SCOPED_TRACE(seed);
