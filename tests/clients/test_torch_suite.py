@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-# The tests that depend on the backend's name, each with a part of its expected error.
+# The tests that depend on the backend's name or wording, each with a part of its expected error.
 EXPECTED_FAILURES = {
     # DDP logs the name of the group's BackendType, which is CUSTOM for every plugin.
     "test_ddp_logging_data_cpu": "'custom' != 'multiworld'",
@@ -17,6 +17,11 @@ if torch.__version__ < "2.14":
     # Before torch 2.14, dist.monitored_barrier refuses any backend that is not named "gloo".
     for suffix in "gloo", "gloo_subgroup", "failure_order", "wait_all_ranks":
         EXPECTED_FAILURES[f"test_monitored_barrier_{suffix}"] = "only implemented for GLOO"
+if torch.__version__.startswith("2.12."):
+    # It expects Gloo's words for a timeout. Other releases lack this test, or skip it on Linux.
+    EXPECTED_FAILURES["test_barrier_timeout_arg"] = (
+        "collective 1 timed out after 0.001 s"
+    )
 
 
 @pytest.mark.timeout(900)

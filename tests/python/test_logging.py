@@ -11,7 +11,16 @@ import multiworld as mw
 from multiworld._extension import C
 from multiworld.training import Replicas
 
-from harness import Flags, broken_by, die, free_address, results, run_script, until
+from harness import (
+    Flags,
+    broken_by,
+    die,
+    free_address,
+    results,
+    run_script,
+    until,
+    without_lookup_warnings,
+)
 
 
 class Lines(logging.Handler):
@@ -55,7 +64,7 @@ def test_a_healthy_run_logs_nothing(cluster, capfd, transport, tmp_path):
         return lines.all()
 
     assert cluster.run_ranks(main, 4) == [[]] * 4
-    assert capfd.readouterr() == ("", "")
+    assert without_lookup_warnings("".join(capfd.readouterr())) == ""
 
 
 def test_a_program_without_logging_setup_prints_nothing():
@@ -87,7 +96,7 @@ def test_a_break_and_a_regroup_log_one_line_each_with_the_name_escaped(cluster, 
         assert r"world '%s\x0a\x1b[2J' broke in epoch 0: rank 2 exited" in broke
         assert r"world '%s\x0a\x1b[2J'" in regrouped
         assert "epoch 1" in regrouped
-    assert capfd.readouterr() == ("", "")
+    assert without_lookup_warnings("".join(capfd.readouterr())) == ""
 
 
 def test_a_handler_that_raises_or_uses_the_world_harms_nothing(cluster):

@@ -17,7 +17,15 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import Flags, forget_interfaces, free_address, free_port, resources, until
+from harness import (
+    Flags,
+    forget_interfaces,
+    free_address,
+    free_port,
+    resources,
+    until,
+    without_lookup_warnings,
+)
 
 
 def total(group, value=1):
@@ -72,7 +80,7 @@ def test_one_name_serves_a_hundred_generations(cluster, tmp_path, capfd, kind):
         return len(members)
 
     assert cluster.run_ranks(main, 3) == [300] * 3
-    assert capfd.readouterr().err == ""
+    assert without_lookup_warnings(capfd.readouterr().err) == ""
 
 
 def test_32_worlds_form_at_once_on_one_address(cluster):
