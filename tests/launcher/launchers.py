@@ -8,7 +8,7 @@ from pathlib import Path
 
 from multiworld._cli import main
 
-from harness import end_with_parent, until
+from harness import end_with_parent, until, without_lookup_warnings
 from launcher.forking import fork_workers
 
 FOLDER = Path(__file__).parent
@@ -59,7 +59,7 @@ class Launcher:
 
     @property
     def stderr(self):
-        return self._paths[1].read_text()
+        return without_lookup_warnings(self._paths[1].read_text())
 
     @property
     def timeline(self):
