@@ -57,6 +57,7 @@ def die_in_the_next_save():
     dcp.FileSystemWriter.write_data = lambda *_: die()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="three stages need torch 2.12")
 @pytest.mark.parametrize(
     ("dead_stages", "updates", "death", "spares_are_ready"),
     [
