@@ -207,7 +207,7 @@ def test_a_replica_that_alone_sees_a_failure_catches_up(cluster, monkeypatch, ca
         if rank == 1:
             monkeypatch.setattr(owner, call, fails_once_the_other_has_gone_on)
         attempts = train(replicas, model, 10, lambda *at: at == ("start", step) and went_on.set())
-        assert attempts == [(step, 2, True) for step in range(10)]
+        assert attempts == [(each, 2, True) for each in range(10)]
         assert (world.epoch, replicas.stats()["heals"]) == (1, 0)
         return weights(model)
 

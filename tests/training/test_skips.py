@@ -46,7 +46,10 @@ def train_on_finite_losses(replicas, model, steps, bad, skips_backward=False, at
 def test_a_step_that_one_replica_rejects_is_skipped_by_all(cluster, skips_backward):
     def main(world):
         replicas, model = ddp(world)
-        assert train_on_finite_losses(replicas, model, 6, {0, 2, 5}, skips_backward) == [*range(6)]
+        attempted = train_on_finite_losses(replicas, model, 6, {0, 2, 5}, skips_backward)
+        # A missing backward breaks the world, which a replica may see before it begins that step.
+        optional = {0, 2, 5} if skips_backward else set()
+        assert attempted == [each for each in range(6) if each in attempted or each not in optional]
         stats = replicas.stats()
         assert (replicas.step, stats["steps"], stats["skips"], stats["heals"]) == (6, 3, 3, 0)
         assert replicas.size == 3
