@@ -5,13 +5,17 @@ import signal
 import pytest
 import torch
 
-# Loaded once here, not in every forked rank.
-import multiworld._core.drop_in
-import multiworld._world  # noqa: F401
+import multiworld
 
 from harness import Cluster
 from networks import hosts
 from suites import SUITES, Suite
+
+# Loaded once here, not in every forked rank. `make test-previous-release` also runs release 0.3.0,
+# which has other modules.
+if multiworld.__version__ != "0.3.0":
+    import multiworld._core.drop_in
+    import multiworld._world
 
 # OpenMP's threads do not survive a fork.
 torch.set_num_threads(1)

@@ -56,7 +56,7 @@ def test_a_death_loses_only_that_replicas_share_of_the_round(cluster, method, vi
         rank, (replicas, model) = world.rank, method.start(world)
         at = when_all_reach(step, flags, rank, lambda: rank == victim and fault())
         attempts = train(replicas, model, 14, at)
-        assert [(step, ok) for step, _, ok in attempts] == [(step, True) for step in range(14)]
+        assert [(each, ok) for each, _, ok in attempts] == [(each, True) for each in range(14)]
         assert (replicas.size, replicas.stats()["drops"], replicas.stats()["heals"]) == (2, 0, 0)
         return weights(model)
 
