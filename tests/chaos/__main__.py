@@ -11,6 +11,7 @@ requires only a recent fault. It finds leaked memory only from 8 MiB.
 
 import argparse
 import collections
+import os
 import shutil
 import sys
 import tempfile
@@ -62,6 +63,8 @@ def main():
     if options.device == "cuda" and torch.cuda.device_count() == 0:
         parser.error("--device cuda needs a GPU, or tests/virtual_gpu/run")
 
+    # Otherwise worlds that use a file store would listen on the address of the hostname.
+    os.environ["MULTIWORLD_SOCKET_IFNAME"] = "lo"
     total = driver.Outcome(collections.defaultdict(collections.Counter), [])
     for seed in range(options.seed, options.seed + options.seeds):
         folder = Path(tempfile.mkdtemp(prefix=f"chaos-{seed}-"))

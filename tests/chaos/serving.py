@@ -88,10 +88,12 @@ def _serve(store, stage, node, world=None):
 
 def _serve_as_rank(store, rank, node):
     options = OPTIONS | {"join_timeout": 1}  # The other rank may have finished.
+    # Given the pipeline's address, rank 0 would take the port of a store that has been killed.
+    own_store = f"file://{node.history.folder}/ranks.store"
     node.history.write("serves as a rank")
     with (
         contextlib.suppress(mw.JoinError, mw.BrokenWorldError),
-        node.observe(mw.create_world("ranks", rank, 2, store, **options)) as world,
+        node.observe(mw.create_world("ranks", rank, 2, own_store, **options)) as world,
     ):
         _serve(store, 1, node, world)
 
