@@ -104,7 +104,14 @@ class Peer:
 
     def recv(self, tensor: torch.Tensor, tag: int = _TAG) -> torch.Tensor:
         self._require_epoch()
-        dist.recv(tensor, group=self.world.group, group_src=self._rank, tag=tag)
+        try:
+            dist.recv(tensor, group=self.world.group, group_src=self._rank, tag=tag)
+        except ValueError as error:
+            if not self.world._core.destroyed:
+                raise
+            # Torch looks up the group after the receive, and has forgotten a destroyed one.
+            reason = f"another thread destroyed world {self.world.name!r} during a transfer"
+            raise mw.BrokenWorldError(reason, self.world.name, self._epoch) from error
         self._require_epoch()
         return tensor
 

@@ -19,9 +19,7 @@ if torch.__version__ < "2.14":
         EXPECTED_FAILURES[f"test_monitored_barrier_{suffix}"] = "only implemented for GLOO"
 if torch.__version__.startswith("2.12."):
     # It expects Gloo's words for a timeout. Other releases lack this test, or skip it on Linux.
-    EXPECTED_FAILURES["test_barrier_timeout_arg"] = (
-        "collective 1 timed out after 0.001 s"
-    )
+    EXPECTED_FAILURES["test_barrier_timeout_arg"] = "collective 1 timed out after 0.001 s"
 
 
 @pytest.mark.timeout(900)

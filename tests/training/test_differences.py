@@ -314,3 +314,23 @@ def test_state_does_not_go_to_the_member_that_inherits_a_rank(cluster):
         return None
 
     cluster.run_world(main, 3)
+
+
+def test_a_transfer_raises_the_worlds_error_if_another_thread_leaves_as_a_piece_arrives(cluster):
+    def main(world):
+        peer, c10d = _transfer.Peer(world, 0, 1 - world.rank), dist.distributed_c10d
+        if world.rank == 0:
+            peer.send(torch.ones(1))
+            return
+        look_up = c10d.get_global_rank
+
+        def leave_first(*arguments):
+            c10d.get_global_rank = look_up
+            world.destroy()
+            return look_up(*arguments)
+
+        c10d.get_global_rank = leave_first
+        with pytest.raises(mw.BrokenWorldError):
+            peer.recv(torch.ones(1))
+
+    cluster.run_world(main, 2)
