@@ -12,7 +12,7 @@ import multiworld as mw
 from multiworld.training import Replicas
 
 from clients.settings import forked
-from harness import die, results
+from harness import Flags, die, results
 from training.runs import (
     BATCH,
     Net,
@@ -123,11 +123,15 @@ def test_a_program_may_average_for_itself(cluster, is_wrapped):
 
 
 def test_gradients_that_could_not_be_compared_do_not_commit(cluster, monkeypatch):
+    voting = Flags(2)
+
     def main(world):
         replicas, all_reduce = Replicas(world, training_state(model := Net())), dist.all_reduce
 
         def fail_the_first_vote(*args, **kwargs):
             if world.epoch == 0:
+                # A replica that saw the abort before its step would make the step alone afterwards.
+                voting.barrier(world.rank)
                 world.abort()
             return all_reduce(*args, **kwargs)
 
