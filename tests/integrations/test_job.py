@@ -118,29 +118,34 @@ def test_the_gradient_is_that_of_the_initial_devices_with_fewer_or_more_replicas
 def test_an_evaluation_is_divided_and_only_a_dead_replicas_part_is_repeated(
     cluster, store, weights
 ):
-    is_evaluating = Flags()
+    are_evaluating, has_died = Flags(3), Flags()
 
     def founder(_):
         loop, seen = Loop(store), []
         loop.train(2)
-        is_victim = loop.job.rank == 0
+        world = loop.job.world
 
         def evaluate(batch):
-            if is_victim:
-                is_evaluating.set()
-                until(lambda: loop.job.world.waiting)
-                die()
+            if world.epoch == 0:
+                are_evaluating.barrier(world.rank)
+                if loop.job.rank == 0:
+                    die()
+                # The newcomer starts after the death, because a request that went to the dead
+                # replica would have to be repeated, and could miss the regroup.
+                until(lambda: world.error)
+                has_died.set()
+                until(lambda: world.waiting)
             seen.append(int(batch[0]))
             return {"twice": batch * 2, "nothing": (None, torch.empty(0))}
 
         outputs = loop.job.evaluate(DataLoader(range(61), batch_size=2), evaluate)
         assert torch.cat([each["twice"] for each in outputs]).tolist() == list(range(0, 122, 2))
-        assert loop.job.world.size == 3  # The newcomer is a member, and takes no part yet.
+        assert world.size == 3  # The newcomer is a member, and takes no part yet.
         assert loop.job.gather("ranks", loop.job.rank) == [0, 1]
         return loop.finish(), seen
 
     founders = cluster.start_ranks(founder, 3)
-    is_evaluating.wait()
+    has_died.wait()
     newcomer = cluster.start(lambda: Loop(store).finish())
     (first, its_batches), (second, others) = survivors(founders)
     assert [first, second, newcomer.result()] == [weights] * 3
