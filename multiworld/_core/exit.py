@@ -22,7 +22,13 @@ class _ExitHook:
     handlers' arguments only once all have run, so this object is passed as one.
     """
 
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+
     def __del__(self) -> None:
+        # From Python 3.13, a forked multiprocessing child frees its parent's hook when it starts.
+        if self._pid != os.getpid():
+            return
         C.stop_nccl()  # CUDA is unloaded before the worlds are left, so NCCL must stop now.
         C.stop_callbacks()
 

@@ -69,6 +69,27 @@ threading.Thread(target=mw.create_world, args=("joining", 0, 2, busy), daemon=Tr
 busy.called.wait()
 """
 
+FORKED_CHILD = """
+import multiprocessing
+
+class Store(dist.Store):
+    inner = dist.HashStore()
+    def compare_set(self, *arguments):
+        return self.inner.compare_set(*arguments)
+
+def main():
+    store, called = Store(), threading.Event()
+    with mw.create_world("child", 0, 1, store) as world:
+        completed_later(world, lambda _: called.set())
+        assert called.wait(30)
+
+new_world()
+child = multiprocessing.get_context("fork").Process(target=main)
+child.start()
+child.join()
+assert child.exitcode == 0
+"""
+
 
 @pytest.mark.parametrize(
     "program", [DAEMONS, CALLBACKS, PYTHON_STORES], ids=["daemons", "callbacks", "Python stores"]
@@ -76,3 +97,9 @@ busy.called.wait()
 def test_the_exit_status_is_zero(program):
     process = run_script(PRELUDE + program)
     assert (process.returncode, process.stderr) == (0, "")
+
+
+def test_a_forked_child_does_not_run_its_parents_exit_hook():
+    """From Python 3.13, multiprocessing frees the inherited `atexit` handlers in a new child."""
+    process = run_script(PRELUDE + FORKED_CHILD)
+    assert process.returncode == 0, process.stderr
