@@ -7,12 +7,12 @@ import torch._dynamo  # noqa: F401 (optimizers import it; once here is faster th
 
 from harness import Flags, die, until
 from regrouping import spare_labels
-from training.runs import Net, assert_fault_free, ddp_replicas, join, snapshot, train
+from training.runs import Net, StepBarrier, assert_fault_free, ddp_replicas, join, snapshot, train
 
 
 @pytest.mark.parametrize("keep_ranks", [False, True])
 def test_a_spare_replaces_a_killed_replica_in_the_repeated_step(gpus, cluster, keep_ranks):
-    store, formed = cluster.start_store(), Flags()
+    store, formed, barrier = cluster.start_store(), Flags(), StepBarrier(2, 2)
     # A regroup waits a twentieth of this timeout for a spare, which a stalled test host needs.
     options = {"max_size": 2, "keep_ranks": keep_ranks, "heartbeat_timeout": 200}
 
@@ -31,7 +31,7 @@ def test_a_spare_replaces_a_killed_replica_in_the_repeated_step(gpus, cluster, k
 
         rank = world.rank
         replicas, model = ddp_replicas(world, net)
-        attempts = train(replicas, model, 4, at)
+        attempts = train(replicas, model, 4, at if index == 2 else barrier.at(index, at))
         before = [] if index == 2 else [(0, 2, True), (1, 2, True), (2, 2, False)]
         assert attempts == [*before, (2, 2, True), (3, 2, True)]
         assert (world.device, world.epoch) == (device, 1)

@@ -212,6 +212,27 @@ def die_in_transfer(monkeypatch, after=10):
             monkeypatch.setattr(dist, name, counted)
 
 
+class StepBarrier:
+    """Holds every process at the start of one step until all have begun it.
+
+    A test that kills a replica in that step needs this to count on a failed attempt. A survivor
+    that hears of a death between two steps regroups at once, and no attempt of its own fails.
+    """
+
+    def __init__(self, step, size):
+        self._step, self._has_begun = step, Flags(size)
+
+    def at(self, index, then=lambda point, step: None):
+        """Returns an `at` callback for `train` in process number `index`, which calls `then`."""
+
+        def at(point, step):
+            if (point, step) == ("start", self._step):
+                self._has_begun.barrier(index)
+            then(point, step)
+
+        return at
+
+
 class JoinGate:
     """Holds newcomers back until step 2, and holds that step until they have asked to join."""
 

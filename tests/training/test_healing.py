@@ -17,6 +17,7 @@ from harness import Flags, die, memory, results, until
 from training.runs import (
     BATCH,
     Net,
+    StepBarrier,
     assert_fault_free,
     batch,
     checkpoint,
@@ -314,6 +315,8 @@ def test_collectives_after_a_commit_that_admitted_a_newcomer_raise_and_do_not_ha
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_after_everything_dies_another_number_of_replicas_resumes(cluster, tmp_path):
+    barrier = StepBarrier(5, 3)
+
     def first_run(world):
         replicas, ddp = ddp_replicas(world)
 
@@ -323,7 +326,7 @@ def test_after_everything_dies_another_number_of_replicas_resumes(cluster, tmp_p
             if step == 5:
                 die()
 
-        train(replicas, ddp, 8, at)
+        train(replicas, ddp, 8, barrier.at(world.rank, at))
 
     def second_run(world):
         replicas, ddp = ddp_replicas(world, Net(seed=9))

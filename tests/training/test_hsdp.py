@@ -198,7 +198,7 @@ def test_a_replica_rejoins_and_its_donor_dies_in_the_transfer(start_replica, gat
 
 def test_shards_that_are_admitted_apart_and_in_different_orders(start_replica):
     """A regroup admits one shard of each of two new replicas. Their other shards join later."""
-    applied, half_admitted = Flags(2), Flags(2)
+    has_begun, applied, half_admitted = Flags(2), Flags(2), Flags(2)
 
     def main(world, shard, is_incumbent=False):
         if not is_incumbent:
@@ -208,6 +208,7 @@ def test_shards_that_are_admitted_apart_and_in_different_orders(start_replica):
 
         def at(point, step):
             if (point, step, world.epoch) == ("start", 0, 0):
+                has_begun.set(shard)
                 until(lambda: world.waiting)
                 applied.barrier(shard)
                 world.abort()
@@ -220,6 +221,7 @@ def test_shards_that_are_admitted_apart_and_in_different_orders(start_replica):
         return lambda shard: shard == late and (half_admitted.wait(), time.sleep(0.3))
 
     members = start_replica(lambda *place: main(*place, True), 1)
+    has_begun.wait()  # A shard that waits for its sibling before the first step admits newcomers.
     members += flat(start_replica(main, before=arrive(late)) for late in (1, 0))
     ranks, snapshots = zip(*results(members), strict=True)
     assert ranks == ((0, 0), (0, 0), (1, 1), (1, 2), (2, 2), (2, 1))

@@ -41,7 +41,7 @@ def test_an_abort_before_one_replicas_status_exchange_and_during_anothers(cluste
 @pytest.mark.parametrize("waits", ["before Replicas", "after Replicas"])
 def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, store, waits):
     """Each admitted shard is blocked in its replica's barrier, delaying the other's admission."""
-    half_admitted = Flags(2)
+    has_begun, half_admitted = Flags(2), Flags(2)
     options = {"heartbeat_timeout": 2, "join_timeout": 20}
 
     def run(replicas):
@@ -54,6 +54,7 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, st
         world = join(store, 1, f"shard{shard}", **options)
         replicas = Replicas(world, replica=inner)
         next(steps := replicas.steps())
+        has_begun.set(shard)
         until(lambda: world.waiting)
         half_admitted.barrier(shard)
         world.abort()
@@ -76,6 +77,7 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, st
 
     admitted = Flags(2)
     members = cluster.start_ranks(incumbent, 2)
+    has_begun.wait()  # A shard that waits for its sibling before the first step admits newcomers.
     members += [cluster.start(newcomer, *divmod(rank, 2)) for rank in range(4)]
     expected = [3] * 6 if waits == "after Replicas" else [2, 2, "evicted", "evicted", 2, 2]
     assert results(members) == expected

@@ -15,7 +15,16 @@ from multiworld.training import _spares
 
 from harness import Flags, die, free_address, results, until
 from regrouping import spare_labels, status_of
-from training.runs import Net, assert_fault_free, ddp_replicas, join, snapshot, solo_world, train
+from training.runs import (
+    Net,
+    StepBarrier,
+    assert_fault_free,
+    ddp_replicas,
+    join,
+    snapshot,
+    solo_world,
+    train,
+)
 from training.test_hsdp import sharded
 
 # A regroup waits a twentieth of this timeout for a spare, which a stalled test host needs.
@@ -24,7 +33,7 @@ PATIENT = {"heartbeat_timeout": 200}
 
 @pytest.mark.parametrize("keep_ranks", [False, True])
 def test_a_failures_regroup_admits_a_spare_which_is_healed(cluster, store, keep_ranks):
-    formed, has_spare = Flags(), Flags()
+    formed, has_spare, barrier = Flags(), Flags(), StepBarrier(2, 2)
     options = {"max_size": 2, "keep_ranks": keep_ranks, **PATIENT}
 
     def founder():
@@ -32,10 +41,9 @@ def test_a_failures_regroup_admits_a_spare_which_is_healed(cluster, store, keep_
         formed.set()
         has_spare.wait()
         replicas, model = ddp_replicas(world)
-        is_victim = world.rank == 0
-        attempts = train(
-            replicas, model, 4, lambda *at: is_victim and at == ("forward", 2) and die()
-        )
+        rank = world.rank
+        at = barrier.at(rank, lambda *here: (rank, *here) == (0, "forward", 2) and die())
+        attempts = train(replicas, model, 4, at)
         assert attempts == [(0, 2, True), (1, 2, True), (2, 2, False), (2, 2, True), (3, 2, True)]
         assert (world.epoch, world.rank) == (1, int(keep_ranks))
         return snapshot(replicas.state)
@@ -81,8 +89,11 @@ def test_a_spare_whose_donors_die_first_does_not_start_the_run_again(cluster, st
 
 
 def test_a_spare_that_has_trained_can_start_a_second_run_alone(cluster, store):
+    formed = Flags()
+
     def founder():
         world = join(store, 2, max_size=2, **PATIENT)
+        formed.set()
         if world.rank == 1:
             until(lambda: spare_labels(store, "dp"))
             die()
@@ -99,6 +110,7 @@ def test_a_spare_that_has_trained_can_start_a_second_run_alone(cluster, store):
 
     for _ in range(2):
         cluster.start(founder)
+    formed.wait()
     assert_fault_free([cluster.start(spare).result()], 2)
 
 

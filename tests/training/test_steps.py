@@ -21,6 +21,7 @@ from training.runs import (
     BATCH,
     CommitLog,
     Net,
+    StepBarrier,
     StopStep,
     apply,
     assert_fault_free,
@@ -77,11 +78,13 @@ def test_buckets_are_under_way_before_backward_ends(cluster):
 def test_a_death_in_backward_drops_the_step_and_the_next_has_the_right_divisor(
     cluster, options, fatal_step
 ):
+    barrier = StepBarrier(fatal_step, 3)
+
     def main(world):
         replicas, ddp = ddp_replicas(world, Net(spare=bool(options)), **options)
         if world.rank == 1:
             in_backward(ddp.module, lambda: die() if replicas.step == fatal_step else None)
-        attempts = train(replicas, ddp, 6)
+        attempts = train(replicas, ddp, 6, barrier.at(world.rank))
         assert attempts[fatal_step:][:2] == [(fatal_step, 3, False), (fatal_step, 2, True)]
         assert len(attempts) == 7
         return snapshot(replicas.state)

@@ -14,7 +14,7 @@ from multiworld._codec.digest import condense, condense_with_kernels
 from multiworld.training import Replicas, _digest, _transfer
 
 from clients.settings import forked, full_tensor
-from harness import die, results, until
+from harness import Flags, die, results, until
 from training.runs import join
 from training.test_hsdp import start_replica  # noqa: F401
 
@@ -51,7 +51,7 @@ class Lora(nn.Module):
         return self.base(x) + self.up(self.down(x))
 
 
-def train_adapters(world, monkeypatch, shards=1, device="cpu"):
+def train_adapters(world, monkeypatch, shards=1, device="cpu", on_step=lambda: None):
     """Trains while a newcomer joins. Returns the bytes received, and the weights' digests."""
     received, replicas, model = count_received(monkeypatch), Replicas(world), Lora().to(device)
     if shards > 1:
@@ -60,6 +60,7 @@ def train_adapters(world, monkeypatch, shards=1, device="cpu"):
     replicas.state.update(model=model, optimizer=optimizer)
     wrapped = replicas.hsdp(model) if shards > 1 else replicas.ddp(model)
     for step in replicas.steps(2):
+        on_step()
         until(lambda: step or world.waiting)  # noqa: B023
         optimizer.zero_grad()
         wrapped(torch.ones(512, device=device)).square().mean().backward()
@@ -82,10 +83,14 @@ def test_a_lora_run_sends_only_its_adapters(cluster, store, monkeypatch):
 
 
 def test_a_sharded_lora_run_sends_only_its_adapters(start_replica, store, monkeypatch):  # noqa: F811
-    def main(world, _):
-        return train_adapters(world, monkeypatch, shards=2)
+    has_begun = Flags(2)
 
-    incumbent, newcomer = start_replica(main, 1), start_replica(main)
+    def main(world, shard):
+        return train_adapters(world, monkeypatch, shards=2, on_step=lambda: has_begun.set(shard))
+
+    incumbent = start_replica(main, 1)
+    has_begun.wait()  # A shard that waits for its sibling before the first step admits newcomers.
+    newcomer = start_replica(main)
     (_, expected), _, *newcomers = results([*incumbent, *newcomer])
     for received, weights in newcomers:
         assert weights == expected
