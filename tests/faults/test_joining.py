@@ -128,7 +128,7 @@ def test_a_rank_0_that_fails_while_waiting_can_be_replaced(cluster, fault):
         return works(mw.create_world("w", rank, 3, store, heartbeat_timeout=1))
 
     first, waiting = cluster.start(main, 0), cluster.start(main, 1)
-    cluster.start(lambda: client_of(store).wait([RECORD])).result()
+    cluster.start(lambda: until(lambda: client_of(store).check([RECORD]))).result()
     time.sleep(0.2)
     first.signal(fault)
     first.wait_until_frozen() if fault == signal.SIGSTOP else first.status()

@@ -21,7 +21,7 @@ def gathered(value, group=None):
 
 @pytest.mark.parametrize("flags", [0, 1])
 def test_shrink_group_needs_no_majority(cluster, flags):
-    address, ready = cluster.start_store(), Flags(5)
+    address, ready, have_died = cluster.start_store(), Flags(5), Flags()
 
     def main(rank):
         dist.init_process_group("multiworld", store=client_of(address), rank=rank, world_size=5)
@@ -29,6 +29,7 @@ def test_shrink_group_needs_no_majority(cluster, flags):
         ready.barrier(rank)
         if rank in (0, 1, 3):
             die()
+        have_died.wait()  # One that outlived the others would write its record to the store again.
         until(lambda: world.error)
         old, group = dist.group.WORLD, dist.shrink_group([0, 1, 3], shrink_flags=flags)
         # A sharded model may still hold the old group.
@@ -46,6 +47,9 @@ def test_shrink_group_needs_no_majority(cluster, flags):
 
     done = Flags(2)
     members = cluster.start_ranks(main, 5)
+    for rank in 0, 1, 3:
+        members[rank].status()
+    have_died.set()
     assert results([members[2], members[4]]) == [(0, []), (1, [])]
     keys = cluster.start(lambda: client_of(address).list_keys()).result()
     assert not [key for key in keys if "multiworld/world/" in key]

@@ -282,8 +282,9 @@ def test_a_wait_in_a_mesh_leads_to_the_rank_in_the_world(cluster, status):
             dist.barrier(mesh.get_group(dimension))
 
     start(cluster, status, main, 4)
-    world = status.until_members("waiting_for", [[3], [3], [3], []])
-    assert world["members"][0]["operation"] == "barrier() as collective 1 in 'w/0,2'"
+    # The members may wait for rank 3 while they make the mesh too, but in another operation.
+    expected = [[3], [3], [3], []], "barrier() as collective 1 in 'w/0,2'"
+    status.until(lambda w: (column(w, "waiting_for"), column(w, "operation")[0]) == expected)
 
 
 def test_a_wait_in_another_world_is_not_the_members_own_code(cluster, status):

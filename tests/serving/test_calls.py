@@ -247,12 +247,16 @@ def test_tensors_are_freed_without_the_garbage_collector(pipeline, case):
 
 def test_a_broken_connection_is_freed_without_the_garbage_collector(stored):
     """Its world keeps the messages that have arrived and were never received."""
-    worlds = weakref.WeakSet()
+
+    def all_worlds():
+        return {each for each in gc.get_objects() if type(each) is mw.World}
+
+    inherited, worlds = all_worlds(), weakref.WeakSet()  # Earlier tests may have left some.
 
     def stage(request):
         if request == "break" and gc.isenabled():  # A retry of this request breaks nothing.
             gc.disable()
-            worlds.update(each for each in gc.get_objects() if type(each) is mw.World)
+            worlds.update(all_worlds() - inherited)
             assert len(worlds) == 2  # One to the client, and one to the next stage.
             for world in worlds:
                 world.abort("the test breaks it")

@@ -4,7 +4,7 @@ import json
 import signal
 import time
 
-from harness import client_of
+from harness import client_of, until
 
 KEY = "multiworld/serving/p"
 
@@ -16,6 +16,8 @@ def test_a_worker_that_dies_while_it_cannot_reach_its_peer_leaves_no_report(stor
     def register_a_dead_peer():
         """Also writes the report that the worker would, if the peer had died as their root."""
         store = client_of(stored.store)
+        # A `get` that waits for the key returns nothing once the worker's `compare_set` wakes it.
+        until(lambda: store.check([KEY]))
         record = json.loads(store.get(KEY))
         ((own, *_),) = record["members"]
         record["members"].append(["p2dead", 1, 2, time.time()])
