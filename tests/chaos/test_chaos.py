@@ -1,6 +1,7 @@
 """A minute of random faults, and planted bugs that show that each check can fail."""
 
 import contextlib
+import functools
 import os
 import time
 import types
@@ -16,7 +17,7 @@ from multiworld.training._diloco.outer import Outer
 from multiworld.training._shards import placement, recovery
 from multiworld.weights import _deltas, _intake
 
-from chaos import driver, false_alarms
+from chaos import driver, false_alarms, weights
 from chaos.checker import Checker
 from chaos.node import Node
 
@@ -140,6 +141,8 @@ def mistake_a_snapshots_step():
 
 
 def skip_deltas_and_digests():
+    # Subscribers may follow one trainer for the whole of a short run, so all must send deltas.
+    weights.Publisher = functools.partial(weights.Publisher, deltas=True)
     _deltas.apply = lambda chain, piece: None
     _intake.Intake._is_right = lambda intake, index, data: True
 

@@ -93,11 +93,14 @@ def test_failures_during_regroups_never_give_two_views(cluster, world_args, tmp_
         victim.kill()
     await_epoch_of_size(5)
 
-    views = {}
-    for log in tmp_path.iterdir():
-        for epoch, *view in map(str.split, log.read_text().splitlines()[:-1]):
-            assert views.setdefault(epoch, view) == view
-    assert len(views) > 10
+    def count_epochs_with_one_view():
+        views = {}
+        for log in tmp_path.iterdir():
+            for epoch, *view in map(str.split, log.read_text().splitlines()[:-1]):
+                assert views.setdefault(epoch, view) == view
+        return len(views)
+
+    until(lambda: count_epochs_with_one_view() > 10)
 
 
 def test_the_connections_of_a_regroup_are_closed_afterwards(cluster, world_args):
