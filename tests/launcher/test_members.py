@@ -173,7 +173,13 @@ except mw.JoinError:
 
 def test_errors_in_every_slot_do_not_end_a_world_that_outlives_them(launch, no_backoff):
     launcher = launch("--replicas=2", forks=True)
-    admit = "while not world.waiting: world.error and world.regroup(); time.sleep(0.01)"
+    # The regroup that drops the failed member may or may not admit its replacement.
+    admit = """
+while not world.error:
+    time.sleep(0.01)
+while world.error or world.size < 2:
+    world.regroup() if world.error or world.waiting else time.sleep(0.01)
+"""
     for process in "r0.0", "r1.0":
         launcher.send(process, JOIN.format(60))
     for failing, survivor, replacement in (
@@ -185,7 +191,7 @@ def test_errors_in_every_slot_do_not_end_a_world_that_outlives_them(launch, no_b
         launcher.call(survivor, "pass")
         launcher.send(failing, "sys.exit(1)")
         launcher.send(replacement, JOIN.format(60))
-        launcher.call(survivor, f"{admit}\nworld.regroup()")
+        launcher.call(survivor, admit)
         launcher.expect(f"a-{replacement} joined")
 
 
