@@ -194,11 +194,19 @@ class Quorum:
         if self._shards.count == 1 or self.watchdog.timeout == math.inf or not self.members:
             return
         present = set(self._world.members) - self.watchdog.excluded()
-        gone = self._shards.max([each not in present for each in self.members], self._service_world)
-        for member in present.intersection(itertools.compress(self.members, gone)):
-            if member in self._world.members:
+
+        def exclude(gone: Sequence[int]) -> set[str]:
+            dropped = present.intersection(itertools.compress(self.members, gone))
+            for member in dropped:
                 self.watchdog.exclude(member)
-                self._world.abort("another shard of a replica has been dropped")
+            return dropped
+
+        # If another shard is late, this one may be in a regroup that only the exclusion can end.
+        absent = [each not in present for each in self.members]
+        gone = self._shards.max_in_background(absent, self._service_world, exclude)
+        # An exclusion lasts for one epoch, and that regroup may have begun another.
+        if not exclude(gone).isdisjoint(self._world.members):
+            self._world.abort("another shard of a replica has been dropped")
 
     def _late_shard_timeout(self) -> float:
         """Returns how long a regroup that admits a late shard waits for members that do not call.

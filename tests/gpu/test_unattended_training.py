@@ -1,16 +1,18 @@
 """Hangs, skips, draining and `Checkpoints`, with models on GPUs."""
 
+import contextlib
 import signal
 
 import pytest
 import torch
 import torch._dynamo  # Optimizers import it. Once here is faster than in every forked rank.
+import torch.distributed as dist
 
 import multiworld as mw
 from multiworld.training import Checkpoints, Replicas
 
-from harness import Flags
-from training.runs import Net, assert_fault_free, snapshot, train, training_state
+from harness import Flags, free_address
+from training.runs import Net, assert_fault_free, join, snapshot, train, training_state
 from training.unattended import LONG, after_steps, shorten_step_timeout
 
 
@@ -43,6 +45,29 @@ def test_a_replica_that_hangs_is_dropped_and_one_that_waits_on_its_gpu_is_not(gp
         return snapshot(replicas.state)
 
     assert_fault_free(gpus.run_world(main, 3)[:2], 3)
+
+
+def test_a_replica_whose_shards_use_torchs_nccl_is_dropped_whole(gpus, cluster):
+    """The shards then agree on whom to drop in CUDA tensors, on a thread of their own."""
+    store, addresses, finished = cluster.start_store(), [free_address(), free_address()], Flags(2)
+
+    def main(rank, device):
+        replica, shard = divmod(rank, 2)
+        dist.init_process_group("nccl", f"tcp://{addresses[replica]}", rank=shard, world_size=2)
+        world = join(store, 2, f"shard{shard}", join_timeout=LONG)
+        replicas = Replicas(world, step_timeout=LONG)
+        replicas.mesh("cuda", (2, 2), ("replicate", "shard"))
+        for _ in replicas.steps(2):
+            if rank == 3:
+                shorten_step_timeout(world)
+                finished.wait()
+            with contextlib.suppress(mw.BrokenWorldError):
+                dist.barrier(world.group)
+            replicas.commit()
+        finished.set(shard)
+        return replicas.size
+
+    assert gpus.results(gpus.start_ranks(main, 4)[:2]) == [1, 1]
 
 
 def test_a_run_skips_a_step_is_drained_and_resumes(gpus, tmp_path):

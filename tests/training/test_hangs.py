@@ -127,7 +127,14 @@ def test_one_shard_that_hangs_drops_its_replica(cluster, store, point, step):
     assert_fault_free(results(cluster.start_ranks(main, 4)[:2]), 3)
 
 
-def test_a_shard_that_nobody_has_waited_for_yet_goes_with_the_one_that_hangs(cluster, store):
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_shard_that_nobody_has_waited_for_yet_goes_with_the_one_that_hangs(
+    cluster, store, monkeypatch, is_late
+):
+    """If rank 1 is late with the news, rank 0 is already in a regroup that waits for rank 2."""
+    is_regrouping, regroup = Flags(), mw.World.regroup
+    monkeypatch.setattr(mw.World, "regroup", lambda *each: (is_regrouping.set(), regroup(*each)))
+
     def main(rank):
         replica, shard = divmod(rank, 2)
         inner = mw.create_world(f"replica{replica}", shard, 2, store)
@@ -139,7 +146,8 @@ def test_a_shard_that_nobody_has_waited_for_yet_goes_with_the_one_that_hangs(clu
                 hold_the_gil()
             with contextlib.suppress(mw.BrokenWorldError):
                 dist.barrier(world.group)
-            replicas.commit()
+            if not replicas.commit() and is_late and rank == 1:
+                is_regrouping.wait()
         return replicas.size
 
     assert results(cluster.start_ranks(main, 4)[:2]) == [1, 1]
