@@ -11,6 +11,8 @@ import sys
 from pathlib import Path
 from time import sleep
 
+import pytest
+
 ROOT = Path(__file__).resolve().parent.parent
 
 # For each folder: the chance of a pause before a line, and the longest pause in seconds.
@@ -44,6 +46,11 @@ def _before_line(code, line):
 def _restart():
     _runs.clear()
     sys.monitoring.restart_events()
+
+
+def pytest_configure():
+    if sys.version_info < (3, 12):
+        raise pytest.UsageError("the plugin 'delays' needs Python 3.12 or later")
 
 
 def pytest_collection_finish():

@@ -29,7 +29,7 @@ def test_shrink_group_needs_no_majority(cluster, flags):
         ready.barrier(rank)
         if rank in (0, 1, 3):
             die()
-        have_died.wait()  # One that outlived the others would write its record to the store again.
+        have_died.wait()  # A victim that died late would write the world's record to the store.
         until(lambda: world.error)
         old, group = dist.group.WORLD, dist.shrink_group([0, 1, 3], shrink_flags=flags)
         # A sharded model may still hold the old group.

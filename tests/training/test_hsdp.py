@@ -221,7 +221,7 @@ def test_shards_that_are_admitted_apart_and_in_different_orders(start_replica):
         return lambda shard: shard == late and (half_admitted.wait(), time.sleep(0.3))
 
     members = start_replica(lambda *place: main(*place, True), 1)
-    has_begun.wait()  # A shard that waits for its sibling before the first step admits newcomers.
+    has_begun.wait()  # Otherwise a shard that waits for its sibling may admit newcomers early.
     members += flat(start_replica(main, before=arrive(late)) for late in (1, 0))
     ranks, snapshots = zip(*results(members), strict=True)
     assert ranks == ((0, 0), (0, 0), (1, 1), (1, 2), (2, 2), (2, 1))

@@ -77,7 +77,7 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, st
 
     admitted = Flags(2)
     members = cluster.start_ranks(incumbent, 2)
-    has_begun.wait()  # A shard that waits for its sibling before the first step admits newcomers.
+    has_begun.wait()  # Otherwise a shard that waits for its sibling may admit newcomers early.
     members += [cluster.start(newcomer, *divmod(rank, 2)) for rank in range(4)]
     expected = [3] * 6 if waits == "after Replicas" else [2, 2, "evicted", "evicted", 2, 2]
     assert results(members) == expected

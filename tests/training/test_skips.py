@@ -196,7 +196,7 @@ def test_a_replica_of_several_shards_counts_once(cluster, store):
 
 
 def test_the_count_reaches_a_newcomer_that_outlives_all_who_saw_it(cluster, store):
-    wanted = Flags()
+    wanted, has_begun = Flags(), Flags()
 
     def founder(rank):
         replicas, model = ddp(world := join(store, 2), skip_after=2)
@@ -206,6 +206,8 @@ def test_the_count_reaches_a_newcomer_that_outlives_all_who_saw_it(cluster, stor
                 wanted.set()
                 if world.epoch == 0:
                     until(lambda: world.waiting)
+                else:
+                    has_begun.wait()  # Or the newcomer might make no failed attempt.
                 if rank == 1 or world.epoch > 0:
                     die()
 
@@ -214,7 +216,8 @@ def test_the_count_reaches_a_newcomer_that_outlives_all_who_saw_it(cluster, stor
     def newcomer():
         wanted.wait()
         replicas, model = ddp(join(store), seed=1, skip_after=2)
-        assert train(replicas, model, 4) == [(2, 2, False), (3, 1, True)]
+        attempts = train(replicas, model, 4, lambda *_: has_begun.set())
+        assert attempts == [(2, 2, False), (3, 1, True)]
         return snapshot(replicas.state)
 
     cluster.start_ranks(founder, 2)

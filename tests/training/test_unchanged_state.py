@@ -89,7 +89,7 @@ def test_a_sharded_lora_run_sends_only_its_adapters(start_replica, store, monkey
         return train_adapters(world, monkeypatch, shards=2, on_step=lambda: has_begun.set(shard))
 
     incumbent = start_replica(main, 1)
-    has_begun.wait()  # A shard that waits for its sibling before the first step admits newcomers.
+    has_begun.wait()  # Otherwise a shard that waits for its sibling may admit newcomers early.
     newcomer = start_replica(main)
     (_, expected), _, *newcomers = results([*incumbent, *newcomer])
     for received, weights in newcomers:
