@@ -201,9 +201,9 @@ class Quorum:
                 self.watchdog.exclude(member)
             return dropped
 
-        # If another shard is late, this one may be in a regroup that only the exclusion can end.
         absent = [each not in present for each in self.members]
-        gone = self._shards.max_in_background(absent, self._service_world, exclude)
+        # If a shard is late, `_service_world` may start a regroup that only the exclusion can end.
+        gone = self._shards.max_with_callback(absent, self._service_world, exclude)
         # An exclusion lasts for one epoch, and that regroup may have begun another.
         if not exclude(gone).isdisjoint(self._world.members):
             self._world.abort("another shard of a replica has been dropped")

@@ -67,13 +67,13 @@ class ReplicaGroup:
             values = tensor.tolist()
         return list(values)
 
-    def max_in_background(
+    def max_with_callback(
         self,
         values: Sequence[int],
         on_poll: Callable[[float], None],
         on_result: Callable[[list[int]], object],
     ) -> list[int]:
-        """Like `max`, but another thread calls `on_result` at once, even while `on_poll` blocks."""
+        """Like `max`, but reduces on a thread, so a blocking `on_poll` cannot delay `on_result`."""
         is_cancelled = threading.Event()
 
         def raise_if_cancelled(_: float) -> None:
@@ -81,6 +81,9 @@ class ReplicaGroup:
                 raise futures.CancelledError
 
         def reduce() -> list[int]:
+            for _, device in self._groups:
+                if device.type == "cuda":  # A new thread's current GPU is the first one.
+                    torch.cuda.set_device(device)
             result = self.max(values, raise_if_cancelled)
             on_result(result)
             return result
@@ -88,6 +91,10 @@ class ReplicaGroup:
         with futures.ThreadPoolExecutor(1, "mw-shards") as pool:
             try:
                 future, began = pool.submit(reduce), time.monotonic()
+            except RuntimeError:  # The main thread has ended, but another thread may still train.
+                on_result(result := self.max(values, on_poll))
+                return result
+            try:
                 while not futures.wait([future], _POLL_PERIOD).done:
                     on_poll(time.monotonic() - began)
             finally:
