@@ -130,8 +130,11 @@ class Upkeep:
     def before_step(self, step: int) -> None:
         """Lets the first replica start a periodic save."""
         if self._saver and self._is_saver and self._saver.is_due(step):
-            with self._shards.in_lockstep(), self._paused():
-                self._saver.save_if_due(step)
+            with self._shards.in_lockstep():
+                # The clock must run while this waits for a shard that may hang in the program.
+                self._shards.max([0])
+                with self._paused():
+                    self._saver.save_if_due(step)
 
     def outdate_checkpoint(self, step: int) -> None:
         """Notes that the state has changed without a step, so any save of `step` is repeated."""

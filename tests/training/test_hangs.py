@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.training import Replicas, _watchdog
+from multiworld.training import Checkpoints, Replicas, _watchdog
 
 from clients.settings import forked
-from harness import Flags, die, free_address, results, until
+from harness import Flags, die, free_address, results, run_script, until
 from training.runs import assert_fault_free, in_backward, join, snapshot, solo_world, train
 from training.unattended import (
     LONG,
@@ -127,11 +127,38 @@ def test_one_shard_that_hangs_drops_its_replica(cluster, store, point, step):
     assert_fault_free(results(cluster.start_ranks(main, 4)[:2]), 3)
 
 
+def test_a_shard_that_hangs_just_before_its_replica_saves_drops_that_replica(
+    cluster, store, tmp_path
+):
+    """Saving does not count towards the timeout, but waiting for the other shard to begin does."""
+
+    def main(rank):
+        options = {"step_timeout": LONG, "checkpoints": Checkpoints(tmp_path, every=2)}
+        world, replicas, model = hsdp(store, rank, 2, **options)
+
+        def after_update(*_):
+            if (replicas.rank, replicas.size, replicas.step) == (0, 2, 2):
+                shorten_step_timeout(world)
+                is_dropped.set(rank)
+                if rank % 2:
+                    hold_the_gil()
+
+        replicas.state["optimizer"].register_step_post_hook(after_update)
+        train(replicas, model, 3)
+        assert replicas.size == 1
+        return snapshot(replicas.state)
+
+    is_dropped = Flags(4)
+    members = cluster.start_ranks(main, 4)
+    until(lambda: is_dropped.is_set(1) or is_dropped.is_set(3))
+    assert_fault_free(results(members[2:] if is_dropped.is_set(1) else members[:2]), 3)
+
+
 @pytest.mark.parametrize("is_late", [False, True])
 def test_a_shard_that_nobody_has_waited_for_yet_goes_with_the_one_that_hangs(
     cluster, store, monkeypatch, is_late
 ):
-    """If rank 1 is late with the news, rank 0 is already in a regroup that waits for rank 2."""
+    """If rank 1 is late to report the hang, rank 0 is in a regroup that waits for rank 2."""
     is_regrouping, regroup = Flags(), mw.World.regroup
     monkeypatch.setattr(mw.World, "regroup", lambda *each: (is_regrouping.set(), regroup(*each)))
 
@@ -151,6 +178,23 @@ def test_a_shard_that_nobody_has_waited_for_yet_goes_with_the_one_that_hangs(
         return replicas.size
 
     assert results(cluster.start_ranks(main, 4)[:2]) == [1, 1]
+
+
+def test_shards_with_a_timeout_go_on_after_the_main_thread_has_ended():
+    """Thread pools refuse work from then on."""
+    process = run_script("""
+import threading, torch.distributed as dist, multiworld as mw
+from multiworld.training import Replicas
+
+def train(replicas):
+    threading.main_thread().join()
+    print(*(replicas.commit() for _ in replicas.steps(2)))
+
+inner = mw.create_world("replica", 0, 2, None, transport="fake")
+world = mw.create_world("shard", 0, 1, dist.HashStore())
+threading.Thread(target=train, args=(Replicas(world, replica=inner, step_timeout=3600),)).start()
+""")
+    assert (process.returncode, process.stdout) == (0, "True True\n"), process.stderr
 
 
 def test_busy_work_does_not_count_but_what_follows_it_does(cluster):
