@@ -127,12 +127,15 @@ def test_a_one_way_partition_costs_one_member(make_site, arbiter, senders, recei
 
     def main(rank):
         world = mw.create_world("w", rank, 3, store, arbiter=arbiter, **QUICK)
-        assert work_until_broken(world, lambda: ready.set(rank)).cause == "silent"
+        error = work_until_broken(world, lambda: ready.set(rank))
         try:
             world.regroup(timeout=5)
             exchange(world, 1000)
+            assert error.cause == "silent", error
             return gather_pids(world)
         except mw.RegroupError:
+            # This member may hear that it was dropped before its own heartbeat timeout expires.
+            assert error.cause == "silent" or f"regrouped without rank {rank}" in str(error), error
             return None
         finally:
             decided.barrier(rank)
