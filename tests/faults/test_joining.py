@@ -127,8 +127,12 @@ def test_a_rank_0_that_fails_while_waiting_can_be_replaced(cluster, fault):
     def main(rank):
         return works(mw.create_world("w", rank, 3, store, heartbeat_timeout=1))
 
+    def wait_for_record():
+        client = client_of(store)
+        until(lambda: client.check([RECORD]))
+
     first, waiting = cluster.start(main, 0), cluster.start(main, 1)
-    cluster.start(lambda: until(lambda: client_of(store).check([RECORD]))).result()
+    cluster.start(wait_for_record).result()
     time.sleep(0.2)
     first.signal(fault)
     first.wait_until_frozen() if fault == signal.SIGSTOP else first.status()
