@@ -69,6 +69,14 @@ def scaled_reductions(world, device):
             same(tensor, total(world, 9, dtype) / 2)
 
 
+def averages_of_narrow_integers(world, device):
+    """Their sum does not fit their dtype."""
+    for dtype in torch.uint8, torch.int8, torch.int16, torch.int32:
+        extremes = torch.tensor([torch.iinfo(dtype).min, torch.iinfo(dtype).max], dtype=dtype)
+        dist.all_reduce(tensor := extremes.to(device, copy=True), Op.AVG, world.group)
+        same(tensor, extremes)
+
+
 def broadcasts(world, device):
     for root in range(world.size):
         for dtype in (torch.bool, torch.int16, torch.complex64, *FLOAT8):
@@ -254,6 +262,7 @@ def fsdp(world, device):
 ALL = [
     reductions,
     scaled_reductions,
+    averages_of_narrow_integers,
     broadcasts,
     gathers,
     reduce_scatters,

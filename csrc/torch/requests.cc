@@ -271,14 +271,14 @@ StagedRequest RequestBuilder::reducing(Kind kind, const at::Tensor& tensor,
     call.original = std::exchange(call.dtype, complex32 ? DType::kComplex64 : DType::kFloat32);
     request.staging.convertTo(complex32 ? at::kComplexFloat : at::kFloat);
   }
+  if (averagesNarrowIntegers(call.dtype, call.reduction)) {
+    call.original = std::exchange(call.dtype, DType::kInt64);
+    request.staging.convertTo(at::kLong);
+  }
   const bool overNccl = route_ == Route::kDevice;
   if (overNccl && (call.dtype == DType::kInt16 || call.dtype == DType::kUInt16)) {
     call.original = std::exchange(call.dtype, DType::kInt32);  // NCCL has no 16-bit integers.
     request.staging.convertTo(at::kInt);
-  }
-  if (!overNccl && averagesNarrowIntegers(call.dtype, call.reduction)) {
-    call.original = std::exchange(call.dtype, DType::kInt64);
-    request.staging.convertTo(at::kLong);
   }
 
   const bool scales = op.op_ == c10d::ReduceOp::PREMUL_SUM;

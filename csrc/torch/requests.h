@@ -25,7 +25,7 @@ struct StagedRequest {
 
 Reduction reductionOf(c10d::ReduceOp::RedOpType op);
 
-// The host averages these in a copy of int64, where their sum cannot overflow.
+// These are averaged in a copy of int64, where their sum cannot overflow.
 bool averagesNarrowIntegers(DType dtype, Reduction reduction);
 
 // Returns `rank`, or throws if it is outside [0, size). `role` names the rank in the error message.
