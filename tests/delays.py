@@ -60,5 +60,9 @@ def pytest_collection_finish():
     os.register_at_fork(after_in_child=_restart)
 
 
+def pytest_sessionfinish():
+    sys.monitoring.set_events(TOOL_ID, sys.monitoring.events.NO_EVENTS)
+
+
 def pytest_runtest_setup():
     _restart()
