@@ -50,6 +50,7 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           name: python-${{ matrix.python }}
+      - run: pip install --upgrade pip # Python 3.10's pip rejects some names on PyTorch's index.
       - run: pip install --no-cache-dir --index-url ${{ matrix.index }} torch==${{ matrix.torch }}
       - run: pip install numpy ./*.whl
       - run: multiworld doctor
