@@ -1,7 +1,8 @@
 """The job that the files in this folder start: each rank counts the members, once a step.
 
 It takes its rank, the size and the store from torchrun's variables, or from those of Slurm or Open
-MPI with MASTER_ADDR and MASTER_PORT. If a rank dies, the others go on without it.
+MPI with MASTER_ADDR and MASTER_PORT. If a rank dies, the others go on without it, provided that
+they are a majority, or half of the ranks including rank 0.
 """
 
 import argparse

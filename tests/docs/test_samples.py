@@ -426,9 +426,10 @@ def test_hsdp(cluster, sample):
 
     def main(port, rank):
         as_if_launched(port, rank, 4)
+        os.environ.update(MULTIWORLD_STORE=store, MULTIWORLD_INITIAL_SIZE="3")
         tools = {"parallelize_module": parallelize_module, "fully_shard": fully_shard}
         model, plan = nn.Sequential(nn.Linear(4, 8)), {"0": ColwiseParallel()}
-        own = {"store": store, "device_type": "cpu", "model": model, "plan": plan}
+        own = {"device_type": "cpu", "model": model, "plan": plan}
         names = sample.run(Replicas=Replicas, **tools, **own)
         for _ in names["replicas"].steps(1):
             model(torch.ones(6, 4)[names["replicas"].share(6)]).sum().backward()
