@@ -130,6 +130,11 @@ class StageFunction:
                 return [self._step(self._streams[targets[0].stream])]
         except Exception as error:
             return [self._failure(error)] * len(targets)
+        finally:
+            # An autocast block may stay open, around `serve` or across a `yield`. Its cast weights
+            # must not reach the next job, since the model may have been given new ones by then.
+            if action != Action.IDLE:
+                torch.clear_autocast_cache()
         if action == Action.CLOSE_STREAM:
             self._close(targets[0].stream)
         elif action == Action.CLOSE_SESSION and targets[0].session is not None:

@@ -6,10 +6,16 @@ the requests that run between the generator's steps, and would be undone when an
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
-_Autocast = dict[str, tuple[bool, torch.dtype]]  # By device type.
+
+class _Autocast(NamedTuple):
+    by_device_type: dict[str, tuple[bool, torch.dtype]]
+    caches_weights: bool
+    # How many autocast blocks are open. Torch clears its cache of cast weights when the last ends.
+    depth: int
 
 
 class Modes:
@@ -39,12 +45,23 @@ class Modes:
 
 def _get_autocast() -> _Autocast:
     kinds = "cpu", "cuda"
-    return {
+    by_device_type = {
         kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds
     }
+    return _Autocast(by_device_type, torch.is_autocast_cache_enabled(), _autocast_depth())
 
 
 def _set_autocast(settings: _Autocast) -> None:
-    for kind, (enabled, dtype) in settings.items():
+    for kind, (enabled, dtype) in settings.by_device_type.items():
         torch.set_autocast_enabled(kind, enabled)
         torch.set_autocast_dtype(kind, dtype)
+    torch.set_autocast_cache_enabled(settings.caches_weights)
+    change = settings.depth - _autocast_depth()
+    step = torch.autocast_increment_nesting if change > 0 else torch.autocast_decrement_nesting
+    for _ in range(abs(change)):
+        step()
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()  # Torch has no function that only reads it.
+    return torch.autocast_decrement_nesting()
