@@ -97,7 +97,7 @@ class Client:
 
         The generator runs only a few items ahead of the reader, and is closed if the reader stops.
         If a replica is lost, another runs the request again and skips the items that have arrived.
-        `timeout` bounds the wait for each item.
+        `timeout` bounds the wait for each item, including each that is skipped.
 
         Raises:
             GivenUpError: The request was run again, and did not repeat the items that had arrived.

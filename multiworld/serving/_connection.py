@@ -43,6 +43,7 @@ class MessageType(enum.IntEnum):
     ITEM = 11  # Request number, digest of the stream up to and including this item, payload.
     RETURNED = 12  # Number of a recalled request.
     DECLINED = 14  # Number of a request that would have begun a session or stream, and the reason.
+    REPLAYED = 15  # Number of a resumed stream, which has repeated one more of the caller's items.
 
 
 ERROR_TYPES = {kind.__name__: kind for kind in (StageError, GivenUpError, SessionLostError)}

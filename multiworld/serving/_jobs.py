@@ -24,6 +24,7 @@ class Job:
     # dies. A job that has one is never batched.
     report: AbstractContextManager[None] | None = None
     owner: object = None  # Who may recall the job, if it could as well run in another replica.
+    work_done: float = 0.0  # The seconds of earlier work that another replica would have to repeat.
     queued_at: float = dataclasses.field(default_factory=time.monotonic)
 
     # The loop's thread owns these.
@@ -33,6 +34,7 @@ class Job:
 
     # The function's thread sets these.
     outcome: Outcome = None
+    duration: float = 0.0
     completion: tuple[torch.device, torch.cuda.Event] | None = None
     epochs: dict[mw.World, int] | None = None  # Of each healthy world that it may have used.
 
@@ -64,9 +66,10 @@ class JobQueue:
                 self._jobs.remove(job)
             return is_queued
 
-    def remove_owned_by(self, owner: object) -> list[Job]:
+    def remove_owned_by(self, owner: object, max_work_done: float) -> list[Job]:
         with self._lock:
-            return self._without([job for job in self._jobs if job.owner is owner])
+            owned = (job for job in self._jobs if job.owner is owner)
+            return self._without([job for job in owned if job.work_done <= max_work_done])
 
     def take(self, timeout: float) -> list[Job]:
         """Returns a job or a batch of calls, or nothing if neither was due within `timeout`."""

@@ -5,7 +5,7 @@ import collections
 import copy
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from multiworld.serving._connection import (
@@ -87,11 +87,19 @@ class ReplicaPool:
         request.answer.add_done_callback(lambda _: stream.changed.set())
         return request
 
-    async def next_item(self, request: Request, timeout: float | None = None) -> Item | None:
-        """Returns None at the stream's end. An error is raised after the items before it."""
+    async def next_item(
+        self,
+        request: Request,
+        timeout: float | None = None,
+        on_replayed: Callable[[], Awaitable[None]] | None = None,
+    ) -> Item | None:
+        """Returns None at the stream's end. An error is raised after the items before it.
+
+        When a resumed stream repeats an item, `timeout` starts again and `on_replayed` is called.
+        """
         stream = request.stream
         assert stream is not None
-        if not (stream.unread or request.answer.done()):
+        while not (stream.unread or request.answer.done()):
             timer = _expire_after(timeout, request)
             stream.changed.clear()
             try:
@@ -99,6 +107,8 @@ class ReplicaPool:
             finally:
                 if timer is not None:
                     timer.cancel()
+            if on_replayed is not None and not (stream.unread or request.answer.done()):
+                await on_replayed()
         if not stream.unread:
             if (error := request.answer.exception()) is not None:
                 raise copy.copy(error)  # The original would form a cycle with its traceback.
@@ -260,6 +270,8 @@ class ReplicaPool:
                 replica.failures = 0
             case (MessageType.ITEM, int(number), bytes(digest), payload):
                 self._on_item(replica, replica.requests[number], Item(digest, payload))
+            case (MessageType.REPLAYED, int(number)) if stream := replica.requests[number].stream:
+                stream.changed.set()
             case (MessageType.FAILURE, int(number), str(kind), str(text), int(stage)):
                 error = ERROR_TYPES[kind](text, stage)
                 self._finish(_bind(replica.take(number)), error=error)

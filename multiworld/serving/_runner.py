@@ -87,7 +87,13 @@ class Runner:
         self._queue.put(Job(action, target), first=True)
 
     def recall(self, owner: object) -> None:
-        _wake(self._queue.remove_owned_by(owner))
+        """Removes the owner's queued jobs, whose `run` then raises `RecalledError`.
+
+        A job for which work has been done stays until the current run has lasted twice as long as
+        that work. Otherwise replicas that are merely slow could pass it back and forth for ever.
+        """
+        seconds, _ = self.current_run()
+        _wake(self._queue.remove_owned_by(owner, max_work_done=seconds / 2))
 
     def current_run(self) -> tuple[float, bool]:
         """How long the function has been running, and whether all its callers have given up.
@@ -127,12 +133,12 @@ class Runner:
     def _execute(self, action: Action, jobs: list[Job]) -> None:
         payloads = [job.payloads.pop() for job in jobs if job.payloads]
         epochs = _healthy_epochs()
-        self._running = time.monotonic(), jobs
+        self._running = (began := time.monotonic()), jobs
         outcomes = self._perform(action, [job.target for job in jobs], payloads)
-        self._running = None
+        self._running, duration = None, time.monotonic() - began
         epochs |= _healthy_epochs()  # The function may have created or regrouped a world.
         for job, outcome in zip(jobs, outcomes, strict=True):
-            job.outcome, job.epochs = outcome, epochs
+            job.outcome, job.duration, job.epochs = outcome, duration, epochs
             try:
                 job.completion = _streams.record_completion(outcome)
             except RuntimeError as error:  # One of the function's kernels has failed.

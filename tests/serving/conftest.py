@@ -8,6 +8,7 @@ import torch
 
 from multiworld._cli import store as store_command
 from multiworld.serving import Client, serve
+from multiworld.serving._jobs import JobQueue
 
 from harness import HANG_TIMEOUT, Flags, free_address, until
 
@@ -126,3 +127,29 @@ def stored(pipeline):
     """A pipeline whose store is running."""
     pipeline.store = pipeline.cluster.start_store()
     return pipeline
+
+
+@pytest.fixture
+def when_queued(monkeypatch):
+    """`when_queued(text)` is a flag that is set once a later worker has queued that payload."""
+
+    def watch(text):
+        flag, put = Flags(), JobQueue.put
+
+        def observed(queue, job, **options):
+            is_awaited = job.payloads == [text]
+            put(queue, job, **options)
+            if is_awaited:
+                flag.set()
+
+        monkeypatch.setattr(JobQueue, "put", observed)
+        return flag
+
+    return watch
+
+
+@pytest.fixture
+def no_stalls(monkeypatch):
+    """Keeps a replica healthy however long the test blocks its function."""
+    for module in "_replica", "_requests":
+        monkeypatch.setattr(f"multiworld.serving.{module}.STALL_TIME", 10 * HANG_TIMEOUT)

@@ -50,6 +50,38 @@ def test_queued_requests_and_new_sessions_move_on_and_the_replica_can_recover(st
     stored.run(main)
 
 
+def test_streams_whose_generators_have_not_begun_move_on(stored, when_queued, monkeypatch):
+    monkeypatch.setattr(_replica, "STALL_TIME", 0.1)
+    all_queued, hangs = when_queued("last"), Flags()
+
+    def generate(payload):
+        if payload == "hang":
+            hangs.set()
+            time.sleep(600)
+        yield os.getpid()
+
+    # The first request holds the others back, so all generators exist before the first one runs.
+    stored.add(0, lambda payload: generate(payload) if payload else all_queued.wait())
+    other = stored.add(0, generate, held=True)
+
+    async def read(stream):
+        return [item async for item in stream]
+
+    async def main(client):
+        async with client.session() as session:
+            streams = client.stream("hang"), session.stream("next"), client.stream("last")
+            first, hanging, *queued = map(
+                asyncio.create_task, [client.call(None), *map(read, streams)]
+            )
+            await first
+            await stored.until(hangs.is_set)
+            other.release()
+            assert await asyncio.gather(*queued) == [[other.process.pid]] * 2
+            hanging.cancel()
+
+    stored.run(main)
+
+
 def test_a_run_that_outlasts_its_deadline_counts_as_a_hang_at_once(stored, monkeypatch):
     monkeypatch.setattr(_replica, "STALL_TIME", 10 * HANG_TIMEOUT)
     hangs = Flags()

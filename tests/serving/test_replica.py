@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
+import types
 
-from multiworld.serving import _callers, _replica
+from multiworld.serving import _callers, _replica, _runner
 from multiworld.serving._connection import Connection, MessageType
 from multiworld.serving._function import StageFunction
 from multiworld.serving._runner import Runner
 
-from harness import HANG_TIMEOUT
+from harness import HANG_TIMEOUT, until
 
 
 class FakeConnection(Connection):
@@ -96,3 +97,39 @@ def test_a_full_replica_takes_calls_and_the_streams_that_have_begun_elsewhere(cl
         return [number for kind, number, *_ in connection.sent if kind == MessageType.DECLINED]
 
     assert cluster.start(lambda: asyncio.run(main())).result() == [1]
+
+
+def test_a_stream_whose_call_took_long_is_returned_only_after_a_much_longer_stall(cluster):
+    clock, hangs, recover = [0], threading.Event(), threading.Event()
+
+    def function(payload):
+        if payload == "hang":
+            hangs.set()
+            recover.wait(HANG_TIMEOUT)
+        clock[0] += 10
+        return iter([1])
+
+    async def main():
+        _runner.time = types.SimpleNamespace(monotonic=lambda: clock[0])
+        runner, connection = Runner(StageFunction(function, 0).run, 0), FakeConnection()
+        handling = asyncio.create_task(_replica.Replica(runner, 0, 1, 8, 3).handle(connection))
+        for number, payload in enumerate(["slow", "hang"]):
+            start = 0, b"", 8
+            connection.incoming.put_nowait((MessageType.CALL, number, False, None, start, payload))
+        await run_ready_tasks()
+        working = asyncio.create_task(asyncio.to_thread(runner.run_jobs))
+        await asyncio.to_thread(until, lambda: hangs.is_set() and runner._queue._jobs)
+        returned = []
+        for _ in range(2):
+            clock[0] += 15
+            connection.incoming.put_nowait((MessageType.RECALL,))
+            await run_ready_tasks()
+            returned.append((MessageType.RETURNED, 0) in connection.sent)
+        handling.cancel()
+        await run_ready_tasks()
+        runner.stop()
+        recover.set()
+        await working
+        return returned
+
+    assert cluster.start(lambda: asyncio.run(main())).result() == [False, True]

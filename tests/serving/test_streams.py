@@ -5,14 +5,15 @@ import contextlib
 import itertools
 import os
 import signal
+import time
 
 import pytest
 import torch
 
-from multiworld.serving import DeadlineError, GivenUpError, StageError
+from multiworld.serving import DeadlineError, GivenUpError, StageError, _pool
 from multiworld.serving._connection import STREAM_WINDOW
 
-from harness import Flags, die
+from harness import HANG_TIMEOUT, Flags, die
 
 
 def identity(payload):
@@ -129,6 +130,49 @@ def test_a_stream_outlives_more_replicas_than_its_tries(stored, stage):
         return numbers
 
     assert stored.run(main) == list(range(150))
+
+
+@pytest.mark.parametrize("hangs", [False, True])
+def test_the_timeout_bounds_each_repeated_item_and_not_the_whole_replay(stored, hangs):
+    """The client's clock jumps by over half the timeout during each step of the replay."""
+    stored.stages, count, timeout = 2, 4, 100 * HANG_TIMEOUT
+    begun, may_end = Flags(count), Flags(count)
+
+    def first_run(_):
+        yield from range(count)
+        time.sleep(timeout)
+
+    def second_run(_):
+        for number in range(count):
+            begun.set(number)
+            may_end.wait(number)
+            yield number
+        yield "new"
+
+    stored.add(0, identity)
+    first, second = stored.add(1, first_run), stored.add(1, second_run, held=True)
+
+    async def main(client):
+        stream, jumps, timers, expire_after = client.stream(None), [], [], _pool._expire_after
+        for _ in range(count):
+            await anext(stream)
+        asyncio.get_running_loop().time = lambda: time.monotonic() + sum(jumps)
+        _pool._expire_after = lambda *given: timers.append(expire_after(*given)) or timers[-1]
+        rest = asyncio.create_task(read(stream))
+        stored.signal(first, signal.SIGKILL)
+        second.release()
+        for step in range(count):
+            await stored.until(lambda step=step: begun.is_set(step) and len(timers) > step)
+            if hangs and step == 2:
+                jumps.append(timeout)
+                with pytest.raises(DeadlineError):
+                    await rest
+                return
+            jumps.append(0.6 * timeout)
+            may_end.set(step)
+        assert await rest == ["new"]
+
+    stored.run(main, timeout=timeout)
 
 
 @pytest.mark.parametrize("difference", ["an early number", "a tensor", "shorter"])
