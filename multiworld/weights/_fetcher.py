@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import threading
 import time
 from typing import Any
@@ -21,6 +22,10 @@ from multiworld.weights._messages import Listing, MessageType, invalid_message
 from multiworld.weights._node import Node
 from multiworld.weights._record import PUBLISHER, SUBSCRIBER, Member, neighbours
 
+# A release that fails for a reason that may pass is tried again, after a delay that doubles.
+_MIN_RETRY_DELAY = 0.25
+_MAX_RETRY_DELAY = 4.0
+
 
 class Fetcher(Node):
     def __init__(self, name: str, store: str | dist.Store, options: dict[str, Any]) -> None:
@@ -38,6 +43,8 @@ class Fetcher(Node):
         self._oldest_stamp = 0  # Nothing older than a release that was held is ever fetched.
         self._published_at: dict[int, float] = {}  # By stamp, on this host's monotonic clock.
         self._refused: Release | None = None
+        self._refused_until = 0.0
+        self._retry_delay = _MIN_RETRY_DELAY
         self._was_overtaken = False
         self._memory = Recycler()
         self._arrivals: set[asyncio.Task[None]] = set()
@@ -147,7 +154,8 @@ class Fetcher(Node):
             self._send(source.peer, request)
 
     def _is_wanted(self, release: Release) -> bool:
-        if self._refused and release.stamp <= self._refused.stamp:
+        refused = self._refused if time.monotonic() < self._refused_until else None
+        if refused and release.stamp <= refused.stamp:
             return False
         if self.held is None:
             return release.stamp >= self._oldest_stamp
@@ -169,7 +177,7 @@ class Fetcher(Node):
 
     def _hold(self, assembly: Assembly | None) -> None:
         with self.changed:
-            dropped, self.held, self.refusal = self.held, assembly, ""
+            dropped, self.held = self.held, assembly
             self.changed.notify_all()
         if dropped is not None:
             self._memory.keep(dropped.tensors)
@@ -234,11 +242,18 @@ class Fetcher(Node):
         self._begin(None)
 
     def _refuse(self, release: Release, error: Exception) -> None:
-        self._refused = release
+        """A ValueError is a fault of the release. Others, such as a lack of memory, may pass."""
+        is_repeated = release == self._refused
+        doubled = min(2 * self._retry_delay, _MAX_RETRY_DELAY)
+        self._retry_delay = doubled if is_repeated else _MIN_RETRY_DELAY
+        delay = math.inf if isinstance(error, ValueError) else self._retry_delay
+        self._refused, self._refused_until = release, time.monotonic() + delay
+        self._memory.keep(())  # The spare tensors may hold the memory that was lacking.
         with self.changed:
             self.refusal = f"this subscriber cannot take the latest version: {error}"
             self.changed.notify_all()
-        self._service.log.warning("%s: %s", self.title, self.refusal)
+        if not is_repeated:
+            self._service.log.warning("%s: %s", self.title, self.refusal)
 
     def _gpu_for(self, layout: Layout) -> torch.device | None:
         has_cuda = any(each.is_cuda for each in layout.tensors)

@@ -23,7 +23,7 @@ from multiworld.weights._ranks import Ranks, group_of_shards
 class Publisher:
     """Makes versions of a model's weights available to every `Subscriber` of the same name.
 
-    It never waits for a subscriber, except briefly in `close`, and no subscriber can make it fail.
+    It never waits for a subscriber, except in `close`, and no subscriber can make it fail.
 
     Args:
         name: What both sides call these weights. If two trainers publish one name, subscribers get

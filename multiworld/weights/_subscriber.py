@@ -48,6 +48,8 @@ class Subscriber:
         Raises:
             TimeoutError: No such version has arrived in time. The call may be made again.
             RuntimeError: This process cannot take the latest version, as for lack of memory.
+                Unless the version itself is at fault, the subscriber keeps trying in the
+                background, so a later call may succeed.
         """
         least = 0 if after is None else large_integer("after", after, lowest=-(2**62)) + 1
         deadline = time.monotonic() + _limit(timeout)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import datetime
 import gc
+import math
 import os
 import pickle
 import random
@@ -221,7 +222,8 @@ def test_bad_settings_are_refused_and_leave_nothing_behind(stream):
     stream.cluster.start(main).result()
 
 
-def test_a_subscriber_without_memory_says_so_and_takes_the_next_version(stream):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_subscriber_without_memory_says_so_and_takes_that_version_or_the_next(stream, version):
     def main(publisher, subscriber):
         def no_memory(*arguments):
             raise torch.OutOfMemoryError("there is no room")
@@ -231,9 +233,30 @@ def test_a_subscriber_without_memory_says_so_and_takes_the_next_version(stream):
         with pytest.raises(RuntimeError, match="cannot take the latest version: there is no room"):
             subscriber.latest(timeout=WAIT)
         subscriber._fetcher._memory = _copies.Recycler()
-        publisher.publish(weights_of(2), 2)
+        if version == 2:
+            publisher.publish(weights_of(2), 2)
         until(lambda: not subscriber._fetcher.refusal)
-        assert_same(subscriber.latest(timeout=WAIT)[1], weights_of(2))
+        assert_same(subscriber.latest(after=version - 1, timeout=WAIT)[1], weights_of(version))
+
+    stream.run(main)
+
+
+def test_a_version_that_is_itself_unusable_stays_refused(stream):
+    def main(publisher, subscriber):
+        def unusable(*arguments):
+            raise ValueError("it has format 2")
+
+        publisher.publish(weights_of(1), 1)
+        state = subscriber.latest(timeout=WAIT)[1]
+        subscriber._fetcher._memory.empty = unusable
+        publisher.publish(weights_of(2), 2)
+        with pytest.raises(RuntimeError, match="format 2"):
+            subscriber.latest(after=1, timeout=WAIT)
+        assert subscriber._fetcher._refused_until == math.inf
+        state["embedding"].zero_()  # The subscriber then has no version to give.
+        with pytest.raises(RuntimeError, match="format 2"):
+            subscriber.latest(timeout=WAIT)
+        subscriber.close()  # Otherwise the publisher waits for it.
 
     stream.run(main)
 
