@@ -95,6 +95,11 @@ def _parts(key: str, index: int, shards: dict[int, Shard]) -> list[_Part]:
         if math.prod(shard.sizes):
             owners.setdefault(Segment(index, shard.offsets, shard.sizes), rank)
     shape = next(iter(shards.values())).shape
+    if _ranges_overlap(list(owners), shape):
+        raise ValueError(
+            f"the shards of {key!r} are interleaved or overlap, which is not supported."
+            " Redistribute it to Shard or Replicate placements, the same on every rank"
+        )
     if math.prod(shape) and not _is_grid(list(owners), shape):
         raise ValueError(
             f"the shards of {key!r} that these ranks hold do not make up the tensor. Give the"
@@ -103,11 +108,25 @@ def _parts(key: str, index: int, shards: dict[int, Shard]) -> list[_Part]:
     return [(rank, segment) for segment, rank in owners.items()]
 
 
+def _ranges(segments: list[Segment], dim: int) -> list[tuple[int, int]]:
+    """The distinct offsets and sizes along one dimension, in order."""
+    return sorted({(each.offsets[dim], each.sizes[dim]) for each in segments})
+
+
+def _ranges_overlap(segments: list[Segment], shape: Shape) -> bool:
+    """Torch describes an interleaved shard as one block, which overlaps that of the next rank."""
+    return any(
+        start + size > next_start
+        for dim in range(len(shape))
+        for (start, size), (next_start, _) in itertools.pairwise(_ranges(segments, dim))
+    )
+
+
 def _is_grid(segments: list[Segment], shape: Shape) -> bool:
     """Whether the segments, which are distinct, cover every element exactly once."""
     cells = 1
     for dim, length in enumerate(shape):
-        ranges = sorted({(each.offsets[dim], each.sizes[dim]) for each in segments})
+        ranges = _ranges(segments, dim)
         ends = itertools.accumulate((size for _, size in ranges), initial=0)
         if [*(start for start, _ in ranges), length] != list(ends):
             return False

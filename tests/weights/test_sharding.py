@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 
 import multiworld as mw
 
@@ -155,6 +156,9 @@ def test_one_ranks_mistake_raises_on_all_and_the_next_call_works(stream, cluster
         uneven = DTensor.from_local(
             torch.ones(1 + 2 * rank), mesh, [Shard(0)], shape=(4,), stride=(1,)
         )
+        interleaved = DTensor.from_local(
+            torch.ones(4), mesh, [_StridedShard(0, split_factor=2)], shape=(8,), stride=(1,)
+        )
         with stream.publisher(group=dist.group.WORLD) as publisher:
             for state, version, pattern in [
                 ({"x": sharded}, rank, r"one version, not \[0, 1\]"),
@@ -169,6 +173,7 @@ def test_one_ranks_mistake_raises_on_all_and_the_next_call_works(stream, cluster
                     r"float32\[1\] on the CPU at rank 0, but .* rank 1 \[rank 0 is '.*rank 1 is '",
                 ),
                 ({"x": sharded} if rank else {}, 1, "shards of 'x' .* do not make up the tensor"),
+                ({"x": interleaved}, 1, "shards of 'x' are interleaved"),
                 ({"x": partial}, 1, "partial sum"),
                 ({"x": uneven}, 1, "its placements give"),
             ]:
