@@ -104,14 +104,17 @@ def test_many_worlds_at_once_and_one_breaks_alone_while_the_loop_is_blocked(clus
 
 
 def test_removing_a_world_ends_its_receive_and_frees_its_name(cluster, port):
+    receiving = Flags(2)
+
     async def main(rank):
         manager, c = await joined(rank, 2, port)
         with pytest.raises(ValueError, match="already exists"):
             await manager.initialize_world("w", rank, 2, port=port)
         await c.all_reduce(torch.ones(1), world_name="w")
         receive = asyncio.create_task(c.recv(torch.zeros(1), 1 - rank, "w"))
+        await asyncio.sleep(0)
+        receiving.barrier(rank)
         if rank == 0:
-            await asyncio.sleep(0.05)
             manager.remove_world("w")
         with pytest.raises(BrokenWorldException):
             await receive
@@ -155,17 +158,19 @@ def test_a_join_can_be_cancelled_removed_or_time_out(cluster, port):
 
 
 def test_the_join_timeout_does_not_bound_a_receive_and_a_cancelled_one_loses_nothing(cluster):
-    port, present = free_port(), Flags(2)
+    port, present, cancelled = free_port(), Flags(2), Flags()
 
     async def main(rank):
         present.barrier(rank)
         _, c = await joined(rank, 2, port, timeout=1)
         if rank == 1:
-            await asyncio.sleep(1.2)
+            cancelled.wait()
+            await asyncio.sleep(1.2)  # Longer than the join's timeout.
             return await c.send(torch.ones(1), 0, "w")
         abandoned, tensor = torch.zeros(1), torch.zeros(1)
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(c.recv(abandoned, 1, "w"), 0.001)
+        cancelled.set()
         await c.recv(tensor, None, "w")
         return abandoned.item(), tensor.item()
 
@@ -252,12 +257,14 @@ def test_a_broken_world_is_freed_and_its_error_is_kept(cluster, monkeypatch):
 def test_cleanup_from_outside_the_loop_ends_a_pending_join(cluster, caller, port):
     async def main(_):
         manager = WorldManager()
+        join = asyncio.create_task(manager.initialize_world("w", 0, 2, port=port, timeout=600))
+        await asyncio.sleep(0)
         if caller == "thread":
             threading.Timer(0.1, manager.cleanup).start()
         else:
             signal.signal(signal.SIGALRM, lambda *_: manager.cleanup())
             signal.setitimer(signal.ITIMER_REAL, 0.1)
         with pytest.raises(mw.JoinError, match="removed while it formed"):
-            await manager.initialize_world("w", 0, 2, port=port, timeout=600)
+            await join
 
     results(start(cluster, main, 1))

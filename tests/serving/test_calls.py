@@ -5,7 +5,6 @@ import collections
 import contextlib
 import functools
 import gc
-import os
 import pickle
 import threading
 import time
@@ -25,12 +24,7 @@ from multiworld.serving import (
     serve,
 )
 
-from harness import HANG_TIMEOUT, Flags, client_of, free_address
-
-
-async def wait_for_all(pipeline, client, *workers):
-    async with pipeline.traffic(client) as served_by:
-        await served_by(*workers)
+from harness import Flags, client_of, free_address
 
 
 @pytest.mark.parametrize("store", ["file", "last"])
@@ -122,38 +116,31 @@ def test_calls_wait_for_a_stage_and_the_deadline_names_it(pipeline, absent):
     assert pipeline.run(main) == [worker.process.pid for worker in workers]
 
 
-def test_requests_avoid_a_replica_that_is_busy_even_with_another_clients_work(pipeline):
+def test_requests_avoid_a_replica_that_is_busy_even_with_another_clients_work(pipeline, no_stalls):
     pipeline.start_store()
-    stuck, unblock = Flags(), Flags()
+    unblock = Flags()
+    pipeline.add(0, lambda _: unblock.wait())
+    free = pipeline.add(0, lambda _: "free", held=True)
 
-    def stage(payload):
-        if payload == os.getpid():
-            stuck.set()
-            unblock.wait()
-        return os.getpid() if isinstance(payload, int) else pipeline.stamp(payload)
-
-    busy, free = workers = [pipeline.add(0, stage) for _ in range(2)]
+    def other_loads(client):
+        return [each.status.other_load for each in client._pool._replicas if each.is_usable()]
 
     async def main(client):
         async with pipeline.client() as other:
-            await wait_for_all(pipeline, client, *workers)
-            await wait_for_all(pipeline, other, *workers)
-            await asyncio.sleep(0.1)
-            # Each replica gets two. A load of one could tie with a stale status of the free one.
-            blockers = [asyncio.create_task(other.call(busy.process.pid)) for _ in range(4)]
-            while not stuck.is_set():
-                await asyncio.sleep(0.01)
-            await asyncio.sleep(0.2)  # Lets the status reach the clients.
-            served = [await each.call(0) for each in [client] * 10 + [other] * 10]
+            # There are several, since the free replica's status may still count a finished call.
+            blockers = asyncio.gather(*(other.call(None) for _ in range(6)))
+            await pipeline.until(lambda: other_loads(client) == [6])
+            free.release()
+            await pipeline.until(lambda: len(other_loads(client)) == len(other_loads(other)) == 2)
+            served = [await each.call(None) for each in [client] * 10 + [other] * 10]
             unblock.set()
-            await asyncio.gather(*blockers)
+            await blockers
             return set(served)
 
-    assert pipeline.run(main) == {free.process.pid}
+    assert pipeline.run(main) == {"free"}
 
 
-def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline, monkeypatch):
-    monkeypatch.setattr("multiworld.serving._replica.STALL_TIME", HANG_TIMEOUT)
+def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline, no_stalls):
     pipeline.start_store()
     unblock = Flags()
 
@@ -167,7 +154,7 @@ def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline, m
     async def main(client):
         await client.call(None)
         calls = [asyncio.create_task(client.call(True)) for _ in range(50)]
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0)
         newcomer.release()
         await asyncio.gather(*calls[3:])
         unblock.set()
@@ -176,18 +163,19 @@ def test_a_full_replica_holds_requests_back_and_a_new_one_takes_them(pipeline, m
     assert pipeline.run(main) == {"slow": 3, "new": 47}
 
 
-def test_a_call_that_times_out_is_not_run_and_frees_its_slot(pipeline):
+def test_a_call_that_times_out_is_not_run_and_frees_its_slot(pipeline, when_queued):
     pipeline.stages = 2
     pipeline.start_store()
-    unblock, ran = Flags(), []
+    # That request reaches the last stage after all the cancellations.
+    unblock, ran = when_queued("LAST"), []
 
     def last(payload):
-        if payload == "block":
+        if payload == "BLOCK":
             unblock.wait()
         ran.append(payload)
         return list(ran)
 
-    pipeline.add(0, lambda payload: payload, max_pending=5)
+    pipeline.add(0, str.upper, max_pending=5)
     pipeline.add(1, last, max_pending=4)
 
     async def main(client):
@@ -198,12 +186,9 @@ def test_a_call_that_times_out_is_not_run_and_frees_its_slot(pipeline):
             for error in await asyncio.gather(*late, return_exceptions=True):
                 assert isinstance(error, DeadlineError)
                 assert str(error).endswith("its replicas are busy")
-        await asyncio.sleep(0.3)  # Lets the cancellations arrive.
-        unblock.set()
-        await blocked
-        return await client.call("last")
+        return (await asyncio.gather(blocked, client.call("last")))[1]
 
-    assert pipeline.run(main) == ["first", "block", "last"]
+    assert pipeline.run(main) == ["FIRST", "BLOCK", "LAST"]
 
 
 @pytest.mark.parametrize("case", ["answered", "raised", "invalid", "late"])
@@ -279,13 +264,13 @@ def test_a_broken_connection_is_freed_without_the_garbage_collector(stored):
 
 def test_closing_a_client_ends_its_calls(pipeline):
     pipeline.start_store()
-    pipeline.add(0, time.sleep, max_pending=1)
+    running = Flags()
+    pipeline.add(0, lambda _: (running.set(), time.sleep(600)), max_pending=1)
 
     async def main(_):
         async with pipeline.client() as client:
-            await client.call(0)
             calls = [asyncio.create_task(client.call(1)) for _ in range(2)]
-            await asyncio.sleep(0.05)
+            await pipeline.until(running.is_set)
         for call in calls:
             with pytest.raises(ServingError, match="closed during the call"):
                 await call

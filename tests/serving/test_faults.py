@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import itertools
 import logging
-import os
 import random
 import signal
 import sys
@@ -138,19 +137,23 @@ def test_a_request_outlasts_more_deaths_than_its_tries_if_it_was_only_queued(pip
 
 def test_sigterm_finishes_what_was_accepted_and_runs_nothing_twice(pipeline):
     pipeline.start_store()
+    running, is_draining, runs = Flags(), Flags(), itertools.count()
 
-    def slow(payload):
-        time.sleep(0.05)
-        return os.getpid()
+    def count_runs(_):
+        running.set()
+        is_draining.wait()
+        return next(runs)
 
-    worker = pipeline.add(0, slow)
+    worker = pipeline.add(0, count_runs)
 
     async def main(client):
-        await client.call(None)
-        calls = [asyncio.create_task(client.call(None)) for _ in range(8)]
-        await calls[0]
+        calls = asyncio.gather(*(client.call(None) for _ in range(8)))
+        await eventually(lambda: running.is_set() and not client._pool._waiting)
         pipeline.signal(worker, signal.SIGTERM)
-        assert await asyncio.gather(*calls) == [worker.process.pid] * 8
+        await eventually(lambda: client._pool.missing_stage == 0)
+        is_draining.set()
+        assert await calls == list(range(8))
+        await eventually(lambda: is_gone(worker))
         with pytest.raises(DeadlineError, match="stage 0 has no replica"):
             await client.call(None, timeout=0.1)
 

@@ -339,6 +339,7 @@ def test_a_replica_whose_world_breaks_retires_and_another_answers(pipeline, styl
     assert_raised(leader, "BrokenWorldError: .*rank 1 exited")
 
 
+@pytest.mark.usefixtures("no_stalls")
 def test_a_replica_that_fails_every_request_gets_few_until_it_recovers(pipeline, monkeypatch):
     monkeypatch.setattr(_pool, "_MIN_EJECTION", 0.5)
     broken, hold, recovered = Flags(), Flags(), Flags()
@@ -361,8 +362,8 @@ def test_a_replica_that_fails_every_request_gets_few_until_it_recovers(pipeline,
         broken.set()
         # The healthy replica is full, so only the failing one has room for the rest.
         calls = [asyncio.create_task(client.call("held")) for _ in range(100)]
-        await asyncio.wait(calls, return_when=asyncio.FIRST_EXCEPTION)
-        await asyncio.sleep(0.3)
+        await pipeline.until(lambda: sum(call.done() for call in calls) >= 3)
+        await asyncio.sleep(0.3)  # Time to draw most of the others, if it were not avoided.
         hold.set()
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
         recovered.set()

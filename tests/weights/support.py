@@ -10,6 +10,7 @@ import torch
 
 from multiworld._discovery import pairs
 from multiworld.weights import Publisher, Subscriber
+from multiworld.weights._origin import _is_behind
 
 from harness import HANG_TIMEOUT, until
 
@@ -80,7 +81,7 @@ def peers_of(end):
 class _Shared(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in ("version", "wanted", "peers", "sent", "snapshots", "reports")
+        for name in ("version", "wanted", "peers", "sent", "snapshots", "behind", "reports")
     )
 
 
@@ -120,6 +121,10 @@ class Process:
 
     def reaches(self, version):
         self._until(lambda: self.version == version)
+
+    def hears_of_delivery(self):
+        """Waits until this trainer knows that its connected workers have its last version."""
+        until(lambda: self._fresh().behind == 0)
 
     def connects_to(self, count):
         self._until(lambda: self._shared.peers == count)
@@ -165,7 +170,10 @@ class Stream:
             if shared.version != (version := shared.wanted) > 0:
                 publisher.publish(weights(version), version)
                 shared.version = version
-            shared.snapshots = len(publisher._origin._snapshots)
+            origin = publisher._origin
+            shared.snapshots = len(origin._snapshots)
+            if origin.newest is not None:
+                shared.behind = sum(_is_behind(each, origin.newest) for each in origin._peers)
             time.sleep(0.01)
 
         return Process(self.cluster, turn, lambda: self.publisher(**options), prepare)

@@ -40,6 +40,7 @@ def test_a_worker_that_skipped_versions_gets_their_deltas_or_whole_pieces(stream
     trainer.publish(1)
     for skipped, least, most in (range(2, 5), 0.05, 0.15), (range(5, 15), 1, 1.3):
         worker.reaches(trainer.version)
+        trainer.hears_of_delivery()  # Otherwise it keeps that version for the frozen worker.
         before = trainer.bytes_sent
         worker.member.signal(signal.SIGSTOP)
         worker.member.wait_until_frozen()
