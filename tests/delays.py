@@ -4,6 +4,7 @@ Load it with `pytest -p delays`. It needs Python 3.12 or later. The pauses are n
 the order of processes cannot be replayed anyway.
 """
 
+import atexit
 import collections
 import os
 import random
@@ -58,10 +59,8 @@ def pytest_collection_finish():
     sys.monitoring.register_callback(TOOL_ID, sys.monitoring.events.LINE, _before_line)
     sys.monitoring.set_events(TOOL_ID, sys.monitoring.events.LINE)
     os.register_at_fork(after_in_child=_restart)
-
-
-def pytest_sessionfinish():
-    sys.monitoring.set_events(TOOL_ID, sys.monitoring.events.NO_EVENTS)
+    # The callback would fail once the interpreter has cleared this module.
+    atexit.register(sys.monitoring.set_events, TOOL_ID, sys.monitoring.events.NO_EVENTS)
 
 
 def pytest_runtest_setup():
