@@ -118,8 +118,9 @@ def test_every_way_to_make_a_group(cluster, default):
         ]
         groups.append(groups[0].split_group([0, 1]))
         assert all(mw.world_of(group).size == group.size() for group in groups)
+        # Without Gloo, since a Gloo backend that is dropped at once can fail its peer's connection.
         with pytest.raises(TypeError, match="pg_options must be"):
-            dist.new_group(pg_options={"timeout": 1}, **ours)
+            dist.new_group(pg_options={"timeout": 1}, backend="multiworld")
         return [total(group) for group in groups]
 
     assert run_job(cluster, default, main) == [[2, 2, 2, 2, 2, 1, 2, 2, 1, 2]] * 2

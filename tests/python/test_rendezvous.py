@@ -121,10 +121,12 @@ def test_members_of_two_jobs_form_a_third_world(cluster, tmp_path, backend):
 
 def test_src_is_a_global_rank_where_the_default_group_disagrees(cluster, tmp_path):
     address, order = free_address(), [2, 0, 3]  # The processes, by world rank. 3 is in no job.
+    has_connected = Flags(3)
 
     def main(process):
         if process < 3:
             dist.init_process_group("gloo", f"file://{tmp_path}/job", rank=process, world_size=3)
+            has_connected.barrier(process)  # Gloo fails to connect if a peer exits first.
         if process not in order:
             return None
         group = mw.create_world("w", order.index(process), 3, address).group
