@@ -24,9 +24,10 @@ class Prepared(Module):
 
 def at(_, module):
     world = world_of_run()
-    if (module.global_step, module.global_rank) == (2, 0):
-        if not world.epoch:
-            die()
+    if (module.global_step, module.global_rank, world.epoch) == (2, 0, 0):
+        die()
+    # The survivors may repeat step 2 under their old ranks, so the new rank 0 waits a step later.
+    if (module.global_step, module.global_rank) == (3, 0):
         until(lambda: world.size + world.waiting == SIZE)
 
 
