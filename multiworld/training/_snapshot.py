@@ -39,14 +39,14 @@ def _is_plain(value: object) -> bool:
     return not isinstance(value, torch.Tensor | Mapping)
 
 
-def _flatten(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def flatten(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     """Finds the leaves that torch's checkpoints would, and tensors in the order of `describe`."""
     if isinstance(value, Mapping):
         for key, item in value.items():
-            yield from _flatten(item, (*path, str(key)))
+            yield from flatten(item, (*path, str(key)))
     elif isinstance(value, _SEQUENCES) and not _is_plain(value):
         for index, item in enumerate(value):
-            yield from _flatten(item, (*path, index))
+            yield from flatten(item, (*path, index))
     else:
         yield path, value
 
@@ -85,7 +85,7 @@ class Snapshot:
         """Copies from a GPU follow the current stream, and the host does not wait for them."""
         shards: list[torch.Tensor] = []
         tree = describe(values, "state", shards)
-        found = list(_flatten(values, ()))
+        found = list(flatten(values, ()))
         if len(shards) != sum(isinstance(value, torch.Tensor) for _, value in found):
             raise TypeError("a tensor cannot be saved as the key of a dict")
         gpus = {shard.device for shard in shards if shard.is_cuda}

@@ -89,3 +89,25 @@ def test_mirrors_and_resharding_take_no_memory_on_the_gpu(gpus, cluster):
     for peaks in survivors(gpus.start_ranks(main, 3)):
         for size, peak in peaks.items():
             assert 0 <= peak - rows * 2**18 // size < 2**16
+
+
+def test_a_changed_non_persistent_buffer_comes_back_to_its_gpu(gpus, cluster):
+    store = cluster.start_store()
+
+    def main(rank, device):
+        def build(mesh):
+            model = torch.nn.Module()
+            for name in "seen", "constant":  # They are large enough to be hashed on the GPU.
+                model.register_buffer(name, torch.zeros(2**15, device=device), persistent=False)
+            return {"model": model}
+
+        shards = Shards(world := mw.create_world("test", rank, 1, store, device=device), build)
+        for step in shards.steps(3):
+            with shards.attempt():
+                shards.state["model"].seen = shards.state["model"].seen + 1
+                if (step, world.epoch) == (2, 0):
+                    world.abort()
+        seen, mirrored = shards.state["model"].seen, shards._progress.mirrors._kept[-1].own.memory
+        return seen.device == device, seen.cpu().unique().tolist(), mirrored.size
+
+    assert gpus.run_ranks(main, 1) == [(True, [3], 2**17)]

@@ -71,7 +71,8 @@ class ChangeGuard:
 
     def _checksums(self) -> dict[str, int]:
         overwritten, checksums = self._overwritten_buffers(), {}
-        for key, value in self._state.state_dicts().items():
+        # An evaluation may fill a cache, so non-persistent buffers do not count.
+        for key, value in self._state.own_state_dicts().items():
             tensors: list[torch.Tensor] = []
             checksum = zlib.crc32(repr(describe(value, f"state[{key!r}]", tensors)).encode())
             if self._reads_tensors:

@@ -30,8 +30,9 @@ class Shards(StepLoop[ShardProgress]):
             The mesh is on GPUs if the world has a CUDA `device`.
             DTensors and the state of a `ZeroRedundancyOptimizer` are resharded. For any other
             value, rank r gets that of the old rank `r % old_size`. These are refused: parameters
-            that differ between ranks but are not DTensors, partial DTensors, keys that are added
-            later, trained parameters that only an optimizer holds, and ZeRO's `overlap_with_ddp`.
+            that differ between ranks but are not DTensors, DTensors that differ between sub-meshes,
+            partial DTensors, keys that are added later, trained parameters that only an optimizer
+            holds, and ZeRO's `overlap_with_ddp`.
         copies: How many other ranks keep a copy of each rank's shards in host memory, and so how
             many may die at once. In a world with too few ranks, every rank keeps a copy.
         every: The number of steps between two snapshots, which renew those copies. After a failure,
@@ -50,8 +51,7 @@ class Shards(StepLoop[ShardProgress]):
     If the state has changed since the previous loop ended, `steps()` raises `ValueError`, because a
     recovery would undo the change. The process stays in the world, and may go on once it has put
     the old values back. This check reads the rank's shards at the end of a loop, and again at the
-    start of the next. A newcomer passes through the loops that the run has finished already, and
-    reads its shards only for the first of those.
+    start of the next.
     """
 
     def __init__(
@@ -78,11 +78,22 @@ class Shards(StepLoop[ShardProgress]):
         progress = ShardProgress(quorum, self._state, attempt, upkeep, copies, every)
         super().__init__(world, quorum, upkeep, attempt, progress)
         self._may_attempt, self._changes = False, ChangeGuard(self._state)
+        self._loop: object = None  # Identifies the loop over the steps that is running.
         self._drain.listen()
 
     @property
     def state(self) -> MutableMapping[str, Any]:
-        """What `build` has returned for the present members."""
+        """What `build` has returned for the present members.
+
+        Raises:
+            RuntimeError: No loop has built it yet, or the last was left after a failed attempt.
+        """
+        if self._state.is_built and self._loop is None and not self._progress.is_valid:
+            raise RuntimeError(
+                "the loop was left before it had recovered from a failure, so the state may mix two"
+                " steps: run the loop over shards.steps() again, which restores it. To stop early,"
+                " break only after an attempt that has increased shards.step"
+            )
         if not self._state.is_built:
             raise RuntimeError(
                 "there is no state until shards.steps() has built it: set it up inside build()"
@@ -129,8 +140,13 @@ class Shards(StepLoop[ShardProgress]):
         return f"<Shards {self._world.name!r}: {self.rank} of {self.size}, step {self.step}>"
 
     def _steps(self, total: Callable[[], float]) -> Generator[int, None, None]:
-        with contextlib.suppress(GeneratorExit):  # The program may leave the loop early.
-            yield from super()._steps(total)
+        self._loop = loop = object()
+        try:
+            with contextlib.suppress(GeneratorExit):  # The program may leave the loop early.
+                yield from super()._steps(total)
+        finally:
+            if self._loop is loop:
+                self._loop = None
         if not self._drain.has_left:
             self._changes.end_loop(self.step, total(), self._progress.is_valid)
 

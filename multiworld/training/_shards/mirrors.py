@@ -3,7 +3,7 @@
 A snapshot has one *part* per rank, and a *mirror* is another rank's copy of a part. A snapshot is
 safe only once every mirror has arrived, so the previous one is kept until then, and its memory is
 reused for the next. A rank therefore holds two snapshots, each with this rank's part and `copies`
-mirrors.
+mirrors. After a change of members, the previous one is kept until a step has committed.
 """
 
 import dataclasses
@@ -102,8 +102,13 @@ class Mirrors:
             self._world.all_reduce(is_running, dist.ReduceOp.MAX)
             if not is_running:
                 self._thread = None
-                # Parts of an earlier membership have other sizes, so their memory is of no use.
-                self._kept = [k for k in self._kept if k.serial[0] == self._world.epoch]
+
+    def forget_earlier_members(self) -> None:
+        """Frees the snapshot of an earlier membership. Call it once a step has committed.
+
+        Until then, any number of newcomers may turn out to be wrong, and leave with their parts.
+        """
+        self._kept = [each for each in self._kept if each.serial[0] == self._kept[-1].serial[0]]
 
     def join(self) -> None:
         """Waits until this rank's transfers have ended, well or not. Others need not call it."""

@@ -87,10 +87,16 @@ def select_source(snapshots: Sequence[Census]) -> Census | None:
     return next((each for each in snapshots if each.redundancy), None)
 
 
-def select_safest(snapshots: Sequence[Census]) -> Census:
+def select_safest(snapshots: Sequence[Census], proven: Collection[int] = ()) -> Census:
     """Returns the snapshot that would survive the most deaths, to keep while a new one is taken.
 
     It may differ from the result of `select_source`, whose mirrors may have been on their way when
-    a rank died.
+    a rank died. In a tie, it prefers one that needs only the `proven` ranks, which have committed a
+    step, since newcomers with the same mistake all fail at once.
     """
-    return max(snapshots, key=lambda each: (each.redundancy, each.serial))
+
+    def safety(each: Census) -> tuple[int, bool, Serial]:
+        needs_no_newcomer = all(any(rank in proven for rank in ranks) for ranks in each.holders)
+        return each.redundancy, needs_no_newcomer, each.serial
+
+    return max(snapshots, key=safety)

@@ -2,7 +2,8 @@
 
 The parts may be those of any number of ranks, and torch's checkpoint planner finds where their
 shards overlap with this rank's. Whatever is not sharded comes from the part of the same rank,
-modulo the number of parts. So a world of the same size gets back each rank's own buffers.
+modulo the number of parts. So a world of the same size gets back each rank's own buffers. A DTensor
+on a sub-mesh likewise comes only from the parts of that part's sub-mesh.
 """
 
 import math
@@ -20,7 +21,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from multiworld._codec.manifest import Builder, MismatchError, local_shard
 from multiworld._codec.tensors import DTYPES
 from multiworld.training._device import gpu_of
-from multiworld.training._shards.state import ShardedState, require_replicated
+from multiworld.training._shards.samples import ranks_of, require_replicated, sub_mesh_shards
+from multiworld.training._shards.state import ShardedState
 from multiworld.training._shards.zero import ZeroShare
 from multiworld.training._snapshot import offsets_of
 from multiworld.training._summary import require_outline
@@ -73,17 +75,30 @@ def plan_load(
     stored: dict[str, list[Stored]] = defaultdict(list)
     order = [(home + distance) % count for distance in range(count)]
     catalogs = {part: _Catalog(manifests[part]) for part in order}
+    sub_meshes = {part: catalogs[part].sub_meshes for part in order}
     for part in sorted(order, key=lambda part: part not in nearby):
         for number, (path, spec) in enumerate(catalogs[part].specs):
             offsets = manifests[part]["offsets"][number]
-            if offsets is not None or part == home or path not in catalogs[home].paths:
+            is_shard = offsets is not None and sub_meshes[part].get(path) == sub_meshes[home].get(
+                path
+            )
+            if is_shard or part == home or path not in catalogs[home].paths:
                 shape = spec.get("shard", spec["shape"])
                 entry = Stored(part, number, shape, spec["dtype"], offsets or [0] * len(shape))
                 stored[path].append(entry)
     targets = _Targets(state, gpu_of(state.world))
-    values = targets.build(_tree_for(state, manifests, home), state.state_dicts(), "state")
+    values = targets.build(_tree_for(state, manifests, home), state.own_state_dicts(), "state")
+    if any(_has_moved(each, sub_meshes[home].get(path)) for path, each in targets.found):
+        require_replicated(manifests)
     reads = [read for path, each in targets.found for read in _reads(path, each, stored[path])]
     return Plan(manifests[home], values, reads)
+
+
+def _has_moved(tensor: torch.Tensor, sub_mesh: list[int] | None) -> bool:
+    """Returns whether a tensor that was stored on this sub-mesh now lies on other ranks."""
+    if sub_mesh is None:
+        return False
+    return not isinstance(tensor, DTensor) or ranks_of(tensor.device_mesh) != sub_mesh
 
 
 class _Catalog(Builder):
@@ -94,6 +109,8 @@ class _Catalog(Builder):
         self.specs: list[tuple[str, dict[str, Any]]] = []
         self.build(manifest["state"], None, "state")
         self.paths = {path for path, _ in self.specs}
+        # The ranks of each DTensor that lies on a sub-mesh, by its path.
+        self.sub_meshes = {self.specs[s.number][0]: s.ranks for s in sub_mesh_shards(manifest)}
 
     def _tensor(self, theirs: dict[str, Any], own: object, path: str) -> Any:
         self.specs.append((path, theirs))
@@ -105,6 +122,7 @@ class _Targets(Builder):
     def __init__(self, state: ShardedState, gpu: torch.device | None) -> None:
         super().__init__(state.parameters(), gpu)
         self.found: list[tuple[str, torch.Tensor]] = []
+        self._buffers = state.buffers.by_path()
         self._parameters = {
             f"state[{name!r}]['state'][{number}]": parameter
             for name, parameters in state.optimized()
@@ -125,6 +143,11 @@ class _Targets(Builder):
         parameter = self._parameters.get(path.rpartition("[")[0])
         if parameter is not None and shape and list(parameter.shape) == shape:
             return torch.empty_like(parameter, dtype=dtype)
+        if isinstance(buffer := self._buffers.get(path), DTensor):
+            mesh, placements = buffer.device_mesh, buffer.placements
+            return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=placements)
+        if buffer is not None:
+            return buffer.new_empty(shape, dtype=dtype)
         if "sharding" not in theirs:
             return super()._allocate(theirs, path)
         if (like := self._examples.get(theirs["sharding"])) is not None:

@@ -15,9 +15,10 @@ from multiworld._world import wrap
 from multiworld.training._attempt import Attempt
 from multiworld.training._device import gpu_of, mark_end_of_attempt
 from multiworld.training._quorum import Quorum
+from multiworld.training._shards.majority import most_common
 from multiworld.training._shards.messages import gather
 from multiworld.training._shards.mirrors import Mirrors
-from multiworld.training._shards.recovery import Recovery, most_common
+from multiworld.training._shards.recovery import Recovery
 from multiworld.training._shards.shares import Shares
 from multiworld.training._shards.state import ShardedState
 from multiworld.training._shards.upkeep import ShardUpkeep
@@ -44,7 +45,7 @@ class ShardProgress:
     ) -> None:
         self._world = world = attempt.world
         self._quorum, self._state, self._attempt, self._upkeep = quorum, state, attempt, upkeep
-        self._every = every
+        self._copies, self._every = copies, every
         self.mirrors = Mirrors(world, state, copies)
         saves = (
             f"checkpoints every {upkeep.saves_every}" if upkeep.saves_every else "no checkpoints"
@@ -65,8 +66,8 @@ class ShardProgress:
 
     @property
     def is_valid(self) -> bool:
-        """Whether the state is that of `step`, and not what a failed attempt has left."""
-        return self._epoch not in (None, _NO_EPOCH)
+        """Whether the state is that of `step`, and not left by a failed attempt or recovery."""
+        return self._state.is_loaded and self._epoch not in (None, _NO_EPOCH)
 
     @contextlib.contextmanager
     def surviving_failure(self) -> Iterator[None]:
@@ -108,6 +109,7 @@ class ShardProgress:
         if reduced[0] != -reduced[1]:
             self._exclude_other_batch_sizes(size)
             return False
+        self.mirrors.forget_earlier_members()
         self.step += 1
         self.stats.steps += 1
         self.stats.slowest = quorum.labels[slowest_rank(reduced[2])]
@@ -171,7 +173,7 @@ class ShardProgress:
     def _recover(self) -> None:
         self._attempt.discard()
         self.shares, self._attempt.averagers = None, []
-        if (recovered := self._recovery.run()) is None:
+        if (recovered := self._recovery.run(self.stats.steps > 0)) is None:
             self._quorum.request_regroup()  # It returns once the member that differs has left.
             return
         self.shares = Shares(self._state, self._attempt)
@@ -181,12 +183,15 @@ class ShardProgress:
             usual = self._seconds_committed / self.stats.steps
             self.stats.seconds_lost += usual * (self.step - recovered.step)
         self.stats.heals += recovered.is_from_mirrors
-        self.step, self._epoch = recovered.step, self._world.epoch
+        self.step, self._epoch, self._state.is_loaded = recovered.step, self._world.epoch, True
 
     def _exclude_other_batch_sizes(self, own: int) -> None:
-        expected = most_common(gather(self._world, own))
+        """At most `copies` ranks leave at once, so no shard is lost. The rest follow in a retry."""
+        sizes, have_committed = zip(*gather(self._world, [own, self.stats.steps > 0]), strict=True)
+        expected = most_common(sizes, have_committed)
+        others = [rank for rank, size in enumerate(sizes) if size != expected]
         self._quorum.request_regroup()
-        if own != expected:
+        if self._world.rank in others[: self._copies]:
             self._world.destroy()
             raise ValueError(
                 f"this process shared out a batch of {own} in step {self.step}, but the others of"

@@ -7,14 +7,16 @@ one starts over from what the survivors then hold.
 import logging
 import socket
 import time
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import multiworld as mw
 from multiworld.training._quorum import Quorum
+from multiworld.training._shards.builds import Builds
+from multiworld.training._shards.founders import are_founders_alike
 from multiworld.training._shards.load import load_mirrors
+from multiworld.training._shards.majority import most_common
 from multiworld.training._shards.messages import gather
 from multiworld.training._shards.mirrors import Mirrors
 from multiworld.training._shards.placement import (
@@ -24,7 +26,7 @@ from multiworld.training._shards.placement import (
     select_source,
     take_census,
 )
-from multiworld.training._shards.state import ShardedState, require_replicated
+from multiworld.training._shards.state import ShardedState
 from multiworld.training._shards.upkeep import ShardUpkeep
 from multiworld.training._spares import is_unhealed_spare
 
@@ -40,6 +42,7 @@ class _Report(NamedTuple):
     host: str
     reached: int
     is_spare: bool
+    has_committed: bool
     holdings: list[Any]
 
 
@@ -56,11 +59,6 @@ def _host() -> str:
         return socket.gethostname()
 
 
-def most_common(values: Sequence[Any]) -> Any:
-    """In a tie, the first wins."""
-    return Counter(values).most_common(1)[0][0]
-
-
 class Recovery:
     def __init__(
         self,
@@ -73,10 +71,11 @@ class Recovery:
     ) -> None:
         self._world, self._quorum, self._state = world, quorum, state
         self._mirrors, self._upkeep, self._settings = mirrors, upkeep, settings
+        self._builds = Builds(state)
         self.reached = 0  # The furthest step that any member is known to have been at.
 
-    def run(self) -> Recovered | None:
-        """Builds and fills the state. Returns None if a member with other settings must go first.
+    def run(self, has_committed: bool) -> Recovered | None:
+        """Builds and fills the state. Returns None if a member that differs must go first.
 
         Raises:
             ValueError: This process differs from the others.
@@ -85,26 +84,36 @@ class Recovery:
         world, mirrors, began = self._world, self._mirrors, time.monotonic()
         if not self._is_alike():
             return None
-        own = _Report(_host(), self.reached, is_unhealed_spare(world), mirrors.holdings())
+        own = _Report(
+            _host(), self.reached, is_unhealed_spare(world), has_committed, mirrors.holdings()
+        )
         reports = [_Report(*each) for each in gather(world, own)]
         self.reached = max(each.reached for each in reports)
         self._upkeep.start_over(self.reached)
         snapshots = take_census(
             [[Holding(tuple(serial), *rest) for serial, *rest in r.holdings] for r in reports]
         )
-        keep = None
-        if source := select_source(snapshots):
-            self._state.rebuild()
+        source, keep = select_source(snapshots), None
+        # A spare joins a run that is under way, and must not start it again from nothing.
+        has_trained = self.reached > 0 or all(each.is_spare for each in reports)
+        resumes = source is None and self._must_resume(snapshots, has_trained)
+        if not self._builds.run([bool(each.holdings) for each in reports]):
+            return None
+        if source:
             kept = mirrors.find(source.serial)
             load_mirrors(world, self._state, source, kept.parts if kept else {})
-            step, keep = source.step, select_safest(snapshots).serial
+            proven = {rank for rank, each in enumerate(reports) if each.has_committed}
+            step, keep = source.step, select_safest(snapshots, proven).serial
             _log.info(
                 "resharded step %d of world %r from %d parts to %d in %.3f s",
                 *(step, world.name, len(source.holders), world.size, time.monotonic() - began),
             )
+        elif resumes:
+            step = self._upkeep.restore()
+        elif are_founders_alike(self._state):
+            step = 0
         else:
-            # A spare joins a run that is under way, and must not start it again from nothing.
-            step = self._start(snapshots, self.reached > 0 or all(r.is_spare for r in reports))
+            return None
         mirrors.start_over([each.host for each in reports], self._quorum.labels, keep)
         self.reached = max(self.reached, step)
         return Recovered(step, source is not None)
@@ -117,17 +126,17 @@ class Recovery:
         """
         own = f"version {_FORMAT} of the protocol of Shards", self._settings
         answers = gather(self._world, [bool(self._mirrors.holdings()), *own])
-        senior = [each for each in answers if each[0]] or answers
-        expected = most_common([tuple(each[1:]) for each in senior])
+        expected = most_common([each[1:] for each in answers], [each[0] for each in answers])
         for here, there in zip(own, expected, strict=True):
             if here != there:
                 raise ValueError(
                     f"this process cannot train in world {self._world.name!r}: it has {here}, but"
                     f" the others have {there}"
                 )
-        return all(tuple(each[1:]) == expected for each in answers)
+        return all(each[1:] == expected for each in answers)
 
-    def _start(self, snapshots: Sequence[Census], has_trained: bool) -> int:
+    def _must_resume(self, snapshots: Sequence[Census], has_trained: bool) -> bool:
+        """Returns whether there is a checkpoint. Raises if there is none, but the run needs one."""
         has_checkpoint = self._upkeep.has_checkpoint()
         if has_trained and not has_checkpoint:
             self._world.destroy()
@@ -137,11 +146,7 @@ class Recovery:
             )
         if has_trained:
             _log.warning("%s, so the run resumes from a checkpoint", self._describe_loss(snapshots))
-        self._state.rebuild()
-        if has_checkpoint:
-            return self._upkeep.restore()
-        require_replicated(gather(self._world, self._state.summary()))
-        return 0
+        return has_checkpoint
 
     def _describe_loss(self, snapshots: Sequence[Census]) -> str:
         name = self._world.name

@@ -15,19 +15,17 @@ from torch.distributed.tensor import DTensor
 
 import multiworld as mw
 from multiworld._c10d.private.training.fsdp import free_shards
-from multiworld._codec.manifest import MismatchError, describe, local_shard
+from multiworld._codec.manifest import describe, local_shard
 from multiworld.training._configuration import named_parameters, optimized_parameters
 from multiworld.training._device import gpu_of
+from multiworld.training._shards.buffers import BUFFERS, ChangedBuffers
+from multiworld.training._shards.samples import name_of, sample, sample_sub_meshes
 from multiworld.training._shards.zero import ZeroShare, is_zero, parameters_of
 from multiworld.training._snapshot import Snapshot
 from multiworld.training._state import State
 from multiworld.training._summary import summarize
 
 Build = Callable[[DeviceMesh], MutableMapping[str, Any]]
-
-# A plain parameter is compared between the ranks by the sum of about this many elements.
-_SAMPLES = 64
-_TOLERANCE = 1e-3  # Of the sum of their magnitudes. Other hardware may round differently.
 
 
 def _refuse_use(*_: object) -> NoReturn:
@@ -39,26 +37,6 @@ def _refuse_use(*_: object) -> NoReturn:
 
 def _address(tensor: torch.Tensor) -> int:
     return local_shard(tensor).untyped_storage().data_ptr()
-
-
-def _sample(parameter: torch.Tensor) -> list[float]:
-    spots = parameter.detach().flatten()[:: parameter.numel() // _SAMPLES | 1]
-    spots = (spots.real if spots.is_complex() else spots).cpu().double().nan_to_num(0, 0, 0)
-    return [spots.sum().item(), spots.abs().sum().item()]
-
-
-def require_replicated(summaries: Sequence[Mapping[str, Any]]) -> None:
-    """Raises if a plain parameter differs between ranks, since nothing says how to reshard it."""
-    first = summaries[0].get("samples", {})
-    for summary in summaries:
-        own = summary.get("samples", {})
-        for name in first | own:
-            is_in_both = name in first and name in own
-            if not is_in_both or abs(own[name][0] - first[name][0]) > _TOLERANCE * first[name][1]:
-                raise MismatchError(
-                    f"{name} differs between the ranks, but is no DTensor, and so cannot be"
-                    " resharded. Shard it with fully_shard, or keep it equal with DDP"
-                )
 
 
 def _default_group(world: mw.World) -> contextlib.AbstractContextManager[None]:
@@ -76,27 +54,42 @@ class ShardedState(State):
         super().__init__({})
         self.world, self._build = world, build
         self._keys: set[str] = set()  # Those that `build` has returned.
-        self.is_built = False
+        self.is_built = self.is_loaded = False
+        self.buffers = ChangedBuffers({})
+        # What earlier calls of `build` have returned, until a later call has succeeded.
+        self._replaced: list[nn.Module | torch.optim.Optimizer] = []
 
     def rebuild(self) -> None:
         """Frees the old shards first, since the program's variables would keep them alive."""
         old: list[torch.nn.Module | torch.optim.Optimizer] = [*self.modules(), *self.optimizers()]
-        self.entries, self.is_built = {}, False
-        try:
-            self._free(old)
-            mesh = self.world.mesh("cuda" if gpu_of(self.world) else "cpu", None, ("shard",))
-            with _default_group(self.world):
-                self._adopt(self._call_build(mesh, old))
-        finally:
-            reused = {id(each) for root in self.modules() for each in root.modules()}
-            reused.update(map(id, self.optimizers()))
-            for each in old:
-                if id(each) not in reused:
-                    _retire(each)
+        self.entries, self.buffers = {}, ChangedBuffers({})
+        self.is_built = self.is_loaded = False
+        self._replaced += old
+        self._free(old)
+        mesh = self.world.mesh("cuda" if gpu_of(self.world) else "cpu", None, ("shard",))
+        with _default_group(self.world):
+            self._adopt(self._call_build(mesh, self._replaced))
+        reused = {id(each) for root in self.modules() for each in root.modules()}
+        reused.update(map(id, self.optimizers()))
+        while self._replaced:
+            if id(each := self._replaced.pop()) not in reused:
+                _retire(each)
 
     def all_entries(self) -> dict[str, Any]:
         entries = super().all_entries().items()
         return {name: ZeroShare(value) if is_zero(value) else value for name, value in entries}
+
+    def own_state_dicts(self) -> dict[str, Any]:
+        """Returns the state dicts without the non-persistent buffers."""
+        return super().state_dicts()
+
+    def state_dicts(self) -> dict[str, Any]:
+        values, changed = self.own_state_dicts(), self.buffers.state_dict()
+        return values | {BUFFERS: changed} if changed else values
+
+    def load_values(self, values: Mapping[str, Any]) -> None:
+        super().load_values(values)
+        self.buffers.load_state_dict(values.get(BUFFERS, {}))
 
     def optimized(self) -> Iterator[tuple[str, list[torch.Tensor]]]:
         """Yields each optimizer's key, and its parameters by their numbers in its state dict."""
@@ -104,10 +97,12 @@ class ShardedState(State):
             if isinstance(value, torch.optim.Optimizer):
                 yield name, parameters_of(value)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """`values` are the state dicts."""
         parameters = named_parameters(self.entries).items()
-        plain = {name: _sample(each) for name, each in parameters if not isinstance(each, DTensor)}
-        return summarize(self) | {"samples": plain}
+        plain = {name: sample(each) for name, each in parameters if not isinstance(each, DTensor)}
+        sub_meshes = sample_sub_meshes(values, self.world.size)
+        return summarize(self) | {"samples": plain, "sub_meshes": sub_meshes}
 
     def require_same_keys(self) -> None:
         gained, lost = self.entries.keys() - self._keys, self._keys - self.entries.keys()
@@ -118,13 +113,13 @@ class ShardedState(State):
     def capture(self, snapshot: Snapshot) -> dict[str, Any]:
         """Takes the snapshot, and returns its manifest. Refuses what could not be loaded again."""
         self.require_same_keys()
-        snapshot.take(self.state_dicts())
+        snapshot.take(values := self.state_dicts())
         if partial := next((leaf for leaf in snapshot.leaves if leaf.is_partial), None):
             raise TypeError(
-                f"state{''.join(f'[{each!r}]' for each in partial.path)} is a partial DTensor,"
-                " which cannot be resharded: redistribute it to Replicate() or Shard()"
+                f"{name_of(partial.path)} is a partial DTensor, which cannot be resharded:"
+                " redistribute it to Replicate() or Shard()"
             )
-        return self.summary() | snapshot.manifest | {"starts": snapshot.starts}
+        return self.summary(values) | snapshot.manifest | {"starts": snapshot.starts}
 
     def optimizers(self) -> list[torch.optim.Optimizer]:
         return [each for each in self.entries.values() if isinstance(each, torch.optim.Optimizer)]
@@ -154,6 +149,7 @@ class ShardedState(State):
                     f"{name} has no memory. build must make the model anew in every call, and call"
                     " to_empty() on one that it has made on the meta device"
                 )
+        self.buffers = ChangedBuffers(entries)
         self._require_optimized_in_state()
         self.is_built = True
 
@@ -180,7 +176,7 @@ class ShardedState(State):
                 )
 
     def _free(self, old: Sequence[nn.Module | torch.optim.Optimizer]) -> None:
-        if old and (gpu := gpu_of(self.world)):
+        if self._replaced and (gpu := gpu_of(self.world)):
             torch.cuda.synchronize(gpu)  # FSDP2's other streams may still work on the shards.
             gc.collect()  # The models before this one are cycles, with buffers on the GPU.
         for each in old:

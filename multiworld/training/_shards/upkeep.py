@@ -31,7 +31,7 @@ class _ShardSaver(Saver):
     _state: ShardedState
 
     def _summarize(self) -> dict[str, Any]:
-        return self._state.summary()
+        return self._state.summary(self._state.state_dicts())
 
 
 class ShardUpkeep(Upkeep):

@@ -76,6 +76,7 @@ def test_tied_weights_are_copied_once_and_old_shards_are_freed_before_the_next_b
         for step in shards.steps(3):
             with shards.attempt():
                 model, optimizer = shards.state["model"], shards.state["optimizer"]
+                optimizer.zero_grad()
                 model(torch.ones(64)).sum().backward()
                 optimizer.step()
                 if (step, world.epoch) == (1, 0):

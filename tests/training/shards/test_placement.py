@@ -3,6 +3,7 @@ import random
 from collections import Counter
 
 from multiworld.training._shards.placement import (
+    Census,
     Holding,
     place_mirrors,
     select_safest,
@@ -55,3 +56,9 @@ def test_the_latest_whole_snapshot_is_loaded_and_the_safest_is_kept():
     snapshots = take_census([[old[0], new[0]], []])
     assert (select_source(snapshots).step, snapshots[0].lost) == (1, [1])
     assert select_source(take_census([[new[0]]])) is None
+
+
+def test_of_equally_safe_snapshots_the_one_that_needs_no_newcomer_is_kept():
+    later, earlier = Census((1, 0), 3, [[0, 1], [1], [2]]), Census((0, 3), 3, [[0]])
+    assert select_safest([later, earlier], proven={0}) == earlier
+    assert select_safest([later, earlier], proven={0, 1, 2}) == later

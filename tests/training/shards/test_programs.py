@@ -1,5 +1,7 @@
 """Programs that use `Shards` in other ways than the usual loop, or wrongly."""
 
+import functools
+
 import pytest
 import torch
 from torch import nn
@@ -85,6 +87,85 @@ def test_the_gradients_of_a_skipped_step_may_be_cleared_in_the_next(cluster, bui
         return snapshot(shards.state)
 
     assert_fault_free(cluster.run_world(main, 2), 2)
+
+
+def _take_steps(build, work):
+    shards = Shards(world := solo_world(), build)
+    with world:
+        for _ in shards.steps(3):
+            with shards.attempt():
+                model = shards.state["model"]
+                work(model, shards.state["optimizer"], lambda m=model: loss_of(m(batch(0))))
+
+
+@pytest.mark.parametrize("build", [fsdp, sharded.zero])
+def test_gradients_that_outlast_an_optimizers_step_are_refused(cluster, build):
+    def late(set_to_none, _, optimizer, loss):
+        optimizer.step()
+        optimizer.zero_grad(set_to_none)
+        loss().backward()
+
+    def never_cleared(_, optimizer, loss):
+        loss().backward()
+        optimizer.step()
+
+    def assigned_late(model, optimizer, _):
+        optimizer.step()
+        for each in model.parameters():
+            each.grad = torch.ones_like(each)
+
+    def main():
+        lates = [functools.partial(late, each) for each in (True, False)]
+        for work in *lates, never_cleared, assigned_late:
+            with pytest.raises(ValueError, match="gradients of an earlier step"):
+                _take_steps(build, work)
+
+    cluster.start(main).result()
+
+
+@pytest.mark.parametrize("build", [fsdp, sharded.zero])
+def test_gradients_that_are_cleared_or_overwritten_in_place_are_allowed(cluster, build):
+    def in_a_closure(_, optimizer, loss):
+        optimizer.step(lambda: (optimizer.zero_grad(False), loss().backward()))
+
+    def frozen_between_steps(model, optimizer, loss):
+        model.requires_grad_(True)
+        optimizer.zero_grad(False)
+        loss().backward()
+        optimizer.step()
+        model.requires_grad_(False)
+
+    def overwritten(model, optimizer, _):
+        for each in model.parameters():
+            each.grad = torch.ones_like(each) if each.grad is None else each.grad.fill_(1)
+        optimizer.step()
+
+    def main():
+        for work in in_a_closure, frozen_between_steps, overwritten:
+            _take_steps(build, work)
+
+    cluster.start(main).result()
+
+
+@forked
+def test_the_state_is_refused_after_a_loop_that_was_left_in_a_failure():
+    def build(mesh):
+        return {"count": torch.zeros(2 if world.epoch == 2 else 1)}
+
+    shards = Shards(world := solo_world(), build)
+    for _ in shards.steps():
+        with shards.attempt():
+            shards.state["count"] += 1
+            world.abort()
+        break
+    with pytest.raises(RuntimeError, match=r"may mix two steps: run the loop over shards\.steps"):
+        _ = shards.state
+    assert count(shards, 2) == 2
+    world.abort()
+    with pytest.raises(ValueError, match="does not match"):
+        count(shards, 3)
+    with pytest.raises(RuntimeError, match="before it had recovered"):
+        _ = shards.state
 
 
 def test_a_loop_that_is_left_and_one_that_has_ended_can_be_taken_up(cluster, store):
