@@ -6,10 +6,13 @@ whoever names none waits in that exchange until the task is over.
 
 Each replica computes some of the parts, and sends the results to the others. The parts of one that
 dies are divided again. A replica goes on only after an exchange in which all had every result.
+
+Replicas work together only on tasks of the same name, so a name must say all that the results
+depend on. Tasks are not counted, because some replicas may do one that the others leave out.
 """
 
+import hashlib
 import json
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,24 +29,25 @@ from multiworld.training._transfer import Peer
 # Returns one result for each of the given parts: plain data and CPU tensors.
 Work = Callable[[Sequence[int]], Sequence[Any]]
 
+# The lowest bits of `Status.task`. The others are a digest of the name.
+_HAS_BEGUN, _NEEDS_ALL, _IS_TASK = 1, 2, 4
+
 
 class Tasks:
     """Runs such tasks. Each replica must have a single process."""
 
     def __init__(self, world: mw.World, quorum: Quorum, progress: Progress) -> None:
         self._world, self._quorum, self._progress = world, quorum, progress
-        self._count = 0  # How many tasks have begun since `reset`.
 
     def reset(self) -> None:
-        """Restarts the numbering. A newcomer does not know how many tasks came before it."""
-        self._count = 0
+        """Does nothing, since no task depends on an earlier one."""
 
     def share_out(self, name: str, parts: int | None, work: Work) -> list[Any]:
         """Returns the results of all parts. With `parts=None`, each replica has one of its own."""
         if self._world._settings.transport == "fake":
             return list(work(range(parts or 1)))
-        self._count += 1
-        task = self._count << 32 | zlib.crc32(repr((name, parts)).encode())
+        digest = hashlib.sha256(repr((name, parts)).encode()).digest()
+        task = int.from_bytes(digest[:7], "big") << 3 | _IS_TASK | _NEEDS_ALL * (parts is None)
         own: dict[int, bytearray] = {}
         if parts is None:
             own[0] = encode(work([0])[0])
@@ -57,7 +61,7 @@ class Tasks:
                 peers = {}
             if known is not None and all(each.task_is_done for each in peers.values()):
                 return [decode(known.pop(part)) for part in sorted(known)]
-            known = None
+            known, task = None, task | _HAS_BEGUN
             if (gathered := self._gather(peers, own)) is None:
                 continue
             known = {
@@ -71,7 +75,7 @@ class Tasks:
                     own.update(zip(mine, map(encode, work(mine)), strict=True))
 
     def _meet(self, task: int, results: int, is_done: bool) -> dict[int, Status]:
-        """Returns the statuses of the replicas that are at this task, by rank."""
+        """Waits for this task's turn, and returns the statuses of its replicas, by rank."""
         progress = self._progress
         self._quorum.needs_sync = True  # The exchange may admit a newcomer.
 
@@ -81,9 +85,10 @@ class Tasks:
 
         while True:
             statuses = self._quorum.exchange_status(own)
-            # Those that have yet to finish their commit or an earlier task are about to come.
-            if not any(each.ready or 0 < each.task < task for each in statuses):
-                return {rank: each for rank, each in enumerate(statuses) if each.task == task}
+            if any(each.ready for each in statuses):
+                continue  # Those that have yet to finish their commit are about to come.
+            if self._quorum.rank in (ranks := select_turn(statuses)):
+                return {rank: statuses[rank] for rank in ranks}
 
     def _gather(
         self, peers: Mapping[int, Status], own: dict[int, bytearray]
@@ -102,6 +107,20 @@ class Tasks:
                     known[source] = _receive(quorum.peer(source), status.task_results)
 
         return known if quorum.try_on_all_shards(transfer, "a task's results were lost") else None
+
+
+def select_turn(statuses: Sequence[Status]) -> list[int]:
+    """Returns the ranks that work on their task now, while those at other tasks wait."""
+    groups: dict[int, list[int]] = {}
+    for rank, each in enumerate(statuses):
+        if each.task:
+            groups.setdefault(each.task & ~_HAS_BEGUN, []).append(rank)
+    for ranks in groups.values():
+        if begun := [rank for rank in ranks if statuses[rank].task & _HAS_BEGUN]:
+            # Those that have only missed a task's last exchange must not meet its repetition.
+            return begun if all(statuses[rank].task_is_done for rank in begun) else ranks
+    # The few are the likeliest to have an extra task, and can join the others once it is done.
+    return groups[min(groups, key=lambda task: (task & _NEEDS_ALL, len(groups[task])))]
 
 
 def _send(peer: Peer, results: dict[int, bytearray]) -> None:
