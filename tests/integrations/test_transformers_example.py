@@ -4,6 +4,7 @@ import re
 
 import peft  # noqa: F401  Loaded once here, not in every forked process.
 import pytest
+import torch
 from safetensors.torch import load_file
 from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
 
@@ -16,7 +17,9 @@ from launcher.launchers import Launcher
 
 @pytest.mark.slow
 def test_the_example_ends_with_the_same_adapters_after_a_kill(cluster, tmp_path):
+    torch.manual_seed(0)
     config = GPT2Config(vocab_size=384, n_positions=32, n_embd=8, n_layer=1, n_head=2)
+    config.initializer_range = 0.2  # With smaller weights, the loss falls too little to be seen.
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
     ByT5Tokenizer().save_pretrained(tmp_path / "model")
 
