@@ -1,6 +1,7 @@
 """What every integration needs: a world, repeatable steps, and work between them."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import math
@@ -9,10 +10,13 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 import multiworld as mw
+from multiworld._c10d.private.training.rollback import BufferSnapshot
+from multiworld.integrations._data_probe import Probe, is_outvoted, probe
 from multiworld.integrations._micro_batches import (
     IndexedSource,
     Layout,
@@ -48,10 +52,18 @@ class Share(NamedTuple):
     prepare: Callable[[MicroBatch], None]
 
     def backward_passes(self, ddp: DistributedDataParallel) -> Iterator[MicroBatch]:
-        """Yields each micro-batch for one forward and one backward, and weights its gradient."""
-        for batch in self.batches:
+        """Yields each micro-batch for one forward and one backward, and weights its gradient.
+
+        As in the stock run, each device starts from the same buffers, and those of device 0 stay.
+        """
+        batches = sorted(self.batches, key=lambda each: -each.device)
+        buffers = BufferSnapshot([ddp.module] if batches[0].device != batches[-1].device else [])
+        buffers.take()
+        for previous, batch in itertools.pairwise([batches[0], *batches]):
+            if batch.device != previous.device:
+                buffers.restore()
             self.prepare(batch)
-            with contextlib.nullcontext() if batch is self.batches[-1] else ddp.no_sync():
+            with contextlib.nullcontext() if batch is batches[-1] else ddp.no_sync():
                 yield batch
 
 
@@ -75,6 +87,10 @@ class Job:
         self._given, self._options = world, options
         self._driver: Driver | None = None
         self._peeked: Share | None = None  # The share of the open attempt, if it has been loaded.
+        # Whether this process has been admitted to a running world, and has not trained in it.
+        self.is_newcomer = False
+        # Of replicas with different data, those with the lowest number are taken to be right.
+        self._arrival = 0
 
     @property
     def planned_size(self) -> int:
@@ -84,22 +100,26 @@ class Job:
         _, size = world._state.attachments.get(_ATTACHMENT) or (0, _initial_size(world))
         return int(size)
 
-    @property
-    def founded_world(self) -> mw.World | None:
-        """The world, if this process is in it and its members are still the first ones."""
-        world = getattr(self, "world", None)
-        return world if world and not world.epoch else None
-
-    @property
-    def is_newcomer(self) -> bool:
-        """Whether this process has been admitted to a running world, and has not trained in it."""
-        return self.world.epoch > 0 and _ATTACHMENT not in self.world._state.attachments
-
     def connect(self) -> mw.World:
         """Becomes a member, for a framework that needs its rank before it has built its state."""
         joined = (each for each in mw.worlds() if each.name == _WORLD_NAME)
         self.world: mw.World = self._given or next(joined, None) or mw.join_world(_WORLD_NAME)
+        self.is_newcomer = self.world.epoch > 0 and _ATTACHMENT not in self.world._state.attachments
         return self.world
+
+    def gather_founders(self, value: _Result) -> list[_Result] | None:
+        """Returns the values of the members that start the run together. Call it before `start`.
+
+        A newcomer gets None, and so may the others once a member has failed.
+        """
+        if self.is_newcomer or not hasattr(self, "world"):
+            return None
+        values = [value] * self.world.size
+        try:
+            dist.all_gather_object(values, value, self.world.group)
+        except mw.BrokenWorldError:  # The first step regroups.
+            return None
+        return values
 
     def join(self, state: MutableMapping[str, Any]) -> Replicas:
         """Joins the world if need be, and makes the `Replicas`.
@@ -111,6 +131,7 @@ class Job:
         runs, size = attachments.get(_ATTACHMENT) or (0, _initial_size(self.world))
         attachments[_ATTACHMENT] = runs + 1, size
         self.initial_size: int = size
+        self._is_first_run = not runs
         self.replicas = Replicas(self.world, state, **self._options)
         # A script may train several times in one world. After a restart it begins with its first
         # run, and must not receive the state of a later one.
@@ -134,6 +155,7 @@ class Job:
         seed: int = 0,
         step: int = 0,
         order: Order | None = None,
+        settings: Mapping[str, object] = {},
     ) -> None:
         """Returns once this replica holds the run's state, copied from a live one if any.
 
@@ -141,16 +163,20 @@ class Job:
             loader: A loader over all the data, with the batch size of one device.
             step: The step of the checkpoint that the framework has loaded.
             order: Replaces the loader's sampler.
+            settings: What must be equal on all replicas, by name. One that differs leaves.
         """
-        replicas, layout = self.replicas, Layout(self.initial_size, accumulation, seed)
-        self._layout = layout
+        replicas = self.replicas
+        has_buffers = any(list(each.buffers()) for each in replicas._state.modules())
+        self._layout = layout = Layout(self.initial_size, accumulation, seed, has_buffers)
         replicas.load_state_dict(replicas.state_dict() | {"step": step})
         replicas._state.settings |= {
             "the initial number of replicas": str(layout.devices),
             "the number of accumulated batches": str(accumulation),
             "the seed": str(seed),
             "the loader's batch size": str(loader.batch_size),
-        }
+        } | {name: str(value) for name, value in settings.items()}
+        self._probe: Probe | None = None  # A stream needs none: each step compares its samples.
+        self._compared_epoch = -1
         if is_stream(loader):
             driver = Driver(replicas, stream_loader(loader, layout))
             stream = replicas._state.stream
@@ -160,8 +186,20 @@ class Job:
             driver = Driver(replicas)
             self._source = indexed = IndexedSource(loader, layout, order, driver.compare)
             replicas._state.settings["the number of steps per epoch"] = str(indexed.steps_per_epoch)
+            self._probe = probe(loader, indexed.indices)
+        if not self._is_first_run:  # Some replicas may still be at a task of the previous run.
+            driver.share_out("start", None, lambda _: [None])
+        if self._probe:
+            # Parts of unequal length would otherwise leave one replica to train on its own part.
+            self._require_same("training", self._probe, self.gather_founders)
         self._driver = driver
         self.prepare()
+        self._arrival = replicas.step + 1 if self.is_newcomer else 0
+
+    def require_same_data(self, loader: "data.DataLoader[Any]") -> None:
+        """Raises if this replica's evaluation data are not those of the others."""
+        gather = functools.partial(self.gather, "data") if self._driver else self.gather_founders
+        self._require_same("evaluation", probe(loader), gather)
 
     def prepare(self) -> bool:
         """Regroups and heals before a step. Returns False if another replica has ended the run."""
@@ -179,6 +217,9 @@ class Job:
 
         def attempt_share() -> _Result:
             share, self._peeked = self.peek(), None
+            if self._probe and (epoch := self.world.epoch) != self._compared_epoch:
+                self._require_same("training", self._probe, self.exchange)
+                self._compared_epoch = epoch
             return attempt(share)
 
         with self._driving() as driver:
@@ -231,16 +272,25 @@ class Job:
         return self._share_out(name, None, lambda _: [_on_cpu(value)])
 
     def evaluate(
-        self, loader: "data.DataLoader[Any]", function: Callable[[Any], _Result]
+        self,
+        loader: "data.DataLoader[Any]",
+        function: Callable[[Any], _Result],
+        name: str | None = "",
     ) -> list[_Result]:
-        """Returns `function(batch)` for all batches, in order, with tensors on the CPU."""
-        return self.evaluate_numbered(loader, lambda _, batch: function(batch))
+        """Returns `function(batch)` for all batches, in order, with tensors on the CPU.
+
+        The replicas that pass the same `name` share the work. With None, this one does it all.
+        """
+        if name is None:
+            return [_on_cpu(function(batch)) for _, batch in numbered_batches(loader)]
+        return self.evaluate_numbered(loader, lambda _, batch: function(batch), name=name)
 
     def evaluate_numbered(
         self,
         loader: "data.DataLoader[Any]",
         function: Callable[[int, Any], _Result],
         limit: int | None = None,
+        name: str = "",
     ) -> list[_Result]:
         """Like `evaluate`, but passes each batch's number too, and ends after `limit` batches."""
         count = _PARTS_PER_REPLICA * self.initial_size if self._driver else 1
@@ -251,10 +301,30 @@ class Job:
                 results[number % count].append((number, _on_cpu(function(number, batch))))
             return list(results.values())
 
-        results = dict(pair for part in self._share_out("evaluate", count, work) for pair in part)
+        shared = self._share_out(f"evaluate {name}", count, work)
+        results = dict(pair for part in shared for pair in part)
         if results.keys() != set(range(len(results))):
             raise ValueError("the replicas have evaluation data of different lengths")
         return [results[number] for number in range(len(results))]
+
+    def _require_same(
+        self, purpose: str, own: Probe, gather: Callable[[Any], list[Any] | None]
+    ) -> None:
+        """Raises on the replicas whose data differ from those of most, or on all if none agree."""
+        if not (reports := gather((self._arrival, *own))):
+            return
+        earliest = min(arrival for arrival, *_ in reports)
+        voters = [Probe(*fields) for arrival, *fields in reports if arrival == earliest]
+        if all(is_outvoted(each, voters) for each in voters):
+            # One that missed the reports, because another had left already, would go on alone.
+            with contextlib.suppress(mw.BrokenWorldError):
+                gather(None)
+        elif not is_outvoted(own, voters):
+            return
+        raise ValueError(
+            f"this replica has other {purpose} data than the others. Give every replica the same"
+            " samples in the same order, and do not split them by rank: the replicas share them out"
+        )
 
     def _share_out(
         self, name: str, parts: int | None, work: Callable[[Sequence[int]], Sequence[Any]]

@@ -39,6 +39,7 @@ class Layout(NamedTuple):
     devices: int
     accumulation: int
     seed: int
+    has_buffers: bool = False
 
     @property
     def per_step(self) -> int:
@@ -47,22 +48,29 @@ class Layout(NamedTuple):
     def seed_for(self, *key: object) -> int:
         return zlib.crc32(repr((self.seed, *key)).encode())
 
+    def numbers(self, count: int, rank: int, size: int) -> Sequence[int]:
+        """Returns which of a step's `count` micro-batches a replica runs.
+
+        The model keeps the buffers of rank 0, so that replica gets all those of device 0.
+        """
+        if size == self.devices or not self.has_buffers:
+            return range(rank, count, size)
+        first, others = range(0, count, self.devices), [n for n in range(count) if n % self.devices]
+        extra = max(math.ceil(count / size) - len(first), 0)
+        return others[extra + rank - 1 :: size - 1] if rank else sorted([*first, *others[:extra]])
+
     def load(
         self, step: int, sizes: Sequence[int], rank: int, size: int, load: Callable[[int], Any]
     ) -> list[MicroBatch]:
         """Loads one replica's micro-batches of a step, whose numbers of samples are `sizes`."""
-        batches = []
-        for number in _numbers(len(sizes), rank, size):
+        batches, numbers = [], self.numbers(len(sizes), rank, size)
+        for number in numbers or [0]:
             device = number % self.devices
             in_round = sum(sizes[number - device : number - device + self.devices])
-            fraction = sizes[number] / in_round if rank < len(sizes) else 0
+            fraction = sizes[number] / in_round if numbers else 0
             torch.default_generator.manual_seed(self.seed_for("load", step, number))
             batches.append(MicroBatch(load(number), number, device, fraction))
         return batches
-
-
-def _numbers(count: int, rank: int, size: int) -> Sequence[int]:
-    return range(rank, count, size) or [0]
 
 
 class Source(Protocol):
@@ -118,8 +126,8 @@ class IndexedSource:
         self._layout, self._compare = layout, compare
         self._order = order or default_order(loader, layout.seed)
         self._drop_last = getattr(loader.batch_sampler, "drop_last", False)
-        self._epoch, self._indices = 0, self._batches_of(0)
-        self.steps_per_epoch = math.ceil(len(self._indices) / layout.per_step)
+        self._epoch, self.indices = 0, self._batches_of(0)
+        self.steps_per_epoch = math.ceil(len(self.indices) / layout.per_step)
         if not self.steps_per_epoch:
             raise ValueError(f"the training data have no batch for {layout.devices} devices")
         self._planned: list[Sequence[Any]] = []  # This replica's, until the end of the epoch.
@@ -154,13 +162,13 @@ class IndexedSource:
 
     def _step(self, index: int) -> Sequence[Sequence[Any]]:
         count = self._layout.per_step
-        return self._indices[index * count : (index + 1) * count]
+        return self.indices[index * count : (index + 1) * count]
 
     def _restart(self, epoch: int, first: int, rank: int, size: int) -> None:
         self._fetched = iter(())  # This ends the old workers before the new ones start.
         if epoch != self._epoch:
-            self._epoch, self._indices = epoch, self._batches_of(epoch)
-        if math.ceil(len(self._indices) / self._layout.per_step) != self.steps_per_epoch:
+            self._epoch, self.indices = epoch, self._batches_of(epoch)
+        if math.ceil(len(self.indices) / self._layout.per_step) != self.steps_per_epoch:
             raise ValueError(
                 f"epoch {epoch} has another number of steps than the first, which had"
                 f" {self.steps_per_epoch}: a step must determine its epoch"
@@ -168,7 +176,10 @@ class IndexedSource:
         if hasattr(self._loader.dataset, "set_epoch"):
             self._loader.dataset.set_epoch(epoch)
         steps = map(self._step, range(first, self.steps_per_epoch))
-        self._planned[:] = [each[n] for each in steps for n in _numbers(len(each), rank, size)]
+        numbers = self._layout.numbers
+        self._planned[:] = [
+            each[n] for each in steps for n in numbers(len(each), rank, size) or [0]
+        ]
         self._generator.manual_seed(self._layout.seed_for("workers", epoch, first, rank))
         self._fetched = iter(self._loader)
 

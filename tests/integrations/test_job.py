@@ -232,6 +232,61 @@ def test_a_replica_may_do_a_task_alone_and_end_the_run_alone(cluster, store):
     assert cluster.run_ranks(main, 3) == [(3, [3, 3, 3])] * 3
 
 
+def test_a_task_of_one_replica_does_not_shift_the_tasks_of_all(cluster, store):
+    def main(_):
+        job = Loop(store).job
+        job.finish()
+        if job.rank == 0:
+            job.once("save", lambda: None)
+        sums = [job.evaluate(DataLoader([n] * 6, 2), sum) for n in (1, 2)]
+        return torch.tensor(sums).tolist(), job.gather("ranks", job.rank)
+
+    assert cluster.run_ranks(main, 3) == [([[2] * 3, [4] * 3], [0, 1, 2])] * 3
+
+
+def test_the_next_run_waits_for_a_replica_that_saves_alone(cluster):
+    def main(world):
+        for _ in range(2):
+            job = Job(world)
+            job.join({})
+            job.start(DataLoader(SAMPLES))
+            job.finish()
+            if job.rank == 0:
+                job.once("save", lambda: None)
+        return job.gather("ranks", job.rank), world.epoch
+
+    assert cluster.run_world(main, 2) == [([0, 1], 0)] * 2
+
+
+@pytest.mark.parametrize(("devices", "size"), [(3, 2), (2, 3)], ids=["fewer", "more"])
+def test_buffers_are_those_of_device_0_with_any_number_of_replicas(cluster, devices, size):
+    batches = torch.cat([SAMPLES, -SAMPLES])[: 8 * devices].split(2)
+
+    def main(world):
+        model, job = nn.BatchNorm1d(6).double(), Job(world)
+        ddp = job.join({"model": model}).ddp(model)
+        job.initial_size = devices
+        job.start(DataLoader(torch.cat(batches), batch_size=2), accumulation=2)
+
+        def attempt(share):
+            for batch in share.backward_passes(ddp):
+                ddp(batch.inputs).sum().backward()
+            return job.sum([sum(each.fraction for each in share.batches)])
+
+        for step in range(2):
+            assert job.run(step, attempt) == [pytest.approx(2)]
+        job.finish()
+        return model.num_batches_tracked.item(), model.running_mean.tolist()
+
+    def of_device_0():
+        model = nn.BatchNorm1d(6).double()
+        for batch in batches[::devices]:
+            model(batch)
+        return model.running_mean.tolist()
+
+    assert cluster.run_world(main, size) == [(4, pytest.approx(in_subprocess(of_device_0)))] * size
+
+
 def test_a_drained_replica_exits_and_the_others_go_on(cluster, store, weights):
     def main(index):
         loop = Loop(store, drain_on=signal.SIGUSR1)

@@ -1,7 +1,9 @@
 """`ElasticStrategy` through deaths and joins, against Lightning's own DDP without any."""
 
+import collections
 import contextlib
 import csv
+import functools
 import io
 import os
 import re
@@ -408,6 +410,75 @@ def test_hooks_see_every_batch_of_a_validation_in_the_middle_of_a_step(cluster, 
     steps = cut([each for (each,) in shuffled_steps(20, 1)], 2)
     expected = close_to(in_subprocess(weights_by_hand, steps, 2), 1e-10)
     assert survivors(start(cluster, store, program), killed=1) == [expected] * 2
+
+
+class Clipping(Module):
+    def __init__(self, at):
+        super().__init__(at)
+        self.calls = collections.Counter()
+
+    def on_before_backward(self, loss):
+        self.calls["before"] += 1
+
+    def on_after_backward(self):
+        self.calls["after"] += 1
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+def test_the_hooks_around_a_backward_see_each_step_once(cluster, store):
+    faults = Faults(kill("training", 1, 2))
+
+    def program(strategy, at=faults, **options):
+        trainer_with(strategy, max_epochs=1, **options).fit(module := Clipping(at), loader(18))
+        return weights_of(module), module.calls
+
+    weights, calls = run_stock(cluster, lambda each, **more: program(each, lambda *_: 0, **more))
+    assert survivors(start(cluster, store, program), killed=1) == [(close_to(weights), calls)] * 2
+
+
+def test_a_broadcast_in_setup_reaches_all_and_newcomers_that_differ_leave_alone(cluster, store):
+    faults = Faults(("training", 0, 0, lambda: until(lambda: world_of_run().waiting == 3)))
+
+    def program(strategy, token="own", epochs=2):
+        class Shares(Module):
+            def setup(self, stage):
+                self.token = strategy.broadcast("run" if self.global_rank == 1 else token, src=1)
+
+        trainer = trainer_with(strategy, max_epochs=epochs)
+        try:
+            trainer.fit(module := Shares(faults), loader(12))
+        except ValueError as error:
+            return str(error)
+        return module.token, trainer.global_step
+
+    members = start(cluster, store, program)
+    faults.wait_for(0)
+    for options in {"token": "run"}, {}, {"token": "run", "epochs": 1}:
+        members += start(cluster, store, functools.partial(program, **options), 1)
+    *finished, without_token, shorter = results(members)
+    assert finished == [("run", 4)] * 4
+    assert "a newcomer cannot receive a broadcast made before training" in without_token
+    assert "max_epochs is 1 here, but 2 there" in shorter
+
+
+class Part(IterableDataset):
+    def __init__(self, rank):
+        self._rank = rank
+
+    def __iter__(self):
+        return iter(sentences(18)[self._rank :: SIZE])
+
+
+@pytest.mark.parametrize("has_trained", [False, True], ids=["before training", "after it"])
+def test_all_refuse_evaluation_data_that_are_split_by_rank(cluster, store, has_trained):
+    def program(strategy):
+        trainer, module = trainer_with(strategy, max_steps=1), Module()
+        if has_trained:
+            trainer.fit(module, loader(6))
+        with pytest.raises(ValueError, match="other evaluation data than the others"):
+            trainer.validate(module, loader(Part(trainer.global_rank)))
+
+    results(start(cluster, store, program))
 
 
 def test_multiworld_run_replaces_a_killed_replica(cluster, tmp_path):

@@ -16,7 +16,7 @@ pytest.importorskip("lightning")
 
 import lightning
 import torchmetrics
-from lightning.pytorch import callbacks, loggers
+from lightning.pytorch import callbacks, loggers, plugins
 
 from multiworld.integrations.lightning import ElasticStrategy, _private
 
@@ -30,6 +30,11 @@ def module_with(**attributes):
 class OwnIteration(data.DataLoader):
     def __iter__(self):
         return reversed(list(super().__iter__()))
+
+
+class OwnScaling(plugins.Precision):
+    def pre_backward(self, tensor, module):
+        return super().pre_backward(tensor * 2, module)
 
 
 def step_twice(self, epoch, index, optimizer, closure):
@@ -63,6 +68,12 @@ REFUSED = {
     r"self.accuracy.compute\(\) inside a step": {"module": {"training_step": running_accuracy}},
     "calls its closure twice": {"module": {"optimizer_step": step_twice}},
     "a hook ends early": {"module": {"on_train_batch_start": lambda *_: -1}},
+    "its own pre_backward": {"plugins": OwnScaling(), "precision": None},
+    "a change of the loss": {"module": {"on_before_backward": lambda self, loss: loss.mul_(2)}},
+    "a change of accumulating gradients": {
+        "module": {"on_after_backward": lambda self: self.zero_grad()},
+        "accumulate_grad_batches": 2,
+    },
 }
 
 

@@ -41,7 +41,7 @@ from integrations.trainer_runs import (
     survivors,
     world,
 )
-from training.runs import in_subprocess
+from training.runs import in_subprocess, raises_if
 
 # One stock process pads all samples of a global batch alike, and so counts more operations.
 FLOS = "total_flos"
@@ -505,6 +505,36 @@ def test_a_replica_that_comes_as_the_run_ends_only_takes_the_result(cluster, tmp
 
     first, *others = faults.run(cluster, main, size=2)
     assert others == [like(first)] * 2
+
+
+def test_what_rank_0_does_alone_is_not_mixed_into_a_later_evaluation(cluster, tmp_path):
+    def main():
+        trainer = build(ElasticTrainer, tmp_path, {"max_steps": 1})
+        trainer.train()
+        is_first, weight = trainer.is_world_process_zero(), trainer.model.lm_head.weight.data
+        first, second = sentences(6, seed=1), sentences(6, seed=2)
+        if is_first:
+            trainer.save_model()
+            trainer.evaluate(second)
+            trainer.evaluate(first)
+        weight *= 2
+        losses = [trainer.evaluate(each)["eval_loss"] for each in (first, second)]
+        stock = Trainer(trainer.model, trainer.args, data_collator=collate)
+        assert losses == [pytest.approx(stock.evaluate(e)["eval_loss"]) for e in (first, second)]
+
+    Faults().run(cluster, main, size=2)
+
+
+def test_a_newcomer_with_an_earlier_end_leaves_alone(cluster, tmp_path):
+    def main():
+        is_new = faults.is_newcomer_wanted()
+        settings = {"max_steps": 2 if is_new else 4}
+        trainer = build(ElasticTrainer, tmp_path, settings, callbacks=[faults])
+        with raises_if(is_new, "max_steps or num_train_epochs, is 2 here, but 4 there"):
+            return trainer.train().global_step
+
+    faults = Faults(join_after=1)
+    assert faults.run(cluster, main, size=1) == [4, None]
 
 
 def test_what_cannot_work_is_refused_by_name(cluster, tmp_path):

@@ -128,6 +128,9 @@ class Faults(TrainerCallback):
             until(lambda: world().waiting or self._flags.is_set(2))
             self._flags.set(2)
 
+    def is_newcomer_wanted(self):
+        return self._flags.is_set(1)
+
     def wait_until_wanted(self):
         self._flags.wait(1)
 

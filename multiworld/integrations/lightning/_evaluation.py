@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.utilities import rank_zero_warn
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils import data
 
 from multiworld.integrations._job import Job, numbered_batches
 from multiworld.integrations._micro_batches import is_stream
-from multiworld.integrations.lightning._private import callbacks_of
+from multiworld.integrations.lightning._attributes import Attributes
+from multiworld.integrations.lightning._batch_hooks import has_hook
 from multiworld.integrations.lightning._records import (
-    Attributes,
     Record,
     Recorder,
     is_plain,
@@ -24,14 +22,12 @@ from multiworld.integrations.lightning._records import (
 )
 
 
+def _stage(trainer: Trainer) -> str:
+    return "test" if trainer.testing else "validation"
+
+
 def _has_batch_hooks(trainer: Trainer) -> bool:
-    stage = "test" if trainer.testing else "validation"
-    callbacks = [each for each in callbacks_of(trainer) if not isinstance(each, ProgressBar)]
-    return any(
-        is_overridden(f"on_{stage}_batch_{edge}", owner)
-        for owner in (trainer.lightning_module, *callbacks)
-        for edge in ("start", "end")
-    )
+    return any(has_hook(trainer, f"on_{_stage(trainer)}_batch_{edge}") for edge in ("start", "end"))
 
 
 def batches(trainer: Trainer, loader: "data.DataLoader[Any]") -> Iterator[Any]:
@@ -52,7 +48,9 @@ def outputs(
     run: Callable[[int, Any], tuple[Any, Record]],
 ) -> Iterator[Any]:
     """Yields the output of each of the first `count` batches, after replaying its record."""
-    has_readers, attributes = _has_batch_hooks(trainer), Attributes(trainer.lightning_module)
+    job.require_same_data(loader)
+    has_readers = _has_batch_hooks(trainer)
+    attributes = Attributes(trainer.lightning_module, f"{_stage(trainer)}_step")
     limit = None if count == math.inf else int(count)
 
     def evaluate(index: int, inputs: Any) -> Any:
@@ -62,11 +60,11 @@ def outputs(
         return to_host((output if has_readers else None, record))
 
     shared = job.evaluate_numbered(loader, evaluate, limit)
-    attributes.restore(changed := attributes.changed())
-    obstacles = {f"self.{name}" for names in job.gather("changes", changed) for name in names}
+    obstacles = {name for names in job.gather("changes", attributes.changed()) for name in names}
     obstacles |= {"its output" for each in shared if each is None}
     results = (to_device(each, trainer.strategy.root_device) for each in shared)
     if obstacles:
+        attributes.restore()
         rank_zero_warn(
             "Every replica evaluates all batches, because the step leaves results in"
             f" {', '.join(sorted(obstacles))}. To share out the work, use self.log, torchmetrics,"

@@ -5,7 +5,6 @@ lists. Every replica replays every batch once. Each then holds the totals of all
 death loses nothing, a repeated batch does not count twice, and no result needs a reduction.
 """
 
-import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -129,49 +128,3 @@ def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: function(each) for key, each in value.items()}
     return type(value)(map(function, value)) if type(value) in (list, tuple) else value
-
-
-class Attributes:
-    """A copy of the module's public attributes, to find the changes that no record holds."""
-
-    def __init__(self, module: LightningModule) -> None:
-        self._attributes = vars(module)
-        self._copies = _copied(self._public())
-
-    def changed(self) -> list[str]:
-        present = self._public()
-        return [name for name in present if not _is_same(present[name], self._copies.get(name))]
-
-    def restore(self, names: Sequence[str]) -> None:
-        self._attributes.update(
-            {name: self._copies[name] for name in names if name in self._copies}
-        )
-
-    def _public(self) -> dict[str, Any]:
-        """Leaves out `forward`, which Lightning assigns in order to call a step through DDP."""
-        items = self._attributes.items()
-        return {name: each for name, each in items if name[0] != "_" and name != "forward"}
-
-
-def _copied(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if not isinstance(value, dict | list | set):
-        return value
-    result: Any = copy.copy(value)
-    if not isinstance(value, set):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            result[key] = _copied(each)
-    return result
-
-
-def _is_same(first: Any, second: Any) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, torch.Tensor):
-        return first.device == second.device and torch.equal(first, second)
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(_is_same(first[k], second[k]) for k in first)
-    if isinstance(first, list):
-        return len(first) == len(second) and all(map(_is_same, first, second))
-    return isinstance(first, set | int | float | str) and first == second

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer, callbacks
+from lightning.pytorch import Trainer, callbacks, plugins
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from torchmetrics import Metric
@@ -41,6 +41,9 @@ def _problems(trainer: Trainer) -> Iterator[tuple[str, str]]:
         return
     if not module.automatic_optimization:
         yield "manual optimization", "a step must not change weights before it has committed"
+    known = plugins.Precision.pre_backward, plugins.MixedPrecision.pre_backward
+    if type(trainer.precision_plugin).pre_backward not in known:
+        yield "a precision plugin with its own pre_backward", "it would run after the backward"
     has_synced_layer = any(isinstance(each, torch.nn.SyncBatchNorm) for each in module.modules())
     if has_synced_layer or _private.syncs_layers(trainer):
         yield "sync_batchnorm", "the replicas run different numbers of batches in a step"

@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from lightning.fabric.plugins.environments.lightning import LightningEnvironment
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ParallelStrategy
@@ -16,14 +16,19 @@ from torch import nn
 from torch.utils import data
 
 import multiworld as mw
+from multiworld.integrations._data_probe import digest_of
 from multiworld.integrations._job import Job
 from multiworld.integrations.lightning import _evaluation, _loaders, _private, _refusals, _reporting
-from multiworld.integrations.lightning._batch_hooks import BATCH_HOOKS, refuse_reduction
 from multiworld.integrations.lightning._records import Record, Recorder, to_device, to_host
 from multiworld.integrations.lightning._state import Point
-from multiworld.integrations.lightning._training import Training
+from multiworld.integrations.lightning._training import Training, scaled
 
 _Value = TypeVar("_Value")
+
+_BROADCASTS = (
+    "a newcomer cannot receive a broadcast made before training, so keep such a value in"
+    " on_save_checkpoint instead. The digest of those values"
+)
 
 
 class ElasticStrategy(ParallelStrategy):
@@ -35,15 +40,20 @@ class ElasticStrategy(ParallelStrategy):
     Every replica gets the results of all batches: the calls of `self.log`, the updates of the
     module's torchmetrics, and the tensors and plain data that a step appends to the module's
     lists. So `sync_dist` changes nothing, and `all_gather` returns one row. If an evaluation step
-    changes any other attribute, every replica evaluates all batches, with a warning. Every replica
-    also runs all of `predict`, which refuses a `DistributedSampler`.
+    changes anything else, every replica evaluates all batches, with a warning. That covers what the
+    module, the data module and the callbacks hold, and the variables that the step itself names.
+    Every replica also runs all of `predict`, which refuses a `DistributedSampler`.
 
     A micro-batch is the batch that one of the n devices would get. The hooks around a training
     batch, such as `on_train_batch_end`, see one of this replica's micro-batches, together with the
-    mean loss over all n devices.
+    mean loss over all n devices. `on_before_backward` and `on_after_backward` run once the step has
+    committed. The first sees that loss without a graph, and the second the whole step's gradients.
 
     A newcomer gets what a checkpoint holds, so the states of callbacks and of the data module must
-    be tensors and plain data.
+    be tensors and plain data. Before training, as in `setup`, `broadcast` reaches the replicas that
+    start the run together. A newcomer gets its own value back, and leaves with an error if that
+    was not the run's. After a death in that phase, the same goes for the others. To share a value
+    with all, put it in `on_save_checkpoint`: every replica starts from the state of one.
 
     Args:
         world: The world of the replicas. The default is the one that `multiworld run` describes.
@@ -55,12 +65,16 @@ class ElasticStrategy(ParallelStrategy):
 
             - At the start: manual optimization, LBFGS, `sync_batchnorm`, a sharded model,
               `dataloader_iter`, `reload_dataloaders_every_n_epochs`, a time as
-              `val_check_interval`, training data other than one `DataLoader`, torchmetrics with a
-              default process group, and the callbacks for fine-tuning, pruning, stochastic weight
+              `val_check_interval`, training data other than one `DataLoader`, data that are split
+              by rank, torchmetrics with a default process group, a precision plugin with its own
+              `pre_backward`, and the callbacks for fine-tuning, pruning, stochastic weight
               averaging, scheduled accumulation, and finding a batch size or a learning rate.
             - When it first happens: a `training_step` that returns no loss or calls a collective,
-              a metric's `compute` inside a step, a hook that ends an epoch early, and `sync_dist`,
-              a collective or an update of the module's metrics in a hook around a training batch.
+              a metric's `compute` inside a step, a hook that ends an epoch early, a change of the
+              loss in `on_before_backward` or of accumulating gradients in `on_after_backward`, and
+              an update of the module's metrics in a hook around a training batch. `sync_dist` and
+              collectives are refused in such a hook too, and in an `on_train_epoch_end` that reads
+              an attribute which `training_step` changes.
     """
 
     def __init__(
@@ -74,6 +88,7 @@ class ElasticStrategy(ParallelStrategy):
         self._training: Training | None = None
         self._passes_index = True  # Whether `training_step` takes `batch_idx`.
         self._outputs: dict[int, Iterator[Any]] = {}  # Of the evaluation in progress, by loader.
+        self._broadcasts: list[str] = []  # Digests of what the program received before training.
         self._busy = contextlib.ExitStack()
         self._is_in_job = False  # Whether the present hook runs inside a call of `self._job`.
         self._is_restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
@@ -93,12 +108,12 @@ class ElasticStrategy(ParallelStrategy):
 
     @property
     def is_distributed(self) -> bool:
-        """True only in the hooks around a training batch, so that `sync_dist` is refused there.
+        """True only in the hooks that see a part of the data, so that `sync_dist` is refused.
 
         Elsewhere `self.log` ignores `sync_dist`, since every replica has the totals already.
         """
-        module = self.lightning_module
-        return module is not None and _private.current_hook(module) in BATCH_HOOKS
+        hooks = self._training.hooks.partial_hooks if self._training else {}
+        return bool(hooks) and _private.current_hook(self._module) in hooks
 
     @property
     def root_device(self) -> torch.device:
@@ -140,6 +155,8 @@ class ElasticStrategy(ParallelStrategy):
             length = _loaders.rounds_per_epoch(dataloader, order, self.world_size)
             return _loaders.StandIn(dataloader, length, self._training_batches)
         dataloader = _loaders.undivided(dataloader)
+        if not self._job.has_started:  # Afterwards, each evaluation compares its data.
+            self._job.require_same_data(dataloader)
         batches = functools.partial(self._evaluation_batches, dataloader)
         return _loaders.StandIn(dataloader, _loaders.length_of(dataloader), batches)
 
@@ -153,7 +170,7 @@ class ElasticStrategy(ParallelStrategy):
         with self._in_job():
             parts = self._recorder, self._run_batch, self._to_module, self._ddp_options
             self._training = Training(trainer, self._job, *parts)
-            self._training.start(stand_in.loader)
+            self._training.start(stand_in.loader, {_BROADCASTS: digest_of(self._broadcasts)})
 
     def _training_batches(self) -> Iterator[Any]:
         return self._training.batches(self._in_job) if self._training else iter(())
@@ -173,13 +190,13 @@ class ElasticStrategy(ParallelStrategy):
         loss = output.get("loss") if isinstance(output, Mapping) else output
         if not isinstance(loss, torch.Tensor):
             raise _refusals.refusal("a training_step without a loss", f"it returned {output!r}")
-        super().backward(loss / self._trainer.accumulate_grad_batches, self.optimizers[0])
+        loss = scaled(self._trainer, loss / self._trainer.accumulate_grad_batches)
+        self.precision_plugin.backward(loss, self._module, self.optimizers[0])
         return output
 
     def backward(self, closure_loss: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         assert self._training
-        self._training.restore_gradients()
-        return closure_loss
+        return self._training.backward(closure_loss)
 
     def optimizer_step(
         self, optimizer: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
@@ -221,11 +238,11 @@ class ElasticStrategy(ParallelStrategy):
         return self._evaluation_step(super().test_step, args)
 
     def _evaluation_batches(self, loader: "data.DataLoader[Any]") -> Iterator[Any]:
-        is_shared = self._is_in_step and _private.evaluation_loaders(self._trainer)
+        is_shared = self._is_with_others and _private.evaluation_loaders(self._trainer)
         return _evaluation.batches(self._trainer, loader) if is_shared else iter(loader)
 
     def _evaluation_step(self, step: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        loaders = _private.evaluation_loaders(self._trainer) if self._is_in_step else []
+        loaders = _private.evaluation_loaders(self._trainer) if self._is_with_others else []
         tail = args[-1:] if len(loaders) > 1 else ()  # Lightning then passes `dataloader_idx`.
         which = tail[0] if tail else 0
         if not loaders or not isinstance(loaders[which][0], _loaders.StandIn):
@@ -249,7 +266,8 @@ class ElasticStrategy(ParallelStrategy):
         if self.model is not self._module:
             reason = "the replicas run different numbers of batches. `self.log` needs none"
             raise _refusals.refusal("a collective in training_step", reason)
-        refuse_reduction(_private.current_hook(self._module))
+        if self._training:
+            self._training.hooks.refuse_reduction(_private.current_hook(self._module))
         return tensor
 
     def all_gather(self, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -257,17 +275,21 @@ class ElasticStrategy(ParallelStrategy):
 
     def broadcast(self, obj: _Value, src: int = 0) -> _Value:
         values = self._gather("broadcast", obj)
-        return values[src] if len(values) > 1 else values[0]
+        value = values[src] if len(values) > 1 else values[0]
+        # What Lightning broadcasts itself, such as a folder, reaches a newcomer with the state.
+        is_lightnings = sys._getframe(1).f_globals.get("__name__", "").startswith("lightning.")
+        if not (self._job.has_started or is_lightnings or self._trainer.sanity_checking):
+            with contextlib.suppress(TypeError):
+                self._broadcasts.append(digest_of(value))
+        return value
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return (min if all else max)(self._gather("decision", bool(decision)))
 
     def barrier(self, name: str | None = None) -> None:
-        if self._job.has_started:
+        # A newcomer may make its validation loader in a later epoch than the others.
+        if not (name == "val_dataloader()" and self._training and self._trainer.state.fn == "fit"):
             self._gather("barrier", None)
-        elif (world := self._job.founded_world) and not self._trainer.interrupted:
-            with contextlib.suppress(mw.BrokenWorldError):  # The first step regroups.
-                dist.barrier(world.group)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None
@@ -279,21 +301,23 @@ class ElasticStrategy(ParallelStrategy):
         self._once("remove", lambda: self.checkpoint_io.remove_checkpoint(filepath))
 
     def _gather(self, name: str, value: _Value) -> list[_Value]:
-        if not self._is_in_step:
-            return [value]
-        with self._in_job():
-            values = self._job.gather(name, to_host(value))
-        return [to_device(each, self.root_device) for each in values]
+        values = None
+        if self._is_with_others:
+            with self._in_job():
+                values = self._job.gather(name, to_host(value))
+        elif not (self._job.has_started or self._trainer.interrupted):
+            values = self._job.gather_founders(to_host(value))
+        return [to_device(each, self.root_device) for each in values] if values else [value]
 
     def _once(self, name: str, action: Callable[[], None]) -> None:
-        if self._is_in_step:
+        if self._is_with_others:
             with self._in_job():
                 self._job.once(name, action)
         elif self.is_global_zero:
             action()
 
     @property
-    def _is_in_step(self) -> bool:
+    def _is_with_others(self) -> bool:
         """Whether the other replicas are at the same place in Lightning's code, between steps."""
         is_behind = self._training is not None and self._training.state.is_catching_up
         is_apart = self._is_in_job or self._trainer.interrupted or self._trainer.sanity_checking

@@ -18,21 +18,23 @@ from torch.utils import data
 from multiworld.integrations._job import Job, Share
 from multiworld.integrations._micro_batches import Layout, MicroBatch, default_order, is_stream
 from multiworld.integrations.lightning import _loaders, _private
-from multiworld.integrations.lightning._batch_hooks import BatchHooks
-from multiworld.integrations.lightning._records import (
-    Attributes,
-    Record,
-    Recorder,
-    to_device,
-    to_host,
-)
+from multiworld.integrations.lightning._attributes import Attributes
+from multiworld.integrations.lightning._batch_hooks import BatchHooks, has_hook
+from multiworld.integrations.lightning._records import Record, Recorder, to_device, to_host
 from multiworld.integrations.lightning._refusals import refusal
 from multiworld.integrations.lightning._state import Point, TrainerState
+from multiworld.training._comparison import measure_gradients
 
 
 class _Results(NamedTuple):
     records: list[Record]  # Of all micro-batches, in order.
     outputs: dict[int, Any]  # Of this replica's micro-batches, by number.
+
+
+def scaled(trainer: Trainer, loss: torch.Tensor) -> torch.Tensor:
+    """Does what the precision plugin's `pre_backward` does, without calling hooks."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    return loss if scaler is None else scaler.scale(loss)
 
 
 class Training:
@@ -64,9 +66,10 @@ class Training:
         self._shown: MicroBatch | None = None  # That batch.
         self._gradients: list[tuple[nn.Parameter, torch.Tensor | None]] = []
         self._has_run = False
+        self._is_accumulating = False  # Whether more rounds of this step follow.
 
-    def start(self, loader: "data.DataLoader[Any]") -> None:
-        """Returns once this replica has the run's state."""
+    def start(self, loader: "data.DataLoader[Any]", settings: Mapping[str, object]) -> None:
+        """Returns once this replica has the run's state. `settings` must be those of the run."""
         trainer, layout = self._trainer, self._layout
         rounds, order = trainer.num_training_batches, None
         if not is_stream(loader):
@@ -74,8 +77,15 @@ class Training:
             order = lambda epoch: whole(epoch)[: int(rounds) * layout.devices]  # noqa: E731
         elif rounds < math.inf:
             loader = _loaders.shortened_stream(loader, int(rounds), layout)
-        options = {"accumulation": layout.accumulation, "seed": layout.seed}
-        self._job.start(loader, step=trainer.global_step, order=order, **options)
+        ends = "max_steps", "max_epochs", "min_steps", "min_epochs"
+        self._job.start(
+            loader,
+            accumulation=layout.accumulation,
+            seed=layout.seed,
+            step=trainer.global_step,
+            order=order,
+            settings={name: getattr(trainer, name) for name in ends} | dict(settings),
+        )
         self.state.catch_up(Point.START)
         _private.restart_fetching(trainer)
         if not trainer.fit_loop.done and self._job.replicas.step == trainer.global_step:
@@ -136,6 +146,7 @@ class Training:
         if self.results is None:
             return torch.zeros((), device=self._trainer.strategy.root_device)
         records = self.results.records[number * devices : (number + 1) * devices]
+        self._is_accumulating = (number + 1) * devices < len(self.results.records)
         self._recorder.replay(records)
         self.hooks.watch()
         assert self._shown
@@ -143,23 +154,46 @@ class Training:
         loss = sum(each["loss"] * each["fraction"] for each in records)
         return {**output, "loss": loss} if isinstance(output, Mapping) else loss
 
-    def restore_gradients(self) -> None:
-        """Call it after Lightning's `zero_grad`, which follows the first `training_step`."""
+    def backward(self, loss: torch.Tensor) -> torch.Tensor:
+        """Calls the hooks around a backward, and puts back the step's gradients between them.
+
+        They were set aside because Lightning's `zero_grad` follows the first `training_step`.
+        """
+        if self.results is None:
+            return loss
+        trainer, module = self._trainer, self._trainer.lightning_module
+        plugin = trainer.precision_plugin
+        before = scaled(trainer, loss).clone() if has_hook(trainer, "on_before_backward") else None
+        loss = plugin.pre_backward(loss, module)
+        if before is not None and not torch.allclose(before, loss, 0, 0, equal_nan=True):
+            reason = "the backward has run already. Do it in training_step"
+            raise refusal("a change of the loss in on_before_backward", reason)
         for parameter, gradient in self._gradients:
             parameter.grad = gradient
         self._gradients = []
+        is_watched = self._is_accumulating and has_hook(trainer, "on_after_backward")
+        watched = list(module.named_parameters()) if is_watched else []
+        measured = repr(measure_gradients(watched))  # As text, a NaN equals itself.
+        loss = plugin.post_backward(loss, module)
+        if measured != repr(measure_gradients(watched)):
+            reason = "it sees the sum of all rounds. Do it in on_before_optimizer_step"
+            raise refusal("a change of accumulating gradients in on_after_backward", reason)
+        return loss
 
     def _run(self, batch: Any, first_index: int) -> None:
         module, step = self._trainer.lightning_module, self._trainer.global_step
         self.state.point = Point.STEP
         self.state.catch_up(Point.STEP)
         module.zero_grad()
-        attributes = None if self._has_run else Attributes(module)  # A copy per step would be slow.
+        attributes = None  # A copy in every step would be slow.
+        if not self._has_run:
+            attributes = Attributes(module, "training_step", has_buffers=False)
         self.results = self._job.run(step, lambda share: self._attempt(share, batch, first_index))
         self._has_run = True
         if attributes and (changed := attributes.changed()):
+            self.hooks.note_changes(changed)
             rank_zero_warn(
-                f"training_step changes self.{', self.'.join(changed)}. After a death or a join,"
+                f"training_step changes {', '.join(changed)}. After a death or a join,"
                 " such a value differs between the replicas and from a run without faults. If"
                 " training depends on it, derive it from self.global_step, or change it in a hook"
                 " and save it in on_save_checkpoint."

@@ -14,7 +14,10 @@ from accelerate.utils import send_to_device
 from torch.utils import data
 from transformers.trainer_pt_utils import find_batch_size
 
+from multiworld.integrations._data_probe import probe
 from multiworld.integrations._job import Job
+from multiworld.integrations._micro_batches import is_stream
+from multiworld.training._digest import spot_checks
 
 
 @contextlib.contextmanager
@@ -37,6 +40,7 @@ def predict_together(
     loader: "data.DataLoader[Any]",
     loss_only: bool,
     ignore_keys: list[str] | None,
+    prefix: str,
 ) -> list[dict[str, Any]]:
     args, model = trainer.args, trainer.model
     if not trainer.is_in_train and (args.fp16_full_eval or args.bf16_full_eval):
@@ -54,7 +58,25 @@ def predict_together(
         kept = inputs if "inputs" in args.include_for_metrics else {"size": torch.empty(size, 0)}
         return {"size": size, "inputs": kept, "outputs": (loss, logits, labels)}
 
-    return job.evaluate(loader, predict)
+    with job.replicas.busy():
+        return job.evaluate(loader, predict, _name(trainer, loader, prefix, loss_only, ignore_keys))
+
+
+def _name(trainer: Any, loader: "data.DataLoader[Any]", *options: object) -> str | None:
+    """Tells an evaluation from the others, since a program may run one on some replicas only.
+
+    Returns None if it cannot. The loop's own evaluations are the same on all replicas, even if
+    different hardware has rounded their weights differently.
+    """
+    if not hasattr(loader, "dataset"):
+        return repr(options) if trainer._is_scheduled else None
+    if trainer._is_scheduled:
+        return repr((options, probe(loader)))
+    if is_stream(loader) or not (samples := probe(loader)).digests:  # A stream may not restart.
+        return None
+    tensors = [each.detach() for each in trainer.model.parameters()]
+    weights = spot_checks(tensors).tolist()
+    return repr((options, samples, weights, getattr(trainer, "_gen_kwargs", None)))
 
 
 @contextlib.contextmanager

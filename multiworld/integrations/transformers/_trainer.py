@@ -7,7 +7,8 @@ replica joined, so a callback ends each epoch where the data's epoch ends, and c
 `state.epoch`.
 
 Beside public methods and callbacks, it uses `_save_checkpoint`, `_finalize_training`,
-`_maybe_log_save_evaluate`, `_track_num_input_tokens`, and the counters behind the logged loss.
+`_maybe_log_save_evaluate`, `_track_num_input_tokens`, `_gen_kwargs`, and the counters behind the
+logged loss.
 """
 
 import contextlib
@@ -65,6 +66,9 @@ class ElasticTrainer(Trainer):
       progress bars and files, and the loggers of `report_to` are made anew.
     - Call `save_model`, `save_state` and `save_metrics` on every replica. One of them writes.
     - A resumed run continues the data from its step, whatever `ignore_data_skip` says.
+    - Replicas share the work of `evaluate` and `predict` if they pass the same data and options,
+      and hold the same weights. So some replicas may call them without the others. Only the
+      loop's own evaluations share a stream, or samples that are random whatever the seed.
     - In `evaluate` and `predict`, every replica holds all outputs in host memory, even with
       `batch_eval_metrics`. Shrink logits in `preprocess_logits_for_metrics`.
     - `on_substep_end` is called as often as by a plain `Trainer`, but before the step's
@@ -85,6 +89,7 @@ class ElasticTrainer(Trainer):
     """
 
     _track_num_input_tokens: Callable[[Any], None]
+    _gen_kwargs: dict[str, Any]  # Only a `Seq2SeqTrainer` has it.
     _is_epoch_empty: bool
     current_flos: float  # type: ignore[assignment]
     optimizer: Any
@@ -100,6 +105,7 @@ class ElasticTrainer(Trainer):
         options = {name: keywords.pop(name) for name in KEYWORDS if name in keywords}
         self._job = Job(world, **options)
         self._is_saving = False
+        self._is_scheduled = False  # Whether the loop itself is logging, evaluating or saving.
         self._starting = contextlib.ExitStack()  # Holds `busy()` until the first epoch begins.
         args = args or TrainingArguments()
         check_arguments(args)
@@ -150,6 +156,7 @@ class ElasticTrainer(Trainer):
             dataloader = data.DataLoader(indices, batch_sampler=rounds)
         values = super().set_initial_training_values(args, dataloader)
         epochs, _, examples, samples, batch_size, self._rounds_per_epoch, max_steps = values
+        self._last_step = max_steps
         return epochs, sys.maxsize, examples, samples, batch_size, sys.maxsize, max_steps
 
     def get_total_train_batch_size(self, args: TrainingArguments) -> int:
@@ -192,7 +199,8 @@ class ElasticTrainer(Trainer):
             return super().evaluation_loop(dataloader, *others)
         if prediction_loss_only is None:
             prediction_loss_only = self.args.prediction_loss_only
-        batches = predict_together(self, self._job, dataloader, prediction_loss_only, ignore_keys)
+        options = prediction_loss_only, ignore_keys, metric_key_prefix
+        batches = predict_together(self, self._job, dataloader, *options)
         self._follow_rank()
         with self._job.replicas.busy(), replaying(self, batches) as loader:
             output = super().evaluation_loop(loader, *others)
@@ -201,14 +209,14 @@ class ElasticTrainer(Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         save = super().save_model
-        self._save_once("model", lambda: save(output_dir, _internal_call))
+        self._save_once(f"model in {output_dir}", lambda: save(output_dir, _internal_call))
 
     def save_state(self) -> None:
         self._save_once("state", super().save_state)
 
     def save_metrics(self, split: str, metrics: Any, combined: bool = True) -> None:
         save = super().save_metrics
-        self._save_once("metrics", lambda: save(split, metrics, combined))
+        self._save_once(f"{split} metrics", lambda: save(split, metrics, combined))
 
     def _save_checkpoint(self, *arguments: Any, **keywords: Any) -> None:
         save = super()._save_checkpoint
@@ -217,7 +225,8 @@ class ElasticTrainer(Trainer):
 
     def _maybe_log_save_evaluate(self, *arguments: Any, **keywords: Any) -> None:
         is_long = self.control.should_evaluate or self.control.should_save
-        with self._job.replicas.busy() if is_long else contextlib.nullcontext():
+        busy = self._job.replicas.busy() if is_long else contextlib.nullcontext()
+        with busy, overriding(self, _is_scheduled=True):
             super()._maybe_log_save_evaluate(*arguments, **keywords)
 
     def _finalize_training(self, *arguments: Any, **keywords: Any) -> Any:
@@ -231,7 +240,10 @@ class ElasticTrainer(Trainer):
         if self.accelerator.scaler is not None:
             state["scaler"] = self.accelerator.scaler
         accumulation, step = args.gradient_accumulation_steps, self.state.global_step
-        self._job.start(self._loader, accumulation=accumulation, seed=args.seed, step=step)
+        end = {"the last step, from max_steps or num_train_epochs,": self._last_step}
+        self._job.start(
+            self._loader, accumulation=accumulation, seed=args.seed, step=step, settings=end
+        )
         self._starting.enter_context(self._job.replicas.busy())
         self._set_rank(self._job.rank)
 
