@@ -40,7 +40,6 @@ class Driver:
         """Regroups and heals if need be. Returns False if the run is over or has been left."""
         if not self._attempt.is_open:
             self.batch = next(self._loop, None)
-            self._tasks.reset()
         return self._attempt.is_open
 
     def run(self, step: int, attempt: Callable[[], _Result]) -> _Result | None:

@@ -39,9 +39,6 @@ class Tasks:
     def __init__(self, world: mw.World, quorum: Quorum, progress: Progress) -> None:
         self._world, self._quorum, self._progress = world, quorum, progress
 
-    def reset(self) -> None:
-        """Does nothing, since no task depends on an earlier one."""
-
     def share_out(self, name: str, parts: int | None, work: Work) -> list[Any]:
         """Returns the results of all parts. With `parts=None`, each replica has one of its own."""
         if self._world._settings.transport == "fake":
