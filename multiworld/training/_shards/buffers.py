@@ -102,6 +102,31 @@ class ChangedBuffers:
                 else:
                     modules[path].register_buffer(name, value, persistent=False)
 
+    def unchanged(self, changed: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the spec and digest of each buffer that the state dict `changed` leaves out."""
+        return {
+            f"{path}.{name}": [built.spec, built.digest]
+            for (path, name), built in self._built.items()
+            if name not in changed.get(path, {}).get("buffers", ())
+        }
+
+    def warn_of_new_values(self, unchanged: Mapping[str, Any]) -> None:
+        """Warns of the buffers that `build` has filled differently for the earlier members.
+
+        That is no error, since the values may depend on the mesh or be uninitialized memory.
+        """
+        names = [
+            name
+            for name, (spec, digest) in self.unchanged({}).items()
+            if name in unchanged and unchanged[name][0] == spec and unchanged[name][1] != digest
+        ]
+        if names:
+            _log.warning(
+                "build has given new values to the non-persistent buffers %s. If they are random,"
+                " make them persistent, so that a recovery restores them",
+                ", ".join(names),
+            )
+
     def by_path(self) -> dict[str, torch.Tensor]:
         """Returns the buffers by the paths that their values would have in the state dicts."""
         return {

@@ -79,9 +79,8 @@ def plan_load(
     for part in sorted(order, key=lambda part: part not in nearby):
         for number, (path, spec) in enumerate(catalogs[part].specs):
             offsets = manifests[part]["offsets"][number]
-            is_shard = offsets is not None and sub_meshes[part].get(path) == sub_meshes[home].get(
-                path
-            )
+            is_on_same_mesh = sub_meshes[part].get(path) == sub_meshes[home].get(path)
+            is_shard = offsets is not None and is_on_same_mesh
             if is_shard or part == home or path not in catalogs[home].paths:
                 shape = spec.get("shard", spec["shape"])
                 entry = Stored(part, number, shape, spec["dtype"], offsets or [0] * len(shape))
@@ -91,6 +90,7 @@ def plan_load(
     if any(_has_moved(each, sub_meshes[home].get(path)) for path, each in targets.found):
         require_replicated(manifests)
     reads = [read for path, each in targets.found for read in _reads(path, each, stored[path])]
+    state.buffers.warn_of_new_values(manifests[home].get("buffers", {}))
     return Plan(manifests[home], values, reads)
 
 

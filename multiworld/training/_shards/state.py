@@ -102,7 +102,8 @@ class ShardedState(State):
         parameters = named_parameters(self.entries).items()
         plain = {name: sample(each) for name, each in parameters if not isinstance(each, DTensor)}
         sub_meshes = sample_sub_meshes(values, self.world.size)
-        return summarize(self) | {"samples": plain, "sub_meshes": sub_meshes}
+        buffers = self.buffers.unchanged(values.get(BUFFERS, {}))
+        return summarize(self) | {"samples": plain, "sub_meshes": sub_meshes, "buffers": buffers}
 
     def require_same_keys(self) -> None:
         gained, lost = self.entries.keys() - self._keys, self._keys - self.entries.keys()

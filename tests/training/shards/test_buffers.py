@@ -11,7 +11,7 @@ from multiworld.training import Checkpoints, Shards
 from clients.settings import forked
 from training.runs import solo_world
 from training.shards.sharded import dies_at
-from training.unattended import survivors
+from training.unattended import logged, survivors
 
 
 class Buffered(nn.Module):
@@ -75,6 +75,24 @@ def test_buffers_that_depend_on_the_mesh_follow_it(cluster, store):
         return model.size.item(), model.sharded.to_local().tolist(), other.scratch.tolist()
 
     assert survivors(cluster.start_ranks(main, 2)) == [(1, [0, 1], [1])]
+
+
+@forked
+def test_a_buffer_that_build_draws_anew_is_named():
+    def build(mesh):
+        model = Buffered(drawn=torch.rand(4), trained=torch.rand(4), constant=torch.ones(4))
+        return {"model": model}
+
+    world = solo_world()
+    shards = Shards(world, build)
+    with logged() as messages:
+        for step in shards.steps(3):
+            with shards.attempt():
+                shards.state["model"].trained.add_(1)
+                if (step, world.epoch) == (2, 0):
+                    world.abort()
+    (message,) = [each for each in messages if "non-persistent" in each]
+    assert "new values to the non-persistent buffers model.drawn. If they are random" in message
 
 
 @forked
