@@ -77,9 +77,10 @@ def require_replicated(summaries: Sequence[Summary]) -> None:
             for each in shards
         ):
             raise MismatchError(
-                f"{name} is a DTensor over only ranks {shards[0].ranks}, and the other ranks do not"
-                " hold a copy of it, so it cannot be resharded. Make the experts or the stages one"
-                " DTensor over all ranks. If they are meant to be copies, keep them equal"
+                f"{name} is a DTensor over only {len(shards[0].ranks)} of {len(summaries)} ranks,"
+                " and the others do not hold a copy of it, so it cannot be resharded. Make the"
+                " experts or the stages one DTensor over all ranks. If they are meant to be copies,"
+                " keep them equal"
             )
 
 

@@ -35,7 +35,7 @@ def add(shards, steps, amount, at=lambda step: None):
 def test_experts_and_stages_are_refused_at_the_start(cluster, differing):
     def main(world):
         options = {"value": world.rank} if differing == "values" else {"key": str(world.rank)}
-        with pytest.raises(ValueError, match=r"\['weight'\] is a DTensor over only ranks \[0\]"):
+        with pytest.raises(ValueError, match=r"\['weight'\] is a DTensor over only 1 of 2 ranks"):
             next(Shards(world, lambda mesh: expert(mesh, **options)).steps())
 
     cluster.run_world(main, 2)
@@ -51,7 +51,7 @@ def test_only_copies_are_resharded(cluster, store, are_copies):
             return str(error)
 
     (result,) = survivors(cluster.start_ranks(main, 2))
-    assert result == 3 if are_copies else "is a DTensor over only ranks [0]" in result
+    assert result == 3 if are_copies else "is a DTensor over only 1 of 2 ranks" in result
 
 
 def test_those_that_have_come_to_differ_are_loaded_only_by_the_same_ranks(cluster, tmp_path):
@@ -63,7 +63,7 @@ def test_those_that_have_come_to_differ_are_loaded_only_by_the_same_ranks(cluste
         return value, [each.source.part for each in plan.reads]
 
     def resume_alone():
-        with pytest.raises(ValueError, match=r"is a DTensor over only ranks \[0\]"):
+        with pytest.raises(ValueError, match=r"is a DTensor over only 1 of 2 ranks"):
             add(Shards(solo_world(), expert, checkpoints=Checkpoints(tmp_path)), 2, 0)
 
     assert cluster.run_world(main, 2) == [(1, [0]), (2, [1])]
