@@ -20,15 +20,27 @@
 namespace multiworld::python {
 namespace {
 
-// Returns the key and value of every world record. Torch's own binding cannot list a store that has
-// a key that is not UTF-8.
+std::vector<std::string> keysOf(c10d::Store& store) {
+  const ReleasedGil released;
+  const auto listed = listFrom(store, "list_keys");
+  return listed ? *listed : store.listKeys();
+}
+
+// Torch's own binding holds the GIL, and cannot list a store that has a key that is not UTF-8.
+py::list listKeys(c10d::Store& store) {
+  py::list keys;
+  for (const std::string& key : keysOf(store)) keys.append(py::bytes(key));
+  return keys;
+}
+
+// Returns the key and value of every world record.
 py::list readRecords(c10d::Store& store) {
   const std::string none(store::kNoValue);
+  const std::vector<std::string> keys = keysOf(store);
   std::vector<std::pair<std::string, std::string>> found;
   {
     const ReleasedGil released;
-    const auto listed = listFrom(store, "list_keys");
-    for (const std::string& key : listed ? *listed : store.listKeys()) {
+    for (const std::string& key : keys) {
       if (key.find(store::kRecordPrefix) == std::string::npos) continue;
       // Unlike get, this does not block if the key has just been deleted.
       std::string value = store.compareSet(key, none, none);
@@ -146,6 +158,7 @@ void bindStores(py::module_& module) {
   module.def("with_own_file_store", &withOwnFileStore, WithoutGil());
   module.def(
       "keep_store_alive", [](const c10d::Store& store) { keepStoreAlive(&store); }, WithoutGil());
+  module.def("list_keys", &listKeys);
   module.def("read_records", &readRecords);
   module.def("describe_record", &describeRecord);
   module.def("shared_memory_problem", &sharedMemoryProblem, WithoutGil());

@@ -7,6 +7,7 @@ is wrongly pruned because the hosts' clocks disagree.
 
 import atexit
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -27,9 +28,9 @@ LEASE = 60.0
 _STORE_OBJECT_BACKOFF = 10.0
 
 _ABSENT = "multiworld: no value"
-# The keys in which a member reports that it cannot reach a world's root. A member that is killed
-# while it joins leaves its key behind.
-_DIAL_REPORT_PREFIX = "multiworld/unreachable/"
+# A world's keys are its record, and a member's report that it cannot reach the world's root. A
+# member that is killed while it joins may leave either of them behind.
+_WORLD_KEY_PREFIXES = (C.RECORD_PREFIX, "multiworld/unreachable/")
 
 
 class Registry(Generic[M]):
@@ -162,21 +163,26 @@ class Registry(Generic[M]):
 
     def _delete_worlds(self, store: dist.Store, gone: set[M], peers: Iterable[M]) -> None:
         """A world's last member deletes its record, but both ends of a connection may have died."""
-        keys = {
-            C.RECORD_PREFIX + self.service.world_name(pair)
+        names = {
+            self.service.world_name(pair)
             for member in gone
             for peer in peers
             if (pair := self.service.pair(member, peer))
         }
         # A member may also have died while it connected to one that was no longer listed.
         if dead := {member.id for member in gone - {self.me}}:
-            prefix = C.RECORD_PREFIX + self.service.world_prefix
             with contextlib.suppress(RuntimeError):  # Not every store can list its keys.
-                # Torch's `list_keys` holds the GIL, so a frozen store would stop all traffic.
-                for raw, _ in C.read_records(store):
-                    key = raw.decode(errors="replace")
-                    if key.startswith(prefix) and dead & set(key.removeprefix(prefix).split("-")):
-                        keys.add(key)
-        for key in keys:
-            store.delete_key(key)
-            store.delete_key(_DIAL_REPORT_PREFIX + key.removeprefix(C.RECORD_PREFIX))
+                names |= self._stored_worlds_of(store, dead)
+        for name, prefix in itertools.product(names, _WORLD_KEY_PREFIXES):
+            store.delete_key(prefix + name)
+
+    def _stored_worlds_of(self, store: dist.Store, ids: set[str]) -> set[str]:
+        """Returns the names of these members' worlds that have any key in the store."""
+        # Torch's `list_keys` holds the GIL, so a frozen store would stop all traffic.
+        keys = [raw.decode(errors="replace") for raw in C.list_keys(store)]
+        names = set()
+        for key, prefix in itertools.product(keys, _WORLD_KEY_PREFIXES):
+            start = prefix + self.service.world_prefix
+            if key.startswith(start) and ids & set(key.removeprefix(start).split("-")):
+                names.add(key.removeprefix(prefix))
+        return names
