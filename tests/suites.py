@@ -114,6 +114,8 @@ VERSION_BOUND = Selection(
         "training/shards/test_memory.py::test_steps_go_on",
         "training/shards/test_placement.py",
         "training/shards/test_unattended.py",
+        "training/test_diloco_checkpoints.py",
+        "training/test_diloco_differences.py",
         "training/test_diloco_faults.py",
         "training/test_hangs.py",
         "training/test_healing.py::test_a_large_state_needs_little_extra_memory",

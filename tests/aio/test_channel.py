@@ -1,9 +1,7 @@
-"""`mw.Channel`, and the encoding of its payloads."""
+"""`mw.Channel`: sending and receiving payloads."""
 
 import asyncio
 import collections
-import fractions
-import math
 import random
 import resource
 import signal
@@ -24,46 +22,12 @@ from multiworld._aio.peer_link import PeerLink, Tag
 from multiworld._aio.service_channel import ServiceChannel
 from multiworld._codec import payload
 
+from aio.payloads import DTYPES, nested, random_payload, same
 from harness import Flags, blame, die, memory, results, until
-
-DTYPES = [torch.float32, torch.bfloat16, torch.int64, torch.bool, torch.complex64, torch.uint8]
 
 HEADER_FIELDS = struct.Struct("<H?I")
 HEADER_SIZE = 512
 HEADER_CAPACITY = HEADER_SIZE - HEADER_FIELDS.size
-
-
-def random_payload(rng, depth=0):
-    kind = rng.randrange(7 if depth < 4 else 4)
-    if kind == 0:
-        shape = [rng.randrange(6) for _ in range(rng.randrange(4))]
-        tensor = torch.arange(math.prod(shape)).add(rng.randrange(9)).reshape(shape)
-        tensor = tensor.to(rng.choice(DTYPES))
-        return tensor.transpose(0, -1) if rng.random() < 0.3 else tensor
-    if kind == 1:
-        return rng.choice([None, True, False, -0.5, math.inf, 2 + 3j, "", "é\0\ud800", b"\xff"])
-    if kind == 2:
-        return rng.choice([1, -1]) * 2 ** rng.choice([0, 62, 63, 64, 200]) - (depth & 1)
-    if kind == 3:
-        return rng.randbytes(rng.choice([1, 480, 500, 5000]))
-    items = [random_payload(rng, depth + 1) for _ in range(rng.randrange(4))]
-    return [items, tuple(items), dict(zip(["a", 7, (None, 1.5)], items, strict=False))][kind - 4]
-
-
-def same(left, right):
-    if type(left) is not type(right):
-        return False
-    if isinstance(left, torch.Tensor):
-        return left.dtype == right.dtype and torch.equal(left, right)
-    if isinstance(left, dict):
-        return same(list(left.items()), list(right.items()))
-    if isinstance(left, list | tuple):
-        return len(left) == len(right) and all(map(same, left, right))
-    return left == right
-
-
-def nested(levels):
-    return [nested(levels - 1)] if levels else None
 
 
 def owns_its_memory(tensor):
@@ -153,13 +117,6 @@ def test_both_formats_of_a_small_payload_keep_their_bytes(cluster):
     results(on_channels(cluster, main))
 
 
-def test_a_small_tensor_without_memory_is_refused():
-    zeros = torch._efficientzerotensor(4)
-    for tensor in zeros, zeros[1:]:
-        with pytest.raises((ValueError, RuntimeError), match=r"memory|storage"):
-            payload.Snapshot(tensor).pack()
-
-
 def test_tensors_that_arrive_before_their_receive_are_like_any_others(cluster, transport):
     """They keep the buffers in which they have waited."""
     sent = [torch.arange(size).to(dtype) for size in (600, 2**15) for dtype in DTYPES]
@@ -237,51 +194,6 @@ def test_a_listener_that_is_cancelled_or_raises_loses_no_later_payload(cluster):
         return got, blame(caught.value)
 
     assert cluster.run_world(lambda w: asyncio.run(main(w)), 2)[1] == ([1, 2], ("left", (0,)))
-
-
-def decoded(value):
-    metadata, tensors = payload.encode(value, 2**20)
-    unused = iter(tensors)
-    return payload.decode(memoryview(metadata), 2**20, lambda spec: next(unused))[0]
-
-
-def test_snapshots_go_anywhere_in_a_payload_and_count_towards_its_limits():
-    rng = random.Random(0)
-    for _ in range(200):
-        first, second, third = (random_payload(rng) for _ in range(3))
-        inner = payload.Snapshot([second, payload.Snapshot(third)])
-        got = decoded({"a": first, "b": inner, "c": [inner]})
-        assert same(got, {"a": first, "b": [second, third], "c": [[second, third]]})
-
-    deep, wide = payload.Snapshot([payload.Snapshot(nested(62))]), payload.Snapshot([0] * 2**19)
-    assert decoded([deep]) == nested(64)
-    for value, text in [([[deep]], "levels of nesting"), ([wide, wide], "too many values")]:
-        with pytest.raises(ValueError, match=text):
-            payload.encode(value, 2**30)
-
-
-def test_integers_keep_their_bytes_at_the_edges_of_64_bits():
-    for number, code in [(2**63 - 1, b"i"), (2**63, b"I"), (1 - 2**63, b"i"), (-(2**63), b"I")]:
-        assert payload.encode(number, 99)[0][4:5] == code
-        assert decoded(number) == number
-
-
-def test_a_container_that_changes_while_it_is_encoded_arrives_as_it_was():
-    class Meddler(fractions.Fraction):
-        def __float__(self):
-            items.clear()
-            entries.clear()
-            return 0.5
-
-    items = [Meddler(), "a" * 100]
-    entries = {1: items, 2: "b" * 100}
-    assert decoded(entries) == {1: [0.5, "a" * 100], 2: "b" * 100}
-
-
-def test_an_ordered_dict_arrives_in_its_own_order():
-    ordered = collections.OrderedDict(a=1, b=2)
-    ordered.move_to_end("a")
-    assert list(decoded(ordered)) == ["b", "a"]
 
 
 def test_a_large_tensor_is_not_copied(cluster):
@@ -414,40 +326,6 @@ def test_a_payload_that_cannot_be_accepted_breaks_the_world_with_the_reason(
             await exchange(world, channel)
 
     results(on_channels(cluster, main))
-
-
-def test_limits_are_checked_before_anything_is_allocated():
-    huge, _ = payload.encode([torch.ones(1), torch.ones(1).expand(2**40)], 2**63)
-    with pytest.raises(ValueError, match="too many bytes"):
-        payload.decode(memoryview(huge), 2**33, pytest.fail)
-
-    no_tensors, one_item = struct.pack("<I", 0), b"[" + struct.pack("<I", 1)
-    for metadata, reason in [
-        (struct.pack("<I", 2**32 - 1), "too many tensors"),
-        (no_tensors + b"[" + struct.pack("<I", 2**32 - 1), "too many values"),
-        (no_tensors + one_item * 10000, "levels of nesting"),
-        (no_tensors + b"b" + struct.pack("<I", 2**32 - 1), "ends too soon"),
-        (no_tensors + b"t" + struct.pack("<I", 0), "not in its table"),
-        (no_tensors + b"{" + struct.pack("<I", 1) + b"0", "a key has no value"),
-        (no_tensors + b"{" + struct.pack("<IcI", 2, b"[", 0) + b"0", "cannot be hashed"),
-        (no_tensors + b"00", "trailing bytes"),
-        (struct.pack("<I?BB5s2Q", 1, False, 2, 5, b"uint8", 2**32, 2**32), "too many bytes"),
-        (struct.pack("<I?BB5sQ", 1, False, 1, 5, b"uint8", 2**64 - 1), "too many bytes"),
-    ]:
-        with pytest.raises(ValueError, match=reason):
-            payload.decode(memoryview(metadata), 2**33, pytest.fail)
-
-
-def test_corrupt_metadata_raises_only_value_error():
-    rng, refused = random.Random(0), 0
-    for _ in range(3000):
-        corrupt = bytearray(payload.encode(random_payload(rng), 2**20)[0])
-        corrupt[rng.randrange(min(len(corrupt), 64))] = rng.choice(b"\0\1\xff{[(ts")
-        try:
-            payload.decode(memoryview(corrupt), 2**20, lambda spec: torch.empty(0))
-        except ValueError:
-            refused += 1
-    assert refused > 1000
 
 
 def test_a_channel_follows_its_member_through_a_regroup(cluster):

@@ -1,30 +1,23 @@
-"""DiLoCo with deaths, newcomers, hangs, preemption, checkpoints and replicas that differ."""
+"""DiLoCo with deaths, newcomers, hangs and preemption."""
 
 import dataclasses
-import json
 import math
 import random
-import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
 
 import multiworld as mw
-from multiworld.training import Checkpoints, Replicas
+from multiworld.training import Replicas
 
-from clients.settings import forked
 from harness import Flags, die, freeze, results, until
 from regrouping import spare_labels
 from training.diloco import OVERLAPPING, PLAIN, STREAMING, Method, Reference, weights
-from training.runs import Net, join, raises_if, solo_world, train
-from training.unattended import LONG, logged, shorten_step_timeout, survivors
-
-STORED = Path(__file__).parent / "stored" / "diloco-format-1"
+from training.runs import Net, join, raises_if, train
+from training.unattended import LONG, shorten_step_timeout, survivors
 
 
 def when_all_reach(step, flags, index, action):
@@ -347,185 +340,6 @@ def test_a_drained_replica_leaves_once_the_round_has_its_steps(cluster):
     Reference(PLAIN, 3, 10, drains={1: 8}).check(cluster.run_world(main, 3)[::2])
 
 
-def run_alone(folder, method, steps, stop=None, every=100):
-    """Trains one replica, which is drained in step `stop`. Returns its first step and weights."""
-    checkpoints = Checkpoints(folder, every=every, keep=None)
-    world, options = solo_world(), {"checkpoints": checkpoints, "drain_on": signal.SIGTERM}
-    replicas, model = method.start(world, **options)
-
-    def at(*here):
-        replicas._upkeep.end_loop()  # A save that is under way would put off the next.
-        if here == ("start", stop):
-            signal.raise_signal(signal.SIGTERM)
-
-    return [step for step, *_ in train(replicas, model, steps, at)][:1], weights(model)
-
-
-@pytest.mark.parametrize(
-    ("method", "saved"), [(PLAIN, [4, 8, 12]), (STREAMING, [5, 7, 9, 12])], ids=repr
-)
-def test_checkpoints_follow_rounds_and_hold_the_outer_state(cluster, tmp_path, method, saved):
-    cluster.start(run_alone, tmp_path, method, 12, 6, 3).result()
-    first, final = cluster.start(run_alone, tmp_path, method, 12, None, 3).result()
-    assert first == [saved[1]]
-    assert sorted(int(each.name[5:]) for each in tmp_path.glob("step-*")) == saved
-    Reference(method, 1, 12).check([final])
-    assert cluster.start(run_alone, tmp_path, method, 12).result() == ([], final)
-
-
-def test_a_resumed_run_passes_over_the_loops_that_have_ended(cluster, tmp_path):
-    def main(stop):
-        options = {"checkpoints": Checkpoints(tmp_path), "drain_on": signal.SIGTERM}
-        replicas, model = STREAMING.start(solo_world(), **options)
-
-        def at(*here):
-            if here == ("start", stop):
-                signal.raise_signal(signal.SIGTERM)
-
-        for total in 3, 10:
-            train(replicas, model, total, at)
-        return replicas.step, weights(model)
-
-    assert cluster.start(main, 6).result()[0] == 7
-    Reference(STREAMING, 1, 10, loop_ends=(3,)).check([cluster.start(main, None).result()[1]])
-
-
-def test_the_last_round_replaces_a_checkpoint_of_its_step(cluster, tmp_path):
-    method = Method(fragments=2)
-
-    def main(world):
-        replicas, model = method.start(world, checkpoints=Checkpoints(tmp_path, every=4, keep=1))
-        with logged() as warnings:
-            train(replicas, model, None, is_over=lambda step: step == 4)
-            train(replicas, model, 4)
-        assert not [each for each in warnings if "was there before" in each]
-        return weights(model)
-
-    finals = cluster.run_world(main, 2)
-    assert [each.name for each in tmp_path.iterdir()] == ["step-00000004"]
-    assert cluster.start(run_alone, tmp_path, method, 4).result() == ([], finals[0])
-
-
-def test_an_fsdp2_replica_is_drained_and_resumes(cluster, store, tmp_path):
-    def main(rank, store, stop):
-        options = {"checkpoints": Checkpoints(tmp_path), "drain_on": signal.SIGTERM}
-        _, replicas, model = STREAMING.start_sharded(store, rank, 1, **options)
-
-        def at(*here):
-            if (rank, *here) == (1, "start", stop):
-                signal.raise_signal(signal.SIGTERM)
-
-        return train(replicas, model, 10, at)[0][0], weights(model)
-
-    cluster.run_ranks(lambda rank: main(rank, store, 5), 2)
-    other = cluster.start_store()
-    firsts, finals = zip(*cluster.run_ranks(lambda rank: main(rank, other, None), 2), strict=True)
-    assert firsts == (7, 7)
-    Reference(STREAMING, 1, 10, shards=2).check(finals)
-
-
-def test_a_round_that_was_under_way_in_a_checkpoint_is_made_up(cluster, tmp_path):
-    def main(world, stop):
-        options = {"checkpoints": Checkpoints(tmp_path), "drain_on": signal.SIGTERM}
-        replicas = Replicas(world, **options)
-        model = replicas.diloco(Net(), every=6, fragments=3, delay=5)
-        for step in replicas.steps(20):
-            assert replicas.commit()
-            if step == 0:
-                nn.init.zeros_(model.first.weight)
-            if step == stop:
-                signal.raise_signal(signal.SIGTERM)
-        return (
-            replicas.step,
-            replicas._progress._outer.rounds,
-            model.first.weight.abs().max().item(),
-        )
-
-    assert cluster.run_world(lambda world: main(world, 1)[:2], 2) == [(11, 1)] * 2
-    assert (
-        cluster.run_world(lambda world: main(world, None), 3)
-        == [(20, 6, pytest.approx(0, abs=1e-12))] * 3
-    )
-
-
-def test_the_stored_checkpoint_still_resumes(cluster, tmp_path):
-    """`run_alone(folder, STREAMING, 12, 6)` wrote it on torch 2.13. Never regenerate it."""
-    shutil.copytree(STORED, folder := tmp_path / "run")
-    first, final = cluster.start(run_alone, folder, STREAMING, 12).result()
-    assert first == [7]
-    Reference(STREAMING, 1, 12).check([final])
-
-
-@forked
-def test_a_checkpoint_of_other_fragments_or_a_later_format_is_refused(tmp_path):
-    shutil.copytree(STORED, folder := tmp_path / "run")
-    with pytest.raises(ValueError, match="fragments is 1 here, but 2 there"):
-        run_alone(folder, PLAIN, 12)
-    mw.get_world("solo").destroy()
-    manifest = next(folder.glob("*/multiworld-0.json"))
-    text = json.dumps(json.loads(manifest.read_text()))
-    manifest.write_text(text.replace('["format", 1]', '["format", 2]'))
-    with pytest.raises(ValueError, match="DiLoCo's state has format 2"):
-        run_alone(folder, STREAMING, 12)
-
-
-def _other_rate(replicas, model):
-    replicas._state.extras["<outer optimizer>"].param_groups[0]["lr"] /= 2
-
-
-@pytest.mark.parametrize(
-    ("method", "steps", "mistake", "message"),
-    [
-        (Method(every=5), 10, None, r"diloco\(\) is \(every=5.* here, but \(every=4"),
-        (PLAIN, 6, None, "ends a round at step 6, but the others at step 8"),
-        (PLAIN, 8, None, "at step 8 this replica averages other parameters"),
-        (PLAIN, 10, _other_rate, "at step 8 the outer optimizer's learning rate differs"),
-        (PLAIN, 10, lambda _, model: model.last.bias.data.fill_(math.nan), "are not finite"),
-    ],
-    ids=["every", "an earlier end", "an end at a round", "outer rate", "NaN"],
-)
-def test_a_replica_that_differs_leaves_alone(cluster, method, steps, mistake, message):
-    def main(world):
-        if world.rank != 0:
-            replicas, model = PLAIN.start(world)
-            train(replicas, model, 10)
-            return weights(model)
-        replicas, model = method.start(world)
-
-        def at(*here):
-            if mistake and here == ("start", 5):
-                mistake(replicas, model)
-
-        with pytest.raises(ValueError, match=message):
-            train(replicas, model, steps, at)
-        return None
-
-    reference = Reference(PLAIN, 3, 10, deaths={0: 5})
-    if method != PLAIN:
-        reference = Reference(PLAIN, 2, 10)
-    reference.check(cluster.run_world(main, 3)[1:])
-
-
-@pytest.mark.parametrize("rates", [(0.3, 0.4), (0.4, 0.3)], ids=str)
-def test_a_difference_in_one_shard_is_found_whatever_the_other_holds(cluster, store, rates):
-    def main(rank):
-        _, replicas, model = PLAIN.start_sharded(store, rank, 2)
-        group = replicas._state.extras["<outer optimizer>"].param_groups[0]
-
-        def at(*_):
-            group["lr"] = rates[(replicas.rank, rank % 2) == (1, 1)]
-
-        try:
-            train(replicas, model, 4, at)
-        except (ValueError, mw.BrokenWorldError) as error:
-            return str(error)
-        return None
-
-    errors = list(filter(None, cluster.run_ranks(main, 4)))
-    assert len(errors) == 2
-    assert any("learning rate differs" in each for each in errors)
-
-
 def test_a_replica_whose_outer_step_raises_leaves_at_once(cluster):
     finished = Flags()
 
@@ -543,37 +357,3 @@ def test_a_replica_whose_outer_step_raises_leaves_at_once(cluster):
         return replicas.step
 
     assert cluster.run_world(main, 2) == [10, 4]
-
-
-@pytest.mark.parametrize(("starts", "raises"), [([0, 0, 1], [0, 0, 1]), ([0, 1], [1, 1])], ids=str)
-def test_replicas_that_read_other_data_raise(cluster, starts, raises):
-    class Numbers(IterableDataset):
-        def __init__(self, start):
-            self._start = start
-
-        def __iter__(self):
-            return iter(range(self._start, self._start + 24))
-
-    def main(world):
-        replicas, loader = Replicas(world), DataLoader(Numbers(starts[world.rank]), batch_size=4)
-        replicas.diloco(nn.Linear(1, 1), every=4)
-        with raises_if(raises[world.rank], "shared out other batches than the others"):
-            for _ in replicas.batches(loader, 1):
-                replicas.commit()
-        return replicas.step
-
-    assert cluster.run_world(main, len(starts)) == [4 if each else 6 for each in raises]
-
-
-def test_a_replica_that_rounds_differently_still_ends_with_the_same_bits(cluster):
-    def main(world):
-        replicas, model = PLAIN.start(world)
-        if world.rank == 0:
-            outer = replicas._state.extras["<outer optimizer>"]
-            outer.register_step_post_hook(lambda *_: model.last.bias.data.add_(1e-13))
-        with logged() as warnings:
-            train(replicas, model, 6)
-        assert ["copies theirs" in each for each in warnings] == [True] * (world.rank == 0)
-        return weights(model)
-
-    Reference(PLAIN, 3, 6).check(cluster.run_world(main, 3))
