@@ -132,14 +132,23 @@ class Quorum:
         self._failed_epochs = 0
 
     def exchange_status(self, own: Callable[[], Status]) -> list[Status]:
-        """Regroups until every replica has reported, and returns the statuses by replica rank."""
+        """Regroups until every replica has reported, and returns the statuses by replica rank.
+
+        The replicas must attempt the exchange in the same epoch of every world. If two of them
+        share an epoch in only one world, each failed attempt can break the other's next one,
+        without end. Two rules prevent that: an attempt starts only while all the worlds of a
+        replica are healthy, and a failed attempt breaks the current epoch of each.
+        """
         while True:
             self._exclude_partial_replicas()
             if self._world.error or self._needs_regroup:
                 self._regroup()
             self._exclude_partial_replicas()
-            if (statuses := self._try_exchange(own())) is not None:
+            if (message := self._prepare_message(own())) is None:
+                continue
+            if (statuses := self._try_exchange(message)) is not None:
                 return statuses
+            self._active_epoch = self._world.epoch  # It may have regrouped during the attempt.
             self.abort("a status exchange failed")
 
     def finish_sync(self) -> None:
@@ -236,8 +245,9 @@ class Quorum:
             self._late_shard_epoch = self._world.epoch
             self._world.abort("a shard of a new replica waits to be admitted")
 
-    def _try_exchange(self, own: Status) -> list[Status] | None:
-        world, shards = self._world, self._shards
+    def _prepare_message(self, own: Status) -> _Message | None:
+        """Waits for the other shards. Returns None if the world of any has broken meanwhile."""
+        world, shards, epoch = self._world, self._shards, self._world.epoch
         member_id = int(world.members[world.rank], 16) >> 1  # It must fit in an int64.
         leader = [world.rank, member_id] if shards.index == 0 else [0, 0]
         self._may_have_partial_replicas = world.epoch != self._synced_epoch
@@ -246,10 +256,15 @@ class Quorum:
         )
         own = Status(*own[:4], *last_attempt)  # These fields may differ between the shards.
         self._may_have_partial_replicas |= bool(regrouped)
+        # This needs a second reduction, since a shard's part of the first predates its wait.
+        if shards.max([world.error is not None or world.epoch != epoch], self._service_world)[0]:
+            return None
+        return _Message(shards.index, shards.count, leader_rank, leader_id, own)
 
+    def _try_exchange(self, mine: _Message) -> list[Status] | None:
+        world, shards = self._world, self._shards
         self._active_epoch, epoch, world_rank = world.epoch, world.epoch, world.rank
         members, labels = world.members, [world._core.epoch.label(r) for r in range(world.size)]
-        mine = _Message(shards.index, shards.count, leader_rank, leader_id, own)
         messages = self._all_gather(mine)
         # The exchange counts only if all shards have heard the same from the same replicas.
         order = sorted(range(len(messages)), key=lambda rank: messages[rank][2:])
@@ -264,7 +279,7 @@ class Quorum:
         self._world_ranks_epoch, self._world_ranks = epoch, order
         self.members, self.labels = ([each[rank] for rank in order] for each in (members, labels))
         if messages.count(mine) > 1:  # A fake world echoes this message, and has nobody to heal.
-            return [own._replace(sync_state=SyncState.CURRENT)] * len(messages)
+            return [mine.status._replace(sync_state=SyncState.CURRENT)] * len(messages)
         return [messages[rank].status for rank in order]
 
     def _all_gather(self, mine: _Message) -> list[_Message]:

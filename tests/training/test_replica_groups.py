@@ -1,5 +1,6 @@
 """A shard keeps taking part in its world's regroups while it waits for its replica's others."""
 
+import math
 import time
 
 import pytest
@@ -7,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.training import Replicas
+from multiworld.training import Replicas, _quorum
 
 from harness import Flags, die, results, until
-from training.runs import join
+from training.runs import commit_one_step, join
 
 
 def replicas_of(store, rank, count):
@@ -36,6 +37,64 @@ def test_an_abort_before_one_replicas_status_exchange_and_during_anothers(cluste
         return replicas.step
 
     assert cluster.run_ranks(main, 4) == [1] * 4
+
+
+def test_a_replica_starts_no_status_exchange_while_one_of_its_worlds_is_broken(cluster, store):
+    """That attempt must fail, and would break the healthy world too."""
+    began, aborted = Flags(4), Flags()
+
+    def main(rank):
+        world, replicas = replicas_of(store, rank, 2)
+        own_status = replicas._progress._own_status
+
+        def after_an_abort(*arguments):
+            if world.epoch == 0:  # The shard has just found its world healthy.
+                world.abort()
+                aborted.set()
+            return own_status(*arguments)
+
+        began.barrier(rank)
+        if rank == 2:
+            replicas._progress._own_status = after_an_abort
+        elif rank == 0:
+            aborted.wait()
+            until(lambda: world.error)
+        return commit_one_step(replicas, lambda: None), world.epoch
+
+    assert cluster.run_ranks(main, 4) == [([True], 1), ([True], 0)] * 2
+
+
+def test_replicas_whose_status_exchanges_are_out_of_step_catch_up(cluster, store):
+    """Replica 1 exchanges in epochs (0, 0) of the two worlds, and replica 0 in epochs (1, 0).
+
+    Unless both then abort both worlds, they can stay one epoch apart until one of them gives up.
+    """
+    began, aborted = Flags(4), Flags()
+
+    def main(rank):
+        world, replicas = replicas_of(store, rank, 2)
+        all_gather = replicas._quorum._all_gather
+
+        def slow_all_gather(mine):
+            if rank == 2 and world.epoch == 0:
+                world.abort()
+                aborted.set()
+            messages = all_gather(mine)
+            if rank == 1 and world.epoch == 0:  # The abort overtakes the result, as under load.
+                until(lambda: world.error)
+                return []
+            return messages
+
+        replicas._quorum._all_gather = slow_all_gather
+        if rank != 2:  # On a loaded machine, they would add epochs while they wait.
+            _quorum._SHARD_GRACE_PERIOD = math.inf
+        began.barrier(rank)
+        if rank == 0:
+            aborted.wait()
+            until(lambda: world.error)
+        return commit_one_step(replicas, lambda: None), world.epoch
+
+    assert cluster.run_ranks(main, 4) == [([True], 2), ([True], 1)] * 2
 
 
 @pytest.mark.parametrize("waits", ["before Replicas", "after Replicas"])
