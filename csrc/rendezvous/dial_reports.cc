@@ -7,12 +7,12 @@
 #include "base/text.h"
 #include "base/timing.h"
 #include "base/wire.h"
+#include "store/world_record.h"
 
 namespace multiworld::rendezvous {
 namespace {
 
 constexpr uint16_t kDialReportFormat = 1;
-constexpr std::string_view kDialReportPrefix = "multiworld/unreachable/";
 
 }  // namespace
 
@@ -61,7 +61,7 @@ DialReports::DialReports(const control::LocalMember& localMember,
                          std::shared_ptr<store::Store> store, Handler handler)
     : localMember_(localMember),
       poller_(std::make_shared<Poller>(
-          Poller{concat(kDialReportPrefix, localMember.world()), localMember.info().id})),
+          Poller{concat(store::kDialReportPrefix, localMember.world()), localMember.info().id})),
       store_(std::move(store)),
       handler_(std::move(handler)) {}
 

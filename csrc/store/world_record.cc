@@ -188,7 +188,9 @@ void eraseRecord(Store& store, const std::string& world, const std::string& byte
   const std::string key = recordKey(world);
   const std::string closing = closingRecord(randomId());
   store.replace(key, bytes, closing);
-  if (store.read(key) == closing) store.erase(key);
+  if (store.read(key) != closing) return;
+  store.erase(std::string(kDialReportPrefix) + world);
+  store.erase(key);
 }
 
 }  // namespace multiworld::store

@@ -22,6 +22,8 @@ namespace multiworld::store {
 inline constexpr uint16_t kRecordFormat = 1;
 inline constexpr uint16_t kRecordTailVersion = 1;
 inline constexpr std::string_view kRecordPrefix = "multiworld/world/";
+// Starts the key of a world's dial report (rendezvous/dial_reports.h).
+inline constexpr std::string_view kDialReportPrefix = "multiworld/unreachable/";
 
 struct WorldRecord {
   enum class State : uint8_t { kForming, kFormed, kClosing, kCount };
@@ -58,7 +60,8 @@ bool isQueried(std::string_view bytes);
 std::string closingRecord(uint64_t nonce);
 
 // Erases the record if it still equals `bytes`. Stores have no compare-and-delete, so the record is
-// first replaced with a closing one.
+// first replaced with a closing one. This also erases the world's dial report, which a member that
+// was killed while it joined may have left behind.
 void eraseRecord(Store& store, const std::string& world, const std::string& bytes);
 
 }  // namespace multiworld::store

@@ -159,6 +159,16 @@ def test_one_process_hosts_two_addresses_with_one_port(cluster):
     assert keys == [["multiworld/world/a"], ["multiworld/world/b"]]
 
 
+def test_the_last_member_removes_the_dial_report_of_one_that_was_killed(cluster, tmp_path):
+    def main(address):
+        store = mw.connect_store(address)
+        store.set("multiworld/unreachable/w", "a report")
+        mw.create_world("w", 0, 1, address).destroy()
+        return until(lambda: not store.list_keys())
+
+    assert cluster.start(main, f"file://{tmp_path}/store").result()
+
+
 @pytest.mark.parametrize("as_object", [False, True], ids=["address", "torch's store"])
 def test_an_ipv4_address_in_its_ipv6_form(cluster, as_object):
     address = cluster.start_store() if as_object else free_address()
