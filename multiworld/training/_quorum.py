@@ -163,8 +163,13 @@ class Quorum:
             self.admission.raise_if_evicted()
             self._service_world(waited)
 
+        epoch = self._world.epoch
         self._shards.max([0], on_poll)
         self.admission.stop()
+        while True:
+            previous, epoch = epoch, self._world.epoch
+            if not self._has_any_shard_regrouped(since=previous):
+                return
 
     def _succeeds(self, action: Callable[[], object]) -> bool:
         try:
@@ -239,6 +244,14 @@ class Quorum:
         if waited > _SHARD_GRACE_PERIOD and self._world.error:
             self._regroup()
 
+    def _has_any_shard_regrouped(self, since: int) -> bool:
+        """Waits for the regroups that `_service_world` began in the last reduction, on any shard.
+
+        A reduction can end while a shard is still regrouping. If the others then waited for that
+        shard without servicing their worlds, two replicas could block each other's regroups.
+        """
+        return bool(self._shards.max([self._world.epoch != since], self._service_world)[0])
+
     def _admit_late_shards(self, waited: float) -> None:
         # If all replicas are known to be complete, a long wait only means that one is healing.
         if self._may_have_partial_replicas and waited > _SHARD_GRACE_PERIOD and self._world.waiting:
@@ -270,7 +283,7 @@ class Quorum:
         order = sorted(range(len(messages)), key=lambda rank: messages[rank][2:])
         digest = zlib.crc32(repr([messages[rank][2:] for rank in order]).encode())
         failed, high, minus_low = shards.max([not messages, digest, -digest], self._service_world)
-        if failed or high != -minus_low:
+        if failed or high != -minus_low or self._has_any_shard_regrouped(since=epoch):
             return None
         if world.epoch != epoch:  # The other shards see this as a failure just after the exchange.
             self._active_epoch = world.epoch

@@ -97,6 +97,39 @@ def test_replicas_whose_status_exchanges_are_out_of_step_catch_up(cluster, store
     assert cluster.run_ranks(main, 4) == [([True], 2), ([True], 1)] * 2
 
 
+@pytest.mark.parametrize("moment", ["before the first exchange", "at the end of an exchange"])
+def test_two_replicas_whose_shards_regroup_in_different_worlds(cluster, store, moment):
+    """Each regroup needs a shard of the other replica, whose own sibling is busy regrouping."""
+    arrived, regrouping = Flags(4), Flags(2)
+
+    def main(rank):
+        world, replicas = replicas_of(store, rank, 2)
+        quorum = replicas._quorum
+        wait_for_shards, all_gather = quorum.wait_for_shards, quorum._all_gather
+
+        def announced_regroup(*arguments):
+            regrouping.set(rank // 2)
+            return mw.World.regroup(world, *arguments)
+
+        def abort_or_wait(result=None):
+            if world.epoch == 0:
+                arrived.barrier(rank)
+                if rank in (0, 3):
+                    world.regroup = announced_regroup
+                    world.abort()
+                else:
+                    regrouping.wait()
+            return result
+
+        if moment == "before the first exchange":
+            quorum.wait_for_shards = lambda: (abort_or_wait(), wait_for_shards())
+        else:
+            quorum._all_gather = lambda mine: abort_or_wait(all_gather(mine))
+        return commit_one_step(replicas, lambda: None), replicas.size
+
+    assert cluster.run_ranks(main, 4) == [([True], 2)] * 4
+
+
 @pytest.mark.parametrize("waits", ["before Replicas", "after Replicas"])
 def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, store, waits):
     """Each admitted shard is blocked in its replica's barrier, delaying the other's admission."""
