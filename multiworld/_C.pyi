@@ -11,6 +11,7 @@ from multiworld._options import Settings
 
 MAX_PAYLOAD_BYTES: int
 RECORD_PREFIX: str
+DIAL_REPORT_PREFIX: str
 STANDALONE_KEY: str
 UNREACHABLE_REMEDY: str
 

@@ -145,6 +145,7 @@ net::NetworkSettings networkSettingsOf(py::handle settings) {
 
 void bindStores(py::module_& module) {
   module.attr("RECORD_PREFIX") = store::kRecordPrefix;
+  module.attr("DIAL_REPORT_PREFIX") = store::kDialReportPrefix;
   module.attr("UNREACHABLE_REMEDY") = net::kUnreachableRemedy;
   module.attr("STANDALONE_KEY") = store::kStandaloneKey;
   py::class_<FileStore, c10d::Store, c10::intrusive_ptr<FileStore>>(module, "FileStore")

@@ -189,8 +189,10 @@ void eraseRecord(Store& store, const std::string& world, const std::string& byte
   const std::string closing = closingRecord(randomId());
   store.replace(key, bytes, closing);
   if (store.read(key) != closing) return;
-  store.erase(std::string(kDialReportPrefix) + world);
   store.erase(key);
+  // If the report is already that of a later world of this name, its sender writes it again.
+  const std::string reportKey = std::string(kDialReportPrefix) + world;
+  if (!store.read(reportKey).empty()) store.erase(reportKey);
 }
 
 }  // namespace multiworld::store

@@ -38,7 +38,9 @@ def _delete(address: str | dist.Store, pattern: re.Pattern[bytes], epoch: int) -
         for key, value in C.read_records(store):
             found, record = pattern.fullmatch(key), C.describe_record(value)
             if found and record and record["state"] != "formed" and int(found[1] or 0) != epoch:
-                store.delete_key(key.decode())
+                name = key.decode().removeprefix(C.RECORD_PREFIX)
+                store.delete_key(C.DIAL_REPORT_PREFIX + name)
+                store.delete_key(C.RECORD_PREFIX + name)
 
 
 def _wait_at_exit() -> None:

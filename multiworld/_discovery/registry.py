@@ -30,7 +30,7 @@ _STORE_OBJECT_BACKOFF = 10.0
 _ABSENT = "multiworld: no value"
 # A world's keys are its record, and a member's report that it cannot reach the world's root. A
 # member that is killed while it joins may leave either of them behind.
-_WORLD_KEY_PREFIXES = (C.RECORD_PREFIX, "multiworld/unreachable/")
+_WORLD_KEY_PREFIXES = (C.RECORD_PREFIX, C.DIAL_REPORT_PREFIX)
 
 
 class Registry(Generic[M]):

@@ -330,8 +330,8 @@ def test_a_mesh_stops_forming_when_a_member_has_left():
 def test_a_rank_that_dies_while_its_group_forms_leaves_no_key(cluster):
     store = cluster.start_store()
 
-    def is_stored():
-        return mw.connect_store(store).check([f"{C.RECORD_PREFIX}test/1,3"])
+    def is_stored(prefix=C.RECORD_PREFIX):
+        return mw.connect_store(store).check([f"{prefix}test/1,3"])
 
     def member(rank):
         world = mw.create_world("test", rank, 4, store)
@@ -339,10 +339,12 @@ def test_a_rank_that_dies_while_its_group_forms_leaves_no_key(cluster):
             threading.Thread(target=lambda: (until(is_stored), die())).start()
         if rank == 3:  # Rank 1 waits for it in the first group.
             until(lambda: world.error)
+            mw.connect_store(store).set(f"{C.DIAL_REPORT_PREFIX}test/1,3", "a report")
         else:
             broken_by(world.mesh, "cpu", (2, 2))
         world.regroup()
         until(lambda: not is_stored())
+        assert not is_stored(C.DIAL_REPORT_PREFIX)
         dist.barrier(world.group)
 
     members = cluster.start_ranks(member, 4)

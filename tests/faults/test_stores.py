@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._extension import C
 
 from harness import (
     Flags,
@@ -162,7 +163,7 @@ def test_one_process_hosts_two_addresses_with_one_port(cluster):
 def test_the_last_member_removes_the_dial_report_of_one_that_was_killed(cluster, tmp_path):
     def main(address):
         store = mw.connect_store(address)
-        store.set("multiworld/unreachable/w", "a report")
+        store.set(f"{C.DIAL_REPORT_PREFIX}w", "a report")
         mw.create_world("w", 0, 1, address).destroy()
         return until(lambda: not store.list_keys())
 
