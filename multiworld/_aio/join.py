@@ -1,8 +1,6 @@
 """Creates a world without blocking the event loop."""
 
 import asyncio
-import concurrent.futures
-import contextvars
 import dataclasses
 import itertools
 import threading
@@ -16,6 +14,7 @@ from multiworld._aio.cancellation import wait_uncancellable
 from multiworld._core.creation import create
 from multiworld._errors import JoinError
 from multiworld._options import Settings
+from multiworld._threads import run_in_thread
 from multiworld._world import World, wrap
 
 _T = TypeVar("_T")
@@ -82,15 +81,4 @@ async def create_from_settings(
 
 def _run_in_thread(function: Callable[[], _T]) -> asyncio.Future[_T]:
     """Avoids the loop's executor, which joins that wait for each other could exhaust."""
-    outcome: concurrent.futures.Future[_T] = concurrent.futures.Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(function())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    context = contextvars.copy_context()
-    threading.Thread(target=context.run, args=(run,), name="mw-join", daemon=True).start()
-    return asyncio.wrap_future(outcome)
+    return asyncio.wrap_future(run_in_thread(function, "mw-join"))

@@ -12,12 +12,14 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import multiworld as mw
+from multiworld._threads import run_in_thread
 from multiworld.training._replica_group import ReplicaGroup, wait_polling
 from multiworld.training._spares import AdmissionWatch
 from multiworld.training._status import Status, SyncState
@@ -57,8 +59,8 @@ class Quorum:
         self._late_shard_epoch = -1  # The last epoch that this process aborted to admit a shard.
         self._synced_epoch = -1  # The epoch in which the last status exchange ended.
         self._rank = 0  # This replica's rank in `_synced_epoch`.
-        self._world_ranks: list[int] = []  # Maps replica ranks to ranks in `_world_ranks_epoch`.
-        self._world_ranks_epoch = -1
+        self._world_ranks: list[int] = []  # Maps replica ranks to ranks in `_synced_epoch`.
+        self._background_regroup: Future[None] | None = None  # See `_service_world`.
         self._failed_epochs = 0  # In a row, all among `_failed_members`.
         self._failed_members: tuple[str, ...] = ()
         self.regroup_timeout: float | None = None  # None is the world's own.
@@ -72,7 +74,7 @@ class Quorum:
 
     def peer(self, replica: int) -> Peer:
         """Returns that replica's shard in this world, as of the last status exchange."""
-        return Peer(self._world, self._world_ranks_epoch, self._world_ranks[replica])
+        return Peer(self._world, self._synced_epoch, self._world_ranks[replica])
 
     def check_membership(self) -> None:
         """Requests a sync if the members have changed, which saves an attempt that would fail.
@@ -136,8 +138,8 @@ class Quorum:
 
         The replicas must attempt the exchange in the same epoch of every world. If two of them
         share an epoch in only one world, each failed attempt can break the other's next one,
-        without end. Two rules prevent that: an attempt starts only while all the worlds of a
-        replica are healthy, and a failed attempt breaks the current epoch of each.
+        without end. Two rules prevent that. A replica starts no attempt while it knows that one of
+        its worlds is broken, and a failed attempt breaks the current epoch of all its worlds.
         """
         while True:
             self._exclude_partial_replicas()
@@ -148,8 +150,7 @@ class Quorum:
                 continue
             if (statuses := self._try_exchange(message)) is not None:
                 return statuses
-            self._active_epoch = self._world.epoch  # It may have regrouped during the attempt.
-            self.abort("a status exchange failed")
+            self._abort_exchange()
 
     def finish_sync(self) -> None:
         """Waits until all replicas have left the exchange. The next step notices a failure here."""
@@ -163,13 +164,9 @@ class Quorum:
             self.admission.raise_if_evicted()
             self._service_world(waited)
 
-        epoch = self._world.epoch
         self._shards.max([0], on_poll)
         self.admission.stop()
-        while True:
-            previous, epoch = epoch, self._world.epoch
-            if not self._has_any_shard_regrouped(since=previous):
-                return
+        self._finish_servicing()
 
     def _succeeds(self, action: Callable[[], object]) -> bool:
         try:
@@ -216,8 +213,9 @@ class Quorum:
             return dropped
 
         absent = [each not in present for each in self.members]
-        # If a shard is late, `_service_world` may start a regroup that only the exclusion can end.
-        gone = self._shards.max_with_callback(absent, self._service_world, exclude)
+        gone = self._shards.max(absent, self._service_world)
+        exclude(gone)  # `_service_world` may have started a regroup that only this can end.
+        self._finish_servicing()
         # An exclusion lasts for one epoch, and that regroup may have begun another.
         if not exclude(gone).isdisjoint(self._world.members):
             self._world.abort("another shard of a replica has been dropped")
@@ -238,19 +236,31 @@ class Quorum:
         """Takes part in this world's regroups while this shard waits for the replica's others.
 
         They may be waiting for a replica whose shard in this world is regrouping or has yet to be
-        admitted: a new replica reports no status until all its shards are members.
+        admitted: a new replica reports no status until all its shards are members. The regroup runs
+        on a thread, so that this shard can tell the others of it in `_finish_servicing`.
         """
+        if self._background_regroup is not None:
+            if not self._background_regroup.done():
+                return
+            self._join_background_regroup()
         self._admit_late_shards(waited)
         if waited > _SHARD_GRACE_PERIOD and self._world.error:
-            self._regroup()
+            self._background_regroup = run_in_thread(self._regroup, "mw-regroup")
 
-    def _has_any_shard_regrouped(self, since: int) -> bool:
-        """Waits for the regroups that `_service_world` began in the last reduction, on any shard.
+    def _finish_servicing(self) -> None:
+        """Returns once no shard is in a regroup that `_service_world` has started.
 
-        A reduction can end while a shard is still regrouping. If the others then waited for that
-        shard without servicing their worlds, two replicas could block each other's regroups.
+        If a shard went on instead, it could block while its sibling regroups. Two such replicas
+        would then wait for each other.
         """
-        return bool(self._shards.max([self._world.epoch != since], self._service_world)[0])
+        while self._shards.max([self._background_regroup is not None])[0]:
+            self._join_background_regroup()
+            self._shards.max([0], self._service_world)
+
+    def _join_background_regroup(self) -> None:
+        regroup, self._background_regroup = self._background_regroup, None
+        if regroup is not None:
+            regroup.result()
 
     def _admit_late_shards(self, waited: float) -> None:
         # If all replicas are known to be complete, a long wait only means that one is healing.
@@ -259,7 +269,7 @@ class Quorum:
             self._world.abort("a shard of a new replica waits to be admitted")
 
     def _prepare_message(self, own: Status) -> _Message | None:
-        """Waits for the other shards. Returns None if the world of any has broken meanwhile."""
+        """Waits for the other shards. Returns None if any shard's world broke in the meantime."""
         world, shards, epoch = self._world, self._shards, self._world.epoch
         member_id = int(world.members[world.rank], 16) >> 1  # It must fit in an int64.
         leader = [world.rank, member_id] if shards.index == 0 else [0, 0]
@@ -267,10 +277,11 @@ class Quorum:
         leader_rank, leader_id, regrouped, *last_attempt = shards.max(
             [*leader, self._may_have_partial_replicas, *own[4:]], self._service_world
         )
+        self._finish_servicing()
         own = Status(*own[:4], *last_attempt)  # These fields may differ between the shards.
         self._may_have_partial_replicas |= bool(regrouped)
-        # This needs a second reduction, since a shard's part of the first predates its wait.
-        if shards.max([world.error is not None or world.epoch != epoch], self._service_world)[0]:
+        # A shard sends its values before it waits, so the reduction above would miss such a break.
+        if shards.max([world.error is not None or world.epoch != epoch])[0]:
             return None
         return _Message(shards.index, shards.count, leader_rank, leader_id, own)
 
@@ -283,17 +294,24 @@ class Quorum:
         order = sorted(range(len(messages)), key=lambda rank: messages[rank][2:])
         digest = zlib.crc32(repr([messages[rank][2:] for rank in order]).encode())
         failed, high, minus_low = shards.max([not messages, digest, -digest], self._service_world)
-        if failed or high != -minus_low or self._has_any_shard_regrouped(since=epoch):
+        has_regrouped = self._background_regroup is not None or world.epoch != epoch
+        if failed or high != -minus_low or shards.max([has_regrouped])[0]:
             return None
-        if world.epoch != epoch:  # The other shards see this as a failure just after the exchange.
-            self._active_epoch = world.epoch
-            world.abort("a shard regrouped during a status exchange")
-        self._synced_epoch, self._rank = world.epoch, order.index(world_rank)
-        self._world_ranks_epoch, self._world_ranks = epoch, order
+        self._synced_epoch, self._rank = epoch, order.index(world_rank)
+        self._world_ranks = order
         self.members, self.labels = ([each[rank] for rank in order] for each in (members, labels))
         if messages.count(mine) > 1:  # A fake world echoes this message, and has nobody to heal.
             return [mine.status._replace(sync_state=SyncState.CURRENT)] * len(messages)
         return [messages[rank].status for rank in order]
+
+    def _abort_exchange(self) -> None:
+        """Breaks the epoch of a failed attempt, and any epoch that began during it."""
+        # This cannot wait for the regroups to end. They may need a replica whose own attempt has
+        # succeeded, and which is now blocked in this world.
+        self.abort("a status exchange failed")
+        self._finish_servicing()
+        self._active_epoch = self._world.epoch
+        self.abort("a status exchange failed")
 
     def _all_gather(self, mine: _Message) -> list[_Message]:
         """Returns all members' messages, or none if the epoch broke or a member is incompatible."""

@@ -2,10 +2,8 @@
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent import futures
 
 import torch
 import torch.distributed as dist
@@ -66,40 +64,6 @@ class ReplicaGroup:
             wait_polling(dist.all_reduce(tensor, dist.ReduceOp.MAX, group, async_op=True), on_poll)
             values = tensor.tolist()
         return list(values)
-
-    def max_with_callback(
-        self,
-        values: Sequence[int],
-        on_poll: Callable[[float], None],
-        on_result: Callable[[list[int]], object],
-    ) -> list[int]:
-        """Like `max`, but reduces on a thread, so a blocking `on_poll` cannot delay `on_result`."""
-        is_cancelled = threading.Event()
-
-        def raise_if_cancelled(_: float) -> None:
-            if is_cancelled.is_set():
-                raise futures.CancelledError
-
-        def reduce() -> list[int]:
-            for _, device in self._groups:
-                if device.type == "cuda":  # A new thread's current GPU is the first one.
-                    torch.cuda.set_device(device)
-            result = self.max(values, raise_if_cancelled)
-            on_result(result)
-            return result
-
-        with futures.ThreadPoolExecutor(1, "mw-shards") as pool:
-            try:
-                future, began = pool.submit(reduce), time.monotonic()
-            except RuntimeError:  # The main thread has ended, but another thread may still train.
-                on_result(result := self.max(values, on_poll))
-                return result
-            try:
-                while not futures.wait([future], _POLL_PERIOD).done:
-                    on_poll(time.monotonic() - began)
-            finally:
-                is_cancelled.set()
-        return future.result()
 
     def synchronize(self) -> None:
         for inner in self._inner_worlds:

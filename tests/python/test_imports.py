@@ -11,7 +11,7 @@ from harness import ROOT
 # entry that its name starts with. The empty entry is `multiworld/__init__.py`.
 LAYERS = [
     *("_errors", "_checks", "_nccl_settings", "_network_settings", "_options", "_notices"),
-    *("_signals", "_extras", "_loaded", "_subprocesses"),
+    *("_signals", "_extras", "_loaded", "_subprocesses", "_threads"),
     *("_build", "_C", "_extension"),
     *("_c10d.private", "_c10d", "_core", "_etcd", "_mesh", "_codec"),
     *("_stored", "_world", "_checkpoint", "_run_ranks", "_cpp", "_aio", "_compat"),
@@ -26,7 +26,7 @@ LAYERS = [
 SHARED = (
     *("_checks", "_options", "_extension", "_c10d.private", "_core.subworlds"),
     *("_codec", "_world.wrap", "_aio.join", "_notices", "_signals", "_core.spares"),
-    *("_reporter", "_extras", "_discovery", "_c10d.devices"),
+    *("_reporter", "_extras", "_discovery", "_c10d.devices", "_threads"),
     *("_aio.notifier", "_aio.service_channel"),
 )
 

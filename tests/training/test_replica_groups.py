@@ -1,5 +1,7 @@
 """A shard keeps taking part in its world's regroups while it waits for its replica's others."""
 
+import contextlib
+import itertools
 import math
 import time
 
@@ -9,6 +11,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 from multiworld.training import Replicas, _quorum
+from multiworld.training._status import SyncState
 
 from harness import Flags, die, results, until
 from training.runs import commit_one_step, join
@@ -40,7 +43,7 @@ def test_an_abort_before_one_replicas_status_exchange_and_during_anothers(cluste
 
 
 def test_a_replica_starts_no_status_exchange_while_one_of_its_worlds_is_broken(cluster, store):
-    """That attempt must fail, and would break the healthy world too."""
+    """Such an attempt would fail, and break the healthy world too."""
     began, aborted = Flags(4), Flags()
 
     def main(rank):
@@ -86,7 +89,7 @@ def test_replicas_whose_status_exchanges_are_out_of_step_catch_up(cluster, store
             return messages
 
         replicas._quorum._all_gather = slow_all_gather
-        if rank != 2:  # On a loaded machine, they would add epochs while they wait.
+        if rank != 2:  # On a loaded machine, these shards would regroup while they wait.
             _quorum._SHARD_GRACE_PERIOD = math.inf
         began.barrier(rank)
         if rank == 0:
@@ -128,6 +131,57 @@ def test_two_replicas_whose_shards_regroup_in_different_worlds(cluster, store, m
         return commit_one_step(replicas, lambda: None), replicas.size
 
     assert cluster.run_ranks(main, 4) == [([True], 2)] * 4
+
+
+@pytest.mark.parametrize("reduction", range(6))
+def test_a_shard_stalls_at_the_end_of_a_sync_while_its_siblings_world_breaks(
+    cluster, store, reduction
+):
+    """The stall precedes one of the replica's reductions, counted from the last status exchange."""
+    is_stalled, may_go_on = Flags(), Flags()
+
+    def main(rank):
+        world, replicas = replicas_of(store, rank, 2)
+        quorum, shards = replicas._quorum, replicas._shards
+        all_gather, reduce, calls = quorum._all_gather, shards.max, itertools.count()
+
+        def stalling_max(values, on_poll=None):
+            if next(calls) != reduction:
+                return reduce(values, on_poll)
+            if rank == 1:
+                is_stalled.set()
+                may_go_on.wait()
+                return reduce(values, on_poll)
+            is_stalled.wait()
+            world.abort()
+            if on_poll is None:  # The shard starts no regroup in this reduction.
+                may_go_on.set()
+            return reduce(values, on_poll)
+
+        def announced_regroup(*arguments):
+            may_go_on.set()
+            return mw.World.regroup(world, *arguments)
+
+        def last_all_gather(mine):
+            messages = all_gather(mine)
+            if all(each.status.sync_state == SyncState.CURRENT for each in messages):
+                shards.max, quorum._all_gather = stalling_max, all_gather
+            return messages
+
+        def step():
+            reduce([0])  # Stands for FSDP's collectives within the replica.
+            with contextlib.suppress(mw.BrokenWorldError):
+                dist.barrier(world.group)
+
+        if rank < 2:
+            quorum._all_gather = last_all_gather
+        if rank == 0:
+            world.regroup = announced_regroup
+        commit_one_step(replicas, step)
+        return replicas.step, replicas.size
+
+    assert cluster.run_ranks(main, 4) == [(1, 2)] * 4
+    assert is_stalled.is_set()
 
 
 @pytest.mark.parametrize("waits", ["before Replicas", "after Replicas"])
