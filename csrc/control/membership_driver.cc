@@ -296,6 +296,7 @@ void MembershipDriver::step() {
 
 void MembershipDriver::proposeToStore(const ViewPtr& proposal) {
   const auto done = [this, epoch = proposal->epoch - 1](ViewPtr view, const StoreFailure& failure) {
+    if (!messenger_) return;  // An epoch without a member that has left is no eviction.
     view ? node_.onStoreView(std::move(view)) : node_.onStoreFailure(epoch, failure);
     stepSoon();
   };
@@ -309,6 +310,7 @@ void MembershipDriver::proposeToStore(const ViewPtr& proposal) {
 
 void MembershipDriver::restoreRecord(const RestoreRequest& request) {
   const auto done = [this, epoch = request.view->epoch](const RestoreReply& reply) {
+    if (!messenger_) return;
     if (!reply.claim && reply.error.empty()) noteRecordState(RecordState::kPresent);
     node_.onRestoreReply(epoch, reply);
     stepSoon();

@@ -190,7 +190,7 @@ void eraseRecord(Store& store, const std::string& world, const std::string& byte
   store.replace(key, bytes, closing);
   if (store.read(key) != closing) return;
   store.erase(key);
-  // If the report is already that of a later world of this name, its sender writes it again.
+  // This may erase a newer world's report. Its sender then writes it again.
   const std::string reportKey = std::string(kDialReportPrefix) + world;
   if (!store.read(reportKey).empty()) store.erase(reportKey);
 }

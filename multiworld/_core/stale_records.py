@@ -39,6 +39,7 @@ def _delete(address: str | dist.Store, pattern: re.Pattern[bytes], epoch: int) -
             found, record = pattern.fullmatch(key), C.describe_record(value)
             if found and record and record["state"] != "formed" and int(found[1] or 0) != epoch:
                 name = key.decode().removeprefix(C.RECORD_PREFIX)
+                # The record goes last, since a later sweep finds the report only through it.
                 store.delete_key(C.DIAL_REPORT_PREFIX + name)
                 store.delete_key(C.RECORD_PREFIX + name)
 

@@ -31,6 +31,24 @@ NEWER = struct.pack("<H", 2) + b"whatever format 2 holds"
 VERSIONS = "it has format 2, and this release reads format 1"
 
 
+class BlockingStore(dist.Store):
+    """Answers only while `open` is set, and lists the arguments of the calls that it has held."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.open, self.held = inner, threading.Event(), []
+        self.open.set()
+
+    def compare_set(self, *arguments):
+        if not self.open.is_set():
+            self.held.append(arguments)
+        self.open.wait()
+        return self.inner.compare_set(*arguments)
+
+    def deleteKey(self, key):
+        return self.inner.delete_key(key)
+
+
 def test_a_newer_record_is_refused_and_kept(cluster):
     def main():
         store = dist.HashStore()
@@ -71,23 +89,8 @@ def test_a_member_that_reads_a_newer_record_keeps_its_world(cluster, caplog, arb
 
 
 def test_destroying_a_broken_world_does_not_wait_for_the_store(cluster):
-    class BlockingStore(dist.Store):
-        """Answers only while `open` is set."""
-
-        def __init__(self):
-            super().__init__()
-            self.inner, self.open = dist.HashStore(), threading.Event()
-            self.open.set()
-
-        def compare_set(self, *arguments):
-            self.open.wait()
-            return self.inner.compare_set(*arguments)
-
-        def deleteKey(self, key):
-            return self.inner.delete_key(key)
-
     def main():
-        store = BlockingStore()
+        store = BlockingStore(dist.HashStore())
         worlds = [mw.create_world(f"w{number}", 0, 1, store) for number in range(40)]
         resources()
         store.open.clear()
@@ -101,6 +104,40 @@ def test_destroying_a_broken_world_does_not_wait_for_the_store(cluster):
         until(lambda: store.inner.num_keys() == 0, hang_timeout=10)
 
     cluster.start(main).result()
+
+
+def test_a_member_that_leaves_while_it_proposes_an_epoch_is_not_evicted(cluster, tmp_path):
+    """The store's answer, an epoch without that member, arrives after the member has left."""
+    joined, regrouped, finished = Flags(2), Flags(), Flags()
+
+    def main(rank):
+        store = BlockingStore(mw.connect_store(f"file://{tmp_path}/store"))
+        world = mw.create_world("w", rank, 2, store, arbiter="store")
+        joined.barrier(rank)
+        if rank == 1:
+            until(lambda: world.error)
+            world.regroup()
+            regrouped.set()
+            return finished.wait()
+
+        def leave():
+            until(lambda: store.held)
+            C.leave_all()  # As the process does when it exits.
+
+        until(lambda: C.describe_record(store.inner.get(RECORD))["state"] == "formed")
+        resources()
+        store.open.clear()
+        world.abort()
+        threading.Thread(target=leave).start()
+        for _ in range(20):  # The answer arrives during one of the first of these calls.
+            with pytest.raises(mw.RegroupError, match="this member has left it"):
+                world.regroup()
+            regrouped.wait()
+            store.open.set()
+            time.sleep(0.01)
+        return finished.set()
+
+    cluster.run_ranks(main, 2)
 
 
 def test_a_process_that_ends_after_destroying_a_broken_world_removes_its_record(cluster):
