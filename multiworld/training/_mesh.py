@@ -154,7 +154,8 @@ def create_mesh(
             )
         replica = world_or_none(group)
         shards.add_mesh([group])
-        quorum.wait_for_shards()
+        with shards.in_lockstep():
+            quorum.wait_for_shards()
     if replica is None:
         inner = init_device_mesh(device_type.strip().lower(), sizes, mesh_dim_names=inner_names)
     else:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 import multiworld as mw
 from multiworld._threads import run_in_thread
+from multiworld.training._device import gpu_of
 from multiworld.training._replica_group import ReplicaGroup, wait_polling
 from multiworld.training._spares import AdmissionWatch
 from multiworld.training._status import Status, SyncState
@@ -136,10 +137,10 @@ class Quorum:
     def exchange_status(self, own: Callable[[], Status]) -> list[Status]:
         """Regroups until every replica has reported, and returns the statuses by replica rank.
 
-        The replicas must attempt the exchange in the same epoch of every world. If two of them
-        share an epoch in only one world, each failed attempt can break the other's next one,
-        without end. Two rules prevent that. A replica starts no attempt while it knows that one of
-        its worlds is broken, and a failed attempt breaks the current epoch of all its worlds.
+        The replicas must attempt the exchange in the same epoch of every world. If two of them are
+        in the same epoch of one world but not of another, each failed attempt can break the other's
+        next one, without end. Two rules prevent that. A replica starts no attempt while it knows
+        that one of its worlds is broken, and a failed attempt breaks the current epoch of them all.
         """
         while True:
             self._exclude_partial_replicas()
@@ -214,9 +215,9 @@ class Quorum:
 
         absent = [each not in present for each in self.members]
         gone = self._shards.max(absent, self._service_world)
-        exclude(gone)  # `_service_world` may have started a regroup that only this can end.
+        exclude(gone)  # `_service_world` may be in a regroup that only the exclusion can end.
         self._finish_servicing()
-        # An exclusion lasts for one epoch, and that regroup may have begun another.
+        # An exclusion lasts for one epoch, and the regroup may have begun another.
         if not exclude(gone).isdisjoint(self._world.members):
             self._world.abort("another shard of a replica has been dropped")
 
@@ -245,13 +246,25 @@ class Quorum:
             self._join_background_regroup()
         self._admit_late_shards(waited)
         if waited > _SHARD_GRACE_PERIOD and self._world.error:
-            self._background_regroup = run_in_thread(self._regroup, "mw-regroup")
+            self._background_regroup = self._start_background_regroup()
+
+    def _start_background_regroup(self) -> Future[None]:
+        # A regroup orders the current stream after the old epoch's kernels. That must be the
+        # program's stream, and not the new thread's default one.
+        stream = torch.cuda.current_stream(gpu) if (gpu := gpu_of(self._world)) else None
+
+        def regroup() -> None:
+            if stream is not None:
+                torch.cuda.set_stream(stream)
+            self._regroup()
+
+        return run_in_thread(regroup, "mw-regroup")
 
     def _finish_servicing(self) -> None:
         """Returns once no shard is in a regroup that `_service_world` has started.
 
-        If a shard went on instead, it could block while its sibling regroups. Two such replicas
-        would then wait for each other.
+        If a shard went on instead, it could block while its sibling regroups. Two replicas that did
+        so in different worlds would wait for each other.
         """
         while self._shards.max([self._background_regroup is not None])[0]:
             self._join_background_regroup()
@@ -280,7 +293,7 @@ class Quorum:
         self._finish_servicing()
         own = Status(*own[:4], *last_attempt)  # These fields may differ between the shards.
         self._may_have_partial_replicas |= bool(regrouped)
-        # A shard sends its values before it waits, so the reduction above would miss such a break.
+        # A world may have broken during the wait, after its shard sent the values above.
         if shards.max([world.error is not None or world.epoch != epoch])[0]:
             return None
         return _Message(shards.index, shards.count, leader_rank, leader_id, own)
@@ -306,11 +319,11 @@ class Quorum:
 
     def _abort_exchange(self) -> None:
         """Breaks the epoch of a failed attempt, and any epoch that began during it."""
-        # This cannot wait for the regroups to end. They may need a replica whose own attempt has
+        # Abort before waiting for the regroups. They may need a replica whose own attempt has
         # succeeded, and which is now blocked in this world.
         self.abort("a status exchange failed")
         self._finish_servicing()
-        self._active_epoch = self._world.epoch
+        self._active_epoch = self._world.epoch  # Others may have begun an attempt in a new epoch.
         self.abort("a status exchange failed")
 
     def _all_gather(self, mine: _Message) -> list[_Message]:

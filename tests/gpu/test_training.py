@@ -248,6 +248,32 @@ def test_a_mesh_puts_its_shards_on_the_device_of_the_world(gpus):
     assert gpus.run_ranks(main, 2, set_device=False) == [True, True]
 
 
+def test_a_shard_that_waits_for_its_sibling_regroups_on_the_programs_stream(gpus):
+    """The regroup orders the current stream after the kernels of the broken epoch."""
+    address, regrouped = free_address(), Flags()
+
+    def main(rank, device):
+        replica = mw.create_world("replica", rank, 2, address)
+        world = mw.create_world("dp", 0, 1, dist.HashStore(), device=device)
+        replicas, streams = Replicas(world, replica=replica), []
+
+        def regroup(timeout):
+            streams.append(torch.cuda.current_stream(device))
+            mw.World.regroup(world, timeout)
+            regrouped.set()
+
+        def wait_for_shards(original=replicas._quorum.wait_for_shards):
+            world.abort() if rank == 0 else regrouped.wait()
+            original()
+
+        world.regroup, replicas._quorum.wait_for_shards = regroup, wait_for_shards
+        with torch.cuda.stream(own := torch.cuda.Stream(device)):
+            assert [replicas.commit() for _ in replicas.steps(1)] == [True]
+        return [each == own for each in streams]
+
+    assert gpus.run_ranks(main, 2) == [[True], []]
+
+
 def heal_a_newcomer(gpus, store, make_state, after_a_step, **options):
     """Two replicas take a step, then a third joins. `make_state` returns a state and a check."""
     wanted = Flags()

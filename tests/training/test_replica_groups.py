@@ -3,6 +3,9 @@
 import contextlib
 import itertools
 import math
+import os
+import signal
+import threading
 import time
 
 import pytest
@@ -61,7 +64,7 @@ def test_a_replica_starts_no_status_exchange_while_one_of_its_worlds_is_broken(c
             replicas._progress._own_status = after_an_abort
         elif rank == 0:
             aborted.wait()
-            until(lambda: world.error)
+            until(lambda: world.error or world.epoch)  # It regroups by itself until its first step.
         return commit_one_step(replicas, lambda: None), world.epoch
 
     assert cluster.run_ranks(main, 4) == [([True], 1), ([True], 0)] * 2
@@ -94,7 +97,7 @@ def test_replicas_whose_status_exchanges_are_out_of_step_catch_up(cluster, store
         began.barrier(rank)
         if rank == 0:
             aborted.wait()
-            until(lambda: world.error)
+            until(lambda: world.error or world.epoch)  # It regroups by itself until its first step.
         return commit_one_step(replicas, lambda: None), world.epoch
 
     assert cluster.run_ranks(main, 4) == [([True], 2), ([True], 1)] * 2
@@ -134,10 +137,8 @@ def test_two_replicas_whose_shards_regroup_in_different_worlds(cluster, store, m
 
 
 @pytest.mark.parametrize("reduction", range(6))
-def test_a_shard_stalls_at_the_end_of_a_sync_while_its_siblings_world_breaks(
-    cluster, store, reduction
-):
-    """The stall precedes one of the replica's reductions, counted from the last status exchange."""
+def test_a_shard_stalls_while_its_siblings_world_breaks(cluster, store, reduction):
+    """The stall precedes a reduction of the replica, counted from the end of the first sync."""
     is_stalled, may_go_on = Flags(), Flags()
 
     def main(rank):
@@ -227,6 +228,36 @@ def test_two_half_admitted_replicas_that_wait_for_their_other_halves(cluster, st
     members += [cluster.start(newcomer, *divmod(rank, 2)) for rank in range(4)]
     expected = [3] * 6 if waits == "after Replicas" else [2, 2, "evicted", "evicted", 2, 2]
     assert results(members) == expected
+
+
+def test_an_interrupted_mesh_leaves_no_regroup_behind(cluster, store):
+    joined, finished = Flags(2), Flags()
+
+    def is_regrouping():
+        return any(each.name == "mw-regroup" for each in threading.enumerate())
+
+    def interrupt(world):
+        world.abort()
+        until(is_regrouping)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def main(rank):
+        inner, world = (mw.create_world(name, rank, 2, store) for name in ("inner", "dp"))
+        joined.barrier(rank)
+        if rank == 1:  # It stands for both a late shard and a member that is late to regroup.
+            return finished.wait()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        replicas = Replicas(world, replica=inner)
+        wait_for_shards = replicas._quorum.wait_for_shards
+        interrupter = threading.Thread(target=interrupt, args=(world,))
+        replicas._quorum.wait_for_shards = lambda: (interrupter.start(), wait_for_shards())
+        with pytest.raises(KeyboardInterrupt):
+            replicas.mesh("cpu", (2, 2), ("replicate", "shard"))
+        until(lambda: not is_regrouping())
+        assert world not in mw.worlds()
+        return finished.set()
+
+    cluster.run_ranks(main, 2)
 
 
 def test_a_blocked_callback_does_not_keep_half_a_replica_in_the_run(cluster, store):
