@@ -8,7 +8,7 @@ from chaos.node import HEARTBEAT_TIMEOUT
 from chaos.runner import FAULTS
 
 _LEAVE_EVENTS = "destroy", "evicted", "no regroup", "dropped"
-_LOST_SHARDS = re.compile("shards .* are gone")
+LOST_SHARDS = re.compile("shards .* are gone")
 
 
 class Checker:
@@ -57,7 +57,7 @@ class Checker:
             if "error in a background thread" in event.text or "Traceback" in event.text:
                 yield "crash", f"process {event.pid} logged: {event.text}"
         for event in self._all("log", "no regroup"):
-            if _LOST_SHARDS.search(event.text):
+            if LOST_SHARDS.search(event.text):
                 self.counts["ranks that found shards gone"] += 1
                 if not self._explains_lost_shards(event):
                     yield "lost shards", f"process {event.pid}: {event.text}"
@@ -156,7 +156,7 @@ class Checker:
         return len(lost) > self._copies
 
     def _explains_regroup(self, event):
-        if _LOST_SHARDS.search(event.text):
+        if LOST_SHARDS.search(event.text):
             return True  # It is checked with the losses that a checkpoint has made up for.
         if "held the state" in event.text:
             # The loss of each replica that held the state is checked separately. In a burst with a

@@ -99,8 +99,12 @@ def _run_rank(node, store):
 def _misconfigured(what, pattern, **difference):
     def mistake(node, store):
         world = node.observe(mw.join_world("fsdp", store, **OPTIONS))
-        with world, refused(node, what, ValueError, pattern):
-            next(_shards(node, world, **difference).steps())
+        member = world.members[world.rank]
+        try:
+            with world, refused(node, what, ValueError, pattern):
+                next(_shards(node, world, **difference).steps())
+        except mw.RegroupError as error:  # The checker examines whether the shards could be lost.
+            node.history.write("no regroup", member=member, text=str(error))
 
     mistake.__name__ = what
     return mistake

@@ -5,6 +5,7 @@ import re
 
 import multiworld as mw
 
+from chaos.checker import LOST_SHARDS
 from chaos.node import OPTIONS, NoClearError
 
 
@@ -12,13 +13,14 @@ from chaos.node import OPTIONS, NoClearError
 def refused(node, what, kind, pattern):
     """The block must raise a `kind` whose text matches `pattern`.
 
-    Any other BrokenWorldError propagates, since an injected fault may have come first.
+    Any other BrokenWorldError propagates, since an injected fault may have come first. So does the
+    error for lost shards, which leave no state to compare with.
     """
     try:
         yield
     except Exception as error:
         if not (isinstance(error, kind) and re.search(pattern, str(error))):
-            if isinstance(error, mw.BrokenWorldError):
+            if isinstance(error, mw.BrokenWorldError) or LOST_SHARDS.search(str(error)):
                 raise
             raise NoClearError(f"{what} got {error!r}") from error
     else:
