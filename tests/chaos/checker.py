@@ -2,13 +2,12 @@
 
 import collections
 import math
-import re
 
+from chaos.mistakes import LOST_SHARDS
 from chaos.node import HEARTBEAT_TIMEOUT
 from chaos.runner import FAULTS
 
 _LEAVE_EVENTS = "destroy", "evicted", "no regroup", "dropped"
-LOST_SHARDS = re.compile("shards .* are gone")
 
 
 class Checker:

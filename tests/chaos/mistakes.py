@@ -5,8 +5,9 @@ import re
 
 import multiworld as mw
 
-from chaos.checker import LOST_SHARDS
 from chaos.node import OPTIONS, NoClearError
+
+LOST_SHARDS = re.compile("shards .* are gone")
 
 
 @contextlib.contextmanager
