@@ -1,6 +1,7 @@
 """Runs test functions in real processes, forked from one that has already imported torch.
 
-The timeouts here are generous: they catch hangs, and do not measure speed.
+The timeouts here catch hangs, and do not measure speed. They allow for a busy machine, where a
+test can take ten times as long as it does alone.
 """
 
 import contextlib
@@ -23,7 +24,11 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-HANG_TIMEOUT = 60.0
+HANG_TIMEOUT = 60.0  # For a forked process.
+START_TIMEOUT = 240.0  # For a new interpreter, which must first import torch.
+# For a program that compiles, or that starts several interpreters one after another. It is below
+# pytest's limit in pyproject.toml, so that a hang is reported with the program's output.
+PROGRAM_TIMEOUT = 840.0
 ROOT = Path(__file__).resolve().parent.parent
 
 _PORT_BLOCK = 1000
@@ -109,13 +114,24 @@ def without_lookup_warnings(stderr):
     return re.sub(r"(?m)^.*The hostname of the client socket cannot be retrieved.*\n", "", stderr)
 
 
-def run_script(source, *args, env=None, timeout=120):
-    """Runs Python source in a fresh interpreter."""
-    command = [sys.executable, "-c", source, *map(str, args)]
-    environment = os.environ | (env or {})
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout)
+def run_program(*command, env=None, cwd=None, hang_timeout=PROGRAM_TIMEOUT):
+    """Runs a command with the variables of `env` added. If it hangs, the test shows its output."""
+    arguments = [str(each) for each in command]
+    environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
+    options = {"capture_output": True, "text": True, "env": environment, "cwd": cwd}
+    try:
+        done = subprocess.run(arguments, timeout=hang_timeout, **options)
+    except subprocess.TimeoutExpired as hang:
+        streams = (each.decode(errors="replace") for each in (hang.stdout, hang.stderr) if each)
+        output = "\n".join(without_lookup_warnings(each)[-8000:] for each in streams)
+        raise AssertionError(f"the program hangs. Its last output:\n{output}") from None
     done.stderr = without_lookup_warnings(done.stderr)
     return done
+
+
+def run_script(source, *args, env=None):
+    """Runs Python source in a fresh interpreter."""
+    return run_program(sys.executable, "-c", source, *args, env=env, hang_timeout=START_TIMEOUT)
 
 
 def thread_names():

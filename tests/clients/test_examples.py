@@ -3,7 +3,6 @@
 import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,16 +14,15 @@ from torch.utils import cpp_extension
 
 import multiworld as mw
 
-from clients.isolated_ray import TIMEOUT, output_under_ray
-from harness import ROOT, free_port
+from clients.isolated_ray import output_under_ray
+from harness import ROOT, free_port, run_program
 
 EXAMPLES = ROOT / "examples"
 
 
 def output_of(*command, **environment):
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # Extensions need ninja.
-    environment = os.environ | {"PATH": path} | {k: str(v) for k, v in environment.items()}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=280)
+    done = run_program(*command, env={"PATH": path} | environment)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
 
@@ -58,7 +56,6 @@ def test_a_hugging_face_model_with_fsdp2_under_torchrun(cluster, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(TIMEOUT)
 def test_ray_actors(tmp_path):
     output = output_under_ray(tmp_path, EXAMPLES / "ray_actors.py")
     lines = [line for line in output.splitlines() if line.startswith("['")]

@@ -12,7 +12,7 @@ import multiworld as mw
 from multiworld.training import Replicas
 
 from clients.frameworks import SAMPLES, as_under_torchrun, job_named, train_one_epoch
-from clients.isolated_ray import TIMEOUT, output_under_ray
+from clients.isolated_ray import output_under_ray
 from harness import ROOT, Flags, broken_by, die, free_port, results
 
 CPU, SIZE = torch.device("cpu"), 3
@@ -44,7 +44,6 @@ def test_the_numbers_are_those_of_gloo(cluster, tmp_path, name, zero_stage):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(TIMEOUT)
 def test_the_numbers_of_ray_train_are_those_of_gloo(tmp_path):
     output = output_under_ray(tmp_path, ROOT / "tests/clients/ray_train.py", "cpu")
     assert "the weights are those of Gloo" in output

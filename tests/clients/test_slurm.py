@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import ROOT
+from harness import PROGRAM_TIMEOUT, ROOT
 
 SLURMCTLD = shutil.which("slurmctld")
 
@@ -90,7 +90,7 @@ def output_of(script, tmp_path):
     }
     isolated = ["unshare", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"]
     command = [*isolated, "bash", "-ec", START + script + WAIT, "bash", tmp_path]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=150)
+    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=PROGRAM_TIMEOUT)
     return (tmp_path / "output").read_text()
 
 

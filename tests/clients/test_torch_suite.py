@@ -1,12 +1,12 @@
 """Torch's own distributed tests: all that Gloo passes, and the all_to_all tests."""
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
+
+from harness import run_program
 
 # The tests that depend on the backend's name or wording, each with a part of its expected error.
 EXPECTED_FAILURES = {
@@ -22,10 +22,9 @@ if torch.__version__.startswith("2.12."):
     EXPECTED_FAILURES["test_barrier_timeout_arg"] = "collective 1 timed out after 0.001 s"
 
 
-@pytest.mark.timeout(900)
 def test_torch_suite():
     script = Path(__file__).with_name("torch_suite.py")
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    done = run_program(sys.executable, script)
     assert done.returncode == 0, done.stderr[-4000:]
     outcomes = json.loads(done.stdout.splitlines()[-1])
 

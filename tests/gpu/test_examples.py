@@ -1,14 +1,12 @@
 """The examples with `--device cuda`, as commands. Each checks its own answers."""
 
-import os
 import re
-import subprocess
 import sys
 
 import pytest
 
-from gpu.support import require
-from harness import ROOT
+from gpu.support import VIRTUAL, require
+from harness import PROGRAM_TIMEOUT, ROOT, run_program
 
 pytestmark = pytest.mark.slow
 
@@ -32,13 +30,7 @@ runpy.run_path(script, run_name="__main__")
 
 def run(*arguments, **environment):
     settings = {"NCCL_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    return subprocess.run(
-        [sys.executable, *arguments],
-        capture_output=True,
-        text=True,
-        timeout=280,
-        env=os.environ | settings | environment,
-    )
+    return run_program(sys.executable, *arguments, env=settings | environment)
 
 
 def output_of(*arguments, **environment):
@@ -72,12 +64,13 @@ def test_a_pipeline_equals_the_uncut_model_through_kills_and_joins(gpu_count, tm
     assert re.search(r"first-b [1-9].* last 24", output)
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(900 if VIRTUAL else 300)  # Time on a real GPU is too scarce for a long hang.
 def test_a_transformer_learns_as_without_a_kill_a_freeze_and_a_join(gpu_count, tmp_path):
     require("matplotlib")
     (tmp_path / "text").write_bytes((ROOT / "LICENSE").read_bytes()[:2000])
     files = f"--text={tmp_path / 'text'}", f"--plot={tmp_path / 'loss.png'}"
-    options = "--device=cuda", "--replicas=2", "--epochs=32", "--wait=120", "--compare"
+    options = ["--device=cuda", "--replicas=2", "--epochs=32", "--compare"]
+    options += [f"--wait={PROGRAM_TIMEOUT}"]  # So a survivor that overlooks a newcomer fails.
     output = output_of(ROOT / "examples/train_with_failures.py", *files, *options)
     assert ("use NCCL" in output) == (gpu_count >= 2)
     assert re.search(r"32 of 32 steps committed; failures: 2; .* rejoined: [12]", output)

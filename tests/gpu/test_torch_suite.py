@@ -1,13 +1,12 @@
 """Torch's own distributed tests: those that it runs for NCCL."""
 
 import json
-import subprocess
 import sys
 
 import pytest
 import torch
 
-from harness import ROOT
+from harness import ROOT, run_program
 
 # The tests that cannot pass, and a part of what each must fail with.
 EXPECTED_FAILURES = {
@@ -31,8 +30,7 @@ def test_torch_suite(gpu_count):
     if gpu_count < 8:
         pytest.skip("some of torch's tests need 8 GPUs")
     script = ROOT / "tests/clients/torch_suite.py"
-    command = [sys.executable, script, "--cuda", "multiworld", f"^(?!{TOO_LONG}$)"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = run_program(sys.executable, script, "--cuda", "multiworld", f"^(?!{TOO_LONG}$)")
     assert done.returncode == 0, done.stderr[-4000:]
     outcomes = json.loads(done.stdout.splitlines()[-1])
 

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from multiworld._cli import main
 
-from harness import end_with_parent, until, without_lookup_warnings
+from harness import START_TIMEOUT, end_with_parent, until, without_lookup_warnings
 from launcher.forking import fork_workers
 
 FOLDER = Path(__file__).parent
-START_TIMEOUT = 240  # For processes that import torch, several at once on a busy machine.
 
 
 def state_of(pid):

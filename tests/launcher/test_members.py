@@ -10,8 +10,8 @@ import pytest
 import multiworld as mw
 from multiworld.serving import Client
 
-from harness import Flags, until
-from launcher.launchers import START_TIMEOUT, has_ended, state_of
+from harness import START_TIMEOUT, Flags, until
+from launcher.launchers import has_ended, state_of
 
 pytestmark = pytest.mark.slow
 

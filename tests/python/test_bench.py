@@ -3,7 +3,6 @@
 import importlib.util
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -15,14 +14,13 @@ from multiworld._bench.arguments import OPERATIONS
 from multiworld._bench.cases import Case
 from multiworld._cli import main
 
-from harness import free_port
+from harness import free_port, run_program
 
 QUICK = ["--seconds", "0.001", "--sizes", "4,96K"]
 
 
 def python(*arguments):
-    command = [sys.executable, "-m", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+    return run_program(sys.executable, "-m", *arguments)
 
 
 @pytest.mark.slow

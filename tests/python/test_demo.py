@@ -1,17 +1,15 @@
 import re
-import subprocess
 import sys
 
 import pytest
 
-from harness import ROOT
+from harness import ROOT, run_program
 
 pytestmark = pytest.mark.slow
 
 
 def demo(*arguments):
-    command = [sys.executable, ROOT / "examples/demo.py", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+    return run_program(sys.executable, ROOT / "examples/demo.py", *arguments)
 
 
 def test_the_demo_survives_a_kill_and_a_freeze(tmp_path):

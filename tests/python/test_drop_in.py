@@ -1,7 +1,6 @@
 """backend="multiworld" as a drop-in replacement for another backend."""
 
 import os
-import subprocess
 import sys
 from datetime import timedelta
 
@@ -11,7 +10,18 @@ import torch.distributed as dist
 
 import multiworld as mw
 
-from harness import ROOT, Flags, blame, broken_by, die, free_port, results, run_script, until
+from harness import (
+    ROOT,
+    Flags,
+    blame,
+    broken_by,
+    die,
+    free_port,
+    results,
+    run_program,
+    run_script,
+    until,
+)
 
 
 def init(tmp_path, rank, size, **options):
@@ -133,7 +143,7 @@ def test_a_ddp_script_trains_under_torchrun_as_it_does_on_gloo():
         launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
         rendezvous = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
         command = [*launcher, *rendezvous, ROOT / "examples/ddp.py", "--backend", backend]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+        done = run_program(*command)
         assert done.returncode == 0, done.stderr
         return [float(line.split()[-1]) for line in done.stdout.splitlines() if "loss" in line]
 

@@ -77,4 +77,4 @@ def test_any_call_at_any_line_of_another(cluster, interrupted, handler):
                 return line
         return None
 
-    assert cluster.start(main).result() > 5
+    assert cluster.start(main).result(hang_timeout=180) > 5  # It makes a world for every line.

@@ -1,9 +1,7 @@
 import asyncio
 import json
-import os
 import re
 import runpy
-import subprocess
 import sys
 import types
 
@@ -11,7 +9,7 @@ import pytest
 
 from multiworld.serving import serve
 
-from harness import ROOT
+from harness import ROOT, run_program
 
 DOWNLOAD = """
 from huggingface_hub import snapshot_download
@@ -22,9 +20,8 @@ print(snapshot_download("distilbert/distilgpt2", allow_patterns=files))
 
 def download_model():
     """Runs in a process of its own, since the tests' processes cannot ask a name server."""
-    variables = os.environ | {"RES_OPTIONS": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    command = [sys.executable, "-c", DOWNLOAD]
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    variables = {"RES_OPTIONS": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    done = run_program(sys.executable, "-c", DOWNLOAD, env=variables)
     if done.returncode != 0:
         pytest.skip(f"cannot get the model: {done.stderr[-500:]}")
     return done.stdout.strip()
@@ -35,7 +32,7 @@ def test_distilgpt2_in_three_stages_equals_the_uncut_model_through_kills_and_joi
     pytest.importorskip("huggingface_hub")
     model = download_model()
     command = [sys.executable, ROOT / "examples" / "pipeline.py", "--model", model, "--tokens=12"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=280)
+    done = run_program(*command)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "48 of 48 answers equal the uncut model's" in done.stdout
     served = dict(re.findall(r"(first-b|middle-c|last) (\d+)", done.stdout))

@@ -20,9 +20,9 @@ from multiworld._launcher import restarts
 
 from chaos.launched import train
 from chaos.launched.history import History
-from harness import Cluster, end_with_parent
+from harness import START_TIMEOUT, Cluster, end_with_parent
 from launcher.forking import fork_workers
-from launcher.launchers import START_TIMEOUT, Launcher, has_ended
+from launcher.launchers import Launcher, has_ended
 
 # The faults, with their shares. One of the second group ends its burst.
 OF_ONE = {"kill": 6, "freeze": 3, "hang": 2, "hang with the GIL": 2, "preempt": 4}
