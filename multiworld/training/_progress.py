@@ -166,7 +166,7 @@ class Progress:
             self._seniority = min(self._seniority + 1, _status.MAX_SENIORITY)
         self._upkeep.losses.end_step(self.step, self._has_skipped)
         self.step += 1
-        self._quorum.reset_failed_epochs()
+        self._quorum.regrouper.reset_failed_epochs()
         self._attempt.reset()
         return outcome
 
@@ -196,7 +196,7 @@ class Progress:
                 f"every replica that held the state of world {self._world.name!r} is gone:"
                 " restart from a checkpoint"
             )
-        quorum.is_suspect = rank in _status.select_suspects(statuses)
+        quorum.regrouper.is_suspect = rank in _status.select_suspects(statuses)
         upkeep.count_losses(statuses, donors)
         if rank in donors:
             self.sync_state = SyncState.CURRENT

@@ -12,28 +12,18 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld._threads import run_in_thread
-from multiworld.training._device import gpu_of
+from multiworld.training._regrouper import Regrouper
 from multiworld.training._replica_group import ReplicaGroup, wait_polling
 from multiworld.training._spares import AdmissionWatch
 from multiworld.training._status import Status, SyncState
 from multiworld.training._transfer import Peer
 from multiworld.training._watchdog import Watchdog
-
-# After this many failed epochs in a row among the same members, the program must be the cause.
-_MAX_FAILED_EPOCHS = 20
-# The replicas that are the likeliest cause leave earlier, so that the others can continue.
-_MAX_FAILED_EPOCHS_OF_SUSPECT = 10
-
-# Seconds after which the other shards of a replica are assumed to be blocked, and not just slow.
-_SHARD_GRACE_PERIOD = 0.25
 
 
 class _Message(NamedTuple):
@@ -53,20 +43,12 @@ class Quorum:
         self.members: list[str] = []
         self.labels: list[str] = []
         self.needs_sync = True  # Whether a status exchange is due. Equal on all of the shards.
-        self._needs_regroup = False  # Whether to regroup before it, even if the world is healthy.
-        # After any shard's world regroups, a new replica may have only some of its shards admitted.
-        self._may_have_partial_replicas = True
         self._active_epoch = world.epoch  # Collectives that ran in another epoch count as failed.
-        self._late_shard_epoch = -1  # The last epoch that this process aborted to admit a shard.
         self._synced_epoch = -1  # The epoch in which the last status exchange ended.
         self._rank = 0  # This replica's rank in `_synced_epoch`.
         self._world_ranks: list[int] = []  # Maps replica ranks to ranks in `_synced_epoch`.
-        self._background_regroup: Future[None] | None = None  # See `_service_world`.
-        self._failed_epochs = 0  # In a row, all among `_failed_members`.
-        self._failed_members: tuple[str, ...] = ()
-        self.regroup_timeout: float | None = None  # None is the world's own.
+        self.regrouper = Regrouper(world, shards)
         self.admission = AdmissionWatch(world)
-        self.is_suspect = world.epoch > 0  # A newcomer is one until its first status exchange.
 
     @property
     def rank(self) -> int:
@@ -100,7 +82,7 @@ class Quorum:
 
         An abort could keep that result from some replicas, which might then commit.
         """
-        self.needs_sync = self._needs_regroup = True
+        self.needs_sync = self.regrouper.is_requested = True
 
     def try_on_all_shards(self, action: Callable[[], object], abort_reason: str) -> bool:
         """Runs `action`. Returns whether it and all earlier communication succeeded everywhere."""
@@ -127,12 +109,9 @@ class Quorum:
         if failed:
             self.abort("a vote failed")
             return None
-        self._needs_regroup = not lacks_newcomer  # Admit once a newcomer waits in every world.
-        self.needs_sync = bool(self._needs_regroup or wanted)
+        self.regrouper.is_requested = not lacks_newcomer  # A newcomer must wait in every world.
+        self.needs_sync = bool(self.regrouper.is_requested or wanted)
         return reduced
-
-    def reset_failed_epochs(self) -> None:
-        self._failed_epochs = 0
 
     def exchange_status(self, own: Callable[[], Status]) -> list[Status]:
         """Regroups until every replica has reported, and returns the statuses by replica rank.
@@ -144,8 +123,8 @@ class Quorum:
         """
         while True:
             self._exclude_partial_replicas()
-            if self._world.error or self._needs_regroup:
-                self._regroup()
+            if self._world.error or self.regrouper.is_requested:
+                self.regrouper.regroup()
             self._exclude_partial_replicas()
             if (message := self._prepare_message(own())) is None:
                 continue
@@ -163,11 +142,11 @@ class Quorum:
 
         def on_poll(waited: float) -> None:
             self.admission.raise_if_evicted()
-            self._service_world(waited)
+            self.regrouper.while_waiting(waited)
 
         self._shards.max([0], on_poll)
         self.admission.stop()
-        self._finish_servicing()
+        self.regrouper.await_background_regroups()
 
     def _succeeds(self, action: Callable[[], object]) -> bool:
         try:
@@ -177,26 +156,6 @@ class Quorum:
                 raise
             return False
         return self._world.epoch == self._active_epoch
-
-    def _regroup(self) -> None:
-        world = self._world
-        if error := world.error:
-            members = world.members
-            self._failed_epochs = self._failed_epochs + 1 if members == self._failed_members else 1
-            self._failed_members = members
-            if self._failed_epochs > _MAX_FAILED_EPOCHS:
-                raise error
-            if self.is_suspect and self._failed_epochs > _MAX_FAILED_EPOCHS_OF_SUSPECT:
-                world.destroy()
-                raise ValueError(
-                    f"this replica has left world {world.name!r}, since {self._failed_epochs}"
-                    " epochs in a row failed and it is the likeliest cause: it is the newest, or it"
-                    " averages unlike most. All replicas must make the same collective calls. The"
-                    f" last failure: {error}"
-                ) from error
-        self._needs_regroup, self._may_have_partial_replicas = False, True
-        admits_late_shard = world.epoch == self._late_shard_epoch
-        world.regroup(self._late_shard_timeout() if admits_late_shard else self.regroup_timeout)
 
     def _exclude_partial_replicas(self) -> None:
         """Drops a replica from this world at once if another shard's world has dropped it.
@@ -214,100 +173,43 @@ class Quorum:
             return dropped
 
         absent = [each not in present for each in self.members]
-        gone = self._shards.max(absent, self._service_world)
-        exclude(gone)  # `_service_world` may be in a regroup that only the exclusion can end.
-        self._finish_servicing()
+        gone = self._shards.max(absent, self.regrouper.while_waiting)
+        exclude(gone)  # A background regroup may need this exclusion to end.
+        self.regrouper.await_background_regroups()
         # An exclusion lasts for one epoch, and the regroup may have begun another.
         if not exclude(gone).isdisjoint(self._world.members):
             self._world.abort("another shard of a replica has been dropped")
 
-    def _late_shard_timeout(self) -> float:
-        """Returns how long a regroup that admits a late shard waits for members that do not call.
-
-        Such a member has no `Replicas` yet. It may be waiting for a shard of its own that another
-        world cannot admit for the same reason. Evicting it breaks this deadlock, and must happen
-        well before the late shards time out. Higher shards wait longer, so only one replica goes.
-        """
-        settings, shards = self._world._settings, self._shards
-        usual = settings.timeout if settings.timeout < math.inf else settings.join_timeout
-        shortest = max(min(settings.join_timeout / 10, 30), settings.heartbeat_timeout)
-        return min(shortest * (1 + 4 * shards.index / shards.count), usual)
-
-    def _service_world(self, waited: float) -> None:
-        """Takes part in this world's regroups while this shard waits for the replica's others.
-
-        They may be waiting for a replica whose shard in this world is regrouping or has yet to be
-        admitted: a new replica reports no status until all its shards are members. The regroup runs
-        on a thread, so that this shard can tell the others of it in `_finish_servicing`.
-        """
-        if self._background_regroup is not None:
-            if not self._background_regroup.done():
-                return
-            self._join_background_regroup()
-        self._admit_late_shards(waited)
-        if waited > _SHARD_GRACE_PERIOD and self._world.error:
-            self._background_regroup = self._start_background_regroup()
-
-    def _start_background_regroup(self) -> Future[None]:
-        # A regroup orders the current stream after the old epoch's kernels. That must be the
-        # program's stream, and not the new thread's default one.
-        stream = torch.cuda.current_stream(gpu) if (gpu := gpu_of(self._world)) else None
-
-        def regroup() -> None:
-            if stream is not None:
-                torch.cuda.set_stream(stream)
-            self._regroup()
-
-        return run_in_thread(regroup, "mw-regroup")
-
-    def _finish_servicing(self) -> None:
-        """Returns once no shard is in a regroup that `_service_world` has started.
-
-        If a shard went on instead, it could block while its sibling regroups. Two replicas that did
-        so in different worlds would wait for each other.
-        """
-        while self._shards.max([self._background_regroup is not None])[0]:
-            self._join_background_regroup()
-            self._shards.max([0], self._service_world)
-
-    def _join_background_regroup(self) -> None:
-        regroup, self._background_regroup = self._background_regroup, None
-        if regroup is not None:
-            regroup.result()
-
-    def _admit_late_shards(self, waited: float) -> None:
-        # If all replicas are known to be complete, a long wait only means that one is healing.
-        if self._may_have_partial_replicas and waited > _SHARD_GRACE_PERIOD and self._world.waiting:
-            self._late_shard_epoch = self._world.epoch
-            self._world.abort("a shard of a new replica waits to be admitted")
-
     def _prepare_message(self, own: Status) -> _Message | None:
         """Waits for the other shards. Returns None if any shard's world broke in the meantime."""
-        world, shards, epoch = self._world, self._shards, self._world.epoch
+        world, shards, regrouper = self._world, self._shards, self.regrouper
+        epoch = world.epoch
         member_id = int(world.members[world.rank], 16) >> 1  # It must fit in an int64.
         leader = [world.rank, member_id] if shards.index == 0 else [0, 0]
-        self._may_have_partial_replicas = world.epoch != self._synced_epoch
+        regrouper.may_have_partial_replicas = world.epoch != self._synced_epoch
         leader_rank, leader_id, regrouped, *last_attempt = shards.max(
-            [*leader, self._may_have_partial_replicas, *own[4:]], self._service_world
+            [*leader, regrouper.may_have_partial_replicas, *own[4:]], regrouper.while_waiting
         )
-        self._finish_servicing()
+        regrouper.await_background_regroups()
         own = Status(*own[:4], *last_attempt)  # These fields may differ between the shards.
-        self._may_have_partial_replicas |= bool(regrouped)
+        regrouper.may_have_partial_replicas |= bool(regrouped)
         # A world may have broken during the wait, after its shard sent the values above.
         if shards.max([world.error is not None or world.epoch != epoch])[0]:
             return None
         return _Message(shards.index, shards.count, leader_rank, leader_id, own)
 
     def _try_exchange(self, mine: _Message) -> list[Status] | None:
-        world, shards = self._world, self._shards
+        world, shards, regrouper = self._world, self._shards, self.regrouper
         self._active_epoch, epoch, world_rank = world.epoch, world.epoch, world.rank
         members, labels = world.members, [world._core.epoch.label(r) for r in range(world.size)]
         messages = self._all_gather(mine)
         # The exchange counts only if all shards have heard the same from the same replicas.
         order = sorted(range(len(messages)), key=lambda rank: messages[rank][2:])
         digest = zlib.crc32(repr([messages[rank][2:] for rank in order]).encode())
-        failed, high, minus_low = shards.max([not messages, digest, -digest], self._service_world)
-        has_regrouped = self._background_regroup is not None or world.epoch != epoch
+        failed, high, minus_low = shards.max(
+            [not messages, digest, -digest], regrouper.while_waiting
+        )
+        has_regrouped = regrouper.has_background_regroup or world.epoch != epoch
         if failed or high != -minus_low or shards.max([has_regrouped])[0]:
             return None
         self._synced_epoch, self._rank = epoch, order.index(world_rank)
@@ -322,7 +224,7 @@ class Quorum:
         # Abort before waiting for the regroups. They may need a replica whose own attempt has
         # succeeded, and which is now blocked in this world.
         self.abort("a status exchange failed")
-        self._finish_servicing()
+        self.regrouper.await_background_regroups()
         self._active_epoch = self._world.epoch  # Others may have begun an attempt in a new epoch.
         self.abort("a status exchange failed")
 
@@ -332,7 +234,7 @@ class Quorum:
         rows = [torch.empty_like(row) for _ in range(self._world.size)]
         try:
             work = dist.all_gather(rows, row, self._world.group, async_op=True)
-            wait_polling(work, self._admit_late_shards if self._shards.count > 1 else None)
+            wait_polling(work, self.regrouper.admit_late_shards if self._shards.count > 1 else None)
         except mw.BrokenWorldError:
             if not self._world.error:  # This process has left the world, so retrying is pointless.
                 raise

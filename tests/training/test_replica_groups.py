@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import multiworld as mw
-from multiworld.training import Replicas, _quorum
+from multiworld.training import Replicas, _regrouper
 from multiworld.training._status import SyncState
 
 from harness import Flags, die, results, until
@@ -93,7 +93,7 @@ def test_replicas_whose_status_exchanges_are_out_of_step_catch_up(cluster, store
 
         replicas._quorum._all_gather = slow_all_gather
         if rank != 2:  # On a loaded machine, these shards would regroup while they wait.
-            _quorum._SHARD_GRACE_PERIOD = math.inf
+            _regrouper._SHARD_GRACE_PERIOD = math.inf
         began.barrier(rank)
         if rank == 0:
             aborted.wait()

@@ -233,7 +233,7 @@ class LocalProgress(Progress):
         with leaving_on_error(self._world):  # Half of an outer step cannot be repeated.
             self._outer.apply(result.round, result.gradient)
         self._own_rounds += 1
-        self._quorum.reset_failed_epochs()
+        self._quorum.regrouper.reset_failed_epochs()
         if result.buffers is not None:
             self._exchanges.clear()
             self._outer.load_buffers(result.buffers)
@@ -244,7 +244,7 @@ class LocalProgress(Progress):
     def _set_patience(self) -> None:
         """Lets a regroup wait as long as a collective, since a peer may need a round to come."""
         is_patient = not self.is_finished and self._world._settings.timeout == math.inf
-        self._quorum.regroup_timeout = math.inf if is_patient else None
+        self._quorum.regrouper.timeout = math.inf if is_patient else None
 
     def _own_status(self, ready: bool, fingerprint: int = 0) -> Status:
         own = super()._own_status(ready, fingerprint)

@@ -116,7 +116,7 @@ class ShardProgress:
         self._seconds_committed += time.monotonic() - began
         if self.step > self._recovery.reached:  # Only a new step shows that a fault has passed.
             self._recovery.reached = self.step
-            quorum.reset_failed_epochs()
+            quorum.regrouper.reset_failed_epochs()
         return True
 
     def drop(self) -> None:
@@ -133,7 +133,7 @@ class ShardProgress:
                 pass
         if not self._upkeep.drain.has_left:
             mark_healed(self._world)
-            self._quorum.is_suspect = False
+            self._quorum.regrouper.is_suspect = False
             self._quorum.finish_sync()
             if epoch is not None and epoch != self._epoch:
                 self.stats.seconds_lost += time.monotonic() - began
@@ -150,7 +150,7 @@ class ShardProgress:
                 mirrors.finish()
         with leaving_on_error(world):
             mirrors.abandon()
-        self._quorum.regroup_timeout = self._regroup_timeout()
+        self._quorum.regrouper.timeout = self._regroup_timeout()
         statuses = self._quorum.exchange_status(self._own_status)
         with self._leaving_on_own_error():
             if self._epoch == world.epoch:
