@@ -129,12 +129,13 @@ def test_a_member_that_leaves_while_it_proposes_an_epoch_is_not_evicted(cluster,
         store.open.clear()
         world.abort()
         threading.Thread(target=leave).start()
-        for _ in range(20):  # The answer arrives during one of the first of these calls.
-            with pytest.raises(mw.RegroupError, match="this member has left it"):
-                world.regroup()
-            regrouped.wait()
-            store.open.set()
-            time.sleep(0.01)
+        with pytest.raises(mw.RegroupError, match="this member has left it"):
+            world.regroup()
+        regrouped.wait()
+        store.open.set()
+        resources()  # The store's thread ends only after it has delivered the answer.
+        with pytest.raises(mw.RegroupError, match="this member has left it"):
+            world.regroup()
         return finished.set()
 
     cluster.run_ranks(main, 2)
