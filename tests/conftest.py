@@ -7,7 +7,7 @@ import torch
 
 import multiworld
 
-from harness import Cluster
+from harness import SLOW_TEST_TIMEOUT, Cluster
 from networks import hosts
 from suites import SUITES, Suite
 
@@ -44,6 +44,14 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if name := config.getoption("suite"):
         config.pluginmanager.register(Suite(name))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("results", None):  # The runner for real GPUs sets shorter limits.
+        return
+    for item in items:
+        if item.get_closest_marker("slow") and not item.get_closest_marker("timeout"):
+            item.add_marker(pytest.mark.timeout(SLOW_TEST_TIMEOUT))
 
 
 def pytest_collection_finish():

@@ -26,9 +26,10 @@ import multiworld as mw
 
 HANG_TIMEOUT = 60.0  # For a forked process.
 START_TIMEOUT = 240.0  # For a new interpreter, which must first import torch.
-# For a program that compiles, or that starts several interpreters one after another. It is below
-# pytest's limit in pyproject.toml, so that a hang is reported with the program's output.
-PROGRAM_TIMEOUT = 840.0
+PROGRAM_TIMEOUT = 780.0  # For a program that compiles, or starts several interpreters in turn.
+SLOW_TEST_TIMEOUT = PROGRAM_TIMEOUT + 2 * HANG_TIMEOUT  # Leaves time to report such a program.
+# The launcher replaces a replica whose join times out, which would hide a join that hangs.
+NO_JOIN_TIMEOUT = {"MULTIWORLD_JOIN_TIMEOUT": 2 * PROGRAM_TIMEOUT}
 ROOT = Path(__file__).resolve().parent.parent
 
 _PORT_BLOCK = 1000
@@ -114,19 +115,25 @@ def without_lookup_warnings(stderr):
     return re.sub(r"(?m)^.*The hostname of the client socket cannot be retrieved.*\n", "", stderr)
 
 
-def run_program(*command, env=None, cwd=None, hang_timeout=PROGRAM_TIMEOUT):
+def run_program(*command, env=None, hang_timeout=PROGRAM_TIMEOUT):
     """Runs a command with the variables of `env` added. If it hangs, the test shows its output."""
     arguments = [str(each) for each in command]
     environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
-    options = {"capture_output": True, "text": True, "env": environment, "cwd": cwd}
-    try:
-        done = subprocess.run(arguments, timeout=hang_timeout, **options)
-    except subprocess.TimeoutExpired as hang:
-        streams = (each.decode(errors="replace") for each in (hang.stdout, hang.stderr) if each)
-        output = "\n".join(without_lookup_warnings(each)[-8000:] for each in streams)
-        raise AssertionError(f"the program hangs. Its last output:\n{output}") from None
-    done.stderr = without_lookup_warnings(done.stderr)
-    return done
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(arguments, env=environment, **pipes) as program:
+        try:
+            stdout, stderr = program.communicate(timeout=hang_timeout)
+        except subprocess.TimeoutExpired as hang:
+            program.send_signal(signal.SIGINT)  # Lets it end the processes that it has started.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                program.communicate(timeout=HANG_TIMEOUT)
+            streams = (each.decode(errors="replace") for each in (hang.stdout, hang.stderr) if each)
+            output = "\n".join(without_lookup_warnings(each)[-8000:] for each in streams)
+            raise AssertionError(f"the program hangs. Its last output:\n{output}") from None
+        finally:
+            program.kill()
+    stderr = without_lookup_warnings(stderr)
+    return subprocess.CompletedProcess(arguments, program.returncode, stdout, stderr)
 
 
 def run_script(source, *args, env=None):
@@ -209,8 +216,8 @@ class Member:
         assert self.status() == 0
         return value
 
-    def status(self):
-        until(lambda: self.process.exitcode is not None)
+    def status(self, hang_timeout=HANG_TIMEOUT):
+        until(lambda: self.process.exitcode is not None, hang_timeout)
         return self.process.exitcode
 
     def signal(self, number):

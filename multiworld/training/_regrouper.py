@@ -42,7 +42,7 @@ class Regrouper:
         return self._background is not None
 
     def regroup(self) -> None:
-        """Raises instead if too many epochs in a row have failed."""
+        """Regroups the world, or raises if too many epochs in a row have failed."""
         world = self._world
         if error := world.error:
             self._count_failed_epoch(error)

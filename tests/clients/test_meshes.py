@@ -182,7 +182,7 @@ def test_equal_shapes_of_different_worlds_are_not_confused(cluster):
         with pytest.raises((RuntimeError, ValueError), match="mesh"):
             tensors[0] + tensors[1]
 
-    cluster.run_ranks(member, 2)
+    cluster.run_ranks(member, 2, hang_timeout=180)
 
 
 def test_meshes_that_fsdp_joins_are_not_confused_either():

@@ -4,9 +4,10 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
-from harness import run_program
+from harness import SLOW_TEST_TIMEOUT, run_program
 
 # The tests that depend on the backend's name or wording, each with a part of its expected error.
 EXPECTED_FAILURES = {
@@ -22,6 +23,7 @@ if torch.__version__.startswith("2.12."):
     EXPECTED_FAILURES["test_barrier_timeout_arg"] = "collective 1 timed out after 0.001 s"
 
 
+@pytest.mark.timeout(SLOW_TEST_TIMEOUT)
 def test_torch_suite():
     script = Path(__file__).with_name("torch_suite.py")
     done = run_program(sys.executable, script)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from gpu.support import VIRTUAL, require
-from harness import PROGRAM_TIMEOUT, ROOT, run_program
+from harness import NO_JOIN_TIMEOUT, PROGRAM_TIMEOUT, ROOT, SLOW_TEST_TIMEOUT, run_program
 
 pytestmark = pytest.mark.slow
 
@@ -64,14 +64,17 @@ def test_a_pipeline_equals_the_uncut_model_through_kills_and_joins(gpu_count, tm
     assert re.search(r"first-b [1-9].* last 24", output)
 
 
-@pytest.mark.timeout(900 if VIRTUAL else 300)  # Time on a real GPU is too scarce for a long hang.
+@pytest.mark.timeout(SLOW_TEST_TIMEOUT if VIRTUAL else 300)  # Time on a real GPU is scarce.
 def test_a_transformer_learns_as_without_a_kill_a_freeze_and_a_join(gpu_count, tmp_path):
     require("matplotlib")
     (tmp_path / "text").write_bytes((ROOT / "LICENSE").read_bytes()[:2000])
     files = f"--text={tmp_path / 'text'}", f"--plot={tmp_path / 'loss.png'}"
     options = ["--device=cuda", "--replicas=2", "--epochs=32", "--compare"]
-    options += [f"--wait={PROGRAM_TIMEOUT}"]  # So a survivor that overlooks a newcomer fails.
-    output = output_of(ROOT / "examples/train_with_failures.py", *files, *options)
+    # If the survivor overlooks a newcomer, this pause makes the test exceed its time limit.
+    options += [f"--wait={PROGRAM_TIMEOUT}"]
+    output = output_of(
+        ROOT / "examples/train_with_failures.py", *files, *options, **NO_JOIN_TIMEOUT
+    )
     assert ("use NCCL" in output) == (gpu_count >= 2)
     assert re.search(r"32 of 32 steps committed; failures: 2; .* rejoined: [12]", output)
     assert re.search(r"\n(3\d) of \1 fully reported losses equal", output)

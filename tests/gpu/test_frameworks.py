@@ -6,7 +6,7 @@ import torch
 from clients import frameworks
 from clients.isolated_ray import output_under_ray
 from gpu.support import require
-from harness import ROOT, free_port
+from harness import ROOT, SLOW_TEST_TIMEOUT, free_port
 
 CPU, SIZE = torch.device("cpu"), 2
 
@@ -42,7 +42,7 @@ def test_the_numbers_of_deepspeed_are_those_of_gloo(gpus, cluster, tmp_path, sta
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(SLOW_TEST_TIMEOUT)  # Also on a real GPU.
 def test_the_numbers_of_ray_train_are_those_of_gloo(gpu_count, tmp_path):
     require("ray")
     if gpu_count < 2:

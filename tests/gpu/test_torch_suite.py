@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from harness import ROOT, run_program
+from harness import ROOT, SLOW_TEST_TIMEOUT, run_program
 
 # The tests that cannot pass, and a part of what each must fail with.
 EXPECTED_FAILURES = {
@@ -25,7 +25,7 @@ TOO_LONG = "test_ddp_uneven_inputs"
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(SLOW_TEST_TIMEOUT)  # Also on a real GPU.
 def test_torch_suite(gpu_count):
     if gpu_count < 8:
         pytest.skip("some of torch's tests need 8 GPUs")

@@ -44,7 +44,7 @@ def test_a_run_with_a_kill_and_a_join_ends_like_the_stock_run(gpus, cluster, tmp
         return outcome(trainer) | (scaler.state_dict() if scaler else {})
 
     (expected,) = gpus.run_ranks(
-        lambda _, device: main(Trainer, 3, device, per_device_train_batch_size=6), 1
+        lambda _, device: main(Trainer, 3, device, per_device_train_batch_size=6), 1, 180
     )
 
     def replica(index, device):

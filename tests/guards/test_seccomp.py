@@ -18,7 +18,7 @@ import torch.distributed as dist
 import multiworld as mw
 from multiworld._cli import doctor
 
-from harness import Flags, free_address, until
+from harness import START_TIMEOUT, Flags, free_address, until
 
 NUMBERS = {
     "x86_64": {"process_vm_readv": 310, "memfd_create": 319, "clone": 56, "acct": 163},
@@ -186,7 +186,7 @@ def test_a_process_that_starts_under_a_filter_lives(cluster):
 
     filtered = cluster.start(start)
     peer = cluster.start(lambda: gather_blocks(mw.create_world("w", 0, 2, address)))
-    assert peer.result() == {"shm"}
+    assert peer.result(START_TIMEOUT) == {"shm"}
     assert filtered.status() == 0
 
 

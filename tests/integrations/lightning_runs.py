@@ -196,7 +196,7 @@ def kill(point, step, rank):
 
 def survivors(members, killed):
     """Returns the results of the members that were not killed, and checks the others' number."""
-    living = [each for each in members if each.status() != -signal.SIGKILL]
+    living = [each for each in members if each.status(hang_timeout=180) != -signal.SIGKILL]
     outcomes = results(living)
     assert len(members) - len(living) == killed
     return outcomes

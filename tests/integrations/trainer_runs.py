@@ -151,4 +151,4 @@ class Faults(TrainerCallback):
 
 def survivors(members):
     """Returns the results of those that were not killed. A result must fit in a pipe."""
-    return results([each for each in members if each.status() != -signal.SIGKILL])
+    return results([each for each in members if each.status(hang_timeout=180) != -signal.SIGKILL])

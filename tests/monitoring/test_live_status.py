@@ -18,7 +18,7 @@ import multiworld as mw
 from multiworld._cli.live import answers
 from multiworld.training import Replicas
 
-from harness import HANG_TIMEOUT, Flags, broken_by, results, run_script, until
+from harness import HANG_TIMEOUT, START_TIMEOUT, Flags, broken_by, results, run_script, until
 
 OLD_WORLD_KEYS = {"name", "prefix", "state", "epoch", "arbiter", "waiting", "members"}
 
@@ -246,7 +246,7 @@ def test_an_interpreter_that_exits_removes_the_record(status):
         assert (outcome.returncode, outcome.stderr) == (0, "")
         return status.worlds() == []
 
-    until(has_finished)
+    until(has_finished, START_TIMEOUT)
 
 
 def test_the_secret_is_needed_and_covers_only_its_own_worlds(cluster, status, monkeypatch):
