@@ -96,6 +96,13 @@ def destroy_groups_together(case):
     dist.destroy_process_group = wait_and_destroy
 
 
+def take_complaints():
+    """Returns and clears the misuse that the virtual GPU has seen in this process."""
+    if "VIRTUAL_GPU" not in os.environ:
+        return []
+    return importlib.import_module("virtual_gpu").take_complaints()
+
+
 def run_rank(backend, module, name, rank, size, folder):
     torch.set_num_threads(1)  # Otherwise autograd's threads race to rebuild the pool after a fork.
     reported = "nccl" if module.BACKEND == "nccl" else backend
@@ -117,11 +124,13 @@ def run_rank(backend, module, name, rank, size, folder):
             dist.barrier()
         common_utils.set_rng_seed()
         getattr(case, name)()
+        # After the barrier, another rank's failure can get this one killed. A complaint that it had
+        # not taken by then would fail the whole run, even in a test that misuses CUDA on purpose.
+        complaints = take_complaints()
         case._barrier(timeout=HANG_TIMEOUT)
         dist.destroy_process_group()
-        if "VIRTUAL_GPU" in os.environ:
-            complaints = importlib.import_module("virtual_gpu").take_complaints()
-            assert not complaints, complaints
+        complaints += take_complaints()
+        assert not complaints, complaints
     except unittest.SkipTest:
         sys.exit(common_distributed.TEST_SKIPS["generic"].exit_code)
     except Exception:
