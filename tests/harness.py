@@ -246,6 +246,11 @@ def results(members, hang_timeout=HANG_TIMEOUT):
     return values
 
 
+def results_unless_killed(members, hang_timeout=HANG_TIMEOUT):
+    """Returns the results of the members that SIGKILL did not end. Each must fit in a pipe."""
+    return results([each for each in members if each.status(hang_timeout) != -signal.SIGKILL])
+
+
 class Cluster:
     """Starts processes, and ends those that a test leaves behind."""
 

@@ -1,7 +1,6 @@
 """A small language model in Lightning, and helpers that train it with stock DDP or with faults."""
 
 import os
-import signal
 
 import lightning as L
 import pytest
@@ -17,7 +16,7 @@ from torch.utils.data import DataLoader
 import multiworld as mw
 from multiworld.integrations.lightning import ElasticStrategy
 
-from harness import Flags, die, free_port, results, until
+from harness import Flags, die, free_port, results_unless_killed, until
 
 SIZE, WORDS = 3, 7
 QUIET = {
@@ -196,7 +195,6 @@ def kill(point, step, rank):
 
 def survivors(members, killed):
     """Returns the results of the members that were not killed, and checks the others' number."""
-    living = [each for each in members if each.status(hang_timeout=180) != -signal.SIGKILL]
-    outcomes = results(living)
-    assert len(members) - len(living) == killed
+    outcomes = results_unless_killed(members, hang_timeout=180)
+    assert len(members) - len(outcomes) == killed
     return outcomes

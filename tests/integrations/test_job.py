@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import multiworld as mw
 from multiworld.integrations._job import Job
 
-from harness import Flags, die, results, until
+from harness import Flags, die, results_unless_killed, until
 from training.runs import in_subprocess
 
 SAMPLES = torch.randn(29, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
@@ -88,11 +88,6 @@ def store(cluster):
     return cluster.start_store()
 
 
-def survivors(members):
-    """Returns the results of those that were not killed."""
-    return results([each for each in members if each.status() != -signal.SIGKILL])
-
-
 @pytest.mark.parametrize("dataset", [SAMPLES, Stream()], ids=["indexed", "stream"])
 def test_the_gradient_is_that_of_the_initial_devices_with_fewer_or_more_replicas(
     cluster, store, weights, dataset
@@ -112,7 +107,7 @@ def test_the_gradient_is_that_of_the_initial_devices_with_fewer_or_more_replicas
     founders = cluster.start_ranks(founder, 3)
     has_shrunk.wait()
     newcomers = cluster.start_ranks(lambda _: Loop(store, dataset).finish(), 2)
-    assert survivors(founders + newcomers) == [weights] * 4
+    assert results_unless_killed(founders + newcomers) == [weights] * 4
 
 
 def test_an_evaluation_is_divided_and_only_a_dead_replicas_part_is_repeated(
@@ -147,7 +142,7 @@ def test_an_evaluation_is_divided_and_only_a_dead_replicas_part_is_repeated(
     founders = cluster.start_ranks(founder, 3)
     has_died.wait()
     newcomer = cluster.start(lambda: Loop(store).finish())
-    (first, its_batches), (second, others) = survivors(founders)
+    (first, its_batches), (second, others) = results_unless_killed(founders)
     assert [first, second, newcomer.result()] == [weights] * 3
     assert sorted(its_batches + others) == list(range(0, 61, 2))
     assert min(len(its_batches), len(others)) > 12
@@ -181,7 +176,7 @@ def test_the_next_replica_saves_if_the_first_dies_and_a_late_newcomer_leaves(clu
     founders = cluster.start_ranks(founder, 3)
     is_saving.wait()
     assert cluster.start(late).result() == 0
-    assert sorted(survivors(founders)) == [("saved by 1", []), ("saved by 1", [1])]
+    assert sorted(results_unless_killed(founders)) == [("saved by 1", []), ("saved by 1", [1])]
 
 
 def test_a_newcomer_whose_request_died_with_the_first_replica_gives_up(cluster, store):
@@ -214,7 +209,7 @@ def test_a_newcomer_whose_request_died_with_the_first_replica_gives_up(cluster, 
     flags.wait(1)
     newcomer.signal(signal.SIGSTOP)
     flags.set(2)
-    assert survivors(founders) == [2, 2]
+    assert results_unless_killed(founders) == [2, 2]
     newcomer.signal(signal.SIGCONT)
     newcomer.result()
 

@@ -1,7 +1,6 @@
 """A tiny language model for `Trainer` and `ElasticTrainer`, and faults to put into their runs."""
 
 import os
-import signal
 from unittest.mock import ANY
 
 import pytest
@@ -14,7 +13,7 @@ import multiworld as mw
 from multiworld.integrations.transformers import ElasticTrainer
 
 from clients.frameworks import preload_deepspeed
-from harness import Flags, die, results, until
+from harness import Flags, die, results_unless_killed, until
 
 preload_deepspeed()
 
@@ -150,5 +149,4 @@ class Faults(TrainerCallback):
 
 
 def survivors(members):
-    """Returns the results of those that were not killed. A result must fit in a pipe."""
-    return results([each for each in members if each.status(hang_timeout=180) != -signal.SIGKILL])
+    return results_unless_killed(members, hang_timeout=180)

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import torch
 
 from multiworld._extension import C
 
-from harness import ROOT
+from harness import ROOT, run_program
 
 
 @pytest.fixture(params=["cu12", "cu13"])
@@ -26,7 +25,7 @@ def test_the_declarations_match_the_headers(wheels):
     includes = [f"-isystem{folder}" for folder in wheels.glob("nvidia/*/include")]
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'csrc'}"]
     source = Path(__file__).with_name("declarations.cc")
-    done = subprocess.run([*command, *includes, source], capture_output=True, text=True)
+    done = run_program(*command, *includes, source)
     assert done.returncode == 0, done.stderr
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from multiworld._extension import C
 
-from harness import ROOT
+from harness import ROOT, run_program
 
 pytestmark = pytest.mark.virtual
 
@@ -20,8 +20,7 @@ def test_it_checks_and_times_both_contestants(cluster):
     subprocess.run(["cmake", "--build", tree, "--target", name, "--parallel", "2"], check=True)
 
     libraries = cluster.start(lambda: (C.load_nccl()[0], C.load_cuda(""))).result()
-    command = [tree / "benchmarks" / "cpp" / name, *libraries, "2", "64"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = run_program(tree / "benchmarks" / "cpp" / name, *libraries, "2", "64")
     assert done.returncode == 0, done.stderr
     rows = [line.split() for line in done.stdout.splitlines()[2:]]
     assert [(row[:2], len(row)) for row in rows] == [(["64", "1"], 5), (["64", "16"], 5)]
